@@ -1,0 +1,65 @@
+# Every target does its own set-up. Pass flags with ARGS, as in: make run ARGS="--ssh-listen 0.0.0.0:2222"
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Each is a Debian package, and a command or a file that shows that it is there.
+RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:bwrap mmdebstrap:mmdebstrap \
+	e2fsprogs:mke2fs fakeroot:fakeroot uidmap:newuidmap openssh-client:ssh \
+	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
+TEST_NEEDS := git:git
+
+define install_missing
+	@missing=; PATH="$$PATH:/usr/sbin:/sbin"; \
+	for need in $(1); do \
+		command -v "$${need#*:}" >/dev/null || [ -e "$${need#*:}" ] || missing="$$missing $${need%%:*}"; \
+	done; \
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || missing="$$missing python3-venv"; \
+	[ -n "$$missing" ] || exit 0; \
+	sudo=; [ "$$(id -u)" = 0 ] || sudo=sudo; \
+	if ! command -v apt-get >/dev/null || ! command -v $${sudo:-true} >/dev/null; then \
+		echo "Install these first (the names are Debian's):$$missing" >&2; exit 1; \
+	fi; \
+	echo "Installing system packages:$$missing"; \
+	$$sudo apt-get update -q && \
+	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $$missing
+endef
+
+.PHONY: run test lint format images packages test-packages
+.NOTPARALLEL:
+
+run: .venv/installed
+	exec $(BIN)/hopd quickstart $(ARGS)
+
+test: test-packages lint images
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+images: .venv/installed
+	$(BIN)/hopd catalog build
+
+packages:
+	$(call install_missing,$(RUN_NEEDS))
+
+test-packages:
+	$(call install_missing,$(RUN_NEEDS) $(TEST_NEEDS))
+
+.venv/installed: pyproject.toml requirements.txt | packages
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "hopd needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint requirements.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --constraint requirements.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,75 @@
+"""What hopd needs to know about an agent CLI. Adapters do no I/O, so the daemon uses them too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+BRIEF = (Path(__file__).parent / "brief.md").read_text("utf-8")
+
+Event = dict[str, Any]
+"""One line of an agent's output. It comes from a box, so any field may be missing or of any type."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    task: str
+    cwd: str
+    instructions: str = ""
+    tools: list[str] | None = None
+    model: str | None = None
+    effort: str | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str]
+    stdin: str
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """Written into the run's folder first."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """The agent's own last word on its run."""
+
+    ok: bool
+    result: str | None
+    reason: str = ""
+    cost_usd: float | None = None
+    credential_rejected: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    """One thing to tell a reader."""
+
+    kind: Literal["text", "tool", "problem"]
+    text: str
+    tool: str = ""
+
+
+class Adapter(Protocol):
+    credentials: tuple[str, ...]
+    """The secrets that can pay for it. The first is the one to recommend."""
+
+    def launch(self, assignment: Assignment, folder: str) -> Launch:
+        """How to start it, given a folder of the run's own. Raises ValueError for an option that it would misread."""
+
+    def report(self, event: Event) -> Report | None:
+        """The report that this event holds, if any. The last one counts."""
+
+    def steps(self, event: Event) -> Iterator[Step]: ...
+
+
+def text_of(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def fields_of(value: object) -> Event:
+    return value if isinstance(value, dict) else {}
+
+
+def items_of(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -1,0 +1,43 @@
+"""The `box-guest` command. It imports as little as it can, since imports cost seconds under emulation."""
+
+import sys
+
+from box_guest.commands.failure import CommandError
+
+HELP = """\
+usage: box-guest COMMAND [OPTIONS]
+
+  agent TASK        Run this image's coding agent on a task, and narrate it
+  ask QUESTION      Ask the box's owner, wait, and print the answer
+  status STATUS     Set what the owner sees in ps
+  info              Show this box's name, image, workspace and limits
+
+Add --help to a command for its options.
+"""
+_COMMANDS = ("agent", "ask", "status", "info")
+
+
+def main() -> int:
+    name, *words = sys.argv[1:] or ["help"]
+    if name in ("help", "--help", "-h"):
+        if not words:
+            sys.stdout.write(HELP)
+            return 0
+        name, words = words[0], ["--help"]
+    try:
+        if name not in _COMMANDS:
+            raise CommandError.unknown("command", name, _COMMANDS)
+        command = __import__(f"box_guest.commands.{name}", fromlist=["run"])
+        if words[:1] in (["--help"], ["-h"]) and len(words) == 1:
+            sys.stdout.write(command.__doc__ or "")
+            return 0
+        status: int = command.run(words)
+    except CommandError as error:
+        from box_guest.text import line
+
+        sys.stderr.write(f"box-guest: {line(str(error))}\n")
+        # For `ask`, 1 means "no".
+        return 2 if name == "ask" and error.exit_status != 124 else error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,98 @@
+"""usage: box-guest agent [OPTIONS] TASK
+
+Runs this image's agent in the current folder, and narrates its work. The run
+carries on if you disconnect. Ctrl-C stops it. A TASK of - is read from stdin.
+
+  --out FILE      Also write the final result to FILE
+  --tools LIST    The agent's tools, joined by commas; or set HOPBOX_AGENT_TOOLS
+                  (default: Bash,Edit,Write,Read,Glob,Grep)
+  --stream-json   Print the agent's own events instead of a narration
+  --model M       A model's name or alias
+  --effort E      low, medium, high, xhigh or max
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
+import os
+import sys
+
+from box_guest.commands import options
+from box_guest.commands.calls import call, show
+from box_guest.commands.failure import CommandError
+from box_guest.commands.instructions import read_instructions
+from box_guest.commands.tools import read_tools, split_tools
+
+MAX_TASK = 1024 * 1024
+OPTIONS = {
+    "--out": options.value,
+    "--tools": read_tools,
+    "--stream-json": options.switch,
+    "--model": options.value,
+    "--effort": options.value,
+    "--help": options.switch,
+}
+
+
+def run(words: list[str]) -> int:
+    parsed = options.parse(words, OPTIONS)
+    given = parsed.options
+    if "--help" in given:
+        show(1, __doc__)
+        return 0
+    try:
+        folder = os.getcwd()
+    except OSError:
+        raise CommandError("the current folder no longer exists", "cd to one that does") from None
+    tools = given.get("--tools", os.environ.get("HOPBOX_AGENT_TOOLS") or None)
+    request = {
+        # Lets the daemon tell a repeat of this call, after a lost link, from a second run.
+        "key": os.urandom(12).hex(),
+        "tools": None if tools is None else split_tools(tools),
+        "out": _writable(given["--out"]) if "--out" in given else None,
+        "task": _read_task(" ".join(words[parsed.start : parsed.end])),
+        "model": given.get("--model"),
+        "effort": given.get("--effort"),
+        "cwd": folder,
+        "env": dict(os.environ),
+        "instructions": read_instructions(folder),
+    }
+
+    # Ctrl-C is held back until there is a run to stop.
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGINT])
+    started = call("agent.start", **request)
+
+    def stop(*_: object) -> None:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+        call("agent.stop", run=started["run"])
+
+    _signal.signal(_signal.SIGINT, stop)
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
+    show(2, started["notice"] + (f"box-guest: {parsed.notice}\n" if parsed.notice else ""))
+    return int(call("agent.follow", run=started["run"], raw="--stream-json" in given)["exit_code"])
+
+
+def _read_task(task: str) -> str:
+    if task == "-":
+        data = sys.stdin.buffer.read(MAX_TASK + 1)
+        if len(data) > MAX_TASK:
+            raise CommandError("the task is over 1 MiB", "put the material in a file, and name the file in the task")
+        task = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    if not task.strip():
+        raise empty_task()
+    return task
+
+
+def empty_task() -> CommandError:
+    return CommandError("the task is empty", "say what to do, as in: box-guest agent fix the failing test")
+
+
+def _writable(path: str) -> str:
+    """Checked now, rather than after hours of work."""
+    full = os.path.abspath(os.path.expanduser(path))
+    if full.startswith(("/dev/", "/proc/")) and full != os.devnull:
+        raise CommandError("--out needs a file, since the run outlives this command", "name one, such as result.txt")
+    nearest = full
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    if os.path.isdir(nearest) == (nearest == full) or not os.access(nearest, os.W_OK):
+        raise CommandError(f"cannot write the file {full}", "give --out a file in a folder that you can write to")
+    return full

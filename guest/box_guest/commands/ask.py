@@ -1,0 +1,86 @@
+"""usage: box-guest ask QUESTION [OPTIONS]
+
+Asks the box's owner, waits, and prints the answer. If this command is killed
+the question stays open, and asking it again picks up where it was.
+
+  --options "A,B"   Offer a choice, and print the chosen option
+  --text            Take free text (the default)
+  --approve         Print yes and exit 0, or print no and exit 1
+  --timeout D       Give up after D (90s, 10m, 1h30m), and exit 124
+  --default X       At the timeout, print X and exit 0 instead
+
+Any other failure exits 2.
+"""
+
+import os
+
+from box_guest.commands import options
+from box_guest.commands.calls import call, show
+from box_guest.commands.failure import CommandError
+from box_guest.durations import parse_duration
+
+_KINDS = {"--options": "choice", "--text": "text", "--approve": "approve"}
+
+
+def read_choices(words: list[str]) -> tuple[str, int]:
+    """`--options red, green, blue` has lost its quotes, and each comma still says that more follows."""
+    used = 1
+    while used < len(words) and words[used - 1].endswith(",") and not words[used].startswith("--"):
+        used += 1
+    return " ".join(words[:used]), used
+
+
+OPTIONS = {
+    "--options": read_choices,
+    "--text": options.switch,
+    "--approve": options.switch,
+    "--timeout": options.value,
+    "--default": options.value,
+}
+
+
+def run(words: list[str]) -> int:
+    parsed = options.parse(words, OPTIONS)
+    given, text = parsed.options, words[parsed.start : parsed.end]
+    if words[parsed.start - 1 : parsed.start] != ["--"] and (stray := [word for word in text if word in OPTIONS]):
+        raise CommandError(f"{stray[0]} is in the middle of the question", "quote the question and each value")
+    kinds = [kind for option, kind in _KINDS.items() if option in given] or ["text"]
+    if len(kinds) > 1:
+        raise CommandError("a question has one kind", "use one of --options, --text and --approve")
+    choices = [choice.strip() for choice in given.get("--options", "").split(",") if choice.strip()]
+    default = _default(given, choices)
+    try:
+        timeout = parse_duration(given["--timeout"]) if "--timeout" in given else 0
+    except ValueError as error:
+        raise CommandError(str(error), "correct --timeout") from None
+
+    question = " ".join(text)
+    if question == "-":
+        with open(0, errors="replace", closefd=False) as stdin:
+            question = stdin.read(1024 * 1024)
+    run = os.environ.get("HOPBOX_RUN")
+    reply = call("ask", question=question, kind=kinds[0], options=choices, timeout=timeout or None, run=run)
+    if reply["answer"] is None:
+        if default is None:
+            raise CommandError(
+                f"no answer came within {given.get('--timeout', 'the time')}", "ask again, or go on", 124
+            )
+        show(2, "box-guest: no answer came in time, so this is the default\n")
+        show(1, default + "\n")
+        return 0
+    show(1, reply["answer"] + "\n")
+    # Only now is the question over: had this command died sooner, the next asker would have got the answer.
+    call("ask.collect", id=reply["id"])
+    return int(kinds == ["approve"] and reply["answer"] != "yes")
+
+
+def _default(given: dict[str, str], choices: list[str]) -> str | None:
+    default = given.get("--default")
+    if default is not None and "--approve" in given:
+        raise CommandError("--approve takes no default, since silence never approves", "leave out --default")
+    if default is None or not choices:
+        return default
+    for choice in sorted(choices, key=lambda choice: choice != default):
+        if choice.casefold() == default.strip().casefold():
+            return choice
+    raise CommandError(f"the default {default!r} is not among the options", f"use one of {', '.join(choices)}")

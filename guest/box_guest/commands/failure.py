@@ -1,0 +1,16 @@
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+
+class CommandError(Exception):
+    def __init__(self, message: str, hint: str, exit_status: int = 2) -> None:
+        super().__init__(f"{message} — {hint}" if hint else message)
+        self.exit_status = exit_status
+
+    @classmethod
+    def unknown(cls, what: str, word: str, choices: "Collection[str]") -> "CommandError":
+        from box_guest.text import nearest
+
+        match = nearest(word, choices)
+        return cls(f"there is no {what} {word!r}", f"did you mean {match}?" if match else f"use {', '.join(choices)}")

@@ -1,0 +1,45 @@
+"""Carries the calls of `box-guest` commands to the daemon, knowing nothing of what they mean.
+
+A call that loses its link is made again on the next one, with the latest `resume` that the daemon sent merged in.
+So a command waits through a daemon restart without noticing, and every call must be safe to repeat.
+"""
+
+import asyncio
+import marshal
+import os
+from contextlib import closing, suppress
+from functools import partial
+
+from box_guest import CALL_SOCKET
+from box_guest.streams import LinkLostError, Message
+from box_guest.supervisor import tasks
+from box_guest.supervisor.port import Uplink
+
+
+async def listen(uplink: Uplink) -> asyncio.Server:
+    server = await asyncio.start_unix_server(partial(_serve, uplink), CALL_SOCKET)
+    os.chmod(CALL_SOCKET, 0o666)
+    return server
+
+
+async def _serve(uplink: Uplink, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with closing(writer), suppress(ConnectionError, EOFError):
+        request = marshal.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+        await tasks.race(_carry(uplink, request, writer), reader.read(1))
+
+
+async def _carry(uplink: Uplink, request: Message, writer: asyncio.StreamWriter) -> None:
+    async def tell(message: Message) -> None:
+        data = marshal.dumps(message)
+        writer.write(len(data).to_bytes(4) + data)
+        await writer.drain()
+
+    while True:
+        with suppress(LinkLostError), await (await uplink.wait()).open(request) as stream:
+            while (message := await stream.receive()) is not None:
+                request |= message.get("resume", {})
+                await tell(message)
+                if "reply" in message:
+                    return
+            await tell(await stream.result())
+            return

@@ -1,0 +1,78 @@
+"""Commands and shells, run as sshd runs them."""
+
+import asyncio
+import os
+import signal
+from contextlib import ExitStack, closing, suppress
+
+from box_guest.streams import Message, Stream
+from box_guest.supervisor import processes, tasks, terminals
+from box_guest.supervisor.descriptors import Descriptor
+from box_guest.wire import Kind
+
+
+async def run_command(stream: Stream, request: Message) -> Message:
+    """A command outlives its stream, as under sshd: it only loses its pipes, or is hung up on with its terminal."""
+    user = processes.account()
+    shell, env, terminal = user.pw_shell, request["env"], request.get("terminal")
+    name = os.path.basename(shell)
+    if request.get("argv"):
+        program, argv = None, request["argv"]
+    else:
+        program, argv = shell, [f"-{name}"] if request.get("command") is None else [name, "-c", request["command"]]
+
+    with ExitStack() as kept:
+
+        def keep(number: int) -> Descriptor:
+            return kept.enter_context(closing(Descriptor(number)))
+
+        if terminal:
+            master, slave = terminals.open_terminal(terminal["size"], terminal["modes"], user.pw_uid)
+            stdin = keep(master)
+            outputs, theirs = {Kind.DATA: stdin}, (slave, slave, slave)
+            env |= {"TERM": terminal["type"], "SSH_TTY": os.ttyname(slave)}
+        else:
+            (in_read, in_write), (out_read, out_write), (err_read, err_write) = os.pipe(), os.pipe(), os.pipe()
+            stdin = keep(in_write)
+            outputs, theirs = {Kind.DATA: keep(out_read), Kind.ERRORS: keep(err_read)}, (in_read, out_write, err_write)
+        try:
+            pid = processes.spawn(argv, env, theirs, program=program, before=terminal and terminals.take_control)
+        finally:
+            for number in set(theirs):
+                os.close(number)
+        exited = processes.exit_of(pid)
+        if terminal:
+            exited.add_done_callback(lambda _: stdin.finish())
+
+        def on_note(note: Message) -> None:
+            with suppress(OSError, KeyError):
+                if "size" in note and terminal:
+                    terminals.resize(stdin.number, note["size"])
+                elif "signal" in note and not exited.done():
+                    os.killpg(pid, signal.Signals[f"SIG{note['signal']}"])
+                elif "unread" in note and not terminal:
+                    outputs[Kind.DATA].close()
+
+        async def finish() -> None:
+            await asyncio.gather(*(_copy_out(source, stream, kind) for kind, source in outputs.items()))
+            stream.close(processes.describe_exit(await exited))
+
+        stream.on_note = on_note
+        async with tasks.alongside(_copy_in(stream, stdin, close=not terminal), finish()):
+            await stream.closed.wait()
+    return {}
+
+
+async def _copy_in(stream: Stream, stdin: Descriptor, close: bool) -> None:
+    while data := await stream.read():
+        with suppress(OSError):  # What the command will not read is dropped.
+            await stdin.write(data)
+    if close:
+        stdin.close()
+
+
+async def _copy_out(source: Descriptor, stream: Stream, kind: Kind) -> None:
+    with suppress(ConnectionError):
+        while data := await source.read():
+            await stream.write(data, kind)
+            await asyncio.sleep(0)  # A source that is always ready must not starve the others.

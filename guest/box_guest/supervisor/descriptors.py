@@ -1,0 +1,66 @@
+"""Pipes and terminals, read and written without blocking."""
+
+import asyncio
+import os
+
+from box_guest.wire import MAX_PAYLOAD
+
+
+class Descriptor:
+    def __init__(self, number: int) -> None:
+        os.set_blocking(number, False)
+        self.number = number
+        self._finishing = False
+        self._left = 0
+        self._ready = asyncio.Event()
+
+    async def read(self) -> bytes:
+        """No bytes at the end."""
+        loop = asyncio.get_running_loop()
+        while self.number >= 0 and not (self._finishing and self._left <= 0):
+            try:
+                data = os.read(self.number, MAX_PAYLOAD)
+            except BlockingIOError:
+                if self._finishing:
+                    break
+            except OSError:  # How a terminal says that its other side has closed.
+                break
+            else:
+                self._left -= len(data)
+                return data
+            self._ready.clear()
+            loop.add_reader(self.number, self._ready.set)
+            try:
+                await self._ready.wait()
+            finally:
+                if self.number >= 0:
+                    loop.remove_reader(self.number)
+        return b""
+
+    def finish(self) -> None:
+        """Ends the reading with what is there now, although a child may hold the other side and keep writing."""
+        self._finishing, self._left = True, 1024 * 1024
+        self._ready.set()
+
+    async def write(self, data: bytes) -> None:
+        loop = asyncio.get_running_loop()
+        while data:
+            try:
+                data = data[os.write(self.number, data) :]
+            except BlockingIOError:
+                ready = asyncio.Event()
+                loop.add_writer(self.number, ready.set)
+                try:
+                    await ready.wait()
+                finally:
+                    if self.number >= 0:
+                        loop.remove_writer(self.number)
+
+    def close(self) -> None:
+        if self.number >= 0:
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self.number)
+            loop.remove_writer(self.number)
+            os.close(self.number)
+            self.number = -1
+            self._ready.set()

@@ -1,0 +1,138 @@
+"""Processes that outlive links: an agent's run.
+
+A job's output stays here until the daemon acknowledges it by offset. The daemon joins a job by its id, again after
+every lost link, and tells the supervisor to forget it once the outcome is on record.
+"""
+
+import asyncio
+import os
+import shutil
+import signal
+from contextlib import closing, suppress
+
+from box_guest.streams import Message, Stream
+from box_guest.supervisor import keeper, processes, tasks
+from box_guest.supervisor.descriptors import Descriptor
+from box_guest.wire import MAX_PAYLOAD
+
+# The daemon acknowledges whole lines, so this must exceed the longest line that it waits for.
+_MAX_UNACKNOWLEDGED = 32 * 1024 * 1024
+_ERRORS_KEPT = 4096
+_GRACE = 2.0
+
+
+class Job:
+    def __init__(self, launch: Message) -> None:
+        self.folder = launch["folder"]
+        os.makedirs(self.folder, exist_ok=True)
+        for name, content in {**launch["files"], "stdin": launch["stdin"]}.items():
+            with open(f"{self.folder}/{name}", "w", errors="replace") as file:
+                file.write(content)
+        (out_read, out_write), (err_read, err_write), (report_read, report_write) = os.pipe(), os.pipe(), os.pipe()
+        # A file, not a pipe: the agent gives up on a pipe that is slow to fill.
+        streams = (os.open(f"{self.folder}/stdin", os.O_RDONLY), out_write, err_write)
+        self._keeper = keeper.fork_keeper(
+            lambda: processes.spawn(launch["argv"], launch["env"], streams, cwd=launch["cwd"]), streams, report_write
+        )
+        self._all_gone = processes.exit_of(self._keeper)
+        for number in (*streams, report_write):
+            os.close(number)
+
+        self._leader = 0
+        self._output = bytearray()
+        self._acknowledged = 0
+        self._errors = b""
+        self._stopping: asyncio.Task[None] | None = None
+        self._ending: Message | None = None
+        self._changed = asyncio.Event()
+        self._room = asyncio.Event()
+        self._exited = asyncio.Event()
+        tasks.start(self._watch(Descriptor(out_read), Descriptor(err_read), Descriptor(report_read)))
+
+    async def _watch(self, output: Descriptor, errors: Descriptor, report: Descriptor) -> None:
+        with closing(output), closing(errors), closing(report):
+            readers = asyncio.gather(self._collect_output(output), self._collect_errors(errors))
+            lines = b""
+            while data := await report.read():
+                lines += data
+                self._leader = int(lines.split()[0])
+            self._exited.set()
+            output.finish()
+            errors.finish()
+            await readers
+        if self._stopping:
+            await self._stopping
+        code = int(lines.split()[1]) if lines.count(b"\n") > 1 else -signal.SIGKILL
+        self._ending = {"exit": code if code >= 0 else 128 - code, "errors": self._errors.decode(errors="replace")}
+        self._changed.set()
+
+    async def _collect_output(self, output: Descriptor) -> None:
+        while data := await output.read():
+            self._output += data
+            self._changed.set()
+            await asyncio.sleep(0)
+            while len(self._output) > _MAX_UNACKNOWLEDGED:
+                self._room.clear()
+                await self._room.wait()
+
+    async def _collect_errors(self, errors: Descriptor) -> None:
+        while data := await errors.read():
+            self._errors = (self._errors + data)[-_ERRORS_KEPT:]
+            await asyncio.sleep(0)
+
+    def on_note(self, note: Message) -> None:
+        if "acknowledge" in note and note["acknowledge"] > self._acknowledged:
+            del self._output[: note["acknowledge"] - self._acknowledged]
+            self._acknowledged = note["acknowledge"]
+            self._room.set()
+        elif note.get("kill") == "all" and not self._stopping:
+            self._stopping = tasks.start(self._stop())
+        elif note.get("kill") == "leader":
+            self._signal_leader(signal.SIGKILL)
+
+    def _signal_leader(self, number: signal.Signals) -> None:
+        if self._leader and not self._exited.is_set():
+            keeper.send_signal([self._leader], number)
+
+    async def _stop(self) -> None:
+        self._signal_leader(signal.SIGTERM)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._exited.wait(), _GRACE)
+        await keeper.kill_all_under(self._keeper, self._all_gone)
+
+    async def send(self, stream: Stream, offset: int) -> None:
+        while True:
+            start = offset - self._acknowledged
+            if data := bytes(self._output[start : start + MAX_PAYLOAD]):
+                await stream.write(data)
+                offset += len(data)
+            elif self._ending:
+                stream.close(self._ending)
+                return
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._jobs: dict[str, Job] = {}
+
+    async def join(self, stream: Stream, request: Message) -> Message:
+        """Starts the job too, if it is new and the request says how."""
+        if request["id"] not in self._jobs:
+            if not request.get("launch"):
+                return {"unknown": True}
+            self._jobs[request["id"]] = Job(request["launch"])
+        job = self._jobs[request["id"]]
+        stream.on_note = job.on_note
+        job.on_note({"acknowledge": request["offset"]})
+        # From here on, notes are heard.
+        await stream.send({})
+        await tasks.race(job.send(stream, request["offset"]), stream.closed.wait())
+        return {}
+
+    async def forget(self, _: Stream, request: Message) -> Message:
+        if job := self._jobs.pop(request["id"], None):
+            shutil.rmtree(job.folder, ignore_errors=True)
+        return {}

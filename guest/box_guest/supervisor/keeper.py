@@ -1,0 +1,78 @@
+"""A process that stays above all of a job's processes, so that they can all be found.
+
+Agents start commands in sessions of their own and leave daemons behind, so no process group holds them. As a
+subreaper, the keeper inherits each orphan instead of the supervisor.
+"""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_ROUNDS = 200
+
+
+def fork_keeper(spawn: Callable[[], int], streams: tuple[int, int, int], report: int) -> int:
+    """The keeper writes two lines to `report`: its child's id, and later that child's exit code."""
+    pid = os.fork()
+    if pid == 0:
+        _keep(spawn, streams, report)
+    return pid
+
+
+def _keep(spawn: Callable[[], int], streams: tuple[int, int, int], report: int) -> NoReturn:
+    try:
+        import ctypes
+
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, report, *streams}:
+            with suppress(OSError):
+                os.close(number)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        try:
+            child = spawn()
+        except (OSError, ValueError) as error:
+            os.write(streams[2], f"could not start: {error}\n".encode(errors="replace"))
+            os.write(report, b"0\n127\n")
+            raise
+        for number in streams:
+            os.close(number)
+        os.write(report, b"%d\n" % child)
+        while True:
+            pid, status = os.wait()  # Raises once no child is left.
+            if pid == child:
+                os.write(report, b"%d\n" % os.waitstatus_to_exitcode(status))
+                os.close(report)
+                child = 0
+    finally:
+        os._exit(0)
+
+
+def descendants(root: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+    found = children.pop(root, [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def send_signal(pids: list[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+async def kill_all_under(keeper: int, gone: asyncio.Future[int]) -> None:
+    """In rounds, because a process can fork between being listed and being killed."""
+    for _ in range(_KILL_ROUNDS):
+        if gone.done():
+            return
+        send_signal(descendants(keeper), signal.SIGKILL)
+        await asyncio.wait([gone], timeout=0.05)

@@ -1,0 +1,111 @@
+"""The guest's end of the link."""
+
+import asyncio
+import os
+import select
+from collections.abc import Callable
+
+from box_guest import wire
+from box_guest.streams import Link, ProtocolError, Stream
+
+_HIGH_WATER = 256 * 1024
+_READS_PER_TURN = 16
+
+
+class Uplink:
+    """The current conversation with the daemon, if there is one."""
+
+    def __init__(self, on_stream: Callable[[Stream], None]) -> None:
+        self.on_stream = on_stream
+        self.link: Link | None = None
+        self._up = asyncio.Event()
+
+    async def wait(self) -> Link:
+        while self.link is None:
+            await self._up.wait()
+        return self.link
+
+    def replace(self, link: Link | None) -> None:
+        if self.link:
+            self.link.drop()
+        self.link = link
+        (self._up.set if link else self._up.clear)()
+
+
+class Port:
+    """A serial port, which stays open while daemons come and go at its other end."""
+
+    def __init__(self, descriptor: int, uplink: Uplink) -> None:
+        os.set_blocking(descriptor, False)
+        self.writable = asyncio.Event()
+        self._descriptor = descriptor
+        self._uplink = uplink
+        self._decoder = wire.Decoder()
+        self._outbox = bytearray()
+        self._flush_due = False
+        self._loop = asyncio.get_running_loop()
+        # With no daemon there the port polls as readable for ever, so the loop may hear only of changes.
+        self._edges = select.epoll()
+        self._edges.register(descriptor, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
+        self._loop.add_reader(self._edges, self._on_edge)
+        self.write(wire.encode_greeting(wire.Greeting(wire.KNOCK)))
+
+    def write(self, data: bytes) -> None:
+        self._outbox += data
+        if len(self._outbox) > _HIGH_WATER:
+            self.writable.clear()
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        try:
+            while self._outbox:
+                del self._outbox[: os.write(self._descriptor, self._outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._hang_up()
+        if len(self._outbox) <= _HIGH_WATER:
+            self.writable.set()
+
+    def _on_edge(self) -> None:
+        self._edges.poll(0)
+        self._flush()
+        self._read()
+
+    def _read(self) -> None:
+        for _ in range(_READS_PER_TURN):
+            try:
+                data = os.read(self._descriptor, 4 * wire.MAX_PAYLOAD)
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            if not data:
+                self._hang_up()
+                return
+            for event in self._decoder.feed(data):
+                self._take(event)
+        self._loop.call_soon(self._read)
+
+    def _take(self, event: wire.Frame | wire.Greeting | wire.OutOfStep) -> None:
+        if isinstance(event, wire.Greeting):
+            self._hang_up()
+            self.write(wire.encode_greeting(wire.Greeting(event.nonce)))
+            self._uplink.replace(Link(self, event.nonce, self._uplink.on_stream, daemon=False))
+        elif isinstance(event, wire.OutOfStep):
+            self._hang_up()
+        elif self._uplink.link:
+            try:
+                self._uplink.link.take(event)
+            except ProtocolError:
+                self._hang_up()
+                self.write(wire.encode_greeting(wire.Greeting(wire.KNOCK)))
+
+    def _hang_up(self) -> None:
+        if self._uplink.link:
+            self._uplink.replace(None)
+            self._outbox.clear()
+            self.writable.set()

@@ -1,0 +1,79 @@
+"""Starting the user's processes, and collecting them and every orphan."""
+
+import asyncio
+import os
+import pwd
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+
+from box_guest.streams import Message
+
+USER = "dev"
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_waiting: dict[int, asyncio.Future[int]] = {}
+
+
+def reap_children() -> None:
+    """From now on this is the only code that may wait for a child."""
+
+    def reap() -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                future = _waiting.pop(ended[0], None)
+                if future and not future.done():
+                    future.set_result(os.waitstatus_to_exitcode(ended[1]))
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, reap)
+
+
+def exit_of(pid: int) -> asyncio.Future[int]:
+    """Its exit code, negative for a signal. Call it before the loop next runs."""
+    future = _waiting[pid] = asyncio.get_running_loop().create_future()
+    return future
+
+
+def account() -> pwd.struct_passwd:
+    return pwd.getpwnam(USER)
+
+
+def spawn(
+    argv: list[str],
+    env: dict[str, str],
+    streams: tuple[int, int, int],
+    *,
+    program: str | None = None,
+    cwd: str | None = None,
+    before: Callable[[], object] | None = None,
+) -> int:
+    """Starts a process as the box's user, in a session of its own, and returns its id."""
+    user = account()
+    identity = {"HOME": user.pw_dir, "USER": USER, "LOGNAME": USER, "SHELL": user.pw_shell}
+    process = subprocess.Popen(
+        argv,
+        executable=program,
+        stdin=streams[0],
+        stdout=streams[1],
+        stderr=streams[2],
+        cwd=cwd or (user.pw_dir if os.path.isdir(user.pw_dir) else "/"),
+        env={"PATH": f"{user.pw_dir}/.local/bin:{PATH}", "LANG": "C.UTF-8", **env, **identity},
+        user=user.pw_uid,
+        group=user.pw_gid,
+        extra_groups=os.getgrouplist(USER, user.pw_gid),
+        start_new_session=True,
+        umask=0o022,
+        preexec_fn=before,
+    )
+    process.returncode = 0  # Keeps subprocess from ever waiting for it.
+    return process.pid
+
+
+def describe_exit(code: int) -> Message:
+    if code >= 0:
+        return {"exit": code}
+    try:
+        return {"signal": signal.Signals(-code).name.removeprefix("SIG")}
+    except ValueError:
+        return {"exit": 128 - code}

@@ -1,0 +1,37 @@
+"""Text from a user or a box, made safe to show."""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
+# These reorder or break the text around them.
+_DIRECTIONS = {
+    code: f"\\u{code:04x}" for code in (0x61C, 0x200E, 0x200F, *range(0x2028, 0x202F), *range(0x2066, 0x206A))
+}
+_IN_A_LINE = _CONTROLS | _DIRECTIONS | {9: "\\t", 10: "\\n", 13: "\\r"}
+_IN_A_BLOCK = _IN_A_LINE | {9: "\t", 10: "\n"}
+
+
+def well_formed(text: str) -> str:
+    """Without lone surrogates, which JSON and bad bytes can carry but UTF-8 cannot."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def line(text: str, width: int | None = None) -> str:
+    """One line with every control character escaped, cut to `width` characters."""
+    shown = well_formed(text if width is None else text[: width + 1]).translate(_IN_A_LINE)
+    return shown if width is None or len(shown) <= width else shown[: width - 1] + "…"
+
+
+def block(text: str) -> str:
+    """As `line`, but newlines and tabs stay."""
+    return well_formed(text).replace("\r\n", "\n").translate(_IN_A_BLOCK)
+
+
+def nearest(word: str, choices: "Iterable[str]", likeness: float = 0.6) -> str | None:
+    from difflib import get_close_matches
+
+    folded = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word[:100].lower(), folded, n=1, cutoff=likeness)
+    return folded[matches[0]] if matches else None

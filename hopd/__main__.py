@@ -1,0 +1,3 @@
+from hopd.host.main import main
+
+main()

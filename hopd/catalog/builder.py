@@ -1,0 +1,199 @@
+"""Builds a recipe: Debian by mmdebstrap, the rest staged on the host, and the whole written as an ext4 disk.
+
+Every download runs on the host, under its own proxy, mirror and CA settings, so none of those enter the image.
+"""
+
+import fcntl
+import json
+import os
+import platform
+import secrets
+import shlex
+import shutil
+import subprocess
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hopd.catalog import apt, conda
+from hopd.catalog.builds import Catalog
+from hopd.catalog.recipes import FINISH_SCRIPT, Npm, Recipe
+from hopd.errors import HopdError, UnavailableError
+from hopd.files import sync
+from hopd.programs import find_program
+
+DISK_SIZE = "20G"
+_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_FETCH_BOOT_PACKAGES = """
+export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
+mkdir "$1/tmp/debs" && cd "$1/tmp/debs" &&
+apt-get -o APT::Sandbox::User=root download busybox-static \
+    "$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends/ { print $2; exit }')"
+"""
+_WRITE_DISK = """
+mkdir root && tar -xpf root.tar --numeric-owner --exclude='./dev/*' -C root &&
+"$1" -q -t ext4 -L root -m 1 -E root_owner=0:0 -d root image/root.ext4 "$2"
+"""
+
+
+@dataclass(frozen=True)
+class Mirrors:
+    debian: str | None = None
+    conda: str | None = None
+
+
+def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str], None], force: bool = False) -> bool:
+    """Makes the recipe's current build, and returns False if that was there already."""
+    home = catalog.folder / recipe.name
+    home.mkdir(parents=True, exist_ok=True)
+    with open(home / ".lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("waiting for another build of this image")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if catalog.state(recipe) == "built" and not force:
+            return False
+        scratch = home / ".building"
+        shutil.rmtree(scratch, ignore_errors=True)
+        (scratch / "image").mkdir(parents=True)
+        try:
+            _Build(recipe, mirrors, scratch, say).run()
+            name = f"{recipe.digest}-{secrets.token_hex(3)}"
+            (scratch / "image").rename(home / name)
+            (scratch / "current").symlink_to(name)
+            (scratch / "current").replace(home / "current")
+            sync(home)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return True
+
+
+@dataclass
+class _Build:
+    recipe: Recipe
+    mirrors: Mirrors
+    scratch: Path
+    say: Callable[[str], None]
+
+    @property
+    def extras(self) -> Path:
+        """What is laid over Debian's files."""
+        return self.scratch / "extras"
+
+    def run(self) -> None:
+        mmdebstrap, mke2fs = find_program("mmdebstrap"), find_program("mke2fs")
+        as_root = [] if os.geteuid() == 0 else [find_program("fakeroot")]
+        _check_host()
+        (self.extras / "usr/local/bin").mkdir(parents=True)
+        if self.recipe.conda.packages:
+            self._stage_conda()
+        for package in self.recipe.npm:
+            self._stage_npm(package)
+        self._bootstrap(mmdebstrap)
+        self.say("writing the disk")
+        self._command("writing the disk", [*as_root, "sh", "-c", _WRITE_DISK, "sh", mke2fs, DISK_SIZE])
+        with tarfile.open(self.scratch / "boot.tar") as boot:
+            boot.extraction_filter = getattr(tarfile, "data_filter", None)
+            boot.extractall(self.scratch / "image")
+        for path in [self.scratch / "image", *(self.scratch / "image").rglob("*")]:
+            path.chmod(0o755 if path.is_dir() else 0o444)
+            sync(path)
+
+    def _stage_conda(self) -> None:
+        self.say(f"fetching {', '.join(self.recipe.conda.packages)} from conda-forge")
+        target = self.extras / conda.PREFIX.relative_to("/")
+        conda.install(self.recipe.conda.packages, self.mirrors.conda or "conda-forge", target, self.scratch / "cache")
+        shutil.rmtree(target / "conda-meta")  # It records the mirror and this host's folders.
+        self._link(conda.PREFIX / "bin", self.recipe.conda.commands)
+
+    def _stage_npm(self, package: Npm) -> None:
+        spec = f"{package.package}@{package.version}"
+        self.say(f"fetching {spec} from npm")
+        # The image's own npm does the fetching, so that the host needs none. It still reads the host's .npmrc.
+        tools = self.extras / conda.PREFIX.relative_to("/") / "bin"
+        output = self._command(
+            f"fetching {spec}",
+            ["npm", "pack", "--json", "--ignore-scripts", "--no-update-notifier", "--cache=cache/npm", spec],
+            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", "NODE_USE_SYSTEM_CA": "1"},
+        )
+        listing = json.loads(output)
+        (packed,) = listing.values() if isinstance(listing, dict) else listing
+        if packed["integrity"] != package.integrity:
+            raise HopdError(
+                f"{spec} is not the file that the recipe pins", "check the npm registry that this host uses"
+            )
+        home = Path("opt") / package.package.rpartition("/")[2]
+        (self.extras / home).mkdir(parents=True)
+        unpack = ["tar", "-xf", packed["filename"], "--strip-components=1", "-C", str(self.extras / home)]
+        self._command(f"unpacking {spec}", unpack)
+        self._link("/" / home, package.commands)
+
+    def _link(self, folder: Path, commands: tuple[str, ...]) -> None:
+        for command in commands:
+            (self.extras / "usr/local/bin" / command).symlink_to(folder / command)
+
+    def _bootstrap(self, mmdebstrap: str) -> None:
+        pack = ["tar", "-cf", "extras.tar", "--owner=0", "--group=0", "--mode=go=rX", "-C", "extras", "."]
+        self._command("packing", pack)
+        inside = 'chroot "$1" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root sh -ec '
+        hooks = [
+            "tar-in extras.tar /",
+            *(inside + shlex.quote(step) for step in self.recipe.run),
+            _FETCH_BOOT_PACKAGES,
+            inside + shlex.quote(FINISH_SCRIPT.read_text()),
+            "tar-out /tmp/boot boot.tar",
+            'rm -r "$1/tmp/boot"',
+        ]
+        argv = [
+            mmdebstrap,
+            "--variant=apt",
+            "--architectures=amd64",
+            f"--mode={'root' if os.geteuid() == 0 else 'unshare'}",
+            f"--keyring={_KEYRING}",
+            f"--aptopt={apt.options()}",
+            f"--include={','.join(self.recipe.packages)}",
+            *(f"--customize-hook={hook}" for hook in hooks),
+            self.recipe.suite,
+            "root.tar",
+            *apt.sources(self.recipe.suite, self.mirrors.debian),
+        ]
+        self._command("installing Debian", argv)
+
+    def _command(self, doing: str, argv: list[str], env: dict[str, str] | None = None) -> str:
+        """Runs one step, passing on mmdebstrap's progress, and returns its output."""
+        complaints = []
+        with open(self.scratch / "output", "w+", errors="replace") as output:
+            with subprocess.Popen(
+                argv,
+                cwd=self.scratch,
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+                umask=0o022,
+            ) as process:
+                for line in process.stderr or ():
+                    complaints.append(line)
+                    if line.startswith(("I: downloading", "I: installing", "I: creating")):
+                        self.say(line[3:].strip(". \n"))
+            output.seek(0)
+            if process.returncode == 0:
+                return output.read()
+        raise HopdError(
+            f"the image {self.recipe.name} failed while {doing}",
+            "mend what the lines below name and build again; existing images are untouched",
+            detail="".join(complaints[-20:]).rstrip(),
+        )
+
+
+def _check_host() -> None:
+    if platform.machine() != "x86_64":
+        raise UnavailableError(f"images are for x86-64 and this host is {platform.machine()}", "use an x86-64 host")
+    if not _KEYRING.exists():
+        raise UnavailableError("Debian's signing keys are not installed", "sudo apt-get install debian-archive-keyring")
+    if os.geteuid() != 0:
+        find_program("newuidmap")

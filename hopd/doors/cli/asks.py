@@ -1,0 +1,48 @@
+"""Reading and answering the boxes' questions."""
+
+import textwrap
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from box_guest.text import block, line
+from hopd.doors import rendering
+from hopd.doors.cli.caller import Caller, Follow, Json, app
+from hopd.fleet.asks import MAX_ANSWER
+from hopd.fleet.views import AskView
+
+
+@app.command
+async def asks(*, follow: Follow = False, json: Json = False, caller: Caller) -> None:
+    """List the questions that wait for you"""
+    async for batch in caller.fleet.follow_asks(caller.user):
+        await caller.show(json, batch, "".join(map(_render, batch)))
+        if not batch and not json:
+            caller.terminal.complain("No open questions yet.\n" if follow else "No open questions.\n")
+        if not follow:
+            return
+
+
+def _render(ask: AskView) -> str:
+    # Indented, so that a question cannot pose as another box's.
+    question = textwrap.indent(block(ask.question), "  | ", lambda _: True)
+    options = "".join(f"  {number}) {line(option)}\n" for number, option in enumerate(ask.options, 1))
+    reply = {"choice": "OPTION", "text": "TEXT", "approve": "yes|no"}[ask.kind]
+    heading = f"{ask.id}  {ask.box}  {rendering.age(ask.created_at)} ago"
+    return f"{heading}\n{question}\n{options * (ask.kind == 'choice')}  → answer {ask.id} {reply}\n\n"
+
+
+@app.command
+async def answer(
+    id: Annotated[str, Parameter(help="The question's id, from asks.")],
+    text: Annotated[str, Parameter(help="An option, its number, or any text. With -, it is read from stdin.")],
+    /,
+    *,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Answer a question"""
+    if text == "-":
+        text = (await caller.terminal.read_input("the answer", 4 * MAX_ANSWER)).decode("utf-8-sig", "replace")
+    ask = await caller.fleet.asks.answer(caller.user, id, text)
+    await caller.show(json, {"id": ask.id, "answer": ask.answer}, f"answered {ask.id}: {line(ask.answer or '', 200)}\n")

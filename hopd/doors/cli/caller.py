@@ -1,0 +1,50 @@
+"""What every command is given, and the tree that commands register in."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Protocol
+
+from cyclopts import Parameter
+
+from hopd.doors import rendering
+from hopd.doors.usage import make_app
+from hopd.fleet.fleet import Fleet
+from hopd.store.records import User
+
+PROGRAM = "ssh cli@HOST"
+app = make_app(PROGRAM, "Manages your boxes.")
+
+
+class Terminal(Protocol):
+    @property
+    def print(self) -> Callable[[str], Awaitable[None]]: ...
+
+    @property
+    def complain(self) -> Callable[[str], None]: ...
+
+    @property
+    def width(self) -> int | None:
+        """None unless the client has asked for a pty."""
+
+    async def read_input(self, what: str, limit: int) -> bytes:
+        """All of stdin, or somewhat more than `limit` bytes of it."""
+
+    async def interrupted(self) -> None:
+        """Returns at Ctrl-C."""
+
+
+@dataclass(frozen=True)
+class Context:
+    fleet: Fleet
+    user: User
+    terminal: Terminal
+
+    async def show(self, json: bool, value: object, text: str) -> None:
+        await self.terminal.print(rendering.as_json(value) if json else text)
+
+
+Caller = Annotated[Context, Parameter(parse=False)]
+Json = Annotated[bool, Parameter(help="Print JSON.", show_default=False)]
+Follow = Annotated[bool, Parameter(name=["--follow", "-f"], help="Keep printing as more comes.", show_default=False)]
+BoxName = Annotated[str, Parameter(help="A box's name or id.")]
+Workspace = Annotated[str | None, Parameter(name=["--workspace", "-w"], help="A workspace, instead of the account.")]

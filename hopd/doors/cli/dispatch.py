@@ -1,0 +1,107 @@
+"""From the line that ssh delivered to a command's exit status."""
+
+import inspect
+import io
+
+import cyclopts
+from rich.console import Console
+
+from box_guest import text
+from hopd.doors import rendering, usage
+from hopd.doors.cli import account, asks, boxes, runs, secrets  # noqa: F401  They register their commands.
+from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
+from hopd.doors.words import Word, split_words, text_of
+from hopd.errors import HopdError
+from hopd.fleet.fleet import Fleet
+from hopd.store.records import User
+from hopd.tasks import until
+
+INTERRUPTED = 130
+_INTRODUCTION = """\
+usage: ssh cli@HOST COMMAND [--json]
+       ssh NAME[.WORKSPACE][:IMAGE[:SIZE]]@HOST [COMMAND]    a box, made on first use
+
+"""
+_CLOSING = """
+To start an agent:  ssh fixer:claude-code@HOST box-guest agent "fix the tests"
+For a command's options:  ssh cli@HOST help COMMAND
+"""
+
+
+async def run_control_command(fleet: Fleet, user: User, line: str, terminal: Terminal) -> int:
+    tokens = _tokens(text.well_formed(line))
+    status = INTERRUPTED
+    try:
+        async with until(terminal.interrupted):
+            status = await _run(Context(fleet, user, terminal), tokens)
+    except HopdError as error:
+        if "--json" in tokens[: [*tokens, "--"].index("--")]:
+            await terminal.print(rendering.as_json({"error": error.as_json()}))
+        terminal.complain(rendering.error_text(error))
+        return error.exit_status
+    return status
+
+
+async def _run(caller: Context, tokens: list[str]) -> int:
+    if tokens in ([], ["help"], ["--help"], ["-h"]):
+        await caller.terminal.print(overview())
+        return 0
+    if tokens[0] == "help":
+        tokens = [*tokens[1:], "--help"]
+    printed = io.StringIO()
+    console = Console(file=printed, width=caller.terminal.width or 80, color_system=None)
+    command, arguments, injected = usage.parse(app, tokens, console, PROGRAM)
+    if "caller" not in injected:
+        command(*arguments.args, **arguments.kwargs)
+        await caller.terminal.print(printed.getvalue())
+        return 0
+    return await command(*arguments.args, **arguments.kwargs, caller=caller) or 0
+
+
+def _tokens(line: str) -> list[str]:
+    """Where a command ends in a `text` parameter, the rest of the line becomes one token."""
+    words = split_words(line)
+    values = [word.value for word in words]
+    chain, apps, _ = app.parse_commands(values)
+    command = apps[-1].default_command
+    parameters = inspect.signature(command).parameters if command else {}
+    if "text" not in parameters:
+        return values
+    options, positions, rest = _before_text(apps[-1], words[len(chain) :], list(parameters).index("text"))
+    return [*chain, *options, "--", *positions, *([text_of(line, rest)] if rest else [])]
+
+
+def _before_text(command: cyclopts.App, words: list[Word], wanted: int) -> tuple[list[str], list[str], list[Word]]:
+    takes_value = {name: not it.is_flag() for it in command.assemble_argument_collection() for name in it.names}
+    options: list[str] = []
+    positions: list[str] = []
+    at = 0
+    while at < len(words):
+        value = words[at].value
+        is_option = value[:1] == "-" and (value.partition("=")[0] in takes_value or len(positions) < wanted)
+        if value == "--" and len(positions) == wanted:
+            return options, positions, words[at + 1 :]
+        if is_option:
+            size = 1 + takes_value.get(value, False)
+            options += [word.value for word in words[at : at + size] if word.value != "--"]
+            at += size
+        elif len(positions) < wanted:
+            positions.append(value)
+            at += 1
+        else:
+            break
+    return options, positions, words[at:]
+
+
+def overview() -> str:
+    def entries(node: cyclopts.App, path: str) -> list[tuple[str, str]]:
+        if node.default_command is None:
+            return [entry for name in usage.subcommands(node) for entry in entries(node[name], f"{path}{name} ")]
+        parameters = inspect.signature(node.default_command).parameters.values()
+        positional = [it for it in parameters if it.kind < it.KEYWORD_ONLY and it.name != "extra"]
+        shown = [it.name.upper() + "…" * (it.kind is it.VAR_POSITIONAL) for it in positional]
+        return [(path + " ".join(shown), node.help.partition("\n")[0])]
+
+    listing = entries(app, "")
+    width = max(len(name) for name, _ in listing)
+    return _INTRODUCTION + "".join(f"  {name:{width}}  {summary}\n" for name, summary in listing) + _CLOSING

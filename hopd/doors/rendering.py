@@ -1,0 +1,56 @@
+"""Tables, JSON and errors for a terminal. Control characters are escaped here, whoever wrote them."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+from rich.cells import cell_len, set_cell_size
+
+from box_guest import text
+from box_guest.durations import format_duration
+from hopd.errors import HopdError
+
+_NARROWEST_LAST_COLUMN = 16
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None) -> str:
+    """The last column is cut to fit `width`."""
+    cells = [list(headings), *([text.line(str(cell), 1000) for cell in row] for row in rows)]
+    widths = [max(cell_len(row[column]) for row in cells) for column in range(len(headings) - 1)]
+    room = None if width is None else max(_NARROWEST_LAST_COLUMN, width - sum(widths) - 2 * len(widths))
+    lines = []
+    for *fixed, last in cells:
+        if room is not None and cell_len(last) > room:
+            last = set_cell_size(last, room - 1) + "…"
+        lines.append("  ".join([*map(set_cell_size, fixed, widths), last]).rstrip() + "\n")
+    return "".join(lines)
+
+
+def fields(values: dict[str, object]) -> str:
+    width = max(map(len, values))
+    return "".join(f"{name:{width}}  {text.line(str(value))}\n" for name, value in values.items())
+
+
+def as_json(value: object) -> str:
+    """One line of ASCII, so that it is safe on a terminal too."""
+
+    def dump(model: BaseModel) -> object:
+        return model.model_dump()
+
+    return json.dumps(value, default=dump) + "\n"
+
+
+def error_text(error: HopdError) -> str:
+    detail = "".join(f"  | {text.line(line)}\n" for line in error.detail.splitlines())
+    return f"hopd: {text.line(str(error), 8000)}\n{detail}"
+
+
+def images_table(images: list[dict[str, Any]], width: int | None) -> str:
+    rows = ((image["name"], ", ".join(image["aliases"]), image["state"], image["description"]) for image in images)
+    return table(("IMAGE", "ALIAS", "STATE", "CONTENTS"), rows, width)
+
+
+def age(moment: float) -> str:
+    return format_duration(time.time() - moment)

@@ -1,0 +1,83 @@
+"""An SSH channel as something to await, with back-pressure both ways."""
+
+import asyncio
+from collections import deque
+from typing import Any
+
+import asyncssh
+
+_READ_AHEAD = 256 * 1024
+_READ_SIZE = 64 * 1024
+
+
+class Pipe:
+    """The callbacks of an asyncssh session, for sessions and forwards alike."""
+
+    channel: Any
+
+    def __init__(self, connection_writable: asyncio.Event) -> None:
+        self.closed = asyncio.Event()
+        self._connection_writable = connection_writable
+        self._inbox: deque[bytes] = deque()
+        self._held = 0
+        self._eof = False
+        self._readable = asyncio.Event()
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    def connection_made(self, chan: Any) -> None:
+        self.channel = chan
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._eof = True
+        for event in (self.closed, self._readable, self._writable):
+            event.set()
+
+    def data_received(self, data: bytes, datatype: int | None) -> None:
+        self._inbox.append(data)
+        self._held += len(data)
+        self._readable.set()
+        if self._held > _READ_AHEAD:
+            self.channel.pause_reading()
+
+    def eof_received(self) -> bool:
+        self._eof = True
+        self._readable.set()
+        return True
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    async def read(self) -> bytes:
+        """No bytes at the end."""
+        while not self._inbox and not self._eof:
+            self._readable.clear()
+            await self._readable.wait()
+        pieces: list[bytes] = []
+        size = 0
+        while self._inbox and size + len(self._inbox[0]) * bool(pieces) <= _READ_SIZE:
+            pieces.append(self._inbox.popleft())
+            size += len(pieces[-1])
+        self._held -= size
+        if self._held <= _READ_AHEAD // 2 and not self.closed.is_set():
+            self.channel.resume_reading()
+        return b"".join(pieces)
+
+    def put(self, data: bytes, *, errors: bool = False) -> None:
+        """Writes without waiting, and drops what a client that has left cannot take."""
+        if not self.channel.is_closing():
+            self.channel.write(data, asyncssh.EXTENDED_DATA_STDERR if errors else None)
+
+    async def write(self, data: bytes, *, errors: bool = False) -> None:
+        self.put(data, errors=errors)
+        await self._writable.wait()
+        await self._connection_writable.wait()
+
+    async def flush(self) -> None:
+        """Waits until the client's window has taken everything."""
+        if not self.channel.is_closing():
+            self.channel.set_write_buffer_limits(0)
+            await self._writable.wait()

@@ -1,0 +1,73 @@
+"""One session channel: a command, a shell or a subsystem."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+import asyncssh
+
+from box_guest.streams import Message
+from hopd.doors.ssh.pipe import Pipe
+
+
+class Session(Pipe, asyncssh.SSHServerSession[bytes]):
+    channel: asyncssh.SSHServerChannel[bytes]
+
+    def __init__(self, connection_writable: asyncio.Event, on_start: Callable[["Session"], None]) -> None:
+        super().__init__(connection_writable)
+        self.terminal: Message | None = None
+        self._on_start = on_start
+        self._on_note: Callable[[Message], None] | None = None
+        self._early_notes: dict[str, Message] = {}
+
+    def pty_requested(
+        self, term_type: str, term_size: tuple[int, int, int, int], term_modes: Mapping[int, int]
+    ) -> bool:
+        self.terminal = {"type": term_type, "size": term_size, "modes": list(term_modes.items())}
+        return True
+
+    def shell_requested(self) -> bool:
+        return True
+
+    def exec_requested(self, command: str) -> bool:
+        return True
+
+    def session_started(self) -> None:
+        self._on_start(self)
+
+    def terminal_size_changed(self, width: int, height: int, pixwidth: int, pixheight: int) -> None:
+        if self.terminal:
+            self.terminal["size"] = (width, height, pixwidth, pixheight)
+            self.note({"size": self.terminal["size"]})
+
+    def signal_received(self, signal: str) -> None:
+        self.note({"signal": signal[:32]})
+
+    def note(self, note: Message) -> None:
+        if self._on_note:
+            self._on_note(note)
+        else:
+            self._early_notes[next(iter(note))] = note
+
+    def pass_notes_to(self, receiver: Callable[[Message], None]) -> None:
+        """Resizes and signals, including the latest of each from while the box was starting."""
+        self._on_note = receiver
+        for note in self._early_notes.values():
+            receiver(note)
+
+    def _encode(self, text: str) -> bytes:
+        # The client's terminal is raw, and nothing else stands between hopd's own words and it.
+        return (text.replace("\n", "\r\n") if self.terminal else text).encode(errors="replace")
+
+    async def print(self, text: str) -> None:
+        await self.write(self._encode(text))
+
+    def complain(self, text: str) -> None:
+        self.put(self._encode(text), errors=True)
+
+    async def finish(self, ending: int | str) -> None:
+        """With an exit status, or a signal's name. No EOF goes first: a ControlMaster would then miss the status."""
+        await self.flush()
+        if isinstance(ending, int):
+            self.channel.exit(ending)
+        else:
+            self.channel.exit_with_signal(ending)

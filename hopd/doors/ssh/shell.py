@@ -1,0 +1,103 @@
+"""Runs a session's command in the box that its login names."""
+
+import fnmatch
+import re
+from contextlib import suppress
+
+import anyio
+
+from box_guest.commands.failure import CommandError
+from box_guest.streams import Link, LinkLostError, Message, Stream, StreamClosedError
+from box_guest.text import line
+from box_guest.wire import Kind
+from hopd.doors.rendering import error_text
+from hopd.doors.ssh.bare_words import protect_task
+from hopd.doors.ssh.session import Session
+from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
+from hopd.fleet.fleet import Fleet
+from hopd.fleet.names import Login
+from hopd.link.results import checked
+from hopd.store.records import Box, User
+from hopd.tasks import task_group
+
+# As Debian's sshd accepts.
+_CLIENT_VARIABLES = ("LANG", "LC_*", "COLORTERM", "NO_COLOR")
+_LONGEST_COMMAND = 128 * 1024 - 1
+_REASON_PATIENCE = 3
+
+
+async def run_in_box(fleet: Fleet, user: User, login: Login, session: Session) -> int | str:
+    command = session.channel.get_command()
+    try:
+        agent = protect_task(command or "")
+        if agent and agent.starts_run:
+            # Before a box is made for a run that cannot start.
+            box, _ = await fleet.boxes.resolve(user, login)
+            try:
+                fleet.runs.check_can_run(box)
+            except RefusedError as error:
+                session.complain(error_text(error))
+                return 1
+    except CommandError as error:
+        session.complain(f"box-guest: {line(str(error))}\n")
+        return error.exit_status
+    if agent:
+        command = agent.command
+        session.complain(f"box-guest: {line(agent.notice)}\n" if agent.notice else "")
+    if command and (len(command.encode(errors="surrogateescape")) > _LONGEST_COMMAND or "\0" in command):
+        raise UsageError("a command is at most 128 KiB, with no NUL", "send long text on stdin: box-guest agent -")
+
+    box, link = await fleet.boxes.enter(user, login, lambda news: session.complain(f"hopd: {line(news)}\n"))
+    env = _client_environment(session) | fleet.secrets.environment(box.user_id, box.workspace)
+    request = {"op": "command", "command": command, "env": env, "terminal": session.terminal}
+    try:
+        return await _relay(link, request, session)
+    except LinkLostError:
+        raise await explain_loss(fleet, box) from None
+
+
+def _client_environment(session: Session) -> dict[str, str]:
+    env = {}
+    for raw_name, value in session.channel.get_environment_bytes().items():
+        name = raw_name.decode(errors="replace")
+        accepted = any(fnmatch.fnmatchcase(name, pattern) for pattern in _CLIENT_VARIABLES)
+        if accepted and name.isidentifier() and b"\0" not in value:
+            env[name] = value.decode(errors="surrogateescape")
+    peer, local = (session.channel.get_extra_info(end) for end in ("peername", "sockname"))
+    return env | {
+        "SSH_CLIENT": f"{peer[0]} {peer[1]} {local[1]}",
+        "SSH_CONNECTION": f"{peer[0]} {peer[1]} {local[0]} {local[1]}",
+    }
+
+
+async def _relay(link: Link, request: Message, session: Session) -> int | str:
+    with await link.open(request) as stream:
+        async with task_group() as group:
+            group.start_soon(_copy_in, session, stream)
+            session.pass_notes_to(stream.note)
+            while (piece := await stream.read_any())[1]:
+                await session.write(piece[1], errors=piece[0] is Kind.ERRORS)
+            ending = checked(await stream.result(), "run the command")
+            group.cancel_scope.cancel()
+    if isinstance(status := ending.get("exit"), int):
+        return status
+    if isinstance(signal := ending.get("signal"), str) and re.fullmatch("[A-Z0-9]{2,10}", signal):
+        return signal
+    raise HopdError("the box did not say how the command ended")
+
+
+async def _copy_in(session: Session, stream: Stream) -> None:
+    with suppress(StreamClosedError):
+        while data := await session.read():
+            await stream.write(data)
+        stream.write_eof()
+
+
+async def explain_loss(fleet: Fleet, box: Box) -> HopdError:
+    """A link usually drops because its machine has ended, and the reason follows a moment later."""
+    try:
+        with anyio.move_on_after(_REASON_PATIENCE):
+            await fleet.machines.link(box)
+    except HopdError as error:
+        return error
+    return UnavailableError(fleet.machines.ending(box) or f"the link to {box.name} was lost", "log in again")

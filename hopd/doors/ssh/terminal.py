@@ -1,0 +1,72 @@
+"""A session as the control commands see it."""
+
+import anyio
+
+from hopd.doors.ssh.session import Session
+
+_INTERRUPT, _END, _ERASE, _ERASE_LINE = 3, 4, (8, 127), 21
+_PROMPT_DELAY = 2
+_PASTE_GAP = 0.2
+_ENOUGH_TYPING = 1024 * 1024
+
+
+class SessionTerminal:
+    """With a pty the client's terminal is raw, so Ctrl-C and Enter arrive as bytes and are understood here."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._typed = bytearray()
+        self._typing = anyio.Event()
+        self.print = session.print
+        self.complain = session.complain
+
+    @property
+    def width(self) -> int | None:
+        return (self._session.terminal and self._session.terminal["size"][0]) or None
+
+    async def interrupted(self) -> None:
+        while self._session.terminal and (data := await self._session.read()):
+            if _INTERRUPT in data:
+                return
+            self._typed += data[: _ENOUGH_TYPING - len(self._typed)]
+            self._typing.set()
+        self._typed.append(_END)
+        self._typing.set()
+        await anyio.sleep_forever()
+
+    async def read_input(self, what: str, limit: int) -> bytes:
+        if self._session.terminal:
+            return await self._read_typed(what)
+        data = b""
+        with anyio.move_on_after(_PROMPT_DELAY) as waiting:
+            data = await self._session.read()
+        if waiting.cancelled_caught:
+            self.complain(f"hopd: reading {what} from stdin; end it with Ctrl-D\n")
+        while len(data) <= limit and (more := await self._session.read()):
+            data += more
+        return data
+
+    async def _read_typed(self, what: str) -> bytes:
+        self.complain(f"Type or paste {what} (it is not shown), then Enter: ")
+        while not {_END, *b"\r\n"} & set(self._typed):
+            await self._more_typing()
+        # A paste of several lines goes on after its first newline.
+        size = -1
+        while size != len(self._typed):
+            size = len(self._typed)
+            with anyio.move_on_after(_PASTE_GAP):
+                await self._more_typing()
+        self.complain("\n")
+        text = bytearray()
+        for byte in self._typed.partition(bytes([_END]))[0].replace(b"\r\n", b"\n").replace(b"\r", b"\n"):
+            if byte in _ERASE:
+                text[:] = text.decode(errors="surrogateescape")[:-1].encode(errors="surrogateescape")
+            elif byte == _ERASE_LINE:
+                text.clear()
+            else:
+                text.append(byte)
+        return bytes(text)
+
+    async def _more_typing(self) -> None:
+        self._typing = anyio.Event()
+        await self._typing.wait()

@@ -1,0 +1,60 @@
+"""Parses a command line with cyclopts, and says what is wrong with one in hopd's own way."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cyclopts
+from rich.console import Console
+
+from hopd.errors import UsageError, suggest
+
+
+def make_app(name: str, help: str, **options: Any) -> cyclopts.App:
+    return cyclopts.App(
+        name=name,
+        help=help,
+        help_formatter="plain",
+        help_format="plaintext",
+        version_flags=options.pop("version_flags", []),
+        default_parameter=cyclopts.Parameter(negative=()),
+        **options,
+    )
+
+
+def subcommands(app: cyclopts.App) -> list[str]:
+    return [name for name in app if not name.startswith("-")]
+
+
+def parse(
+    app: cyclopts.App, tokens: list[str], console: Console, program: str, other_options: Iterable[str] = ()
+) -> tuple[Callable[..., Any], inspect.BoundArguments, dict[str, Any]]:
+    chain, apps, rest = app.parse_commands(tokens)
+    usage = f"see {' '.join([program, *chain])} --help"
+    if rest and not rest[0].startswith("-") and (choices := subcommands(apps[-1])):
+        raise UsageError(f"there is no command {' '.join([*chain, rest[0][:60]])!r}", suggest(rest[0], choices, usage))
+    if (
+        rest
+        and rest[0].startswith("-")
+        and subcommands(apps[-1])
+        and rest[0] not in (*app.help_flags, *app.version_flags)
+    ):
+        raise UsageError(f"{rest[0][:60]} must follow a command", usage)
+    try:
+        return app.parse_args(tokens, console=console, error_console=console, exit_on_error=False, print_error=False)
+    except cyclopts.UnusedCliTokensError:
+        # They are not quoted back, in case one is a secret.
+        raise UsageError(f"there are too many words after {' '.join(chain) or program}", usage) from None
+    except cyclopts.UnknownOptionError as error:
+        option = (error.token.keyword or error.token.value).partition("=")[0][:60]
+        names = [name for argument in error.argument_collection for name in argument.names if argument.parse]
+        choices = [name for name in (*names, *other_options) if name[0] == "-"]
+        raise UsageError(f"there is no option {option}", suggest(option, choices, usage)) from None
+    except cyclopts.MissingArgumentError as error:
+        name = error.argument.name if error.argument else "an argument"
+        raise UsageError(
+            f"{name} needs a value" if name[0] == "-" else f"{' '.join(chain)} needs {name}", usage
+        ) from None
+    except cyclopts.CycloptsError as error:
+        message = " ".join(str(error).split()).rstrip(".")
+        raise UsageError(message[:1].lower() + message[1:300], usage) from None

@@ -1,0 +1,9 @@
+"""The driver protocol: how hopd starts, finds and destroys the machine under a box.
+
+A driver is a class registered under the entry-point group `hopd.drivers`. It is built with a `DriverConfig`. It
+reports what a user can act on by raising `DriverError`.
+"""
+
+from hopd.drivers.protocol import BoxSpec, Driver, DriverConfig, DriverError, Machine, Readiness
+
+__all__ = ["BoxSpec", "Driver", "DriverConfig", "DriverError", "Machine", "Readiness"]

@@ -1,0 +1,34 @@
+"""A process that is not the daemon's child, held by a pidfd so that a reused id can never be hit."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+
+
+class Process:
+    def __init__(self, pid: int) -> None:
+        self.ended = asyncio.Event()
+        self._descriptor: int | None = None
+        try:
+            self._descriptor = os.pidfd_open(pid)
+        except ProcessLookupError:
+            self.ended.set()
+        else:
+            asyncio.get_running_loop().add_reader(self._descriptor, self._on_end)
+
+    def _on_end(self) -> None:
+        self.release()
+        self.ended.set()
+
+    async def kill(self) -> None:
+        if self._descriptor is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._descriptor, signal.SIGKILL)
+            await self.ended.wait()
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None

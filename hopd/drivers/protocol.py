@@ -1,0 +1,69 @@
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from hopd.catalog.builds import Image
+from hopd.errors import UnavailableError
+
+
+class DriverError(UnavailableError):
+    """Takes a message and a hint that names the fix."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriverConfig:
+    folder: Path
+    """The driver's own, for what belongs to no one box. It may not exist yet."""
+    accel: str = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxSpec:
+    folder: Path
+    """The box's own. It exists, it is empty before the first start, and all that the box keeps belongs in it."""
+    image: Image
+    cpus: int
+    memory_mb: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Readiness:
+    isolation: str
+    notice: str = ""
+    """Something that the operator should know, such as that boxes will be slow."""
+
+
+class Machine(Protocol):
+    """A running box. It does not end with the daemon."""
+
+    async def connect(self) -> socket.socket:
+        """A new connection to the link, where box-guest's supervisor answers once it is up. Raises OSError."""
+
+    async def wait(self) -> str:
+        """Returns when the machine has ended, and says why. Any number of tasks may wait."""
+
+    async def kill(self) -> None:
+        """Ends the machine at once, and returns when it is gone. Harmless if it has ended."""
+
+    async def console(self) -> str:
+        """The end of what the machine has printed, for explaining a failure. It works after the end too."""
+
+    async def release(self) -> None:
+        """Frees what the daemon holds for this machine, and leaves it running if it is."""
+
+
+class Driver(Protocol):
+    def __init__(self, config: DriverConfig) -> None: ...
+
+    async def prepare(self, image: Image | None) -> Readiness:
+        """Checks the host, before any other call. `image` is one to try things out with, if any is built."""
+
+    async def start(self, spec: BoxSpec) -> Machine:
+        """Boots the box from its disk, which is made on first use. No machine of this box is running."""
+
+    async def adopt(self, spec: BoxSpec) -> Machine | None:
+        """The machine that an earlier daemon left running, even one that it was killed while starting."""
+
+    async def destroy(self, spec: BoxSpec) -> None:
+        """Frees whatever a stopped box holds outside its folder, which hopd then deletes. Safe to repeat."""

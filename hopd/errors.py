@@ -1,0 +1,60 @@
+"""Failures that a user can act on. Each has a message, a hint that names the next step, and a code."""
+
+from collections.abc import Iterable
+
+from box_guest.text import nearest
+
+
+class HopdError(Exception):
+    code = "failed"
+    exit_status = 1
+
+    def __init__(self, message: str, hint: str = "", *, detail: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+        self.detail = detail
+        """Evidence that follows the one line, such as the end of a console."""
+
+    def __str__(self) -> str:
+        return f"{self.message} — {self.hint}" if self.hint else self.message
+
+    def as_json(self) -> dict[str, str]:
+        fields = {"code": self.code, "message": self.message, "hint": self.hint}
+        return {**fields, "detail": self.detail} if self.detail else fields
+
+
+class UsageError(HopdError):
+    code = "usage"
+    exit_status = 2
+
+
+class NotFoundError(HopdError):
+    code = "not_found"
+    exit_status = 3
+
+
+class RefusedError(HopdError):
+    code = "refused"
+    exit_status = 4
+
+
+class UnavailableError(HopdError):
+    code = "unavailable"
+    exit_status = 75
+
+
+class TimedOutError(HopdError):
+    code = "timed_out"
+    exit_status = 124
+
+
+def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
+    """A hint that offers the choice nearest to a mistyped word."""
+    match = nearest(word, choices)
+    return f"did you mean {match}?" if match else otherwise
+
+
+def internal_error() -> HopdError:
+    """What a user is told of a bug. The caller logs the traceback."""
+    return HopdError("hopd met an internal error", "try again; the daemon's log has the details")

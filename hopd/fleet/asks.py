@@ -1,0 +1,166 @@
+"""Questions from a box to its owner. The daemon holds them, so they outlive whatever asked."""
+
+import secrets
+import time
+from dataclasses import dataclass
+
+import anyio
+
+from hopd.errors import NotFoundError, RefusedError, UsageError
+from hopd.fleet.changes import Changes
+from hopd.fleet.secrets import Secrets
+from hopd.store.database import Database
+from hopd.store.records import Ask, AskKind, AskState, Box, User
+
+MAX_QUESTION = 8000
+MAX_ANSWER = 64 * 1024
+MAX_OPTIONS = 32
+MAX_OPTION = 200
+MAX_OPEN = 32
+_HISTORY = 1000
+TOPIC = "asks"
+_OWNED = "box_id IN (SELECT id FROM boxes WHERE user_id = ? AND NOT removing)"
+_OPEN = f"state = '{AskState.OPEN}'"
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    kind: AskKind
+    options: list[str]
+    timeout: float | None = None
+    run_id: str | None = None
+
+
+class Asks:
+    def __init__(self, database: Database, secrets: Secrets, changes: Changes) -> None:
+        self._db = database
+        self._secrets = secrets
+        self._changes = changes
+
+    async def pose(self, box: Box, question: Question) -> Ask:
+        """The same question again rejoins the first, until an asker has collected its answer."""
+        redact = self._secrets.redactor(box.user_id).text
+        text, options = redact(question.text.strip()), _checked_options(question)
+        options = [redact(option) for option in options]
+        expires_at = None if question.timeout is None else time.time() + question.timeout
+        async with self._db.transaction():
+            same = "box_id = ? AND kind = ? AND question = ? AND options = ? AND state IN (?, ?)"
+            values = (box.id, question.kind, text, options, AskState.OPEN, AskState.ANSWERED)
+            if rejoined := await self._db.update(Ask, same, *values, expires_at=expires_at):
+                ask = rejoined[0]
+            else:
+                await self._make_room(box)
+                # A run that has ended can no longer withdraw it.
+                live = await self._db.rows(
+                    "SELECT 1 FROM runs WHERE id = ? AND box_id = ? AND outcome IS NULL", question.run_id, box.id
+                )
+                ask = Ask(
+                    id=f"q{secrets.token_hex(4)}",
+                    box_id=box.id,
+                    run_id=question.run_id if live else None,
+                    kind=question.kind,
+                    question=text,
+                    options=options,
+                    expires_at=expires_at,
+                )
+                await self._db.insert(ask)
+        self._changes.announce(TOPIC)
+        return ask
+
+    async def _make_room(self, box: Box) -> None:
+        if len(await self._db.rows(f"SELECT 1 FROM asks WHERE box_id = ? AND {_OPEN}", box.id)) >= MAX_OPEN:
+            raise RefusedError(f"this box already has {MAX_OPEN} open questions", "wait for an answer to one of them")
+        old = f"SELECT id FROM asks WHERE box_id = ? AND NOT {_OPEN} ORDER BY created_at DESC LIMIT -1 OFFSET ?"
+        await self._db.delete(Ask, f"id IN ({old})", box.id, _HISTORY)
+
+    async def outcome(self, box: Box, ask_id: str) -> Ask:
+        """Waits until the ask is answered or has expired."""
+        while True:
+            changed = self._changes.watch(ask_id)
+            ask = await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box.id)
+            if ask is None or ask.state is AskState.WITHDRAWN:
+                raise RefusedError("the question was withdrawn, because its run ended", "ask again")
+            if ask.state is not AskState.OPEN:
+                return ask
+            await changed.wait()
+
+    async def collect(self, box: Box, ask_id: str) -> None:
+        where = "id = ? AND box_id = ? AND state = ?"
+        await self._db.update(Ask, where, ask_id, box.id, AskState.ANSWERED, state=AskState.COLLECTED)
+
+    async def open(self, user: User) -> list[Ask]:
+        return await self._db.select(Ask, f"{_OPEN} AND {_OWNED} ORDER BY created_at", user.id)
+
+    async def answer(self, user: User, ask_id: str, text: str) -> Ask:
+        """The first answer is the one that counts."""
+        ask = await self._db.first(Ask, f"id = ? AND {_OWNED}", ask_id.lower(), user.id)
+        if ask is None:
+            raise NotFoundError(f"there is no ask {ask_id!r}", "asks lists the open ones, with their ids")
+        if ask.state is AskState.OPEN:
+            answer = self._secrets.redactor(user.id).text(match_answer(ask, text))
+            if answered := await self._close("id = ?", ask.id, state=AskState.ANSWERED, answer=answer):
+                return answered[0]
+            return await self.answer(user, ask_id, text)
+        fate = {AskState.EXPIRED: "timed out", AskState.WITHDRAWN: "was withdrawn when its run ended"}
+        raise RefusedError(
+            f"{ask.id} {fate.get(ask.state) or f'was already answered {ask.answer!r:.80}'}", "asks lists the open ones"
+        )
+
+    async def withdraw(self, run_id: str) -> None:
+        """An answer given to one run, above all an approval, is not left for the next to find."""
+        await self._close("run_id = ?", run_id, state=AskState.WITHDRAWN)
+        await self._db.update(Ask, "run_id = ? AND state = ?", run_id, AskState.ANSWERED, state=AskState.COLLECTED)
+
+    async def expire_forever(self) -> None:
+        while True:
+            changed = self._changes.watch(TOPIC)
+            await self._close("expires_at <= ?", time.time(), state=AskState.EXPIRED)
+            (soonest,) = (await self._db.rows(f"SELECT min(expires_at) FROM asks WHERE {_OPEN}"))[0]
+            with anyio.move_on_after(None if soonest is None else soonest - time.time()):
+                await changed.wait()
+
+    async def _close(self, where: str, *values: object, **changes: object) -> list[Ask]:
+        with anyio.CancelScope(shield=True):
+            closed = await self._db.update(Ask, f"{_OPEN} AND {where}", *values, closed_at=time.time(), **changes)
+        if closed:
+            self._changes.announce(TOPIC, *(ask.id for ask in closed))
+        return closed
+
+
+def _checked_options(question: Question) -> list[str]:
+    if not question.text.strip():
+        raise UsageError("the question is empty", 'write one, as in: box-guest ask "Which database?"')
+    if len(question.text) > MAX_QUESTION:
+        raise UsageError(f"the question is over {MAX_QUESTION} characters", "shorten it")
+    if question.kind != "choice":
+        return ["yes", "no"] if question.kind == "approve" else []
+    options = list(dict.fromkeys(question.options))
+    if not 2 <= len(options) <= MAX_OPTIONS or not all(0 < len(option) <= MAX_OPTION for option in options):
+        raise UsageError(
+            f"a choice needs 2 to {MAX_OPTIONS} options, of up to {MAX_OPTION} characters each",
+            'join them with commas, as in --options "red,green"',
+        )
+    return options
+
+
+def match_answer(ask: Ask, text: str) -> str:
+    """For a choice: the option as written, else in any letter case, else by its number."""
+    text = text.strip()
+    if ask.kind == "text":
+        if not text or len(text) > MAX_ANSWER:
+            raise UsageError("an answer is 1 to 65536 characters", f"write it after the id: answer {ask.id} TEXT")
+        return text
+    if text in ask.options:
+        return text
+    wanted = " ".join(text.casefold().split())
+    if ask.kind == "approve":
+        wanted = {"y": "yes", "n": "no"}.get(wanted, wanted)
+    alike = [option for option in ask.options if " ".join(option.casefold().split()) == wanted]
+    numbered = {str(number): option for number, option in enumerate(ask.options, 1)}
+    if len(alike) == 1:
+        return alike[0]
+    if not alike and wanted in numbered:
+        return numbered[wanted]
+    listing = ", ".join(f"{number}) {option}" for number, option in numbered.items())
+    raise RefusedError(f"{text[:80]!r} is not one of the options", f"answer with one of: {listing}")

@@ -1,0 +1,76 @@
+"""The fleet as its owner sees it. The field names are the JSON of every door."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, PlainSerializer
+
+from hopd.store.records import Ask, AskKind, Box, Run, State, Status
+from hopd.store.transcripts import Page
+
+
+def _iso(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+Moment = Annotated[float, PlainSerializer(_iso)]
+
+
+class BoxView(BaseModel):
+    id: str
+    name: str
+    image: str
+    workspace: str
+    size: str
+    state: State
+    status: Status
+    message: str
+    log: bool
+    labels: dict[str, str]
+    created_at: Moment
+    task: str | None
+    result: str | None
+    exit_code: int | None
+    cost_usd: float | None
+
+
+class AskView(BaseModel):
+    id: str
+    box: str
+    question: str
+    kind: AskKind
+    options: list[str]
+    created_at: Moment
+
+
+def view_box(box: Box, latest: Run | None, busy: bool, ask: Ask | None) -> BoxView:
+    """What a box says of itself cannot hide an open question, end a run, or turn a run's failure into success."""
+    status, message = box.status, box.message
+    if ask:
+        status, message = Status.NEEDS_YOU, ask.question
+    elif busy:
+        status = status if status is Status.NEEDS_YOU else Status.WORKING
+    elif status is Status.DONE and latest and latest.outcome not in (None, Status.DONE):
+        status, message = latest.outcome or status, latest.reason
+    elif box.state is State.OFF and box.off_reason not in message:
+        message = box.off_reason
+    return BoxView(
+        **box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "created_at"}),
+        status=status,
+        message=message,
+        log=latest is not None,
+        labels={},
+        task=latest and latest.task,
+        result=latest and latest.result,
+        exit_code=latest and latest.exit_code,
+        cost_usd=latest and latest.cost_usd,
+    )
+
+
+def view_ask(ask: Ask, box_name: str) -> AskView:
+    return AskView(box=box_name, **ask.model_dump(include={"id", "question", "kind", "options", "created_at"}))
+
+
+def view_page(page: Page) -> dict[str, Any]:
+    events = [{"seq": number, "data": line} for number, line in enumerate(page.lines, page.first)]
+    return {"events": events, "next": page.next, "truncated": page.truncated}

@@ -1,0 +1,88 @@
+"""The entry point. Every setting is a flag of every command."""
+
+import inspect
+import os
+import sys
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import anyio
+from rich.console import Console
+
+from hopd.doors import rendering, usage
+from hopd.errors import HopdError, UsageError
+from hopd.host import catalog, quickstart, serve, ssh_config, users
+from hopd.settings import Settings, config_file, load_settings
+
+_FLAGS = {f"--{name.replace('_', '-')}": name for name in (*Settings.model_fields, "config")}
+
+
+def settings_help() -> str:
+    defaults = Settings()
+    lines = [
+        "Settings, each also a HOPD_* variable and a key in hopd.toml:",
+        "  --config FILE",
+        "      The hopd.toml to read.",
+    ]
+    for name, field in Settings.model_fields.items():
+        default = getattr(defaults, name)
+        lines += [
+            f"  --{name.replace('_', '-')} {'VALUE' if default in (None, ()) else default}",
+            f"      {field.description}",
+        ]
+    return "\n".join(lines)
+
+
+app = usage.make_app(
+    "hopd", "Gives coding agents their own VMs.", version=lambda: version("hopd"), version_flags=["--version"]
+)
+app.command(serve.serve, help_epilogue=settings_help())
+app.command(quickstart.quickstart)
+app.command(catalog.app)
+app.command(users.app)
+app.command(ssh_config.ssh_config)
+
+
+def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The settings' flags, and the words that are left for the command."""
+    flags, rest, remaining = {}, [], iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if flag not in _FLAGS:
+            rest.append(word)
+            continue
+        value = value if equals else next(remaining, "--")
+        if value.startswith("--"):
+            raise UsageError(f"{flag} needs a value", "see hopd serve --help")
+        flags[_FLAGS[flag]] = value
+    return flags, rest
+
+
+def run(words: list[str]) -> None:
+    flags, rest = split_settings(words)
+    command, arguments, injected = usage.parse(app, rest, Console(), "hopd", _FLAGS)
+    if "settings" in injected:
+        file = Path(flags.pop("config")) if "config" in flags else config_file(os.environ)
+        command = partial(command, settings=load_settings(flags, file, os.environ))
+    if inspect.iscoroutinefunction(command):
+        anyio.run(lambda: command(*arguments.args, **arguments.kwargs), backend_options={"use_uvloop": True})
+    else:
+        command(*arguments.args, **arguments.kwargs)
+
+
+def main() -> None:
+    try:
+        try:
+            run(sys.argv[1:])
+        except BrokenPipeError:
+            os._exit(141)
+        except OSError as error:
+            subject = f"{error.filename}: " if error.filename else ""
+            raise HopdError(f"{subject}{error.strerror or error}", "check the path, its owner and its disk") from error
+    except HopdError as error:
+        sys.stderr.write(rendering.error_text(error))
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)

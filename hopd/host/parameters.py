@@ -1,0 +1,10 @@
+"""Parameters that the operator's commands share."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from hopd.settings import Settings
+
+Configured = Annotated[Settings, Parameter(parse=False)]
+Json = Annotated[bool, Parameter(help="Print JSON.", show_default=False)]

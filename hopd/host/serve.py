@@ -1,0 +1,144 @@
+"""hopd serve"""
+
+import fcntl
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+
+import anyio
+import httpx2
+import structlog
+
+from hopd.catalog.builds import Catalog
+from hopd.doors.guest import GuestDoor
+from hopd.doors.ssh.server import load_host_key, serve_ssh
+from hopd.drivers import DriverConfig
+from hopd.drivers.registry import load_driver
+from hopd.egress.gateway import Gateway
+from hopd.errors import UnavailableError
+from hopd.fleet.fleet import open_fleet
+from hopd.host.parameters import Configured
+from hopd.settings import Address, Settings
+from hopd.store.layout import Layout
+
+log = structlog.get_logger()
+
+
+async def serve(*, settings: Configured) -> None:
+    """Run the daemon in the foreground."""
+    await run_daemon(settings)
+
+
+async def run_daemon(settings: Settings, on_ready: Callable[[Address, str], None] | None = None) -> None:
+    """`on_ready` is given the address that ssh connects to, and the host key's fingerprint."""
+    _prepare_process()
+    if await _run(settings, on_ready) == signal.SIGUSR2:
+        log.info("restarting in place")
+        os.execv(sys.executable, sys.orig_argv)
+    log.info("stopped")
+
+
+async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> signal.Signals:
+    layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
+    driver = load_driver(settings.driver, DriverConfig(folder=layout.driver(settings.driver), accel=settings.accel))
+    layout.create()
+    async with AsyncExitStack() as stack:
+        signals = stack.enter_context(
+            anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
+        )
+        stack.enter_context(_only_daemon(layout))
+        listener = stack.enter_context(_listen(Address.parse(settings.ssh_listen)))
+        address = Address(Address.parse(settings.ssh_listen).host, listener.getsockname()[1])
+        images = [image for recipe in catalog.recipes.values() if (image := catalog.current(recipe))]
+        readiness = await driver.prepare(images[0] if images else None)
+
+        upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))
+        fleet = await stack.enter_async_context(open_fleet(settings, catalog, driver))
+        fleet.machines.serve_stream = GuestDoor(fleet, Gateway(upstream, settings.model_url), address).serve
+        await fleet.recover()
+        host_key = load_host_key(layout.host_key)
+        await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
+
+        if readiness.notice:
+            log.warning(readiness.notice)
+        if not images:
+            log.warning("no image is built yet; run: hopd catalog build")
+        if not await fleet.users.all():
+            log.warning("nobody can log in yet; run: hopd user add NAME --key ~/.ssh/id_ed25519.pub --admin")
+        log.info(
+            "ready",
+            ssh=f"{address.host}:{address.port}",
+            isolation=readiness.isolation,
+            host_key=host_key.get_fingerprint(),
+        )
+        if on_ready:
+            on_ready(address, host_key.get_fingerprint())
+        received = await anext(signals)
+        if received != signal.SIGUSR2:
+            log.info("stopping", boxes=len(fleet.machines.running()))
+            await fleet.shut_down()
+    return received
+
+
+def _prepare_process() -> None:
+    os.umask(0o077)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # A core dump would hold secrets.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
+            # The fancier formatters print local variables, and so secrets.
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, repr_native_str=False
+            ),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(_Stderr()),  # type: ignore[arg-type]
+        cache_logger_on_first_use=True,
+    )
+
+
+class _Stderr:
+    """A closed terminal or a full disk must not fail the work that was being logged."""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            os.write(2, text.encode(errors="backslashreplace"))
+
+    def flush(self) -> None:
+        pass
+
+
+@contextmanager
+def _only_daemon(layout: Layout) -> Iterator[None]:
+    with open(layout.lock, "a+") as lock:
+        lock.seek(0)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UnavailableError(
+                f"another hopd (process {lock.read().strip()}) is serving {layout.root}",
+                "stop it, or give this one its own --state-dir",
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield
+
+
+def _listen(address: Address) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=address.host == "::")
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot listen on {address.host}:{address.port}: {str(error.strerror).partition(' (while')[0]}",
+            "choose another address with --ssh-listen",
+        ) from None

@@ -1,0 +1,98 @@
+"""One connection to a box, from the greeting until it is lost."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import cast
+
+import structlog
+
+from box_guest import wire
+from box_guest.streams import Link, LinkLostError, ProtocolError, Stream
+
+log = structlog.get_logger()
+
+# Data waits for the transport, but replies to frames cannot. A box that provokes them and never reads is cut off.
+_MAX_UNREAD = 32 * 1024 * 1024
+_HIGH_WATER = 512 * 1024
+
+
+class GuestTooOldError(Exception):
+    """The supervisor speaks another version of the protocol."""
+
+
+@asynccontextmanager
+async def open_link(connection: socket.socket, on_stream: Callable[[Stream], None]) -> AsyncIterator[Link]:
+    """Waits for as long as the guest takes to answer. Raises LinkLostError if the socket closes first."""
+    loop = asyncio.get_running_loop()
+    transport, protocol = await loop.create_connection(lambda: _LinkProtocol(on_stream), sock=connection)
+    try:
+        await protocol.settled.wait()
+        if protocol.link is None:
+            raise GuestTooOldError if protocol.too_old else LinkLostError
+        yield protocol.link
+    finally:
+        protocol.connection_lost(None)
+        transport.abort()
+
+
+class _LinkProtocol(asyncio.Protocol):
+    def __init__(self, on_stream: Callable[[Stream], None]) -> None:
+        self.writable = asyncio.Event()
+        self.settled = asyncio.Event()
+        self.link: Link | None = None
+        self.too_old = False
+        self._on_stream = on_stream
+        self._decoder = wire.Decoder()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_HIGH_WATER)
+        self.writable.set()
+        self._greet()
+
+    def _greet(self) -> None:
+        self._nonce = secrets.token_bytes(wire.NONCE_SIZE)
+        self.write(wire.encode_greeting(wire.Greeting(self._nonce)))
+
+    def write(self, data: bytes) -> None:
+        if self._transport.is_closing():
+            return
+        self._transport.write(data)
+        if self._transport.get_write_buffer_size() > _MAX_UNREAD:
+            log.warning("dropping a link that is not being read")
+            self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for event in self._decoder.feed(data):
+                self._take(event)
+        except ProtocolError as error:
+            log.warning("dropping a link that broke the protocol", reason=str(error))
+            self._transport.abort()
+
+    def _take(self, event: wire.Frame | wire.Greeting | wire.OutOfStep) -> None:
+        if self.link:
+            if not isinstance(event, wire.Frame):
+                raise ProtocolError("bytes that are not a frame")
+            self.link.take(event)
+        elif isinstance(event, wire.Greeting) and event.nonce == wire.KNOCK:
+            self._greet()
+        elif isinstance(event, wire.Greeting) and event.nonce == self._nonce:
+            self.too_old = event.version != wire.PROTOCOL
+            self.link = None if self.too_old else Link(self, self._nonce, self._on_stream, daemon=True)
+            self.settled.set()
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.link:
+            self.link.drop()
+        self.writable.set()
+        self.settled.set()

@@ -1,0 +1,136 @@
+"""The operator's settings. Each is a flag, a HOPD_* variable and a key in hopd.toml, in that order of precedence."""
+
+import os
+import socket
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from box_guest.durations import parse_duration
+from hopd.errors import UsageError, suggest
+
+# The SDK's variables share the prefix.
+_NOT_SETTINGS = ("HOPD_CONFIG", "HOPD_HOST", "HOPD_KEY_FILE", "HOPD_KNOWN_HOSTS")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.rpartition(":")
+        if not (port.isdecimal() and int(port) < 65536):
+            raise ValueError("it should be an address and a port, such as 127.0.0.1:2222")
+        return cls(host.strip("[]") or "127.0.0.1", int(port))
+
+    @property
+    def public_name(self) -> str:
+        """The best guess at what a client calls this host."""
+        if self.host in ("0.0.0.0", "::"):
+            return socket.gethostname()
+        return "localhost" if self.host == "127.0.0.1" else self.host
+
+    def ssh(self, login: str) -> str:
+        return f"ssh {'' if self.port == 22 else f'-p {self.port} '}{login}@{self.public_name}"
+
+
+def _xdg(variable: str, fallback: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / fallback) / "hopd"
+
+
+def _default_state_dir() -> Path:
+    # systemd sets this for a unit with StateDirectory=hopd.
+    return Path(os.environ.get("STATE_DIRECTORY") or _xdg("XDG_STATE_HOME", ".local/state"))
+
+
+def _check_address(text: str) -> str:
+    Address.parse(text)
+    return text
+
+
+def _check_duration(text: str) -> str:
+    parse_duration(text)
+    return text
+
+
+def _check_url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it should be a URL that starts with http:// or https://")
+    return text
+
+
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Listen = Annotated[str, AfterValidator(_check_address)]
+Duration = Annotated[str, AfterValidator(_check_duration)]
+Url = Annotated[str, AfterValidator(_check_url)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    state_dir: Folder = Field(default_factory=_default_state_dir, description="Where records, keys and disks are kept.")
+    image_dir: Folder = Field(
+        default_factory=lambda: _xdg("XDG_DATA_HOME", ".local/share") / "images",
+        description="Where built images are kept. Daemons may share it.",
+    )
+    ssh_listen: Listen = Field("127.0.0.1:2222", description="The address that ssh connects to.")
+    driver: str = Field("vm", description="What runs the boxes.")
+    accel: Literal["auto", "kvm", "tcg"] = Field("auto", description="KVM, emulation (tcg), or KVM where it works.")
+    boot_timeout: Duration = Field("3m", description="How long a box may take to start.")
+    model_url: Url = Field("https://api.anthropic.com", description="Claude's API, or a compatible gateway.")
+    agent_run_max_mb: float = Field(4, ge=0.01, le=1024, description="How much of each run's transcript is kept.")
+    debian_mirror: Url | None = Field(None, description="For building images. By default, the one this host uses.")
+    conda_mirror: Url | None = Field(None, description="A mirror of conda-forge, for building images.")
+
+
+def config_file(environ: Mapping[str, str]) -> Path | None:
+    if named := environ.get("HOPD_CONFIG"):
+        return Path(named)
+    usual = (_xdg("XDG_CONFIG_HOME", ".config") / "hopd.toml", Path("/etc/hopd/hopd.toml"))
+    return next((path for path in usual if path.exists()), None)
+
+
+def load_settings(flags: Mapping[str, object], file: Path | None, environ: Mapping[str, str]) -> Settings:
+    given: dict[str, tuple[object, str]] = {}
+    for key, value in _read_file(file).items() if file else ():
+        given[_known(key, f"{key!r} in {file}", "{}")] = (value, f"{key} in {file}")
+    for name, value in environ.items():
+        if name.startswith("HOPD_") and name not in _NOT_SETTINGS and value:
+            given[_known(name.removeprefix("HOPD_"), name, "HOPD_{}")] = (value, name)
+    given |= {key: (value, f"--{key.replace('_', '-')}") for key, value in flags.items()}
+    try:
+        return Settings.model_validate({key: value for key, (value, _) in given.items()})
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        value, source = given[str(error["loc"][0])]
+        reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise UsageError(f"{source} cannot be {value!r}", reason) from None
+
+
+def _known(key: str, source: str, spelling: str) -> str:
+    name = key.strip().lower().replace("-", "_")
+    if name not in Settings.model_fields:
+        names = [spelling.format(field.upper() if spelling != "{}" else field) for field in Settings.model_fields]
+        raise UsageError(
+            f"{source} is not a setting", suggest(spelling.format(key), names, "hopd serve --help lists them")
+        )
+    return name
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads("\n".join(line.strip() for line in text.splitlines()))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", "check the path") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text", "save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}", 'each line should look like: accel = "auto"') from None

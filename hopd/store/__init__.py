@@ -1,0 +1,1 @@
+"""What the daemon keeps: the database, sealed secrets and transcript files."""

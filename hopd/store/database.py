@@ -1,0 +1,116 @@
+"""The SQLite file. A write is on the disk before its call returns."""
+
+import json
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import aiosqlite
+import anyio
+
+from hopd.errors import HopdError, UnavailableError
+from hopd.store.records import Record
+from hopd.store.schema import MIGRATIONS
+
+R = TypeVar("R", bound=Record)
+
+
+class Database:
+    """SQL text comes only from hopd's source. Values always travel as parameters."""
+
+    def __init__(self, connection: aiosqlite.Connection) -> None:
+        self._connection = connection
+        self._lock = anyio.Lock(fast_acquire=True)
+
+    async def rows(self, sql: str, *values: object) -> list[sqlite3.Row]:
+        async with self._turn():
+            try:
+                return list(await self._connection.execute_fetchall(sql, [_plain(value) for value in values]))
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                    raise UnavailableError("the daemon's disk is full", "free some space on its host") from error
+                raise
+
+    async def select(self, kind: type[R], where: str, *values: object) -> list[R]:
+        rows = await self.rows(f"SELECT * FROM {kind.table} WHERE {where}", *values)
+        return [kind.model_validate(dict(row)) for row in rows]
+
+    async def first(self, kind: type[R], where: str, *values: object) -> R | None:
+        return next(iter(await self.select(kind, f"{where} LIMIT 1", *values)), None)
+
+    async def insert(self, record: Record, *, replace: bool = False) -> None:
+        fields = record.model_dump()
+        verb, marks = "REPLACE" if replace else "INSERT", ", ".join("?" * len(fields))
+        await self.rows(f"{verb} INTO {record.table} ({', '.join(fields)}) VALUES ({marks})", *fields.values())
+
+    async def update(self, kind: type[R], where: str, *values: object, **changes: object) -> list[R]:
+        """Returns the rows that it changed, so a condition in `where` makes it a compare-and-set."""
+        settings = ", ".join(f"{column} = ?" for column in changes)
+        rows = await self.rows(
+            f"UPDATE {kind.table} SET {settings} WHERE {where} RETURNING *", *changes.values(), *values
+        )
+        return [kind.model_validate(dict(row)) for row in rows]
+
+    async def delete(self, kind: type[Record], where: str, *values: object) -> int:
+        return len(await self.rows(f"DELETE FROM {kind.table} WHERE {where} RETURNING 1", *values))
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        """All of this task's calls in the block take effect together. Other tasks wait."""
+        async with self._turn():
+            await self.rows("BEGIN IMMEDIATE")
+            try:
+                yield
+                await self.rows("COMMIT")
+            finally:
+                await self._connection.rollback()
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        if self._lock.statistics().owner == anyio.get_current_task():
+            yield
+            return
+        async with self._lock:
+            # A statement runs in a thread and cannot be called back, so its caller must learn how it went.
+            with anyio.CancelScope(shield=True):
+                yield
+
+
+def _plain(value: object) -> object:
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+@asynccontextmanager
+async def open_database(path: Path, migrations: tuple[tuple[str, ...], ...] = MIGRATIONS) -> AsyncIterator[Database]:
+    if not path.exists():
+        path.touch(mode=0o600)
+    connection = await aiosqlite.connect(path, isolation_level=None, timeout=30)
+    try:
+        connection.row_factory = sqlite3.Row
+        database = Database(connection)
+        try:
+            await _migrate(database, path, migrations)
+        except sqlite3.DatabaseError as error:
+            raise HopdError(f"{path} cannot be used: {error}", "check its disk, or restore it from a copy") from error
+        yield database
+    finally:
+        with anyio.CancelScope(shield=True):
+            await connection.close()
+
+
+async def _migrate(database: Database, path: Path, migrations: tuple[tuple[str, ...], ...]) -> None:
+    async def version() -> int:
+        return int((await database.rows("PRAGMA user_version"))[0][0])
+
+    if await version() > len(migrations):
+        raise HopdError(f"{path} was written by a newer release of hopd", "upgrade hopd; nothing has been changed")
+    for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = FAST"):
+        await database.rows(f"PRAGMA {setting}")
+    if await version() < len(migrations):
+        async with database.transaction():
+            for step in migrations[await version() :]:
+                for statement in step:
+                    await database.rows(statement)
+            await database.rows(f"PRAGMA user_version = {len(migrations)}")

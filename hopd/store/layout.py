@@ -1,0 +1,46 @@
+"""Where things are in the state folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    def create(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ("boxes", "runs", "drivers"):
+            (self.root / name).mkdir(mode=0o700, exist_ok=True)
+
+    @property
+    def database(self) -> Path:
+        return self.root / "hopd.db"
+
+    @property
+    def sealing_key(self) -> Path:
+        return self.root / "sealing.key"
+
+    @property
+    def host_key(self) -> Path:
+        return self.root / "ssh_host_ed25519_key"
+
+    @property
+    def known_hosts(self) -> Path:
+        return self.root / "known_hosts"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / "daemon.lock"
+
+    def driver(self, name: str) -> Path:
+        return self.root / "drivers" / name
+
+    def box(self, box_id: str) -> Path:
+        return self.root / "boxes" / box_id
+
+    def runs(self, box_id: str) -> Path:
+        return self.root / "runs" / box_id
+
+    def run(self, box_id: str, number: int) -> Path:
+        return self.runs(box_id) / str(number)

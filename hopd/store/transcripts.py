@@ -1,0 +1,119 @@
+"""A run's output on disk: lines, numbered from 0, of which the newest are kept up to a cap.
+
+    000000000000.jsonl   a segment, named for the number of its first line
+    mark                 how far the segments are complete, and how much of the box's output that covers
+
+Lines are only ever appended, and room is made by deleting the oldest segment. The mark is written after the lines, so
+a daemon killed between the two drops the extra lines and is sent them again.
+"""
+
+import os
+import struct
+from bisect import bisect_right
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from hopd.files import sync
+
+_SEGMENTS_PER_CAP = 16
+_MARK = struct.Struct("!QQQQ?")
+
+
+class _Mark(NamedTuple):
+    next: int = 0
+    segment: int = 0
+    segment_size: int = 0
+    offset: int = 0
+    mid_line: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    first: int
+    lines: list[str]
+    next: int
+    truncated: bool
+    """The run's first lines are gone."""
+
+
+def _segment_path(folder: Path, first: int) -> Path:
+    return folder / f"{first:012}.jsonl"
+
+
+def _segments(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("*.jsonl"))
+
+
+def _read_mark(folder: Path) -> _Mark:
+    try:
+        return _Mark(*_MARK.unpack((folder / "mark").read_bytes()))
+    except (FileNotFoundError, struct.error):
+        return _Mark()
+
+
+def read_page(folder: Path, start: int = 0) -> Page:
+    mark = _read_mark(folder)
+    segments = [first for first in _segments(folder) if first < mark.next]
+    head = segments[0] if segments else mark.next
+    first = max(start, head)
+    lines: list[str] = []
+    for segment in segments[bisect_right(segments, first) - 1 :] if first < mark.next else ():
+        found = _segment_path(folder, segment).read_bytes().decode(errors="replace").split("\n")[:-1]
+        lines += found[max(0, first - segment) : mark.next - segment]
+    return Page(first, lines, first + len(lines) if lines else min(first, mark.next), head > 0)
+
+
+class TranscriptWriter:
+    def __init__(self, folder: Path, cap: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._cap = cap
+        self._mark = _read_mark(folder)
+        self._sizes: dict[int, int] = {}
+        for first in _segments(folder):
+            path = _segment_path(folder, first)
+            if first >= self._mark.next:
+                path.unlink()
+                continue
+            if first == self._mark.segment and path.stat().st_size > self._mark.segment_size:
+                os.truncate(path, self._mark.segment_size)
+            self._sizes[first] = path.stat().st_size
+
+    @property
+    def position(self) -> tuple[int, bool]:
+        """The offset in the box's output to go on from, and whether it is inside a line that was cut short."""
+        return self._mark.offset, self._mark.mid_line
+
+    def append(self, lines: bytes, offset: int, mid_line: bool = False) -> None:
+        """`lines` are whole, and none is longer than the cap."""
+        number, segment = self._mark.next, self._mark.segment
+        share = self._cap // _SEGMENTS_PER_CAP
+        at = 0
+        while at < len(lines):
+            end = lines.rfind(b"\n", at, at + max(0, share - self._sizes.get(segment, 0))) + 1
+            if not end:
+                segment = number
+                end = lines.rfind(b"\n", at, at + share) + 1 or lines.index(b"\n", at) + 1
+            with open(_segment_path(self._folder, segment), "ab") as file:
+                file.write(lines[at:end])
+            self._sizes[segment] = self._sizes.get(segment, 0) + end - at
+            number, at = number + lines.count(b"\n", at, end), end
+
+        self._mark = _Mark(number, segment, self._sizes.get(segment, 0), offset, mid_line)
+        descriptor = os.open(self._folder / "mark", os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            os.pwrite(descriptor, _MARK.pack(*self._mark), 0)
+        finally:
+            os.close(descriptor)
+        while len(self._sizes) > 1 and sum(self._sizes.values()) > self._cap:
+            oldest = next(iter(self._sizes))
+            _segment_path(self._folder, oldest).unlink()
+            del self._sizes[oldest]
+
+
+def sync_transcript(folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        for path in (*folder.iterdir(), folder, folder.parent):
+            sync(path)

@@ -1,0 +1,222 @@
+"""A real daemon, and people who reach it with the real ssh."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hopd.settings import Settings
+from tests.support.waiting import PATIENCE, eventually
+
+IMAGE_DIR = Path(os.environ.get("HOPD_IMAGE_DIR") or Settings().image_dir)
+HOPD = (str(Path(sys.executable).with_name("hopd")),)
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: bytes
+    stderr: bytes
+
+    @property
+    def out(self):
+        return self.stdout.decode()
+
+    @property
+    def err(self):
+        return self.stderr.decode()
+
+    def ok(self):
+        assert self.status == 0, f"exited {self.status}: {self.stderr[-2000:]!r} after {self.stdout[-2000:]!r}"
+        return self.out
+
+    def refused(self, status, *phrases):
+        """One line, with a hint."""
+        assert self.status == status, self
+        assert self.err.count("\n") == 1 and " — " in self.err, self.err
+        for phrase in phrases:
+            assert phrase in self.err
+
+
+def run(*argv, stdin=b"", **options):
+    data = stdin.encode() if isinstance(stdin, str) else stdin
+    done = subprocess.run(argv, input=data, capture_output=True, timeout=PATIENCE, **options)
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+@contextmanager
+def running(*argv, **options):
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(argv, **streams | options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finished(process):
+    stdout, stderr = process.communicate(timeout=PATIENCE)
+    return Result(process.returncode, stdout, stderr)
+
+
+class Person:
+    def __init__(self, daemon, name):
+        self.name = name
+        self.key = daemon.folder / f"{name}.key"
+        self.config = daemon.folder / f"{name}.config"
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key).ok()
+        block = daemon.hopd("ssh-config", "--identity", self.key).ok().replace("~/.ssh/known_hosts ", "")
+        extra = ("BatchMode yes", "StrictHostKeyChecking yes", "IdentityAgent none", "LogLevel ERROR")
+        self.config.write_text(block + "\n".join(extra) + "\n")
+
+    def argv(self, login, *command, options=()):
+        return ("ssh", "-F", str(self.config), *options, f"{login}@hopd", *map(str, command))
+
+    def ssh(self, login, *command, options=(), **extra):
+        return run(*self.argv(login, *command, options=options), **extra)
+
+    def start(self, login, *command, options=(), **extra):
+        return running(*self.argv(login, *command, options=options), **extra)
+
+    def cli(self, *command, **extra):
+        return self.ssh("cli", *command, **extra)
+
+    def json(self, *command):
+        return json.loads(self.cli(*command, "--json").ok())
+
+    def set_secret(self, name, value, *options):
+        return self.cli("secret set", *options, name, stdin=value).ok()
+
+    def box(self, name):
+        return next((box for box in self.json("ps") if box["name"] == name), None)
+
+    def await_box(self, name, **wanted):
+        def probe():
+            box = self.box(name)
+            return box if box and wanted.items() <= box.items() else None
+
+        return eventually(probe, f"{name} with {wanted}")
+
+    def await_ask(self, question):
+        return eventually(lambda: [ask for ask in self.json("asks") if question in ask["question"]], question)[0]
+
+    def events(self, box, *options):
+        return [json.loads(event["data"]) for event in self.json("log", box, *options)["events"]]
+
+
+class Daemon:
+    def __init__(self, folder, model_url, *flags, command=HOPD, image_dir=IMAGE_DIR, **spawn):
+        self.folder = folder
+        self.state = folder / "state"
+        self.log_file = folder / "daemon.log"
+        self.flags = flags
+        self.process = None
+        self._command = command
+        self._spawn = spawn
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "HOPD_STATE_DIR": str(self.state),
+            "HOPD_IMAGE_DIR": str(image_dir),
+            "HOPD_SSH_LISTEN": "127.0.0.1:0",
+            "HOPD_MODEL_URL": model_url,
+            "HOPD_CONFIG": os.devnull,
+            # The daemon must never pay with this.
+            "ANTHROPIC_API_KEY": "the-operators-own-key",
+        }
+        self.log_file.touch()
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def hopd(self, *words, **extra):
+        return run(*self._command, *words, env=self.env, cwd="/", **self._spawn, **extra)
+
+    def start(self, subcommand="serve"):
+        with self._until_ready(), open(self.log_file, "ab") as log:
+            self.process = subprocess.Popen(
+                [*self._command, subcommand, *self.flags],
+                env=self.env,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                **self._spawn,
+            )
+        return self
+
+    def restart_in_place(self):
+        with self._until_ready():
+            self.process.send_signal(signal.SIGUSR2)
+
+    @contextmanager
+    def _until_ready(self):
+        seen = len(self.log)
+        yield
+
+        def ready():
+            assert self.process.poll() is None, self.log[seen:]
+            return re.search(r"\] ready .*ssh=(\S+)", self.log[seen:])
+
+        self.env["HOPD_SSH_LISTEN"] = eventually(ready, "the daemon start")[1]
+        self.port = int(self.env["HOPD_SSH_LISTEN"].rpartition(":")[2])
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(PATIENCE)
+
+    def stranger(self, name):
+        return Person(self, name)
+
+    def person(self, name, *options):
+        person = self.stranger(name)
+        self.hopd("user", "add", name, "--key", f"{person.key}.pub", *options).ok()
+        return person
+
+    def machine_processes(self, box_id=""):
+        """The processes that were started with a path in this daemon's state folder, and all below them."""
+        parents, found = {}, []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                parents[int(entry.name)] = int((entry / "stat").read_text().rpartition(")")[2].split()[1])
+                arguments = (entry / "cmdline").read_bytes().decode(errors="replace")
+                if f"{self.state}/" in arguments and box_id in arguments:
+                    found.append(int(entry.name))
+        for pid in found:
+            found += [child for child, parent in parents.items() if parent == pid and child not in found]
+        return found
+
+    def stored_bytes(self):
+        """All that the daemon has written, but for the boxes' own disks and memory."""
+        files = [path for path in self.state.rglob("*") if path.is_file()]
+        kept = [path for path in files if path.relative_to(self.state).parts[0] not in ("boxes", "drivers")]
+        return b"".join(path.read_bytes() for path in [*kept, self.log_file])
+
+
+@contextmanager
+def daemon_at_work(model_url, *flags, **options):
+    """Yields a daemon that has not been started. Afterwards, checks that it failed nowhere and left nothing."""
+    folder = Path(tempfile.mkdtemp(prefix="hopd-test-"))
+    daemon = Daemon(folder, model_url, *flags, **options)
+    try:
+        yield daemon
+        if daemon.process and daemon.process.poll() is None:
+            assert daemon.stop() == 0
+        assert "Traceback" not in daemon.log
+        eventually(lambda: not daemon.machine_processes(), "every machine end", patience=20)
+    finally:
+        print(daemon.log[-6000:])
+        if daemon.process:
+            daemon.stop(signal.SIGKILL)
+        for pid in daemon.machine_processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,140 @@
+"""A scripted stand-in for the model's API, on loopback.
+
+A test registers a script and puts its tag in the task. The reply is chosen by how many turns the conversation has
+had, so runs can overlap and a retried request gets the same reply.
+"""
+
+import json
+import threading
+import uuid
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def say(text):
+    return {"type": "text", "text": text}
+
+
+def use(tool, **given):
+    return {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex}", "name": tool, "input": given}
+
+
+def bash(command, **given):
+    return use("Bash", command=command, **given)
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: dict
+    body: dict
+
+    @property
+    def text(self):
+        """Every string in the request, end to end."""
+        return "\n".join(_strings(self.body))
+
+    @property
+    def tool_results(self):
+        blocks = [block for turn in self.body["messages"] for block in turn["content"] if isinstance(block, dict)]
+        return ["\n".join(_strings(block["content"])) for block in blocks if block["type"] == "tool_result"]
+
+
+def _strings(value):
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+class Script:
+    def __init__(self, turns):
+        self.tag = f"script{uuid.uuid4().hex[:8]}"
+        self.turns = turns
+        self.requests = []
+
+    def __str__(self):
+        return self.tag
+
+
+class ModelApi(ThreadingHTTPServer):
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.scripts = []
+        self.requests = []
+
+    def script(self, *turns):
+        """Each turn is a block, a list of blocks, or a function from the request to either."""
+        self.scripts.append(Script(turns))
+        return self.scripts[-1]
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """Agents that are stopped hang up."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.do_POST()
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
+        request = Request(self.command, self.path, {key.lower(): value for key, value in self.headers.items()}, body)
+        self.server.requests.append(request)
+        credential = request.headers.get("x-api-key") or request.headers.get("authorization", "")
+        if "rejected" in credential:
+            return self._error(401, "authentication_error", f"invalid credential {credential}")
+        script = next((script for script in self.server.scripts if script.tag in request.text), None)
+        if script is None or "count_tokens" in self.path:
+            return self._error(400, "invalid_request_error", "no script has this request")
+        script.requests.append(request)
+        turn = script.turns[sum(turn["role"] == "assistant" for turn in body.get("messages", []))]
+        blocks = turn(request) if callable(turn) else turn
+        events = _events(blocks if isinstance(blocks, list) else [blocks], body.get("model"))
+        text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+        return self._reply(200, "text/event-stream", text)
+
+    def _error(self, status, kind, message):
+        self._reply(
+            status, "application/json", json.dumps({"type": "error", "error": {"type": kind, "message": message}})
+        )
+
+    def _reply(self, status, content_type, text):
+        self.send_response(status)
+        self.send_header("content-type", content_type)
+        self.send_header("content-length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _events(blocks, model):
+    message = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model, "content": []}
+    yield {"type": "message_start", "message": message | {"usage": {"input_tokens": 100, "output_tokens": 1}}}
+    for index, block in enumerate(blocks):
+        if block["type"] == "text":
+            empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        else:
+            empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        yield {"type": "content_block_start", "index": index, "content_block": block | empty}
+        yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+    reason = "tool_use" if blocks[-1]["type"] == "tool_use" else "end_turn"
+    yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": 20}}
+    yield {"type": "message_stop"}
