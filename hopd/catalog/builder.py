@@ -45,6 +45,9 @@ class Mirrors:
 
 def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str], None], force: bool = False) -> bool:
     """Makes the recipe's current build, and returns False if that was there already."""
+    # Asked before the lock too, since a shared image folder may be read-only.
+    if catalog.state(recipe) == "built" and not force:
+        return False
     home = catalog.folder / recipe.name
     home.mkdir(parents=True, exist_ok=True)
     with open(home / ".lock", "w") as lock:

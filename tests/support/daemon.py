@@ -118,7 +118,7 @@ class Daemon:
         self.log_file = folder / "daemon.log"
         self.flags = flags
         self.process = None
-        self._command = command
+        self.command = command
         self._spawn = spawn
         self.env = {
             "PATH": os.environ["PATH"],
@@ -138,12 +138,12 @@ class Daemon:
         return self.log_file.read_text()
 
     def hopd(self, *words, **extra):
-        return run(*self._command, *words, env=self.env, cwd="/", **self._spawn, **extra)
+        return run(*self.command, *words, env=self.env, cwd="/", **self._spawn, **extra)
 
     def start(self, subcommand="serve"):
         with self._until_ready(), open(self.log_file, "ab") as log:
             self.process = subprocess.Popen(
-                [*self._command, subcommand, *self.flags],
+                [*self.command, subcommand, *self.flags],
                 env=self.env,
                 cwd="/",
                 stdin=subprocess.DEVNULL,

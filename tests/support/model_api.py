@@ -36,6 +36,10 @@ class Request:
         return "\n".join(_strings(self.body))
 
     @property
+    def tools(self):
+        return sorted({tool["name"] for tool in self.body["tools"]} - {"DeferredToolPlaceholder"})
+
+    @property
     def tool_results(self):
         blocks = [block for turn in self.body["messages"] for block in turn["content"] if isinstance(block, dict)]
         return ["\n".join(_strings(block["content"])) for block in blocks if block["type"] == "tool_result"]

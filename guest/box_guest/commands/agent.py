@@ -19,7 +19,7 @@ from box_guest.commands import options
 from box_guest.commands.calls import call, show
 from box_guest.commands.failure import CommandError
 from box_guest.commands.instructions import read_instructions
-from box_guest.commands.tools import read_tools, split_tools
+from box_guest.commands.tools import read_tools, refuse_stray_list, split_tools
 
 MAX_TASK = 1024 * 1024
 OPTIONS = {
@@ -32,8 +32,15 @@ OPTIONS = {
 }
 
 
-def run(words: list[str]) -> int:
+def parse(words: list[str]) -> options.Parsed:
     parsed = options.parse(words, OPTIONS)
+    if not parsed.literal:
+        refuse_stray_list(words[parsed.start : parsed.end])
+    return parsed
+
+
+def run(words: list[str]) -> int:
+    parsed = parse(words)
     given = parsed.options
     if "--help" in given:
         show(1, __doc__)

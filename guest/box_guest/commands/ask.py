@@ -42,7 +42,7 @@ OPTIONS = {
 def run(words: list[str]) -> int:
     parsed = options.parse(words, OPTIONS)
     given, text = parsed.options, words[parsed.start : parsed.end]
-    if words[parsed.start - 1 : parsed.start] != ["--"] and (stray := [word for word in text if word in OPTIONS]):
+    if not parsed.literal and (stray := [word for word in text if word in OPTIONS]):
         raise CommandError(f"{stray[0]} is in the middle of the question", "quote the question and each value")
     kinds = [kind for option, kind in _KINDS.items() if option in given] or ["text"]
     if len(kinds) > 1:

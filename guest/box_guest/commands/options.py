@@ -24,6 +24,8 @@ class Parsed:
         self.start = 0
         self.end = 0
         """The text is words[start:end]."""
+        self.literal = False
+        """The text came after `--`."""
         self.notice = ""
 
 
@@ -32,7 +34,7 @@ def parse(words: list[str], readers: "Mapping[str, Reader]") -> Parsed:
     parsed = Parsed()
     parsed.start, parsed.end = _read_options(words, 0, readers, parsed.options), len(words)
     if words[parsed.start : parsed.start + 1] == ["--"]:
-        parsed.start += 1
+        parsed.start, parsed.literal = parsed.start + 1, True
         return parsed
     for end in range(parsed.start + 1, len(words)):
         trailing: dict[str, str] = {}

@@ -44,6 +44,17 @@ def read_tools(words: list[str]) -> tuple[str, int]:
     return ",".join(split_tools(" ".join(words[:used]))), used
 
 
+def refuse_stray_list(task: list[str]) -> None:
+    """A list that did not read as one would become part of the task, and leave the agent every default tool."""
+    for at, word in enumerate(task):
+        following = " ".join(task[at : at + 2]).removeprefix("--tools")[1:]
+        if word.partition("=")[0] == "--tools" and following.startswith(TOOLS):
+            raise CommandError(
+                "cannot tell where the tools end and the task goes on",
+                "join the tools with commas and put --tools first, or put -- before the task",
+            )
+
+
 def _unclosed(text: str) -> bool:
     return text.count("(") > text.count(")")
 

@@ -46,7 +46,7 @@ def protect_task(line: str) -> AgentLine | None:
     if _FOR_THE_SHELL.match(line, words[start].start):
         return AgentLine(head[0] + line)
 
-    parsed = options.parse(values, agent.OPTIONS)
+    parsed = agent.parse(values)
     kept = []
     for name, value in parsed.options.items():
         if agent.OPTIONS[name] is options.switch:

@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import re
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -75,7 +76,9 @@ class QemuMachine:
         with suppress(QMPError, TimeoutError, OSError, EOFError):
             fresh = await self.execute("ringbuf-read", device="console", size=CONSOLE_SIZE, format="base64")
             self._console = (self._console + base64.b64decode(fresh))[-CONSOLE_SIZE:]
-        return self._console.decode(errors="replace") + complaints(self._folder)
+        # The registers and stack that follow a panic would push its cause out of sight.
+        printed = re.sub(r"(Kernel panic - not syncing: .*\n)(?s:.*)", r"\1", self._console.decode(errors="replace"))
+        return printed + complaints(self._folder)
 
     async def release(self) -> None:
         self._process.release()

@@ -1,0 +1,159 @@
+"""The control commands and the operator's, as far as they go without a box."""
+
+import json
+import stat
+
+import pytest
+
+from tests.support.daemon import finished
+
+
+def test_only_a_known_key_gets_in(daemon):
+    result = daemon.stranger("mallory").cli("ps")
+    assert result.status == 255 and "Permission denied (publickey)" in result.err
+
+
+def test_help_images_and_whoami(alice):
+    assert alice.ssh("cli", options=["-T"]).ok() == alice.cli("help").ok()
+    assert "answer ID TEXT" in alice.cli("help").ok()
+    assert "--in-box" in alice.cli("help secret set").ok() == alice.cli("secret set --help").ok()
+    assert {"base", "claude-code"} <= {image["name"] for image in alice.json("images") if image["built"]}
+    assert (alice.json("whoami")["name"], alice.json("whoami")["admin"]) == ("alice", False)
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "phrase"),
+    [
+        ("pss", 2, "did you mean ps?"),
+        ("secret lst", 2, "did you mean ls?"),
+        ("ps --jsn", 2, "did you mean --json?"),
+        ("ps extra", 2, "too many words"),
+        ("log", 2, "log needs BOX"),
+        ("log a --from x", 2, "--from"),
+        ("log a --from -1", 2, "--from"),
+        ("log a --run 99999999999999999999", 2, "--run"),
+        ("answer", 2, "answer needs ID"),
+        ("answer q1", 2, "answer needs TEXT"),
+        ("answer q1 don't", 3, "there is no ask"),
+        ("rm", 2, "rm needs a box"),
+        ("rm '\x1b[2J", 3, "\\x1b[2J"),
+        ("secret set NAME hunter2", 2, "goes on stdin"),
+        ("secret set NAME=hunter2", 2, "on stdin"),
+        ("secret set -w 'a b' NAME", 2, "not a valid workspace name"),
+        ("secret set PATH", 2, "set by hopd"),
+        ("secret set anthropic_api_key", 2, "write ANTHROPIC_API_KEY"),
+        ("secret rm NOPE", 3, "has no secret"),
+    ],
+)
+def test_a_bad_command_gets_one_line(alice, command, status, phrase):
+    result = alice.cli(command, stdin="value")
+    result.refused(status, phrase)
+    assert result.out == "" and "hunter2" not in result.err
+
+
+def test_an_error_is_json_on_request(alice):
+    result = alice.cli("log nope --json")
+    assert json.loads(result.out)["error"].keys() == {"code", "message", "hint"} and result.status == 3
+
+
+@pytest.mark.parametrize(
+    ("login", "command", "status", "phrase"),
+    [
+        ("a:claud-code", "true", 125, "did you mean claude-code?"),
+        ("a:base:huge", "true", 125, "small, medium, large"),
+        ("_a", "true", 125, "not a valid box name"),
+        ("a" * 41, "true", 125, "not a valid box name"),
+        ("cli:base", "true", 125, "cannot be called cli"),
+        ("a", "box-guest agent do it", 1, "NAME:claude-code"),
+        ("a:claude", "box-guest agent", 2, "the task is empty"),
+        ("a:claude", "box-guest agent --modle opus do it", 2, "did you mean --model?"),
+        ("a:claude", "box-guest agent --tools Bash Read the file", 2, "--tools Bash,Read"),
+        (
+            *("a:claude", "box-guest agent do it", 1),
+            "no agent credential — set one with ssh cli@HOST secret set CLAUDE_CODE_OAUTH_TOKEN",
+        ),
+    ],
+)
+def test_a_bad_login_makes_no_box(alice, daemon, login, command, status, phrase):
+    alice.ssh(login, command).refused(status, phrase)
+    assert alice.json("ps") == [] and not list((daemon.state / "boxes").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("value", "phrase"), [("", "empty"), ("\n", "empty"), ("x" * 9_000_000, "64 KiB"), ("a\0b", "NUL")], ids=range(4)
+)
+def test_a_bad_secret_leaves_the_old_one(newcomer, value, phrase):
+    newcomer.set_secret("KEPT", "x" * 65536 + "\n")
+    before = newcomer.json("secret ls")
+    newcomer.cli("secret set KEPT", stdin=value).refused(2, phrase)
+    assert newcomer.json("secret ls") == before
+
+
+def test_secret_ls_shows_which_credential_pays(newcomer):
+    newcomer.set_secret("ANTHROPIC_API_KEY", "sk-ant-key")
+    assert "ANTHROPIC_API_KEY is set too" in newcomer.cli("secret set CLAUDE_CODE_OAUTH_TOKEN", stdin="sk-ant-oat").err
+    newcomer.set_secret("CLAUDE_CODE_OAUTH_TOKEN", "sk-ant-oat", "-w", "hobby")
+    assert [(it["name"], it["workspace"], it["pays"]) for it in newcomer.json("secret ls")] == [
+        ("ANTHROPIC_API_KEY", None, True),
+        ("CLAUDE_CODE_OAUTH_TOKEN", None, False),
+        ("CLAUDE_CODE_OAUTH_TOKEN", "hobby", True),
+    ]
+    assert "sk-ant" not in newcomer.cli("secret ls").ok()
+
+
+def test_on_a_terminal_a_secret_is_not_shown_and_ctrl_c_works(newcomer):
+    with newcomer.start("cli", "secret set TYPED", options=["-tt"]) as client:
+        client.stdin.write(b"hunter2\r")
+        client.stdin.flush()
+        assert client.stdout.readline().startswith(b"stored TYPED")
+    with newcomer.start("cli", "asks --follow", options=["-tt"]) as client:
+        client.stdin.write(b"\x03")
+        assert finished(client).status == 130
+
+
+def test_users_come_and_go_while_the_daemon_runs(daemon):
+    bob = daemon.person("bob", "--admin")
+    bob.set_secret("BOBS", "his own")
+    assert {"name": "bob", "admin": True, "keys": bob.json("whoami")["keys"]} in json.loads(
+        daemon.hopd("user", "ls", "--json").ok()
+    )
+    daemon.hopd("user", "add", "eve", "--key", f"{bob.key}.pub").refused(4, "already belongs to bob")
+    daemon.hopd("user", "add", "eve", "--key", bob.key).refused(2, "private key")
+    daemon.hopd("user", "rm", "bobb").refused(3, "did you mean bob?")
+    daemon.hopd("user", "rm", "bob").ok()
+    assert bob.cli("ps").status == 255
+
+    namesake = daemon.stranger("namesake")
+    daemon.hopd("user", "add", "bob", "--key", f"{namesake.key}.pub").ok()
+    assert namesake.json("secret ls") == []
+    daemon.hopd("user", "rm", "bob").ok()
+    daemon.hopd("user", "add", "bob", "--key", f"{bob.key}.pub").ok()
+    assert [secret["name"] for secret in bob.json("secret ls")] == ["BOBS"]
+
+
+def test_the_operator_is_told_what_is_wrong(daemon):
+    daemon.hopd("serve").refused(75, "another hopd")
+    daemon.hopd("serve", "--state-dir", daemon.folder / "other").refused(75, "--ssh-listen")
+    daemon.hopd("serve", "--ssh-lisen", "1").refused(2, "did you mean --ssh-listen?")
+    daemon.hopd("serve", "--driver", "wm").refused(2, "no driver")
+    daemon.hopd("catalog", "build", "bsae").refused(3, "did you mean base?")
+    assert daemon.hopd("catalog", "build", "base").err == "base: up to date\n"
+
+
+def test_keys_are_private_and_last(own_daemon):
+    daemon = own_daemon().start()
+    person = daemon.person("alice")
+    person.set_secret("KEPT", "value")
+    for name in ("sealing.key", "ssh_host_ed25519_key", "hopd.db"):
+        assert stat.S_IMODE((daemon.state / name).stat().st_mode) == 0o600
+    daemon.stop()
+
+    key = daemon.state / "sealing.key"
+    right = key.read_bytes()
+    key.unlink()
+    daemon.hopd("serve").refused(1, "sealing key is missing")
+    key.write_bytes(bytes(32))
+    daemon.hopd("serve").refused(1, "does not open")
+    key.write_bytes(right)
+    daemon.start()
+    assert [secret["name"] for secret in person.json("secret ls")] == ["KEPT"]

@@ -1,0 +1,89 @@
+import asyncio
+
+import pytest
+
+from box_guest import streams, wire
+from box_guest.streams import Link, LinkLostError, ProtocolError
+from box_guest.wire import Frame, Kind
+
+pytestmark = pytest.mark.anyio
+NONCE = b"12345678"
+
+
+class Wire:
+    def __init__(self):
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self.decoder = wire.Decoder()
+        self.decoder.feed(wire.encode_greeting(wire.Greeting(NONCE)))
+        self.carried = 0
+
+    def write(self, data):
+        self.carried += len(data)
+        for frame in self.decoder.feed(data):
+            self.far_end.take(frame)
+
+
+@pytest.fixture
+def ends():
+    up, down, accepted = Wire(), Wire(), []
+    guest = down.far_end = Link(up, NONCE, accepted.append, daemon=False)
+    daemon = up.far_end = Link(down, NONCE, accepted.append, daemon=True)
+    return guest, daemon, accepted
+
+
+async def test_a_stalled_stream_is_bounded_and_delays_no_other(ends):
+    guest, _, accepted = ends
+    data = bytes(range(256)) * 20_000
+    stalled = await guest.open({})
+    writing = asyncio.create_task(stalled.write(data))
+    await asyncio.sleep(0)
+    await guest.open({"op": "other"})
+    assert await accepted[1].receive() == {"op": "other"}
+    assert not writing.done() and guest.transport.carried <= streams.WINDOW + 1000
+
+    await accepted[0].receive()
+    received = b""
+    while len(received) < len(data):
+        received += await accepted[0].read()
+    await writing
+    assert received == data
+
+
+async def test_what_came_before_a_lost_link_is_read_and_the_loss_is_no_clean_end(ends):
+    guest, daemon, accepted = ends
+    await guest.open({"op": "last words"})
+    daemon.drop()
+    assert await accepted[0].receive() == {"op": "last words"}
+    with pytest.raises(LinkLostError):
+        await accepted[0].read()
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [Frame(Kind.OPEN, 2)],
+        [Frame(Kind.OPEN, 5)],
+        [Frame(Kind.DATA, 2, b"x")] * 5000,
+        [Frame(Kind.DATA, 2, bytes(wire.MAX_PAYLOAD))] * 9,
+        [Frame(Kind.EOF, 2), Frame(Kind.DATA, 2, b"x")],
+        [Frame(Kind.CREDIT, 2, b"\0\0\0\1")],
+        [Frame(Kind.CLOSE, 2, b"[" * 60_000)],
+        [Frame(Kind.CLOSE, 2, b"[]")],
+    ],
+)
+async def test_a_guest_that_breaks_the_rules_is_caught(ends, frames):
+    _, daemon, _ = ends
+    daemon.take(Frame(Kind.OPEN, 2))
+    with pytest.raises(ProtocolError):
+        for frame in frames:
+            daemon.take(frame)
+
+
+async def test_streams_and_messages_are_limited(ends):
+    guest, _, accepted = ends
+    opened = [await guest.open({"op": "x" * 100}) for _ in range(streams.MAX_INCOMING_STREAMS + 1)]
+    assert len(accepted) == streams.MAX_INCOMING_STREAMS
+    assert (await opened[-1].result())["error"]["code"] == "unavailable"
+    with pytest.raises(ProtocolError):
+        await accepted[0].receive(limit=50)
