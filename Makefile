@@ -2,12 +2,17 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+# Containers and network namespaces need root. The images stay the caller's, and root leaves nothing in the checkout.
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1 PYTEST_ADDOPTS='-p no:cacheprovider' \
+	HYPOTHESIS_STORAGE_DIRECTORY=/var/cache/hopd-hypothesis \
+	HOPD_IMAGE_DIR="$${HOPD_IMAGE_DIR:-$${XDG_DATA_HOME:-$$HOME/.local/share}/hopd/images}")
 
 # Each is a Debian package, and a command or a file that shows that it is there.
 RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:bwrap mmdebstrap:mmdebstrap \
 	e2fsprogs:mke2fs fakeroot:fakeroot uidmap:newuidmap openssh-client:ssh \
+	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
-TEST_NEEDS := git:git
+TEST_NEEDS := git:git rsync:rsync iproute2:ip
 
 define install_missing
 	@missing=; PATH="$$PATH:/usr/sbin:/sbin"; \
@@ -32,7 +37,7 @@ run: .venv/installed
 	exec $(BIN)/hopd quickstart $(ARGS)
 
 test: test-packages lint images
-	$(BIN)/pytest $(ARGS)
+	$(AS_ROOT) $(BIN)/pytest $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -7,6 +7,10 @@ from hopd.errors import UnavailableError
 
 PACKAGES = {
     "bwrap": "bubblewrap",
+    "debugfs": "e2fsprogs",
+    "ldd": "libc-bin",
+    "sftp-server": "openssh-sftp-server",
+    "unshare": "util-linux",
     "mke2fs": "e2fsprogs",
     "newuidmap": "uidmap",
     "qemu-img": "qemu-utils",
@@ -15,11 +19,11 @@ PACKAGES = {
     "setpriv": "util-linux",
     "setsid": "util-linux",
 }
+_OFF_THE_PATH = ("/usr/sbin", "/sbin", "/usr/bin", "/usr/lib/openssh", "/usr/libexec/openssh", "/usr/lib/ssh")
 
 
 def find_program(name: str) -> str:
-    # An ordinary user's PATH lacks the sbin folders.
-    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin", "/usr/bin"]))
+    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *_OFF_THE_PATH]))
     if found is None:
         raise UnavailableError(
             f"{name} is not installed", f"on Debian or Ubuntu: sudo apt-get install {PACKAGES.get(name, name)}"

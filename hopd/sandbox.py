@@ -1,7 +1,10 @@
 """Confines a host program that a box can talk to: no privilege, no network, and only the files it is given."""
 
 import os
+import re
+import subprocess
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import anyio
@@ -9,8 +12,10 @@ import anyio
 from hopd.errors import UnavailableError
 from hopd.programs import find_program
 
-# Whom a root daemon's helpers run as. It lies above the ranges that systemd and useradd hand out.
-_UNPRIVILEGED = 0x7000_0000
+FIRST_BOX_ID = 0x7000_0000
+"""Where a container's user ids start on the host: above the ranges that systemd and useradd hand out."""
+# Whom a root daemon's helpers run as.
+_UNPRIVILEGED = FIRST_BOX_ID + 0x10000
 
 
 def hand_over(path: Path) -> None:
@@ -19,12 +24,35 @@ def hand_over(path: Path) -> None:
         os.chown(path, _UNPRIVILEGED, _UNPRIVILEGED)
 
 
-def confine(argv: Sequence[str], options: Sequence[str] = (), group: int | None = None) -> list[str]:
-    """`options` are bubblewrap's, for the files that the program may see. It keeps `group` if the daemon is root."""
-    command = [find_program("bwrap"), "--as-pid-1", "--clearenv", "--ro-bind", "/usr", "/usr", "--dev", "/dev"]
+def confined_user() -> int:
+    return os.geteuid() or _UNPRIVILEGED
+
+
+def system_files() -> list[str]:
+    """Options that show a program all that the host has installed."""
+    options = ["--ro-bind", "/usr", "/usr", "--dev", "/dev"]
     for name in ("/bin", "/lib", "/lib64", "/sbin"):
-        command += ["--symlink", os.readlink(name), name] if os.path.islink(name) else ["--ro-bind-try", name, name]
-    command += [*options, "--remount-ro", "/", "--chdir", "/"]
+        options += ["--symlink", os.readlink(name), name] if os.path.islink(name) else ["--ro-bind-try", name, name]
+    return options
+
+
+@cache
+def files_of(program: str) -> tuple[str, ...]:
+    """Options that show a program only what it is made of."""
+    programs = [program, find_program("setpriv")]
+    listing = subprocess.run([find_program("ldd"), *programs], capture_output=True, text=True, env={}).stdout
+    paths = sorted({*programs, *re.findall(r"(/\S+) \(0x", listing)})
+    # The folders are made first, because bubblewrap would close them to all but their owner.
+    folders = sorted({str(folder) for path in paths for folder in Path(path).parents})
+    return (
+        *(word for folder in folders for word in ("--dir", folder)),
+        *(word for path in paths for word in ("--ro-bind", path, path)),
+    )
+
+
+def confine(argv: Sequence[str], options: Sequence[str], group: int | None = None) -> list[str]:
+    """`options` are bubblewrap's, for the files that the program may see. It keeps `group` if the daemon is root."""
+    command = [find_program("bwrap"), "--as-pid-1", "--clearenv", *options, "--remount-ro", "/", "--chdir", "/"]
     if os.geteuid() != 0:
         return [*command, "--unshare-all", "--", *argv]
     # In a user namespace made by root, the program would still be root to the host's files.
@@ -39,7 +67,7 @@ def confine(argv: Sequence[str], options: Sequence[str] = (), group: int | None 
 
 
 async def check_sandbox() -> None:
-    trial = await anyio.run_process(confine(["/bin/true"]), check=False)
+    trial = await anyio.run_process(confine(["/bin/true"], system_files()), check=False)
     if trial.returncode != 0:
         raise UnavailableError(
             f"bubblewrap cannot run here ({trial.stderr.decode(errors='replace').strip()})",

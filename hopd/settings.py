@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from box_guest.durations import parse_duration
+from hopd.egress.addresses import Exceptions
+from hopd.egress.policy import Policy
 from hopd.errors import UsageError, suggest
 
 # The SDK's variables share the prefix.
@@ -65,6 +67,17 @@ def _check_url(text: str) -> str:
     return text
 
 
+def _as_list(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _check_private(entries: tuple[str, ...]) -> tuple[str, ...]:
+    Exceptions(entries)
+    return entries
+
+
+PolicyText = Annotated[str, AfterValidator(lambda text: str(Policy.parse(text)))]
+Private = Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_check_private)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Listen = Annotated[str, AfterValidator(_check_address)]
 Duration = Annotated[str, AfterValidator(_check_duration)]
@@ -80,11 +93,16 @@ class Settings(BaseModel):
         description="Where built images are kept. Daemons may share it.",
     )
     ssh_listen: Listen = Field("127.0.0.1:2222", description="The address that ssh connects to.")
-    driver: str = Field("vm", description="What runs the boxes.")
+    driver: str = Field("vm", description="What runs the boxes: vm, or container.")
     accel: Literal["auto", "kvm", "tcg"] = Field("auto", description="KVM, emulation (tcg), or KVM where it works.")
     boot_timeout: Duration = Field("3m", description="How long a box may take to start.")
     model_url: Url = Field("https://api.anthropic.com", description="Claude's API, or a compatible gateway.")
     agent_run_max_mb: float = Field(4, ge=0.01, le=1024, description="How much of each run's transcript is kept.")
+    egress: PolicyText = Field("open", description="The policy of a box that names none: open, none, ask, or hosts.")
+    egress_allow_private: Private = Field(
+        (), description="Names or ranges, with commas, that boxes may reach though private."
+    )
+    box_ca_file: Folder | None = Field(None, description="Extra certificate authorities for boxes to trust.")
     debian_mirror: Url | None = Field(None, description="For building images. By default, the one this host uses.")
     conda_mirror: Url | None = Field(None, description="A mirror of conda-forge, for building images.")
 

@@ -5,4 +5,6 @@ The command line starts often and under emulation, so this file and those it sta
 
 HOME_FOLDER = "/run/box-guest"
 CALL_SOCKET = "/run/box-guest/calls.sock"
+SYSTEM_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
+EXTRA_AUTHORITIES = "/usr/local/share/ca-certificates/hopd.crt"
 GATEWAY_PORT = 7411

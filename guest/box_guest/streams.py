@@ -124,14 +124,17 @@ class Stream:
 
     async def receive(self, limit: int = MAX_MESSAGE) -> Message | None:
         """The next message, or None if the stream has ended."""
+        data = await self.receive_bytes(limit)
+        return None if data is None else decode_message(data)
+
+    async def receive_bytes(self, limit: int = MAX_MESSAGE) -> bytes | None:
         header = await self._read_exactly(4)
         if header is None:
             return None
         size = int.from_bytes(header)
         if size > limit:
             raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")
-        data = await self._read_exactly(size)
-        return None if data is None else decode_message(data)
+        return await self._read_exactly(size)
 
     async def _read_exactly(self, size: int) -> bytes | None:
         data = bytearray()

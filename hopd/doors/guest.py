@@ -11,15 +11,18 @@ import structlog
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from box_guest.agents.adapter import Assignment
-from box_guest.streams import Message, ProtocolError, Stream, StreamClosedError
+from box_guest.streams import MAX_INCOMING_STREAMS, Message, ProtocolError, Stream, StreamClosedError
 from box_guest.text import well_formed
 from hopd.doors import narration, rendering
 from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Customer, Gateway
-from hopd.errors import HopdError, UsageError, internal_error
+from hopd.egress.relay import Relay
+from hopd.errors import HopdError, UnavailableError, UsageError, internal_error
 from hopd.fleet.asks import Question
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.names import CONTROL_LOGIN, SIZES
+from hopd.fleet.network import BoxTraveller
 from hopd.fleet.runs import RunRequest
+from hopd.link.drive import serve_drive
 from hopd.settings import Address
 from hopd.store.records import AskKind, Box, Status
 from hopd.tasks import until
@@ -60,6 +63,11 @@ class _Ask(BaseModel):
     id: Word | None = None
 
 
+class _Connect(BaseModel):
+    host: Word
+    port: int = Field(gt=0, lt=65536)
+
+
 class _Collect(BaseModel):
     id: Word
 
@@ -70,11 +78,12 @@ class _Status(BaseModel):
 
 
 class GuestDoor:
-    def __init__(self, fleet: Fleet, gateway: Gateway, address: Address) -> None:
+    def __init__(self, fleet: Fleet, gateway: Gateway, relay: Relay, address: Address) -> None:
         self._fleet = fleet
         self._gateway = gateway
+        self._relay = relay
         self._control = address.ssh(CONTROL_LOGIN)
-        self._model_requests: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
+        self._allowances: WeakValueDictionary[tuple[str, str], anyio.Semaphore] = WeakValueDictionary()
         self._calls: dict[str, Callable[[Box, Stream, Message], Awaitable[Message]]] = {
             "agent.start": self._start_agent,
             "agent.follow": self._follow_agent,
@@ -104,18 +113,36 @@ class GuestDoor:
         if (request := await stream.receive()) is None:
             return
         op = str(request.get("op"))
+        if op == "connect":
+            target = _Connect.model_validate(request)
+            allowance = self._allowance(box, op, MAX_INCOMING_STREAMS)
+            if allowance.value == 0:
+                raise UnavailableError("this box has too many connections open")
+            async with allowance:
+                await self._relay.serve(stream, target.host, target.port, BoxTraveller(self._fleet.network, box))
+            return
         async with until(stream.closed.wait):
-            if op == "gateway":
+            if op == "drive":
+                async with self._allowance(box, op, 1):
+                    await serve_drive(stream, self._fleet.layout.drive(box.user_id, box.workspace))
+            elif op == "gateway":
                 await self._gateway.serve(stream, self._customer(box))
             elif op in self._calls:
                 await stream.send({"reply": await self._calls[op](box, stream, request)})
             else:
                 raise ProtocolError("an unknown operation")
 
+    def _allowance(self, box: Box, what: str, size: int) -> anyio.Semaphore:
+        return self._allowances.setdefault((box.id, what), anyio.Semaphore(size, fast_acquire=True))
+
     def _customer(self, box: Box) -> Customer:
+        async def egress_is_open() -> bool:
+            return (await self._fleet.network.policy(box)).mode == "open"
+
         return Customer(
             credential=lambda: self._fleet.secrets.credential(box.user_id, box.workspace),
-            requests=self._model_requests.setdefault(box.id, anyio.Semaphore(MAX_REQUESTS_AT_ONCE)),
+            egress_is_open=egress_is_open,
+            requests=self._allowance(box, "gateway", MAX_REQUESTS_AT_ONCE),
         )
 
     async def _start_agent(self, box: Box, stream: Stream, request: Message) -> Message:
@@ -171,6 +198,7 @@ class GuestDoor:
         size = SIZES[box.size]
         facts: dict[str, object] = {
             **box.model_dump(include={"id", "name", "image", "workspace", "size"}),
+            "egress": str(await self._fleet.network.policy(box)),
             "cpus": size.cpus,
             "memory_mb": size.memory_mb,
             "disk_mb": self._fleet.machines.spec(box).image.disk.stat().st_size >> 20,

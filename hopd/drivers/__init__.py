@@ -4,6 +4,6 @@ A driver is a class registered under the entry-point group `hopd.drivers`. It is
 reports what a user can act on by raising `DriverError`.
 """
 
-from hopd.drivers.protocol import BoxSpec, Driver, DriverConfig, DriverError, Machine, Readiness
+from hopd.drivers.protocol import BoxSpec, Capabilities, Driver, DriverConfig, DriverError, Machine, Readiness
 
-__all__ = ["BoxSpec", "Driver", "DriverConfig", "DriverError", "Machine", "Readiness"]
+__all__ = ["BoxSpec", "Capabilities", "Driver", "DriverConfig", "DriverError", "Machine", "Readiness"]

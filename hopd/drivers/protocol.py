@@ -28,6 +28,15 @@ class BoxSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    isolation: str
+    own_kernel: bool
+    keeps_memory: bool
+    """Whether processes survive a suspend or a fork."""
+    needs_root: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Readiness:
     isolation: str
     notice: str = ""
@@ -54,10 +63,15 @@ class Machine(Protocol):
 
 
 class Driver(Protocol):
+    capabilities: Capabilities
+
     def __init__(self, config: DriverConfig) -> None: ...
 
+    def check_host(self) -> None:
+        """Raises DriverError if the host lacks something. It is quick, and changes nothing."""
+
     async def prepare(self, image: Image | None) -> Readiness:
-        """Checks the host, before any other call. `image` is one to try things out with, if any is built."""
+        """Comes before any box is touched. `image` is one to try things out with, if any is built."""
 
     async def start(self, spec: BoxSpec) -> Machine:
         """Boots the box from its disk, which is made on first use. No machine of this box is running."""

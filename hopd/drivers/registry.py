@@ -1,9 +1,11 @@
 """Finds drivers by entry point."""
 
+from dataclasses import asdict
 from importlib.metadata import entry_points
+from typing import Any
 
-from hopd.drivers.protocol import Driver, DriverConfig
-from hopd.errors import UsageError, suggest
+from hopd.drivers.protocol import Driver, DriverConfig, Readiness
+from hopd.errors import HopdError, UsageError, suggest
 
 
 def driver_names() -> list[str]:
@@ -16,3 +18,22 @@ def load_driver(name: str, config: DriverConfig) -> Driver:
         raise UsageError(f"there is no driver {name!r}", suggest(name, names, f"the drivers are {', '.join(names)}"))
     driver: Driver = entry_points(group="hopd.drivers")[name].load()(config)
     return driver
+
+
+def describe_drivers(config: DriverConfig, in_use: str, readiness: Readiness) -> list[dict[str, Any]]:
+    """Each is supported by this release, available on this host too, or ready because the daemon runs on it."""
+    listing = []
+    for name in driver_names():
+        driver, state, note = load_driver(name, config), "available", ""
+        capabilities = asdict(driver.capabilities)
+        isolation = capabilities.pop("isolation")
+        try:
+            driver.check_host()
+        except HopdError as error:
+            state, note = "supported", str(error)
+        if name == in_use:
+            state, isolation, note = "ready", readiness.isolation, readiness.notice
+        listing.append(
+            {"name": name, "state": state, "isolation": isolation, "capabilities": capabilities, "note": note}
+        )
+    return listing

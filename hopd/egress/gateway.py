@@ -5,7 +5,7 @@ for the account's other endpoints, such as the one that makes API keys.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -16,6 +16,8 @@ import httpx2
 from box_guest import GATEWAY_PORT
 from box_guest.streams import Stream
 from hopd.egress.http import HOP_BY_HOP, BodyTooLargeError, Headers, HttpServer
+from hopd.egress.reach import reaches_out
+from hopd.egress.streams import BoxStream, Peekable
 from hopd.tasks import until
 
 OAUTH_TOKEN = "CLAUDE_CODE_OAUTH_TOKEN"
@@ -46,6 +48,7 @@ class Customer:
 
     credential: Callable[[], Credential | None]
     """Looked up for each request, so that a change applies at once."""
+    egress_is_open: Callable[[], Awaitable[bool]]
     requests: anyio.Semaphore
 
 
@@ -55,7 +58,7 @@ class Gateway:
         self._model_url = model_url.rstrip("/")
 
     async def serve(self, stream: Stream, customer: Customer) -> None:
-        http = HttpServer(stream)
+        http = HttpServer(Peekable(BoxStream(stream)))
         with suppress(h11.ProtocolError):
             while request := await http.next_request():
                 async with customer.requests:
@@ -72,6 +75,10 @@ class Gateway:
         if credential is None:
             message = f"no agent credential — set one with ssh cli@HOST secret set {OAUTH_TOKEN}"
             return await _refuse(http, 401, "authentication_error", message)
+
+        if body and not await customer.egress_is_open() and (means := reaches_out(body)):
+            message = f"{means} would reach the network, and this box's egress is not open"
+            return await _refuse(http, 400, "invalid_request_error", message)
 
         upstream = httpx2.Request(
             request.method.decode(),
@@ -116,10 +123,10 @@ async def _pass_down(http: HttpServer, response: httpx2.Response, credential: Cr
 
     headers = [(name.lower(), scrub(value)) for name, value in response.headers.raw if name.lower() not in _HELD_BACK]
     if response.is_success:
-        await http.start_reply(response.status_code, headers)
+        await http.send(h11.Response(status_code=response.status_code, headers=headers))
         async for data in response.aiter_bytes():
-            await http.write(data)
-        await http.end_reply()
+            await http.send(h11.Data(data=data))
+        await http.send(h11.EndOfMessage())
         return
     # An error may quote the key that it rejects.
     body = b""

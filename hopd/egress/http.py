@@ -1,11 +1,11 @@
-"""The server's side of HTTP/1.1, on a stream from a box."""
+"""Either side of HTTP/1.1, on a stream. Whatever is not HTTP raises h11.ProtocolError."""
 
 import json
-from collections.abc import Iterable
 
+import anyio
 import h11
 
-from box_guest.streams import Stream
+from hopd.egress.streams import Peekable
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -18,26 +18,48 @@ class BodyTooLargeError(Exception):
     pass
 
 
-class HttpServer:
-    """Raises h11.ProtocolError on anything that is not HTTP."""
+class HttpPeer:
+    def __init__(self, stream: Peekable, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.stream = stream
+        self._http = h11.Connection(role)
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._http = h11.Connection(h11.SERVER)
+    async def next_event(self) -> object:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            try:
+                self._http.receive_data(await self.stream.receive())
+            except anyio.EndOfStream:
+                self._http.receive_data(b"")
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        if data := self._http.send(event):
+            await self.stream.send(data)
+
+    def next_exchange(self) -> bool:
+        """Makes ready for another request, if the connection can carry one."""
+        if self._http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            self.step_aside()
+            self._http = h11.Connection(self._http.our_role)
+        return self._http.our_state is h11.IDLE
+
+    def step_aside(self) -> None:
+        """Gives the stream back what was read beyond the last message."""
+        self.stream.ahead = self._http.trailing_data[0] + self.stream.ahead
+
+
+class HttpServer(HttpPeer):
+    def __init__(self, stream: Peekable) -> None:
+        super().__init__(stream, h11.SERVER)
 
     async def next_request(self) -> h11.Request | None:
-        if self._http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
-            self._http.start_next_cycle()
-        if self._http.our_state is not h11.IDLE:
-            return None
-        event = await self._next_event()
+        event = await self.next_event() if self.next_exchange() else None
         return event if isinstance(event, h11.Request) else None
 
     async def read_body(self, limit: int) -> bytes:
         if self._http.they_are_waiting_for_100_continue:
-            await self._send(h11.InformationalResponse(status_code=100, headers=[]))
+            await self.send(h11.InformationalResponse(status_code=100, headers=[]))
         body = bytearray()
-        while isinstance(event := await self._next_event(), h11.Data):
+        while isinstance(event := await self.next_event(), h11.Data):
             body += event.data
             if len(body) > limit:
                 raise BodyTooLargeError
@@ -45,31 +67,13 @@ class HttpServer:
 
     async def hung_up(self) -> None:
         """For use while a reply is awaited. It returns if the client leaves."""
-        if data := await self._stream.read():
-            self._http.receive_data(data)
-            await self._stream.closed.wait()
-
-    async def start_reply(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        await self._send(h11.Response(status_code=status, headers=list(headers)))
-
-    async def write(self, data: bytes) -> None:
-        await self._send(h11.Data(data=data))
-
-    async def end_reply(self) -> None:
-        await self._send(h11.EndOfMessage())
+        if await self.stream.peek_more():
+            await anyio.sleep_forever()
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
-        await self.start_reply(status, [*headers, (b"content-length", b"%d" % len(body))])
-        await self.write(body)
-        await self.end_reply()
+        await self.send(h11.Response(status_code=status, headers=[*headers, (b"content-length", b"%d" % len(body))]))
+        await self.send(h11.Data(data=body))
+        await self.send(h11.EndOfMessage())
 
     async def reply_json(self, status: int, content: object, headers: Headers) -> None:
         await self.reply(status, [*headers, (b"content-type", b"application/json")], json.dumps(content).encode())
-
-    async def _next_event(self) -> object:
-        while (event := self._http.next_event()) is h11.NEED_DATA:
-            self._http.receive_data(await self._stream.read())
-        return event
-
-    async def _send(self, event: h11.Event) -> None:
-        await self._stream.write(self._http.send(event) or b"")

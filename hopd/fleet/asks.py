@@ -30,6 +30,8 @@ class Question:
     options: list[str]
     timeout: float | None = None
     run_id: str | None = None
+    host: str | None = None
+    """Only the daemon sets it, so a box can neither forge nor join a question about its egress."""
 
 
 class Asks:
@@ -45,8 +47,8 @@ class Asks:
         options = [redact(option) for option in options]
         expires_at = None if question.timeout is None else time.time() + question.timeout
         async with self._db.transaction():
-            same = "box_id = ? AND kind = ? AND question = ? AND options = ? AND state IN (?, ?)"
-            values = (box.id, question.kind, text, options, AskState.OPEN, AskState.ANSWERED)
+            same = "box_id = ? AND kind = ? AND question = ? AND options = ? AND host IS ? AND state IN (?, ?)"
+            values = (box.id, question.kind, text, options, question.host, AskState.OPEN, AskState.ANSWERED)
             if rejoined := await self._db.update(Ask, same, *values, expires_at=expires_at):
                 ask = rejoined[0]
             else:
@@ -59,6 +61,7 @@ class Asks:
                     id=f"q{secrets.token_hex(4)}",
                     box_id=box.id,
                     run_id=question.run_id if live else None,
+                    host=question.host,
                     kind=question.kind,
                     question=text,
                     options=options,
@@ -71,7 +74,8 @@ class Asks:
     async def _make_room(self, box: Box) -> None:
         if len(await self._db.rows(f"SELECT 1 FROM asks WHERE box_id = ? AND {_OPEN}", box.id)) >= MAX_OPEN:
             raise RefusedError(f"this box already has {MAX_OPEN} open questions", "wait for an answer to one of them")
-        old = f"SELECT id FROM asks WHERE box_id = ? AND NOT {_OPEN} ORDER BY created_at DESC LIMIT -1 OFFSET ?"
+        over = f"NOT {_OPEN} AND (host IS NULL OR state != '{AskState.ANSWERED}')"
+        old = f"SELECT id FROM asks WHERE box_id = ? AND {over} ORDER BY created_at DESC LIMIT -1 OFFSET ?"
         await self._db.delete(Ask, f"id IN ({old})", box.id, _HISTORY)
 
     async def outcome(self, box: Box, ask_id: str) -> Ask:
@@ -80,13 +84,13 @@ class Asks:
             changed = self._changes.watch(ask_id)
             ask = await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box.id)
             if ask is None or ask.state is AskState.WITHDRAWN:
-                raise RefusedError("the question was withdrawn, because its run ended", "ask again")
+                raise RefusedError("the question was withdrawn", "ask again")
             if ask.state is not AskState.OPEN:
                 return ask
             await changed.wait()
 
     async def collect(self, box: Box, ask_id: str) -> None:
-        where = "id = ? AND box_id = ? AND state = ?"
+        where = "id = ? AND box_id = ? AND host IS NULL AND state = ?"
         await self._db.update(Ask, where, ask_id, box.id, AskState.ANSWERED, state=AskState.COLLECTED)
 
     async def open(self, user: User) -> list[Ask]:
@@ -102,7 +106,7 @@ class Asks:
             if answered := await self._close("id = ?", ask.id, state=AskState.ANSWERED, answer=answer):
                 return answered[0]
             return await self.answer(user, ask_id, text)
-        fate = {AskState.EXPIRED: "timed out", AskState.WITHDRAWN: "was withdrawn when its run ended"}
+        fate = {AskState.EXPIRED: "timed out", AskState.WITHDRAWN: "was withdrawn"}
         raise RefusedError(
             f"{ask.id} {fate.get(ask.state) or f'was already answered {ask.answer!r:.80}'}", "asks lists the open ones"
         )
@@ -111,6 +115,12 @@ class Asks:
         """An answer given to one run, above all an approval, is not left for the next to find."""
         await self._close("run_id = ?", run_id, state=AskState.WITHDRAWN)
         await self._db.update(Ask, "run_id = ? AND state = ?", run_id, AskState.ANSWERED, state=AskState.COLLECTED)
+
+    async def forget_hosts(self, box: Box) -> None:
+        """Withdraws the questions about a box's egress, and lets the answers lapse."""
+        await self._close("box_id = ? AND host IS NOT NULL", box.id, state=AskState.WITHDRAWN)
+        answered = "box_id = ? AND host IS NOT NULL AND state = ?"
+        await self._db.update(Ask, answered, box.id, AskState.ANSWERED, state=AskState.COLLECTED)
 
     async def expire_forever(self) -> None:
         while True:

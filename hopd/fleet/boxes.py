@@ -15,6 +15,7 @@ from hopd.catalog.recipes import Recipe
 from hopd.errors import HopdError, NotFoundError, RefusedError, suggest
 from hopd.fleet.machines import Machines
 from hopd.fleet.names import DEFAULT_IMAGE, DEFAULT_SIZE, DEFAULT_WORKSPACE, Login, is_box_id, new_box_id
+from hopd.settings import Settings
 from hopd.store.database import Database
 from hopd.store.layout import Layout
 from hopd.store.records import Box, State, User
@@ -35,14 +36,14 @@ class Boxes:
         catalog: Catalog,
         machines: Machines,
         background: Background,
-        driver_name: str,
+        settings: Settings,
     ) -> None:
         self._db = database
         self._layout = layout
         self._catalog = catalog
         self._machines = machines
         self._background = background
-        self._driver_name = driver_name
+        self._settings = settings
         self._locks: WeakValueDictionary[tuple[int, str], anyio.Lock] = WeakValueDictionary()
 
     def _lock(self, user_id: int, name: str) -> anyio.Lock:
@@ -86,7 +87,8 @@ class Boxes:
             image=recipe.name,
             build=self._catalog.require(recipe).build,
             size=login.size or DEFAULT_SIZE,
-            driver=self._driver_name,
+            driver=self._settings.driver,
+            egress=self._settings.egress,
         )
 
     async def enter(self, user: User, login: Login, say: Callable[[str], None]) -> tuple[Box, Link]:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 from box_guest.durations import parse_duration
 from hopd.catalog.builds import Catalog
@@ -11,6 +12,7 @@ from hopd.fleet.asks import Asks
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.changes import Changes
 from hopd.fleet.machines import Machines
+from hopd.fleet.network import Network
 from hopd.fleet.runs import Runs
 from hopd.fleet.secrets import Secrets
 from hopd.fleet.users import Users
@@ -37,15 +39,18 @@ class Fleet:
     ) -> None:
         layout, changes = Layout(settings.state_dir), Changes()
         self.settings = settings
+        self.layout = layout
         self.catalog = catalog
+        self.drivers: list[dict[str, Any]] = []
         self.background = tasks
         self.users = Users(database)
         self.secrets = Secrets(database, sealer)
         self.asks = Asks(database, self.secrets, changes)
+        self.network = Network(database, self.asks, self.secrets, changes)
         self.machines = Machines(
             database, layout, catalog, driver, changes, tasks, parse_duration(settings.boot_timeout)
         )
-        self.boxes = Boxes(database, layout, catalog, self.machines, tasks, settings.driver)
+        self.boxes = Boxes(database, layout, catalog, self.machines, tasks, settings)
         cap = int(settings.agent_run_max_mb * 1024 * 1024)
         self.runs = Runs(database, layout, catalog, self.machines, self.secrets, self.asks, changes, tasks, cap)
         self.boxes.before_removal = self.runs.settle
@@ -61,6 +66,10 @@ class Fleet:
     async def shut_down(self) -> None:
         await self.boxes.shut_down()
         await self.runs.settle()
+
+    def environment(self, box: Box) -> dict[str, str]:
+        """What each new command in the box is given."""
+        return self.secrets.environment(box.user_id, box.workspace)
 
     async def overview(self, user: User) -> list[BoxView]:
         owned = "box_id IN (SELECT id FROM boxes WHERE user_id = ?)"

@@ -11,7 +11,7 @@ from functools import partial
 import anyio
 import structlog
 
-from box_guest.streams import Link, LinkLostError, Stream
+from box_guest.streams import Link, LinkLostError, Message, Stream
 from hopd.catalog.builds import Catalog
 from hopd.drivers import BoxSpec, Driver, Machine
 from hopd.errors import HopdError, UnavailableError
@@ -21,7 +21,7 @@ from hopd.fleet.names import SIZES
 from hopd.link.connection import GuestTooOldError, open_link
 from hopd.store.database import Database
 from hopd.store.layout import Layout
-from hopd.store.records import Box, State
+from hopd.store.records import Box, State, User
 from hopd.tasks import Background, task_group
 
 log = structlog.get_logger()
@@ -51,6 +51,8 @@ class Machines:
 
     serve_stream: Callable[[Box, Stream], Awaitable[None]]
     """Handles a stream that a box opens. The host sets it."""
+    authorities: str
+    """The certificates that boxes are to trust. The host sets it."""
 
     def __init__(
         self,
@@ -183,10 +185,7 @@ class Machines:
         while True:
             try:
                 async with open_link(await attended.machine.connect(), on_stream) as link:
-                    machine_id = hashlib.sha256(box.id.encode()).hexdigest()[:32]
-                    await link.call(
-                        {"op": "introduce", "time": time.time(), "hostname": box.name, "machine_id": machine_id}
-                    )
+                    await link.call(await self._introduction(box))
                     await self._move(box, State.RUNNING, booted=True)
                     attended.link = link
                     self._changes.announce(box.id)
@@ -197,6 +196,16 @@ class Machines:
             except (OSError, UnavailableError):
                 pass  # If the machine has ended, this task is about to be cancelled.
             await anyio.sleep(_RELINK_PAUSE)
+
+    async def _introduction(self, box: Box) -> Message:
+        return {
+            "op": "introduce",
+            "hostname": box.name,
+            "machine_id": hashlib.sha256(box.id.encode()).hexdigest()[:32],
+            "owner": (await self._db.select(User, "id = ?", box.user_id))[0].name,
+            "authorities": self.authorities,
+            "time": time.time(),
+        }
 
     async def _move(self, box: Box, state: State, **changes: object) -> None:
         where = "id = ? AND state IN (SELECT value FROM json_each(?))"

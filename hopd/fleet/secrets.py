@@ -1,9 +1,13 @@
 """Secrets: storing them, and deciding what a box gets to see."""
 
+import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from box_guest import EXTRA_AUTHORITIES, SYSTEM_AUTHORITIES
 from hopd.egress.gateway import API_KEY, BOX_ENV, OAUTH_TOKEN, PLACEHOLDER, Credential
+from hopd.egress.policy import matches, parse_pattern
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.names import check_name
 from hopd.fleet.redaction import Redactor
@@ -22,6 +26,11 @@ AGENT_CREDENTIALS = (*CLAUDE_CREDENTIALS, "OPENAI_API_KEY")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _RESERVED = frozenset(("HOME", "LOGNAME", "PATH", "SHELL", "USER", "HOPBOX_RUN", *BOX_ENV))
 _RETIRED_KEPT = 50
+_MAX_HOSTS = 50
+# For the tools that bring their own list of authorities.
+_TRUST_ENV = {"NODE_EXTRA_CA_CERTS": EXTRA_AUTHORITIES} | dict.fromkeys(
+    ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"), SYSTEM_AUTHORITIES
+)
 
 
 @dataclass(frozen=True)
@@ -95,11 +104,12 @@ class Secrets:
         return self._stored.get(user_id, [])
 
     async def set(
-        self, user: User, name: str, value: bytes, *, workspace: str | None, in_box: bool
+        self, user: User, name: str, value: bytes, *, workspace: str | None, in_box: bool, hosts: Sequence[str] = ()
     ) -> tuple[Secret, int]:
         """Returns the record, and the length of the value as stored."""
         place = (user.id, _scope_name(workspace), check_secret_name(name))
         value = clean_value(name, value)
+        patterns = _checked_hosts(hosts, value)
         others = [secret for secret in self.of(user.id) if (user.id, secret.workspace, secret.name) != place]
         if len(others) >= MAX_SECRETS or sum(len(secret.sealed) for secret in others) + len(value) > MAX_TOTAL:
             raise RefusedError(f"a user may have {MAX_SECRETS} secrets, of 1 MiB in all", "remove one with secret rm")
@@ -108,7 +118,8 @@ class Secrets:
             workspace=place[1],
             name=name,
             sealed=self._sealer.seal(value, place),
-            in_box=in_box or name not in AGENT_CREDENTIALS,
+            in_box=in_box or not (patterns or name in AGENT_CREDENTIALS),
+            hosts=patterns,
         )
         async with self._db.transaction():
             await self._db.insert(secret, replace=True)
@@ -143,13 +154,20 @@ class Secrets:
     def environment(self, user_id: int, workspace: str) -> dict[str, str]:
         """What each new command in the workspace is given."""
         scope = self.scope(user_id, workspace)
-        env = dict(BOX_ENV)
+        env = _TRUST_ENV | BOX_ENV
         for name, secret in scope.secrets.items():
             if secret.in_box:
                 env[name] = self._open(secret).decode(errors="surrogateescape")
+            elif secret.hosts:
+                env[name] = _placeholder(name)
             elif name not in CLAUDE_CREDENTIALS or secret == scope.payer:
                 env[name] = PLACEHOLDER
         return env
+
+    def swaps(self, user_id: int, workspace: str, host: str) -> dict[bytes, bytes]:
+        """The placeholders that requests to this host have replaced, and by what."""
+        bound = (secret for secret in self.scope(user_id, workspace).secrets.values() if matches(host, secret.hosts))
+        return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
 
     def redactor(self, user_id: int) -> Redactor:
         if user_id not in self._redactors:
@@ -159,6 +177,20 @@ class Secrets:
 
     def _open(self, secret: Secret) -> bytes:
         return self._sealer.open(secret.sealed, (secret.user_id, secret.workspace, secret.name))
+
+
+def _placeholder(name: str) -> str:
+    """All are of one length, so that none is the start of another."""
+    return f"{PLACEHOLDER}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def _checked_hosts(hosts: Sequence[str], value: bytes) -> list[str]:
+    patterns = sorted({parse_pattern(host) for entry in hosts for host in entry.replace(",", " ").split() or [entry]})
+    if len(patterns) > _MAX_HOSTS:
+        raise UsageError(f"a secret may have {_MAX_HOSTS} hosts", "cover more with a wildcard, as in *.example.org")
+    if patterns and (re.search(rb"[\x00-\x1f\x7f]", value) or value != value.strip()):
+        raise UsageError("this value cannot go in a request's header", "remove its line breaks and outer spaces")
+    return patterns
 
 
 def _scope_name(workspace: str | None) -> str:

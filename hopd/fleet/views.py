@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, PlainSerializer
 
-from hopd.store.records import Ask, AskKind, Box, Run, State, Status
+from hopd.store.records import Ask, AskKind, Box, Contact, Run, State, Status
 from hopd.store.transcripts import Page
 
 
@@ -41,6 +41,18 @@ class AskView(BaseModel):
     kind: AskKind
     options: list[str]
     created_at: Moment
+
+
+class ContactView(BaseModel):
+    host: str
+    port: int
+    outcome: str
+    reason: str
+    last_at: Moment
+
+
+def view_contact(contact: Contact) -> ContactView:
+    return ContactView(**contact.model_dump(exclude={"box_id"}))
 
 
 def view_box(box: Box, latest: Run | None, busy: bool, ask: Ask | None) -> BoxView:

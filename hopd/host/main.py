@@ -47,7 +47,8 @@ app.command(ssh_config.ssh_config)
 
 def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The settings' flags, and the words that are left for the command."""
-    flags, rest, remaining = {}, [], iter(words)
+    flags: dict[str, str] = {}
+    rest, remaining = [], iter(words)
     for word in remaining:
         flag, equals, value = word.partition("=")
         if flag not in _FLAGS:
@@ -56,7 +57,8 @@ def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:
         value = value if equals else next(remaining, "--")
         if value.startswith("--"):
             raise UsageError(f"{flag} needs a value", "see hopd serve --help")
-        flags[_FLAGS[flag]] = value
+        name = _FLAGS[flag]
+        flags[name] = f"{flags[name]},{value}" if name in flags and name == "egress_allow_private" else value
     return flags, rest
 
 

@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from urllib.request import getproxies_environment
 
 import anyio
 import httpx2
@@ -18,11 +19,17 @@ from hopd.catalog.builds import Catalog
 from hopd.doors.guest import GuestDoor
 from hopd.doors.ssh.server import load_host_key, serve_ssh
 from hopd.drivers import DriverConfig
-from hopd.drivers.registry import load_driver
+from hopd.drivers.registry import describe_drivers, load_driver
+from hopd.egress.addresses import Exceptions
+from hopd.egress.authority import Authority, read_certificates
+from hopd.egress.dialer import Dialer
 from hopd.egress.gateway import Gateway
+from hopd.egress.relay import Relay
 from hopd.errors import UnavailableError
 from hopd.fleet.fleet import open_fleet
 from hopd.host.parameters import Configured
+from hopd.programs import find_program
+from hopd.sandbox import check_sandbox
 from hopd.settings import Address, Settings
 from hopd.store.layout import Layout
 
@@ -45,7 +52,13 @@ async def run_daemon(settings: Settings, on_ready: Callable[[Address, str], None
 
 async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> signal.Signals:
     layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
-    driver = load_driver(settings.driver, DriverConfig(folder=layout.driver(settings.driver), accel=settings.accel))
+    driver_config = DriverConfig(folder=layout.driver(settings.driver), accel=settings.accel)
+    driver = load_driver(settings.driver, driver_config)
+    driver.check_host()
+    find_program("sftp-server")
+    await check_sandbox()
+    dialer = Dialer(Exceptions(settings.egress_allow_private), getproxies_environment())
+    extra_authorities = read_certificates(settings.box_ca_file) if settings.box_ca_file else ""
     layout.create()
     async with AsyncExitStack() as stack:
         signals = stack.enter_context(
@@ -59,7 +72,11 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
 
         upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))
         fleet = await stack.enter_async_context(open_fleet(settings, catalog, driver))
-        fleet.machines.serve_stream = GuestDoor(fleet, Gateway(upstream, settings.model_url), address).serve
+        authority = Authority(layout.authority)
+        gateway, relay = Gateway(upstream, settings.model_url), Relay(dialer, authority, extra_authorities)
+        fleet.drivers = describe_drivers(driver_config, settings.driver, readiness)
+        fleet.machines.authorities = authority.certificate + extra_authorities
+        fleet.machines.serve_stream = GuestDoor(fleet, gateway, relay, address).serve
         await fleet.recover()
         host_key = load_host_key(layout.host_key)
         await stack.enter_async_context(serve_ssh(fleet, listener, host_key))

@@ -10,8 +10,9 @@ class Layout:
 
     def create(self) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for name in ("boxes", "runs", "drivers"):
+        for name in ("boxes", "runs", "drives", "drivers"):
             (self.root / name).mkdir(mode=0o700, exist_ok=True)
+            (self.root / name).chmod(0o700)
 
     @property
     def database(self) -> Path:
@@ -26,6 +27,10 @@ class Layout:
         return self.root / "ssh_host_ed25519_key"
 
     @property
+    def authority(self) -> Path:
+        return self.root / "authority.pem"
+
+    @property
     def known_hosts(self) -> Path:
         return self.root / "known_hosts"
 
@@ -35,6 +40,10 @@ class Layout:
 
     def driver(self, name: str) -> Path:
         return self.root / "drivers" / name
+
+    def drive(self, user_id: int, workspace: str) -> Path:
+        """A box can set any mode in here, setuid too. `drives` keeps everyone else out, so nobody gains by it."""
+        return self.root / "drives" / f"{user_id}.{workspace}"
 
     def box(self, box_id: str) -> Path:
         return self.root / "boxes" / box_id

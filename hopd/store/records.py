@@ -40,6 +40,8 @@ class Secret(Record):
     name: str
     sealed: bytes
     in_box: bool
+    hosts: Annotated[list[str], _FROM_JSON] = []
+    """Those whose requests are given it."""
     updated_at: float = Field(default_factory=time.time)
 
 
@@ -72,6 +74,7 @@ class Box(Record):
     build: str
     size: str
     driver: str
+    egress: str
     state: State = State.OFF
     status: Status = Status.IDLE
     message: str = ""
@@ -120,6 +123,8 @@ class Ask(Record):
     id: str
     box_id: str
     run_id: str | None
+    host: str | None = None
+    """Set when it is the daemon that asks, whether the box may reach the host of this digest."""
     kind: AskKind
     question: str
     options: Annotated[list[str], _FROM_JSON]
@@ -128,3 +133,13 @@ class Ask(Record):
     created_at: float = Field(default_factory=time.time)
     expires_at: float | None = None
     closed_at: float | None = None
+
+
+class Contact(Record):
+    table = "contacts"
+    box_id: str
+    host: str
+    port: int
+    outcome: Literal["contacted", "refused", "failed"]
+    reason: str
+    last_at: float = Field(default_factory=time.time)

@@ -25,6 +25,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             name TEXT NOT NULL,
             sealed BLOB NOT NULL,
             in_box INTEGER NOT NULL,
+            hosts TEXT NOT NULL,
             updated_at REAL NOT NULL,
             PRIMARY KEY (user_id, workspace, name)
         )""",
@@ -37,6 +38,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             build TEXT NOT NULL,
             size TEXT NOT NULL,
             driver TEXT NOT NULL,
+            egress TEXT NOT NULL,
             state TEXT NOT NULL,
             status TEXT NOT NULL,
             message TEXT NOT NULL,
@@ -70,6 +72,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             id TEXT PRIMARY KEY,
             box_id TEXT NOT NULL REFERENCES boxes ON DELETE CASCADE,
             run_id TEXT,
+            host TEXT,
             kind TEXT NOT NULL,
             question TEXT NOT NULL,
             options TEXT NOT NULL,
@@ -81,5 +84,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE INDEX asks_by_box ON asks (box_id, state)",
         "CREATE INDEX asks_open ON asks (created_at) WHERE state = 'open'",
+        """CREATE TABLE contacts (
+            box_id TEXT NOT NULL REFERENCES boxes ON DELETE CASCADE,
+            host TEXT NOT NULL,
+            port INTEGER NOT NULL,
+            outcome TEXT NOT NULL,
+            reason TEXT NOT NULL,
+            last_at REAL NOT NULL,
+            PRIMARY KEY (box_id, host, port, outcome)
+        )""",
     ),
 )

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hopd.drivers.container.driver import container_name
 from hopd.settings import Settings
 from tests.support.waiting import PATIENCE, eventually
 
@@ -127,6 +128,7 @@ class Daemon:
             "HOPD_IMAGE_DIR": str(image_dir),
             "HOPD_SSH_LISTEN": "127.0.0.1:0",
             "HOPD_MODEL_URL": model_url,
+            "HOPD_EGRESS": "none",
             "HOPD_CONFIG": os.devnull,
             # The daemon must never pay with this.
             "ANTHROPIC_API_KEY": "the-operators-own-key",
@@ -190,6 +192,11 @@ class Daemon:
                 arguments = (entry / "cmdline").read_bytes().decode(errors="replace")
                 if f"{self.state}/" in arguments and box_id in arguments:
                     found.append(int(entry.name))
+        for record in self.state.glob(f"boxes/{box_id or '*'}/pid"):
+            with suppress(OSError, ValueError):
+                pid = int(record.read_text())
+                if container_name(record.parent) in Path(f"/proc/{pid}/cgroup").read_text():
+                    found.append(pid)
         for pid in found:
             found += [child for child, parent in parents.items() if parent == pid and child not in found]
         return found
@@ -197,7 +204,7 @@ class Daemon:
     def stored_bytes(self):
         """All that the daemon has written, but for the boxes' own disks and memory."""
         files = [path for path in self.state.rglob("*") if path.is_file()]
-        kept = [path for path in files if path.relative_to(self.state).parts[0] not in ("boxes", "drivers")]
+        kept = [path for path in files if path.relative_to(self.state).parts[0] not in ("boxes", "drivers", "drives")]
         return b"".join(path.read_bytes() for path in [*kept, self.log_file])
 
 

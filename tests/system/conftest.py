@@ -16,9 +16,15 @@ def api():
 
 
 @pytest.fixture(scope="module")
-def daemon(api):
+def driver():
+    """The fast one. A file that needs a VM, or both, overrides this."""
+    return "container"
+
+
+@pytest.fixture(scope="module")
+def daemon(api, driver):
     """One for each file of tests."""
-    with daemon_at_work(api.url) as it:
+    with daemon_at_work(api.url, "--driver", driver) as it:
         yield it.start()
 
 

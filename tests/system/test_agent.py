@@ -15,6 +15,11 @@ DEPLOY_KEY = 'p@ss"wo\\rd/é\nsecond line of the key'
 
 
 @pytest.fixture(scope="module")
+def driver():
+    return "vm"
+
+
+@pytest.fixture(scope="module")
 def owner(alice):
     alice.set_secret("CLAUDE_CODE_OAUTH_TOKEN", f"{TOKEN[:12]}\r\n  {TOKEN[12:]}\r\n")
     alice.set_secret("DEPLOY_KEY", DEPLOY_KEY + "\n")

@@ -13,6 +13,11 @@ from tests.support.daemon import IMAGE_DIR, finished
 from tests.support.waiting import eventually
 
 
+@pytest.fixture(scope="module")
+def driver():
+    return "vm"
+
+
 def test_simultaneous_first_logins_make_one_box(alice):
     with ThreadPoolExecutor() as pool:
         logins = list(pool.map(lambda _: alice.ssh("Work.Team+base+small", "hostname"), range(3)))

@@ -111,8 +111,9 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(owner):
     run_as_agent(owner, SUCCESS, "--out /etc/result.txt").refused(2, "/etc/result.txt")
 
 
-def test_a_run_and_its_ask_survive_the_daemon_being_killed(own_daemon):
-    daemon = own_daemon().start()
+@pytest.mark.parametrize("kind", ["container", "vm"])
+def test_a_run_and_its_ask_survive_the_daemon_being_killed(own_daemon, kind):
+    daemon = own_daemon("--driver", kind).start()
     person = daemon.person("alice")
     person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     counter = "n=0; until [ -e /tmp/answered ]; do echo $((n++)); sleep 0.01; done"

@@ -3,33 +3,16 @@ import asyncio
 import pytest
 
 from box_guest import streams, wire
-from box_guest.streams import Link, LinkLostError, ProtocolError
+from box_guest.streams import LinkLostError, ProtocolError
 from box_guest.wire import Frame, Kind
+from tests.support.links import linked_pair
 
 pytestmark = pytest.mark.anyio
-NONCE = b"12345678"
-
-
-class Wire:
-    def __init__(self):
-        self.writable = asyncio.Event()
-        self.writable.set()
-        self.decoder = wire.Decoder()
-        self.decoder.feed(wire.encode_greeting(wire.Greeting(NONCE)))
-        self.carried = 0
-
-    def write(self, data):
-        self.carried += len(data)
-        for frame in self.decoder.feed(data):
-            self.far_end.take(frame)
 
 
 @pytest.fixture
 def ends():
-    up, down, accepted = Wire(), Wire(), []
-    guest = down.far_end = Link(up, NONCE, accepted.append, daemon=False)
-    daemon = up.far_end = Link(down, NONCE, accepted.append, daemon=True)
-    return guest, daemon, accepted
+    return linked_pair()
 
 
 async def test_a_stalled_stream_is_bounded_and_delays_no_other(ends):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import select
+import socket
 from collections.abc import Callable
 
 from box_guest import wire
@@ -32,8 +33,26 @@ class Uplink:
         (self._up.set if link else self._up.clear)()
 
 
+async def serve_link(where: str, uplink: Uplink) -> None:
+    """`where` is a serial port's path, or the number of a listening socket that was inherited."""
+    if not where.isdecimal():
+        Port(os.open(where, os.O_RDWR), uplink)
+        await asyncio.Event().wait()
+    listener, port = socket.socket(fileno=int(where)), None
+    listener.setblocking(False)
+    while True:
+        try:
+            connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError:  # Out of descriptors, for now.
+            await asyncio.sleep(0.5)
+            continue
+        if port:
+            port.close()
+        port = Port(connection.detach(), uplink)
+
+
 class Port:
-    """A serial port, which stays open while daemons come and go at its other end."""
+    """A serial port stays open while daemons come and go at its other end. A socket serves one and is closed."""
 
     def __init__(self, descriptor: int, uplink: Uplink) -> None:
         os.set_blocking(descriptor, False)
@@ -57,6 +76,13 @@ class Port:
         if not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._flush)
+
+    def close(self) -> None:
+        self._hang_up()
+        self._loop.remove_reader(self._edges)
+        self._edges.close()
+        os.close(self._descriptor)
+        self._descriptor = -1
 
     def _flush(self) -> None:
         self._flush_due = False
@@ -105,7 +131,7 @@ class Port:
                 self.write(wire.encode_greeting(wire.Greeting(wire.KNOCK)))
 
     def _hang_up(self) -> None:
-        if self._uplink.link:
+        if self._uplink.link and self._uplink.link.transport is self:
             self._uplink.replace(None)
             self._outbox.clear()
             self.writable.set()

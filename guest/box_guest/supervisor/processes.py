@@ -70,6 +70,12 @@ def spawn(
     return process.pid
 
 
+def run_as_root(argv: list[str], stdin: int = subprocess.DEVNULL, stdout: int | None = None) -> asyncio.Future[int]:
+    process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, env={"PATH": "/usr/sbin:/usr/bin"}, cwd="/")
+    process.returncode = 0
+    return exit_of(process.pid)
+
+
 def describe_exit(code: int) -> Message:
     if code >= 0:
         return {"exit": code}

@@ -9,9 +9,10 @@ from functools import partial
 
 from box_guest import GATEWAY_PORT
 from box_guest.streams import Message, Stream
-from box_guest.supervisor import calls, commands, processes, relay, system, tasks
+from box_guest.supervisor import calls, commands, forwards, network, processes, relay, system, tasks
+from box_guest.supervisor.drive import Drive
 from box_guest.supervisor.jobs import Jobs
-from box_guest.supervisor.port import Port, Uplink
+from box_guest.supervisor.port import Uplink, serve_link
 
 Handler = Callable[[Stream, Message], Awaitable[Message]]
 
@@ -19,11 +20,15 @@ Handler = Callable[[Stream, Message], Awaitable[Message]]
 class Supervisor:
     def __init__(self) -> None:
         self._uplink = Uplink(self._on_stream)
-        jobs = Jobs()
+        self._drive = Drive(self._uplink)
+        jobs, listeners = Jobs(), forwards.Listeners()
         self._handlers: dict[str, Handler] = {
             "introduce": system.introduce,
             "quiesce": system.quiesce,
             "command": commands.run_command,
+            "connect": forwards.connect,
+            "listen": listeners.listen,
+            "accept": listeners.accept,
             "job.join": jobs.join,
             "job.forget": jobs.forget,
         }
@@ -31,13 +36,19 @@ class Supervisor:
     async def run(self, port: str) -> None:
         # With no handler, the first process cannot be sent a signal from inside the box.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        system.prepare()
+        if port.isdecimal():
+            os.set_inheritable(int(port), False)
         processes.reap_children()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGPWR, lambda: tasks.start(system.power_off()))
+        tasks.start(self._drive.keep_mounted())
+        await asyncio.sleep(0)  # sshfs starts while the rest is made ready.
+        system.prepare()
+        network.serve(self._uplink)
         gateway = socket.create_server(("127.0.0.1", GATEWAY_PORT))
         tasks.start(relay.accept_all(gateway, partial(relay.send_up, self._uplink, {"op": "gateway"})))
         async with await calls.listen(self._uplink):
-            Port(os.open(port, os.O_RDWR), self._uplink)
-            await asyncio.Event().wait()
+            await self._drive.settled.wait()
+            await serve_link(port, self._uplink)
 
     def _on_stream(self, stream: Stream) -> None:
         tasks.start(self._serve(stream))
@@ -48,5 +59,6 @@ class Supervisor:
                 return
             try:
                 stream.close(await self._handlers[request["op"]](stream, request))
-            except (OSError, ValueError, KeyError) as error:
-                stream.close({"error": {"code": "failed", "message": str(error)[:500], "hint": ""}})
+            except (OSError, ValueError, KeyError, OverflowError) as error:
+                message = getattr(error, "strerror", None) or str(error)
+                stream.close({"error": {"code": "failed", "message": message[:500], "hint": ""}})

@@ -1,5 +1,6 @@
 """Who you are, and what this daemon offers."""
 
+from box_guest.text import line
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, app
 from hopd.fleet import secrets
@@ -10,6 +11,18 @@ async def images(*, json: Json = False, caller: Caller) -> None:
     """List the images that boxes are made from"""
     listing = caller.fleet.catalog.describe()
     await caller.show(json, listing, rendering.images_table(listing, caller.terminal.width))
+
+
+@app.command
+async def drivers(*, json: Json = False, caller: Caller) -> None:
+    """List the ways of running boxes"""
+    listing = caller.fleet.drivers
+    rows = (
+        (it["name"], it["state"], ",".join(name for name, has in it["capabilities"].items() if has), it["isolation"])
+        for it in listing
+    )
+    notes = "".join(f"{it['name']}: {line(it['note'])}\n" for it in listing if it["note"])
+    await caller.show(json, listing, rendering.table(("DRIVER", "STATE", "CAPABILITIES", "ISOLATION"), rows) + notes)
 
 
 @app.command

@@ -23,6 +23,9 @@ async def set_(
     /,
     *extra: Annotated[str, Parameter(show=False)],
     workspace: Workspace = None,
+    host: Annotated[
+        list[str] | None, Parameter(help="Keep it out of boxes, and add it to HTTPS requests to this host. May repeat.")
+    ] = None,
     in_box: Annotated[
         bool, Parameter(help="Put an agent credential's real value in boxes.", show_default=False)
     ] = False,
@@ -37,7 +40,7 @@ async def set_(
         )
     value = await caller.terminal.read_input(check_secret_name(name), MAX_VALUE + 2)
     secrets = caller.fleet.secrets
-    stored, size = await secrets.set(caller.user, name, value, workspace=workspace, in_box=in_box)
+    stored, size = await secrets.set(caller.user, name, value, workspace=workspace, in_box=in_box, hosts=host or ())
     scope = f"the workspace {stored.workspace}" if stored.workspace else "your account"
     reach = "new commands get it as an environment variable" if stored.in_box else "it stays out of your boxes"
     await caller.show(json, _view(caller, stored), f"stored {name} for {scope}; {reach}\n")
@@ -55,11 +58,11 @@ async def ls(*, json: Json = False, caller: Caller) -> None:
     rows = (
         (
             *(it["name"], it["workspace"] or "(all)", "value" if it["in_box"] else "placeholder"),
-            {True: "pays", False: "unused"}[it["pays"]] if it["name"] in CLAUDE_CREDENTIALS else "",
+            {True: "pays", False: "unused"}[it["pays"]] if it["name"] in CLAUDE_CREDENTIALS else ",".join(it["hosts"]),
         )
         for it in views
     )
-    await caller.show(json, views, rendering.table(("NAME", "WORKSPACE", "BOX SEES", "AGENT"), rows))
+    await caller.show(json, views, rendering.table(("NAME", "WORKSPACE", "BOX SEES", "USE"), rows))
 
 
 @secret.command
@@ -71,4 +74,4 @@ async def rm(name: Name, /, *, workspace: Workspace = None, json: Json = False, 
 
 def _view(caller: Context, it: Secret) -> dict[str, Any]:
     pays = caller.fleet.secrets.scope(it.user_id, it.workspace).payer == it
-    return {"name": it.name, "workspace": it.workspace or None, "in_box": it.in_box, "pays": pays}
+    return {"name": it.name, "workspace": it.workspace or None, "in_box": it.in_box, "hosts": it.hosts, "pays": pays}

@@ -15,6 +15,7 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
     def __init__(self, connection_writable: asyncio.Event, on_start: Callable[["Session"], None]) -> None:
         super().__init__(connection_writable)
         self.terminal: Message | None = None
+        self.wants_agent = False
         self._on_start = on_start
         self._on_note: Callable[[Message], None] | None = None
         self._early_notes: dict[str, Message] = {}
@@ -30,6 +31,12 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
 
     def exec_requested(self, command: str) -> bool:
         return True
+
+    def subsystem_requested(self, subsystem: str) -> bool:
+        return subsystem == "sftp"
+
+    def stop_reading_output(self) -> None:
+        self.note({"unread": True})
 
     def session_started(self) -> None:
         self._on_start(self)

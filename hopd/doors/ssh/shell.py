@@ -26,7 +26,10 @@ _LONGEST_COMMAND = 128 * 1024 - 1
 _REASON_PATIENCE = 3
 
 
-async def run_in_box(fleet: Fleet, user: User, login: Login, session: Session) -> int | str:
+async def read_request(fleet: Fleet, user: User, login: Login, session: Session) -> Message | int:
+    """What the box is to run or, for a `box-guest agent` that cannot start, that command's exit status."""
+    if session.channel.get_subsystem():
+        return {"argv": ["/usr/lib/openssh/sftp-server"]}
     command = session.channel.get_command()
     try:
         agent = protect_task(command or "")
@@ -46,10 +49,12 @@ async def run_in_box(fleet: Fleet, user: User, login: Login, session: Session) -
         session.complain(f"box-guest: {line(agent.notice)}\n" if agent.notice else "")
     if command and (len(command.encode(errors="surrogateescape")) > _LONGEST_COMMAND or "\0" in command):
         raise UsageError("a command is at most 128 KiB, with no NUL", "send long text on stdin: box-guest agent -")
+    return {"command": command}
 
-    box, link = await fleet.boxes.enter(user, login, lambda news: session.complain(f"hopd: {line(news)}\n"))
-    env = _client_environment(session) | fleet.secrets.environment(box.user_id, box.workspace)
-    request = {"op": "command", "command": command, "env": env, "terminal": session.terminal}
+
+async def run(fleet: Fleet, box: Box, link: Link, session: Session, request: Message, agent: str | None) -> int | str:
+    env = _client_environment(session) | fleet.environment(box) | ({"SSH_AUTH_SOCK": agent} if agent else {})
+    request = {"op": "command", "env": env, "terminal": session.terminal, **request}
     try:
         return await _relay(link, request, session)
     except LinkLostError:

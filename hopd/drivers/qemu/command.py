@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hopd.drivers.protocol import BoxSpec
 from hopd.programs import find_program
-from hopd.sandbox import confine
+from hopd.sandbox import confine, system_files
 
 CONSOLE_SIZE = 64 * 1024
 
@@ -45,6 +45,7 @@ def qemu_command(spec: BoxSpec, accel: str, *, monitor: int, link: int, info: in
     ]
     # Files are bound one by one, so that QEMU can plant nothing in a folder that the daemon reads.
     files = [
+        *system_files(),
         *("--info-fd", str(info)),
         *("--ro-bind", str(spec.image.disk), "/root.ext4"),
         *("--ro-bind", str(spec.image.boot / "vmlinux"), "/vmlinux"),

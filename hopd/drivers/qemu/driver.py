@@ -10,27 +10,30 @@ from pathlib import Path
 import anyio
 
 from hopd.catalog.builds import Image
-from hopd.drivers.protocol import BoxSpec, DriverConfig, DriverError, Readiness
+from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
 from hopd.drivers.qemu.command import qemu_command
 from hopd.drivers.qemu.initrd import make_initrd
 from hopd.drivers.qemu.machine import QemuMachine, complaints
 from hopd.drivers.sockets import listen_at
 from hopd.files import sync
 from hopd.programs import find_program
-from hopd.sandbox import check_sandbox, hand_over
+from hopd.sandbox import hand_over
 
 _PROBE_DEADLINE = 15
 
 
 class QemuDriver:
+    capabilities = Capabilities(isolation="QEMU microvm", own_kernel=True, keeps_memory=True)
+
     def __init__(self, config: DriverConfig) -> None:
         self._config = config
         self._accel = "tcg"
 
-    async def prepare(self, image: Image | None) -> Readiness:
+    def check_host(self) -> None:
         find_program("qemu-system-x86_64")
         find_program("qemu-img")
-        await check_sandbox()
+
+    async def prepare(self, image: Image | None) -> Readiness:
         obstacle = "--accel is tcg" if self._config.accel == "tcg" else await self._obstacle_to_kvm(image)
         if obstacle is None:
             self._accel = "kvm"

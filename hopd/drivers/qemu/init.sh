@@ -26,5 +26,4 @@ $bb mv dev/0 dev/stdin
 $bb mv dev/1 dev/stdout
 $bb mv dev/2 dev/stderr
 $bb cp -a /box-guest run/
-$bb ip link set lo up
-exec $bb switch_root /disk @SUPERVISOR@ "$link"
+exec $bb switch_root /disk /run/box-guest/box_guest/bin/start "$link"

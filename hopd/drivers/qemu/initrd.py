@@ -1,13 +1,12 @@
 """The archive that a VM boots from: the image's busybox and modules, and this release's box-guest."""
 
-import shlex
 import stat
 from pathlib import Path, PurePosixPath
 
 from hopd.catalog.builds import Image
-from hopd.drivers.handover import SUPERVISOR, guest_files
+from hopd.drivers.handover import guest_files
 
-INIT_SCRIPT = (Path(__file__).parent / "init.sh").read_text().replace("@SUPERVISOR@", shlex.join(SUPERVISOR))
+INIT_SCRIPT = (Path(__file__).parent / "init.sh").read_text()
 
 
 def make_initrd(image: Image) -> bytes:

@@ -100,6 +100,6 @@ def _process_in(folder: Path) -> Process:
 def _explain(console: str) -> str:
     if any(sign in console for sign in _OUT_OF_MEMORY):
         return "the box ran out of memory"
-    if "Kernel panic - not syncing: " in console:
+    if "Kernel panic - not syncing: " in console and "reboot: Power down" not in console:
         return "the box's kernel panicked: " + console.rpartition("not syncing: ")[2].partition("\n")[0].strip()[:200]
     return "the box was restarted from inside" if "reboot: Restarting" in console else "the box was powered off"

@@ -1,0 +1,135 @@
+"""/wrk: sshfs, whose requests this process carries to the daemon. So the supervisor's loop must never touch /wrk."""
+
+import asyncio
+import os
+import select
+import socket
+from contextlib import closing, suppress
+
+from box_guest.streams import Stream, StreamClosedError
+from box_guest.supervisor import processes, sftp, tasks
+from box_guest.supervisor.port import Uplink
+
+MOUNT_POINT = "/wrk"
+# Nothing is cached, so that what one box writes the next can read at once.
+_OPTIONS = (
+    "passive,no_check_root,allow_other,no_contain_symlinks,dir_cache=no,"
+    "attr_timeout=0,entry_timeout=0,negative_timeout=0,nosuid,nodev"
+)
+_MOUNT_PATIENCE = 30
+_RETRY = 1
+
+
+class Drive:
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
+        self._session = sftp.Session()
+        self._unsent: dict[bytes, None] = {}
+        self._work = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._holding = False
+        self.settled = asyncio.Event()
+        """The first attempt to mount is over."""
+
+    async def keep_mounted(self) -> None:
+        while True:
+            try:
+                await self._mount()
+            except (OSError, EOFError) as error:
+                print(f"/wrk: {error!r}", flush=True)
+            self.settled.set()
+            await asyncio.sleep(_RETRY)
+            await processes.run_as_root(["umount", "--lazy", "--no-canonicalize", MOUNT_POINT])
+
+    async def _mount(self) -> None:
+        user = processes.account()
+        with suppress(OSError):
+            os.mkdir(MOUNT_POINT)
+        self._session, self._unsent = sftp.Session(), {}
+        ours, theirs = socket.socketpair()
+        with theirs:
+            argv = ["sshfs", "hopd:/wrk", MOUNT_POINT, "-o", f"{_OPTIONS},uid={user.pw_uid},gid={user.pw_gid}"]
+            processes.run_as_root(argv, stdin=theirs.fileno(), stdout=theirs.fileno())
+        reader, self._sshfs = await asyncio.open_connection(sock=ours)
+        with closing(self._sshfs):
+            async with tasks.alongside(self._await_mount(), self._keep_served()):
+                while True:
+                    packet = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+                    if packet[0] == sftp.INIT:
+                        self._tell(self._session.greeting())
+                    else:
+                        self._unsent[self._session.accept(packet)] = None
+                        self._work.set()
+
+    async def _await_mount(self) -> None:
+        def wait() -> None:
+            with open("/proc/self/mounts") as mounts:
+                changes = select.poll()
+                changes.register(mounts, select.POLLPRI)
+                while f" {MOUNT_POINT} fuse" not in mounts.read() and changes.poll(_MOUNT_PATIENCE * 1000):
+                    mounts.seek(0)
+
+        await asyncio.to_thread(wait)
+        self.settled.set()
+
+    def _tell(self, reply: bytes) -> None:
+        self._sshfs.write(sftp.string(reply))
+        self._answered.set()
+
+    async def _keep_served(self) -> None:
+        """Connects when there is something to ask, and again after each lost link."""
+        while True:
+            while not self._session.pending or self._holding:
+                self._work.clear()
+                await self._work.wait()
+            link = await self._uplink.wait()
+            with suppress(StreamClosedError), await link.open({"op": "drive"}) as stream:
+                await self._reopen(stream)
+                self._unsent = dict.fromkeys(self._session.pending)
+                await tasks.race(self._send_requests(stream), self._pass_replies(stream))
+            self._unsent = dict.fromkeys(self._session.pending)
+            self._answered.set()
+            if not link.lost.is_set():
+                await asyncio.sleep(_RETRY)
+
+    async def _reopen(self, stream: Stream) -> None:
+        conversation = self._session.reopen()
+        with suppress(StopIteration):
+            request = next(conversation)
+            while True:
+                await stream.write(sftp.string(request))
+                request = conversation.send(await _next_packet(stream))
+
+    async def _send_requests(self, stream: Stream) -> None:
+        while True:
+            while not self._unsent or self._holding:
+                self._work.clear()
+                await self._work.wait()
+            del self._unsent[number := next(iter(self._unsent))]
+            request, reply = self._session.send(number)
+            if request:
+                await stream.write(sftp.string(request))
+            elif reply:
+                self._tell(reply)
+
+    async def _pass_replies(self, stream: Stream) -> None:
+        while True:
+            self._tell(self._session.reply(await _next_packet(stream)))
+
+    async def hold(self) -> None:
+        """Returns once no request is on its way, so that a link dropped now leaves none in doubt."""
+        self._holding = True
+        while len(self._session.pending) > len(self._unsent):
+            self._answered.clear()
+            await self._answered.wait()
+
+    def release(self) -> None:
+        self._holding = False
+        self._work.set()
+
+
+async def _next_packet(stream: Stream) -> bytes:
+    packet = await stream.receive_bytes()
+    if not packet:
+        raise StreamClosedError
+    return packet

@@ -1,0 +1,108 @@
+"""The box's end of SSH forwards."""
+
+import asyncio
+import itertools
+import os
+import socket
+from contextlib import ExitStack, suppress
+from shutil import rmtree
+
+from box_guest.streams import Message, Stream
+from box_guest.supervisor import processes, relay, tasks
+
+_MAX_WAITING = 128
+
+
+async def connect(stream: Stream, request: Message) -> Message:
+    # In a thread, since a name or a path under /wrk is answered by this very process.
+    with await asyncio.to_thread(_dial, request) as connection:
+        await stream.send({})
+        await relay.splice(stream, connection)
+    return {}
+
+
+def _dial(request: Message) -> socket.socket:
+    if "path" not in request:
+        connection = socket.create_connection((request["host"], request["port"]), timeout=60)
+    else:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(_from_home(request["path"]))
+        except OSError:
+            connection.close()
+            raise
+    connection.setblocking(False)
+    return connection
+
+
+def _from_home(path: str) -> str:
+    return os.path.join(processes.account().pw_dir, path)
+
+
+class Listeners:
+    """A listener lasts as long as its stream, on which it announces each connection for the daemon to claim."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._waiting: dict[int, socket.socket] = {}
+
+    async def listen(self, stream: Stream, request: Message) -> Message:
+        announced: set[int] = set()
+
+        async def announce(listener: socket.socket) -> None:
+            listener.setblocking(False)
+            while True:
+                connection, peer = await asyncio.get_running_loop().sock_accept(listener)
+                announced.intersection_update(self._waiting)
+                if len(announced) >= _MAX_WAITING:
+                    connection.close()
+                    continue
+                announced.add(number := next(self._numbers))
+                self._waiting[number] = connection
+                await stream.send({"connection": number, "peer": peer[:2] if isinstance(peer, tuple) else ["", 0]})
+
+        bound = ExitStack()
+        try:
+            listeners = await asyncio.to_thread(_bind, request, bound)
+            address = listeners[0].getsockname()
+            await stream.send({"path": address} if isinstance(address, str) else {"port": address[1]})
+            async with tasks.alongside(*map(announce, listeners)):
+                await stream.closed.wait()
+        finally:
+            for number in announced & self._waiting.keys():
+                self._waiting.pop(number).close()
+            await asyncio.to_thread(bound.close)
+        return {}
+
+    async def accept(self, stream: Stream, request: Message) -> Message:
+        with self._waiting.pop(request["connection"]) as connection:
+            await relay.splice(stream, connection)
+        return {}
+
+
+def _bind(request: Message, bound: ExitStack) -> list[socket.socket]:
+    if "port" in request:
+        # Loopback only, whatever was asked for, as sshd does without GatewayPorts.
+        listeners = [bound.enter_context(socket.create_server(("127.0.0.1", request["port"])))]
+        with suppress(OSError):
+            address = ("::1", listeners[0].getsockname()[1])
+            listeners.append(bound.enter_context(socket.create_server(address, family=socket.AF_INET6)))
+        return listeners
+    user = processes.account()
+    if "path" in request:
+        path = _from_home(request["path"])
+    else:
+        os.mkdir(folder := f"/tmp/ssh-{os.urandom(6).hex()}", 0o700)
+        bound.callback(rmtree, folder, ignore_errors=True)
+        os.chown(folder, user.pw_uid, user.pw_gid)
+        path = f"{folder}/agent"
+    listener = bound.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+    bound.callback(_remove, path)
+    os.chmod(path, 0o600)
+    os.chown(path, user.pw_uid, user.pw_gid)
+    return [listener]
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)

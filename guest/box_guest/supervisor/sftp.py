@@ -1,0 +1,174 @@
+"""Keeps one SFTP session going across many servers. It does no I/O.
+
+Each link brings a new sftp-server, which knows none of the old one's handles. sshfs would answer that with I/O errors
+on every open file. So sshfs is given handles of our own, and this remembers how to open each one again.
+"""
+
+import itertools
+import struct
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+INIT, VERSION, OPEN, CLOSE, READ, WRITE, LSTAT, FSTAT, SETSTAT, FSETSTAT, OPENDIR, READDIR = range(1, 13)
+REMOVE, MKDIR, RMDIR, RENAME, SYMLINK = 13, 14, 15, 18, 20
+STATUS, HANDLE, NAME, ATTRS, EXTENDED = 101, 102, 104, 105, 200
+_OK, _NO_SUCH_FILE, _FAILURE = 0, 2, 4
+_APPEND, _CREATE, _TRUNCATE, _EXCLUSIVE = 0x04, 0x08, 0x10, 0x20
+_HAS_SIZE, _HAS_OWNER = 1, 2
+_POSIX_RENAME, _FSYNC, _HARDLINK = b"posix-rename@openssh.com", b"fsync@openssh.com", b"hardlink@openssh.com"
+_EXTENSIONS = {_POSIX_RENAME: b"1", b"statvfs@openssh.com": b"2", _HARDLINK: b"1", _FSYNC: b"1"}
+_ON_A_HANDLE = frozenset((CLOSE, READ, WRITE, FSTAT, FSETSTAT, READDIR))
+# What each of these answers when it is done a second time.
+_ALREADY_DONE: dict[int | bytes, int] = {
+    **dict.fromkeys((REMOVE, RMDIR, RENAME, _POSIX_RENAME), _NO_SUCH_FILE),
+    **dict.fromkeys((MKDIR, SYMLINK, _HARDLINK), _FAILURE),
+}
+HELLO = bytes([INIT]) + (3).to_bytes(4)
+
+
+def string(data: bytes) -> bytes:
+    """Also how a whole packet is framed."""
+    return len(data).to_bytes(4) + data
+
+
+def _split(data: bytes) -> tuple[bytes, bytes]:
+    end = 4 + int.from_bytes(data[:4])
+    return data[4:end], data[end:]
+
+
+def _status(number: bytes, code: int) -> bytes:
+    return bytes([STATUS]) + number + code.to_bytes(4) + string(b"") + string(b"")
+
+
+def _without_owner(attributes: bytes) -> bytes:
+    """All of /wrk belongs to one user, so a chown succeeds and does nothing."""
+    flags = int.from_bytes(attributes[:4])
+    if not flags & _HAS_OWNER:
+        return attributes
+    at = 4 + 8 * bool(flags & _HAS_SIZE)
+    return (flags & ~_HAS_OWNER).to_bytes(4) + attributes[4:at] + attributes[at + 8 :]
+
+
+@dataclass
+class _Opened:
+    path: bytes
+    flags: int | None
+    """None for a folder."""
+    theirs: bytes | None
+    listed: int = 0
+    size_at_reopening: int = 0
+
+
+@dataclass
+class _Request:
+    kind: int | bytes
+    """An extension goes by its name."""
+    head: bytes
+    subject: bytes
+    """A path, or one of our handles."""
+    rest: bytes
+    sendings: int = 0
+
+
+class Session:
+    """Packets come and go without their lengths."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._opened: dict[bytes, _Opened] = {}
+        self.pending: dict[bytes, _Request] = {}
+
+    @staticmethod
+    def greeting() -> bytes:
+        """Known without a server, so that the drive can be mounted before there is a link."""
+        offers = b"".join(string(name) + string(version) for name, version in _EXTENSIONS.items())
+        return bytes([VERSION]) + (3).to_bytes(4) + offers
+
+    def accept(self, packet: bytes) -> bytes:
+        """Takes a request from sshfs, and returns its number."""
+        kind: int | bytes = packet[0]
+        head, body = packet[:5], packet[5:]
+        if kind == EXTENDED:
+            kind, body = _split(body)
+            head += string(kind)
+        subject, rest = _split(body)
+        self.pending[packet[1:5]] = _Request(
+            kind, head, subject, _without_owner(rest) if kind in (SETSTAT, FSETSTAT) else rest
+        )
+        return packet[1:5]
+
+    def send(self, number: bytes) -> tuple[bytes | None, bytes | None]:
+        """Either a packet for the current server, or the reply to give sshfs instead."""
+        request = self.pending[number]
+        request.sendings += 1
+        subject: bytes | None = request.subject
+        if request.kind in _ON_A_HANDLE or request.kind == _FSYNC:
+            opened = self._opened.get(request.subject)
+            subject = opened.theirs if opened else None
+            if opened and request.sendings > 1 and self._already_appended(request, opened):
+                return None, self.reply(_status(number, _OK))
+        if subject is None:
+            return None, self.reply(_status(number, _OK if request.kind == CLOSE else _NO_SUCH_FILE))
+        return request.head + string(subject) + request.rest, None
+
+    @staticmethod
+    def _already_appended(request: _Request, opened: _Opened) -> bool:
+        """The server ignores an append's offset, so sending one twice would write it twice."""
+        if request.kind != WRITE or not (opened.flags or 0) & _APPEND:
+            return False
+        offset, length = struct.unpack_from("!QI", request.rest)
+        return bool(opened.size_at_reopening >= offset + length)
+
+    def reply(self, packet: bytes) -> bytes:
+        """Takes the server's reply, and returns the one for sshfs."""
+        number = packet[1:5]
+        request = self.pending.pop(number)
+        code = int.from_bytes(packet[5:9]) if packet[0] == STATUS else None
+        if request.sendings > 1 and code is not None and code == _ALREADY_DONE.get(request.kind):
+            packet, code = _status(number, _OK), _OK
+        if packet[0] == HANDLE:
+            ours = next(self._numbers).to_bytes(8)
+            flags = int.from_bytes(request.rest[:4]) if request.kind == OPEN else None
+            self._opened[ours] = _Opened(request.subject, flags, _split(packet[5:])[0])
+            return packet[:5] + string(ours)
+        if request.kind == CLOSE:
+            self._opened.pop(request.subject, None)
+        elif request.kind == READDIR and packet[0] == NAME and request.subject in self._opened:
+            self._opened[request.subject].listed += 1
+        elif request.kind in (RENAME, _POSIX_RENAME) and code == _OK:
+            # FUSE deletes an open file by renaming it first, so this covers those too.
+            old, new = request.subject, _split(request.rest)[0]
+            for opened in self._opened.values():
+                if opened.path == old or opened.path.startswith(old + b"/"):
+                    opened.path = new + opened.path[len(old) :]
+        return packet
+
+    def reopen(self) -> Generator[bytes, bytes, None]:
+        """The conversation to have with a new server first: it yields requests, and is sent their replies."""
+        yield HELLO
+        number = bytes(4)
+        for opened in list(self._opened.values()):
+            reply = b"\0"
+            for path in self._places(opened.path):
+                if opened.flags is None:
+                    reply = yield bytes([OPENDIR]) + number + string(path)
+                else:
+                    flags = opened.flags & ~(_CREATE | _TRUNCATE | _EXCLUSIVE)
+                    reply = yield bytes([OPEN]) + number + string(path) + flags.to_bytes(4) + bytes(4)
+                if reply[0] == HANDLE:
+                    break
+            opened.theirs = _split(reply[5:])[0] if reply[0] == HANDLE else None
+            if opened.theirs is None:
+                continue
+            for _ in range(opened.listed):
+                yield bytes([READDIR]) + number + string(opened.theirs)
+            if (opened.flags or 0) & _APPEND:
+                reply = yield bytes([FSTAT]) + number + string(opened.theirs)
+                opened.size_at_reopening = int.from_bytes(reply[9:17]) if reply[0] == ATTRS else 0
+
+    def _places(self, path: bytes) -> Iterator[bytes]:
+        """Where an open file may be, given that an unanswered rename may have happened."""
+        yield path
+        for request in self.pending.values():
+            if request.kind in (RENAME, _POSIX_RENAME) and (path + b"/").startswith(request.subject + b"/"):
+                yield _split(request.rest)[0] + path[len(request.subject) :]

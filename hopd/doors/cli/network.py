@@ -1,0 +1,40 @@
+"""Where boxes may connect."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from hopd.doors import rendering
+from hopd.doors.cli.caller import BoxName, Caller, Json, app
+from hopd.doors.usage import make_app
+from hopd.egress.policy import Policy
+from hopd.fleet.views import view_contact
+
+egress = make_app("egress", "Shows and sets where a box may connect.")
+app.command(egress)
+
+
+@egress.command
+async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+    """Show a box's policy, and the hosts it tried"""
+    found = await caller.fleet.boxes.find(caller.user, box)
+    contacts = await caller.fleet.network.contacts(found)
+    rows = ((it.host, it.port, it.outcome, rendering.age(it.last_at), it.reason) for it in contacts)
+    listing = rendering.table(("HOST", "PORT", "OUTCOME", "AGO", "WHY"), rows, caller.terminal.width)
+    facts = {"policy": found.egress, "hosts": [view_contact(it) for it in contacts]}
+    await caller.show(json, facts, f"policy: {found.egress}\n" + (listing if contacts else "No connections yet.\n"))
+
+
+@egress.command(name="set")
+async def set_(
+    box: BoxName,
+    /,
+    *policy: Annotated[str, Parameter(help="open, none, ask, or hosts with commas: github.com,*.example.org")],
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Change a box's policy, at once"""
+    parsed = Policy.parse(" ".join(policy))
+    found = await caller.fleet.boxes.find(caller.user, box)
+    await caller.fleet.network.set_policy(found, parsed)
+    await caller.show(json, {"policy": str(parsed)}, f"the egress of {found.name} is now {parsed}\n")

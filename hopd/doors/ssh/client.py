@@ -1,0 +1,172 @@
+"""One SSH connection. The key says who it is, and the login name says where it leads."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+import asyncssh
+import structlog
+
+from box_guest.streams import Link, Message, StreamClosedError
+from box_guest.text import line
+from hopd.doors.cli.dispatch import run_control_command
+from hopd.doors.rendering import error_text
+from hopd.doors.ssh import shell
+from hopd.doors.ssh.channel import SessionChannel
+from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
+from hopd.doors.ssh.session import Session
+from hopd.doors.ssh.terminal import SessionTerminal
+from hopd.errors import HopdError, RefusedError, UsageError, internal_error
+from hopd.fleet.fleet import Fleet
+from hopd.fleet.names import CONTROL_LOGIN, parse_login
+from hopd.store.records import Box, User
+from hopd.tasks import until
+
+log = structlog.get_logger()
+
+COULD_NOT_RUN = 125
+# A client that has asked for nothing by then is taken for `ssh -N`.
+_QUIET_LOGIN = 1
+_LAST_WORDS = 2
+
+
+class Client(asyncssh.SSHServer):
+    def __init__(self, fleet: Fleet, connections: set[asyncssh.SSHServerConnection]) -> None:
+        self._fleet = fleet
+        self._connections = connections
+        self._fingerprint = ""
+        self._writable = asyncio.Event()
+        self._closed = asyncio.Event()
+        self._asked = asyncio.Event()
+        self._had_session = False
+        self._box: Box | None = None
+
+    def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
+        self._connection = conn
+        self._connections.add(conn)
+        self._forwards = Forwards(conn, self._writable, self._closed, self._fleet.background)
+        self._writable.set()
+        # asyncssh ignores its transport's back-pressure, so a client with a large window could fill our memory.
+        conn.pause_writing = self._writable.clear  # type: ignore[method-assign]
+        conn.resume_writing = self._writable.set  # type: ignore[method-assign]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self._connection)
+        for event in (self._writable, self._closed, self._asked):
+            event.set()
+
+    def public_key_auth_supported(self) -> bool:
+        return True
+
+    async def validate_public_key(self, username: str, key: asyncssh.SSHKey) -> bool:
+        """Also called for keys that a client only offers. The last one accepted is the one whose signature passed."""
+        fingerprint = key.get_fingerprint()
+        known = await self._fleet.users.with_key(fingerprint) is not None
+        self._fingerprint = fingerprint if known else ""
+        return known
+
+    def auth_completed(self) -> None:
+        self._login: str = self._connection.get_extra_info("username")
+        self._is_control = self._login.lower() == CONTROL_LOGIN
+        if not self._is_control:
+            self._fleet.background.start(self._enter_if_quiet)
+
+    async def _user(self) -> User:
+        """Looked up for every channel, since a connection can outlast its user."""
+        if user := await self._fleet.users.with_key(self._fingerprint):
+            return user
+        raise RefusedError("this key no longer belongs to a user", "ask the daemon's operator")
+
+    async def _enter(self, say: Callable[[str], None] = lambda _: None) -> tuple[Box, Link]:
+        self._asked.set()
+        if self._is_control:
+            raise UsageError("forwards lead to a box, and cli is none", "log in as a box")
+        box, link = await self._fleet.boxes.enter(await self._user(), parse_login(self._login), say)
+        if self._box is None:
+            self._box = box
+            self._fleet.background.start(partial(self._stay, box, link))
+        return box, link
+
+    async def _enter_if_quiet(self) -> None:
+        with anyio.move_on_after(_QUIET_LOGIN):
+            await self._asked.wait()
+            return
+        try:
+            await self._enter()
+        except HopdError as error:
+            if not self._had_session:
+                self._hang_up(error)
+
+    async def _stay(self, box: Box, link: Link) -> None:
+        """The connection ends with its link, as it would with its host."""
+        async with until(self._closed.wait):
+            await link.lost.wait()
+            reason = await shell.explain_loss(self._fleet, box)
+            if self._had_session:  # A disconnect would take the place of their exit status.
+                await anyio.sleep(_LAST_WORDS)
+            self._hang_up(reason)
+
+    def _hang_up(self, error: HopdError) -> None:
+        self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, f"hopd: {line(str(error))}")
+
+    def session_requested(self) -> tuple[SessionChannel, Session]:
+        self._asked.set()
+        self._had_session = True
+        # asyncssh would close the whole connection over one handler's exception, so handlers are the fleet's tasks.
+        session = Session(self._writable, lambda it: self._fleet.background.start(partial(self._serve, it)))
+        return SessionChannel(self._connection), session
+
+    async def _serve(self, session: Session) -> None:
+        async with until(session.closed.wait):
+            ending: int | str = COULD_NOT_RUN
+            try:
+                ending = await self._run(session)
+            except HopdError as error:
+                session.complain(error_text(error))
+            except Exception:
+                log.exception("a session failed")
+                session.complain(error_text(internal_error()))
+            await session.finish(ending)
+
+    async def _run(self, session: Session) -> int | str:
+        user = await self._user()
+        if self._is_control:
+            if session.channel.get_subsystem():
+                raise UsageError("cli holds no files", "copy to a box instead, as in: scp FILE NAME@HOST:")
+            command = session.channel.get_command() or ""
+            return await run_control_command(self._fleet, user, command, SessionTerminal(session))
+        request = await shell.read_request(self._fleet, user, parse_login(self._login), session)
+        if isinstance(request, int):
+            return request
+        box, link = await self._enter(lambda news: session.complain(f"hopd: {line(news)}\n"))
+        agent = await self._forwards.agent_socket(link) if session.wants_agent else None
+        return await shell.run(self._fleet, box, link, session, request, agent)
+
+    def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
+        return self._connect({"host": dest_host, "port": dest_port})
+
+    def unix_connection_requested(self, dest_path: str) -> Any:
+        return self._connect({"path": dest_path})
+
+    async def _connect(self, target: Message) -> Forward:
+        try:
+            return await self._forwards.connect((await self._enter())[1], target)
+        except HopdError as error:
+            raise refusal(error) from None
+        except StreamClosedError:
+            raise refusal(HopdError("the link to the box was lost")) from None
+
+    async def server_requested(self, listen_host: str, listen_port: int) -> Listener | bool:
+        return await self._listen(lambda link: self._forwards.listen_on_port(link, listen_host, listen_port))
+
+    async def unix_server_requested(self, listen_path: str) -> Listener | bool:
+        return await self._listen(lambda link: self._forwards.listen_on_path(link, listen_path))
+
+    async def _listen(self, listen: Callable[[Link], Awaitable[Listener]]) -> Listener | bool:
+        """Never True, with which asyncssh would bind on the daemon's host."""
+        with suppress(HopdError, StreamClosedError):
+            return await listen((await self._enter())[1])
+        return False

@@ -1,0 +1,127 @@
+"""runc's configuration for a box."""
+
+import errno
+import os
+from typing import Any
+
+from hopd.drivers.handover import START
+from hopd.drivers.protocol import BoxSpec
+from hopd.sandbox import FIRST_BOX_ID
+
+STAGE = "/run/hopd-stage"
+"""Empty on the host. In each box's own mount namespace, it holds what the box is put together from."""
+MAX_PROCESSES = 4096
+_CPU_PERIOD = 100_000
+_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETFCAP"),
+        *("SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+        "NET_ADMIN",  # For the redirect, and given up after that.
+        "SYS_ADMIN",  # For /wrk and the host name.
+    )
+]
+# The parts of the kernel that a box has no need of, and through which containers have most often been escaped.
+_DENIED = (
+    *("acct", "add_key", "bpf", "clock_adjtime", "clock_settime", "delete_module", "fanotify_init", "finit_module"),
+    *("init_module", "io_uring_enter", "io_uring_register", "io_uring_setup", "ioperm", "iopl", "kexec_file_load"),
+    *("kexec_load", "keyctl", "lookup_dcookie", "modify_ldt", "open_by_handle_at", "perf_event_open", "pivot_root"),
+    *("quotactl", "quotactl_fd", "reboot", "request_key", "setns", "settimeofday", "swapoff", "swapon", "syslog"),
+    *("uselib", "userfaultfd"),
+)
+# Programs fall back to older calls, which can be filtered, when these seem not to exist.
+_HIDDEN = ("clone3", "fsconfig", "fsmount", "fsopen", "fspick", "mount_setattr", "move_mount", "open_tree")
+_NEW_NAMESPACES = (0x02000000, 0x10000000, 0x40000000)  # Cgroup, user and network.
+_SOCKET_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink.
+
+
+def runc_config(spec: BoxSpec, name: str) -> dict[str, Any]:
+    ids = [{"containerID": 0, "hostID": FIRST_BOX_ID, "size": 0x10000}]
+    memory = spec.memory_mb << 20
+    return {
+        "ociVersion": "1.0.2",
+        "root": {"path": f"{STAGE}/root"},
+        "hostname": "box",
+        "process": {
+            "user": {"uid": 0, "gid": 0, "umask": 0o022},
+            "args": ["/bin/sh", "-c", f"cp -r /run/.handover /run/box-guest && exec {START} 3"],
+            "env": ["PATH=/usr/sbin:/usr/bin"],
+            "cwd": "/",
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
+            "oomScoreAdj": 500,
+        },
+        "mounts": [
+            _mount("/proc", "proc", "nosuid", "noexec", "nodev"),
+            _mount("/sys", "sysfs", "nosuid", "noexec", "nodev", "ro"),
+            _mount("/sys/fs/cgroup", "cgroup", "nosuid", "noexec", "nodev", "ro"),
+            _mount("/dev", "tmpfs", "nosuid", "mode=755", "size=1m"),
+            _mount(
+                "/dev/pts",
+                "devpts",
+                "nosuid",
+                "noexec",
+                "newinstance",
+                "ptmxmode=0666",
+                "mode=0620",
+                "gid=5",
+                "max=256",
+            ),
+            _mount("/dev/shm", "tmpfs", "nosuid", "nodev", "mode=1777", f"size={spec.memory_mb // 2}m"),
+            _mount("/run", "tmpfs", "nosuid", "nodev", "mode=755", f"size={spec.memory_mb // 2}m"),
+            _mount("/run/lock", "tmpfs", "nosuid", "nodev", "mode=1777", "size=1m"),
+            _mount("/run/.handover", "bind", "bind", "ro", source=f"{STAGE}/handover"),
+            _mount("/dev/fuse", "bind", "bind", source=f"{STAGE}/fuse"),
+        ],
+        "linux": {
+            "namespaces": [{"type": kind} for kind in ("user", "pid", "network", "ipc", "uts", "mount", "cgroup")],
+            "uidMappings": ids,
+            "gidMappings": ids,
+            "cgroupsPath": f"/hopd/{name}",
+            "resources": {
+                "memory": {"limit": memory, **({"swap": memory} if _counts_swap() else {})},
+                "cpu": {"quota": spec.cpus * _CPU_PERIOD, "period": _CPU_PERIOD},
+                "pids": {"limit": MAX_PROCESSES},
+                "devices": [
+                    {"allow": False, "access": "rwm"},
+                    {"allow": True, "type": "c", "major": 10, "minor": 229, "access": "rw"},
+                ],
+            },
+            "maskedPaths": [f"/proc/{name}" for name in ("acpi", "kcore", "keys", "scsi", "timer_list")]
+            + ["/sys/firmware"],
+            "readonlyPaths": [f"/proc/{name}" for name in ("bus", "fs", "irq", "sys", "sysrq-trigger")],
+            "seccomp": _seccomp(),
+        },
+    }
+
+
+def _mount(destination: str, kind: str, *options: str, source: str | None = None) -> dict[str, Any]:
+    return {"destination": destination, "type": kind, "source": source or kind, "options": options}
+
+
+def _counts_swap() -> bool:
+    """cgroup v1 can be built without it, and runc then refuses a limit."""
+    return not os.path.isdir("/sys/fs/cgroup/memory") or os.path.exists(
+        "/sys/fs/cgroup/memory/memory.memsw.limit_in_bytes"
+    )
+
+
+def _seccomp() -> dict[str, Any]:
+    def deny(names: tuple[str, ...], number: int, **condition: object) -> dict[str, Any]:
+        arguments = [{"index": 0, **condition}] if condition else []
+        return {"names": names, "action": "SCMP_ACT_ERRNO", "errnoRet": number, "args": arguments}
+
+    last = max(_SOCKET_FAMILIES)
+    families = [family for family in range(last) if family not in _SOCKET_FAMILIES]
+    return {
+        "defaultAction": "SCMP_ACT_ALLOW",
+        "syscalls": [
+            deny(_DENIED, errno.EPERM),
+            deny(_HIDDEN, errno.ENOSYS),
+            *(
+                deny(("clone", "unshare"), errno.EPERM, op="SCMP_CMP_MASKED_EQ", value=it, valueTwo=it)
+                for it in _NEW_NAMESPACES
+            ),
+            *(deny(("socket",), errno.EAFNOSUPPORT, op="SCMP_CMP_EQ", value=family) for family in families),
+            deny(("socket",), errno.EAFNOSUPPORT, op="SCMP_CMP_GT", value=last),
+        ],
+    }

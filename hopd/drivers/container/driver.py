@@ -1,0 +1,161 @@
+"""Starts and finds containers with runc."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+
+from hopd.catalog.builds import Image
+from hopd.drivers.container.bundle import STAGE, runc_config
+from hopd.drivers.container.rootfs import unpacked
+from hopd.drivers.handover import guest_files
+from hopd.drivers.process import Process
+from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
+from hopd.drivers.sockets import connect_to, listen_at
+from hopd.programs import find_program
+from hopd.sandbox import FIRST_BOX_ID
+
+# Run in a mount namespace of its own, so that the host never has a mount to clean up. The container's root cannot
+# pass through the state folder, hence the stage. Paths are relative, since overlay options cannot quote a comma.
+_LAUNCH = f"""
+set -e
+mount -t tmpfs -o mode=755,size=1m stage {STAGE}
+mkdir {STAGE}/root {STAGE}/handover
+ln -s "$1" {STAGE}/image
+mknod -m 666 {STAGE}/fuse c 10 229
+mount --bind handover {STAGE}/handover
+mount -t overlay -o lowerdir={STAGE}/image,upperdir=disk,workdir=work,nodev,index=off,metacopy=off box {STAGE}/root
+shift
+exec "$@" 3<&0 </dev/null
+"""
+_CONSOLE_SIZE = 16 * 1024
+
+
+class ContainerMachine:
+    def __init__(self, driver: "ContainerDriver", spec: BoxSpec, pid: int) -> None:
+        self._driver = driver
+        self._spec = spec
+        self._process = Process(pid)
+
+    async def connect(self) -> socket.socket:
+        return connect_to(self._spec.folder / "link.sock")
+
+    async def wait(self) -> str:
+        await self._process.ended.wait()
+        out_of_memory = _ran_out_of_memory(container_name(self._spec.folder))
+        await self._driver.destroy(self._spec)
+        if (await self.console()).endswith("reboot: Power down\n"):
+            return "the box was powered off"
+        return "the box ran out of memory" if out_of_memory else "the box's first process was killed"
+
+    async def kill(self) -> None:
+        await self._process.kill()
+
+    async def console(self) -> str:
+        return _console(self._spec)
+
+    async def release(self) -> None:
+        self._process.release()
+
+
+class ContainerDriver:
+    capabilities = Capabilities(
+        isolation="runc container on the host's kernel", own_kernel=False, keeps_memory=False, needs_root=True
+    )
+
+    def __init__(self, config: DriverConfig) -> None:
+        self._config = config
+
+    def check_host(self) -> None:
+        if os.geteuid() != 0:
+            raise DriverError("the container driver needs a daemon that runs as root", "use sudo, or --driver vm")
+        for program in ("runc", "debugfs", "unshare"):
+            find_program(program)
+
+    async def prepare(self, image: Image | None) -> Readiness:
+        return Readiness(
+            isolation=self.capabilities.isolation,
+            notice="boxes share this host's kernel, so a flaw in it could let one out; --driver vm is safer",
+        )
+
+    def _runc(self, *words: str) -> list[str]:
+        # Under /run, so that no record outlives the processes it speaks of.
+        return [find_program("runc"), "--root", "/run/hopd-runc", *words]
+
+    async def start(self, spec: BoxSpec) -> ContainerMachine:
+        await self.destroy(spec)
+        await anyio.to_thread.run_sync(self._launch, spec)
+        return ContainerMachine(self, spec, int((spec.folder / "pid").read_text()))
+
+    def _launch(self, spec: BoxSpec) -> None:
+        root = unpacked(spec.image)
+        Path(STAGE).mkdir(exist_ok=True)
+        for name in ("disk", "work"):
+            (spec.folder / name).mkdir(exist_ok=True)
+        os.chown(spec.folder / "disk", FIRST_BOX_ID, FIRST_BOX_ID)
+        (spec.folder / "disk").chmod(0o755)
+        _write_handover(spec.folder / "handover")
+        (spec.folder / "config.json").write_text(json.dumps(runc_config(spec, container_name(spec.folder))))
+        runc = self._runc(
+            "run", "--detach", "--no-new-keyring", "--preserve-fds=1", "--pid-file=pid", container_name(spec.folder)
+        )
+        (spec.folder / "console").unlink(missing_ok=True)
+        with listen_at(spec.folder / "link.sock") as link, open(spec.folder / "console", "ab") as console:
+            launched = subprocess.run(
+                [find_program("unshare"), "--mount", "sh", "-c", _LAUNCH, "sh", str(root), *runc],
+                stdin=link.fileno(),
+                stdout=console,
+                stderr=console,
+                cwd=spec.folder,
+                env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
+                start_new_session=True,
+                umask=0o022,
+            )
+        if launched.returncode != 0:
+            raise DriverError("the container would not start", "mend what runc says below", detail=_console(spec))
+
+    async def adopt(self, spec: BoxSpec) -> ContainerMachine | None:
+        state = await anyio.run_process(self._runc("state", container_name(spec.folder)), check=False)
+        found = json.loads(state.stdout) if state.returncode == 0 else {}
+        if found.get("status") == "running":
+            return ContainerMachine(self, spec, found["pid"])
+        await self.destroy(spec)
+        return None
+
+    async def destroy(self, spec: BoxSpec) -> None:
+        if Path("/run/hopd-runc", container_name(spec.folder)).exists():
+            await anyio.run_process(self._runc("delete", "--force", container_name(spec.folder)), check=False)
+
+
+def container_name(folder: Path) -> str:
+    """Unique on the host, even if another daemon runs on a copy of this one's state."""
+    return hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
+
+
+def _write_handover(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, content in guest_files().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755)
+
+
+def _console(spec: BoxSpec) -> str:
+    with suppress(FileNotFoundError), open(spec.folder / "console", "rb") as console:
+        console.seek(max(0, os.fstat(console.fileno()).st_size - _CONSOLE_SIZE))
+        return console.read(_CONSOLE_SIZE).decode(errors="replace")
+    return ""
+
+
+def _ran_out_of_memory(name: str) -> bool:
+    for counters in (f"hopd/{name}/memory.events", f"memory/hopd/{name}/memory.oom_control"):
+        with suppress(OSError):
+            return "oom_kill 0" not in Path("/sys/fs/cgroup", counters).read_text().splitlines()
+    return False

@@ -1,0 +1,55 @@
+"""An image's disk as a folder, owned by the containers' user ids. It is unpacked once, beside the disk."""
+
+import fcntl
+import os
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+from hopd.catalog.builds import Image
+from hopd.drivers.protocol import DriverError
+from hopd.programs import find_program
+from hopd.sandbox import FIRST_BOX_ID
+
+
+def unpacked(image: Image) -> Path:
+    # Closed to others, since it holds programs that are setuid to the containers' root.
+    home = image.folder / "container"
+    home.mkdir(mode=0o700, exist_ok=True)
+    with open(home / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (home / "root").exists():
+            shutil.rmtree(home / "draft", ignore_errors=True)
+            (home / "draft").mkdir()
+            _unpack(image.disk, home / "draft")
+            subprocess.run([find_program("sync"), "--file-system", home], check=True)
+            (home / "draft").rename(home / "root")
+    return home / "root"
+
+
+def _unpack(disk: Path, target: Path) -> None:
+    """debugfs needs no loop device. Its dump drops setuid and sticky bits, so modes come from its listing."""
+    _debugfs(disk, "rdump / .\n", target)
+    folders = [Path(folder) for folder, _, _ in os.walk(target)]
+    listing = _debugfs(disk, "".join(f'ls -p "{"/" / folder.relative_to(target)}"\n' for folder in folders), target)
+    try:
+        for folder, entries in zip(folders, listing.split("debugfs: ls -p ")[1:], strict=True):
+            for entry in entries.split("\n")[1:]:
+                _, _, mode, user, group, name, *_ = [*entry.split("/"), *[""] * 6]
+                if name not in ("", ".."):
+                    os.chown(folder / name, FIRST_BOX_ID + int(user), FIRST_BOX_ID + int(group), follow_symlinks=False)
+                    if not stat.S_ISLNK(int(mode, 8)):
+                        os.chmod(folder / name, stat.S_IMODE(int(mode, 8)))
+        if not (target / "usr/bin").is_dir():
+            raise ValueError("it holds no system")
+    except (OSError, ValueError) as error:
+        raise DriverError(f"{disk} could not be unpacked: {error}", "free some space, or rebuild the image") from None
+
+
+def _debugfs(disk: Path, commands: str, folder: Path) -> str:
+    argv = [find_program("debugfs"), "-f", "-", str(disk)]
+    done = subprocess.run(argv, input=os.fsencode(commands), capture_output=True, cwd=folder)
+    if complaints := done.stderr.decode(errors="replace").splitlines()[1:]:  # The first line is its version.
+        raise DriverError(f"{disk} could not be unpacked: {complaints[0]}", "free some space, or rebuild the image")
+    return os.fsdecode(done.stdout)

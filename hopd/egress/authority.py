@@ -1,0 +1,97 @@
+"""The daemon's certificate authority. Boxes trust it, so that the TLS of a secret's own hosts can be opened."""
+
+import ipaddress
+import os
+import ssl
+from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from hopd.egress.policy import as_address
+from hopd.errors import HopdError, UsageError
+from hopd.files import write_atomically
+
+_PEM = serialization.Encoding.PEM
+_ONLY_SIGNS = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+
+
+class Authority:
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            write_atomically(path, _new_authority(), replace=False)
+        try:
+            key = serialization.load_pem_private_key(path.read_bytes(), None)
+            self._certificate = x509.load_pem_x509_certificate(path.read_bytes())
+        except ValueError:
+            key = None
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise HopdError(f"{path} is damaged", "delete it; boxes are given the new one")
+        self._key = key
+        self.certificate = self._certificate.public_bytes(_PEM).decode()
+        self._contexts = lru_cache(256)(self._make_context)
+
+    def context(self, host: str) -> ssl.SSLContext:
+        """For answering as that host."""
+        return self._contexts(host, date.today())
+
+    def _make_context(self, host: str, _day: date) -> ssl.SSLContext:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.IPAddress(ipaddress.ip_address(host)) if as_address(host) else x509.DNSName(host)
+        certificate = (
+            _draft(_named(host[-64:]), self._certificate.subject, key, timedelta(days=30))
+            .add_extension(x509.SubjectAlternativeName([name]), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
+            .sign(self._key, hashes.SHA256())
+        )
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["http/1.1"])
+        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # ssl reads only files.
+            file.write(_bundle(key, certificate))
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        return context
+
+
+def read_certificates(path: Path) -> str:
+    """The certificates in a PEM or DER file, and nothing else that it holds, such as a key."""
+    data = path.read_bytes()
+    try:
+        is_der = data[:2] == b"\x30\x82"
+        found = [x509.load_der_x509_certificate(data)] if is_der else x509.load_pem_x509_certificates(data)
+    except ValueError:
+        raise UsageError(f"{path} holds no certificate", "give --box-ca-file a PEM or DER file") from None
+    return "".join(certificate.public_bytes(_PEM).decode() for certificate in found)
+
+
+def _new_authority() -> bytes:
+    key, name = ec.generate_private_key(ec.SECP256R1()), _named(f"hopd {os.urandom(4).hex()}")
+    certificate = (
+        _draft(name, name, key, timedelta(days=30 * 365))
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(_ONLY_SIGNS, critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return _bundle(key, certificate)
+
+
+def _named(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+
+
+def _draft(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, life: timedelta
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    draft = x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
+    draft = draft.not_valid_before(now - timedelta(days=1)).not_valid_after(now + life)
+    return draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _bundle(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> bytes:
+    private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return private + certificate.public_bytes(_PEM)

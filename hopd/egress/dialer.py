@@ -1,0 +1,116 @@
+"""Connects to a host on a box's behalf. A name is resolved once, and only addresses that were checked are dialled."""
+
+import base64
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+
+from hopd.egress.addresses import Exceptions, is_public, own_addresses
+from hopd.egress.http import Headers, HttpPeer
+from hopd.egress.policy import IPAddress, as_address
+from hopd.egress.streams import Peekable
+from hopd.errors import RefusedError, UnavailableError, UsageError
+
+_PATIENCE_PER_ADDRESS = 10
+_MOST_ADDRESSES = 4
+_PROXY_PATIENCE = 30
+
+
+async def resolve(host: str) -> list[IPAddress]:
+    """Empty if the name is unknown."""
+    try:
+        found = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return []
+    return [address for *_, (text, *_) in found if (address := as_address(text))]
+
+
+@dataclass(frozen=True)
+class Route:
+    stream: Peekable
+    proxy_headers: Headers | None = None
+    """Set when the stream leads to a proxy that expects plain HTTP requests, rather than to the host."""
+
+
+@dataclass
+class Dialer:
+    exceptions: Exceptions
+    proxies: Mapping[str, str] = field(default_factory=dict)
+    """As urllib reads them from the environment."""
+    resolve: Callable[[str], Awaitable[list[IPAddress]]] = resolve
+    connect: Callable[[str, int], Awaitable[ByteStream]] = anyio.connect_tcp
+    own_addresses: Callable[[], set[IPAddress]] = own_addresses
+
+    def __post_init__(self) -> None:
+        for scheme in ("http", "https"):
+            try:
+                proxy = self._proxy(scheme)
+                usable = proxy is None or (proxy.scheme == "http" and proxy.hostname and proxy.port != 0)
+            except ValueError:
+                usable = False
+            if not usable:
+                name = f"{scheme.upper()}_PROXY"
+                raise UsageError(f"boxes cannot use the proxy for {scheme}", f"set {name} to an http:// URL")
+
+    def permitted(self, host: str, addresses: list[IPAddress]) -> list[IPAddress]:
+        own = self.own_addresses()
+        passed = [address for address in addresses if is_public(address, own) or self.exceptions.cover(host, address)]
+        if addresses and not passed:
+            raise RefusedError("not a public address", "the operator can allow it with --egress-allow-private")
+        return passed
+
+    async def dial(self, host: str, port: int) -> Route:
+        literal = as_address(host)
+        found = [literal] if literal else await self.resolve(host)
+        addresses = self.permitted(host, found)
+        proxy = self._proxy("http" if port == 80 else "https")
+        # A proxy resolves the name for itself, so it is given only a name with no doubtful address.
+        if proxy and addresses == found and "." in host.replace(":", ".") and not self._bypasses(host, port):
+            return await self._through(proxy, f"[{host}]:{port}" if ":" in host else f"{host}:{port}", port == 80)
+        failure = "no such host"
+        # IPv4 first: many hosts have an IPv6 address and no route for it.
+        for address in sorted(addresses, key=lambda it: it.version)[:_MOST_ADDRESSES]:
+            try:
+                with anyio.fail_after(_PATIENCE_PER_ADDRESS):
+                    return Route(Peekable(await self.connect(str(address), port)))
+            except OSError as error:
+                failure = "no answer" if isinstance(error, TimeoutError) else "could not connect"
+        raise UnavailableError(failure)
+
+    def _proxy(self, scheme: str) -> SplitResult | None:
+        url = self.proxies.get(scheme) or self.proxies.get("all")
+        return urlsplit(url if "://" in url else f"http://{url}") if url else None
+
+    def _bypasses(self, host: str, port: int) -> bool:
+        return bool(proxy_bypass_environment(f"{host}:{port}", self.proxies))
+
+    async def _through(self, proxy: SplitResult, target: str, plain: bool) -> Route:
+        login = f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}".encode()
+        headers = [(b"proxy-authorization", b"Basic " + base64.b64encode(login))] if proxy.username else []
+        try:
+            with anyio.fail_after(_PROXY_PATIENCE):
+                stream = Peekable(await self.connect(proxy.hostname or "", proxy.port or 80))
+                try:
+                    return Route(stream, headers) if plain else await _tunnel(stream, target, headers)
+                except BaseException:
+                    await anyio.aclose_forcefully(stream)
+                    raise
+        except (OSError, h11.ProtocolError, anyio.BrokenResourceError):
+            raise UnavailableError("the operator's proxy did not answer") from None
+
+
+async def _tunnel(stream: Peekable, target: str, headers: Headers) -> Route:
+    proxy = HttpPeer(stream, h11.CLIENT)
+    await proxy.send(h11.Request(method="CONNECT", target=target, headers=[(b"host", target.encode()), *headers]))
+    await proxy.send(h11.EndOfMessage())
+    reply = await proxy.next_event()
+    if not isinstance(reply, h11.Response) or reply.status_code // 100 != 2:
+        raise UnavailableError(f"the operator's proxy answered {getattr(reply, 'status_code', 'nothing')}")
+    proxy.step_aside()
+    return Route(stream)

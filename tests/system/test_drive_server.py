@@ -1,0 +1,45 @@
+"""A box with root can speak SFTP to the daemon itself, with no sshfs to resolve its paths."""
+
+import anyio
+import pytest
+
+from box_guest.supervisor import sftp
+from hopd.link.drive import serve_drive
+from tests.support.links import stream_pair
+
+
+@pytest.mark.anyio
+async def test_no_path_or_symlink_reaches_the_hosts_files(tmp_path):
+    (tmp_path / "private").write_text("the host's")
+    (tmp_path / "drive").mkdir()
+    (tmp_path / "drive/own").write_text("the box's")
+    (tmp_path / "drive/own").chmod(0o644)
+    for name, target in (("absolute", tmp_path / "private"), ("relative", "../private"), ("top", "/")):
+        (tmp_path / "drive" / name).symlink_to(target)
+    near, far = await stream_pair()
+
+    async def ask(packet):
+        await near.write(sftp.string(packet))
+        return (await near.receive_bytes())[0]
+
+    async def opens(path, flags=1):
+        return (
+            await ask(bytes([sftp.OPEN, 0, 0, 0, 1]) + sftp.string(path.encode()) + flags.to_bytes(4) + bytes(4))
+            == sftp.HANDLE
+        )
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(serve_drive, far, tmp_path / "drive")
+        assert await ask(sftp.HELLO) == sftp.VERSION
+        assert await opens("/wrk/own") and await opens("/wrk/new", 0x0A)
+        outside = (
+            "/wrk/absolute",
+            "/wrk/relative",
+            "/wrk/../private",
+            "/wrk/top/etc/hosts",
+            "/usr/bin/env",
+            "/proc/1/environ",
+        )
+        assert [path for path in outside if await opens(path)] == []
+        assert [path for path in ("/planted", "/etc/passwd", "/dev/planted") if await opens(path, 0x0A)] == []
+        near.close()

@@ -1,0 +1,104 @@
+"""The conformance suite: what every driver must do, through the protocol alone."""
+
+import shutil
+import tempfile
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from hopd.catalog.builds import Catalog
+from hopd.drivers import BoxSpec, DriverConfig
+from hopd.drivers.registry import driver_names, load_driver
+from hopd.link.connection import open_link
+from tests.support.daemon import IMAGE_DIR
+
+pytestmark = pytest.mark.anyio
+
+
+class Bench:
+    def __init__(self, name, folder):
+        self.name = name
+        self.folder = folder
+        catalog = Catalog(IMAGE_DIR)
+        self.image = catalog.require(catalog.recipe("base"))
+        self.specs = []
+        self.machines = []
+
+    async def new_driver(self):
+        self.driver = load_driver(self.name, DriverConfig(folder=self.folder / "driver"))
+        self.driver.check_host()
+        await self.driver.prepare(self.image)
+
+    def spec(self):
+        # Longer than a socket's address, and awkward for option strings.
+        folder = self.folder / f"box, {len(self.specs)}: {'x' * 100}"
+        folder.mkdir()
+        self.specs.append(BoxSpec(folder=folder, image=self.image, cpus=1, memory_mb=512))
+        return self.specs[-1]
+
+    def keep(self, machine):
+        self.machines.append(machine)
+        return machine
+
+
+@pytest.fixture(params=driver_names())
+async def bench(request):
+    it = Bench(request.param, Path(tempfile.mkdtemp(prefix="hopd-driver-")))
+    await it.new_driver()
+    yield it
+    for machine in it.machines:
+        await machine.kill()
+        await machine.release()
+    for spec in it.specs:
+        await it.driver.destroy(spec)
+    assert str(it.folder) not in Path("/proc/mounts").read_text()
+    shutil.rmtree(it.folder)
+
+
+@asynccontextmanager
+async def shell(machine):
+    async with open_link(await machine.connect(), lambda stream: stream.close()) as link:
+
+        async def run(command):
+            with await link.open({"op": "command", "command": command, "env": {}}) as stream:
+                return b"".join([data async for data in chunks(stream)]).decode()
+
+        yield run
+
+
+async def chunks(stream):
+    while data := await stream.read():
+        yield data
+
+
+async def test_a_machine_outlives_its_daemon_and_its_disk_outlives_it(bench):
+    spec = bench.spec()
+    assert await bench.driver.adopt(spec) is None
+    first = bench.keep(await bench.driver.start(spec))
+    async with shell(first) as run:
+        await run("echo disk > file; echo memory > /dev/shm/file; sync -f /")
+    await first.release()
+
+    await bench.new_driver()
+    adopted = bench.keep(await bench.driver.adopt(spec))
+    async with shell(adopted) as run:
+        assert await run("cat file /dev/shm/file") == "disk\nmemory\n"
+    await adopted.kill()
+    await adopted.kill()
+    assert "killed" in await adopted.wait()
+    assert await bench.driver.adopt(spec) is None
+
+    again = bench.keep(await bench.driver.start(spec))
+    async with shell(again) as run:
+        assert await run("cat file; ls /dev/shm") == "disk\n"
+        with suppress(ConnectionError):
+            await run("sudo poweroff")
+    assert await again.wait() == "the box was powered off"
+
+
+async def test_a_box_has_root_but_no_network_card_and_no_more_memory_than_its_size(bench):
+    async with shell(bench.keep(await bench.driver.start(bench.spec()))) as run:
+        assert await run("sudo id -u; ls /sys/class/net") == "0\nlo\n"
+        assert (await run("python3 -c 'kept = [b\"x\" * 2**24 for _ in range(60)]'; echo $?")).endswith("137\n")
+        assert await run("echo alive") == "alive\n"

@@ -1,0 +1,175 @@
+"""Egress, with real clients in real boxes. The daemon and all that it can dial are in a namespace of the test's own."""
+
+import base64
+import json
+import socketserver
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from hopd.egress.authority import Authority
+from tests.support.daemon import HOPD, daemon_at_work, finished, run
+from tests.support.internet import OWN, PRIVATE, PUBLIC, Greeter, Site, own_network, serving
+from tests.support.model_api import ModelApi
+
+TOKEN = "ghp_made_up_token"
+NAMES = {
+    PUBLIC: "site.test other.test api.site.test impostor.test",
+    PRIVATE: "inside.test mirror.test",
+    OWN: "self.test",
+    "127.0.0.1": "localhost loop.test",
+}
+CURL = "curl -sS"
+
+
+@pytest.fixture(scope="module", params=["container", "vm"])
+def world(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("internet")
+    authority = Authority(folder / "authority.pem")
+    (folder / "hosts").write_text("".join(f"{address} {names}\n" for address, names in NAMES.items()))
+    (folder / "www").mkdir()
+    (folder / "www/hello").write_text("hello\n")
+    with_hosts = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount --bind "$0" /etc/hosts && exec "$@"',
+        folder / "hosts",
+        *HOPD,
+    )
+    flags = (
+        "--driver",
+        request.param,
+        "--egress-allow-private",
+        "mirror.test",
+        "--box-ca-file",
+        folder / "authority.pem",
+    )
+    with ExitStack() as stack:
+        stack.enter_context(own_network())
+        plain = stack.enter_context(serving(Site(80, folder / "www")))
+        secure = stack.enter_context(serving(Site(443, folder / "www", authority)))
+        stack.enter_context(serving(socketserver.ThreadingTCPServer(("0.0.0.0", 25), Greeter)))
+        api = stack.enter_context(ModelApi())
+        daemon = stack.enter_context(daemon_at_work(api.url, *flags, command=with_hosts))
+        del daemon.env["HOPD_EGRESS"]
+        me = daemon.start().person("alice")
+        me.ssh("net:claude", "true").ok()
+        yield SimpleNamespace(folder=folder, plain=plain, secure=secure, api=api, daemon=daemon, me=me)
+
+
+@pytest.fixture
+def me(world):
+    yield world.me
+    world.me.cli("egress set net open").ok()
+
+
+def reached(me, *urls):
+    """Those of the URLs that answer."""
+    script = "".join(f"curl -s -o /dev/null {url} && echo {url.split()[0]}\n" for url in urls)
+    return me.ssh("net", script + "true").ok().split()
+
+
+def outcomes(me):
+    return {(it["host"], it["port"], it["outcome"]) for it in me.json("egress show net")["hosts"]}
+
+
+def test_by_default_the_public_internet_is_open_and_the_rest_is_not(me, world):
+    public = ["http://site.test", "https://site.test", f"http://{PUBLIC}", "https://mirror.test"]
+    closed = [f"http://{host}" for host in ("inside.test", "self.test", "loop.test", PRIVATE, OWN, "unknown.test")]
+    assert reached(me, *public, *closed) == public
+    assert me.ssh("net", "exec 3<>/dev/tcp/site.test/25; head -1 <&3").ok() == "220 hello\n"
+    assert me.ssh("net", f"head -c 5000000 /dev/zero | {CURL} --data-binary @- https://site.test").ok() == "5000000"
+    expected = {("site.test", 443, "contacted"), ("loop.test", 80, "refused"), ("unknown.test", 80, "failed")}
+    assert expected <= outcomes(me)
+    assert "not a public address" in me.cli("egress show net").ok()
+
+
+def test_a_name_is_checked_each_time_it_is_used(me, world):
+    hosts = (world.folder / "hosts").read_text()
+    for address, expected in ((PUBLIC, ["http://rebound.test"]), ("127.0.0.1", [])):
+        (world.folder / "hosts").write_text(f"{hosts}{address} rebound.test\n")
+        assert reached(me, "http://rebound.test") == expected
+
+
+def test_an_allowlist_admits_its_hosts_under_their_own_names_only(me, world):
+    me.cli("egress set net Site.Test, *.site.test").ok()
+    listed = ["http://site.test", "https://site.test", "https://api.site.test"]
+    assert reached(me, *listed, "https://other.test", f"http://{PUBLIC}") == listed
+    before = len(world.plain.requests), len(world.secure.requests)
+    assert reached(me, "http://site.test -H Host:other.test", "https://other.test --connect-to ::site.test") == []
+    me.ssh("net", f"{CURL} site.test/hello --next site.test/hello -H Host:other.test")
+    assert (len(world.plain.requests), len(world.secure.requests)) == (before[0] + 1, before[1])
+    assert me.ssh("net", "exec 3<>/dev/tcp/site.test/25; head -1 <&3").ok() == "220 hello\n"
+
+
+def test_a_change_cuts_connections_that_are_open(me):
+    with me.start("net", "exec 3<>/dev/tcp/site.test/25; cat <&3") as client:
+        assert client.stdout.readline() == b"220 hello\n"
+        me.cli("egress set net none").ok()
+        assert "reset by peer" in finished(client).err
+    assert reached(me, "http://site.test") == []
+
+
+def test_under_ask_the_owner_decides_once_for_each_host(me):
+    me.cli("egress set net ask").ok()
+    for host, answer, status in (("site.test", "yes", 0), ("other.test", "no", 56)):
+        with me.start("net", f"{CURL} {host}/hello") as client:
+            ask = me.await_ask(host)
+            assert ask["kind"] == "approve" and me.box("net")["status"] == "needs-you"
+            me.cli("answer", ask["id"], answer).ok()
+            assert finished(client).status == status
+    assert reached(me, "https://site.test", "https://other.test", f"http://{PRIVATE}") == ["https://site.test"]
+
+    # A box's own question, in the same words, opens nothing.
+    with me.start("net", "box-guest ask --approve 'Allow this box to connect to api.site.test?'") as forger:
+        me.cli("answer", me.await_ask("api.site.test")["id"], "yes").ok()
+        finished(forger).ok()
+    with me.start("net", f"{CURL} api.site.test/hello") as client:
+        me.await_ask("api.site.test")
+        me.cli("egress set net open").ok()
+        assert finished(client).ok() == "hello\n" and me.json("asks") == []
+
+
+def test_a_secret_goes_to_its_host_in_every_client_and_never_into_the_box(me, world):
+    repository = world.folder / "www/private.git"
+    run("git", "init", "--bare", repository).ok()
+    run("git", "-C", repository, "update-server-info").ok()
+    me.set_secret("GITHUB_TOKEN", TOKEN, "--host", "api.site.test", "--host", "impostor.test")
+    url = "https://api.site.test/hello"
+    clients = f"""set -e; env | grep -c {TOKEN} || true
+        {CURL} -H "Authorization: Bearer $GITHUB_TOKEN" {url} {url}
+        python3 -c 'import os, urllib.request as web; print(web.urlopen(web.Request("{url}",
+            headers={{"Authorization": "Bearer " + os.environ["GITHUB_TOKEN"]}})).status)'
+        node -e 'fetch("{url}", {{headers: {{Authorization: "Bearer " + process.env.GITHUB_TOKEN}}}})
+            .then(reply => console.log(reply.status))'
+        git ls-remote https://me:$GITHUB_TOKEN@api.site.test/private.git"""
+    world.secure.requests.clear()
+    assert me.ssh("net", clients).ok() == "0\nhello\nhello\n200\n200\n"
+    sent = [headers["Authorization"] for _, headers in world.secure.requests]
+    assert (
+        sent[:4] == [f"Bearer {TOKEN}"] * 4 and sent[-1] == "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode()
+    )
+
+    world.secure.requests.clear()
+    header = '-H "Authorization: $GITHUB_TOKEN"'
+    elsewhere = ["https://site.test", "http://api.site.test"]
+    tricks = ["https://impostor.test -k", "https://api.site.test -H Host:other.test"]
+    assert reached(me, *(f"{target} {header}" for target in (*elsewhere, *tricks))) == elsewhere
+    assert not any(TOKEN in str(headers) for _, headers in world.secure.requests + world.plain.requests)
+    assert ("impostor.test", 443, "refused") in outcomes(me) and TOKEN.encode() not in world.daemon.stored_bytes()
+
+    # Only the secret's own hosts have their TLS opened.
+    issuer = "curl -sv https://{} 2>&1 | grep issuer:"
+    assert me.ssh("net", issuer.format("site.test")).ok() != me.ssh("net", issuer.format("api.site.test")).ok()
+
+
+def test_the_models_api_is_no_way_round_a_policy(me, world):
+    me.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    body = json.dumps({"tools": [{"type": "web_fetch_20250910", "name": "web_fetch"}]})
+    for policy, forwarded in (("site.test", 0), ("open", 1)):
+        me.cli("egress set net", policy).ok()
+        me.ssh("net", f"{CURL} -d @- $ANTHROPIC_BASE_URL/v1/messages", stdin=body).ok()
+        assert len(world.api.requests) == forwarded
