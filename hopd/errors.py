@@ -1,6 +1,7 @@
 """Failures that a user can act on. Each has a message, a hint that names the next step, and a code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from box_guest.text import nearest
 
@@ -53,6 +54,17 @@ def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
     """A hint that offers the choice nearest to a mistyped word."""
     match = nearest(word, choices)
     return f"did you mean {match}?" if match else otherwise
+
+
+@contextmanager
+def host_faults(failed: str) -> Iterator[None]:
+    """Tells a user of an error from the host's kernel, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(
+            f"{failed}: {error.strerror or error}", "check the daemon's host and its disk"
+        ) from error
 
 
 def internal_error() -> HopdError:

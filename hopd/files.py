@@ -1,8 +1,13 @@
-"""Files that survive a crash whole or not at all."""
+"""Writing files so that they survive a crash whole or not at all, and removing them."""
 
 import os
 import tempfile
 from pathlib import Path
+
+import anyio
+
+from hopd.errors import HopdError
+from hopd.programs import find_program
 
 
 def sync(path: Path) -> None:
@@ -28,3 +33,12 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, replace: 
     finally:
         Path(draft).unlink(missing_ok=True)
     sync(path.parent)
+
+
+async def remove_tree(path: Path) -> None:
+    """rm follows no symlink and, unlike shutil, copes with any depth that a box has made."""
+    if path.exists():
+        removed = await anyio.run_process([find_program("rm"), "-rf", "--one-file-system", "--", path], check=False)
+        if removed.returncode != 0:
+            cause = removed.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+            raise HopdError(f"{path} could not be removed: {cause}", "check the daemon's disk, and try again")

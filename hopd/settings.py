@@ -96,6 +96,11 @@ class Settings(BaseModel):
     driver: str = Field("vm", description="What runs the boxes: vm, or container.")
     accel: Literal["auto", "kvm", "tcg"] = Field("auto", description="KVM, emulation (tcg), or KVM where it works.")
     boot_timeout: Duration = Field("3m", description="How long a box may take to start.")
+    idle_suspend: Duration = Field("5m", description="How long a box is idle before it is suspended; 0 is never.")
+    warm: int = Field(1, ge=0, le=64, description="Ready boxes to keep for each image and size in use.")
+    overcommit: float = Field(
+        2, gt=0, le=100, description="Running boxes' sizes may add up to this times the host's memory."
+    )
     model_url: Url = Field("https://api.anthropic.com", description="Claude's API, or a compatible gateway.")
     agent_run_max_mb: float = Field(4, ge=0.01, le=1024, description="How much of each run's transcript is kept.")
     egress: PolicyText = Field("open", description="The policy of a box that names none: open, none, ask, or hosts.")

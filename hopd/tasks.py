@@ -10,6 +10,7 @@ import structlog
 from anyio.abc import TaskGroup
 
 log = structlog.get_logger()
+_RETRY = 5
 T = TypeVar("T")
 
 
@@ -52,6 +53,20 @@ class Background:
                 log.exception("a task failed")
 
         self._group.start_soon(guarded)
+
+    def keep_going(self, loop: Callable[[], Awaitable[object]]) -> None:
+        """Starts it again if it fails, as it may while the disk is full."""
+
+        async def again() -> None:
+            while True:
+                try:
+                    await loop()
+                    return
+                except Exception:
+                    log.exception("a task failed, and will be started again")
+                    await anyio.sleep(_RETRY)
+
+        self._group.start_soon(again)
 
     async def finish(self, work: Callable[[], Awaitable[T]]) -> T:
         """Waits for the work, which goes on to its end even if the caller is cancelled."""

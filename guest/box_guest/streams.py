@@ -128,15 +128,16 @@ class Stream:
         return None if data is None else decode_message(data)
 
     async def receive_bytes(self, limit: int = MAX_MESSAGE) -> bytes | None:
-        header = await self._read_exactly(4)
-        if header is None:
-            return None
-        size = int.from_bytes(header)
-        if size > limit:
-            raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")
-        return await self._read_exactly(size)
+        size = await self.receive_size(limit)
+        return None if size is None else await self.read_exactly(size)
 
-    async def _read_exactly(self, size: int) -> bytes | None:
+    async def receive_size(self, limit: int = MAX_MESSAGE) -> int | None:
+        header = await self.read_exactly(4)
+        if header is not None and int.from_bytes(header) > limit:
+            raise ProtocolError(f"a message of {int.from_bytes(header)} bytes is over the limit of {limit}")
+        return None if header is None else int.from_bytes(header)
+
+    async def read_exactly(self, size: int) -> bytes | None:
         data = bytearray()
         while len(data) < size:
             piece = await self.read(size - len(data))

@@ -42,6 +42,10 @@ def as_json(value: object) -> str:
     return json.dumps(value, default=dump) + "\n"
 
 
+def news_text(news: str) -> str:
+    return f"hopd: {text.line(news)}\n"
+
+
 def error_text(error: HopdError) -> str:
     detail = "".join(f"  | {text.line(line)}\n" for line in error.detail.splitlines())
     return f"hopd: {text.line(str(error), 8000)}\n{detail}"

@@ -15,9 +15,11 @@ def guest_files() -> dict[str, bytes]:
     """By their paths under HOME_FOLDER. They are all made executable."""
     package = Path(box_guest.__file__).parent
     sources = sorted(path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return {str(path.relative_to(package.parent)): path.read_bytes() for path in sources}
+    files = {str(path.relative_to(package.parent)): path.read_bytes() for path in sources}
+    # Last, so that a refresh which is cut short is done again.
+    return files | {"release": hashlib.sha256(repr(files).encode()).hexdigest().encode()}
 
 
-@cache
-def guest_digest() -> str:
-    return hashlib.sha256(repr(guest_files()).encode()).hexdigest()[:12]
+def guest_release() -> str:
+    """Changes with any file of box-guest."""
+    return guest_files()["release"].decode()

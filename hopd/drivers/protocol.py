@@ -1,4 +1,6 @@
 import socket
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -41,6 +43,8 @@ class Readiness:
     isolation: str
     notice: str = ""
     """Something that the operator should know, such as that boxes will be slow."""
+    fingerprint: str = ""
+    """Changes with whatever saved memory depends on, such as the hypervisor or the CPU."""
 
 
 class Machine(Protocol):
@@ -54,6 +58,19 @@ class Machine(Protocol):
 
     async def kill(self) -> None:
         """Ends the machine at once, and returns when it is gone. Harmless if it has ended."""
+
+    async def suspend(self) -> None:
+        """Ends the machine, and keeps its memory in its folder if the driver can. If it raises, the machine runs on.
+
+        The link has been closed.
+        """
+
+    async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
+        """Copies the machine, as of one instant, into an empty folder, and leaves it running.
+
+        It may be paused only inside `still()`, which silences the link. Unless `durable`, the copy of its memory need
+        not survive a power cut.
+        """
 
     async def console(self) -> str:
         """The end of what the machine has printed, for explaining a failure. It works after the end too."""
@@ -74,7 +91,16 @@ class Driver(Protocol):
         """Comes before any box is touched. `image` is one to try things out with, if any is built."""
 
     async def start(self, spec: BoxSpec) -> Machine:
-        """Boots the box from its disk, which is made on first use. No machine of this box is running."""
+        """Boots the box from its disk, which is made on first use, and drops any saved memory."""
+
+    async def clone(self, saved: Path, spec: BoxSpec) -> None:
+        """Gives a new box what `Machine.save` left in a folder. The box must not mind that folder being deleted."""
+
+    def has_memory(self, spec: BoxSpec) -> bool:
+        """Whether a suspend or a clone has left memory to restore."""
+
+    async def restore(self, spec: BoxSpec) -> Machine | None:
+        """Goes on from the saved memory, which that uses up. None if it cannot be loaded; if it raises, it is kept."""
 
     async def adopt(self, spec: BoxSpec) -> Machine | None:
         """The machine that an earlier daemon left running, even one that it was killed while starting."""

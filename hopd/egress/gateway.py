@@ -6,7 +6,7 @@ for the account's other endpoints, such as the one that makes API keys.
 
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 import anyio
@@ -49,6 +49,8 @@ class Customer:
     credential: Callable[[], Credential | None]
     """Looked up for each request, so that a change applies at once."""
     egress_is_open: Callable[[], Awaitable[bool]]
+    at_work: Callable[[], AbstractContextManager[None]]
+    """Entered for each request."""
     requests: anyio.Semaphore
 
 
@@ -62,7 +64,8 @@ class Gateway:
         with suppress(h11.ProtocolError):
             while request := await http.next_request():
                 async with customer.requests:
-                    await self._handle(http, request, customer)
+                    with customer.at_work():
+                        await self._handle(http, request, customer)
 
     async def _handle(self, http: HttpServer, request: h11.Request, customer: Customer) -> None:
         try:

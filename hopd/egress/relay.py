@@ -19,6 +19,7 @@ from hopd.egress.streams import BoxStream, Peekable, speaks_first, splice
 from hopd.errors import RefusedError, UnavailableError
 from hopd.tasks import until
 
+_MOST_PIECES = 32
 _WEB_PORTS = (80, 443)
 _GOODBYE_PATIENCE = 1
 _HANDSHAKE_PATIENCE = 60
@@ -136,9 +137,11 @@ async def _opening(box: Peekable, server: Peekable, port: int) -> sniffing.Openi
     if not await speaks_first(box, server) and port not in _WEB_PORTS:
         return sniffing.Opening("other")
     with anyio.move_on_after(_HANDSHAKE_PATIENCE), suppress(ValueError):
-        while len(box.ahead) < sniffing.MOST:
+        for _ in range(_MOST_PIECES):
             if opening := sniffing.sniff(box.ahead):
                 return opening
+            if len(box.ahead) > sniffing.MOST:
+                break
             if not await box.peek_more():
                 return sniffing.Opening("other")
     raise RefusedError("its first bytes were malformed, or never ended")

@@ -6,8 +6,7 @@ from typing import Literal
 
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
 MOST = 64 * 1024
-_REQUEST_LINE = re.compile(rb"\s*[!-~]+[ \t]+[^\r\n]+[ \t]HTTP/", re.IGNORECASE)
-_UNFINISHED_LINE = re.compile(rb"\s*([A-Za-z-]*|[A-Za-z-]+[ \t][^\r\n]*)")
+_METHOD = re.compile(rb"[A-Za-z-]*+([ \t]|\Z)")
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,10 @@ def sniff(data: bytes) -> Opening | None:
         return None if hello is None else Opening("tls", _server_name(hello))
     if data.startswith(b"SSH-"):
         return Opening("ssh")
-    if _REQUEST_LINE.match(data):
+    line, ended, _ = data.lstrip().partition(b"\n")
+    if b" HTTP/" in line.upper().replace(b"\t", b" "):
         return Opening("http")
-    return None if _UNFINISHED_LINE.fullmatch(data) else Opening("other")
+    return None if not ended and _METHOD.match(line) else Opening("other")
 
 
 def _client_hello(data: bytes) -> bytes | None:

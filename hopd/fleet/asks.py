@@ -2,12 +2,13 @@
 
 import secrets
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import anyio
 
 from hopd.errors import NotFoundError, RefusedError, UsageError
-from hopd.fleet.changes import Changes
+from hopd.fleet.changes import SCHEDULE, Changes
 from hopd.fleet.secrets import Secrets
 from hopd.store.database import Database
 from hopd.store.records import Ask, AskKind, AskState, Box, User
@@ -17,6 +18,7 @@ MAX_ANSWER = 64 * 1024
 MAX_OPTIONS = 32
 MAX_OPTION = 200
 MAX_OPEN = 32
+_APPROVAL_LIFE = 3600
 _HISTORY = 1000
 TOPIC = "asks"
 _OWNED = "box_id IN (SELECT id FROM boxes WHERE user_id = ? AND NOT removing)"
@@ -28,7 +30,7 @@ class Question:
     text: str
     kind: AskKind
     options: list[str]
-    timeout: float | None = None
+    deadline: float | None = None
     run_id: str | None = None
     host: str | None = None
     """Only the daemon sets it, so a box can neither forge nor join a question about its egress."""
@@ -39,20 +41,25 @@ class Asks:
         self._db = database
         self._secrets = secrets
         self._changes = changes
+        self._waiting: Counter[str] = Counter()
 
     async def pose(self, box: Box, question: Question) -> Ask:
         """The same question again rejoins the first, until an asker has collected its answer."""
         redact = self._secrets.redactor(box.user_id).text
         text, options = redact(question.text.strip()), _checked_options(question)
         options = [redact(option) for option in options]
-        expires_at = None if question.timeout is None else time.time() + question.timeout
+        expires_at = question.deadline
         async with self._db.transaction():
             same = "box_id = ? AND kind = ? AND question = ? AND options = ? AND host IS ? AND state IN (?, ?)"
             values = (box.id, question.kind, text, options, question.host, AskState.OPEN, AskState.ANSWERED)
-            if rejoined := await self._db.update(Ask, same, *values, expires_at=expires_at):
-                ask = rejoined[0]
+            ask = await self._db.first(Ask, f"{same} ORDER BY created_at DESC", *values)
+            if ask and not _is_stale_approval(ask):
+                if self._waiting[ask.id]:  # It stays open for whichever asker is the more patient.
+                    expires_at = expires_at and ask.expires_at and max(expires_at, ask.expires_at)
+                if expires_at != ask.expires_at:
+                    await self._db.update(Ask, "id = ?", ask.id, expires_at=expires_at)
             else:
-                await self._make_room(box)
+                await self._make_room(box, question)
                 # A run that has ended can no longer withdraw it.
                 live = await self._db.rows(
                     "SELECT 1 FROM runs WHERE id = ? AND box_id = ? AND outcome IS NULL", question.run_id, box.id
@@ -71,22 +78,38 @@ class Asks:
         self._changes.announce(TOPIC)
         return ask
 
-    async def _make_room(self, box: Box) -> None:
-        if len(await self._db.rows(f"SELECT 1 FROM asks WHERE box_id = ? AND {_OPEN}", box.id)) >= MAX_OPEN:
+    async def _make_room(self, box: Box, question: Question) -> None:
+        # The daemon's questions about egress are counted apart, so that they cannot silence the box.
+        alike = f"SELECT 1 FROM asks WHERE box_id = ? AND {_OPEN} AND (host IS NULL) = ?"
+        if len(await self._db.rows(alike, box.id, question.host is None)) >= MAX_OPEN:
             raise RefusedError(f"this box already has {MAX_OPEN} open questions", "wait for an answer to one of them")
         over = f"NOT {_OPEN} AND (host IS NULL OR state != '{AskState.ANSWERED}')"
         old = f"SELECT id FROM asks WHERE box_id = ? AND {over} ORDER BY created_at DESC LIMIT -1 OFFSET ?"
         await self._db.delete(Ask, f"id IN ({old})", box.id, _HISTORY)
 
-    async def outcome(self, box: Box, ask_id: str) -> Ask:
-        """Waits until the ask is answered or has expired."""
+    async def wait(self, box: Box, ask_id: str, deadline: float | None = None) -> str | None:
+        """The answer, or None if the time runs out first."""
+        self._waiting[ask_id] += 1
+        try:
+            with anyio.move_on_after(deadline and deadline - time.time()) as patience:
+                await self._closed(box, ask_id)
+        finally:
+            self._waiting -= Counter([ask_id])
+        if patience.cancelled_caught:
+            await self._close(
+                "id = ? AND box_id = ? AND expires_at <= ?", ask_id, box.id, deadline, state=AskState.EXPIRED
+            )
+        ask = await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box.id)
+        return self._secrets.unmask(box, ask.answer) if ask and ask.answer else None
+
+    async def _closed(self, box: Box, ask_id: str) -> None:
         while True:
             changed = self._changes.watch(ask_id)
             ask = await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box.id)
             if ask is None or ask.state is AskState.WITHDRAWN:
                 raise RefusedError("the question was withdrawn", "ask again")
             if ask.state is not AskState.OPEN:
-                return ask
+                return
             await changed.wait()
 
     async def collect(self, box: Box, ask_id: str) -> None:
@@ -102,7 +125,7 @@ class Asks:
         if ask is None:
             raise NotFoundError(f"there is no ask {ask_id!r}", "asks lists the open ones, with their ids")
         if ask.state is AskState.OPEN:
-            answer = self._secrets.redactor(user.id).text(match_answer(ask, text))
+            answer = match_answer(ask, self._secrets.redactor(user.id).text(text))
             if answered := await self._close("id = ?", ask.id, state=AskState.ANSWERED, answer=answer):
                 return answered[0]
             return await self.answer(user, ask_id, text)
@@ -131,11 +154,20 @@ class Asks:
                 await changed.wait()
 
     async def _close(self, where: str, *values: object, **changes: object) -> list[Ask]:
-        with anyio.CancelScope(shield=True):
+        async with self._db.transaction():
             closed = await self._db.update(Ask, f"{_OPEN} AND {where}", *values, closed_at=time.time(), **changes)
-        if closed:
-            self._changes.announce(TOPIC, *(ask.id for ask in closed))
+            if closed:
+                if changes["state"] is not AskState.WITHDRAWN:
+                    boxes = [ask.box_id for ask in closed]
+                    await self._db.update(Box, "id IN (SELECT value FROM json_each(?))", boxes, wake=True)
+                self._changes.announce(TOPIC, SCHEDULE, *(ask.id for ask in closed))
         return closed
+
+
+def _is_stale_approval(ask: Ask) -> bool:
+    """A yes that nobody came for must not approve the same words next week."""
+    waited = time.time() - (ask.closed_at or time.time())
+    return ask.kind == "approve" and ask.host is None and ask.run_id is None and waited > _APPROVAL_LIFE
 
 
 def _checked_options(question: Question) -> list[str]:

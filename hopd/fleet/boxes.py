@@ -1,151 +1,145 @@
-"""Finding, making and removing a user's boxes."""
+"""A user's boxes: finding, starting, suspending and removing them."""
 
-import shutil
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
-import anyio
 import structlog
 
 from box_guest.streams import Link
-from hopd.catalog.builds import Catalog
-from hopd.catalog.recipes import Recipe
-from hopd.errors import HopdError, NotFoundError, RefusedError, suggest
-from hopd.fleet.machines import Machines
-from hopd.fleet.names import DEFAULT_IMAGE, DEFAULT_SIZE, DEFAULT_WORKSPACE, Login, is_box_id, new_box_id
-from hopd.settings import Settings
+from hopd.errors import HopdError, NotFoundError, UnavailableError, suggest
+from hopd.files import remove_tree
+from hopd.fleet.activity import Activity
+from hopd.fleet.changes import SCHEDULE, Changes
+from hopd.fleet.locks import Locks, key_of
+from hopd.fleet.machines import Machines, Say, unheard
+from hopd.fleet.names import is_box_id
+from hopd.fleet.orders import Lifetime
 from hopd.store.database import Database
 from hopd.store.layout import Layout
 from hopd.store.records import Box, State, User
-from hopd.tasks import Background
+from hopd.tasks import task_group
 
 log = structlog.get_logger()
 T = TypeVar("T")
 
 
+@dataclass
 class Boxes:
+    database: Database
+    layout: Layout
+    machines: Machines
+    locks: Locks
+    changes: Changes
     before_removal: Callable[[Box], Awaitable[None]]
-    """Ends what still depends on a box whose machine is gone. The fleet sets it."""
-
-    def __init__(
-        self,
-        database: Database,
-        layout: Layout,
-        catalog: Catalog,
-        machines: Machines,
-        background: Background,
-        settings: Settings,
-    ) -> None:
-        self._db = database
-        self._layout = layout
-        self._catalog = catalog
-        self._machines = machines
-        self._background = background
-        self._settings = settings
-        self._locks: WeakValueDictionary[tuple[int, str], anyio.Lock] = WeakValueDictionary()
-
-    def _lock(self, user_id: int, name: str) -> anyio.Lock:
-        return self._locks.setdefault((user_id, name), anyio.Lock(fast_acquire=True))
+    """Waits for what still depends on a box whose machine is gone."""
+    activity: defaultdict[str, Activity] = field(default_factory=lambda: defaultdict(Activity))
 
     async def of(self, user: User) -> list[Box]:
-        return await self._db.select(Box, "user_id = ? AND NOT removing ORDER BY created_at", user.id)
+        return await self.database.select(Box, "user_id = ? AND NOT removing ORDER BY created_at", user.id)
 
-    async def _look_up(self, user: User, reference: str) -> Box | None:
+    async def look_up(self, user: User, reference: str) -> Box | None:
         column = "id" if is_box_id(reference) else "name"
-        return await self._db.first(Box, f"user_id = ? AND {column} = ?", user.id, reference.lower())
+        return await self.database.first(Box, f"user_id = ? AND {column} = ?", user.id, reference.lower())
 
     async def find(self, user: User, reference: str) -> Box:
-        """By name or id. Another user's box is not found."""
-        if box := await self._look_up(user, reference):
+        """By id, name, or NAME.WORKSPACE as `ps` shows it. Another user's box is not found."""
+        name, _, workspace = reference.lower().partition(".")
+        if (box := await self.look_up(user, name)) and workspace in ("", box.workspace):
             return box
         names = [box.name for box in await self.of(user)]
         raise NotFoundError(f"there is no box {reference!r}", suggest(reference, names, "ps lists your boxes"))
 
-    async def resolve(self, user: User, login: Login) -> tuple[Box, bool]:
-        """The box that a login leads to, and whether it exists. Nothing is made."""
-        recipe = self._catalog.recipe(login.image) if login.image else None
-        box = await (self.find if is_box_id(login.name) else self._look_up)(user, login.name)
-        if box is None:
-            return self._draft(user, login, recipe or self._catalog.recipe(DEFAULT_IMAGE)), False
-        asked = {"workspace": login.workspace, "image": recipe and recipe.name, "size": login.size}
-        for what, value in asked.items():
-            if value and value != getattr(box, what):
-                raise RefusedError(
-                    f"{box.name} already exists, with the {what} {getattr(box, what)} rather than {value}",
-                    f"log in as plain {box.name}, choose another name, or remove it: ssh cli@HOST rm {box.name}",
-                )
-        return box, True
+    async def with_lock(self, box: Box, work: Callable[[Box], Awaitable[T]]) -> T:
+        """The work is given the box's record as it is by then."""
 
-    def _draft(self, user: User, login: Login, recipe: Recipe) -> Box:
-        return Box(
-            id=new_box_id(),
-            user_id=user.id,
-            name=login.name,
-            workspace=login.workspace or DEFAULT_WORKSPACE,
-            image=recipe.name,
-            build=self._catalog.require(recipe).build,
-            size=login.size or DEFAULT_SIZE,
-            driver=self._settings.driver,
-            egress=self._settings.egress,
-        )
+        async def fresh() -> T:
+            if current := await self.database.first(Box, "id = ? AND NOT removing", box.id):
+                return await work(current)
+            raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
 
-    async def enter(self, user: User, login: Login, say: Callable[[str], None]) -> tuple[Box, Link]:
-        """The login's box, made and started if need be. A client that leaves meanwhile leaves nothing half done."""
-        name = (await self.find(user, login.name)).name if is_box_id(login.name) else login.name
+        return await self.locks.holding(key_of(box), fresh)
 
-        async def enter() -> tuple[Box, Link]:
-            box, exists = await self.resolve(user, login)
-            if box.removing:
-                await self._remove(box)
-                box, exists = await self.resolve(user, login)
-            if not exists:
-                await self._db.insert(box)
-                log.info("making a box", box=box.id, name=box.name, user=user.name, image=box.image)
-                say(f"making {box.name} ({box.image}, {box.size}, workspace {box.workspace})")
-            elif box.state is State.OFF:
-                say(f"starting {box.name} from its disk" + (f" ({box.off_reason})" if box.off_reason else ""))
-            try:
-                return box, await self._machines.start(box)
-            except HopdError:
-                if await self._db.first(Box, "id = ? AND NOT booted", box.id):
-                    await self._remove(box)
-                raise
+    async def run_held(self, box: Box, say: Say = unheard) -> Link:
+        """Has the box running. The caller holds its lock."""
+        if box.state is State.OFF:
+            say(f"starting {box.name} from its disk ({box.off_reason})")
+        elif box.state is State.SUSPENDED and not self.machines.keeps_memory:
+            say(f"starting {box.name} from its disk (it was {box.off_reason})")
+        link = await self.machines.start(box, say)
+        self.activity[box.id].touch()
+        return link
 
-        return await self._exclusively(user.id, name, enter)
+    async def resume(self, box: Box, say: Say = unheard) -> None:
+        await self.with_lock(box, partial(self.run_held, say=say))
+
+    async def suspend(self, box: Box, why: str = "on request") -> None:
+        await self.with_lock(box, partial(self.suspend_held, why=why))
+
+    async def suspend_held(self, box: Box, why: str) -> None:
+        """It sleeps until it is entered, or until one of its questions is next answered."""
+        await self.database.update(Box, "id = ?", box.id, wake=False)
+        await self.machines.suspend(box, why)
+
+    async def restart(self, box: Box) -> None:
+        async def restart(box: Box) -> None:
+            await self.machines.stop(box, "the box was restarted", gently=True)
+            await self.machines.start(box, from_disk=True)
+            self.activity[box.id].touch()
+
+        await self.with_lock(box, restart)
+
+    async def extend(self, box: Box, lifetime: Lifetime) -> None:
+        await self.database.update(Box, "id = ?", box.id, **lifetime.as_fields())
+        self.changes.announce(SCHEDULE)
 
     async def remove(self, box: Box) -> None:
-        await self._exclusively(box.user_id, box.name, partial(self._remove, box))
+        async def remove() -> None:
+            await self._condemn(box)  # Ahead of the lock, so that whatever holds it gives up.
+            async with self.locks.lock(key_of(box)):
+                await self.remove_held(box)
 
-    async def _exclusively(self, user_id: int, name: str, work: Callable[[], Awaitable[T]]) -> T:
-        async def locked() -> T:
-            async with self._lock(user_id, name):
-                return await work()
+        await self.machines.background.finish(remove)
 
-        return await self._background.finish(locked)
+    async def _condemn(self, box: Box) -> None:
+        with suppress(UnavailableError):  # On a full disk, removing a box is how room is made.
+            await self.database.update(Box, "id = ?", box.id, removing=True)
+        self.changes.announce(box.id)
+        await self.machines.stop(box, f"{box.name} was removed")
 
-    async def _remove(self, box: Box) -> None:
-        await self._db.update(Box, "id = ?", box.id, removing=True)
-        await self._machines.destroy(box)
+    async def remove_held(self, box: Box) -> None:
+        await self._condemn(box)
+        await self.machines.driver.destroy(self.machines.spec(box))
+        await remove_tree(self.layout.box(box.id))
+        await self._condemn(box)  # There is room for the record now.
         await self.before_removal(box)
-        for folder in (self._layout.box(box.id), self._layout.runs(box.id)):
-            if folder.exists():
-                await anyio.to_thread.run_sync(shutil.rmtree, folder)
-        await self._db.delete(Box, "id = ?", box.id)
+        await remove_tree(self.layout.runs(box.id))
+        await self.database.delete(Box, "id = ?", box.id)
+        self.activity.pop(box.id, None)
         log.info("removed a box", box=box.id, name=box.name)
 
     async def recover(self) -> None:
         """Adopts the machines that an earlier daemon left, and finishes what it had begun."""
-        for box in await self._db.select(Box, "state != ? OR removing OR NOT booted", State.OFF):
-            await self._machines.adopt(box)
-            if box.removing or not box.booted:
-                await self._remove(box)
+        up = [State.STARTING, State.RUNNING]
+        boxes = await self.database.select(Box, "state IN (?, ?) OR removing OR NOT ready", *up)
+        for box in boxes:
+            if box.driver != self.machines.settings.driver and box.state in up:
+                raise UnavailableError(
+                    f"boxes of the {box.driver} driver may still be running",
+                    f"serve with --driver {box.driver} and stop that daemon, before changing drivers",
+                )
 
-    async def shut_down(self) -> None:
-        async def stop(box: Box) -> None:
-            await self._machines.stop(box, "the daemon was stopped", gently=True)
+        async def recover(box: Box) -> None:
+            await self.machines.adopt(box)
+            if box.removing or not box.ready:
+                try:
+                    await self.remove_held(box)
+                except HopdError as error:  # One box must not keep the daemon from all the others.
+                    log.error("could not remove a box", box=box.id, cause=str(error))
 
-        async with anyio.create_task_group() as group:
-            for box in self._machines.running():
-                group.start_soon(stop, box)
+        async with task_group() as group:
+            for box in boxes:
+                group.start_soon(recover, box)

@@ -3,6 +3,9 @@
 import asyncio
 from weakref import WeakValueDictionary
 
+SCHEDULE = "schedule"
+"""The topic for anything that may have made a box due to wake, sleep or go."""
+
 
 class Changes:
     def __init__(self) -> None:

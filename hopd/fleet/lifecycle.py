@@ -4,8 +4,9 @@ from hopd.store.records import State
 
 TRANSITIONS: dict[State, frozenset[State]] = {
     State.OFF: frozenset({State.STARTING}),
-    State.STARTING: frozenset({State.RUNNING, State.OFF}),
-    State.RUNNING: frozenset({State.OFF}),
+    State.STARTING: frozenset({State.RUNNING, State.SUSPENDED, State.OFF}),
+    State.RUNNING: frozenset({State.SUSPENDED, State.OFF}),
+    State.SUSPENDED: frozenset({State.STARTING}),
 }
 
 

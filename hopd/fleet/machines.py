@@ -1,218 +1,204 @@
-"""Attends the running boxes: starts them, keeps each one linked, and records how each one ends."""
+"""The running machines: starting, suspending and stopping them, and keeping each box's state true."""
 
-import asyncio
 import hashlib
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import anyio
 import structlog
 
-from box_guest.streams import Link, LinkLostError, Message, Stream
+from box_guest.durations import parse_duration
+from box_guest.streams import Link, Message, Stream
 from hopd.catalog.builds import Catalog
 from hopd.drivers import BoxSpec, Driver, Machine
-from hopd.errors import HopdError, UnavailableError
-from hopd.fleet.changes import Changes
+from hopd.errors import HopdError, UnavailableError, host_faults
+from hopd.fleet.attendant import Attendant, BoxDownError
+from hopd.fleet.capacity import Capacity
+from hopd.fleet.changes import SCHEDULE, Changes
 from hopd.fleet.lifecycle import states_before
 from hopd.fleet.names import SIZES
-from hopd.link.connection import GuestTooOldError, open_link
+from hopd.settings import Settings
 from hopd.store.database import Database
 from hopd.store.layout import Layout
-from hopd.store.records import Box, State, User
-from hopd.tasks import Background, task_group
+from hopd.store.records import NOBODY, Box, State, User
+from hopd.tasks import Background
 
 log = structlog.get_logger()
 
+Say = Callable[[str], None]
+"""Tells whoever is waiting."""
 _CONSOLE_LINES = 15
-_QUIESCE_PATIENCE = 30
-# A box that breaks each link as it is made must not keep the daemon busy.
-_RELINK_PAUSE = 0.25
 
 
-class BoxDownError(UnavailableError):
-    """The box's machine has ended. The message says why."""
+def unheard(_: str) -> None:
+    pass
 
 
 @dataclass
-class Attended:
-    box: Box
-    machine: Machine
-    link: Link | None = None
-    reason: str = ""
-    """Why it ended, or is being ended."""
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-
-
 class Machines:
-    """The caller holds the box's lock while it starts or stops one."""
+    """The caller holds the box's lock while it starts, suspends or stops one."""
 
-    serve_stream: Callable[[Box, Stream], Awaitable[None]]
-    """Handles a stream that a box opens. The host sets it."""
+    settings: Settings
+    database: Database
+    catalog: Catalog
+    driver: Driver
+    capacity: Capacity
+    changes: Changes
+    background: Background
     authorities: str
-    """The certificates that boxes are to trust. The host sets it."""
+    """The certificates that boxes are to trust."""
+    serve_stream: Callable[[Box, Stream], Awaitable[None]]
+    """Handles a stream that a box opens."""
 
-    def __init__(
-        self,
-        database: Database,
-        layout: Layout,
-        catalog: Catalog,
-        driver: Driver,
-        changes: Changes,
-        background: Background,
-        boot_timeout: float,
-    ) -> None:
-        self._db = database
-        self._layout = layout
-        self._catalog = catalog
-        self._driver = driver
-        self._changes = changes
-        self._background = background
-        self._boot_timeout = boot_timeout
-        self._attended: dict[str, Attended] = {}
-
-    def running(self) -> list[Box]:
-        return [attended.box for attended in self._attended.values()]
+    def __post_init__(self) -> None:
+        self.attendants: dict[str, Attendant] = {}
+        self.keeps_memory = self.driver.capabilities.keeps_memory
+        self._boot_timeout = parse_duration(self.settings.boot_timeout)
 
     def spec(self, box: Box) -> BoxSpec:
-        size, image = SIZES[box.size], self._catalog.image(box.image, box.build)
-        return BoxSpec(folder=self._layout.box(box.id), image=image, cpus=size.cpus, memory_mb=size.memory_mb)
+        size, image = SIZES[box.size], self.catalog.image(box.image, box.build)
+        folder = Layout(self.settings.state_dir).box(box.id)
+        return BoxSpec(folder=folder, image=image, cpus=size.cpus, memory_mb=size.memory_mb)
 
-    async def start(self, box: Box) -> Link:
-        """Boots the box unless it is running, and waits until it answers."""
-        attended = self._attended.get(box.id) or await self._boot(box)
-        try:
-            with anyio.fail_after(self._boot_timeout):
-                return await self._link_of(attended)
-        except TimeoutError:
-            cause = f"it did not answer within {self._boot_timeout:g}s"
-            hint = "try again; on a slow or busy host, raise the daemon's --boot-timeout"
-        except BoxDownError as error:
-            cause, hint = error.message, "the end of its console follows"
-        console = "\n".join((await attended.machine.console()).strip().splitlines()[-_CONSOLE_LINES:])
-        await self.stop(box, f"it would not start: {cause}")
-        raise UnavailableError(f"{box.name} would not start: {cause}", hint, detail=console[-4000:])
+    def attendant(self, box: Box) -> Attendant:
+        if box.id not in self.attendants:
+            raise BoxDownError(f"{box.name} has ended", "try again")
+        return self.attendants[box.id]
 
-    async def _boot(self, box: Box) -> Attended:
+    async def start(self, box: Box, say: Say = unheard, *, from_disk: bool = False) -> Link:
+        """Wakes or boots the box unless it is running, and waits until it answers."""
+        if attendant := self.attendants.get(box.id):
+            return await self._answered(attendant)
         spec = self.spec(box)
+        if box.driver != self.settings.driver:
+            raise UnavailableError(
+                f"{box.name} was made by the {box.driver} driver", f"serve with --driver {box.driver}"
+            )
         if not spec.image.disk.exists():
             raise UnavailableError(
                 f"the build of {box.image} that {box.name} stands on is gone", f"put back {spec.image.folder}"
             )
-        await self._move(box, State.STARTING, off_reason="")
+        if self.driver.has_memory(spec) and not from_disk:
+            if attendant := await self._launch(box, partial(self.driver.restore, spec)):
+                try:
+                    return await self._answered(attendant)
+                except UnavailableError as error:
+                    log.warning("a restored box did not answer", box=box.id, cause=error.message)
+            news = "its saved memory could not be loaded, so it boots from its disk and its processes are lost"
+            await self.database.update(Box, "id = ?", box.id, message=news)
+            say(f"{box.name}: {news}")
+        attendant = await self._launch(box, partial(self.driver.start, spec))
+        assert attendant
+        return await self._answered(attendant)
+
+    async def _launch(self, box: Box, launch: Callable[[], Awaitable[Machine | None]]) -> Attendant | None:
+        await self.capacity.reserve(box)
+        reason = "its saved memory could not be loaded"
         try:
-            spec.folder.mkdir(exist_ok=True)
-            return self._attend(box, await self._driver.start(spec))
-        except (HopdError, OSError) as error:
-            failure = error if isinstance(error, HopdError) else _host_fault(box, error)
-            await self._move(box, State.OFF, off_reason=failure.message)
-            raise failure from failure.__cause__
+            with host_faults(f"{box.name} could not be started"):
+                await self._move(box, State.STARTING, off_reason="")
+                self.spec(box).folder.mkdir(exist_ok=True)
+                if machine := await launch():
+                    return self._attend(box, machine)
+        except HopdError as error:
+            reason = error.message
+            raise
+        finally:
+            if box.id not in self.attendants:
+                self.capacity.release(box)
+                await self._come_to_rest(box, reason)
+        return None
+
+    async def _answered(self, attendant: Attendant) -> Link:
+        try:
+            with anyio.fail_after(self._boot_timeout):
+                return await attendant.wait_for_link()
+        except TimeoutError:
+            cause = f"it did not answer within {self._boot_timeout:g}s"
+            if attendant.link:  # It has been up, so it may only be busy, and it holds somebody's work.
+                raise UnavailableError(cause, f"try again, or use restart {attendant.box.name}") from None
+            hint = "try again; on a slow or busy host, raise the daemon's --boot-timeout"
+        except BoxDownError as error:
+            cause, hint = error.message, "the end of its console follows"
+        console = "\n".join((await attendant.machine.console()).strip().splitlines()[-_CONSOLE_LINES:])
+        await attendant.stop(f"it would not start: {cause}", gently=False)
+        raise UnavailableError(f"the box would not start: {cause}", hint, detail=console[-4000:])
 
     async def adopt(self, box: Box) -> None:
         """Brings the record of a box that was up under an earlier daemon in line with what is there now."""
-        if machine := await self._driver.adopt(self.spec(box)):
+        if machine := await self.driver.adopt(self.spec(box)):
+            self.capacity.count(box)
             self._attend(box, machine)
         else:
-            await self._move(box, State.OFF, off_reason="the box ended while the daemon was down")
+            await self._come_to_rest(box, "the box ended while the daemon was down")
 
     async def stop(self, box: Box, reason: str, *, gently: bool = False) -> None:
-        attended = self._attended.get(box.id)
-        if attended is None:
-            return
-        attended.reason = attended.reason or reason
-        link, attended.link = attended.link, None
-        if gently and link:
-            with anyio.move_on_after(_QUIESCE_PATIENCE), suppress(LinkLostError):
-                await link.call({"op": "quiesce"})
-        await attended.machine.kill()
-        await attended.ended.wait()
+        if attendant := self.attendants.get(box.id):
+            await attendant.stop(reason, gently=gently)
 
-    async def destroy(self, box: Box) -> None:
-        await self.stop(box, f"{box.name} was removed")
-        await self._driver.destroy(self.spec(box))
+    async def suspend(self, box: Box, why: str) -> None:
+        if attendant := self.attendants.get(box.id):
+            loss = "" if self.keeps_memory else ", which ends its processes"
+            with host_faults(f"{box.name} could not be suspended"):
+                await attendant.suspend(f"suspended {why}{loss}", keeps_memory=self.keeps_memory)
 
     async def link(self, box: Box) -> Link:
-        """The box's link, once it has one. It starts nothing, and raises BoxDownError if the box is not running."""
-        if attended := self._attended.get(box.id):
-            return await self._link_of(attended)
-        current = await self._db.first(Box, "id = ? AND NOT removing", box.id)
-        raise BoxDownError(current.off_reason if current else f"{box.name} was removed")
-
-    def ending(self, box: Box) -> str:
-        """Why the daemon is stopping this box, if it is."""
-        attended = self._attended.get(box.id)
-        return attended.reason if attended else ""
-
-    async def _link_of(self, attended: Attended) -> Link:
+        """Waits, through any sleep, until the box has a link. Raises BoxDownError once its processes are gone."""
         while True:
-            changed = self._changes.watch(attended.box.id)
-            if attended.ended.is_set():
-                raise BoxDownError(attended.reason)
-            if attended.link and not attended.link.lost.is_set():
-                return attended.link
+            changed = self.changes.watch(box.id)
+            if attendant := self.attendants.get(box.id):
+                try:
+                    return await attendant.wait_for_link()
+                except BoxDownError:
+                    if not (attendant.suspending and self.keeps_memory):
+                        raise
+                    continue
+            current = await self.database.first(Box, "id = ? AND NOT removing", box.id)
+            if current is None or current.state is State.OFF or not self.keeps_memory:
+                raise BoxDownError(current.off_reason if current else f"{box.name} was removed")
             await changed.wait()
 
-    def _attend(self, box: Box, machine: Machine) -> Attended:
-        attended = self._attended[box.id] = Attended(box, machine)
-        self._background.start(partial(self._watch, attended))
-        return attended
+    def _attend(self, box: Box, machine: Machine) -> Attendant:
+        on_link = partial(self._move, state=State.RUNNING, wake=False)
+        attendant = Attendant(box, machine, self.changes, self._on_stream, on_link, self._identity)
+        self.attendants[box.id] = attendant
+        self.background.start(partial(self._watch, attendant))
+        self.changes.announce(box.id, SCHEDULE)
+        return attendant
 
-    async def _watch(self, attended: Attended) -> None:
-        box = attended.box
+    def _on_stream(self, box: Box, stream: Stream) -> None:
+        if box.user_id == NOBODY:
+            stream.close()
+        else:
+            self.background.start(partial(self.serve_stream, box, stream))
+
+    async def _identity(self, box: Box) -> Message:
+        return {
+            "hostname": "box" if box.user_id == NOBODY else box.name,
+            "machine_id": hashlib.sha256(box.id.encode()).hexdigest()[:32],
+            "owner": (await self.database.select(User, "id = ?", box.user_id))[0].name,
+            "authorities": self.authorities,
+        }
+
+    async def _watch(self, attendant: Attendant) -> None:
         try:
-            async with task_group() as group:
-                group.start_soon(self._keep_linked, attended)
-                reason = await attended.machine.wait()
-                group.cancel_scope.cancel()
-            attended.reason = attended.reason or reason
-            log.info("box ended", box=box.id, name=box.name, reason=attended.reason)
-            await self._move(box, State.OFF, off_reason=attended.reason)
+            await attendant.attend()
+            log.info("box ended", box=attendant.box.id, name=attendant.box.name, reason=attendant.reason)
+            await self._come_to_rest(attendant.box, attendant.reason, suspended=attendant.suspending)
         finally:
             with anyio.CancelScope(shield=True):
-                await attended.machine.release()
-            del self._attended[box.id]
-            attended.ended.set()
-            self._changes.announce(box.id)
+                await attendant.machine.release()
+            del self.attendants[attendant.box.id]
+            self.capacity.release(attendant.box)
+            attendant.ended.set()
+            self.changes.announce(attendant.box.id, SCHEDULE)
 
-    async def _keep_linked(self, attended: Attended) -> None:
-        box = attended.box
-
-        def on_stream(stream: Stream) -> None:
-            self._background.start(partial(self.serve_stream, box, stream))
-
-        while True:
-            try:
-                async with open_link(await attended.machine.connect(), on_stream) as link:
-                    await link.call(await self._introduction(box))
-                    await self._move(box, State.RUNNING, booted=True)
-                    attended.link = link
-                    self._changes.announce(box.id)
-                    await link.lost.wait()
-            except GuestTooOldError:
-                attended.reason = "its box-guest was from another release; it will boot from its disk"
-                await attended.machine.kill()
-            except (OSError, UnavailableError):
-                pass  # If the machine has ended, this task is about to be cancelled.
-            await anyio.sleep(_RELINK_PAUSE)
-
-    async def _introduction(self, box: Box) -> Message:
-        return {
-            "op": "introduce",
-            "hostname": box.name,
-            "machine_id": hashlib.sha256(box.id.encode()).hexdigest()[:32],
-            "owner": (await self._db.select(User, "id = ?", box.user_id))[0].name,
-            "authorities": self.authorities,
-            "time": time.time(),
-        }
+    async def _come_to_rest(self, box: Box, reason: str, *, suspended: bool = False) -> None:
+        asleep = suspended or self.driver.has_memory(self.spec(box))
+        await self._move(box, State.SUSPENDED if asleep else State.OFF, off_reason=reason)
+        self.changes.announce(box.id)
 
     async def _move(self, box: Box, state: State, **changes: object) -> None:
         where = "id = ? AND state IN (SELECT value FROM json_each(?))"
-        await self._db.update(Box, where, box.id, states_before(state), state=state, **changes)
-
-
-def _host_fault(box: Box, error: OSError) -> HopdError:
-    return UnavailableError(
-        f"{box.name} could not be started: {error.strerror}", "check the daemon's host and its disk"
-    )
+        await self.database.update(Box, where, box.id, states_before(state), state=state, **changes)

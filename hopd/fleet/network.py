@@ -3,12 +3,14 @@
 import hashlib
 import sqlite3
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from hopd.egress.inspection import Swaps
 from hopd.egress.policy import Policy, matches
 from hopd.errors import RefusedError, UnavailableError
+from hopd.fleet.activity import Activity
 from hopd.fleet.asks import Asks, Question
 from hopd.fleet.changes import Changes
 from hopd.fleet.secrets import Secrets
@@ -27,6 +29,7 @@ class Network:
     asks: Asks
     secrets: Secrets
     changes: Changes
+    activity: Mapping[str, Activity]
 
     async def policy(self, box: Box) -> Policy:
         rows = await self.database.rows("SELECT egress FROM boxes WHERE id = ?", box.id)
@@ -74,7 +77,8 @@ class BoxTraveller:
         """The answer is never collected, so it stands for every later connection to the host."""
         asks, digest = self.network.asks, hashlib.sha256(host.encode()).hexdigest()  # The name may hold a secret.
         ask = await asks.pose(self.box, Question(f"Allow this box to connect to {host}?", "approve", [], host=digest))
-        return (await asks.outcome(self.box, ask.id)).answer == "yes"
+        with self.network.activity[self.box.id].during("egress question"):  # A suspend would reset the connection.
+            return await asks.wait(self.box, ask.id) == "yes"
 
     async def revoked(self, host: str, admitted_by: Policy) -> None:
         while True:

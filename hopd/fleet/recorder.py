@@ -1,6 +1,5 @@
 """Follows one run in its box: keeps its output, and decides how it ended."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +12,10 @@ from box_guest.agents.adapter import Report
 from box_guest.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.text import well_formed
 from hopd.errors import HopdError, UnavailableError
+from hopd.fleet.attendant import BoxDownError
 from hopd.fleet.changes import Changes
 from hopd.fleet.intake import LineCutter, prepare_line
-from hopd.fleet.machines import BoxDownError, Machines
+from hopd.fleet.machines import Machines
 from hopd.fleet.secrets import Secrets
 from hopd.link.results import checked
 from hopd.store.database import Database
@@ -42,6 +42,10 @@ class Verdict:
     reason: str = ""
 
 
+NEVER_LAUNCHED = Verdict(Status.FAILED, LOST)
+"""A daemon was killed between recording the run and starting it. Whoever asked for it is still asking."""
+
+
 class _Ending(BaseModel):
     exit: int = Field(ge=0, le=255)
     errors: str
@@ -63,6 +67,8 @@ class Recorder:
         self._stop = anyio.Event()
         self._reported = anyio.Event()
         self._lingered = False
+        self.result: str | None = None
+        """As the agent wrote it, unmasked, and so never stored."""
         if self.run.stopping:
             self._stop.set()
         if self.run.reported_ok is not None:
@@ -91,8 +97,10 @@ class Recorder:
                 writer = TranscriptWriter(self.folder, self.cap)
                 request = {"op": "job.join", "id": self.run.id, "offset": writer.position[0], "launch": launch}
                 with await link.open(request) as stream:
-                    if await stream.receive() is not None:
+                    if await stream.receive(_MAX_REASON) is not None:
                         launch = None
+                        if not self.run.launched:
+                            await self._update(launched=True)
                         await self._tee(stream, writer)
                     return self._judge(checked(await stream.result(), "start the agent"))
             except StreamClosedError:
@@ -143,30 +151,32 @@ class Recorder:
 
     async def _keep_report(self, report: Report) -> None:
         """Stored apart from the transcript, where truncation cannot reach it."""
-        reason = report.reason
+        reason, self.result = report.reason, report.result and well_formed(report.result)
         if report.credential_rejected and (payer := self.secrets.scope(self.box.user_id, self.box.workspace).payer):
             scope = f"-w {payer.workspace} " if payer.workspace else ""
             fix = f"set a valid one with ssh cli@HOST secret set {scope}{payer.name}"
             reason = f"the model's API rejected the credential — {fix}"
-        updated = await self.database.update(
-            Run,
-            "id = ?",
-            self.run.id,
+        await self._update(
             reported_ok=report.ok,
             result=report.result and self._clean(report.result, MAX_RESULT),
             reason=self._clean(reason, _MAX_REASON),
             cost_usd=report.cost_usd,
         )
-        with suppress(IndexError):
-            self.run = updated[0]
         self._reported.set()
+
+    async def _update(self, **changes: object) -> None:
+        (self.run,) = await self.database.update(Run, "id = ?", self.run.id, **changes) or [self.run]
+        self.changes.announce(self.run.id)
 
     def _judge(self, result: Message) -> Verdict:
         """Success takes a clean exit and a last report without an error. An interrupted agent exits 0 too."""
-        if ending := self.machines.ending(self.box):
-            return Verdict(Status.FAILED, LOST, f"the run was cut short: {ending}")
+        if (attendant := self.machines.attendants.get(self.box.id)) and attendant.quiescing:
+            return Verdict(Status.FAILED, LOST, f"the run was cut short: {attendant.reason}")
         if self._stop.is_set():
             return Verdict(Status.CANCELLED, CANCELLED, "stopped on request")
+        if result.get("unknown"):
+            restarted = Verdict(Status.FAILED, LOST, "the run was cut short: the box booted from its disk")
+            return restarted if self.run.launched else NEVER_LAUNCHED
         end = _Ending.model_validate(result)
         code = 0 if self._lingered else end.exit
         if code == 0 and self.run.reported_ok:

@@ -1,32 +1,35 @@
 """Masks secrets in what the daemon keeps. It stops accidents, not an agent that encodes a value on purpose."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 SHORTEST = 4
 """A shorter value would match all over ordinary text."""
 _SHORTEST_LINE = 8
+_TAGS = ("type", "subtype", "role")
+_KEYWORD = re.compile("[a-z_]{1,24}")
 
 
 class Redactor:
     def __init__(self, secrets: Iterable[tuple[str, bytes]] = ()) -> None:
-        masks = {form: f"[secret:{name}]" for name, value in secrets for form in _forms(value)}
+        masks = {form: mask(name) for name, value in secrets for form in _forms(value)}
         self._masks = list(masks.items())
         self.longest = max((len(form) for form in masks), default=0)
 
     def text(self, text: str) -> str:
         """All matches are found before any is replaced, so values that overlap leave no part showing."""
         spans = []
-        for form, mask in self._masks:
+        for form, shown in self._masks:
             at = text.find(form)
             while at >= 0:
-                spans.append((at, -len(form), mask))
+                spans.append((at, -len(form), shown))
                 at = text.find(form, at + len(form))
         pieces, done = [], 0
-        for start, minus_length, mask in sorted(spans):
+        for start, minus_length, shown in sorted(spans):
             if start >= done:
-                pieces += [text[done:start], mask]
+                pieces += [text[done:start], shown]
             done = max(done, start - minus_length)
         return "".join([*pieces, text[done:]]) if spans else text
 
@@ -37,8 +40,19 @@ class Redactor:
         if isinstance(value, list):
             return [self.value(item) for item in value]
         if isinstance(value, dict):
-            return {self.text(key): self.value(item) for key, item in value.items()}
+            return {
+                self._unless_keyword(key): self._unless_keyword(item) if key in _TAGS else self.value(item)
+                for key, item in value.items()
+            }
         return value
+
+    def _unless_keyword(self, value: Any) -> Any:
+        """A secret that happens to be the word "text" must not take the structure out of every event."""
+        return value if isinstance(value, str) and _KEYWORD.fullmatch(value) else self.value(value)
+
+
+def mask(name: str) -> str:
+    return f"[secret:{name}]"
 
 
 def _forms(value: bytes) -> set[str]:

@@ -18,9 +18,10 @@ from hopd.catalog.builds import Catalog
 from hopd.egress.gateway import BOX_ENV
 from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError
 from hopd.fleet.asks import Asks
+from hopd.fleet.attendant import BoxDownError
 from hopd.fleet.changes import Changes
-from hopd.fleet.machines import BoxDownError, Machines
-from hopd.fleet.recorder import LOST, Recorder, Verdict
+from hopd.fleet.machines import Machines
+from hopd.fleet.recorder import LOST, NEVER_LAUNCHED, Recorder, Verdict
 from hopd.fleet.secrets import AGENT_CREDENTIALS, Secrets
 from hopd.store.database import Database
 from hopd.store.layout import Layout
@@ -71,7 +72,13 @@ class Runs:
         return agent
 
     async def start(self, box: Box, request: RunRequest) -> Run:
-        return await self.background.finish(partial(self._start, box, request))
+        """Returns once the box has the run, so that nothing which is acknowledged can be lost."""
+        while True:
+            run = await self.background.finish(partial(self._start, box, request))
+            while (recorder := self._recorders.get(run.id)) and not recorder.run.launched:
+                await self.changes.watch(run.id).wait()
+            if await self.database.first(Run, "id = ?", run.id):
+                return run
 
     async def _start(self, box: Box, request: RunRequest) -> Run:
         async with self.database.transaction():
@@ -79,7 +86,7 @@ class Runs:
                 return repeated
             agent, run_id = self.check_can_run(box), f"r{secrets.token_hex(8)}"
             launch = self._launch(box, load_adapter(agent), run_id, request)
-            if len(await self._under_way(box)) >= MAX_AT_ONCE:
+            if len(await self.under_way(box)) >= MAX_AT_ONCE:
                 raise RefusedError(
                     f"this box already has {MAX_AT_ONCE} runs under way", "wait for one, or use another box"
                 )
@@ -109,7 +116,7 @@ class Runs:
             raise UsageError(*str(error).split("; ", 1)) from None
         # The caller's shell may be older than the latest change of credential.
         inherited = {name: value for name, value in request.env.items() if name not in (*AGENT_CREDENTIALS, *BOX_ENV)}
-        env = self.secrets.environment(box.user_id, box.workspace) | inherited | launch.env | {"HOPBOX_RUN": run_id}
+        env = self.secrets.environment(box) | inherited | launch.env | {"HOPBOX_RUN": run_id}
         return asdict(replace(launch, env=env)) | {"folder": folder, "cwd": request.assignment.cwd}
 
     async def _drop_old(self, box: Box, through: int) -> None:
@@ -143,7 +150,11 @@ class Runs:
 
     async def _conclude(self, recorder: Recorder, verdict: Verdict) -> None:
         box, run = recorder.box, recorder.run
-        if verdict.outcome is Status.DONE and run.out and not await self._write_result(box, run.out, run.result or ""):
+        if verdict is NEVER_LAUNCHED:
+            await self.database.delete(Run, "id = ?", run.id)
+            return
+        result = recorder.result or run.result or ""
+        if verdict.outcome is Status.DONE and run.out and not await self._write_result(box, run.out, result):
             verdict = Verdict(
                 Status.FAILED, 1, f"the agent finished, but {run.out} could not be written; log has the result"
             )
@@ -157,18 +168,25 @@ class Runs:
 
     async def _write_result(self, box: Box, path: str, result: str) -> bool:
         request = {"op": "command", "argv": ["sh", "-c", _WRITE_RESULT, "sh", path], "env": {}}
-        with anyio.move_on_after(_BOX_PATIENCE), suppress(StreamClosedError, BoxDownError):
-            with await (await self.machines.link(box)).open(request) as stream:
-                await stream.write(result.encode() + b"\n" * (not result.endswith("\n")))
-                stream.write_eof()
-                return (await stream.result()).get("exit") == 0
+        with suppress(BoxDownError):
+            while link := await self.machines.link(box):
+                with (
+                    anyio.move_on_after(_BOX_PATIENCE),
+                    suppress(StreamClosedError),
+                    await link.open(request) as stream,
+                ):
+                    await stream.write(result.encode() + b"\n" * (not result.endswith("\n")))
+                    stream.write_eof()
+                    return (await stream.result()).get("exit") == 0
+                if not link.lost.is_set():
+                    break
         return False
 
     async def _forget(self, box: Box, run: Run) -> None:
         with anyio.move_on_after(_BOX_PATIENCE), suppress(StreamClosedError, BoxDownError):
             await (await self.machines.link(box)).call({"op": "job.forget", "id": run.id})
 
-    async def _under_way(self, box: Box) -> list[Run]:
+    async def under_way(self, box: Box) -> list[Run]:
         return await self.database.select(Run, "box_id = ? AND outcome IS NULL", box.id)
 
     async def stop(self, box: Box, run_id: str | None = None) -> list[Run]:

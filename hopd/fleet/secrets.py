@@ -10,9 +10,9 @@ from hopd.egress.gateway import API_KEY, BOX_ENV, OAUTH_TOKEN, PLACEHOLDER, Cred
 from hopd.egress.policy import matches, parse_pattern
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.names import check_name
-from hopd.fleet.redaction import Redactor
+from hopd.fleet.redaction import Redactor, mask
 from hopd.store.database import Database
-from hopd.store.records import Secret, User
+from hopd.store.records import Box, Secret, User
 from hopd.store.sealing import Sealer
 
 MAX_VALUE = 64 * 1024
@@ -23,8 +23,8 @@ MAX_TOTAL = 1024 * 1024
 CLAUDE_CREDENTIALS = (API_KEY, OAUTH_TOKEN)
 AGENT_CREDENTIALS = (*CLAUDE_CREDENTIALS, "OPENAI_API_KEY")
 
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_RESERVED = frozenset(("HOME", "LOGNAME", "PATH", "SHELL", "USER", "HOPBOX_RUN", *BOX_ENV))
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+RESERVED_VARIABLES = frozenset(("HOME", "LOGNAME", "PATH", "SHELL", "USER", "HOPBOX_RUN", *BOX_ENV))
 _RETIRED_KEPT = 50
 _MAX_HOSTS = 50
 # For the tools that bring their own list of authorities.
@@ -48,12 +48,12 @@ class Scope:
 
 def check_secret_name(name: str) -> str:
     # The name is never quoted back: it may be a value typed in the wrong place.
-    if not _NAME.fullmatch(name):
+    if not VARIABLE_NAME.fullmatch(name):
         raise UsageError(
             "a secret's name is letters, digits and _, and does not start with a digit",
             'give the value on stdin: printf %s "$VALUE" | ssh cli@HOST secret set NAME',
         )
-    if name in _RESERVED:
+    if name in RESERVED_VARIABLES:
         raise UsageError(f"{name} is set by hopd in every box", "choose another name")
     if name not in AGENT_CREDENTIALS and name.upper() in AGENT_CREDENTIALS:
         raise UsageError(f"under the name {name} the credential would enter the box", f"write {name.upper()}")
@@ -151,9 +151,9 @@ class Secrets:
         payer = self.scope(user_id, workspace).payer
         return Credential(payer.name, self._open(payer)) if payer else None
 
-    def environment(self, user_id: int, workspace: str) -> dict[str, str]:
-        """What each new command in the workspace is given."""
-        scope = self.scope(user_id, workspace)
+    def environment(self, box: Box) -> dict[str, str]:
+        """What each new command in the box is given."""
+        scope = self.scope(box.user_id, box.workspace)
         env = _TRUST_ENV | BOX_ENV
         for name, secret in scope.secrets.items():
             if secret.in_box:
@@ -162,12 +162,19 @@ class Secrets:
                 env[name] = _placeholder(name)
             elif name not in CLAUDE_CREDENTIALS or secret == scope.payer:
                 env[name] = PLACEHOLDER
-        return env
+        return env | box.env
 
     def swaps(self, user_id: int, workspace: str, host: str) -> dict[bytes, bytes]:
         """The placeholders that requests to this host have replaced, and by what."""
         bound = (secret for secret in self.scope(user_id, workspace).secrets.values() if matches(host, secret.hosts))
         return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
+
+    def unmask(self, box: Box, text: str) -> str:
+        """For text on its way back into a box: the values that it has anyway are put back."""
+        for name, secret in self.scope(box.user_id, box.workspace).secrets.items():
+            if secret.in_box and mask(name) in text:
+                text = text.replace(mask(name), self._open(secret).decode(errors="replace"))
+        return text
 
     def redactor(self, user_id: int) -> Redactor:
         if user_id not in self._redactors:

@@ -1,11 +1,12 @@
 """The fleet as its owner sees it. The field names are the JSON of every door."""
 
+import socket
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from pydantic import BaseModel, PlainSerializer
 
-from hopd.store.records import Ask, AskKind, Box, Contact, Run, State, Status
+from hopd.store.records import Ask, AskKind, Box, Contact, Run, Snapshot, State, Status
 from hopd.store.transcripts import Page
 
 
@@ -32,6 +33,34 @@ class BoxView(BaseModel):
     result: str | None
     exit_code: int | None
     cost_usd: float | None
+
+
+class RunView(BaseModel):
+    number: int
+    reason: str
+    started_at: Moment
+    ended_at: Moment | None
+    hosts: list[str]
+    """All that the box has contacted, before the run too."""
+    asks: list[dict[str, str | None]]
+
+
+class BoxDetail(BoxView):
+    node: str
+    egress: str
+    always_on: bool
+    suspend_at: Moment | None
+    delete_at: Moment | None
+    run: RunView | None
+
+
+class SnapshotView(BaseModel):
+    name: str
+    box: str
+    workspace: str
+    image: str
+    size: str
+    created_at: Moment
 
 
 class AskView(BaseModel):
@@ -71,12 +100,28 @@ def view_box(box: Box, latest: Run | None, busy: bool, ask: Ask | None) -> BoxVi
         status=status,
         message=message,
         log=latest is not None,
-        labels={},
+        labels=box.labels,
         task=latest and latest.task,
         result=latest and latest.result,
         exit_code=latest and latest.exit_code,
         cost_usd=latest and latest.cost_usd,
     )
+
+
+def view_detail(summary: BoxView, box: Box, run: Run | None, asks: list[Ask], contacts: list[Contact]) -> BoxDetail:
+    receipt = None
+    if run:
+        receipt = RunView(
+            **run.model_dump(include={"number", "reason", "started_at", "ended_at"}),
+            hosts=sorted({contact.host for contact in contacts if contact.outcome == "contacted"}),
+            asks=[ask.model_dump(include={"id", "question", "answer"}) for ask in asks if ask.run_id == run.id],
+        )
+    settings = box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at"})
+    return BoxDetail(**dict(summary), **settings, node=socket.gethostname(), run=receipt)
+
+
+def view_snapshot(snapshot: Snapshot) -> SnapshotView:
+    return SnapshotView(**snapshot.model_dump(include=set(SnapshotView.model_fields)))
 
 
 def view_ask(ask: Ask, box_name: str) -> AskView:

@@ -16,7 +16,7 @@ import httpx2
 import structlog
 
 from hopd.catalog.builds import Catalog
-from hopd.doors.guest import GuestDoor
+from hopd.doors.guest.door import GuestDoor
 from hopd.doors.ssh.server import load_host_key, serve_ssh
 from hopd.drivers import DriverConfig
 from hopd.drivers.registry import describe_drivers, load_driver
@@ -26,7 +26,7 @@ from hopd.egress.dialer import Dialer
 from hopd.egress.gateway import Gateway
 from hopd.egress.relay import Relay
 from hopd.errors import UnavailableError
-from hopd.fleet.fleet import open_fleet
+from hopd.fleet.fleet import Ground, open_fleet
 from hopd.host.parameters import Configured
 from hopd.programs import find_program
 from hopd.sandbox import check_sandbox
@@ -71,13 +71,11 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
         readiness = await driver.prepare(images[0] if images else None)
 
         upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))
-        fleet = await stack.enter_async_context(open_fleet(settings, catalog, driver))
-        authority = Authority(layout.authority)
+        authority, drivers = Authority(layout.authority), describe_drivers(driver_config, settings.driver, readiness)
+        ground = Ground(settings, catalog, driver, readiness, drivers, authority.certificate + extra_authorities)
+        fleet = await stack.enter_async_context(open_fleet(ground))
         gateway, relay = Gateway(upstream, settings.model_url), Relay(dialer, authority, extra_authorities)
-        fleet.drivers = describe_drivers(driver_config, settings.driver, readiness)
-        fleet.machines.authorities = authority.certificate + extra_authorities
-        fleet.machines.serve_stream = GuestDoor(fleet, gateway, relay, address).serve
-        await fleet.recover()
+        await fleet.start(GuestDoor(fleet, gateway, relay, address).serve)
         host_key = load_host_key(layout.host_key)
         await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
 
@@ -97,7 +95,7 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
             on_ready(address, host_key.get_fingerprint())
         received = await anext(signals)
         if received != signal.SIGUSR2:
-            log.info("stopping", boxes=len(fleet.machines.running()))
+            log.info("stopping", boxes=len(fleet.machines.attendants))
             await fleet.shut_down()
     return received
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import cast
 
+import anyio
 import structlog
 
 from box_guest import wire
@@ -16,6 +17,7 @@ log = structlog.get_logger()
 
 # Data waits for the transport, but replies to frames cannot. A box that provokes them and never reads is cut off.
 _MAX_UNREAD = 32 * 1024 * 1024
+_HUSH_PATIENCE = 30
 _HIGH_WATER = 512 * 1024
 
 
@@ -38,12 +40,31 @@ async def open_link(connection: socket.socket, on_stream: Callable[[Stream], Non
         transport.abort()
 
 
+@asynccontextmanager
+async def hushed(link: Link) -> AsyncIterator[None]:
+    """No byte is on its way in either direction during the block, yet every stream stays open.
+
+    QEMU moves a serial port's bytes even while its guest is stopped, which would spoil the memory being saved.
+    """
+    protocol = cast(_LinkProtocol, link.transport)
+    try:
+        with await link.open({"op": "hush"}) as stream:
+            protocol.held = bytearray()
+            with anyio.fail_after(_HUSH_PATIENCE):
+                await stream.result()
+        yield
+    finally:
+        held, protocol.held = protocol.held, None
+        protocol.write(bytes(held or b""))
+
+
 class _LinkProtocol(asyncio.Protocol):
     def __init__(self, on_stream: Callable[[Stream], None]) -> None:
         self.writable = asyncio.Event()
         self.settled = asyncio.Event()
         self.link: Link | None = None
         self.too_old = False
+        self.held: bytearray | None = None
         self._on_stream = on_stream
         self._decoder = wire.Decoder()
 
@@ -60,8 +81,11 @@ class _LinkProtocol(asyncio.Protocol):
     def write(self, data: bytes) -> None:
         if self._transport.is_closing():
             return
-        self._transport.write(data)
-        if self._transport.get_write_buffer_size() > _MAX_UNREAD:
+        if self.held is None:
+            self._transport.write(data)
+        else:
+            self.held += data
+        if self._transport.get_write_buffer_size() + len(self.held or b"") > _MAX_UNREAD:
             log.warning("dropping a link that is not being read")
             self._transport.abort()
 

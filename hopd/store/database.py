@@ -57,19 +57,25 @@ class Database:
         return len(await self.rows(f"DELETE FROM {kind.table} WHERE {where} RETURNING 1", *values))
 
     @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[None]:
+    async def transaction(self, *, write: bool = True) -> AsyncIterator[None]:
         """All of this task's calls in the block take effect together. Other tasks wait."""
+        if self._is_ours():  # Within another, it is simply part of that one.
+            yield
+            return
         async with self._turn():
-            await self.rows("BEGIN IMMEDIATE")
+            await self.rows("BEGIN IMMEDIATE" if write else "BEGIN")
             try:
                 yield
                 await self.rows("COMMIT")
             finally:
                 await self._connection.rollback()
 
+    def _is_ours(self) -> bool:
+        return self._lock.locked() and self._lock.statistics().owner == anyio.get_current_task()
+
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        if self._lock.statistics().owner == anyio.get_current_task():
+        if self._is_ours():
             yield
             return
         async with self._lock:

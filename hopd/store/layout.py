@@ -10,7 +10,7 @@ class Layout:
 
     def create(self) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for name in ("boxes", "runs", "drives", "drivers"):
+        for name in ("boxes", "runs", "drives", "snapshots", "templates", "drivers"):
             (self.root / name).mkdir(mode=0o700, exist_ok=True)
             (self.root / name).chmod(0o700)
 
@@ -47,6 +47,13 @@ class Layout:
 
     def box(self, box_id: str) -> Path:
         return self.root / "boxes" / box_id
+
+    def snapshot(self, snapshot_id: str) -> Path:
+        return self.root / "snapshots" / snapshot_id
+
+    @property
+    def templates(self) -> Path:
+        return self.root / "templates"
 
     def runs(self, box_id: str) -> Path:
         return self.root / "runs" / box_id

@@ -8,6 +8,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 _FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+NOBODY = 0
+"""The owner of a box in the warm pool."""
 
 
 class Record(BaseModel):
@@ -50,6 +52,7 @@ class State(StrEnum):
 
     STARTING = "starting"
     RUNNING = "running"
+    SUSPENDED = "suspended"
     OFF = "off"
 
 
@@ -80,9 +83,34 @@ class Box(Record):
     message: str = ""
     created_at: float = Field(default_factory=time.time)
     off_reason: str = ""
-    booted: bool = False
-    """Until it has, a box holds nobody's work and a failure removes it."""
+    labels: Annotated[dict[str, str], _FROM_JSON] = {}
+    env: Annotated[dict[str, str], _FROM_JSON] = {}
+    always_on: bool = False
+    suspend_at: float | None = None
+    delete_at: float | None = None
+    wake: bool = False
+    """If it is suspended, it has work to go on with."""
+    ready: bool = False
+    """Until it is, a box holds nobody's work, and a failure removes it."""
     removing: bool = False
+
+
+class Snapshot(Record):
+    table = "snapshots"
+    id: str
+    user_id: int
+    name: str
+    box: str
+    workspace: str
+    image: str
+    build: str
+    size: str
+    driver: str
+    egress: str
+    env: Annotated[dict[str, str], _FROM_JSON]
+    created_at: float = Field(default_factory=time.time)
+    ready: bool = False
+    """One that is being made or removed, or that only serves a fork, is cleared away after a crash."""
 
 
 class Run(Record):
@@ -95,6 +123,7 @@ class Run(Record):
     task: str
     out: str | None = None
     started_at: float = Field(default_factory=time.time)
+    launched: bool = False
     stopping: bool = False
     reported_ok: bool | None = None
     """What the agent said of itself, which is not yet the outcome."""

@@ -12,6 +12,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             created_at REAL NOT NULL,
             removed_at REAL
         )""",
+        "INSERT INTO users VALUES (0, '', 0, 0, 0)",  # Holds the boxes that belong to nobody, and cannot log in.
         "CREATE UNIQUE INDEX users_by_name ON users (name) WHERE removed_at IS NULL",
         """CREATE TABLE keys (
             fingerprint TEXT PRIMARY KEY,
@@ -44,8 +45,33 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             message TEXT NOT NULL,
             created_at REAL NOT NULL,
             off_reason TEXT NOT NULL,
-            booted INTEGER NOT NULL,
+            labels TEXT NOT NULL,
+            env TEXT NOT NULL,
+            always_on INTEGER NOT NULL,
+            suspend_at REAL,
+            delete_at REAL,
+            wake INTEGER NOT NULL,
+            ready INTEGER NOT NULL,
             removing INTEGER NOT NULL,
+            UNIQUE (user_id, name)
+        )""",
+        "CREATE INDEX boxes_to_suspend ON boxes (suspend_at) WHERE suspend_at IS NOT NULL",
+        "CREATE INDEX boxes_to_delete ON boxes (delete_at) WHERE delete_at IS NOT NULL",
+        "CREATE INDEX boxes_to_wake ON boxes (id) WHERE wake",
+        """CREATE TABLE snapshots (
+            id TEXT PRIMARY KEY,
+            user_id INTEGER NOT NULL REFERENCES users,
+            name TEXT NOT NULL,
+            box TEXT NOT NULL,
+            workspace TEXT NOT NULL,
+            image TEXT NOT NULL,
+            build TEXT NOT NULL,
+            size TEXT NOT NULL,
+            driver TEXT NOT NULL,
+            egress TEXT NOT NULL,
+            env TEXT NOT NULL,
+            created_at REAL NOT NULL,
+            ready INTEGER NOT NULL,
             UNIQUE (user_id, name)
         )""",
         """CREATE TABLE runs (
@@ -56,6 +82,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             agent TEXT NOT NULL,
             out TEXT,
             started_at REAL NOT NULL,
+            launched INTEGER NOT NULL,
             stopping INTEGER NOT NULL,
             reported_ok INTEGER,
             outcome TEXT,

@@ -3,6 +3,7 @@
 Runs this image's agent in the current folder, and narrates its work. The run
 carries on if you disconnect. Ctrl-C stops it. A TASK of - is read from stdin.
 
+  --cwd DIR       Work in DIR instead
   --out FILE      Also write the final result to FILE
   --tools LIST    The agent's tools, joined by commas; or set HOPBOX_AGENT_TOOLS
                   (default: Bash,Edit,Write,Read,Glob,Grep)
@@ -28,7 +29,7 @@ OPTIONS = {
     "--stream-json": options.switch,
     "--model": options.value,
     "--effort": options.value,
-    "--help": options.switch,
+    "--cwd": options.value,
 }
 
 
@@ -42,24 +43,25 @@ def parse(words: list[str]) -> options.Parsed:
 def run(words: list[str]) -> int:
     parsed = parse(words)
     given = parsed.options
-    if "--help" in given:
-        show(1, __doc__)
-        return 0
     try:
         folder = os.getcwd()
     except OSError:
         raise CommandError("the current folder no longer exists", "cd to one that does") from None
+    out = _writable(given["--out"]) if "--out" in given else None
+    folder = os.path.realpath(os.path.join(folder, os.path.expanduser(given.get("--cwd", "."))))
+    if not os.path.isdir(folder):
+        raise CommandError(f"there is no folder {folder}", "correct --cwd")
     tools = given.get("--tools", os.environ.get("HOPBOX_AGENT_TOOLS") or None)
     request = {
         # Lets the daemon tell a repeat of this call, after a lost link, from a second run.
         "key": os.urandom(12).hex(),
         "tools": None if tools is None else split_tools(tools),
-        "out": _writable(given["--out"]) if "--out" in given else None,
+        "out": out,
         "task": _read_task(" ".join(words[parsed.start : parsed.end])),
         "model": given.get("--model"),
         "effort": given.get("--effort"),
         "cwd": folder,
-        "env": dict(os.environ),
+        "env": {**os.environ, "PWD": folder},
         "instructions": read_instructions(folder),
     }
 

@@ -17,7 +17,7 @@ import os
 from box_guest.commands import options
 from box_guest.commands.calls import call, show
 from box_guest.commands.failure import CommandError
-from box_guest.durations import parse_duration
+from box_guest.durations import format_duration, parse_duration
 
 _KINDS = {"--options": "choice", "--text": "text", "--approve": "approve"}
 
@@ -50,21 +50,21 @@ def run(words: list[str]) -> int:
     choices = [choice.strip() for choice in given.get("--options", "").split(",") if choice.strip()]
     default = _default(given, choices)
     try:
-        timeout = parse_duration(given["--timeout"]) if "--timeout" in given else 0
+        timeout = parse_duration(given["--timeout"]) if "--timeout" in given else None
     except ValueError as error:
         raise CommandError(str(error), "correct --timeout") from None
+    if timeout == 0:
+        raise CommandError("--timeout cannot be 0", "give a duration, or leave it out to wait for ever")
 
     question = " ".join(text)
     if question == "-":
         with open(0, errors="replace", closefd=False) as stdin:
             question = stdin.read(1024 * 1024)
     run = os.environ.get("HOPBOX_RUN")
-    reply = call("ask", question=question, kind=kinds[0], options=choices, timeout=timeout or None, run=run)
+    reply = call("ask", question=question, kind=kinds[0], options=choices, timeout=timeout, run=run)
     if reply["answer"] is None:
         if default is None:
-            raise CommandError(
-                f"no answer came within {given.get('--timeout', 'the time')}", "ask again, or go on", 124
-            )
+            raise CommandError(f"no answer came within {format_duration(timeout or 0)}", "ask again, or go on", 124)
         show(2, "box-guest: no answer came in time, so this is the default\n")
         show(1, default + "\n")
         return 0

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     Reader = Callable[[list[str]], tuple[str, int]]
     """Takes the words after an option, and returns its value and how many of them that used."""
 
+_MOST_TRAILING = 64
+
 
 def switch(_: list[str]) -> tuple[str, int]:
     return "", 0
@@ -36,7 +38,7 @@ def parse(words: list[str], readers: "Mapping[str, Reader]") -> Parsed:
     if words[parsed.start : parsed.start + 1] == ["--"]:
         parsed.start, parsed.literal = parsed.start + 1, True
         return parsed
-    for end in range(parsed.start + 1, len(words)):
+    for end in range(max(parsed.start + 1, len(words) - _MOST_TRAILING), len(words)):
         trailing: dict[str, str] = {}
         try:
             if _read_options(words, end, readers, trailing) == len(words):

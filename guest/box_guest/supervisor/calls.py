@@ -34,12 +34,16 @@ async def _carry(uplink: Uplink, request: Message, writer: asyncio.StreamWriter)
         writer.write(len(data).to_bytes(4) + data)
         await writer.drain()
 
+    copies = uplink.copies
     while True:
-        with suppress(LinkLostError), await (await uplink.wait()).open(request) as stream:
+        link = await uplink.wait()
+        if uplink.copies != copies:
+            news = "this box is now a copy, and the call stayed with the original"
+            return await tell({"error": {"code": "failed", "message": news, "hint": "run the command again"}})
+        with suppress(LinkLostError), await link.open(request) as stream:
             while (message := await stream.receive()) is not None:
                 request |= message.get("resume", {})
                 await tell(message)
                 if "reply" in message:
-                    return
-            await tell(await stream.result())
-            return
+                    return None
+            return await tell(await stream.result())

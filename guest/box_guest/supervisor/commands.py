@@ -27,7 +27,7 @@ async def run_command(stream: Stream, request: Message) -> Message:
             return kept.enter_context(closing(Descriptor(number)))
 
         if terminal:
-            master, slave = terminals.open_terminal(terminal["size"], terminal["modes"], user.pw_uid)
+            master, slave = terminals.open_terminal(terminal["size"], terminal["modes"])
             stdin = keep(master)
             outputs, theirs = {Kind.DATA: stdin}, (slave, slave, slave)
             env |= {"TERM": terminal["type"], "SSH_TTY": os.ttyname(slave)}

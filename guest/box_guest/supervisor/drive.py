@@ -119,7 +119,7 @@ class Drive:
     async def hold(self) -> None:
         """Returns once no request is on its way, so that a link dropped now leaves none in doubt."""
         self._holding = True
-        while len(self._session.pending) > len(self._unsent):
+        while self._holding and len(self._session.pending) > len(self._unsent):
             self._answered.clear()
             await self._answered.wait()
 

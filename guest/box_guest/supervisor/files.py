@@ -11,7 +11,8 @@ def read_text(path: str) -> str:
         return ""
 
 
-def replace_text(path: str, text: str) -> None:
+def replace_text(path: str, text: str, mode: int = 0o644) -> None:
     with open(f"{path}.new", "w", errors="surrogateescape") as file:
+        os.fchmod(file.fileno(), mode)
         file.write(text)
     os.replace(f"{path}.new", path)

@@ -8,6 +8,7 @@ import asyncio
 import os
 import shutil
 import signal
+from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from box_guest.streams import Message, Stream
@@ -19,6 +20,7 @@ from box_guest.wire import MAX_PAYLOAD
 _MAX_UNACKNOWLEDGED = 32 * 1024 * 1024
 _ERRORS_KEPT = 4096
 _GRACE = 2.0
+_MOST_FROZEN = 100_000
 
 
 class Job:
@@ -39,6 +41,7 @@ class Job:
             os.close(number)
 
         self._leader = 0
+        self._frozen: dict[int, None] = {}
         self._output = bytearray()
         self._acknowledged = 0
         self._errors = b""
@@ -100,6 +103,31 @@ class Job:
             await asyncio.wait_for(self._exited.wait(), _GRACE)
         await keeper.kill_all_under(self._keeper, self._all_gone)
 
+    @property
+    def leader(self) -> int | None:
+        return None if self._exited.is_set() else self._leader
+
+    def freeze(self) -> None:
+        """In rounds, since a process can fork before it is stopped. One that was stopped already is left so."""
+        while not self._all_gone.done() and len(self._frozen) < _MOST_FROZEN:
+            moving = [pid for pid in keeper.descendants(self._keeper, stopped=False) if pid not in self._frozen]
+            if not moving:
+                return
+            keeper.send_signal(moving, signal.SIGSTOP)
+            self._frozen |= dict.fromkeys(moving)
+
+    def thaw(self) -> None:
+        # Children first, so that no parent wakes to find one stopped.
+        keeper.send_signal(list(reversed(self._frozen)), signal.SIGCONT)
+        self._frozen = {}
+
+    def abandon(self) -> None:
+        keeper.send_signal(list(self._frozen), signal.SIGKILL)
+        tasks.start(keeper.kill_all_under(self._keeper, self._all_gone))
+        self._output.clear()
+        self._room.set()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
     async def send(self, stream: Stream, offset: int) -> None:
         while True:
             start = offset - self._acknowledged
@@ -117,6 +145,14 @@ class Job:
 class Jobs:
     def __init__(self) -> None:
         self._jobs: dict[str, Job] = {}
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs.values())
+
+    def abandon_all(self) -> None:
+        """In a copy of a box, where they are the original's."""
+        while self._jobs:
+            self._jobs.popitem()[1].abandon()
 
     async def join(self, stream: Stream, request: Message) -> Message:
         """Starts the job too, if it is new and the request says how."""

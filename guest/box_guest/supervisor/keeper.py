@@ -52,15 +52,26 @@ def _keep(spawn: Callable[[], int], streams: tuple[int, int, int], report: int) 
         os._exit(0)
 
 
-def descendants(root: int) -> list[int]:
-    children: dict[int, list[int]] = {}
+def process_table() -> dict[int, list[bytes]]:
+    """The fields of each /proc/PID/stat, from the state on."""
+    table = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+        with suppress(OSError), open(f"/proc/{name}/stat", "rb", buffering=0) as stat:
+            if fields := stat.read(4096).rpartition(b")")[2].split():
+                table[int(name)] = fields
+    return table
+
+
+def descendants(root: int, stopped: bool = True) -> list[int]:
+    """Parents come before their children."""
+    table = process_table()
+    children: dict[int, list[int]] = {}
+    for pid, fields in table.items():
+        children.setdefault(int(fields[1]), []).append(pid)
     found = children.pop(root, [])
     for pid in found:
         found += children.pop(pid, [])
-    return found
+    return [pid for pid in found if stopped or table[pid][0] != b"T"]
 
 
 def send_signal(pids: list[int], number: signal.Signals) -> None:

@@ -19,18 +19,25 @@ class Uplink:
     def __init__(self, on_stream: Callable[[Stream], None]) -> None:
         self.on_stream = on_stream
         self.link: Link | None = None
+        self.copies = 0
+        """How often this memory has turned out to be another box's."""
         self._up = asyncio.Event()
 
     async def wait(self) -> Link:
-        while self.link is None:
+        while self.link is None or not self._up.is_set():
             await self._up.wait()
         return self.link
+
+    def introduced(self) -> None:
+        """Nothing is started on a link until the daemon has said which box this is."""
+        if self.link:
+            self._up.set()
 
     def replace(self, link: Link | None) -> None:
         if self.link:
             self.link.drop()
         self.link = link
-        (self._up.set if link else self._up.clear)()
+        self._up.clear()
 
 
 async def serve_link(where: str, uplink: Uplink) -> None:
@@ -62,6 +69,7 @@ class Port:
         self._decoder = wire.Decoder()
         self._outbox = bytearray()
         self._flush_due = False
+        self._allowance: int | None = None
         self._loop = asyncio.get_running_loop()
         # With no daemon there the port polls as readable for ever, so the loop may hear only of changes.
         self._edges = select.epoll()
@@ -77,6 +85,10 @@ class Port:
             self._flush_due = True
             self._loop.call_soon(self._flush)
 
+    def hush(self) -> None:
+        """Sends what is queued, and then nothing until the daemon speaks. A machine is saved in that silence."""
+        self._allowance = len(self._outbox)
+
     def close(self) -> None:
         self._hang_up()
         self._loop.remove_reader(self._edges)
@@ -87,8 +99,10 @@ class Port:
     def _flush(self) -> None:
         self._flush_due = False
         try:
-            while self._outbox:
-                del self._outbox[: os.write(self._descriptor, self._outbox)]
+            while self._outbox and self._allowance != 0:
+                sent = os.write(self._descriptor, self._outbox[: min(self._allowance or _HIGH_WATER, _HIGH_WATER)])
+                del self._outbox[:sent]
+                self._allowance = self._allowance and self._allowance - sent
         except BlockingIOError:
             pass
         except OSError:
@@ -117,6 +131,9 @@ class Port:
         self._loop.call_soon(self._read)
 
     def _take(self, event: wire.Frame | wire.Greeting | wire.OutOfStep) -> None:
+        if self._allowance is not None:
+            self._allowance = None
+            self.write(b"")
         if isinstance(event, wire.Greeting):
             self._hang_up()
             self.write(wire.encode_greeting(wire.Greeting(event.nonce)))

@@ -51,6 +51,8 @@ def spawn(
     """Starts a process as the box's user, in a session of its own, and returns its id."""
     user = account()
     identity = {"HOME": user.pw_dir, "USER": USER, "LOGNAME": USER, "SHELL": user.pw_shell}
+    for number in streams:  # Or it could not open /dev/stdout.
+        os.fchown(number, user.pw_uid, -1)
     process = subprocess.Popen(
         argv,
         executable=program,

@@ -13,6 +13,7 @@ from box_guest.supervisor import calls, commands, forwards, network, processes, 
 from box_guest.supervisor.drive import Drive
 from box_guest.supervisor.jobs import Jobs
 from box_guest.supervisor.port import Uplink, serve_link
+from box_guest.supervisor.saving import Saving
 
 Handler = Callable[[Stream, Message], Awaitable[Message]]
 
@@ -22,8 +23,14 @@ class Supervisor:
         self._uplink = Uplink(self._on_stream)
         self._drive = Drive(self._uplink)
         jobs, listeners = Jobs(), forwards.Listeners()
+        saving = Saving(self._uplink, self._drive, jobs)
         self._handlers: dict[str, Handler] = {
-            "introduce": system.introduce,
+            "introduce": saving.introduce,
+            "hold": saving.hold,
+            "hush": saving.hush,
+            "release": saving.release,
+            "measure": saving.measure,
+            "refresh": system.refresh,
             "quiesce": system.quiesce,
             "command": commands.run_command,
             "connect": forwards.connect,

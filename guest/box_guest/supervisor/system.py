@@ -1,24 +1,20 @@
-"""The box as a machine: readying it, naming it, and turning it off."""
+"""The box as a machine: readying it, measuring it, and turning it off."""
 
 import asyncio
 import os
 import resource
 import signal
-import socket
 import termios
-import time
 from contextlib import suppress
 
 from box_guest import HOME_FOLDER
 from box_guest.streams import Message, Stream
 from box_guest.supervisor.files import read_text, replace_text
-from box_guest.supervisor.keeper import descendants, send_signal
+from box_guest.supervisor.identity import GIT_IDENTITY
+from box_guest.supervisor.keeper import descendants, process_table, send_signal
 from box_guest.supervisor.processes import run_as_root
-from box_guest.supervisor.trust import install_authorities
 
 _COMMANDS = {"box-guest": "bin", "git-receive-pack": "bin", "poweroff": "sbin"}
-_GIT_IDENTITY = f"{HOME_FOLDER}/gitconfig"
-_HOSTS_MARK = "# set by hopd"
 _OPEN_FILES = 65536
 
 
@@ -32,8 +28,8 @@ def prepare() -> None:
         with suppress(OSError):
             os.symlink(f"{HOME_FOLDER}/box_guest/bin/{name}", f"/usr/local/{folder}/{name}")
     with suppress(OSError):
-        if _GIT_IDENTITY not in (settings := read_text("/etc/gitconfig")):
-            replace_text("/etc/gitconfig", f"[include]\n\tpath = {_GIT_IDENTITY}\n{settings}")
+        if GIT_IDENTITY not in (settings := read_text("/etc/gitconfig")):
+            replace_text("/etc/gitconfig", f"[include]\n\tpath = {GIT_IDENTITY}\n{settings}")
     compile_commands()
 
 
@@ -48,24 +44,21 @@ def compile_commands() -> None:
             SourceFileLoader(name, f"{package}/{name}").get_code(name)
 
 
-async def introduce(_: Stream, request: Message) -> Message:
-    """The daemon's first request on every link."""
-    if abs(time.time() - request["time"]) > 1:
-        with suppress(PermissionError):  # A container has the host's clock.
-            time.clock_settime(time.CLOCK_REALTIME, request["time"])
-    name, owner = request["hostname"], request["owner"]
-    if socket.gethostname() != name:
-        socket.sethostname(name)
-    identity = f"[user]\nname = {owner}\nemail = {owner}@{name}.hopd.invalid\n[init]\ndefaultBranch = main\n"
-    with suppress(OSError):
-        replace_text(_GIT_IDENTITY, identity)
-        install_authorities(request["authorities"])
-        if read_text("/etc/machine-id").strip() != request["machine_id"]:
-            hosts = [line for line in read_text("/etc/hosts").splitlines() if not line.endswith(_HOSTS_MARK)]
-            replace_text("/etc/hosts", "\n".join([*hosts, f"127.0.1.1 {name} {_HOSTS_MARK}", ""]))
-            replace_text("/etc/hostname", f"{name}\n")
-            replace_text("/etc/machine-id", f"{request['machine_id']}\n")
+async def refresh(_: Stream, request: Message) -> Message:
+    """Brings the command line up to date in a box that has slept through an upgrade. This process stays as it is."""
+    for name, content in request["files"].items():
+        os.makedirs(os.path.dirname(path := f"{HOME_FOLDER}/{name}"), exist_ok=True)
+        replace_text(path, content, 0o755)
+    compile_commands()
     return {}
+
+
+def measure(agents: set[int | None]) -> Message:
+    """The CPU time of all processes, ended ones too, but for this one's and the agents' own; and how many are left."""
+    ticks = 0
+    for pid, fields in process_table().items():
+        ticks += sum(map(int, fields[13:15] if pid == 1 or pid in agents else fields[11:15]))
+    return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "processes": len(_users_processes())}
 
 
 async def quiesce(*_: object) -> Message:

@@ -36,7 +36,7 @@ _FLAGS = {
 _SPEEDS = {128: 4, 129: 5}
 
 
-def open_terminal(size: list[int], modes: list[list[int]], owner: int) -> tuple[int, int]:
+def open_terminal(size: list[int], modes: list[list[int]]) -> tuple[int, int]:
     ours, theirs = os.openpty()
     settings = termios.tcgetattr(theirs)
     for opcode, value in modes:
@@ -48,7 +48,6 @@ def open_terminal(size: list[int], modes: list[list[int]], owner: int) -> tuple[
         elif opcode in _SPEEDS:
             settings[_SPEEDS[opcode]] = getattr(termios, f"B{value or 38400}", termios.B38400)
     termios.tcsetattr(theirs, termios.TCSANOW, settings)
-    os.fchown(theirs, owner, -1)
     resize(ours, size)
     return ours, theirs
 

@@ -15,7 +15,7 @@ from hopd.fleet.views import AskView
 @app.command
 async def asks(*, follow: Follow = False, json: Json = False, caller: Caller) -> None:
     """List the questions that wait for you"""
-    async for batch in caller.fleet.follow_asks(caller.user):
+    async for batch in caller.fleet.reports.follow_asks(caller.user):
         await caller.show(json, batch, "".join(map(_render, batch)))
         if not batch and not json:
             caller.terminal.complain("No open questions yet.\n" if follow else "No open questions.\n")

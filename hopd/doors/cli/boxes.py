@@ -1,21 +1,73 @@
-"""Listing and removing boxes."""
+"""Making, listing and removing boxes."""
 
+import time
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from box_guest.durations import format_duration
 from hopd.doors import rendering
-from hopd.doors.cli.caller import Caller, Json, app
+from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
+from hopd.egress.policy import Policy
 from hopd.errors import UsageError
-from hopd.fleet.names import DEFAULT_WORKSPACE
+from hopd.fleet.names import DEFAULT_WORKSPACE, Login, check_box_name, check_name, check_size
+from hopd.fleet.orders import Lifetime, Order, parse_env, parse_labels
 
 _WIDTH_WITHOUT_A_TERMINAL = 120
 
 
 @app.command
-async def ps(*, json: Json = False, caller: Caller) -> None:
+async def new(
+    name: str,
+    /,
+    *,
+    image: Annotated[str | None, Parameter(help="One of those that images lists. By default, base.")] = None,
+    workspace: Annotated[
+        str | None, Parameter(name=["--workspace", "-w"], help="Whose /wrk and secrets it has.")
+    ] = None,
+    size: Annotated[str | None, Parameter(help="small, medium or large. By default, medium.")] = None,
+    snapshot: Annotated[str | None, Parameter(help="Make it a copy of this snapshot.")] = None,
+    egress: Annotated[str | None, Parameter(help="open, none, ask, or hosts with commas.")] = None,
+    label: Annotated[list[str] | None, Parameter(help="KEY=VALUE, for ps --label. May repeat.")] = None,
+    env: Annotated[list[str] | None, Parameter(help="KEY=VALUE for every command. May repeat.")] = None,
+    pip: Annotated[list[str] | None, Parameter(help="A package to install first. May repeat.")] = None,
+    ttl: Ttl = None,
+    delete_after: DeleteAfter = None,
+    always_on: AlwaysOn = False,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Make a box, with more options than a login has"""
+    login = Login(
+        check_box_name(name),
+        None if workspace is None else check_name(workspace, "workspace"),
+        image and image.lower(),
+        None if size is None else check_size(size),
+    )
+    order = Order(
+        login,
+        egress=None if egress is None else Policy.parse(egress),
+        labels=parse_labels(label or ()),
+        env=parse_env(env or ()),
+        pip=tuple(pip or ()),
+        lifetime=Lifetime.parse(ttl, delete_after, always_on),
+    )
+    if snapshot is None:
+        box = await caller.fleet.making.create(caller.user, order, caller.say)
+    else:
+        box = await caller.fleet.copies.create_from(caller.user, snapshot, order, caller.say)
+    await caller.show_box(json, box, f"{box.name} is ready: ssh {box.name}@HOST")
+
+
+@app.command
+async def ps(
+    *,
+    label: Annotated[list[str] | None, Parameter(help="Only those with this KEY=VALUE. May repeat.")] = None,
+    json: Json = False,
+    caller: Caller,
+) -> None:
     """List your boxes and what each is doing"""
-    boxes = await caller.fleet.overview(caller.user)
+    boxes = await caller.fleet.reports.overview(caller.user, parse_labels(label or ()))
     if json:
         return await caller.show(json, boxes, "")
     rows = (
@@ -29,8 +81,30 @@ async def ps(*, json: Json = False, caller: Caller) -> None:
     headings = ("NAME", "IMAGE", "STATE", "STATUS", "AGE", "MESSAGE")
     await caller.terminal.print(rendering.table(headings, rows, caller.terminal.width or _WIDTH_WITHOUT_A_TERMINAL))
     if not boxes:
-        caller.terminal.complain("No boxes yet. Logging in makes one: ssh NAME@HOST\n")
+        caller.terminal.complain(
+            "No box has that label.\n" if label else "No boxes yet. Logging in makes one: ssh NAME@HOST\n"
+        )
     return None
+
+
+@app.command
+async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+    """Show one box in full"""
+    it = await caller.fleet.reports.detail(await caller.find(box))
+    facts = it.model_dump(include={"id", "name", "image", "workspace", "size", "state", "status", "message", "egress"})
+    facts |= {
+        "labels": " ".join(f"{key}={value}" for key, value in it.labels.items()),
+        "made": f"{rendering.age(it.created_at)} ago",
+        "suspends": "never" if it.always_on else it.suspend_at and f"in {format_duration(it.suspend_at - time.time())}",
+        "deleted": it.delete_at and f"in {format_duration(it.delete_at - time.time())}",
+        "task": it.task and it.task[:500],
+        "result": it.result and it.result[:500],
+        "exit code": it.exit_code,
+        "cost": it.cost_usd and f"${it.cost_usd:.4f}",
+    }
+    await caller.show(
+        json, it, rendering.fields({key: value for key, value in facts.items() if value not in (None, "")})
+    )
 
 
 @app.command
@@ -39,7 +113,7 @@ async def rm(*box: Annotated[str, Parameter(help="Names or ids.")], json: Json =
     if not box:
         raise UsageError("rm needs a box", "name one; ps lists them")
     # All are found first, so that one typo removes nothing.
-    found = {it.id: it for it in [await caller.fleet.boxes.find(caller.user, reference) for reference in box]}
+    found = {it.id: it for it in [await caller.find(reference) for reference in box]}
     for it in found.values():
         await caller.fleet.boxes.remove(it)
     names = [it.name for it in found.values()]

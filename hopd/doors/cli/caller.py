@@ -6,10 +6,11 @@ from typing import Annotated, Protocol
 
 from cyclopts import Parameter
 
+from box_guest.text import line
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
 from hopd.fleet.fleet import Fleet
-from hopd.store.records import User
+from hopd.store.records import Box, User
 
 PROGRAM = "ssh cli@HOST"
 app = make_app(PROGRAM, "Manages your boxes.")
@@ -42,9 +43,21 @@ class Context:
     async def show(self, json: bool, value: object, text: str) -> None:
         await self.terminal.print(rendering.as_json(value) if json else text)
 
+    async def show_box(self, json: bool, box: Box, news: str) -> None:
+        await self.show(json, await self.fleet.reports.view_one(box), f"{line(news)}\n")
+
+    def say(self, news: str) -> None:
+        self.terminal.complain(rendering.news_text(news))
+
+    async def find(self, reference: str) -> Box:
+        return await self.fleet.boxes.find(self.user, reference)
+
 
 Caller = Annotated[Context, Parameter(parse=False)]
 Json = Annotated[bool, Parameter(help="Print JSON.", show_default=False)]
 Follow = Annotated[bool, Parameter(name=["--follow", "-f"], help="Keep printing as more comes.", show_default=False)]
 BoxName = Annotated[str, Parameter(help="A box's name or id.")]
+Ttl = Annotated[str | None, Parameter(help="Suspend it after this long, whatever it is doing.")]
+DeleteAfter = Annotated[str | None, Parameter(help="Remove it after this long, whatever it is doing.")]
+AlwaysOn = Annotated[bool, Parameter(help="Never suspend it for being idle.", show_default=False)]
 Workspace = Annotated[str | None, Parameter(name=["--workspace", "-w"], help="A workspace, instead of the account.")]

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from box_guest import text
 from hopd.doors import rendering, usage
-from hopd.doors.cli import account, asks, boxes, network, runs, secrets  # noqa: F401  They register their commands.
+from hopd.doors.cli import account, asks, boxes, copies, network, runs, secrets, sleep  # noqa: F401  They register their commands.
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
 from hopd.doors.words import Word, split_words, text_of
 from hopd.errors import HopdError
@@ -43,7 +43,7 @@ async def run_control_command(fleet: Fleet, user: User, line: str, terminal: Ter
 
 
 async def _run(caller: Context, tokens: list[str]) -> int:
-    if tokens in ([], ["help"], ["--help"], ["-h"]):
+    if tokens in ([], ["help"], ["help", "help"], ["--help"], ["-h"]):
         await caller.terminal.print(overview())
         return 0
     if tokens[0] == "help":

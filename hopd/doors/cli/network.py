@@ -17,7 +17,7 @@ app.command(egress)
 @egress.command
 async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """Show a box's policy, and the hosts it tried"""
-    found = await caller.fleet.boxes.find(caller.user, box)
+    found = await caller.find(box)
     contacts = await caller.fleet.network.contacts(found)
     rows = ((it.host, it.port, it.outcome, rendering.age(it.last_at), it.reason) for it in contacts)
     listing = rendering.table(("HOST", "PORT", "OUTCOME", "AGO", "WHY"), rows, caller.terminal.width)
@@ -35,6 +35,6 @@ async def set_(
 ) -> None:
     """Change a box's policy, at once"""
     parsed = Policy.parse(" ".join(policy))
-    found = await caller.fleet.boxes.find(caller.user, box)
+    found = await caller.find(box)
     await caller.fleet.network.set_policy(found, parsed)
     await caller.show(json, {"policy": str(parsed)}, f"the egress of {found.name} is now {parsed}\n")

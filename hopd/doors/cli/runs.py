@@ -29,7 +29,7 @@ async def log(
 ) -> None:
     """Show a run's transcript"""
     runs, out = caller.fleet.runs, caller.terminal.print
-    found = await caller.fleet.boxes.find(caller.user, box)
+    found = await caller.find(box)
     record = await runs.find(found, run)
     if not json and start == 0:
         await out(_heading(found.name, record))
@@ -57,8 +57,8 @@ def _heading(box: str, run: Run) -> str:
 @app.command
 async def stop(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """End a box's run, and all that it started"""
-    found = await caller.fleet.boxes.find(caller.user, box)
-    stopped = await caller.fleet.runs.stop(found)
+    found = await caller.find(box)
+    stopped = await caller.fleet.stop_runs(found)
     if not stopped:
         raise NotFoundError(f"{found.name} has no run under way", f"to remove the box itself, use rm {found.name}")
     told = "".join(f"run {run.number} in {found.name}: {narration.outcome_line(run)}" for run in stopped)

@@ -39,7 +39,7 @@ def protect_task(line: str) -> AgentLine | None:
     words = split_words(line)
     values = [word.value for word in words]
     start = options.text_start(values, agent.OPTIONS)
-    if "--help" in values[:start] or values == ["-h"]:
+    if values[:1] in (["--help"], ["-h"]) and values[1:2] in ([], ["|"]):
         return AgentLine(head[0] + line, starts_run=False)
     if start == len(words):
         raise agent.empty_task()

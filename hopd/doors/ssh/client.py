@@ -13,13 +13,14 @@ import structlog
 from box_guest.streams import Link, Message, StreamClosedError
 from box_guest.text import line
 from hopd.doors.cli.dispatch import run_control_command
-from hopd.doors.rendering import error_text
+from hopd.doors.rendering import error_text, news_text
 from hopd.doors.ssh import shell
 from hopd.doors.ssh.channel import SessionChannel
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
 from hopd.doors.ssh.session import Session
 from hopd.doors.ssh.terminal import SessionTerminal
 from hopd.errors import HopdError, RefusedError, UsageError, internal_error
+from hopd.fleet.attendant import Attendant
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.names import CONTROL_LOGIN, parse_login
 from hopd.store.records import Box, User
@@ -84,10 +85,10 @@ class Client(asyncssh.SSHServer):
         self._asked.set()
         if self._is_control:
             raise UsageError("forwards lead to a box, and cli is none", "log in as a box")
-        box, link = await self._fleet.boxes.enter(await self._user(), parse_login(self._login), say)
+        box, link = await self._fleet.making.enter(await self._user(), parse_login(self._login), say)
         if self._box is None:
             self._box = box
-            self._fleet.background.start(partial(self._stay, box, link))
+            self._fleet.background.start(partial(self._stay, self._fleet.machines.attendant(box), link))
         return box, link
 
     async def _enter_if_quiet(self) -> None:
@@ -100,11 +101,12 @@ class Client(asyncssh.SSHServer):
             if not self._had_session:
                 self._hang_up(error)
 
-    async def _stay(self, box: Box, link: Link) -> None:
+    async def _stay(self, attendant: Attendant, link: Link) -> None:
         """The connection ends with its link, as it would with its host."""
         async with until(self._closed.wait):
-            await link.lost.wait()
-            reason = await shell.explain_loss(self._fleet, box)
+            with self._fleet.boxes.activity[attendant.box.id].during("client"):
+                await link.lost.wait()
+            reason = await shell.explain_loss(attendant)
             if self._had_session:  # A disconnect would take the place of their exit status.
                 await anyio.sleep(_LAST_WORDS)
             self._hang_up(reason)
@@ -141,7 +143,7 @@ class Client(asyncssh.SSHServer):
         request = await shell.read_request(self._fleet, user, parse_login(self._login), session)
         if isinstance(request, int):
             return request
-        box, link = await self._enter(lambda news: session.complain(f"hopd: {line(news)}\n"))
+        box, link = await self._enter(lambda news: session.complain(news_text(news)))
         agent = await self._forwards.agent_socket(link) if session.wants_agent else None
         return await shell.run(self._fleet, box, link, session, request, agent)
 

@@ -14,6 +14,7 @@ from hopd.doors.rendering import error_text
 from hopd.doors.ssh.bare_words import protect_task
 from hopd.doors.ssh.session import Session
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
+from hopd.fleet.attendant import Attendant
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.names import Login
 from hopd.link.results import checked
@@ -35,7 +36,7 @@ async def read_request(fleet: Fleet, user: User, login: Login, session: Session)
         agent = protect_task(command or "")
         if agent and agent.starts_run:
             # Before a box is made for a run that cannot start.
-            box, _ = await fleet.boxes.resolve(user, login)
+            box, _ = await fleet.making.resolve(user, login)
             try:
                 fleet.runs.check_can_run(box)
             except RefusedError as error:
@@ -53,12 +54,16 @@ async def read_request(fleet: Fleet, user: User, login: Login, session: Session)
 
 
 async def run(fleet: Fleet, box: Box, link: Link, session: Session, request: Message, agent: str | None) -> int | str:
-    env = _client_environment(session) | fleet.environment(box) | ({"SSH_AUTH_SOCK": agent} if agent else {})
+    env = _client_environment(session) | fleet.secrets.environment(box) | ({"SSH_AUTH_SOCK": agent} if agent else {})
     request = {"op": "command", "env": env, "terminal": session.terminal, **request}
+    attendant = fleet.machines.attendant(box)
     try:
-        return await _relay(link, request, session)
+        ending = await _relay(link, request, session)
     except LinkLostError:
-        raise await explain_loss(fleet, box) from None
+        raise await explain_loss(attendant) from None
+    if attendant.quiescing:  # That is what ended the command.
+        raise await explain_loss(attendant)
+    return ending
 
 
 def _client_environment(session: Session) -> dict[str, str]:
@@ -98,11 +103,11 @@ async def _copy_in(session: Session, stream: Stream) -> None:
         stream.write_eof()
 
 
-async def explain_loss(fleet: Fleet, box: Box) -> HopdError:
+async def explain_loss(attendant: Attendant) -> HopdError:
     """A link usually drops because its machine has ended, and the reason follows a moment later."""
-    try:
-        with anyio.move_on_after(_REASON_PATIENCE):
-            await fleet.machines.link(box)
-    except HopdError as error:
-        return error
-    return UnavailableError(fleet.machines.ending(box) or f"the link to {box.name} was lost", "log in again")
+    with anyio.move_on_after(0 if attendant.reason else _REASON_PATIENCE):
+        await attendant.ended.wait()
+    reason = attendant.reason or "the link to the box was lost"
+    if reason.startswith("suspended"):
+        return UnavailableError(f"{attendant.box.name} was {reason}", "logging in wakes it")
+    return UnavailableError(reason, "logging in starts it again" if "removed" not in reason else "")

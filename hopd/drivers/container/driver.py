@@ -6,7 +6,8 @@ import os
 import shutil
 import socket
 import subprocess
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
 import anyio
@@ -34,6 +35,8 @@ mount -t overlay -o lowerdir={STAGE}/image,upperdir=disk,workdir=work,nodev,inde
 shift
 exec "$@" 3<&0 </dev/null
 """
+# Under /run, so that no record outlives the processes it speaks of.
+_RUNC_STATE = "/run/hopd-runc"
 _CONSOLE_SIZE = 16 * 1024
 
 
@@ -50,12 +53,28 @@ class ContainerMachine:
         await self._process.ended.wait()
         out_of_memory = _ran_out_of_memory(container_name(self._spec.folder))
         await self._driver.destroy(self._spec)
-        if (await self.console()).endswith("reboot: Power down\n"):
+        if "reboot: Power down" in await self.console():
             return "the box was powered off"
         return "the box ran out of memory" if out_of_memory else "the box's first process was killed"
 
     async def kill(self) -> None:
         await self._process.kill()
+
+    async def suspend(self) -> None:
+        await self.kill()
+
+    async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
+        """Frozen, the box cannot swap a folder for a symlink under the copy."""
+        name = container_name(self._spec.folder)
+        try:
+            if (await anyio.run_process(_runc("pause", name), check=False)).returncode != 0:
+                raise DriverError("the box could not be frozen", "try again when it is less busy")
+            await _copy_disk(self._spec.folder, target)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.run_process(_runc("resume", name), check=False)
+        if durable:
+            await anyio.run_process([find_program("sync"), "--file-system", target])
 
     async def console(self) -> str:
         return _console(self._spec)
@@ -84,10 +103,6 @@ class ContainerDriver:
             notice="boxes share this host's kernel, so a flaw in it could let one out; --driver vm is safer",
         )
 
-    def _runc(self, *words: str) -> list[str]:
-        # Under /run, so that no record outlives the processes it speaks of.
-        return [find_program("runc"), "--root", "/run/hopd-runc", *words]
-
     async def start(self, spec: BoxSpec) -> ContainerMachine:
         await self.destroy(spec)
         await anyio.to_thread.run_sync(self._launch, spec)
@@ -102,7 +117,7 @@ class ContainerDriver:
         (spec.folder / "disk").chmod(0o755)
         _write_handover(spec.folder / "handover")
         (spec.folder / "config.json").write_text(json.dumps(runc_config(spec, container_name(spec.folder))))
-        runc = self._runc(
+        runc = _runc(
             "run", "--detach", "--no-new-keyring", "--preserve-fds=1", "--pid-file=pid", container_name(spec.folder)
         )
         (spec.folder / "console").unlink(missing_ok=True)
@@ -120,17 +135,40 @@ class ContainerDriver:
         if launched.returncode != 0:
             raise DriverError("the container would not start", "mend what runc says below", detail=_console(spec))
 
+    async def clone(self, saved: Path, spec: BoxSpec) -> None:
+        await _copy_disk(saved, spec.folder)
+
+    def has_memory(self, spec: BoxSpec) -> bool:
+        return False
+
+    async def restore(self, spec: BoxSpec) -> None:
+        return None
+
     async def adopt(self, spec: BoxSpec) -> ContainerMachine | None:
-        state = await anyio.run_process(self._runc("state", container_name(spec.folder)), check=False)
+        state = await anyio.run_process(_runc("state", container_name(spec.folder)), check=False)
         found = json.loads(state.stdout) if state.returncode == 0 else {}
-        if found.get("status") == "running":
+        if found.get("status") == "paused":
+            await anyio.run_process(_runc("resume", container_name(spec.folder)), check=False)
+        if found.get("status") in ("running", "paused"):
             return ContainerMachine(self, spec, found["pid"])
         await self.destroy(spec)
         return None
 
     async def destroy(self, spec: BoxSpec) -> None:
-        if Path("/run/hopd-runc", container_name(spec.folder)).exists():
-            await anyio.run_process(self._runc("delete", "--force", container_name(spec.folder)), check=False)
+        if Path(_RUNC_STATE, container_name(spec.folder)).exists():
+            await anyio.run_process(_runc("delete", "--force", container_name(spec.folder)), check=False)
+
+
+def _runc(*words: str) -> list[str]:
+    return [find_program("runc"), "--root", _RUNC_STATE, *words]
+
+
+async def _copy_disk(source: Path, target: Path) -> None:
+    argv = [find_program("cp"), "--archive", "--reflink=auto", str(source / "disk"), str(target / "disk")]
+    copied = await anyio.run_process(argv, check=False)
+    if copied.returncode != 0:
+        cause = copied.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        raise DriverError(f"the box's disk could not be copied: {cause}", "free some space on the daemon's host")
 
 
 def container_name(folder: Path) -> str:

@@ -25,5 +25,6 @@ $bb ln -s /proc/self/fd /proc/self/fd/0 /proc/self/fd/1 /proc/self/fd/2 dev/
 $bb mv dev/0 dev/stdin
 $bb mv dev/1 dev/stdout
 $bb mv dev/2 dev/stderr
+$bb hostname box
 $bb cp -a /box-guest run/
 exec $bb switch_root /disk /run/box-guest/box_guest/bin/start "$link"

@@ -2,79 +2,129 @@
 
 import base64
 import json
-import logging
 import re
 import socket
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
-from typing import Any
 
 import anyio
-from qemu.qmp import EventListener, QMPClient, QMPError
+import structlog
+from anyio.to_thread import run_sync
 
 from hopd.drivers.process import Process
+from hopd.drivers.protocol import BoxSpec, DriverError
+from hopd.drivers.qemu import folder
 from hopd.drivers.qemu.command import CONSOLE_SIZE
+from hopd.drivers.qemu.monitor import Monitor
 from hopd.drivers.sockets import connect_to
+from hopd.files import sync
 from hopd.tasks import until
 
-_PATIENCE = 30
-_OUT_OF_MEMORY = ("Out of memory and no killable processes", "System is deadlocked on memory")
+log = structlog.get_logger()
 
-# The library logs each lost connection as an error, and here that is how every machine ends.
-logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
+_OUT_OF_MEMORY = ("Out of memory and no killable processes", "System is deadlocked on memory")
+_DISK_RETRY = 5
 
 
 class QemuMachine:
-    def __init__(self, folder: Path, monitor: QMPClient, halts: EventListener, process: Process) -> None:
-        self._folder = folder
-        self._monitor = monitor
-        self._halts = halts
+    def __init__(self, spec: BoxSpec, fingerprint: str, monitor: Monitor, process: Process) -> None:
+        self.monitor = monitor
+        self._spec = spec
+        self._folder = spec.folder
+        self._fingerprint = fingerprint
         self._process = process
         self._console = b""
         self._reason = "the VM's process was killed"
+        self._pausing = anyio.Lock()
 
     @classmethod
-    async def find(cls, folder: Path) -> "QemuMachine | None":
+    async def find(cls, spec: BoxSpec, fingerprint: str) -> "QemuMachine | None":
         """Only QEMU holds the monitor's socket, so a connection proves that the recorded id is still QEMU's."""
         try:
-            connection = connect_to(folder / "monitor.sock")
+            monitor = Monitor(connect_to(spec.folder / "monitor.sock"))
         except (FileNotFoundError, ConnectionRefusedError):
             return None
-        monitor, halts = QMPClient(), EventListener("SHUTDOWN")
-        monitor.register_listener(halts)
         try:
-            with anyio.fail_after(_PATIENCE):
-                await monitor.connect(connection)
-        except (QMPError, TimeoutError) as error:
-            connection.close()
-            if isinstance(error, TimeoutError):
-                await _process_in(folder).kill()
+            await monitor.connect()
+        except BaseException as error:
+            with anyio.CancelScope(shield=True):
+                await monitor.close()
+            if not isinstance(error, DriverError):
+                raise
+            if isinstance(error.__cause__, TimeoutError):
+                await _process_in(spec.folder).kill()
             return None
-        return cls(folder, monitor, halts, _process_in(folder))
-
-    async def execute(self, command: str, **arguments: object) -> Any:
-        with anyio.fail_after(_PATIENCE):
-            return await self._monitor.execute(command, {key.replace("_", "-"): it for key, it in arguments.items()})
+        return cls(spec, fingerprint, monitor, _process_in(spec.folder))
 
     async def connect(self) -> socket.socket:
         return connect_to(self._folder / "link.sock")
 
     async def wait(self) -> str:
         async with until(self._process.ended.wait):
-            with suppress(QMPError, TimeoutError, OSError, EOFError):
-                if (await self.execute("query-status"))["status"] != "shutdown":
-                    await self._halts.get()
+            with suppress(DriverError):
+                while (status := await self.monitor.status()) != "shutdown":
+                    await (self._retry_disk() if status == "io-error" else self.monitor.events.get())
                 self._reason = _explain(await self.console())
                 await self.kill()
             await anyio.sleep_forever()
+        if not (self._folder / folder.DEVICES).exists():
+            await run_sync(folder.forget_memory, self._folder)
         return self._reason
+
+    async def _retry_disk(self) -> None:
+        """When the host's disk is full QEMU pauses the guest, which loses nothing."""
+        log.error("a box is paused until there is space on the host's disk", folder=str(self._folder))
+        await anyio.sleep(_DISK_RETRY)
+        async with self._pausing:
+            await self.monitor.carry_on()
 
     async def kill(self) -> None:
         await self._process.kill()
 
+    async def carry_on(self) -> None:
+        await run_sync(folder.forget_devices, self._folder)
+        await self.monitor.carry_on()
+
+    async def suspend(self) -> None:
+        async with self._pausing:
+            try:
+                await self.monitor.link_closed()
+                await self.monitor.execute("stop")
+                state = await self.monitor.save_devices()
+                for name in (folder.MEMORY, folder.DISK):
+                    await run_sync(sync, self._folder / name)
+                await run_sync(folder.keep_devices, self._folder, self._fingerprint, state)
+            except (DriverError, OSError):
+                await self.carry_on()
+                raise
+            await self.kill()
+
+    async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
+        folder.share_constants(self._folder, target)
+        layer = target / f"layer{len(folder.layers(target))}.qcow2"
+        await run_sync(folder.make_disk, layer, self._spec.image.disk.stat().st_size)
+        async with self._pausing, until(self._process.ended.wait):
+            try:
+                async with self.monitor.copying_disk(layer) as complete_disk, still():
+                    try:
+                        await self.monitor.execute("stop")
+                        await complete_disk()
+                        state = await self.monitor.save_devices()
+                        await run_sync(folder.copy_memory, self._folder, target)
+                    finally:
+                        await self.monitor.carry_on()
+            except Exception:
+                await self.monitor.carry_on()
+                raise
+            for path in (layer, target / folder.MEMORY) if durable else (layer,):
+                await run_sync(sync, path)
+            return await run_sync(folder.keep_devices, target, self._fingerprint, state)
+        raise DriverError("the box ended while it was being saved", "try again")
+
     async def console(self) -> str:
-        with suppress(QMPError, TimeoutError, OSError, EOFError):
-            fresh = await self.execute("ringbuf-read", device="console", size=CONSOLE_SIZE, format="base64")
+        with suppress(DriverError):
+            fresh = await self.monitor.execute("ringbuf-read", device="console", size=CONSOLE_SIZE, format="base64")
             self._console = (self._console + base64.b64decode(fresh))[-CONSOLE_SIZE:]
         # The registers and stack that follow a panic would push its cause out of sight.
         printed = re.sub(r"(Kernel panic - not syncing: .*\n)(?s:.*)", r"\1", self._console.decode(errors="replace"))
@@ -82,19 +132,18 @@ class QemuMachine:
 
     async def release(self) -> None:
         self._process.release()
-        with suppress(QMPError, OSError, EOFError):
-            await self._monitor.disconnect()
+        await self.monitor.close()
 
 
-def complaints(folder: Path) -> str:
+def complaints(home: Path) -> str:
     """What QEMU itself has printed."""
-    with suppress(FileNotFoundError), open(folder / "qemu.log", errors="replace") as log:
-        return log.read(4096)
+    with suppress(FileNotFoundError), open(home / "qemu.log", errors="replace") as printed:
+        return printed.read(4096)
     return ""
 
 
-def _process_in(folder: Path) -> Process:
-    return Process(json.loads((folder / "sandbox.json").read_bytes())["child-pid"])
+def _process_in(home: Path) -> Process:
+    return Process(json.loads((home / "sandbox.json").read_bytes())["child-pid"])
 
 
 def _explain(console: str) -> str:

@@ -1,0 +1,43 @@
+"""Makes a machine this box: its clock, its entropy and its name. Its memory may be an hour old, or another box's."""
+
+import fcntl
+import socket
+import time
+from contextlib import suppress
+
+from box_guest import HOME_FOLDER
+from box_guest.streams import Message
+from box_guest.supervisor.files import read_text, replace_text
+from box_guest.supervisor.trust import install_authorities
+
+GIT_IDENTITY = f"{HOME_FOLDER}/gitconfig"
+_HOSTS_MARK = "# set by hopd"
+_RNDRESEEDCRNG = 0x5207
+_LONGEST_DELIVERY = 5
+
+
+def set_clock(sent_at: float) -> None:
+    if not sent_at <= time.time() <= sent_at + _LONGEST_DELIVERY:
+        with suppress(PermissionError):  # A container has the host's clock.
+            time.clock_settime(time.CLOCK_REALTIME, sent_at)
+
+
+def reseed(entropy: bytes) -> None:
+    """Writing alone is not enough: until the kernel reseeds, copies of one memory give the same random bytes."""
+    with suppress(PermissionError), open("/dev/urandom", "wb", buffering=0) as pool:  # A container has the host's.
+        pool.write(entropy)
+        fcntl.ioctl(pool, _RNDRESEEDCRNG)
+
+
+def take_name(request: Message) -> None:
+    name, owner = request["hostname"], request["owner"]
+    socket.sethostname(name)
+    git = f"[user]\nname = {owner}\nemail = {owner}@{name}.hopd.invalid\n[init]\ndefaultBranch = main\n"
+    with suppress(OSError):  # A full disk must not keep the owner out.
+        replace_text(GIT_IDENTITY, git)
+        install_authorities(request["authorities"])
+        if read_text("/etc/machine-id").strip() != request["machine_id"]:
+            hosts = [line for line in read_text("/etc/hosts").splitlines() if not line.endswith(_HOSTS_MARK)]
+            replace_text("/etc/hosts", "\n".join([*hosts, f"127.0.1.1 {name} {_HOSTS_MARK}", ""]))
+            replace_text("/etc/hostname", f"{name}\n")
+            replace_text("/etc/machine-id", f"{request['machine_id']}\n")

@@ -1,0 +1,63 @@
+"""The supervisor's part in a save, and in the restore that may follow in another box."""
+
+import asyncio
+from contextlib import suppress
+
+from box_guest import HOME_FOLDER
+from box_guest.streams import Message, Stream
+from box_guest.supervisor import identity, system
+from box_guest.supervisor.drive import Drive
+from box_guest.supervisor.files import read_text
+from box_guest.supervisor.jobs import Jobs
+from box_guest.supervisor.port import Port, Uplink
+
+_DRIVE_PATIENCE = 10
+
+
+class Saving:
+    def __init__(self, uplink: Uplink, drive: Drive, jobs: Jobs) -> None:
+        self._uplink = uplink
+        self._drive = drive
+        self._jobs = jobs
+        self._machine_id = ""
+
+    async def introduce(self, stream: Stream, request: Message) -> Message:
+        """The daemon's first request on every link."""
+        identity.set_clock(request["time"])
+        identity.reseed(bytes.fromhex(request["entropy"]))
+        if self._machine_id not in ("", request["machine_id"]):
+            self._uplink.copies += 1
+            self._jobs.abandon_all()
+        self._machine_id = request["machine_id"]
+        identity.take_name(request)
+        await self.release()
+        if not stream.closed.is_set():
+            self._uplink.introduced()
+        return {"release": read_text(f"{HOME_FOLDER}/release")}
+
+    async def hold(self, stream: Stream, request: Message) -> Message:
+        """Writes out the disk and settles /wrk. Runs are frozen if a copy is to be made, so that none acts in it."""
+        await system.sync_disk()
+        # A daemon that has gone meanwhile would never release them.
+        if not stream.closed.is_set():
+            for job in self._jobs if request["freeze"] else ():
+                job.freeze()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_DRIVE_PATIENCE):
+                    await self._drive.hold()
+        return {}
+
+    async def hush(self, stream: Stream, _: Message) -> Message:
+        stream.close()
+        if self._uplink.link and isinstance(port := self._uplink.link.transport, Port):
+            port.hush()
+        return {}
+
+    async def release(self, *_: object) -> Message:
+        self._drive.release()
+        for job in self._jobs:
+            job.thaw()
+        return {}
+
+    async def measure(self, *_: object) -> Message:
+        return system.measure({job.leader for job in self._jobs})

@@ -1,0 +1,53 @@
+"""Suspending, waking and restarting boxes."""
+
+from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
+from hopd.errors import UsageError
+from hopd.fleet.orders import Lifetime
+from hopd.store.records import State
+
+
+@app.command
+async def suspend(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+    """Put a box to sleep, with its memory on disk"""
+    found = await caller.find(box)
+    await caller.fleet.boxes.suspend(found)
+    loss = "" if caller.fleet.machines.keeps_memory else "; its disk is kept, and its processes have ended"
+    await caller.show_box(json, found, f"{found.name} is {'off' if found.state is State.OFF else f'suspended{loss}'}")
+
+
+@app.command
+async def resume(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+    """Wake a box, as a login would"""
+    found = await caller.find(box)
+    await caller.fleet.boxes.resume(found, caller.say)
+    await caller.show_box(json, found, f"{found.name} is running")
+
+
+@app.command
+async def restart(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+    """End a box's processes, and boot it from its disk"""
+    found = await caller.find(box)
+    caller.say(f"restarting {found.name}")
+    await caller.fleet.boxes.restart(found)
+    await caller.show_box(json, found, f"{found.name} is running")
+
+
+@app.command
+async def extend(
+    box: BoxName,
+    /,
+    *,
+    ttl: Ttl = None,
+    always_on: AlwaysOn = False,
+    delete_after: DeleteAfter = None,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Set a box's deadlines anew, counting from now"""
+    lifetime = Lifetime.parse(ttl, delete_after, always_on)
+    if lifetime == Lifetime():
+        raise UsageError("extend needs a new deadline", "give --ttl D, --always-on or --delete-after D")
+    found = await caller.find(box)
+    await caller.fleet.boxes.extend(found, lifetime)
+    changes = {f"will be suspended in {ttl}": ttl, "stays on": always_on, f"will go in {delete_after}": delete_after}
+    await caller.show_box(json, found, f"{found.name} {' and '.join(news for news, made in changes.items() if made)}")

@@ -1,0 +1,101 @@
+"""Reads the request on each stream that a box opens, and hands it on, within the box's allowances."""
+
+from contextlib import AsyncExitStack, suppress
+from weakref import WeakValueDictionary
+
+import anyio
+import structlog
+from pydantic import ValidationError
+
+from box_guest.streams import MAX_INCOMING_STREAMS, ProtocolError, Stream, StreamClosedError, decode_message
+from hopd.doors.guest import requests
+from hopd.doors.guest.calls import Calls
+from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Customer, Gateway
+from hopd.egress.relay import Relay
+from hopd.errors import HopdError, UnavailableError, UsageError, internal_error
+from hopd.fleet.fleet import Fleet
+from hopd.fleet.network import BoxTraveller
+from hopd.link.drive import serve_drive
+from hopd.settings import Address
+from hopd.store.records import Box
+from hopd.tasks import until
+
+log = structlog.get_logger()
+
+# A box may have hundreds of requests up to this size under way, but only one that is larger.
+_SMALL_REQUEST = 64 * 1024
+# Each holds a page of a transcript.
+_MOST_FOLLOWERS = 16
+
+
+class GuestDoor:
+    def __init__(self, fleet: Fleet, gateway: Gateway, relay: Relay, address: Address) -> None:
+        self._fleet = fleet
+        self._gateway = gateway
+        self._relay = relay
+        self._address = address
+        self._allowances: WeakValueDictionary[tuple[str, str], anyio.Semaphore] = WeakValueDictionary()
+
+    def _allowance(self, box: Box, what: str, size: int) -> anyio.Semaphore:
+        return self._allowances.setdefault((box.id, what), anyio.Semaphore(size, fast_acquire=True))
+
+    async def serve(self, box: Box, stream: Stream) -> None:
+        with stream, suppress(StreamClosedError):
+            try:
+                async with AsyncExitStack() as held:
+                    await self._dispatch(box, stream, await self._read(box, stream, held), held)
+            except (ProtocolError, ValidationError) as error:
+                fault = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+                stream.close({"error": UsageError(f"the request is not valid: {fault[:200]}", "correct it").as_json()})
+            except HopdError as error:
+                stream.close({"error": error.as_json()})
+            except StreamClosedError:
+                raise
+            except Exception:
+                log.exception("a box's request failed", box=box.id)
+                stream.close({"error": internal_error().as_json()})
+
+    async def _read(self, box: Box, stream: Stream, held: AsyncExitStack) -> requests.Request:
+        size = await stream.receive_size() or 0
+        if size > _SMALL_REQUEST:
+            await self._take(self._allowance(box, "large request", 1), stream, held)
+        if (data := await stream.read_exactly(size)) is None:
+            raise StreamClosedError
+        return requests.REQUEST.validate_python(decode_message(data))
+
+    async def _take(self, allowance: anyio.Semaphore, stream: Stream, held: AsyncExitStack) -> None:
+        async with until(stream.closed.wait):
+            await held.enter_async_context(allowance)
+            return
+        raise StreamClosedError
+
+    async def _dispatch(self, box: Box, stream: Stream, request: requests.Request, held: AsyncExitStack) -> None:
+        if isinstance(request, requests.Connect):
+            # Counted apart from the streams, since a connection lingers after its stream.
+            connections = self._allowance(box, "connection", MAX_INCOMING_STREAMS)
+            if connections.value == 0:
+                raise UnavailableError("this box has too many connections open")
+            async with connections:
+                await self._relay.serve(stream, request.host, request.port, BoxTraveller(self._fleet.network, box))
+            return
+        if isinstance(request, requests.FollowAgent):
+            await self._take(self._allowance(box, "follower", _MOST_FOLLOWERS), stream, held)
+        async with until(stream.closed.wait):
+            if not isinstance(request, requests.Service):
+                await stream.send({"reply": await Calls(self._fleet, self._address, box, stream).answer(request)})
+            elif request.op == "gateway":
+                await self._gateway.serve(stream, self._customer(box))
+            else:
+                async with self._allowance(box, "drive", 1):
+                    await serve_drive(stream, self._fleet.layout.drive(box.user_id, box.workspace))
+
+    def _customer(self, box: Box) -> Customer:
+        async def egress_is_open() -> bool:
+            return (await self._fleet.network.policy(box)).mode == "open"
+
+        return Customer(
+            credential=lambda: self._fleet.secrets.credential(box.user_id, box.workspace),
+            egress_is_open=egress_is_open,
+            at_work=lambda: self._fleet.boxes.activity[box.id].during("model request"),
+            requests=self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE),
+        )

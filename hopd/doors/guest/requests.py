@@ -1,0 +1,88 @@
+"""What a box may ask for. Only these fields, within these sizes, are kept of what it sends."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter
+
+from box_guest.text import well_formed
+from hopd.store.records import AskKind
+
+
+def _only_strings(env: dict[Any, Any]) -> dict[Any, Any]:
+    """An environment may hold bytes that are not text, which pydantic's own strings would refuse."""
+    if not all(isinstance(value, str) for value in env.values()):
+        raise ValueError("an environment holds only strings")
+    return env
+
+
+_WELL_FORMED = BeforeValidator(lambda value: well_formed(value) if isinstance(value, str) else value)
+Text = Annotated[str, Field(max_length=1024 * 1024), _WELL_FORMED]
+Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$"), _WELL_FORMED]
+
+
+class StartAgent(BaseModel):
+    op: Literal["agent.start"]
+    key: Word
+    task: Text
+    cwd: Word
+    env: Annotated[dict[Any, Any], Field(max_length=10_000), AfterValidator(_only_strings)]
+    instructions: Text
+    tools: Annotated[list[Word], Field(max_length=256)] | None
+    model: Word | None
+    effort: Word | None
+    out: Word | None
+
+
+class FollowAgent(BaseModel):
+    op: Literal["agent.follow"]
+    run: Word
+    raw: bool
+    start: int = Field(0, ge=0)
+
+
+class StopAgent(BaseModel):
+    op: Literal["agent.stop"]
+    run: Word
+
+
+class Ask(BaseModel):
+    op: Literal["ask"]
+    question: Text
+    kind: AskKind
+    options: list[Text] = Field(max_length=256)
+    timeout: float | None = Field(gt=0, lt=1e9)
+    run: Word | None
+    id: Word | None = None
+    """With `deadline`, set when the call is repeated on a new link."""
+    deadline: float | None = Field(None, gt=0, lt=1e12)
+
+
+class Collect(BaseModel):
+    op: Literal["ask.collect"]
+    id: Word
+
+
+class SetStatus(BaseModel):
+    op: Literal["status"]
+    status: Literal["working", "needs-you", "done", "idle"]
+    message: Text
+
+
+class Info(BaseModel):
+    op: Literal["info"]
+    as_json: bool
+
+
+class Connect(BaseModel):
+    op: Literal["connect"]
+    host: Word
+    port: int = Field(gt=0, lt=65536)
+
+
+class Service(BaseModel):
+    op: Literal["drive", "gateway"]
+
+
+Call = StartAgent | FollowAgent | StopAgent | Ask | Collect | SetStatus | Info
+Request = Call | Connect | Service
+REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="op")])

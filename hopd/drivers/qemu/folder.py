@@ -1,0 +1,77 @@
+"""The files of a VM, or of a saved copy of one.
+
+disk.qcow2       what the box has written
+layer0.qcow2 ... what its ancestors had written, oldest first. These never change, and are hard links, so each
+                 lasts exactly as long as something needs it.
+memory           the guest's RAM
+devices          the rest of its state. It exists only while it and `memory` can be restored.
+initrd
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+from hopd.drivers.protocol import DriverError
+from hopd.files import sync, write_atomically
+from hopd.programs import find_program
+from hopd.sandbox import hand_over
+
+DISK, MEMORY, DEVICES, INITRD = "disk.qcow2", "memory", "devices", "initrd"
+
+
+def layers(folder: Path) -> list[Path]:
+    return sorted(folder.glob("layer*.qcow2"), key=lambda path: int(path.stem.removeprefix("layer")))
+
+
+def make_disk(path: Path, size: int) -> None:
+    draft = path.with_suffix(".draft")
+    _run("qemu-img", "create", "-qf", "qcow2", draft, str(size))
+    hand_over(draft)
+    draft.rename(path)
+    sync(path.parent)
+
+
+def make_memory(folder: Path, size: int) -> None:
+    forget_memory(folder)
+    with open(folder / MEMORY, "xb") as memory:
+        memory.truncate(size)
+    hand_over(folder / MEMORY)
+
+
+def copy_memory(source: Path, target: Path) -> None:
+    _run("cp", "--reflink=auto", source / MEMORY, target / MEMORY)
+    hand_over(target / MEMORY)
+
+
+def share_constants(source: Path, target: Path) -> None:
+    for path in (*layers(source), source / INITRD):
+        os.link(path, target / path.name)
+
+
+def keep_devices(folder: Path, fingerprint: str, state: bytes) -> None:
+    write_atomically(folder / DEVICES, f"{fingerprint}\n".encode() + state)
+
+
+def read_devices(folder: Path) -> tuple[str, bytes]:
+    fingerprint, _, state = (folder / DEVICES).read_bytes().partition(b"\n")
+    return fingerprint.decode(errors="replace"), state
+
+
+def forget_devices(folder: Path) -> None:
+    """Must reach the disk before the guest runs: old memory restored over a newer disk would corrupt it."""
+    if (folder / DEVICES).exists():
+        (folder / DEVICES).unlink()
+        sync(folder)
+
+
+def forget_memory(folder: Path) -> None:
+    forget_devices(folder)
+    (folder / MEMORY).unlink(missing_ok=True)
+
+
+def _run(program: str, *words: str | Path) -> None:
+    done = subprocess.run([find_program(program), *words], capture_output=True)
+    if done.returncode != 0:
+        cause = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        raise DriverError(f"the box's files could not be written: {cause}", "free some space on the daemon's host")

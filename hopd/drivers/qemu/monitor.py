@@ -1,0 +1,166 @@
+"""QEMU's monitor, and the operations on it that take several steps."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+from qemu.qmp import EventListener, QMPClient, QMPError
+
+from hopd.drivers.protocol import DriverError
+
+_PATIENCE = 60
+_MAX_STATE = 16 * 1024 * 1024
+# How long a disk's copy may chase a busy guest before the guest is stopped for it.
+_CHASE = 30
+_GLANCE = 0.005
+
+# The library logs each lost connection as an error, and here that is how every machine ends.
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
+
+
+class Monitor:
+    """Every failure is a DriverError."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        # The library cannot pass a descriptor under uvloop.
+        self._for_descriptors = connection.dup()
+        self._client = QMPClient()
+        self.events = EventListener(("SHUTDOWN", "BLOCK_IO_ERROR"))
+        self._client.register_listener(self.events)
+
+    async def connect(self) -> None:
+        with _translated("answer"):
+            await self._client.connect(self._connection)
+
+    async def close(self) -> None:
+        self._for_descriptors.close()
+        with suppress(QMPError, OSError, EOFError):
+            await self._client.disconnect()
+        self._connection.close()
+
+    async def execute(self, command: str, descriptor: int | None = None, **arguments: object) -> Any:
+        with _translated(f"do {command}"):
+            if descriptor is not None:
+                socket.send_fds(self._for_descriptors, [b" "], [descriptor])
+            return await self._client.execute(command, {key.replace("_", "-"): it for key, it in arguments.items()})
+
+    async def status(self) -> str:
+        return str((await self.execute("query-status"))["status"])
+
+    async def link_closed(self) -> None:
+        """Until QEMU has noticed, it would go on moving the guest's output."""
+        await _glance_until(
+            lambda: self.execute("query-chardev"),
+            lambda devices: any(
+                device["label"] == "link" and device["filename"].startswith("disconnected") for device in devices
+            ),
+        )
+
+    async def save_devices(self) -> bytes:
+        """The guest must be stopped. Its disk is flushed, and stays closed until it is continued."""
+        state = b""
+        with await self._migration_channel() as channel:
+            await self.execute("migrate", uri="fd:state")
+            with _translated("save"):
+                while data := await asyncio.get_running_loop().sock_recv(channel, 1 << 20):
+                    state += data
+                    if len(state) > _MAX_STATE:
+                        raise EOFError("its state is too large")
+        await self._migrated()
+        return state
+
+    async def load_devices(self, state: bytes) -> None:
+        with await self._migration_channel() as channel:
+            await self.execute("migrate-incoming", uri="fd:state")
+            with _translated("load"):
+                await asyncio.get_running_loop().sock_sendall(channel, state)
+        await self._migrated()
+
+    async def _migration_channel(self) -> socket.socket:
+        """A socket, since newer QEMUs take no file here."""
+        await self.execute("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                await self.execute("getfd", theirs.fileno(), fdname="state")
+            except BaseException:
+                ours.close()
+                raise
+        ours.setblocking(False)
+        return ours
+
+    async def _migrated(self) -> None:
+        ends = ("completed", "failed", "cancelled")
+        found = await _glance_until(lambda: self.execute("query-migrate"), lambda it: it.get("status") in ends)
+        if found["status"] != "completed":
+            raise DriverError(f"QEMU could not move the VM's state: {found.get('error-desc', found['status'])}")
+
+    async def carry_on(self) -> None:
+        """Undoes whatever a save has left half done, and lets the guest run."""
+        await self.execute("migrate_cancel")
+        await _glance_until(self.status, lambda status: status != "finish-migrate")
+        if await self.status() in ("paused", "postmigrate", "io-error"):
+            await self.execute("cont")
+        await self._drop_copy()
+
+    @asynccontextmanager
+    async def copying_disk(self, target: Path) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """Copies the box's own layer while the guest runs. Once that is stopped, what this yields finishes the job."""
+        await self._drop_copy()
+        with open(target, "r+b") as file:
+            await self.execute("add-fd", file.fileno(), fdset_id=1)
+        file_node = {"driver": "file", "filename": "/dev/fdset/1", "locking": "off"}
+        await self.execute("blockdev-add", driver="qcow2", node_name="copy", file=file_node, backing=None)
+        with self._client.listener(("BLOCK_JOB_READY", "BLOCK_JOB_COMPLETED")) as events:
+            await self.execute("blockdev-mirror", job_id="copy", device="disk", target="copy", sync="top")
+            ready = False
+
+            async def next_event() -> None:
+                with _translated("copy the disk", None):
+                    event: Any = await events.get()
+                if error := event["data"].get("error"):
+                    raise DriverError(f"the box's disk could not be copied: {error}", "free some space on the host")
+
+            async def complete() -> None:
+                if not ready:
+                    await next_event()
+                await self.execute("block-job-cancel", device="copy")  # Once it is ready, this means "finish".
+                await next_event()
+                await self._drop_copy()
+
+            with anyio.move_on_after(_CHASE):
+                await next_event()
+                ready = True
+            yield complete
+
+    async def _drop_copy(self) -> None:
+        if await self.execute("query-block-jobs"):
+            with suppress(DriverError):
+                await self.execute("block-job-cancel", device="copy", force=True)
+            await _glance_until(lambda: self.execute("query-block-jobs"), lambda jobs: not jobs)
+        for command, arguments in (("blockdev-del", {"node_name": "copy"}), ("remove-fd", {"fdset_id": 1})):
+            with suppress(DriverError):  # There was none.
+                await self.execute(command, None, **arguments)
+
+
+async def _glance_until(look: Callable[[], Awaitable[Any]], enough: Callable[[Any], bool]) -> Any:
+    """For changes that take milliseconds, and that QEMU does not reliably announce."""
+    with _translated("settle"):
+        while not enough(seen := await look()):
+            await anyio.sleep(_GLANCE)
+        return seen
+
+
+@contextmanager
+def _translated(doing: str, patience: float | None = _PATIENCE) -> Iterator[None]:
+    try:
+        with anyio.fail_after(patience):
+            yield
+    except (QMPError, OSError, EOFError) as error:
+        raise DriverError(f"QEMU did not {doing}: {str(error) or 'it timed out'}", "try again") from error

@@ -1,0 +1,147 @@
+"""Looks after one running machine: keeps it linked, and readies its guest for a save."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import anyio
+from pydantic import BaseModel, ValidationError
+
+from box_guest.streams import Link, LinkLostError, Message, Stream
+from hopd.drivers import Machine
+from hopd.drivers.handover import guest_files, guest_release
+from hopd.errors import UnavailableError
+from hopd.fleet.changes import Changes
+from hopd.link.connection import GuestTooOldError, hushed, open_link
+from hopd.store.records import Box
+from hopd.tasks import task_group
+
+_GUEST_PATIENCE = 60
+# A box that breaks each link as it is made must not keep the daemon busy.
+_RELINK_PAUSE = 0.25
+
+
+class BoxDownError(UnavailableError):
+    """The box's machine has ended. The message says why."""
+
+
+class Load(BaseModel):
+    cpu: float
+    """Seconds in all, so far."""
+    processes: int
+
+
+@dataclass
+class Attendant:
+    box: Box
+    machine: Machine
+    changes: Changes
+    on_stream: Callable[[Box, Stream], None]
+    on_link: Callable[[Box], Awaitable[None]]
+    identity: Callable[[Box], Awaitable[Message]]
+    link: Link | None = None
+    reason: str = ""
+    """Why it ended, or is being ended."""
+    suspending: bool = False
+    quiescing: bool = False
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def __post_init__(self) -> None:
+        self._linking = anyio.Lock()
+        self._linked = anyio.CancelScope()
+
+    async def attend(self) -> None:
+        """Returns when the machine has ended."""
+        async with task_group() as group:
+            group.start_soon(self._keep_linked)
+            reason = await self.machine.wait()
+            group.cancel_scope.cancel()
+        self.reason = self.reason or reason
+
+    async def wait_for_link(self) -> Link:
+        while True:
+            changed = self.changes.watch(self.box.id)
+            if self.ended.is_set():
+                raise BoxDownError(self.reason)
+            if self.link and not self.link.lost.is_set() and not self.quiescing:
+                return self.link
+            await changed.wait()
+
+    async def _keep_linked(self) -> None:
+        while True:
+            try:
+                async with self._linking:
+                    with anyio.CancelScope() as self._linked:
+                        await self._hold_one_link()
+            except GuestTooOldError:
+                self.reason = "its box-guest was from a release too far from this one"
+                await self.machine.kill()
+            except (OSError, UnavailableError):
+                pass  # If the machine has ended, this task is about to be cancelled.
+            await anyio.sleep(_RELINK_PAUSE)
+
+    async def _hold_one_link(self) -> None:
+        async with open_link(await self.machine.connect(), lambda stream: self.on_stream(self.box, stream)) as link:
+            await self.introduce(link)
+            await self.on_link(self.box)
+            self.link = link
+            self.changes.announce(self.box.id)
+            await link.lost.wait()
+
+    async def introduce(self, link: Link) -> None:
+        request = await self.identity(self.box) | {"op": "introduce", "entropy": secrets.token_hex(64)}
+        if (await link.call(request | {"time": time.time()})).get("release") != guest_release():
+            await link.call({"op": "refresh", "files": {name: data.decode() for name, data in guest_files().items()}})
+
+    async def _request(self, request: Message) -> Message:
+        """A box that will not answer only spoils its own save."""
+        with anyio.move_on_after(_GUEST_PATIENCE), suppress(LinkLostError):
+            if self.link:
+                return await self.link.call(request)
+        return {}
+
+    async def measure(self) -> Load | None:
+        try:
+            return Load.model_validate(await self._request({"op": "measure"}))
+        except ValidationError:
+            return None
+
+    async def stop(self, reason: str, *, gently: bool) -> None:
+        self.reason = self.reason or reason
+        if gently:
+            self.quiescing = True
+            await self._request({"op": "quiesce"})
+        await self.machine.kill()
+        await self.ended.wait()
+
+    async def suspend(self, reason: str, *, keeps_memory: bool) -> None:
+        if not keeps_memory:
+            self.reason, self.quiescing = reason, True
+        await self._request({"op": "hold", "freeze": False} if keeps_memory else {"op": "quiesce"})
+        self.reason, self.suspending = reason, True
+        self._linked.cancel()
+        async with self._linking:
+            try:
+                await self.machine.suspend()
+            except BaseException:
+                self.reason, self.suspending, self.quiescing = "", False, False
+                raise
+        await self.ended.wait()
+
+    async def save(self, target: Path, *, durable: bool) -> None:
+        @asynccontextmanager
+        async def still() -> AsyncIterator[None]:
+            try:
+                await self._request({"op": "hold", "freeze": True})
+                async with hushed(await self.wait_for_link()):
+                    yield
+            except (TimeoutError, LinkLostError):
+                raise UnavailableError(f"{self.box.name} did not hold still", "try again") from None
+            finally:
+                await self._request({"op": "release"})
+
+        await self.machine.save(target, still, durable)

@@ -1,0 +1,113 @@
+"""Snapshots and forks. A fork is a snapshot that is used at once and then dropped."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError, host_faults, suggest
+from hopd.files import remove_tree
+from hopd.fleet.boxes import Boxes
+from hopd.fleet.machines import Say
+from hopd.fleet.making import INHERITED, Making
+from hopd.fleet.names import Login, check_box_name, check_name, new_box_id
+from hopd.fleet.orders import Order
+from hopd.store.records import Box, Snapshot, User
+
+
+def _key(user: User, name: str) -> Hashable:
+    return "snapshot", user.id, name.lower()
+
+
+@dataclass
+class Copies:
+    boxes: Boxes
+    making: Making
+
+    def __post_init__(self) -> None:
+        self._database = self.boxes.database
+        self._locks = self.boxes.locks
+
+    async def of(self, user: User) -> list[Snapshot]:
+        return await self._database.select(Snapshot, "user_id = ? AND ready ORDER BY created_at", user.id)
+
+    async def _find(self, user: User, name: str) -> Snapshot:
+        snapshots = {snapshot.name: snapshot for snapshot in await self.of(user)}
+        if name.lower() not in snapshots:
+            raise NotFoundError(f"there is no snapshot {name!r}", suggest(name, snapshots, "snapshot ls lists them"))
+        return snapshots[name.lower()]
+
+    async def save(self, user: User, box: Box, name: str, say: Say) -> Snapshot:
+        name = check_name(name, "snapshot")
+
+        async def save() -> Snapshot:
+            if await self._database.first(Snapshot, "user_id = ? AND name = ?", user.id, name):
+                raise RefusedError(f"there is already a snapshot {name}", f"choose another name, or snapshot rm {name}")
+            snapshot = await self._take(box, name, say)
+            return (await self._database.update(Snapshot, "id = ?", snapshot.id, ready=True))[0]
+
+        return await self._locks.holding(_key(user, name), save)
+
+    async def _take(self, box: Box, name: str | None, say: Say) -> Snapshot:
+        machines = self.boxes.machines
+
+        async def take(box: Box) -> Snapshot:
+            machines.capacity.check_disk()
+            await self.boxes.run_held(box, say)
+            own_id, inherited = new_box_id(), box.model_dump(include=INHERITED)
+            snapshot = Snapshot(id=own_id, user_id=box.user_id, name=name or own_id, box=box.name, **inherited)
+            await self._database.insert(snapshot)
+            try:
+                with host_faults(f"{box.name} could not be copied"):
+                    (folder := self.boxes.layout.snapshot(snapshot.id)).mkdir()
+                    await machines.attendant(box).save(folder, durable=name is not None)
+            except Exception:
+                await self._drop(snapshot)
+                raise
+            return snapshot
+
+        return await self.boxes.with_lock(box, take)
+
+    async def create_from(self, user: User, name: str, order: Order, say: Say) -> Box:
+        async def create() -> Box:
+            return await self.making.create(user, order, say, await self._find(user, name))
+
+        return await self._locks.holding(_key(user, name), create)
+
+    async def fork(self, user: User, box: Box, names: list[str], say: Say) -> list[Box]:
+        """All the copies are of one instant."""
+        names = [check_box_name(name) for name in names]
+        if not names or len(set(names)) < len(names):
+            raise UsageError("each copy needs a name of its own", f"as in: fork {box.name} try1 try2")
+        for name in names:
+            await self.making.check_free(user, name)
+
+        async def fork() -> list[Box]:
+            snapshot = await self._take(box, None, say)
+            made: list[Box] = []
+            try:
+                for name in names:
+                    made.append(await self.making.create(user, Order(Login(name), labels=box.labels), say, snapshot))
+            except HopdError:
+                for copy in made:
+                    await self.boxes.remove(copy)
+                raise
+            finally:
+                await self._drop(snapshot)
+            return made
+
+        return await self.boxes.machines.background.finish(fork)
+
+    async def remove(self, user: User, name: str) -> None:
+        async def remove() -> None:
+            await self._drop(await self._find(user, name))
+
+        await self._locks.holding(_key(user, name), remove)
+
+    async def _drop(self, snapshot: Snapshot) -> None:
+        if snapshot.ready:
+            await self._database.update(Snapshot, "id = ?", snapshot.id, ready=False)
+        await remove_tree(self.boxes.layout.snapshot(snapshot.id))
+        await self._database.delete(Snapshot, "id = ?", snapshot.id)
+
+    async def recover(self) -> None:
+        for snapshot in await self._database.select(Snapshot, "NOT ready"):
+            await self._drop(snapshot)

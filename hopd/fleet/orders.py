@@ -1,0 +1,88 @@
+"""What a user asks of a new box, checked before anything is made."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from box_guest.durations import parse_duration
+from hopd.egress.policy import Policy
+from hopd.errors import UsageError
+from hopd.fleet.names import Login
+from hopd.fleet.secrets import AGENT_CREDENTIALS, RESERVED_VARIABLES, VARIABLE_NAME
+
+_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,62}")
+_MOST_PAIRS = 64
+_LONGEST_LABEL = 256
+_LONGEST_VARIABLE = 8192
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    ttl: float | None = None
+    delete_after: float | None = None
+    always_on: bool = False
+
+    @classmethod
+    def parse(cls, ttl: str | None, delete_after: str | None, always_on: bool) -> "Lifetime":
+        if ttl is not None and always_on:
+            raise UsageError("--ttl and --always-on contradict each other", "give one of them")
+        return cls(_seconds(ttl, "--ttl"), _seconds(delete_after, "--delete-after"), always_on)
+
+    def as_fields(self) -> dict[str, object]:
+        """The fields of a box's record that it sets, counting from now."""
+        fields: dict[str, object] = {}
+        if self.ttl or self.always_on:
+            fields |= {"always_on": self.always_on, "suspend_at": self.ttl and time.time() + self.ttl}
+        if self.delete_after:
+            fields["delete_at"] = time.time() + self.delete_after
+        return fields
+
+
+@dataclass(frozen=True)
+class Order:
+    login: Login
+    egress: Policy | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    pip: tuple[str, ...] = ()
+    lifetime: Lifetime = field(default_factory=Lifetime)
+
+
+def _seconds(text: str | None, option: str) -> float | None:
+    try:
+        seconds = None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise UsageError(str(error), f"correct {option}") from None
+    if seconds == 0:
+        raise UsageError(f"{option} cannot be 0", "give a duration, or leave it out")
+    return seconds
+
+
+def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
+    return _parse_pairs(pairs, "--label", _LABEL, _LONGEST_LABEL)
+
+
+def parse_env(pairs: Iterable[str]) -> dict[str, str]:
+    env = _parse_pairs(pairs, "--env", VARIABLE_NAME, _LONGEST_VARIABLE)
+    for name in env:
+        if name in AGENT_CREDENTIALS:
+            raise UsageError(f"--env would store {name} unsealed", f"use secret set {name}")
+        if name in RESERVED_VARIABLES:
+            raise UsageError(f"{name} is set by hopd in every box", "leave it out")
+    return env
+
+
+def _parse_pairs(pairs: Iterable[str], option: str, key: re.Pattern[str], longest: int) -> dict[str, str]:
+    found = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals or not key.fullmatch(name) or len(value) > longest or "\0" in value:
+            raise UsageError(
+                f"{option} {name[:40]!r} is not a valid KEY=VALUE",
+                f"a key is one word of letters, digits and _, and a value has up to {longest} characters",
+            )
+        found[name] = value
+    if len(found) > _MOST_PAIRS:
+        raise UsageError(f"{option} may be given {_MOST_PAIRS} times", "give fewer")
+    return found
