@@ -13,6 +13,7 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
 TEST_NEEDS := git:git rsync:rsync iproute2:ip
+BENCH_NEEDS := openssh-server:sshd
 
 define install_missing
 	@missing=; PATH="$$PATH:/usr/sbin:/sbin"; \
@@ -30,7 +31,7 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $$missing
 endef
 
-.PHONY: run test lint format images packages test-packages
+.PHONY: run test bench lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -38,6 +39,10 @@ run: .venv/installed
 
 test: test-packages lint images
 	$(AS_ROOT) $(BIN)/pytest $(ARGS)
+
+bench: .venv/installed-dev images
+	$(call install_missing,$(BENCH_NEEDS))
+	$(AS_ROOT) $(BIN)/python -m tests.bench $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

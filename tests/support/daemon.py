@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -129,6 +128,7 @@ class Daemon:
             "HOPD_SSH_LISTEN": "127.0.0.1:0",
             "HOPD_MODEL_URL": model_url,
             "HOPD_EGRESS": "none",
+            "HOPD_WARM": "0",
             "HOPD_CONFIG": os.devnull,
             # The daemon must never pay with this.
             "ANTHROPIC_API_KEY": "the-operators-own-key",
@@ -201,10 +201,20 @@ class Daemon:
             found += [child for child, parent in parents.items() if parent == pid and child not in found]
         return found
 
+    def await_log(self, phrase, times=1):
+        eventually(lambda: self.log.count(phrase) >= times, f"{phrase!r} in the log")
+
+    def disk_used(self):
+        return int(run("du", "-sk", self.state).out.split()[0]) << 10
+
     def stored_bytes(self):
         """All that the daemon has written, but for the boxes' own disks and memory."""
         files = [path for path in self.state.rglob("*") if path.is_file()]
-        kept = [path for path in files if path.relative_to(self.state).parts[0] not in ("boxes", "drivers", "drives")]
+        kept = [
+            path
+            for path in files
+            if path.relative_to(self.state).parts[0] not in ("boxes", "drivers", "drives", "snapshots", "templates")
+        ]
         return b"".join(path.read_bytes() for path in [*kept, self.log_file])
 
 
@@ -226,4 +236,4 @@ def daemon_at_work(model_url, *flags, **options):
         for pid in daemon.machine_processes():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        shutil.rmtree(folder, ignore_errors=True)
+        run("rm", "-rf", "--one-file-system", folder)

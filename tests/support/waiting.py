@@ -1,6 +1,6 @@
 import time
 
-PATIENCE = 240
+PATIENCE = 180
 
 
 def eventually(probe, what, patience=PATIENCE):

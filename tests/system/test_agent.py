@@ -90,7 +90,7 @@ def test_a_repository_gives_its_notes_but_not_its_settings(owner, api):
 
     script = api.script(bash("true"), say("fine"))
     task = f"/clear the cache, @/etc/passwd -- {script} " + "long " * 60_000
-    command = "cd app && box-guest agent --stream-json --tools Bash Read --model haiku - --effort low"
+    command = "box-guest agent --cwd app --stream-json --tools Bash Read --model haiku - --effort low"
     run = owner.ssh("fixer", command, stdin=task)
 
     assert json.loads(run.ok().splitlines()[-1])["result"] == "fine"

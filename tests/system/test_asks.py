@@ -60,6 +60,7 @@ def test_a_timeout_gives_the_default_but_never_an_approval(alice):
         ("Pick --optoins a,b", "did you mean --options?"),
         ("Pick --options a b c d e", "quote the question"),
         ("Pick --timeout soon", "not a duration"),
+        ("Pick --timeout 0", "cannot be 0"),
         ("", "empty"),
     ],
 )
@@ -83,6 +84,22 @@ def test_a_question_and_its_answer_outlive_the_asker(alice):
     alice.cli("answer", ask["id"], "here").ok()
     assert alice.ssh("asker", "box-guest ask Anyone").ok() == "here\n"
     assert alice.ssh("asker", "box-guest ask Anyone --timeout 0.2").status == 124
+
+
+def test_an_impatient_asker_does_not_end_a_patient_ones_question(alice):
+    with alice.start("asker", "box-guest ask Shared") as patient:
+        ask = alice.await_ask("Shared")
+        assert alice.ssh("asker", "box-guest ask Shared --timeout 0.2").status == 124
+        alice.cli("answer", ask["id"], "at last").ok()
+        assert finished(patient).ok() == "at last\n"
+
+
+def test_an_option_that_is_also_a_secret_is_masked_for_all_but_the_asker(alice, daemon):
+    alice.set_secret("DB_USER", "postgres")
+    with alice.start("asker", "box-guest ask Database --options postgres,sqlite") as asker:
+        alice.cli("answer", alice.await_ask("Database")["id"], "postgres").ok()
+        assert finished(asker).ok() == "postgres\n"
+    assert b"postgres" not in daemon.stored_bytes()
 
 
 def test_follow_shows_new_questions_escaped(alice):

@@ -40,6 +40,8 @@ def test_a_command_has_its_streams_and_status(alice):
     result = alice.ssh("work", "cat; echo $USER $HOME $(sudo id -u) >&2; exit 7", stdin=data)
     assert (result.status, result.err) == (7, "dev /home/dev 0\n") and result.stdout == data
     assert alice.ssh("work", "kill -TERM $$").status == 255
+    by_path = alice.ssh("work", "cat /dev/stdin | tee /dev/stderr > /dev/stdout", stdin="twice")
+    assert (by_path.out, by_path.err) == ("twice", "twice")
 
 
 def test_a_shell_has_a_terminal(alice):
@@ -97,7 +99,7 @@ def test_removing_a_box_ends_its_clients_with_the_reason(alice):
     with alice.start("work", "echo in; sleep 600") as client:
         client.stdout.readline()
         alice.cli("rm work wrok").refused(3, "did you mean work?")
-        alice.cli("rm work").ok()
+        alice.cli("rm work.team").ok()
         result = finished(client)
     assert result.status == 125 and "work was removed" in result.err
 
@@ -127,20 +129,28 @@ def test_a_box_keeps_its_disk_and_its_build(own_daemon, images):
     (images / "base/current").unlink()
     (images / "base/current").symlink_to("second")
     daemon.start()
+    person.cli("restart keeper").ok()
     assert person.ssh("keeper", "cat file").ok() == "kept\n"
 
     failed = person.ssh("doomed", "true")
-    assert failed.status == 125 and "doomed would not start" in failed.err and "mounting /dev/vda" in failed.err
+    assert failed.status == 125 and "the box would not start" in failed.err and "mounting /dev/vda" in failed.err
     assert [box["name"] for box in person.json("ps")] == ["keeper"]
     assert len(list((daemon.state / "boxes").iterdir())) == 1
 
 
 def test_a_box_that_dies_says_why_and_starts_again(alice, daemon):
-    alice.ssh("mortal", "echo kept > file; sync").ok()
+    alice.ssh("mortal::small", "echo kept > file; sync").ok()
     crashed = alice.ssh("mortal", "echo c | sudo tee /proc/sysrq-trigger")
     assert crashed.status == 125 and "kernel panicked" in crashed.err
     assert "kernel panicked" in alice.await_box("mortal", state="off")["message"]
     assert alice.ssh("mortal", "cat file").ok() == "kept\n"
+
+    filler = "sudo mount -t tmpfs -o size=8g tmpfs /mnt; exec sudo choom -n -1000 cp /dev/zero /mnt/x"
+    for command, reason in (("sudo poweroff", "powered off"), (filler, "out of memory")):
+        alice.ssh("mortal", command)
+        assert reason in alice.await_box("mortal", state="off")["message"]
+        again = alice.ssh("mortal", "cat file")
+        assert again.ok() == "kept\n" and reason in again.err
 
     box_id = alice.box("mortal")["id"]
     os.kill(daemon.machine_processes(box_id)[-1], signal.SIGKILL)

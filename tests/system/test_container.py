@@ -22,3 +22,44 @@ def test_drivers_says_which_is_in_use(alice):
     listing = {it["name"]: it for it in alice.json("drivers")}
     assert (listing["container"]["state"], listing["vm"]["state"]) == ("ready", "available")
     assert listing["vm"]["capabilities"]["own_kernel"] and not listing["container"]["capabilities"]["own_kernel"]
+
+
+def test_a_tree_of_any_depth_is_removed(alice, daemon):
+    alice.ssh("deep", "python3", stdin="import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')").ok()
+    box_id = alice.box("deep")["id"]
+    alice.cli("rm deep").ok()
+    assert not (daemon.state / "boxes" / box_id).exists()
+
+
+def test_a_suspend_keeps_the_disk_and_says_that_processes_are_lost(alice):
+    alice.ssh("sleeper", "echo kept > file; nohup sleep 600 >/dev/null 2>&1 &").ok()
+    assert "processes have ended" in alice.cli("suspend sleeper").ok()
+    woken = alice.ssh("sleeper", "cat file; pgrep -x sleep")
+    assert woken.out == "kept\n" and "ends its processes" in woken.err
+
+
+def test_a_fork_has_the_disk_and_its_source_goes_on(alice):
+    writer = "while :; do date >> /wrk/log; date >> log; done"
+    alice.ssh("source", f"echo kept > file; sudo rm /etc/issue; nohup sh -c '{writer}' >/dev/null 2>&1 &").ok()
+    assert "not the processes" in alice.cli("fork source copy").err
+    assert alice.ssh("copy", "cat file; hostname; ls /etc/issue; sudo id -u").out == "kept\ncopy\n0\n"
+    alice.ssh("source", "pkill -f '^sh -c while'").ok()
+
+
+def test_only_a_box_with_no_process_to_lose_is_suspended_for_idleness(own_daemon):
+    person = own_daemon("--driver", "container", "--idle-suspend", "1").start().person("alice")
+    person.ssh("server", "nohup sleep 600 >/dev/null 2>&1 &").ok()
+    for _ in range(2):
+        person.ssh("empty", "true").ok()
+        person.await_box("empty", state="suspended")
+    assert person.box("server")["state"] == "running"
+
+
+def test_a_box_is_not_started_by_another_driver(own_daemon):
+    daemon = own_daemon("--driver", "container").start()
+    person = daemon.person("alice")
+    person.ssh("made", "true").ok()
+    daemon.stop()
+    daemon.flags = ()
+    daemon.start()
+    assert "serve with --driver container" in person.ssh("made", "true").err

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.daemon import run
 from tests.support.model_api import say
-from tests.support.waiting import eventually
+from tests.support.writers import Writer
 
 
 @pytest.fixture(scope="module", params=["container", "vm"])
@@ -56,21 +56,9 @@ def test_a_setuid_file_there_is_out_of_everyones_reach(alice, daemon):
 
 
 def test_open_files_stay_good_when_the_daemon_is_killed(alice, daemon):
-    writer = """mkdir /wrk/busy; cd /wrk/busy; exec 3>>appended 4>written 5<>deleted; mv written renamed; rm deleted
-        n=0; until [ -e /tmp/enough ]; do echo $n >&3 && echo $n >&4 && echo $n >&5 || break; n=$((n+1)); done
-        echo $n $(pwd -P) $(wc -l < /dev/fd/5) > /tmp/count"""
-    alice.ssh("one", "cat > writer; nohup bash writer >/tmp/errors 2>&1 &", stdin=writer).ok()
-
-    def size():
-        return sum(path.stat().st_size for path in daemon.state.glob("drives/*/busy/appended"))
-
+    writer = Writer(daemon, alice, "one", "busy")
     for _ in range(4):
-        eventually(lambda before=size(): size() > before + 20, "the writer write")  # noqa: B008
+        writer.await_progress()
         daemon.stop(signal.SIGKILL)
         daemon.start()
-    count, *rest = (
-        alice.ssh("one", "touch /tmp/enough; until [ -s /tmp/count ]; do sleep 0.1; done; cat /tmp/count").ok().split()
-    )
-    lines = "".join(f"{number}\n" for number in range(int(count)))
-    assert alice.ssh("one", "cat /tmp/errors /wrk/busy/appended /wrk/busy/renamed").ok() == lines * 2
-    assert rest == ["/wrk/busy", count]
+    writer.check()

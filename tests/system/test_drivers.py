@@ -10,7 +10,7 @@ import pytest
 from hopd.catalog.builds import Catalog
 from hopd.drivers import BoxSpec, DriverConfig
 from hopd.drivers.registry import driver_names, load_driver
-from hopd.link.connection import open_link
+from hopd.link.connection import hushed, open_link
 from tests.support.daemon import IMAGE_DIR
 
 pytestmark = pytest.mark.anyio
@@ -64,6 +64,7 @@ async def shell(machine):
             with await link.open({"op": "command", "command": command, "env": {}}) as stream:
                 return b"".join([data async for data in chunks(stream)]).decode()
 
+        run.link = link
         yield run
 
 
@@ -95,6 +96,27 @@ async def test_a_machine_outlives_its_daemon_and_its_disk_outlives_it(bench):
         with suppress(ConnectionError):
             await run("sudo poweroff")
     assert await again.wait() == "the box was powered off"
+
+
+async def test_a_saved_copy_stands_alone_and_keeps_what_the_driver_declares(bench):
+    memory = "memory\n" if bench.driver.capabilities.keeps_memory else ""
+    source, copy = bench.spec(), bench.spec()
+    machine = bench.keep(await bench.driver.start(source))
+    (saved := bench.folder / "saved").mkdir()
+    async with shell(machine) as run:
+        await run("echo disk > file; echo memory > /dev/shm/file")
+        await machine.save(saved, lambda: hushed(run.link), True)
+        assert await run("echo later >> file; cat file; sync -f /") == "disk\nlater\n"
+    await machine.suspend()
+    await machine.wait()
+    await bench.driver.clone(saved, copy)
+    shutil.rmtree(saved)
+
+    for spec, disk in ((source, "disk\nlater\n"), (copy, "disk\n")):
+        assert bench.driver.has_memory(spec) == bool(memory)
+        async with shell(bench.keep(await (bench.driver.restore if memory else bench.driver.start)(spec))) as run:
+            assert await run("cat file /dev/shm/file 2>/dev/null") == disk + memory
+        assert not bench.driver.has_memory(spec)
 
 
 async def test_a_box_has_root_but_no_network_card_and_no_more_memory_than_its_size(bench):

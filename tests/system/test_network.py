@@ -3,6 +3,7 @@
 import base64
 import json
 import socketserver
+import zipfile
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -103,6 +104,34 @@ def test_an_allowlist_admits_its_hosts_under_their_own_names_only(me, world):
     me.ssh("net", f"{CURL} site.test/hello --next site.test/hello -H Host:other.test")
     assert (len(world.plain.requests), len(world.secure.requests)) == (before[0] + 1, before[1])
     assert me.ssh("net", "exec 3<>/dev/tcp/site.test/25; head -1 <&3").ok() == "220 hello\n"
+
+
+def test_a_policy_holds_from_a_boxs_first_instant_and_in_its_copies(me):
+    me.cli("new closed --size small --egress other.test").ok()
+    me.cli("fork closed closed2").ok()
+    for box in ("closed", "closed2"):
+        assert me.ssh(box, f"{CURL} site.test/hello other.test/hello").out == "hello\n"
+    me.cli("rm closed closed2").ok()
+
+
+def test_the_network_works_after_a_suspend(me):
+    me.cli("suspend net").ok()
+    assert reached(me, "https://site.test") == ["https://site.test"]
+
+
+def test_new_installs_pip_packages_or_leaves_nothing(me, world):
+    (world.folder / "www/simple/tiny").mkdir(parents=True)
+    with zipfile.ZipFile(world.folder / "www/simple/tiny/tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "print('tiny')")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    new = "new tooled --size small --env PIP_INDEX_URL=https://mirror.test/simple --pip"
+    failed = me.cli(new, "missing")
+    assert failed.status == 1 and "No matching distribution" in failed.err and me.box("tooled") is None
+    me.cli(new, "tiny>=1").ok()
+    assert me.ssh("tooled", "python3 -m tiny").ok() == "tiny\n"
+    me.cli("rm tooled").ok()
 
 
 def test_a_change_cuts_connections_that_are_open(me):

@@ -6,15 +6,10 @@ import signal
 import pytest
 
 from tests.support.daemon import finished
+from tests.support.stand_in import SUCCESS, install
 from tests.support.waiting import eventually
 
-SUCCESS = """echo '{"type":"result","is_error":false,"result":"all good","total_cost_usd":0.5}'"""
 CAP = 4 << 20
-
-
-def install(person, script):
-    command = "mkdir -p .local/bin && cat > .local/bin/claude && chmod +x .local/bin/claude"
-    person.ssh("odd:claude", command, stdin=f"#!/bin/bash\n{script}\n").ok()
 
 
 def run_as_agent(person, script, *options):

@@ -28,6 +28,7 @@ def understand(words):
         "-v is broken",
         "--verbose is broken in cli.py",
         "/clear the cache",
+        "fix the output of mytool --help",
         "'tis Bob's",
         '"api.py" is broken; fix it',
         'unbalanced " quote',

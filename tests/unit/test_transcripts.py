@@ -121,6 +121,6 @@ def test_a_secret_cannot_slip_through_odd_json_or_a_cut(raw, whole):
 
 
 def test_masking_keeps_json_valid_and_covers_overlaps():
-    redactor = Redactor([("FLAG", b"true"), ("A", b"abcdef"), ("B", b"defghi")])
+    redactor = Redactor([("FLAG", b"true"), ("WORD", b"text"), ("A", b"abcdef"), ("B", b"defghi")])
     stored, _ = prepare_line(b'{"ok":true,"text":"true abcdefghi"}', True, redactor, CAP)
     assert json.loads(stored) == {"ok": True, "text": "[secret:FLAG] [secret:A]"}

@@ -123,6 +123,9 @@ class Drive:
             self._answered.clear()
             await self._answered.wait()
 
+    def become_a_copy(self) -> None:
+        self._session.become_a_copy()
+
     def release(self) -> None:
         self._holding = False
         self._work.set()

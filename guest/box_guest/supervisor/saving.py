@@ -27,6 +27,7 @@ class Saving:
         identity.reseed(bytes.fromhex(request["entropy"]))
         if self._machine_id not in ("", request["machine_id"]):
             self._uplink.copies += 1
+            self._drive.become_a_copy()
             self._jobs.abandon_all()
         self._machine_id = request["machine_id"]
         identity.take_name(request)

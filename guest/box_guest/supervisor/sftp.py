@@ -68,6 +68,8 @@ class _Request:
     """A path, or one of our handles."""
     rest: bytes
     sendings: int = 0
+    originals: bool = False
+    """It was made before this box was copied, and the original box carries it out."""
 
 
 class Session:
@@ -76,6 +78,7 @@ class Session:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._opened: dict[bytes, _Opened] = {}
+        self._originals_hidden: set[bytes] = set()
         self.pending: dict[bytes, _Request] = {}
 
     @staticmethod
@@ -97,9 +100,18 @@ class Session:
         )
         return packet[1:5]
 
+    def become_a_copy(self) -> None:
+        """The drive is shared with the original, so what that has begun must not be done to it twice."""
+        for request in self.pending.values():
+            request.originals = request.kind in (WRITE, SETSTAT, FSETSTAT, *_ALREADY_DONE)
+        # These are deleted files that the original still has open.
+        self._originals_hidden |= {it.path for it in self._opened.values() if b"/.fuse_hidden" in it.path}
+
     def send(self, number: bytes) -> tuple[bytes | None, bytes | None]:
         """Either a packet for the current server, or the reply to give sshfs instead."""
         request = self.pending[number]
+        if request.originals or (request.kind == REMOVE and request.subject in self._originals_hidden):
+            return None, self.reply(_status(number, _OK))
         request.sendings += 1
         subject: bytes | None = request.subject
         if request.kind in _ON_A_HANDLE or request.kind == _FSYNC:

@@ -1,0 +1,23 @@
+"""A shell script in the agent's place, for runs that must misbehave, flood or wait on cue."""
+
+SUCCESS = """echo '{"type":"result","is_error":false,"result":"all good","total_cost_usd":0.5}'"""
+COUNT_UNTIL_ENOUGH = "n=0; until [ -e /tmp/enough ]; do echo $((n++)); done"
+
+
+def install(person, script, box="odd:claude"):
+    command = "rm -f /tmp/enough; mkdir -p .local/bin && cat > .local/bin/claude && chmod +x .local/bin/claude"
+    person.ssh(box, command, stdin=f"#!/bin/bash\n{script}\n").ok()
+
+
+def start_run(person, box):
+    """Returns once the run is under way, and leaves it with no client."""
+    with person.start(box, "box-guest agent the task") as client:
+        assert b"continues if you disconnect" in client.stderr.readline()
+
+
+def finish_counting(person, box):
+    """Ends a run that counts, and checks that its transcript has no gap and no repeat."""
+    person.ssh(box, "touch /tmp/enough").ok()
+    person.await_box(box, status="done")
+    *numbers, _result = person.json("log", box)["events"]
+    assert numbers and all(int(event["data"]) == event["seq"] for event in numbers)
