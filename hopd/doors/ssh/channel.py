@@ -1,4 +1,4 @@
-"""Where a session channel must do as sshd does and asyncssh does not. This alone touches asyncssh's private parts."""
+"""Where a session channel must do as sshd does and asyncssh does not. It overrides private methods."""
 
 import asyncio
 from typing import TYPE_CHECKING, cast

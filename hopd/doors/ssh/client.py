@@ -19,6 +19,7 @@ from hopd.doors.ssh.channel import SessionChannel
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
 from hopd.doors.ssh.session import Session
 from hopd.doors.ssh.terminal import SessionTerminal
+from hopd.doors.ssh.transport import tune
 from hopd.errors import HopdError, RefusedError, UsageError, internal_error
 from hopd.fleet.attendant import Attendant
 from hopd.fleet.fleet import Fleet
@@ -39,7 +40,6 @@ class Client(asyncssh.SSHServer):
         self._fleet = fleet
         self._connections = connections
         self._fingerprint = ""
-        self._writable = asyncio.Event()
         self._closed = asyncio.Event()
         self._asked = asyncio.Event()
         self._had_session = False
@@ -48,11 +48,8 @@ class Client(asyncssh.SSHServer):
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
         self._connections.add(conn)
+        self._writable = tune(conn)
         self._forwards = Forwards(conn, self._writable, self._closed, self._fleet.background)
-        self._writable.set()
-        # asyncssh ignores its transport's back-pressure, so a client with a large window could fill our memory.
-        conn.pause_writing = self._writable.clear  # type: ignore[method-assign]
-        conn.resume_writing = self._writable.set  # type: ignore[method-assign]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self._connection)

@@ -18,6 +18,8 @@ from hopd.fleet.fleet import Fleet
 _NAME = "OpenSSH_compatible_hopd"
 # A client's order wins, and OpenSSH puts ChaCha20 first, which is three times slower here. So it is not offered.
 _CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes192-ctr", "aes256-ctr")
+# Nor is UMAC, for the same reason.
+_MACS = ("hmac-sha2-256-etm@openssh.com", "hmac-sha2-512-etm@openssh.com", "hmac-sha2-256", "hmac-sha2-512")
 
 
 def load_host_key(path: Path) -> asyncssh.SSHKey:
@@ -41,6 +43,7 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         encoding=None,
         line_editor=False,
         encryption_algs=_CIPHERS,
+        mac_algs=_MACS,
         compression_algs=["none"],
         agent_forwarding=False,
         x11_forwarding=False,
