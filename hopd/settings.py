@@ -93,6 +93,8 @@ class Settings(BaseModel):
         description="Where built images are kept. Daemons may share it.",
     )
     ssh_listen: Listen = Field("127.0.0.1:2222", description="The address that ssh connects to.")
+    http_listen: Listen = Field("127.0.0.1:8422", description="The address of the HTTP door, which serves MCP.")
+    public_url: Url | None = Field(None, description="How clients reach the HTTP door. By default, from --http-listen.")
     driver: str = Field("vm", description="What runs the boxes: vm, or container.")
     accel: Literal["auto", "kvm", "tcg"] = Field("auto", description="KVM, emulation (tcg), or KVM where it works.")
     boot_timeout: Duration = Field("3m", description="How long a box may take to start.")
@@ -102,6 +104,10 @@ class Settings(BaseModel):
         2, gt=0, le=100, description="Running boxes' sizes may add up to this times the host's memory."
     )
     model_url: Url = Field("https://api.anthropic.com", description="Claude's API, or a compatible gateway.")
+    openai_url: Url = Field("https://api.openai.com", description="OpenAI's API, or a compatible gateway.")
+    prices_file: Folder | None = Field(
+        None, description="A TOML file of prices, which add to and override the built-in ones."
+    )
     agent_run_max_mb: float = Field(4, ge=0.01, le=1024, description="How much of each run's transcript is kept.")
     egress: PolicyText = Field("open", description="The policy of a box that names none: open, none, ask, or hosts.")
     egress_allow_private: Private = Field(
@@ -121,7 +127,7 @@ def config_file(environ: Mapping[str, str]) -> Path | None:
 
 def load_settings(flags: Mapping[str, object], file: Path | None, environ: Mapping[str, str]) -> Settings:
     given: dict[str, tuple[object, str]] = {}
-    for key, value in _read_file(file).items() if file else ():
+    for key, value in read_toml(file).items() if file else ():
         given[_known(key, f"{key!r} in {file}", "{}")] = (value, f"{key} in {file}")
     for name, value in environ.items():
         if name.startswith("HOPD_") and name not in _NOT_SETTINGS and value:
@@ -146,7 +152,7 @@ def _known(key: str, source: str, spelling: str) -> str:
     return name
 
 
-def _read_file(path: Path) -> dict[str, object]:
+def read_toml(path: Path) -> dict[str, object]:
     try:
         data = path.read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

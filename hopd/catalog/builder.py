@@ -135,7 +135,7 @@ class _Build:
 
     def _link(self, folder: Path, commands: tuple[str, ...]) -> None:
         for command in commands:
-            (self.extras / "usr/local/bin" / command).symlink_to(folder / command)
+            (self.extras / "usr/local/bin" / Path(command).name).symlink_to(folder / command)
 
     def _bootstrap(self, mmdebstrap: str) -> None:
         pack = ["tar", "-cf", "extras.tar", "--owner=0", "--group=0", "--mode=go=rX", "-C", "extras", "."]

@@ -1,13 +1,16 @@
 """A run, told for a person. All of it comes from a box, so all of it is escaped."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 
 from box_guest import text
 from box_guest.agents import load_adapter
-from box_guest.agents.adapter import Adapter, Step
+from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
 from box_guest.durations import format_duration
 from hopd.fleet.intake import CLIP_MARK
+from hopd.fleet.session_log import ERROR_EVENT, Events
+from hopd.fleet.spending import Bill
 from hopd.store.records import Run, Status
 from hopd.store.transcripts import Page
 
@@ -21,12 +24,25 @@ def narrate(run: Run, page: Page, expected: int) -> str:
     return gap(page, expected) + "".join(f"{told}\n" for line in page.lines for told in _tell(adapter, line))
 
 
+def narrate_session(agent: str, found: Events) -> str:
+    adapter = load_adapter(agent)
+    lost = "[some lines are no longer kept]\n" * found.truncated
+    return lost + "".join(f"{told}\n" for _, line in found.events for told in _tell(adapter, line))
+
+
+def quoted(words: str) -> str:
+    return textwrap.indent(text.block(words.strip()), "> ", lambda _: True)
+
+
 def gap(page: Page, expected: int) -> str:
     missed = page.first - expected
     return f"[{missed} earlier {'line is' if missed == 1 else 'lines are'} no longer kept]\n" if missed > 0 else ""
 
 
 def _tell(adapter: Adapter, line: str) -> Iterator[str]:
+    if not adapter.prints_events:
+        yield text.block(line.removesuffix("\r"))
+        return
     try:
         event = json.loads(line)
     except (ValueError, RecursionError):
@@ -34,6 +50,11 @@ def _tell(adapter: Adapter, line: str) -> Iterator[str]:
     if not isinstance(event, dict):
         yield text.line(line, 4 * _WIDTH)
         return
+    said = fields_of(event.get("message")).get("content")
+    if event.get("type") == "user" and isinstance(said, str):
+        yield f"\n{quoted(said)}\n"
+    if event.get("type") == ERROR_EVENT:
+        yield f"✗ {text.line(text_of(event.get('message')))}"
     yield from filter(None, map(_render, adapter.steps(event)))
     if CLIP_MARK in event:
         yield "    [this event was too large to keep whole]"
@@ -48,11 +69,18 @@ def _render(step: Step) -> str:
     return text.line(f"    ! {first}{f': {more[-1].strip()}' if more else ''}", _WIDTH)
 
 
-def outcome_line(run: Run) -> str:
+def cost(cost_usd: float | None, unpriced: list[str]) -> str:
+    if unpriced:
+        return f"cost unknown (no price for {text.line(', '.join(unpriced), 100)})"
+    return f"${cost_usd:.{2 if cost_usd >= 1 else 4}f}" if cost_usd else ""
+
+
+def outcome_line(run: Run, bill: Bill) -> str:
     if run.outcome is None or run.ended_at is None:
         return "… still running\n"
-    took = format_duration(run.ended_at - run.started_at)
-    cost = f", ${run.cost_usd:.{2 if run.cost_usd >= 1 else 4}f}" if run.cost_usd else ""
+    spent = ", ".join(
+        filter(None, (format_duration(run.ended_at - run.started_at), cost(bill.cost_usd, bill.unpriced)))
+    )
     reason = f": {text.line(run.reason)}" if run.reason else ""
     when = "in" if run.outcome is Status.DONE else "after"
-    return f"{_SIGNS.get(run.outcome, '✗')} {run.outcome} {when} {took}{cost}{reason}\n"
+    return f"{_SIGNS.get(run.outcome, '✗')} {run.outcome} {when} {spent}{reason}\n"

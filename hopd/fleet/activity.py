@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-Engagement = Literal["client", "model request", "egress question", "asker"]
+Engagement = Literal["client", "model request", "held connection", "asker"]
 
 
 @dataclass
@@ -18,7 +18,8 @@ class Activity:
     under_way: Counter[Engagement] = field(default_factory=Counter)
     last_active: float = field(default_factory=time.monotonic)
     last_asked: float = -math.inf
-    last_model_request: float = -math.inf
+    last_model_request: float = field(default_factory=time.monotonic)
+    """A new daemon cannot know, and assumes the one that keeps a box awake."""
     cpu_sample: tuple[float, float] | None = None
 
     def touch(self) -> None:

@@ -139,6 +139,11 @@ class Asks:
         await self._close("run_id = ?", run_id, state=AskState.WITHDRAWN)
         await self._db.update(Ask, "run_id = ? AND state = ?", run_id, AskState.ANSWERED, state=AskState.COLLECTED)
 
+    async def collect_all(self, box: Box, host: str) -> None:
+        """Lets the daemon ask one of its own questions afresh."""
+        where = "box_id = ? AND host = ? AND state = ?"
+        await self._db.update(Ask, where, box.id, host, AskState.ANSWERED, state=AskState.COLLECTED)
+
     async def forget_hosts(self, box: Box) -> None:
         """Withdraws the questions about a box's egress, and lets the answers lapse."""
         await self._close("box_id = ? AND host IS NOT NULL", box.id, state=AskState.WITHDRAWN)

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -20,7 +21,8 @@ from hopd.link.connection import GuestTooOldError, hushed, open_link
 from hopd.store.records import Box
 from hopd.tasks import task_group
 
-_GUEST_PATIENCE = 60
+_GUEST_PATIENCE = 45
+_MEASURE_PATIENCE = 5
 # A box that breaks each link as it is made must not keep the daemon busy.
 _RELINK_PAUSE = 0.25
 
@@ -46,6 +48,8 @@ class Attendant:
     link: Link | None = None
     reason: str = ""
     """Why it ended, or is being ended."""
+    has_been_up: bool = False
+    """If so it holds somebody's work, and silence may only mean that it is busy, or paused on a full disk."""
     suspending: bool = False
     quiescing: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -80,7 +84,7 @@ class Attendant:
             except GuestTooOldError:
                 self.reason = "its box-guest was from a release too far from this one"
                 await self.machine.kill()
-            except (OSError, UnavailableError):
+            except (OSError, UnavailableError, sqlite3.Error):
                 pass  # If the machine has ended, this task is about to be cancelled.
             await anyio.sleep(_RELINK_PAUSE)
 
@@ -88,7 +92,7 @@ class Attendant:
         async with open_link(await self.machine.connect(), lambda stream: self.on_stream(self.box, stream)) as link:
             await self.introduce(link)
             await self.on_link(self.box)
-            self.link = link
+            self.link, self.has_been_up = link, True
             self.changes.announce(self.box.id)
             await link.lost.wait()
 
@@ -97,16 +101,16 @@ class Attendant:
         if (await link.call(request | {"time": time.time()})).get("release") != guest_release():
             await link.call({"op": "refresh", "files": {name: data.decode() for name, data in guest_files().items()}})
 
-    async def _request(self, request: Message) -> Message:
+    async def _request(self, request: Message, patience: float = _GUEST_PATIENCE) -> Message:
         """A box that will not answer only spoils its own save."""
-        with anyio.move_on_after(_GUEST_PATIENCE), suppress(LinkLostError):
+        with anyio.move_on_after(patience), suppress(LinkLostError):
             if self.link:
                 return await self.link.call(request)
         return {}
 
     async def measure(self) -> Load | None:
         try:
-            return Load.model_validate(await self._request({"op": "measure"}))
+            return Load.model_validate(await self._request({"op": "measure"}, _MEASURE_PATIENCE))
         except ValidationError:
             return None
 

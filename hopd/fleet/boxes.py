@@ -1,18 +1,20 @@
 """A user's boxes: finding, starting, suspending and removing them."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+import anyio
 import structlog
 
 from box_guest.streams import Link
-from hopd.errors import HopdError, NotFoundError, UnavailableError, suggest
+from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, suggest
 from hopd.files import remove_tree
 from hopd.fleet.activity import Activity
+from hopd.fleet.capacity import NoRoomError
 from hopd.fleet.changes import SCHEDULE, Changes
 from hopd.fleet.locks import Locks, key_of
 from hopd.fleet.machines import Machines, Say, unheard
@@ -24,7 +26,15 @@ from hopd.store.records import Box, State, User
 from hopd.tasks import task_group
 
 log = structlog.get_logger()
+_ROOM_RETRY = 2
 T = TypeVar("T")
+
+
+def check_enterable(box: Box) -> None:
+    if box.state is State.QUEUED:
+        raise UnavailableError(f"{box.name} is queued", "it starts when there is room")
+    if box.state is State.ARCHIVED:
+        raise RefusedError(f"{box.name} is archived", "its work is in show, log and diff; rm frees the name")
 
 
 @dataclass
@@ -65,6 +75,7 @@ class Boxes:
 
     async def run_held(self, box: Box, say: Say = unheard) -> Link:
         """Has the box running. The caller holds its lock."""
+        check_enterable(box)
         if box.state is State.OFF:
             say(f"starting {box.name} from its disk ({box.off_reason})")
         elif box.state is State.SUSPENDED and not self.machines.keeps_memory:
@@ -76,6 +87,13 @@ class Boxes:
     async def resume(self, box: Box, say: Say = unheard) -> None:
         await self.with_lock(box, partial(self.run_held, say=say))
 
+    async def resume_when_there_is_room(self, box: Box) -> None:
+        while True:
+            try:
+                return await self.resume(box)
+            except NoRoomError:
+                await anyio.sleep(_ROOM_RETRY)
+
     async def suspend(self, box: Box, why: str = "on request") -> None:
         await self.with_lock(box, partial(self.suspend_held, why=why))
 
@@ -86,6 +104,7 @@ class Boxes:
 
     async def restart(self, box: Box) -> None:
         async def restart(box: Box) -> None:
+            check_enterable(box)
             await self.machines.stop(box, "the box was restarted", gently=True)
             await self.machines.start(box, from_disk=True)
             self.activity[box.id].touch()
@@ -95,6 +114,20 @@ class Boxes:
     async def extend(self, box: Box, lifetime: Lifetime) -> None:
         await self.database.update(Box, "id = ?", box.id, **lifetime.as_fields())
         self.changes.announce(SCHEDULE)
+
+    async def archive_held(self, box: Box) -> None:
+        """Frees the machine and its disk, and keeps the records. Safe to repeat."""
+        await self.machines.stop(box, f"{box.name} was archived")
+        await self.machines.move(box, State.ARCHIVED, off_reason="")
+        await self.machines.driver.destroy(self.machines.spec(box))
+        await remove_tree(self.layout.box(box.id))
+
+    async def remove_all(self, user: User, references: Iterable[str]) -> list[str]:
+        """Returns their names. All are found first, so that one typo removes nothing."""
+        found = {box.id: box for box in [await self.find(user, reference) for reference in references]}
+        for box in found.values():
+            await self.remove(box)
+        return [box.name for box in found.values()]
 
     async def remove(self, box: Box) -> None:
         async def remove() -> None:

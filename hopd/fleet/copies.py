@@ -12,6 +12,9 @@ from hopd.fleet.names import Login, check_box_name, check_name, new_box_id
 from hopd.fleet.orders import Order
 from hopd.store.records import Box, Snapshot, User
 
+AWAITED = "SELECT snapshot_id FROM delegations WHERE phase = 'queued' AND snapshot_id IS NOT NULL"
+"""The snapshots that queued delegations will start from."""
+
 
 def _key(user: User, name: str) -> Hashable:
     return "snapshot", user.id, name.lower()
@@ -41,12 +44,12 @@ class Copies:
         async def save() -> Snapshot:
             if await self._database.first(Snapshot, "user_id = ? AND name = ?", user.id, name):
                 raise RefusedError(f"there is already a snapshot {name}", f"choose another name, or snapshot rm {name}")
-            snapshot = await self._take(box, name, say)
+            snapshot = await self.take(box, name, say)
             return (await self._database.update(Snapshot, "id = ?", snapshot.id, ready=True))[0]
 
         return await self._locks.holding(_key(user, name), save)
 
-    async def _take(self, box: Box, name: str | None, say: Say) -> Snapshot:
+    async def take(self, box: Box, name: str | None, say: Say, *, durable: bool = True) -> Snapshot:
         machines = self.boxes.machines
 
         async def take(box: Box) -> Snapshot:
@@ -58,15 +61,19 @@ class Copies:
             try:
                 with host_faults(f"{box.name} could not be copied"):
                     (folder := self.boxes.layout.snapshot(snapshot.id)).mkdir()
-                    await machines.attendant(box).save(folder, durable=name is not None)
+                    await machines.attendant(box).save(folder, durable=durable)
             except Exception:
-                await self._drop(snapshot)
+                await self.drop(snapshot)
                 raise
             return snapshot
 
         return await self.boxes.with_lock(box, take)
 
-    async def create_from(self, user: User, name: str, order: Order, say: Say) -> Box:
+    async def create(self, user: User, order: Order, name: str | None, say: Say) -> Box:
+        """A new box: fresh, or from the snapshot of that name."""
+        if name is None:
+            return await self.making.create(user, order, say)
+
         async def create() -> Box:
             return await self.making.create(user, order, say, await self._find(user, name))
 
@@ -81,7 +88,7 @@ class Copies:
             await self.making.check_free(user, name)
 
         async def fork() -> list[Box]:
-            snapshot = await self._take(box, None, say)
+            snapshot = await self.take(box, None, say, durable=False)
             made: list[Box] = []
             try:
                 for name in names:
@@ -91,23 +98,23 @@ class Copies:
                     await self.boxes.remove(copy)
                 raise
             finally:
-                await self._drop(snapshot)
+                await self.drop(snapshot)
             return made
 
         return await self.boxes.machines.background.finish(fork)
 
     async def remove(self, user: User, name: str) -> None:
         async def remove() -> None:
-            await self._drop(await self._find(user, name))
+            await self.drop(await self._find(user, name))
 
         await self._locks.holding(_key(user, name), remove)
 
-    async def _drop(self, snapshot: Snapshot) -> None:
+    async def drop(self, snapshot: Snapshot) -> None:
         if snapshot.ready:
             await self._database.update(Snapshot, "id = ?", snapshot.id, ready=False)
         await remove_tree(self.boxes.layout.snapshot(snapshot.id))
         await self._database.delete(Snapshot, "id = ?", snapshot.id)
 
     async def recover(self) -> None:
-        for snapshot in await self._database.select(Snapshot, "NOT ready"):
-            await self._drop(snapshot)
+        for snapshot in await self._database.select(Snapshot, f"NOT ready AND id NOT IN ({AWAITED})"):
+            await self.drop(snapshot)

@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
+
 from box_guest.streams import Stream
 from hopd.catalog.builds import Catalog
 from hopd.drivers import Driver, Readiness
@@ -13,20 +15,27 @@ from hopd.fleet.boxes import Boxes
 from hopd.fleet.capacity import Capacity
 from hopd.fleet.changes import Changes
 from hopd.fleet.copies import Copies
+from hopd.fleet.delegations import Delegations
+from hopd.fleet.folders import Folders
 from hopd.fleet.locks import Locks
 from hopd.fleet.machines import Machines
 from hopd.fleet.making import Making
 from hopd.fleet.network import Network
+from hopd.fleet.prices import Prices
 from hopd.fleet.reports import Reports
 from hopd.fleet.runs import Runs
 from hopd.fleet.secrets import Secrets
+from hopd.fleet.sessions import Sessions
 from hopd.fleet.sleep import Sleep
+from hopd.fleet.spending import Spending
 from hopd.fleet.supply import Supply
+from hopd.fleet.tokens import Tokens
 from hopd.fleet.users import Users
+from hopd.fleet.work import Work
 from hopd.settings import Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
-from hopd.store.records import Box, Run, State
+from hopd.store.records import Box
 from hopd.store.sealing import Sealer
 from hopd.tasks import Background, background
 
@@ -41,6 +50,7 @@ class Ground:
     readiness: Readiness
     drivers: list[dict[str, Any]]
     authorities: str
+    public_url: str
 
 
 class Fleet:
@@ -50,9 +60,11 @@ class Fleet:
         settings, catalog, changes = ground.settings, ground.catalog, Changes()
         self.settings = settings
         self.catalog = catalog
+        self.public_url = ground.public_url
         self.drivers = ground.drivers
         self.layout = Layout(settings.state_dir)
         self.background = tasks
+        self._recovered = anyio.Event()
         self.users = Users(database)
         self.secrets = Secrets(database, sealer)
         self.asks = Asks(database, self.secrets, changes)
@@ -62,36 +74,44 @@ class Fleet:
         )
         cap = int(settings.agent_run_max_mb * 1024 * 1024)
         self.runs = Runs(database, self.layout, catalog, self.machines, self.secrets, self.asks, changes, tasks, cap)
-        self.boxes = Boxes(database, self.layout, self.machines, Locks(tasks), changes, self.runs.settle)
+        self.boxes = Boxes(database, self.layout, self.machines, Locks(tasks), changes, self._before_removal)
         self.network = Network(database, self.asks, self.secrets, changes, self.boxes.activity)
         self._supply = Supply(self.boxes, ground.readiness.fingerprint)
         self.making = Making(self.boxes, self._supply, self.secrets.environment)
         self.copies = Copies(self.boxes, self.making)
-        self.reports = Reports(self.boxes, self.asks, self.network, self.secrets)
+        self.folders = Folders(self.boxes, self.secrets, sealer)
+        self.spending = Spending(self.network, self.runs, Prices(settings.prices_file))
+        self.delegations = Delegations(self.copies, self.runs, self.folders)
+        self.sessions = Sessions(self.boxes, self.runs, self.folders)
+        self.work = Work(self.delegations, self.sessions)
+        self.tokens = Tokens(database)
+        self.changes = changes
+        database.on_write = changes.announce
+        self.reports = Reports(self.boxes, self.asks, self.network, self.secrets, self.sessions)
         self._sleep = Sleep(self.boxes)
         capacity.evictors += [self._supply.give_up_a_spare, self._sleep.make_room]
 
     async def _on_stream(self, box: Box, stream: Stream) -> None:
+        await self._recovered.wait()  # A call may be about a run that has not been rejoined yet.
         await self._serve_stream(box, stream)
+
+    async def _before_removal(self, box: Box) -> None:
+        await self.delegations.before_removal(box)
 
     async def start(self, serve_stream: Callable[[Box, Stream], Awaitable[None]]) -> None:
         """Picks up where the last daemon left off. `serve_stream` handles each stream that a box opens."""
         self._serve_stream = serve_stream
-        for part in (self.boxes, self.copies, self.runs, self._supply):
+        for part in (self.boxes, self.copies, self.runs, self._supply, self.sessions):
             await part.recover()
+        self._recovered.set()
         for loop in (self.asks.expire_forever, self._sleep.keep_schedule, self._sleep.suspend_idle_boxes):
             self.background.keep_going(loop)
+        self.background.keep_going(self.delegations.keep_starting)
 
     async def shut_down(self) -> None:
         await self._sleep.suspend_all()
         if not self.machines.keeps_memory:
             await self.runs.settle()
-
-    async def stop_runs(self, box: Box) -> list[Run]:
-        """A run that is asleep is woken, to be stopped."""
-        if box.state is State.SUSPENDED and await self.runs.under_way(box):
-            await self.boxes.resume(box)
-        return await self.runs.stop(box)
 
 
 @asynccontextmanager

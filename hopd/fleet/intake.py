@@ -38,12 +38,28 @@ class LineCutter:
                 if not skipped:
                     yield line, whole
 
+    def feed_block(self, data: bytes, redactor: Redactor, cap: int) -> bytes | None:
+        """For plain text: all the finished lines at once, masked. None if they need `feed`, and nothing is taken."""
+        end = data.rfind(b"\n") + 1
+        if self.mid_line or not end or len(self._held) + end >= min(cap, self._longest):
+            return None
+        block = bytes(self._held) + data[:end]
+        if redactor.longest and (masked := redactor.text(text := block.decode(errors="replace"))) != text:
+            if len(masked.encode()) >= cap:
+                return None
+            taken, block = len(block), masked.encode()
+        else:
+            taken = len(block)
+        self.offset += taken
+        self._held[:] = data[end:]
+        return block
 
-def prepare_line(raw: bytes, whole: bool, redactor: Redactor, cap: int) -> tuple[bytes, Event]:
+
+def prepare_line(raw: bytes, whole: bool, redactor: Redactor, cap: int, events: bool = True) -> tuple[bytes, Event]:
     """The line to store, with its newline, and the event in it, which is neither masked nor clipped."""
     text = raw.decode(errors="replace")
     try:
-        event = json.loads(text) if whole and text.startswith("{") else None
+        event = json.loads(text) if events and whole and text.startswith("{") else None
         masked = redactor.value(event) if redactor.longest else event
     except (ValueError, RecursionError):
         event = masked = None

@@ -3,10 +3,12 @@
 from hopd.store.records import State
 
 TRANSITIONS: dict[State, frozenset[State]] = {
-    State.OFF: frozenset({State.STARTING}),
+    State.QUEUED: frozenset({State.STARTING, State.ARCHIVED}),
+    State.OFF: frozenset({State.STARTING, State.ARCHIVED}),
+    State.ARCHIVED: frozenset(),
     State.STARTING: frozenset({State.RUNNING, State.SUSPENDED, State.OFF}),
     State.RUNNING: frozenset({State.SUSPENDED, State.OFF}),
-    State.SUSPENDED: frozenset({State.STARTING}),
+    State.SUSPENDED: frozenset({State.STARTING, State.ARCHIVED}),
 }
 
 

@@ -79,11 +79,19 @@ class Machines:
             raise UnavailableError(
                 f"the build of {box.image} that {box.name} stands on is gone", f"put back {spec.image.folder}"
             )
+        if box.ready and (stray := await self.driver.adopt(spec)):  # It did not answer when the daemon started.
+            self.capacity.count(box)
+            await self.move(box, State.STARTING, off_reason="")
+            return await self._answered(self._attend(box, stray))
         if self.driver.has_memory(spec) and not from_disk:
             if attendant := await self._launch(box, partial(self.driver.restore, spec)):
+                # With the host's disk full, QEMU pauses a guest that is perfectly good.
+                attendant.has_been_up = self.capacity.disk_is_full()
                 try:
                     return await self._answered(attendant)
                 except UnavailableError as error:
+                    if not attendant.ended.is_set():
+                        raise
                     log.warning("a restored box did not answer", box=box.id, cause=error.message)
             news = "its saved memory could not be loaded, so it boots from its disk and its processes are lost"
             await self.database.update(Box, "id = ?", box.id, message=news)
@@ -97,7 +105,7 @@ class Machines:
         reason = "its saved memory could not be loaded"
         try:
             with host_faults(f"{box.name} could not be started"):
-                await self._move(box, State.STARTING, off_reason="")
+                await self.move(box, State.STARTING, off_reason="")
                 self.spec(box).folder.mkdir(exist_ok=True)
                 if machine := await launch():
                     return self._attend(box, machine)
@@ -116,7 +124,7 @@ class Machines:
                 return await attendant.wait_for_link()
         except TimeoutError:
             cause = f"it did not answer within {self._boot_timeout:g}s"
-            if attendant.link:  # It has been up, so it may only be busy, and it holds somebody's work.
+            if attendant.has_been_up:
                 raise UnavailableError(cause, f"try again, or use restart {attendant.box.name}") from None
             hint = "try again; on a slow or busy host, raise the daemon's --boot-timeout"
         except BoxDownError as error:
@@ -129,7 +137,7 @@ class Machines:
         """Brings the record of a box that was up under an earlier daemon in line with what is there now."""
         if machine := await self.driver.adopt(self.spec(box)):
             self.capacity.count(box)
-            self._attend(box, machine)
+            self._attend(box, machine).has_been_up = box.state is State.RUNNING
         else:
             await self._come_to_rest(box, "the box ended while the daemon was down")
 
@@ -155,12 +163,12 @@ class Machines:
                         raise
                     continue
             current = await self.database.first(Box, "id = ? AND NOT removing", box.id)
-            if current is None or current.state is State.OFF or not self.keeps_memory:
+            if current is None or current.state in (State.OFF, State.ARCHIVED) or not self.keeps_memory:
                 raise BoxDownError(current.off_reason if current else f"{box.name} was removed")
             await changed.wait()
 
     def _attend(self, box: Box, machine: Machine) -> Attendant:
-        on_link = partial(self._move, state=State.RUNNING, wake=False)
+        on_link = partial(self.move, state=State.RUNNING, wake=False)
         attendant = Attendant(box, machine, self.changes, self._on_stream, on_link, self._identity)
         self.attendants[box.id] = attendant
         self.background.start(partial(self._watch, attendant))
@@ -196,9 +204,9 @@ class Machines:
 
     async def _come_to_rest(self, box: Box, reason: str, *, suspended: bool = False) -> None:
         asleep = suspended or self.driver.has_memory(self.spec(box))
-        await self._move(box, State.SUSPENDED if asleep else State.OFF, off_reason=reason)
+        await self.move(box, State.SUSPENDED if asleep else State.OFF, off_reason=reason)
         self.changes.announce(box.id)
 
-    async def _move(self, box: Box, state: State, **changes: object) -> None:
+    async def move(self, box: Box, state: State, **changes: object) -> None:
         where = "id = ? AND state IN (SELECT value FROM json_each(?))"
         await self.database.update(Box, where, box.id, states_before(state), state=state, **changes)

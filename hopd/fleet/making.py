@@ -6,10 +6,11 @@ from functools import partial
 
 import structlog
 
-from box_guest.streams import Link, StreamClosedError
+from box_guest.streams import Link
 from hopd.errors import HopdError, RefusedError, UnavailableError
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.changes import SCHEDULE
+from hopd.fleet.commands import capture
 from hopd.fleet.machines import Say
 from hopd.fleet.names import DEFAULT_IMAGE, DEFAULT_SIZE, DEFAULT_WORKSPACE, Login, is_box_id, new_box_id
 from hopd.fleet.orders import Order
@@ -21,7 +22,6 @@ log = structlog.get_logger()
 INHERITED = {"workspace", "image", "build", "size", "driver", "egress", "env"}
 """What a copy takes from its original."""
 _PIP = ["python3", "-m", "pip", "install", "--user", "--quiet", "--no-input", "--retries=2", "--"]
-_COMPLAINTS_KEPT = 2000
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Making:
         """The box that a login leads to, and whether it exists. Nothing is made."""
         box = await (self.boxes.find if is_box_id(login.name) else self.boxes.look_up)(user, login.name)
         if box is None:
-            return self._draft(user, Order(login), None), False
+            return self.draft(user, Order(login), None), False
         hint = f"log in as plain {box.name}, choose another name, or remove it: ssh cli@HOST rm {box.name}"
         self._check_agrees(login, box, f"{box.name} already exists, with", hint)
         return box, True
@@ -49,11 +49,11 @@ class Making:
             if value and value != getattr(fixed, what):
                 raise RefusedError(f"{subject} the {what} {getattr(fixed, what)} rather than {value}", hint)
 
-    def _draft(self, user: User, order: Order, source: Snapshot | None) -> Box:
+    def draft(self, user: User, order: Order, source: Snapshot | Box | None) -> Box:
         login, settings = order.login, self._machines.settings
         if source:
             # Saved memory can hold the workspace's secrets, so a copy stays there.
-            self._check_agrees(login, source, f"the snapshot {source.name} has", "leave that option out")
+            self._check_agrees(login, source, f"{source.name} has", "leave that option out")
             fields = source.model_dump(include=INHERITED)
         else:
             image = self._catalog.require(self._catalog.recipe(login.image or DEFAULT_IMAGE))
@@ -86,7 +86,7 @@ class Making:
 
         async def create() -> Box:
             await self.check_free(user, order.login.name)
-            return await self._make(self._draft(user, order, source), order, source, say)
+            return await self._make(self.draft(user, order, source), order, source, say)
 
         return await self.boxes.locks.holding((user.id, order.login.name), create)
 
@@ -114,19 +114,10 @@ class Making:
         return made[0]
 
     async def _install(self, box: Box, packages: tuple[str, ...]) -> None:
-        request = {"op": "command", "argv": [*_PIP, *packages], "env": self.environment(box)}
-        complaints = b""
-        try:
-            with await (await self._machines.link(box)).open(request) as stream:
-                stream.write_eof()
-                while data := await stream.read():
-                    complaints = (complaints + data)[-_COMPLAINTS_KEPT:]
-                if (await stream.result()).get("exit") == 0:
-                    return
-        except StreamClosedError:
-            complaints += b"The box ended."
-        raise HopdError(
-            f"pip failed, so {box.name} was not made",
-            "check the packages' names, and that the box's egress admits their index",
-            detail=complaints.decode(errors="replace"),
-        )
+        pip = await capture(self._machines, box, [*_PIP, *packages], self.environment(box), repeatable=True)
+        if pip.status != 0:
+            raise HopdError(
+                f"pip failed, so {box.name} was not made",
+                "check the packages' names, and that the box's egress admits their index",
+                detail=pip.errors,
+            )

@@ -65,6 +65,14 @@ def check_size(text: str) -> str:
     return text.lower()
 
 
+def spell_login(name: str, workspace: str | None, image: str | None, size: str | None) -> Login:
+    """From separate options."""
+    checked_workspace = None if workspace is None else check_name(workspace, "workspace")
+    return Login(
+        check_box_name(name), checked_workspace, image and image.lower(), None if size is None else check_size(size)
+    )
+
+
 def parse_login(text: str) -> Login:
     place, *rest = re.split("[:+]", text)
     if len(rest) > 2:

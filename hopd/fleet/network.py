@@ -77,7 +77,7 @@ class BoxTraveller:
         """The answer is never collected, so it stands for every later connection to the host."""
         asks, digest = self.network.asks, hashlib.sha256(host.encode()).hexdigest()  # The name may hold a secret.
         ask = await asks.pose(self.box, Question(f"Allow this box to connect to {host}?", "approve", [], host=digest))
-        with self.network.activity[self.box.id].during("egress question"):  # A suspend would reset the connection.
+        with self.network.activity[self.box.id].during("held connection"):  # A suspend would reset the connection.
             return await asks.wait(self.box, ask.id) == "yes"
 
     async def revoked(self, host: str, admitted_by: Policy) -> None:

@@ -27,7 +27,7 @@ class Lifetime:
     def parse(cls, ttl: str | None, delete_after: str | None, always_on: bool) -> "Lifetime":
         if ttl is not None and always_on:
             raise UsageError("--ttl and --always-on contradict each other", "give one of them")
-        return cls(_seconds(ttl, "--ttl"), _seconds(delete_after, "--delete-after"), always_on)
+        return cls(seconds(ttl, "--ttl"), seconds(delete_after, "--delete-after"), always_on)
 
     def as_fields(self) -> dict[str, object]:
         """The fields of a box's record that it sets, counting from now."""
@@ -49,14 +49,14 @@ class Order:
     lifetime: Lifetime = field(default_factory=Lifetime)
 
 
-def _seconds(text: str | None, option: str) -> float | None:
+def seconds(text: str | None, option: str) -> float | None:
     try:
-        seconds = None if text is None else parse_duration(text)
+        length = None if text is None else parse_duration(text)
     except ValueError as error:
         raise UsageError(str(error), f"correct {option}") from None
-    if seconds == 0:
+    if length == 0:
         raise UsageError(f"{option} cannot be 0", "give a duration, or leave it out")
-    return seconds
+    return length
 
 
 def parse_labels(pairs: Iterable[str]) -> dict[str, str]:

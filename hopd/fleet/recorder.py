@@ -1,6 +1,9 @@
 """Follows one run in its box: keeps its output, and decides how it ended."""
 
-from dataclasses import dataclass
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import anyio
@@ -13,9 +16,11 @@ from box_guest.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.text import well_formed
 from hopd.errors import HopdError, UnavailableError
 from hopd.fleet.attendant import BoxDownError
-from hopd.fleet.changes import Changes
+from hopd.fleet.changes import SCHEDULE, Changes
+from hopd.fleet.commands import TIMED_OUT
 from hopd.fleet.intake import LineCutter, prepare_line
 from hopd.fleet.machines import Machines
+from hopd.fleet.redaction import Redactor
 from hopd.fleet.secrets import Secrets
 from hopd.link.results import checked
 from hopd.store.database import Database
@@ -28,11 +33,13 @@ log = structlog.get_logger()
 MAX_RESULT = 1024 * 1024
 LOST = 125
 CANCELLED = 130
+RATE_LIMITED = 75
+_CONVERSATION = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 _MAX_REASON = 500
 _LINGER = 10
 """How long an agent may go on after its result."""
 _STOP_PATIENCE = 30
-_DISK_RETRY = 5
+DISK_RETRY = 5
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,7 @@ class Recorder:
         self._stop = anyio.Event()
         self._reported = anyio.Event()
         self._lingered = False
+        self._timed_out = False
         self.result: str | None = None
         """As the agent wrote it, unmasked, and so never stored."""
         if self.run.stopping:
@@ -79,16 +87,29 @@ class Recorder:
 
     async def record(self, launch: Message | None) -> Verdict:
         """Rejoins the run on each new link, from where the transcript ends."""
-        verdict = Verdict(Status.CANCELLED, CANCELLED, "the box did not confirm the stop; rm ends it for certain")
         async with task_group() as group:
             group.start_soon(self._limit_stop, group.cancel_scope)
             verdict = await self._record(launch)
             group.cancel_scope.cancel()
-        return verdict
+            return verdict
+        return replace(self._stopped(), reason="the box did not confirm the stop; rm ends it for certain")
 
     async def _limit_stop(self, scope: anyio.CancelScope) -> None:
-        await self._stop.wait()
+        with anyio.move_on_after(self.run.deadline and self.run.deadline - time.time()) as waiting:
+            await self._stop.wait()
+        self._timed_out = waiting.cancelled_caught
+        self._stop.set()
+        while not (attendant := self.machines.attendants.get(self.box.id)) or attendant.suspending:
+            changed = self.changes.watch(self.box.id)
+            await self.database.update(Box, "id = ?", self.box.id, wake=True)  # It is woken, to be stopped.
+            self.changes.announce(SCHEDULE)
+            await changed.wait()
         scope.deadline = anyio.current_time() + _STOP_PATIENCE
+
+    def _stopped(self) -> Verdict:
+        if self._timed_out:
+            return Verdict(Status.TIMED_OUT, TIMED_OUT, "it ran past its --timeout")
+        return Verdict(Status.CANCELLED, CANCELLED, "stopped on request")
 
     async def _record(self, launch: Message | None) -> Verdict:
         while True:
@@ -110,7 +131,7 @@ class Recorder:
             except (OSError, UnavailableError) as error:
                 # The box keeps what has not been acknowledged, so a full disk only delays the record.
                 log.error("cannot write a transcript; trying again", run=self.run.id, error=str(error))
-                await anyio.sleep(_DISK_RETRY)
+                await anyio.sleep(DISK_RETRY)
             except HopdError as error:
                 return Verdict(Status.FAILED, LOST, self._clean(error.message, _MAX_REASON))
             except (ProtocolError, ValidationError):
@@ -123,15 +144,12 @@ class Recorder:
             group.start_soon(self._end_lingering, stream)
             while True:
                 data = await stream.read()
-                redactor, lines, report = self.secrets.redactor(self.box.user_id), [], None
-                for raw, whole in cutter.feed(data):
-                    line, event = prepare_line(raw, whole, redactor, self.cap)
-                    lines.append(line)
-                    report = self._adapter.report(event) or report
-                if report:
-                    await self._keep_report(report)
+                redactor = self.secrets.redactor(self.box.user_id)
+                lines = None if self._adapter.prints_events else cutter.feed_block(data, redactor, self.cap)
+                if lines is None:
+                    lines = await self._take_lines(cutter.feed(data), redactor)
                 if cutter.offset != writer.position[0]:
-                    writer.append(b"".join(lines), cutter.offset, cutter.mid_line)
+                    writer.append(lines, cutter.offset, cutter.mid_line)
                     stream.note({"acknowledge": cutter.offset})
                     self.changes.announce(self.run.id)
                 if not data:
@@ -149,20 +167,36 @@ class Recorder:
         self._lingered = True
         stream.note({"kill": "leader"})
 
-    async def _keep_report(self, report: Report) -> None:
-        """Stored apart from the transcript, where truncation cannot reach it."""
-        reason, self.result = report.reason, report.result and well_formed(report.result)
-        if report.credential_rejected and (payer := self.secrets.scope(self.box.user_id, self.box.workspace).payer):
-            scope = f"-w {payer.workspace} " if payer.workspace else ""
-            fix = f"set a valid one with ssh cli@HOST secret set {scope}{payer.name}"
-            reason = f"the model's API rejected the credential — {fix}"
-        await self._update(
-            reported_ok=report.ok,
-            result=report.result and self._clean(report.result, MAX_RESULT),
-            reason=self._clean(reason, _MAX_REASON),
-            cost_usd=report.cost_usd,
-        )
-        self._reported.set()
+    async def _take_lines(self, cut: Iterable[tuple[bytes, bool]], redactor: Redactor) -> bytes:
+        """What they report is stored apart from the transcript, where truncation cannot reach it."""
+        lines: list[bytes] = []
+        facts: dict[str, object] = {}
+        for raw, whole in cut:
+            line, event = prepare_line(raw, whole, redactor, self.cap, events=self._adapter.prints_events)
+            lines.append(line)
+            if report := self._adapter.report(event):
+                facts |= self._facts_in(report)
+        if facts:
+            await self._update(**facts)
+        if "reported_ok" in facts:
+            self._reported.set()
+        return b"".join(lines)
+
+    def _facts_in(self, report: Report) -> dict[str, object]:
+        facts: dict[str, object] = {"resets_at": report.resets_at} if report.resets_at else {}
+        if report.conversation and _CONVERSATION.fullmatch(report.conversation):
+            facts["conversation"] = report.conversation
+        if report.result is not None:
+            self.result, facts["result"] = well_formed(report.result), self._clean(report.result, MAX_RESULT)
+        if report.ok is not None:
+            reason = self._clean(report.reason, _MAX_REASON)
+            payer = self.secrets.scope(self.box.user_id, self.box.workspace).payer(self._adapter.credentials)
+            if report.credential_rejected and payer:
+                scope = f"-w {payer.workspace} " if payer.workspace else ""
+                fix = f"set a valid one with ssh cli@HOST secret set {scope}{payer.name}"
+                reason = f"the model's API rejected the credential — {fix}"
+            facts |= {"reported_ok": report.ok, "reason": reason, "rate_limited": report.rate_limited}
+        return facts
 
     async def _update(self, **changes: object) -> None:
         (self.run,) = await self.database.update(Run, "id = ?", self.run.id, **changes) or [self.run]
@@ -173,14 +207,21 @@ class Recorder:
         if (attendant := self.machines.attendants.get(self.box.id)) and attendant.quiescing:
             return Verdict(Status.FAILED, LOST, f"the run was cut short: {attendant.reason}")
         if self._stop.is_set():
-            return Verdict(Status.CANCELLED, CANCELLED, "stopped on request")
+            return self._stopped()
         if result.get("unknown"):
             restarted = Verdict(Status.FAILED, LOST, "the run was cut short: the box booted from its disk")
             return restarted if self.run.launched else NEVER_LAUNCHED
         end = _Ending.model_validate(result)
         code = 0 if self._lingered else end.exit
+        if not self._adapter.prints_events:
+            return Verdict(Status.FAILED, code, f"it exited {code}") if code else Verdict(Status.DONE, 0)
         if code == 0 and self.run.reported_ok:
             return Verdict(Status.DONE, 0)
+        if self.run.rate_limited:
+            when = self.run.resets_at and time.strftime("after %Y-%m-%d %H:%M UTC", time.gmtime(self.run.resets_at))
+            return Verdict(
+                Status.RATE_LIMITED, RATE_LIMITED, f"usage limit reached; continue {self.box.name} {when or 'later'}"
+            )
         complaint = self._clean(end.errors, MAX_RESULT).strip().rpartition("\n")[2][:_MAX_REASON]
         how = f"was killed by signal {code - 128}" if code > 128 else f"exited {code}"
         fallback = f"the agent {how}{'' if self.run.reported_ok else ' without a result'}"

@@ -9,7 +9,8 @@ from hopd.fleet.asks import TOPIC, Asks
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.network import Network
 from hopd.fleet.secrets import Secrets
-from hopd.store.records import Ask, Box, Run, Status, User
+from hopd.fleet.sessions import Sessions
+from hopd.store.records import Ask, Box, Delegation, Run, Status, Usage, User
 
 _MAX_MESSAGE = 500
 _AMONG = "IN (SELECT value FROM json_each(?))"
@@ -21,6 +22,7 @@ class Reports:
     asks: Asks
     network: Network
     secrets: Secrets
+    sessions: Sessions
 
     def __post_init__(self) -> None:
         self._database = self.boxes.database
@@ -28,29 +30,44 @@ class Reports:
     async def overview(self, user: User, labels: Mapping[str, str]) -> list[views.BoxView]:
         return await self.view([box.id for box in await self.boxes.of(user) if labels.items() <= box.labels.items()])
 
-    async def view(self, ids: list[str]) -> list[views.BoxView]:
+    async def _gather(self, ids: list[str]) -> list[views.Facts]:
         """The caller has checked whose they are."""
-        newest = "number = (SELECT max(number) FROM runs AS others WHERE others.box_id = runs.box_id)"
+        newest = "number = (SELECT max(number) FROM runs AS it WHERE it.box_id = runs.box_id AND it.role = runs.role)"
         async with self._database.transaction(write=False):
-            boxes = await self._database.select(Box, f"id {_AMONG} ORDER BY created_at", ids)
-            runs = await self._database.select(
-                Run, f"box_id {_AMONG} AND ({newest} OR outcome IS NULL) ORDER BY number", ids
-            )
-            asks = await self._database.select(Ask, f"box_id {_AMONG} AND state = 'open' ORDER BY created_at DESC", ids)
-        latest, busy = {run.box_id: run for run in runs}, {run.box_id for run in runs if run.outcome is None}
-        oldest_ask = {ask.box_id: ask for ask in asks}
-        return [views.view_box(box, latest.get(box.id), box.id in busy, oldest_ask.get(box.id)) for box in boxes]
+            select, theirs = self._database.select, f"box_id {_AMONG}"
+            found = {
+                box.id: views.Facts(box) for box in await select(Box, f"id {_AMONG} ORDER BY created_at, rowid", ids)
+            }
+            for run in await select(Run, f"{theirs} AND ({newest} OR outcome IS NULL) ORDER BY number", ids):
+                found[run.box_id].runs.append(run)
+            for ask in await select(Ask, f"{theirs} AND state = 'open' ORDER BY created_at DESC", ids):
+                found[ask.box_id].ask = ask
+            for delegation in await select(Delegation, theirs, ids):
+                found[delegation.box_id].delegation = delegation
+            for usage in await select(Usage, theirs, ids):
+                found[usage.box_id].usages.append(usage)
+        for box_id in self.sessions.at_work & found.keys():
+            found[box_id].has_turn = True
+        return list(found.values())
 
-    async def view_one(self, box: Box) -> views.BoxView:
-        if found := await self.view([box.id]):
-            return found[0]
-        raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
+    async def view(self, ids: list[str]) -> list[views.BoxView]:
+        return [views.view_box(facts) for facts in await self._gather(ids)]
 
     async def detail(self, box: Box) -> views.BoxDetail:
-        summary = await self.view_one(box)
-        run = await self._database.first(Run, "box_id = ? ORDER BY number DESC", box.id)
-        asks = await self._database.select(Ask, "box_id = ? ORDER BY created_at", box.id)
-        return views.view_detail(summary, box, run, asks, await self.network.contacts(box))
+        for facts in await self._gather([box.id]):
+            asks = await self._database.select(Ask, "box_id = ? ORDER BY created_at", box.id)
+            return views.view_detail(facts, asks, await self.network.contacts(box))
+        raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
+
+    async def view_one(self, box: Box) -> views.BoxView:
+        return views.BoxView.model_validate(dict(await self.detail(box)))
+
+    async def list_sessions(self, user: User) -> list[views.SessionView]:
+        async with self._database.transaction(write=False):
+            sessions, names = await self.sessions.of(user), {box.id: box.name for box in await self.boxes.of(user)}
+            rows = await self._database.rows("SELECT session_id, count(*) FROM spans WHERE pending GROUP BY 1")
+        waiting = dict(map(tuple, rows))
+        return [views.view_session(it, names[it.box_id], waiting.get(it.id, 0)) for it in sessions]
 
     async def follow_asks(self, user: User) -> AsyncIterator[list[views.AskView]]:
         """The open asks, and then the new ones as they come."""

@@ -5,8 +5,9 @@ import shutil
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import anyio
 import structlog
@@ -15,25 +16,30 @@ from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Adapter, Assignment
 from box_guest.streams import Message, StreamClosedError
 from hopd.catalog.builds import Catalog
-from hopd.egress.gateway import BOX_ENV
-from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError
+from hopd.egress.gateway import BOX_ENV, URL_IN_BOX
+from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.asks import Asks
 from hopd.fleet.attendant import BoxDownError
 from hopd.fleet.changes import Changes
+from hopd.fleet.commands import capture
 from hopd.fleet.machines import Machines
-from hopd.fleet.recorder import LOST, NEVER_LAUNCHED, Recorder, Verdict
+from hopd.fleet.recorder import DISK_RETRY, LOST, NEVER_LAUNCHED, Recorder, Verdict
 from hopd.fleet.secrets import AGENT_CREDENTIALS, Secrets
 from hopd.store.database import Database
 from hopd.store.layout import Layout
-from hopd.store.records import Box, Run, Status
-from hopd.store.transcripts import Page, read_page, sync_transcript
+from hopd.store.records import Box, Options, Role, Run, Status
+from hopd.store.transcripts import Page, count_lines, read_page, sync_transcript
 from hopd.tasks import Background
 
 log = structlog.get_logger()
 
+HOME = "/home/dev"
+SHELL = "shell"
 MAX_AT_ONCE = 8
 KEPT_PER_BOX = 100
 _BOX_PATIENCE = 60
+# A shell command's result is the end of its output.
+_LAST_LINES, _LAST_CHARACTERS = 20, 4000
 _WRITE_RESULT = 'mkdir -p -- "${1%/*}/" && cat > "$1"'
 
 
@@ -41,9 +47,17 @@ _WRITE_RESULT = 'mkdir -p -- "${1%/*}/" && cat > "$1"'
 class RunRequest:
     key: str
     """The same key again gives the same run."""
-    assignment: Assignment
-    env: dict[str, str]
+    task: str
+    options: Options
+    instructions: str = ""
+    env: dict[str, str] = field(default_factory=dict)
     out: str | None = None
+    agent: str | None = None
+    """The adapter's name, if it is not the image's own."""
+    role: Role = "own"
+    session_id: str | None = None
+    conversation: str | None = None
+    timeout: float | None = None
 
 
 @dataclass
@@ -84,14 +98,14 @@ class Runs:
         async with self.database.transaction():
             if repeated := await self.database.first(Run, "box_id = ? AND key = ?", box.id, request.key):
                 return repeated
-            agent, run_id = self.check_can_run(box), f"r{secrets.token_hex(8)}"
+            agent, run_id = request.agent or self.check_can_run(box), f"r{secrets.token_hex(8)}"
             launch = self._launch(box, load_adapter(agent), run_id, request)
             if len(await self.under_way(box)) >= MAX_AT_ONCE:
                 raise RefusedError(
                     f"this box already has {MAX_AT_ONCE} runs under way", "wait for one, or use another box"
                 )
             (latest,) = (await self.database.rows("SELECT max(number) FROM runs WHERE box_id = ?", box.id))[0]
-            task = self.secrets.redactor(box.user_id).text(request.assignment.task)
+            task = self.secrets.redactor(box.user_id).text(request.task)
             run = Run(
                 id=run_id,
                 box_id=box.id,
@@ -100,6 +114,10 @@ class Runs:
                 agent=agent,
                 task=task,
                 out=request.out,
+                role=request.role,
+                session_id=request.session_id,
+                options=request.options,
+                deadline=request.timeout and time.time() + request.timeout,
             )
             await self.database.insert(run)
             await self.database.update(Box, "id = ?", box.id, status=Status.WORKING, message="")
@@ -110,17 +128,27 @@ class Runs:
 
     def _launch(self, box: Box, adapter: Adapter, run_id: str, request: RunRequest) -> Message:
         folder = f"/run/hopbox/{run_id}"
+        given: dict[str, Any] = request.options.model_dump() | {
+            "cwd": request.options.cwd or HOME,
+            "gateway": f"{URL_IN_BOX}/{run_id}",
+        }
+        assignment = Assignment(
+            request.task, instructions=request.instructions, conversation=request.conversation, **given
+        )
         try:
-            launch = adapter.launch(request.assignment, folder)
+            launch = adapter.launch(assignment, folder)
         except ValueError as error:
             raise UsageError(*str(error).split("; ", 1)) from None
         # The caller's shell may be older than the latest change of credential.
         inherited = {name: value for name, value in request.env.items() if name not in (*AGENT_CREDENTIALS, *BOX_ENV)}
         env = self.secrets.environment(box) | inherited | launch.env | {"HOPBOX_RUN": run_id}
-        return asdict(replace(launch, env=env)) | {"folder": folder, "cwd": request.assignment.cwd}
+        return asdict(replace(launch, env=env)) | {"folder": folder, "cwd": assignment.cwd}
 
     async def _drop_old(self, box: Box, through: int) -> None:
-        sql = "DELETE FROM runs WHERE box_id = ? AND number <= ? AND outcome IS NOT NULL RETURNING number"
+        spare = "role = 'own' OR session_id IN (SELECT id FROM sessions WHERE state != 'active')"
+        sql = (
+            f"DELETE FROM runs WHERE box_id = ? AND number <= ? AND outcome IS NOT NULL AND ({spare}) RETURNING number"
+        )
         for (number,) in await self.database.rows(sql, box.id, through):
             shutil.rmtree(self.layout.run(box.id, number), ignore_errors=True)
 
@@ -141,7 +169,12 @@ class Runs:
                 except Exception:
                     log.exception("recording failed", run=run.id)
                     verdict = Verdict(Status.FAILED, LOST, "hopd met an internal error; its log has the details")
-                await self._conclude(recorder, verdict)
+                while True:
+                    try:
+                        return await self._conclude(recorder, verdict)
+                    except (OSError, UnavailableError) as error:
+                        log.error("cannot record an outcome; trying again", run=run.id, error=str(error))
+                        await anyio.sleep(DISK_RETRY)
             finally:
                 del self._recorders[run.id]
                 self.changes.announce(run.id)
@@ -159,6 +192,9 @@ class Runs:
                 Status.FAILED, 1, f"the agent finished, but {run.out} could not be written; log has the result"
             )
         await anyio.to_thread.run_sync(sync_transcript, recorder.folder)
+        if run.agent == SHELL:
+            last = self.read(run, max(0, count_lines(recorder.folder) - _LAST_LINES)).lines
+            await self.database.update(Run, "id = ?", run.id, result="\n".join(last)[-_LAST_CHARACTERS:])
         async with self.database.transaction():
             await self.database.update(Run, "id = ?", run.id, ended_at=time.time(), **asdict(verdict))
             await self.database.update(Box, "id = ?", box.id, status=verdict.outcome, message=verdict.reason)
@@ -167,19 +203,11 @@ class Runs:
         self.background.start(partial(self._forget, box, run))
 
     async def _write_result(self, box: Box, path: str, result: str) -> bool:
-        request = {"op": "command", "argv": ["sh", "-c", _WRITE_RESULT, "sh", path], "env": {}}
+        argv, content = ["sh", "-c", _WRITE_RESULT, "sh", path], result.encode() + b"\n" * (not result.endswith("\n"))
         with suppress(BoxDownError):
-            while link := await self.machines.link(box):
-                with (
-                    anyio.move_on_after(_BOX_PATIENCE),
-                    suppress(StreamClosedError),
-                    await link.open(request) as stream,
-                ):
-                    await stream.write(result.encode() + b"\n" * (not result.endswith("\n")))
-                    stream.write_eof()
-                    return (await stream.result()).get("exit") == 0
-                if not link.lost.is_set():
-                    break
+            return (
+                await capture(self.machines, box, argv, stdin=content, timeout=_BOX_PATIENCE, repeatable=True)
+            ).status == 0
         return False
 
     async def _forget(self, box: Box, run: Run) -> None:
@@ -200,6 +228,10 @@ class Runs:
         await self._settled([run.id for run in runs])
         return [await self.find(box, run.number) for run in runs]
 
+    async def ended(self, box: Box, run: Run) -> Run:
+        await self._settled([run.id])
+        return await self.with_id(box, run.id)
+
     async def settle(self, box: Box | None = None) -> None:
         """Waits until the runs of a box that is down, or of all boxes, have their outcomes."""
         await self._settled([key for key, it in self._recorders.items() if box is None or it.box.id == box.id])
@@ -210,8 +242,8 @@ class Runs:
                 await self.changes.watch(run_id).wait()
 
     async def find(self, box: Box, number: int | None = None) -> Run:
-        """The latest, unless a number is given."""
-        where = "box_id = ? AND number = coalesce(?, number) ORDER BY number DESC"
+        """The delegated run or else the latest, unless a number is given."""
+        where = "box_id = ? AND number = coalesce(?, number) ORDER BY role = 'delegated' DESC, number DESC"
         if run := await self.database.first(Run, where, box.id, number):
             return run
         first, last = (await self.database.rows("SELECT min(number), max(number) FROM runs WHERE box_id = ?", box.id))[

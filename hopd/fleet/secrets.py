@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from box_guest import EXTRA_AUTHORITIES, SYSTEM_AUTHORITIES
-from hopd.egress.gateway import API_KEY, BOX_ENV, OAUTH_TOKEN, PLACEHOLDER, Credential
+from hopd.egress.gateway import BOX_ENV, CLAUDE_CREDENTIALS, OPENAI_KEY, PLACEHOLDER, Credential
 from hopd.egress.policy import matches, parse_pattern
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.names import check_name
@@ -19,9 +19,7 @@ MAX_VALUE = 64 * 1024
 MAX_SECRETS = 200
 # They all go into the environment of every command, which Linux limits to 2 MiB.
 MAX_TOTAL = 1024 * 1024
-# In the order in which Claude Code prefers them.
-CLAUDE_CREDENTIALS = (API_KEY, OAUTH_TOKEN)
-AGENT_CREDENTIALS = (*CLAUDE_CREDENTIALS, "OPENAI_API_KEY")
+AGENT_CREDENTIALS = (*CLAUDE_CREDENTIALS, OPENAI_KEY)
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 RESERVED_VARIABLES = frozenset(("HOME", "LOGNAME", "PATH", "SHELL", "USER", "HOPBOX_RUN", *BOX_ENV))
@@ -39,10 +37,9 @@ class Scope:
 
     secrets: dict[str, Secret]
 
-    @property
-    def payer(self) -> Secret | None:
+    def payer(self, names: tuple[str, ...] = CLAUDE_CREDENTIALS) -> Secret | None:
         """A workspace's own credential wins over the account's, of whichever kind."""
-        candidates = [self.secrets[name] for name in CLAUDE_CREDENTIALS if name in self.secrets]
+        candidates = [self.secrets[name] for name in AGENT_CREDENTIALS if name in names and name in self.secrets]
         return min(candidates, key=lambda secret: not secret.workspace, default=None)
 
 
@@ -147,8 +144,8 @@ class Secrets:
     def scope(self, user_id: int, workspace: str) -> Scope:
         return Scope({secret.name: secret for secret in self.of(user_id) if secret.workspace in ("", workspace)})
 
-    def credential(self, user_id: int, workspace: str) -> Credential | None:
-        payer = self.scope(user_id, workspace).payer
+    def credential(self, user_id: int, workspace: str, names: tuple[str, ...]) -> Credential | None:
+        payer = self.scope(user_id, workspace).payer(names)
         return Credential(payer.name, self._open(payer)) if payer else None
 
     def environment(self, box: Box) -> dict[str, str]:
@@ -160,7 +157,7 @@ class Secrets:
                 env[name] = self._open(secret).decode(errors="surrogateescape")
             elif secret.hosts:
                 env[name] = _placeholder(name)
-            elif name not in CLAUDE_CREDENTIALS or secret == scope.payer:
+            elif name not in CLAUDE_CREDENTIALS or secret == scope.payer():
                 env[name] = PLACEHOLDER
         return env | box.env
 

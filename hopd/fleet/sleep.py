@@ -24,6 +24,7 @@ BUSY_CPU = 0.05
 _LONGEST_LOOK = 30
 _QUICK_LOOK = 0.5
 _RETRY = 5
+_NO_CHORE = "id NOT IN (SELECT box_id FROM delegations WHERE phase != 'finished' AND phase != 'running')"
 
 
 @dataclass
@@ -42,10 +43,10 @@ class Sleep:
             changed, now = self.boxes.changes.watch(SCHEDULE), time.time()
             for box in await self._database.select(Box, "delete_at <= ?", now):
                 self._see_to(box, "delete", self.boxes.remove)
-            for box in await self._database.select(Box, "suspend_at <= ?", now):
+            for box in await self._database.select(Box, "suspend_at <= ? AND NOT removing", now):
                 self._see_to(box, "suspend", partial(self.boxes.with_lock, work=self._meet_deadline))
-            for box in await self._database.select(Box, "wake AND state = ?", State.SUSPENDED):
-                self._see_to(box, "wake", self.boxes.resume)
+            for box in await self._database.select(Box, "wake AND state = ? AND NOT removing", State.SUSPENDED):
+                self._see_to(box, "wake", partial(self.boxes.with_lock, work=self._wake))
             sql = " UNION ".join(
                 f"SELECT min({due}) FROM boxes WHERE {due} > ?1" for due in ("suspend_at", "delete_at")
             )
@@ -71,6 +72,10 @@ class Sleep:
             self._in_hand.add((box.id, what))
             self._machines.background.start(attempt)
 
+    async def _wake(self, box: Box) -> None:
+        if box.wake:  # A deadline may have come first.
+            await self.boxes.run_held(box)
+
     async def _meet_deadline(self, box: Box) -> None:
         if box.suspend_at is not None and box.suspend_at <= time.time():
             await self.boxes.suspend_held(box, "at the end of its --ttl")
@@ -94,7 +99,9 @@ class Sleep:
     async def _is_engaged(self, box: Box) -> bool:
         """By all but its CPU."""
         activity = self.boxes.activity[box.id]
-        if activity.engaged or not await self._database.first(Box, "id = ? AND ready AND NOT always_on", box.id):
+        if activity.engaged or not await self._database.first(
+            Box, f"id = ? AND ready AND NOT always_on AND {_NO_CHORE}", box.id
+        ):
             return True
         asking = "SELECT 1 FROM asks WHERE asks.box_id = runs.box_id AND run_id = runs.id AND state = 'open'"
         runs = await self._database.rows(
@@ -159,7 +166,9 @@ class Sleep:
 
         async def suspend(box: Box) -> None:
             # A box that was idle a moment ago may since have had its answer.
-            working = self._machines.keeps_memory and (box.id not in resting or await self._is_engaged(box))
+            working = self._machines.keeps_memory and (
+                box.id not in resting or await self._is_engaged(box) or not self.boxes.activity[box.id].cpu_sample
+            )
             await self._database.update(Box, "id = ?", box.id, wake=box.always_on or working)
             try:
                 await self._machines.suspend(box, "when the daemon stopped")

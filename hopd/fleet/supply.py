@@ -52,7 +52,7 @@ class Supply:
     async def provide(self, box: Box) -> Box:
         """Has a new box running, or leaves nothing of it. It may come back with another id."""
         kind = Kind.of(box)
-        box = await self._claim(box) or await self.start_from(await self._template(kind), box)
+        box = await self._claim(box) or await self.start_from(await self.template(kind), box)
         self._refill(kind)
         return box
 
@@ -93,7 +93,7 @@ class Supply:
         key = hashlib.sha256(repr((kind, guest_release(), self.fingerprint)).encode()).hexdigest()[:16]
         return self.boxes.layout.templates / f"{kind.image}.{kind.size}.{key}"
 
-    async def _template(self, kind: Kind) -> Path | None:
+    async def template(self, kind: Kind) -> Path | None:
         if not self._machines.keeps_memory:
             return None
         folder = self._template_folder(kind)
@@ -139,10 +139,17 @@ class Supply:
                     await self.boxes.remove(spare)
             while len(self._spares[kind]) < self._machines.settings.warm and capacity.fits(kind.size):
                 capacity.check_disk()
-                template = await self._template(kind)
+                template = await self.template(kind)
+                if not capacity.fits(kind.size):
+                    break
                 box = self._filling[kind] = self._unowned(kind)
+                capacity.count(box)  # A spare must never wait for room, since whoever makes room waits for it.
                 async with self.boxes.locks.lock(key_of(box)):
-                    await self._start_warm(template, box)
+                    try:
+                        await self._start_warm(template, box)
+                    except Exception:
+                        capacity.release(box)
+                        raise
                     self._spares[kind].append(box)
                 log.info("a spare box is ready", image=kind.image, size=kind.size)
         except HopdError as error:
@@ -167,7 +174,7 @@ class Supply:
         current = {self._template_folder(Kind(image, build, size)) for image, build in builds.items() for size in SIZES}
         for folder in set(self.boxes.layout.templates.iterdir()) - current:
             await remove_tree(folder)
-        sql = "SELECT DISTINCT image, size FROM boxes WHERE state != ? AND user_id != ?"
-        for image, size in await self._database.rows(sql, State.OFF, NOBODY):
+        sql = "SELECT DISTINCT image, size FROM boxes WHERE state IN (?, ?) AND user_id != ?"
+        for image, size in await self._database.rows(sql, State.RUNNING, State.SUSPENDED, NOBODY):
             if image in builds:
                 self._refill(Kind(image, builds[image], size))

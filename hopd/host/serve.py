@@ -18,6 +18,7 @@ import structlog
 from hopd.catalog.builds import Catalog
 from hopd.doors.guest.door import GuestDoor
 from hopd.doors.ssh.server import load_host_key, serve_ssh
+from hopd.doors.web.server import serve_http
 from hopd.drivers import DriverConfig
 from hopd.drivers.registry import describe_drivers, load_driver
 from hopd.egress.addresses import Exceptions
@@ -65,19 +66,29 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
             anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
         )
         stack.enter_context(_only_daemon(layout))
-        listener = stack.enter_context(_listen(Address.parse(settings.ssh_listen)))
+        listener = stack.enter_context(_listen(Address.parse(settings.ssh_listen), "--ssh-listen"))
+        http_listener = stack.enter_context(_listen(Address.parse(settings.http_listen), "--http-listen"))
+        http = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
+        http_host = f"[{http.public_name}]" if ":" in http.public_name else http.public_name
+        public_url = (settings.public_url or f"http://{http_host}:{http.port}").rstrip("/")
         address = Address(Address.parse(settings.ssh_listen).host, listener.getsockname()[1])
         images = [image for recipe in catalog.recipes.values() if (image := catalog.current(recipe))]
         readiness = await driver.prepare(images[0] if images else None)
 
         upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))
         authority, drivers = Authority(layout.authority), describe_drivers(driver_config, settings.driver, readiness)
-        ground = Ground(settings, catalog, driver, readiness, drivers, authority.certificate + extra_authorities)
+        ground = Ground(
+            settings, catalog, driver, readiness, drivers, authority.certificate + extra_authorities, public_url
+        )
         fleet = await stack.enter_async_context(open_fleet(ground))
-        gateway, relay = Gateway(upstream, settings.model_url), Relay(dialer, authority, extra_authorities)
+        gateway, relay = (
+            Gateway(upstream, settings.model_url, settings.openai_url),
+            Relay(dialer, authority, extra_authorities),
+        )
         await fleet.start(GuestDoor(fleet, gateway, relay, address).serve)
         host_key = load_host_key(layout.host_key)
         await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
+        await stack.enter_async_context(serve_http(fleet, http_listener))
 
         if readiness.notice:
             log.warning(readiness.notice)
@@ -88,6 +99,7 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
         log.info(
             "ready",
             ssh=f"{address.host}:{address.port}",
+            http=f"{http.host}:{http.port}",
             isolation=readiness.isolation,
             host_key=host_key.get_fingerprint(),
         )
@@ -148,12 +160,12 @@ def _only_daemon(layout: Layout) -> Iterator[None]:
         yield
 
 
-def _listen(address: Address) -> socket.socket:
+def _listen(address: Address, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=address.host == "::")
     except OSError as error:
         raise UnavailableError(
             f"cannot listen on {address.host}:{address.port}: {str(error.strerror).partition(' (while')[0]}",
-            "choose another address with --ssh-listen",
+            f"choose another address with {flag}",
         ) from None

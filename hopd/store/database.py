@@ -2,13 +2,14 @@
 
 import json
 import sqlite3
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import aiosqlite
 import anyio
+from pydantic import BaseModel
 
 from hopd.errors import HopdError, UnavailableError
 from hopd.store.records import Record
@@ -22,10 +23,13 @@ class Database:
 
     def __init__(self, connection: aiosqlite.Connection) -> None:
         self._connection = connection
+        self.on_write: Callable[[], None] = lambda: None
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def rows(self, sql: str, *values: object) -> list[sqlite3.Row]:
         async with self._turn():
+            if not sql.startswith(("SELECT", "BEGIN", "COMMIT")):
+                self.on_write()  # Whoever hears of it reads only after this turn.
             try:
                 return list(await self._connection.execute_fetchall(sql, [_plain(value) for value in values]))
             except sqlite3.OperationalError as error:
@@ -85,6 +89,7 @@ class Database:
 
 
 def _plain(value: object) -> object:
+    value = value.model_dump() if isinstance(value, BaseModel) else value
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 

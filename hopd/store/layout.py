@@ -58,5 +58,8 @@ class Layout:
     def runs(self, box_id: str) -> Path:
         return self.root / "runs" / box_id
 
+    def diff(self, box_id: str) -> Path:
+        return self.runs(box_id) / "diff.sealed"
+
     def run(self, box_id: str, number: int) -> Path:
         return self.runs(box_id) / str(number)

@@ -50,10 +50,12 @@ class Secret(Record):
 class State(StrEnum):
     """A box's machine."""
 
+    QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
     SUSPENDED = "suspended"
     OFF = "off"
+    ARCHIVED = "archived"
 
 
 class Status(StrEnum):
@@ -62,9 +64,11 @@ class Status(StrEnum):
     IDLE = "idle"
     WORKING = "working"
     NEEDS_YOU = "needs-you"
+    RATE_LIMITED = "rate-limited"
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    TIMED_OUT = "timed-out"
 
 
 class Box(Record):
@@ -88,6 +92,7 @@ class Box(Record):
     always_on: bool = False
     suspend_at: float | None = None
     delete_at: float | None = None
+    max_cost: float | None = None
     wake: bool = False
     """If it is suspended, it has work to go on with."""
     ready: bool = False
@@ -113,6 +118,18 @@ class Snapshot(Record):
     """One that is being made or removed, or that only serves a fork, is cleared away after a crash."""
 
 
+class Options(BaseModel):
+    """What is kept of how an agent was started, for starting it the same way again."""
+
+    cwd: str | None = None
+    tools: list[str] | None = None
+    model: str | None = None
+    effort: str | None = None
+
+
+Role = Literal["own", "delegated", "check", "turn"]
+
+
 class Run(Record):
     table = "runs"
     id: str
@@ -123,6 +140,13 @@ class Run(Record):
     task: str
     out: str | None = None
     started_at: float = Field(default_factory=time.time)
+    role: Role = "own"
+    session_id: str | None = None
+    options: Annotated[Options, _FROM_JSON]
+    deadline: float | None = None
+    conversation: str | None = None
+    resets_at: float | None = None
+    rate_limited: bool = False
     launched: bool = False
     stopping: bool = False
     reported_ok: bool | None = None
@@ -131,7 +155,6 @@ class Run(Record):
     reason: str = ""
     result: str | None = None
     exit_code: int | None = None
-    cost_usd: float | None = None
     ended_at: float | None = None
 
 
@@ -153,7 +176,7 @@ class Ask(Record):
     box_id: str
     run_id: str | None
     host: str | None = None
-    """Set when it is the daemon that asks, whether the box may reach the host of this digest."""
+    """Set when it is the daemon that asks, about a budget or the host of this digest."""
     kind: AskKind
     question: str
     options: Annotated[list[str], _FROM_JSON]
@@ -172,3 +195,84 @@ class Contact(Record):
     outcome: Literal["contacted", "refused", "failed"]
     reason: str
     last_at: float = Field(default_factory=time.time)
+
+
+class Usage(Record):
+    table = "usage"
+    box_id: str
+    run_id: str
+    """Empty for requests outside any run."""
+    model: str
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    cost_usd: float | None
+    """None if the model has no known price."""
+
+
+class Phase(StrEnum):
+    QUEUED = "queued"
+    PREPARING = "preparing"
+    RUNNING = "running"
+    SAVING = "saving"
+    CHECKING = "checking"
+    CLOSING = "closing"
+    FINISHED = "finished"
+
+
+class Delegation(Record):
+    table = "delegations"
+    box_id: str
+    user_id: int
+    key: str | None
+    phase: Phase = Phase.QUEUED
+    attempt: int = 1
+    agent: str
+    keep: bool
+    cancelled: bool = False
+    snapshot_id: str | None
+    options: Annotated[Options, _FROM_JSON]
+    timeout: float | None
+    check_command: str | None
+    unsaved: str = ""
+    """Why the diff does not hold all of the work, if it does not."""
+    files: Annotated[list[dict[str, str]] | None, _FROM_JSON] = None
+    task: str
+    prompt: str
+    """What this attempt is told: the task, or the words of a `continue`."""
+
+
+class Session(Record):
+    table = "sessions"
+    id: str
+    box_id: str
+    key: str
+    state: Literal["active", "stopped", "failed"] = "active"
+    reason: str = ""
+    options: Annotated[Options, _FROM_JSON]
+    created_at: float = Field(default_factory=time.time)
+
+
+class Span(Record):
+    """A stretch of a session's events, from `seq` up to the next span: one of hopd's own, or lines of a run."""
+
+    table = "spans"
+    session_id: str
+    seq: int
+    kind: Literal["user", "error", "run"]
+    pending: bool = False
+    """A user's turn that has not had its run yet."""
+    run_number: int | None = None
+    first_line: int = 0
+    text: str = ""
+
+
+class Token(Record):
+    table = "tokens"
+    digest: str
+    user_id: int
+    name: str
+    box_id: str | None
+    """The one box that it opens, if it is not for the whole fleet."""
+    created_at: float = Field(default_factory=time.time)

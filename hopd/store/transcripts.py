@@ -53,6 +53,10 @@ def _read_mark(folder: Path) -> _Mark:
         return _Mark()
 
 
+def count_lines(folder: Path) -> int:
+    return _read_mark(folder).next
+
+
 def read_page(folder: Path, start: int = 0) -> Page:
     mark = _read_mark(folder)
     segments = [first for first in _segments(folder) if first < mark.next]

@@ -10,6 +10,9 @@ import uuid
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+LIMIT = "a turn that meets the subscription's limit"
+RESETS_AT = 4_000_000_000
+
 
 def say(text):
     return {"type": "text", "text": text}
@@ -106,21 +109,36 @@ class _Handler(BaseHTTPRequestHandler):
         if script is None or "count_tokens" in self.path:
             return self._error(400, "invalid_request_error", "no script has this request")
         script.requests.append(request)
+        if "/responses" in self.path:
+            turn = script.turns[
+                sum(it.get("role") == "assistant" or it.get("type") == "function_call" for it in body["input"])
+            ]
+            return self._stream(_openai_events(turn(request) if callable(turn) else turn))
         turn = script.turns[sum(turn["role"] == "assistant" for turn in body.get("messages", []))]
         blocks = turn(request) if callable(turn) else turn
-        events = _events(blocks if isinstance(blocks, list) else [blocks], body.get("model"))
-        text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
-        return self._reply(200, "text/event-stream", text)
+        if blocks == LIMIT:
+            limit = {"anthropic-ratelimit-unified-status": "rejected", "anthropic-ratelimit-unified-reset": RESETS_AT}
+            return self._error(429, "rate_limit_error", "usage limit", limit | {"x-should-retry": "false"})
+        return self._stream(_events(blocks if isinstance(blocks, list) else [blocks], body.get("model")))
 
-    def _error(self, status, kind, message):
+    def _stream(self, events):
+        text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+        self._reply(200, "text/event-stream", text)
+
+    def _error(self, status, kind, message, headers=None):
         self._reply(
-            status, "application/json", json.dumps({"type": "error", "error": {"type": kind, "message": message}})
+            status,
+            "application/json",
+            json.dumps({"type": "error", "error": {"type": kind, "message": message}}),
+            headers,
         )
 
-    def _reply(self, status, content_type, text):
+    def _reply(self, status, content_type, text, headers=None):
         self.send_response(status)
         self.send_header("content-type", content_type)
         self.send_header("content-length", str(len(text.encode())))
+        for name, value in (headers or {}).items():
+            self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -142,3 +160,20 @@ def _events(blocks, model):
     reason = "tool_use" if blocks[-1]["type"] == "tool_use" else "end_turn"
     yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": 20}}
     yield {"type": "message_stop"}
+
+
+def _openai_events(block):
+    if block["type"] == "text":
+        item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": block["text"]}]}
+    else:
+        arguments = json.dumps({"cmd": block["input"]["command"]})
+        item = {"type": "function_call", "call_id": block["id"], "name": "exec_command", "arguments": arguments}
+    usage = {
+        "input_tokens": 100,
+        "input_tokens_details": {"cached_tokens": 40},
+        "output_tokens": 20,
+        "total_tokens": 120,
+    }
+    yield {"type": "response.created", "response": {"id": "resp_1"}}
+    yield {"type": "response.output_item.done", "item": item}
+    yield {"type": "response.completed", "response": {"id": "resp_1", "usage": usage}}

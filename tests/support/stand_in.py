@@ -1,6 +1,6 @@
 """A shell script in the agent's place, for runs that must misbehave, flood or wait on cue."""
 
-SUCCESS = """echo '{"type":"result","is_error":false,"result":"all good","total_cost_usd":0.5}'"""
+SUCCESS = """echo '{"type":"result","is_error":false,"result":"all good"}'"""
 COUNT_UNTIL_ENOUGH = "n=0; until [ -e /tmp/enough ]; do echo $((n++)); done"
 
 

@@ -1,6 +1,7 @@
+import os
 import time
 
-PATIENCE = 180
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 180))
 
 
 def eventually(probe, what, patience=PATIENCE):

@@ -167,7 +167,8 @@ def test_the_image_has_its_tools(owner):
 
 def test_rm_removes_the_box_and_its_transcripts(owner, daemon):
     box_id = owner.box("fixer")["id"]
-    owner.ssh("fixer", "box-guest agent --effort extreme anything").refused(2, "extreme", "xhigh")
+    refused = owner.ssh("fixer", "box-guest agent --effort extreme anything")
+    assert refused.status == 2 and "'extreme'" in refused.err and "xhigh" in refused.err
     assert owner.cli("rm fixer").ok() == "removed fixer\n"
     owner.cli("log fixer").refused(3)
     assert not list(daemon.state.rglob(box_id))

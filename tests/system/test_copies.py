@@ -72,6 +72,18 @@ def test_a_source_that_is_printing_and_writing_hard_goes_on_undisturbed(me, daem
     finish_counting(me, "source")
 
 
+def test_attempts_are_delegated_to_forks_of_a_vm(me):
+    me.ssh(BOX, "echo warm > /dev/shm/cache").ok()
+    names = (
+        me.cli("delegate --fork source --copies 2 --cwd .local --check test -s seen -- cp /dev/shm/cache seen")
+        .ok()
+        .split()
+    )
+    assert [(box["state"], box["status"]) for box in me.json("wait", *names)] == [("archived", "done")] * 2
+    assert "+warm" in me.cli("diff", names[1]).ok()
+    me.cli("rm", *names).ok()
+
+
 def test_a_question_asked_by_hand_stays_with_the_source(me):
     me.ssh(BOX, "nohup sh -c 'box-guest ask Whose; echo $?' > asked 2>&1 &").ok()
     ask = me.await_ask("Whose")

@@ -25,7 +25,7 @@ def owner(alice):
 
 def test_a_child_that_holds_the_pipe_does_not_hold_the_run(owner):
     run = run_as_agent(owner, f"sleep 7003 &\n{SUCCESS}")
-    assert run.ok().startswith("✓ done in ") and run.out.endswith(", $0.5000\n")
+    assert run.ok().startswith("✓ done in ")
     owner.ssh("odd", "pkill -fx 'sleep 7003'").ok()
 
 

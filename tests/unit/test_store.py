@@ -18,7 +18,7 @@ async def path(tmp_path):
 @pytest.mark.anyio
 async def test_a_migration_keeps_the_rows_and_an_older_release_keeps_out(path):
     async with open_database(path, NEXT) as database:
-        assert tuple((await database.rows("SELECT name, colour FROM users"))[0]) == ("alice", "red")
+        assert tuple((await database.rows("SELECT name, colour FROM users WHERE id > 0"))[0]) == ("alice", "red")
     before = path.read_bytes()
     with pytest.raises(HopdError, match="newer release"):
         async with open_database(path):

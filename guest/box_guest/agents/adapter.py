@@ -19,6 +19,10 @@ class Assignment:
     tools: list[str] | None = None
     model: str | None = None
     effort: str | None = None
+    conversation: str | None = None
+    """An earlier run's, to go on with."""
+    gateway: str = ""
+    """The URL, in the box, at which this run reaches the model's API."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +32,22 @@ class Launch:
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     """Written into the run's folder first."""
+    fatal_warning: str = ""
+    """If the agent prints this on stderr, it is ended and has failed."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """The agent's own last word on its run."""
+    """What the agent says of its own run. None means that this event does not say."""
 
-    ok: bool
-    result: str | None
+    ok: bool | None = None
+    """Set by its last word."""
+    result: str | None = None
+    conversation: str | None = None
+    resets_at: float | None = None
     reason: str = ""
-    cost_usd: float | None = None
     credential_rejected: bool = False
+    rate_limited: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,12 +62,14 @@ class Step:
 class Adapter(Protocol):
     credentials: tuple[str, ...]
     """The secrets that can pay for it. The first is the one to recommend."""
+    prints_events: bool
+    """Whether its lines are JSON events, the last of which says how it went."""
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         """How to start it, given a folder of the run's own. Raises ValueError for an option that it would misread."""
 
     def report(self, event: Event) -> Report | None:
-        """The report that this event holds, if any. The last one counts."""
+        """The report that this event holds, if any. For each field, the last one counts."""
 
     def steps(self, event: Event) -> Iterator[Step]: ...
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from box_guest.agents.adapter import BRIEF, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
 from box_guest.commands.tools import DEFAULT_TOOLS
 
-_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _A_WEEK_IN_MS = str(7 * 86400 * 1000)
 _ENV = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -14,6 +13,8 @@ _ENV = {
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
     "BASH_DEFAULT_TIMEOUT_MS": _A_WEEK_IN_MS,
     "BASH_MAX_TIMEOUT_MS": _A_WEEK_IN_MS,
+    # The gateway holds a request while the owner is asked about a budget, and has its own limit for a silent API.
+    "API_TIMEOUT_MS": _A_WEEK_IN_MS,
     # Otherwise "@/etc/passwd" in a task pulls that file in.
     "CLAUDE_CODE_DISABLE_FILE_MENTIONS": "1",
 }
@@ -22,11 +23,9 @@ _SUBJECTS = ("command", "pattern", "file_path", "notebook_path", "url", "query",
 
 class ClaudeCode:
     credentials: tuple[str, ...] = ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY")
+    prints_events = True
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        # It only warns about a bad effort, and then runs at another.
-        if assignment.effort not in (None, *_EFFORTS):
-            raise ValueError(f"there is no effort {assignment.effort!r}; the efforts are {', '.join(_EFFORTS)}")
         rules = DEFAULT_TOOLS if assignment.tools is None else assignment.tools
         argv = [
             *("claude", "-p", "--output-format=stream-json", "--verbose", "--permission-mode=dontAsk"),
@@ -39,23 +38,36 @@ class ClaudeCode:
             f"--append-system-prompt-file={folder}/brief.md",
             *([f"--model={assignment.model}"] if assignment.model else []),
             *([f"--effort={assignment.effort}"] if assignment.effort else []),
+            *([f"--resume={assignment.conversation}"] if assignment.conversation else []),
         ]
-        # The first line keeps a task such as "/clear the cache" from being taken for a command.
-        return Launch(argv, f"Task:\n{assignment.task}", _ENV, {"brief.md": BRIEF + assignment.instructions})
+        return Launch(
+            argv,
+            # The first line keeps a task such as "/clear the cache" from being taken for a command.
+            f"Task:\n{assignment.task}",
+            _ENV | {"ANTHROPIC_BASE_URL": assignment.gateway},
+            {"brief.md": BRIEF + assignment.instructions},
+            # It would go on at another effort.
+            fatal_warning="Unknown --effort",
+        )
 
     def report(self, event: Event) -> Report | None:
-        if event.get("type") != "result":
+        kind, limit = event.get("type"), fields_of(event.get("rate_limit_info"))
+        if kind == "system" and event.get("subtype") == "init":
+            return Report(conversation=text_of(event.get("session_id")))
+        if kind == "rate_limit_event" and limit.get("status") == "rejected":
+            moment = limit.get("resetsAt")
+            return Report(resets_at=moment) if isinstance(moment, int | float) and 0 < moment < 1e10 else None
+        if kind != "result":
             return None
         # `subtype` says "success" even for a failed API call.
-        ok = event.get("is_error") is False
-        result, cost = event.get("result"), event.get("total_cost_usd")
+        ok, result = event.get("is_error") is False, event.get("result")
         errors = "; ".join(filter(None, map(text_of, items_of(event.get("errors")))))
         return Report(
             ok=ok,
             result=result if isinstance(result, str) else None,
             reason="" if ok else text_of(result) or errors or text_of(event.get("terminal_reason")),
-            cost_usd=float(cost) if isinstance(cost, int | float) and 0 <= cost < 1e9 else None,
             credential_rejected=not ok and event.get("api_error_status") == 401,
+            rate_limited=not ok and event.get("api_error_status") == 429,
         )
 
     def steps(self, event: Event) -> Iterator[Step]:

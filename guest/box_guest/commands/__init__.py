@@ -10,11 +10,13 @@ usage: box-guest COMMAND [OPTIONS]
   agent TASK        Run this image's coding agent on a task, and narrate it
   ask QUESTION      Ask the box's owner, wait, and print the answer
   status STATUS     Set what the owner sees in ps
+  session start     Start a conversation that the owner can go on with
   info              Show this box's name, image, workspace and limits
 
 Add --help to a command for its options.
 """
-_COMMANDS = ("agent", "ask", "status", "info")
+_COMMANDS = ("agent", "ask", "status", "session", "info")
+_FOR_THE_DAEMON = ("folder", "files")
 
 
 def main() -> int:
@@ -25,7 +27,7 @@ def main() -> int:
             return 0
         name, words = words[0], ["--help"]
     try:
-        if name not in _COMMANDS:
+        if name not in _COMMANDS + _FOR_THE_DAEMON:
             raise CommandError.unknown("command", name, _COMMANDS)
         command = __import__(f"box_guest.commands.{name}", fromlist=["run"])
         if words[:1] in (["--help"], ["-h"]) and len(words) == 1:

@@ -57,7 +57,7 @@ def run(words: list[str]) -> int:
         "key": os.urandom(12).hex(),
         "tools": None if tools is None else split_tools(tools),
         "out": out,
-        "task": _read_task(" ".join(words[parsed.start : parsed.end])),
+        "task": read_task(" ".join(words[parsed.start : parsed.end])),
         "model": given.get("--model"),
         "effort": given.get("--effort"),
         "cwd": folder,
@@ -79,7 +79,7 @@ def run(words: list[str]) -> int:
     return int(call("agent.follow", run=started["run"], raw="--stream-json" in given)["exit_code"])
 
 
-def _read_task(task: str) -> str:
+def read_task(task: str) -> str:
     if task == "-":
         data = sys.stdin.buffer.read(MAX_TASK + 1)
         if len(data) > MAX_TASK:

@@ -45,6 +45,8 @@ class Job:
         self._output = bytearray()
         self._acknowledged = 0
         self._errors = b""
+        self._fatal_warning = launch["fatal_warning"].encode()
+        self._warned = b""
         self._stopping: asyncio.Task[None] | None = None
         self._ending: Message | None = None
         self._changed = asyncio.Event()
@@ -66,6 +68,8 @@ class Job:
         if self._stopping:
             await self._stopping
         code = int(lines.split()[1]) if lines.count(b"\n") > 1 else -signal.SIGKILL
+        if self._warned:
+            code, self._errors = 2, self._warned
         self._ending = {"exit": code if code >= 0 else 128 - code, "errors": self._errors.decode(errors="replace")}
         self._changed.set()
 
@@ -81,6 +85,10 @@ class Job:
     async def _collect_errors(self, errors: Descriptor) -> None:
         while data := await errors.read():
             self._errors = (self._errors + data)[-_ERRORS_KEPT:]
+            if self._fatal_warning and self._fatal_warning in self._errors:
+                self._warned = self._errors[self._errors.index(self._fatal_warning) :].partition(b"\n")[0]
+                self._fatal_warning = b""
+                self.on_note({"kill": "all"})
             await asyncio.sleep(0)
 
     def on_note(self, note: Message) -> None:
@@ -170,5 +178,6 @@ class Jobs:
 
     async def forget(self, _: Stream, request: Message) -> Message:
         if job := self._jobs.pop(request["id"], None):
+            job.thaw()  # What it left running may be frozen for a fork.
             shutil.rmtree(job.folder, ignore_errors=True)
         return {}

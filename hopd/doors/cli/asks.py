@@ -8,7 +8,6 @@ from cyclopts import Parameter
 from box_guest.text import block, line
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Follow, Json, app
-from hopd.fleet.asks import MAX_ANSWER
 from hopd.fleet.views import AskView
 
 
@@ -42,7 +41,5 @@ async def answer(
     caller: Caller,
 ) -> None:
     """Answer a question"""
-    if text == "-":
-        text = (await caller.terminal.read_input("the answer", 4 * MAX_ANSWER)).decode("utf-8-sig", "replace")
-    ask = await caller.fleet.asks.answer(caller.user, id, text)
+    ask = await caller.fleet.asks.answer(caller.user, id, await caller.text(text, "the answer"))
     await caller.show(json, {"id": ask.id, "answer": ask.answer}, f"answered {ask.id}: {line(ask.answer or '', 200)}\n")

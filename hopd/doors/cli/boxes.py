@@ -6,14 +6,16 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from box_guest.durations import format_duration
-from hopd.doors import rendering
+from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
-from hopd.fleet.names import DEFAULT_WORKSPACE, Login, check_box_name, check_name, check_size
+from hopd.fleet.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.orders import Lifetime, Order, parse_env, parse_labels
+from hopd.fleet.views import BoxDetail, RunView
 
-_WIDTH_WITHOUT_A_TERMINAL = 120
+CHECK_WORDS = {True: "passed", False: "failed", None: "not run"}
+WIDTH_WITHOUT_A_TERMINAL = 120
 
 
 @app.command
@@ -38,24 +40,15 @@ async def new(
     caller: Caller,
 ) -> None:
     """Make a box, with more options than a login has"""
-    login = Login(
-        check_box_name(name),
-        None if workspace is None else check_name(workspace, "workspace"),
-        image and image.lower(),
-        None if size is None else check_size(size),
-    )
     order = Order(
-        login,
+        spell_login(name, workspace, image, size),
         egress=None if egress is None else Policy.parse(egress),
         labels=parse_labels(label or ()),
         env=parse_env(env or ()),
         pip=tuple(pip or ()),
         lifetime=Lifetime.parse(ttl, delete_after, always_on),
     )
-    if snapshot is None:
-        box = await caller.fleet.making.create(caller.user, order, caller.say)
-    else:
-        box = await caller.fleet.copies.create_from(caller.user, snapshot, order, caller.say)
+    box = await caller.fleet.copies.create(caller.user, order, snapshot, caller.say)
     await caller.show_box(json, box, f"{box.name} is ready: ssh {box.name}@HOST")
 
 
@@ -79,7 +72,7 @@ async def ps(
         for box in boxes
     )
     headings = ("NAME", "IMAGE", "STATE", "STATUS", "AGE", "MESSAGE")
-    await caller.terminal.print(rendering.table(headings, rows, caller.terminal.width or _WIDTH_WITHOUT_A_TERMINAL))
+    await caller.terminal.print(rendering.table(headings, rows, caller.terminal.width or WIDTH_WITHOUT_A_TERMINAL))
     if not boxes:
         caller.terminal.complain(
             "No box has that label.\n" if label else "No boxes yet. Logging in makes one: ssh NAME@HOST\n"
@@ -98,13 +91,31 @@ async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
         "suspends": "never" if it.always_on else it.suspend_at and f"in {format_duration(it.suspend_at - time.time())}",
         "deleted": it.delete_at and f"in {format_duration(it.delete_at - time.time())}",
         "task": it.task and it.task[:500],
-        "result": it.result and it.result[:500],
+        "result": it.result and it.result[-500:],
         "exit code": it.exit_code,
-        "cost": it.cost_usd and f"${it.cost_usd:.4f}",
+        **(_receipt(it, it.run) if it.run else {}),
     }
     await caller.show(
         json, it, rendering.fields({key: value for key, value in facts.items() if value not in (None, "")})
     )
+
+
+def _receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
+    check = run.check and f"{run.check.command}: {CHECK_WORDS[run.check.passed]}"
+    return {
+        "folder": run.cwd,
+        "took": format_duration((run.ended_at or time.time()) - run.started_at),
+        "tokens": ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in run.tokens.items() if count),
+        "cost": narration.cost(box.cost_usd, run.unpriced_models),
+        "budget": box.max_cost and f"${box.max_cost:g}",
+        "files": None
+        if run.files is None
+        else ", ".join(f"{it['path']} ({it['change']})" for it in run.files[:30]) + " …" * (len(run.files) > 30)
+        or "none changed",
+        "hosts": ", ".join(run.hosts),
+        **{f"ask {it['id']}": f"{it['question']:.200} → {it['answer'] or '(no answer)':.200}" for it in run.asks},
+        "check": check and check + (f" (log {box.name} --run {run.check.run})" if run.check and run.check.run else ""),
+    }
 
 
 @app.command
@@ -112,9 +123,5 @@ async def rm(*box: Annotated[str, Parameter(help="Names or ids.")], json: Json =
     """Remove boxes, with their disks and transcripts"""
     if not box:
         raise UsageError("rm needs a box", "name one; ps lists them")
-    # All are found first, so that one typo removes nothing.
-    found = {it.id: it for it in [await caller.find(reference) for reference in box]}
-    for it in found.values():
-        await caller.fleet.boxes.remove(it)
-    names = [it.name for it in found.values()]
+    names = await caller.fleet.boxes.remove_all(caller.user, box)
     await caller.show(json, {"removed": names}, "".join(f"removed {name}\n" for name in names))

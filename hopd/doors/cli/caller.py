@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated, Protocol
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from box_guest.text import line
 from hopd.doors import rendering
@@ -12,6 +12,7 @@ from hopd.doors.usage import make_app
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box, User
 
+_MOST_INPUT = 5 * 1024 * 1024
 PROGRAM = "ssh cli@HOST"
 app = make_app(PROGRAM, "Manages your boxes.")
 
@@ -30,6 +31,11 @@ class Terminal(Protocol):
     async def read_input(self, what: str, limit: int) -> bytes:
         """All of stdin, or somewhat more than `limit` bytes of it."""
 
+    async def read(self) -> bytes:
+        """The next bytes of stdin, and none at its end."""
+
+    async def write(self, data: bytes) -> None: ...
+
     async def interrupted(self) -> None:
         """Returns at Ctrl-C."""
 
@@ -46,6 +52,13 @@ class Context:
     async def show_box(self, json: bool, box: Box, news: str) -> None:
         await self.show(json, await self.fleet.reports.view_one(box), f"{line(news)}\n")
 
+    async def text(self, given: str, what: str) -> str:
+        """As given, or from stdin for a dash."""
+        if given != "-":
+            return given
+        data = await self.terminal.read_input(what, _MOST_INPUT)
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+
     def say(self, news: str) -> None:
         self.terminal.complain(rendering.news_text(news))
 
@@ -53,6 +66,7 @@ class Context:
         return await self.fleet.boxes.find(self.user, reference)
 
 
+COUNT = validators.Number(gte=0, lt=2**62)
 Caller = Annotated[Context, Parameter(parse=False)]
 Json = Annotated[bool, Parameter(help="Print JSON.", show_default=False)]
 Follow = Annotated[bool, Parameter(name=["--follow", "-f"], help="Keep printing as more comes.", show_default=False)]
@@ -60,4 +74,8 @@ BoxName = Annotated[str, Parameter(help="A box's name or id.")]
 Ttl = Annotated[str | None, Parameter(help="Suspend it after this long, whatever it is doing.")]
 DeleteAfter = Annotated[str | None, Parameter(help="Remove it after this long, whatever it is doing.")]
 AlwaysOn = Annotated[bool, Parameter(help="Never suspend it for being idle.", show_default=False)]
+Model = Annotated[str | None, Parameter(help="A model's name or alias.")]
+Effort = Annotated[str | None, Parameter(help="How hard the model thinks.")]
+Cwd = Annotated[str | None, Parameter(help="Where to work. By default, the box's one repository, or its home.")]
+Start = Annotated[int, Parameter(name="--from", help="The first event's seq.", validator=COUNT)]
 Workspace = Annotated[str | None, Parameter(name=["--workspace", "-w"], help="A workspace, instead of the account.")]

@@ -8,10 +8,10 @@ from rich.console import Console
 
 from box_guest import text
 from hopd.doors import rendering, usage
-from hopd.doors.cli import account, asks, boxes, copies, network, runs, secrets, sleep  # noqa: F401  They register their commands.
+from hopd.doors.cli import account, asks, boxes, copies, delegation, network, programs, runs, secrets, sessions, sleep  # noqa: F401  They register their commands.
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
 from hopd.doors.words import Word, split_words, text_of
-from hopd.errors import HopdError
+from hopd.errors import HopdError, UsageError
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import User
 from hopd.tasks import until
@@ -29,9 +29,9 @@ For a command's options:  ssh cli@HOST help COMMAND
 
 
 async def run_control_command(fleet: Fleet, user: User, line: str, terminal: Terminal) -> int:
-    tokens = _tokens(text.well_formed(line))
-    status = INTERRUPTED
+    tokens, status = line.split(), INTERRUPTED
     try:
+        tokens = _tokens(text.well_formed(line))
         async with until(terminal.interrupted):
             status = await _run(Context(fleet, user, terminal), tokens)
     except HopdError as error:
@@ -67,21 +67,34 @@ def _tokens(line: str) -> list[str]:
     parameters = inspect.signature(command).parameters if command else {}
     if "text" not in parameters:
         return values
-    options, positions, rest = _before_text(apps[-1], words[len(chain) :], list(parameters).index("text"))
+    options, positions, rest = _before_text(apps[-1], line, words[len(chain) :], list(parameters).index("text"))
     return [*chain, *options, "--", *positions, *([text_of(line, rest)] if rest else [])]
 
 
-def _before_text(command: cyclopts.App, words: list[Word], wanted: int) -> tuple[list[str], list[str], list[Word]]:
+def _before_text(
+    command: cyclopts.App, line: str, words: list[Word], wanted: int
+) -> tuple[list[str], list[str], list[Word]]:
     takes_value = {name: not it.is_flag() for it in command.assemble_argument_collection() for name in it.names}
     options: list[str] = []
     positions: list[str] = []
     at = 0
     while at < len(words):
         value = words[at].value
-        is_option = value[:1] == "-" and (value.partition("=")[0] in takes_value or len(positions) < wanted)
+        name = value.partition("=")[0]
+        # A near miss is passed on as an option, to be refused rather than taken for the start of the text.
+        mistyped = name.startswith("--") and " " not in name and text.nearest(name, takes_value, 0.75)
+        is_option = value[:1] == "-" and (name in takes_value or len(positions) < wanted or mistyped)
         if value == "--" and len(positions) == wanted:
             return options, positions, words[at + 1 :]
-        if is_option:
+        if value == "--check" and value in takes_value:
+            if "--" not in (later := [word.value for word in words[at + 1 :]]):
+                raise UsageError("cannot tell where --check ends and the task begins", "put -- before the task")
+            size = next(
+                count for count, word in enumerate(later) if word == "--" or (word in takes_value and word[:2] == "--")
+            )
+            options.append(f"--check={text_of(line, words[at + 1 : at + 1 + size])}")
+            at += 1 + size
+        elif is_option:
             size = 1 + takes_value.get(value, False)
             options += [word.value for word in words[at : at + size] if word.value != "--"]
             at += size
@@ -93,13 +106,18 @@ def _before_text(command: cyclopts.App, words: list[Word], wanted: int) -> tuple
     return options, positions, words[at:]
 
 
+def _spelled(parameter: inspect.Parameter) -> str:
+    name = parameter.name.upper() + "…" * (parameter.kind is parameter.VAR_POSITIONAL)
+    return name if parameter.default is parameter.empty else f"[{name}]"
+
+
 def overview() -> str:
     def entries(node: cyclopts.App, path: str) -> list[tuple[str, str]]:
         if node.default_command is None:
             return [entry for name in usage.subcommands(node) for entry in entries(node[name], f"{path}{name} ")]
         parameters = inspect.signature(node.default_command).parameters.values()
         positional = [it for it in parameters if it.kind < it.KEYWORD_ONLY and it.name != "extra"]
-        shown = [it.name.upper() + "…" * (it.kind is it.VAR_POSITIONAL) for it in positional]
+        shown = [_spelled(it) for it in positional]
         return [(path + " ".join(shown), node.help.partition("\n")[0])]
 
     listing = entries(app, "")

@@ -7,9 +7,10 @@ from cyclopts import Parameter
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Context, Json, Workspace, app
 from hopd.doors.usage import make_app
+from hopd.egress.gateway import CLAUDE_CREDENTIALS
 from hopd.errors import UsageError
 from hopd.fleet.redaction import SHORTEST
-from hopd.fleet.secrets import CLAUDE_CREDENTIALS, MAX_VALUE, check_secret_name
+from hopd.fleet.secrets import MAX_VALUE, check_secret_name
 from hopd.store.records import Secret
 
 secret = make_app("secret", "Stores credentials and other secrets for your boxes.")
@@ -44,7 +45,7 @@ async def set_(
     scope = f"the workspace {stored.workspace}" if stored.workspace else "your account"
     reach = "new commands get it as an environment variable" if stored.in_box else "it stays out of your boxes"
     await caller.show(json, _view(caller, stored), f"stored {name} for {scope}; {reach}\n")
-    payer = secrets.scope(caller.user.id, stored.workspace).payer
+    payer = secrets.scope(caller.user.id, stored.workspace).payer()
     if name in CLAUDE_CREDENTIALS and payer and payer.name != name:
         caller.terminal.complain(f"hopd: {payer.name} is set too, and is the one that pays; secret rm removes it\n")
     if size < SHORTEST:
@@ -73,5 +74,5 @@ async def rm(name: Name, /, *, workspace: Workspace = None, json: Json = False, 
 
 
 def _view(caller: Context, it: Secret) -> dict[str, Any]:
-    pays = caller.fleet.secrets.scope(it.user_id, it.workspace).payer == it
+    pays = caller.fleet.secrets.scope(it.user_id, it.workspace).payer() == it
     return {"name": it.name, "workspace": it.workspace or None, "in_box": it.in_box, "hosts": it.hosts, "pays": pays}

@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from box_guest.agents.adapter import Assignment
 from box_guest.streams import Message, Stream
 from hopd.doors import narration, rendering
 from hopd.doors.guest import requests
@@ -14,7 +13,7 @@ from hopd.fleet.names import CONTROL_LOGIN
 from hopd.fleet.recorder import LOST
 from hopd.fleet.runs import RunRequest
 from hopd.settings import Address
-from hopd.store.records import Box, Status
+from hopd.store.records import Box, Options, Status
 
 _PRINT_SIZE = 256 * 1024
 
@@ -34,6 +33,9 @@ class Calls:
                 return await self._follow_agent(call)
             case requests.Ask():
                 return await self._ask(call)
+            case requests.StartSession():
+                options = Options(cwd=call.cwd, model=call.model, effort=call.effort)
+                return {"session": (await self.fleet.sessions.start(self.box, options, call.prompt, call.key)).id}
             case requests.StopAgent():
                 await self.fleet.runs.stop(self.box, call.run)
             case requests.Collect():
@@ -45,8 +47,9 @@ class Calls:
         return {}
 
     async def _start_agent(self, call: requests.StartAgent) -> Message:
-        assignment = Assignment(**call.model_dump(exclude={"op", "key", "env", "out"}))
-        run = await self.fleet.runs.start(self.box, RunRequest(call.key, assignment, call.env, call.out))
+        options = Options(**call.model_dump(include=set(Options.model_fields)))
+        request = RunRequest(call.key, call.task, options, call.instructions, env=call.env, out=call.out)
+        run = await self.fleet.runs.start(self.box, request)
         control, name = self.address.ssh(CONTROL_LOGIN), self.box.name
         ways = f"Follow: {control} log {name} --follow  Stop: {control} stop {name}"
         return {"run": run.id, "notice": f"hopd: run {run.number} continues if you disconnect. {ways}\n"}
@@ -66,7 +69,13 @@ class Calls:
             if told or aside:
                 await send({"stdout": told, "stderr": aside, "resume": {"start": expected}})
         run = await runs.with_id(self.box, call.run)
-        await send({"stderr" if call.raw or run.outcome is not Status.DONE else "stdout": narration.outcome_line(run)})
+        await send(
+            {
+                "stderr" if call.raw or run.outcome is not Status.DONE else "stdout": narration.outcome_line(
+                    run, await self.fleet.spending.of_run(run)
+                )
+            }
+        )
         return {"exit_code": LOST if run.exit_code is None else run.exit_code}
 
     async def _ask(self, call: requests.Ask) -> Message:

@@ -10,11 +10,12 @@ from pydantic import ValidationError
 from box_guest.streams import MAX_INCOMING_STREAMS, ProtocolError, Stream, StreamClosedError, decode_message
 from hopd.doors.guest import requests
 from hopd.doors.guest.calls import Calls
-from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Customer, Gateway
+from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Gateway
 from hopd.egress.relay import Relay
 from hopd.errors import HopdError, UnavailableError, UsageError, internal_error
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.network import BoxTraveller
+from hopd.fleet.spending import BoxCustomer
 from hopd.link.drive import serve_drive
 from hopd.settings import Address
 from hopd.store.records import Box
@@ -84,18 +85,8 @@ class GuestDoor:
             if not isinstance(request, requests.Service):
                 await stream.send({"reply": await Calls(self._fleet, self._address, box, stream).answer(request)})
             elif request.op == "gateway":
-                await self._gateway.serve(stream, self._customer(box))
+                turns = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)
+                await self._gateway.serve(stream, BoxCustomer(self._fleet.spending, box, turns))
             else:
                 async with self._allowance(box, "drive", 1):
                     await serve_drive(stream, self._fleet.layout.drive(box.user_id, box.workspace))
-
-    def _customer(self, box: Box) -> Customer:
-        async def egress_is_open() -> bool:
-            return (await self._fleet.network.policy(box)).mode == "open"
-
-        return Customer(
-            credential=lambda: self._fleet.secrets.credential(box.user_id, box.workspace),
-            egress_is_open=egress_is_open,
-            at_work=lambda: self._fleet.boxes.activity[box.id].during("model request"),
-            requests=self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE),
-        )

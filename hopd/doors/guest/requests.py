@@ -45,6 +45,15 @@ class StopAgent(BaseModel):
     run: Word
 
 
+class StartSession(BaseModel):
+    op: Literal["session.start"]
+    key: Word
+    prompt: Text | None
+    cwd: Word
+    model: Word | None
+    effort: Word | None
+
+
 class Ask(BaseModel):
     op: Literal["ask"]
     question: Text
@@ -83,6 +92,6 @@ class Service(BaseModel):
     op: Literal["drive", "gateway"]
 
 
-Call = StartAgent | FollowAgent | StopAgent | Ask | Collect | SetStatus | Info
+Call = StartAgent | FollowAgent | StopAgent | StartSession | Ask | Collect | SetStatus | Info
 Request = Call | Connect | Service
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="op")])

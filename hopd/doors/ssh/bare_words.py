@@ -8,10 +8,10 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from box_guest.commands import agent, options
+from box_guest.commands import agent, options, session
 from hopd.doors.words import QUOTED, split_words, text_of
 
-_COMMAND = re.compile(r"\s*box-guest[ \t]+agent(?=\s|\Z)")
+_COMMAND = re.compile(r"\s*box-guest[ \t]+(agent|session[ \t]+start)(?=\s|\Z)")
 _FOR_THE_SHELL = re.compile(
     rf"""(?:
         "\$\( | \$'
@@ -35,24 +35,24 @@ def protect_task(line: str) -> AgentLine | None:
     head = _COMMAND.match(line)
     if head is None:
         return None
-    line = line[head.end() :]
+    line, command = line[head.end() :], agent if head[1] == "agent" else session
     words = split_words(line)
     values = [word.value for word in words]
-    start = options.text_start(values, agent.OPTIONS)
+    start = options.text_start(values, command.OPTIONS)
     if values[:1] in (["--help"], ["-h"]) and values[1:2] in ([], ["|"]):
         return AgentLine(head[0] + line, starts_run=False)
-    if start == len(words):
+    if start == len(words) and command is agent:
         raise agent.empty_task()
-    if _FOR_THE_SHELL.match(line, words[start].start):
+    if start == len(words) or _FOR_THE_SHELL.match(line, words[start].start):
         return AgentLine(head[0] + line)
 
-    parsed = agent.parse(values)
+    parsed = command.parse(values)
     kept = []
     for name, value in parsed.options.items():
-        if agent.OPTIONS[name] is options.switch:
+        if command.OPTIONS[name] is options.switch:
             kept.append(name)
         else:
             # `--out $HOME/result.txt` still expands.
             kept += [name, value if _EXPANDABLE.fullmatch(value) else shlex.quote(value)]
     task = shlex.quote(text_of(line, words[parsed.start : parsed.end]))
-    return AgentLine(" ".join(["box-guest agent", *kept, "--", task]), notice=parsed.notice)
+    return AgentLine(" ".join([head[0], *kept, "--", task]), notice=parsed.notice)

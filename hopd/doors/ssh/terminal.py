@@ -6,6 +6,7 @@ from hopd.doors.ssh.session import Session
 
 _INTERRUPT, _END, _ERASE, _ERASE_LINE = 3, 4, (8, 127), 21
 _PROMPT_DELAY = 2
+_WRITE_SIZE = 256 * 1024
 _PASTE_GAP = 0.2
 _ENOUGH_TYPING = 1024 * 1024
 
@@ -23,6 +24,13 @@ class SessionTerminal:
     @property
     def width(self) -> int | None:
         return (self._session.terminal and self._session.terminal["size"][0]) or None
+
+    async def read(self) -> bytes:
+        return await self._session.read()
+
+    async def write(self, data: bytes) -> None:
+        for start in range(0, len(data), _WRITE_SIZE):
+            await self._session.write(data[start : start + _WRITE_SIZE])
 
     async def interrupted(self) -> None:
         while self._session.terminal and (data := await self._session.read()):

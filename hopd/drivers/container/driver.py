@@ -145,6 +145,8 @@ class ContainerDriver:
         return None
 
     async def adopt(self, spec: BoxSpec) -> ContainerMachine | None:
+        if not Path(_RUNC_STATE, container_name(spec.folder)).exists():
+            return None
         state = await anyio.run_process(_runc("state", container_name(spec.folder)), check=False)
         found = json.loads(state.stdout) if state.returncode == 0 else {}
         if found.get("status") == "paused":

@@ -1,6 +1,5 @@
 """Starts QEMU, and chooses between KVM and emulation."""
 
-import hashlib
 import inspect
 import os
 import re
@@ -47,11 +46,13 @@ class QemuDriver:
         version = (await anyio.run_process([find_program("qemu-system-x86_64"), "--version"])).stdout.decode()
         # A box's memory is worth trying under a patched QEMU. A template is cheap to make again.
         series = re.findall(r"\d+\.\d+", version)[:1]
-        self._compatibility = hashlib.sha256(repr((self._accel, series, _cpu_flags())).encode()).hexdigest()
+        self._compatibility = " ".join(
+            [self._accel, *(f"qemu-{it}" for it in series), *(() if obstacle else _cpu_flags())]
+        )
         return Readiness(
             isolation="QEMU microvm, emulated" if obstacle else "QEMU microvm on KVM",
             notice=f"boxes are emulated, and so many times slower than on KVM, because {obstacle}" if obstacle else "",
-            fingerprint=self._compatibility + version + INIT_SCRIPT + inspect.getsource(command),
+            fingerprint=self._compatibility + str(_cpu_flags()) + version + INIT_SCRIPT + inspect.getsource(command),
         )
 
     async def _obstacle_to_kvm(self, image: Image | None) -> str | None:
@@ -109,8 +110,15 @@ class QemuDriver:
 
     async def restore(self, spec: BoxSpec) -> QemuMachine | None:
         fingerprint, state = folder.read_devices(spec.folder)
-        memory = spec.folder / folder.MEMORY
-        if fingerprint != self._compatibility or not memory.exists() or memory.stat().st_size != spec.memory_mb << 20:
+        memory, needed = spec.folder / folder.MEMORY, set(fingerprint.split())
+        if "kvm" in needed and self._accel != "kvm":  # That may be passing, so the memory is kept.
+            raise DriverError("the box was saved under KVM, which is not in use now", "mend that, or use restart")
+        # A CPU may have gained features, as with a new kernel, but not lost any.
+        if (
+            not needed <= set(self._compatibility.split())
+            or not memory.exists()
+            or memory.stat().st_size != spec.memory_mb << 20
+        ):
             return None
         machine = await self._launch(spec, self._accel, restoring=True)
         try:

@@ -1,0 +1,127 @@
+"""usage: box-guest folder describe|begin|end [DIR]
+
+Run by the daemon. `describe` finds a run's working folder, and `begin` also notes what is in it. `end` prints the
+files changed since, as a line of JSON, and then the patch.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+
+from box_guest.commands.calls import show
+from box_guest.commands.failure import CommandError
+from box_guest.commands.instructions import read_instructions
+
+# A repository of its own, so that it makes no difference what the run commits, ignores or clones.
+_STORE = "/var/tmp/hopd-changes"
+_CACHES = {"__pycache__", "node_modules", ".venv", ".tox", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
+_TOOLS_AT_HOME = {".cache", ".claude", ".claude.json", ".codex", ".npm", ".bash_history", ".sudo_as_admin_successful"}
+_GIT_ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_LITERAL_PATHSPECS": "1"}
+_CHANGES = {b"A": "added", b"D": "deleted"}
+
+
+def run(words: list[str]) -> int:
+    if not words or words[0] not in ("describe", "begin", "end"):
+        raise CommandError("folder is for the daemon", "see box-guest help")
+    try:
+        folder = os.path.realpath(os.path.expanduser(words[1]) if words[1:] else _likeliest_folder())
+        os.chdir(folder)
+        if words[0] == "end":
+            _end()
+        else:
+            show(1, json.dumps({"cwd": folder, "instructions": read_instructions(folder)}) + "\n")
+            if words[0] == "begin":
+                _begin()
+    except OSError as error:
+        raise CommandError(f"{error.filename}: {error.strerror}", "", 1) from None
+    return 0
+
+
+def _likeliest_folder() -> str:
+    """The one repository in the home folder, as a push leaves it, or else the home folder."""
+    home = os.path.expanduser("~")
+    found = [f"{home}/{name}" for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git")]
+    return found[0] if len(found) == 1 and not os.path.exists(f"{home}/.git") else home
+
+
+def _git(*words: str, stdin: bytes = b"", ours: bool = True, check: bool = True) -> bytes:
+    place = [f"--git-dir={_STORE}", "--work-tree=.", "-c", "core.looseCompression=1"] if ours else []
+    done = subprocess.run(["git", *place, *words], input=stdin, capture_output=True, env=os.environ | _GIT_ENV)
+    if check and done.returncode != 0:
+        raise CommandError(done.stderr.decode(errors="replace").strip().partition("\n")[0], "", 1)
+    return done.stdout
+
+
+def _survey() -> tuple[str, list[str]]:
+    """A tree of all the files that are here now, and the repositories among them."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    paths, repositories = set(), []
+    for parent, folders, files in os.walk(".", onerror=fail):
+        skipped = {".git", *_CACHES, *(_TOOLS_AT_HOME if os.path.samefile(parent, os.path.expanduser("~")) else ())}
+        found = [f"{parent}/{name}" for name in (*folders, *files) if name not in skipped]
+        if ".git" in (*folders, *files):
+            repositories.append(parent)
+            # What a repository tracks is work, even in a folder that is usually a cache.
+            tracked = _git("-C", parent, "ls-files", "-z", ours=False, check=False).split(b"\0")
+            found += [
+                f"{parent}/{name}" for name in map(os.fsdecode, tracked) if not skipped.isdisjoint(name.split("/"))
+            ]
+        paths |= {path[2:] for path in found if os.path.islink(path) or os.path.isfile(path)}
+        folders[:] = [name for name in folders if name not in skipped]
+    gone = set(map(os.fsdecode, _git("ls-files", "-z").split(b"\0"))) - paths - {""}
+    for option, names in (("--force-remove", gone), ("--add", paths)):
+        if names:
+            _git(
+                "update-index", option, "--replace", "-z", "--stdin", stdin=b"\0".join(map(os.fsencode, names)) + b"\0"
+            )
+    return _git("write-tree").decode().strip(), repositories
+
+
+def _begin() -> None:
+    shutil.rmtree(_STORE, ignore_errors=True)
+    _git("init", "--quiet", "--bare", "--template=", _STORE, ours=False)
+    os.mkdir(f"{_STORE}/info")
+    with open(f"{_STORE}/info/attributes", "w") as attributes:
+        attributes.write("* -text -filter -ident !working-tree-encoding !diff\n")
+    tree, repositories = _survey()
+    tips = {
+        path: _git("-C", path, "rev-parse", "--all", ours=False, check=False).decode().split() for path in repositories
+    }
+    with open(f"{_STORE}/before", "w") as before:
+        json.dump({"tree": tree, "tips": tips}, before)
+
+
+def _end() -> None:
+    with open(f"{_STORE}/before") as file:
+        before = json.load(file)
+    tree, repositories = _survey()
+    aside = [path for path in repositories if _has_work_aside(path, before["tips"].get(path, []))]
+    compare = ("diff-tree", "-r", "--no-renames", before["tree"], tree)
+    fields = _git(*compare, "--name-status", "-z").split(b"\0")
+    files = [
+        {"path": path.decode(errors="replace"), "change": _CHANGES.get(kind, "modified")}
+        for kind, path in zip(fields[::2], fields[1::2], strict=False)
+    ]
+    show(1, json.dumps({"files": files, "aside": aside}) + "\n")
+    os.execvpe("git", ["git", f"--git-dir={_STORE}", *compare, "--patch", "--binary"], os.environ | _GIT_ENV)
+
+
+def _has_work_aside(repository: str, old_tips: list[str]) -> bool:
+    """New commits on another branch or in a stash are not in the files, so no patch of the files holds them."""
+    known = "".join(f"^{tip}\n" for tip in old_tips).encode()
+    words = (
+        "rev-list",
+        "-1",
+        "--ignore-missing",
+        "--stdin",
+        "--branches",
+        "--glob=refs/stas[h]",
+        "--not",
+        "HEAD",
+        "--remotes",
+    )
+    return bool(_git("-C", repository, *words, stdin=known, ours=False, check=False))

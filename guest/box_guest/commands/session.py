@@ -1,0 +1,42 @@
+"""usage: box-guest session start [OPTIONS] [PROMPT]
+
+Starts a conversation with this image's agent in the current folder, and prints
+its id. The owner goes on with it by `session send`. A PROMPT of - is read from
+stdin.
+
+  --model M       A model's name or alias
+  --effort E      How hard it thinks
+"""
+
+import os
+
+from box_guest.commands import options
+from box_guest.commands.agent import read_task
+from box_guest.commands.calls import call, show
+from box_guest.commands.failure import CommandError
+
+OPTIONS = {"--model": options.value, "--effort": options.value}
+
+
+def parse(words: list[str]) -> options.Parsed:
+    return options.parse(words, OPTIONS)
+
+
+def run(words: list[str]) -> int:
+    if words[:1] != ["start"]:
+        raise CommandError.unknown("session command", words[0] if words else "", ["start"])
+    if words[1:] in (["--help"], ["-h"]):
+        show(1, __doc__)
+        return 0
+    parsed = parse(words := words[1:])
+    prompt = " ".join(words[parsed.start : parsed.end])
+    reply = call(
+        "session.start",
+        key=os.urandom(12).hex(),
+        prompt=read_task(prompt) if prompt else None,
+        cwd=os.getcwd(),
+        model=parsed.options.get("--model"),
+        effort=parsed.options.get("--effort"),
+    )
+    show(1, reply["session"] + "\n")
+    return 0

@@ -1,0 +1,1 @@
+"""MCP, for a model that runs the fleet or works in one box."""

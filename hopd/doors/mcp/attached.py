@@ -1,0 +1,108 @@
+"""One box as an MCP server, for an agent that lives elsewhere."""
+
+import json
+import secrets
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from hopd.doors.mcp.toolbox import MAX_TEXT, Caller, Toolbox
+from hopd.errors import HopdError
+from hopd.fleet.fleet import Fleet
+from hopd.fleet.machines import Say
+from hopd.store.records import Box, User
+
+PATH = "/mcp/box"
+Timeout = Annotated[float, Field(ge=0, lt=1e9, description="Seconds, after which exit_code is 124. 0 waits for ever.")]
+_FILE_PATIENCE = 300
+_CUT = f"\n[cut at {MAX_TEXT} bytes]"
+
+TOOLS = Toolbox()
+
+
+async def attach(fleet: Fleet, user: User, box: Box, say: Say) -> dict[str, Any]:
+    await fleet.boxes.resume(box, say)
+    name = f"{box.name[:30]}-{secrets.token_hex(3)}"
+    token = await fleet.tokens.issue(user, name, box)
+    return {
+        "provider": "hopd",
+        "sandboxId": box.id,
+        "mcpUrl": fleet.public_url + PATH,
+        "token": token,
+        "tokenName": name,
+        "authHeaders": {"Authorization": f"Bearer {token}"},
+        "allowOrigin": fleet.public_url,
+    }
+
+
+async def run_command(caller: Caller, reference: str, command: str, timeout: float) -> dict[str, object]:
+    # The command comes on stdin, so that it may be of any length.
+    argv = ["bash", "-c", 'exec 2>&1; script=$(cat); eval "$script" </dev/null']
+    done = await caller.fleet.work.execute(
+        await caller.find(reference), argv, command.encode(errors="replace"), timeout or None, MAX_TEXT
+    )
+    return {
+        "output": done.output.decode(errors="replace") + _CUT * done.cut,
+        "exit_code": done.status,
+        "truncated": done.cut,
+    }
+
+
+async def _files(caller: Caller, tool: str, **request: object) -> str:
+    box, stdin = await caller.find(caller.box_id or ""), json.dumps({"tool": tool, **request}).encode()
+    done = await caller.fleet.work.execute(box, ["box-guest", "files"], stdin, _FILE_PATIENCE, MAX_TEXT)
+    if done.status != 0:
+        raise HopdError(done.errors.strip().removeprefix("box-guest: ") or f"{tool} exited {done.status}")
+    return done.output.decode(errors="replace") + _CUT * done.cut
+
+
+@TOOLS.tool(from_boxes=True)
+async def execute(caller: Caller, command: str, timeout: Timeout = 1800) -> object:
+    """Runs a bash command in the box, from the home folder. Returns its output, stderr included, and its exit code."""
+    return await run_command(caller, caller.box_id or "", command, timeout)
+
+
+@TOOLS.tool(from_boxes=True)
+async def ls(caller: Caller, path: str = ".") -> str:
+    """Lists a folder. The names of folders end in a slash."""
+    return await _files(caller, "ls", path=path)
+
+
+@TOOLS.tool(from_boxes=True)
+async def read_file(
+    caller: Caller, path: str, offset: Annotated[int, Field(ge=0)] = 0, limit: Annotated[int, Field(gt=0)] = 2000
+) -> str:
+    """Reads up to `limit` lines of a text file, after skipping `offset` lines. Each is shown with its number."""
+    return await _files(caller, "read_file", path=path, offset=offset, limit=limit)
+
+
+@TOOLS.tool()
+async def write_file(caller: Caller, path: str, content: str) -> str:
+    """Writes a new file, and makes its folders. It refuses a file that exists: use edit_file for that."""
+    return await _files(caller, "write_file", path=path, content=content)
+
+
+@TOOLS.tool()
+async def edit_file(
+    caller: Caller,
+    path: str,
+    old_string: Annotated[str, Field(min_length=1)],
+    new_string: str,
+    replace_all: bool = False,
+) -> str:
+    """Replaces exact text in a file. Unless `replace_all` is set, it must occur exactly once."""
+    return await _files(
+        caller, "edit_file", path=path, old_string=old_string, new_string=new_string, replace_all=replace_all
+    )
+
+
+@TOOLS.tool(from_boxes=True)
+async def glob(caller: Caller, pattern: str) -> str:
+    """Finds paths by a pattern such as **/*.py."""
+    return await _files(caller, "glob", pattern=pattern)
+
+
+@TOOLS.tool(from_boxes=True)
+async def grep(caller: Caller, pattern: str, path: str = ".") -> str:
+    """Finds the lines that match an extended regular expression, in a file or below a folder."""
+    return await _files(caller, "grep", pattern=pattern, path=path)

@@ -1,0 +1,92 @@
+"""The fleet's resources."""
+
+import json
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import mcp_types as types
+
+from hopd.doors.mcp.toolbox import MAX_TEXT, UNTRUSTED, Caller, brief
+from hopd.errors import NotFoundError, UsageError
+from hopd.fleet.views import view_events
+from hopd.store.records import State
+
+GUIDE_URI = "hopbox://guide"
+GUIDE = (Path(__file__).parent / "guide.md").read_text("utf-8")
+_MOST_BOXES = 200
+_JSON = "application/json"
+
+FIXED = [
+    types.Resource(
+        uri=GUIDE_URI, name="guide", mime_type="text/markdown", description="How to run a fleet. Read it first."
+    ),
+    types.Resource(
+        uri="hopbox://fleet",
+        name="fleet",
+        mime_type=_JSON,
+        description=f"Your boxes: the newest {_MOST_BOXES}, with those not archived before others. {UNTRUSTED}",
+    ),
+    types.Resource(uri="hopbox://asks", name="asks", mime_type=_JSON, description=f"The open questions. {UNTRUSTED}"),
+]
+TEMPLATES = [
+    types.ResourceTemplate(
+        uri_template=template,
+        name=name,
+        mime_type=_JSON,
+        description=f"A page of {what}, as {{events, next, truncated}}. Read on from `next`. {UNTRUSTED}",
+    )
+    for template, name, what in (
+        ("hopbox://box/{id}/log{?from}", "log", "a box's transcript"),
+        ("hopbox://session/{id}/events{?from}", "events", "a session's events"),
+    )
+]
+
+
+async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
+    """With `only_position`, a log gives no events: that is enough to tell whether it has grown."""
+    try:
+        parts = urlsplit(uri)
+        start = int(parse_qs(parts.query).get("from", ["0"])[-1])
+    except ValueError:
+        start = -1
+    if start < 0:
+        raise UsageError("that is no URI, or its `from` is not a number from 0 up", "use the `next` of the last page")
+    fleet, start = caller.fleet, 2**62 if only_position else min(start, 2**62)
+    value: object
+    match [parts.scheme, parts.netloc, *map(unquote, parts.path.split("/")[1:])]:
+        case ["hopbox", "guide"]:
+            return GUIDE
+        case ["hopbox", "fleet"]:
+            boxes = sorted(
+                await fleet.reports.overview(caller.user, {}), key=lambda box: box.state is not State.ARCHIVED
+            )
+            value = brief(boxes[-_MOST_BOXES:], 200)
+        case ["hopbox", "asks"]:
+            value = brief((await anext(fleet.reports.follow_asks(caller.user)))[:_MOST_BOXES])
+        case ["hopbox", "box", reference, "log"]:
+            box = await caller.find(reference)
+            if (await fleet.reports.view_one(box)).log:
+                value = _one_page(view_events(fleet.runs.read(await fleet.runs.find(box), start)))
+            else:
+                value = {"events": [], "next": 0, "truncated": False}
+        case ["hopbox", "session", session_id, "events"]:
+            session = await fleet.sessions.find(caller.user, session_id)
+            value = _one_page(view_events(await fleet.sessions.log(session).read(start)))
+        case _:
+            raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _one_page(page: dict[str, Any]) -> dict[str, Any]:
+    events: list[dict[str, Any]] = []
+    size = 0
+    for event in page["events"]:
+        if len(event["data"]) > MAX_TEXT // 4:
+            head = {"type": "hopd_clipped", "head": event["data"][: MAX_TEXT // 8]}
+            event = {**event, "data": json.dumps(head, ensure_ascii=False)}
+        size += len(event["data"]) + 30
+        if size > MAX_TEXT:
+            return {**page, "events": events, "next": event["seq"]}
+        events.append(event)
+    return {**page, "events": events}

@@ -1,0 +1,141 @@
+"""The two MCP servers. They know nothing of the transport, which says who is calling."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+import mcp_types as types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ResourceUpdated
+from mcp.shared.exceptions import MCPError
+
+from hopd.doors.mcp import attached, resources, tools
+from hopd.doors.mcp.toolbox import UNTRUSTED, Caller, Toolbox
+from hopd.errors import HopdError
+from hopd.tasks import Background, background, task_group
+
+Context = ServerRequestContext[Any, Any]
+Identify = Callable[[Context], Awaitable[Caller]]
+"""Asked again at every step, so that a revocation also ends a subscription. Raises HopdError."""
+
+MAX_SUBSCRIPTIONS = 100
+_NOTICE_PAUSE = 0.25
+
+
+def _server(toolbox: Toolbox, identify: Identify, instructions: str, **handlers: Any) -> Server[Any]:
+    async def list_tools(*_: object) -> types.ListToolsResult:
+        return toolbox.describe()
+
+    async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        return await toolbox.call(await _or_refuse(identify(context)), params.name, params.arguments)
+
+    return Server(
+        "hopd",
+        version=version("hopd"),
+        instructions=instructions,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        **handlers,
+    )
+
+
+async def _or_refuse(work: Awaitable[Any]) -> Any:
+    try:
+        return await work
+    except HopdError as error:
+        raise MCPError(types.INVALID_PARAMS, str(error), error.as_json()) from None
+
+
+def box_server(identify: Identify) -> Server[Any]:
+    return _server(attached.TOOLS, identify, "A Debian machine of your own. You are dev, with passwordless sudo.")
+
+
+def fleet_server(identify: Identify) -> Server[Any]:
+    """Its lifespan holds the subscriptions of clients on the older protocol."""
+    subscribed: dict[tuple[object, str], anyio.CancelScope] = {}
+
+    async def list_resources(*_: object) -> types.ListResourcesResult:
+        return types.ListResourcesResult(resources=resources.FIXED)
+
+    async def list_templates(*_: object) -> types.ListResourceTemplatesResult:
+        return types.ListResourceTemplatesResult(resource_templates=resources.TEMPLATES)
+
+    async def read(context: Context, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
+        text = await _or_refuse(resources.read(await _or_refuse(identify(context)), params.uri))
+        is_guide = params.uri == resources.GUIDE_URI
+        content = types.TextResourceContents(
+            uri=params.uri,
+            text=text,
+            mime_type="text/markdown" if is_guide else "application/json",
+            _meta=None if is_guide else {"hopd/untrusted": UNTRUSTED},
+        )
+        return types.ReadResourceResult(contents=[content])
+
+    async def position(context: Context, uri: str) -> str:
+        return await resources.read(await identify(context), uri, only_position=True)
+
+    async def watch(context: Context, uri: str, seen: str, tell: Callable[[], Awaitable[None]]) -> None:
+        try:
+            async for _ in (await identify(context)).fleet.changes.glances(_NOTICE_PAUSE):
+                if (now := await position(context, uri)) != seen:
+                    seen = now
+                    await tell()
+        except HopdError:  # It has gone, which is its last change.
+            await tell()
+
+    async def listen(
+        context: Context, params: types.SubscriptionsListenRequestParams
+    ) -> types.SubscriptionsListenResult:
+        uris, bus = set(params.notifications.resource_subscriptions or ()), InMemorySubscriptionBus()
+        if len(uris) > MAX_SUBSCRIPTIONS:
+            raise MCPError(types.INVALID_PARAMS, f"at most {MAX_SUBSCRIPTIONS} resources can be watched at once")
+        positions = {uri: await _or_refuse(position(context, uri)) for uri in uris}
+        async with task_group() as group:
+            for uri, seen in positions.items():
+                group.start_soon(watch, context, uri, seen, partial(bus.publish, ResourceUpdated(uri=uri)))
+            result = await ListenHandler(bus)(context, params)
+            group.cancel_scope.cancel()
+        return result
+
+    def subscription(context: Context, uri: str) -> tuple[object, str]:
+        return context.request and context.request.headers.get("mcp-session-id"), uri
+
+    async def subscribe(context: Context, params: types.SubscribeRequestParams) -> types.EmptyResult:
+        key, seen = subscription(context, params.uri), await _or_refuse(position(context, params.uri))
+        if sum(other[0] == key[0] for other in subscribed) >= MAX_SUBSCRIPTIONS:
+            raise MCPError(types.INVALID_PARAMS, f"at most {MAX_SUBSCRIPTIONS} resources can be watched at once")
+
+        async def keep_watching(scope: anyio.CancelScope) -> None:
+            try:
+                with scope, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError, MCPError):
+                    await watch(context, params.uri, seen, partial(context.session.send_resource_updated, params.uri))
+            finally:
+                if subscribed.get(key) is scope:
+                    del subscribed[key]
+
+        if key not in subscribed:
+            subscribed[key] = anyio.CancelScope()
+            tasks: Background = context.lifespan_context
+            tasks.start(partial(keep_watching, subscribed[key]))
+        return types.EmptyResult()
+
+    async def unsubscribe(context: Context, params: types.UnsubscribeRequestParams) -> types.EmptyResult:
+        if scope := subscribed.pop(subscription(context, params.uri), None):
+            scope.cancel()
+        return types.EmptyResult()
+
+    return _server(
+        tools.TOOLS,
+        identify,
+        f"Runs tasks and coding agents in Linux boxes. Read {resources.GUIDE_URI} first. {UNTRUSTED}",
+        lifespan=lambda _: background(),
+        on_list_resources=list_resources,
+        on_list_resource_templates=list_templates,
+        on_read_resource=read,
+        on_subscriptions_listen=listen,
+        on_subscribe_resource=subscribe,
+        on_unsubscribe_resource=unsubscribe,
+    )

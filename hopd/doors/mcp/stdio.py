@@ -1,0 +1,51 @@
+"""MCP on the two streams of an SSH session."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from mcp.server.stdio import stdio_server
+
+from hopd.doors.mcp.server import fleet_server
+from hopd.doors.mcp.toolbox import Caller
+from hopd.errors import RefusedError, UsageError
+from hopd.fleet.fleet import Fleet
+from hopd.store.records import User
+
+MAX_MESSAGE = 8 * 1024 * 1024
+
+
+@dataclass
+class _Output:
+    send: Callable[[bytes], Awaitable[None]]
+
+    async def write(self, text: str) -> None:
+        await self.send(text.encode(errors="replace"))
+
+    async def flush(self) -> None:
+        pass
+
+
+async def serve_stdio(
+    fleet: Fleet, user: User, read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]
+) -> None:
+    held = bytearray()
+
+    async def lines() -> AsyncIterator[str]:
+        while len(held) <= MAX_MESSAGE and (data := await read()):
+            held.extend(data)
+            if b"\n" in data:
+                *whole, held[:] = held.split(b"\n")
+                for line in filter(bytearray.strip, whole):
+                    yield line.decode(errors="replace")
+
+    async def identify(_: object) -> Caller:
+        if user.id not in {it.id for it in await fleet.users.all()}:
+            raise RefusedError("this user has been removed", "ask the daemon's operator")
+        return Caller(fleet, user)
+
+    server = fleet_server(identify)
+    async with stdio_server(cast(Any, lines()), cast(Any, _Output(write))) as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
+    if len(held) > MAX_MESSAGE:
+        raise UsageError("an MCP message is at most 8 MiB", "send less")

@@ -1,0 +1,50 @@
+"""Reads a request to a model's API: which model it is for, and whether it would have the API fetch something."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from box_guest.agents.adapter import fields_of, items_of, text_of
+from box_guest.text import well_formed
+
+# Tools that the client runs. Any other type, including one invented tomorrow, is taken to run on the API's side.
+_CLIENT_TOOLS = (
+    *("custom", "bash_2", "text_editor_", "computer_", "memory_", "tool_search"),
+    *("function", "namespace", "local_shell", "apply_patch"),
+)
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    model: str = ""
+    reaches_out: str = ""
+    """What in it would be a way round an egress policy."""
+    problem: str = ""
+
+
+def read_request(body: bytes) -> ModelRequest:
+    outward = []
+
+    def on_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) != len(pairs):
+            raise ValueError("the API might read the other of two equal keys")
+        kind = fields.get("type")
+        url = text_of(fields.get("image_url") or fields.get("file_url"))
+        if (kind in ("image", "document") and fields_of(fields.get("source")).get("type") == "url") or (
+            kind in ("input_image", "input_file") and url and not url.startswith("data:")
+        ):
+            outward.append("an image or document given by URL")
+        for tool in map(fields_of, items_of(fields.get("tools"))):
+            if tool.get("type") is not None and not text_of(tool["type"]).startswith(_CLIENT_TOOLS):
+                outward.append(f"the tool {text_of(tool['type'])[:60]}")
+        return fields
+
+    try:
+        request = fields_of(json.loads(body or b"{}", object_pairs_hook=on_object))
+    except (ValueError, RecursionError):
+        return ModelRequest(problem="the request is not plain JSON")
+    if request.get("background"):
+        return ModelRequest(problem="a request in the background cannot be metered")
+    outward += ["a remote MCP server"] * bool(request.get("mcp_servers"))
+    return ModelRequest(well_formed(text_of(request.get("model"))[:100]), outward[0] if outward else "")

@@ -1,0 +1,182 @@
+"""One delegated task, from the queue to the archive. Each phase is on record, and can be done again after a crash."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+
+from hopd.errors import HopdError, NotFoundError, UnavailableError, host_faults
+from hopd.files import remove_tree
+from hopd.fleet.boxes import Boxes
+from hopd.fleet.folders import Folder, Folders
+from hopd.fleet.runs import SHELL, RunRequest, Runs
+from hopd.store.records import Box, Delegation, Phase, Run, State, Status
+
+_CHECK_TIMEOUT = 3600
+
+
+@dataclass
+class Errand:
+    box: Box
+    delegation: Delegation
+    boxes: Boxes
+    runs: Runs
+    folders: Folders
+    starting: anyio.Semaphore
+    saved: Path | None
+    """What a queued box is to be a copy of."""
+    failure: HopdError | None
+    _folder: Folder | None = None
+
+    async def run(self) -> None:
+        steps = {
+            Phase.QUEUED: (self._make, Phase.PREPARING),
+            Phase.PREPARING: (self._prepare, Phase.RUNNING),
+            Phase.RUNNING: (self._work, Phase.SAVING),
+            Phase.SAVING: (self._save, Phase.CHECKING),
+            Phase.CHECKING: (self._check, Phase.CLOSING),
+            Phase.CLOSING: (self._close, Phase.FINISHED),
+        }
+        with suppress(NotFoundError):  # The box has been removed.
+            while (phase := self.delegation.phase) is not Phase.FINISHED:
+                step, following = steps[phase]
+                try:
+                    await step()
+                except HopdError as error:
+                    await self._note()
+                    if self.boxes.machines.capacity.closed:
+                        await anyio.sleep_forever()  # The next daemon does this step again.
+                    self.failure = error
+                    if phase is Phase.SAVING:
+                        await self._note(unsaved=error.message)
+                await self._note(phase=following)
+
+    async def _note(self, **changes: object) -> None:
+        where = "box_id = (SELECT id FROM boxes WHERE id = ? AND NOT removing)"
+        found = await self.boxes.database.update(Delegation, where, self.box.id, user_id=self.box.user_id, **changes)
+        if not found:
+            raise NotFoundError(f"{self.box.name} was removed")
+        self.delegation = found[0]
+
+    @property
+    def _is_over(self) -> bool:
+        return self.delegation.cancelled or self.failure is not None
+
+    async def _run_of(self, role: str) -> Run | None:
+        key = f"{role} {self.delegation.attempt}"
+        return await self.boxes.database.first(Run, "box_id = ? AND key = ? AND role = ?", self.box.id, key, role)
+
+    async def _make(self) -> None:
+        async def make(box: Box) -> None:
+            if box.state is State.QUEUED:
+                spec = self.boxes.machines.spec(box)
+                await remove_tree(spec.folder)
+                with host_faults(f"{box.name} could not be made"):
+                    spec.folder.mkdir()
+                    if self.saved:
+                        await self.boxes.machines.driver.clone(self.saved, spec)
+                await self.boxes.machines.start(box)
+
+        async with self.starting:
+            await self._note()
+            if not self._is_over:
+                await self.boxes.with_lock(self.box, make)
+
+    async def _prepare(self) -> None:
+        if not self._is_over:
+            await self.boxes.resume_when_there_is_room(self.box)
+            self._folder = await self.folders.describe(self.box, self.delegation.options.cwd, begin=True)
+            await self._note(options=self.delegation.options.model_copy(update={"cwd": self._folder.cwd}))
+
+    async def _work(self) -> None:
+        wanted, run = self.delegation, await self._run_of("delegated")
+        if (run is None or not run.launched) and not self._is_over:
+            await self.boxes.resume_when_there_is_room(self.box)
+            folder = self._folder or await self.folders.describe(self.box, wanted.options.cwd)
+            where = "box_id = ? AND role = 'delegated' AND conversation IS NOT NULL ORDER BY number DESC"
+            earlier = await self.boxes.database.first(Run, where, self.box.id)
+            request = RunRequest(
+                f"delegated {wanted.attempt}",
+                self.runs.secrets.unmask(self.box, wanted.prompt),
+                wanted.options,
+                folder.instructions,
+                agent=wanted.agent,
+                role="delegated",
+                conversation=earlier.conversation if earlier else None,
+                timeout=wanted.timeout,
+            )
+            run = await self._start(request)
+        if run:
+            await self.runs.ended(self.box, run)
+
+    async def _start(self, request: RunRequest) -> Run:
+        run = await self.runs.start(self.box, request)
+        await self._note()
+        if self.delegation.cancelled:  # The stop came just before there was a run to stop.
+            await self.runs.stop(self.box, run.id)
+        return run
+
+    async def _save(self) -> None:
+        if await self._run_of("delegated"):
+            await self.boxes.resume_when_there_is_room(self.box)
+            files, unsaved = await self.folders.save(self.box, self.delegation.options.cwd)
+            await self._note(files=files, unsaved=unsaved)
+
+    async def _check(self) -> None:
+        """It comes after the save, so that what it builds is not taken for the work."""
+        wanted, run, check = self.delegation, await self._run_of("delegated"), await self._run_of("check")
+        if (
+            wanted.check_command
+            and run
+            and run.outcome is Status.DONE
+            and not (check and check.launched)
+            and not self._is_over
+        ):
+            await self.boxes.resume_when_there_is_room(self.box)
+            command, timeout = (
+                self.runs.secrets.unmask(self.box, wanted.check_command),
+                wanted.timeout or _CHECK_TIMEOUT,
+            )
+            key = f"check {wanted.attempt}"
+            check = await self._start(
+                RunRequest(key, command, wanted.options, agent=SHELL, role="check", timeout=timeout)
+            )
+        if check:
+            await self.runs.ended(self.box, check)
+
+    async def _outcome(self) -> tuple[Status, str]:
+        run, check = await self._run_of("delegated"), await self._run_of("check")
+        if run is None or run.outcome is None:
+            if self.delegation.cancelled:
+                return Status.CANCELLED, "stopped before it began"
+            return Status.FAILED, self.failure.message if self.failure else "it could not be started"
+        if (
+            run.outcome is Status.DONE
+            and self.delegation.check_command
+            and not (check and check.outcome is Status.DONE)
+        ):
+            return Status.FAILED, f"its check failed: {check.reason}" if check else "its check did not run"
+        return run.outcome, run.reason
+
+    async def _close(self) -> None:
+        status, message = await self._outcome()
+
+        async def close(box: Box) -> None:
+            activity = self.boxes.activity[box.id]
+            session = await self.boxes.database.rows(
+                "SELECT 1 FROM sessions WHERE box_id = ? AND state = 'active'", box.id
+            )
+            in_use = activity.under_way["client"] or session or await self.runs.under_way(box)
+            why = self.delegation.unsaved or ("it is in use" if in_use else "")
+            told = "; ".join(filter(None, (message, why and f"kept, because {why}")))
+            await self.boxes.database.update(Box, "id = ?", box.id, status=status, message=told)
+            never_went_on = self.delegation.attempt > 1 and not await self._run_of("delegated")
+            wanted = self.delegation.keep or status is Status.RATE_LIMITED or never_went_on
+            if box.state in (State.QUEUED, State.ARCHIVED) or not (why or wanted):
+                await self.boxes.archive_held(box)
+            elif not in_use:
+                with suppress(UnavailableError):
+                    await self.boxes.suspend_held(box, "when its task ended")
+
+        await self.boxes.with_lock(self.box, close)

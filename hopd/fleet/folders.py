@@ -1,0 +1,86 @@
+"""A run's working folder: finding it, and saving what the run changed there. The box does the git work."""
+
+from dataclasses import dataclass
+
+from anyio.to_thread import run_sync
+from pydantic import BaseModel, Field, ValidationError
+
+from box_guest.text import well_formed
+from hopd.errors import HopdError, NotFoundError, host_faults
+from hopd.files import write_atomically
+from hopd.fleet.boxes import Boxes
+from hopd.fleet.commands import Captured, capture
+from hopd.fleet.secrets import Secrets
+from hopd.store.records import Box
+from hopd.store.sealing import Sealer
+
+MAX_DIFF = 32 * 1024 * 1024
+_FILES_LISTED = 1000
+_PATIENCE = 1800
+
+
+class Folder(BaseModel):
+    cwd: str = Field(max_length=4096)
+    instructions: str
+
+
+class _File(BaseModel):
+    path: str
+    change: str
+
+
+class _Changes(BaseModel):
+    files: list[_File]
+    aside: list[str]
+
+
+@dataclass
+class Folders:
+    boxes: Boxes
+    secrets: Secrets
+    sealer: Sealer
+
+    async def _ask(self, box: Box, *words: str | None, limit: int = 2 * 1024 * 1024) -> Captured:
+        argv = ["box-guest", "folder", *filter(None, words)]
+        return await capture(self.boxes.machines, box, argv, timeout=_PATIENCE, limit=limit, repeatable=True)
+
+    def _complaint(self, box: Box, done: Captured) -> str:
+        said = done.errors.strip().removeprefix("box-guest: ") or f"it exited {done.status}"
+        return self.secrets.redactor(box.user_id).text(said)[:300]
+
+    async def describe(self, box: Box, cwd: str | None, *, begin: bool = False) -> Folder:
+        """With `begin` its contents are noted too. If only that fails, `save` will say so."""
+        done = await self._ask(box, "begin" if begin else "describe", cwd)
+        try:
+            return Folder.model_validate_json(done.output)
+        except ValidationError:
+            raise HopdError(f"the working folder cannot be used: {self._complaint(box, done)}", "check --cwd") from None
+
+    async def save(self, box: Box, cwd: str | None) -> tuple[list[dict[str, str]] | None, str]:
+        """Returns the files changed, if they are known, and why the diff is not all of the work, if it is not."""
+        done = await self._ask(box, "end", cwd, limit=MAX_DIFF)
+        if done.cut:
+            return None, f"its changes are over the limit of {MAX_DIFF >> 20} MiB"
+        listing, _, patch = bytes(done.output).partition(b"\n")
+        try:
+            changes = _Changes.model_validate_json(listing if done.status == 0 else b"")
+        except ValidationError:
+            return None, f"its changes could not be saved ({self._complaint(box, done)})"
+        path = self.boxes.layout.diff(box.id)
+        with host_faults("its changes could not be saved"):
+            path.parent.mkdir(exist_ok=True)
+            # Sealed rather than masked, since it must stay exact and may hold a secret.
+            await run_sync(write_atomically, path, self.sealer.seal(patch, (box.user_id, box.id, "diff")))
+        mask = self.secrets.redactor(box.user_id).text
+        files = [
+            {"path": well_formed(mask(it.path)[:500]), "change": it.change[:10]} for it in changes.files[:_FILES_LISTED]
+        ]
+        return files, "it has commits on another branch or in a stash" if changes.aside else ""
+
+    def diff(self, box: Box) -> bytes:
+        try:
+            return self.sealer.open(self.boxes.layout.diff(box.id).read_bytes(), (box.user_id, box.id, "diff"))
+        except FileNotFoundError:
+            raise NotFoundError(
+                f"{box.name} has no saved diff", f"one is saved when a delegated run ends; see show {box.name}"
+            ) from None

@@ -1,0 +1,211 @@
+"""Delegated tasks, from the queue to the diff."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.daemon import finished, run
+from tests.support.model_api import LIMIT, bash, say
+from tests.support.waiting import eventually
+
+# What the scripted API's 100 tokens in and 20 out cost, on the default model for an OAuth token.
+TURN_COST = (100 * 2 + 20 * 10) / 1e6
+
+
+@pytest.fixture(scope="module")
+def me(alice):
+    alice.set_secret("CLAUDE_CODE_OAUTH_TOKEN", "sk-ant-oat01-made-up")
+    return alice
+
+
+def settled(me, *names):
+    result = me.cli("wait", *names, "--json")
+    boxes = json.loads(result.out)
+    assert result.status == any(box["status"] != "done" for box in boxes)
+    return boxes
+
+
+def delegated(me, *words, **extra):
+    (name,) = me.cli("delegate", *words, **extra).ok().split()
+    return settled(me, name)[0]
+
+
+def lines(me, box):
+    return [event["data"] for event in me.json("log", box)["events"]]
+
+
+def test_a_shell_task_is_recorded_raw_and_its_box_archived(me, daemon):
+    me.set_secret("WORD", "hunter2")
+    box = delegated(
+        me, "--name raw", r"""echo '{"type":"result"}' hunter2 $WORD; printf 'a\0\377\n\n' >&2; printf end; exit 3"""
+    )
+    assert (box["state"], box["status"], box["exit_code"]) == ("archived", "failed", 3)
+    assert lines(me, "raw") == ['{"type":"result"} [secret:WORD] [secret:WORD]', "a\0\ufffd", "", "end"]
+    assert not (daemon.state / "boxes" / box["id"]).exists() and not daemon.machine_processes(box["id"])
+    assert "a\\x00" in me.cli("log raw").ok() and b"hunter2" not in daemon.stored_bytes()
+    me.cli("resume raw").refused(4, "is archived")
+    me.ssh("raw", "true").refused(125, "is archived")
+    me.cli("rm raw").ok()
+    assert not list(daemon.state.rglob(box["id"]))
+
+
+def test_the_diff_holds_all_that_changed_and_applies(me, tmp_path):
+    prepare = """git init -q .; seq 5 > edited; echo a > deleted; echo a > tool; echo '*.log' > .gitignore
+        git add .; git commit -qm one"""
+    me.ssh("prepared", f"mkdir app; cd app; {prepare}; echo before > untracked").ok()
+    (tmp_path / "copy.tar").write_bytes(me.ssh("prepared", "tar -cC app .").stdout)
+    run("tar", "-xf", "copy.tar", "--no-same-owner", cwd=tmp_path).ok()
+    work = r"""echo 6 >> edited; git commit -qam two; rm deleted; chmod +x tool
+        printf 'a\0\377\r\n' > 'new é.bin'; ln -s tool link
+        echo kept > ignored.log; git init -q nested; printf 'crlf\r\n' > nested/file
+        mkdir __pycache__; touch __pycache__/x"""
+    box = delegated(me, "--fork prepared --check touch built && test -x tool -- -", stdin=work)
+
+    assert box["state"] == "archived" and box["run"]["check"]["passed"] and box["run"]["cwd"] == "/home/dev/app"
+    changed = {it["path"]: it["change"] for it in box["run"]["files"]}
+    added = dict.fromkeys(("new é.bin", "link", "ignored.log", "nested/file"), "added")
+    assert changed == added | {"edited": "modified", "tool": "modified", "deleted": "deleted"}
+    run("git", "apply", stdin=me.cli("diff", box["name"]).stdout, cwd=tmp_path).ok()
+    assert (tmp_path / "new é.bin").read_bytes() == b"a\0\xff\r\n" and (
+        tmp_path / "nested/file"
+    ).read_bytes() == b"crlf\r\n"
+    assert os.access(tmp_path / "link", os.X_OK) and (tmp_path / "edited").read_text().endswith("6\n")
+    assert me.box("prepared")["state"] == "running" and me.json("snapshot ls") == []
+
+
+@pytest.mark.parametrize(
+    ("task", "why"),
+    [
+        ("head -c 40M /dev/urandom > work", "over the limit"),
+        ("echo a > work; sudo chown root work; sudo chmod 0 work", "could not be saved"),
+        ("git init -q; git commit -qm a --allow-empty; echo a > work; git stash -qu; touch work", "in a stash"),
+    ],
+)
+def test_a_box_whose_work_cannot_all_be_saved_is_kept(me, task, why):
+    box = delegated(me, task)
+    assert box["state"] == "suspended" and why in box["message"]
+    me.ssh(box["name"], "ls work").ok()
+    me.cli("rm", box["name"]).ok()
+
+
+def test_a_timeout_kills_the_whole_tree_and_keeps_the_output(me):
+    box = delegated(me, "--keep --timeout 2 echo begun; echo a > work; (setsid sleep 7040 &); trap '' TERM; sleep 7041")
+    assert (box["status"], box["exit_code"], box["result"], box["state"]) == ("timed-out", 124, "begun", "suspended")
+    assert "+a" in me.cli("diff", box["name"]).ok()
+    assert me.ssh(box["name"], "pgrep -x sleep").status == 1
+
+
+def test_stop_keeps_what_was_done(me):
+    (name,) = me.cli("delegate echo half > work; echo begun; sleep 600").ok().split()
+    with me.start("cli", "log", name, "--follow") as follower:
+        eventually(lambda: follower.stdout.readline() == b"begun\n", "it begin")
+        me.cli("stop", name).ok()
+        finished(follower).ok()
+    assert (me.box(name)["state"], me.box(name)["status"]) == ("archived", "cancelled")
+    assert "+half" in me.cli("diff", name).ok()
+
+
+def test_three_attempts_by_the_agent_are_checked_and_compared(me, api):
+    me.ssh(
+        "repo:claude",
+        "git init -q app; printf 'test:\\n\\tgrep -q [12] answer\\n' > app/Makefile; echo 'Be terse.' > app/CLAUDE.md",
+    ).ok()
+    script = api.script(bash("hostname | tail -c 2 > answer; box-guest ask Sure"), say("attempted"))
+    names = (
+        me.cli("delegate --agent --fork repo --name try --copies 3 --check make test -- don't fail", script)
+        .ok()
+        .split()
+    )
+    for ask in eventually(lambda: len(asks := me.json("asks")) == 3 and asks, "three questions"):
+        me.cli("answer", ask["id"], "quite").ok()
+    boxes = settled(me, *names)
+
+    assert [(box["status"], box["run"]["check"]["passed"]) for box in boxes] == [("done", True)] * 2 + [
+        ("failed", False)
+    ]
+    assert [line.split()[:2] for line in me.cli("wait", *names).out.splitlines()[1:]] == [
+        [box["name"], box["status"]] for box in boxes
+    ]
+    receipt = boxes[0]["run"]
+    assert boxes[0]["cost_usd"] == pytest.approx(2 * TURN_COST) and receipt["tokens"]["output"] == 40
+    assert [(ask["question"], ask["answer"]) for ask in receipt["asks"]] == [("Sure", "quite")]
+    assert receipt["files"] == [{"path": "answer", "change": "added"}] and "Be terse." in script.requests[0].text
+    assert "make test: failed" in me.cli("show try-3").ok() and me.events("try-3")[-1]["result"] == "attempted"
+
+
+def test_at_its_budget_a_run_waits_for_the_owner(me, api):
+    script = api.script(*[bash("true")] * 5, say("never"))
+    (name,) = me.cli(f"delegate --agent --max-cost {TURN_COST * 0.9:f}", script).ok().split()
+    first = me.await_ask("budget")
+    assert len(script.requests) == 1 and me.box(name)["status"] == "needs-you"
+    me.cli("answer", first["id"], "1").ok()
+    me.cli("answer", me.await_ask(f"budget of ${2 * TURN_COST:g}")["id"], "stop").ok()
+    (box,) = settled(me, name)
+    assert len(script.requests) == 2 and box["cost_usd"] == pytest.approx(2 * TURN_COST) and box["status"] != "done"
+
+
+def test_a_model_with_no_price_is_not_free(me, api):
+    script = api.script(say("fine"))
+    (name,) = me.cli("delegate --agent --model homemade --max-cost 5", script).ok().split()
+    me.cli("answer", me.await_ask("no known price")["id"], "1").ok()
+    (box,) = settled(me, name)
+    assert (box["status"], box["cost_usd"], box["run"]["unpriced_models"]) == ("done", None, ["homemade"])
+    assert "no price for homemade" in me.cli("show", name).ok()
+
+
+def test_a_subscription_limit_keeps_the_box_and_continue_goes_on(me, api):
+    limits = [LIMIT]
+    script = api.script(
+        bash("echo a > first"),
+        lambda _: limits.pop() if limits else bash("echo b > second"),
+        say("whole"),
+        say("whole"),
+    )
+    box = delegated(me, "--agent", script)
+    assert (box["state"], box["status"]) == ("suspended", "rate-limited")
+    assert box["run"]["resets_at"].startswith("2096-10-02") and "2096-10-02" in box["message"]
+    me.cli("continue", box["name"]).ok()
+    (box,) = settled(me, box["name"])
+    assert (box["state"], box["result"]) == ("archived", "whole")
+    assert [it["path"] for it in box["run"]["files"]] == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "phrase"),
+    [
+        ("--agent fix it", 4, "no agent credential"),
+        ("--agent --image base fix it", 4, "has no agent"),
+        ("--check make test fix it", 2, "put -- before the task"),
+        ("--agnet fix it", 2, "did you mean --agent?"),
+        ("--copies 0 true", 2, "--copies"),
+        ("--max-cost nan true", 2, "--max-cost"),
+        ("--model opus true", 2, "add --agent"),
+        ("--fork nothing true", 3, "no box"),
+        ("--keep", 2, "delegate needs"),
+    ],
+)
+def test_a_bad_delegation_makes_no_box(newcomer, words, status, phrase):
+    newcomer.cli("delegate", words).refused(status, phrase)
+    assert newcomer.json("ps") == []
+
+
+def test_past_capacity_tasks_queue_in_order_across_restarts(own_daemon):
+    daemon = own_daemon("--driver", "container", "--overcommit", str(3 * 2**30 / psutil.virtual_memory().total)).start()
+    person = daemon.person("alice")
+    person.cli("delegate --name a box-guest ask Go && hostname >> /wrk/order").ok()
+    for name in "bcde":
+        person.cli("delegate --name", name, "hostname >> /wrk/order; cat /wrk/order").ok()
+    ask = person.await_ask("Go")
+    assert [box["state"] for box in person.json("ps")] == ["running"] + ["queued"] * 4
+    assert "is queued" in person.ssh("b", "true").err
+    person.cli("stop c").ok()
+    daemon.stop(signal.SIGKILL)
+    daemon.start()
+    person.cli("answer", ask["id"], "yes").ok()
+    person.cli("wait a").ok()
+    daemon.restart_in_place()
+    assert [box["status"] for box in settled(person, *"abcde")] == ["done", "done", "cancelled", "done", "done"]
+    assert person.box("e")["result"] == "a\nb\nd\ne"

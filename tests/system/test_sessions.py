@@ -1,0 +1,100 @@
+"""Conversations with the real Claude Code and the real Codex."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.model_api import bash, say
+
+
+@pytest.fixture(scope="module")
+def me(alice):
+    alice.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    alice.set_secret("OPENAI_API_KEY", "sk-openai-made-up")
+    return alice
+
+
+def story(page):
+    """Who said what, in order."""
+    told = []
+    for event in (json.loads(event["data"]) for event in page["events"]):
+        if event["type"] == "user" and isinstance(event["message"]["content"], str):
+            told.append(("user", event["message"]["content"]))
+        elif event["type"] in ("result", "hopd_error"):
+            told.append((event["type"], event.get("result") or event.get("message")))
+    return told
+
+
+def test_turns_queue_in_order_and_survive_the_daemon(me, api, daemon):
+    script = api.script(bash("box-guest ask Hold"), say("one"), say("two"), say("Which one?\n- left\n- right"))
+    prompt = f"don't (ever) stop; {script}"
+    session = me.ssh("chat:claude", "box-guest session start --model haiku --effort high", prompt).ok().strip()
+    ask = me.await_ask("Hold")
+    me.cli("session start chat").refused(4, session)
+    for text in ("it's second", "third"):
+        me.cli("session send", session, text).ok()
+    early = me.json("session log", session)
+    assert story(early) == [("user", prompt), ("user", "it's second"), ("user", "third")]
+
+    daemon.stop(signal.SIGKILL)
+    daemon.start()
+    me.cli("answer", ask["id"], "go").ok()
+    (box,) = me.json("wait chat")
+    page = me.json("session log", session)
+    assert story(page)[3:] == [("result", "one"), ("result", "two"), ("result", "Which one?\n- left\n- right")]
+    assert [event["seq"] for event in page["events"]] == list(range(page["next"]))
+    for cursor in range(page["next"] + 1):
+        assert me.json("session log", session, "--from", cursor)["events"] == page["events"][cursor:]
+    assert page["events"][: early["next"]] == early["events"]
+    assert (box["status"], box["message"]) == ("needs-you", "Which one?")
+    assert box["cost_usd"] == pytest.approx(4 * (100 * 0.1 + 20 * 0.5) / 1e6)
+    for request in script.requests:
+        assert "haiku" in request.body["model"] and '"effort": "high"' in json.dumps(request.body)
+        assert "box-guest ask" in request.text
+    assert "> it's second" in me.cli("session log", session).ok()
+
+    me.ssh("chat", "rm -r .claude/projects").ok()
+    for text in ("lost", "also lost"):
+        me.cli("session send", session, text)
+    assert me.cli("wait chat").status == 1
+    errors = [text for kind, text in story(me.json("session log", session)) if kind == "hopd_error"]
+    assert len(errors) == 1 and "No conversation found" in errors[0]
+    me.cli("session send", session, "again").refused(4, "No conversation found")
+
+
+def test_what_the_agent_rejects_comes_back_in_its_words(me, api):
+    me.ssh("picky:claude", "true").ok()
+    session = me.json("session start picky --effort extreme", api.script(say("never")))["session"]
+    assert "Unknown --effort value 'extreme'" in me.cli("session log", session, "--follow").ok()
+    assert me.json("session ls")[-1]["state"] == "failed"
+
+
+def test_stop_ends_the_turn_and_frees_the_box_for_another(me, api, newcomer):
+    me.ssh("brief:claude", "true").ok()
+    session = me.json("session start brief", api.script(bash("box-guest ask Endless")))["session"]
+    me.await_ask("Endless")
+    for command in (f"session log {session}", f"session send {session} hi", f"session stop {session}"):
+        newcomer.cli(command).refused(3)
+    me.cli("session stop", session).ok()
+    assert me.json("asks") == [] and me.json("session start brief")["session"] != session
+
+
+def test_codex_runs_behind_the_same_command_gateway_and_sessions(me, api):
+    script = api.script(bash("echo $OPENAI_API_KEY > seen"), say("codex did it"))
+    run = me.ssh("other:codex", "box-guest agent --model gpt-test --effort high", f"don't {script}")
+    assert "codex did it\n✓ done" in run.ok() and "no price for gpt-test" in run.out and "→ Bash" in run.out
+    assert me.ssh("other", "cat seen").ok() == "hopd-placeholder\n"
+    first = script.requests[0]
+    assert first.headers["authorization"] == "Bearer sk-openai-made-up" and "box-guest ask" in first.text
+    assert me.json("show other")["run"]["tokens"] == {"input": 120, "output": 40, "cache_read": 80, "cache_write": 0}
+    assert me.events("other")[-1]["type"] == "turn.completed"
+
+    script = api.script(bash("box-guest ask Ready"), say("first"), say("second"))
+    session = me.json("session start other", script)["session"]
+    me.cli("answer", me.await_ask("Ready")["id"], "yes").ok()
+    me.cli("session send", session, "more").ok()
+    assert me.json("wait other")[0]["result"] == "second"
+
+    me.set_secret("OPENAI_API_KEY", "sk-rejected", "-w", "default")
+    assert "rejected the credential" in me.ssh("other", "box-guest agent anything").err
