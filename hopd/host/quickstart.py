@@ -14,7 +14,6 @@ from typing import Annotated
 import anyio
 from cyclopts import Parameter
 
-from hopd.egress.gateway import OAUTH_TOKEN
 from hopd.errors import HopdError
 from hopd.host import catalog
 from hopd.host.parameters import Configured
@@ -27,7 +26,7 @@ _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_
 _WELCOME = """
 hopd is ready. In another terminal, with a token from `claude setup-token`:
 
-    printf %s "$TOKEN" | {control} secret set {credential}
+    printf %s "$TOKEN" | {control} secret set CLAUDE_CODE_OAUTH_TOKEN
     {box} box-guest agent "write fizzbuzz.py and run it"
     {control} ps
 
@@ -56,7 +55,7 @@ async def quickstart(
 
     def welcome(address: Address, fingerprint: str) -> None:
         control, box = (ssh + address.ssh(login).removeprefix("ssh") for login in ("cli", "fixer:claude-code"))
-        print(_WELCOME.format(control=control, box=box, credential=OAUTH_TOKEN, fingerprint=fingerprint), flush=True)
+        print(_WELCOME.format(control=control, box=box, fingerprint=fingerprint), flush=True)
 
     await run_daemon(settings, welcome)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from hopd.doors.ssh.server import load_host_key
+from hopd.doors.ssh.host_key import load_host_key
 from hopd.files import write_atomically
 from hopd.fleet.names import CONTROL_LOGIN, check_name
 from hopd.host.parameters import Configured

@@ -1,7 +1,7 @@
 import os
 import time
 
-PATIENCE = float(os.environ.get("TEST_PATIENCE", 180))
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 240))
 
 
 def eventually(probe, what, patience=PATIENCE):

@@ -37,7 +37,7 @@ def test_a_recipe_changes_with_its_parent_but_not_with_its_words(tmp_path):
     assert digest('packages = ["a"]', "") == digest('packages = ["a"]', "# a comment") != digest('packages = ["b"]', "")
 
 
-@pytest.mark.parametrize("image", ["base", "claude-code"])
+@pytest.mark.parametrize("image", ["base", "claude-code", "codex"])
 def test_an_image_holds_nothing_of_the_host_that_built_it(image):
     def look(request):
         return run("/usr/sbin/debugfs", "-R", request, IMAGE_DIR / image / "current/root.ext4").ok()

@@ -65,14 +65,14 @@ def test_turns_queue_in_order_and_survive_the_daemon(me, api, daemon):
 
 def test_what_the_agent_rejects_comes_back_in_its_words(me, api):
     me.ssh("picky:claude", "true").ok()
-    session = me.json("session start picky --effort extreme", api.script(say("never")))["session"]
+    session = me.cli("session start picky --effort extreme", api.script(say("never"))).ok().strip()
     assert "Unknown --effort value 'extreme'" in me.cli("session log", session, "--follow").ok()
     assert me.json("session ls")[-1]["state"] == "failed"
 
 
 def test_stop_ends_the_turn_and_frees_the_box_for_another(me, api, newcomer):
     me.ssh("brief:claude", "true").ok()
-    session = me.json("session start brief", api.script(bash("box-guest ask Endless")))["session"]
+    session = me.cli("session start brief", api.script(bash("box-guest ask Endless"))).ok().strip()
     me.await_ask("Endless")
     for command in (f"session log {session}", f"session send {session} hi", f"session stop {session}"):
         newcomer.cli(command).refused(3)
@@ -91,7 +91,7 @@ def test_codex_runs_behind_the_same_command_gateway_and_sessions(me, api):
     assert me.events("other")[-1]["type"] == "turn.completed"
 
     script = api.script(bash("box-guest ask Ready"), say("first"), say("second"))
-    session = me.json("session start other", script)["session"]
+    session = me.cli("session start other", script).ok().strip()
     me.cli("answer", me.await_ask("Ready")["id"], "yes").ok()
     me.cli("session send", session, "more").ok()
     assert me.json("wait other")[0]["result"] == "second"

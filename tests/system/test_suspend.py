@@ -96,7 +96,7 @@ def test_a_box_that_slept_through_an_upgrade_gets_the_new_command_line(me):
 def test_a_session_goes_on_after_a_suspend(me, api):
     me.ssh("talker:claude:small", "true").ok()
     script = api.script(say("first"), say("second"))
-    session = me.json("session start talker", script)["session"]
+    session = me.cli("session start talker", script).ok().strip()
     me.cli("wait talker").ok()
     me.cli("suspend talker").ok()
     me.cli("session send", session, "again").ok()

@@ -4,13 +4,10 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 import asyncssh
 
 from hopd.doors.ssh.client import Client
-from hopd.errors import HopdError
-from hopd.files import write_atomically
 from hopd.fleet.fleet import Fleet
 
 # OpenSSH's client says that its output is closed only to a server whose name starts so. Without that,
@@ -20,15 +17,6 @@ _NAME = "OpenSSH_compatible_hopd"
 _CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes192-ctr", "aes256-ctr")
 # Nor is UMAC, for the same reason.
 _MACS = ("hmac-sha2-256-etm@openssh.com", "hmac-sha2-512-etm@openssh.com", "hmac-sha2-256", "hmac-sha2-512")
-
-
-def load_host_key(path: Path) -> asyncssh.SSHKey:
-    if not path.exists():
-        write_atomically(path, asyncssh.generate_private_key("ssh-ed25519").export_private_key(), replace=False)
-    try:
-        return asyncssh.read_private_key(path)
-    except asyncssh.KeyImportError:
-        raise HopdError(f"{path} is damaged", "restore it, or delete it and have clients accept a new one") from None
 
 
 @asynccontextmanager

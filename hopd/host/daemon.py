@@ -1,0 +1,165 @@
+"""The daemon's process: what it checks, opens and serves, and how it ends."""
+
+import fcntl
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from urllib.request import getproxies_environment
+
+import anyio
+import httpx2
+import structlog
+
+from hopd.catalog.builds import Catalog
+from hopd.doors.guest.door import GuestDoor
+from hopd.doors.ssh.host_key import load_host_key
+from hopd.doors.ssh.server import serve_ssh
+from hopd.doors.web.server import serve_http
+from hopd.drivers import DriverConfig
+from hopd.drivers.registry import describe_drivers, load_driver
+from hopd.egress.addresses import Exceptions
+from hopd.egress.authority import Authority, read_certificates
+from hopd.egress.dialer import Dialer
+from hopd.egress.gateway import Gateway
+from hopd.egress.relay import Relay
+from hopd.errors import UnavailableError
+from hopd.fleet.fleet import Ground, open_fleet
+from hopd.programs import find_program
+from hopd.sandbox import check_sandbox
+from hopd.settings import Address, Settings
+from hopd.store.layout import Layout
+
+log = structlog.get_logger()
+
+
+async def run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> None:
+    _prepare_process()
+    if await _run(settings, on_ready) == signal.SIGUSR2:
+        log.info("restarting in place")
+        os.execv(sys.executable, sys.orig_argv)
+    log.info("stopped")
+
+
+async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> signal.Signals:
+    layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
+    driver_config = DriverConfig(folder=layout.driver(settings.driver), accel=settings.accel)
+    driver = load_driver(settings.driver, driver_config)
+    driver.check_host()
+    find_program("sftp-server")
+    await check_sandbox()
+    dialer = Dialer(Exceptions(settings.egress_allow_private), getproxies_environment())
+    extra_authorities = read_certificates(settings.box_ca_file) if settings.box_ca_file else ""
+    layout.create()
+    async with AsyncExitStack() as stack:
+        signals = stack.enter_context(
+            anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
+        )
+        stack.enter_context(_only_daemon(layout))
+        listener = stack.enter_context(_listen(Address.parse(settings.ssh_listen), "--ssh-listen"))
+        http_listener = stack.enter_context(_listen(Address.parse(settings.http_listen), "--http-listen"))
+        http = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
+        http_host = f"[{http.public_name}]" if ":" in http.public_name else http.public_name
+        public_url = (settings.public_url or f"http://{http_host}:{http.port}").rstrip("/")
+        address = Address(Address.parse(settings.ssh_listen).host, listener.getsockname()[1])
+        images = [image for recipe in catalog.recipes.values() if (image := catalog.current(recipe))]
+        readiness = await driver.prepare(images[0] if images else None)
+
+        upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))
+        authority, drivers = Authority(layout.authority), describe_drivers(driver_config, settings.driver, readiness)
+        ground = Ground(
+            settings, catalog, driver, readiness, drivers, authority.certificate + extra_authorities, public_url
+        )
+        fleet = await stack.enter_async_context(open_fleet(ground))
+        gateway, relay = (
+            Gateway(upstream, settings.model_url, settings.openai_url),
+            Relay(dialer, authority, extra_authorities),
+        )
+        await fleet.start(GuestDoor(fleet, gateway, relay, address).serve)
+        host_key = load_host_key(layout.host_key)
+        await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
+        await stack.enter_async_context(serve_http(fleet, http_listener))
+
+        if readiness.notice:
+            log.warning(readiness.notice)
+        if not images:
+            log.warning("no image is built yet; run: hopd catalog build")
+        if not await fleet.users.all():
+            log.warning("nobody can log in yet; run: hopd user add NAME --key ~/.ssh/id_ed25519.pub --admin")
+        log.info(
+            "ready",
+            ssh=f"{address.host}:{address.port}",
+            http=f"{http.host}:{http.port}",
+            isolation=readiness.isolation,
+            host_key=host_key.get_fingerprint(),
+        )
+        if on_ready:
+            on_ready(address, host_key.get_fingerprint())
+        received = await anext(signals)
+        if received != signal.SIGUSR2:
+            log.info("stopping", boxes=len(fleet.machines.attendants))
+            await fleet.shut_down()
+    return received
+
+
+def _prepare_process() -> None:
+    os.umask(0o077)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # A core dump would hold secrets.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
+            # The fancier formatters print local variables, and so secrets.
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, repr_native_str=False
+            ),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(_Stderr()),  # type: ignore[arg-type]
+        cache_logger_on_first_use=True,
+    )
+
+
+class _Stderr:
+    """A closed terminal or a full disk must not fail the work that was being logged."""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            os.write(2, text.encode(errors="backslashreplace"))
+
+    def flush(self) -> None:
+        pass
+
+
+@contextmanager
+def _only_daemon(layout: Layout) -> Iterator[None]:
+    with open(layout.lock, "a+") as lock:
+        lock.seek(0)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UnavailableError(
+                f"another hopd (process {lock.read().strip()}) is serving {layout.root}",
+                "stop it, or give this one its own --state-dir",
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield
+
+
+def _listen(address: Address, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=address.host == "::")
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot listen on {address.host}:{address.port}: {str(error.strerror).partition(' (while')[0]}",
+            f"choose another address with {flag}",
+        ) from None
