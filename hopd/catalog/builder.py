@@ -10,6 +10,7 @@ import platform
 import secrets
 import shlex
 import shutil
+import ssl
 import subprocess
 import tarfile
 from collections.abc import Callable
@@ -119,7 +120,7 @@ class _Build:
         output = self._command(
             f"fetching {spec}",
             ["npm", "pack", "--json", "--ignore-scripts", "--no-update-notifier", "--cache=cache/npm", spec],
-            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", "NODE_USE_SYSTEM_CA": "1"},
+            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", **_node_authorities()},
         )
         listing = json.loads(output)
         (packed,) = listing.values() if isinstance(listing, dict) else listing
@@ -191,6 +192,12 @@ class _Build:
             "mend what the lines below name and build again; existing images are untouched",
             detail="".join(complaints[-20:]).rstrip(),
         )
+
+
+def _node_authorities() -> dict[str, str]:
+    """Node trusts only a list of its own unless it is told of the host's."""
+    bundle = os.environ.get("NODE_EXTRA_CA_CERTS") or ssl.get_default_verify_paths().cafile
+    return {"NODE_EXTRA_CA_CERTS": bundle or "/etc/ssl/certs/ca-certificates.crt"}
 
 
 def _check_host() -> None:

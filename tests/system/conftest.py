@@ -16,9 +16,9 @@ def api():
 
 
 @pytest.fixture(scope="module")
-def driver():
-    """The fast one. A file that needs a VM, or both, overrides this."""
-    return "container"
+def driver(request):
+    """The fast one, unless the file sets DRIVER. One that needs both overrides this."""
+    return getattr(request.module, "DRIVER", "container")
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,7 @@ from tests.support.waiting import eventually
 TOKEN = "sk-ant-oat01-made-up-for-alice"
 BOX = "fixer:claude-code"
 DEPLOY_KEY = 'p@ss"wo\\rd/é\nsecond line of the key'
-
-
-@pytest.fixture(scope="module")
-def driver():
-    return "vm"
+DRIVER = "vm"
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,7 @@ import pytest
 from tests.support.daemon import IMAGE_DIR, finished
 from tests.support.waiting import eventually
 
-
-@pytest.fixture(scope="module")
-def driver():
-    return "vm"
+DRIVER = "vm"
 
 
 def test_simultaneous_first_logins_make_one_box(alice):

@@ -1,8 +1,11 @@
 """What stands between a container and the host."""
 
+import json
 from pathlib import Path
 
-from hopd.drivers.container.bundle import MAX_PROCESSES
+from hopd.drivers import BoxSpec
+from hopd.drivers.container.bundle import MAX_PROCESSES, STAGE, runc_config
+from hopd.programs import find_program
 
 
 def test_its_root_is_nobody_on_the_host_and_is_filtered(alice, daemon):
@@ -63,3 +66,16 @@ def test_a_box_is_not_started_by_another_driver(own_daemon):
     daemon.flags = ()
     daemon.start()
     assert "serve with --driver container" in person.ssh("made", "true").err
+
+
+def test_its_limits_hold_under_cgroup_v2_too(own_daemon):
+    """The host may have only v1, so runc is given the same configuration inside a VM, whose kernel has v2."""
+    person = own_daemon().start().person("alice")
+    config = runc_config(BoxSpec(folder=Path(), image=None, cpus=1, memory_mb=256), "inner")
+    config["process"]["args"] = ["sh", "-c", "cd /sys/fs/cgroup; cat memory.max memory.swap.max cpu.max pids.max"]
+    config["linux"]["resources"]["memory"]["swap"] = 256 << 20
+    person.ssh("outer", "cat > runc; chmod +x runc", stdin=Path(find_program("runc")).read_bytes()).ok()
+    person.ssh("outer", "cat > config.json", stdin=json.dumps(config)).ok()
+    stage = f"mkdir -p {STAGE}/root {STAGE}/handover; mknod {STAGE}/fuse c 10 229; mount --bind / {STAGE}/root"
+    limits = person.ssh("outer", f"sudo sh -c '{stage}; ./runc run --no-new-keyring inner'").ok()
+    assert limits.split() == [str(256 << 20), "0", "100000", "100000", str(MAX_PROCESSES)]

@@ -12,11 +12,7 @@ from tests.support.writers import Writer
 
 BOX = "source.team:claude:small"
 WHO = "hostname; cat /etc/machine-id; head -c 16 /dev/urandom | base64"
-
-
-@pytest.fixture(scope="module")
-def driver():
-    return "vm"
+DRIVER = "vm"
 
 
 @pytest.fixture(scope="module")

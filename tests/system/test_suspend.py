@@ -11,11 +11,7 @@ from tests.support.waiting import eventually
 from tests.support.writers import Writer
 
 BOX = "sleeper:claude:small"
-
-
-@pytest.fixture(scope="module")
-def driver():
-    return "vm"
+DRIVER = "vm"
 
 
 @pytest.fixture(scope="module")
