@@ -104,7 +104,7 @@ class Gateway:
         if asked.reaches_out and not await customer.egress_is_open():
             message = f"{asked.reaches_out} would reach the network, and this box's egress is not open"
             return await _refuse(http, 400, "invalid_request_error", message)
-        costs = request.method == b"POST" and "count_tokens" not in route["path"]
+        costs = request.method == b"POST" and not route["path"].partition("?")[0].endswith("/count_tokens")
         if costs and not await customer.may_spend(asked.model):
             return await _refuse(http, 400, "invalid_request_error", "the budget is used up, and was not raised")
         if (credential := customer.credential(names)) is None:
@@ -117,22 +117,27 @@ class Gateway:
             content=body,
             extensions={"timeout": httpx2.Timeout(_SILENCE, connect=30, pool=None).as_dict()},
         )
+        meter, billed = Meter(), costs
         try:
             response = await self._client.send(upstream, stream=True)
+            billed &= response.is_success
+            try:
+                # A reply that breaks off upstream breaks off here too, and the agent retries.
+                with suppress(httpx2.HTTPError):
+                    await _pass_down(http, response, credential, meter)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
         except httpx2.HTTPError as error:
+            billed = False
             message = f"the model's API is out of reach ({type(error).__name__}); check the daemon's URL for it"
             return await _refuse(http, 502, "api_error", message, [])
-        meter = Meter()
-        try:
-            # A reply that breaks off upstream breaks off here too, and the agent retries.
-            with suppress(httpx2.HTTPError):
-                await _pass_down(http, response, credential, meter)
         finally:
+            # Also for a box that hangs up before the reply begins, since the API goes on and charges for it.
             with anyio.CancelScope(shield=True):
-                await response.aclose()
-                if costs and response.is_success:
+                if billed:
                     await customer.spent(route["run"] or "", asked.model, meter.tokens(len(body)))
-        if response.is_success and meter.complete:
+        if meter.complete:
             await http.send(h11.EndOfMessage())
         return None
 

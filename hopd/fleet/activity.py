@@ -20,6 +20,7 @@ class Activity:
     last_asked: float = -math.inf
     last_model_request: float = field(default_factory=time.monotonic)
     """A new daemon cannot know, and assumes the one that keeps a box awake."""
+    clients_so_far: int = 0
     cpu_sample: tuple[float, float] | None = None
 
     def touch(self) -> None:
@@ -28,6 +29,7 @@ class Activity:
     @contextmanager
     def during(self, what: Engagement) -> Iterator[None]:
         self.under_way[what] += 1
+        self.clients_so_far += what == "client"
         if what == "model request":
             self.last_model_request = time.monotonic()
         try:

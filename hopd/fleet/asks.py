@@ -139,6 +139,11 @@ class Asks:
         await self._close("run_id = ?", run_id, state=AskState.WITHDRAWN)
         await self._db.update(Ask, "run_id = ? AND state = ?", run_id, AskState.ANSWERED, state=AskState.COLLECTED)
 
+    async def withdraw_all(self, box: Box, *, only_the_daemons: bool) -> None:
+        await self._close(
+            "box_id = ? AND (host IS NOT NULL OR NOT ?)", box.id, only_the_daemons, state=AskState.WITHDRAWN
+        )
+
     async def collect_all(self, box: Box, host: str) -> None:
         """Lets the daemon ask one of its own questions afresh."""
         where = "box_id = ? AND host = ? AND state = ?"

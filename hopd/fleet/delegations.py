@@ -9,7 +9,8 @@ import anyio
 
 from hopd.egress.policy import Policy
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
-from hopd.fleet.changes import ANYTHING
+from hopd.fleet.capacity import NoRoomError
+from hopd.fleet.changes import ANYTHING, SCHEDULE
 from hopd.fleet.copies import AWAITED, Copies
 from hopd.fleet.errand import Errand
 from hopd.fleet.folders import Folders
@@ -17,6 +18,7 @@ from hopd.fleet.machines import Say
 from hopd.fleet.names import spell_login
 from hopd.fleet.orders import Order
 from hopd.fleet.runs import SHELL, Runs
+from hopd.fleet.secrets import AGENT_CREDENTIALS
 from hopd.fleet.supply import Kind
 from hopd.store.records import Box, Delegation, Options, Phase, Snapshot, State, User
 
@@ -99,6 +101,12 @@ class Delegations:
             )
         if not self._machines.capacity.could_ever_fit(box.size):
             raise RefusedError(f"a {box.size} box is more than this host allows", "choose a smaller --size")
+        scope = self.runs.secrets.scope(user.id, box.workspace).secrets
+        if wanted.max_cost and (inside := [name for name in AGENT_CREDENTIALS if name in scope and scope[name].in_box]):
+            raise RefusedError(
+                f"a budget cannot be kept while {inside[0]} is in the box",
+                f"secret set {inside[0]} again, without --in-box",
+            )
         queued = await self._database.rows("SELECT 1 FROM delegations WHERE phase = 'queued' AND user_id = ?", user.id)
         if len(queued) + wanted.copies > MAX_QUEUED:
             raise UnavailableError(f"you already have {len(queued)} tasks queued", "wait for some of them")
@@ -159,6 +167,8 @@ class Delegations:
                 saved = own or await self._making.supply.template(Kind.of(box))
                 capacity.count(box)
             except HopdError as error:
+                if capacity.closed or isinstance(error, NoRoomError):
+                    return False
                 failure = error
         if box.id in self._errands:  # It was cancelled meanwhile.
             capacity.release(box)
@@ -184,6 +194,9 @@ class Delegations:
     async def cancel(self, box: Box) -> bool:
         """False if the box has no delegation under way. Its runs are the caller's to stop."""
         cancelled = await self._database.update(Delegation, f"box_id = ? AND {_UNDER_WAY}", box.id, cancelled=True)
+        if cancelled:  # If it was suspended between two steps, it has to be awake for the rest.
+            await self._database.update(Box, "id = ?", box.id, wake=True)
+            self._boxes.changes.announce(SCHEDULE)
         if cancelled and box.id not in self._errands:
             await self._admit(box, cancelled[0])
         return bool(cancelled)

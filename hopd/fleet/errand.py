@@ -28,6 +28,7 @@ class Errand:
     """What a queued box is to be a copy of."""
     failure: HopdError | None
     _folder: Folder | None = None
+    _clients_before_saving: int = 0
 
     async def run(self) -> None:
         steps = {
@@ -120,6 +121,8 @@ class Errand:
     async def _save(self) -> None:
         if await self._run_of("delegated"):
             await self.boxes.resume_when_there_is_room(self.box)
+            activity = self.boxes.activity[self.box.id]
+            self._clients_before_saving = activity.clients_so_far - activity.under_way["client"]
             files, unsaved = await self.folders.save(self.box, self.delegation.options.cwd)
             await self._note(files=files, unsaved=unsaved)
 
@@ -159,6 +162,13 @@ class Errand:
             return Status.FAILED, f"its check failed: {check.reason}" if check else "its check did not run"
         return run.outcome, run.reason
 
+    async def _touched_since_saving(self) -> str:
+        run = await self._run_of("delegated")
+        where = "box_id = ? AND role IN ('own', 'turn') AND ended_at > ?"
+        visited = self.boxes.activity[self.box.id].clients_so_far > self._clients_before_saving
+        touched = run and (visited or await self.boxes.database.first(Run, where, self.box.id, run.ended_at))
+        return "it was used after its diff was saved" if touched else ""
+
     async def _close(self) -> None:
         status, message = await self._outcome()
 
@@ -168,13 +178,14 @@ class Errand:
                 "SELECT 1 FROM sessions WHERE box_id = ? AND state = 'active'", box.id
             )
             in_use = activity.under_way["client"] or session or await self.runs.under_way(box)
-            why = self.delegation.unsaved or ("it is in use" if in_use else "")
+            why = self.delegation.unsaved or ("it is in use" if in_use else await self._touched_since_saving())
             told = "; ".join(filter(None, (message, why and f"kept, because {why}")))
             await self.boxes.database.update(Box, "id = ?", box.id, status=status, message=told)
             never_went_on = self.delegation.attempt > 1 and not await self._run_of("delegated")
             wanted = self.delegation.keep or status is Status.RATE_LIMITED or never_went_on
             if box.state in (State.QUEUED, State.ARCHIVED) or not (why or wanted):
                 await self.boxes.archive_held(box)
+                await self.runs.asks.withdraw_all(box, only_the_daemons=False)
             elif not in_use:
                 with suppress(UnavailableError):
                     await self.boxes.suspend_held(box, "when its task ended")

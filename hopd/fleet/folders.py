@@ -32,6 +32,8 @@ class _File(BaseModel):
 class _Changes(BaseModel):
     files: list[_File]
     aside: list[str]
+    size: int = Field(ge=0, le=MAX_DIFF)
+    """Of the first patch. That of the ignored files follows it."""
 
 
 @dataclass
@@ -58,6 +60,8 @@ class Folders:
 
     async def save(self, box: Box, cwd: str | None) -> tuple[list[dict[str, str]] | None, str]:
         """Returns the files changed, if they are known, and why the diff is not all of the work, if it is not."""
+        path = self.boxes.layout.diff(box.id)
+        path.unlink(missing_ok=True)  # An earlier attempt's must not pass for this one's. The box has all of it.
         done = await self._ask(box, "end", cwd, limit=MAX_DIFF)
         if done.cut:
             return None, f"its changes are over the limit of {MAX_DIFF >> 20} MiB"
@@ -66,21 +70,24 @@ class Folders:
             changes = _Changes.model_validate_json(listing if done.status == 0 else b"")
         except ValidationError:
             return None, f"its changes could not be saved ({self._complaint(box, done)})"
-        path = self.boxes.layout.diff(box.id)
+        content = changes.size.to_bytes(8) + patch
         with host_faults("its changes could not be saved"):
             path.parent.mkdir(exist_ok=True)
             # Sealed rather than masked, since it must stay exact and may hold a secret.
-            await run_sync(write_atomically, path, self.sealer.seal(patch, (box.user_id, box.id, "diff")))
+            await run_sync(write_atomically, path, self.sealer.seal(content, (box.user_id, box.id, "diff")))
         mask = self.secrets.redactor(box.user_id).text
         files = [
             {"path": well_formed(mask(it.path)[:500]), "change": it.change[:10]} for it in changes.files[:_FILES_LISTED]
         ]
-        return files, "it has commits on another branch or in a stash" if changes.aside else ""
+        return files, "it has work on another branch, in a stash or in another worktree" if changes.aside else ""
 
-    def diff(self, box: Box) -> bytes:
+    def diff(self, box: Box) -> tuple[bytes, bytes]:
+        """The patch of the files that git would not ignore, and the patch of those that it would."""
         try:
-            return self.sealer.open(self.boxes.layout.diff(box.id).read_bytes(), (box.user_id, box.id, "diff"))
+            content = self.sealer.open(self.boxes.layout.diff(box.id).read_bytes(), (box.user_id, box.id, "diff"))
         except FileNotFoundError:
             raise NotFoundError(
                 f"{box.name} has no saved diff", f"one is saved when a delegated run ends; see show {box.name}"
             ) from None
+        end = 8 + int.from_bytes(content[:8])
+        return content[8:end], content[end:]

@@ -199,6 +199,8 @@ class Runs:
             await self.database.update(Run, "id = ?", run.id, ended_at=time.time(), **asdict(verdict))
             await self.database.update(Box, "id = ?", box.id, status=verdict.outcome, message=verdict.reason)
             await self.asks.withdraw(run.id)
+            if not await self.under_way(box):
+                await self.asks.withdraw_all(box, only_the_daemons=True)
         log.info("run ended", box=box.id, name=box.name, run=run.number, outcome=verdict.outcome.value)
         self.background.start(partial(self._forget, box, run))
 

@@ -16,6 +16,7 @@ MAX_TURN = 1024 * 1024
 MAX_WAITING = 100
 _OWNED = "box_id IN (SELECT id FROM boxes WHERE user_id = ? AND NOT removing)"
 _NEXT = "session_id = ? AND pending ORDER BY seq"
+_NOT_PAUSED = "NOT (SELECT paused FROM sessions WHERE id = session_id)"
 _ENDED_KEPT = 100
 
 
@@ -75,6 +76,7 @@ class Sessions:
                     f"start another: session start {box.name}",
                 )
             await self._queue(box, session, text)
+            await self._database.update(Session, "id = ?", session.id, paused=False)
         self._see_to(box, session)
 
     async def _queue(self, box: Box, session: Session, text: str) -> None:
@@ -106,7 +108,7 @@ class Sessions:
         async with self.boxes.locks.lock(("session", box.id)):
             self.at_work.add(box.id)
             try:
-                while turn := await self._database.first(Span, _NEXT, session.id):
+                while turn := await self._database.first(Span, f"{_NOT_PAUSED} AND {_NEXT}", session.id):
                     if not await self._take_turn(box, session, turn):
                         break
             finally:
@@ -140,7 +142,8 @@ class Sessions:
                 and (run.conversation is None or run.exit_code == 2)
             ):
                 await self._end(session, "failed", run.reason)
-        return run.outcome is not Status.RATE_LIMITED
+            await self._database.update(Session, "id = ?", session.id, paused=run.outcome is Status.RATE_LIMITED)
+        return True
 
     async def _start_turn(self, box: Box, session: Session, turn: Span) -> Run:
         key = f"{session.id} {turn.seq}"

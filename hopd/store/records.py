@@ -249,6 +249,8 @@ class Session(Record):
     box_id: str
     key: str
     state: Literal["active", "stopped", "failed"] = "active"
+    paused: bool = False
+    """By a rate limit. Its turns wait until the next one is sent."""
     reason: str = ""
     options: Annotated[Options, _FROM_JSON]
     created_at: float = Field(default_factory=time.time)

@@ -154,6 +154,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             box_id TEXT NOT NULL REFERENCES boxes ON DELETE CASCADE,
             key TEXT NOT NULL,
             state TEXT NOT NULL,
+            paused INTEGER NOT NULL,
             reason TEXT NOT NULL,
             options TEXT NOT NULL,
             created_at REAL NOT NULL

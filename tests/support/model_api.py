@@ -106,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
         if "rejected" in credential:
             return self._error(401, "authentication_error", f"invalid credential {credential}")
         script = next((script for script in self.server.scripts if script.tag in request.text), None)
-        if script is None or "count_tokens" in self.path:
+        if script is None or "/count_tokens" in self.path:
             return self._error(400, "invalid_request_error", "no script has this request")
         script.requests.append(request)
         if "/responses" in self.path:

@@ -76,6 +76,7 @@ def test_its_limits_hold_under_cgroup_v2_too(own_daemon):
     config["linux"]["resources"]["memory"]["swap"] = 256 << 20
     person.ssh("outer", "cat > runc; chmod +x runc", stdin=Path(find_program("runc")).read_bytes()).ok()
     person.ssh("outer", "cat > config.json", stdin=json.dumps(config)).ok()
-    stage = f"mkdir -p {STAGE}/root {STAGE}/handover; mknod {STAGE}/fuse c 10 229; mount --bind / {STAGE}/root"
+    stage = f"mkdir {STAGE}; mount -t tmpfs stage {STAGE}; mkdir {STAGE}/root {STAGE}/handover; touch {STAGE}/fuse"
+    stage += f"; mount --bind / {STAGE}/root"
     limits = person.ssh("outer", f"sudo sh -c '{stage}; ./runc run --no-new-keyring inner'").ok()
     assert limits.split() == [str(256 << 20), "0", "100000", "100000", str(MAX_PROCESSES)]

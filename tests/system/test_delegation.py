@@ -66,9 +66,13 @@ def test_the_diff_holds_all_that_changed_and_applies(me, tmp_path):
 
     assert box["state"] == "archived" and box["run"]["check"]["passed"] and box["run"]["cwd"] == "/home/dev/app"
     changed = {it["path"]: it["change"] for it in box["run"]["files"]}
-    added = dict.fromkeys(("new é.bin", "link", "ignored.log", "nested/file"), "added")
+    added = dict.fromkeys(("new é.bin", "link", "nested/file"), "added") | {"ignored.log": "ignored"}
     assert changed == added | {"edited": "modified", "tool": "modified", "deleted": "deleted"}
-    run("git", "apply", stdin=me.cli("diff", box["name"]).stdout, cwd=tmp_path).ok()
+    main = me.cli("diff", box["name"])
+    assert b"ignored.log" not in main.stdout and "--all" in main.err
+    run("git", "apply", "--check", stdin=main.stdout, cwd=tmp_path).ok()
+    run("git", "apply", stdin=me.cli("diff --all", box["name"]).stdout, cwd=tmp_path).ok()
+    assert (tmp_path / "ignored.log").read_text() == "kept\n"
     assert (tmp_path / "new é.bin").read_bytes() == b"a\0\xff\r\n" and (
         tmp_path / "nested/file"
     ).read_bytes() == b"crlf\r\n"
@@ -82,6 +86,7 @@ def test_the_diff_holds_all_that_changed_and_applies(me, tmp_path):
         ("head -c 40M /dev/urandom > work", "over the limit"),
         ("echo a > work; sudo chown root work; sudo chmod 0 work", "could not be saved"),
         ("git init -q; git commit -qm a --allow-empty; echo a > work; git stash -qu; touch work", "in a stash"),
+        ("git init -q; git commit -qm a --allow-empty; git worktree add -qd /tmp/w; touch /tmp/w/a work", "worktree"),
     ],
 )
 def test_a_box_whose_work_cannot_all_be_saved_is_kept(me, task, why):
@@ -89,6 +94,15 @@ def test_a_box_whose_work_cannot_all_be_saved_is_kept(me, task, why):
     assert box["state"] == "suspended" and why in box["message"]
     me.ssh(box["name"], "ls work").ok()
     me.cli("rm", box["name"]).ok()
+
+
+def test_a_box_that_was_used_during_its_check_is_kept(me):
+    me.cli("delegate --name visited --check box-guest ask Checking -- true").ok()
+    ask = me.await_ask("Checking")
+    me.ssh("visited", "touch late").ok()
+    me.cli("answer", ask["id"], "done").ok()
+    assert "kept, because" in settled(me, "visited")[0]["message"]
+    me.ssh("visited", "ls late").ok()
 
 
 def test_a_timeout_kills_the_whole_tree_and_keeps_the_output(me):
@@ -145,6 +159,16 @@ def test_at_its_budget_a_run_waits_for_the_owner(me, api):
     me.cli("answer", me.await_ask(f"budget of ${2 * TURN_COST:g}")["id"], "stop").ok()
     (box,) = settled(me, name)
     assert len(script.requests) == 2 and box["cost_usd"] == pytest.approx(2 * TURN_COST) and box["status"] != "done"
+
+
+def test_a_budget_has_no_back_door_and_its_question_ends_with_the_run(me, api):
+    script = api.script(say("paid for"))
+    body = json.dumps({"model": "claude-sonnet-5-6", "messages": [{"role": "user", "content": script.tag}]})
+    call = f"curl -s -d '{body}' $ANTHROPIC_BASE_URL/v1/messages?count_tokens"
+    (name,) = me.cli("delegate --max-cost 0.0001 -", stdin=f"{call}; {call}").ok().split()
+    me.await_ask("budget")
+    me.cli("stop", name).ok()
+    assert settled(me, name)[0]["status"] == "cancelled" and me.json("asks") == [] and len(script.requests) == 1
 
 
 def test_a_model_with_no_price_is_not_free(me, api):

@@ -69,7 +69,7 @@ def test_delete_after_holds_across_a_dead_client_and_a_dead_daemon(alice, daemon
 def test_a_full_disk_is_a_clear_error_and_leaves_the_name_free(own_daemon):
     daemon = own_daemon("--driver", "container")
     daemon.state.mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=20m", "small", daemon.state).ok()
+    run("mount", "-t", "tmpfs", "-o", "size=20m,nodev,nosuid", "small", daemon.state).ok()
     try:
         person = daemon.start().person("alice")
         person.cli("new wanted").refused(75, "disk is full")

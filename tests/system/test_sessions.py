@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.model_api import bash, say
+from tests.support.model_api import LIMIT, bash, say
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,23 @@ def test_what_the_agent_rejects_comes_back_in_its_words(me, api):
     session = me.cli("session start picky --effort extreme", api.script(say("never"))).ok().strip()
     assert "Unknown --effort value 'extreme'" in me.cli("session log", session, "--follow").ok()
     assert me.json("session ls")[-1]["state"] == "failed"
+
+
+def test_a_rate_limit_holds_the_waiting_turns_until_continue(me, api):
+    me.set_secret("CLAUDE_CODE_OAUTH_TOKEN", "sk-ant-oat01-made-up", "-w", "plan")
+    me.ssh("limited.plan:claude", "true").ok()
+    limited = [True]
+    script = api.script(bash("box-guest ask Queued"), *[lambda _: LIMIT if limited else say("fine")] * 5)
+    session = me.cli("session start limited", script).ok().strip()
+    ask = me.await_ask("Queued")
+    for text in ("second", "third"):
+        me.cli("session send", session, text).ok()
+    me.cli("answer", ask["id"], "yes").ok()
+    assert me.cli("wait limited").status == 1 and me.box("limited")["status"] == "rate-limited"
+    assert me.json("session ls")[-1]["turns_waiting"] == 2
+    limited.clear()
+    me.cli("continue limited").ok()
+    assert me.json("wait limited")[0]["result"] == "fine" and me.json("session ls")[-1]["turns_waiting"] == 0
 
 
 def test_stop_ends_the_turn_and_frees_the_box_for_another(me, api, newcomer):

@@ -1,7 +1,7 @@
 """usage: box-guest folder describe|begin|end [DIR]
 
 Run by the daemon. `describe` finds a run's working folder, and `begin` also notes what is in it. `end` prints the
-files changed since, as a line of JSON, and then the patch.
+files changed since, as a line of JSON, and then two patches: of the files that git would not ignore, and of the rest.
 """
 
 import json
@@ -17,7 +17,7 @@ from box_guest.commands.instructions import read_instructions
 _STORE = "/var/tmp/hopd-changes"
 _CACHES = {"__pycache__", "node_modules", ".venv", ".tox", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 _TOOLS_AT_HOME = {".cache", ".claude", ".claude.json", ".codex", ".npm", ".bash_history", ".sudo_as_admin_successful"}
-_GIT_ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_LITERAL_PATHSPECS": "1"}
+_GIT_ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 _CHANGES = {b"A": "added", b"D": "deleted"}
 
 
@@ -72,6 +72,8 @@ def _survey() -> tuple[str, list[str]]:
             ]
         paths |= {path[2:] for path in found if os.path.islink(path) or os.path.isfile(path)}
         folders[:] = [name for name in folders if name not in skipped]
+    if "." not in repositories:
+        repositories += map(os.fsdecode, _git("rev-parse", "--show-toplevel", ours=False, check=False).splitlines())
     gone = set(map(os.fsdecode, _git("ls-files", "-z").split(b"\0"))) - paths - {""}
     for option, names in (("--force-remove", gone), ("--add", paths)):
         if names:
@@ -98,30 +100,57 @@ def _begin() -> None:
 def _end() -> None:
     with open(f"{_STORE}/before") as file:
         before = json.load(file)
-    tree, repositories = _survey()
+    after, repositories = _survey()
     aside = [path for path in repositories if _has_work_aside(path, before["tips"].get(path, []))]
-    compare = ("diff-tree", "-r", "--no-renames", before["tree"], tree)
-    fields = _git(*compare, "--name-status", "-z").split(b"\0")
+    compare = ("diff-tree", "-r", "--no-renames")
+    fields = _git(*compare, "-z", before["tree"], after).split(b"\0")
+    changes = {path: entry.split() for entry, path in zip(fields[::2], fields[1::2], strict=False)}
+    ignored = _ignored(list(changes), repositories)
+
+    # Ignored files get a patch of their own: they are mostly built, and would keep the first from applying elsewhere.
+    _git("read-tree", before["tree"])
+    entries = (b"%s %s\t%s\0" % (it[1], it[3], path) for path, it in changes.items() if path not in ignored)
+    _git("update-index", "--replace", "-z", "--index-info", stdin=b"".join(entries))
+    between = _git("write-tree").decode().strip()
+    _git(*compare, "--binary", f"--output={_STORE}/patch", before["tree"], between)
     files = [
-        {"path": path.decode(errors="replace"), "change": _CHANGES.get(kind, "modified")}
-        for kind, path in zip(fields[::2], fields[1::2], strict=False)
+        {
+            "path": path.decode(errors="replace"),
+            "change": "ignored" if path in ignored else _CHANGES.get(it[4], "modified"),
+        }
+        for path, it in sorted(changes.items(), key=lambda change: change[0] in ignored)
     ]
-    show(1, json.dumps({"files": files, "aside": aside}) + "\n")
-    os.execvpe("git", ["git", f"--git-dir={_STORE}", *compare, "--patch", "--binary"], os.environ | _GIT_ENV)
+    show(1, json.dumps({"files": files, "aside": aside, "size": os.path.getsize(f"{_STORE}/patch")}) + "\n")
+    subprocess.run(["cat", f"{_STORE}/patch"], check=True)
+    os.execvpe("git", ["git", f"--git-dir={_STORE}", *compare, "--binary", between, after], os.environ | _GIT_ENV)
+
+
+def _ignored(paths: list[bytes], repositories: list[str]) -> set[bytes]:
+    """Each path is judged by the innermost repository that holds it."""
+    left, found = {os.path.abspath(path): path for path in paths}, set()
+    for repository in sorted((os.fsencode(os.path.abspath(it)) for it in repositories), key=len, reverse=True):
+        own = {path: left.pop(path) for path in list(left) if path.startswith(repository + b"/")}
+        words = ("-C", os.fsdecode(repository), "check-ignore", "-z", "--stdin")
+        found |= {
+            own[it] for it in _git(*words, stdin=b"\0".join(own), ours=False, check=False).split(b"\0") if it in own
+        }
+    return found
 
 
 def _has_work_aside(repository: str, old_tips: list[str]) -> bool:
-    """New commits on another branch or in a stash are not in the files, so no patch of the files holds them."""
+    """What is on another branch, in a stash or in a worktree elsewhere is not in these files, so no patch holds it."""
+
+    def ask(*words: str, stdin: bytes = b"") -> bytes:
+        return _git("-C", repository, *words, stdin=stdin, ours=False, check=False)
+
+    here = os.getcwdb() + b"/"
+    trees = [line[9:] for line in ask("worktree", "list", "--porcelain").splitlines() if line.startswith(b"worktree ")]
+    elsewhere = [os.fsdecode(tree) for tree in trees[1:] if not (tree + b"/").startswith(here)]
     known = "".join(f"^{tip}\n" for tip in old_tips).encode()
-    words = (
-        "rev-list",
-        "-1",
-        "--ignore-missing",
-        "--stdin",
+    refs = (
         "--branches",
         "--glob=refs/stas[h]",
-        "--not",
-        "HEAD",
-        "--remotes",
-    )
-    return bool(_git("-C", repository, *words, stdin=known, ours=False, check=False))
+        *(["--tags"] if old_tips else []),
+    )  # A fresh clone's tags are not work.
+    unmerged = ask("rev-list", "-1", "--ignore-missing", "--stdin", *refs, "--not", "HEAD", "--remotes", stdin=known)
+    return bool(unmerged) or any(ask("-C", tree, "status", "--porcelain") for tree in elsewhere)

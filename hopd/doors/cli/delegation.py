@@ -99,9 +99,20 @@ def _compared(box: BoxDetail) -> tuple[object, ...]:
 
 
 @app.command
-async def diff(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+async def diff(
+    box: BoxName,
+    /,
+    *,
+    all: Annotated[bool, Parameter(help="Include the files that git ignores.", show_default=False)] = False,
+    json: Json = False,
+    caller: Caller,
+) -> None:
     """Print a delegated run's changes, for git apply"""
-    patch = caller.fleet.folders.diff(await caller.find(box))
+    patch, ignored = caller.fleet.folders.diff(await caller.find(box))
+    if all:
+        patch += ignored
+    elif ignored:
+        caller.say("files that git ignores were changed too; --all includes them")
     if json or caller.terminal.width:
         readable = patch.decode(errors="replace")
         await caller.show(json, {"diff": readable}, block(readable))

@@ -1,6 +1,7 @@
 """The fleet's resources."""
 
 import json
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -25,9 +26,14 @@ FIXED = [
         uri="hopbox://fleet",
         name="fleet",
         mime_type=_JSON,
-        description=f"Your boxes: the newest {_MOST_BOXES}, with those not archived before others. {UNTRUSTED}",
+        description=f"Your boxes: about 100 at most, leaving out the archived and the oldest first. {UNTRUSTED}",
     ),
-    types.Resource(uri="hopbox://asks", name="asks", mime_type=_JSON, description=f"The open questions. {UNTRUSTED}"),
+    types.Resource(
+        uri="hopbox://asks",
+        name="asks",
+        mime_type=_JSON,
+        description=f"The open questions, oldest first, as many as fit in a page. {UNTRUSTED}",
+    ),
 ]
 TEMPLATES = [
     types.ResourceTemplate(
@@ -61,9 +67,9 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
             boxes = sorted(
                 await fleet.reports.overview(caller.user, {}), key=lambda box: box.state is not State.ARCHIVED
             )
-            value = brief(boxes[-_MOST_BOXES:], 200)
+            value = _as_many_as_fit(brief(boxes[: -_MOST_BOXES - 1 : -1], 200))[::-1]
         case ["hopbox", "asks"]:
-            value = brief((await anext(fleet.reports.follow_asks(caller.user)))[:_MOST_BOXES])
+            value = _as_many_as_fit(brief((await anext(fleet.reports.follow_asks(caller.user)))[:_MOST_BOXES]))
         case ["hopbox", "box", reference, "log"]:
             box = await caller.find(reference)
             if (await fleet.reports.view_one(box)).log:
@@ -76,6 +82,11 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
         case _:
             raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
     return json.dumps(value, ensure_ascii=False)
+
+
+def _as_many_as_fit(items: list[Any]) -> list[Any]:
+    sizes = accumulate(len(json.dumps(item, ensure_ascii=False)) for item in items)
+    return [item for item, size in zip(items, sizes, strict=True) if size <= MAX_TEXT]
 
 
 def _one_page(page: dict[str, Any]) -> dict[str, Any]:

@@ -148,9 +148,15 @@ async def box_continue(caller: Caller, box: BoxName, text: str | None = None) ->
 
 
 @TOOLS.tool(from_boxes=True)
-async def box_diff(caller: Caller, box: BoxName, offset: Annotated[int, Field(ge=0)] = 0) -> object:
+async def box_diff(
+    caller: Caller,
+    box: BoxName,
+    offset: Annotated[int, Field(ge=0)] = 0,
+    all: Annotated[bool, Field(description="Include the files that git ignores.")] = False,
+) -> object:
     """What a finished delegated run changed, as a patch. If `next` is not null, call again with it as the offset."""
-    patch, end = caller.fleet.folders.diff(await caller.find(box)).decode(errors="replace"), offset + MAX_TEXT
+    main, ignored = caller.fleet.folders.diff(await caller.find(box))
+    patch, end = (main + ignored if all else main).decode(errors="replace"), offset + MAX_TEXT
     return {"diff": patch[offset:end], "next": end if end < len(patch) else None}
 
 

@@ -24,13 +24,14 @@ from hopd.sandbox import FIRST_BOX_ID
 
 # Run in a mount namespace of its own, so that the host never has a mount to clean up. The container's root cannot
 # pass through the state folder, hence the stage. Paths are relative, since overlay options cannot quote a comma.
+# box-guest is copied, since runc cannot make a bind read-only if its source is mounted nodev, as /home often is.
 _LAUNCH = f"""
 set -e
-mount -t tmpfs -o mode=755,size=1m stage {STAGE}
-mkdir {STAGE}/root {STAGE}/handover
+mount -t tmpfs -o mode=755,size=8m stage {STAGE}
+mkdir {STAGE}/root
 ln -s "$1" {STAGE}/image
 mknod -m 666 {STAGE}/fuse c 10 229
-mount --bind handover {STAGE}/handover
+cp -r handover {STAGE}/
 mount -t overlay -o lowerdir={STAGE}/image,upperdir=disk,workdir=work,nodev,index=off,metacopy=off box {STAGE}/root
 shift
 exec "$@" 3<&0 </dev/null
