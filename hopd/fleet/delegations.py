@@ -157,9 +157,8 @@ class Delegations:
                 capacity.check_disk()
                 await capacity.reserve(box)
             except UnavailableError as error:
-                await self._database.update(
-                    Box, "id = ? AND message != ?", box.id, error.message, message=error.message
-                )
+                if box.message != error.message:  # Every write would wake this loop again.
+                    await self._database.update(Box, "id = ?", box.id, message=error.message)
                 return False
             capacity.release(box)  # A template's own machine may need that room first.
             try:

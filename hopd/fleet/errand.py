@@ -40,6 +40,7 @@ class Errand:
             Phase.CLOSING: (self._close, Phase.FINISHED),
         }
         with suppress(NotFoundError):  # The box has been removed.
+            await self._note()
             while (phase := self.delegation.phase) is not Phase.FINISHED:
                 step, following = steps[phase]
                 try:

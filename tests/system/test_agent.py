@@ -158,7 +158,7 @@ def test_the_image_has_its_tools(owner):
     versions = owner.ssh(
         "fixer", "node -v && rg -V && gcc --version && python3 -m pip -V && npm config get prefix"
     ).ok()
-    assert versions.startswith("v26.") and versions.endswith("/usr/local\n")
+    assert versions.startswith("v24.") and versions.endswith("/usr/local\n")
 
 
 def test_rm_removes_the_box_and_its_transcripts(owner, daemon):

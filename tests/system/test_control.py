@@ -1,11 +1,13 @@
 """The control commands and the operator's, as far as they go without a box."""
 
 import json
+import os
 import stat
 
 import pytest
 
 from tests.support.daemon import finished
+from tests.support.waiting import PATIENCE
 
 
 def test_only_a_known_key_gets_in(daemon):
@@ -109,6 +111,13 @@ def test_on_a_terminal_a_secret_is_not_shown_and_ctrl_c_works(newcomer):
     with newcomer.start("cli", "asks --follow", options=["-tt"]) as client:
         client.stdin.write(b"\x03")
         assert finished(client).status == 130
+
+
+def test_following_ends_when_its_reader_has(newcomer):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as nobody, newcomer.start("cli", "asks --follow --json", stdout=nobody) as client:
+        assert client.wait(PATIENCE) == 141
 
 
 def test_users_come_and_go_while_the_daemon_runs(daemon):

@@ -30,6 +30,7 @@ from hopd.tasks import until
 log = structlog.get_logger()
 
 COULD_NOT_RUN = 125
+_BROKEN_PIPE = 141
 # A client that has asked for nothing by then is taken for `ssh -N`.
 _QUIET_LOGIN = 1
 _LAST_WORDS = 2
@@ -136,7 +137,9 @@ class Client(asyncssh.SSHServer):
             if session.channel.get_subsystem():
                 raise UsageError("cli holds no files", "copy to a box instead, as in: scp FILE NAME@HOST:")
             command = session.channel.get_command() or ""
-            return await run_control_command(self._fleet, user, command, SessionTerminal(session))
+            async with until(session.unread.wait):
+                return await run_control_command(self._fleet, user, command, SessionTerminal(session))
+            return _BROKEN_PIPE
         request = await shell.read_request(self._fleet, user, parse_login(self._login), session)
         if isinstance(request, int):
             return request

@@ -16,6 +16,7 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
         super().__init__(connection_writable)
         self.terminal: Message | None = None
         self.wants_agent = False
+        self.unread = asyncio.Event()
         self._on_start = on_start
         self._on_note: Callable[[Message], None] | None = None
         self._early_notes: dict[str, Message] = {}
@@ -36,6 +37,7 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
         return subsystem == "sftp"
 
     def stop_reading_output(self) -> None:
+        self.unread.set()
         self.note({"unread": True})
 
     def session_started(self) -> None:
