@@ -63,7 +63,7 @@ def test_an_agent_that_only_waits_sleeps_until_its_answer(me, api):
 
 
 def test_a_question_times_out_in_a_sleeping_box(me):
-    me.ssh("idle:claude:small", "nohup box-guest ask Late --timeout 8 --default none > answer 2>/dev/null &").ok()
+    me.ssh("idle:claude:small", "nohup box-guest ask Late --timeout 15 --default none > answer 2>/dev/null &").ok()
     me.await_ask("Late")
     me.cli("suspend idle").ok()
     me.await_box("idle", state="running")

@@ -143,7 +143,7 @@ def test_a_terminal_has_the_clients_modes_and_follows_its_size(me):
 
 
 def test_a_terminal_ends_with_its_command_and_a_command_with_its_terminal(me):
-    assert me.ssh("host", "nohup sleep 600 & seq 3000", options=["-tt"]).ok().endswith("2999\r\n3000\r\n")
+    assert me.ssh("host", "trap '' HUP; sleep 600 & seq 3000", options=["-tt"]).ok().endswith("2999\r\n3000\r\n")
     with me.start("host", "echo in; exec sleep 7010", options=["-tt"]) as client:
         client.stdout.readline()
     eventually(lambda: me.ssh("host", "pgrep -fx 'sleep 7010'").status == 1, "the hang-up")
