@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from box_guest.agents import load_adapter
 from hopd.egress.meter import Meter, Tokens
 from hopd.errors import UsageError
 from hopd.fleet.prices import Prices
@@ -47,3 +48,14 @@ def test_the_operator_can_add_and_override_prices(tmp_path):
     file.write_text("gpt-6.3 = { input = 1, output = 2 }")
     with pytest.raises(UsageError, match="in quotes"):
         Prices(file)
+
+
+@pytest.mark.parametrize(
+    ("message", "limited"),
+    [
+        ("exceeded retry limit, last status: 429 Too Many Requests", True),
+        ("unexpected status 401 Unauthorized, url: http://127.0.0.1:7411/r4290000000000000/v1/responses", False),
+    ],
+)
+def test_only_a_status_of_429_is_a_rate_limit_for_codex(message, limited):
+    assert load_adapter("codex").report({"type": "turn.failed", "error": {"message": message}}).rate_limited is limited

@@ -1,6 +1,7 @@
 """The Codex CLI, headless. It reads a repository's AGENTS.md by itself."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from box_guest.agents.adapter import BRIEF, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
@@ -49,7 +50,7 @@ class Codex:
             return Report(result=text_of(item.get("text")))
         if kind == "turn.failed":
             reason = text_of(fields_of(event.get("error")).get("message"))
-            limited = "usage limit" in reason or "429" in reason
+            limited = bool(re.search(r"usage limit|status:? 429\b", reason))
             return Report(ok=False, reason=reason, credential_rejected="status 401" in reason, rate_limited=limited)
         return Report(ok=True) if kind == "turn.completed" else None
 

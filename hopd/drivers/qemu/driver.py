@@ -79,7 +79,7 @@ class QemuDriver:
             return False
         finally:
             with anyio.CancelScope(shield=True):
-                await self._discard(spec, machine)
+                await self._discard(spec, machine or await self.adopt(spec))  # The deadline may fall in mid-launch.
 
     async def _discard(self, spec: BoxSpec, machine: QemuMachine | None) -> None:
         if machine:
