@@ -12,7 +12,7 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	e2fsprogs:mke2fs fakeroot:fakeroot uidmap:newuidmap openssh-client:ssh \
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
-TEST_NEEDS := git:git rsync:rsync iproute2:ip
+TEST_NEEDS := git:git rsync:rsync iproute2:ip nftables:nft chromium:chromium
 BENCH_NEEDS := openssh-server:sshd
 
 define install_missing

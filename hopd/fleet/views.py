@@ -25,6 +25,8 @@ from hopd.store.records import (
 )
 from hopd.store.transcripts import Page
 
+_HOST = socket.gethostname()
+
 
 def iso_time(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
@@ -49,6 +51,7 @@ class BoxView(BaseModel):
     result: str | None
     exit_code: int | None
     cost_usd: float | None
+    node: str
 
 
 class CheckView(BaseModel):
@@ -87,7 +90,6 @@ class SessionView(BaseModel):
 
 
 class BoxDetail(BoxView):
-    node: str
     egress: str
     always_on: bool
     suspend_at: Moment | None
@@ -170,6 +172,7 @@ def view_box(facts: Facts) -> BoxView:
         message = box.off_reason
     return BoxView(
         **box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "labels", "created_at"}),
+        node=box.node or _HOST,
         status=status,
         message=message,
         log=last is not None,
@@ -197,7 +200,7 @@ def view_detail(facts: Facts, asks: list[Ask], contacts: list[Contact]) -> BoxDe
             check=_view_check(delegation.check_command if delegation else None, run, facts.latest("check")),
         )
     settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost"})
-    return BoxDetail(**dict(view_box(facts)), **settings, node=socket.gethostname(), run=receipt)
+    return BoxDetail(**dict(view_box(facts)), **settings, run=receipt)
 
 
 def _view_check(command: str | None, run: Run, check: Run | None) -> CheckView | None:

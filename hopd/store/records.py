@@ -98,6 +98,8 @@ class Box(Record):
     ready: bool = False
     """Until it is, a box holds nobody's work, and a failure removes it."""
     removing: bool = False
+    node: str = ""
+    """The machine of a cluster that has its disk. Empty for the daemon's own host."""
 
 
 class Snapshot(Record):

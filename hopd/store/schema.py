@@ -188,4 +188,5 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (box_id, host, port, outcome)
         )""",
     ),
+    ("ALTER TABLE boxes ADD COLUMN node TEXT NOT NULL DEFAULT ''",),
 )
