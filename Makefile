@@ -38,6 +38,7 @@ run: .venv/installed
 	exec $(BIN)/hopd quickstart $(ARGS)
 
 test: test-packages lint images
+	$(BIN)/python -m tests.support.debian_mirror
 	$(AS_ROOT) $(BIN)/pytest $(ARGS)
 
 bench: .venv/installed-dev images

@@ -4,6 +4,7 @@ import os
 import socket
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -11,8 +12,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from box_guest.durations import parse_duration
+from box_guest.text import decode
 from hopd.egress.addresses import Exceptions
-from hopd.egress.policy import Policy
+from hopd.egress.policy import Policy, as_address, normal_host
 from hopd.errors import UsageError, suggest
 
 # The SDK's variables share the prefix.
@@ -76,6 +78,14 @@ def _check_private(entries: tuple[str, ...]) -> tuple[str, ...]:
     return entries
 
 
+def _check_domain(text: str) -> str:
+    with suppress(ValueError):
+        if not as_address(domain := normal_host(text.removeprefix("*").removeprefix("."))):
+            return domain
+    raise ValueError("it should be a domain whose wildcard leads to this daemon, such as apps.example.org")
+
+
+Domain = Annotated[str, AfterValidator(_check_domain)]
 PolicyText = Annotated[str, AfterValidator(lambda text: str(Policy.parse(text)))]
 Private = Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_check_private)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -93,8 +103,11 @@ class Settings(BaseModel):
         description="Where built images are kept. Daemons may share it.",
     )
     ssh_listen: Listen = Field("127.0.0.1:2222", description="The address that ssh connects to.")
-    http_listen: Listen = Field("127.0.0.1:8422", description="The address of the HTTP door, which serves MCP.")
+    http_listen: Listen = Field("127.0.0.1:8422", description="The address of the dashboard, apps and MCP.")
     public_url: Url | None = Field(None, description="How clients reach the HTTP door. By default, from --http-listen.")
+    app_domain: Domain = Field("localhost", description="Exposed ports get host names directly below this one.")
+    tls_cert: Folder | None = Field(None, description="A PEM certificate chain, with which the HTTP door speaks TLS.")
+    tls_key: Folder | None = Field(None, description="Its private key, if that is in a file of its own.")
     driver: str = Field("vm", description="What runs the boxes: vm, or container.")
     accel: Literal["auto", "kvm", "tcg"] = Field("auto", description="KVM, emulation (tcg), or KVM where it works.")
     boot_timeout: Duration = Field("3m", description="How long a box may take to start.")
@@ -155,7 +168,7 @@ def _known(key: str, source: str, spelling: str) -> str:
 def read_toml(path: Path) -> dict[str, object]:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode(data, "strict")
         return tomllib.loads("\n".join(line.strip() for line in text.splitlines()))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "check the path") from None

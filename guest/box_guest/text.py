@@ -35,3 +35,8 @@ def nearest(word: str, choices: "Iterable[str]", likeness: float = 0.6) -> str |
     folded = {choice.lower(): choice for choice in choices}
     matches = get_close_matches(word[:100].lower(), folded, n=1, cutoff=likeness)
     return folded[matches[0]] if matches else None
+
+
+def decode(data: bytes, errors: str = "replace") -> str:
+    """A file as editors save it: UTF-8, or UTF-16 with a mark, as Windows PowerShell writes."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)

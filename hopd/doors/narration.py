@@ -1,15 +1,14 @@
 """A run, told for a person. All of it comes from a box, so all of it is escaped."""
 
-import json
 import textwrap
 from collections.abc import Iterator
 
 from box_guest import text
 from box_guest.agents import load_adapter
-from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
+from box_guest.agents.adapter import Adapter, Step
 from box_guest.durations import format_duration
-from hopd.fleet.intake import CLIP_MARK
-from hopd.fleet.session_log import ERROR_EVENT, Events
+from hopd.doors.steps import Aside, read_steps
+from hopd.fleet.session_log import Events
 from hopd.fleet.spending import Bill
 from hopd.store.records import Run, Status
 from hopd.store.transcripts import Page
@@ -43,28 +42,25 @@ def _tell(adapter: Adapter, line: str) -> Iterator[str]:
     if not adapter.prints_events:
         yield text.block(line.removesuffix("\r"))
         return
-    try:
-        event = json.loads(line)
-    except (ValueError, RecursionError):
-        event = None
-    if not isinstance(event, dict):
-        yield text.line(line, 4 * _WIDTH)
-        return
-    said = fields_of(event.get("message")).get("content")
-    if event.get("type") == "user" and isinstance(said, str):
-        yield f"\n{quoted(said)}\n"
-    if event.get("type") == ERROR_EVENT:
-        yield f"✗ {text.line(text_of(event.get('message')))}"
-    yield from filter(None, map(_render, adapter.steps(event)))
-    if CLIP_MARK in event:
-        yield "    [this event was too large to keep whole]"
+    yield from filter(None, map(_render, read_steps(adapter, line)))
 
 
-def _render(step: Step) -> str:
-    if step.kind == "text":
-        return text.block(step.text.strip())
+def _render(step: Step | Aside) -> str:
+    match step.kind:
+        case "text":
+            return text.block(step.text.strip())
+        case "stray":
+            return text.line(step.text, 4 * _WIDTH)
+        case "turn":
+            return f"\n{quoted(step.text)}\n"
+        case "error":
+            return f"✗ {text.line(step.text)}"
+        case "note":
+            return f"    [{step.text}]"
+        case "output":
+            return ""
     first, *more = step.text.strip().splitlines() or [""]
-    if step.kind == "tool":
+    if isinstance(step, Step) and step.kind == "tool":
         return text.line(f"  → {step.tool} {first}{' …' if more else ''}".rstrip(), _WIDTH)
     return text.line(f"    ! {first}{f': {more[-1].strip()}' if more else ''}", _WIDTH)
 

@@ -9,9 +9,10 @@ import anyio
 
 from hopd.errors import NotFoundError, RefusedError, UsageError
 from hopd.fleet.changes import SCHEDULE, Changes
+from hopd.fleet.notices import Notices
 from hopd.fleet.secrets import Secrets
 from hopd.store.database import Database
-from hopd.store.records import Ask, AskKind, AskState, Box, User
+from hopd.store.records import Ask, AskKind, AskState, Box, Status, User
 
 MAX_QUESTION = 8000
 MAX_ANSWER = 64 * 1024
@@ -37,10 +38,11 @@ class Question:
 
 
 class Asks:
-    def __init__(self, database: Database, secrets: Secrets, changes: Changes) -> None:
+    def __init__(self, database: Database, secrets: Secrets, changes: Changes, notices: Notices) -> None:
         self._db = database
         self._secrets = secrets
         self._changes = changes
+        self.notices = notices
         self._waiting: Counter[str] = Counter()
 
     async def pose(self, box: Box, question: Question) -> Ask:
@@ -75,6 +77,7 @@ class Asks:
                     expires_at=expires_at,
                 )
                 await self._db.insert(ask)
+                await self.notices.tell(box, Status.NEEDS_YOU, text, ask)
         self._changes.announce(TOPIC)
         return ask
 
@@ -119,11 +122,14 @@ class Asks:
     async def open(self, user: User) -> list[Ask]:
         return await self._db.select(Ask, f"{_OPEN} AND {_OWNED} ORDER BY created_at", user.id)
 
+    async def find(self, user: User, ask_id: str) -> Ask:
+        if ask := await self._db.first(Ask, f"id = ? AND {_OWNED}", ask_id.lower(), user.id):
+            return ask
+        raise NotFoundError(f"there is no ask {ask_id!r}", "asks lists the open ones, with their ids")
+
     async def answer(self, user: User, ask_id: str, text: str) -> Ask:
         """The first answer is the one that counts."""
-        ask = await self._db.first(Ask, f"id = ? AND {_OWNED}", ask_id.lower(), user.id)
-        if ask is None:
-            raise NotFoundError(f"there is no ask {ask_id!r}", "asks lists the open ones, with their ids")
+        ask = await self.find(user, ask_id)
         if ask.state is AskState.OPEN:
             answer = match_answer(ask, self._secrets.redactor(user.id).text(text))
             if answered := await self._close("id = ?", ask.id, state=AskState.ANSWERED, answer=answer):

@@ -10,6 +10,7 @@ import anyio
 from box_guest.streams import Stream
 from hopd.catalog.builds import Catalog
 from hopd.drivers import Driver, Readiness
+from hopd.egress.webhooks import Poster
 from hopd.fleet.asks import Asks
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.capacity import Capacity
@@ -18,9 +19,12 @@ from hopd.fleet.copies import Copies
 from hopd.fleet.delegations import Delegations
 from hopd.fleet.folders import Folders
 from hopd.fleet.locks import Locks
+from hopd.fleet.logins import Logins
 from hopd.fleet.machines import Machines
 from hopd.fleet.making import Making
 from hopd.fleet.network import Network
+from hopd.fleet.notices import Notices
+from hopd.fleet.ports import Ports
 from hopd.fleet.prices import Prices
 from hopd.fleet.reports import Reports
 from hopd.fleet.runs import Runs
@@ -29,6 +33,7 @@ from hopd.fleet.sessions import Sessions
 from hopd.fleet.sleep import Sleep
 from hopd.fleet.spending import Spending
 from hopd.fleet.supply import Supply
+from hopd.fleet.surfaces import Surfaces
 from hopd.fleet.tokens import Tokens
 from hopd.fleet.users import Users
 from hopd.fleet.work import Work
@@ -51,6 +56,7 @@ class Ground:
     drivers: list[dict[str, Any]]
     authorities: str
     public_url: str
+    poster: Poster
 
 
 class Fleet:
@@ -67,7 +73,10 @@ class Fleet:
         self._recovered = anyio.Event()
         self.users = Users(database)
         self.secrets = Secrets(database, sealer)
-        self.asks = Asks(database, self.secrets, changes)
+        self.logins = Logins(database, self.users, sealer)
+        self.notices = Notices(database, sealer, ground.poster, changes, tasks, self.public_url)
+        self.asks = Asks(database, self.secrets, changes, self.notices)
+        self.surfaces = Surfaces(database, self.secrets, self.public_url)
         capacity = Capacity(settings)
         self.machines = Machines(
             settings, database, catalog, ground.driver, capacity, changes, tasks, ground.authorities, self._on_stream
@@ -87,7 +96,8 @@ class Fleet:
         self.tokens = Tokens(database)
         self.changes = changes
         database.on_write = changes.announce
-        self.reports = Reports(self.boxes, self.asks, self.network, self.secrets, self.sessions)
+        self.ports = Ports(self.boxes, self.public_url, settings.app_domain)
+        self.reports = Reports(self.boxes, self.asks, self.network, self.secrets, self.sessions, self.ports)
         self._sleep = Sleep(self.boxes)
         capacity.evictors += [self._supply.give_up_a_spare, self._sleep.make_room]
 
@@ -107,6 +117,7 @@ class Fleet:
         for loop in (self.asks.expire_forever, self._sleep.keep_schedule, self._sleep.suspend_idle_boxes):
             self.background.keep_going(loop)
         self.background.keep_going(self.delegations.keep_starting)
+        self.background.keep_going(self.notices.keep_delivering)
 
     async def shut_down(self) -> None:
         await self._sleep.suspend_all()

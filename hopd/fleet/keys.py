@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import asyncssh
 
+from box_guest.text import decode
 from hopd.errors import UsageError
 
 _BLOCK = re.compile(r"---- BEGIN SSH2 PUBLIC KEY ----.*?---- END SSH2 PUBLIC KEY ----", re.DOTALL)
@@ -17,7 +18,7 @@ class PublicKey:
 
 
 def read_public_keys(data: bytes) -> list[PublicKey]:
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = decode(data)
     text = "\n".join(" ".join(line.split()) for line in text.splitlines())
     if "PRIVATE KEY" in text or "PuTTY-User-Key-File" in text:
         raise UsageError("that is a private key, which must stay with its owner", "give the .pub file instead")

@@ -42,6 +42,9 @@ class Network:
             await self.asks.forget_hosts(box)
             self.changes.announce(_topic(box))
 
+    async def last_contact(self, box: Box, host: str) -> Contact | None:
+        return await self.database.first(Contact, "box_id = ? AND host = ? ORDER BY last_at DESC", box.id, host)
+
     async def contacts(self, box: Box) -> list[Contact]:
         return await self.database.select(Contact, "box_id = ? ORDER BY outcome, host, port", box.id)
 

@@ -8,12 +8,19 @@ from hopd.fleet import views
 from hopd.fleet.asks import TOPIC, Asks
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.network import Network
+from hopd.fleet.ports import Ports
 from hopd.fleet.secrets import Secrets
 from hopd.fleet.sessions import Sessions
 from hopd.store.records import Ask, Box, Delegation, Run, Status, Usage, User
 
 _MAX_MESSAGE = 500
 _AMONG = "IN (SELECT value FROM json_each(?))"
+_URGENCY = """CASE
+    WHEN id IN (SELECT box_id FROM asks WHERE state = 'open') OR (status = 'needs-you' AND state != 'archived') THEN 0
+    WHEN id IN (SELECT box_id FROM runs WHERE outcome IS NULL)
+        OR id IN (SELECT box_id FROM delegations WHERE phase != 'finished')
+        OR (status = 'working' AND state = 'running') THEN 1
+    ELSE 2 END"""
 
 
 @dataclass
@@ -23,12 +30,28 @@ class Reports:
     network: Network
     secrets: Secrets
     sessions: Sessions
+    ports: Ports
 
     def __post_init__(self) -> None:
         self._database = self.boxes.database
 
     async def overview(self, user: User, labels: Mapping[str, str]) -> list[views.BoxView]:
         return await self.view([box.id for box in await self.boxes.of(user) if labels.items() <= box.labels.items()])
+
+    async def most_urgent(
+        self, user: User, search: str, limit: int, skip: int
+    ) -> tuple[list[views.BoxView], list[int]]:
+        """One page of the boxes, and how many in all need their owner, are at work, or neither."""
+        theirs = (
+            "FROM boxes WHERE user_id = ? AND NOT removing AND instr(name || ' ' || status || ' ' || lower(labels), ?)"
+        )
+        async with self._database.transaction(write=False):
+            sql = f"SELECT id {theirs} ORDER BY {_URGENCY}, created_at DESC LIMIT ? OFFSET ?"
+            ids = [box_id for (box_id,) in await self._database.rows(sql, user.id, search.lower(), limit, skip)]
+            sql = f"SELECT {_URGENCY}, count(*) {theirs} GROUP BY 1"
+            counts = dict(map(tuple, await self._database.rows(sql, user.id, search.lower())))
+            found = await self.view(ids)
+        return sorted(found, key=lambda box: ids.index(box.id)), [counts.get(urgency, 0) for urgency in range(3)]
 
     async def _gather(self, ids: list[str]) -> list[views.Facts]:
         """The caller has checked whose they are."""
@@ -56,7 +79,7 @@ class Reports:
     async def detail(self, box: Box) -> views.BoxDetail:
         for facts in await self._gather([box.id]):
             asks = await self._database.select(Ask, "box_id = ? ORDER BY created_at", box.id)
-            return views.view_detail(facts, asks, await self.network.contacts(box))
+            return views.view_detail(facts, asks, await self.network.contacts(box), await self.ports.of(box))
         raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
 
     async def view_one(self, box: Box) -> views.BoxView:
@@ -86,4 +109,7 @@ class Reports:
 
     async def note_status(self, box: Box, status: Status, message: str) -> None:
         message = self.secrets.redactor(box.user_id).text(message)[:_MAX_MESSAGE]
-        await self._database.update(Box, "id = ?", box.id, status=status, message=message)
+        where = "id = ? AND (status, message) != (?, ?)"
+        changed = await self._database.update(Box, where, box.id, status, message, status=status, message=message)
+        if changed and status is Status.NEEDS_YOU:
+            await self.asks.notices.tell(box, status, message)

@@ -199,6 +199,8 @@ class Runs:
             await self.database.update(Run, "id = ?", run.id, ended_at=time.time(), **asdict(verdict))
             await self.database.update(Box, "id = ?", box.id, status=verdict.outcome, message=verdict.reason)
             await self.asks.withdraw(run.id)
+            if run.role == "own":  # The others have more to come, and their ends are told where they are known.
+                await self.asks.notices.tell(box, verdict.outcome, verdict.reason or run.result or "")
             if not await self.under_way(box):
                 await self.asks.withdraw_all(box, only_the_daemons=True)
         log.info("run ended", box=box.id, name=box.name, run=run.number, outcome=verdict.outcome.value)
@@ -256,6 +258,10 @@ class Runs:
         raise NotFoundError(
             f"{box.name} has no run {number}", f"it has {first} to {last}" if first < last else f"it has run {last}"
         )
+
+    async def of(self, box: Box) -> list[Run]:
+        """Those that are not a session's turns, the latest first."""
+        return await self.database.select(Run, "box_id = ? AND session_id IS NULL ORDER BY number DESC", box.id)
 
     async def with_id(self, box: Box, run_id: str) -> Run:
         if run := await self.database.first(Run, "box_id = ? AND id = ?", box.id, run_id):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from box_guest import EXTRA_AUTHORITIES, SYSTEM_AUTHORITIES
+from box_guest.text import decode
 from hopd.egress.gateway import BOX_ENV, CLAUDE_CREDENTIALS, OPENAI_KEY, PLACEHOLDER, Credential
 from hopd.egress.policy import matches, parse_pattern
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
@@ -62,7 +63,7 @@ def clean_value(name: str, value: bytes) -> bytes:
         raise UsageError("the secret is over 64 KiB", "copy large files into the box instead")
     if name in AGENT_CREDENTIALS:
         # A token has no spaces, so any that it arrives with came from the pasting.
-        text = value.decode("utf-16" if value[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = decode(value)
         token = "".join(text.split())
         if not (token.isascii() and token.isprintable()) or {'"', "'"} & set(token) or token.startswith(f"{name}="):
             raise UsageError(f"that does not look like a value for {name}", "copy just the token, without quotes")

@@ -37,6 +37,10 @@ class Sessions:
     async def of(self, user: User) -> list[Session]:
         return await self._database.select(Session, f"{_OWNED} ORDER BY created_at", user.id)
 
+    async def in_box(self, box: Box) -> list[Session]:
+        """The latest first."""
+        return await self._database.select(Session, "box_id = ? ORDER BY created_at DESC", box.id)
+
     async def find(self, user: User, session_id: str) -> Session:
         if session := await self._database.first(Session, f"id = ? AND {_OWNED}", session_id.lower(), user.id):
             return session
@@ -132,9 +136,8 @@ class Sessions:
             return True
         question = _closing_question(run.result or "") if run.outcome is Status.DONE else None
         async with self._database.transaction():
-            await self._conclude(
-                box, session, turn, Status.NEEDS_YOU if question else run.outcome, question or run.reason
-            )
+            status = Status.NEEDS_YOU if question else run.outcome or Status.FAILED
+            await self._conclude(box, session, turn, status, question or run.reason, run.result or "")
             # The agent refused its options, or has lost the conversation. Every later turn would fail the same way.
             if (
                 run.outcome is Status.FAILED
@@ -165,12 +168,15 @@ class Sessions:
         )
         return await self.runs.start(box, request)
 
-    async def _conclude(self, box: Box, session: Session, turn: Span, status: Status | None, message: str) -> None:
+    async def _conclude(
+        self, box: Box, session: Session, turn: Span, status: Status, message: str, reply: str = ""
+    ) -> None:
         async with self._database.transaction():
             await self._database.update(
                 Span, "session_id = ? AND seq = ? AND pending", session.id, turn.seq, pending=False
             )
             await self._database.update(Box, "id = ?", box.id, status=status, message=message)
+            await self.runs.asks.notices.tell(box, status, message or reply)
             if status not in (Status.DONE, Status.NEEDS_YOU):
                 await self.log(session).add("error", message)
 

@@ -10,9 +10,10 @@ from hopd.store.database import Database
 from hopd.store.records import Box, Token, User
 
 MAX_TOKENS = 200
+PREFIX = "hopd_"
 
 
-def _digest(value: str) -> str:
+def digest(value: str) -> str:
     return hashlib.sha256(value.encode(errors="replace")).hexdigest()
 
 
@@ -25,13 +26,21 @@ class Tokens:
 
     async def issue(self, user: User, name: str, box: Box | None = None) -> str:
         """The value, which cannot be had again."""
-        name, value = check_name(name, "token"), f"hopd_{secrets.token_urlsafe(32)}"
+        name, value = check_name(name, "token"), PREFIX + secrets.token_urlsafe(32)
         async with self.database.transaction():
             names = [token.name for token in await self.of(user)]
             if name in names or len(names) >= MAX_TOKENS:
                 problem = f"there is already a token {name}" if name in names else f"you have {MAX_TOKENS} tokens"
                 raise RefusedError(problem, "remove one with token rm")
-            await self.database.insert(Token(digest=_digest(value), user_id=user.id, name=name, box_id=box and box.id))
+            await self.database.insert(
+                Token(
+                    digest=digest(value),
+                    user_id=user.id,
+                    name=name,
+                    box_id=box and box.id,
+                    fingerprint=user.fingerprint,
+                )
+            )
         return value
 
     async def revoke(self, user: User, name: str) -> None:
@@ -40,6 +49,8 @@ class Tokens:
             raise NotFoundError(f"there is no token {name!r}", suggest(name, names, "token ls lists them"))
 
     async def holder(self, value: str) -> tuple[User, Token] | None:
-        token = await self.database.first(Token, "digest = ?", _digest(value))
+        token = await self.database.first(Token, "digest = ?", digest(value))
         user = token and await self.database.first(User, "id = ? AND removed_at IS NULL", token.user_id)
-        return (user, token) if isinstance(user, User) and token else None
+        if not (token and isinstance(user, User)):
+            return None
+        return user.model_copy(update={"fingerprint": token.fingerprint}), token

@@ -19,7 +19,8 @@ class Users:
 
     async def with_key(self, fingerprint: str) -> User | None:
         where = f"{_PRESENT} AND id = (SELECT user_id FROM keys WHERE fingerprint = ?)"
-        return await self._db.first(User, where, fingerprint)
+        user = await self._db.first(User, where, fingerprint)
+        return user and user.model_copy(update={"fingerprint": fingerprint})
 
     async def all(self) -> list[User]:
         return await self._db.select(User, f"{_PRESENT} ORDER BY name")
@@ -39,9 +40,9 @@ class Users:
                     )
             user = await self._db.first(User, f"{_PRESENT} AND name = ?", name) or await self._enrol(name, keys)
             for key in keys:
-                await self._db.insert(
-                    Key(fingerprint=key.fingerprint, user_id=user.id, public_key=key.text), replace=True
-                )
+                if not await self.with_key(key.fingerprint):  # Replacing it would revoke its tokens.
+                    record = Key(fingerprint=key.fingerprint, user_id=user.id, public_key=key.text)
+                    await self._db.insert(record, replace=True)
             return (await self._db.update(User, "id = ?", user.id, admin=admin or user.admin))[0]
 
     async def _enrol(self, name: str, keys: list[PublicKey]) -> User:

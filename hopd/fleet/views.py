@@ -21,6 +21,7 @@ from hopd.store.records import (
     Snapshot,
     State,
     Status,
+    SurfaceKind,
     Usage,
 )
 from hopd.store.transcripts import Page
@@ -95,7 +96,7 @@ class BoxDetail(BoxView):
     suspend_at: Moment | None
     delete_at: Moment | None
     max_cost: float | None
-    ports: dict[int, str] = {}
+    ports: dict[int, str]
     run: RunView | None
 
 
@@ -106,6 +107,16 @@ class SnapshotView(BaseModel):
     image: str
     size: str
     created_at: Moment
+
+
+class SurfaceView(BaseModel):
+    id: str
+    name: str
+    box: str | None
+    kind: SurfaceKind
+    url: str
+    caption: str
+    updated_at: Moment
 
 
 class AskView(BaseModel):
@@ -183,7 +194,7 @@ def view_box(facts: Facts) -> BoxView:
     )
 
 
-def view_detail(facts: Facts, asks: list[Ask], contacts: list[Contact]) -> BoxDetail:
+def view_detail(facts: Facts, asks: list[Ask], contacts: list[Contact], ports: dict[int, str]) -> BoxDetail:
     run, delegation, receipt = facts.run, facts.delegation, None
     if run:
         receipt = RunView(
@@ -200,7 +211,7 @@ def view_detail(facts: Facts, asks: list[Ask], contacts: list[Contact]) -> BoxDe
             check=_view_check(delegation.check_command if delegation else None, run, facts.latest("check")),
         )
     settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost"})
-    return BoxDetail(**dict(view_box(facts)), **settings, run=receipt)
+    return BoxDetail(**dict(view_box(facts)), **settings, ports=ports, run=receipt)
 
 
 def _view_check(command: str | None, run: Run, check: Run | None) -> CheckView | None:

@@ -5,7 +5,6 @@ import logging
 import os
 import resource
 import signal
-import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -19,7 +18,7 @@ from hopd.catalog.builds import Catalog
 from hopd.doors.guest.door import GuestDoor
 from hopd.doors.ssh.host_key import load_host_key
 from hopd.doors.ssh.server import serve_ssh
-from hopd.doors.web.server import serve_http
+from hopd.doors.web.server import load_tls, serve_http
 from hopd.drivers import DriverConfig
 from hopd.drivers.registry import describe_drivers, load_driver
 from hopd.egress.addresses import Exceptions
@@ -27,8 +26,10 @@ from hopd.egress.authority import Authority, read_certificates
 from hopd.egress.dialer import Dialer
 from hopd.egress.gateway import Gateway
 from hopd.egress.relay import Relay
+from hopd.egress.webhooks import Poster
 from hopd.errors import UnavailableError
 from hopd.fleet.fleet import Ground, open_fleet
+from hopd.host.listeners import Listeners
 from hopd.programs import find_program
 from hopd.sandbox import check_sandbox
 from hopd.settings import Address, Settings
@@ -39,13 +40,17 @@ log = structlog.get_logger()
 
 async def run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> None:
     _prepare_process()
-    if await _run(settings, on_ready) == signal.SIGUSR2:
+    listeners = Listeners()
+    if await _run(settings, listeners, on_ready) == signal.SIGUSR2:
         log.info("restarting in place")
+        listeners.hand_on()
         os.execv(sys.executable, sys.orig_argv)
     log.info("stopped")
 
 
-async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> signal.Signals:
+async def _run(
+    settings: Settings, listeners: Listeners, on_ready: Callable[[Address, str], None] | None
+) -> signal.Signals:
     layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
     driver_config = DriverConfig(folder=layout.driver(settings.driver), accel=settings.accel)
     driver = load_driver(settings.driver, driver_config)
@@ -54,17 +59,18 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
     await check_sandbox()
     dialer = Dialer(Exceptions(settings.egress_allow_private), getproxies_environment())
     extra_authorities = read_certificates(settings.box_ca_file) if settings.box_ca_file else ""
+    tls = load_tls(settings)
     layout.create()
     async with AsyncExitStack() as stack:
         signals = stack.enter_context(
             anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
         )
         stack.enter_context(_only_daemon(layout))
-        listener = stack.enter_context(_listen(Address.parse(settings.ssh_listen), "--ssh-listen"))
-        http_listener = stack.enter_context(_listen(Address.parse(settings.http_listen), "--http-listen"))
+        wanted = {"--ssh-listen": settings.ssh_listen, "--http-listen": settings.http_listen}
+        listener, http_listener = map(stack.enter_context, listeners.listen(wanted))
         http = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
         http_host = f"[{http.public_name}]" if ":" in http.public_name else http.public_name
-        public_url = (settings.public_url or f"http://{http_host}:{http.port}").rstrip("/")
+        public_url = (settings.public_url or f"http{'s' * bool(tls)}://{http_host}:{http.port}").rstrip("/")
         address = Address(Address.parse(settings.ssh_listen).host, listener.getsockname()[1])
         images = [image for recipe in catalog.recipes.values() if (image := catalog.current(recipe))]
         readiness = await driver.prepare(images[0] if images else None)
@@ -72,7 +78,14 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
         upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))
         authority, drivers = Authority(layout.authority), describe_drivers(driver_config, settings.driver, readiness)
         ground = Ground(
-            settings, catalog, driver, readiness, drivers, authority.certificate + extra_authorities, public_url
+            settings,
+            catalog,
+            driver,
+            readiness,
+            drivers,
+            authority.certificate + extra_authorities,
+            public_url,
+            Poster(dialer, extra_authorities),
         )
         fleet = await stack.enter_async_context(open_fleet(ground))
         gateway, relay = (
@@ -82,7 +95,7 @@ async def _run(settings: Settings, on_ready: Callable[[Address, str], None] | No
         await fleet.start(GuestDoor(fleet, gateway, relay, address).serve)
         host_key = load_host_key(layout.host_key)
         await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
-        await stack.enter_async_context(serve_http(fleet, http_listener))
+        await stack.enter_async_context(serve_http(fleet, http_listener, tls))
 
         if readiness.notice:
             log.warning(readiness.notice)
@@ -152,14 +165,3 @@ def _only_daemon(layout: Layout) -> Iterator[None]:
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
         yield
-
-
-def _listen(address: Address, flag: str) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=address.host == "::")
-    except OSError as error:
-        raise UnavailableError(
-            f"cannot listen on {address.host}:{address.port}: {str(error.strerror).partition(' (while')[0]}",
-            f"choose another address with {flag}",
-        ) from None

@@ -29,6 +29,7 @@ hopd is ready. In another terminal, with a token from `claude setup-token`:
     printf %s "$TOKEN" | {control} secret set CLAUDE_CODE_OAUTH_TOKEN
     {box} box-guest agent "write fizzbuzz.py and run it"
     {control} ps
+    {control} login    # a link to the dashboard
 
 When ssh asks, the host key is {fingerprint}. Ctrl-C here stops the daemon.
 """

@@ -49,7 +49,7 @@ class Database:
         verb, marks = "REPLACE" if replace else "INSERT", ", ".join("?" * len(fields))
         await self.rows(f"{verb} INTO {record.table} ({', '.join(fields)}) VALUES ({marks})", *fields.values())
 
-    async def update(self, kind: type[R], where: str, *values: object, **changes: object) -> list[R]:
+    async def update(self, kind: type[R], where: str, /, *values: object, **changes: object) -> list[R]:
         """Returns the rows that it changed, so a condition in `where` makes it a compare-and-set."""
         settings = ", ".join(f"{column} = ?" for column in changes)
         rows = await self.rows(

@@ -24,6 +24,8 @@ class User(Record):
     admin: bool
     created_at: float
     removed_at: float | None
+    fingerprint: str | None = Field(None, exclude=True)
+    """Not a column: the key that this request goes back to. What the request issues lasts only as long as that key."""
 
 
 class Key(Record):
@@ -279,4 +281,56 @@ class Token(Record):
     name: str
     box_id: str | None
     """The one box that it opens, if it is not for the whole fleet."""
+    created_at: float = Field(default_factory=time.time)
+    fingerprint: str | None = None
+    """The key that it was issued to. The first release did not note it."""
+
+
+class WebLogin(Record):
+    table = "logins"
+    digest: str
+    fingerprint: str
+    kind: Literal["link", "cookie"]
+    expires_at: float
+
+
+SurfaceKind = Literal["html", "browser"]
+
+
+class Surface(Record):
+    table = "surfaces"
+    id: str
+    user_id: int
+    box_id: str | None
+    name: str
+    kind: SurfaceKind
+    caption: str
+    updated_at: float = Field(default_factory=time.time)
+
+
+class Port(Record):
+    table = "ports"
+    label: str
+    """The first part of its host name."""
+    box_id: str
+    port: int
+
+
+class Webhook(Record):
+    table = "webhooks"
+    user_id: int
+    sealed: bytes
+    """Its URL, which is all that guards an ntfy topic."""
+    failure: str = ""
+
+
+class Notice(Record):
+    table = "notices"
+    id: int | None = None
+    user_id: int
+    box_id: str
+    ask_id: str | None
+    title: str
+    urgent: bool
+    text: str
     created_at: float = Field(default_factory=time.time)

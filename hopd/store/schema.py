@@ -188,5 +188,56 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (box_id, host, port, outcome)
         )""",
     ),
-    ("ALTER TABLE boxes ADD COLUMN node TEXT NOT NULL DEFAULT ''",),
+    (
+        "ALTER TABLE boxes ADD COLUMN node TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE tokens ADD COLUMN fingerprint TEXT REFERENCES keys ON DELETE CASCADE",
+        """CREATE TABLE logins (
+            digest TEXT PRIMARY KEY,
+            fingerprint TEXT NOT NULL REFERENCES keys ON DELETE CASCADE,
+            kind TEXT NOT NULL,
+            expires_at REAL NOT NULL
+        )""",
+        """CREATE TABLE surfaces (
+            id TEXT PRIMARY KEY,
+            user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+            box_id TEXT REFERENCES boxes ON DELETE CASCADE,
+            name TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            caption TEXT NOT NULL,
+            updated_at REAL NOT NULL
+        )""",
+        "CREATE INDEX surfaces_by_box ON surfaces (box_id)",
+        "CREATE INDEX surfaces_by_user ON surfaces (user_id, updated_at)",
+        """CREATE TABLE surface_contents (
+            surface_id TEXT PRIMARY KEY REFERENCES surfaces ON DELETE CASCADE,
+            content BLOB NOT NULL
+        )""",
+        """CREATE TABLE surface_events (
+            surface_id TEXT NOT NULL REFERENCES surfaces ON DELETE CASCADE,
+            seq INTEGER NOT NULL,
+            data TEXT NOT NULL,
+            PRIMARY KEY (surface_id, seq)
+        )""",
+        """CREATE TABLE ports (
+            label TEXT PRIMARY KEY,
+            box_id TEXT NOT NULL REFERENCES boxes ON DELETE CASCADE,
+            port INTEGER NOT NULL,
+            UNIQUE (box_id, port)
+        )""",
+        """CREATE TABLE webhooks (
+            user_id INTEGER PRIMARY KEY REFERENCES users ON DELETE CASCADE,
+            sealed BLOB NOT NULL,
+            failure TEXT NOT NULL
+        )""",
+        """CREATE TABLE notices (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            user_id INTEGER NOT NULL REFERENCES webhooks ON DELETE CASCADE,
+            box_id TEXT NOT NULL,
+            ask_id TEXT,
+            title TEXT NOT NULL,
+            urgent INTEGER NOT NULL,
+            text TEXT NOT NULL,
+            created_at REAL NOT NULL
+        )""",
+    ),
 )

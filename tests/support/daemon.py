@@ -168,9 +168,11 @@ class Daemon:
 
         def ready():
             assert self.process.poll() is None, self.log[seen:]
-            return re.search(r"\] ready .*ssh=(\S+)", self.log[seen:])
+            return re.search(r"ready.*\bhttp\W+([\d.:]+).*\bssh\W+([\d.:]+)", self.log[seen:])
 
-        self.env["HOPD_SSH_LISTEN"] = eventually(ready, "the daemon start")[1]
+        self.env["HOPD_HTTP_LISTEN"], self.env["HOPD_SSH_LISTEN"] = eventually(ready, "the daemon start").groups()
+        self.http_port = int(self.env["HOPD_HTTP_LISTEN"].rpartition(":")[2])
+        self.url = f"http://localhost:{self.http_port}"
         self.port = int(self.env["HOPD_SSH_LISTEN"].rpartition(":")[2])
 
     def stop(self, how=signal.SIGTERM):

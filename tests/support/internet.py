@@ -8,7 +8,7 @@ import threading
 from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.daemon import run
+from tests.support.daemon import HOPD, run
 
 _CLONE_NEWNET = 0x40000000
 PUBLIC, PRIVATE, OWN = "11.0.0.1", "10.9.0.1", "11.1.0.1"
@@ -90,3 +90,8 @@ class Greeter(socketserver.StreamRequestHandler):
         self.wfile.write(b"220 hello\n")
         for line in self.rfile:
             self.wfile.write(line)
+
+
+def with_hosts(path):
+    """A hopd command to which that file is /etc/hosts."""
+    return ("unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', path, *HOPD)

@@ -16,11 +16,12 @@ from hopd.drivers.container.rootfs import unpacked
 from tests.support.daemon import IMAGE_DIR, daemon_at_work, run
 from tests.support.internet import own_network
 from tests.support.model_api import ModelApi, say, use
+from tests.support.web import fetch, login_headers
 
 TOOLS = {
     *("box_delegate", "fleet_apply", "box_wait", "box_stop", "box_diff", "box_new", "box_exec", "box_suspend"),
     *("box_resume", "box_fork", "box_attach", "box_rm", "session_start", "session_send", "session_list"),
-    *("session_stop", "ask_answer", "read_resource"),
+    *("session_stop", "ask_answer", "surface_render", "read_resource"),
 }
 
 
@@ -146,6 +147,19 @@ async def test_the_other_tools(newcomer, alice, api):
         async with connected(alice, "ssh") as other:
             assert (await other.error("box_exec", box=first[0]["id"], command="true"))["code"] == "not_found"
         assert await model.call("box_rm", box=["base", "copy"]) == {"removed": ["base", "copy"]}
+
+
+@pytest.mark.anyio
+async def test_a_surface_is_rendered_and_its_events_are_read(newcomer, daemon):
+    headers, uri = login_headers(daemon, newcomer), "hopbox://surface/pick/events"
+    async with connected(newcomer, "ssh") as model:
+        await model.call("box_new", box="maker")
+        own = await model.call("surface_render", name="pick", html="<button>A</button>")
+        assert (await model.call("surface_render", name="pick", html="B", box="maker"))["url"] != own["url"]
+        async with model.expecting_a_change_in(uri):
+            fetch(f"{own['url']}/events", "POST", headers, data={"data": '{"id": "a"}'})
+        assert await model.read(uri) == {"events": [{"seq": 0, "data": '{"id": "a"}'}], "next": 1, "truncated": False}
+        assert (await model.read(f"{uri}?from=1"))["events"] == (await model.read(f"{uri}?box=maker"))["events"] == []
 
 
 @pytest.mark.anyio

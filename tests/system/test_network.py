@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from hopd.egress.authority import Authority
-from tests.support.daemon import HOPD, daemon_at_work, finished, run
-from tests.support.internet import OWN, PRIVATE, PUBLIC, Greeter, Site, own_network, serving
+from tests.support.daemon import daemon_at_work, finished, run
+from tests.support.internet import OWN, PRIVATE, PUBLIC, Greeter, Site, own_network, serving, with_hosts
 from tests.support.model_api import ModelApi
 
 TOKEN = "ghp_made_up_token"
@@ -31,15 +31,6 @@ def world(request, tmp_path_factory):
     (folder / "hosts").write_text("".join(f"{address} {names}\n" for address, names in NAMES.items()))
     (folder / "www").mkdir()
     (folder / "www/hello").write_text("hello\n")
-    with_hosts = (
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        'mount --bind "$0" /etc/hosts && exec "$@"',
-        folder / "hosts",
-        *HOPD,
-    )
     flags = (
         "--driver",
         request.param,
@@ -54,7 +45,7 @@ def world(request, tmp_path_factory):
         secure = stack.enter_context(serving(Site(443, folder / "www", authority)))
         stack.enter_context(serving(socketserver.ThreadingTCPServer(("0.0.0.0", 25), Greeter)))
         api = stack.enter_context(ModelApi())
-        daemon = stack.enter_context(daemon_at_work(api.url, *flags, command=with_hosts))
+        daemon = stack.enter_context(daemon_at_work(api.url, *flags, command=with_hosts(folder / "hosts")))
         del daemon.env["HOPD_EGRESS"]
         me = daemon.start().person("alice")
         me.ssh("net:claude", "true").ok()

@@ -54,9 +54,13 @@ class Report:
 class Step:
     """One thing to tell a reader."""
 
-    kind: Literal["text", "tool", "problem"]
+    kind: Literal["text", "tool", "output", "problem"]
     text: str
     tool: str = ""
+    call: str = ""
+    """Pairs a tool's use with its output, or its problem."""
+    given: Event = field(default_factory=dict)
+    """The rest of the tool's input."""
 
 
 class Adapter(Protocol):

@@ -79,12 +79,16 @@ class ClaudeCode:
                     yield Step("text", text_of(block.get("text")))
                 elif block.get("type") == "tool_use":
                     given = fields_of(block.get("input"))
-                    subject = next((text_of(given[key]) for key in _SUBJECTS if key in given), "")
-                    yield Step("tool", subject, text_of(block.get("name")))
-                elif block.get("type") == "tool_result" and block.get("is_error"):
+                    subject = next((key for key in _SUBJECTS if key in given), "")
+                    rest = {key: value for key, value in given.items() if key != subject}
+                    yield Step(
+                        "tool", text_of(given.get(subject)), text_of(block.get("name")), text_of(block.get("id")), rest
+                    )
+                elif block.get("type") == "tool_result":
                     content = block.get("content")
                     parts = (text_of(fields_of(part).get("text")) for part in items_of(content))
-                    yield Step("problem", text_of(content) or " ".join(parts))
+                    said, call = text_of(content) or " ".join(parts), text_of(block.get("tool_use_id"))
+                    yield Step("problem" if block.get("is_error") else "output", said, call=call)
         elif kind == "system" and event.get("subtype") == "api_retry":
             cause = event.get("error_status") or event.get("error")
             attempt = f"{event.get('attempt')} of {event.get('max_retries')}"

@@ -59,15 +59,19 @@ class Codex:
         if kind == "error":
             yield Step("problem", text_of(event.get("message")))
         elif kind == "item.started" and item.get("type") == "command_execution":
-            yield Step("tool", text_of(item.get("command")), "Bash")
+            yield Step("tool", text_of(item.get("command")), "Bash", text_of(item.get("id")))
         elif kind == "item.completed" and item.get("type") == "agent_message":
             yield Step("text", text_of(item.get("text")))
         elif kind == "item.completed" and item.get("type") == "file_change":
             yield Step(
                 "tool", " ".join(text_of(fields_of(it).get("path")) for it in items_of(item.get("changes"))), "Edit"
             )
-        elif kind == "item.completed" and item.get("exit_code"):
-            yield Step("problem", f"Exit code {item['exit_code']}\n{text_of(item.get('aggregated_output'))}")
+        elif kind == "item.completed" and item.get("type") == "command_execution":
+            output, call = text_of(item.get("aggregated_output")), text_of(item.get("id"))
+            if item.get("exit_code"):
+                yield Step("problem", f"Exit code {item['exit_code']}\n{output}", call=call)
+            else:
+                yield Step("output", output, call=call)
 
 
 ADAPTER = Codex()

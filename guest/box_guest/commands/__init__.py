@@ -10,12 +10,14 @@ usage: box-guest COMMAND [OPTIONS]
   agent TASK        Run this image's coding agent on a task, and narrate it
   ask QUESTION      Ask the box's owner, wait, and print the answer
   status STATUS     Set what the owner sees in ps
+  browse URL        Open a page in Chromium, and print its text
+  surface NAME      Publish HTML for the owner to see, and print its URL
   session start     Start a conversation that the owner can go on with
   info              Show this box's name, image, workspace and limits
 
 Add --help to a command for its options.
 """
-_COMMANDS = ("agent", "ask", "status", "session", "info")
+_COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "info")
 _FOR_THE_DAEMON = ("folder", "files")
 
 

@@ -21,6 +21,7 @@ from box_guest.commands.calls import call, show
 from box_guest.commands.failure import CommandError
 from box_guest.commands.instructions import read_instructions
 from box_guest.commands.tools import read_tools, refuse_stray_list, split_tools
+from box_guest.text import decode
 
 MAX_TASK = 1024 * 1024
 OPTIONS = {
@@ -84,7 +85,7 @@ def read_task(task: str) -> str:
         data = sys.stdin.buffer.read(MAX_TASK + 1)
         if len(data) > MAX_TASK:
             raise CommandError("the task is over 1 MiB", "put the material in a file, and name the file in the task")
-        task = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        task = decode(data)
     if not task.strip():
         raise empty_task()
     return task

@@ -6,15 +6,15 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from box_guest.durations import format_duration
-from hopd.doors import narration, rendering
+from hopd.doors import rendering
 from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
+from hopd.doors.receipts import receipt
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
 from hopd.fleet.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.orders import Lifetime, Order, parse_env, parse_labels
-from hopd.fleet.views import BoxDetail, RunView
+from hopd.fleet.ports import check_ports
 
-CHECK_WORDS = {True: "passed", False: "failed", None: "not run"}
 WIDTH_WITHOUT_A_TERMINAL = 120
 
 
@@ -33,6 +33,7 @@ async def new(
     label: Annotated[list[str] | None, Parameter(help="KEY=VALUE, for ps --label. May repeat.")] = None,
     env: Annotated[list[str] | None, Parameter(help="KEY=VALUE for every command. May repeat.")] = None,
     pip: Annotated[list[str] | None, Parameter(help="A package to install first. May repeat.")] = None,
+    port: Annotated[list[int] | None, Parameter(help="A port to expose. May repeat.")] = None,
     ttl: Ttl = None,
     delete_after: DeleteAfter = None,
     always_on: AlwaysOn = False,
@@ -48,7 +49,10 @@ async def new(
         pip=tuple(pip or ()),
         lifetime=Lifetime.parse(ttl, delete_after, always_on),
     )
+    check_ports(port or [])
     box = await caller.fleet.copies.create(caller.user, order, snapshot, caller.say)
+    for number in port or ():
+        caller.say(f"port {number} is at {await caller.fleet.ports.expose(box, number)}")
     await caller.show_box(json, box, f"{box.name} is ready: ssh {box.name}@HOST")
 
 
@@ -93,29 +97,12 @@ async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
         "task": it.task and it.task[:500],
         "result": it.result and it.result[-500:],
         "exit code": it.exit_code,
-        **(_receipt(it, it.run) if it.run else {}),
+        **{f"port {port}": url for port, url in it.ports.items()},
+        **(receipt(it, it.run) if it.run else {}),
     }
     await caller.show(
         json, it, rendering.fields({key: value for key, value in facts.items() if value not in (None, "")})
     )
-
-
-def _receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
-    check = run.check and f"{run.check.command}: {CHECK_WORDS[run.check.passed]}"
-    return {
-        "folder": run.cwd,
-        "took": format_duration((run.ended_at or time.time()) - run.started_at),
-        "tokens": ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in run.tokens.items() if count),
-        "cost": narration.cost(box.cost_usd, run.unpriced_models),
-        "budget": box.max_cost and f"${box.max_cost:g}",
-        "files": None
-        if run.files is None
-        else ", ".join(f"{it['path']} ({it['change']})" for it in run.files[:30]) + " …" * (len(run.files) > 30)
-        or "none changed",
-        "hosts": ", ".join(run.hosts),
-        **{f"ask {it['id']}": f"{it['question']:.200} → {it['answer'] or '(no answer)':.200}" for it in run.asks},
-        "check": check and check + (f" (log {box.name} --run {run.check.run})" if run.check and run.check.run else ""),
-    }
 
 
 @app.command

@@ -6,7 +6,7 @@ from typing import Annotated, Protocol
 
 from cyclopts import Parameter, validators
 
-from box_guest.text import line
+from box_guest.text import decode, line
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
 from hopd.fleet.fleet import Fleet
@@ -57,7 +57,7 @@ class Context:
         if given != "-":
             return given
         data = await self.terminal.read_input(what, _MOST_INPUT)
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        return decode(data)
 
     def say(self, news: str) -> None:
         self.terminal.complain(rendering.news_text(news))

@@ -8,8 +8,9 @@ from cyclopts import Parameter
 from box_guest.durations import format_duration
 from box_guest.text import block
 from hopd.doors import narration, rendering
-from hopd.doors.cli.boxes import CHECK_WORDS, WIDTH_WITHOUT_A_TERMINAL
+from hopd.doors.cli.boxes import WIDTH_WITHOUT_A_TERMINAL
 from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Json, Model, app
+from hopd.doors.receipts import CHECK_WORDS
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
 from hopd.fleet.delegations import Commission

@@ -8,7 +8,20 @@ from rich.console import Console
 
 from box_guest import text
 from hopd.doors import rendering, usage
-from hopd.doors.cli import account, asks, boxes, copies, delegation, network, programs, runs, secrets, sessions, sleep  # noqa: F401  They register their commands.
+from hopd.doors.cli import (  # noqa: F401  They register their commands.
+    account,
+    asks,
+    boxes,
+    copies,
+    delegation,
+    network,
+    programs,
+    runs,
+    secrets,
+    sessions,
+    sleep,
+    web,
+)
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
 from hopd.doors.words import Word, split_words, text_of
 from hopd.errors import HopdError, UsageError

@@ -1,4 +1,4 @@
-"""Where boxes may connect."""
+"""Where boxes may connect, and which of their ports can be reached."""
 
 from typing import Annotated
 
@@ -38,3 +38,22 @@ async def set_(
     found = await caller.find(box)
     await caller.fleet.network.set_policy(found, parsed)
     await caller.show(json, {"policy": str(parsed)}, f"the egress of {found.name} is now {parsed}\n")
+
+
+PortNumber = Annotated[int, Parameter(help="The port that the box's HTTP server listens on.")]
+
+
+@app.command
+async def expose(box: BoxName, port: PortNumber, /, *, json: Json = False, caller: Caller) -> None:
+    """Give a box's HTTP server a URL, for you alone"""
+    found = await caller.find(box)
+    url = await caller.fleet.ports.expose(found, port)
+    await caller.show(json, {"box": found.name, "port": port, "url": url}, f"{url}\n")
+
+
+@app.command
+async def unexpose(box: BoxName, port: PortNumber, /, *, json: Json = False, caller: Caller) -> None:
+    """Take that URL away"""
+    found = await caller.find(box)
+    await caller.fleet.ports.unexpose(found, port)
+    await caller.show(json, {"box": found.name, "port": port}, f"{found.name} no longer exposes port {port}\n")

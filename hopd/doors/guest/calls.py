@@ -12,10 +12,12 @@ from hopd.fleet.fleet import Fleet
 from hopd.fleet.names import CONTROL_LOGIN
 from hopd.fleet.recorder import LOST
 from hopd.fleet.runs import RunRequest
+from hopd.fleet.views import view_events
 from hopd.settings import Address
 from hopd.store.records import Box, Options, Status
 
 _PRINT_SIZE = 256 * 1024
+_EVENT_PAUSE = 0.25
 
 
 @dataclass
@@ -36,6 +38,15 @@ class Calls:
             case requests.StartSession():
                 options = Options(cwd=call.cwd, model=call.model, effort=call.effort)
                 return {"session": (await self.fleet.sessions.start(self.box, options, call.prompt, call.key)).id}
+            case requests.Publish():
+                surfaces, box = self.fleet.surfaces, self.box
+                published = await surfaces.publish(box.user_id, box, call.name, call.content, call.kind, call.caption)
+                return {"url": surfaces.url(published)}
+            case requests.Explain():
+                contact = await self.fleet.network.last_contact(self.box, call.host)
+                return contact.model_dump(include={"outcome", "reason"}) if contact else {}
+            case requests.ReadEvents():
+                await self._read_events(call)
             case requests.StopAgent():
                 await self.fleet.runs.stop(self.box, call.run)
             case requests.Collect():
@@ -88,6 +99,14 @@ class Calls:
             await self.stream.send({"resume": {"id": ask_id, "deadline": deadline}})
         with activity.during("asker"):
             return {"id": ask_id, "answer": await self.fleet.asks.wait(self.box, ask_id, deadline)}
+
+    async def _read_events(self, call: requests.ReadEvents) -> None:
+        async for _ in self.fleet.changes.glances(_EVENT_PAUSE):
+            surface = await self.fleet.surfaces.find(self.box.user_id, call.name, self.box)
+            page = await self.fleet.surfaces.events(surface, call.start)
+            if page.events or not call.wait:
+                await self.stream.send({"stdout": rendering.as_json(view_events(page))})
+                return
 
     async def _info(self, call: requests.Info) -> None:
         spec = self.fleet.machines.spec(self.box)

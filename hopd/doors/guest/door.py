@@ -79,7 +79,7 @@ class GuestDoor:
             async with connections:
                 await self._relay.serve(stream, request.host, request.port, BoxTraveller(self._fleet.network, box))
             return
-        if isinstance(request, requests.FollowAgent):
+        if isinstance(request, requests.FollowAgent | requests.ReadEvents):
             await self._take(self._allowance(box, "follower", _MOST_FOLLOWERS), stream, held)
         async with until(stream.closed.wait):
             if not isinstance(request, requests.Service):

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter
+from pydantic import AfterValidator, Base64Bytes, BaseModel, BeforeValidator, Field, TypeAdapter
 
 from box_guest.text import well_formed
-from hopd.store.records import AskKind
+from hopd.store.records import AskKind, SurfaceKind
 
 
 def _only_strings(env: dict[Any, Any]) -> dict[Any, Any]:
@@ -82,6 +82,26 @@ class Info(BaseModel):
     as_json: bool
 
 
+class Publish(BaseModel):
+    op: Literal["surface"]
+    name: Word
+    kind: SurfaceKind
+    content: Base64Bytes
+    caption: Text = ""
+
+
+class ReadEvents(BaseModel):
+    op: Literal["surface.events"]
+    name: Word
+    start: int = Field(ge=0, lt=2**62)
+    wait: bool
+
+
+class Explain(BaseModel):
+    op: Literal["explain"]
+    host: Word
+
+
 class Connect(BaseModel):
     op: Literal["connect"]
     host: Word
@@ -92,6 +112,18 @@ class Service(BaseModel):
     op: Literal["drive", "gateway"]
 
 
-Call = StartAgent | FollowAgent | StopAgent | StartSession | Ask | Collect | SetStatus | Info
+Call = (
+    StartAgent
+    | FollowAgent
+    | StopAgent
+    | StartSession
+    | Ask
+    | Collect
+    | SetStatus
+    | Info
+    | Publish
+    | ReadEvents
+    | Explain
+)
 Request = Call | Connect | Service
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="op")])

@@ -45,6 +45,7 @@ TEMPLATES = [
     for template, name, what in (
         ("hopbox://box/{id}/log{?from}", "log", "a box's transcript"),
         ("hopbox://session/{id}/events{?from}", "events", "a session's events"),
+        ("hopbox://surface/{name}/events{?box,from}", "surface", "what a surface has sent"),
     )
 ]
 
@@ -79,6 +80,10 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
         case ["hopbox", "session", session_id, "events"]:
             session = await fleet.sessions.find(caller.user, session_id)
             value = _one_page(view_events(await fleet.sessions.log(session).read(start)))
+        case ["hopbox", "surface", name, "events"]:
+            owner = await caller.find(named[-1]) if (named := parse_qs(parts.query).get("box")) else None
+            surface = await fleet.surfaces.find(caller.user.id, name, owner)
+            value = _one_page(view_events(await fleet.surfaces.events(surface, start)))
         case _:
             raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
     return json.dumps(value, ensure_ascii=False)
@@ -93,7 +98,7 @@ def _one_page(page: dict[str, Any]) -> dict[str, Any]:
     events: list[dict[str, Any]] = []
     size = 0
     for event in page["events"]:
-        if len(event["data"]) > MAX_TEXT // 4:
+        if len(event["data"]) > MAX_TEXT // 3:
             head = {"type": "hopd_clipped", "head": event["data"][: MAX_TEXT // 8]}
             event = {**event, "data": json.dumps(head, ensure_ascii=False)}
         size += len(event["data"]) + 30

@@ -268,10 +268,24 @@ async def ask_answer(caller: Caller, id: str, answer: str) -> object:
     return brief({"id": ask.id, "answer": ask.answer})
 
 
+@TOOLS.tool()
+async def surface_render(caller: Caller, name: str, html: str, box: BoxName | None = None) -> object:
+    """Shows your user a page, at the URL returned. The same name again updates it, in open viewers too.
+
+    It must be whole in itself: inline scripts and styles work, and nothing is fetched. Clicks on buttons, submitted
+    forms and calls of hopbox.send(value) become events, which hopbox://surface/NAME/events gives.
+    """
+    surfaces, found = caller.fleet.surfaces, await caller.find(box) if box else None
+    return (await surfaces.view([await surfaces.publish(caller.user.id, found, name, html.encode(errors="replace"))]))[
+        0
+    ]
+
+
 @TOOLS.tool(from_boxes=True)
 async def read_resource(caller: Caller, uri: str) -> object:
-    """Reads hopbox://guide, hopbox://fleet, hopbox://asks, hopbox://box/BOX/log or hopbox://session/ID/events.
+    """Reads hopbox://guide, hopbox://fleet, hopbox://asks, hopbox://box/BOX/log, hopbox://session/ID/events or
+    hopbox://surface/NAME/events?box=BOX.
 
-    For the last two, add ?from=N with the `next` of the page before.
+    For the last three, add ?from=N with the `next` of the page before.
     """
     return await resources.read(caller, uri)

@@ -1,0 +1,1 @@
+"""The headless Chromium behind `box-guest browse`."""

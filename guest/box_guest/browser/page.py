@@ -1,0 +1,89 @@
+"""Loads one page, and reads what its scripts have made of it."""
+
+import base64
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from box_guest.browser.devtools import DevTools, Message, RefusedError
+
+_START_PATIENCE = 300
+_SETTLE = 5
+_TALLEST = 16_000
+_LARGEST_SCREENSHOT = 5 * 1024 * 1024
+_READ = """(root => [document.title, root ? root.innerText ?? root.textContent : "", location.href].map(String))
+    (document.body ?? document.documentElement)"""
+
+
+@dataclass
+class Page:
+    """What is known so far. After a redirect, by a script too, it is of the page that the browser went on to."""
+
+    devtools: DevTools
+    url: str
+    status: int = 0
+    failure: str = ""
+    """Chromium's name for it, such as net::ERR_CONNECTION_RESET."""
+    loaded: bool = False
+    idle: bool = False
+    _frame: str = ""
+    _loader: str = ""
+
+    def open(self) -> None:
+        tools = self.devtools
+        tools.allow(_START_PATIENCE)
+        self._frame = tools.call("Target.createTarget", url="about:blank")["targetId"]
+        tools.session = tools.call("Target.attachToTarget", targetId=self._frame, flatten=True)["sessionId"]
+        for domain in ("Page", "Network", "Inspector"):
+            tools.call(f"{domain}.enable")
+        tools.call("Page.setLifecycleEventsEnabled", enabled=True)
+        tools.on_event = self._on_event
+
+    def load(self, patience: float) -> None:
+        """Gives up quietly, leaving `loaded` false."""
+        tools = self.devtools
+        tools.allow(patience)
+        end = tools.deadline
+        with suppress(TimeoutError):
+            failure = tools.call("Page.navigate", url=self.url).get("errorText", "")
+            self.failure = self.failure or failure
+            while not self.idle and not self.failure:
+                # A page that polls is never idle.
+                tools.deadline = min(tools.deadline, time.monotonic() + _SETTLE) if self.loaded else end
+                tools.receive()
+
+    def _on_event(self, method: str, event: Message) -> None:
+        ours = event.get("frameId") == self._frame and event.get("type") == "Document"
+        if method == "Page.javascriptDialogOpening":
+            self.devtools.send("Page.handleJavaScriptDialog", accept=False)
+        elif method == "Network.requestWillBeSent" and ours:
+            self.url, self._loader = event["request"]["url"], event["loaderId"]
+            self.status, self.loaded, self.idle = 0, False, False
+        elif method == "Network.responseReceived" and ours:
+            self.status = event["response"]["status"]
+        elif method == "Network.loadingFailed" and event["requestId"] == self._loader and not event.get("canceled"):
+            self.failure = event["errorText"]
+        elif method == "Page.lifecycleEvent" and event["loaderId"] == self._loader:
+            self.loaded |= event["name"] == "load"
+            self.idle |= event["name"] == "networkIdle" and self.loaded
+
+    def read(self) -> tuple[str, str]:
+        """Its title and its text. They are read in a world of their own, where the page can have redefined nothing."""
+        world = self.devtools.call("Page.createIsolatedWorld", frameId=self._frame)["executionContextId"]
+        found = self.devtools.call("Runtime.evaluate", expression=_READ, contextId=world, returnByValue=True)
+        if "value" not in found["result"]:
+            raise RefusedError("its text could not be read")
+        title, text, self.url = found["result"]["value"]
+        return title, text
+
+    def screenshot(self, full: bool) -> bytes:
+        area: Message = {}
+        if full:
+            size = self.devtools.call("Page.getLayoutMetrics")["cssContentSize"]
+            clip = {"x": 0, "y": 0, "width": min(size["width"], 2560), "height": min(size["height"], _TALLEST)}
+            area = {"captureBeyondViewport": True, "clip": clip | {"scale": 1}}
+        for form in ({"format": "png"}, {"format": "jpeg", "quality": 70}, {"format": "jpeg", "quality": 10}):
+            image = base64.b64decode(self.devtools.call("Page.captureScreenshot", **area, **form)["data"])
+            if len(image) <= _LARGEST_SCREENSHOT:
+                return image
+        raise RefusedError("its screenshot is too large")

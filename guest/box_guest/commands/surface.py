@@ -1,0 +1,57 @@
+"""usage: box-guest surface NAME [HTML]
+       box-guest surface NAME --events [--from SEQ] [--wait]
+
+Publishes a page that only the box's owner can open, and prints its URL. With no
+HTML, it is read from stdin. The same name again updates open viewers. Inline
+scripts and styles work, and nothing can be fetched.
+
+Clicks on buttons, submitted forms and calls of hopbox.send(value) are events.
+
+  --events     Print them, as {events, next, truncated}
+  --from SEQ   Start at this one
+  --wait       Wait until there is one
+"""
+
+import os
+import sys
+from binascii import b2a_base64
+
+from box_guest.commands import options
+from box_guest.commands.calls import call, show
+from box_guest.commands.failure import CommandError
+from box_guest.text import decode
+
+MAX_HTML = 2 * 1024 * 1024
+_EVENT_OPTIONS = {"--events": options.switch, "--from": options.value, "--wait": options.switch}
+
+
+def run(words: list[str]) -> int:
+    if not words:
+        raise CommandError("a surface needs a name", "as in: box-guest surface report < report.html")
+    name, *rest = words
+    if name.startswith("-") or (rest and rest[0].startswith("--")):
+        return _print_events(words)
+    if len(rest) == 1 and "<" not in rest[0] and os.path.isfile(rest[0]):
+        raise CommandError(f"{rest[0]} is a file, not HTML", f"give it on stdin: box-guest surface {name} < {rest[0]}")
+    if not rest and os.isatty(0):
+        raise CommandError("there is no HTML", "give it after the name, or on stdin")
+    raw = os.fsencode(" ".join(rest)) if rest not in ([], ["-"]) else sys.stdin.buffer.read(2 * MAX_HTML + 4)
+    if len(html := decode(raw).encode()) > MAX_HTML:
+        raise CommandError("a surface is at most 2 MiB", "show less, or split it in two")
+    show(1, publish(name, "html", html) + "\n")
+    return 0
+
+
+def publish(name: str, kind: str, content: bytes, caption: str = "") -> str:
+    """Returns its URL."""
+    encoded = b2a_base64(content, newline=False).decode()
+    return str(call("surface", name=name, kind=kind, content=encoded, caption=caption)["url"])
+
+
+def _print_events(words: list[str]) -> int:
+    parsed = options.parse(words, _EVENT_OPTIONS)
+    start = parsed.options.get("--from", "0")
+    if "--events" not in parsed.options or parsed.end - parsed.start != 1 or not start.isdecimal():
+        raise CommandError("that is not how surface is used", "see box-guest surface --help")
+    call("surface.events", name=words[parsed.start], start=int(start), wait="--wait" in parsed.options)
+    return 0

@@ -1,0 +1,27 @@
+"""What a run took and did, in words."""
+
+import time
+
+from box_guest.durations import format_duration
+from hopd.doors import narration
+from hopd.fleet.views import BoxDetail, RunView
+
+CHECK_WORDS = {True: "passed", False: "failed", None: "not run"}
+
+
+def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
+    check = run.check and f"{run.check.command}: {CHECK_WORDS[run.check.passed]}"
+    return {
+        "folder": run.cwd,
+        "took": format_duration((run.ended_at or time.time()) - run.started_at),
+        "tokens": ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in run.tokens.items() if count),
+        "cost": narration.cost(box.cost_usd, run.unpriced_models),
+        "budget": box.max_cost and f"${box.max_cost:g}",
+        "files": None
+        if run.files is None
+        else ", ".join(f"{it['path']} ({it['change']})" for it in run.files[:30]) + " …" * (len(run.files) > 30)
+        or "none changed",
+        "hosts": ", ".join(run.hosts),
+        **{f"ask {it['id']}": f"{it['question']:.200} → {it['answer'] or '(no answer)':.200}" for it in run.asks},
+        "check": check and check + (f" (log {box.name} --run {run.check.run})" if run.check and run.check.run else ""),
+    }

@@ -1,0 +1,36 @@
+"""What a line of an agent's transcript has to tell, for any door to render."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
+from hopd.fleet.intake import CLIP_MARK
+from hopd.fleet.session_log import ERROR_EVENT
+
+
+@dataclass(frozen=True)
+class Aside:
+    """What is not the agent's own: the user's turn, hopd's error or note, or a line that is no event."""
+
+    kind: Literal["turn", "error", "note", "stray"]
+    text: str
+
+
+def read_steps(adapter: Adapter, line: str) -> Iterator[Step | Aside]:
+    try:
+        event = json.loads(line)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        yield Aside("stray", line)
+        return
+    said = fields_of(event.get("message")).get("content")
+    if event.get("type") == "user" and isinstance(said, str):
+        yield Aside("turn", said)
+    if event.get("type") == ERROR_EVENT:
+        yield Aside("error", text_of(event.get("message")))
+    yield from adapter.steps(event)
+    if CLIP_MARK in event:
+        yield Aside("note", "this event was too large to keep whole")

@@ -1,0 +1,57 @@
+"""What the dashboard's forms do. Each returns the path to go on to."""
+
+from urllib.parse import parse_qsl
+
+from starlette.requests import Request
+
+from hopd.doors.web.live import Visit
+from hopd.errors import UsageError
+from hopd.store.records import Options
+
+MAX_FORM = 4 * 1024 * 1024
+
+Form = dict[str, str]
+
+
+async def read_form(request: Request) -> Form:
+    body = bytearray()
+    async for data in request.stream():
+        body += data
+        if len(body) > MAX_FORM:
+            raise UsageError(f"a form is at most {MAX_FORM >> 20} MiB", "send less")
+    try:
+        fields = parse_qsl(body.decode(errors="replace"), max_num_fields=16)
+    except ValueError:
+        raise UsageError("that form has too many fields", "reload the page") from None
+    return {name: value.replace("\r\n", "\n") for name, value in fields}
+
+
+async def answer(visit: Visit, form: Form) -> str:
+    ask = await visit.fleet.asks.find(visit.user, visit["ask"])
+    # An option goes by its place, since its words may have been escaped for showing.
+    options = {str(place): option for place, option in enumerate(ask.options)}
+    await visit.fleet.asks.answer(visit.user, ask.id, options.get(form.get("option", ""), form.get("text", "")))
+    return f"/asks/{ask.id}"
+
+
+async def send_turn(visit: Visit, form: Form) -> str:
+    session = await visit.fleet.sessions.find(visit.user, visit["session"])
+    await visit.fleet.sessions.send(session, form.get("text", ""))
+    return f"/boxes/{session.box_id}"
+
+
+async def start_session(visit: Visit, form: Form) -> str:
+    box = await visit.fleet.boxes.find(visit.user, visit["box"])
+    await visit.fleet.sessions.start(box, Options(), form.get("text", ""))
+    return f"/boxes/{box.id}"
+
+
+async def stop(visit: Visit, form: Form) -> str:
+    await visit.fleet.work.stop(box := await visit.fleet.boxes.find(visit.user, visit["box"]))
+    return f"/boxes/{box.id}"
+
+
+async def add_event(visit: Visit, form: Form) -> str:
+    surface = await visit.fleet.surfaces.with_id(visit.user, visit["surface"])
+    await visit.fleet.surfaces.add_event(surface, form.get("data", ""))
+    return f"/surfaces/{surface.id}"

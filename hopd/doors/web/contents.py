@@ -1,0 +1,35 @@
+"""What a box made, served as it is. Nothing here is ever a page of the dashboard's own origin."""
+
+from starlette.responses import Response
+
+from hopd.doors.web.live import Visit
+from hopd.doors.web.replies import GUARDS, STATIC, ForeignError
+from hopd.fleet.surfaces import image_type
+
+# The sandbox gives it an origin of its own, and no pop-ups. It can fetch nothing, or a page would be a way round its
+# box's egress policy, and into its owner's network.
+_CANVAS_POLICY = (
+    "sandbox allow-scripts allow-forms; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
+    "style-src 'unsafe-inline'; img-src data: blob:; font-src data:; media-src data: blob:; form-action 'none'; "
+    "base-uri 'none'; frame-ancestors 'self'"
+)
+_CANVAS_START = b'<!doctype html><meta charset="utf-8"><script>%s</script>' % (STATIC / "canvas.js").read_bytes()
+
+
+async def surface(visit: Visit) -> Response:
+    found = await visit.fleet.surfaces.with_id(visit.user, visit["surface"])
+    content = await visit.fleet.surfaces.content(found)
+    if found.kind == "browser":
+        return Response(content, headers=GUARDS, media_type=image_type(content))
+    # Outside the viewer it would have no heading to say whose it is, and could lead the browser anywhere.
+    if visit.request.headers.get("sec-fetch-dest", "iframe") != "iframe":
+        raise ForeignError("a surface is shown only in its viewer", "open it from the list of surfaces")
+    headers = GUARDS | {"Content-Security-Policy": _CANVAS_POLICY, "X-DNS-Prefetch-Control": "off"}
+    del headers["Cross-Origin-Opener-Policy"]
+    return Response(_CANVAS_START + content, headers=headers, media_type="text/html")
+
+
+async def patch(visit: Visit) -> Response:
+    box = await visit.fleet.boxes.find(visit.user, visit["box"])
+    headers = GUARDS | {"Content-Disposition": f'attachment; filename="{box.name}.patch"'}
+    return Response(visit.fleet.folders.diff(box)[0], headers=headers, media_type="application/octet-stream")

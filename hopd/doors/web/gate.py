@@ -1,0 +1,80 @@
+"""Who a request is from, and whether one of hopd's own pages sent it."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+
+from hopd.doors.web.replies import ForeignError, UnknownError
+from hopd.errors import HopdError
+from hopd.fleet.fleet import Fleet
+from hopd.fleet.logins import COOKIE_LIFE
+from hopd.fleet.tokens import PREFIX
+from hopd.store.records import Token, User
+
+LOGIN_COOKIE, APP_COOKIE = "hopd-login", "hopd-app"
+TOKEN_HEADER = "x-hopd-token"
+_REVOCATION_PAUSE = 0.5
+
+
+def _is_secure(fleet: Fleet) -> bool:
+    return fleet.public_url.startswith("https:")
+
+
+def _cookie_name(fleet: Fleet, name: str) -> str:
+    """With that prefix, a browser lets no other host of the domain set it."""
+    return f"__Host-{name}" if _is_secure(fleet) else name
+
+
+def read_cookie(fleet: Fleet, request: HTTPConnection, name: str) -> str:
+    """A second of the same name can only have been planted, and there is no telling which it is."""
+    pairs = (pair.strip().partition("=") for header in request.headers.getlist("cookie") for pair in header.split(";"))
+    values = [value for key, _, value in pairs if key == _cookie_name(fleet, name)]
+    return values[0] if len(values) == 1 else ""
+
+
+def set_cookie(fleet: Fleet, response: Response, name: str, value: str) -> None:
+    """An empty value removes it."""
+    life = COOKIE_LIFE if value else 0
+    response.set_cookie(_cookie_name(fleet, name), value, life, secure=_is_secure(fleet), httponly=True, samesite="lax")
+
+
+async def visitor(fleet: Fleet, request: HTTPConnection) -> User:
+    if user := await fleet.logins.holder(read_cookie(fleet, request, LOGIN_COOKIE)):
+        return user
+    raise UnknownError("you are not logged in", "get a link with: ssh cli@HOST login")
+
+
+def read_token(request: HTTPConnection) -> str:
+    scheme, _, value = request.headers.get("authorization", "").partition(" ")
+    bearer = value.strip() if scheme.lower() == "bearer" and value.strip().startswith(PREFIX) else ""
+    return request.headers.get(TOKEN_HEADER, bearer)
+
+
+async def token_holder(fleet: Fleet, request: HTTPConnection) -> tuple[User, Token]:
+    if holder := await fleet.tokens.holder(read_token(request)):
+        return holder
+    raise bad_token()
+
+
+def bad_token() -> UnknownError:
+    return UnknownError(
+        "the token is missing, revoked or not for this URL", "make one with: ssh cli@HOST token new NAME"
+    )
+
+
+def check_origin(request: HTTPConnection, own_url: str) -> None:
+    """A surface's origin is "null" and an app's is its own host, so neither passes."""
+    own = urlsplit(own_url.lower())
+    hosts = (own.netloc.removesuffix(":443" if own.scheme == "https" else ":80"), request.headers.get("host"))
+    if request.headers.get("origin") not in [f"{own.scheme}://{host}" for host in hosts]:
+        raise ForeignError("this request came from another page", "if it did not, correct the daemon's --public-url")
+
+
+async def revoked(fleet: Fleet, check: Callable[[], Awaitable[object]]) -> None:
+    """Returns once the check that admitted a request would no longer pass."""
+    with suppress(HopdError):
+        async for _ in fleet.changes.glances(_REVOCATION_PAUSE):
+            await check()

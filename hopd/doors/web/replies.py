@@ -1,0 +1,105 @@
+"""Pages and errors over HTTP. Every value in a template is escaped, and its control characters are shown as text."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import jinja2
+from markupsafe import Markup
+from starlette.requests import HTTPConnection
+from starlette.responses import HTMLResponse, JSONResponse, Response
+
+from box_guest import text
+from hopd.doors import narration
+from hopd.errors import HopdError, RefusedError, UnavailableError
+from hopd.fleet.views import iso_time
+
+STATIC = Path(__file__).parent / "static"
+GUARDS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; frame-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    # With no referrer at all, a form's Origin would be "null".
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class UnknownError(RefusedError):
+    """The request has no good credential."""
+
+
+class ForeignError(RefusedError):
+    """The request has one, but another site's page sent it."""
+
+
+class BadGatewayError(UnavailableError):
+    """A box's server gave no proper answer."""
+
+
+class SandboxUnavailableError(UnavailableError):
+    code = "sandbox_unavailable"
+
+
+_BY_KIND = {UnknownError: 401, ForeignError: 403, BadGatewayError: 502, SandboxUnavailableError: 409}
+_BY_CODE = {"usage": 400, "not_found": 404, "refused": 409, "unavailable": 503, "timed_out": 504}
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return text.block(value)
+    return "" if value is None else value
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters |= {"iso": iso_time, "cost": narration.cost}
+    content = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
+    templates.globals["release"] = hashlib.sha256(content).hexdigest()[:10]
+    return templates
+
+
+@cache
+def parts(public_url: str) -> Any:
+    """The macros of parts.html. A reverse proxy may serve the dashboard below a path, which every link starts with."""
+    return _templates().get_template("parts.html").make_module({"root": urlsplit(public_url).path})
+
+
+def render(public_url: str, template: str, status: int = 200, /, **values: object) -> HTMLResponse:
+    given = {"root": urlsplit(public_url).path, "parts": parts(public_url), "user": None, **values}
+    return HTMLResponse(_templates().get_template(f"{template}.html").render(given), status, GUARDS)
+
+
+def _status(error: HopdError) -> int:
+    return _BY_KIND.get(type(error)) or _BY_CODE.get(error.code, 500)
+
+
+def json_error(error: HopdError) -> Response:
+    challenge = {"WWW-Authenticate": "Bearer"} if isinstance(error, UnknownError) else {}
+    fields = {key: text.well_formed(value) for key, value in error.as_json().items()}
+    return JSONResponse({"error": fields}, _status(error), GUARDS | challenge)
+
+
+def wants_a_page(request: HTTPConnection) -> bool:
+    return "text/html" in request.headers.get("accept", "")
+
+
+def error_reply(
+    public_url: str, request: HTTPConnection, error: HopdError, template: str, /, **values: object
+) -> Response:
+    if not wants_a_page(request):
+        return json_error(error)
+    return render(public_url, template, _status(error), error=error, **values)

@@ -1,0 +1,54 @@
+"""Debian's Chromium, and a plain HTTP client, as the dashboard's visitors."""
+
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import httpx2
+from playwright.sync_api import expect, sync_playwright
+
+from hopd.programs import find_program
+from tests.support.waiting import PATIENCE
+
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 740}
+# No name leads anywhere but loopback.
+_FLAGS = (
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND, "
+    "EXCLUDE 127.0.0.1",
+    *("--no-proxy-server", "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"),
+)
+
+
+@contextmanager
+def chromium():
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        with playwright.chromium.launch(executable_path=find_program("chromium"), args=_FLAGS) as browser:
+            yield browser
+
+
+@contextmanager
+def logged_in(browser, person, **options):
+    """A page at the fleet. Afterwards, checks that no script of the dashboard failed."""
+    with browser.new_context(**{"viewport": DESKTOP} | options) as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: "dashboard.js" in (error.stack or "") and faults.append(error))
+        page.goto(person.json("login")["url"])
+        page.get_by_role("button", name="Log in").press("Enter")
+        page.get_by_role("heading", name="Fleet").wait_for()
+        yield page
+        assert not faults
+
+
+def fetch(url, method="GET", headers=None, **options):
+    """From loopback, whatever the URL's host is."""
+    parts = urlsplit(url)
+    address = parts._replace(netloc=f"127.0.0.1:{parts.port}").geturl()
+    headers = {"Host": parts.netloc, **(headers or {})}
+    return httpx2.request(method, address, headers=headers, trust_env=False, timeout=PATIENCE, **options)
+
+
+def login_headers(daemon, person):
+    """What one of the dashboard's own pages sends."""
+    reply = fetch(person.json("login")["url"], "POST", {"Origin": daemon.url})
+    return {"Origin": daemon.url, "Cookie": reply.headers["set-cookie"].partition(";")[0]}
