@@ -82,7 +82,8 @@ async def box(visit: Visit) -> View:
         delegation = await fleet.delegations.of(found)
         regions["talk"] = {"none": visit.parts.no_run(found, agent, delegation and cut(delegation.task))}
     active = next((it for it in sessions if it.state == "active"), None)
-    can_talk = agent and found.state not in (State.ARCHIVED, State.QUEUED) and (active is None or shown == active)
+    is_free = found.state not in (State.ARCHIVED, State.QUEUED) and all(run.outcome for run in runs)
+    can_talk = shown == active if active else agent and is_free
     regions["turn"] = {"turn": visit.parts.turn(found, active)} if can_talk else {}
     return View("box", {"box": found, "tab": "talk"}, regions)
 

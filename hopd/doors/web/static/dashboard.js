@@ -61,10 +61,11 @@ function follow(pause = 500) {
     pause = 500;
   };
   socket.onmessage = ({ data }) => {
-    const end = document.getElementById("end");
+    const regions = Object.entries(JSON.parse(data));
+    const end = regions.some(([, items]) => items.some((it) => it[2] !== null)) && document.getElementById("end");
     const atTheEnd = end && Math.abs(end.getBoundingClientRect().top - innerHeight) < 120;
     holdMovedAsks(() => {
-      for (const [name, items] of Object.entries(JSON.parse(data))) update(document.getElementById(name), items);
+      for (const [name, items] of regions) update(document.getElementById(name), items);
       refreshLabels();
       if (atTheEnd) end.scrollIntoView({ block: "nearest" });
     });
