@@ -12,7 +12,7 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	e2fsprogs:mke2fs fakeroot:fakeroot uidmap:newuidmap openssh-client:ssh \
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
-TEST_NEEDS := git:git rsync:rsync iproute2:ip nftables:nft chromium:chromium
+TEST_NEEDS := git:git rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl systemd:systemd-analyze
 BENCH_NEEDS := openssh-server:sshd
 
 define install_missing
@@ -31,7 +31,7 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $$missing
 endef
 
-.PHONY: run test bench lint format images packages test-packages
+.PHONY: run test bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -44,6 +44,13 @@ test: test-packages lint images
 bench: .venv/installed-dev images
 	$(call install_missing,$(BENCH_NEEDS))
 	$(AS_ROOT) $(BIN)/python -m tests.bench $(ARGS)
+
+soak: .venv/installed-dev images
+	$(AS_ROOT) $(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: .venv/installed-dev
+	$(BIN)/pip install --constraint requirements.txt atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 """Writing files so that they survive a crash whole or not at all, and removing them."""
 
 import os
+import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import anyio
@@ -40,5 +42,21 @@ async def remove_tree(path: Path) -> None:
     if path.exists():
         removed = await anyio.run_process([find_program("rm"), "-rf", "--one-file-system", "--", path], check=False)
         if removed.returncode != 0:
-            cause = removed.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+            cause = cause_in(removed.stderr)
             raise HopdError(f"{path} could not be removed: {cause}", "check the daemon's disk, and try again")
+
+
+async def disk_used(paths: Iterable[Path]) -> dict[Path, int]:
+    """Bytes for each. What several share by hard links counts for the first."""
+    listing = b"".join(os.fsencode(path) + b"\0" for path in paths)
+    if not listing:
+        return {}
+    argv = [find_program("du"), "--summarize", "--one-file-system", "--block-size=1", "--null", "--files0-from=-"]
+    counted = await anyio.run_process(argv, input=listing, stderr=subprocess.DEVNULL, check=False)
+    entries = (entry.partition(b"\t") for entry in counted.stdout.split(b"\0")[:-1])
+    return {Path(os.fsdecode(path)): int(size) for size, _, path in entries}
+
+
+def cause_in(stderr: bytes) -> str:
+    """The end of a program's last complaint, such as "No space left on device"."""
+    return stderr.decode(errors="replace").strip().rpartition(": ")[2]

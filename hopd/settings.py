@@ -127,8 +127,14 @@ class Settings(BaseModel):
         (), description="Names or ranges, with commas, that boxes may reach though private."
     )
     box_ca_file: Folder | None = Field(None, description="Extra certificate authorities for boxes to trust.")
+    log_format: Literal["text", "json"] = Field("text", description="Of the daemon's log: text, or json.")
     debian_mirror: Url | None = Field(None, description="For building images. By default, the one this host uses.")
     conda_mirror: Url | None = Field(None, description="A mirror of conda-forge, for building images.")
+
+
+def is_unguarded(url: str) -> bool:
+    parts = urlsplit(url)
+    return parts.scheme == "http" and not f".{parts.hostname}".endswith((".localhost", ".127.0.0.1", ".::1"))
 
 
 def config_file(environ: Mapping[str, str]) -> Path | None:

@@ -11,6 +11,8 @@ from rich.cells import cell_len, set_cell_size
 from box_guest import text
 from box_guest.durations import format_duration
 from hopd.errors import HopdError
+from hopd.fleet.keys import PublicKey
+from hopd.store.records import User
 
 _NARROWEST_LAST_COLUMN = 16
 
@@ -54,6 +56,15 @@ def error_text(error: HopdError) -> str:
 def images_table(images: list[dict[str, Any]], width: int | None) -> str:
     rows = ((image["name"], ", ".join(image["aliases"]), image["state"], image["description"]) for image in images)
     return table(("IMAGE", "ALIAS", "STATE", "CONTENTS"), rows, width)
+
+
+def users_table(users: list[dict[str, Any]], width: int | None) -> str:
+    rows = ((user["name"], "admin" if user["admin"] else "user", " ".join(user["keys"])) for user in users)
+    return table(("NAME", "ROLE", "KEYS"), rows, width)
+
+
+def user_added(user: User, keys: list[PublicKey]) -> str:
+    return f"{user.name}{' (admin)' * user.admin} can log in with {', '.join(key.fingerprint for key in keys)}\n"
 
 
 def age(moment: float) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
+from hopd.bounds import has_too_many_parts
 from hopd.fleet.intake import CLIP_MARK
 from hopd.fleet.session_log import ERROR_EVENT
 
@@ -20,7 +21,7 @@ class Aside:
 
 def read_steps(adapter: Adapter, line: str) -> Iterator[Step | Aside]:
     try:
-        event = json.loads(line)
+        event = None if has_too_many_parts(line.encode(errors="replace")) else json.loads(line)
     except (ValueError, RecursionError):
         event = None
     if not isinstance(event, dict):

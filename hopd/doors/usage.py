@@ -26,6 +26,24 @@ def subcommands(app: cyclopts.App) -> list[str]:
     return [name for name in app if not name.startswith("-")]
 
 
+def commands(app: cyclopts.App, path: str = "") -> list[tuple[str, cyclopts.App]]:
+    """Each with its words, such as "secret set"."""
+    if app.default_command:
+        return [(path.strip(), app)]
+    return [command for name in subcommands(app) for command in commands(app[name], f"{path} {name}")]
+
+
+def synopsis(path: str, command: cyclopts.App) -> str:
+    assert command.default_command
+    parameters = inspect.signature(command.default_command).parameters.values()
+    return " ".join([path, *(_spelled(it) for it in parameters if it.kind < it.KEYWORD_ONLY and it.name != "extra")])
+
+
+def _spelled(parameter: inspect.Parameter) -> str:
+    name = parameter.name.upper() + "…" * (parameter.kind is parameter.VAR_POSITIONAL)
+    return name if parameter.default is parameter.empty else f"[{name}]"
+
+
 def parse(
     app: cyclopts.App, tokens: list[str], console: Console, program: str, other_options: Iterable[str] = ()
 ) -> tuple[Callable[..., Any], inspect.BoundArguments, dict[str, Any]]:

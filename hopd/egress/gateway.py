@@ -37,6 +37,7 @@ _ROUTE = re.compile(
     r"(?P<path>/v1/(messages(/count_tokens)?|responses(/compact)?|models(/\w[\w.-]*)?)(\?[\w=&.-]*)?)"
 )
 _SILENCE = 600
+_LARGE = 1024 * 1024
 _PASSED_UP = re.compile(
     rb"accept|content-type|user-agent|x-app|originator|session[_-]id|(anthropic|x-codex|x-stainless|x-claude-code)-[\w-]+"
 )
@@ -98,7 +99,7 @@ class Gateway:
         if customer.credential(names) is None:
             message = f"no agent credential — set one with ssh cli@HOST secret set {names[-1]}"
             return await _refuse(http, 401, "authentication_error", message)
-        asked = read_request(body)
+        asked = await anyio.to_thread.run_sync(read_request, body) if len(body) > _LARGE else read_request(body)
         if asked.problem:
             return await _refuse(http, 400, "invalid_request_error", asked.problem)
         if asked.reaches_out and not await customer.egress_is_open():

@@ -6,6 +6,7 @@ from typing import Any
 
 from box_guest.agents.adapter import fields_of, items_of, text_of
 from box_guest.text import well_formed
+from hopd.bounds import MAX_PARTS, has_too_many_parts
 
 # Tools that the client runs. Any other type, including one invented tomorrow, is taken to run on the API's side.
 _CLIENT_TOOLS = (
@@ -23,6 +24,8 @@ class ModelRequest:
 
 
 def read_request(body: bytes) -> ModelRequest:
+    if has_too_many_parts(body):
+        return ModelRequest(problem=f"the request has over {MAX_PARTS:,} parts")
     outward = []
 
     def on_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

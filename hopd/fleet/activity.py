@@ -18,6 +18,7 @@ class Activity:
     under_way: Counter[Engagement] = field(default_factory=Counter)
     last_active: float = field(default_factory=time.monotonic)
     last_asked: float = -math.inf
+    last_called_owner: float = -math.inf
     last_model_request: float = field(default_factory=time.monotonic)
     """A new daemon cannot know, and assumes the one that keeps a box awake."""
     clients_so_far: int = 0

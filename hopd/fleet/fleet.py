@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
@@ -12,11 +13,13 @@ from hopd.catalog.builds import Catalog
 from hopd.drivers import Driver, Readiness
 from hopd.egress.webhooks import Poster
 from hopd.fleet.asks import Asks
+from hopd.fleet.audit import Audit
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.capacity import Capacity
-from hopd.fleet.changes import Changes
+from hopd.fleet.changes import SCHEDULE, Changes
 from hopd.fleet.copies import Copies
 from hopd.fleet.delegations import Delegations
+from hopd.fleet.departures import Departures
 from hopd.fleet.folders import Folders
 from hopd.fleet.locks import Locks
 from hopd.fleet.logins import Logins
@@ -26,12 +29,14 @@ from hopd.fleet.network import Network
 from hopd.fleet.notices import Notices
 from hopd.fleet.ports import Ports
 from hopd.fleet.prices import Prices
+from hopd.fleet.quotas import Quotas
 from hopd.fleet.reports import Reports
 from hopd.fleet.runs import Runs
 from hopd.fleet.secrets import Secrets
 from hopd.fleet.sessions import Sessions
 from hopd.fleet.sleep import Sleep
 from hopd.fleet.spending import Spending
+from hopd.fleet.storage import Storage
 from hopd.fleet.supply import Supply
 from hopd.fleet.surfaces import Surfaces
 from hopd.fleet.tokens import Tokens
@@ -94,8 +99,14 @@ class Fleet:
         self.sessions = Sessions(self.boxes, self.runs, self.folders)
         self.work = Work(self.delegations, self.sessions)
         self.tokens = Tokens(database)
+        self.quotas = Quotas(database, self.layout)
+        self.storage = Storage(self.boxes, self.users, self.quotas, self.notices)
+        self.departures = Departures(self.users, self.work)
+        self.audit = Audit(database, lambda user_id, text: self.secrets.redactor(user_id).text(text))
+        self.database = database
         self.changes = changes
         database.on_write = changes.announce
+        database.on_outside_write = partial(changes.announce, SCHEDULE)
         self.ports = Ports(self.boxes, self.public_url, settings.app_domain)
         self.reports = Reports(self.boxes, self.asks, self.network, self.secrets, self.sessions, self.ports)
         self._sleep = Sleep(self.boxes)
@@ -117,7 +128,10 @@ class Fleet:
         for loop in (self.asks.expire_forever, self._sleep.keep_schedule, self._sleep.suspend_idle_boxes):
             self.background.keep_going(loop)
         self.background.keep_going(self.delegations.keep_starting)
-        self.background.keep_going(self.notices.keep_delivering)
+        for loop in (self.notices.keep_delivering, self.storage.watch_forever, self.departures.see_off_forever):
+            self.background.keep_going(loop)
+        for loop in (self.audit.keep_writing, self.database.notice_outside_writes):
+            self.background.keep_going(loop)
 
     async def shut_down(self) -> None:
         await self._sleep.suspend_all()
@@ -127,10 +141,11 @@ class Fleet:
 
 @asynccontextmanager
 async def open_fleet(ground: Ground) -> AsyncIterator[Fleet]:
-    """Leaving the block leaves the boxes running."""
+    """The state folder has passed `check_state`. Leaving the block leaves the boxes running."""
     layout = Layout(ground.settings.state_dir)
     async with open_database(layout.database) as database, background() as tasks:
-        sealer = Sealer(layout.sealing_key, create=not await database.rows("SELECT 1 FROM secrets LIMIT 1"))
+        sealer = Sealer(layout.sealing_key, create=True)
         fleet = Fleet(ground, database, sealer, tasks)
         await fleet.secrets.load()
         yield fleet
+        await fleet.audit.flush()

@@ -12,7 +12,7 @@ from hopd.fleet.boxes import Boxes
 from hopd.fleet.commands import Captured, capture
 from hopd.fleet.secrets import Secrets
 from hopd.store.records import Box
-from hopd.store.sealing import Sealer
+from hopd.store.sealing import Sealer, diff_place
 
 MAX_DIFF = 32 * 1024 * 1024
 _FILES_LISTED = 1000
@@ -74,7 +74,7 @@ class Folders:
         with host_faults("its changes could not be saved"):
             path.parent.mkdir(exist_ok=True)
             # Sealed rather than masked, since it must stay exact and may hold a secret.
-            await run_sync(write_atomically, path, self.sealer.seal(content, (box.user_id, box.id, "diff")))
+            await run_sync(write_atomically, path, self.sealer.seal(content, diff_place(box.user_id, box.id)))
         mask = self.secrets.redactor(box.user_id).text
         files = [
             {"path": well_formed(mask(it.path)[:500]), "change": it.change[:10]} for it in changes.files[:_FILES_LISTED]
@@ -84,7 +84,7 @@ class Folders:
     def diff(self, box: Box) -> tuple[bytes, bytes]:
         """The patch of the files that git would not ignore, and the patch of those that it would."""
         try:
-            content = self.sealer.open(self.boxes.layout.diff(box.id).read_bytes(), (box.user_id, box.id, "diff"))
+            content = self.sealer.open(self.boxes.layout.diff(box.id).read_bytes(), diff_place(box.user_id, box.id))
         except FileNotFoundError:
             raise NotFoundError(
                 f"{box.name} has no saved diff", f"one is saved when a delegated run ends; see show {box.name}"

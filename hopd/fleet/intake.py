@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from box_guest.agents.adapter import Event
+from hopd.bounds import has_too_many_parts
 from hopd.fleet.redaction import Redactor
 
 LONGEST_LINE = 16 * 1024 * 1024
@@ -59,7 +60,7 @@ def prepare_line(raw: bytes, whole: bool, redactor: Redactor, cap: int, events: 
     """The line to store, with its newline, and the event in it, which is neither masked nor clipped."""
     text = raw.decode(errors="replace")
     try:
-        event = json.loads(text) if events and whole and text.startswith("{") else None
+        event = json.loads(text) if events and whole and text.startswith("{") and not has_too_many_parts(raw) else None
         masked = redactor.value(event) if redactor.longest else event
     except (ValueError, RecursionError):
         event = masked = None

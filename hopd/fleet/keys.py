@@ -8,6 +8,7 @@ import asyncssh
 from box_guest.text import decode
 from hopd.errors import UsageError
 
+LARGEST_FILE = 1024 * 1024
 _BLOCK = re.compile(r"---- BEGIN SSH2 PUBLIC KEY ----.*?---- END SSH2 PUBLIC KEY ----", re.DOTALL)
 
 
@@ -18,6 +19,8 @@ class PublicKey:
 
 
 def read_public_keys(data: bytes) -> list[PublicKey]:
+    if len(data) > LARGEST_FILE:
+        raise UsageError("that is too large for a file of public keys", "give a file such as ~/.ssh/id_ed25519.pub")
     text = decode(data)
     text = "\n".join(" ".join(line.split()) for line in text.splitlines())
     if "PRIVATE KEY" in text or "PuTTY-User-Key-File" in text:

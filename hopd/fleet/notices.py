@@ -12,19 +12,17 @@ from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.changes import Changes
 from hopd.store.database import Database
 from hopd.store.records import Ask, Box, Notice, Status, User, Webhook
-from hopd.store.sealing import Place, Sealer
+from hopd.store.sealing import Sealer, webhook_place
 from hopd.tasks import Background
 
 _TOPIC = "notices"
+_PRESENT = "user_id IN (SELECT id FROM users WHERE removed_at IS NULL)"
+_QUESTIONS_FIRST = "ask_id IS NULL"
 _WAITING_PER_BOX = 40
 # ntfy turns a message of over 4,096 bytes into an attachment.
 _LONGEST_TEXT = 3000
 _LIFE = 86400
 _PAUSE, _LONGEST_PAUSE = 1, 300
-
-
-def place_of(user_id: int) -> Place:
-    return user_id, "", "the webhook"
 
 
 @dataclass
@@ -41,7 +39,7 @@ class Notices:
 
     async def set(self, user: User, url: str) -> Target:
         await self.poster.check(target := Target.parse(url))
-        webhook = Webhook(user_id=user.id, sealed=self.sealer.seal(url.encode(), place_of(user.id)))
+        webhook = Webhook(user_id=user.id, sealed=self.sealer.seal(url.encode(), webhook_place(user.id)))
         async with self.database.transaction():
             if not await self.database.update(Webhook, "user_id = ?", user.id, sealed=webhook.sealed, failure=""):
                 await self.database.insert(webhook)
@@ -50,7 +48,7 @@ class Notices:
 
     async def find(self, user_id: int) -> tuple[Target, Webhook]:
         if webhook := await self.database.first(Webhook, "user_id = ?", user_id):
-            return Target.parse(self.sealer.open(webhook.sealed, place_of(user_id)).decode()), webhook
+            return Target.parse(self.sealer.open(webhook.sealed, webhook_place(user_id)).decode()), webhook
         raise NotFoundError("you have no webhook", "set one with: notify set URL")
 
     async def remove(self, user: User) -> None:
@@ -66,7 +64,7 @@ class Notices:
 
     async def tell(self, box: Box, status: Status, text: str, ask: Ask | None = None) -> None:
         """The text has been masked. Within a transaction, the notice stands or falls with it."""
-        if not await self.database.first(Webhook, "user_id = ?", box.user_id):
+        if not await self.database.first(Webhook, f"user_id = ? AND {_PRESENT}", box.user_id):
             return
         urgent = status is Status.NEEDS_YOU
         notice = Notice(
@@ -77,14 +75,14 @@ class Notices:
             urgent=urgent,
             text=block(text[:_LONGEST_TEXT]).encode()[:_LONGEST_TEXT].decode(errors="ignore"),
         )
-        old = "id IN (SELECT id FROM notices WHERE box_id = ? ORDER BY id DESC LIMIT -1 OFFSET ?)"
+        old = f"id IN (SELECT id FROM notices WHERE box_id = ? ORDER BY {_QUESTIONS_FIRST}, id DESC LIMIT -1 OFFSET ?)"
         async with self.database.transaction():
             await self.database.insert(notice)
             await self.database.delete(Notice, old, box.id, _WAITING_PER_BOX)
             self.changes.announce(_TOPIC)
 
     async def keep_delivering(self) -> None:
-        """Each user's go in order, and one user's dead webhook holds up nobody else's."""
+        """Each user's go one at a time, and one user's dead webhook holds up nobody else's."""
         while True:
             changed = self.changes.watch(_TOPIC)
             for (user_id,) in await self.database.rows("SELECT DISTINCT user_id FROM notices"):
@@ -95,7 +93,7 @@ class Notices:
 
     async def _deliver_all(self, user_id: int) -> None:
         pause = _PAUSE
-        while notice := await self.database.first(Notice, "user_id = ? ORDER BY id", user_id):
+        while notice := await self.database.first(Notice, f"user_id = ? ORDER BY {_QUESTIONS_FIRST}, id", user_id):
             moved, failure = self.changes.watch(f"{_TOPIC} {user_id}"), ""
             answered = notice.ask_id and not await self.database.first(Ask, "id = ? AND state = 'open'", notice.ask_id)
             if answered or time.time() > notice.created_at + _LIFE:

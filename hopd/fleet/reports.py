@@ -1,5 +1,6 @@
 """Tells an owner how their boxes are doing. Only records are read, so looking wakes nothing."""
 
+import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from hopd.fleet.sessions import Sessions
 from hopd.store.records import Ask, Box, Delegation, Run, Status, Usage, User
 
 _MAX_MESSAGE = 500
+_BETWEEN_CALLS = 60
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _URGENCY = """CASE
     WHEN id IN (SELECT box_id FROM asks WHERE state = 'open') OR (status = 'needs-you' AND state != 'archived') THEN 0
@@ -111,5 +113,7 @@ class Reports:
         message = self.secrets.redactor(box.user_id).text(message)[:_MAX_MESSAGE]
         where = "id = ? AND (status, message) != (?, ?)"
         changed = await self._database.update(Box, where, box.id, status, message, status=status, message=message)
-        if changed and status is Status.NEEDS_YOU:
+        activity, now = self.boxes.activity[box.id], time.monotonic()
+        if changed and status is Status.NEEDS_YOU and now > activity.last_called_owner + _BETWEEN_CALLS:
+            activity.last_called_owner = now
             await self.asks.notices.tell(box, status, message)

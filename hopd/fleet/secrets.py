@@ -142,6 +142,10 @@ class Secrets:
         self._retired[user_id], self._stored[user_id] = retired[-_RETIRED_KEPT:], fresh
         self._redactors.pop(user_id, None)
 
+    def forget(self, user_id: int) -> None:
+        for cache in (self._stored, self._retired, self._redactors):
+            cache.pop(user_id, None)
+
     def scope(self, user_id: int, workspace: str) -> Scope:
         return Scope({secret.name: secret for secret in self.of(user_id) if secret.workspace in ("", workspace)})
 

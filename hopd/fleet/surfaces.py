@@ -4,6 +4,8 @@ import json
 import secrets
 from dataclasses import dataclass
 
+from box_guest.text import well_formed
+from hopd.bounds import json_excess
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.names import check_name
 from hopd.fleet.secrets import Secrets
@@ -110,8 +112,9 @@ class Surfaces:
 
     async def add_event(self, surface: Surface, text: str) -> None:
         try:
-            data = json.dumps(json.loads(text), allow_nan=False) if len(text) <= MAX_EVENT else None
-        except (ValueError, RecursionError):
+            fits = len(text.encode()) <= MAX_EVENT and not json_excess(text.encode())
+            data = well_formed(json.dumps(json.loads(text), allow_nan=False, ensure_ascii=False)) if fits else None
+        except ValueError:
             data = None
         if data is None:
             raise UsageError(f"an event is up to {MAX_EVENT >> 10} KiB of JSON", "send less")

@@ -1,13 +1,11 @@
 """The daemon's process: what it checks, opens and serves, and how it ends."""
 
-import fcntl
-import logging
 import os
 import resource
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from urllib.request import getproxies_environment
 
 import anyio
@@ -27,12 +25,15 @@ from hopd.egress.dialer import Dialer
 from hopd.egress.gateway import Gateway
 from hopd.egress.relay import Relay
 from hopd.egress.webhooks import Poster
-from hopd.errors import UnavailableError
 from hopd.fleet.fleet import Ground, open_fleet
+from hopd.host.lending import lend_disks
 from hopd.host.listeners import Listeners
+from hopd.host.logs import configure_log
+from hopd.host.state import alone_in
 from hopd.programs import find_program
 from hopd.sandbox import check_sandbox
-from hopd.settings import Address, Settings
+from hopd.settings import Address, Settings, is_unguarded
+from hopd.store.inspection import check_state
 from hopd.store.layout import Layout
 
 log = structlog.get_logger()
@@ -40,6 +41,7 @@ log = structlog.get_logger()
 
 async def run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> None:
     _prepare_process()
+    configure_log(settings.log_format)
     listeners = Listeners()
     if await _run(settings, listeners, on_ready) == signal.SIGUSR2:
         log.info("restarting in place")
@@ -60,12 +62,13 @@ async def _run(
     dialer = Dialer(Exceptions(settings.egress_allow_private), getproxies_environment())
     extra_authorities = read_certificates(settings.box_ca_file) if settings.box_ca_file else ""
     tls = load_tls(settings)
+    check_state(layout)
     layout.create()
     async with AsyncExitStack() as stack:
         signals = stack.enter_context(
             anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
         )
-        stack.enter_context(_only_daemon(layout))
+        stack.enter_context(alone_in(layout, "stop it, or give this one its own --state-dir"))
         wanted = {"--ssh-listen": settings.ssh_listen, "--http-listen": settings.http_listen}
         listener, http_listener = map(stack.enter_context, listeners.listen(wanted))
         http = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
@@ -97,6 +100,9 @@ async def _run(
         await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
         await stack.enter_async_context(serve_http(fleet, http_listener, tls))
 
+        await stack.enter_async_context(lend_disks(fleet))
+        if is_unguarded(public_url):
+            log.warning("the dashboard is on plain HTTP, where logins can be overheard; use --tls-cert, or a proxy")
         if readiness.notice:
             log.warning(readiness.notice)
         if not images:
@@ -125,43 +131,3 @@ def _prepare_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # A core dump would hold secrets.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
-            # The fancier formatters print local variables, and so secrets.
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, repr_native_str=False
-            ),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(_Stderr()),  # type: ignore[arg-type]
-        cache_logger_on_first_use=True,
-    )
-
-
-class _Stderr:
-    """A closed terminal or a full disk must not fail the work that was being logged."""
-
-    def write(self, text: str) -> None:
-        with suppress(OSError):
-            os.write(2, text.encode(errors="backslashreplace"))
-
-    def flush(self) -> None:
-        pass
-
-
-@contextmanager
-def _only_daemon(layout: Layout) -> Iterator[None]:
-    with open(layout.lock, "a+") as lock:
-        lock.seek(0)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UnavailableError(
-                f"another hopd (process {lock.read().strip()}) is serving {layout.root}",
-                "stop it, or give this one its own --state-dir",
-            ) from None
-        lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
-        yield

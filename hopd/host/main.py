@@ -13,7 +13,7 @@ from rich.console import Console
 
 from hopd.doors import rendering, usage
 from hopd.errors import HopdError, UsageError
-from hopd.host import catalog, quickstart, serve, ssh_config, users
+from hopd.host import backup, catalog, doctor, quickstart, restore, serve, ssh_config, systemd, upkeep, users
 from hopd.settings import Settings, config_file, load_settings
 
 _FLAGS = {f"--{name.replace('_', '-')}": name for name in (*Settings.model_fields, "config")}
@@ -43,6 +43,12 @@ app.command(quickstart.quickstart)
 app.command(catalog.app)
 app.command(users.app)
 app.command(ssh_config.ssh_config)
+app.command(systemd.systemd_unit)
+app.command(doctor.doctor)
+app.command(backup.backup)
+app.command(restore.restore)
+app.command(upkeep.rotate_key)
+app.command(upkeep.gc)
 
 
 def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:

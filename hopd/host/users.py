@@ -11,30 +11,27 @@ from cyclopts import Parameter
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
-from hopd.fleet.keys import PublicKey, read_public_keys
+from hopd.fleet.keys import LARGEST_FILE, PublicKey, read_public_keys
 from hopd.fleet.names import check_name
 from hopd.fleet.users import Users
 from hopd.host.parameters import Configured, Json
+from hopd.host.state import operating
 from hopd.settings import Settings
-from hopd.store.database import open_database
 from hopd.store.layout import Layout
 
 app = make_app("user", "Add, list and remove the people who may log in.")
-_LARGEST_KEY_FILE = 1024 * 1024
 
 
 @asynccontextmanager
-async def open_users(settings: Settings) -> AsyncIterator[Users]:
-    layout = Layout(settings.state_dir)
-    layout.create()
-    async with open_database(layout.database) as database:
+async def open_users(settings: Settings, action: str = "", *subject: str) -> AsyncIterator[Users]:
+    async with operating(Layout(settings.state_dir), action, *subject) as database:
         yield Users(database)
 
 
 def read_key_file(path: str) -> list[PublicKey]:
     try:
         with open(0 if path == "-" else Path(path).expanduser(), "rb") as file:
-            return read_public_keys(file.read(_LARGEST_KEY_FILE))
+            return read_public_keys(file.read(LARGEST_FILE + 1))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "give --key a file such as id_ed25519.pub") from None
 
@@ -51,26 +48,35 @@ async def add(
     """Add a user, or more keys to one."""
     check_name(name, "user")
     keys = read_key_file(key)
-    async with open_users(settings) as users:
-        user = await users.add(name, keys, admin=admin)
-    print(f"{user.name}{' (admin)' * user.admin} can log in with {', '.join(key.fingerprint for key in keys)}")
+    async with open_users(
+        settings, "user add", name, *["admin=True"] * admin, *(it.fingerprint for it in keys)
+    ) as users:
+        sys.stdout.write(rendering.user_added(await users.add(name, keys, admin=admin), keys))
 
 
 @app.command
-async def ls(*, json: Json = False, settings: Configured) -> None:
+async def ls(
+    *,
+    removed: Annotated[bool, Parameter(help="List those whose data awaits a purge.", show_default=False)] = False,
+    json: Json = False,
+    settings: Configured,
+) -> None:
     """List the users and their keys."""
     async with open_users(settings) as users:
-        found = [(user, [key.fingerprint for key in await users.keys(user)]) for user in await users.all()]
-    if json:
-        sys.stdout.write(rendering.as_json([{"name": it.name, "admin": it.admin, "keys": keys} for it, keys in found]))
-    else:
-        rows = ((user.name, "admin" if user.admin else "user", " ".join(keys)) for user, keys in found)
-        sys.stdout.write(rendering.table(("NAME", "ROLE", "KEYS"), rows))
+        listing = await users.describe(removed)
+    sys.stdout.write(rendering.as_json(listing) if json else rendering.users_table(listing, None))
 
 
 @app.command
-async def rm(name: str, /, *, settings: Configured) -> None:
-    """Stop a user from logging in. Their boxes and secrets are kept."""
-    async with open_users(settings) as users:
-        await users.remove(name)
-    print(f"removed {name.lower()}; adding them again with the same key gives back their boxes and secrets")
+async def rm(
+    name: str,
+    /,
+    *,
+    purge: Annotated[bool, Parameter(help="Have the daemon delete all of their data.", show_default=False)] = False,
+    settings: Configured,
+) -> None:
+    """Cut a user off, and stop their agents. Their data is kept until it is purged."""
+    async with open_users(settings, "user rm", name, *["purge=True"] * purge) as users:
+        await users.remove(name, purge=purge)
+    kept = "adding them again with the same key gives back their boxes and secrets"
+    print(f"removed {name.lower()}; {'the daemon deletes their data, now or at its next start' if purge else kept}")

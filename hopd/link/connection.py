@@ -12,11 +12,15 @@ import structlog
 
 from box_guest import wire
 from box_guest.streams import Link, LinkLostError, ProtocolError, Stream
+from hopd.bounds import Pace
 
 log = structlog.get_logger()
 
 # Data waits for the transport, but replies to frames cannot. A box that provokes them and never reads is cut off.
 _MAX_UNREAD = 32 * 1024 * 1024
+# A box that sends more is read more slowly, which holds up nobody else. Full frames at this rate are 2 GB a second.
+FRAMES_A_SECOND = 30_000
+_STREAM_COST = 60
 _HUSH_PATIENCE = 30
 _HIGH_WATER = 512 * 1024
 
@@ -67,6 +71,7 @@ class _LinkProtocol(asyncio.Protocol):
         self.held: bytearray | None = None
         self._on_stream = on_stream
         self._decoder = wire.Decoder()
+        self._pace = Pace(FRAMES_A_SECOND, 4 * FRAMES_A_SECOND)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -90,12 +95,22 @@ class _LinkProtocol(asyncio.Protocol):
             self._transport.abort()
 
     def data_received(self, data: bytes) -> None:
+        cost = 1
         try:
             for event in self._decoder.feed(data):
+                cost += _STREAM_COST if isinstance(event, wire.Frame) and event.kind is wire.Kind.OPEN else 1
                 self._take(event)
         except ProtocolError as error:
             log.warning("dropping a link that broke the protocol", reason=str(error))
             self._transport.abort()
+            return
+        if (pause := self._pace.spend(cost)) and not self._transport.is_closing():
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(pause, self._read_on)
+
+    def _read_on(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def _take(self, event: wire.Frame | wire.Greeting | wire.OutOfStep) -> None:
         if self.link:

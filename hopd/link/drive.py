@@ -21,7 +21,8 @@ from hopd.tasks import task_group
 _EXIT_PATIENCE = 10
 
 
-async def serve_drive(stream: Stream, folder: Path) -> None:
+async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -> None:
+    """Files can be read and deleted even where nothing can be written."""
     if not folder.exists():
         folder.mkdir()
         folder.chmod(0o755)
@@ -37,7 +38,7 @@ async def serve_drive(stream: Stream, folder: Path) -> None:
             *("--bind", str(folder), "/wrk"),
         ]
         process = await anyio.open_process(
-            confine([server, "-u", "0"], files),
+            confine([server, "-u", "0", *([] if takes_writes else ["-P", "write,copy-data,mkdir,symlink"])], files),
             stderr=subprocess.DEVNULL,
             env={},
             pass_fds=[passwd.fileno()],

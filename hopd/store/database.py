@@ -16,6 +16,7 @@ from hopd.store.records import Record
 from hopd.store.schema import MIGRATIONS
 
 R = TypeVar("R", bound=Record)
+_OUTSIDE_PAUSE = 1
 
 
 class Database:
@@ -24,6 +25,7 @@ class Database:
     def __init__(self, connection: aiosqlite.Connection) -> None:
         self._connection = connection
         self.on_write: Callable[[], None] = lambda: None
+        self.on_outside_write: Callable[[], None] = lambda: None
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def rows(self, sql: str, *values: object) -> list[sqlite3.Row]:
@@ -74,6 +76,14 @@ class Database:
             finally:
                 await self._connection.rollback()
 
+    async def notice_outside_writes(self) -> None:
+        """`hopd user` and its kin write from another process, of which SQLite tells only when it is asked."""
+        seen = None
+        while True:
+            if seen != (seen := (await self.rows("SELECT * FROM pragma_data_version"))[0][0]):
+                self.on_outside_write()
+            await anyio.sleep(_OUTSIDE_PAUSE)
+
     def _is_ours(self) -> bool:
         return self._lock.locked() and self._lock.statistics().owner == anyio.get_current_task()
 
@@ -104,11 +114,19 @@ async def open_database(path: Path, migrations: tuple[tuple[str, ...], ...] = MI
         try:
             await _migrate(database, path, migrations)
         except sqlite3.DatabaseError as error:
-            raise HopdError(f"{path} cannot be used: {error}", "check its disk, or restore it from a copy") from error
+            raise unusable(path, error) from error
         yield database
     finally:
         with anyio.CancelScope(shield=True):
             await connection.close()
+
+
+def too_new(path: Path) -> HopdError:
+    return HopdError(f"{path} was written by a newer release of hopd", "upgrade hopd; nothing has been changed")
+
+
+def unusable(path: Path, cause: object) -> HopdError:
+    return HopdError(f"{path} cannot be used: {cause}", "check its disk, or restore it from a backup")
 
 
 async def _migrate(database: Database, path: Path, migrations: tuple[tuple[str, ...], ...]) -> None:
@@ -116,7 +134,7 @@ async def _migrate(database: Database, path: Path, migrations: tuple[tuple[str, 
         return int((await database.rows("PRAGMA user_version"))[0][0])
 
     if await version() > len(migrations):
-        raise HopdError(f"{path} was written by a newer release of hopd", "upgrade hopd; nothing has been changed")
+        raise too_new(path)
     for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = FAST"):
         await database.rows(f"PRAGMA {setting}")
     if await version() < len(migrations):

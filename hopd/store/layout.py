@@ -23,6 +23,10 @@ class Layout:
         return self.root / "sealing.key"
 
     @property
+    def control(self) -> Path:
+        return self.root / "control.sock"
+
+    @property
     def host_key(self) -> Path:
         return self.root / "ssh_host_ed25519_key"
 
@@ -44,6 +48,9 @@ class Layout:
     def drive(self, user_id: int, workspace: str) -> Path:
         """A box can set any mode in here, setuid too. `drives` keeps everyone else out, so nobody gains by it."""
         return self.root / "drives" / f"{user_id}.{workspace}"
+
+    def drives(self, user_id: int) -> list[Path]:
+        return sorted((self.root / "drives").glob(f"{user_id}.*"))
 
     def box(self, box_id: str) -> Path:
         return self.root / "boxes" / box_id

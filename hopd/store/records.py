@@ -17,6 +17,15 @@ class Record(BaseModel):
     table: ClassVar[str]
 
 
+class Quota(BaseModel):
+    """None is no limit. Sizes are in bytes."""
+
+    boxes: int | None = None
+    memory: int | None = None
+    disk: int | None = None
+    wrk: int | None = None
+
+
 class User(Record):
     table = "users"
     id: int
@@ -24,6 +33,8 @@ class User(Record):
     admin: bool
     created_at: float
     removed_at: float | None
+    quota: Annotated[Quota, _FROM_JSON] = Quota()
+    purging: bool = False
     fingerprint: str | None = Field(None, exclude=True)
     """Not a column: the key that this request goes back to. What the request issues lasts only as long as that key."""
 
@@ -334,3 +345,15 @@ class Notice(Record):
     urgent: bool
     text: str
     created_at: float = Field(default_factory=time.time)
+
+
+class Deed(Record):
+    table = "audit"
+    at: float = Field(default_factory=time.time)
+    user: str
+    """A name rather than an id, since the record outlasts a purge."""
+    key: str | None
+    door: str
+    action: str
+    subject: str
+    outcome: str

@@ -191,6 +191,22 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
         "ALTER TABLE boxes ADD COLUMN node TEXT NOT NULL DEFAULT ''",
         "ALTER TABLE tokens ADD COLUMN fingerprint TEXT REFERENCES keys ON DELETE CASCADE",
+        # A token that was issued before this step goes with its user's key, if there is no doubt which that is.
+        """UPDATE tokens SET fingerprint =
+            (SELECT iif(count(*) = 1, max(fingerprint), NULL) FROM keys WHERE keys.user_id = tokens.user_id)""",
+        "ALTER TABLE users ADD COLUMN quota TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE users ADD COLUMN purging INTEGER NOT NULL DEFAULT 0",
+        """CREATE TABLE audit (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            at REAL NOT NULL,
+            user TEXT NOT NULL,
+            key TEXT,
+            door TEXT NOT NULL,
+            action TEXT NOT NULL,
+            subject TEXT NOT NULL,
+            outcome TEXT NOT NULL
+        )""",
+        "CREATE INDEX audit_by_user ON audit (user, id)",
         """CREATE TABLE logins (
             digest TEXT PRIMARY KEY,
             fingerprint TEXT NOT NULL REFERENCES keys ON DELETE CASCADE,

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
@@ -17,10 +18,22 @@ _NONCE_SIZE = 12
 Place = tuple[int, str, str]
 
 
+def successor_of(key_file: Path) -> Path:
+    return key_file.with_name(f"{key_file.name}.new")
+
+
+def webhook_place(user_id: int) -> Place:
+    return user_id, "", "the webhook"
+
+
+def diff_place(user_id: int, box_id: str) -> Place:
+    return user_id, box_id, "diff"
+
+
 class Sealer:
     def __init__(self, key_file: Path, *, create: bool) -> None:
         """`create` must be false once anything is sealed: a new key would hide that the old one is lost."""
-        self._hint = f"put back the {key_file} that the secrets were stored with"
+        self._hint = f"put back the {key_file} that the secrets were stored with; if it is lost: hopd rotate-key --lost"
         if not key_file.exists():
             if not create:
                 raise HopdError("the sealing key is missing", self._hint)
@@ -28,15 +41,18 @@ class Sealer:
         key = key_file.read_bytes()
         if len(key) != _KEY_SIZE:
             raise HopdError("the sealing key is damaged", self._hint)
-        self._cipher = AESGCM(key)
+        self._ciphers = [AESGCM(key)]
+        # During a rotation there are two, and what is sealed may be under either.
+        if (successor := successor_of(key_file)).exists():
+            self._ciphers.insert(0, Sealer(successor, create=False)._ciphers[0])
 
     def seal(self, value: bytes, place: Place) -> bytes:
         nonce = os.urandom(_NONCE_SIZE)
-        return _FORMAT + nonce + self._cipher.encrypt(nonce, value, json.dumps(place).encode())
+        return _FORMAT + nonce + self._ciphers[0].encrypt(nonce, value, json.dumps(place).encode())
 
     def open(self, sealed: bytes, place: Place) -> bytes:
         nonce, body = sealed[1 : 1 + _NONCE_SIZE], sealed[1 + _NONCE_SIZE :]
-        try:
-            return self._cipher.decrypt(nonce, body, json.dumps(place).encode())
-        except (InvalidTag, ValueError):
-            raise HopdError(f"the sealing key does not open the secret {place[2]}", self._hint) from None
+        for cipher in self._ciphers:
+            with suppress(InvalidTag, ValueError):
+                return cipher.decrypt(nonce, body, json.dumps(place).encode())
+        raise HopdError(f"the sealing key does not open the secret {place[2]}", self._hint)

@@ -223,9 +223,9 @@ class Daemon:
 
 
 @contextmanager
-def daemon_at_work(model_url, *flags, **options):
+def daemon_at_work(model_url, *flags, under=None, **options):
     """Yields a daemon that has not been started. Afterwards, checks that it failed nowhere and left nothing."""
-    folder = Path(tempfile.mkdtemp(prefix="hopd-test-"))
+    folder = Path(tempfile.mkdtemp(prefix="hopd-test-", dir=under))
     daemon = Daemon(folder, model_url, *flags, **options)
     try:
         yield daemon

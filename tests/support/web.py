@@ -1,10 +1,13 @@
 """Debian's Chromium, and a plain HTTP client, as the dashboard's visitors."""
 
+import socket
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import httpx2
+import wsproto
 from playwright.sync_api import expect, sync_playwright
+from wsproto import events
 
 from hopd.programs import find_program
 from tests.support.waiting import PATIENCE
@@ -52,3 +55,23 @@ def login_headers(daemon, person):
     """What one of the dashboard's own pages sends."""
     reply = fetch(person.json("login")["url"], "POST", {"Origin": daemon.url})
     return {"Origin": daemon.url, "Cookie": reply.headers["set-cookie"].partition(";")[0]}
+
+
+def first_live_message(daemon, path, headers):
+    """What a page's WebSocket sends first, or None if it is refused or closed."""
+    peer, text = wsproto.WSConnection(wsproto.ConnectionType.CLIENT), ""
+    with socket.create_connection(("127.0.0.1", daemon.http_port), PATIENCE) as connection:
+        request = events.Request(f"localhost:{daemon.http_port}", path, extra_headers=list(headers.items()))
+        connection.sendall(peer.send(request))
+        while data := connection.recv(65536):
+            peer.receive_data(data)
+            for event in list(peer.events()):
+                if isinstance(event, events.TextMessage):
+                    text += event.data
+                    if event.message_finished:
+                        return text
+                elif not isinstance(event, events.AcceptConnection):
+                    return None
+                elif peer.state is wsproto.ConnectionState.OPEN:
+                    connection.sendall(peer.send(events.TextMessage("")))
+    return None

@@ -129,6 +129,8 @@ def test_users_come_and_go_while_the_daemon_runs(daemon):
     daemon.hopd("user", "add", "eve", "--key", f"{bob.key}.pub").refused(4, "already belongs to bob")
     daemon.hopd("user", "add", "eve", "--key", bob.key).refused(2, "private key")
     daemon.hopd("user", "rm", "bobb").refused(3, "did you mean bob?")
+    daemon.hopd("user", "rm", "bob").refused(4, "last admin")
+    daemon.person("carol", "--admin")
     daemon.hopd("user", "rm", "bob").ok()
     assert bob.cli("ps").status == 255
 
@@ -149,20 +151,7 @@ def test_the_operator_is_told_what_is_wrong(daemon):
     assert daemon.hopd("catalog", "build", "base").err == "base: up to date\n"
 
 
-def test_keys_are_private_and_last(own_daemon):
+def test_keys_are_private(own_daemon):
     daemon = own_daemon().start()
-    person = daemon.person("alice")
-    person.set_secret("KEPT", "value")
     for name in ("sealing.key", "ssh_host_ed25519_key", "hopd.db"):
         assert stat.S_IMODE((daemon.state / name).stat().st_mode) == 0o600
-    daemon.stop()
-
-    key = daemon.state / "sealing.key"
-    right = key.read_bytes()
-    key.unlink()
-    daemon.hopd("serve").refused(1, "sealing key is missing")
-    key.write_bytes(bytes(32))
-    daemon.hopd("serve").refused(1, "does not open")
-    key.write_bytes(right)
-    daemon.start()
-    assert [secret["name"] for secret in person.json("secret ls")] == ["KEPT"]

@@ -1,10 +1,13 @@
 import asyncio
+import socket
 
+import anyio
 import pytest
 
 from box_guest import streams, wire
-from box_guest.streams import LinkLostError, ProtocolError
+from box_guest.streams import MAX_INCOMING_STREAMS, LinkLostError, ProtocolError
 from box_guest.wire import Frame, Kind
+from hopd.link.connection import open_link
 from tests.support.links import linked_pair
 
 pytestmark = pytest.mark.anyio
@@ -70,3 +73,26 @@ async def test_streams_and_messages_are_limited(ends):
     assert (await opened[-1].result())["error"]["code"] == "unavailable"
     with pytest.raises(ProtocolError):
         await accepted[0].receive(limit=50)
+
+
+@pytest.mark.anyio
+async def test_a_flood_of_frames_is_read_no_faster_than_its_pace():
+    ours, theirs = socket.socketpair()
+    reader, guest = await asyncio.open_connection(sock=theirs)
+
+    async def greet():
+        decoder = wire.Decoder()
+        while not (events := decoder.feed(await reader.read(1 << 20))):
+            pass
+        guest.write(wire.encode_greeting(events[0]))
+        return events[0].nonce
+
+    greeting = asyncio.ensure_future(greet())
+    async with open_link(ours, lambda stream: None) as link:
+        frames = (wire.Frame(wire.Kind.OPEN, number) for number in range(2, 20_000, 2))
+        guest.write(b"".join([wire.encode_frame(frame, await greeting) for frame in frames]))
+        with anyio.fail_after(60):
+            while link.transport._transport.is_reading():
+                await asyncio.sleep(0)
+        assert len(link.streams) == MAX_INCOMING_STREAMS and not link.lost.is_set()
+    guest.transport.abort()

@@ -4,6 +4,10 @@ from box_guest.text import line
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, app
 from hopd.fleet import secrets
+from hopd.sizes import format_size
+from hopd.store.records import Quota
+
+QUOTA_WORDS = {"boxes": "boxes", "memory": "memory", "disk": "disk", "wrk": "/wrk"}
 
 
 @app.command
@@ -30,19 +34,32 @@ async def whoami(*, json: Json = False, caller: Caller) -> None:
     """Show your name, keys, limits and use"""
     fleet, user = caller.fleet, caller.user
     keys = [key.fingerprint for key in await fleet.users.keys(user)]
-    use = {"boxes": len(await fleet.boxes.of(user)), "secrets": len(fleet.secrets.of(user.id))}
+    use, stored = await fleet.quotas.use(user.id), len(fleet.secrets.of(user.id))
     facts = {
         "name": user.name,
         "admin": user.admin,
         "keys": keys,
-        "use": use,
-        "limits": {"secrets": secrets.MAX_SECRETS},
+        # `boxes` has always counted the archived too, which the quota does not.
+        "use": use.model_dump()
+        | {"boxes": len(await fleet.boxes.of(user)), "live_boxes": use.boxes, "secrets": stored},
+        "limits": user.quota.model_dump() | {"secrets": secrets.MAX_SECRETS},
     }
     shown: dict[str, object] = {
         "name": user.name,
         "role": "admin" if user.admin else "user",
         "keys": ", ".join(keys),
-        "boxes": use["boxes"],
-        "secrets": f"{use['secrets']} of {secrets.MAX_SECRETS}",
+        **against_quota(use, user.quota),
+        "secrets": f"{stored} of {secrets.MAX_SECRETS}",
     }
     await caller.show(json, facts, rendering.fields(shown))
+
+
+def against_quota(use: Quota, quota: Quota) -> dict[str, object]:
+    return {
+        word: " of ".join(
+            str(amount) if kind == "boxes" else format_size(amount)
+            for amount in (getattr(use, kind), getattr(quota, kind))
+            if amount is not None
+        )
+        for kind, word in QUOTA_WORDS.items()
+    }

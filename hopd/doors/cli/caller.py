@@ -1,7 +1,7 @@
 """What every command is given, and the tree that commands register in."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Protocol
 
 from cyclopts import Parameter, validators
@@ -45,6 +45,8 @@ class Context:
     fleet: Fleet
     user: User
     terminal: Terminal
+    subject: list[str] = field(default_factory=list)
+    """What the audit is to say that the command was about, beyond its arguments."""
 
     async def show(self, json: bool, value: object, text: str) -> None:
         await self.terminal.print(rendering.as_json(value) if json else text)

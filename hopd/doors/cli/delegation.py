@@ -66,6 +66,7 @@ async def delegate(
         options=Options(cwd=cwd, model=model, effort=effort),
     )
     boxes = await caller.fleet.delegations.delegate(caller.user, commission, caller.say)
+    caller.subject.extend(box.name for box in boxes)
     views = await caller.fleet.reports.view([box.id for box in boxes])
     await caller.show(json, views, "".join(f"{box.name}\n" for box in boxes))
 

@@ -15,6 +15,7 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
     copies,
     delegation,
     network,
+    people,
     programs,
     runs,
     secrets,
@@ -25,11 +26,27 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
 from hopd.doors.words import Word, split_words, text_of
 from hopd.errors import HopdError, UsageError
+from hopd.fleet.audit import subject_of
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import User
 from hopd.tasks import until
 
 INTERRUPTED = 130
+_LOOKING = (
+    "ls",
+    "ps",
+    "show",
+    "log",
+    "asks",
+    "wait",
+    "diff",
+    "images",
+    "drivers",
+    "whoami",
+    "surfaces",
+    "audit",
+    "mcp",
+)
 _INTRODUCTION = """\
 usage: ssh cli@HOST COMMAND [--json]
        ssh NAME[.WORKSPACE][:IMAGE[:SIZE]]@HOST [COMMAND]    a box, made on first use
@@ -68,7 +85,11 @@ async def _run(caller: Context, tokens: list[str]) -> int:
         command(*arguments.args, **arguments.kwargs)
         await caller.terminal.print(printed.getvalue())
         return 0
-    return await command(*arguments.args, **arguments.kwargs, caller=caller) or 0
+    chain = app.parse_commands(tokens)[0]
+    caller.subject.extend(subject_of(arguments.arguments))
+    looking = chain[-1] in _LOOKING
+    async with caller.fleet.audit.recording(caller.user, "ssh", " ".join(chain), caller.subject, looking=looking):
+        return await command(*arguments.args, **arguments.kwargs, caller=caller) or 0
 
 
 def _tokens(line: str) -> list[str]:
@@ -119,20 +140,7 @@ def _before_text(
     return options, positions, words[at:]
 
 
-def _spelled(parameter: inspect.Parameter) -> str:
-    name = parameter.name.upper() + "…" * (parameter.kind is parameter.VAR_POSITIONAL)
-    return name if parameter.default is parameter.empty else f"[{name}]"
-
-
 def overview() -> str:
-    def entries(node: cyclopts.App, path: str) -> list[tuple[str, str]]:
-        if node.default_command is None:
-            return [entry for name in usage.subcommands(node) for entry in entries(node[name], f"{path}{name} ")]
-        parameters = inspect.signature(node.default_command).parameters.values()
-        positional = [it for it in parameters if it.kind < it.KEYWORD_ONLY and it.name != "extra"]
-        shown = [_spelled(it) for it in positional]
-        return [(path + " ".join(shown), node.help.partition("\n")[0])]
-
-    listing = entries(app, "")
+    listing = [(usage.synopsis(path, node), node.help.partition("\n")[0]) for path, node in usage.commands(app)]
     width = max(len(name) for name, _ in listing)
     return _INTRODUCTION + "".join(f"  {name:{width}}  {summary}\n" for name, summary in listing) + _CLOSING

@@ -1,6 +1,8 @@
 """Reads the request on each stream that a box opens, and hands it on, within the box's allowances."""
 
+from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 import anyio
@@ -8,6 +10,7 @@ import structlog
 from pydantic import ValidationError
 
 from box_guest.streams import MAX_INCOMING_STREAMS, ProtocolError, Stream, StreamClosedError, decode_message
+from hopd.bounds import Pace, json_excess
 from hopd.doors.guest import requests
 from hopd.doors.guest.calls import Calls
 from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Gateway
@@ -27,6 +30,7 @@ log = structlog.get_logger()
 _SMALL_REQUEST = 64 * 1024
 # Each holds a page of a transcript.
 _MOST_FOLLOWERS = 16
+CALLS_A_SECOND, _CALLS_IN_A_BURST = 50, 500
 
 
 class GuestDoor:
@@ -36,6 +40,12 @@ class GuestDoor:
         self._relay = relay
         self._address = address
         self._allowances: WeakValueDictionary[tuple[str, str], anyio.Semaphore] = WeakValueDictionary()
+        self._paces: defaultdict[str, Pace] = defaultdict(self._new_pace)
+
+    def _new_pace(self) -> Pace:
+        for box_id in self._paces.keys() - self._fleet.machines.attendants.keys():
+            del self._paces[box_id]
+        return Pace(CALLS_A_SECOND, _CALLS_IN_A_BURST)
 
     def _allowance(self, box: Box, what: str, size: int) -> anyio.Semaphore:
         return self._allowances.setdefault((box.id, what), anyio.Semaphore(size, fast_acquire=True))
@@ -62,6 +72,8 @@ class GuestDoor:
             await self._take(self._allowance(box, "large request", 1), stream, held)
         if (data := await stream.read_exactly(size)) is None:
             raise StreamClosedError
+        if excess := json_excess(data):
+            raise ProtocolError(excess)
         return requests.REQUEST.validate_python(decode_message(data))
 
     async def _take(self, allowance: anyio.Semaphore, stream: Stream, held: AsyncExitStack) -> None:
@@ -79,6 +91,10 @@ class GuestDoor:
             async with connections:
                 await self._relay.serve(stream, request.host, request.port, BoxTraveller(self._fleet.network, box))
             return
+        if not isinstance(request, requests.Service) and not self._paces[box.id].allows():
+            raise UnavailableError(f"this box is making over {CALLS_A_SECOND} calls a second", "slow down")
+        if isinstance(request, requests.SetStatus | requests.Publish):  # Each waits for the disk, and so would others.
+            await self._take(self._allowance(box, "write", 1), stream, held)
         if isinstance(request, requests.FollowAgent | requests.ReadEvents):
             await self._take(self._allowance(box, "follower", _MOST_FOLLOWERS), stream, held)
         async with until(stream.closed.wait):
@@ -88,5 +104,12 @@ class GuestDoor:
                 turns = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)
                 await self._gateway.serve(stream, BoxCustomer(self._fleet.spending, box, turns))
             else:
-                async with self._allowance(box, "drive", 1):
-                    await serve_drive(stream, self._fleet.layout.drive(box.user_id, box.workspace))
+                await self._serve_drive(box, stream)
+
+    async def _serve_drive(self, box: Box, stream: Stream) -> None:
+        """To change what it allows, the stream is ended. The box then opens another, and loses nothing."""
+        storage, folder = self._fleet.storage, self._fleet.layout.drive(box.user_id, box.workspace)
+        async with self._allowance(box, "drive", 1):
+            takes_writes = storage.takes_writes(folder)
+            async with until(partial(storage.turned, folder, takes_writes)):
+                await serve_drive(stream, folder, takes_writes)

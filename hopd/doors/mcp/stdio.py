@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from mcp.server.stdio import stdio_server
 
+from hopd.bounds import json_excess
 from hopd.doors.mcp.server import fleet_server
 from hopd.doors.mcp.toolbox import Caller
 from hopd.errors import RefusedError, UsageError
@@ -29,14 +30,17 @@ class _Output:
 async def serve_stdio(
     fleet: Fleet, user: User, read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]
 ) -> None:
-    held = bytearray()
+    held, excess = bytearray(), ""
 
     async def lines() -> AsyncIterator[str]:
+        nonlocal excess
         while len(held) <= MAX_MESSAGE and (data := await read()):
             held.extend(data)
             if b"\n" in data:
                 *whole, held[:] = held.split(b"\n")
                 for line in filter(bytearray.strip, whole):
+                    if excess := json_excess(bytes(line)):
+                        return
                     yield line.decode(errors="replace")
 
     async def identify(_: object) -> Caller:
@@ -49,3 +53,5 @@ async def serve_stdio(
         await server.run(incoming, outgoing, server.create_initialization_options())
     if len(held) > MAX_MESSAGE:
         raise UsageError("an MCP message is at most 8 MiB", "send less")
+    if excess:
+        raise UsageError(f"an MCP message was refused: {excess}", "send less")

@@ -16,10 +16,11 @@ from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
 from hopd.doors.ssh import shell
 from hopd.doors.ssh.channel import SessionChannel
+from hopd.doors.ssh.crowd import MAX_PER_USER, Crowd
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
 from hopd.doors.ssh.session import Session
 from hopd.doors.ssh.terminal import SessionTerminal
-from hopd.doors.ssh.transport import tune
+from hopd.doors.ssh.transport import count_channels, tune, turn_away
 from hopd.errors import HopdError, RefusedError, UsageError, internal_error
 from hopd.fleet.attendant import Attendant
 from hopd.fleet.fleet import Fleet
@@ -30,6 +31,8 @@ from hopd.tasks import until
 log = structlog.get_logger()
 
 COULD_NOT_RUN = 125
+MAX_KEYS_TRIED = 64
+MAX_SESSIONS, MAX_CHANNELS = 256, 1024
 _BROKEN_PIPE = 141
 # A client that has asked for nothing by then is taken for `ssh -N`.
 _QUIET_LOGIN = 1
@@ -37,10 +40,11 @@ _LAST_WORDS = 2
 
 
 class Client(asyncssh.SSHServer):
-    def __init__(self, fleet: Fleet, connections: set[asyncssh.SSHServerConnection]) -> None:
+    def __init__(self, fleet: Fleet, crowd: Crowd) -> None:
         self._fleet = fleet
-        self._connections = connections
-        self._fingerprint = ""
+        self._crowd = crowd
+        self._holder: User | None = None
+        self._keys_tried = 0
         self._closed = asyncio.Event()
         self._asked = asyncio.Event()
         self._had_session = False
@@ -48,12 +52,13 @@ class Client(asyncssh.SSHServer):
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
-        self._connections.add(conn)
         self._writable = tune(conn)
         self._forwards = Forwards(conn, self._writable, self._closed, self._fleet.background)
+        if not self._crowd.arrive(conn):
+            turn_away(conn, "hopd: too many connections are waiting to log in; try again shortly")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._connections.discard(self._connection)
+        self._crowd.leave(self._connection)
         for event in (self._writable, self._closed, self._asked):
             event.set()
 
@@ -62,20 +67,26 @@ class Client(asyncssh.SSHServer):
 
     async def validate_public_key(self, username: str, key: asyncssh.SSHKey) -> bool:
         """Also called for keys that a client only offers. The last one accepted is the one whose signature passed."""
-        fingerprint = key.get_fingerprint()
-        known = await self._fleet.users.with_key(fingerprint) is not None
-        self._fingerprint = fingerprint if known else ""
-        return known
+        self._keys_tried += 1
+        if self._keys_tried > MAX_KEYS_TRIED:
+            self._hang_up(RefusedError("too many keys were tried", "name yours with -i, and -o IdentitiesOnly=yes"))
+            return False
+        self._holder = await self._fleet.users.with_key(key.get_fingerprint())
+        return self._holder is not None
 
     def auth_completed(self) -> None:
         self._login: str = self._connection.get_extra_info("username")
         self._is_control = self._login.lower() == CONTROL_LOGIN
-        if not self._is_control:
+        assert self._holder and self._holder.fingerprint
+        self._fingerprint, self._user_id = self._holder.fingerprint, self._holder.id
+        if self._closed.is_set() or not self._crowd.admit(self._connection, self._fingerprint, self._user_id):
+            self._hang_up(RefusedError(f"you have {MAX_PER_USER} connections open", "close some"))
+        elif not self._is_control:
             self._fleet.background.start(self._enter_if_quiet)
 
     async def _user(self) -> User:
         """Looked up for every channel, since a connection can outlast its user."""
-        if user := await self._fleet.users.with_key(self._fingerprint):
+        if (user := await self._fleet.users.with_key(self._fingerprint)) and user.id == self._user_id:
             return user
         raise RefusedError("this key no longer belongs to a user", "ask the daemon's operator")
 
@@ -83,8 +94,10 @@ class Client(asyncssh.SSHServer):
         self._asked.set()
         if self._is_control:
             raise UsageError("forwards lead to a box, and cli is none", "log in as a box")
-        box, link = await self._fleet.making.enter(await self._user(), parse_login(self._login), say)
+        user = await self._user()
+        box, link = await self._fleet.making.enter(user, parse_login(self._login), say)
         if self._box is None:
+            self._fleet.audit.note(user, "ssh", "enter", box.name)
             self._box = box
             self._fleet.background.start(partial(self._stay, self._fleet.machines.attendant(box), link))
         return box, link
@@ -112,7 +125,13 @@ class Client(asyncssh.SSHServer):
     def _hang_up(self, error: HopdError) -> None:
         self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, f"hopd: {line(str(error))}")
 
+    def _check_room(self, is_full: bool = False) -> None:
+        if is_full or count_channels(self._connection) >= MAX_CHANNELS:
+            message = f"hopd: a connection may have {MAX_SESSIONS} sessions, and {MAX_CHANNELS} channels in all"
+            raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, message)
+
     def session_requested(self) -> tuple[SessionChannel, Session]:
+        self._check_room(count_channels(self._connection, SessionChannel) >= MAX_SESSIONS)
         self._asked.set()
         self._had_session = True
         # asyncssh would close the whole connection over one handler's exception, so handlers are the fleet's tasks.
@@ -148,9 +167,11 @@ class Client(asyncssh.SSHServer):
         return await shell.run(self._fleet, box, link, session, request, agent)
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
+        self._check_room()
         return self._connect({"host": dest_host, "port": dest_port})
 
     def unix_connection_requested(self, dest_path: str) -> Any:
+        self._check_room()
         return self._connect({"path": dest_path})
 
     async def _connect(self, target: Message) -> Forward:

@@ -8,6 +8,7 @@ from functools import partial
 import asyncssh
 
 from hopd.doors.ssh.client import Client
+from hopd.doors.ssh.crowd import Crowd
 from hopd.fleet.fleet import Fleet
 
 # OpenSSH's client says that its output is closed only to a server whose name starts so. Without that,
@@ -21,10 +22,11 @@ _MACS = ("hmac-sha2-256-etm@openssh.com", "hmac-sha2-512-etm@openssh.com", "hmac
 
 @asynccontextmanager
 async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SSHKey) -> AsyncIterator[None]:
-    connections: set[asyncssh.SSHServerConnection] = set()
+    crowd = Crowd()
+    fleet.background.keep_going(partial(crowd.cut_off_forever, fleet))
     acceptor = await asyncssh.listen(
         sock=listener,
-        server_factory=partial(Client, fleet, connections),
+        server_factory=partial(Client, fleet, crowd),
         server_host_keys=[host_key],
         server_version=_NAME,
         config=None,
@@ -39,6 +41,8 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         password_auth=False,
         kbdint_auth=False,
         host_based_auth=False,
+        backlog=1024,
+        login_timeout=60,
         keepalive_interval=60,
         keepalive_count_max=10,
     )
@@ -46,5 +50,4 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         yield
     finally:
         acceptor.close()
-        for connection in list(connections):
-            connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd is stopping")
+        crowd.disperse()

@@ -44,3 +44,14 @@ def tune(connection: asyncssh.SSHServerConnection) -> asyncio.Event:
     inside.pause_writing, inside.resume_writing = writable.clear, writable.set
     writable.set()
     return writable
+
+
+def turn_away(connection: asyncssh.SSHServerConnection, reason: str) -> None:
+    """Before the greeting, where `ssh -v` shows it, and before any work has been done for the client."""
+    inside: Any = connection
+    inside._transport.write(f"{reason}\r\n".encode())
+    inside._transport.close()
+
+
+def count_channels(connection: asyncssh.SSHServerConnection, kind: type = object) -> int:
+    return sum(isinstance(channel, kind) for channel in connection._channels.values())

@@ -17,7 +17,7 @@ from hopd.doors.web.live import Visit
 from hopd.doors.web.replies import (
     GUARDS,
     BadGatewayError,
-    ForeignError,
+    ForbiddenError,
     SandboxUnavailableError,
     UnknownError,
     error_reply,
@@ -56,7 +56,7 @@ async def _enter(fleet: Fleet, label: str, request: HTTPConnection) -> Response:
 async def _admit(fleet: Fleet, label: str, request: HTTPConnection) -> tuple[Box, int]:
     headers = request.headers
     if "service-worker" in headers:  # It would see every later visit, and so the tickets.
-        raise ForeignError("an exposed app cannot install a service worker", "forward its port with ssh -L instead")
+        raise ForbiddenError("an exposed app cannot install a service worker", "turn it off while the app is exposed")
     if gate.read_token(request):
         owner, token = await gate.token_holder(fleet, request)
         return await fleet.ports.find(owner, label, token.box_id)
@@ -64,10 +64,10 @@ async def _admit(fleet: Fleet, label: str, request: HTTPConnection) -> tuple[Box
     if user is None:
         raise UnknownError("this app is for its owner alone", "log in to the dashboard, or send a token from token new")
     # Apps may be one site to a browser, which then sends this one's cookie with another's requests.
-    if "origin" in headers:
+    if "origin" in headers and headers.get("sec-fetch-site") != "same-origin":
         gate.check_origin(request, fleet.ports.url(label))
     elif headers.get("sec-fetch-site") in ("same-site", "cross-site") and headers.get("sec-fetch-dest") != "document":
-        raise ForeignError("this request came from another page", "open the app by its own address")
+        raise ForbiddenError("this request came from another page", "open the app by its own address")
     return await fleet.ports.find(user, label)
 
 

@@ -3,11 +3,11 @@
 from starlette.responses import Response
 
 from hopd.doors.web.live import Visit
-from hopd.doors.web.replies import GUARDS, STATIC, ForeignError
+from hopd.doors.web.replies import GUARDS, STATIC, ForbiddenError
 from hopd.fleet.surfaces import image_type
 
 # The sandbox gives it an origin of its own, and no pop-ups. It can fetch nothing, or a page would be a way round its
-# box's egress policy, and into its owner's network.
+# box's egress policy, and into its owner's network. Browsers have no such switch for WebRTC.
 _CANVAS_POLICY = (
     "sandbox allow-scripts allow-forms; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
     "style-src 'unsafe-inline'; img-src data: blob:; font-src data:; media-src data: blob:; form-action 'none'; "
@@ -23,7 +23,7 @@ async def surface(visit: Visit) -> Response:
         return Response(content, headers=GUARDS, media_type=image_type(content))
     # Outside the viewer it would have no heading to say whose it is, and could lead the browser anywhere.
     if visit.request.headers.get("sec-fetch-dest", "iframe") != "iframe":
-        raise ForeignError("a surface is shown only in its viewer", "open it from the list of surfaces")
+        raise ForbiddenError("a surface is shown only in its viewer", "open it from the list of surfaces")
     headers = GUARDS | {"Content-Security-Policy": _CANVAS_POLICY, "X-DNS-Prefetch-Control": "off"}
     del headers["Cross-Origin-Opener-Policy"]
     return Response(_CANVAS_START + content, headers=headers, media_type="text/html")

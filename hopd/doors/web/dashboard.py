@@ -11,10 +11,11 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 
-from hopd.doors.web import actions, apps, contents, gate, live, pages
+from hopd.doors.web import actions, apps, contents, gate, live, monitoring, pages
 from hopd.doors.web.live import Page, Visit
 from hopd.doors.web.replies import GUARDS, STATIC, UnknownError, error_reply, render
 from hopd.errors import HopdError, NotFoundError
+from hopd.fleet.audit import subject_of
 from hopd.fleet.fleet import Fleet
 
 Action = Callable[[Visit, actions.Form], Awaitable[str]]
@@ -58,8 +59,10 @@ async def _serve(fleet: Fleet, content: Content, request: Request) -> Response:
 
 async def _act(fleet: Fleet, action: Action, request: Request) -> Response:
     visit = Visit(fleet, await gate.visitor(fleet, request), request)
-    gate.check_origin(request, fleet.public_url)
-    path = await action(visit, await actions.read_form(request))
+    name, subject = action.__name__.replace("_", " "), subject_of(request.path_params)
+    async with fleet.audit.recording(visit.user, "web", name, subject, looking=action is actions.add_event):
+        gate.check_origin(request, fleet.public_url)
+        path = await action(visit, await actions.read_form(request))
     return (
         JSONResponse({}, headers=GUARDS) if request.headers.get("accept") == "application/json" else _go_to(fleet, path)
     )
@@ -70,7 +73,8 @@ async def _log_in(fleet: Fleet, request: Request) -> Response:
     if request.method != "POST":
         return render(fleet.public_url, "login", name=(await fleet.logins.invited(link)).name)
     gate.check_origin(request, fleet.public_url)
-    _, cookie = await fleet.logins.redeem(link)
+    user, cookie = await fleet.logins.redeem(link)
+    fleet.audit.note(user, "web", "log in", "")
     gate.set_cookie(fleet, response := _go_to(fleet, "/"), gate.LOGIN_COOKIE, cookie)
     return response
 
@@ -96,6 +100,8 @@ def dashboard(fleet: Fleet) -> Starlette:
         *(WebSocketRoute(path, partial(live.follow, fleet, page)) for path, page in PAGES.items()),
         *(Route(path, partial(_serve, fleet, content)) for path, content in CONTENTS.items()),
         *(Route(path, partial(_act, fleet, action), methods=["POST"]) for path, action in ACTIONS.items()),
+        Route("/healthz", partial(monitoring.health, fleet)),
+        Route("/metrics", partial(monitoring.metrics, fleet)),
         Route("/login/{link}", partial(_log_in, fleet), methods=["GET", "POST"]),
         Route("/logout", partial(_log_out, fleet), methods=["POST"]),
         Route("/static/{name}", partial(_static, StaticFiles(directory=STATIC))),

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-from hopd.doors.web.replies import ForeignError, UnknownError
+from hopd.doors.web.replies import ForbiddenError, UnknownError
 from hopd.errors import HopdError
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.logins import COOKIE_LIFE
@@ -70,7 +70,7 @@ def check_origin(request: HTTPConnection, own_url: str) -> None:
     own = urlsplit(own_url.lower())
     hosts = (own.netloc.removesuffix(":443" if own.scheme == "https" else ":80"), request.headers.get("host"))
     if request.headers.get("origin") not in [f"{own.scheme}://{host}" for host in hosts]:
-        raise ForeignError("this request came from another page", "if it did not, correct the daemon's --public-url")
+        raise ForbiddenError("this request came from another page", "if it did not, correct the daemon's --public-url")
 
 
 async def revoked(fleet: Fleet, check: Callable[[], Awaitable[object]]) -> None:

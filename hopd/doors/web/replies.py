@@ -33,8 +33,8 @@ class UnknownError(RefusedError):
     """The request has no good credential."""
 
 
-class ForeignError(RefusedError):
-    """The request has one, but another site's page sent it."""
+class ForbiddenError(RefusedError):
+    """The request has one, but that is not enough: another site's page may have sent it."""
 
 
 class BadGatewayError(UnavailableError):
@@ -45,7 +45,7 @@ class SandboxUnavailableError(UnavailableError):
     code = "sandbox_unavailable"
 
 
-_BY_KIND = {UnknownError: 401, ForeignError: 403, BadGatewayError: 502, SandboxUnavailableError: 409}
+_BY_KIND = {UnknownError: 401, ForbiddenError: 403, BadGatewayError: 502, SandboxUnavailableError: 409}
 _BY_CODE = {"usage": 400, "not_found": 404, "refused": 409, "unavailable": 503, "timed_out": 504}
 
 

@@ -1,16 +1,19 @@
 """Accepts HTTP connections, and hands each request to an exposed app, MCP or the dashboard."""
 
+import asyncio
 import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
+import h11
 import structlog
 import uvicorn
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hopd.doors.web import apps
 from hopd.doors.web.dashboard import dashboard
@@ -25,6 +28,34 @@ log = structlog.get_logger()
 # They would print what a client got wrong, and the streams that a shutdown cuts, as tracebacks.
 for _name in ("mcp", "uvicorn", "sse_starlette"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
+
+
+MAX_CONNECTIONS = 2000
+_REQUEST_PATIENCE = 30
+
+
+class _Http(H11Protocol):
+    """uvicorn would wait for ever for a request that is never finished."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self.connections) > MAX_CONNECTIONS:
+            transport.write(b"HTTP/1.1 503 Too many connections\r\nConnection: close\r\n\r\n")
+            transport.close()
+        self._look = self.loop.call_later(_REQUEST_PATIENCE, self._end_if_stalled, None)
+
+    def _end_if_stalled(self, cycle_before: object) -> None:
+        if self.cycle is cycle_before and (self.cycle is None or self.cycle.response_complete):
+            self.transport.close()
+        self._look = self.loop.call_later(_REQUEST_PATIENCE, self._end_if_stalled, self.cycle)
+
+    def handle_websocket_upgrade(self, event: h11.Request) -> None:
+        self._look.cancel()
+        super().handle_websocket_upgrade(event)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._look.cancel()
+        super().connection_lost(exc)
 
 
 class _Server(uvicorn.Server):
@@ -75,7 +106,7 @@ async def serve_http(fleet: Fleet, listener: socket.socket, tls: ssl.SSLContext 
     config = uvicorn.Config(
         door,
         lifespan="off",
-        http="h11",
+        http=_Http,
         ws="wsproto",
         log_config=None,
         server_header=False,

@@ -2,7 +2,7 @@
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const title = document.title;
 const GONE = 4000;
-const MOST_WAITING_EVENTS = 20;
+const MOST_WAITING_EVENTS = 200;
 
 function refreshLabels() {
   for (const time of all("time")) {
@@ -28,15 +28,28 @@ function refill(item, html) {
   all(controls, item)[focused]?.focus({ preventScroll: true });
 }
 
+// A draft is never taken away, even when there is nothing to send it to any more.
+function retire(item) {
+  if (!item.querySelector("textarea")?.value) return item.remove();
+  item.querySelector(".fault").textContent = "this can no longer be sent; clear the text to close it";
+  item.oninput = () => retire(item);
+}
+
 function update(region, items) {
   const wanted = new Set(items.map(([key]) => key));
-  all(":scope > *", region).filter((it) => !wanted.has(it.dataset.key)).forEach((it) => it.remove());
+  all(":scope > *", region).filter((it) => !wanted.has(it.dataset.key)).forEach(retire);
   const present = new Map([...region.children].map((it) => [it.dataset.key, it]));
-  items.forEach(([key, version, html], place) => {
+  let previous = null;
+  items.forEach(([key, version, html]) => {
     const item = present.get(key) ?? document.createElement("div");
     if (html !== null) refill(item, html);
     Object.assign(item.dataset, { key, version });
-    if (region.children[place] !== item) region.insertBefore(item, region.children[place] ?? null);
+    item.oninput = null;
+    // Moving an item would take its focus, so only one that is new or out of order is moved.
+    const follows = previous?.compareDocumentPosition(item) === Node.DOCUMENT_POSITION_FOLLOWING;
+    if (!previous && !item.isConnected) region.prepend(item);
+    else if (previous && !follows) previous.after(item);
+    previous = item;
   });
 }
 
@@ -101,6 +114,7 @@ addEventListener("submit", async (event) => {
   const fault = await post(form.action, body);
   form.ariaBusy = null;
   if (fault) write(body.get("text"));
+  if (fault && !item.isConnected) alert(`${fault}\n\n${body.get("text") ?? ""}`);
   all(".fault", item).forEach((it) => (it.textContent = fault));
 });
 
@@ -119,10 +133,14 @@ let waitingEvents = 0;
 addEventListener("message", ({ source, data }) => {
   const canvas = document.querySelector("iframe[data-events]");
   if (!canvas || source !== canvas.contentWindow || typeof data !== "string") return;
-  if (waitingEvents >= MOST_WAITING_EVENTS) return;
+  const fault = document.querySelector(".fault");
+  if (waitingEvents >= MOST_WAITING_EVENTS) {
+    fault.textContent = "this page sends events too fast, and some were dropped";
+    return;
+  }
   waitingEvents++;
   sending = sending.then(async () => {
-    document.querySelector(".fault").textContent = await post(canvas.dataset.events, new URLSearchParams({ data }));
+    fault.textContent = (await post(canvas.dataset.events, new URLSearchParams({ data }))) || fault.textContent;
     await new Promise((done) => setTimeout(done, 100));
     waitingEvents--;
   });

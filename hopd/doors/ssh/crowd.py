@@ -1,0 +1,60 @@
+"""All of the SSH connections: how many there may be, and cutting those whose keys are gone."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import anyio
+import asyncssh
+
+from hopd.fleet.fleet import Fleet
+
+MAX_STRANGERS, MAX_STRANGERS_PER_ADDRESS = 1024, 256
+MAX_PER_USER = 1024
+# Long enough for whoever removed their own key to be told that it worked.
+_PAUSE = 0.5
+
+
+@dataclass
+class Member:
+    address: str
+    key: tuple[str, int] | None = None
+    """Its fingerprint and its user's id, once it has logged in."""
+
+
+class Crowd:
+    def __init__(self) -> None:
+        self._members: dict[asyncssh.SSHServerConnection, Member] = {}
+        self._strangers: Counter[str] = Counter()
+        self._users: Counter[int] = Counter()
+
+    def arrive(self, connection: asyncssh.SSHServerConnection) -> bool:
+        """Returns whether there is room for it."""
+        address = (connection.get_extra_info("peername") or [""])[0]
+        self._members[connection] = Member(address)
+        self._strangers[address] += 1
+        return self._strangers[address] <= MAX_STRANGERS_PER_ADDRESS and self._strangers.total() <= MAX_STRANGERS
+
+    def admit(self, connection: asyncssh.SSHServerConnection, fingerprint: str, user_id: int) -> bool:
+        member = self._members[connection]
+        member.key = fingerprint, user_id
+        self._strangers -= Counter([member.address])
+        self._users[user_id] += 1
+        return self._users[user_id] <= MAX_PER_USER
+
+    def leave(self, connection: asyncssh.SSHServerConnection) -> None:
+        if (member := self._members.pop(connection, None)) and member.key:
+            self._users[member.key[1]] -= 1
+        elif member:
+            self._strangers -= Counter([member.address])
+
+    async def cut_off_forever(self, fleet: Fleet) -> None:
+        async for _ in fleet.changes.glances(0):
+            await anyio.sleep(_PAUSE)
+            present = [(connection, member.key) for connection, member in self._members.items() if member.key]
+            holders = await fleet.users.key_holders() if present else set()
+            for connection in (connection for connection, key in present if key not in holders):
+                connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd: this key or its user has been removed")
+
+    def disperse(self) -> None:
+        for connection in list(self._members):
+            connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd is stopping")

@@ -1,0 +1,112 @@
+"""Stops whoever is filling the disk: past their own quota, or into the last of the host's.
+
+Use can only be measured after the fact, so this looks on a timer, and a fast writer overshoots.
+"""
+
+import shutil
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import anyio
+import structlog
+
+from hopd.files import disk_used
+from hopd.fleet.boxes import Boxes
+from hopd.fleet.notices import Notices
+from hopd.fleet.quotas import Quotas
+from hopd.fleet.users import Users
+from hopd.sizes import format_size
+from hopd.store.records import NOBODY, Box, Quota, Status
+
+log = structlog.get_logger()
+
+RESERVE = 2 * 1024**3
+_WATCHFUL = 4 * RESERVE
+_NOTABLE = 16 * 1024**2
+_PAUSE, _LONGEST_UNMEASURED = 1, 60
+_TOPIC = "storage"
+
+
+@dataclass
+class Storage:
+    boxes: Boxes
+    users: Users
+    quotas: Quotas
+    notices: Notices
+
+    def __post_init__(self) -> None:
+        self._layout = self.boxes.layout
+        self._sizes: dict[Path, int] = {}
+        """The least that each folder has held since it was last judged, for telling how much it has grown."""
+        self._over_quota: set[Path] = set()
+        self._crowding: set[Path] = set()
+
+    def takes_writes(self, drive: Path) -> bool:
+        return drive not in self._over_quota and drive not in self._crowding
+
+    async def turned(self, drive: Path, took_writes: bool) -> None:
+        while self.takes_writes(drive) == took_writes:
+            await self.boxes.changes.watch(_TOPIC).wait()
+
+    async def watch_forever(self) -> None:
+        free_before, measured_at = 0, 0.0
+        quotas_before: dict[int, Quota] = {}
+        while True:
+            started, free = time.monotonic(), shutil.disk_usage(self._layout.root).free
+            running = [it.box for it in self.boxes.machines.attendants.values() if it.box.user_id != NOBODY]
+            users = await self.users.all() if running else []
+            quotas = {user.id: user.quota for user in users if (user.quota.disk, user.quota.wrk) != (None, None)}
+            changed = abs(free - free_before) > _NOTABLE or quotas != quotas_before
+            if running and (changed or self._over_quota or started > measured_at + _LONGEST_UNMEASURED):
+                free_before, quotas_before, measured_at = free, quotas, started
+                await self._judge(running, free, {it.user_id for it in running} if free < _WATCHFUL else set(quotas))
+            await anyio.sleep(max(_PAUSE, 4 * (time.monotonic() - started)))
+
+    async def _judge(self, running: list[Box], free: int, user_ids: set[int]) -> None:
+        sizes: dict[Path, int] = {}
+        over_quota: set[Path] = set()
+        for user_id in user_ids:
+            quota, theirs = await self.quotas.of(user_id), [box for box in running if box.user_id == user_id]
+            disks, drives = (
+                await disk_used(await self.quotas.folders(user_id)),
+                await disk_used(self._layout.drives(user_id)),
+            )
+            sizes |= disks | drives
+            if quota.wrk is not None and sum(drives.values()) > quota.wrk:
+                fresh, over_quota = drives.keys() - self._over_quota, over_quota | drives.keys()
+                await self._act(theirs, fresh, f"your /wrk is over its quota of {format_size(quota.wrk)}")
+            if quota.disk is not None and sum(disks.values()) > quota.disk:
+                why = f"your boxes are over their quota of {format_size(quota.disk)} of disk"
+                await self._act(theirs, {path for path in disks if self._growth(path, sizes) > _NOTABLE}, why)
+        fastest = max(sizes, key=lambda path: self._growth(path, sizes), default=None)
+        if free >= RESERVE:
+            self._crowding.clear()
+        elif fastest and self._growth(fastest, sizes) > _NOTABLE:
+            self._crowding.add(fastest)
+            await self._act(running, {fastest}, "it was filling the last of the host's disk")
+        # Slow growth adds up, so a size is forgotten only once it has been acted on, or has made no difference.
+        self._sizes = {
+            path: size if self._growth(path, sizes) > _NOTABLE else min(size, self._sizes.get(path, size))
+            for path, size in sizes.items()
+        }
+        self._over_quota = over_quota
+        self.boxes.changes.announce(_TOPIC)
+
+    def _growth(self, path: Path, sizes: dict[Path, int]) -> int:
+        return sizes[path] - self._sizes.get(path, sizes[path])
+
+    async def _act(self, boxes: list[Box], folders: set[Path], why: str) -> None:
+        """Suspends the boxes of those folders, and tells those whose drive it is."""
+        for box in boxes:
+            if self._layout.box(box.id) in folders:
+                news = f"suspended, because {why}; log in and delete files"
+                self.boxes.machines.background.start(partial(self.boxes.suspend, box, f"because {why}"))
+            elif self._layout.drive(box.user_id, box.workspace) in folders:
+                news = f"/wrk takes no writes, because {why}; delete files there"
+            else:
+                continue
+            log.warning("held back a box", box=box.id, name=box.name, cause=why)
+            await self.boxes.database.update(Box, "id = ?", box.id, message=news)
+            await self.notices.tell(box, Status.NEEDS_YOU, news)

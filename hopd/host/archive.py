@@ -1,0 +1,61 @@
+"""A backup's file: a plain tar, which GNU tar writes and reads, since it keeps holes and follows no box's symlink.
+
+hopd.db, runs/, drives/   as in a state folder
+keys.sealed               the host key and the certificate authority, under the sealing key
+sealing.key               only on request
+boxes/, snapshots/        only on request: disks, and no memory
+images/                   the builds that those disks stand on
+backup.json               last, so that a file which was cut short is known by its lack
+"""
+
+import re
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from hopd.errors import HopdError
+from hopd.programs import find_program
+from hopd.store.records import NOBODY
+
+MANIFEST, KEYS = "backup.json", "keys.sealed"
+KEYS_PLACE = (NOBODY, "", "of the backup")
+_EXACT = ("--numeric-owner", "--xattrs", "--xattrs-include=*", "--force-local")
+_CHANGED_MEANWHILE = 1
+
+
+class Manifest(BaseModel):
+    format: int = 1
+    release: str
+    disks: list[str]
+    """The ids of the boxes and snapshots whose disks it has."""
+
+
+def append(archive: Path, source: Path, names: Iterable[str], under: str = "") -> list[str]:
+    """Returns what could not be read. `under` is a folder of hopd's own naming."""
+    argv = [find_program("tar"), "--append", "--file", str(archive), "--format=posix", "--sparse", *_EXACT]
+    argv += [
+        "--ignore-failed-read",
+        "--warning=no-file-changed",
+        "--warning=no-file-removed",
+        "--warning=no-file-ignored",
+    ]
+    argv += [f"--transform=s,^,{under}/,S"] if under else []
+    argv += ["--directory", str(source), "--null", "--verbatim-files-from", "--files-from=-"]
+    done = subprocess.run(argv, input="".join(f"{name}\0" for name in names).encode(), capture_output=True, env={})
+    complaints = done.stderr.decode(errors="replace").splitlines()
+    if done.returncode not in (0, _CHANGED_MEANWHILE):
+        raise HopdError("the backup could not be written", "check its disk", detail="\n".join(complaints[-5:]))
+    return [line for line in complaints if not re.search("No such file or directory|File shrank", line)]
+
+
+def extract(archive: Path, target: Path) -> None:
+    argv = [find_program("tar"), "--extract", "--file", str(archive), "--preserve-permissions", *_EXACT]
+    done = subprocess.run([*argv, "--directory", str(target)], capture_output=True, env={})
+    if done.returncode != 0 or not (target / MANIFEST).exists():
+        raise HopdError(
+            f"{archive} is not a whole backup, or could not be unpacked",
+            "check the file, and the space on this disk; nothing has been restored",
+            detail="\n".join(done.stderr.decode(errors="replace").splitlines()[:5]),
+        )

@@ -1,0 +1,137 @@
+"""hopd backup"""
+
+import json
+import os
+import sqlite3
+import sys
+import tempfile
+from contextlib import AsyncExitStack, closing, nullcontext, suppress
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from hopd.doors import rendering
+from hopd.errors import RefusedError, UnavailableError, UsageError
+from hopd.files import sync
+from hopd.host import archive
+from hopd.host.lending import borrow_disk
+from hopd.host.parameters import Configured
+from hopd.host.state import alone_in, existing, operating
+from hopd.sizes import format_size
+from hopd.store.database import open_database
+from hopd.store.inspection import check_state, reading
+from hopd.store.layout import Layout
+from hopd.store.records import NOBODY, Box, Snapshot, State
+from hopd.store.sealing import Sealer, successor_of
+
+# What of a box's folder is its disk. The rest is memory, which can hold secrets, or is made again at each start.
+_DISK_FILES = {"vm": ("*.qcow2", "initrd"), "container": ("disk",)}
+
+
+async def backup(
+    file: Path,
+    /,
+    *,
+    disks: Annotated[bool, Parameter(help="Include the disks of boxes and snapshots.", show_default=False)] = False,
+    with_key: Annotated[bool, Parameter(help="Include the key to the secrets.", show_default=False)] = False,
+    settings: Configured,
+) -> None:
+    """Save the records, secrets, transcripts, surfaces and /wrk. The daemon may be running."""
+    layout, file = existing(settings), file.expanduser().absolute()
+    check_state(layout)
+    if successor_of(layout.sealing_key).exists():
+        raise RefusedError("a rotation of the key was cut short", "finish it first: hopd rotate-key")
+    if (
+        (file.exists() and not file.is_file())
+        or not file.parent.is_dir()
+        or file.resolve().is_relative_to(layout.root.resolve())
+    ):
+        raise UsageError(f"cannot write a backup as {file}", "name a file in a folder outside the state folder")
+    async with operating(layout, "backup", *["disks=True"] * disks, *["with_key=True"] * with_key):
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
+            draft = _Draft(layout, Layout(Path(scratch)))
+            draft.add_records(with_key)
+            if disks:
+                await draft.add_disks(settings.image_dir)
+            draft.finish(file)
+    for complaint in draft.left_out[:20]:
+        sys.stderr.write(rendering.news_text(f"left out: {complaint}"))
+    key = "it holds the sealing key, so guard it" if with_key else f"restoring its secrets needs {layout.sealing_key}"
+    print(f"saved {file} ({format_size(file.stat().st_size)}); {key}")
+
+
+@dataclass
+class _Draft:
+    live: Layout
+    scratch: Layout
+    disks: list[str] = field(default_factory=list)
+    builds: set[str] = field(default_factory=set)
+    left_out: list[str] = field(default_factory=list)
+
+    def _add(self, source: Path, names: list[str], under: str = "") -> None:
+        self.left_out += archive.append(self.scratch.root / "draft", source, names, under) if names else []
+
+    def add_records(self, with_key: bool) -> None:
+        """The database comes first, so that every run which it has as ended has its whole transcript."""
+        live, scratch = self.live, self.scratch
+        with reading(live) as source, closing(sqlite3.connect(scratch.database)) as copy:
+            source.backup(copy)
+        keys = {path.name: path.read_text() for path in (live.host_key, live.authority) if path.exists()}
+        sealed = Sealer(live.sealing_key, create=True).seal(json.dumps(keys).encode(), archive.KEYS_PLACE)
+        (scratch.root / archive.KEYS).write_bytes(sealed)
+        self._add(scratch.root, [scratch.database.name, archive.KEYS])
+        # A transcript's mark goes before its lines, which may then run past it but never fall short.
+        transcripts = sorted(live.root.glob("runs/*/*/*"), key=lambda path: (path.parent, path.name != "mark"))
+        files = [
+            *transcripts,
+            *live.root.glob("runs/*/diff.sealed"),
+            live.root / "drives",
+            *[live.sealing_key] * with_key,
+        ]
+        self._add(live.root, [str(path.relative_to(live.root)) for path in files])
+
+    async def add_disks(self, image_dir: Path) -> None:
+        async with open_database(self.scratch.database) as records:
+            where = "ready AND NOT removing AND user_id != ? AND state NOT IN (?, ?)"
+            boxes = await records.select(Box, where, NOBODY, State.QUEUED, State.ARCHIVED)
+            snapshots = await records.select(Snapshot, "ready")
+        async with AsyncExitStack() as stack:
+            is_alone = False
+            with suppress(UnavailableError):
+                stack.enter_context(alone_in(self.live, ""))
+                is_alone = True
+            for box in (box for box in boxes if self._knows_disk(box)):
+                if is_alone and box.state in (State.STARTING, State.RUNNING):
+                    raise UnavailableError(f"{box.name} may be running with no daemon", "start the daemon first")
+                async with nullcontext(self.live.box(box.id)) if is_alone else borrow_disk(self.live, box) as folder:
+                    if folder:
+                        self._add_disk(box, folder, "boxes")
+        for snapshot in filter(self._knows_disk, snapshots):
+            self._add_disk(snapshot, self.live.snapshot(snapshot.id), "snapshots")
+        for build in sorted(self.builds):
+            self._add(image_dir, [f"{build}/root.ext4", f"{build}/boot"], "images")
+
+    def _knows_disk(self, owner: Box | Snapshot) -> bool:
+        if owner.driver not in _DISK_FILES:
+            self.left_out.append(f"the disk of {owner.name}, which is the {owner.driver} driver's")
+        return owner.driver in _DISK_FILES
+
+    def _add_disk(self, owner: Box | Snapshot, folder: Path, kind: str) -> None:
+        print(f"copying the disk of {owner.name}", file=sys.stderr)
+        names = [path.name for pattern in _DISK_FILES[owner.driver] for path in folder.glob(pattern)]
+        self._add(folder, names, f"{kind}/{owner.id}")
+        if names and all((folder / name).exists() for name in names):  # Or it was removed meanwhile.
+            self.disks.append(owner.id)
+            self.builds.add(f"{owner.image}/{owner.build}")
+
+    def finish(self, file: Path) -> None:
+        manifest = archive.Manifest(release=version("hopd"), disks=self.disks)
+        (self.scratch.root / archive.MANIFEST).write_text(manifest.model_dump_json())
+        self._add(self.scratch.root, [archive.MANIFEST])
+        sync(draft := self.scratch.root / "draft")
+        os.chmod(draft, 0o600)
+        draft.replace(file)
+        sync(file.parent)

@@ -1,0 +1,176 @@
+"""hopd doctor"""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+from cryptography import x509
+
+from box_guest.text import line
+from hopd.catalog.builds import Catalog
+from hopd.doors import rendering
+from hopd.drivers import DriverConfig
+from hopd.drivers.registry import load_driver
+from hopd.drivers.sockets import connect_to
+from hopd.egress.authority import read_certificates
+from hopd.errors import HopdError
+from hopd.fleet.prices import Prices
+from hopd.fleet.storage import RESERVE
+from hopd.host.listeners import Listeners
+from hopd.host.parameters import Configured, Json
+from hopd.programs import find_program
+from hopd.sandbox import check_sandbox
+from hopd.settings import Settings, is_unguarded
+from hopd.sizes import format_size
+from hopd.store.database import unusable
+from hopd.store.inspection import check_state, reading, version_of
+from hopd.store.layout import Layout
+from hopd.store.sealing import successor_of
+
+_SOON = 14
+
+
+class CautionError(HopdError):
+    """hopd works, but not as well as it could."""
+
+
+async def doctor(*, json: Json = False, settings: Configured) -> None:
+    """Check this host, name the isolation in force, and give the fix for each fault. It changes nothing."""
+    checks: dict[str, Callable[[Settings], Awaitable[str]]] = {
+        "programs": _programs,
+        "sandbox": _sandbox,
+        "images": _images,
+        "isolation": _isolation,
+        "state": _state,
+        "users": _users,
+        "disk": _disk,
+        "daemon": _daemon,
+        "web": _web,
+        "files": _files,
+    }
+    findings = []
+    for name, check in checks.items():
+        try:
+            verdict, found, fix = "ok", await check(settings), ""
+        except HopdError as error:
+            verdict, found, fix = "caution" if isinstance(error, CautionError) else "fault", error.message, error.hint
+        except OSError as error:
+            verdict, found, fix = "fault", f"{error.filename}: {error.strerror}", "check the path and its owner"
+        findings.append({"check": name, "verdict": verdict, "found": found, "fix": fix})
+        if not json:
+            print(f"{verdict:8}{name:11}{line(found)}" + f"\n{'fix:':>18} {line(fix)}" * bool(fix), flush=True)
+    if json:
+        sys.stdout.write(rendering.as_json(findings))
+    if faults := sum(it["verdict"] == "fault" for it in findings):
+        raise HopdError(f"{faults} of the checks failed", "apply the fixes, and run hopd doctor again")
+
+
+async def _programs(_: Settings) -> str:
+    names = ("bwrap", "sftp-server", "setpriv", "tar", "du")
+    return ", ".join(Path(find_program(name)).name for name in names)
+
+
+async def _sandbox(_: Settings) -> str:
+    await check_sandbox()
+    return "bubblewrap can confine QEMU and the /wrk server"
+
+
+async def _images(settings: Settings) -> str:
+    catalog = Catalog(settings.image_dir)
+    states = {name: catalog.state(recipe) for name, recipe in catalog.recipes.items()}
+    found = ", ".join(f"{name} is {state}" for name, state in states.items())
+    if set(states.values()) != {"built"}:
+        raise (HopdError if set(states.values()) == {"not built"} else CautionError)(found, "hopd catalog build")
+    return found
+
+
+async def _isolation(settings: Settings) -> str:
+    catalog = Catalog(settings.image_dir)
+    image = next(filter(None, map(catalog.current, catalog.recipes.values())), None)
+    with tempfile.TemporaryDirectory() as folder:
+        driver = load_driver(settings.driver, DriverConfig(folder=Path(folder), accel=settings.accel))
+        driver.check_host()
+        readiness = await driver.prepare(image)
+    if readiness.notice:
+        raise CautionError(
+            f"{readiness.isolation}: {readiness.notice}", "for the best of both, use --driver vm with KVM"
+        )
+    return readiness.isolation
+
+
+async def _state(settings: Settings) -> str:
+    check_state(layout := Layout(settings.state_dir))
+    if not layout.database.exists():
+        return f"{layout.root} will be made at the first start"
+    with reading(layout) as connection:
+        if (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+            raise unusable(layout.database, verdict)
+    for path in (layout.database, layout.sealing_key, layout.host_key, layout.authority):
+        if path.exists() and path.stat().st_mode & 0o077:
+            raise HopdError(f"others may read {path}", f"chmod 600 {path}")
+    if successor_of(layout.sealing_key).exists():
+        raise CautionError("a rotation of the key was cut short", "hopd rotate-key")
+    return f"{layout.root} is sound, and its key opens it"
+
+
+async def _users(settings: Settings) -> str:
+    roles: list[tuple[int]] = []
+    if (layout := Layout(settings.state_dir)).database.exists():
+        with reading(layout) as connection:
+            if version_of(connection):
+                roles = connection.execute("SELECT admin FROM users WHERE removed_at IS NULL").fetchall()
+    if (1,) not in roles:
+        raise CautionError(
+            "there is no admin" if roles else "nobody can log in",
+            "hopd user add NAME --key ~/.ssh/id_ed25519.pub --admin",
+        )
+    return f"{len(roles)} can log in"
+
+
+async def _disk(settings: Settings) -> str:
+    nearest = next(path for path in (settings.state_dir, *settings.state_dir.parents) if path.exists())
+    if not os.access(nearest, os.W_OK):
+        raise HopdError(f"this user cannot write to {nearest}", "run as its owner, or choose another --state-dir")
+    free = shutil.disk_usage(nearest).free
+    found = (
+        f"{format_size(free)} of disk is free, and the host has {format_size(psutil.virtual_memory().total)} of memory"
+    )
+    if free < 2 * RESERVE:
+        raise (HopdError if free < RESERVE else CautionError)(found, "free some space; hopd gc --dry-run may find some")
+    return found
+
+
+async def _daemon(settings: Settings) -> str:
+    with suppress(OSError), connect_to(Layout(settings.state_dir).control):
+        return "running"
+    for listener in Listeners().listen({"--ssh-listen": settings.ssh_listen, "--http-listen": settings.http_listen}):
+        listener.close()
+    return f"not running; {settings.ssh_listen} and {settings.http_listen} are free"
+
+
+async def _web(settings: Settings) -> str:
+    from hopd.doors.web.server import load_tls  # It takes a second to import, which the other commands need not pay.
+
+    if load_tls(settings) and settings.tls_cert:
+        end = x509.load_pem_x509_certificate(settings.tls_cert.read_bytes()).not_valid_after_utc
+        if (days := (end - datetime.now(UTC)).days) < _SOON:
+            raise (HopdError if days < 0 else CautionError)(
+                f"the certificate ends on {end:%Y-%m-%d}", "renew it, and send the daemon SIGUSR2"
+            )
+        return f"TLS, with a certificate until {end:%Y-%m-%d}"
+    if is_unguarded(url := settings.public_url or f"http://{settings.http_listen}"):
+        raise CautionError(f"{url} is plain HTTP, where logins can be overheard", "use --tls-cert, or a reverse proxy")
+    return url
+
+
+async def _files(settings: Settings) -> str:
+    Prices(settings.prices_file)
+    if settings.box_ca_file:
+        read_certificates(settings.box_ca_file)
+    return "the prices and authorities can be read"

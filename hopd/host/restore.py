@@ -1,0 +1,123 @@
+"""hopd restore"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+from cyclopts import Parameter
+
+from hopd.errors import HopdError, RefusedError, UsageError
+from hopd.files import remove_tree, sync, write_atomically
+from hopd.host import archive
+from hopd.host.parameters import Configured
+from hopd.host.state import alone_in, operating
+from hopd.programs import find_program
+from hopd.sandbox import confined_user
+from hopd.store.database import unusable
+from hopd.store.inspection import reading
+from hopd.store.layout import Layout
+from hopd.store.restoring import settle_records
+from hopd.store.rotation import drop_unopenable
+from hopd.store.sealing import Sealer
+
+_FOLDERS = ("runs", "drives", "boxes", "snapshots")
+
+
+async def restore(
+    file: Path,
+    /,
+    *,
+    key: Annotated[Path | None, Parameter(help="The sealing.key that it was made with.")] = None,
+    without_secrets: Annotated[
+        bool, Parameter(help="Do without the key, and drop all that it sealed.", show_default=False)
+    ] = False,
+    settings: Configured,
+) -> None:
+    """Fill an empty state folder from a backup."""
+    layout, file = Layout(settings.state_dir), file.expanduser().absolute()
+    if layout.database.exists():
+        raise RefusedError(f"{layout.root} is already in use", "move it away, or name an empty --state-dir")
+    if not file.is_file():
+        raise UsageError(f"there is no file {file}", "name one that hopd backup made")
+    layout.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft, unfinished = Layout(layout.root / "restoring"), layout.root / "restoring.begun"
+    with alone_in(layout, "stop it first"):
+        if not unfinished.exists() and any(any(layout.root.glob(f"{name}/*")) for name in _FOLDERS):
+            raise RefusedError(f"{layout.root} is not empty", "move it away, or name an empty --state-dir")
+        await remove_tree(draft.root)
+        draft.root.mkdir(mode=0o700)
+        try:
+            archive.extract(file, draft.root)
+            await _prepare(draft, key or layout.sealing_key, without_secrets)
+            _install_images(draft.root / "images", settings.image_dir)
+            unfinished.touch()
+            await _move_in(draft, layout)
+            unfinished.unlink()
+        finally:
+            await remove_tree(draft.root)
+    print(f"restored {layout.root}; start it with: hopd serve")
+
+
+async def _prepare(draft: Layout, key: Path, without_secrets: bool) -> None:
+    manifest = archive.Manifest.model_validate_json((draft.root / archive.MANIFEST).read_bytes())
+    if manifest.format > 1:
+        raise HopdError(f"that backup is from hopd {manifest.release}, a newer release", "upgrade hopd")
+    with reading(draft) as connection:
+        if (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+            raise unusable(Path("the backup's database"), verdict)
+    if not draft.sealing_key.exists() and key.expanduser().exists():
+        write_atomically(draft.sealing_key, key.expanduser().read_bytes())
+    try:
+        keys = Sealer(draft.sealing_key, create=False).open(
+            (draft.root / archive.KEYS).read_bytes(), archive.KEYS_PLACE
+        )
+    except HopdError:
+        if not without_secrets:
+            raise RefusedError(
+                "the key that this backup was made with is not here", "name it with --key, or use --without-secrets"
+            ) from None
+        print(f"dropped {len(drop_unopenable(draft))} secrets, webhooks and diffs; the host key will be a new one")
+    else:
+        for path in (draft.host_key, draft.authority):
+            if content := json.loads(keys).get(path.name):
+                write_atomically(path, content.encode())
+    async with operating(draft, "restore") as database:
+        await settle_records(database, manifest.disks)
+        kept = {owner for (owner,) in await database.rows("SELECT id FROM boxes UNION SELECT id FROM snapshots")}
+    for folder in (it for name in ("runs", "boxes", "snapshots") for it in draft.root.glob(f"{name}/*")):
+        if folder.name not in kept:
+            await remove_tree(folder)
+    if os.geteuid() == 0:  # The backup may be of a daemon that ran as someone else.
+        confined = [
+            *draft.root.glob("drives/*"),
+            *draft.root.glob("boxes/*/*.qcow2"),
+            *draft.root.glob("snapshots/*/*.qcow2"),
+        ]
+        for path in confined:
+            await anyio.run_process([find_program("chown"), "-RhP", f"{confined_user()}:{confined_user()}", path])
+
+
+def _install_images(source: Path, image_dir: Path) -> None:
+    for build in source.glob("*/*"):
+        if not (target := image_dir / build.relative_to(source)).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(arriving := target.with_name(f".{target.name}"), ignore_errors=True)
+            Path(shutil.move(build, arriving)).chmod(0o755)
+            arriving.rename(target)
+
+
+async def _move_in(draft: Layout, layout: Layout) -> None:
+    """The database goes last, since with it the folder counts as in use."""
+    for name in _FOLDERS:
+        await remove_tree(layout.root / name)
+        (draft.root / name).rename(layout.root / name)
+    for path in (draft.sealing_key, draft.host_key, draft.authority):
+        if path.exists():
+            path.replace(layout.root / path.name)
+    await anyio.run_process([find_program("sync"), "--file-system", layout.root])
+    draft.database.chmod(0o600)
+    draft.database.rename(layout.database)
+    sync(layout.root)

@@ -1,0 +1,42 @@
+"""hopd systemd-unit"""
+
+import sys
+from pathlib import Path
+
+from hopd.host.parameters import Configured
+
+# bubblewrap needs namespaces, mounts and netlink, and emulation needs memory that is writable and executable.
+_CONFINEMENT = """\
+NoNewPrivileges=yes
+CapabilityBoundingSet=
+ProtectSystem=strict
+ProtectHome=yes
+PrivateTmp=yes
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+ProtectProc=invisible
+DevicePolicy=closed
+DeviceAllow=/dev/kvm rw
+LockPersonality=yes
+RestrictRealtime=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
+SystemCallArchitectures=native
+SystemCallFilter=@system-service @mount seccomp
+SystemCallErrorNumber=EPERM
+"""
+_NO_CONFINEMENT = "# Containers need root, and would inherit any confinement: sudo could not work in them.\n"
+
+
+def systemd_unit(*, settings: Configured) -> None:
+    """Print a systemd unit for this installation."""
+    if Path(sys.executable).parts[1] in ("home", "root") and settings.driver != "container":
+        sys.stderr.write("hopd: this unit hides home folders, and hopd is installed in one; install it in /opt/hopd\n")
+    program = sys.executable.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    user, confinement = ("root", _NO_CONFINEMENT) if settings.driver == "container" else ("hopd", _CONFINEMENT)
+    command = f'"{program}" -m hopd --driver {settings.driver}'
+    sys.stdout.write(
+        Path(__file__).with_name("hopd.service").read_text().format(user=user, command=command, confinement=confinement)
+    )

@@ -1,0 +1,60 @@
+"""hopd rotate-key, and hopd gc"""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from hopd.doors import rendering
+from hopd.files import disk_used, remove_tree
+from hopd.fleet.orders import seconds
+from hopd.host.parameters import Configured
+from hopd.host.state import alone_in, existing, operating
+from hopd.sizes import format_size
+from hopd.store import leftovers, rotation
+from hopd.store.records import Box
+
+
+async def rotate_key(
+    *,
+    lost: Annotated[bool, Parameter(help="The key is lost: drop all that it sealed.", show_default=False)] = False,
+    settings: Configured,
+) -> None:
+    """Seal every secret under a new key. If it is cut short, nothing is lost: run it again."""
+    layout = existing(settings)
+    with alone_in(layout, "stop it first, which suspends its boxes"):
+        for item in rotation.drop_unopenable(layout) if lost else ():
+            sys.stdout.write(rendering.news_text(f"dropped {' '.join(filter(None, item.place[1:]))}"))
+        count = rotation.rotate_key(layout)
+        async with operating(layout, "rotate-key", *["lost=True"] * lost):
+            print(f"sealed {count} values under a new {layout.sealing_key}; earlier backups still need the old one")
+
+
+async def gc(
+    *,
+    dry_run: Annotated[bool, Parameter(help="Only say what would go.", show_default=False)] = False,
+    archived: Annotated[str | None, Parameter(help="Also the boxes that have been archived this long.")] = None,
+    images: Annotated[
+        bool,
+        Parameter(help="Also old builds that no box here uses. Not if another daemon shares them.", show_default=False),
+    ] = False,
+    settings: Configured,
+) -> None:
+    """Delete the files that no record needs. The daemon may be running."""
+    layout, age, verb = existing(settings), seconds(archived, "--archived"), "would remove" if dry_run else "removing"
+    async with operating(layout, "" if dry_run else "gc") as database:
+        folders: list[Path] = await leftovers.orphans(layout, database)
+        folders += await leftovers.unused_builds(settings.image_dir, database) if images else []
+        boxes = await leftovers.archived_before(database, time.time() - age) if age else []
+        sizes = await disk_used([*folders, *(layout.runs(box.id) for box in boxes)])
+        for folder in folders:
+            print(f"{verb} {folder} ({format_size(sizes.get(folder, 0))})")
+            if not dry_run:
+                await remove_tree(folder)
+        for box in boxes:
+            print(f"{verb} the archived box {box.name} ({box.id})")
+            if not dry_run:  # The daemon does it, now or at its next start.
+                await database.update(Box, "id = ?", box.id, delete_at=time.time())
+    print(f"{format_size(sum(sizes.values()))} in all" if folders or boxes else "nothing to remove")

@@ -1,0 +1,75 @@
+"""Looks at a state folder without changing it, whichever release wrote it."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from hopd.errors import HopdError
+from hopd.store.database import too_new, unusable
+from hopd.store.layout import Layout
+from hopd.store.schema import MIGRATIONS
+from hopd.store.sealing import Place, Sealer, diff_place, webhook_place
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A value in a table's `sealed` column, or a file."""
+
+    place: Place
+    content: bytes
+    home: tuple[str, int] | Path
+
+
+@contextmanager
+def reading(layout: Layout) -> Iterator[sqlite3.Connection]:
+    """Refuses what a newer release wrote."""
+    try:
+        with closing(sqlite3.connect(f"{layout.database.as_uri()}?mode=rw", uri=True, timeout=30)) as connection:
+            connection.execute("PRAGMA query_only = ON")
+            if version_of(connection) > len(MIGRATIONS):
+                raise too_new(layout.database)
+            yield connection
+    except sqlite3.DatabaseError as error:
+        raise unusable(layout.database, error) from error
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Sealed]:
+    if (version := version_of(connection)) == 0:
+        return
+    rows = connection.execute("SELECT rowid, sealed, user_id, workspace, name FROM secrets").fetchall()
+    for row, content, user_id, workspace, name in rows:
+        yield Sealed((user_id, workspace, name), content, ("secrets", row))
+    for user_id, content in (
+        connection.execute("SELECT user_id, sealed FROM webhooks").fetchall() if version > 1 else ()
+    ):
+        yield Sealed(webhook_place(user_id), content, ("webhooks", user_id))
+    for user_id, box_id in connection.execute("SELECT user_id, box_id FROM delegations").fetchall():
+        if (path := layout.diff(box_id)).exists():
+            yield Sealed(diff_place(user_id, box_id), path.read_bytes(), path)
+
+
+def check_state(layout: Layout) -> None:
+    """Raises unless this release can open it with the key that it has. A key that has sealed nothing is not missed."""
+    if not layout.database.exists():
+        if layout.sealing_key.exists() and any(
+            any(layout.root.glob(f"{name}/*")) for name in ("boxes", "runs", "drives")
+        ):
+            raise HopdError(f"{layout.database} is missing", "put it back, or restore a backup into an empty folder")
+        return
+    failure = None
+    with reading(layout) as connection:
+        for item in all_sealed(layout, connection):
+            sealer = Sealer(layout.sealing_key, create=False)
+            try:
+                sealer.open(item.content, item.place)
+                return
+            except HopdError as error:
+                failure = failure or error
+    if failure:
+        raise failure

@@ -1,0 +1,58 @@
+"""Changes the sealing key. It can be cut short anywhere: until the last step both keys are there, and either opens."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from hopd.errors import HopdError
+from hopd.files import sync, write_atomically
+from hopd.store.inspection import Sealed, all_sealed, check_state, reading
+from hopd.store.layout import Layout
+from hopd.store.sealing import Sealer, successor_of
+
+
+def rotate_key(layout: Layout) -> int:
+    """Returns how many values it sealed anew. No daemon may be running."""
+    check_state(layout)
+    Sealer(layout.sealing_key, create=True)
+    Sealer(successor_of(layout.sealing_key), create=True)
+    sealer, count = Sealer(layout.sealing_key, create=False), 0
+    with closing(sqlite3.connect(layout.database, timeout=30)) as connection:
+        with connection:
+            for item in all_sealed(layout, connection):
+                count += 1
+                content = sealer.seal(sealer.open(item.content, item.place), item.place)
+                if isinstance(item.home, Path):
+                    write_atomically(item.home, content)
+                else:
+                    connection.execute(f"UPDATE {item.home[0]} SET sealed = ? WHERE rowid = ?", (content, item.home[1]))
+        # So that no copy under the old key is left in a free page or the log.
+        connection.execute("VACUUM")
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    successor_of(layout.sealing_key).replace(layout.sealing_key)
+    sync(layout.root)
+    return count
+
+
+def drop_unopenable(layout: Layout) -> list[Sealed]:
+    """For a key that is lost. What still opens is kept."""
+    with reading(layout):
+        pass
+    try:
+        sealer = Sealer(layout.sealing_key, create=True)
+    except HopdError:
+        layout.sealing_key.rename(layout.sealing_key.with_suffix(".damaged"))
+        sealer = Sealer(layout.sealing_key, create=True)
+    dropped = []
+    with closing(sqlite3.connect(layout.database, timeout=30)) as connection, connection:
+        connection.execute("PRAGMA foreign_keys = ON")
+        for item in all_sealed(layout, connection):
+            try:
+                sealer.open(item.content, item.place)
+            except HopdError:
+                dropped.append(Sealed(item.place, b"", item.home))
+                if isinstance(item.home, Path):
+                    item.home.unlink()
+                else:
+                    connection.execute(f"DELETE FROM {item.home[0]} WHERE rowid = ?", (item.home[1],))
+    return dropped

@@ -1,0 +1,1 @@
+"""`make fuzz`: atheris on the parsers that hopd has of its own."""

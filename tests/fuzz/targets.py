@@ -1,0 +1,125 @@
+"""Each takes any bytes, and may raise only what its caller is ready for."""
+
+import json
+import struct
+from contextlib import suppress
+
+from box_guest import wire
+from box_guest.agents import load_adapter
+from box_guest.commands.browse import checked_url
+from box_guest.commands.failure import CommandError
+from box_guest.durations import format_duration, parse_duration
+from box_guest.streams import ProtocolError
+from box_guest.supervisor.network import StandIns
+from hopd.bounds import json_excess
+from hopd.doors import narration
+from hopd.doors.cli import dispatch
+from hopd.doors.ssh.bare_words import protect_task
+from hopd.doors.web import conversation, headers, patches
+from hopd.egress import sniffing
+from hopd.egress.meter import Meter
+from hopd.egress.model_requests import read_request
+from hopd.egress.policy import Policy
+from hopd.egress.webhooks import Target
+from hopd.errors import HopdError
+from hopd.fleet.intake import prepare_line
+from hopd.fleet.keys import read_public_keys
+from hopd.fleet.names import parse_login
+from hopd.fleet.redaction import Redactor
+from hopd.fleet.session_log import Events
+from hopd.sizes import parse_size
+from tests.support.links import NONCE, linked_pair
+
+
+def _text(data):
+    return data.decode(errors="replace")
+
+
+def frames(data):
+    """Cut into well-formed frames, since random bytes would never get past the nonce."""
+    _, daemon, _ = linked_pair()
+    wire.Decoder().feed(wire.encode_greeting(wire.Greeting(NONCE))[-32:] + data)
+    with suppress(ProtocolError):
+        for piece in data.split(b"\xff"):
+            if len(piece) > 1:
+                daemon.take(wire.Frame(wire.Kind(piece[0] % 7 + 1), piece[1] % 8, piece[2:]))
+
+
+def command_lines(data):
+    with suppress(HopdError):
+        dispatch._tokens(_text(data))
+    with suppress(CommandError):
+        protect_task(f"box-guest agent {_text(data)}")
+
+
+def words(data):
+    for parse in (parse_login, lambda text: parse_size(text, ""), lambda text: Target.parse(text).authority.encode()):
+        with suppress(HopdError):
+            parse(_text(data))
+    with suppress(ValueError):
+        format_duration(parse_duration(_text(data)))
+    with suppress(CommandError):
+        checked_url(_text(data).lstrip("./"))
+
+
+def policies(data):
+    try:
+        policy = Policy.parse(_text(data))
+    except HopdError:
+        return
+    assert Policy.parse(str(policy)) == policy
+
+
+def keys(data):
+    with suppress(HopdError):
+        read_public_keys(data)
+
+
+def connections(data):
+    with suppress(ValueError):
+        sniffing.sniff(data)
+    with suppress(IndexError, ValueError, struct.error):
+        StandIns().answer(data)
+    passed = headers.towards_box([(b"cookie", data + b"; hopd-login=SECRET")], "http://app.localhost")
+    assert b"SECRET" in data or not any(b"SECRET" in value for _, value in passed)
+
+
+def model_traffic(data):
+    json_excess(data)
+    read_request(data)
+    (meter := Meter()).feed(data)
+    meter.tokens(0)
+
+
+def transcripts(data):
+    line, event = prepare_line(data.replace(b"\n", b""), True, Redactor([("KEY", b"hunter2")]), 2048)
+    assert len(line) <= 2048
+    for agent in ("claude-code", "codex"):
+        adapter, events = load_adapter(agent), [(0, line.decode()[:-1])]
+        adapter.report(event)
+        told = narration.narrate_session(agent, Events(events, 1, False))
+        assert b"\x1b" not in told.encode()
+        conversation._entries(adapter, events)
+    patches.split_patch(data)
+
+
+_EVENT = {"type": "assistant", "message": {"content": [{"type": "tool_use", "id": "a", "input": {"command": "x"}}]}}
+TARGETS = {
+    frames: [b"\x00\x02\xff\x01\x02hello\xff\x04\x02\x00\x01\xff\x06\x02{}"],
+    command_lines: [b"delegate --agent --check make test -- don't 'a b'", b"--tools Bash,Read --out=x fix it"],
+    words: [b"fixer.ws:base:small", b"1h30m", b"1.5G", b"https://me:pw@[::1]:80/a?b"],
+    policies: [b"github.com,*.example.org,10.0.0.1,[::1]", "bücher.example".encode()],
+    keys: [
+        b"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f me",
+        b"ssh-rsa AAAAB3NzaC1yc2EAAAABAwAAAAEH",
+        b"---- BEGIN SSH2 PUBLIC KEY ----\nComment: x\nAAAA\n---- END SSH2 PUBLIC KEY ----",
+    ],
+    connections: [b"\x16\x03\x01\x00\x30\x01\x00\x00\x2c" + bytes(44), b"GET / HTTP/1.1\r\n"],
+    model_traffic: [b'{"model":"m","tools":[{"type":"custom"}]}', b'data: {"usage":{"input_tokens":1},"delta":{}}\n'],
+    transcripts: [
+        json.dumps(_EVENT).encode(),
+        b'{"type":"item.completed","item":{"type":"command_execution","exit_code":1}}',
+        b"diff --git a/x b/x\n@@ -1 +1 @@\n+y\n",
+    ],
+}
+"""With inputs to start from."""

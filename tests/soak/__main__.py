@@ -1,0 +1,113 @@
+import argparse
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import hopd.host  # noqa: F401  It quiets asyncssh's warnings.
+from tests.soak.worker import Worker
+from tests.support.daemon import daemon_at_work, run
+from tests.support.disks import own_disk
+from tests.support.waiting import eventually
+
+parser = argparse.ArgumentParser("make soak ARGS=")
+parser.add_argument("--kills", type=int, default=200)
+parser.add_argument("--calm", type=int, default=240, help="seconds with no faults, over which memory is watched")
+parser.add_argument("--driver", default="vm")
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--log", type=Path, help="where to keep the daemons' log")
+options = parser.parse_args()
+USERS, MOST_GROWTH = 3, 8 << 20
+
+
+def running_boxes(daemon):
+    return [folder.name for folder in sorted(daemon.state.glob("boxes/*")) if daemon.machine_processes(folder.name)]
+
+
+def make_trouble(daemon, disk, dice, hurt, counts):
+    for number in range(1, options.kills + 1):
+        time.sleep(dice.uniform(0, 4))
+        if number % 10 == 0 and (boxes := running_boxes(daemon)):
+            hurt.add(box := dice.choice(boxes))
+            counts["machines killed"] += 1
+            for pid in daemon.machine_processes(box):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        if number % 25 == 12:
+            hurt.update(running_boxes(daemon))
+            run("fallocate", "-l", str(psutil.disk_usage(disk).free - (4 << 20)), disk / "filler")
+            run("sh", "-c", 'cat /dev/zero >> "$0"', disk / "filler")
+            time.sleep(4)
+            hurt.update(folder.name for folder in daemon.state.glob("boxes/*"))
+            (disk / "filler").unlink()
+            counts["times the disk was full"] += 1
+        assert daemon.process.poll() is None, "the daemon ended by itself"
+        daemon.stop(signal.SIGKILL)
+        daemon.start()
+        counts["daemons killed"] += 1
+        print(f"\r{number} of {options.kills} kills", end="", file=sys.stderr)
+
+
+def watch_memory(daemon):
+    """The first third is for warming up."""
+    process, samples = psutil.Process(daemon.process.pid), []
+    for _ in range(options.calm):
+        time.sleep(1)
+        samples.append(process.memory_info().rss)
+    return samples[len(samples) // 3], samples[-1]
+
+
+def orphans(daemon, workers):
+    for worker in workers:
+        if names := [box["name"] for box in worker.person.json("ps")]:
+            worker.person.cli("rm", *names).ok()
+    with suppress(AssertionError):
+        eventually(lambda: not daemon.machine_processes(), "every machine end", patience=30)
+    yield from (f"process {pid}" for pid in daemon.machine_processes())
+    yield from (str(path) for kind in ("boxes", "runs", "snapshots") for path in daemon.state.glob(f"{kind}/*"))
+
+
+def main():
+    dice, hurt, counts, stop, started = random.Random(options.seed), set(), Counter(), threading.Event(), time.time()
+    with own_disk("8g") as disk, daemon_at_work("http://127.0.0.1:1", "--driver", options.driver) as daemon:
+        daemon.state = disk / "state"
+        daemon.env["HOPD_STATE_DIR"] = str(daemon.state)
+        daemon.start()
+        workers = [Worker(daemon.person(f"user{it}"), random.Random(dice.random())) for it in range(USERS)]
+        assert workers[0].make("first")
+        with ThreadPoolExecutor(USERS) as pool:
+            working = [pool.submit(worker.work, stop) for worker in workers]
+            try:
+                make_trouble(daemon, disk, dice, hurt, counts)
+                before, after = watch_memory(daemon)
+            finally:
+                stop.set()
+        for worker, future in zip(workers, working, strict=True):
+            future.result()
+            worker.settle()
+        losses = [f"{worker.person.name}: {loss}" for worker in workers for loss in worker.losses(hurt)]
+        left = list(orphans(daemon, workers))
+        counts += sum((worker.counts for worker in workers), Counter())
+        counts["tracebacks"] = daemon.log.count("Traceback")
+        report = [f"\n{options.driver} driver, seed {options.seed}, {(time.time() - started) / 60:.0f} minutes"]
+        report += [f"{count:6} {what}" for what, count in sorted(counts.items()) if what != "skipped"]
+        report += [
+            f"memory: {before / 2**20:.1f} MiB, then {after / 2**20:.1f}",
+            f"lost: {losses}",
+            f"orphaned: {left}",
+        ]
+        print("\n".join(report), file=sys.stderr)
+        if options.log:
+            options.log.write_text(daemon.log)
+        return bool(losses or left or after - before > MOST_GROWTH)
+
+
+sys.exit(main())

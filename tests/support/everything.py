@@ -1,0 +1,58 @@
+"""Fills a daemon with every kind of record, and reads them all back as their owner would."""
+
+from tests.support.model_api import bash, say
+from tests.support.web import fetch, login_headers
+
+
+def fill(daemon, person, api, web=True):
+    """Without `web`, it uses only what the first release had."""
+    person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    person.set_secret("PLAIN", "a plain välue")
+    person.set_secret("BOUND", "for-one-host", "-w", "team", "--host", "api.example.org")
+    person.cli("new kept --image claude --label team=red --env MODE=test --always-on").ok()
+    person.ssh(
+        "kept", "echo shared > /wrk/file; ln -s /etc/passwd /wrk/link; echo own > file; curl -s example.org; true"
+    ).ok()
+    person.cli("snapshot save kept golden").ok()
+    person.cli("session start kept", api.script(bash("echo working"), say("Hello from a session"))).ok()
+    person.cli("wait kept").ok()
+    person.cli("delegate --name task --check test -s made -- box-guest ask Colour > made; echo finished").ok()
+    person.cli("answer", person.await_ask("Colour")["id"], "blue").ok()
+    person.cli("wait task").ok()
+    token = person.json("token new laptop")["token"]
+    if web:
+        url = person.ssh("kept", "box-guest surface report '<h1>Report</h1>'").ok().strip()
+        fetch(f"{url}/events", "POST", login_headers(daemon, person), data={"data": "1"})
+        for command in (
+            "expose kept 8000",
+            "notify set http://127.0.0.1:1/topic",
+            f"user quota {person.name} --boxes 9",
+        ):
+            person.cli(command).ok()
+        person.ssh("kept", "box-guest status needs-you look at this").ok()
+    return token
+
+
+def read(daemon, person, web=True):
+    """All that does not depend on the host, or on whether a box is running."""
+    (session,) = person.json("session ls")
+    commands = ["secret ls", "token ls", "session ls", "log task", "diff task", "show task", "egress show kept"]
+    found = {command: person.json(command) for command in commands}
+    found["session log"] = person.json("session log", session["session"])
+    found["kept"] = {key: person.box("kept")[key] for key in ("id", "labels", "result", "cost_usd")}
+    del found["show task"]["node"]
+    if web:
+        (surface,) = person.json("surfaces")
+        found["surface"] = fetch(f"{surface['url']}/content", headers=login_headers(daemon, person)).text.split(
+            "</script>"
+        )[1]
+        found["webhook"], found["quota"] = person.json("notify show")["host"], person.json("whoami")["limits"]["boxes"]
+        found["ports"] = list(person.json("show kept")["ports"])
+    return found
+
+
+def opens_mcp(daemon, token):
+    return fetch(f"{daemon.url}/mcp", "POST", {"Authorization": f"Bearer {token}"}, json={}).status_code != 401
+
+
+FLAGS = ("--driver", "container", "--egress-allow-private", "127.0.0.1")
