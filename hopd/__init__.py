@@ -1,1 +1,4 @@
-"""hopd gives coding agents their own VMs. Only the driver protocol, `hopd.drivers`, is public."""
+"""hopd gives coding agents their own VMs.
+
+Only `hopd.client`, `hopd.deepagents` and the driver protocol, `hopd.drivers`, are public.
+"""

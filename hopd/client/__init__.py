@@ -1,0 +1,64 @@
+"""hopd from Python, over SSH. `Hopd` and `AsyncHopd` have the same methods.
+
+with Hopd("host:2222") as hopd, hopd.boxes.create() as box:
+    print(box.exec("uname -a").output)
+"""
+
+from hopd.client._box import AsyncBox
+from hopd.client._boxes import BoxOptions
+from hopd.client._client import AsyncHopd
+from hopd.client._errors import (
+    AuthenticationError,
+    HopdError,
+    HostKeyError,
+    InvalidRequestError,
+    NotFoundError,
+    PermissionDeniedError,
+    SandboxUnavailableError,
+    TimedOutError,
+)
+from hopd.client._models import (
+    Ask,
+    BoxDetail,
+    BoxInfo,
+    Chunk,
+    Ensured,
+    Event,
+    ExecResult,
+    SecretInfo,
+    SessionInfo,
+    SnapshotInfo,
+)
+from hopd.client._process import AsyncProcess
+from hopd.client._sessions import AsyncSession
+from hopd.client._sync import Box, Hopd, Process, Session
+
+__all__ = [
+    "Ask",
+    "AsyncBox",
+    "AsyncHopd",
+    "AsyncProcess",
+    "AsyncSession",
+    "AuthenticationError",
+    "Box",
+    "BoxDetail",
+    "BoxInfo",
+    "BoxOptions",
+    "Chunk",
+    "Ensured",
+    "Event",
+    "ExecResult",
+    "Hopd",
+    "HopdError",
+    "HostKeyError",
+    "InvalidRequestError",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "Process",
+    "SandboxUnavailableError",
+    "SecretInfo",
+    "Session",
+    "SessionInfo",
+    "SnapshotInfo",
+    "TimedOutError",
+]

@@ -1,0 +1,162 @@
+"""One box."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, Self
+
+from hopd.client._control import Control, Option, check_seconds, duration
+from hopd.client._errors import NotFoundError, SandboxUnavailableError, TimedOutError
+from hopd.client._files import AsyncFiles
+from hopd.client._models import BoxDetail, BoxInfo, Event, ExecResult, SnapshotInfo
+from hopd.client._process import MAX_OUTPUT, AsyncProcess, Data, check_max_output, start
+from hopd.client._sessions import AsyncSession
+
+EXEC_TIMEOUT = 1800
+READY_TIMEOUT = 300
+_READY_RETRY = 0.5
+
+
+class AsyncBox:
+    """As a context manager, it deletes the box at the end of the block."""
+
+    def __init__(self, control: Control, view: Mapping[str, Any]) -> None:
+        self._control = control
+        self._info = BoxInfo._parse(view)
+        self._files = AsyncFiles(control.connection, self.id)
+
+    def __repr__(self) -> str:
+        return f"<box {self.name} ({self.id})>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with suppress(NotFoundError):
+            await self.delete()
+
+    @property
+    def id(self) -> str:
+        return self._info.id
+
+    @property
+    def name(self) -> str:
+        return self._info.name
+
+    @property
+    def info(self) -> BoxInfo:
+        """As the daemon last told it. `show` asks again."""
+        return self._info
+
+    @property
+    def files(self) -> AsyncFiles:
+        return self._files
+
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: Data | None = None,
+        timeout: float = EXEC_TIMEOUT,
+        max_output: int = MAX_OUTPUT,
+    ) -> ExecResult:
+        """Runs a line of bash, or a program and its arguments, waking the box if need be.
+
+        After `timeout` seconds the whole process group is killed, and the exit code is 124. 0 waits for ever.
+        """
+        check_max_output(max_output)
+        async with self.stream(command, cwd=cwd, env=env, stdin=stdin, timeout=timeout) as process:
+            return await process.wait(max_output)
+
+    def stream(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: Data | None = None,
+        timeout: float = EXEC_TIMEOUT,
+    ) -> AbstractAsyncContextManager[AsyncProcess]:
+        """Like `exec`, but gives the output as it comes. Leaving the block kills a command that has not ended."""
+        return start(self._control.connection, self.id, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout)
+
+    async def show(self) -> BoxDetail:
+        """All that is known of the box. Looking does not wake it."""
+        self._info = detail = BoxDetail._parse(await self._control.call("show", self.id))
+        return detail
+
+    async def wait_until_ready(self, timeout: float = READY_TIMEOUT) -> None:
+        """Wakes the box, and waits while it is queued or the host has no room. 0 waits for ever."""
+        obstacle = "it is still starting"
+        with suppress(TimeoutError):
+            async with asyncio.timeout(check_seconds(timeout, "timeout") or None):
+                while True:
+                    try:
+                        return await self.resume()
+                    except SandboxUnavailableError as error:
+                        obstacle = error.message
+                    await asyncio.sleep(_READY_RETRY)
+        raise TimedOutError(f"{self.name} was not ready within {timeout:g}s: {obstacle}", "wait again")
+
+    async def suspend(self) -> None:
+        await self._change("suspend")
+
+    async def resume(self) -> None:
+        await self._change("resume")
+
+    async def extend(
+        self, *, ttl: float | None = None, delete_after: float | None = None, always_on: bool = False
+    ) -> None:
+        """Sets when it is suspended (`ttl`) or deleted, in seconds from now."""
+        deadlines = {"ttl": duration(ttl, "ttl"), "delete_after": duration(delete_after, "delete_after")}
+        await self._change("extend", always_on=always_on, **deadlines)
+
+    async def _change(self, command: str, **options: Option) -> None:
+        self._info = BoxInfo._parse(await self._control.call(command, self.id, **options))
+
+    async def fork(self, *names: str) -> list["AsyncBox"]:
+        """One copy for each name, all of the same instant."""
+        return [AsyncBox(self._control, view) for view in await self._control.call("fork", self.id, *names)]
+
+    async def snapshot(self, name: str) -> SnapshotInfo:
+        return SnapshotInfo._parse(await self._control.call("snapshot save", self.id, name))
+
+    async def delete(self) -> None:
+        await self._control.call("rm", self.id)
+
+    async def expose(self, port: int) -> str:
+        """Returns the URL at which a web server in the box can be reached."""
+        return str((await self._control.call("expose", self.id, str(port)))["url"])
+
+    async def unexpose(self, port: int) -> None:
+        await self._control.call("unexpose", self.id, str(port))
+
+    async def wait(self, timeout: float = 0) -> BoxDetail:
+        """Waits until it has no run or turn under way. Failed work is a `status`, not an error. 0 waits for ever."""
+        (view,) = await self._control.call("wait", self.id, timeout=duration(timeout or None, "timeout"))
+        self._info = detail = BoxDetail._parse(view)
+        return detail
+
+    def log(self, *, run: int | None = None, start: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """The delegated or latest run's transcript. With `follow`, it goes on until the run ends."""
+        return self._control.events("log", self.id, start, follow, run=run)
+
+    async def diff(self, *, include_ignored: bool = False) -> bytes:
+        """A delegated run's changes, for `git apply`."""
+        return await self._control.print("diff", self.id, all=include_ignored)
+
+    async def stop_run(self) -> None:
+        await self._control.call("stop", self.id)
+
+    async def continue_run(self, text: str | None = None) -> None:
+        """Picks up an agent's conversation where its last run ended."""
+        await self._control.tell(text, "continue", self.id)
+
+    async def start_session(
+        self, prompt: str | None = None, *, cwd: str | None = None, model: str | None = None, effort: str | None = None
+    ) -> AsyncSession:
+        options = {"cwd": cwd, "model": model, "effort": effort}
+        started = await self._control.tell(prompt, "session start", self.id, **options)
+        return AsyncSession(self._control, started["session"])

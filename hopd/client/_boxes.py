@@ -1,0 +1,139 @@
+"""Making and finding boxes."""
+
+import asyncio
+import builtins
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypedDict, Unpack
+
+from hopd.client._box import READY_TIMEOUT, AsyncBox
+from hopd.client._control import Control, check_seconds, duration, spell
+from hopd.client._errors import (
+    HopdError,
+    InvalidRequestError,
+    NotFoundError,
+    PermissionDeniedError,
+    SandboxUnavailableError,
+    TimedOutError,
+)
+from hopd.client._models import Ensured
+
+_WEEK = 7 * 86400
+_ENSURE_ATTEMPTS = 8
+_PAUSE = 0.1
+_ABANDON_PATIENCE = 120
+# Notes the box $2 in the file $1, and prints the boxes that were noted before. /wrk outlives them all.
+_NOTE = 'cat "$1"; grep -qxF -e "$2" "$1" || { mkdir -p "${1%/*}" && echo "$2" >> "$1"; }'
+_NOTES = "/wrk/.hopd/conversations"
+_NOTE_PATIENCE = 60
+
+
+class BoxOptions(TypedDict, total=False):
+    """What a new box is made with. They are the options of `new`, with durations in seconds."""
+
+    image: str | None
+    workspace: str | None
+    size: str | None
+    snapshot: str | None
+    egress: str | None
+    labels: Mapping[str, str] | None
+    env: Mapping[str, str] | None
+    pip: Sequence[str]
+    ttl: float | None
+    delete_after: float | None
+    always_on: bool
+
+
+def _order(name: str, options: BoxOptions) -> str:
+    if unknown := sorted(options.keys() - BoxOptions.__optional_keys__):
+        raise TypeError(f"a box has no option {unknown[0]!r}; it has {', '.join(BoxOptions.__annotations__)}")
+    flags: dict[str, Any] = {"label" if key == "labels" else key: value for key, value in options.items()}
+    return spell("new", name, **flags | {key: duration(flags.get(key), key) for key in ("ttl", "delete_after")})
+
+
+class AsyncBoxes:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+
+    async def create(
+        self, name: str | None = None, *, ready_timeout: float = READY_TIMEOUT, **options: Unpack[BoxOptions]
+    ) -> AsyncBox:
+        """Returns once the box is ready. If that takes too long, or the call is cancelled, no box is left."""
+        name = f"box-{secrets.token_hex(5)}" if name is None else name
+        line, patience, ours = _order(name, options), check_seconds(ready_timeout, "ready_timeout"), asyncio.Event()
+
+        def on_news(news: bytes) -> None:
+            if news.startswith(b"hopd: making "):  # Until then, the name may be another box's.
+                ours.set()
+
+        await self._control.connection.connect()
+        making = asyncio.create_task(self._control.run(line, on_news=on_news))
+        try:
+            if (await asyncio.wait([making], timeout=patience or None))[0]:
+                return AsyncBox(self._control, making.result())
+        except asyncio.CancelledError:
+            await asyncio.shield(self._abandon(name, making, ours))
+            raise
+        await asyncio.shield(self._abandon(name, making, ours))
+        raise TimedOutError(f"{name} was not ready within {patience:g}s", "give a longer ready_timeout")
+
+    async def _abandon(self, name: str, making: asyncio.Task[Any], ours: asyncio.Event) -> None:
+        """The daemon goes on making a box whose client has left, and can remove it only once it has a record."""
+        try:
+            with suppress(HopdError, TimeoutError):
+                async with asyncio.timeout(_ABANDON_PATIENCE):
+                    while not making.done():
+                        if ours.is_set():
+                            with suppress(NotFoundError):
+                                return await (await self.get(name)).delete()
+                        await asyncio.wait([making], timeout=_PAUSE)
+                    await AsyncBox(self._control, making.result()).delete()
+        finally:
+            making.cancel()
+            await asyncio.gather(making, return_exceptions=True)
+
+    async def get(self, box: str) -> AsyncBox:
+        """By name or id. It neither makes nor wakes one."""
+        return AsyncBox(self._control, await self._control.call("show", box))
+
+    async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[AsyncBox]:
+        """Those that have all these labels, oldest first."""
+        return [AsyncBox(self._control, view) for view in await self._control.call("ps", label=labels)]
+
+    async def ensure(self, key: str, **options: Unpack[BoxOptions]) -> Ensured[AsyncBox]:
+        """The one box of a conversation, running. It is deleted `delete_after` the latest call: a week by default."""
+        if not key:
+            raise InvalidRequestError("the key is empty", "give the conversation's id")
+        options.setdefault("delete_after", _WEEK)
+        # The daemon gives a name to one box only, so callers who race for it end up with the same.
+        name = f"chat-{hashlib.sha256(key.encode(errors='surrogatepass')).hexdigest()[:24]}"
+        order = _order(name, options)
+        for attempt in range(1, _ENSURE_ATTEMPTS + 1):
+            with suppress(NotFoundError):
+                return await self._rejoin(await self.get(name), options)
+            try:
+                box = AsyncBox(self._control, await self._control.run(order))
+            except PermissionDeniedError as refusal:
+                if "already a box" not in refusal.message:
+                    raise
+                await asyncio.sleep(_PAUSE * attempt)
+            else:
+                return Ensured(box, "replaced" if set(await _note(box)) - {box.id} else "created")
+        raise SandboxUnavailableError(f"the box {name} is still being removed", "try again")
+
+    async def _rejoin(self, box: AsyncBox, options: BoxOptions) -> Ensured[AsyncBox]:
+        asleep = box.info.state in ("suspended", "off")
+        ttl, delete_after = options.get("ttl"), options.get("delete_after")
+        if ttl or delete_after:
+            await box.extend(ttl=ttl, delete_after=delete_after)
+        await box.resume()
+        if (earlier := await _note(box)) and box.id not in earlier:  # Its maker did not live to tell.
+            return Ensured(box, "replaced")
+        return Ensured(box, "woken" if asleep else "reconnected")
+
+
+async def _note(box: AsyncBox) -> list[str]:
+    noted = await box.exec(["sh", "-c", _NOTE, "sh", f"{_NOTES}/{box.name}", box.id], timeout=_NOTE_PATIENCE)
+    return noted.stdout.decode(errors="replace").split()

@@ -1,0 +1,97 @@
+"""One command's SSH channel, with back-pressure both ways."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hopd.client._models import Chunk
+
+if TYPE_CHECKING:
+    from asyncssh import SSHClientChannel
+
+_READ_AHEAD = 1024 * 1024
+
+
+class Channel:
+    """It has the callbacks of an asyncssh session, without importing that library."""
+
+    def __init__(self, on_close: Callable[[], None]) -> None:
+        self.status: int | None = None
+        self.last_words: str | None = None
+        """The message of an exit signal."""
+        self._on_close = on_close
+        self._inbox: deque[Chunk] = deque()
+        self._held = 0
+        self._closed = False
+        self._readable = asyncio.Event()
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    async def read(self) -> Chunk | None:
+        """None once the channel has closed."""
+        while not self._inbox:
+            if self._closed:
+                return None
+            self._readable.clear()
+            await self._readable.wait()
+        chunk = self._inbox.popleft()
+        self._held -= len(chunk.data)
+        if not self._inbox and not self._closed:
+            self._ssh.resume_reading()
+        return chunk
+
+    def put(self, data: bytes) -> None:
+        """What a command that has ended cannot take is dropped."""
+        if not self._ssh.is_closing():
+            self._ssh.write(data)
+
+    async def write(self, data: bytes) -> None:
+        self.put(data)
+        await self._writable.wait()
+
+    def write_eof(self) -> None:
+        if not self._ssh.is_closing():
+            self._ssh.write_eof()
+
+    def signal(self, name: str) -> None:
+        if not self._ssh.is_closing():
+            self._ssh.send_signal(name)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._ssh.abort()
+
+    def connection_made(self, chan: "SSHClientChannel[bytes]") -> None:
+        self._ssh = chan
+
+    def session_started(self) -> None:
+        pass
+
+    def data_received(self, data: bytes, datatype: int | None) -> None:
+        self._inbox.append(Chunk("stderr" if datatype else "stdout", data))
+        self._held += len(data)
+        self._readable.set()
+        if self._held > _READ_AHEAD:
+            self._ssh.pause_reading()
+
+    def eof_received(self) -> bool:
+        return True
+
+    def exit_status_received(self, status: int) -> None:
+        self.status = status
+
+    def exit_signal_received(self, signal: str, core_dumped: bool, msg: str, lang: str) -> None:
+        self.last_words = msg
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed = True
+        self._readable.set()
+        self._writable.set()
+        self._on_close()

@@ -1,0 +1,95 @@
+"""The client itself."""
+
+import os
+from collections.abc import Mapping
+from typing import Self
+
+from hopd.client._account import AsyncAsks, AsyncSecrets, AsyncSnapshots
+from hopd.client._box import AsyncBox
+from hopd.client._boxes import AsyncBoxes
+from hopd.client._connection import Connection
+from hopd.client._control import Control, check_seconds, duration
+from hopd.client._sessions import AsyncSessions
+
+CONNECT_TIMEOUT = 30
+
+
+class AsyncHopd:
+    """A daemon, for asyncio. It connects at the first call, or on entering its block.
+
+    `host`, `key_file` and `known_hosts` default to HOPD_HOST, HOPD_KEY_FILE and HOPD_KNOWN_HOSTS, and then to
+    localhost:2222, the keys of ~/.ssh and the SSH agent, and ~/.ssh/known_hosts.
+    """
+
+    def __init__(
+        self,
+        host: str | None = None,
+        *,
+        key_file: str | os.PathLike[str] | None = None,
+        known_hosts: str | os.PathLike[str] | None = None,
+        connect_timeout: float = CONNECT_TIMEOUT,
+    ) -> None:
+        from hopd.client._login import Login
+
+        login, timeout = Login.of(host, key_file, known_hosts), check_seconds(connect_timeout, "connect_timeout")
+        self._control = Control(Connection(login, timeout or float("inf")))
+        self.boxes = AsyncBoxes(self._control)
+        self.snapshots = AsyncSnapshots(self._control)
+        self.secrets = AsyncSecrets(self._control)
+        self.asks = AsyncAsks(self._control)
+        self.sessions = AsyncSessions(self._control)
+
+    async def __aenter__(self) -> Self:
+        await self._control.connection.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Ends the connection, and any command that is running over it. The boxes stay."""
+        await self._control.connection.close()
+
+    async def delegate(
+        self,
+        task: str,
+        *,
+        agent: bool = False,
+        keep: bool = False,
+        name: str | None = None,
+        image: str | None = None,
+        workspace: str | None = None,
+        size: str | None = None,
+        fork: str | None = None,
+        copies: int = 1,
+        egress: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        check: str | None = None,
+        timeout: float = 0,
+        max_cost: float | None = None,
+        cwd: str | None = None,
+        model: str | None = None,
+        effort: str | None = None,
+    ) -> list[AsyncBox]:
+        """Hands a task to bash or an agent, in a box for each copy, and returns without waiting for it."""
+        views = await self._control.tell(
+            task,
+            "delegate",
+            agent=agent,
+            keep=keep,
+            name=name,
+            image=image,
+            workspace=workspace,
+            size=size,
+            fork=fork,
+            copies=copies,
+            egress=egress,
+            label=labels,
+            check=check,
+            timeout=duration(timeout or None, "timeout"),
+            max_cost=max_cost,
+            cwd=cwd,
+            model=model,
+            effort=effort,
+        )
+        return [AsyncBox(self._control, view) for view in views]

@@ -1,0 +1,108 @@
+"""The one SSH connection, made when it is first needed and again whenever it has been lost."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from hopd.client._channel import Channel
+from hopd.client._errors import HopdError, SandboxUnavailableError
+
+if TYPE_CHECKING:
+    from asyncssh import SSHClientConnection
+
+    from hopd.client._login import Login
+
+# Fewer than the daemon allows on one connection. Further calls wait their turn.
+_MOST_CHANNELS = 200
+_RECONNECT_PAUSE = 0.2
+
+
+class Connection:
+    def __init__(self, login: "Login", timeout: float) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """The one that it was last used in."""
+        self._login = login
+        self._timeout = timeout
+        self._ssh: SSHClientConnection | None = None
+        self._closed = False
+
+    def _join_loop(self) -> None:
+        if (loop := asyncio.get_running_loop()) is self.loop:
+            return
+        if self.loop and not self.loop.is_closed():
+            raise RuntimeError("this client is in use in another event loop or process; make one for each")
+        self.loop, self._ssh = loop, None
+        self._connecting, self._turns = asyncio.Lock(), asyncio.Semaphore(_MOST_CHANNELS)
+
+    async def connect(self) -> "SSHClientConnection":
+        """A daemon that has been reached before may be restarting, and is given the whole timeout to come back."""
+        self._join_loop()
+        deadline = time.monotonic() + self._timeout
+        while True:
+            async with self._connecting:
+                if self._closed:
+                    raise RuntimeError("this client is closed; make a new one")
+                try:
+                    if self._ssh is None or self._ssh.is_closed():
+                        self._ssh = await self._login.connect(max(deadline - time.monotonic(), _RECONNECT_PAUSE))
+                    return self._ssh
+                except SandboxUnavailableError:
+                    if self._ssh is None or time.monotonic() > deadline:
+                        raise
+            await asyncio.sleep(_RECONNECT_PAUSE)
+
+    async def open(self, command: str) -> Channel:
+        """The caller closes it."""
+        ssh = await self.connect()
+        if (channel := await self._try_to_open(ssh, command)) is None and ssh.is_closed():
+            channel = await self._try_to_open(await self.connect(), command)
+        if channel is None:
+            raise SandboxUnavailableError("hopd would not take another command", "try again")
+        return channel
+
+    async def _try_to_open(self, ssh: "SSHClientConnection", command: str) -> Channel | None:
+        """None if the command was certainly not sent."""
+        from hopd.client._login import SshError
+
+        await self._turns.acquire()
+        made: list[Any] = []
+
+        def make() -> Any:
+            made.append(Channel(self._turns.release))
+            return made[0]
+
+        async def create() -> None:
+            try:
+                await ssh.create_session(make, command, encoding=None)
+            except (SshError, OSError):
+                pass  # A channel that was made has closed, and its reader will find no ending.
+            finally:
+                if not made:
+                    self._turns.release()
+
+        # Cancelled half way, asyncssh would leave the channel open.
+        creating = asyncio.create_task(create())
+        try:
+            await asyncio.shield(creating)
+        except asyncio.CancelledError:
+            creating.add_done_callback(lambda _: made and made[0].close())
+            raise
+        return made[0] if made else None
+
+    async def explain_silence(self, complaint: str) -> NoReturn:
+        """For a channel that closed with no result."""
+        if not complaint:
+            raise SandboxUnavailableError("the connection to hopd was lost", "it may have done the work; try again")
+        # The key may have been removed since the login, and only another login can tell.
+        (await self._login.connect(self._timeout)).close()
+        raise HopdError(complaint.strip().removeprefix("hopd: "))
+
+    async def close(self) -> None:
+        if self.loop and not self._closed:
+            self._join_loop()
+            self._closed = True
+            async with self._connecting:
+                if self._ssh:
+                    self._ssh.close()
+                    await self._ssh.wait_closed()
+        self._closed = True

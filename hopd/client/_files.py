@@ -1,0 +1,125 @@
+"""A box's files."""
+
+import asyncio
+import errno
+import os
+import posixpath
+import stat
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager
+from functools import cache, partial
+from pathlib import Path
+
+from hopd.client._connection import Connection
+from hopd.client._errors import HopdError, InvalidRequestError
+from hopd.client._process import PIECE, AsyncProcess, Data, from_home, pieces, start
+
+_ERRORS_KEPT = 8192
+
+
+class AsyncFiles:
+    """Paths are absolute, or from the home folder. What the box's file system refuses is raised as that OSError."""
+
+    def __init__(self, connection: Connection, box: str) -> None:
+        self._connection = connection
+        self._box = box
+
+    async def read(self, path: str) -> bytes:
+        return b"".join([piece async for piece in self.stream(path)])
+
+    async def stream(self, path: str) -> AsyncGenerator[bytes, None]:
+        """The file in pieces, for one that is too large to hold."""
+        complaint = b""
+        async with self._start(_checked(path)) as process:
+            async for chunk in process:
+                if chunk.stream == "stdout":
+                    yield chunk.data
+                else:
+                    complaint = (complaint + chunk.data)[:_ERRORS_KEPT]
+        _raise_for(process.exit_code, complaint)
+
+    async def write(self, path: str, data: Data, *, mode: int | None = None) -> None:
+        """Makes its folders, and replaces the file in one step or not at all. It keeps its mode unless one is given."""
+        if mode is not None and not 0 <= mode <= 0o7777:
+            raise InvalidRequestError(f"{mode} is not a file's mode", "give one such as 0o755")
+        heading = _heading("file", _checked(path), mode)
+
+        async def fields() -> AsyncIterator[bytes]:
+            yield heading
+            async for piece in pieces(data):
+                yield _field(piece)
+            yield _field(b"") * 2
+
+        await self._send(fields())
+
+    async def upload(self, source: str | os.PathLike[str], path: str) -> None:
+        """Copies a local file or folder to `path`, with its files' modes. Links inside a folder stay links."""
+        found = await asyncio.to_thread(Path(source).resolve, strict=True)
+        await self._send(_in_batches(_entries(found, _checked(path))))
+
+    async def _send(self, fields: Data) -> None:
+        async with self._start(stdin=fields) as process:
+            result = await process.wait(_ERRORS_KEPT)
+        _raise_for(result.exit_code, result.stderr)
+
+    def _start(self, *arguments: str, stdin: Data | None = None) -> AbstractAsyncContextManager[AsyncProcess]:
+        return start(self._connection, self._box, ["/usr/bin/python3", "-ISc", _program(), *arguments], stdin=stdin)
+
+
+@cache
+def _program() -> str:
+    return Path(__file__).with_name("_in_box.py").read_text()
+
+
+def _checked(path: str) -> str:
+    if not (path := from_home(path)) or "\0" in path:
+        raise InvalidRequestError(f"{path!r} is not a valid path", "give one that is not empty and has no NUL")
+    return path
+
+
+def _raise_for(exit_code: int | None, complaint: bytes) -> None:
+    if exit_code == 0:
+        return
+    name, _, path = complaint.decode(errors="surrogateescape").partition(" ")
+    # By name, since the numbers differ between systems.
+    if isinstance(number := getattr(errno, name, None), int):
+        raise OSError(number, "Not a regular file" if number == errno.EINVAL else os.strerror(number), path)
+    hint = "check that /usr/bin/python3 still works in the box"
+    raise HopdError(f"the transfer ended with status {exit_code}", hint, complaint.decode(errors="replace"))
+
+
+def _field(data: bytes) -> bytes:
+    return len(data).to_bytes(4) + data
+
+
+def _heading(kind: str, path: str, mode: int | None = None) -> bytes:
+    words = (kind, path, "" if mode is None else str(mode))
+    return b"".join(_field(word.encode(errors="surrogateescape")) for word in words)
+
+
+def _entries(source: Path, path: str) -> Iterator[bytes]:
+    mode = source.lstat().st_mode
+    if stat.S_ISLNK(mode):
+        yield _heading("link", path) + _field(os.fsencode(os.readlink(source)))
+    elif stat.S_ISDIR(mode):
+        yield _heading("folder", path)
+        for child in sorted(source.iterdir()):
+            yield from _entries(child, posixpath.join(path, child.name))
+    elif stat.S_ISREG(mode):
+        with source.open("rb") as file:
+            yield _heading("file", path, mode & 0o777)
+            yield from map(_field, iter(partial(file.read, PIECE), b""))
+        yield _field(b"")
+    else:
+        raise InvalidRequestError(f"{source} is not a file, a folder or a link", "move it away, and upload again")
+
+
+def _in_batches(fields: Iterator[bytes]) -> Iterator[bytes]:
+    """Each costs a trip to a thread. The last has the empty field that ends the input."""
+    batch = bytearray()
+    for field in fields:
+        batch += field
+        if len(batch) >= PIECE:
+            yield bytes(batch)
+            batch.clear()
+    yield bytes(batch) + _field(b"")

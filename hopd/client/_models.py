@@ -1,0 +1,140 @@
+"""What the SDK returns. The fields are those of the daemon's JSON."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any, Generic, Literal, Self, TypeVar
+
+BoxT = TypeVar("BoxT", covariant=True)
+
+
+@dataclass(frozen=True)
+class _Record:
+    @classmethod
+    def _parse(cls, data: Mapping[str, Any]) -> Self:
+        """Fields that a newer daemon has added are left out."""
+        values = {it.name: data[it.name] for it in fields(cls)}
+        times = {name: datetime.fromisoformat(it) for name, it in values.items() if it and name.endswith("_at")}
+        return cls(**values | times)
+
+
+@dataclass(frozen=True)
+class BoxInfo(_Record):
+    id: str
+    name: str
+    image: str
+    workspace: str
+    size: str
+    state: Literal["queued", "starting", "running", "suspended", "off", "archived"]
+    status: Literal["idle", "working", "needs-you", "rate-limited", "done", "failed", "cancelled", "timed-out"]
+    message: str
+    labels: dict[str, str]
+    created_at: datetime
+    task: str | None
+    result: str | None
+    exit_code: int | None
+    cost_usd: float | None
+
+
+@dataclass(frozen=True)
+class BoxDetail(BoxInfo):
+    egress: str
+    always_on: bool
+    suspend_at: datetime | None
+    delete_at: datetime | None
+    ports: dict[int, str]
+    """The URL of each exposed port."""
+    run: dict[str, Any] | None
+    """The latest run's receipt, as `show --json` gives it."""
+
+    @classmethod
+    def _parse(cls, data: Mapping[str, Any]) -> Self:
+        return super()._parse({**data, "ports": {int(port): url for port, url in data["ports"].items()}})
+
+
+@dataclass(frozen=True)
+class SnapshotInfo(_Record):
+    name: str
+    box: str
+    workspace: str
+    image: str
+    size: str
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class SecretInfo(_Record):
+    name: str
+    workspace: str | None
+    in_box: bool
+    hosts: list[str]
+
+
+@dataclass(frozen=True)
+class SessionInfo(_Record):
+    session: str
+    box: str
+    state: str
+    reason: str
+    model: str | None
+    effort: str | None
+    turns_waiting: int
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Ask(_Record):
+    id: str
+    box: str
+    question: str
+    kind: Literal["choice", "text", "approve"]
+    options: list[str]
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Event(_Record):
+    """One line of a transcript. A gap in `seq` means that the transcript's head was dropped."""
+
+    seq: int
+    data: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Output as it came. It may end in the middle of a line, or of a character."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    exit_code: int
+    """124 after a timeout, and 128 + N after the signal N."""
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    truncated: bool
+    """There was more than `max_output`, and the rest was dropped."""
+
+    @property
+    def output(self) -> str:
+        """Stdout and then stderr, as text."""
+        return self.stdout.decode(errors="replace") + self.stderr.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Ensured(Generic[BoxT]):
+    box: BoxT
+    outcome: Literal["created", "reconnected", "woken", "replaced"]
+
+    @property
+    def notice(self) -> str | None:
+        """What to tell the model, if its earlier files were lost."""
+        if self.outcome != "replaced":
+            return None
+        return (
+            "The sandbox used earlier in this conversation no longer exists, and this is a new one. Files, packages"
+            " and processes from earlier turns are gone, except for files under /wrk. Make again what you still need."
+        )

@@ -1,0 +1,69 @@
+"""Runs coroutines in an event loop that may be another thread's."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_starting = threading.Lock()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    """The loop behind all the sync clients of this process. Its thread does not keep the process from ending."""
+    if (pid := os.getpid()) not in _loops:
+        with _starting:
+            if pid not in _loops:
+                loop = asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="hopd", daemon=True).start()
+                _loops[pid] = loop
+    return _loops[pid]
+
+
+def _submit(
+    work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop
+) -> tuple[concurrent.futures.Future[asyncio.Task[T]], Callable[[], object]]:
+    """The future is set only when the task has ended, so that a caller who cancels it can wait while it tidies up."""
+    ended: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
+    tasks: list[asyncio.Task[T]] = []
+
+    def begin() -> None:
+        tasks.append(loop.create_task(work))
+        tasks[0].add_done_callback(ended.set_result)
+
+    ended.set_running_or_notify_cancel()
+    loop.call_soon_threadsafe(begin)
+    return ended, lambda: loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+
+
+def block(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """Ctrl-C cancels the work, and a second one stops waiting for it."""
+    loop = loop or shared_loop()
+    if asyncio._get_running_loop() is loop:
+        work.close()
+        raise RuntimeError("this call would block the event loop that it needs; use the async method")
+    ended, cancel = _submit(work, loop)
+    try:
+        task = ended.result()
+    except BaseException:
+        cancel()
+        ended.result()
+        raise
+    return task.result()
+
+
+async def hop(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    """Awaits the work from any loop. No thread waits meanwhile, and a cancellation reaches the work."""
+    if asyncio.get_running_loop() is loop:
+        return await work
+    ended, cancel = _submit(work, loop)
+    try:
+        task = await asyncio.wrap_future(ended)
+    except asyncio.CancelledError:
+        cancel()
+        await asyncio.wrap_future(ended)
+        raise
+    return task.result()

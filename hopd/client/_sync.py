@@ -1,0 +1,232 @@
+"""The sync classes. Each method is the async one, with its signature and docstring, run in the shared loop."""
+
+import functools
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from hopd.client._account import AsyncAsks, AsyncSecrets, AsyncSnapshots
+from hopd.client._box import AsyncBox
+from hopd.client._boxes import AsyncBoxes
+from hopd.client._client import CONNECT_TIMEOUT, AsyncHopd
+from hopd.client._files import AsyncFiles
+from hopd.client._models import BoxInfo, Chunk, Ensured
+from hopd.client._portal import block, shared_loop
+from hopd.client._process import AsyncProcess
+from hopd.client._sessions import AsyncSession, AsyncSessions
+
+A = TypeVar("A")
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class _Sync(Generic[A]):
+    def __init__(self, inner: A) -> None:
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+
+def _adapted(method: Callable[Concatenate[A, P], R], adapt: Callable[[R], T]) -> Callable[Concatenate[_Sync[A], P], T]:
+    @functools.wraps(method, assigned=("__name__", "__doc__"))
+    def call(self: _Sync[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return adapt(method(self._inner, *args, **kwargs))
+
+    return call
+
+
+def _blocking(method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]) -> Callable[Concatenate[_Sync[A], P], R]:
+    return _adapted(method, block)
+
+
+def _giving(
+    wrap: Callable[[R], T], method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]
+) -> Callable[Concatenate[_Sync[A], P], T]:
+    return _adapted(method, lambda work: wrap(block(work)))
+
+
+def _iterating(
+    method: Callable[Concatenate[A, P], AsyncGenerator[R, None]],
+) -> Callable[Concatenate[_Sync[A], P], Generator[R, None, None]]:
+    return _adapted(method, _iterate)
+
+
+def _iterate(source: AsyncIterator[R]) -> Generator[R, None, None]:
+    async def step() -> list[R]:
+        async for item in source:
+            return [item]
+        return []
+
+    loop = shared_loop()
+    try:
+        while found := block(step(), loop):
+            yield found[0]
+    finally:
+        # Without waiting, since the garbage collector may do this in any thread, or as the process ends.
+        if isinstance(source, AsyncGenerator):
+            loop.call_soon_threadsafe(lambda: loop.create_task(source.aclose()))
+
+
+class Process(_Sync[AsyncProcess]):
+    """A running command. Iterating gives its output as it comes."""
+
+    @property
+    def exit_code(self) -> int | None:
+        """None until the output has been read to its end."""
+        return self._inner.exit_code
+
+    @property
+    def timed_out(self) -> bool:
+        return self._inner.timed_out
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return _iterate(self._inner)
+
+    signal = _blocking(AsyncProcess.signal)
+    wait = _blocking(AsyncProcess.wait)
+
+
+def _entered(manager: AbstractAsyncContextManager[AsyncProcess]) -> AbstractContextManager[Process]:
+    @contextmanager
+    def entered() -> Iterator[Process]:
+        process = block(manager.__aenter__())
+        try:
+            yield Process(process)
+        finally:
+            block(manager.__aexit__(None, None, None))
+
+    return entered()
+
+
+class Files(_Sync[AsyncFiles]):
+    """Paths are absolute, or from the home folder. What the box's file system refuses is raised as that OSError."""
+
+    read = _blocking(AsyncFiles.read)
+    stream = _iterating(AsyncFiles.stream)
+    write = _blocking(AsyncFiles.write)
+    upload = _blocking(AsyncFiles.upload)
+
+
+class Session(_Sync[AsyncSession]):
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    send = _blocking(AsyncSession.send)
+    log = _iterating(AsyncSession.log)
+    stop = _blocking(AsyncSession.stop)
+
+
+def _boxes(found: list[AsyncBox]) -> "list[Box]":
+    return [Box(it) for it in found]
+
+
+def _ensured(found: Ensured[AsyncBox]) -> "Ensured[Box]":
+    return Ensured(Box(found.box), found.outcome)
+
+
+class Box(_Sync[AsyncBox]):
+    """As a context manager, it deletes the box at the end of the block."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        block(self._inner.__aexit__())
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def info(self) -> BoxInfo:
+        """As the daemon last told it. `show` asks again."""
+        return self._inner.info
+
+    @property
+    def files(self) -> Files:
+        return Files(self._inner.files)
+
+    exec = _blocking(AsyncBox.exec)
+    stream = _adapted(AsyncBox.stream, _entered)
+    show = _blocking(AsyncBox.show)
+    wait_until_ready = _blocking(AsyncBox.wait_until_ready)
+    suspend = _blocking(AsyncBox.suspend)
+    resume = _blocking(AsyncBox.resume)
+    extend = _blocking(AsyncBox.extend)
+    fork = _giving(_boxes, AsyncBox.fork)
+    snapshot = _blocking(AsyncBox.snapshot)
+    delete = _blocking(AsyncBox.delete)
+    expose = _blocking(AsyncBox.expose)
+    unexpose = _blocking(AsyncBox.unexpose)
+    wait = _blocking(AsyncBox.wait)
+    log = _iterating(AsyncBox.log)
+    diff = _blocking(AsyncBox.diff)
+    stop_run = _blocking(AsyncBox.stop_run)
+    continue_run = _blocking(AsyncBox.continue_run)
+    start_session = _giving(Session, AsyncBox.start_session)
+
+
+class Boxes(_Sync[AsyncBoxes]):
+    create = _giving(Box, AsyncBoxes.create)
+    get = _giving(Box, AsyncBoxes.get)
+    list = _giving(_boxes, AsyncBoxes.list)
+    ensure = _giving(_ensured, AsyncBoxes.ensure)
+
+
+class Snapshots(_Sync[AsyncSnapshots]):
+    list = _blocking(AsyncSnapshots.list)
+    delete = _blocking(AsyncSnapshots.delete)
+
+
+class Secrets(_Sync[AsyncSecrets]):
+    set = _blocking(AsyncSecrets.set)
+    list = _blocking(AsyncSecrets.list)
+    delete = _blocking(AsyncSecrets.delete)
+
+
+class Asks(_Sync[AsyncAsks]):
+    list = _blocking(AsyncAsks.list)
+    follow = _iterating(AsyncAsks.follow)
+    answer = _blocking(AsyncAsks.answer)
+
+
+class Sessions(_Sync[AsyncSessions]):
+    get = _giving(Session, AsyncSessions.get)
+    list = _blocking(AsyncSessions.list)
+
+
+class Hopd(_Sync[AsyncHopd]):
+    """`AsyncHopd` for code that does not await. Threads may share one."""
+
+    def __init__(
+        self,
+        host: str | None = None,
+        *,
+        key_file: str | os.PathLike[str] | None = None,
+        known_hosts: str | os.PathLike[str] | None = None,
+        connect_timeout: float = CONNECT_TIMEOUT,
+    ) -> None:
+        super().__init__(AsyncHopd(host, key_file=key_file, known_hosts=known_hosts, connect_timeout=connect_timeout))
+        self.boxes = Boxes(self._inner.boxes)
+        self.snapshots = Snapshots(self._inner.snapshots)
+        self.secrets = Secrets(self._inner.secrets)
+        self.asks = Asks(self._inner.asks)
+        self.sessions = Sessions(self._inner.sessions)
+
+    def __enter__(self) -> Self:
+        block(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = _blocking(AsyncHopd.close)
+    delegate = _giving(_boxes, AsyncHopd.delegate)

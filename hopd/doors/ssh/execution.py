@@ -1,0 +1,124 @@
+"""Runs a command in a box for the Python SDK, over its one `cli` connection.
+
+The first line of stdin is the request, in JSON, and the rest is the command's. Stdout and stderr are the command's
+alone. How it ended, or why it could not run, is JSON in the message of an exit signal, which no command can imitate.
+"""
+
+import json
+import signal
+from contextlib import suppress
+from typing import Annotated
+
+import anyio
+from pydantic import BaseModel, Field
+
+from box_guest.streams import LinkLostError, Message, Stream, StreamClosedError
+from box_guest.wire import Kind
+from hopd.doors.ssh.session import Session
+from hopd.doors.ssh.shell import explain_loss
+from hopd.errors import HopdError, UsageError
+from hopd.fleet.commands import TIMED_OUT
+from hopd.fleet.fleet import Fleet
+from hopd.link.results import checked
+from hopd.store.records import User
+from hopd.tasks import task_group
+
+COMMAND = "sdk-exec"
+_ENDING = "ending@hopd"
+_LONGEST_REQUEST = 2 * 1024 * 1024
+# A process that has left the group survives the kill, and may hold the pipes for ever.
+_LAST_OUTPUT = 3
+_KILL = {"signal": "KILL"}
+
+
+class _Request(BaseModel, extra="forbid"):
+    box: str
+    argv: Annotated[list[str], Field(min_length=1)]
+    env: dict[str, str] = {}
+    stdin: bool = False
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+
+
+async def serve(fleet: Fleet, user: User, session: Session) -> None:
+    try:
+        ending = await _run(fleet, user, session)
+    except HopdError as error:
+        ending = {"error": error.as_json()}
+    await session.flush()
+    session.channel.exit_with_signal(_ENDING, msg=json.dumps(ending))
+
+
+async def _read_request(session: Session) -> tuple[_Request, bytes]:
+    """With the start of the command's input."""
+    data = bytearray(piece := await session.read())
+    while piece and b"\n" not in piece and len(data) <= _LONGEST_REQUEST:
+        data += (piece := await session.read())
+    line, _, rest = data.partition(b"\n")
+    try:
+        # Unlike pydantic's own parser, this one keeps the surrogates that stand for bytes.
+        return _Request.model_validate(json.loads(line)), bytes(rest)
+    except (ValueError, RecursionError):
+        hint = "keep a command and its env under 2 MiB, and use the SDK of this daemon's release"
+        raise UsageError("the request to run a command could not be read", hint) from None
+
+
+async def _run(fleet: Fleet, user: User, session: Session) -> Message:
+    request, early_input = await _read_request(session)
+    box = await fleet.boxes.find(user, request.box)
+    with fleet.boxes.activity[box.id].during("client"):
+        link = await fleet.boxes.reach(box)
+        attendant, env = fleet.machines.attendant(box), fleet.secrets.environment(box) | request.env
+        with suppress(LinkLostError):
+            with await link.open({"op": "command", "argv": request.argv, "env": env}) as stream:
+                try:
+                    ending = await _relay(stream, session, early_input if request.stdin else None, request.timeout)
+                finally:
+                    stream.note(_KILL)  # The client may have left.
+            if not attendant.quiescing:  # Or that is what ended the command.
+                return ending
+        raise await explain_loss(attendant)
+
+
+async def _relay(stream: Stream, session: Session, early_input: bytes | None, timeout: float | None) -> Message:
+    timed_out = False
+
+    async def copy_in(data: bytes) -> None:
+        with suppress(StreamClosedError):
+            await stream.write(data)
+            while data := await session.read():
+                await stream.write(data)
+            if not session.closed.is_set():  # Input that was cut off must not look complete.
+                stream.write_eof()
+
+    async def expire() -> None:
+        nonlocal timed_out
+        with anyio.move_on_after(timeout):
+            await stream.closed.wait()
+            return
+        timed_out = True
+        stream.note(_KILL)
+        with anyio.move_on_after(_LAST_OUTPUT):
+            await stream.closed.wait()
+        stream.close()
+
+    session.pass_notes_to(stream.note)
+    async with task_group() as group:
+        if early_input is None:
+            stream.write_eof()
+        else:
+            group.start_soon(copy_in, early_input)
+        group.start_soon(expire)
+        while (piece := await stream.read_any())[1]:
+            await session.write(piece[1], errors=piece[0] is Kind.ERRORS)
+        result = checked(await stream.result(), "run the command")
+        group.cancel_scope.cancel()
+    return {"exit_code": TIMED_OUT if timed_out else _exit_code(result), "timed_out": timed_out}
+
+
+def _exit_code(result: Message) -> int:
+    """As a shell reports it."""
+    if isinstance(status := result.get("exit"), int) and 0 <= status <= 255:
+        return status
+    if number := signal.Signals.__members__.get(f"SIG{result.get('signal')}"):
+        return 128 + number
+    raise HopdError("the box did not say how the command ended")
