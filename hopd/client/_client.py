@@ -10,6 +10,7 @@ from hopd.client._boxes import AsyncBoxes
 from hopd.client._connection import Connection
 from hopd.client._control import Control, check_seconds, duration
 from hopd.client._sessions import AsyncSessions
+from hopd.client._target import Target
 
 CONNECT_TIMEOUT = 30
 
@@ -29,10 +30,8 @@ class AsyncHopd:
         known_hosts: str | os.PathLike[str] | None = None,
         connect_timeout: float = CONNECT_TIMEOUT,
     ) -> None:
-        from hopd.client._login import Login
-
-        login, timeout = Login.of(host, key_file, known_hosts), check_seconds(connect_timeout, "connect_timeout")
-        self._control = Control(Connection(login, timeout or float("inf")))
+        target, timeout = Target.of(host, key_file, known_hosts), check_seconds(connect_timeout, "connect_timeout")
+        self._control = Control(Connection(target, timeout or float("inf")))
         self.boxes = AsyncBoxes(self._control)
         self.snapshots = AsyncSnapshots(self._control)
         self.secrets = AsyncSecrets(self._control)

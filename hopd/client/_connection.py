@@ -1,16 +1,16 @@
 """The one SSH connection, made when it is first needed and again whenever it has been lost."""
 
 import asyncio
+import importlib
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hopd.client._channel import Channel
 from hopd.client._errors import HopdError, SandboxUnavailableError
+from hopd.client._target import Target
 
 if TYPE_CHECKING:
     from asyncssh import SSHClientConnection
-
-    from hopd.client._login import Login
 
 # Fewer than the daemon allows on one connection. Further calls wait their turn.
 _MOST_CHANNELS = 200
@@ -18,10 +18,10 @@ _RECONNECT_PAUSE = 0.2
 
 
 class Connection:
-    def __init__(self, login: "Login", timeout: float) -> None:
+    def __init__(self, target: Target, timeout: float) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         """The one that it was last used in."""
-        self._login = login
+        self._target = target
         self._timeout = timeout
         self._ssh: SSHClientConnection | None = None
         self._closed = False
@@ -44,12 +44,19 @@ class Connection:
                     raise RuntimeError("this client is closed; make a new one")
                 try:
                     if self._ssh is None or self._ssh.is_closed():
-                        self._ssh = await self._login.connect(max(deadline - time.monotonic(), _RECONNECT_PAUSE))
+                        self._ssh = await self._log_in(max(deadline - time.monotonic(), _RECONNECT_PAUSE))
                     return self._ssh
                 except SandboxUnavailableError:
                     if self._ssh is None or time.monotonic() > deadline:
                         raise
             await asyncio.sleep(_RECONNECT_PAUSE)
+
+    async def _log_in(self, timeout: float) -> "SSHClientConnection":
+        # The import runs programs, and servers such as LangGraph's refuse whatever blocks their loop.
+        await asyncio.to_thread(importlib.import_module, "hopd.client._login")
+        from hopd.client._login import log_in
+
+        return await log_in(self._target, timeout)
 
     async def open(self, command: str) -> Channel:
         """The caller closes it."""
@@ -94,7 +101,7 @@ class Connection:
         if not complaint:
             raise SandboxUnavailableError("the connection to hopd was lost", "it may have done the work; try again")
         # The key may have been removed since the login, and only another login can tell.
-        (await self._login.connect(self._timeout)).close()
+        (await self._log_in(self._timeout)).close()
         raise HopdError(complaint.strip().removeprefix("hopd: "))
 
     async def close(self) -> None:

@@ -7,7 +7,7 @@ import posixpath
 import stat
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from hopd.client._connection import Connection
@@ -15,6 +15,7 @@ from hopd.client._errors import HopdError, InvalidRequestError
 from hopd.client._process import PIECE, AsyncProcess, Data, from_home, pieces, start
 
 _ERRORS_KEPT = 8192
+_PROGRAM = Path(__file__).with_name("_in_box.py").read_text(encoding="utf-8")
 
 
 class AsyncFiles:
@@ -63,12 +64,7 @@ class AsyncFiles:
         _raise_for(result.exit_code, result.stderr)
 
     def _start(self, *arguments: str, stdin: Data | None = None) -> AbstractAsyncContextManager[AsyncProcess]:
-        return start(self._connection, self._box, ["/usr/bin/python3", "-ISc", _program(), *arguments], stdin=stdin)
-
-
-@cache
-def _program() -> str:
-    return Path(__file__).with_name("_in_box.py").read_text()
+        return start(self._connection, self._box, ["/usr/bin/python3", "-ISc", _PROGRAM, *arguments], stdin=stdin)
 
 
 def _checked(path: str) -> str:

@@ -1,5 +1,6 @@
 """The SDK's connection, its control commands and its examples."""
 
+import asyncio
 import inspect
 import json
 import shutil
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import asyncssh
 import psutil
 import pytest
 
@@ -37,13 +39,27 @@ STUCK = {"env": {"PIP_CONFIG_FILE": "/home/dev/fifo"}, "pip": ["tiny"]}
 
 
 @pytest.fixture
-def hopd(daemon, newcomer):
-    with Hopd(**address(daemon, newcomer)) as it:
+def hopd(daemon, alice):
+    with Hopd(**address(daemon, alice)) as it:
         yield it
+        for box in it.boxes.list():
+            box.delete()
 
 
 def connections_to(daemon):
     return [it for it in psutil.Process().net_connections() if it.raddr and it.raddr.port == daemon.port]
+
+
+def ending_of(daemon, person, request):
+    """What the daemon makes of a request that the SDK itself would not send."""
+
+    async def send():
+        where = address(daemon, person)
+        login = {"client_keys": [where["key_file"]], "known_hosts": str(where["known_hosts"]), "agent_path": None}
+        async with asyncssh.connect("localhost", daemon.port, username="cli", config=None, **login) as connection:
+            return json.loads((await connection.run("sdk-exec", input=f"{request}\n")).exit_signal[2])
+
+    return asyncio.run(send())
 
 
 def test_importing_it_loads_neither_the_daemon_nor_ssh():
@@ -83,9 +99,9 @@ def test_both_ends_are_verified(daemon, alice, tmp_path):
             connect(host=host)
 
 
-def test_the_usual_key_and_hashed_known_hosts_are_found(daemon, newcomer, tmp_path):
+def test_the_usual_key_and_hashed_known_hosts_are_found(daemon, alice, tmp_path):
     (tmp_path / ".ssh").mkdir()
-    shutil.copy(newcomer.key, tmp_path / ".ssh/id_ed25519")
+    shutil.copy(alice.key, tmp_path / ".ssh/id_ed25519")
     known = shutil.copy(daemon.state / "known_hosts", tmp_path / ".ssh")
     run("ssh-keygen", "-H", "-f", known).ok()
     Path(known).write_text(f"nonsense\n{Path(known).read_text()}")
@@ -94,12 +110,17 @@ def test_the_usual_key_and_hashed_known_hosts_are_found(daemon, newcomer, tmp_pa
     assert (done.ok(), done.err) == ("[]\n", "")
 
 
-def test_a_removed_user_gets_an_authentication_error(hopd, daemon, newcomer):
-    box = hopd.boxes.create()
-    daemon.hopd("user", "rm", newcomer.name).ok()
-    for call in (hopd.boxes.list, lambda: box.exec("true")):
-        with pytest.raises(AuthenticationError):
-            call()
+def test_a_box_is_its_users_alone_and_only_while_they_are_one(hopd, daemon, alice, newcomer):
+    with Hopd(**address(daemon, newcomer)) as theirs:
+        box = theirs.boxes.create()
+        with pytest.raises(NotFoundError):
+            hopd.boxes.get(box.id)
+        for request, code in {json.dumps({"box": box.id, "argv": ["id"]}): "not_found", "{]": "usage"}.items():
+            assert ending_of(daemon, alice, request)["error"]["code"] == code
+        daemon.hopd("user", "rm", newcomer.name).ok()
+        for call in (theirs.boxes.list, lambda: box.exec("true")):
+            with pytest.raises(AuthenticationError):
+                call()
 
 
 def test_one_connection_is_reused_lets_boxes_sleep_and_is_made_again(own_daemon):
@@ -125,7 +146,7 @@ def test_one_connection_is_reused_lets_boxes_sleep_and_is_made_again(own_daemon)
         box.exec("true")
 
 
-def test_a_boxs_life(hopd, daemon, alice):
+def test_a_boxs_life(hopd):
     texts = {f"K{number}": text for number, text in enumerate(AWKWARD)}
     box = hopd.boxes.create("Web", size="small", workspace="shop", labels=texts, env=texts, delete_after=3600)
     assert (box.name, box.info.size, box.info.workspace, box.info.labels) == ("web", "small", "shop", texts)
@@ -137,7 +158,7 @@ def test_a_boxs_life(hopd, daemon, alice):
     shown = box.show()
     assert shown.delete_at > shown.suspend_at > datetime.now(UTC) + timedelta(hours=23)
 
-    assert box.snapshot("golden") == hopd.snapshots.list()[0]
+    assert box.snapshot("golden") == hopd.snapshots.list()[-1]
     with hopd.boxes.create(snapshot="golden") as restored:
         assert restored.files.read("env") == box.files.read("env")
         assert [it.id for it in hopd.boxes.list(labels=texts)] == [box.id] == [hopd.boxes.get("web").id]
@@ -148,9 +169,6 @@ def test_a_boxs_life(hopd, daemon, alice):
 
     with pytest.raises(PermissionDeniedError, match="already a box"):
         hopd.boxes.create("web")
-    with Hopd(**address(daemon, alice)) as other, pytest.raises(NotFoundError):
-        other.boxes.get(box.id)
-    box.delete()
 
 
 @pytest.mark.parametrize(
@@ -167,11 +185,10 @@ def test_a_boxs_life(hopd, daemon, alice):
         ({"sise": "small"}, TypeError, "sise"),
     ],
 )
-def test_a_bad_order_is_a_typed_error(daemon, alice, options, error, phrase):
-    with Hopd(**address(daemon, alice)) as hopd:
-        with pytest.raises(error, match=phrase):
-            hopd.boxes.create(**options)
-        assert hopd.boxes.list() == []
+def test_a_bad_order_is_a_typed_error(hopd, options, error, phrase):
+    with pytest.raises(error, match=phrase):
+        hopd.boxes.create(**options)
+    assert hopd.boxes.list() == []
 
 
 def test_a_port_is_exposed(hopd):
@@ -182,7 +199,7 @@ def test_a_port_is_exposed(hopd):
         assert box.show().ports == {}
 
 
-def test_a_box_that_is_late_or_abandoned_is_removed(hopd, daemon, newcomer):
+def test_a_box_that_is_late_or_abandoned_is_removed(hopd, daemon, alice):
     with hopd.boxes.create("source") as source:
         source.exec("mkfifo fifo")
         source.snapshot("stuck")
@@ -192,8 +209,8 @@ def test_a_box_that_is_late_or_abandoned_is_removed(hopd, daemon, newcomer):
         with pytest.raises((TimeoutError, PermissionDeniedError)):
             hopd.boxes.create("source", ready_timeout=1e-9)
         program = f"from hopd.client import Hopd; Hopd().boxes.create('left', snapshot='stuck', **{STUCK})"
-        with running(sys.executable, "-c", program, env=environment(daemon, newcomer)) as process:
-            newcomer.await_box("left", state="running")
+        with running(sys.executable, "-c", program, env=environment(daemon, alice)) as process:
+            alice.await_box("left", state="running")
             with pytest.raises(TimeoutError, match="not ready"):
                 hopd.boxes.get("left").wait_until_ready(0.2)
             process.send_signal(signal.SIGINT)
@@ -240,7 +257,7 @@ def test_secrets_and_questions(hopd):
     value = "it's\r\n a secret\n"
     assert hopd.secrets.set("PLAIN", value).in_box
     hopd.secrets.set("BOUND", "made-up-token", workspace="default", hosts=["site.test", "*.other.test"])
-    assert {it.name: len(it.hosts) for it in hopd.secrets.list()} == {"PLAIN": 0, "BOUND": 2}
+    assert {it.name: len(it.hosts) for it in hopd.secrets.list()}.items() >= {"PLAIN": 0, "BOUND": 2}.items()
     with hopd.boxes.create() as box:
         assert box.exec('printf %s "$PLAIN"').output == value
         hopd.secrets.delete("PLAIN")
@@ -292,9 +309,9 @@ def test_a_session_with_the_real_agent(hopd, api):
             hopd.sessions.get("nothing")
 
 
-def test_the_examples(hopd, daemon, newcomer):
+def test_the_examples(hopd, daemon, alice):
     def example(name, *words):
-        done = run(sys.executable, CHECKOUT / "docs/examples" / name, *words, env=environment(daemon, newcomer))
+        done = run(sys.executable, CHECKOUT / "docs/examples" / name, *words, env=environment(daemon, alice))
         assert done.err == ""
         return done.ok()
 

@@ -1,0 +1,204 @@
+"""The sandbox backend. What the agent can work around is a response, and what only the program can mend is raised."""
+
+import asyncio
+import errno
+import shlex
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from deepagents.backends.protocol import DeleteResult, ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.sandbox import BaseSandbox
+
+from hopd.client import (
+    AsyncBox,
+    AsyncHopd,
+    AuthenticationError,
+    Box,
+    Hopd,
+    HopdError,
+    InvalidRequestError,
+    TimedOutError,
+)
+from hopd.client._box import EXEC_TIMEOUT, READY_TIMEOUT
+from hopd.client._control import check_seconds
+from hopd.client._portal import block, hop, shared_loop
+
+T = TypeVar("T")
+HOME = "/home/dev"
+_SHELL = "/bin/bash"
+_MAX_OUTPUT = 16 * 1024 * 1024
+_COULD_NOT_RUN = 125
+_INVALID_PATH = "invalid_path"
+_FILE_ERRORS = {
+    errno.ENOENT: "file_not_found",
+    errno.EISDIR: "is_directory",
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "permission_denied"),
+    **dict.fromkeys((errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL), _INVALID_PATH),
+}
+# Deep Agents takes it for granted that a sandbox has `python`, and Debian has only `python3`.
+_PREPARE = """
+command -v python >/dev/null || sudo ln -s /usr/bin/python3 /usr/local/bin/python
+mkdir -p -- "$1" 2>/dev/null || sudo install -d -o dev -g dev -- "$1"
+"""
+
+
+class _Options(TypedDict, total=False):
+    client: Hopd | AsyncHopd | None
+    name: str | None
+    image: str | None
+    workspace: str | None
+    size: str | None
+    egress: str | None
+    from_snapshot: str | None
+    labels: Mapping[str, str] | None
+    env: Mapping[str, str] | None
+    pip: Sequence[str]
+    delete_after: float | None
+    ready_timeout: float
+    workdir: str
+    timeout: float
+    shell: str
+
+
+class HopdSandbox(BaseSandbox):
+    """Runs an agent's commands in `box`, which it never deletes. `create` makes a sandbox that has a box of its own.
+
+    Commands run as `shell -c` in `workdir`, for `timeout` seconds unless the agent says otherwise; 0 is for ever.
+    """
+
+    def __init__(
+        self, box: Box | AsyncBox, *, workdir: str = HOME, timeout: float = EXEC_TIMEOUT, shell: str = _SHELL
+    ) -> None:
+        self._box = box._inner if isinstance(box, Box) else box
+        self._loop = self._box._control.connection.loop or shared_loop()
+        self._workdir = workdir
+        self._timeout = check_seconds(timeout, "timeout")
+        self._shell = shell
+
+    @classmethod
+    @contextmanager
+    def create(cls, **options: Unpack[_Options]) -> Iterator[Self]:
+        """Makes a box, and deletes it at the end of the block. Raises TimeoutError if it is not ready in time."""
+        if isinstance(options.get("client"), AsyncHopd):
+            raise TypeError("create takes a Hopd; with an AsyncHopd, use acreate")
+        stack = AsyncExitStack()
+        try:
+            yield block(cls._open(stack, **options))
+        finally:
+            block(stack.aclose())
+
+    @classmethod
+    @asynccontextmanager
+    async def acreate(cls, **options: Unpack[_Options]) -> AsyncIterator[Self]:
+        """`create`, for `async with`."""
+        stack, client = AsyncExitStack(), options.get("client")
+        loop = asyncio.get_running_loop() if isinstance(client, AsyncHopd) else shared_loop()
+        try:
+            yield await hop(cls._open(stack, **options), loop)
+        finally:
+            await asyncio.shield(hop(stack.aclose(), loop))
+
+    @classmethod
+    async def _open(
+        cls,
+        stack: AsyncExitStack,
+        *,
+        client: Hopd | AsyncHopd | None = None,
+        from_snapshot: str | None = None,
+        ready_timeout: float = READY_TIMEOUT,
+        workdir: str = HOME,
+        timeout: float = EXEC_TIMEOUT,
+        shell: str = _SHELL,
+        **order: Any,
+    ) -> Self:
+        """All that must be undone is on the stack, whether or not it succeeds."""
+        check_seconds(timeout, "timeout")
+        hopd = client._inner if isinstance(client, Hopd) else client or await stack.enter_async_context(AsyncHopd())
+        box = await hopd.boxes.create(snapshot=from_snapshot, ready_timeout=ready_timeout, **order)
+        await stack.enter_async_context(box)
+        prepared = await box.exec(["sh", "-c", _PREPARE, "sh", workdir], timeout=ready_timeout)
+        if prepared.timed_out:
+            raise TimedOutError(f"{box.name} was not ready within {ready_timeout:g}s", "give a longer ready_timeout")
+        if prepared.exit_code != 0:
+            raise InvalidRequestError(f"the workdir {workdir!r} could not be made", "name another", prepared.output)
+        return cls(box, workdir=workdir, timeout=timeout, shell=shell)
+
+    @property
+    def id(self) -> str:
+        return self._box.id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        return block(self._execute(command, timeout), self._loop)
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        return await hop(self._execute(command, timeout), self._loop)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return block(self._upload(files), self._loop)
+
+    async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return await hop(self._upload(files), self._loop)
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return block(self._download(paths), self._loop)
+
+    async def adownload_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return await hop(self._download(paths), self._loop)
+
+    def delete(self, file_path: str) -> DeleteResult:
+        return block(self.adelete(file_path), self._loop)
+
+    async def adelete(self, file_path: str) -> DeleteResult:
+        """The inherited one would wait in a thread."""
+        path = shlex.quote(file_path)
+        done = await self.aexecute(f"[ -e {path} ] || [ -L {path} ] || {{ echo not found; exit 1; }}; rm -rf -- {path}")
+        if done.exit_code == 0:
+            return DeleteResult(path=file_path)
+        return DeleteResult(error=f"Error: '{file_path}' was not deleted: {done.output.strip()}")
+
+    async def _execute(self, command: str, timeout: float | None) -> ExecuteResponse:
+        seconds = self._timeout if timeout is None else check_seconds(timeout, "timeout")
+        argv, output, size = [self._shell, "-c", f"exec 2>&1; {command}"], bytearray(), 0
+        try:
+            async with self._box.stream(argv, cwd=self._workdir, timeout=seconds) as process:
+                async for chunk in process:
+                    output += chunk.data[: _MAX_OUTPUT - len(output)]
+                    size += len(chunk.data)
+            exit_code = process.exit_code
+            note = f"The command was killed after {seconds:g} seconds." if process.timed_out else ""
+        except AuthenticationError:
+            raise
+        except HopdError as error:
+            # Not None, which the inherited file tools would take for success.
+            exit_code, note = _COULD_NOT_RUN, f"The sandbox could not run the command: {error}"
+        text = output.decode(errors="replace")
+        if note:
+            text += "\n" * (text[-1:] not in "\n") + f"[{note}]"
+        return ExecuteResponse(output=text, exit_code=exit_code, truncated=size > _MAX_OUTPUT)
+
+    async def _upload(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        responses = []
+        for path, data in files:  # In turn, since a later one may replace an earlier.
+            _, error = await _transfer(path, self._box.files.write, data)
+            responses.append(FileUploadResponse(path=path, error=error))
+        return responses
+
+    async def _download(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return [FileDownloadResponse(path, *await _transfer(path, self._box.files.read)) for path in paths]
+
+
+async def _transfer(path: str, move: Callable[..., Awaitable[T]], *data: bytes) -> tuple[T | None, str | None]:
+    """Its result, or its error as Deep Agents names it."""
+    if not path.startswith("/"):
+        return None, _INVALID_PATH
+    try:
+        return await move(path, *data), None
+    except AuthenticationError:
+        raise
+    except ValueError:
+        return None, _INVALID_PATH
+    except HopdError as error:
+        return None, str(error)
+    except OSError as error:
+        return None, _FILE_ERRORS.get(error.errno or 0, error.strerror)
