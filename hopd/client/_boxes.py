@@ -124,7 +124,8 @@ class AsyncBoxes:
         raise SandboxUnavailableError(f"the box {name} is still being removed", "try again")
 
     async def _rejoin(self, box: AsyncBox, options: BoxOptions) -> Ensured[AsyncBox]:
-        asleep = box.info.state in ("suspended", "off")
+        # One that is still being made is also off for a moment, but with no reason given.
+        asleep = box.info.state == "suspended" or (box.info.state == "off" and box.info.message)
         ttl, delete_after = options.get("ttl"), options.get("delete_after")
         if ttl or delete_after:
             await box.extend(ttl=ttl, delete_after=delete_after)

@@ -16,10 +16,11 @@ _READ_AHEAD = 1024 * 1024
 class Channel:
     """It has the callbacks of an asyncssh session, without importing that library."""
 
-    def __init__(self, on_close: Callable[[], None]) -> None:
+    def __init__(self, first_input: bytes, on_close: Callable[[], None]) -> None:
         self.status: int | None = None
         self.last_words: str | None = None
         """The message of an exit signal."""
+        self._first_input = first_input
         self._on_close = on_close
         self._inbox: deque[Chunk] = deque()
         self._held = 0
@@ -41,13 +42,13 @@ class Channel:
             self._ssh.resume_reading()
         return chunk
 
-    def put(self, data: bytes) -> None:
+    def _put(self, data: bytes) -> None:
         """What a command that has ended cannot take is dropped."""
         if not self._ssh.is_closing():
             self._ssh.write(data)
 
     async def write(self, data: bytes) -> None:
-        self.put(data)
+        self._put(data)
         await self._writable.wait()
 
     def write_eof(self) -> None:
@@ -64,6 +65,7 @@ class Channel:
 
     def connection_made(self, chan: "SSHClientChannel[bytes]") -> None:
         self._ssh = chan
+        self._put(self._first_input)  # Ahead of the command, which saves a round trip.
 
     def session_started(self) -> None:
         pass

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hopd.client._channel import Channel
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 # Fewer than the daemon allows on one connection. Further calls wait their turn.
 _MOST_CHANNELS = 200
 _RECONNECT_PAUSE = 0.2
+_PROBE_PATIENCE = 3
 
 
 class Connection:
@@ -58,16 +60,16 @@ class Connection:
 
         return await log_in(self._target, timeout)
 
-    async def open(self, command: str) -> Channel:
+    async def open(self, command: str, first_input: bytes = b"") -> Channel:
         """The caller closes it."""
         ssh = await self.connect()
-        if (channel := await self._try_to_open(ssh, command)) is None and ssh.is_closed():
-            channel = await self._try_to_open(await self.connect(), command)
+        if (channel := await self._try_to_open(ssh, command, first_input)) is None and ssh.is_closed():
+            channel = await self._try_to_open(await self.connect(), command, first_input)
         if channel is None:
             raise SandboxUnavailableError("hopd would not take another command", "try again")
         return channel
 
-    async def _try_to_open(self, ssh: "SSHClientConnection", command: str) -> Channel | None:
+    async def _try_to_open(self, ssh: "SSHClientConnection", command: str, first_input: bytes) -> Channel | None:
         """None if the command was certainly not sent."""
         from hopd.client._login import SshError
 
@@ -75,7 +77,7 @@ class Connection:
         made: list[Any] = []
 
         def make() -> Any:
-            made.append(Channel(self._turns.release))
+            made.append(Channel(first_input, self._turns.release))
             return made[0]
 
         async def create() -> None:
@@ -98,11 +100,13 @@ class Connection:
 
     async def explain_silence(self, complaint: str) -> NoReturn:
         """For a channel that closed with no result."""
-        if not complaint:
-            raise SandboxUnavailableError("the connection to hopd was lost", "it may have done the work; try again")
-        # The key may have been removed since the login, and only another login can tell.
-        (await self._log_in(self._timeout)).close()
-        raise HopdError(complaint.strip().removeprefix("hopd: "))
+        if not self._closed:
+            # The key may have been removed since the login, and only another login can tell.
+            with suppress(SandboxUnavailableError):
+                (await self._log_in(min(self._timeout, _PROBE_PATIENCE))).close()
+        if complaint:
+            raise HopdError(complaint.strip().removeprefix("hopd: "))
+        raise SandboxUnavailableError("the connection to hopd was lost", "it may have done the work; try again")
 
     async def close(self) -> None:
         if self.loop and not self._closed:

@@ -11,7 +11,8 @@ from hopd.client._errors import InvalidRequestError, from_daemon
 from hopd.client._models import Event
 
 Option = str | float | bool | Iterable[str] | Mapping[str, str] | None
-_COULD_NOT_RUN = 125
+# `wait` exits 1 for work that has failed.
+_ANSWERED = (0, 1)
 
 
 def check_seconds(value: float, what: str) -> float:
@@ -79,15 +80,15 @@ class Control:
         return bytes(printed)
 
     async def run(self, line: str, stdin: bytes = b"", on_news: Callable[[bytes], None] | None = None) -> Any:
-        return [reply async for reply in self.replies(line, stdin, on_news)][-1]
+        replies = [reply async for reply in self.replies(line, stdin, on_news)]
+        return replies[-1] if replies else None
 
     async def replies(
         self, line: str, stdin: bytes = b"", on_news: Callable[[bytes], None] | None = None
     ) -> AsyncGenerator[Any, None]:
         """Each line of JSON as it comes."""
         pending, news = bytearray(), b""
-        with closing(await self.connection.open(line)) as channel:
-            channel.put(stdin)
+        with closing(await self.connection.open(line, stdin)) as channel:
             channel.write_eof()
             while chunk := await channel.read():
                 if chunk.stream == "stderr":
@@ -102,7 +103,7 @@ class Control:
                         if isinstance(reply, dict) and "error" in reply:
                             raise from_daemon(reply["error"])
                         yield reply
-        if channel.status in (None, _COULD_NOT_RUN):
+        if channel.status not in _ANSWERED:
             await self.connection.explain_silence(news.decode(errors="replace") if channel.status else "")
 
     async def events(

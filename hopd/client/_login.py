@@ -4,6 +4,7 @@ import asyncio
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hopd.client._errors import AuthenticationError, HostKeyError, SandboxUnavailableError
 from hopd.client._target import Target
@@ -13,6 +14,7 @@ warnings.filterwarnings("ignore", message=".* deprecated", module=r"asyncssh\.")
 import asyncssh  # noqa: E402
 
 SshError = asyncssh.Error
+_IGNORE = 2
 
 
 async def log_in(target: Target, timeout: float) -> asyncssh.SSHClientConnection:
@@ -20,7 +22,7 @@ async def log_in(target: Target, timeout: float) -> asyncssh.SSHClientConnection
     known_hosts = await asyncio.to_thread(_read_known_hosts, target.known_hosts)
     keys = [await asyncio.to_thread(_read_key, target.key_file)] if target.key_file else ()
     try:
-        return await asyncssh.connect(
+        connection = await asyncssh.connect(
             target.host,
             target.port,
             username="cli",
@@ -45,6 +47,14 @@ async def log_in(target: Target, timeout: float) -> asyncssh.SSHClientConnection
     except (OSError, asyncssh.Error) as error:
         message = f"hopd at {where} cannot be reached: {str(error) or 'it did not answer in time'}"
         raise SandboxUnavailableError(message, "check HOPD_HOST, and that the daemon is running") from error
+    _omit_filler(connection)
+    return connection
+
+
+def _omit_filler(connection: Any) -> None:
+    """asyncssh sends an empty packet before each real one, for the sake of CBC ciphers. Each wakes the daemon."""
+    send = connection.send_packet
+    connection.send_packet = lambda kind, *fields, **options: kind == _IGNORE or send(kind, *fields, **options)
 
 
 def _read_key(path: Path) -> asyncssh.SSHKey:

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import posixpath
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import IO, Self
@@ -106,8 +108,13 @@ async def pieces(data: Data) -> AsyncIterator[bytes]:
 
 async def _in_thread(data: IO[bytes] | Iterable[bytes]) -> AsyncIterator[bytes]:
     source = iter(partial(data.read, PIECE), b"") if hasattr(data, "read") else iter(data)
-    while (piece := await asyncio.to_thread(next, source, None)) is not None:
-        yield piece
+    # A thread of its own, since a few sources that stall would use up the loop's.
+    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+    try:
+        while (piece := await loop.run_in_executor(thread, next, source, None)) is not None:
+            yield piece
+    finally:
+        thread.shutdown(wait=False)
 
 
 def from_home(path: str | os.PathLike[str]) -> str:
@@ -124,7 +131,7 @@ def _argv(command: str | Sequence[str], cwd: str | None) -> list[str]:
     elif not (argv := list(command)):
         raise InvalidRequestError("the command is an empty list", "name a program")
     # The shell also gives a missing program its usual status.
-    return ["sh", "-c", _ENTER, "sh", os.path.join(".", from_home(cwd or ".")), *argv]
+    return ["sh", "-c", _ENTER, "sh", posixpath.join(".", from_home(cwd or ".")), *argv]
 
 
 def _check(argv: list[str], env: Mapping[str, str]) -> None:
@@ -153,8 +160,7 @@ async def start(
     _check(argv, env)
     limit = check_seconds(timeout, "timeout") or None
     request = {"box": box, "argv": argv, "env": env, "stdin": stdin is not None, "timeout": limit}
-    with closing(await connection.open("sdk-exec")) as channel:
-        channel.put(json.dumps(request).encode() + b"\n")
+    with closing(await connection.open("sdk-exec", json.dumps(request).encode() + b"\n")) as channel:
         process = AsyncProcess(connection, channel)
         if stdin is None:
             yield process

@@ -29,11 +29,16 @@ DCODE = Path(sys.prefix, "dcode/bin")
 OPEN_SANDBOXES = """
 import sys
 from deepagents_code.integrations.sandbox_factory import create_sandbox
-with create_sandbox("hopd", sandbox_id=sys.argv[1]) as lent, create_sandbox("hopd", params={"delete_after": 20}) as own:
+with create_sandbox("hopd", sandbox_id=sys.argv[1]) as lent, create_sandbox("hopd") as own:
     print(lent.execute("hostname").output.strip(), own.id, file=sys.stderr, flush=True)
     sys.stdin.read()
 with create_sandbox("hopd", sandbox_id=own.id):
     pass
+"""
+CONFIGURED = """
+[sandboxes.providers.hopd]
+class_path = "hopd.deepagents.dcode:HopdProvider"
+params = { size = "small", delete_after = 20 }
 """
 pytestmark = pytest.mark.anyio
 
@@ -196,13 +201,17 @@ def test_the_real_dcode_restores_a_snapshot_reattaches_and_leaves_no_box_for_eve
         env |= {"ANTHROPIC_BASE_URL": api.url, "ANTHROPIC_API_KEY": "made-up"}
         env |= {f"DEEPAGENTS_CODE_{name}": "1" for name in ("OFFLINE", "NO_UPDATE_CHECK")}
 
+        (config := tmp_path / ".deepagents/config.toml").parent.mkdir()
+        config.write_text(CONFIGURED)
         with running(DCODE / "python", "-c", OPEN_SANDBOXES, person.box("kept")["id"], env=env, cwd=tmp_path) as opener:
             lent, own = opener.stderr.readline().decode().split()
             deadline = person.json("show", own)["delete_at"]
             eventually(lambda: person.json("show", own)["delete_at"] > deadline, "the lease be renewed")
-            assert lent == "kept" and "SandboxNotFoundError" in finished(opener).err
+            assert (lent, person.json("show", own)["size"]) == ("kept", "small")
+            assert "SandboxNotFoundError" in finished(opener).err
         assert [box["name"] for box in person.json("ps")] == ["kept"] and not person.json("show kept")["delete_at"]
 
+        config.unlink()
         script = api.script(use("execute", command="cat note; hostname"), lambda it: say(it.tool_results[-1]))
         options = ("--sandbox=hopd", "--sandbox-snapshot-name=golden", "--shell-allow-list=all", "--no-mcp", "--quiet")
         options += ("--model=anthropic:claude-haiku-4-5", f"--non-interactive={script}")
