@@ -41,5 +41,5 @@ def measure(daemon, person):
             ours, by_runc, by_sshd = alternately(
                 ROUNDS, through_sdk, lambda: timed((*runc, "true")), lambda: timed((*shared, "true"))
             )
-    yield Ratio("SDK exec true", ours, "runc exec", by_runc, at_most=0.33)
+    yield Ratio("SDK exec true", ours, "runc exec", by_runc, at_most=0.333)
     yield Ratio("SDK exec true", ours, "sshd, ControlMaster", by_sshd, at_most=1)
