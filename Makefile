@@ -37,7 +37,7 @@ endef
 run: .venv/installed
 	exec $(BIN)/hopd quickstart $(ARGS)
 
-test: test-packages lint images
+test: test-packages lint images .venv/installed-dcode
 	$(BIN)/python -m tests.support.debian_mirror
 	$(AS_ROOT) $(BIN)/pytest $(ARGS)
 
@@ -80,4 +80,9 @@ test-packages:
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --constraint requirements.txt --editable '.[dev]'
+	touch $@
+
+.venv/installed-dcode: requirements-dcode.txt .venv/installed
+	$(PYTHON) -m venv .venv/dcode
+	.venv/dcode/bin/pip install --no-deps --requirement requirements-dcode.txt --editable .
 	touch $@

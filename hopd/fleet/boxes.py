@@ -87,6 +87,13 @@ class Boxes:
     async def resume(self, box: Box, say: Say = unheard) -> None:
         await self.with_lock(box, partial(self.run_held, say=say))
 
+    async def reach(self, box: Box) -> Link:
+        """Wakes the box if need be. One that is running, with nothing happening to it, costs no wait."""
+        attendant = self.machines.attendants.get(box.id)
+        if attendant and attendant.link and not (attendant.link.lost.is_set() or self.locks.lock(key_of(box)).locked()):
+            return attendant.link
+        return await self.with_lock(box, self.run_held)
+
     async def resume_when_there_is_room(self, box: Box) -> None:
         while True:
             try:

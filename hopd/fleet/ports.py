@@ -90,9 +90,7 @@ class Ports:
             raise UnavailableError(f"{box.name} is already serving {MAX_CONNECTIONS} requests", "try again")
         async with allowance:
             with self.boxes.activity[box.id].during("client"):
-                link = await self.boxes.with_lock(box, self.boxes.run_held)
-                if link.lost.is_set():
-                    raise UnavailableError(f"the link to {box.name} was lost", "try again")
+                link = await self.boxes.reach(box)
                 with await link.open({"op": "connect", "host": "localhost", "port": port}) as stream:
                     try:
                         with anyio.fail_after(_CONNECT_PATIENCE):

@@ -4,12 +4,12 @@ import sys
 from contextlib import redirect_stdout
 
 import hopd.host  # noqa: F401  It quiets asyncssh's warnings.
-from tests.bench import delegating, scale, ssh, starting
+from tests.bench import delegating, scale, sdk, ssh, starting
 from tests.bench.figures import report
 from tests.support.daemon import daemon_at_work
 from tests.support.model_api import ModelApi
 
-PARTS = {"ssh": ssh, "starting": starting, "scale": scale, "delegating": delegating}
+PARTS = {"ssh": ssh, "sdk": sdk, "starting": starting, "scale": scale, "delegating": delegating}
 
 if not set(sys.argv[1:]) <= set(PARTS):
     sys.exit(f"usage: make bench ARGS='PART…', where the parts are {', '.join(PARTS)}")

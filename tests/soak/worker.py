@@ -125,7 +125,7 @@ class Worker:
         eventually(quiet, "every task end")
 
     def losses(self, hurt):
-        """`hurt` has the ids of the boxes whose VMs were killed, or ran while the disk was full. Only their tasks may fail."""
+        """`hurt` has the ids of the boxes that were killed, or met a full disk. Only their tasks may fail."""
         person, listed = self.person, {box["name"]: box for box in self.person.json("ps")}
         yield from (f"the box {name}" for name in (*self.boxes, *self.tasks) if name not in listed)
         yield from (f"the removal of {name}" for name in self.removed if name in listed)

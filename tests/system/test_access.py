@@ -24,7 +24,7 @@ MARK = "belongs-to-the-victim"
 HIDDEN, DENIED, OWN_ONLY = "not_found", "refused", None
 COMMANDS = {
     HIDDEN: """show {box}; rm {box}; suspend {box}; resume {box}; restart {box}; extend {box} --ttl 1; move {box} there
-        fork {box} copy; snapshot save {box} copy; snapshot rm prize; new copy --snapshot prize; exec {box} true
+        fork {box} copy; snapshot save {box} copy; snapshot rm prize; new copy --snapshot prize
         delegate --fork {box} true; wait {box}; diff {done}; log {box}; stop {box}; continue {box}; answer {ask} yes
         session start {box}; session send {session} hi; session log {session}; session stop {session}; attach {box}
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
@@ -182,6 +182,9 @@ def test_commands(world):
         assert result.status in {HIDDEN: (3, 125), DENIED: (4,), OWN_ONLY: (0,)}[expected], (row, result)
         assert MARK not in result.out + result.err and (expected or "prize" not in result.out), row
         assert "Permission denied" in stranger.cli(command).err
+    theirs = json.dumps({"box": world.fill("{box}"), "argv": ["echo", MARK]})
+    assert world.other.cli("sdk-exec", stdin=f"{theirs}\n").out == ""
+    assert world.victim.cli("sdk-exec", stdin=f"{theirs}\n").out == f"{MARK}\n"
     assert "no box" in world.other.ssh(world.fill("{box}"), "true").err
     assert "Permission denied" in stranger.ssh("prize", "true").err
 

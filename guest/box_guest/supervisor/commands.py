@@ -48,7 +48,8 @@ async def run_command(stream: Stream, request: Message) -> Message:
             with suppress(OSError, KeyError):
                 if "size" in note and terminal:
                     terminals.resize(stdin.number, note["size"])
-                elif "signal" in note and not exited.done():
+                # A group outlives its leader. Only once it is empty can another process be given its number.
+                elif "signal" in note and not (exited.done() and os.path.exists(f"/proc/{pid}")):
                     os.killpg(pid, signal.Signals[f"SIG{note['signal']}"])
                 elif "unread" in note and not terminal:
                     outputs[Kind.DATA].close()

@@ -14,7 +14,7 @@ from box_guest.streams import Link, Message, StreamClosedError
 from box_guest.text import line
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
-from hopd.doors.ssh import shell
+from hopd.doors.ssh import execution, shell
 from hopd.doors.ssh.channel import SessionChannel
 from hopd.doors.ssh.crowd import MAX_PER_USER, Crowd
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
@@ -156,6 +156,9 @@ class Client(asyncssh.SSHServer):
             if session.channel.get_subsystem():
                 raise UsageError("cli holds no files", "copy to a box instead, as in: scp FILE NAME@HOST:")
             command = session.channel.get_command() or ""
+            if command == execution.COMMAND:
+                await execution.serve(self._fleet, user, session)
+                return 0
             async with until(session.unread.wait):
                 return await run_control_command(self._fleet, user, command, SessionTerminal(session))
             return _BROKEN_PIPE

@@ -65,6 +65,7 @@ async def _read_request(session: Session) -> tuple[_Request, bytes]:
 async def _run(fleet: Fleet, user: User, session: Session) -> Message:
     request, early_input = await _read_request(session)
     box = await fleet.boxes.find(user, request.box)
+    fleet.audit.note(user, "sdk", "exec", box.name)
     with fleet.boxes.activity[box.id].during("client"):
         link = await fleet.boxes.reach(box)
         attendant, env = fleet.machines.attendant(box), fleet.secrets.environment(box) | request.env
