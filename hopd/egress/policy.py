@@ -73,7 +73,10 @@ class Policy:
             guess = nearest(words[0], _KEYWORDS)
             hint = f"did you mean {guess}?" if guess else f"{usage}; for a host of that name, write {words[0]},"
             raise UsageError(f"there is no policy {words[0]!r}", hint)
-        return cls("hosts", tuple(dict.fromkeys(map(parse_pattern, words))))
+        hosts = tuple(dict.fromkeys(map(parse_pattern, words)))
+        if set(hosts) & set(_KEYWORDS):  # Such as "open.", which would be stored as the policy open.
+            raise UsageError(f"{text[:80]!r} is not a policy", usage)
+        return cls("hosts", hosts)
 
     def __str__(self) -> str:
         listed = ",".join(self.hosts)

@@ -1,5 +1,6 @@
 """Timing things, and the table that reports them."""
 
+import math
 import statistics
 import subprocess
 import time
@@ -40,7 +41,9 @@ class Ratio:
 
     def _spread(self, samples):
         scaled = sorted(sample * (1000 if self.unit == "ms" else 1) for sample in samples)
-        return f"{statistics.median(scaled):.0f} ({scaled[0]:.0f} to {scaled[-1]:.0f}) {self.unit}"
+        # The bad end: the long times, or the low rates.
+        p95 = (scaled if self.unit == "ms" else scaled[::-1])[math.ceil(0.95 * len(scaled)) - 1]
+        return f"{statistics.median(scaled):.0f} ({p95:.0f}) {self.unit}"
 
 
 @dataclass
@@ -59,4 +62,6 @@ def _verdict(met):
 
 
 def report(figures):
-    return table(("FIGURE", "MEDIAN (RANGE)", "BASELINE", "RATIO", "TARGET", ""), (it.row() for it in figures))
+    """Each comes with the name of what ran its boxes."""
+    rows = ((name, driver, *rest) for driver, figure in figures for name, *rest in [figure.row()])
+    return table(("FIGURE", "DRIVER", "MEDIAN (P95)", "BASELINE", "RATIO", "TARGET", ""), rows)

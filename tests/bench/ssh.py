@@ -1,16 +1,20 @@
 """A container box beside stock sshd, with the same key exchange and cipher."""
 
 import getpass
+import itertools
 import os
 import socket
+import statistics
 from contextlib import contextmanager
+from functools import partial
 
 from hopd.programs import find_program
-from tests.bench.figures import Ratio, alternately, timed
+from tests.bench.figures import Fact, Ratio, alternately, timed
 from tests.support.daemon import run, running
+from tests.support.internet import PUBLIC, Site, serving
 from tests.support.waiting import eventually
 
-DRIVER, FLAGS = "container", ()
+DRIVER, FLAGS = "container", ("--warm", "1", "--idle-suspend", "0")
 SAME = ("-o", "KexAlgorithms=curve25519-sha256", "-c", "aes128-gcm@openssh.com")
 BULK_MIB = 512
 
@@ -35,11 +39,53 @@ def stock_sshd(folder, key):
         yield ssh
 
 
+def guest_call(person, box, rounds):
+    """Timed in the box."""
+    script = f"""for _ in $(seq {rounds}); do
+        a=$EPOCHREALTIME; box-guest status idle $RANDOM; b=$EPOCHREALTIME; python3 -c pass; echo $a $b $EPOCHREALTIME
+    done"""
+    moments = [[*map(float, line.split())] for line in person.ssh(box, script).ok().splitlines()]
+    ours, theirs = zip(*((b - a, c - b) for a, b, c in moments), strict=True)
+    return Ratio("box-guest status", ours, "python3 -c pass", theirs, at_most=2)
+
+
+def _download(*prefix):
+    return (
+        float(run(*prefix, "curl", "-sfo", "/dev/null", "-w", "%{speed_download}", f"http://{PUBLIC}/big").ok()) / 1e6
+    )
+
+
 def measure(daemon, person):
-    person.ssh("box", "true").ok()
-    box, bulk = person.argv("box", options=SAME), f"head -c {BULK_MIB}M /dev/zero"
+    person.cli("new box --egress open").ok()
+    box, spares = person.argv("box", options=SAME), itertools.count(1)
+    daemon.await_log("a spare box is ready", next(spares))
     with stock_sshd(daemon.folder, person.key) as sshd:
-        ours, theirs = alternately(30, lambda: timed((*box, "true")), lambda: timed((*sshd, "true")))
-        yield Ratio("ssh box true", ours, "sshd", theirs, at_most=1)
-        ours, theirs = alternately(5, lambda: BULK_MIB / timed((*box, bulk)), lambda: BULK_MIB / timed((*sshd, bulk)))
-        yield Ratio("bulk output", ours, "sshd", theirs, at_least=0.7, unit="MiB/s")
+        ours, theirs = alternately(40, lambda: timed((*box, "true")), lambda: timed((*sshd, "true")))
+        yield Ratio("ssh box true", ours, "sshd", theirs, at_most=0.8)
+
+        def from_the_pool():
+            took = timed(person.argv("new", "echo", options=SAME))
+            person.cli("rm new").ok()
+            daemon.await_log("a spare box is ready", next(spares))
+            return took
+
+        ours, theirs = alternately(20, from_the_pool, lambda: timed((*sshd, "true")))
+        yield Ratio("new box from the pool", ours, "sshd's true", theirs, at_most=1.25)
+
+        bulk = f"head -c {BULK_MIB}M /dev/zero"
+        for way, script in (("output", f'"$@" {bulk}'), ("input", f'{bulk} | "$@" "cat > /dev/null"')):
+            rates = (partial(_rate, script, ssh) for ssh in (box, sshd))
+            ours, theirs = alternately(7, *rates)
+            yield Ratio(f"bulk {way}", ours, "sshd", theirs, at_least=0.7, unit="MiB/s")
+
+    with open(daemon.folder / "big", "wb") as big:
+        big.truncate(BULK_MIB << 20)
+    with serving(Site(80, daemon.folder)):
+        ours, theirs = alternately(5, lambda: _download(*box), _download)
+    yield Ratio("download through egress", ours, "direct", theirs, unit="MB/s")
+    yield Fact("the same", f"{statistics.median(ours):.0f} MB/s", "at least 100 MB/s", statistics.median(ours) >= 100)
+    yield guest_call(person, "box", 40)
+
+
+def _rate(script, ssh):
+    return BULK_MIB / timed(("sh", "-c", script, "sh", *ssh))

@@ -10,5 +10,5 @@ def eventually(probe, what, patience=PATIENCE):
     while not (answer := probe()):
         assert time.monotonic() < deadline, f"never saw {what}"
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.5)
+        pause = min(pause * 1.2, 0.25)
     return answer
