@@ -8,7 +8,7 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from box_guest.wire import MAX_PAYLOAD, Frame, Kind, encode_frame
 
@@ -104,8 +104,9 @@ class Stream:
         return (await self.read_any(limit))[1]
 
     async def write(self, data: bytes, kind: Kind = Kind.DATA) -> None:
+        whole = memoryview(data)
         for start in range(0, len(data), MAX_PAYLOAD):
-            piece = data[start : start + MAX_PAYLOAD]
+            piece = cast(bytes, whole[start : start + MAX_PAYLOAD])  # It is only measured, and joined into a frame.
             await self._link.transport.writable.wait()
             while self._credit < len(piece) + _FRAME_COST and not self.closed.is_set():
                 self._writable.clear()

@@ -35,7 +35,7 @@ def read_public_keys(data: bytes) -> list[PublicKey]:
 def _read_one(entry: str) -> PublicKey:
     try:
         key = asyncssh.import_public_key(entry.encode() + b"\n")
-    except ValueError:
+    except (ValueError, OverflowError):
         raise UsageError(
             f"the line that starts {entry[:16]!r} is not a public key",
             "each key takes one line that starts with its type, such as ssh-ed25519, with no options before it",

@@ -1,9 +1,13 @@
 """Pipes and terminals, read and written without blocking."""
 
 import asyncio
+import fcntl
 import os
+from contextlib import suppress
 
 from box_guest.wire import MAX_PAYLOAD
+
+_BULK = 4 * MAX_PAYLOAD
 
 
 class Descriptor:
@@ -12,6 +16,7 @@ class Descriptor:
         self.number = number
         self._finishing = False
         self._left = 0
+        self._size = MAX_PAYLOAD
         self._ready = asyncio.Event()
 
     async def read(self) -> bytes:
@@ -19,7 +24,7 @@ class Descriptor:
         loop = asyncio.get_running_loop()
         while self.number >= 0 and not (self._finishing and self._left <= 0):
             try:
-                data = os.read(self.number, MAX_PAYLOAD)
+                data = os.read(self.number, self._size)
             except BlockingIOError:
                 if self._finishing:
                     break
@@ -27,6 +32,8 @@ class Descriptor:
                 break
             else:
                 self._left -= len(data)
+                if len(data) == self._size < _BULK:
+                    self._widen()
                 return data
             self._ready.clear()
             loop.add_reader(self.number, self._ready.set)
@@ -36,6 +43,12 @@ class Descriptor:
                 if self.number >= 0:
                     loop.remove_reader(self.number)
         return b""
+
+    def _widen(self) -> None:
+        """A turn of the loop costs a millisecond under emulation, so a busy pipe is given more to carry in each."""
+        self._size = _BULK
+        with suppress(OSError):
+            fcntl.fcntl(self.number, fcntl.F_SETPIPE_SZ, 2 * _BULK)
 
     def finish(self) -> None:
         """Ends the reading with what is there now, although a child may hold the other side and keep writing."""

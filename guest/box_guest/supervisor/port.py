@@ -4,12 +4,17 @@ import asyncio
 import os
 import select
 import socket
+from collections import deque
 from collections.abc import Callable
+from itertools import islice
 
 from box_guest import wire
 from box_guest.streams import Link, ProtocolError, Stream
 
-_HIGH_WATER = 256 * 1024
+_HIGH_WATER = 512 * 1024
+# A serial port takes no more than this from one buffer, and a writev ends at the first that it does not take whole.
+_PIECE = 32 * 1024
+_SMALL = 4096
 _READS_PER_TURN = 16
 
 
@@ -67,7 +72,8 @@ class Port:
         self._descriptor = descriptor
         self._uplink = uplink
         self._decoder = wire.Decoder()
-        self._outbox = bytearray()
+        self._outbox: deque[memoryview] = deque()
+        self._queued = 0
         self._flush_due = False
         self._allowance: int | None = None
         self._loop = asyncio.get_running_loop()
@@ -78,8 +84,13 @@ class Port:
         self.write(wire.encode_greeting(wire.Greeting(wire.KNOCK)))
 
     def write(self, data: bytes) -> None:
-        self._outbox += data
-        if len(self._outbox) > _HIGH_WATER:
+        if len(data) < _SMALL and self._outbox and len(self._outbox[-1]) < _SMALL:
+            self._outbox[-1] = memoryview(b"".join((self._outbox[-1], data)))
+        else:
+            whole = memoryview(data)
+            self._outbox.extend(whole[at : at + _PIECE] for at in range(0, len(data), _PIECE))
+        self._queued += len(data)
+        if self._queued > _HIGH_WATER:
             self.writable.clear()
         if not self._flush_due:
             self._flush_due = True
@@ -87,7 +98,7 @@ class Port:
 
     def hush(self) -> None:
         """Sends what is queued, and then nothing until the daemon speaks. A machine is saved in that silence."""
-        self._allowance = len(self._outbox)
+        self._allowance = self._queued
 
     def close(self) -> None:
         self._hang_up()
@@ -100,14 +111,19 @@ class Port:
         self._flush_due = False
         try:
             while self._outbox and self._allowance != 0:
-                sent = os.write(self._descriptor, self._outbox[: min(self._allowance or _HIGH_WATER, _HIGH_WATER)])
-                del self._outbox[:sent]
+                pieces = [self._outbox[0][: self._allowance]] if self._allowance else list(islice(self._outbox, 64))
+                sent = os.writev(self._descriptor, pieces)
+                self._queued -= sent
                 self._allowance = self._allowance and self._allowance - sent
+                while sent and sent >= len(self._outbox[0]):
+                    sent -= len(self._outbox.popleft())
+                if sent:
+                    self._outbox[0] = self._outbox[0][sent:]
         except BlockingIOError:
             pass
         except OSError:
             self._hang_up()
-        if len(self._outbox) <= _HIGH_WATER:
+        if self._queued <= _HIGH_WATER:
             self.writable.set()
 
     def _on_edge(self) -> None:
@@ -151,4 +167,5 @@ class Port:
         if self._uplink.link and self._uplink.link.transport is self:
             self._uplink.replace(None)
             self._outbox.clear()
+            self._queued = 0
             self.writable.set()

@@ -1,18 +1,21 @@
 """Starting the user's processes, and collecting them and every orphan."""
 
 import asyncio
+import ctypes
 import os
 import pwd
 import signal
 import subprocess
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from box_guest.streams import Message
 
 USER = "dev"
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
+_SETGROUPS, _SETRESUID, _SETRESGID = 116, 117, 119  # On x86-64.
+_libc = ctypes.CDLL(None, use_errno=True)
 _waiting: dict[int, asyncio.Future[int]] = {}
 
 
@@ -39,6 +42,28 @@ def account() -> pwd.struct_passwd:
     return pwd.getpwnam(USER)
 
 
+def _set_ids(call: int, *arguments: object) -> None:
+    if _libc.syscall(call, *arguments) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@contextmanager
+def _acting_as(user: pwd.struct_passwd) -> Iterator[None]:
+    """Popen's own `user` makes it copy this whole process, which is most of what a short command costs.
+
+    The bare system calls change only this thread. The saved ids stay root's, for coming back, until a child's exec.
+    """
+    groups = os.getgrouplist(USER, user.pw_gid)
+    try:
+        _set_ids(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups))
+        _set_ids(_SETRESGID, user.pw_gid, user.pw_gid, 0)
+        _set_ids(_SETRESUID, user.pw_uid, user.pw_uid, 0)
+        yield
+    finally:
+        _set_ids(_SETRESUID, 0, 0, 0)
+        _set_ids(_SETRESGID, 0, 0, 0)
+
+
 def spawn(
     argv: list[str],
     env: dict[str, str],
@@ -53,21 +78,20 @@ def spawn(
     identity = {"HOME": user.pw_dir, "USER": USER, "LOGNAME": USER, "SHELL": user.pw_shell}
     for number in streams:  # Or it could not open /dev/stdout.
         os.fchown(number, user.pw_uid, -1)
-    process = subprocess.Popen(
-        argv,
-        executable=program,
-        stdin=streams[0],
-        stdout=streams[1],
-        stderr=streams[2],
-        cwd=cwd or (user.pw_dir if os.path.isdir(user.pw_dir) else "/"),
-        env={"PATH": f"{user.pw_dir}/.local/bin:{PATH}", "LANG": "C.UTF-8", **env, **identity},
-        user=user.pw_uid,
-        group=user.pw_gid,
-        extra_groups=os.getgrouplist(USER, user.pw_gid),
-        start_new_session=True,
-        umask=0o022,
-        preexec_fn=before,
-    )
+    cwd = cwd or (user.pw_dir if os.path.isdir(user.pw_dir) else "/")
+    with _acting_as(user):
+        process = subprocess.Popen(
+            argv,
+            executable=program,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            cwd=cwd,
+            env={"PATH": f"{user.pw_dir}/.local/bin:{PATH}", "LANG": "C.UTF-8", **env, **identity},
+            start_new_session=True,
+            umask=0o022,
+            preexec_fn=before,
+        )
     process.returncode = 0  # Keeps subprocess from ever waiting for it.
     return process.pid
 
