@@ -61,6 +61,7 @@ lint: .venv/installed-dev
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/python -m tests.support.reference
 
 images: .venv/installed
 	$(BIN)/hopd catalog build

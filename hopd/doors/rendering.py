@@ -1,6 +1,7 @@
 """Tables, JSON and errors for a terminal. Control characters are escaped here, whoever wrote them."""
 
 import json
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,20 +15,39 @@ from hopd.errors import HopdError
 from hopd.fleet.keys import PublicKey
 from hopd.store.records import User
 
+USUAL_WIDTH = 80
+"""For when there is no terminal to ask, as with ssh unless it is given -t."""
 _NARROWEST_LAST_COLUMN = 16
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None) -> str:
-    """The last column is cut to fit `width`."""
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None, *, wrap: bool = False
+) -> str:
+    """The last column is cut to fit `width`, or else wrapped."""
     cells = [list(headings), *([text.line(str(cell), 1000) for cell in row] for row in rows)]
     widths = [max(cell_len(row[column]) for row in cells) for column in range(len(headings) - 1)]
     room = None if width is None else max(_NARROWEST_LAST_COLUMN, width - sum(widths) - 2 * len(widths))
     lines = []
     for *fixed, last in cells:
-        if room is not None and cell_len(last) > room:
-            last = set_cell_size(last, room - 1) + "…"
-        lines.append("  ".join([*map(set_cell_size, fixed, widths), last]).rstrip() + "\n")
+        start = "  ".join([*map(set_cell_size, fixed, widths), ""])
+        if room is None or cell_len(last) <= room:
+            lines.append(f"{start}{last}".rstrip() + "\n")
+        else:
+            lines.append(
+                wrapped(start, last, len(start) + room) if wrap else f"{start}{set_cell_size(last, room - 1)}…\n"
+            )
     return "".join(lines)
+
+
+def wrapped(start: str, words: str, width: int) -> str:
+    """Later lines are indented as far as the start goes."""
+    indent = " " * len(start)
+    return (
+        textwrap.fill(
+            words, width, initial_indent=start, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+        + "\n"
+    )
 
 
 def fields(values: dict[str, object]) -> str:
@@ -55,12 +75,12 @@ def error_text(error: HopdError) -> str:
 
 def images_table(images: list[dict[str, Any]], width: int | None) -> str:
     rows = ((image["name"], ", ".join(image["aliases"]), image["state"], image["description"]) for image in images)
-    return table(("IMAGE", "ALIAS", "STATE", "CONTENTS"), rows, width)
+    return table(("IMAGE", "ALIAS", "STATE", "CONTENTS"), rows, width or USUAL_WIDTH, wrap=True)
 
 
 def users_table(users: list[dict[str, Any]], width: int | None) -> str:
     rows = ((user["name"], "admin" if user["admin"] else "user", " ".join(user["keys"])) for user in users)
-    return table(("NAME", "ROLE", "KEYS"), rows, width)
+    return table(("NAME", "ROLE", "KEYS"), rows, width, wrap=True)
 
 
 def user_added(user: User, keys: list[PublicKey]) -> str:

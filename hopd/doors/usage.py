@@ -39,6 +39,15 @@ def synopsis(path: str, command: cyclopts.App) -> str:
     return " ".join([path, *(_spelled(it) for it in parameters if it.kind < it.KEYWORD_ONLY and it.name != "extra")])
 
 
+def listing(app: cyclopts.App) -> str:
+    """A line for each command, with the first sentence of its help."""
+    entries = [
+        (synopsis(path, command), command.help.partition(". ")[0].rstrip(".")) for path, command in commands(app)
+    ]
+    width = max(len(name) for name, _ in entries)
+    return "".join(f"  {name:{width}}  {summary}\n" for name, summary in entries)
+
+
 def _spelled(parameter: inspect.Parameter) -> str:
     name = parameter.name.upper() + "…" * (parameter.kind is parameter.VAR_POSITIONAL)
     return name if parameter.default is parameter.empty else f"[{name}]"

@@ -69,7 +69,8 @@ class Audit:
         finally:
             # A mistyped command did nothing, and may hold a secret in the wrong place.
             if outcome != "usage" and (outcome == "refused" or not looking):
-                self.note(user, door, action, " ".join(dict.fromkeys(subject)), outcome)
+                doubtful = action.startswith("secret") and outcome != "ok"
+                self.note(user, door, action, "" if doubtful else " ".join(dict.fromkeys(subject)), outcome)
                 await self.flush()
 
     async def flush(self) -> None:

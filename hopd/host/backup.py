@@ -39,7 +39,7 @@ async def backup(
     with_key: Annotated[bool, Parameter(help="Include the key to the secrets.", show_default=False)] = False,
     settings: Configured,
 ) -> None:
-    """Save the records, secrets, transcripts, surfaces and /wrk. The daemon may be running."""
+    """Save the records, transcripts, surfaces and /wrk. The daemon may be running."""
     layout, file = existing(settings), file.expanduser().absolute()
     check_state(layout)
     if successor_of(layout.sealing_key).exists():

@@ -41,7 +41,7 @@ class CautionError(HopdError):
 
 
 async def doctor(*, json: Json = False, settings: Configured) -> None:
-    """Check this host, name the isolation in force, and give the fix for each fault. It changes nothing."""
+    """Check this host, and give the fix for each fault. It names the isolation in force, and changes nothing."""
     checks: dict[str, Callable[[Settings], Awaitable[str]]] = {
         "programs": _programs,
         "sandbox": _sandbox,
@@ -64,7 +64,8 @@ async def doctor(*, json: Json = False, settings: Configured) -> None:
             verdict, found, fix = "fault", f"{error.filename}: {error.strerror}", "check the path and its owner"
         findings.append({"check": name, "verdict": verdict, "found": found, "fix": fix})
         if not json:
-            print(f"{verdict:8}{name:11}{line(found)}" + f"\n{'fix:':>18} {line(fix)}" * bool(fix), flush=True)
+            for label, words in ((f"{verdict:8}{name:11}", found), (f"{'fix: ':>19}", fix))[: 1 + bool(fix)]:
+                print(rendering.wrapped(label, line(words), rendering.USUAL_WIDTH), end="", flush=True)
     if json:
         sys.stdout.write(rendering.as_json(findings))
     if faults := sum(it["verdict"] == "fault" for it in findings):
@@ -98,9 +99,7 @@ async def _isolation(settings: Settings) -> str:
         driver.check_host()
         readiness = await driver.prepare(image)
     if readiness.notice:
-        raise CautionError(
-            f"{readiness.isolation}: {readiness.notice}", "for the best of both, use --driver vm with KVM"
-        )
+        raise CautionError(f"{readiness.isolation}: {readiness.notice}", "use --driver vm on a host with KVM")
     return readiness.isolation
 
 

@@ -51,6 +51,10 @@ app.command(upkeep.rotate_key)
 app.command(upkeep.gc)
 
 
+def overview() -> str:
+    return f"usage: hopd COMMAND [SETTINGS]\n\n{usage.listing(app)}\nFor options: hopd COMMAND --help. For settings: hopd serve --help."
+
+
 def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The settings' flags, and the words that are left for the command."""
     flags: dict[str, str] = {}
@@ -70,6 +74,10 @@ def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 def run(words: list[str]) -> None:
     flags, rest = split_settings(words)
+    rest = [*rest[1:], "--help"] if rest[:1] == ["help"] else rest
+    if rest in ([], ["--help"], ["-h"]):
+        print(overview())
+        return
     command, arguments, injected = usage.parse(app, rest, Console(), "hopd", _FLAGS)
     if "settings" in injected:
         file = Path(flags.pop("config")) if "config" in flags else config_file(os.environ)

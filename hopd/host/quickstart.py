@@ -40,7 +40,7 @@ async def quickstart(
     key: Annotated[Path | None, Parameter(help="Your public key. By default, the one in ~/.ssh.")] = None,
     settings: Configured,
 ) -> None:
-    """Build the images, enrol your key as admin, and run the daemon."""
+    """Build the images, enrol your key, and serve. The key becomes an admin's."""
     public = key.expanduser() if key else _own_key()
     keys = read_key_file(str(public))
     await anyio.to_thread.run_sync(partial(catalog.build, settings=settings))

@@ -19,7 +19,7 @@ def ssh_config(
     identity: Annotated[Path | None, Parameter(help="The private key to log in with.")] = None,
     settings: Configured,
 ) -> None:
-    """Print a Host block for this daemon, to add to ~/.ssh/config."""
+    """Print a Host block for ~/.ssh/config."""
     layout, address, alias = Layout(settings.state_dir), Address.parse(settings.ssh_listen), check_name(alias, "host")
     layout.create()
     key = load_host_key(layout.host_key)

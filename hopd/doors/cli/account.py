@@ -25,8 +25,14 @@ async def drivers(*, json: Json = False, caller: Caller) -> None:
         (it["name"], it["state"], ",".join(name for name, has in it["capabilities"].items() if has), it["isolation"])
         for it in listing
     )
-    notes = "".join(f"{it['name']}: {line(it['note'])}\n" for it in listing if it["note"])
-    await caller.show(json, listing, rendering.table(("DRIVER", "STATE", "CAPABILITIES", "ISOLATION"), rows) + notes)
+    notes = "".join(
+        rendering.wrapped(f"{it['name']}: ", line(it["note"]), caller.width) for it in listing if it["note"]
+    )
+    await caller.show(
+        json,
+        listing,
+        rendering.table(("DRIVER", "STATE", "CAPABILITIES", "ISOLATION"), rows, caller.width, wrap=True) + notes,
+    )
 
 
 @app.command

@@ -15,8 +15,6 @@ from hopd.fleet.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.orders import Lifetime, Order, parse_env, parse_labels
 from hopd.fleet.ports import check_ports
 
-WIDTH_WITHOUT_A_TERMINAL = 120
-
 
 @app.command
 async def new(
@@ -76,7 +74,7 @@ async def ps(
         for box in boxes
     )
     headings = ("NAME", "IMAGE", "STATE", "STATUS", "AGE", "MESSAGE")
-    await caller.terminal.print(rendering.table(headings, rows, caller.terminal.width or WIDTH_WITHOUT_A_TERMINAL))
+    await caller.terminal.print(rendering.table(headings, rows, caller.width))
     if not boxes:
         caller.terminal.complain(
             "No box has that label.\n" if label else "No boxes yet. Logging in makes one: ssh NAME@HOST\n"

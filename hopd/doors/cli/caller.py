@@ -48,6 +48,10 @@ class Context:
     subject: list[str] = field(default_factory=list)
     """What the audit is to say that the command was about, beyond its arguments."""
 
+    @property
+    def width(self) -> int:
+        return self.terminal.width or rendering.USUAL_WIDTH
+
     async def show(self, json: bool, value: object, text: str) -> None:
         await self.terminal.print(rendering.as_json(value) if json else text)
 

@@ -8,7 +8,6 @@ from cyclopts import Parameter
 from box_guest.durations import format_duration
 from box_guest.text import block
 from hopd.doors import narration, rendering
-from hopd.doors.cli.boxes import WIDTH_WITHOUT_A_TERMINAL
 from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Json, Model, app
 from hopd.doors.receipts import CHECK_WORDS
 from hopd.egress.policy import Policy
@@ -85,8 +84,7 @@ async def wait(
     await caller.fleet.work.wait(found, seconds(timeout, "--timeout"))
     details = [await caller.fleet.reports.detail(it) for it in found]
     headings = ("NAME", "STATUS", "TOOK", "COST", "FILES", "CHECK", "RESULT")
-    width = caller.terminal.width or WIDTH_WITHOUT_A_TERMINAL
-    await caller.show(json, details, rendering.table(headings, map(_compared, details), width))
+    await caller.show(json, details, rendering.table(headings, map(_compared, details), caller.width))
     return int(any(it.status not in _WELL for it in details))
 
 

@@ -49,7 +49,7 @@ _LOOKING = (
 )
 _INTRODUCTION = """\
 usage: ssh cli@HOST COMMAND [--json]
-       ssh NAME[.WORKSPACE][:IMAGE[:SIZE]]@HOST [COMMAND]    a box, made on first use
+       ssh NAME[.WORKSPACE][:IMAGE[:SIZE]]@HOST [COMMAND]  (makes the box)
 
 """
 _CLOSING = """
@@ -79,7 +79,7 @@ async def _run(caller: Context, tokens: list[str]) -> int:
     if tokens[0] == "help":
         tokens = [*tokens[1:], "--help"]
     printed = io.StringIO()
-    console = Console(file=printed, width=caller.terminal.width or 80, color_system=None)
+    console = Console(file=printed, width=caller.width, color_system=None)
     command, arguments, injected = usage.parse(app, tokens, console, PROGRAM)
     if "caller" not in injected:
         command(*arguments.args, **arguments.kwargs)
@@ -141,6 +141,4 @@ def _before_text(
 
 
 def overview() -> str:
-    listing = [(usage.synopsis(path, node), node.help.partition("\n")[0]) for path, node in usage.commands(app)]
-    width = max(len(name) for name, _ in listing)
-    return _INTRODUCTION + "".join(f"  {name:{width}}  {summary}\n" for name, summary in listing) + _CLOSING
+    return _INTRODUCTION + usage.listing(app) + _CLOSING

@@ -20,7 +20,7 @@ async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     found = await caller.find(box)
     contacts = await caller.fleet.network.contacts(found)
     rows = ((it.host, it.port, it.outcome, rendering.age(it.last_at), it.reason) for it in contacts)
-    listing = rendering.table(("HOST", "PORT", "OUTCOME", "AGO", "WHY"), rows, caller.terminal.width)
+    listing = rendering.table(("HOST", "PORT", "OUTCOME", "AGO", "WHY"), rows, caller.width, wrap=True)
     facts = {"policy": found.egress, "hosts": [view_contact(it) for it in contacts]}
     await caller.show(json, facts, f"policy: {found.egress}\n" + (listing if contacts else "No connections yet.\n"))
 

@@ -49,7 +49,7 @@ async def list_keys(*, json: Json = False, caller: Caller) -> None:
         for it in keys
     ]
     rows = ((it["fingerprint"], "yes" if it["current"] else "", it["comment"]) for it in views)
-    await caller.show(json, views, rendering.table(("FINGERPRINT", "IN USE", "COMMENT"), rows, caller.terminal.width))
+    await caller.show(json, views, rendering.table(("FINGERPRINT", "IN USE", "COMMENT"), rows, caller.width))
 
 
 @key.command(name="rm")
@@ -92,7 +92,7 @@ async def ls(
     """List the users"""
     require_admin(caller.user)
     listing = await caller.fleet.users.describe(removed)
-    await caller.show(json, listing, rendering.users_table(listing, caller.terminal.width))
+    await caller.show(json, listing, rendering.users_table(listing, caller.width))
 
 
 @user.command

@@ -55,7 +55,7 @@ async def ls(*, json: Json = False, caller: Caller) -> None:
     found = await caller.fleet.reports.list_sessions(caller.user)
     rows = ((it.session, it.box, it.state, it.turns_waiting, rendering.age(it.created_at), it.reason) for it in found)
     headings = ("SESSION", "BOX", "STATE", "WAITING", "AGE", "WHY")
-    await caller.show(json, found, rendering.table(headings, rows, caller.terminal.width))
+    await caller.show(json, found, rendering.table(headings, rows, caller.width, wrap=True))
 
 
 @session.command
