@@ -10,6 +10,7 @@ import anyio
 
 from hopd.errors import HopdError
 from hopd.programs import find_program
+from hopd.sandbox import past_modes
 
 
 def sync(path: Path) -> None:
@@ -40,7 +41,10 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, replace: 
 async def remove_tree(path: Path) -> None:
     """rm follows no symlink and, unlike shutil, copes with any depth that a box has made."""
     if path.exists():
-        removed = await anyio.run_process([find_program("rm"), "-rf", "--one-file-system", "--", path], check=False)
+        argv = [find_program("rm"), "-rf", "--one-file-system", "--", str(path)]
+        removed = await anyio.run_process(argv, check=False)
+        if removed.returncode != 0:
+            removed = await anyio.run_process(past_modes(argv), check=False)
         if removed.returncode != 0:
             cause = cause_in(removed.stderr)
             raise HopdError(f"{path} could not be removed: {cause}", "check the daemon's disk, and try again")
@@ -52,7 +56,7 @@ async def disk_used(paths: Iterable[Path]) -> dict[Path, int]:
     if not listing:
         return {}
     argv = [find_program("du"), "--summarize", "--one-file-system", "--block-size=1", "--null", "--files0-from=-"]
-    counted = await anyio.run_process(argv, input=listing, stderr=subprocess.DEVNULL, check=False)
+    counted = await anyio.run_process(past_modes(argv), input=listing, stderr=subprocess.DEVNULL, check=False)
     entries = (entry.partition(b"\t") for entry in counted.stdout.split(b"\0")[:-1])
     return {Path(os.fsdecode(path)): int(size) for size, _, path in entries}
 

@@ -66,6 +66,23 @@ def confine(argv: Sequence[str], options: Sequence[str], group: int | None = Non
     ]
 
 
+def past_modes(argv: Sequence[str]) -> list[str]:
+    """Lets a program at all of this user's own files, whatever modes a box has given them, as it would under root."""
+    if os.geteuid() == 0:
+        return list(argv)
+    return [
+        find_program("bwrap"),
+        "--unshare-user",
+        "--cap-add",
+        "CAP_DAC_OVERRIDE",
+        "--dev-bind",
+        "/",
+        "/",
+        "--",
+        *argv,
+    ]
+
+
 async def check_sandbox() -> None:
     trial = await anyio.run_process(confine(["/bin/true"], system_files()), check=False)
     if trial.returncode != 0:

@@ -87,5 +87,13 @@ def user_added(user: User, keys: list[PublicKey]) -> str:
     return f"{user.name}{' (admin)' * user.admin} can log in with {', '.join(key.fingerprint for key in keys)}\n"
 
 
+def user_removed(name: str, purge: bool, remaining: list[User]) -> str:
+    name = name.lower()
+    if name in [user.name for user in remaining]:
+        return f"purged the {name} who was removed earlier; the present {name} is untouched\n"
+    kept = f"adding them again with the same key gives back their data, until: user rm {name} --purge"
+    return f"removed {name}; {'the daemon deletes all of their data' if purge else kept}\n"
+
+
 def age(moment: float) -> str:
     return format_duration(time.time() - moment)

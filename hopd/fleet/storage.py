@@ -42,12 +42,15 @@ class Storage:
         """The least that each folder has held since it was last judged, for telling how much it has grown."""
         self._over_quota: set[Path] = set()
         self._crowding: set[Path] = set()
+        self._shakes = 0
 
     def takes_writes(self, drive: Path) -> bool:
         return drive not in self._over_quota and drive not in self._crowding
 
     async def turned(self, drive: Path, took_writes: bool) -> None:
-        while self.takes_writes(drive) == took_writes:
+        """Returns when the drive's servers must be started anew."""
+        shakes = self._shakes
+        while self.takes_writes(drive) == took_writes and self._shakes == shakes:
             await self.boxes.changes.watch(_TOPIC).wait()
 
     async def watch_forever(self) -> None:
@@ -60,11 +63,12 @@ class Storage:
             quotas = {user.id: user.quota for user in users if (user.quota.disk, user.quota.wrk) != (None, None)}
             changed = abs(free - free_before) > _NOTABLE or quotas != quotas_before
             if running and (changed or self._over_quota or started > measured_at + _LONGEST_UNMEASURED):
+                watched = {it.user_id for it in running} if free < _WATCHFUL else set(quotas)
+                await self._judge(running, free, free_before - free, watched)
                 free_before, quotas_before, measured_at = free, quotas, started
-                await self._judge(running, free, {it.user_id for it in running} if free < _WATCHFUL else set(quotas))
             await anyio.sleep(max(_PAUSE, 4 * (time.monotonic() - started)))
 
-    async def _judge(self, running: list[Box], free: int, user_ids: set[int]) -> None:
+    async def _judge(self, running: list[Box], free: int, lost: int, user_ids: set[int]) -> None:
         sizes: dict[Path, int] = {}
         over_quota: set[Path] = set()
         for user_id in user_ids:
@@ -83,9 +87,11 @@ class Storage:
         fastest = max(sizes, key=lambda path: self._growth(path, sizes), default=None)
         if free >= RESERVE:
             self._crowding.clear()
-        elif fastest and self._growth(fastest, sizes) > _NOTABLE:
+        elif fastest and self._growth(fastest, sizes) > max(_NOTABLE, lost // 4):
             self._crowding.add(fastest)
             await self._act(running, {fastest}, "it was filling the last of the host's disk")
+        elif lost > _NOTABLE:
+            self._shakes += 1  # It may be going into a file that is deleted but open, which only closing it frees.
         # Slow growth adds up, so a size is forgotten only once it has been acted on, or has made no difference.
         self._sizes = {
             path: size if self._growth(path, sizes) > _NOTABLE else min(size, self._sizes.get(path, size))

@@ -7,7 +7,7 @@ from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.keys import PublicKey
 from hopd.fleet.names import check_name
 from hopd.store.database import Database
-from hopd.store.records import NOBODY, Key, Notice, Token, User, WebLogin
+from hopd.store.records import NOBODY, Box, Key, Notice, Token, User, WebLogin
 
 MAX_KEYS = 100
 _PRESENT = "removed_at IS NULL"
@@ -83,15 +83,16 @@ class Users:
     async def remove(self, name: str, *, purge: bool = False) -> list[User]:
         """Only the records change here. The daemon then cuts them off, and purges what it was told to.
 
-        A purge takes the user of that name or, if there is none, those of that name who were removed before.
+        A purge takes those of that name who were removed before, and only if there are none the present one.
         """
         async with self._db.transaction():
-            only_former = f"name = ? AND id != ? AND name NOT IN (SELECT name FROM users WHERE {_PRESENT})"
+            only_former = f"name = ? AND id != ? AND NOT {_PRESENT}"
             if purge and (former := await self._db.update(User, only_former, name.lower(), NOBODY, purging=True)):
                 return former
             user = await self.find(name)
             if user.admin and not await self._db.first(User, f"{_PRESENT} AND admin AND id != ?", user.id):
                 raise RefusedError(f"{user.name} is the last admin", "first add another, with user add NAME --admin")
+            await self._db.update(Box, "user_id = ?", user.id, delete_at=None)  # They can no longer put it off.
             # None of these may come back to life if the user is added again.
             await self._db.delete(Token, "user_id = ?", user.id)
             await self._db.delete(Notice, "user_id = ?", user.id)

@@ -8,7 +8,6 @@ images/                   the builds that those disks stand on
 backup.json               last, so that a file which was cut short is known by its lack
 """
 
-import re
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +16,7 @@ from pydantic import BaseModel
 
 from hopd.errors import HopdError
 from hopd.programs import find_program
+from hopd.sandbox import past_modes
 from hopd.store.records import NOBODY
 
 MANIFEST, KEYS = "backup.json", "keys.sealed"
@@ -33,7 +33,7 @@ class Manifest(BaseModel):
 
 
 def append(archive: Path, source: Path, names: Iterable[str], under: str = "") -> list[str]:
-    """Returns what could not be read. `under` is a folder of hopd's own naming."""
+    """Returns what could not be read whole. `under` is a folder of hopd's own naming."""
     argv = [find_program("tar"), "--append", "--file", str(archive), "--format=posix", "--sparse", *_EXACT]
     argv += [
         "--ignore-failed-read",
@@ -43,19 +43,26 @@ def append(archive: Path, source: Path, names: Iterable[str], under: str = "") -
     ]
     argv += [f"--transform=s,^,{under}/,S"] if under else []
     argv += ["--directory", str(source), "--null", "--verbatim-files-from", "--files-from=-"]
-    done = subprocess.run(argv, input="".join(f"{name}\0" for name in names).encode(), capture_output=True, env={})
+    done = subprocess.run(
+        past_modes(argv), input="".join(f"{name}\0" for name in names).encode(), capture_output=True, env={}
+    )
     complaints = done.stderr.decode(errors="replace").splitlines()
     if done.returncode not in (0, _CHANGED_MEANWHILE):
         raise HopdError("the backup could not be written", "check its disk", detail="\n".join(complaints[-5:]))
-    return [line for line in complaints if not re.search("No such file or directory|File shrank", line)]
+    return [line for line in complaints if "No such file or directory" not in line]
 
 
-def extract(archive: Path, target: Path) -> None:
+def extract(archive: Path, target: Path) -> int:
+    """Returns how many files lay too deep to be made, which is a box's own doing and must spoil nothing else."""
     argv = [find_program("tar"), "--extract", "--file", str(archive), "--preserve-permissions", *_EXACT]
     done = subprocess.run([*argv, "--directory", str(target)], capture_output=True, env={})
-    if done.returncode != 0 or not (target / MANIFEST).exists():
+    complaints = done.stderr.decode(errors="replace").splitlines()
+    too_deep = sum(line.endswith("File name too long") for line in complaints)
+    only_those = too_deep and too_deep == len(complaints) - 1  # The last line says that there were some.
+    if (done.returncode != 0 and not only_those) or not (target / MANIFEST).exists():
         raise HopdError(
             f"{archive} is not a whole backup, or could not be unpacked",
             "check the file, and the space on this disk; nothing has been restored",
-            detail="\n".join(done.stderr.decode(errors="replace").splitlines()[:5]),
+            detail="\n".join(line[-300:] for line in complaints[:5]),
         )
+    return too_deep

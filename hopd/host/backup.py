@@ -14,10 +14,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from hopd.doors import rendering
-from hopd.errors import RefusedError, UnavailableError, UsageError
+from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.files import sync
 from hopd.host import archive
-from hopd.host.lending import borrow_disk
+from hopd.host.lending import NotLentError, borrow_disk
 from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, existing, operating
 from hopd.sizes import format_size
@@ -50,7 +50,7 @@ async def backup(
         or file.resolve().is_relative_to(layout.root.resolve())
     ):
         raise UsageError(f"cannot write a backup as {file}", "name a file in a folder outside the state folder")
-    async with operating(layout, "backup", *["disks=True"] * disks, *["with_key=True"] * with_key):
+    async with operating(layout, "backup", *["disks=True"] * disks, *["with_key=True"] * with_key, migrate=False):
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
             draft = _Draft(layout, Layout(Path(scratch)))
             draft.add_records(with_key)
@@ -58,9 +58,13 @@ async def backup(
                 await draft.add_disks(settings.image_dir)
             draft.finish(file)
     for complaint in draft.left_out[:20]:
-        sys.stderr.write(rendering.news_text(f"left out: {complaint}"))
+        sys.stderr.write(rendering.news_text(f"not saved whole: {complaint[-300:]}"))
     key = "it holds the sealing key, so guard it" if with_key else f"restoring its secrets needs {layout.sealing_key}"
     print(f"saved {file} ({format_size(file.stat().st_size)}); {key}")
+    if draft.failures:
+        raise HopdError(
+            "the backup lacks some disks", "restart those boxes, and try again", detail="\n".join(draft.failures)
+        )
 
 
 @dataclass
@@ -69,6 +73,7 @@ class _Draft:
     scratch: Layout
     disks: list[str] = field(default_factory=list)
     builds: set[str] = field(default_factory=set)
+    failures: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
     def _add(self, source: Path, names: list[str], under: str = "") -> None:
@@ -106,9 +111,14 @@ class _Draft:
             for box in (box for box in boxes if self._knows_disk(box)):
                 if is_alone and box.state in (State.STARTING, State.RUNNING):
                     raise UnavailableError(f"{box.name} may be running with no daemon", "start the daemon first")
-                async with nullcontext(self.live.box(box.id)) if is_alone else borrow_disk(self.live, box) as folder:
-                    if folder:
-                        self._add_disk(box, folder, "boxes")
+                try:
+                    async with (
+                        nullcontext(self.live.box(box.id)) if is_alone else borrow_disk(self.live, box) as folder
+                    ):
+                        if folder:
+                            self._add_disk(box, folder, "boxes")
+                except NotLentError as error:  # One box must not cost everyone their backup.
+                    self.failures.append(error.message)
         for snapshot in filter(self._knows_disk, snapshots):
             self._add_disk(snapshot, self.live.snapshot(snapshot.id), "snapshots")
         for build in sorted(self.builds):

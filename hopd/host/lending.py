@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 _GONE = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.IncompleteRead)
 
 
+class NotLentError(HopdError):
+    pass
+
+
 @asynccontextmanager
 async def lend_disks(fleet: "Fleet") -> AsyncIterator[None]:
     async def accept(listener: SocketListener) -> None:
@@ -78,9 +82,7 @@ async def borrow_disk(layout: Layout, box: Box) -> AsyncIterator[Path | None]:
             await stream.send(box.id.encode())
             reply = json.loads(await BufferedByteReceiveStream(stream).receive_until(b"\n", 65536))
             if "error" in reply:
-                raise UnavailableError(
-                    f"{box.name} could not be copied: {reply['error']}", "try again, or without --disks"
-                )
+                raise NotLentError(f"{box.name} could not be copied: {reply['error']}")
             yield Path(reply["folder"]) if reply else None
             await stream.send(b"done")  # It fails if the daemon has not held the folder still throughout.
         except _GONE:

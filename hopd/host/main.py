@@ -52,7 +52,8 @@ app.command(upkeep.gc)
 
 
 def overview() -> str:
-    return f"usage: hopd COMMAND [SETTINGS]\n\n{usage.listing(app)}\nFor options: hopd COMMAND --help. For settings: hopd serve --help."
+    closing = "For options: hopd COMMAND --help. For settings: hopd serve --help."
+    return f"usage: hopd COMMAND [SETTINGS]\n\n{usage.listing(app)}\n{closing}"
 
 
 def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:

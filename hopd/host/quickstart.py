@@ -44,7 +44,7 @@ async def quickstart(
     public = key.expanduser() if key else _own_key()
     keys = read_key_file(str(public))
     await anyio.to_thread.run_sync(partial(catalog.build, settings=settings))
-    async with open_users(settings) as users:
+    async with open_users(settings, "quickstart") as users:
         if await users.with_key(keys[0].fingerprint) is None:
             name = re.sub("[^a-z0-9_-]", "-", getpass.getuser().lower()).lstrip("_-")[:40] or "admin"
             await users.add(name, keys, admin=True)

@@ -13,17 +13,15 @@ from hopd.errors import HopdError, RefusedError, UsageError
 from hopd.files import remove_tree, sync, write_atomically
 from hopd.host import archive
 from hopd.host.parameters import Configured
-from hopd.host.state import alone_in, operating
+from hopd.host.state import alone_in, check_owner, operating
 from hopd.programs import find_program
 from hopd.sandbox import confined_user
 from hopd.store.database import unusable
 from hopd.store.inspection import reading
-from hopd.store.layout import Layout
+from hopd.store.layout import WORK, Layout
 from hopd.store.restoring import settle_records
 from hopd.store.rotation import drop_unopenable
 from hopd.store.sealing import Sealer
-
-_FOLDERS = ("runs", "drives", "boxes", "snapshots")
 
 
 async def restore(
@@ -44,13 +42,15 @@ async def restore(
         raise UsageError(f"there is no file {file}", "name one that hopd backup made")
     layout.root.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft, unfinished = Layout(layout.root / "restoring"), layout.root / "restoring.begun"
+    check_owner(layout)
     with alone_in(layout, "stop it first"):
-        if not unfinished.exists() and any(any(layout.root.glob(f"{name}/*")) for name in _FOLDERS):
+        if not unfinished.exists() and layout.holds_work():
             raise RefusedError(f"{layout.root} is not empty", "move it away, or name an empty --state-dir")
         await remove_tree(draft.root)
         draft.root.mkdir(mode=0o700)
         try:
-            archive.extract(file, draft.root)
+            if too_deep := archive.extract(file, draft.root):
+                print(f"left out {too_deep} files whose paths are over 4,096 bytes")
             await _prepare(draft, key or layout.sealing_key, without_secrets)
             _install_images(draft.root / "images", settings.image_dir)
             unfinished.touch()
@@ -111,7 +111,7 @@ def _install_images(source: Path, image_dir: Path) -> None:
 
 async def _move_in(draft: Layout, layout: Layout) -> None:
     """The database goes last, since with it the folder counts as in use."""
-    for name in _FOLDERS:
+    for name in WORK:
         await remove_tree(layout.root / name)
         (draft.root / name).rename(layout.root / name)
     for path in (draft.sealing_key, draft.host_key, draft.authority):

@@ -3,13 +3,15 @@
 import fcntl
 import os
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 
-from hopd.errors import NotFoundError, UnavailableError
+from hopd.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.audit import Audit
 from hopd.settings import Settings
 from hopd.store.database import Database, open_database
+from hopd.store.inspection import format_of
 from hopd.store.layout import Layout
+from hopd.store.schema import MIGRATIONS
 
 
 @contextmanager
@@ -35,10 +37,21 @@ def existing(settings: Settings) -> Layout:
     return layout
 
 
+def check_owner(layout: Layout) -> None:
+    """Files that root made there would be closed to the daemon."""
+    if (owner := layout.root.stat().st_uid) != os.geteuid():
+        raise RefusedError(
+            f"{layout.root} belongs to another user", f"run this as that user: sudo -u '#{owner}' hopd …"
+        )
+
+
 @asynccontextmanager
-async def operating(layout: Layout, action: str, *subject: str) -> AsyncIterator[Database]:
-    """The block is audited, unless there is no action."""
+async def operating(layout: Layout, action: str, *subject: str, migrate: bool = True) -> AsyncIterator[Database]:
+    """The block is audited, unless there is no action. Without `migrate`, an earlier release can still open the state."""
+    version = format_of(layout)
+    steps = MIGRATIONS if migrate or version == 0 else MIGRATIONS[:version]
     layout.create()
-    async with open_database(layout.database) as database:
-        async with Audit(database).recording(None, "host", action, list(subject), looking=not action):
+    async with open_database(layout.database, steps) as database:
+        audited = action and steps == MIGRATIONS
+        async with Audit(database).recording(None, "host", action, list(subject)) if audited else nullcontext():
             yield database

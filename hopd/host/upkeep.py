@@ -11,7 +11,7 @@ from hopd.doors import rendering
 from hopd.files import disk_used, remove_tree
 from hopd.fleet.orders import seconds
 from hopd.host.parameters import Configured
-from hopd.host.state import alone_in, existing, operating
+from hopd.host.state import alone_in, check_owner, existing, operating
 from hopd.sizes import format_size
 from hopd.store import leftovers, rotation
 from hopd.store.records import Box
@@ -24,12 +24,14 @@ async def rotate_key(
 ) -> None:
     """Seal every secret under a new key. If it is cut short, nothing is lost: run it again."""
     layout = existing(settings)
+    check_owner(layout)
     with alone_in(layout, "stop it first, which suspends its boxes"):
         for item in rotation.drop_unopenable(layout) if lost else ():
             sys.stdout.write(rendering.news_text(f"dropped {' '.join(filter(None, item.place[1:]))}"))
-        count = rotation.rotate_key(layout)
+        count, retired = rotation.rotate_key(layout)
         async with operating(layout, "rotate-key", *["lost=True"] * lost):
-            print(f"sealed {count} values under a new {layout.sealing_key}; earlier backups still need the old one")
+            print(f"sealed {count} values under a new {layout.sealing_key}")
+            print(f"earlier backups need the old key, {retired}: move it to where you keep them")
 
 
 async def gc(
@@ -44,7 +46,7 @@ async def gc(
 ) -> None:
     """Delete the files that no record needs. The daemon may be running."""
     layout, age, verb = existing(settings), seconds(archived, "--archived"), "would remove" if dry_run else "removing"
-    async with operating(layout, "" if dry_run else "gc") as database:
+    async with operating(layout, "" if dry_run else "gc", migrate=False) as database:
         folders: list[Path] = await leftovers.orphans(layout, database)
         folders += await leftovers.unused_builds(settings.image_dir, database) if images else []
         boxes = await leftovers.archived_before(database, time.time() - age) if age else []

@@ -24,7 +24,7 @@ app = make_app("user", "Add, list and remove the people who may log in.")
 
 @asynccontextmanager
 async def open_users(settings: Settings, action: str = "", *subject: str) -> AsyncIterator[Users]:
-    async with operating(Layout(settings.state_dir), action, *subject) as database:
+    async with operating(Layout(settings.state_dir), action, *subject, migrate=bool(action)) as database:
         yield Users(database)
 
 
@@ -78,5 +78,4 @@ async def rm(
     """Cut a user off, and stop their agents. Their data is kept until it is purged."""
     async with open_users(settings, "user rm", name, *["purge=True"] * purge) as users:
         await users.remove(name, purge=purge)
-    kept = "adding them again with the same key gives back their boxes and secrets"
-    print(f"removed {name.lower()}; {'the daemon deletes their data, now or at its next start' if purge else kept}")
+        sys.stdout.write(rendering.user_removed(name, purge, await users.all()))

@@ -54,13 +54,22 @@ def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Seale
             yield Sealed(diff_place(user_id, box_id), path.read_bytes(), path)
 
 
+def format_of(layout: Layout) -> int:
+    """0 for a new folder. One that has lost its records is refused: with fresh ones, its files would all be litter."""
+    version = 0
+    if layout.database.exists():
+        with reading(layout) as connection:
+            version = version_of(connection)
+    if version == 0 and layout.holds_work():
+        raise HopdError(
+            f"{layout.database} is missing or empty", "put it back, or restore a backup into an empty folder"
+        )
+    return version
+
+
 def check_state(layout: Layout) -> None:
     """Raises unless this release can open it with the key that it has. A key that has sealed nothing is not missed."""
-    if not layout.database.exists():
-        if layout.sealing_key.exists() and any(
-            any(layout.root.glob(f"{name}/*")) for name in ("boxes", "runs", "drives")
-        ):
-            raise HopdError(f"{layout.database} is missing", "put it back, or restore a backup into an empty folder")
+    if format_of(layout) == 0:
         return
     failure = None
     with reading(layout) as connection:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+WORK = ("boxes", "runs", "drives", "snapshots")
+"""The folders whose contents belong to records."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -10,9 +13,12 @@ class Layout:
 
     def create(self) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for name in ("boxes", "runs", "drives", "snapshots", "templates", "drivers"):
+        for name in (*WORK, "templates", "drivers"):
             (self.root / name).mkdir(mode=0o700, exist_ok=True)
             (self.root / name).chmod(0o700)
+
+    def holds_work(self) -> bool:
+        return any(any(self.root.glob(f"{name}/*")) for name in WORK)
 
     @property
     def database(self) -> Path:

@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
 from hopd.errors import HopdError
@@ -11,8 +12,8 @@ from hopd.store.layout import Layout
 from hopd.store.sealing import Sealer, successor_of
 
 
-def rotate_key(layout: Layout) -> int:
-    """Returns how many values it sealed anew. No daemon may be running."""
+def rotate_key(layout: Layout) -> tuple[int, Path]:
+    """Returns how many values it sealed anew, and where the old key is. No daemon may be running."""
     check_state(layout)
     Sealer(layout.sealing_key, create=True)
     Sealer(successor_of(layout.sealing_key), create=True)
@@ -29,9 +30,11 @@ def rotate_key(layout: Layout) -> int:
         # So that no copy under the old key is left in a free page or the log.
         connection.execute("VACUUM")
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    retired = layout.sealing_key.with_suffix(datetime.now().strftime(".key.until-%Y%m%dT%H%M%S.%f"))
+    write_atomically(retired, layout.sealing_key.read_bytes(), replace=False)
     successor_of(layout.sealing_key).replace(layout.sealing_key)
     sync(layout.root)
-    return count
+    return count, retired
 
 
 def drop_unopenable(layout: Layout) -> list[Sealed]:

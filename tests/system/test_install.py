@@ -59,4 +59,10 @@ def test_the_wheel_runs_the_main_job_without_root(installed, own_daemon, api):
     script = api.script(bash("echo made > file"), say("finished"))
     assert "finished\n✓ done" in person.ssh("fixer:claude-code", "box-guest agent", script).ok()
     assert person.ssh("fixer", "cat file").ok() == "made\n"
+    person.ssh("fixer", "mkdir /wrk/shut; head -c 2M /dev/urandom > /wrk/shut/hidden; chmod 0 /wrk/shut").ok()
+    assert person.json("whoami")["use"]["wrk"] > 2 << 20
+    daemon.hopd("backup", daemon.folder / "backup.tar").ok()
+    assert "shut/hidden" in run("tar", "-tf", daemon.folder / "backup.tar").ok()
+    daemon.hopd("restore", daemon.folder / "backup.tar", "--state-dir", daemon.folder / "copy").refused(4, "--key")
+    assert not (daemon.folder / "copy/restoring").exists()
     assert Path(f"/proc/{daemon.process.pid}").stat().st_uid != 0

@@ -92,6 +92,14 @@ def test_removing_a_user_stops_their_work_and_keeps_it_until_a_purge(admin, newc
     assert newcomer.json("ps") == newcomer.json("secret ls") == newcomer.json("snapshot ls") == []
 
 
+def test_a_purge_takes_a_removed_namesake_and_not_the_present_user(admin, newcomer, daemon):
+    admin.cli("user rm", newcomer.name).ok()
+    successor = daemon.stranger("successor")
+    admin.cli("user add", newcomer.name, stdin=public_key(successor)).ok()
+    assert "untouched" in admin.cli("user rm", newcomer.name, "--purge").ok()
+    assert successor.json("whoami")["name"] == newcomer.name and admin.json("user ls --removed") == []
+
+
 def test_quotas_of_boxes_and_memory_hold_back_only_their_user(admin, newcomer, alice):
     admin.cli("user quota", newcomer.name, "--memory 2").refused(2, "not a size")
     assert admin.json("user quota", newcomer.name, "--boxes 2 --memory 1.5G")["limits"]["memory"] == 3 << 29

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hopd.store.inspection import all_sealed, reading
+from hopd.store.inspection import all_sealed, format_of, reading
 from hopd.store.layout import Layout
 from hopd.store.sealing import Sealer
 from tests.support import everything
@@ -38,6 +38,8 @@ def full(api):
         person = daemon.start().person("owner", "--admin")
         token = everything.fill(daemon, person, api)
         backups = {name: daemon.folder / f"{name}.tar" for name in ("plain", "keyed")}
+        deep = "mkdir /wrk/d; for _ in $(seq 25); do mkdir /wrk/e; mv /wrk/d /wrk/e/$(printf %0200d 0); mv /wrk/e /wrk/d; done"
+        person.ssh("kept", deep).ok()
         person.cli("delegate --name unfinished echo begun; box-guest ask Ever").ok()
         person.await_ask("Ever")
         daemon.hopd("backup", backups["plain"]).ok()
@@ -67,7 +69,7 @@ def test_a_live_daemons_backup_is_restored_on_a_clean_host(full, own_daemon):
     daemon.hopd("restore", full.plain).refused(4, "--key")
     (cut := daemon.folder / "cut.tar").write_bytes(full.keyed.read_bytes()[:-12_000])
     assert "not a whole backup" in daemon.hopd("restore", cut).err
-    daemon.hopd("restore", full.plain, "--key", full.daemon.state / "sealing.key").ok()
+    assert "4,096 bytes" in daemon.hopd("restore", full.plain, "--key", full.daemon.state / "sealing.key").ok()
     daemon.hopd("restore", full.keyed).refused(4, "already in use")
 
     person = as_on(daemon.start(), full.person)
@@ -128,6 +130,7 @@ def test_a_rotation_that_is_cut_short_anywhere_loses_nothing(full, own_daemon):
     while run(sys.executable, "-c", CUT_SHORT, str(cuts), "rotate-key", env=daemon.env).status == 9:
         assert opened() == before
         cuts += 1
+    assert old_key in [path.read_bytes() for path in daemon.state.glob("sealing.key.until-*")]
     assert cuts > 3 and len(before) == 5 and opened() == before
     assert everything.read(daemon.start(), as_on(daemon, full.person)) == full.read
     daemon.stop()
@@ -148,6 +151,9 @@ def test_a_bad_key_or_a_newer_state_stops_the_start_and_changes_nothing(own_daem
         daemon.hopd("serve").refused(1, phrase)
         assert contents(daemon.state) == before
 
+    for command in (("user", "ls"), ("gc", "--dry-run"), ("backup", daemon.folder / "before.tar")):
+        daemon.hopd(*command).ok()
+    assert format_of(Layout(daemon.state)) == 1
     key.write_bytes(bytes(32))
     refuses("does not open")
     key.write_bytes(b"short")
@@ -157,6 +163,10 @@ def test_a_bad_key_or_a_newer_state_stops_the_start_and_changes_nothing(own_daem
     with closing(sqlite3.connect(daemon.state / "hopd.db")) as database:
         database.execute("PRAGMA user_version = 99")
     refuses("newer release")
+    (daemon.state / "hopd.db").write_bytes(b"")
+    refuses("missing or empty")
+    for command in (("user", "ls"), ("gc",)):
+        daemon.hopd(*command).refused(1, "missing or empty")
 
 
 def test_gc_takes_only_what_nothing_needs(full, own_daemon):

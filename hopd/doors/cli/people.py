@@ -109,8 +109,8 @@ async def rm(
     removed = await caller.fleet.users.remove(name, purge=purge)
     if purge and removed[0].id != caller.user.id:
         await caller.fleet.departures.purged(removed)
-    fate = "and all of their data" if purge else f"but kept their data; to delete it: user rm {name.lower()} --purge"
-    await caller.show(json, {"removed": [name.lower()], "purged": purge}, f"removed {name.lower()}, {fate}\n")
+    told = rendering.user_removed(name, purge, await caller.fleet.users.all())
+    await caller.show(json, {"removed": [name.lower()], "purged": purge}, told)
 
 
 @user.command

@@ -39,10 +39,17 @@ class _Http(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if len(self.connections) > MAX_CONNECTIONS:
+        if len(self.connections) > MAX_CONNECTIONS or self._takes_over_half():
             transport.write(b"HTTP/1.1 503 Too many connections\r\nConnection: close\r\n\r\n")
             transport.close()
         self._look = self.loop.call_later(_REQUEST_PATIENCE, self._end_if_stalled, None)
+
+    def _takes_over_half(self) -> bool:
+        """From loopback, it is probably a reverse proxy that speaks for many."""
+        address = self.client[0] if self.client else "::1"
+        if len(self.connections) <= MAX_CONNECTIONS // 2 or address.removeprefix("::ffff:") in ("127.0.0.1", "::1"):
+            return False
+        return sum((it.client or "?")[0] == address for it in self.connections) > MAX_CONNECTIONS // 2
 
     def _end_if_stalled(self, cycle_before: object) -> None:
         if self.cycle is cycle_before and (self.cycle is None or self.cycle.response_complete):
