@@ -47,7 +47,7 @@ def check_owner(layout: Layout) -> None:
 
 @asynccontextmanager
 async def operating(layout: Layout, action: str, *subject: str, migrate: bool = True) -> AsyncIterator[Database]:
-    """The block is audited, unless there is no action. Without `migrate`, an earlier release can still open the state."""
+    """The block is audited, unless there is no action. Without `migrate`, the state keeps its format."""
     version = format_of(layout)
     steps = MIGRATIONS if migrate or version == 0 else MIGRATIONS[:version]
     layout.create()

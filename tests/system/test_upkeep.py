@@ -38,7 +38,7 @@ def full(api):
         person = daemon.start().person("owner", "--admin")
         token = everything.fill(daemon, person, api)
         backups = {name: daemon.folder / f"{name}.tar" for name in ("plain", "keyed")}
-        deep = "mkdir /wrk/d; for _ in $(seq 25); do mkdir /wrk/e; mv /wrk/d /wrk/e/$(printf %0200d 0); mv /wrk/e /wrk/d; done"
+        deep = "cd /wrk; mkdir d; for _ in $(seq 25); do mkdir e; mv d e/$(printf %0200d 0); mv e d; done"
         person.ssh("kept", deep).ok()
         person.cli("delegate --name unfinished echo begun; box-guest ask Ever").ok()
         person.await_ask("Ever")

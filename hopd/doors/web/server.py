@@ -49,7 +49,8 @@ class _Http(H11Protocol):
         address = self.client[0] if self.client else "::1"
         if len(self.connections) <= MAX_CONNECTIONS // 2 or address.removeprefix("::ffff:") in ("127.0.0.1", "::1"):
             return False
-        return sum((it.client or "?")[0] == address for it in self.connections) > MAX_CONNECTIONS // 2
+        peers = (getattr(it, "client", None) for it in self.connections)
+        return sum(peer[0] == address for peer in peers if peer) > MAX_CONNECTIONS // 2
 
     def _end_if_stalled(self, cycle_before: object) -> None:
         if self.cycle is cycle_before and (self.cycle is None or self.cycle.response_complete):
