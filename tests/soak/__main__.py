@@ -25,7 +25,7 @@ parser.add_argument("--driver", default="vm")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--log", type=Path, help="where to keep the daemons' log")
 options = parser.parse_args()
-USERS, MOST_GROWTH = 3, 8 << 20
+USERS, DISK, MOST_GROWTH = 3, "12g", 8 << 20
 
 
 def running_boxes(daemon):
@@ -34,7 +34,7 @@ def running_boxes(daemon):
 
 def make_trouble(daemon, disk, dice, hurt, counts):
     for number in range(1, options.kills + 1):
-        time.sleep(dice.uniform(0, 4))
+        time.sleep(dice.uniform(0, 3))
         if number % 10 == 0 and (boxes := running_boxes(daemon)):
             hurt.add(box := dice.choice(boxes))
             counts["machines killed"] += 1
@@ -43,12 +43,13 @@ def make_trouble(daemon, disk, dice, hurt, counts):
                     os.kill(pid, signal.SIGKILL)
         if number % 25 == 12:
             hurt.update(running_boxes(daemon))
-            run("fallocate", "-l", str(psutil.disk_usage(disk).free - (4 << 20)), disk / "filler")
-            run("sh", "-c", 'cat /dev/zero >> "$0"', disk / "filler")
+            run("mount", "-o", f"remount,size={psutil.disk_usage(disk).used + (32 << 20)}", disk)
+            run("sh", "-c", 'head -c 200M /dev/zero > "$0"', disk / "filler")
+            counts["times the disk was full"] += psutil.disk_usage(disk).free < 1 << 20
             time.sleep(4)
             hurt.update(folder.name for folder in daemon.state.glob("boxes/*"))
-            (disk / "filler").unlink()
-            counts["times the disk was full"] += 1
+            run("mount", "-o", f"remount,size={DISK}", disk).ok()
+            (disk / "filler").unlink(missing_ok=True)
         assert daemon.process.poll() is None, "the daemon ended by itself"
         daemon.stop(signal.SIGKILL)
         daemon.start()
@@ -77,7 +78,7 @@ def orphans(daemon, workers):
 
 def main():
     dice, hurt, counts, stop, started = random.Random(options.seed), set(), Counter(), threading.Event(), time.time()
-    with own_disk("8g") as disk, daemon_at_work("http://127.0.0.1:1", "--driver", options.driver) as daemon:
+    with own_disk(DISK) as disk, daemon_at_work("http://127.0.0.1:1", "--driver", options.driver) as daemon:
         daemon.state = disk / "state"
         daemon.env["HOPD_STATE_DIR"] = str(daemon.state)
         daemon.start()

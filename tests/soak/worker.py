@@ -7,7 +7,7 @@ from collections import Counter
 
 from tests.support.waiting import eventually
 
-_UNTIL_ROOM = 0.2
+_PAUSE_AFTER_FAILING = 0.5
 
 
 class Worker:
@@ -25,8 +25,8 @@ class Worker:
             step = self.random.choice(steps)
             acknowledged = step(f"n{next(self._numbers)}")
             self.counts["acknowledged" if acknowledged else "failed" if acknowledged is False else "skipped"] += 1
-            if not acknowledged:
-                time.sleep(_UNTIL_ROOM)
+            if acknowledged is False:
+                time.sleep(_PAUSE_AFTER_FAILING)
 
     def _cli(self, *words, **extra):
         return self.person.cli(*words, **extra).status == 0

@@ -7,11 +7,16 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import anyio
+
 from hopd.drivers.container.driver import container_name
+from hopd.host import users
 from hopd.settings import Settings
 from tests.support.waiting import PATIENCE, eventually
 
@@ -72,7 +77,7 @@ class Person:
         self.key = daemon.folder / f"{name}.key"
         self.config = daemon.folder / f"{name}.config"
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key).ok()
-        block = daemon.hopd("ssh-config", "--identity", self.key).ok().replace("~/.ssh/known_hosts ", "")
+        block = daemon.ssh_config().replace("~/.ssh/known_hosts ", "").replace("/IDENTITY", str(self.key))
         extra = ("BatchMode yes", "StrictHostKeyChecking yes", "IdentityAgent none", "LogLevel ERROR")
         self.config.write_text(block + "\n".join(extra) + "\n")
 
@@ -120,6 +125,7 @@ class Daemon:
         self.process = None
         self.command = command
         self._spawn = spawn
+        self._configs = {}
         self.env = {
             "PATH": os.environ["PATH"],
             "HOME": str(folder),
@@ -179,12 +185,22 @@ class Daemon:
         self.process.send_signal(how)
         return self.process.wait(PATIENCE)
 
+    def ssh_config(self):
+        if (address := self.env["HOPD_SSH_LISTEN"]) not in self._configs:
+            self._configs[address] = self.hopd("ssh-config", "--identity", "/IDENTITY").ok()
+        return self._configs[address]
+
     def stranger(self, name):
         return Person(self, name)
 
     def person(self, name, *options):
         person = self.stranger(name)
-        self.hopd("user", "add", name, "--key", f"{person.key}.pub", *options).ok()
+        settings, admin = Settings(state_dir=self.state), options == ("--admin",)
+        # What `hopd user add` runs, without the second that it takes to start.
+        with ThreadPoolExecutor() as pool:
+            pool.submit(
+                anyio.run, partial(users.add, name, key=f"{person.key}.pub", admin=admin, settings=settings)
+            ).result()
         return person
 
     def machine_processes(self, box_id=""):
