@@ -1,14 +1,17 @@
 """One box."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from types import EllipsisType
 from typing import Any, Self
 
 from hopd.client._control import Control, Option, check_seconds, duration
 from hopd.client._errors import NotFoundError, SandboxUnavailableError, TimedOutError
 from hopd.client._files import AsyncFiles
 from hopd.client._models import BoxDetail, BoxInfo, Event, ExecResult, SnapshotInfo
+from hopd.client._portal import see_through
 from hopd.client._process import MAX_OUTPUT, AsyncProcess, Data, check_max_output, start
 from hopd.client._sessions import AsyncSession
 
@@ -18,9 +21,10 @@ _READY_RETRY = 0.5
 
 
 class AsyncBox:
-    """As a context manager, it deletes the box at the end of the block."""
+    """One from `create`, `fork` or `delegate` is a context manager, which deletes the box at the end of the block."""
 
-    def __init__(self, control: Control, view: Mapping[str, Any]) -> None:
+    def __init__(self, control: Control, view: Mapping[str, Any], *, owned: bool = False) -> None:
+        self._owned = owned
         self._control = control
         self._info = BoxInfo._parse(view)
         self._files = AsyncFiles(control.connection, self.id)
@@ -29,11 +33,19 @@ class AsyncBox:
         return f"<box {self.name} ({self.id})>"
 
     async def __aenter__(self) -> Self:
+        self._check_owned()
         return self
+
+    def _check_owned(self) -> None:
+        if not self._owned:
+            raise RuntimeError(
+                f"`with` would delete {self.name}, and is only for a box from create, fork or delegate;"
+                " use this one without it, and call delete() if it should go"
+            )
 
     async def __aexit__(self, *_: object) -> None:
         with suppress(NotFoundError):
-            await self.delete()
+            await see_through(self.delete())
 
     @property
     def id(self) -> str:
@@ -68,7 +80,7 @@ class AsyncBox:
         """
         check_max_output(max_output)
         async with self.stream(command, cwd=cwd, env=env, stdin=stdin, timeout=timeout) as process:
-            return await process.wait(max_output)
+            return await process.wait(max_output=max_output)
 
     def stream(
         self,
@@ -107,18 +119,24 @@ class AsyncBox:
         await self._change("resume")
 
     async def extend(
-        self, *, ttl: float | None = None, delete_after: float | None = None, always_on: bool = False
+        self, *, ttl: float | None = None, delete_after: float | EllipsisType | None = ..., always_on: bool = False
     ) -> None:
-        """Sets when it is suspended (`ttl`) or deleted, in seconds from now."""
-        deadlines = {"ttl": duration(ttl, "ttl"), "delete_after": duration(delete_after, "delete_after")}
-        await self._change("extend", always_on=always_on, **deadlines)
+        """Sets when it is suspended (`ttl`) or deleted, in seconds from now. `delete_after=None` is never."""
+        kept_for = None if isinstance(delete_after, EllipsisType) else duration(delete_after, "delete_after") or "never"
+        await self._change("extend", always_on=always_on, ttl=duration(ttl, "ttl"), delete_after=kept_for)
+
+    async def _keep_at_least(self, seconds: float) -> None:
+        """Puts off its deletion. It neither adds a deadline nor brings one forward."""
+        if (deadline := (await self.show()).delete_at) and deadline.timestamp() < time.time() + seconds:
+            await self.extend(delete_after=seconds)
 
     async def _change(self, command: str, **options: Option) -> None:
         self._info = BoxInfo._parse(await self._control.call(command, self.id, **options))
 
     async def fork(self, *names: str) -> list["AsyncBox"]:
         """One copy for each name, all of the same instant."""
-        return [AsyncBox(self._control, view) for view in await self._control.call("fork", self.id, *names)]
+        views = await self._control.call("fork", self.id, *names)
+        return [AsyncBox(self._control, view, owned=True) for view in views]
 
     async def snapshot(self, name: str) -> SnapshotInfo:
         return SnapshotInfo._parse(await self._control.call("snapshot save", self.id, name))

@@ -3,14 +3,16 @@
 import asyncio
 import builtins
 import hashlib
+import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from hopd.client._box import READY_TIMEOUT, AsyncBox
 from hopd.client._control import Control, check_seconds, duration, spell
 from hopd.client._errors import (
+    ConnectionLostError,
     HopdError,
     InvalidRequestError,
     NotFoundError,
@@ -19,13 +21,20 @@ from hopd.client._errors import (
     TimedOutError,
 )
 from hopd.client._models import Ensured
+from hopd.client._portal import see_through
 
 _WEEK = 7 * 86400
 _ENSURE_ATTEMPTS = 8
 _PAUSE = 0.1
-_ABANDON_PATIENCE = 120
-# Notes the box $2 in the file $1, and prints the boxes that were noted before. /wrk outlives them all.
-_NOTE = 'cat "$1"; grep -qxF -e "$2" "$1" || { mkdir -p "${1%/*}" && echo "$2" >> "$1"; }'
+_ABANDON_PATIENCE = 30
+# Notes the box $2 in the file $1, since /wrk outlives it. The first caller alone gets "first" and the boxes noted
+# before. The mark in the box itself is for when the note has been removed.
+_CLAIM = """
+exec 9</; flock 9
+grep -qxF -e "$2" "$1" && exit
+[ -e "/var/tmp/hopd-$2" ] || { echo first; touch "/var/tmp/hopd-$2"; cat "$1"; }
+mkdir -p "${1%/*}" && echo "$2" >> "$1"
+"""
 _NOTES = "/wrk/.hopd/conversations"
 _NOTE_PATIENCE = 60
 
@@ -60,7 +69,7 @@ class AsyncBoxes:
     async def create(
         self, name: str | None = None, *, ready_timeout: float = READY_TIMEOUT, **options: Unpack[BoxOptions]
     ) -> AsyncBox:
-        """Returns once the box is ready. If that takes too long, or the call is cancelled, no box is left."""
+        """Returns once the box is ready. If that takes too long, or the call is cut off, it removes the box."""
         name = f"box-{secrets.token_hex(5)}" if name is None else name
         line, patience, ours = _order(name, options), check_seconds(ready_timeout, "ready_timeout"), asyncio.Event()
 
@@ -72,27 +81,46 @@ class AsyncBoxes:
         making = asyncio.create_task(self._control.run(line, on_news=on_news))
         try:
             if (await asyncio.wait([making], timeout=patience or None))[0]:
-                return AsyncBox(self._control, making.result())
+                return AsyncBox(self._control, making.result(), owned=True)
+            failure: HopdError = TimedOutError(
+                f"{name} was not ready within {patience:g}s", "give a longer ready_timeout"
+            )
+        except ConnectionLostError:
+            failure = SandboxUnavailableError(f"the connection to hopd was lost while {name} was made", "try again")
         except asyncio.CancelledError:
-            await asyncio.shield(self._abandon(name, making, ours))
+            await see_through(self._abandon(name, making, ours))
             raise
-        await asyncio.shield(self._abandon(name, making, ours))
-        raise TimedOutError(f"{name} was not ready within {patience:g}s", "give a longer ready_timeout")
+        if not await see_through(self._abandon(name, making, ours)):
+            failure.hint = f"it may be left, so look for it and delete it; then {failure.hint}"
+        raise failure
 
-    async def _abandon(self, name: str, making: asyncio.Task[Any], ours: asyncio.Event) -> None:
-        """The daemon goes on making a box whose client has left, and can remove it only once it has a record."""
+    async def _abandon(self, name: str, making: asyncio.Task[Any], ours: asyncio.Event) -> bool:
+        """Whether it is certain that no box is left."""
         try:
-            with suppress(HopdError, TimeoutError):
-                async with asyncio.timeout(_ABANDON_PATIENCE):
-                    while not making.done():
-                        if ours.is_set():
-                            with suppress(NotFoundError):
-                                return await (await self.get(name)).delete()
-                        await asyncio.wait([making], timeout=_PAUSE)
-                    await AsyncBox(self._control, making.result()).delete()
+            async with asyncio.timeout(_ABANDON_PATIENCE):
+                await self._remove(name, making, ours)
+        except (HopdError, TimeoutError, RuntimeError):  # The last is from a client that has been closed.
+            logging.getLogger("hopd.client").warning("the box %s was given up, and may not have been removed", name)
+            return False
         finally:
             making.cancel()
             await asyncio.gather(making, return_exceptions=True)
+        return True
+
+    async def _remove(self, name: str, making: asyncio.Task[Any], ours: asyncio.Event) -> None:
+        """The daemon goes on making a box whose client has left, and can remove it only once it has a record."""
+        while not making.done():
+            if ours.is_set():
+                with suppress(NotFoundError):
+                    await (await self.get(name)).delete()
+                    return
+            await asyncio.wait([making], timeout=_PAUSE)
+        if (failure := making.exception()) is None:
+            await AsyncBox(self._control, making.result()).delete()
+        elif isinstance(failure, ConnectionLostError):  # After any other, the daemon has tidied up.
+            if not ours.is_set():
+                raise failure
+            await (await self.get(name)).delete()
 
     async def get(self, box: str) -> AsyncBox:
         """By name or id. It neither makes nor wakes one."""
@@ -103,13 +131,15 @@ class AsyncBoxes:
         return [AsyncBox(self._control, view) for view in await self._control.call("ps", label=labels)]
 
     async def ensure(self, key: str, **options: Unpack[BoxOptions]) -> Ensured[AsyncBox]:
-        """The one box of a conversation, running. It is deleted `delete_after` the latest call: a week by default."""
+        """The one box of a conversation, running. It is deleted `delete_after` the latest call, or never for None.
+
+        Left out, that is a week, but a box that has a later deadline or none keeps it.
+        """
         if not key:
             raise InvalidRequestError("the key is empty", "give the conversation's id")
-        options.setdefault("delete_after", _WEEK)
         # The daemon gives a name to one box only, so callers who race for it end up with the same.
         name = f"chat-{hashlib.sha256(key.encode(errors='surrogatepass')).hexdigest()[:24]}"
-        order = _order(name, options)
+        order = _order(name, {"delete_after": _WEEK, **options})
         for attempt in range(1, _ENSURE_ATTEMPTS + 1):
             with suppress(NotFoundError):
                 return await self._rejoin(await self.get(name), options)
@@ -120,21 +150,23 @@ class AsyncBoxes:
                     raise
                 await asyncio.sleep(_PAUSE * attempt)
             else:
-                return Ensured(box, "replaced" if set(await _note(box)) - {box.id} else "created")
+                return Ensured(box, await _claim(box) or "reconnected")
         raise SandboxUnavailableError(f"the box {name} is still being removed", "try again")
 
     async def _rejoin(self, box: AsyncBox, options: BoxOptions) -> Ensured[AsyncBox]:
         # One that is still being made is also off for a moment, but with no reason given.
         asleep = box.info.state == "suspended" or (box.info.state == "off" and box.info.message)
-        ttl, delete_after = options.get("ttl"), options.get("delete_after")
-        if ttl or delete_after:
-            await box.extend(ttl=ttl, delete_after=delete_after)
+        if "delete_after" not in options:
+            await box._keep_at_least(_WEEK)
+        if "delete_after" in options or options.get("ttl"):
+            await box.extend(ttl=options.get("ttl"), delete_after=options.get("delete_after", ...))
         await box.resume()
-        if (earlier := await _note(box)) and box.id not in earlier:  # Its maker did not live to tell.
-            return Ensured(box, "replaced")
-        return Ensured(box, "woken" if asleep else "reconnected")
+        return Ensured(box, await _claim(box) or ("woken" if asleep else "reconnected"))
 
 
-async def _note(box: AsyncBox) -> list[str]:
-    noted = await box.exec(["sh", "-c", _NOTE, "sh", f"{_NOTES}/{box.name}", box.id], timeout=_NOTE_PATIENCE)
-    return noted.stdout.decode(errors="replace").split()
+async def _claim(box: AsyncBox) -> Literal["created", "replaced"] | None:
+    """One caller learns that the box is new. It need not be the maker, which may not have lived to tell."""
+    noted = await box.exec(["sh", "-c", _CLAIM, "sh", f"{_NOTES}/{box.name}", box.id], timeout=_NOTE_PATIENCE)
+    if not (words := noted.stdout.split()):
+        return None
+    return "replaced" if words[1:] else "created"

@@ -24,6 +24,7 @@ class Channel:
         self._on_close = on_close
         self._inbox: deque[Chunk] = deque()
         self._held = 0
+        self._ended = False
         self._closed = False
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
@@ -74,7 +75,7 @@ class Channel:
         self._inbox.append(Chunk("stderr" if datatype else "stdout", data))
         self._held += len(data)
         self._readable.set()
-        if self._held > _READ_AHEAD:
+        if self._held > _READ_AHEAD and not self._ended:
             self._ssh.pause_reading()
 
     def eof_received(self) -> bool:
@@ -82,9 +83,16 @@ class Channel:
 
     def exit_status_received(self, status: int) -> None:
         self.status = status
+        self._take_the_rest()
 
     def exit_signal_received(self, signal: str, core_dumped: bool, msg: str, lang: str) -> None:
         self.last_words = msg
+        self._take_the_rest()
+
+    def _take_the_rest(self) -> None:
+        """The ending overtakes what asyncssh holds back, at most a window, which a lost connection would discard."""
+        self._ended = True
+        self._ssh.resume_reading()
 
     def pause_writing(self) -> None:
         self._writable.clear()

@@ -91,4 +91,4 @@ class AsyncHopd:
             model=model,
             effort=effort,
         )
-        return [AsyncBox(self._control, view) for view in views]
+        return [AsyncBox(self._control, view, owned=True) for view in views]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hopd.client._channel import Channel
-from hopd.client._errors import HopdError, SandboxUnavailableError
+from hopd.client._errors import ConnectionLostError, HopdError, SandboxUnavailableError
 from hopd.client._target import Target
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Connection:
                 (await self._log_in(min(self._timeout, _PROBE_PATIENCE))).close()
         if complaint:
             raise HopdError(complaint.strip().removeprefix("hopd: "))
-        raise SandboxUnavailableError("the connection to hopd was lost", "it may have done the work; try again")
+        raise ConnectionLostError("the connection to hopd was lost", "it may have done the work; try again")
 
     async def close(self) -> None:
         if self.loop and not self._closed:

@@ -66,6 +66,10 @@ class SandboxUnavailableError(HopdError):
     http_status = 409
 
 
+class ConnectionLostError(SandboxUnavailableError):
+    """Internal: the daemon gave no answer, so it may have done the work."""
+
+
 class InvalidRequestError(HopdError, ValueError):
     """An argument is wrong."""
 

@@ -60,7 +60,7 @@ class AsyncFiles:
 
     async def _send(self, fields: Data) -> None:
         async with self._start(stdin=fields) as process:
-            result = await process.wait(_ERRORS_KEPT)
+            result = await process.wait(max_output=_ERRORS_KEPT)
         _raise_for(result.exit_code, result.stderr)
 
     def _start(self, *arguments: str, stdin: Data | None = None) -> AbstractAsyncContextManager[AsyncProcess]:
@@ -93,17 +93,17 @@ def _heading(kind: str, path: str, mode: int | None = None) -> bytes:
     return b"".join(_field(word.encode(errors="surrogateescape")) for word in words)
 
 
-def _entries(source: Path, path: str) -> Iterator[bytes]:
+def _entries(source: Path, path: str, prefix: str = "") -> Iterator[bytes]:
     mode = source.lstat().st_mode
     if stat.S_ISLNK(mode):
         yield _heading("link", path) + _field(os.fsencode(os.readlink(source)))
     elif stat.S_ISDIR(mode):
-        yield _heading("folder", path)
+        yield _heading(f"{prefix}folder", path)
         for child in sorted(source.iterdir()):
-            yield from _entries(child, posixpath.join(path, child.name))
+            yield from _entries(child, posixpath.join(path, child.name), "inner ")
     elif stat.S_ISREG(mode):
         with source.open("rb") as file:
-            yield _heading("file", path, mode & 0o777)
+            yield _heading(f"{prefix}file", path, mode & 0o777)
             yield from map(_field, iter(partial(file.read, PIECE), b""))
         yield _field(b"")
     else:

@@ -3,6 +3,7 @@
 It imports next to nothing, since imports are slow in an emulated VM. Its input is fields, each a length of four bytes
 and then that many bytes. An entry is a kind, a path and a mode. A link's is followed by its target, and a file's by
 pieces and an empty field, without which the file is not put in place. A failure is an errno and a path on stderr.
+A link at the path is followed, unless the kind starts with "inner ", as it does below the root of an upload.
 """
 
 import errno
@@ -39,12 +40,16 @@ def _make_folder(path: bytes) -> None:
 
 
 def write(kind: bytes, path: bytes, given_mode: bytes) -> None:
+    replaces_link = kind.startswith(b"inner ") and os.path.islink(path)
+    kind = kind.removeprefix(b"inner ")
     if kind == b"folder":
+        if replaces_link:
+            os.unlink(path)
         return _make_folder(path)
     if os.path.basename(path) in (b"", b".", b".."):
         raise OSError(errno.EISDIR if path else errno.ENOENT, "")
     mode = int(given_mode) if given_mode else None
-    if kind == b"file":
+    if kind == b"file" and not replaces_link:
         path = os.path.realpath(path)
         if os.path.lexists(path):
             _check_regular(present := os.stat(path).st_mode)

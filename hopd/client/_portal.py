@@ -3,8 +3,10 @@
 import asyncio
 import concurrent.futures
 import os
+import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -55,6 +57,21 @@ def block(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None =
     return task.result()
 
 
+async def see_through(work: Awaitable[T]) -> T:
+    """For tidying up. A cancellation is put off until the work has ended."""
+    task, cancelled = asyncio.ensure_future(work), None
+    # A cancel scope cancels again at every turn of the loop, which would spin here.
+    with anyio.CancelScope(shield=True) if (anyio := sys.modules.get("anyio")) else nullcontext():
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+    if cancelled:
+        raise cancelled from None if task.cancelled() else task.exception()
+    return task.result()
+
+
 async def hop(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
     """Awaits the work from any loop. No thread waits meanwhile, and a cancellation reaches the work."""
     if asyncio.get_running_loop() is loop:
@@ -64,6 +81,6 @@ async def hop(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> 
         task = await asyncio.wrap_future(ended)
     except asyncio.CancelledError:
         cancel()
-        await asyncio.wrap_future(ended)
+        await see_through(asyncio.wrap_future(ended))
         raise
     return task.result()

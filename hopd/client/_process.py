@@ -1,14 +1,17 @@
 """A command in a box."""
 
 import asyncio
+import io
 import json
 import os
 import posixpath
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing
 from functools import partial
-from typing import IO, Self
+from queue import SimpleQueue
+from typing import IO, Any, Self
 
 from hopd.client._channel import Channel
 from hopd.client._connection import Connection
@@ -66,7 +69,7 @@ class AsyncProcess:
             raise InvalidRequestError(f"{name!r} is not a signal's name", "give one such as INT or TERM")
         self._channel.signal(name.upper().removeprefix("SIG"))
 
-    async def wait(self, max_output: int = MAX_OUTPUT) -> ExecResult:
+    async def wait(self, *, max_output: int = MAX_OUTPUT) -> ExecResult:
         """Waits for the end. The result has the output that had not been read yet."""
         kept, room = {"stdout": bytearray(), "stderr": bytearray()}, check_max_output(max_output)
         async for chunk in self:
@@ -107,14 +110,44 @@ async def pieces(data: Data) -> AsyncIterator[bytes]:
 
 
 async def _in_thread(data: IO[bytes] | Iterable[bytes]) -> AsyncIterator[bytes]:
-    source = iter(partial(data.read, PIECE), b"") if hasattr(data, "read") else iter(data)
-    # A thread of its own, since a few sources that stall would use up the loop's.
-    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+    source = _reads(data) if hasattr(data, "read") else iter(data)
+    wanted: SimpleQueue[Future[bytes | None] | None] = SimpleQueue()
+
+    def serve() -> None:
+        while (answer := wanted.get()) and answer.set_running_or_notify_cancel():
+            try:
+                answer.set_result(next(source, None))
+            except BaseException as error:
+                answer.set_exception(error)
+
+    # Not a pool's thread: a few sources that stall would use up the loop's, and any pool is waited for at exit.
+    threading.Thread(target=serve, name="hopd-input", daemon=True).start()
     try:
-        while (piece := await loop.run_in_executor(thread, next, source, None)) is not None:
+        while True:
+            wanted.put(asked := Future[bytes | None]())
+            if (piece := await asyncio.wrap_future(asked)) is None:
+                return
             yield piece
     finally:
-        thread.shutdown(wait=False)
+        wanted.put(None)
+
+
+def _reads(file: Any) -> Iterator[bytes]:
+    """What there is as soon as it comes, where `read` would wait for a whole piece."""
+    read = file.read
+    if isinstance(file, io.BufferedReader) and isinstance(file.raw, io.FileIO) and not file.seekable():
+        # Python aborts at exit if a thread waits in stdin's buffer. So that is emptied, and then passed by.
+        blocking = os.get_blocking(file.fileno())
+        os.set_blocking(file.fileno(), False)
+        try:
+            held = file.read1()
+        finally:
+            os.set_blocking(file.fileno(), blocking)
+        yield held
+        read = file.raw.read
+    elif getattr(type(file), "read1", None) is not io.BufferedIOBase.read1:  # That one only raises.
+        read = getattr(file, "read1", read)
+    yield from iter(partial(read, PIECE), b"")
 
 
 def from_home(path: str | os.PathLike[str]) -> str:

@@ -129,9 +129,10 @@ def _ensured(found: Ensured[AsyncBox]) -> "Ensured[Box]":
 
 
 class Box(_Sync[AsyncBox]):
-    """As a context manager, it deletes the box at the end of the block."""
+    """One from `create`, `fork` or `delegate` is a context manager, which deletes the box at the end of the block."""
 
     def __enter__(self) -> Self:
+        self._inner._check_owned()
         return self
 
     def __exit__(self, *_: object) -> None:

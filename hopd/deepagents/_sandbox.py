@@ -2,12 +2,20 @@
 
 import asyncio
 import errno
+import json
+import posixpath
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-from deepagents.backends.protocol import DeleteResult, ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.protocol import (
+    DeleteResult,
+    ExecuteResponse,
+    FileDownloadResponse,
+    FileUploadResponse,
+    LsResult,
+)
 from deepagents.backends.sandbox import BaseSandbox
 
 from hopd.client import (
@@ -22,7 +30,8 @@ from hopd.client import (
 )
 from hopd.client._box import EXEC_TIMEOUT, READY_TIMEOUT
 from hopd.client._control import check_seconds
-from hopd.client._portal import block, hop, shared_loop
+from hopd.client._portal import block, hop, see_through, shared_loop
+from hopd.client._process import from_home
 
 T = TypeVar("T")
 HOME = "/home/dev"
@@ -40,6 +49,19 @@ _FILE_ERRORS = {
 _PREPARE = """
 command -v python >/dev/null || sudo ln -s /usr/bin/python3 /usr/local/bin/python
 mkdir -p -- "$1" 2>/dev/null || sudo install -d -o dev -g dev -- "$1"
+"""
+# The agent may have removed its workdir. If that cannot be made again, the command runs at home, where it can mend it.
+_ENTER = """
+{ [ -e "$1" ] || mkdir -p -- "$1" || sudo -n install -d -o dev -g dev -- "$1"; cd -- "$1"; } 2>/dev/null
+shift; exec "$@"
+"""
+_LIST = """
+import errno, json, os, sys
+try:
+    print(json.dumps([{"path": it.path, "is_dir": it.is_dir(follow_symlinks=False)} for it in os.scandir(sys.argv[1])]))
+except OSError as error:
+    names = {errno.ENOENT: "path_not_found", errno.ENOTDIR: "not_a_directory", errno.EACCES: "permission_denied"}
+    sys.exit(names.get(error.errno, error.strerror))
 """
 
 
@@ -71,8 +93,7 @@ class HopdSandbox(BaseSandbox):
         self, box: Box | AsyncBox, *, workdir: str = HOME, timeout: float = EXEC_TIMEOUT, shell: str = _SHELL
     ) -> None:
         self._box = box._inner if isinstance(box, Box) else box
-        self._loop = self._box._control.connection.loop or shared_loop()
-        self._workdir = workdir
+        self._workdir = posixpath.join(".", from_home(workdir))
         self._timeout = check_seconds(timeout, "timeout")
         self._shell = shell
 
@@ -97,7 +118,7 @@ class HopdSandbox(BaseSandbox):
         try:
             yield await hop(cls._open(stack, **options), loop)
         finally:
-            await asyncio.shield(hop(stack.aclose(), loop))
+            await see_through(hop(stack.aclose(), loop))
 
     @classmethod
     async def _open(
@@ -124,30 +145,48 @@ class HopdSandbox(BaseSandbox):
             raise InvalidRequestError(f"the workdir {workdir!r} could not be made", "name another", prepared.output)
         return cls(box, workdir=workdir, timeout=timeout, shell=shell)
 
+    def _loop(self, otherwise: Callable[[], asyncio.AbstractEventLoop] = shared_loop) -> asyncio.AbstractEventLoop:
+        """The client's, unless that has closed since."""
+        loop = self._box._control.connection.loop
+        return loop if loop and not loop.is_closed() else otherwise()
+
     @property
     def id(self) -> str:
         return self._box.id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return block(self._execute(command, timeout), self._loop)
+        return block(self._execute(command, timeout), self._loop())
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return await hop(self._execute(command, timeout), self._loop)
+        return await hop(self._execute(command, timeout), self._loop(asyncio.get_running_loop))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return block(self._upload(files), self._loop)
+        return block(self._upload(files), self._loop())
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return await hop(self._upload(files), self._loop)
+        return await hop(self._upload(files), self._loop(asyncio.get_running_loop))
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return block(self._download(paths), self._loop)
+        return block(self._download(paths), self._loop())
 
     async def adownload_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return await hop(self._download(paths), self._loop)
+        return await hop(self._download(paths), self._loop(asyncio.get_running_loop))
+
+    def ls(self, path: str) -> LsResult:
+        return block(self.als(path), self._loop())
+
+    async def als(self, path: str) -> LsResult:
+        """The inherited one takes a command that failed for an empty folder."""
+        done = await self.aexecute(shlex.join(["python3", "-ISc", _LIST, path]))
+        if done.exit_code != 0 or done.truncated:
+            return LsResult(error=f"Path '{path}': {'too many entries' if done.truncated else done.output.strip()}")
+        try:
+            return LsResult(entries=json.loads(done.output.rstrip().rpartition("\n")[2]))
+        except ValueError:
+            return LsResult(error=f"Path '{path}': unexpected output: {done.output[:200]}")
 
     def delete(self, file_path: str) -> DeleteResult:
-        return block(self.adelete(file_path), self._loop)
+        return block(self.adelete(file_path), self._loop())
 
     async def adelete(self, file_path: str) -> DeleteResult:
         """The inherited one would wait in a thread."""
@@ -159,9 +198,10 @@ class HopdSandbox(BaseSandbox):
 
     async def _execute(self, command: str, timeout: float | None) -> ExecuteResponse:
         seconds = self._timeout if timeout is None else check_seconds(timeout, "timeout")
-        argv, output, size = [self._shell, "-c", f"exec 2>&1; {command}"], bytearray(), 0
+        argv = ["sh", "-c", _ENTER, "sh", self._workdir, self._shell, "-c", f"exec 2>&1; {command}"]
+        output, size = bytearray(), 0
         try:
-            async with self._box.stream(argv, cwd=self._workdir, timeout=seconds) as process:
+            async with self._box.stream(argv, timeout=seconds) as process:
                 async for chunk in process:
                     output += chunk.data[: _MAX_OUTPUT - len(output)]
                     size += len(chunk.data)

@@ -65,7 +65,7 @@ def _keep_leased(box: AsyncBox, lease: float | None) -> None:
     async def renew(seconds: float) -> None:
         while True:
             try:
-                await box.extend(delete_after=seconds)
+                await box._keep_at_least(seconds)  # A fork has the label too, but no lease.
             except NotFoundError:
                 return
             except HopdError:

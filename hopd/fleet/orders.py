@@ -1,5 +1,6 @@
 """What a user asks of a new box, checked before anything is made."""
 
+import math
 import re
 import time
 from collections.abc import Iterable
@@ -21,13 +22,15 @@ _LONGEST_VARIABLE = 8192
 class Lifetime:
     ttl: float | None = None
     delete_after: float | None = None
+    """Infinite for `never`, which clears the deadline."""
     always_on: bool = False
 
     @classmethod
     def parse(cls, ttl: str | None, delete_after: str | None, always_on: bool) -> "Lifetime":
         if ttl is not None and always_on:
             raise UsageError("--ttl and --always-on contradict each other", "give one of them")
-        return cls(seconds(ttl, "--ttl"), seconds(delete_after, "--delete-after"), always_on)
+        kept_for = math.inf if delete_after == "never" else seconds(delete_after, "--delete-after")
+        return cls(seconds(ttl, "--ttl"), kept_for, always_on)
 
     def as_fields(self) -> dict[str, object]:
         """The fields of a box's record that it sets, counting from now."""
@@ -35,7 +38,7 @@ class Lifetime:
         if self.ttl or self.always_on:
             fields |= {"always_on": self.always_on, "suspend_at": self.ttl and time.time() + self.ttl}
         if self.delete_after:
-            fields["delete_at"] = time.time() + self.delete_after
+            fields["delete_at"] = None if self.delete_after == math.inf else time.time() + self.delete_after
         return fields
 
 

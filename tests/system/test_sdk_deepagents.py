@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anyio
 import pytest
 from deepagents import create_deep_agent
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
@@ -34,6 +35,13 @@ with create_sandbox("hopd", sandbox_id=sys.argv[1]) as lent, create_sandbox("hop
     sys.stdin.read()
 with create_sandbox("hopd", sandbox_id=own.id):
     pass
+"""
+CHANGE_LOOPS = """
+import asyncio, sys
+from hopd.client import AsyncHopd
+from hopd.deepagents import HopdSandbox
+sandbox = HopdSandbox(asyncio.run(AsyncHopd().boxes.get(sys.argv[1])))
+print(asyncio.run(sandbox.aexecute("echo 1")).output + sandbox.execute("echo 2").output, end="")
 """
 CONFIGURED = """
 [sandboxes.providers.hopd]
@@ -140,6 +148,9 @@ def test_it_deletes_only_a_box_that_it_made(daemon, alice, monkeypatch):
             assert (
                 own.execute("touch x && cat ~/greeting; echo $0; pwd", timeout=0).output == "hello\nsh\n/work space\n"
             )
+            assert own.execute("cd; sudo rm -r /work?space", timeout=0).exit_code == 0
+            assert own.execute("touch x && pwd", timeout=0).output == "/work space\n"
+            assert HopdSandbox(lent, workdir="/etc/passwd").execute("pwd").output == "/home/dev\n"
             assert own.execute("sleep 600").exit_code == 124
             shown = hopd.boxes.get(own.id).show()
             assert (shown.name, shown.labels) == ("own", {"a": "b"}) and shown.delete_at
@@ -150,7 +161,24 @@ def test_it_deletes_only_a_box_that_it_made(daemon, alice, monkeypatch):
             pytest.fail("it became ready")
         with pytest.raises(ValueError, match="workdir"), HopdSandbox.create(workdir="/etc/passwd/below"):
             pytest.fail("it has no folder to work in")
+
+        async def cancel_while_it_is_made():
+            async def make():
+                async with HopdSandbox.acreate(name="cancelled", **stuck):
+                    pytest.fail("it became ready")
+
+            async with anyio.create_task_group() as group:
+                group.start_soon(make)
+                await asyncio.to_thread(alice.await_box, "cancelled", state="running")
+                group.cancel_scope.cancel()
+
+        asyncio.run(cancel_while_it_is_made())
         assert [box.id for box in hopd.boxes.list()] == before
+
+
+def test_it_outlives_the_loop_that_found_its_box(daemon, alice, backend):
+    """In another process, since a loop that closes under a client leaves its socket open."""
+    assert run(sys.executable, "-c", CHANGE_LOOPS, backend.id, env=environment(daemon, alice)).ok() == "1\n2\n"
 
 
 def test_a_lost_box_is_a_response_and_a_bad_key_an_exception(daemon, newcomer):
@@ -160,6 +188,7 @@ def test_a_lost_box_is_a_response_and_a_bad_key_an_exception(daemon, newcomer):
             lost = backend.execute("true")
             assert lost.exit_code == 125 and "there is no box" in lost.output
             assert backend.write("/tmp/a", "b").error and backend.read("/tmp/a").error
+            assert "there is no box" in backend.ls("/tmp").error
             assert "there is no box" in backend.download_files(["/tmp/a"])[0].error
         daemon.hopd("user", "rm", newcomer.name).ok()
         for call in (lambda: backend.execute("true"), lambda: backend.upload_files([("/tmp/a", b"")])):
@@ -194,6 +223,7 @@ def test_the_real_dcode_restores_a_snapshot_reattaches_and_leaves_no_box_for_eve
     """It runs on the host, so it gets an empty environment, its own home, and only loopback."""
     with own_network(), ModelApi() as api, daemon_at_work(api.url, "--driver", "container") as daemon:
         person = daemon.start().person("alice")
+        person.cli("new kept --label made-by=dcode").ok()  # As a fork has it: with no deadline.
         person.ssh("kept", "echo restored > note").ok()
         person.cli("snapshot save kept golden").ok()
         person.cli("suspend kept").ok()

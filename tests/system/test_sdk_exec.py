@@ -4,12 +4,14 @@ import asyncio
 import io
 import os
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from hopd.client import AsyncHopd, Hopd, NotFoundError, SandboxUnavailableError
-from tests.support.sdk import address
+from tests.support.daemon import running
+from tests.support.sdk import address, environment
 from tests.support.waiting import eventually
 
 AWKWARD = '-it\'s "a" $HOME `id` \\ \n;*é☃ '
@@ -102,6 +104,8 @@ def test_a_stream_gives_output_early_and_takes_signals(box):
     with box.stream("trap 'echo caught; exit 9' INT; echo ready >&2; while :; do sleep 0.1; done") as process:
         first = next(iter(process))
         assert (first.stream, first.data, process.exit_code) == ("stderr", b"ready\n", None)
+        with pytest.raises(TypeError):
+            process.wait(30)
         process.signal("INT")
         assert process.wait().output == "caught\n" and process.exit_code == 9
 
@@ -110,6 +114,38 @@ def test_leaving_a_stream_kills_its_command(box):
     with box.stream("sleep 703 & yes") as process:
         assert next(iter(process)).data.startswith(b"y\n")
     await_end_of(box, "sleep 703")
+
+
+def test_a_redirected_server_outlives_its_command(box):
+    pid = box.exec("mkfifo requests; cat requests > log 2>&1 & echo $!").output.strip()
+    served = box.exec(f"echo served > requests; tail -s 0.05 --pid {pid} -f /dev/null; cat log", timeout=30)
+    assert served.output == "served\n"
+
+
+def test_a_slow_reader_gets_all_of_a_command_that_ended_before_the_connection_did(daemon, alice, box):
+    with Hopd(**address(daemon, alice)) as hopd, hopd.boxes.get(box.id).stream("head -c 1500000 /dev/zero") as process:
+        eventually(lambda: process._inner._channel.last_words, "the command end")
+        hopd._inner._control.connection.loop.call_soon_threadsafe(hopd._inner._control.connection._ssh.abort)
+        eventually(hopd._inner._control.connection._ssh.is_closed, "the connection end")
+        assert len(process.wait().stdout) == 1_500_000
+
+
+def test_a_pipe_is_sent_as_it_comes_and_does_not_hold_up_the_exit(daemon, alice, box):
+    program = "import sys; from hopd.client import Hopd; sys.stdin.buffer.read(1)\n"
+    program += "with Hopd() as hopd: print(hopd.boxes.get('shared').exec('head -n1', stdin=sys.stdin.buffer).stdout)"
+    with running(sys.executable, "-c", program, env=environment(daemon, alice)) as process:
+        os.write(process.stdin.fileno(), b"-line\n")
+        eventually(lambda: process.poll() is not None, "it exit")
+        assert (process.returncode, process.stdout.read()) == (0, b"b'line\\n'\n")
+
+
+def test_an_upload_replaces_the_links_below_its_root(box, tmp_path):
+    box.exec("mkdir -p aside real; echo old > aside/file; ln -s real root; ln -s ../aside/file ../aside real")
+    (tmp_path / "aside").mkdir()
+    for name in ("file", "aside/file"):
+        (tmp_path / name).write_text("new\n")
+    box.files.upload(tmp_path, "root")
+    assert box.exec("cat aside/file real/file real/aside/file; find real -type l").output == "old\nnew\nnew\n"
 
 
 def test_threads_share_a_client(box):

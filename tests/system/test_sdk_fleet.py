@@ -1,6 +1,7 @@
 """The SDK's connection, its control commands and its examples."""
 
 import asyncio
+import hashlib
 import inspect
 import json
 import shutil
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import anyio
 import asyncssh
 import psutil
 import pytest
@@ -129,7 +131,7 @@ def test_one_connection_is_reused_lets_boxes_sleep_and_is_made_again(own_daemon)
         before, box = connections_to(daemon), hopd.boxes.create()
         box.files.write("kept", "yes")
         eventually(lambda: box.show().state == "suspended", "it sleep")
-        with box.stream("cat kept; sleep 600") as process:
+        with box.stream("cat kept; sleep 705; :") as process:
             assert next(iter(process)).data == b"yes"
             assert len(before) == 1 and connections_to(daemon) == before
             daemon.stop(signal.SIGKILL)
@@ -141,6 +143,7 @@ def test_one_connection_is_reused_lets_boxes_sleep_and_is_made_again(own_daemon)
             meanwhile = threads.submit(box.files.read, "kept")
             daemon.start()
             assert meanwhile.result() == b"yes"
+        eventually(lambda: box.exec(["pgrep", "-fx", "sleep 705"]).exit_code == 1, "the command be killed")
     assert connections_to(daemon) == []
     with pytest.raises(RuntimeError, match="closed"):
         box.exec("true")
@@ -251,6 +254,45 @@ def test_a_conversation_keeps_one_box(hopd, tmp_path):
     assert hopd.boxes.ensure(key).outcome == "reconnected"
     with pytest.raises(HopdError, match="No matching distribution"):
         hopd.boxes.ensure("third", **options | {"pip": ["missing"]})
+
+
+def test_the_default_deadline_is_never_added_or_brought_forward(hopd):
+    def days_left(**options):
+        deadline = hopd.boxes.ensure("key", **options).box.show().delete_at
+        return deadline and round((deadline - datetime.now(UTC)) / timedelta(days=1))
+
+    calls = [{}, {"delete_after": None}, {}, {"delete_after": 90 * 86400}, {"ttl": 600}, {"delete_after": 86400}, {}]
+    assert [days_left(**options) for options in calls] == [7, None, None, 90, 90, 1, 7]
+
+
+def test_a_box_whose_maker_left_is_new_to_one_caller_and_no_block_deletes_it(hopd):
+    name = f"chat-{hashlib.sha256(b'orphan').hexdigest()[:24]}"
+    hopd.boxes.create(name)
+    with ThreadPoolExecutor() as threads:
+        found = list(threads.map(hopd.boxes.ensure, ["orphan"] * 3))
+    assert sorted(it.outcome for it in found) == ["created", "reconnected", "reconnected"]
+    for box in (found[0].box, hopd.boxes.get(name), *hopd.boxes.list()):
+        with pytest.raises(RuntimeError, match="would delete"), box:
+            pytest.fail("it was entered")
+    assert found[0].box.exec("rm -r /wrk/.hopd").exit_code == 0
+    assert hopd.boxes.ensure("orphan").outcome == "reconnected"
+
+
+@pytest.mark.anyio
+async def test_neither_a_cancel_scope_nor_a_lost_connection_leaves_a_box(hopd, daemon, alice):
+    async with AsyncHopd(**address(daemon, alice)) as it:
+        with anyio.CancelScope() as scope:
+            async with await it.boxes.create() as source:
+                await source.exec("mkfifo fifo")
+                await source.snapshot("jammed")
+                scope.cancel()
+        assert hopd.boxes.list() == []
+        making = asyncio.create_task(it.boxes.create("cut", snapshot="jammed", **STUCK))
+        await asyncio.to_thread(alice.await_box, "cut", state="running")
+        it._control.connection._ssh.abort()
+        with pytest.raises(SandboxUnavailableError, match="lost while cut"):
+            await making
+        assert hopd.boxes.list() == []
 
 
 def test_secrets_and_questions(hopd):

@@ -12,7 +12,10 @@ from box_guest.wire import Kind
 
 
 async def run_command(stream: Stream, request: Message) -> Message:
-    """A command outlives its stream, as under sshd: it only loses its pipes, or is hung up on with its terminal."""
+    """A command outlives its stream, as under sshd: it only loses its pipes, or is hung up on with its terminal.
+
+    One that is `tied` does not. Its group is killed if the stream ends first, as it does when the link is lost.
+    """
     user = processes.account()
     shell, env, terminal = user.pw_shell, request["env"], request.get("terminal")
     name = os.path.basename(shell)
@@ -54,13 +57,20 @@ async def run_command(stream: Stream, request: Message) -> Message:
                 elif "unread" in note and not terminal:
                     outputs[Kind.DATA].close()
 
+        finished = False
+
         async def finish() -> None:
+            nonlocal finished
             await asyncio.gather(*(_copy_out(source, stream, kind) for kind, source in outputs.items()))
-            stream.close(processes.describe_exit(await exited))
+            ending = processes.describe_exit(await exited)
+            finished = not stream.closed.is_set()
+            stream.close(ending)
 
         stream.on_note = on_note
         async with tasks.alongside(_copy_in(stream, stdin, close=not terminal), finish()):
             await stream.closed.wait()
+            if request.get("tied") and not finished:
+                on_note({"signal": "KILL"})
     return {}
 
 

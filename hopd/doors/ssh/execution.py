@@ -70,11 +70,11 @@ async def _run(fleet: Fleet, user: User, session: Session) -> Message:
         link = await fleet.boxes.reach(box)
         attendant, env = fleet.machines.attendant(box), fleet.secrets.environment(box) | request.env
         with suppress(LinkLostError):
-            with await link.open({"op": "command", "argv": request.argv, "env": env}) as stream:
+            with await link.open({"op": "command", "argv": request.argv, "env": env, "tied": True}) as stream:
                 try:
                     ending = await _relay(stream, session, early_input if request.stdin else None, request.timeout)
                 finally:
-                    stream.note(_KILL)  # The client may have left.
+                    stream.note(_KILL)  # The client may have left, and an older supervisor ignores "tied".
             if not attendant.quiescing:  # Or that is what ended the command.
                 return ending
         raise await explain_loss(attendant)
