@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from hopd.catalog.builds import Image
+from hopd.catalog.image import Image
 from hopd.errors import UnavailableError
 
 
@@ -18,6 +18,12 @@ class DriverConfig:
     folder: Path
     """The driver's own, for what belongs to no one box. It may not exist yet."""
     accel: str = "auto"
+    node_driver: str = "vm"
+    """For a cluster: the driver that runs boxes on its nodes."""
+    node_listen: tuple[str, int] = ("127.0.0.1", 8423)
+    """For a cluster: where the daemon listens for its nodes."""
+    node_address: tuple[str, int] | None = None
+    """What the nodes dial, if it is not that."""
 
 
 @dataclass(frozen=True, kw_only=True)

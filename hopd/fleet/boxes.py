@@ -11,10 +11,10 @@ import anyio
 import structlog
 
 from box_guest.streams import Link
+from hopd.drivers import NoRoomError
 from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, suggest
 from hopd.files import remove_tree
 from hopd.fleet.activity import Activity
-from hopd.fleet.capacity import NoRoomError
 from hopd.fleet.changes import SCHEDULE, Changes
 from hopd.fleet.locks import Locks, key_of
 from hopd.fleet.machines import Machines, Say, unheard
@@ -112,6 +112,7 @@ class Boxes:
     async def restart(self, box: Box) -> None:
         async def restart(box: Box) -> None:
             check_enterable(box)
+            self.machines.check_node(box)
             await self.machines.stop(box, "the box was restarted", gently=True)
             await self.machines.start(box, from_disk=True)
             self.activity[box.id].touch()

@@ -1,30 +1,29 @@
-"""How many boxes may run at once."""
+"""How many boxes may run at once. On a cluster that is for its scheduler to say."""
 
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 import anyio
 import psutil
 
+from hopd.drivers import Node, NoRoomError, OutOfReachError
 from hopd.errors import UnavailableError
 from hopd.fleet.names import SIZES
 from hopd.settings import Settings
-from hopd.store.records import Box
+from hopd.store.records import NOBODY, Box
 
 _LEAST_FREE_DISK = 1024**3
-
-
-class NoRoomError(UnavailableError):
-    pass
 
 
 @dataclass
 class Capacity:
     settings: Settings
-    evictors: list[Callable[[], Awaitable[bool]]] = field(default_factory=list)
-    """Each ends one machine if it can. The cheapest comes first."""
+    evictors: list[Callable[[str], Awaitable[bool]]] = field(default_factory=list)
+    """Each ends one machine if it can, on the node named if one is. The cheapest comes first."""
     closed: bool = False
+    nodes: Mapping[str, Node] | None = None
+    """None unless boxes run on a cluster."""
 
     def __post_init__(self) -> None:
         self._limit_mb = int(self.settings.overcommit * psutil.virtual_memory().total) >> 20
@@ -32,10 +31,14 @@ class Capacity:
         self._evicting = anyio.Lock()
 
     def fits(self, size: str) -> bool:
-        return sum(self._reserved.values()) + SIZES[size].memory_mb <= self._limit_mb
+        return self.nodes is not None or sum(self._reserved.values()) + SIZES[size].memory_mb <= self._limit_mb
 
     def could_ever_fit(self, size: str) -> bool:
-        return SIZES[size].memory_mb <= self._limit_mb
+        limits = [self._limit_mb] if self.nodes is None else [node.memory_mb for node in self.nodes.values()]
+        return not limits or SIZES[size].memory_mb <= max(limits)
+
+    def is_lost(self, node: str) -> bool:
+        return bool(node and self.nodes and (node not in self.nodes or self.nodes[node].lost))
 
     def count(self, box: Box) -> None:
         self._reserved[box.id] = SIZES[box.size].memory_mb
@@ -49,10 +52,9 @@ class Capacity:
         if not self.fits(box.size):
             async with self._evicting:
                 for evict in self.evictors if self.could_ever_fit(box.size) else ():
-                    while not self.fits(box.size) and await evict():
+                    while not self.fits(box.size) and await evict(""):
                         pass
-        if self.closed:
-            raise UnavailableError("the daemon is stopping", "try again once it is back")
+        self._check_open()
         if not self.fits(box.size):
             raise NoRoomError(
                 f"there is no room for a {box.size} box: working boxes hold {sum(self._reserved.values())} "
@@ -60,6 +62,27 @@ class Capacity:
                 "wait, suspend one, choose a smaller size, or raise the daemon's --overcommit",
             )
         self.count(box)
+
+    async def place(self, box: Box, node: str, ask: Callable[[], Awaitable[None]]) -> None:
+        """As `reserve`, where `ask` gets the room from a cluster. A box that is tied to a node needs it there."""
+        # A spare must never wait for room, since whoever makes room waits for it.
+        evictors = list(self.evictors) if box.user_id != NOBODY and self.could_ever_fit(box.size) else []
+        while True:
+            self._check_open()
+            try:
+                return await ask()
+            except OutOfReachError:
+                raise
+            except NoRoomError:
+                async with self._evicting:
+                    while evictors and not await evictors[0](node):
+                        del evictors[0]
+                if not evictors:
+                    raise
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise UnavailableError("the daemon is stopping", "try again once it is back")
 
     def disk_is_full(self) -> bool:
         return shutil.disk_usage(self.settings.state_dir).free < _LEAST_FREE_DISK

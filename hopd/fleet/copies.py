@@ -112,7 +112,10 @@ class Copies:
     async def drop(self, snapshot: Snapshot) -> None:
         if snapshot.ready:
             await self._database.update(Snapshot, "id = ?", snapshot.id, ready=False)
-        await remove_tree(self.boxes.layout.snapshot(snapshot.id))
+        folder = self.boxes.layout.snapshot(snapshot.id)
+        if cluster := self.boxes.machines.cluster:
+            await cluster.discard(folder)
+        await remove_tree(folder)
         await self._database.delete(Snapshot, "id = ?", snapshot.id)
 
     async def recover(self) -> None:

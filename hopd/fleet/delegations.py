@@ -4,12 +4,13 @@ import os
 import secrets
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import anyio
 
+from hopd.drivers import NoRoomError, OutOfReachError
 from hopd.egress.policy import Policy
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
-from hopd.fleet.capacity import NoRoomError
 from hopd.fleet.changes import ANYTHING, SCHEDULE
 from hopd.fleet.copies import AWAITED, Copies
 from hopd.fleet.errand import Errand
@@ -27,6 +28,7 @@ MAX_QUEUED = 1000
 MAX_TASK = 1024 * 1024
 _AGENT_IMAGE = "claude-code"
 _ROOM_RETRY = 2
+_CLUSTER_STARTS = 32
 _UNDER_WAY = "phase != 'finished'"
 
 
@@ -62,7 +64,7 @@ class Delegations:
         self._database, self._machines = self._boxes.database, self._boxes.machines
         self._errands: set[str] = set()
         # More boots at once than there are cores would only make each one slow enough to time out.
-        self._starting = anyio.Semaphore(2 * (os.cpu_count() or 1))
+        self._starting = anyio.Semaphore(_CLUSTER_STARTS if self._machines.cluster else 2 * (os.cpu_count() or 1))
 
     async def of(self, box: Box) -> Delegation | None:
         return await self._database.first(Delegation, "box_id = ?", box.id)
@@ -100,7 +102,10 @@ class Delegations:
                 (box.model_copy(update={"state": State.QUEUED, "ready": True, "max_cost": wanted.max_cost}), delegation)
             )
         if not self._machines.capacity.could_ever_fit(box.size):
-            raise RefusedError(f"a {box.size} box is more than this host allows", "choose a smaller --size")
+            raise RefusedError(
+                f"a {box.size} box is more than {'any node' if self._machines.cluster else 'this host'} allows",
+                "choose a smaller --size",
+            )
         scope = self.runs.secrets.scope(user.id, box.workspace).secrets
         if wanted.max_cost and (inside := [name for name in AGENT_CREDENTIALS if name in scope and scope[name].in_box]):
             raise RefusedError(
@@ -153,16 +158,16 @@ class Delegations:
     async def _admit(self, box: Box, delegation: Delegation) -> bool:
         capacity, saved, failure = self._machines.capacity, None, None
         if box.state is State.QUEUED and not delegation.cancelled:
+            own = self._boxes.layout.snapshot(delegation.snapshot_id) if delegation.snapshot_id else None
             try:
                 capacity.check_disk()
-                await capacity.reserve(box)
+                await (self._place(box, own) if self._machines.cluster else capacity.reserve(box))
             except UnavailableError as error:
                 if box.message != error.message:  # Every write would wake this loop again.
                     await self._database.update(Box, "id = ?", box.id, message=error.message)
                 return False
             capacity.release(box)  # A template's own machine may need that room first.
             try:
-                own = delegation.snapshot_id and self._boxes.layout.snapshot(delegation.snapshot_id)
                 saved = own or await self._making.supply.template(Kind.of(box))
                 capacity.count(box)
             except HopdError as error:
@@ -173,9 +178,23 @@ class Delegations:
             capacity.release(box)
             return True
         self._errands.add(box.id)
-        errand = Errand(box, delegation, self._boxes, self.runs, self.folders, self._starting, saved or None, failure)
+        errand = Errand(box, delegation, self._boxes, self.runs, self.folders, self._starting, saved, failure)
         self._machines.background.start(partial(self._see_through, errand))
         return True
+
+    async def _place(self, box: Box, saved: Path | None) -> None:
+        """Only a lack of room holds up the queue. Whatever else is wrong, the errand meets it again."""
+
+        async def place(box: Box) -> None:
+            if box.state is State.QUEUED:
+                await self._machines.reserve(box, saved)
+
+        try:
+            await self._boxes.with_lock(box, place)
+        except HopdError as error:
+            only_its_node = saved and isinstance(error, OutOfReachError)
+            if isinstance(error, NoRoomError) and not only_its_node:
+                raise
 
     async def _see_through(self, errand: Errand) -> None:
         try:

@@ -1,19 +1,22 @@
 """One delegated task, from the queue to the archive. Each phase is on record, and can be done again after a crash."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import anyio
 
-from hopd.errors import HopdError, NotFoundError, UnavailableError, host_faults
-from hopd.files import remove_tree
+from hopd.drivers import NoRoomError, OutOfReachError
+from hopd.errors import HopdError, NotFoundError, UnavailableError
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.folders import Folder, Folders
 from hopd.fleet.runs import SHELL, RunRequest, Runs
 from hopd.store.records import Box, Delegation, Phase, Run, State, Status
 
 _CHECK_TIMEOUT = 3600
+_ROOM_RETRY = 2
 
 
 @dataclass
@@ -72,29 +75,44 @@ class Errand:
     async def _make(self) -> None:
         async def make(box: Box) -> None:
             if box.state is State.QUEUED:
-                spec = self.boxes.machines.spec(box)
-                await remove_tree(spec.folder)
-                with host_faults(f"{box.name} could not be made"):
-                    spec.folder.mkdir()
-                    if self.saved:
-                        await self.boxes.machines.driver.clone(self.saved, spec)
+                await self.boxes.machines.furnish(box, self.saved)
                 await self.boxes.machines.start(box)
 
-        async with self.starting:
-            await self._note()
-            if not self._is_over:
-                await self.boxes.with_lock(self.box, make)
+        async def take_turn() -> None:
+            async with self.starting:
+                await self._note()
+                if not self._is_over:
+                    await self.boxes.with_lock(self.box, make)
+
+        await self._when_there_is_room(take_turn)
+
+    async def _resume(self) -> None:
+        await self._when_there_is_room(partial(self.boxes.resume, self.box))
+
+    async def _when_there_is_room(self, work: Callable[[], Awaitable[None]]) -> None:
+        """A node may stay away for good, so a stop ends the wait for one."""
+        while True:
+            try:
+                return await work()
+            except OutOfReachError as error:
+                await self._note()
+                if self.delegation.cancelled:
+                    raise
+                await self.boxes.database.update(Box, "id = ?", self.box.id, message=error.message)
+            except NoRoomError:
+                pass
+            await anyio.sleep(_ROOM_RETRY)
 
     async def _prepare(self) -> None:
         if not self._is_over:
-            await self.boxes.resume_when_there_is_room(self.box)
+            await self._resume()
             self._folder = await self.folders.describe(self.box, self.delegation.options.cwd, begin=True)
             await self._note(options=self.delegation.options.model_copy(update={"cwd": self._folder.cwd}))
 
     async def _work(self) -> None:
         wanted, run = self.delegation, await self._run_of("delegated")
         if (run is None or not run.launched) and not self._is_over:
-            await self.boxes.resume_when_there_is_room(self.box)
+            await self._resume()
             folder = self._folder or await self.folders.describe(self.box, wanted.options.cwd)
             where = "box_id = ? AND role = 'delegated' AND conversation IS NOT NULL ORDER BY number DESC"
             earlier = await self.boxes.database.first(Run, where, self.box.id)
@@ -121,7 +139,7 @@ class Errand:
 
     async def _save(self) -> None:
         if await self._run_of("delegated"):
-            await self.boxes.resume_when_there_is_room(self.box)
+            await self._resume()
             activity = self.boxes.activity[self.box.id]
             self._clients_before_saving = activity.clients_so_far - activity.under_way["client"]
             files, unsaved = await self.folders.save(self.box, self.delegation.options.cwd)
@@ -137,7 +155,7 @@ class Errand:
             and not (check and check.launched)
             and not self._is_over
         ):
-            await self.boxes.resume_when_there_is_room(self.box)
+            await self._resume()
             command, timeout = (
                 self.runs.secrets.unmask(self.box, wanted.check_command),
                 wanted.timeout or _CHECK_TIMEOUT,

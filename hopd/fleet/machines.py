@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import anyio
 import structlog
@@ -11,8 +12,9 @@ import structlog
 from box_guest.durations import parse_duration
 from box_guest.streams import Link, Message, Stream
 from hopd.catalog.builds import Catalog
-from hopd.drivers import BoxSpec, Driver, Machine
+from hopd.drivers import BoxSpec, Cluster, Driver, Machine, OutOfReachError
 from hopd.errors import HopdError, UnavailableError, host_faults
+from hopd.files import remove_tree
 from hopd.fleet.attendant import Attendant, BoxDownError
 from hopd.fleet.capacity import Capacity
 from hopd.fleet.changes import SCHEDULE, Changes
@@ -22,17 +24,23 @@ from hopd.settings import Settings
 from hopd.store.database import Database
 from hopd.store.layout import Layout
 from hopd.store.records import NOBODY, Box, State, User
-from hopd.tasks import Background
+from hopd.tasks import Background, until
 
 log = structlog.get_logger()
 
 Say = Callable[[str], None]
 """Tells whoever is waiting."""
+NODES = "nodes"
+"""The topic for a node being lost, or coming back."""
 _CONSOLE_LINES = 15
 
 
 def unheard(_: str) -> None:
     pass
+
+
+def _lost(box: Box) -> OutOfReachError:
+    return OutOfReachError(f"{box.name} is on the node {box.node}, which is lost", "it is kept for when that is back")
 
 
 @dataclass
@@ -54,6 +62,8 @@ class Machines:
     def __post_init__(self) -> None:
         self.attendants: dict[str, Attendant] = {}
         self.keeps_memory = self.driver.capabilities.keeps_memory
+        self.cluster = self.driver if isinstance(self.driver, Cluster) else None
+        self.capacity.nodes = {} if self.cluster else None
         self._boot_timeout = parse_duration(self.settings.boot_timeout)
 
     def spec(self, box: Box) -> BoxSpec:
@@ -65,6 +75,42 @@ class Machines:
         if box.id not in self.attendants:
             raise BoxDownError(f"{box.name} has ended", "try again")
         return self.attendants[box.id]
+
+    async def reserve(self, box: Box, saved: Path | None = None) -> None:
+        """Holds room for the box, beside what it is to be a copy of. Raises NoRoomError."""
+        if not self.cluster:
+            return await self.capacity.reserve(box)
+        spec = self.spec(box)
+        with host_faults(f"{box.name} could not be placed"):
+            spec.folder.mkdir(exist_ok=True)
+            node = self.cluster.node_of(saved or spec.folder)
+            return await self.capacity.place(box, node, partial(self.cluster.place, spec, saved))
+
+    async def furnish(self, box: Box, saved: Path | None) -> None:
+        """Gives a box that has never run its folder, and in it a copy of what was saved."""
+        spec = self.spec(box)
+        with host_faults(f"{box.name} could not be made"):
+            if self.cluster:  # Its folder may already speak of the room that is held for it.
+                await self.reserve(box, saved)
+            else:
+                await remove_tree(spec.folder)
+                spec.folder.mkdir()
+            if saved:
+                await self.driver.clone(saved, spec)
+
+    async def note_node(self, box: Box) -> Box:
+        """Returns its record, with the node that has its files by now."""
+        node = self.cluster.node_of(self.spec(box).folder) if self.cluster else ""
+        if node and node != box.node:
+            changed = await self.database.update(
+                Box, "id = ?", box.id, node=node, node_lost=self.capacity.is_lost(node)
+            )
+            return changed[0] if changed else box
+        return box
+
+    def check_node(self, box: Box) -> None:
+        if self.capacity.is_lost(box.node):
+            raise _lost(box)
 
     async def start(self, box: Box, say: Say = unheard, *, from_disk: bool = False) -> Link:
         """Wakes or boots the box unless it is running, and waits until it answers."""
@@ -79,6 +125,8 @@ class Machines:
             raise UnavailableError(
                 f"the build of {box.image} that {box.name} stands on is gone", f"put back {spec.image.folder}"
             )
+        if self.cluster and box.node and not self.cluster.node_of(spec.folder):
+            raise UnavailableError(f"the record of {box.name}'s files on {box.node} is gone", f"put back {spec.folder}")
         if box.ready and (stray := await self.driver.adopt(spec)):  # It did not answer when the daemon started.
             self.capacity.count(box)
             await self.move(box, State.STARTING, off_reason="")
@@ -101,14 +149,16 @@ class Machines:
         return await self._answered(attendant)
 
     async def _launch(self, box: Box, launch: Callable[[], Awaitable[Machine | None]]) -> Attendant | None:
-        await self.capacity.reserve(box)
+        await self.reserve(box)
         reason = "its saved memory could not be loaded"
         try:
             with host_faults(f"{box.name} could not be started"):
                 await self.move(box, State.STARTING, off_reason="")
                 self.spec(box).folder.mkdir(exist_ok=True)
                 if machine := await launch():
-                    return self._attend(box, machine)
+                    attendant = self._attend(box, machine)
+                    attendant.box = await self.note_node(box)
+                    return attendant
         except HopdError as error:
             reason = error.message
             raise
@@ -121,7 +171,7 @@ class Machines:
     async def _answered(self, attendant: Attendant) -> Link:
         try:
             with anyio.fail_after(self._boot_timeout):
-                return await attendant.wait_for_link()
+                return await self._link_unless_lost(attendant)
         except TimeoutError:
             cause = f"it did not answer within {self._boot_timeout:g}s"
             if attendant.has_been_up:
@@ -132,6 +182,17 @@ class Machines:
         console = "\n".join((await attendant.machine.console()).strip().splitlines()[-_CONSOLE_LINES:])
         await attendant.stop(f"it would not start: {cause}", gently=False)
         raise UnavailableError(f"the box would not start: {cause}", hint, detail=console[-4000:])
+
+    async def _link_unless_lost(self, attendant: Attendant) -> Link:
+        async def lost() -> None:
+            while not self.capacity.is_lost(attendant.box.node):
+                await self.changes.watch(NODES).wait()
+
+        if not self.cluster:
+            return await attendant.wait_for_link()
+        async with until(lost):
+            return await attendant.wait_for_link()
+        raise _lost(attendant.box)
 
     async def adopt(self, box: Box) -> None:
         """Brings the record of a box that was up under an earlier daemon in line with what is there now."""
@@ -159,7 +220,8 @@ class Machines:
                 try:
                     return await attendant.wait_for_link()
                 except BoxDownError:
-                    if not (attendant.suspending and self.keeps_memory):
+                    # A node may suspend a box unasked.
+                    if not (self.keeps_memory and (attendant.suspending or self.driver.has_memory(self.spec(box)))):
                         raise
                     continue
             current = await self.database.first(Box, "id = ? AND NOT removing", box.id)

@@ -10,6 +10,7 @@ import anyio
 import structlog
 
 from box_guest.durations import parse_duration
+from hopd.drivers import OutOfReachError
 from hopd.errors import HopdError, NotFoundError
 from hopd.fleet.boxes import Boxes
 from hopd.fleet.changes import SCHEDULE
@@ -60,6 +61,8 @@ class Sleep:
             try:
                 with suppress(NotFoundError):
                     await work(box)
+            except OutOfReachError:  # That is in the log once, and may last for days.
+                await anyio.sleep(_RETRY)
             except HopdError as error:
                 log.warning(f"could not {what} a box; trying again", box=box.id, cause=str(error))
                 await anyio.sleep(_RETRY)
@@ -136,12 +139,13 @@ class Sleep:
             await self._machines.suspend(box, why)
             return True
 
-    async def make_room(self) -> bool:
+    async def make_room(self, node: str) -> bool:
         """Suspends the box that has been idle for longest, if any is idle at all."""
-        idle = await self._idle_now()
+        idle = [box for box in await self._idle_now() if node in ("", box.node)]
         for box in sorted(idle, key=lambda box: self.boxes.activity[box.id].last_active):
-            if await self._suspend_if_still_idle(box, "while idle, to make room"):
-                return True
+            with suppress(OutOfReachError):
+                if await self._suspend_if_still_idle(box, "while idle, to make room"):
+                    return True
         return False
 
     async def _idle_now(self) -> list[Box]:

@@ -59,10 +59,7 @@ class Supply:
     async def start_from(self, saved: Path | None, box: Box, say: Say = unheard) -> Box:
         await self._database.insert(box)
         try:
-            if saved:
-                with host_faults(f"{box.name} could not be made"):
-                    self._machines.spec(box).folder.mkdir()
-                    await self._machines.driver.clone(saved, self._machines.spec(box))
+            await self._machines.furnish(box, saved)
             await self._machines.start(box, say)
         except Exception:
             await self.boxes.remove_held(box)
@@ -75,7 +72,7 @@ class Supply:
             spare = spares.pop(0)
             try:
                 if (attendant := self._machines.attendants.get(spare.id)) and attendant.link:
-                    fields = wanted.model_dump(exclude={"id", "state"})
+                    fields = wanted.model_dump(exclude={"id", "state", "node", "node_lost"})
                     (attendant.box,) = await self._database.update(Box, "id = ?", spare.id, **fields)
                     with anyio.fail_after(30):
                         await attendant.introduce(attendant.link)
@@ -94,7 +91,8 @@ class Supply:
         return self.boxes.layout.templates / f"{kind.image}.{kind.size}.{key}"
 
     async def template(self, kind: Kind) -> Path | None:
-        if not self._machines.keeps_memory:
+        # On a cluster it would draw every new box to the one node that had it.
+        if not self._machines.keeps_memory or self._machines.cluster:
             return None
         folder = self._template_folder(kind)
         async with self.boxes.locks.lock(folder):
@@ -150,21 +148,23 @@ class Supply:
                     except Exception:
                         capacity.release(box)
                         raise
-                    self._spares[kind].append(box)
+                    self._spares[kind].append(await self._machines.note_node(box))
                 log.info("a spare box is ready", image=kind.image, size=kind.size)
         except HopdError as error:
             log.warning("no spare box could be made", image=kind.image, cause=str(error))
         finally:
             del self._filling[kind]
 
-    async def give_up_a_spare(self) -> bool:
+    async def give_up_a_spare(self, node: str) -> bool:
         for box in [box for box in self._filling.values() if box and not any(self._spares.values())]:
             async with self.boxes.locks.lock(key_of(box)):
                 pass  # It is a spare by now.
         for spares in self._spares.values():
-            if spares:
-                await self.boxes.remove(spares.pop())
-                return True
+            for spare in spares[::-1]:
+                if node in ("", spare.node):
+                    spares.remove(spare)
+                    await self.boxes.remove(spare)
+                    return True
         return False
 
     async def recover(self) -> None:

@@ -1,4 +1,8 @@
-"""Suspending, waking and restarting boxes."""
+"""Suspending, waking, restarting and moving boxes."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
 from hopd.errors import UsageError
@@ -30,6 +34,21 @@ async def restart(box: BoxName, /, *, json: Json = False, caller: Caller) -> Non
     caller.say(f"restarting {found.name}")
     await caller.fleet.boxes.restart(found)
     await caller.show_box(json, found, f"{found.name} is running")
+
+
+@app.command
+async def move(
+    box: BoxName,
+    node: Annotated[str, Parameter(help="A node's name, as ps shows them.")],
+    /,
+    *,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Take a box, with its disk, to another node of the cluster"""
+    found = await caller.find(box)
+    await caller.fleet.nodes.move(found, node, caller.say)
+    await caller.show_box(json, found, f"{found.name} is on {node}")
 
 
 @app.command

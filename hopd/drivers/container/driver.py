@@ -12,7 +12,7 @@ from pathlib import Path
 
 import anyio
 
-from hopd.catalog.builds import Image
+from hopd.catalog.image import Image
 from hopd.drivers.container.bundle import STAGE, runc_config
 from hopd.drivers.container.rootfs import unpacked
 from hopd.drivers.handover import guest_files

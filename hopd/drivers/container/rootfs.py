@@ -7,7 +7,7 @@ import stat
 import subprocess
 from pathlib import Path
 
-from hopd.catalog.builds import Image
+from hopd.catalog.image import Image
 from hopd.drivers.protocol import DriverError
 from hopd.programs import find_program
 from hopd.sandbox import FIRST_BOX_ID

@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 import structlog
 
-from hopd.catalog.builds import Image
+from hopd.catalog.image import Image
 from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
 from hopd.drivers.qemu import command, folder
 from hopd.drivers.qemu.command import qemu_command

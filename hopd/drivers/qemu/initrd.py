@@ -3,7 +3,7 @@
 import stat
 from pathlib import Path, PurePosixPath
 
-from hopd.catalog.builds import Image
+from hopd.catalog.image import Image
 from hopd.drivers.handover import guest_files
 
 INIT_SCRIPT = (Path(__file__).parent / "init.sh").read_text()

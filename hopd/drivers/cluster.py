@@ -1,0 +1,64 @@
+"""What a driver adds to the protocol if its boxes run on other machines. A driver for one host needs none of it."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from hopd.drivers.protocol import BoxSpec, DriverError
+
+
+class NoRoomError(DriverError):
+    """The box cannot run just now. Work that can wait tries again."""
+
+
+class OutOfReachError(NoRoomError):
+    """The node or its scheduler is away, so making room would not help."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    lost: bool
+    memory_mb: int
+    """The largest box that it could hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    nodes: Mapping[str, Node]
+    """By name. One that is not here is lost too."""
+    leaving: frozenset[Path]
+    """The folders of the running boxes that their nodes want suspended."""
+
+
+@runtime_checkable
+class Cluster(Protocol):
+    """The folder of a box or a saved copy holds only a record of where its files are.
+
+    `Machine.kill` and `Driver.destroy` return even if the node is away, and take effect when it is back.
+    """
+
+    def serving(self) -> AbstractAsyncContextManager[None]:
+        """Surrounds every other call but `check_host`. Leaving it leaves the boxes running."""
+
+    def surveys(self) -> AsyncIterator[Survey]:
+        """How things stand, at once and after each change."""
+
+    def node_of(self, folder: Path) -> str:
+        """The node that has the files of this box or saved copy, or nothing if there are none yet."""
+
+    async def place(self, spec: BoxSpec, beside: Path | None = None) -> None:
+        """Holds room for the box's next start, on the node that has its files or those of a saved copy.
+
+        Raises NoRoomError. Safe to repeat, and undone by `destroy`.
+        """
+
+    async def check_move(self, spec: BoxSpec, node: str) -> None:
+        """Raises whatever can be known against a move while the box still runs."""
+
+    async def move(self, spec: BoxSpec, node: str) -> None:
+        """Takes a stopped box's files to another node. However it ends, they are whole where `node_of` says."""
+
+    async def discard(self, saved: Path) -> None:
+        """As `destroy`, for what `Machine.save` left in a folder."""

@@ -1,0 +1,79 @@
+"""What hopd asks Nomad to run, and what Nomad's answers mean."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hopd.drivers.nomad.tunnel import BRIEFING, FOLDER_VARIABLE
+
+COMMAND_META, FOLDER_META = "hopd_command", "hopd_dir"
+"""A node takes part by setting these in its client's meta: the path of hopd-node, and a folder for it."""
+MHZ_PER_CPU = 1000
+OVERHEAD_MB = 256
+"""For the task, and for QEMU beside its guest."""
+_SECOND = 10**9
+_GROUP = "hopd"
+
+
+@dataclass(frozen=True)
+class Needs:
+    node: str
+    """Empty for any."""
+    cpus: int = 0
+    """0 for a chore: a short job that works on files, and runs no box."""
+    memory_mb: int = 0
+
+
+def job_for(name: str, needs: Needs, briefing: str) -> dict[str, Any]:
+    constraints = [{"LTarget": f"${{meta.{key}}}", "Operand": "is_set"} for key in (COMMAND_META, FOLDER_META)]
+    if needs.node:
+        constraints.append({"LTarget": "${node.unique.name}", "Operand": "=", "RTarget": needs.node})
+    task = {
+        "Name": _GROUP,
+        "Driver": "raw_exec",
+        "Config": {"command": f"${{meta.{COMMAND_META}}}"},
+        "Env": {BRIEFING: briefing, FOLDER_VARIABLE: f"${{meta.{FOLDER_META}}}"},
+        "Resources": {"CPU": needs.cpus * MHZ_PER_CPU or 10, "MemoryMB": needs.memory_mb + OVERHEAD_MB},
+        "KillSignal": "SIGTERM",
+        "KillTimeout": 300 * _SECOND,
+        "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1},
+    }
+    group: dict[str, Any] = {
+        "Name": _GROUP,
+        "Count": 1,
+        "Tasks": [task],
+        "EphemeralDisk": {"SizeMB": 10},
+        "RestartPolicy": {"Attempts": 0, "Mode": "fail"},
+        "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
+        "Disconnect": {"LostAfter": 365 * 86400 * _SECOND, "Replace": False, "Reconcile": "keep_original"},
+    }
+    if needs.cpus:  # A drain stops a service at once, but only one that it counts as healthy.
+        group["Update"] = {"MaxParallel": 0}
+        group["Migrate"] = {"MaxParallel": 1, "HealthCheck": "task_states", "MinHealthyTime": _SECOND // 10}
+    kind = "service" if needs.cpus else "batch"
+    return {"ID": name, "Name": name, "Type": kind, "Constraints": constraints, "TaskGroups": [group]}
+
+
+def obstacle_in(outcome: dict[str, Any]) -> str:
+    """Why a plan or an evaluation placed nothing, or nothing if it did."""
+    failure = (outcome.get("FailedTGAllocs") or {}).get(_GROUP)
+    if not failure:
+        return ""
+    exhausted = [f"{what} exhausted on {_nodes(n)}" for what, n in (failure.get("DimensionExhausted") or {}).items()]
+    exhausted += [f"quota exhausted: {what}" for what in failure.get("QuotaExhausted") or ()]
+    filtered = [f"{_nodes(n)} ruled out by {what}" for what, n in (failure.get("ConstraintFiltered") or {}).items()]
+    return ", ".join(sorted(exhausted or filtered)) or "no node is eligible"
+
+
+def _nodes(count: int) -> str:
+    return f"{count} node{'s' * (count != 1)}"
+
+
+def ending_of(allocation: dict[str, Any]) -> tuple[int | None, str]:
+    """The exit status of a task that is over, if Nomad knows it, and Nomad's words for what happened."""
+    events = ((allocation.get("TaskStates") or {}).get(_GROUP) or {}).get("Events") or []
+    for event in reversed(events):
+        if event["Type"] == "Terminated":
+            return event["ExitCode"], event["DisplayMessage"][:300]
+        if event["Type"] in ("Driver Failure", "Setup Failure", "Failed Validation"):
+            return 1, event["DisplayMessage"][:300]
+    return None, f"its allocation is {allocation['ClientStatus']}"

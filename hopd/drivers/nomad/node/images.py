@@ -1,0 +1,53 @@
+"""Takes an image from the daemon. It gets its name only once it has been found to have that digest."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from anyio.to_thread import run_sync
+
+from box_guest.streams import Stream
+from hopd.drivers.nomad.blocks import BLOCK, HEADER
+from hopd.drivers.protocol import DriverError
+from hopd.files import remove_tree, sync
+
+_NAME = re.compile(rb"root\.ext4|boot(/\w[\w.+-]*){1,2}")
+
+
+async def receive(stream: Stream, folder: Path) -> None:
+    draft, digest = folder.with_suffix(".draft"), hashlib.sha256()
+    await remove_tree(draft)
+    try:
+        while header := await stream.read_exactly(HEADER.size):
+            name, size, offset, length = HEADER.unpack(header)
+            if not _NAME.fullmatch(name := name.rstrip(b"\0")) or length > BLOCK or offset + length > size:
+                raise DriverError("the image holds a file that it should not", "build it again")
+            digest.update(header + (block := await stream.read_exactly(length) or b""))
+            _write(draft / name.decode(), size, offset, block)
+        if digest.hexdigest() != folder.name:
+            raise DriverError(
+                "the image that arrived does not have its digest",
+                "try again; if the daemon's copy has changed, use hopd catalog build --force",
+            )
+        await run_sync(_seal, draft)
+        draft.rename(folder)
+        sync(folder.parent)
+    finally:
+        await remove_tree(draft)
+
+
+def _write(path: Path, size: int, offset: int, block: bytes) -> None:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.truncate(path, size)
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(block)
+
+
+def _seal(draft: Path) -> None:
+    for path in (*draft.rglob("*"), draft):
+        path.chmod(0o755 if path.is_dir() else 0o444)
+        sync(path)

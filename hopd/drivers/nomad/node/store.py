@@ -1,0 +1,106 @@
+"""A node's folder, which all of hopd's tasks there share.
+
+files/NAME/     a box or a saved copy, as its driver keeps it
+images/DIGEST/
+locks/NAME      held by whichever task is using those files or fetching that image
+"""
+
+import fcntl
+import re
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+
+from box_guest.streams import Message
+from hopd.catalog.image import Image
+from hopd.drivers.protocol import BoxSpec, Driver, DriverConfig, DriverError
+from hopd.drivers.registry import load_driver
+
+_GLANCE = 0.05
+_LEAST_FREE_DISK = 1024**3
+
+
+class BusyError(DriverError):
+    pass
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def _path(self, kind: str, name: str) -> Path:
+        if not self._root.is_absolute():
+            raise DriverError(f"hopd_dir is {self._root}", "make it an absolute path in the meta of that Nomad client")
+        if not re.fullmatch("[0-9a-z]{1,64}", name):
+            raise DriverError(f"{name[:100]!r} cannot name a folder")
+        # A container's disk holds setuid programs, so nobody else may come in.
+        (self._root / kind).mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self._root / kind / name
+
+    def files(self, name: str) -> Path:
+        return self._path("files", name)
+
+    def existing(self, name: str) -> Path:
+        if not (folder := self.files(name)).is_dir():
+            raise DriverError(f"the files in {folder} are gone", "put them back, or remove what they belonged to")
+        return folder
+
+    def image(self, digest: str) -> Path:
+        return self._path("images", digest)
+
+    def lock_file(self, name: str) -> Path:
+        return self._path("locks", name)
+
+    @asynccontextmanager
+    async def holding(self, name: str, patience: float = 60, *, shared: bool = False) -> AsyncIterator[None]:
+        """This is what keeps a box from running twice, whatever the daemon and Nomad believe."""
+        deadline = anyio.current_time() + patience
+        with open(self.lock_file(name), "w") as lock:
+            while True:
+                try:
+                    fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if anyio.current_time() >= deadline:
+                        raise BusyError("an earlier job is still using the box's files", "try again") from None
+                    await anyio.sleep(_GLANCE)
+            yield
+
+    def check_disk(self) -> None:
+        if shutil.disk_usage(self._root).free < _LEAST_FREE_DISK:
+            raise DriverError(
+                "the disk is full, or within 1 GiB of it", "remove boxes or snapshots, or free space there"
+            )
+
+    def driver(self, name: str, accel: str = "auto") -> Driver:
+        driver = load_driver(name, DriverConfig(folder=self._path("drivers", name), accel=accel))
+        driver.check_host()
+        return driver
+
+    def spec(self, request: Message) -> BoxSpec:
+        """Finding or destroying a machine takes only its folder, so a request for that names no image or size."""
+        named = request.get("image", {"name": "", "build": "", "digest": "none"})
+        return BoxSpec(
+            folder=self.files(request["files"]),
+            image=Image(named["name"], named["build"], self.image(named["digest"])),
+            cpus=request.get("cpus", 0),
+            memory_mb=request.get("memory_mb", 0),
+        )
+
+    async def ready_driver(self, name: str, accel: str, image: Image) -> Driver:
+        """Whether KVM works takes a trial boot to learn, so the answer is kept until the node reboots."""
+        driver = self.driver(name, accel)
+        if accel == "tcg" or not driver.capabilities.own_kernel:
+            await driver.prepare(None)
+            return driver
+        verdict, boot = self._path("drivers", "accel"), Path("/proc/sys/kernel/random/boot_id").read_text()
+        async with self.holding("accel"):
+            found, _, when = (verdict.read_text() if verdict.exists() else "").partition(" ")
+            if when != boot or accel not in ("auto", found):
+                verdict.write_text(f"{'tcg' if (await driver.prepare(image)).notice else 'kvm'} {boot}")
+                return driver
+        await (driver := self.driver(name, found)).prepare(None)
+        return driver

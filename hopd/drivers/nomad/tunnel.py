@@ -1,0 +1,112 @@
+"""The one TLS connection between a task and the daemon. Only the daemon opens streams on it."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
+
+import anyio
+
+from box_guest import wire
+from box_guest.streams import Link, ProtocolError, Stream, StreamClosedError
+
+VERSION = 1
+DAEMON_NAME = "hopd-daemon"
+BRIEFING = "HOPBOX_TASK"
+"""The variable that tells a task whom to dial, and with what."""
+FOLDER_VARIABLE = "HOPBOX_NODE_DIR"
+# TLS already tells one conversation from the next.
+_NONCE = bytes(wire.NONCE_SIZE)
+_HIGH_WATER = 512 * 1024
+# The kernel notices a dead peer within 15 seconds, at no cost to an idle daemon.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_USER_TIMEOUT: 15_000, socket.TCP_NODELAY: 1}
+
+
+class Tunnel(asyncio.Protocol):
+    """The daemon's end is the one that has no `on_stream`."""
+
+    def __init__(self, on_open: Callable[["Tunnel"], None], on_stream: Callable[[Stream], None] | None = None) -> None:
+        self.writable = asyncio.Event()
+        self.link = Link(self, _NONCE, on_stream or _refuse, daemon=on_stream is None)
+        self._on_open = on_open
+        self._decoder = wire.Decoder()
+        self._decoder.feed(wire.encode_greeting(wire.Greeting(_NONCE)))
+
+    @property
+    def peer(self) -> str:
+        """The name in the certificate that the other end has proved its own."""
+        return str(self._transport.get_extra_info("peercert")["subject"][0][0][1])
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_HIGH_WATER)
+        connection = transport.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        self.writable.set()
+        self._on_open(self)
+
+    def write(self, data: bytes) -> None:
+        if not self.link.lost.is_set() and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for event in self._decoder.feed(data):
+                if not isinstance(event, wire.Frame):
+                    raise ProtocolError("bytes that are not a frame")
+                self.link.take(event)
+        except ProtocolError:
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        self._transport.abort()
+        self.connection_lost(None)
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.link.drop()
+        self.writable.set()
+
+
+def _refuse(_: Stream) -> None:
+    raise ProtocolError("a task opened a stream")
+
+
+def dialling_context(daemon: str, credential: str) -> ssl.SSLContext:
+    """Trusts the daemon's certificate alone. `credential` is a key and its certificate."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.hostname_checks_common_name = False
+    context.load_verify_locations(cadata=daemon)
+    with open(os.memfd_create("credential"), "w") as in_memory:
+        print(credential, file=in_memory, flush=True)
+        context.load_cert_chain(f"/proc/self/fd/{in_memory.fileno()}")
+    return context
+
+
+async def splice(stream: Stream, connection: socket.socket) -> None:
+    """Carries a box's link until either side ends, and closes both."""
+    loop = asyncio.get_running_loop()
+
+    async def to_stream() -> None:
+        with stream, suppress(OSError):
+            while data := await loop.sock_recv(connection, wire.MAX_PAYLOAD):
+                await stream.write(data)
+
+    with stream, connection:
+        connection.setblocking(False)
+        async with anyio.create_task_group() as group:
+            group.start_soon(to_stream)
+            with suppress(OSError, StreamClosedError):
+                while data := await stream.read():
+                    await loop.sock_sendall(connection, data)
+            group.cancel_scope.cancel()

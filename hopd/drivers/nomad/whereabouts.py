@@ -1,0 +1,60 @@
+"""All that the daemon's host holds of a box or a saved copy: a record of where its files are."""
+
+import secrets
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hopd.drivers.protocol import DriverError
+from hopd.files import write_atomically
+
+_FILE = "whereabouts.json"
+
+
+class Files(BaseModel):
+    """One folder on one node. A name is never used twice, so a late removal cannot hit a newer copy."""
+
+    model_config = ConfigDict(frozen=True)
+    node: str
+    name: str
+    driver: str
+
+    @classmethod
+    def new(cls, node: str, driver: str) -> "Files":
+        return cls(node=node, name=secrets.token_hex(10), driver=driver)
+
+    @property
+    def request(self) -> dict[str, str]:
+        return {"files": self.name, "driver": self.driver}
+
+
+class Whereabouts(BaseModel):
+    files: Files | None = None
+    """Once it is set, the box is never made afresh."""
+    spare: Files | None = None
+    """A copy that is being written, or has been replaced. One write makes the two change places."""
+    memory: bool = False
+    job: str = ""
+    """Set before Nomad hears of it."""
+    allocation: str = ""
+    token: str = ""
+    """Set before the task is told to run the box."""
+
+
+def read(folder: Path) -> Whereabouts:
+    try:
+        return Whereabouts.model_validate_json((folder / _FILE).read_bytes())
+    except FileNotFoundError:
+        return Whereabouts()
+    except ValidationError:
+        raise DriverError(f"{folder / _FILE} is damaged", "put it back from a backup") from None
+
+
+def note(folder: Path, **changes: object) -> None:
+    before = read(folder)
+    if (after := before.model_copy(update=changes)) != before:
+        write_atomically(folder / _FILE, after.model_dump_json().encode())
+
+
+def erase(folder: Path) -> None:
+    (folder / _FILE).unlink(missing_ok=True)
