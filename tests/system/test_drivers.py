@@ -2,13 +2,13 @@
 
 import shutil
 import tempfile
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from hopd.catalog.builds import Catalog
-from hopd.drivers import BoxSpec, DriverConfig
+from hopd.drivers import BoxSpec, Cluster, DriverConfig
 from hopd.drivers.registry import driver_names, load_driver
 from hopd.link.connection import hushed, open_link
 from tests.support.daemon import IMAGE_DIR
@@ -17,17 +17,22 @@ pytestmark = pytest.mark.anyio
 
 
 class Bench:
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, options):
         self.name = name
         self.folder = folder
+        self.options = options
+        self.serving = AsyncExitStack()
         catalog = Catalog(IMAGE_DIR)
         self.image = catalog.require(catalog.recipe("base"))
         self.specs = []
         self.machines = []
 
     async def new_driver(self):
-        self.driver = load_driver(self.name, DriverConfig(folder=self.folder / "driver"))
+        await self.serving.aclose()
+        self.driver = load_driver(self.name, DriverConfig(folder=self.folder / "driver", **self.options))
         self.driver.check_host()
+        if isinstance(self.driver, Cluster):
+            await self.serving.enter_async_context(self.driver.serving())
         await self.driver.prepare(self.image)
 
     def spec(self):
@@ -42,18 +47,26 @@ class Bench:
         return machine
 
 
-@pytest.fixture(params=driver_names())
-async def bench(request):
-    it = Bench(request.param, Path(tempfile.mkdtemp(prefix="hopd-driver-")))
-    await it.new_driver()
-    yield it
-    for machine in it.machines:
-        await machine.kill()
-        await machine.release()
-    for spec in it.specs:
-        await it.driver.destroy(spec)
+@asynccontextmanager
+async def bench_for(name, **options):
+    it = Bench(name, Path(tempfile.mkdtemp(prefix="hopd-driver-")), options)
+    async with it.serving:
+        await it.new_driver()
+        yield it
+        for machine in it.machines:
+            await machine.kill()
+            await machine.release()
+        for spec in it.specs:
+            await it.driver.destroy(spec)
     assert str(it.folder) not in Path("/proc/mounts").read_text()
     shutil.rmtree(it.folder)
+
+
+# tests/cluster runs these same tests against nomad.
+@pytest.fixture(params=[name for name in driver_names() if name != "nomad"])
+async def bench(request):
+    async with bench_for(request.param) as it:
+        yield it
 
 
 @asynccontextmanager
@@ -110,6 +123,8 @@ async def test_a_saved_copy_stands_alone_and_keeps_what_the_driver_declares(benc
     await machine.suspend()
     await machine.wait()
     await bench.driver.clone(saved, copy)
+    if isinstance(bench.driver, Cluster):
+        await bench.driver.discard(saved)
     shutil.rmtree(saved)
 
     for spec, disk in ((source, "disk\nlater\n"), (copy, "disk\n")):
