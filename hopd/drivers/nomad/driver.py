@@ -56,6 +56,7 @@ class NomadDriver:
             self._litter = Litter(config.folder / "litter", self._dispatch, self._tasks)
             async with switchboard.listening(config.node_listen, credentials.listening):
                 yield
+                await self._litter.settle()
 
     async def prepare(self, image: Image | None) -> Readiness:
         notices, access = [], self._dispatch.nomad.access
@@ -166,10 +167,14 @@ class NomadDriver:
     async def clone(self, saved: Path, spec: BoxSpec) -> None:
         """The box's own task makes the copy, if it has been placed."""
         source, placed = self._files_of(saved), self._placed.get(spec.folder)
-        async with nullcontext(placed) if placed else self._dispatch.chore(source.node) as line:
-            shape = await self._shape(spec, line)
-            copy = self._new_spare(spec.folder, source.node, source.driver)
-            answer = await line.call("clone", **copy.request, **shape, source=source.name)
+        try:
+            async with nullcontext(placed) if placed else self._dispatch.chore(source.node) as line:
+                shape = await self._shape(spec, line)
+                copy = self._new_spare(spec.folder, source.node, source.driver)
+                answer = await line.call("clone", **copy.request, **shape, source=source.name)
+        except DriverError:
+            self._drop_job(spec.folder)
+            raise
         self._promote_spare(spec.folder, memory=bool(answer.memory))
 
     def _promote_spare(self, folder: Path, *, memory: bool) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -56,6 +57,11 @@ class Litter:
     def end_stray(self, files: Files) -> None:
         self._add(_Item(files=files, keep=True))
 
+    async def settle(self) -> None:
+        """A daemon that is stopping gives back the room of the boxes that it has suspended. The rest can wait."""
+        with anyio.move_on_after(_RETRY), suppress(DriverError):
+            await self._clear_jobs(self._piles.get("", {}))
+
     def _add(self, item: _Item) -> None:
         path = self._folder / f"{secrets.token_hex(8)}.json"
         try:
@@ -89,7 +95,7 @@ class Litter:
         for path, item in list(pile.items()):
             await self._dispatch.stop(item.job)
             path.unlink(missing_ok=True)
-            del pile[path]
+            pile.pop(path, None)
 
     async def _clear_files(self, node: str, pile: dict[Path, _Item]) -> None:
         """One item that fails holds up no other."""
