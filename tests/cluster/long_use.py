@@ -11,7 +11,7 @@ import pytest
 from hopd.drivers.nomad.credentials import Credentials
 from hopd.drivers.nomad.tunnel import BRIEFING, DAEMON_NAME, FOLDER_VARIABLE, dialling_context
 from tests.cluster.nomad import HUB
-from tests.support.daemon import HOPD, finished, run
+from tests.support.daemon import HOPD, daemon_at_work, finished, run
 from tests.support.internet import PUBLIC, Greeter, serving
 from tests.support.model_api import bash, say
 from tests.support.waiting import PATIENCE, eventually
@@ -81,6 +81,14 @@ def test_a_spare_box_waits_on_a_node(controller, cluster):
         assert daemon.stop() == 0
         daemon.start()
         cluster.await_nothing_left()
+
+
+def test_a_daemon_with_no_cluster_has_nowhere_to_move_a_box(api):
+    with daemon_at_work(api.url, "--driver", "container") as daemon:
+        me = daemon.start().person("bob")
+        me.ssh("local", "true").ok()
+        me.cli("move local north").refused(4, "--driver nomad")
+        assert "NODE" not in me.cli("ps").ok()
 
 
 def test_only_a_jobs_own_task_is_let_in(me, cluster, tmp_path):

@@ -24,3 +24,9 @@ def test_a_vms_run_goes_on_through_a_fork_a_drain_and_a_move(me, cluster):
         finish_counting(me, "traveller")
     eventually(lambda: me.cli("resume twin").status == 0, "the node take work again")
     assert me.ssh("twin", "cat /dev/shm/file file; hostname").ok() == "memory\ndisk\ntwin\n"
+
+    me.cli("suspend twin").ok()
+    for memory in cluster.nodes[home].store.glob("files/*/memory"):
+        memory.unlink(missing_ok=True)
+    booted = me.ssh("twin", "cat file; ls /dev/shm")
+    assert booted.out == "disk\n" and "boots from its disk" in booted.err

@@ -250,4 +250,4 @@ def cluster_at_work():
                 with suppress(OSError):
                     if cgroup not in earlier:
                         os.rmdir(cgroup)
-            run("rm", "-rf", "--one-file-system", folder)
+            subprocess.run(["rm", "-rf", "--one-file-system", folder], check=True)  # Unpacked images take a while.
