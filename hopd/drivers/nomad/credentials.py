@@ -39,6 +39,7 @@ class Credentials:
         """Tells this daemon's jobs from another's."""
         self.listening = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.listening.minimum_version = ssl.TLSVersion.TLSv1_3
+        self.listening.num_tickets = 0
         self.listening.verify_mode = ssl.CERT_REQUIRED
         self.listening.load_cert_chain(path)
         self.listening.load_verify_locations(cadata=self.certificate)
