@@ -31,7 +31,7 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $$missing
 endef
 
-.PHONY: run test bench soak fuzz lint format images packages test-packages
+.PHONY: run test test-cluster bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -40,6 +40,10 @@ run: .venv/installed
 test: test-packages lint images .venv/installed-dcode
 	$(BIN)/python -m tests.support.debian_mirror
 	$(AS_ROOT) $(BIN)/pytest $(ARGS)
+
+# All of the cluster's tests. `test` runs only the short ones.
+test-cluster: test-packages .venv/installed-dev images
+	$(AS_ROOT) $(BIN)/pytest tests/cluster/test_*.py tests/cluster/long_*.py $(ARGS)
 
 bench: .venv/installed-dev images
 	$(call install_missing,$(BENCH_NEEDS))

@@ -78,6 +78,10 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def has_data(self) -> bool:
+        return bool(self._inbox)
+
     async def read_any(self, limit: int = MAX_PAYLOAD) -> tuple[Kind, bytes]:
         """The next DATA or ERRORS, with no bytes at the end."""
         while not self._inbox:

@@ -7,30 +7,12 @@ A build never changes once it has its name. A box remembers the build it was mad
 the link.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from hopd.catalog.image import Image as Image
 from hopd.catalog.recipes import Recipe, load_recipes
 from hopd.errors import NotFoundError, UnavailableError, suggest
-
-
-@dataclass(frozen=True)
-class Image:
-    """One finished build."""
-
-    name: str
-    build: str
-    folder: Path
-
-    @property
-    def disk(self) -> Path:
-        return self.folder / "root.ext4"
-
-    @property
-    def boot(self) -> Path:
-        """Holds `vmlinux`, `busybox`, and `modules/`, whose names sort in loading order."""
-        return self.folder / "boot"
 
 
 class Catalog:

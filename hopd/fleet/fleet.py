@@ -26,6 +26,7 @@ from hopd.fleet.logins import Logins
 from hopd.fleet.machines import Machines
 from hopd.fleet.making import Making
 from hopd.fleet.network import Network
+from hopd.fleet.nodes import Nodes
 from hopd.fleet.notices import Notices
 from hopd.fleet.ports import Ports
 from hopd.fleet.prices import Prices
@@ -109,6 +110,7 @@ class Fleet:
         database.on_outside_write = partial(changes.announce, SCHEDULE)
         self.ports = Ports(self.boxes, self.public_url, settings.app_domain)
         self.reports = Reports(self.boxes, self.asks, self.network, self.secrets, self.sessions, self.ports)
+        self.nodes = Nodes(self.boxes)
         self._sleep = Sleep(self.boxes)
         capacity.evictors += [self._supply.give_up_a_spare, self._sleep.make_room]
 
@@ -122,7 +124,7 @@ class Fleet:
     async def start(self, serve_stream: Callable[[Box, Stream], Awaitable[None]]) -> None:
         """Picks up where the last daemon left off. `serve_stream` handles each stream that a box opens."""
         self._serve_stream = serve_stream
-        for part in (self.boxes, self.copies, self.runs, self._supply, self.sessions):
+        for part in (self.nodes, self.boxes, self.copies, self.runs, self._supply, self.sessions):
             await part.recover()
         self._recovered.set()
         for loop in (self.asks.expire_forever, self._sleep.keep_schedule, self._sleep.suspend_idle_boxes):
@@ -136,7 +138,9 @@ class Fleet:
     async def shut_down(self) -> None:
         await self._sleep.suspend_all()
         if not self.machines.keeps_memory:
-            await self.runs.settle()
+            # The runs of a box that could not be suspended, as on a lost node, go on.
+            with anyio.move_on_after(5 if self.machines.attendants else None):
+                await self.runs.settle()
 
 
 @asynccontextmanager

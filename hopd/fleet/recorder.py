@@ -14,6 +14,7 @@ from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Report
 from box_guest.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.text import well_formed
+from box_guest.wire import MAX_PAYLOAD
 from hopd.errors import HopdError, UnavailableError
 from hopd.fleet.attendant import BoxDownError
 from hopd.fleet.changes import SCHEDULE, Changes
@@ -144,6 +145,9 @@ class Recorder:
             group.start_soon(self._end_lingering, stream)
             while True:
                 data = await stream.read()
+                # Taken a line at a time, a backlog would only grow on a daemon that has fallen behind.
+                while stream.has_data and len(data) < MAX_PAYLOAD:
+                    data += await stream.read()
                 redactor = self.secrets.redactor(self.box.user_id)
                 lines = None if self._adapter.prints_events else cutter.feed_block(data, redactor, self.cap)
                 if lines is None:

@@ -53,6 +53,7 @@ class BoxView(BaseModel):
     exit_code: int | None
     cost_usd: float | None
     node: str
+    node_lost: bool
 
 
 class CheckView(BaseModel):
@@ -181,9 +182,12 @@ def view_box(facts: Facts) -> BoxView:
         status, message = last.outcome or status, last.reason
     elif box.state is State.OFF and box.off_reason not in message:
         message = box.off_reason
+    if node_lost := box.node_lost and box.state is not State.ARCHIVED:
+        message = "; ".join(filter(None, (f"its node {box.node} is lost", message)))
     return BoxView(
         **box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "labels", "created_at"}),
-        node=box.node or _HOST,
+        node=box.node or ("" if box.driver == "nomad" else _HOST),
+        node_lost=node_lost,
         status=status,
         message=message,
         log=last is not None,

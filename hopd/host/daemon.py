@@ -17,7 +17,7 @@ from hopd.doors.guest.door import GuestDoor
 from hopd.doors.ssh.host_key import load_host_key
 from hopd.doors.ssh.server import serve_ssh
 from hopd.doors.web.server import load_tls, serve_http
-from hopd.drivers import DriverConfig
+from hopd.drivers import Cluster, DriverConfig
 from hopd.drivers.registry import describe_drivers, load_driver
 from hopd.egress.addresses import Exceptions
 from hopd.egress.authority import Authority, read_certificates
@@ -54,7 +54,13 @@ async def _run(
     settings: Settings, listeners: Listeners, on_ready: Callable[[Address, str], None] | None
 ) -> signal.Signals:
     layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
-    driver_config = DriverConfig(folder=layout.driver(settings.driver), accel=settings.accel)
+    driver_config = DriverConfig(
+        folder=layout.driver(settings.driver),
+        accel=settings.accel,
+        node_driver=settings.node_driver,
+        node_listen=Address.parse(settings.node_listen),
+        node_address=Address.parse(settings.node_address) if settings.node_address else None,
+    )
     driver = load_driver(settings.driver, driver_config)
     driver.check_host()
     find_program("sftp-server")
@@ -76,6 +82,8 @@ async def _run(
         public_url = (settings.public_url or f"http{'s' * bool(tls)}://{http_host}:{http.port}").rstrip("/")
         address = Address(Address.parse(settings.ssh_listen).host, listener.getsockname()[1])
         images = [image for recipe in catalog.recipes.values() if (image := catalog.current(recipe))]
+        if isinstance(driver, Cluster):
+            await stack.enter_async_context(driver.serving())
         readiness = await driver.prepare(images[0] if images else None)
 
         upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))

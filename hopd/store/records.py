@@ -113,6 +113,8 @@ class Box(Record):
     removing: bool = False
     node: str = ""
     """The machine of a cluster that has its disk. Empty for the daemon's own host."""
+    node_lost: bool = False
+    """If so, `state` is only the last that was known."""
 
 
 class Snapshot(Record):

@@ -255,5 +255,6 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             text TEXT NOT NULL,
             created_at REAL NOT NULL
         )""",
+        "ALTER TABLE boxes ADD COLUMN node_lost INTEGER NOT NULL DEFAULT 0",
     ),
 )

@@ -1,7 +1,7 @@
 import io
 import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from importlib import import_module
 
 import hopd.host  # noqa: F401  It quiets asyncssh's warnings.
@@ -10,7 +10,7 @@ from tests.support.daemon import daemon_at_work
 from tests.support.internet import own_network
 from tests.support.model_api import ModelApi
 
-PARTS = ("ssh", "vm", "agents", "sdk", "starting", "scale", "delegating", "records")
+PARTS = ("ssh", "vm", "agents", "sdk", "starting", "scale", "delegating", "records", "links")
 if not set(sys.argv[1:]) <= set(PARTS):
     sys.exit(f"usage: make bench ARGS='PART…', where the parts are {', '.join(PARTS)}")
 figures = []
@@ -19,7 +19,10 @@ try:
         part = import_module(f"tests.bench.{name}")
         print(f"measuring {name}…", file=sys.stderr)
         with redirect_stdout(io.StringIO()), own_network(), ModelApi() as api:
-            with daemon_at_work(api.url, "--driver", part.DRIVER, *part.FLAGS) as daemon:
+            with (
+                daemon_at_work(api.url, "--driver", part.DRIVER, *part.FLAGS) as daemon,
+                getattr(part, "setting", nullcontext)(daemon),
+            ):
                 daemon.api, person = api, daemon.start().person("alice")
                 isolation = next(it["isolation"] for it in person.json("drivers") if it["state"] == "ready")
                 driver = {"vm": "vm, emulated" if "emulated" in isolation else "vm, KVM"}.get(part.DRIVER, part.DRIVER)

@@ -65,15 +65,17 @@ async def ps(
     boxes = await caller.fleet.reports.overview(caller.user, parse_labels(label or ()))
     if json:
         return await caller.show(json, boxes, "")
+    on_nodes = caller.fleet.machines.cluster is not None
     rows = (
         (
             box.name if box.workspace == DEFAULT_WORKSPACE else f"{box.name}.{box.workspace}",
             *(box.image, box.state, box.status, rendering.age(box.created_at)),
+            *[box.node] * on_nodes,
             (box.message or box.task or "")[:1000].replace("\n", " "),
         )
         for box in boxes
     )
-    headings = ("NAME", "IMAGE", "STATE", "STATUS", "AGE", "MESSAGE")
+    headings = ("NAME", "IMAGE", "STATE", "STATUS", "AGE", *["NODE"] * on_nodes, "MESSAGE")
     await caller.terminal.print(rendering.table(headings, rows, caller.width))
     if not boxes:
         caller.terminal.complain(
@@ -88,6 +90,7 @@ async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     it = await caller.fleet.reports.detail(await caller.find(box))
     facts = it.model_dump(include={"id", "name", "image", "workspace", "size", "state", "status", "message", "egress"})
     facts |= {
+        "node": it.node if caller.fleet.machines.cluster else None,
         "labels": " ".join(f"{key}={value}" for key, value in it.labels.items()),
         "made": f"{rendering.age(it.created_at)} ago",
         "suspends": "never" if it.always_on else it.suspend_at and f"in {format_duration(it.suspend_at - time.time())}",
