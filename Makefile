@@ -1,6 +1,8 @@
 # Every target does its own set-up. Pass flags with ARGS, as in: make run ARGS="--ssh-listen 0.0.0.0:2222"
 
 PYTHON ?= python3
+# Tests mostly wait for one process at a time, so files of them run side by side.
+WORKERS ?= 2
 BIN := .venv/bin
 # Containers and network namespaces need root. The images stay the caller's, and root leaves nothing in the checkout.
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1 PYTEST_ADDOPTS='-p no:cacheprovider' \
@@ -39,7 +41,7 @@ run: .venv/installed
 
 test: test-packages lint images .venv/installed-dcode
 	$(BIN)/python -m tests.support.debian_mirror
-	$(AS_ROOT) $(BIN)/pytest $(ARGS)
+	$(AS_ROOT) $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 # All of the cluster's tests. `test` runs only the short ones.
 test-cluster: test-packages .venv/installed-dev images

@@ -141,7 +141,9 @@ class Attendant:
         async def still() -> AsyncIterator[None]:
             try:
                 await self._request({"op": "hold", "freeze": True})
-                async with hushed(await self.wait_for_link()):
+                with anyio.fail_after(_GUEST_PATIENCE):
+                    link = await self.wait_for_link()
+                async with hushed(link):
                     yield
             except (TimeoutError, LinkLostError):
                 raise UnavailableError(f"{self.box.name} did not hold still", "try again") from None

@@ -49,11 +49,15 @@ class Copies:
 
         return await self._locks.holding(_key(user, name), save)
 
-    async def take(self, box: Box, name: str | None, say: Say, *, durable: bool = True) -> Snapshot:
+    async def take(
+        self, box: Box, name: str | None, say: Say, *, durable: bool = True, charged: bool = True
+    ) -> Snapshot:
         machines = self.boxes.machines
 
         async def take(box: Box) -> Snapshot:
             machines.capacity.check_disk()
+            if charged:
+                await machines.quotas.check_disk(box.user_id)
             await self.boxes.run_held(box, say)
             own_id, inherited = new_box_id(), box.model_dump(include=INHERITED)
             snapshot = Snapshot(id=own_id, user_id=box.user_id, name=name or own_id, box=box.name, **inherited)

@@ -18,6 +18,7 @@ from hopd.fleet.folders import Folders
 from hopd.fleet.machines import Say
 from hopd.fleet.names import spell_login
 from hopd.fleet.orders import Order
+from hopd.fleet.quotas import OverQuotaError
 from hopd.fleet.runs import SHELL, Runs
 from hopd.fleet.secrets import AGENT_CREDENTIALS
 from hopd.fleet.supply import Kind
@@ -30,6 +31,8 @@ _AGENT_IMAGE = "claude-code"
 _ROOM_RETRY = 2
 _CLUSTER_STARTS = 32
 _UNDER_WAY = "phase != 'finished'"
+_NEXT = f"""{_UNDER_WAY} AND box_id NOT IN (SELECT value FROM json_each(?))
+    AND NOT (phase = 'queued' AND user_id IN (SELECT value FROM json_each(?))) ORDER BY phase = 'queued', rowid"""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Delegations:
         self._boxes, self._making = self.copies.boxes, self.copies.making
         self._database, self._machines = self._boxes.database, self._boxes.machines
         self._errands: set[str] = set()
+        self._over_quota: dict[int, float] = {}
+        """Until when each user's tasks are passed over, so that they hold up nobody else's."""
         # More boots at once than there are cores would only make each one slow enough to time out.
         self._starting = anyio.Semaphore(_CLUSTER_STARTS if self._machines.cluster else 2 * (os.cpu_count() or 1))
 
@@ -106,6 +111,8 @@ class Delegations:
                 f"a {box.size} box is more than {'any node' if self._machines.cluster else 'this host'} allows",
                 "choose a smaller --size",
             )
+        await self._machines.quotas.check_new(box)
+        await self._machines.quotas.check_disk(user.id)
         scope = self.runs.secrets.scope(user.id, box.workspace).secrets
         if wanted.max_cost and (inside := [name for name in AGENT_CREDENTIALS if name in scope and scope[name].in_box]):
             raise RefusedError(
@@ -128,6 +135,7 @@ class Delegations:
                 async with self._database.transaction():
                     for box, delegation in planned:
                         await self._making.check_free(user, box.name)
+                        await self._machines.quotas.check_new(box)
                         await self._database.insert(box)
                         await self._database.insert(
                             delegation.model_copy(update={"snapshot_id": snapshot and snapshot.id})
@@ -147,25 +155,29 @@ class Delegations:
         """Room is reserved strictly in the order of arrival. The boxes then start side by side."""
         while not self._machines.capacity.closed:
             changed = self._boxes.changes.watch(ANYTHING)
-            where = f"{_UNDER_WAY} AND box_id NOT IN (SELECT value FROM json_each(?)) ORDER BY phase = 'queued', rowid"
-            delegation = await self._database.first(Delegation, where, list(self._errands))
+            self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
+            delegation = await self._database.first(Delegation, _NEXT, list(self._errands), list(self._over_quota))
             box = await self._database.first(Box, "id = ? AND NOT removing", delegation and delegation.box_id)
             if delegation is None or box is None or not await self._admit(box, delegation):
-                with anyio.move_on_after(_ROOM_RETRY if delegation else None):
+                with anyio.move_on_after(_ROOM_RETRY if delegation or self._over_quota else None):
                     await changed.wait()
                 await anyio.sleep(0.05)
 
     async def _admit(self, box: Box, delegation: Delegation) -> bool:
+        """Returns whether the queue can go on to the next."""
         capacity, saved, failure = self._machines.capacity, None, None
         if box.state is State.QUEUED and not delegation.cancelled:
             own = self._boxes.layout.snapshot(delegation.snapshot_id) if delegation.snapshot_id else None
             try:
                 capacity.check_disk()
+                await self._machines.quotas.check_memory(box, self._errands)
                 await (self._place(box, own) if self._machines.cluster else capacity.reserve(box))
             except UnavailableError as error:
                 if box.message != error.message:  # Every write would wake this loop again.
                     await self._database.update(Box, "id = ?", box.id, message=error.message)
-                return False
+                if isinstance(error, OverQuotaError):
+                    self._over_quota[box.user_id] = anyio.current_time() + _ROOM_RETRY
+                return box.user_id in self._over_quota
             capacity.release(box)  # A template's own machine may need that room first.
             try:
                 saved = own or await self._making.supply.template(Kind.of(box))

@@ -32,6 +32,7 @@ class Errand:
     failure: HopdError | None
     _folder: Folder | None = None
     _clients_before_saving: int = 0
+    _ending: tuple[Status, str] | None = None
 
     async def run(self) -> None:
         steps = {
@@ -55,7 +56,10 @@ class Errand:
                     self.failure = error
                     if phase is Phase.SAVING:
                         await self._note(unsaved=error.message)
-                await self._note(phase=following)
+                async with self.boxes.database.transaction():
+                    await self._note(phase=following)
+                    if self._ending:
+                        await self.runs.asks.notices.tell(self.box, *self._ending)
 
     async def _note(self, **changes: object) -> None:
         where = "box_id = (SELECT id FROM boxes WHERE id = ? AND NOT removing)"
@@ -200,6 +204,7 @@ class Errand:
             why = self.delegation.unsaved or ("it is in use" if in_use else await self._touched_since_saving())
             told = "; ".join(filter(None, (message, why and f"kept, because {why}")))
             await self.boxes.database.update(Box, "id = ?", box.id, status=status, message=told)
+            self._ending = status, told or (run.result if (run := await self._run_of("delegated")) else "") or ""
             never_went_on = self.delegation.attempt > 1 and not await self._run_of("delegated")
             wanted = self.delegation.keep or status is Status.RATE_LIMITED or never_went_on
             if box.state in (State.QUEUED, State.ARCHIVED) or not (why or wanted):

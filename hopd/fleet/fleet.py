@@ -30,7 +30,6 @@ from hopd.fleet.nodes import Nodes
 from hopd.fleet.notices import Notices
 from hopd.fleet.ports import Ports
 from hopd.fleet.prices import Prices
-from hopd.fleet.quotas import Quotas
 from hopd.fleet.reports import Reports
 from hopd.fleet.runs import Runs
 from hopd.fleet.secrets import Secrets
@@ -100,7 +99,7 @@ class Fleet:
         self.sessions = Sessions(self.boxes, self.runs, self.folders)
         self.work = Work(self.delegations, self.sessions)
         self.tokens = Tokens(database)
-        self.quotas = Quotas(database, self.layout)
+        self.quotas = self.machines.quotas
         self.storage = Storage(self.boxes, self.users, self.quotas, self.notices)
         self.departures = Departures(self.users, self.work)
         self.audit = Audit(database, lambda user_id, text: self.secrets.redactor(user_id).text(text))

@@ -20,6 +20,7 @@ from hopd.fleet.capacity import Capacity
 from hopd.fleet.changes import SCHEDULE, Changes
 from hopd.fleet.lifecycle import states_before
 from hopd.fleet.names import SIZES
+from hopd.fleet.quotas import Quotas
 from hopd.settings import Settings
 from hopd.store.database import Database
 from hopd.store.layout import Layout
@@ -61,6 +62,7 @@ class Machines:
 
     def __post_init__(self) -> None:
         self.attendants: dict[str, Attendant] = {}
+        self.quotas = Quotas(self.database, Layout(self.settings.state_dir))
         self.keeps_memory = self.driver.capabilities.keeps_memory
         self.cluster = self.driver if isinstance(self.driver, Cluster) else None
         self.capacity.nodes = {} if self.cluster else None
@@ -148,12 +150,19 @@ class Machines:
         assert attendant
         return await self._answered(attendant)
 
+    async def _check_quota(self, box: Box) -> None:
+        if box.state is not State.QUEUED:  # The queue has counted that one.
+            await self.quotas.check_memory(box)
+
     async def _launch(self, box: Box, launch: Callable[[], Awaitable[Machine | None]]) -> Attendant | None:
+        await self._check_quota(box)  # Before anyone's idle box is suspended for it.
         await self.reserve(box)
         reason = "its saved memory could not be loaded"
         try:
             with host_faults(f"{box.name} could not be started"):
-                await self.move(box, State.STARTING, off_reason="")
+                async with self.database.transaction():
+                    await self._check_quota(box)
+                    await self.move(box, State.STARTING, off_reason="")
                 self.spec(box).folder.mkdir(exist_ok=True)
                 if machine := await launch():
                     attendant = self._attend(box, machine)

@@ -92,6 +92,8 @@ class Making:
 
     async def _make(self, box: Box, order: Order, source: Snapshot | None, say: Say) -> Box:
         self._machines.capacity.check_disk()
+        await self._machines.quotas.check_new(box)
+        await self._machines.quotas.check_disk(box.user_id)
         log.info("making a box", name=box.name, user=box.user_id, image=box.image)
         loss = "; it has the disk, but not the processes" if source and not self._machines.keeps_memory else ""
         say(f"making {box.name} ({box.image}, {box.size}, workspace {box.workspace}){loss}")

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from hopd.drivers import NoRoomError
 from hopd.errors import RefusedError
 from hopd.files import disk_used
-from hopd.fleet.capacity import NoRoomError
 from hopd.fleet.names import SIZES
 from hopd.sizes import format_size
 from hopd.store.database import Database

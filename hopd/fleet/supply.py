@@ -57,7 +57,9 @@ class Supply:
         return box
 
     async def start_from(self, saved: Path | None, box: Box, say: Say = unheard) -> Box:
-        await self._database.insert(box)
+        async with self._database.transaction():
+            await self._machines.quotas.check_new(box)
+            await self._database.insert(box)
         try:
             await self._machines.furnish(box, saved)
             await self._machines.start(box, say)
@@ -69,11 +71,17 @@ class Supply:
     async def _claim(self, wanted: Box) -> Box | None:
         spares = self._spares[Kind.of(wanted)]
         while spares:
-            spare = spares.pop(0)
-            try:
+            async with self._database.transaction():
+                await self._machines.quotas.check_new(wanted)
+                await self._machines.quotas.check_memory(wanted)
+                if not spares:
+                    break
+                spare = spares.pop(0)
                 if (attendant := self._machines.attendants.get(spare.id)) and attendant.link:
                     fields = wanted.model_dump(exclude={"id", "state", "node", "node_lost"})
                     (attendant.box,) = await self._database.update(Box, "id = ?", spare.id, **fields)
+            try:
+                if attendant and attendant.link:
                     with anyio.fail_after(30):
                         await attendant.introduce(attendant.link)
                     return attendant.box

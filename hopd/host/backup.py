@@ -14,6 +14,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from hopd.doors import rendering
+from hopd.drivers.nomad import whereabouts
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.files import sync
 from hopd.host import archive
@@ -88,6 +89,11 @@ class _Draft:
         sealed = Sealer(live.sealing_key, create=True).seal(json.dumps(keys).encode(), archive.KEYS_PLACE)
         (scratch.root / archive.KEYS).write_bytes(sealed)
         self._add(scratch.root, [scratch.database.name, archive.KEYS])
+        for record in (*live.root.glob("boxes/*"), *live.root.glob("snapshots/*")):
+            # The disks of a cluster stay on its nodes, where a restored daemon finds them.
+            if whereabouts.copy_for_backup(record, scratch.root / (name := record.relative_to(live.root))):
+                self._add(scratch.root, [str(name)])
+                self.disks.append(record.name)
         # A transcript's mark goes before its lines, which may then run past it but never fall short.
         transcripts = sorted(live.root.glob("runs/*/*/*"), key=lambda path: (path.parent, path.name != "mark"))
         files = [
@@ -126,7 +132,7 @@ class _Draft:
 
     def _knows_disk(self, owner: Box | Snapshot) -> bool:
         if owner.driver not in _DISK_FILES:
-            self.left_out.append(f"the disk of {owner.name}, which is the {owner.driver} driver's")
+            self.left_out.append(f"the disk of {owner.name}, which stays with the {owner.driver} driver")
         return owner.driver in _DISK_FILES
 
     def _add_disk(self, owner: Box | Snapshot, folder: Path, kind: str) -> None:

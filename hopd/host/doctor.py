@@ -15,7 +15,7 @@ from cryptography import x509
 from box_guest.text import line
 from hopd.catalog.builds import Catalog
 from hopd.doors import rendering
-from hopd.drivers import DriverConfig
+from hopd.drivers import Cluster, DriverConfig
 from hopd.drivers.registry import load_driver
 from hopd.drivers.sockets import connect_to
 from hopd.egress.authority import read_certificates
@@ -95,8 +95,12 @@ async def _isolation(settings: Settings) -> str:
     catalog = Catalog(settings.image_dir)
     image = next(filter(None, map(catalog.current, catalog.recipes.values())), None)
     with tempfile.TemporaryDirectory() as folder:
-        driver = load_driver(settings.driver, DriverConfig(folder=Path(folder), accel=settings.accel))
+        driver = load_driver(
+            settings.driver, DriverConfig(folder=Path(folder), accel=settings.accel, node_driver=settings.node_driver)
+        )
         driver.check_host()
+        if isinstance(driver, Cluster):  # Preparing it would disturb a daemon that is running.
+            return f"{driver.capabilities.isolation}; the daemon tries the cluster when it starts"
         readiness = await driver.prepare(image)
     if readiness.notice:
         raise CautionError(f"{readiness.isolation}: {readiness.notice}", "use --driver vm on a host with KVM")

@@ -60,7 +60,7 @@ async def _lend(fleet: "Fleet", stream: SocketStream) -> None:
             box = await fleet.database.first(Box, "id = ? AND NOT removing", (await stream.receive()).decode())
             try:
                 if box and not await fleet.boxes.with_lock(box, lend_if_still):
-                    snapshot = await fleet.copies.take(box, None, unheard, durable=False)
+                    snapshot = await fleet.copies.take(box, None, unheard, durable=False, charged=False)
                     await tell(folder=os.fspath(fleet.layout.snapshot(snapshot.id)))
                     await fleet.copies.drop(snapshot)
                 elif box is None:

@@ -16,13 +16,19 @@ async def settle_records(database: Database, disks: list[str]) -> None:
     """Nothing is taken up again, since the original may have gone on to do it."""
     async with database.transaction():
         await database.delete(Box, "user_id = ? OR removing OR NOT ready", NOBODY)
-        await database.delete(Snapshot, f"NOT {_WITH_A_DISK}", disks)
+        await database.delete(Snapshot, f"NOT (ready AND {_WITH_A_DISK})", disks)
         await database.delete(Notice, "1")
         bare = f"state != '{State.ARCHIVED}' AND NOT {_WITH_A_DISK}"
         await database.update(Box, bare, disks, message="restored from a backup that did not have its disk")
         await database.update(Box, _AT_WORK, status=Status.FAILED, message=_CUT_SHORT)
         await database.update(Box, bare, disks, state=State.ARCHIVED)
-        await database.update(Box, _WITH_A_DISK, disks, state=State.OFF, off_reason="it was restored from a backup")
+        await database.update(
+            Box,
+            f"state != '{State.ARCHIVED}' AND {_WITH_A_DISK}",
+            disks,
+            state=State.OFF,
+            off_reason="it was restored from a backup",
+        )
         await database.update(Box, "1", wake=False, suspend_at=None)
         # A deadline that passed meanwhile would delete the very thing that was being restored.
         await database.update(Box, "delete_at <= ?", time.time(), delete_at=None)

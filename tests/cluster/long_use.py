@@ -1,6 +1,7 @@
 """All that rides the link, room on the nodes, and what the daemon and its nodes refuse."""
 
 import json
+import signal
 import socket
 import socketserver
 import ssl
@@ -172,3 +173,18 @@ def test_the_other_ways_of_trusting_nomad(controller, tmp_path, variable):
         daemon.env[variable] = str(tmp_path) if variable == "NOMAD_CAPATH" else "true"
         listing = {it["name"]: it["state"] for it in daemon.start().person("bob").json("drivers")}
         assert listing["nomad"] == "ready"
+
+
+def test_a_restored_controller_finds_its_boxes_on_their_nodes(controller, cluster):
+    with controller(8426) as lost:
+        person = lost.start().person("owner")
+        person.ssh("kept::small", "echo before > file").ok()
+        lost.hopd("backup", lost.folder / "backup.tar", "--with-key").ok()
+        person.ssh("kept", "echo after >> file").ok()
+        lost.stop(signal.SIGKILL)
+        run("rm", "-rf", lost.state).ok()
+        lost.hopd("restore", lost.folder / "backup.tar").ok()
+        lost.start().hopd("ssh-config").ok()
+        assert person.ssh("kept", "cat file").ok() == "before\nafter\n"
+        person.cli("rm kept").ok()
+        cluster.await_nothing_left()

@@ -120,6 +120,15 @@ def test_quotas_of_boxes_and_memory_hold_back_only_their_user(admin, newcomer, a
     assert newcomer.json("whoami")["use"]["live_boxes"] == 2
 
 
+def test_the_warm_pool_is_no_way_round_a_quota(own_daemon):
+    daemon = own_daemon("--driver", "container", "--warm", "1").start()
+    admin = daemon.person("admin", "--admin")
+    admin.cli("user quota admin --memory 3G").ok()
+    admin.cli("new one").ok()
+    daemon.await_log("a spare box is ready")
+    assert "quota of 3G" in admin.cli("new two").err and admin.box("two") is None
+
+
 def test_past_its_quota_wrk_takes_no_writes_and_a_growing_box_is_suspended(admin, newcomer, alice):
     admin.cli("user quota", newcomer.name, "--wrk 20M --disk 60M").ok()
     newcomer.ssh("hog", "echo small > /wrk/small; head -c 21M /dev/zero > /wrk/big; head -c 20M /dev/zero > pad").ok()

@@ -1,5 +1,6 @@
 """Suspending, waking, restarting and moving boxes."""
 
+import math
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -45,7 +46,7 @@ async def move(
     json: Json = False,
     caller: Caller,
 ) -> None:
-    """Take a box, with its disk, to another node of the cluster"""
+    """Take a box and its disk to another node"""
     found = await caller.find(box)
     await caller.fleet.nodes.move(found, node, caller.say)
     await caller.show_box(json, found, f"{found.name} is on {node}")
@@ -68,5 +69,6 @@ async def extend(
         raise UsageError("extend needs a new deadline", "give --ttl D, --always-on or --delete-after D")
     found = await caller.find(box)
     await caller.fleet.boxes.extend(found, lifetime)
-    changes = {f"will be suspended in {ttl}": ttl, "stays on": always_on, f"will go in {delete_after}": delete_after}
+    fate = "is kept until rm" if lifetime.delete_after == math.inf else f"will go in {delete_after}"
+    changes = {f"will be suspended in {ttl}": ttl, "stays on": always_on, fate: delete_after}
     await caller.show_box(json, found, f"{found.name} {' and '.join(news for news, made in changes.items() if made)}")

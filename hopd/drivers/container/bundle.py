@@ -117,6 +117,8 @@ def _seccomp() -> dict[str, Any]:
         "syscalls": [
             deny(_DENIED, errno.EPERM),
             deny(_HIDDEN, errno.ENOSYS),
+            # It would take all of the host's disk in an instant. Without it, programs write.
+            deny(("fallocate",), errno.EOPNOTSUPP),
             *(
                 deny(("clone", "unshare"), errno.EPERM, op="SCMP_CMP_MASKED_EQ", value=it, valueTwo=it)
                 for it in _NEW_NAMESPACES

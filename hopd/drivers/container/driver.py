@@ -19,6 +19,7 @@ from hopd.drivers.handover import guest_files
 from hopd.drivers.process import Process
 from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
 from hopd.drivers.sockets import connect_to, listen_at
+from hopd.files import cause_in
 from hopd.programs import find_program
 from hopd.sandbox import FIRST_BOX_ID
 
@@ -170,7 +171,7 @@ async def _copy_disk(source: Path, target: Path) -> None:
     argv = [find_program("cp"), "--archive", "--reflink=auto", str(source / "disk"), str(target / "disk")]
     copied = await anyio.run_process(argv, check=False)
     if copied.returncode != 0:
-        cause = copied.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        cause = cause_in(copied.stderr)
         raise DriverError(f"the box's disk could not be copied: {cause}", "free some space on the daemon's host")
 
 

@@ -58,3 +58,15 @@ def note(folder: Path, **changes: object) -> None:
 
 def erase(folder: Path) -> None:
     (folder / _FILE).unlink(missing_ok=True)
+
+
+def copy_for_backup(folder: Path, target: Path) -> bool:
+    """Returns whether there are any files to speak of.
+
+    The task's token is a secret, and without it a restored daemon ends the job. A spare may since have become the
+    files themselves, and must not then be cleared away.
+    """
+    if (record := read(folder)).files:
+        target.mkdir(parents=True)
+        note(target, files=record.files, job=record.job)
+    return record.files is not None

@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
-from hopd.files import sync, write_atomically
+from hopd.files import cause_in, sync, write_atomically
 from hopd.programs import find_program
 from hopd.sandbox import hand_over
 
@@ -73,5 +73,5 @@ def forget_memory(folder: Path) -> None:
 def _run(program: str, *words: str | Path) -> None:
     done = subprocess.run([find_program(program), *words], capture_output=True)
     if done.returncode != 0:
-        cause = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        cause = cause_in(done.stderr)
         raise DriverError(f"the box's files could not be written: {cause}", "free some space on the daemon's host")
