@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 from anyio.from_thread import start_blocking_portal
@@ -47,6 +48,10 @@ def raw_port(folder):
             portal.call(machine.release)
 
 
+def _rate(box, command):
+    return BULK_MIB / timed((*box, command))
+
+
 def measure(daemon, person):
     person.ssh("box", "true").ok()
     box = person.argv("box", options=SAME)
@@ -54,6 +59,8 @@ def measure(daemon, person):
         ours, theirs = alternately(40, lambda: timed((*box, "true")), lambda: timed((*sshd, "true")))
     yield Ratio("ssh box true", ours, "sshd", theirs, at_most=1.5)
     with raw_port(daemon.folder) as raw:
-        ours, theirs = alternately(5, lambda: BULK_MIB / timed((*box, BULK)), raw)
+        drained = f"{BULK} | python3 -ISc 'import os\nwhile os.read(0, 1 << 16): pass'"
+        ours, piped, theirs = alternately(5, *(partial(_rate, box, it) for it in (BULK, drained)), raw)
     yield Ratio("bulk output", ours, "raw virtio-serial", theirs, at_least=0.6, unit="MiB/s")
+    yield Ratio("a pipe in the guest, only read", piped, "raw virtio-serial", theirs, unit="MiB/s")
     yield guest_call(person, "box", 20)

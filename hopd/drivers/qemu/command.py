@@ -25,13 +25,12 @@ def qemu_command(spec: BoxSpec, accel: str, *, restoring: bool, monitor: int, li
         os.path.realpath(find_program("qemu-system-x86_64")),
         *("-nodefaults", "-no-user-config", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        *("-machine", "microvm,rtc=on,memory-backend=ram"),
+        # Told of fast string moves, a guest copies memory a byte at a time, which emulation takes literally.
         *(
-            "-machine",
-            "microvm,rtc=on,memory-backend=ram",
-            "-accel",
-            "tcg,tb-size=256" if accel == "tcg" else "kvm",
-            "-cpu",
-            "max",
+            ("-accel", "tcg,tb-size=256", "-cpu", "max,erms=off")
+            if accel == "tcg"
+            else ("-accel", "kvm", "-cpu", "max")
         ),
         *("-smp", str(spec.cpus), "-m", f"{spec.memory_mb}M"),
         # With memory in a file, a save has only the devices' state to write.
