@@ -91,7 +91,8 @@ class Fleet:
         self.boxes = Boxes(database, self.layout, self.machines, Locks(tasks), changes, self._before_removal)
         self.network = Network(database, self.asks, self.secrets, changes, self.boxes.activity)
         self._supply = Supply(self.boxes, ground.readiness.fingerprint)
-        self.making = Making(self.boxes, self._supply, self.secrets.environment)
+        self.ports = Ports(self.boxes, self.public_url, settings.app_domain)
+        self.making = Making(self.boxes, self._supply, self.ports, self.secrets.environment)
         self.copies = Copies(self.boxes, self.making)
         self.folders = Folders(self.boxes, self.secrets, sealer)
         self.spending = Spending(self.network, self.runs, Prices(settings.prices_file))
@@ -107,7 +108,6 @@ class Fleet:
         self.changes = changes
         database.on_write = changes.announce
         database.on_outside_write = partial(changes.announce, SCHEDULE)
-        self.ports = Ports(self.boxes, self.public_url, settings.app_domain)
         self.reports = Reports(self.boxes, self.asks, self.network, self.secrets, self.sessions, self.ports)
         self.nodes = Nodes(self.boxes)
         self._sleep = Sleep(self.boxes)

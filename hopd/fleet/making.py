@@ -14,6 +14,7 @@ from hopd.fleet.commands import capture
 from hopd.fleet.machines import Say
 from hopd.fleet.names import DEFAULT_IMAGE, DEFAULT_SIZE, DEFAULT_WORKSPACE, Login, is_box_id, new_box_id
 from hopd.fleet.orders import Order
+from hopd.fleet.ports import Ports, check_ports
 from hopd.fleet.supply import Supply
 from hopd.store.records import Box, Snapshot, User
 
@@ -28,6 +29,7 @@ _PIP = ["python3", "-m", "pip", "install", "--user", "--quiet", "--no-input", "-
 class Making:
     boxes: Boxes
     supply: Supply
+    ports: Ports
     environment: Callable[[Box], dict[str, str]]
 
     def __post_init__(self) -> None:
@@ -91,6 +93,7 @@ class Making:
         return await self.boxes.locks.holding((user.id, order.login.name), create)
 
     async def _make(self, box: Box, order: Order, source: Snapshot | None, say: Say) -> Box:
+        check_ports(list(order.ports))
         self._machines.capacity.check_disk()
         await self._machines.quotas.check_new(box)
         await self._machines.quotas.check_disk(box.user_id)
@@ -104,6 +107,8 @@ class Making:
                 if order.pip:
                     say(f"installing {' '.join(order.pip)}")
                     await self._install(box, order.pip)
+            for port in order.ports:
+                say(f"port {port} is at {await self.ports.expose(box, port)}")
             fields = order.lifetime.as_fields()
             made = await self.boxes.database.update(Box, "id = ? AND NOT removing", box.id, ready=True, **fields)
             if not made:

@@ -50,6 +50,7 @@ class Order:
     env: dict[str, str] = field(default_factory=dict)
     pip: tuple[str, ...] = ()
     lifetime: Lifetime = field(default_factory=Lifetime)
+    ports: tuple[int, ...] = ()
 
 
 def seconds(text: str | None, option: str) -> float | None:

@@ -16,6 +16,8 @@ from tests.support.daemon import HOPD, daemon_at_work, finished, run
 from tests.support.internet import PUBLIC, Greeter, serving
 from tests.support.model_api import bash, say
 from tests.support.waiting import PATIENCE, eventually
+from tests.support.web import fetch, login_headers
+from tests.system.test_apps import bearer, serve
 
 
 def test_the_real_agent_works_and_asks_from_a_node(me, api, cluster):
@@ -45,6 +47,12 @@ def test_terminals_forwards_bulk_and_egress_ride_the_link(me):
         assert "hello" not in me.ssh("user", greeting).out
         me.cli("egress set user open").ok()
         assert me.ssh("user", greeting).ok() == "220 hello\n"
+
+
+def test_surfaces_and_apps_ride_the_link_too(me, daemon):
+    url = me.ssh("shown::small", "box-guest surface page from-a-node").ok().strip()
+    assert fetch(f"{url}/content", headers=login_headers(daemon, me)).text.endswith("from-a-node")
+    assert fetch(f"{serve(me, 'shown')}/echo", headers=bearer(me)).json()["path"] == "/echo"
 
 
 def test_snapshots_and_delegated_forks_start_beside_their_source(me):

@@ -153,7 +153,7 @@ async def test_the_other_tools(newcomer, alice, api):
 async def test_a_surface_is_rendered_and_its_events_are_read(newcomer, daemon):
     headers, uri = login_headers(daemon, newcomer), "hopbox://surface/pick/events"
     async with connected(newcomer, "ssh") as model:
-        await model.call("box_new", box="maker")
+        assert list((await model.call("box_new", box="maker", ports=[80]))["ports"]) == ["80"]
         own = await model.call("surface_render", name="pick", html="<button>A</button>")
         assert (await model.call("surface_render", name="pick", html="B", box="maker"))["url"] != own["url"]
         async with model.expecting_a_change_in(uri):

@@ -13,7 +13,6 @@ from hopd.egress.policy import Policy
 from hopd.errors import UsageError
 from hopd.fleet.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.orders import Lifetime, Order, parse_env, parse_labels
-from hopd.fleet.ports import check_ports
 
 
 @app.command
@@ -46,11 +45,9 @@ async def new(
         env=parse_env(env or ()),
         pip=tuple(pip or ()),
         lifetime=Lifetime.parse(ttl, delete_after, always_on),
+        ports=tuple(port or ()),
     )
-    check_ports(port or [])
     box = await caller.fleet.copies.create(caller.user, order, snapshot, caller.say)
-    for number in port or ():
-        caller.say(f"port {number} is at {await caller.fleet.ports.expose(box, number)}")
     await caller.show_box(json, box, f"{box.name} is ready: ssh {box.name}@HOST")
 
 

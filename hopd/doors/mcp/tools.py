@@ -175,6 +175,7 @@ async def box_new(
     ttl: Duration = None,
     delete_after: Duration = None,
     always_on: bool = False,
+    ports: Annotated[list[int] | None, Field(description="HTTP ports to give URLs, for your user alone.")] = None,
 ) -> object:
     """Makes a box that stays until it is removed: to prepare and fork, to run commands in, or for a session."""
     order = Order(
@@ -184,8 +185,9 @@ async def box_new(
         parse_env(_pairs(env)),
         tuple(pip or ()),
         Lifetime.parse(_spelled(ttl), _spelled(delete_after), always_on),
+        tuple(ports or ()),
     )
-    return await caller.fleet.reports.view_one(await caller.fleet.copies.create(caller.user, order, snapshot, unheard))
+    return await caller.fleet.reports.detail(await caller.fleet.copies.create(caller.user, order, snapshot, unheard))
 
 
 @TOOLS.tool(from_boxes=True)
