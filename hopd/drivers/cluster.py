@@ -51,8 +51,11 @@ class Cluster(Protocol):
     async def place(self, spec: BoxSpec, beside: Path | None = None) -> None:
         """Holds room for the box's next start, on the node that has its files or those of a saved copy.
 
-        Raises NoRoomError. Safe to repeat, and undone by `destroy`.
+        Raises NoRoomError. Safe to repeat, and undone by `unplace` or `destroy`.
         """
+
+    def unplace(self, spec: BoxSpec) -> None:
+        """Gives back the room held for a start that will not happen."""
 
     async def check_move(self, spec: BoxSpec, node: str) -> None:
         """Raises whatever can be known against a move while the box still runs."""

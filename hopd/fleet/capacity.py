@@ -74,9 +74,10 @@ class Capacity:
             except OutOfReachError:
                 raise
             except NoRoomError:
-                async with self._evicting:
-                    while evictors and not await evictors[0](node):
-                        del evictors[0]
+                if evictors:
+                    async with self._evicting:
+                        while evictors and not await evictors[0](node):
+                            del evictors[0]
                 if not evictors:
                     raise
 

@@ -170,6 +170,8 @@ class Machines:
                     return attendant
         except HopdError as error:
             reason = error.message
+            if self.cluster:
+                self.cluster.unplace(self.spec(box))
             raise
         finally:
             if box.id not in self.attendants:

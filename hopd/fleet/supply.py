@@ -59,6 +59,7 @@ class Supply:
     async def start_from(self, saved: Path | None, box: Box, say: Say = unheard) -> Box:
         async with self._database.transaction():
             await self._machines.quotas.check_new(box)
+            await self._machines.quotas.check_memory(box)
             await self._database.insert(box)
         try:
             await self._machines.furnish(box, saved)

@@ -100,6 +100,7 @@ class _Draft:
             *transcripts,
             *live.root.glob("runs/*/diff.sealed"),
             live.root / "drives",
+            *live.root.glob(f"drivers/nomad/{whereabouts.JOB_PREFIX}"),
             *[live.sealing_key] * with_key,
         ]
         self._add(live.root, [str(path.relative_to(live.root)) for path in files])
@@ -131,6 +132,8 @@ class _Draft:
             self._add(image_dir, [f"{build}/root.ext4", f"{build}/boot"], "images")
 
     def _knows_disk(self, owner: Box | Snapshot) -> bool:
+        if owner.id in self.disks:  # It is on a node, which gets its image from the daemon.
+            self.builds.add(f"{owner.image}/{owner.build}")
         if owner.driver not in _DISK_FILES:
             self.left_out.append(f"the disk of {owner.name}, which stays with the {owner.driver} driver")
         return owner.driver in _DISK_FILES

@@ -111,7 +111,7 @@ def _install_images(source: Path, image_dir: Path) -> None:
 
 async def _move_in(draft: Layout, layout: Layout) -> None:
     """The database goes last, since with it the folder counts as in use."""
-    for name in WORK:
+    for name in (*WORK, "drivers"):
         await remove_tree(layout.root / name)
         (draft.root / name).rename(layout.root / name)
     for path in (draft.sealing_key, draft.host_key, draft.authority):

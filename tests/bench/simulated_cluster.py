@@ -65,7 +65,9 @@ class Box:
                 await tasks.race(self._ended.wait(), stream.closed.wait())
             elif op in ("kill", "suspend"):
                 self._ended.set()
-            stream.close({"version": VERSION, "allocation": self.name, "token": self.name, "running": True})
+            stream.close(
+                {"done": True, "version": VERSION, "allocation": self.name, "token": self.name, "running": True}
+            )
 
     async def _as_guest(self, stream):
         with stream, suppress(ConnectionError):

@@ -188,6 +188,7 @@ def test_a_restored_controller_finds_its_boxes_on_their_nodes(controller, cluste
         person = lost.start().person("owner")
         person.ssh("kept::small", "echo before > file").ok()
         lost.hopd("backup", lost.folder / "backup.tar", "--with-key").ok()
+        person.cli("suspend kept").ok()  # So that it runs in a job of which the backup knows nothing.
         person.ssh("kept", "echo after >> file").ok()
         lost.stop(signal.SIGKILL)
         run("rm", "-rf", lost.state).ok()

@@ -167,8 +167,8 @@ class Dispatch:
             with anyio.move_on_after(_FREEING, shield=True), suppress(DriverError):
                 await self.stop(name)
 
-    async def stop_old_chores(self) -> None:
-        for job in await self.nomad.ask("GET", "jobs", prefix=f"{self.credentials.job_prefix}chore-") or ():
+    async def stop_all(self, prefix: str) -> None:
+        for job in await self.nomad.ask("GET", "jobs", prefix=prefix) or ():
             if not job["Stop"]:
                 await self.stop(job["ID"])
 

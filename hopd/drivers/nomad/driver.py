@@ -1,6 +1,7 @@
 """Places, starts, finds and moves boxes on Nomad's nodes."""
 
 import os
+import re
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -23,6 +24,7 @@ from hopd.drivers.nomad.whereabouts import Files
 from hopd.drivers.protocol import BoxSpec, DriverConfig, DriverError, Readiness
 from hopd.drivers.registry import load_driver
 from hopd.errors import NotFoundError, suggest
+from hopd.files import write_atomically
 from hopd.tasks import background
 
 
@@ -65,7 +67,7 @@ class NomadDriver:
             raise DriverError(
                 f"Nomad has no namespace {access.scope['namespace']}", "make it, or change NOMAD_NAMESPACE"
             )
-        await self._dispatch.stop_old_chores()
+        await self._stop_old_jobs()
         try:
             await self._dispatch.rehearse(Needs(""))
         except NoRoomError as error:
@@ -77,6 +79,16 @@ class NomadDriver:
         self._tasks.keep_going(self._roster.follow)
         self._litter.recover()
         return Readiness(isolation=self.capabilities.isolation, notice=". ".join(notices))
+
+    async def _stop_old_jobs(self) -> None:
+        """A restored daemon has a new key, so the tasks of the one that it replaces can never dial it."""
+        path, own = self._config.folder / whereabouts.JOB_PREFIX, self._dispatch.credentials.job_prefix
+        former = path.read_text() if path.exists() else ""
+        if former != own:
+            if re.fullmatch(r"hopd-\w+-", former):
+                await self._dispatch.stop_all(former)
+            write_atomically(path, own.encode())
+        await self._dispatch.stop_all(f"{own}chore-")
 
     def surveys(self) -> AsyncIterator[Survey]:
         return self._roster.surveys()
@@ -103,6 +115,10 @@ class NomadDriver:
         except DriverError:
             self._drop_job(spec.folder)
             raise
+
+    def unplace(self, spec: BoxSpec) -> None:
+        if spec.folder in self._placed:
+            self._drop_job(spec.folder)
 
     def _files_of(self, folder: Path) -> Files:
         if files := whereabouts.read(folder).files:

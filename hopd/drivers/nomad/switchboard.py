@@ -34,6 +34,8 @@ class _Failure(BaseModel):
 class Answer(BaseModel):
     """All that a task can say."""
 
+    done: bool = False
+    """A task that is stopped halfway closes its streams with neither this nor an error."""
     error: _Failure | None = None
     version: int = 0
     allocation: _Words = ""
@@ -90,6 +92,8 @@ class Line:
     async def answer(self, stream: Stream) -> Answer:
         with self._translated():
             answer = Answer.model_validate(await stream.result())
+            if not (answer.done or answer.error):
+                raise StreamClosedError
         if error := answer.error:
             raise DriverError(f"on the node {self.node}, {error.message}", error.hint, detail=error.detail)
         return answer

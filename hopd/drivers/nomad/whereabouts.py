@@ -9,6 +9,8 @@ from hopd.drivers.protocol import DriverError
 from hopd.files import write_atomically
 
 _FILE = "whereabouts.json"
+JOB_PREFIX = "job-prefix"
+"""A file in the driver's folder, and in a backup, that says how the names of this daemon's jobs begin."""
 
 
 class Files(BaseModel):

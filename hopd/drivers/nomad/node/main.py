@@ -81,7 +81,7 @@ class Task:
         with stream, suppress(StreamClosedError):
             try:
                 if request := await stream.receive():
-                    stream.close(await self._handlers[request["op"]](stream, request))
+                    stream.close({"done": True} | (await self._handlers[request["op"]](stream, request) or {}))
             except StreamClosedError:
                 raise
             except Exception as error:
