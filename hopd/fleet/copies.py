@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+import anyio
+
 from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError, host_faults, suggest
 from hopd.files import remove_tree
 from hopd.fleet.boxes import Boxes
@@ -28,6 +30,8 @@ class Copies:
     def __post_init__(self) -> None:
         self._database = self.boxes.database
         self._locks = self.boxes.locks
+        self._readers: dict[anyio.Event, str] = {}
+        """The snapshot of each box that is being made from one. They are made side by side, and its rm waits."""
 
     async def of(self, user: User) -> list[Snapshot]:
         return await self._database.select(Snapshot, "user_id = ? AND ready ORDER BY created_at", user.id)
@@ -79,9 +83,16 @@ class Copies:
             return await self.making.create(user, order, say)
 
         async def create() -> Box:
-            return await self.making.create(user, order, say, await self._find(user, name))
+            async with self._locks.lock(_key(user, name)):
+                snapshot, done = await self._find(user, name), anyio.Event()
+                self._readers[done] = snapshot.id
+            try:
+                return await self.making.create(user, order, say, snapshot)
+            finally:
+                del self._readers[done]
+                done.set()
 
-        return await self._locks.holding(_key(user, name), create)
+        return await self.boxes.machines.background.finish(create)
 
     async def fork(self, user: User, box: Box, names: list[str], say: Say) -> list[Box]:
         """All the copies are of one instant."""
@@ -109,7 +120,10 @@ class Copies:
 
     async def remove(self, user: User, name: str) -> None:
         async def remove() -> None:
-            await self.drop(await self._find(user, name))
+            snapshot = await self._find(user, name)
+            for done in [done for done, read in self._readers.items() if read == snapshot.id]:
+                await done.wait()
+            await self.drop(snapshot)
 
         await self._locks.holding(_key(user, name), remove)
 

@@ -140,7 +140,7 @@ class Machines:
                 try:
                     return await self._answered(attendant)
                 except UnavailableError as error:
-                    if not attendant.ended.is_set():
+                    if not attendant.ended.is_set() or await self._is_condemned(box):
                         raise
                     log.warning("a restored box did not answer", box=box.id, cause=error.message)
             news = "its saved memory could not be loaded, so it boots from its disk and its processes are lost"
@@ -149,6 +149,9 @@ class Machines:
         attendant = await self._launch(box, partial(self.driver.start, spec))
         assert attendant
         return await self._answered(attendant)
+
+    async def _is_condemned(self, box: Box) -> bool:
+        return bool(await self.database.first(Box, "id = ? AND removing", box.id))
 
     async def _check_quota(self, box: Box) -> None:
         if box.state is not State.QUEUED:  # The queue has counted that one.
@@ -167,6 +170,8 @@ class Machines:
                 if machine := await launch():
                     attendant = self._attend(box, machine)
                     attendant.box = await self.note_node(box)
+                    if await self._is_condemned(box):  # rm came while there was no machine for it to stop.
+                        await attendant.stop(f"{box.name} was removed", gently=False)
                     return attendant
         except HopdError as error:
             reason = error.message
