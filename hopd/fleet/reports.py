@@ -1,5 +1,6 @@
 """Tells an owner how their boxes are doing. Only records are read, so looking wakes nothing."""
 
+import json
 import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from hopd.store.records import Ask, Box, Delegation, Run, Status, Usage, User
 
 _MAX_MESSAGE = 500
 _BETWEEN_CALLS = 60
+_BATCH = 200
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _URGENCY = """CASE
     WHEN id IN (SELECT box_id FROM asks WHERE state = 'open') OR (status = 'needs-you' AND state != 'archived') THEN 0
@@ -38,7 +40,11 @@ class Reports:
         self._database = self.boxes.database
 
     async def overview(self, user: User, labels: Mapping[str, str]) -> list[views.BoxView]:
-        return await self.view([box.id for box in await self.boxes.of(user) if labels.items() <= box.labels.items()])
+        """Read in batches, so that a long history does not hold up everyone else."""
+        sql = "SELECT id, labels FROM boxes WHERE user_id = ? AND NOT removing ORDER BY created_at, rowid"
+        rows = await self._database.rows(sql, user.id)
+        ids = [box_id for box_id, theirs in rows if not labels or labels.items() <= json.loads(theirs).items()]
+        return [box for start in range(0, len(ids), _BATCH) for box in await self.view(ids[start : start + _BATCH])]
 
     async def most_urgent(
         self, user: User, search: str, limit: int, skip: int
