@@ -45,6 +45,11 @@ class UnavailableError(HopdError):
     exit_status = 75
 
 
+class DiskFullError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__("the daemon's disk is full", "free some space on its host")
+
+
 class TimedOutError(HopdError):
     code = "timed_out"
     exit_status = 124

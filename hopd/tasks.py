@@ -9,6 +9,8 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from hopd.errors import DiskFullError
+
 log = structlog.get_logger()
 _RETRY = 5
 T = TypeVar("T")
@@ -39,6 +41,11 @@ async def until(ended: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
         group.cancel_scope.cancel()
 
 
+def _report(news: str, error: Exception) -> None:
+    """A traceback is for a bug, which a full disk is not."""
+    log.error(news, cause=str(error), exc_info=not isinstance(error, DiskFullError) and error)
+
+
 class Background:
     """Owns work that outlives whoever asked for it. One piece failing does not disturb the rest."""
 
@@ -49,8 +56,8 @@ class Background:
         async def guarded() -> None:
             try:
                 await work()
-            except Exception:
-                log.exception("a task failed")
+            except Exception as error:
+                _report("a task failed", error)
 
         self._group.start_soon(guarded)
 
@@ -62,8 +69,8 @@ class Background:
                 try:
                     await loop()
                     return
-                except Exception:
-                    log.exception("a task failed, and will be started again")
+                except Exception as error:
+                    _report("a task failed, and will be started again", error)
                     await anyio.sleep(_RETRY)
 
         self._group.start_soon(again)

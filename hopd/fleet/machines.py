@@ -13,7 +13,7 @@ from box_guest.durations import parse_duration
 from box_guest.streams import Link, Message, Stream
 from hopd.catalog.builds import Catalog
 from hopd.drivers import BoxSpec, Cluster, Driver, Machine, OutOfReachError
-from hopd.errors import HopdError, UnavailableError, host_faults
+from hopd.errors import DiskFullError, HopdError, UnavailableError, host_faults
 from hopd.files import remove_tree
 from hopd.fleet.attendant import Attendant, BoxDownError
 from hopd.fleet.capacity import Capacity
@@ -66,6 +66,7 @@ class Machines:
         self.keeps_memory = self.driver.capabilities.keeps_memory
         self.cluster = self.driver if isinstance(self.driver, Cluster) else None
         self.capacity.nodes = {} if self.cluster else None
+        self._unrecorded: dict[str, tuple[State, str]] = {}
         self._boot_timeout = parse_duration(self.settings.boot_timeout)
 
     def spec(self, box: Box) -> BoxSpec:
@@ -282,9 +283,25 @@ class Machines:
 
     async def _come_to_rest(self, box: Box, reason: str, *, suspended: bool = False) -> None:
         asleep = suspended or self.driver.has_memory(self.spec(box))
-        await self.move(box, State.SUSPENDED if asleep else State.OFF, off_reason=reason)
-        self.changes.announce(box.id)
+        self._unrecorded[box.id] = State.SUSPENDED if asleep else State.OFF, reason
+        try:
+            await self._record_rest(box)
+        except DiskFullError:
+            self.background.keep_going(partial(self._record_rest, box))
+
+    async def _record_rest(self, box: Box) -> None:
+        """A machine ends whether or not there is room to write that down."""
+        async with self.database.transaction():
+            if rest := self._unrecorded.get(box.id):
+                await self._write(box, rest[0], off_reason=rest[1])
+        self._unrecorded.pop(box.id, None)
+        self.changes.announce(box.id, SCHEDULE)
 
     async def move(self, box: Box, state: State, **changes: object) -> None:
+        if box.id in self._unrecorded:
+            await self._record_rest(box)
+        await self._write(box, state, **changes)
+
+    async def _write(self, box: Box, state: State, **changes: object) -> None:
         where = "id = ? AND state IN (SELECT value FROM json_each(?))"
         await self.database.update(Box, where, box.id, states_before(state), state=state, **changes)

@@ -106,7 +106,7 @@ class Sessions:
             self._see_to(await self.box_of(session), session)
 
     def _see_to(self, box: Box, session: Session) -> None:
-        self.boxes.machines.background.start(partial(self._take_turns, box, session))
+        self.boxes.machines.background.keep_going(partial(self._take_turns, box, session))
 
     async def _take_turns(self, box: Box, session: Session) -> None:
         async with self.boxes.locks.lock(("session", box.id)):

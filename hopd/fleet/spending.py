@@ -81,7 +81,7 @@ class Spending:
                 subject = f"budget {limit}"
                 ask = await self.runs.asks.pose(box, Question(text, "choice", [offer, _STOP], host=subject))
                 if await self.runs.asks.wait(box, ask.id) == _STOP:
-                    self.runs.background.start(partial(self._stop, box, subject))
+                    self.runs.background.keep_going(partial(self._stop, box, subject))
                     return False
                 await database.update(Box, "id = ? AND max_cost = ?", box.id, limit, max_cost=raised)
                 continue

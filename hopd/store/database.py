@@ -11,7 +11,7 @@ import aiosqlite
 import anyio
 from pydantic import BaseModel
 
-from hopd.errors import HopdError, UnavailableError
+from hopd.errors import DiskFullError, HopdError
 from hopd.store.records import Record
 from hopd.store.schema import MIGRATIONS
 
@@ -36,7 +36,7 @@ class Database:
                 return list(await self._connection.execute_fetchall(sql, [_plain(value) for value in values]))
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                    raise UnavailableError("the daemon's disk is full", "free some space on its host") from error
+                    raise DiskFullError from error
                 raise
 
     async def select(self, kind: type[R], where: str, *values: object) -> list[R]:

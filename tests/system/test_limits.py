@@ -1,8 +1,10 @@
 """Limits, and boxes that try to use up what they share."""
 
+import os
+import signal
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import asyncssh
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from hopd.doors.ssh.client import MAX_KEYS_TRIED, MAX_SESSIONS
 from hopd.doors.ssh.crowd import MAX_STRANGERS_PER_ADDRESS
 from hopd.doors.web.server import MAX_CONNECTIONS
-from tests.support.daemon import daemon_at_work, finished
+from tests.support.daemon import daemon_at_work, finished, run
 from tests.support.disks import own_disk
 from tests.support.waiting import PATIENCE, eventually
 from tests.support.web import fetch, login_headers
@@ -110,3 +112,20 @@ def test_a_box_that_fills_the_hosts_disk_is_stopped_short_of_it(api, place):
         assert bystander.ssh("box", "echo after | tee file >> /wrk/file; cat /wrk/file").ok() == "before\nafter\n"
         hog.ssh("box", f"rm {place}/[0-9]*").ok()
         eventually(lambda: hog.ssh("box", f"cp .bashrc {place}/small").status == 0, "it write again")
+
+
+def test_a_box_that_ends_while_the_disk_is_full_is_recorded_once_there_is_room(api, tmp_path):
+    with own_disk("2250m") as disk, daemon_at_work(api.url, "--driver", "container", under=disk) as daemon:
+        daemon.log_file = tmp_path / "log"
+        daemon.log_file.touch()
+        person = daemon.start().person("alice")
+        boxes = [person.json("new", name)["id"] for name in ("left", "entered")]
+        assert "No space" in run("sh", "-c", 'cat /dev/zero > "$0"', disk / "filler").err
+        for pid in [pid for box in boxes for pid in daemon.machine_processes(box)]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        daemon.await_log("disk is full", 2)
+        (disk / "filler").unlink()
+        assert person.ssh("entered", "echo back").ok() == "back\n"
+        person.await_box("left", state="off")
+        assert person.box("entered")["state"] == "running"
