@@ -94,25 +94,24 @@ class Asks:
         """The answer, or None if the time runs out first."""
         self._waiting[ask_id] += 1
         try:
-            with anyio.move_on_after(deadline and deadline - time.time()) as patience:
-                await self._closed(box, ask_id)
+            with anyio.move_on_after(deadline and deadline - time.time()):
+                return self._answer_of(box, await self._closed(box, ask_id))
         finally:
             self._waiting -= Counter([ask_id])
-        if patience.cancelled_caught:
-            await self._close(
-                "id = ? AND box_id = ? AND expires_at <= ?", ask_id, box.id, deadline, state=AskState.EXPIRED
-            )
-        ask = await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box.id)
+        await self._close("id = ? AND box_id = ? AND expires_at <= ?", ask_id, box.id, deadline, state=AskState.EXPIRED)
+        return self._answer_of(box, await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box.id))
+
+    def _answer_of(self, box: Box, ask: Ask | None) -> str | None:
         return self._secrets.unmask(box, ask.answer) if ask and ask.answer else None
 
-    async def _closed(self, box: Box, ask_id: str) -> None:
+    async def _closed(self, box: Box, ask_id: str) -> Ask:
         while True:
             changed = self._changes.watch(ask_id)
             ask = await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box.id)
             if ask is None or ask.state is AskState.WITHDRAWN:
                 raise RefusedError("the question was withdrawn", "ask again")
             if ask.state is not AskState.OPEN:
-                return
+                return ask
             await changed.wait()
 
     async def collect(self, box: Box, ask_id: str) -> None:
@@ -176,7 +175,7 @@ class Asks:
                 if changes["state"] is not AskState.WITHDRAWN:
                     boxes = [ask.box_id for ask in closed]
                     await self._db.update(Box, "id IN (SELECT value FROM json_each(?))", boxes, wake=True)
-                self._changes.announce(TOPIC, SCHEDULE, *(ask.id for ask in closed))
+                self._changes.announce(*(ask.id for ask in closed), TOPIC, SCHEDULE)
         return closed
 
 

@@ -1,5 +1,6 @@
 """The daemon's process: what it checks, opens and serves, and how it ends."""
 
+import gc
 import os
 import resource
 import signal
@@ -135,6 +136,7 @@ async def _run(
 
 def _prepare_process() -> None:
     os.umask(0o077)
+    gc.freeze()  # The modules stay for good, and each full collection would stall the daemon to look through them.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # A core dump would hold secrets.

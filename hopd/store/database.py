@@ -40,8 +40,7 @@ class Database:
                 raise
 
     async def select(self, kind: type[R], where: str, *values: object) -> list[R]:
-        rows = await self.rows(f"SELECT * FROM {kind.table} WHERE {where}", *values)
-        return [kind.model_validate(dict(row)) for row in rows]
+        return _records(kind, await self.rows(f"SELECT * FROM {kind.table} WHERE {where}", *values))
 
     async def first(self, kind: type[R], where: str, *values: object) -> R | None:
         return next(iter(await self.select(kind, f"{where} LIMIT 1", *values)), None)
@@ -57,7 +56,7 @@ class Database:
         rows = await self.rows(
             f"UPDATE {kind.table} SET {settings} WHERE {where} RETURNING *", *changes.values(), *values
         )
-        return [kind.model_validate(dict(row)) for row in rows]
+        return _records(kind, rows)
 
     async def delete(self, kind: type[Record], where: str, *values: object) -> int:
         return len(await self.rows(f"DELETE FROM {kind.table} WHERE {where} RETURNING 1", *values))
@@ -74,7 +73,8 @@ class Database:
                 yield
                 await self.rows("COMMIT")
             finally:
-                await self._connection.rollback()
+                if self._connection.in_transaction:
+                    await self._connection.rollback()
 
     async def notice_outside_writes(self) -> None:
         """`hopd user` and its kin write from another process, of which SQLite tells only when it is asked."""
@@ -96,6 +96,11 @@ class Database:
             # A statement runs in a thread and cannot be called back, so its caller must learn how it went.
             with anyio.CancelScope(shield=True):
                 yield
+
+
+def _records(kind: type[R], rows: list[sqlite3.Row]) -> list[R]:
+    columns = rows[0].keys() if rows else []  # dict(row) would search them for each name.
+    return [kind.model_validate(dict(zip(columns, row, strict=True))) for row in rows]
 
 
 def _plain(value: object) -> object:

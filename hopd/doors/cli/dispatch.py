@@ -2,8 +2,8 @@
 
 import inspect
 import io
+from functools import cache
 
-import cyclopts
 from rich.console import Console
 
 from box_guest import text
@@ -101,14 +101,22 @@ def _tokens(line: str) -> list[str]:
     parameters = inspect.signature(command).parameters if command else {}
     if "text" not in parameters:
         return values
-    options, positions, rest = _before_text(apps[-1], line, words[len(chain) :], list(parameters).index("text"))
+    options, positions, rest = _before_text(
+        _options_of(chain), line, words[len(chain) :], list(parameters).index("text")
+    )
     return [*chain, *options, "--", *positions, *([text_of(line, rest)] if rest else [])]
 
 
+@cache
+def _options_of(chain: tuple[str, ...]) -> dict[str, bool]:
+    """Whether each takes a value."""
+    arguments = app.parse_commands(chain)[1][-1].assemble_argument_collection()
+    return {name: not it.is_flag() for it in arguments for name in it.names}
+
+
 def _before_text(
-    command: cyclopts.App, line: str, words: list[Word], wanted: int
+    takes_value: dict[str, bool], line: str, words: list[Word], wanted: int
 ) -> tuple[list[str], list[str], list[Word]]:
-    takes_value = {name: not it.is_flag() for it in command.assemble_argument_collection() for name in it.names}
     options: list[str] = []
     positions: list[str] = []
     at = 0
