@@ -118,7 +118,12 @@ class Machines:
     async def start(self, box: Box, say: Say = unheard, *, from_disk: bool = False) -> Link:
         """Wakes or boots the box unless it is running, and waits until it answers."""
         if attendant := self.attendants.get(box.id):
-            return await self._answered(attendant)
+            try:
+                return await self._answered(attendant)
+            except UnavailableError:
+                if not (attendant.has_been_up and attendant.ended.is_set()) or await self._is_condemned(box):
+                    raise
+            say(f"starting {box.name} again ({attendant.reason})")  # It was on its way down.
         spec = self.spec(box)
         if box.driver != self.settings.driver:
             raise UnavailableError(

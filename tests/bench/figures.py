@@ -13,7 +13,8 @@ def timed(*commands):
     """Seconds for the commands, one after another."""
     started = time.perf_counter()
     for argv in commands:
-        subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+        assert done.returncode == 0, done
     return time.perf_counter() - started
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -153,3 +154,20 @@ def test_a_box_that_dies_says_why_and_starts_again(alice, daemon):
     os.kill(daemon.machine_processes(box_id)[-1], signal.SIGKILL)
     assert "was killed" in alice.await_box("mortal", state="off")["message"]
     eventually(lambda: not daemon.machine_processes(box_id), "the sandbox end")
+
+
+def test_a_login_that_finds_its_box_on_the_way_down_starts_it_again(own_daemon):
+    daemon = own_daemon("--driver", "container")
+    person = daemon.start().person("alice")
+    person.ssh("box", "echo kept > file").ok()
+    processes = daemon.machine_processes(person.box("box")["id"])
+    for pid in processes:
+        os.kill(pid, signal.SIGSTOP)
+    daemon.restart_in_place()
+    with person.start("box", "cat file", options=("-v",)) as login:
+        assert any(b"Sending command" in line for line in login.stderr)
+        assert person.box("box")["state"] == "running"
+        for pid in processes:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        assert finished(login).ok() == "kept\n"
