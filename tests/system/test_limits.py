@@ -129,3 +129,19 @@ def test_a_box_that_ends_while_the_disk_is_full_is_recorded_once_there_is_room(a
         assert person.ssh("entered", "echo back").ok() == "back\n"
         person.await_box("left", state="off")
         assert person.box("entered")["state"] == "running"
+
+
+def test_a_write_to_wrk_that_finds_the_disk_full_fails(api, tmp_path):
+    """The write itself must fail, since a shell ignores what `close` says."""
+    with own_disk("2250m") as disk, daemon_at_work(api.url, "--driver", "container", under=disk) as daemon:
+        daemon.log_file = tmp_path / "log"
+        daemon.log_file.touch()
+        person = daemon.start().person("alice")
+        with person.start("box", "exec 3> /wrk/file; echo opened; read; echo precious >&3") as writer:
+            assert writer.stdout.readline() == b"opened\n"
+            assert "No space" in run("sh", "-c", 'cat /dev/zero > "$0"', disk / "filler").err
+            writer.stdin.write(b"\n")
+            writer.stdin.flush()
+            written = finished(writer)
+        (disk / "filler").unlink()
+        assert written.status == 1 and "write error" in written.err

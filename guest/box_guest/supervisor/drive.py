@@ -11,9 +11,10 @@ from box_guest.supervisor import processes, sftp, tasks
 from box_guest.supervisor.port import Uplink
 
 MOUNT_POINT = "/wrk"
-# Nothing is cached, so that what one box writes the next can read at once.
+# Nothing is cached, so that what one box writes the next can read at once. Each write waits for its answer:
+# otherwise only `close` would tell of a full disk, and shells ignore what that says.
 _OPTIONS = (
-    "passive,no_check_root,allow_other,no_contain_symlinks,dir_cache=no,"
+    "passive,sshfs_sync,no_check_root,allow_other,no_contain_symlinks,dir_cache=no,"
     "attr_timeout=0,entry_timeout=0,negative_timeout=0,nosuid,nodev"
 )
 _MOUNT_PATIENCE = 30
