@@ -48,7 +48,7 @@ def test_a_box_moves_only_by_the_table_and_never_leaves_the_archive(tmp_path_fac
             words = dict.fromkeys(("id", "name", "workspace", "image", "build", "size", "driver", "egress"), "x")
             await database.insert(box := Box(user_id=NOBODY, state=start, **words))
             for wish in wishes:
-                await Machines.move(SimpleNamespace(database=database), box, wish)
+                await Machines._write(SimpleNamespace(database=database), box, wish)
                 before, box = box.state, await database.first(Box, "1")
                 assert box.state == (wish if wish in TRANSITIONS[before] else before)
                 assert before is not State.ARCHIVED or box.state is State.ARCHIVED
