@@ -171,3 +171,11 @@ def test_a_login_that_finds_its_box_on_the_way_down_starts_it_again(own_daemon):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         assert finished(login).ok() == "kept\n"
+
+
+def test_a_kernel_that_patches_itself_while_another_cpu_is_busy_lives(alice):
+    """It does so at every boot. This setting makes it do so on demand, in code that the scheduler runs."""
+    flips = "for n in $(seq 600); do echo $((n % 2)) > /proc/sys/kernel/sched_schedstats || exit; done"
+    script = f"(for n in $(seq 100000); do /bin/true; done) & {flips}; kill $!; nproc"
+    assert alice.ssh("patched:base:medium", "sudo sh", stdin=script).ok() == "2\n"
+    alice.cli("rm patched").ok()

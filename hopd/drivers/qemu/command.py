@@ -27,8 +27,9 @@ def qemu_command(spec: BoxSpec, accel: str, *, restoring: bool, monitor: int, li
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         *("-machine", "microvm,rtc=on,memory-backend=ram"),
         # Told of fast string moves, a guest copies memory a byte at a time, which emulation takes literally.
+        # With a thread for each CPU, one can run stale code while the kernel patches itself on another, and panic.
         *(
-            ("-accel", "tcg,tb-size=256", "-cpu", "max,erms=off")
+            ("-accel", "tcg,thread=single,tb-size=256", "-cpu", "max,erms=off")
             if accel == "tcg"
             else ("-accel", "kvm", "-cpu", "max")
         ),
