@@ -114,34 +114,39 @@ def test_a_box_that_fills_the_hosts_disk_is_stopped_short_of_it(api, place):
         eventually(lambda: hog.ssh("box", f"cp .bashrc {place}/small").status == 0, "it write again")
 
 
-def test_a_box_that_ends_while_the_disk_is_full_is_recorded_once_there_is_room(api, tmp_path):
+@pytest.fixture
+def cramped(api, tmp_path):
+    """A daemon and its small disk. The log is elsewhere, so that it goes on when that is full."""
     with own_disk("2250m") as disk, daemon_at_work(api.url, "--driver", "container", under=disk) as daemon:
         daemon.log_file = tmp_path / "log"
         daemon.log_file.touch()
-        person = daemon.start().person("alice")
-        boxes = [person.json("new", name)["id"] for name in ("left", "entered")]
-        assert "No space" in run("sh", "-c", 'cat /dev/zero > "$0"', disk / "filler").err
-        for pid in [pid for box in boxes for pid in daemon.machine_processes(box)]:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        daemon.await_log("disk is full", 2)
-        (disk / "filler").unlink()
-        assert person.ssh("entered", "echo back").ok() == "back\n"
-        person.await_box("left", state="off")
-        assert person.box("entered")["state"] == "running"
+        yield daemon, disk
 
 
-def test_a_write_to_wrk_that_finds_the_disk_full_fails(api, tmp_path):
+def test_a_box_that_ends_while_the_disk_is_full_is_recorded_once_there_is_room(cramped):
+    daemon, disk = cramped
+    person = daemon.start().person("alice")
+    boxes = [person.json("new", name)["id"] for name in ("left", "entered")]
+    assert "No space" in run("sh", "-c", 'cat /dev/zero > "$0"', disk / "filler").err
+    for pid in [pid for box in boxes for pid in daemon.machine_processes(box)]:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    daemon.await_log("disk is full", 2)
+    (disk / "filler").unlink()
+    assert person.ssh("entered", "echo back").ok() == "back\n"
+    person.await_box("left", state="off")
+    assert person.box("entered")["state"] == "running"
+
+
+def test_a_write_to_wrk_that_finds_the_disk_full_fails(cramped):
     """The write itself must fail, since a shell ignores what `close` says."""
-    with own_disk("2250m") as disk, daemon_at_work(api.url, "--driver", "container", under=disk) as daemon:
-        daemon.log_file = tmp_path / "log"
-        daemon.log_file.touch()
-        person = daemon.start().person("alice")
-        with person.start("box", "exec 3> /wrk/file; echo opened; read; echo precious >&3") as writer:
-            assert writer.stdout.readline() == b"opened\n"
-            assert "No space" in run("sh", "-c", 'cat /dev/zero > "$0"', disk / "filler").err
-            writer.stdin.write(b"\n")
-            writer.stdin.flush()
-            written = finished(writer)
-        (disk / "filler").unlink()
-        assert written.status == 1 and "write error" in written.err
+    daemon, disk = cramped
+    person = daemon.start().person("alice")
+    with person.start("box", "exec 3> /wrk/file; echo opened; read; echo precious >&3") as writer:
+        assert writer.stdout.readline() == b"opened\n"
+        assert "No space" in run("sh", "-c", 'cat /dev/zero > "$0"', disk / "filler").err
+        writer.stdin.write(b"\n")
+        writer.stdin.flush()
+        written = finished(writer)
+    (disk / "filler").unlink()
+    assert written.status == 1 and "write error" in written.err

@@ -1,7 +1,6 @@
 """The login grammar, a box's lifecycle, and the bounds on what a sender can cost."""
 
 import json
-from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -47,8 +46,10 @@ def test_a_box_moves_only_by_the_table_and_never_leaves_the_archive(tmp_path_fac
             await database.rows("PRAGMA synchronous = OFF")
             words = dict.fromkeys(("id", "name", "workspace", "image", "build", "size", "driver", "egress"), "x")
             await database.insert(box := Box(user_id=NOBODY, state=start, **words))
+            machines = object.__new__(Machines)  # With no driver, which a move does not need.
+            machines.database, machines._unrecorded = database, {}
             for wish in wishes:
-                await Machines._write(SimpleNamespace(database=database), box, wish)
+                await machines.move(box, wish)
                 before, box = box.state, await database.first(Box, "1")
                 assert box.state == (wish if wish in TRANSITIONS[before] else before)
                 assert before is not State.ARCHIVED or box.state is State.ARCHIVED
