@@ -17,6 +17,8 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 TEST_NEEDS := git:git rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl systemd:systemd-analyze
 BENCH_NEEDS := openssh-server:sshd
 
+# --no-remove makes apt stop rather than take a package away. Debian's runc conflicts with Docker's containerd.io, which
+# has a runc of its own: that one is found on the PATH, and used.
 define install_missing
 	@missing=; PATH="$$PATH:/usr/sbin:/sbin"; \
 	for need in $(1); do \
@@ -30,10 +32,10 @@ define install_missing
 	fi; \
 	echo "Installing system packages:$$missing"; \
 	$$sudo apt-get update -q && \
-	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $$missing
+	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-remove --no-install-recommends $$missing
 endef
 
-.PHONY: run test test-cluster bench soak fuzz lint format images packages test-packages
+.PHONY: run test test-hosts test-cluster bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -41,7 +43,15 @@ run: .venv/installed
 
 test: test-packages lint images .venv/installed-dcode
 	$(BIN)/python -m tests.support.debian_mirror
+	$(BIN)/python -m tests.support.wheels
+	$(AS_ROOT) $(BIN)/python -m tests.support.debian_roots qemu-10
 	$(AS_ROOT) $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+# The main job on every kind of host that the README names, KVM included.
+test-hosts: test-packages .venv/installed-dev images
+	$(BIN)/python -m tests.support.wheels
+	$(AS_ROOT) $(BIN)/python -m tests.support.debian_roots qemu-10 qemu-11 kvm
+	$(AS_ROOT) env TEST_PATIENCE=1200 $(BIN)/pytest tests/hosts/long_*.py $(ARGS)
 
 # All of the cluster's tests. `test` runs only the short ones.
 test-cluster: test-packages .venv/installed-dev images
@@ -65,7 +75,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 format: .venv/installed-dev
-	$(BIN)/ruff check --fix .
+	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/python -m tests.support.reference
 

@@ -25,7 +25,7 @@ _OFF_THE_PATH = ("/usr/sbin", "/sbin", "/usr/bin", "/usr/lib/openssh", "/usr/lib
 def find_program(name: str) -> str:
     found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *_OFF_THE_PATH]))
     if found is None:
-        raise UnavailableError(
-            f"{name} is not installed", f"on Debian or Ubuntu: sudo apt-get install {PACKAGES.get(name, name)}"
-        )
+        # Without --no-remove, apt would take Docker away to install runc.
+        hint = f"on Debian or Ubuntu: sudo apt-get install --no-remove {PACKAGES.get(name, name)}"
+        raise UnavailableError(f"{name} is not installed", hint)
     return found

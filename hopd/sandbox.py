@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-import anyio
-
-from hopd.errors import UnavailableError
 from hopd.programs import find_program
 
 FIRST_BOX_ID = 0x7000_0000
 """Where a container's user ids start on the host: above the ranges that systemd and useradd hand out."""
 # Whom a root daemon's helpers run as.
 _UNPRIVILEGED = FIRST_BOX_ID + 0x10000
+OWN_BUBBLEWRAP = Path("/usr/local/lib/hopd/bwrap")
+"""A copy that the operator makes on Ubuntu. AppArmor goes by path, so it can have a profile that is hopd's alone."""
+
+
+def find_bubblewrap() -> str:
+    return str(OWN_BUBBLEWRAP) if OWN_BUBBLEWRAP.exists() else find_program("bwrap")
 
 
 def hand_over(path: Path) -> None:
@@ -36,6 +39,16 @@ def system_files() -> list[str]:
     return options
 
 
+def private_tmpfs(path: str, size: int) -> list[str]:
+    """Options that give a program a folder in memory. Before bubblewrap 0.7, its size is half of the host's RAM."""
+    return [*(("--size", str(size)) if _has_option("--size") else ()), "--perms", "1777", "--tmpfs", path]
+
+
+@cache
+def _has_option(option: str) -> bool:
+    return f" {option} " in subprocess.run([find_bubblewrap(), "--help"], capture_output=True, text=True).stdout
+
+
 @cache
 def files_of(program: str) -> tuple[str, ...]:
     """Options that show a program only what it is made of."""
@@ -52,7 +65,7 @@ def files_of(program: str) -> tuple[str, ...]:
 
 def confine(argv: Sequence[str], options: Sequence[str], group: int | None = None) -> list[str]:
     """`options` are bubblewrap's, for the files that the program may see. It keeps `group` if the daemon is root."""
-    command = [find_program("bwrap"), "--as-pid-1", "--clearenv", *options, "--remount-ro", "/", "--chdir", "/"]
+    command = [find_bubblewrap(), "--as-pid-1", "--clearenv", *options, "--remount-ro", "/", "--chdir", "/"]
     if os.geteuid() != 0:
         return [*command, "--unshare-all", "--", *argv]
     # In a user namespace made by root, the program would still be root to the host's files.
@@ -70,24 +83,4 @@ def past_modes(argv: Sequence[str]) -> list[str]:
     """Lets a program at all of this user's own files, whatever modes a box has given them, as it would under root."""
     if os.geteuid() == 0:
         return list(argv)
-    return [
-        find_program("bwrap"),
-        "--unshare-user",
-        "--cap-add",
-        "CAP_DAC_OVERRIDE",
-        "--dev-bind",
-        "/",
-        "/",
-        "--",
-        *argv,
-    ]
-
-
-async def check_sandbox() -> None:
-    trial = await anyio.run_process(confine(["/bin/true"], system_files()), check=False)
-    if trial.returncode != 0:
-        raise UnavailableError(
-            f"bubblewrap cannot run here ({trial.stderr.decode(errors='replace').strip()})",
-            "allow it user namespaces. On Ubuntu: echo 'profile hopd-bwrap /usr/bin/bwrap flags=(unconfined) "
-            "{ userns, }' | sudo tee /etc/apparmor.d/hopd-bwrap && sudo apparmor_parser -r /etc/apparmor.d/hopd-bwrap",
-        )
+    return [find_bubblewrap(), "--unshare-user", "--cap-add", "CAP_DAC_OVERRIDE", "--dev-bind", "/", "/", "--", *argv]

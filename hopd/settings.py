@@ -3,20 +3,21 @@
 import os
 import socket
 import tomllib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
 from box_guest.durations import parse_duration
 from box_guest.text import decode
 from hopd.egress.addresses import Exceptions
 from hopd.egress.policy import Policy, as_address, normal_host
-from hopd.errors import UsageError, suggest
+from hopd.errors import HopdError, UsageError, suggest
 
+T = TypeVar("T")
 # The SDK's variables share the prefix.
 _NOT_SETTINGS = ("HOPD_CONFIG", "HOPD_HOST", "HOPD_KEY_FILE", "HOPD_KNOWN_HOSTS")
 
@@ -78,6 +79,10 @@ def _check_private(entries: tuple[str, ...]) -> tuple[str, ...]:
     return entries
 
 
+def _normal_policy(text: str) -> str:
+    return str(Policy.parse(text))
+
+
 def _check_domain(text: str) -> str:
     with suppress(ValueError):
         if not as_address(domain := normal_host(text.removeprefix("*").removeprefix("."))):
@@ -85,10 +90,36 @@ def _check_domain(text: str) -> str:
     raise ValueError("it should be a domain whose wildcard leads to this daemon, such as apps.example.org")
 
 
+def _check_path(value: object) -> object:
+    """An empty one would mean whatever folder the command was run in."""
+    if isinstance(value, str) and (not value.strip() or "\0" in value):
+        raise ValueError("it should be a path")
+    return value
+
+
+def _as_absolute(path: Path) -> Path:
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]} is nobody's home on this host") from None
+
+
+def _checked_by(parse: Callable[[T], T]) -> AfterValidator:
+    """For parsers that commands use too. pydantic says which setting was at fault only for a ValueError."""
+
+    def validate(value: T) -> T:
+        try:
+            return parse(value)
+        except UsageError as error:
+            raise ValueError(f"{error.message}; {error.hint}") from None
+
+    return AfterValidator(validate)
+
+
 Domain = Annotated[str, AfterValidator(_check_domain)]
-PolicyText = Annotated[str, AfterValidator(lambda text: str(Policy.parse(text)))]
-Private = Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_check_private)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+PolicyText = Annotated[str, _checked_by(_normal_policy)]
+Private = Annotated[tuple[str, ...], BeforeValidator(_as_list), _checked_by(_check_private)]
+Folder = Annotated[Path, BeforeValidator(_check_path), AfterValidator(_as_absolute)]
 Listen = Annotated[str, AfterValidator(_check_address)]
 Duration = Annotated[str, AfterValidator(_check_duration)]
 Url = Annotated[str, AfterValidator(_check_url)]
@@ -134,6 +165,23 @@ class Settings(BaseModel):
     debian_mirror: Url | None = Field(None, description="For building images. By default, the one this host uses.")
     conda_mirror: Url | None = Field(None, description="A mirror of conda-forge, for building images.")
 
+    _sources: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @contextmanager
+    def blaming(self, *keys: str) -> Iterator[None]:
+        """For values that prove bad only in use, such as a file's path: the error then says where each was set."""
+        sources = " and ".join(self._sources[key] for key in keys if key in self._sources)
+        try:
+            yield
+        except HopdError as error:
+            error.message += f" (from {sources})" if sources else ""
+            raise
+        except OSError as error:
+            if not sources:
+                raise
+            subject = f"{error.filename}: " if error.filename else ""
+            raise HopdError(f"{subject}{error.strerror} (from {sources})", "check the path and its owner") from error
+
 
 def is_unguarded(url: str) -> bool:
     parts = urlsplit(url)
@@ -156,12 +204,14 @@ def load_settings(flags: Mapping[str, object], file: Path | None, environ: Mappi
             given[_known(name.removeprefix("HOPD_"), name, "HOPD_{}")] = (value, name)
     given |= {key: (value, f"--{key.replace('_', '-')}") for key, value in flags.items()}
     try:
-        return Settings.model_validate({key: value for key, (value, _) in given.items()})
+        settings = Settings.model_validate({key: value for key, (value, _) in given.items()})
     except ValidationError as failure:
         error = failure.errors()[0]
         value, source = given[str(error["loc"][0])]
         reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise UsageError(f"{source} cannot be {value!r}", reason) from None
+    settings._sources.update({key: source for key, (_, source) in given.items()})
+    return settings
 
 
 def _known(key: str, source: str, spelling: str) -> str:

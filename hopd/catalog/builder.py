@@ -6,7 +6,6 @@ Every download runs on the host, under its own proxy, mirror and CA settings, so
 import fcntl
 import json
 import os
-import platform
 import secrets
 import shlex
 import shutil
@@ -14,18 +13,19 @@ import ssl
 import subprocess
 import tarfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from hopd.catalog import apt, conda
 from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import FINISH_SCRIPT, Npm, Recipe
-from hopd.errors import HopdError, UnavailableError
+from hopd.catalog.requirements import KEYRING, check_can_build, unpacking_folder
+from hopd.errors import HopdError
 from hopd.files import sync
 from hopd.programs import find_program
 
 DISK_SIZE = "20G"
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _FETCH_BOOT_PACKAGES = """
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
 mkdir "$1/tmp/debs" && cd "$1/tmp/debs" &&
@@ -33,7 +33,7 @@ apt-get -o APT::Sandbox::User=root download busybox-static \
     "$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends/ { print $2; exit }')"
 """
 _WRITE_DISK = """
-mkdir root && tar -xpf root.tar --numeric-owner --exclude='./dev/*' -C root &&
+mkdir root && tar -xpf root.tar --numeric-owner --exclude='./dev/*' -C root && rm root.tar &&
 "$1" -q -t ext4 -L root -m 1 -E root_owner=0:0 -d root image/root.ext4 "$2"
 """
 
@@ -51,7 +51,9 @@ def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str
         return False
     home = catalog.folder / recipe.name
     home.mkdir(parents=True, exist_ok=True)
-    with open(home / ".lock", "w") as lock:
+    with suppress(PermissionError):
+        home.chmod(home.stat().st_mode | 0o055)  # Whatever the umask, since another user's daemon may share the images.
+    with open(catalog.lock_file(recipe), "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -61,6 +63,7 @@ def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str
             return False
         scratch = home / ".building"
         shutil.rmtree(scratch, ignore_errors=True)
+        check_can_build([recipe], catalog.folder)
         (scratch / "image").mkdir(parents=True)
         try:
             _Build(recipe, mirrors, scratch, say).run()
@@ -89,7 +92,6 @@ class _Build:
     def run(self) -> None:
         mmdebstrap, mke2fs = find_program("mmdebstrap"), find_program("mke2fs")
         as_root = [] if os.geteuid() == 0 else [find_program("fakeroot")]
-        _check_host()
         (self.extras / "usr/local/bin").mkdir(parents=True)
         if self.recipe.conda.packages:
             self._stage_conda()
@@ -141,6 +143,9 @@ class _Build:
     def _bootstrap(self, mmdebstrap: str) -> None:
         pack = ["tar", "-cf", "extras.tar", "--owner=0", "--group=0", "--mode=go=rX", "-C", "extras", "."]
         self._command("packing", pack)
+        for used in (self.extras, self.scratch / "cache"):
+            shutil.rmtree(used, ignore_errors=True)
+        self.say("fetching Debian's list of packages")
         inside = 'chroot "$1" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root sh -ec '
         hooks = [
             "tar-in extras.tar /",
@@ -155,7 +160,7 @@ class _Build:
             "--variant=apt",
             "--architectures=amd64",
             f"--mode={'root' if os.geteuid() == 0 else 'unshare'}",
-            f"--keyring={_KEYRING}",
+            f"--keyring={KEYRING}",
             f"--aptopt={apt.options()}",
             f"--include={','.join(self.recipe.packages)}",
             *(f"--customize-hook={hook}" for hook in hooks),
@@ -163,7 +168,7 @@ class _Build:
             "root.tar",
             *apt.sources(self.recipe.suite, self.mirrors.debian),
         ]
-        self._command("installing Debian", argv)
+        self._command("installing Debian", argv, {"TMPDIR": str(unpacking_folder())})
 
     def _command(self, doing: str, argv: list[str], env: dict[str, str] | None = None) -> str:
         """Runs one step, passing on mmdebstrap's progress, and returns its output."""
@@ -198,12 +203,3 @@ def _node_authorities() -> dict[str, str]:
     """Node trusts only a list of its own unless it is told of the host's."""
     bundle = os.environ.get("NODE_EXTRA_CA_CERTS") or ssl.get_default_verify_paths().cafile
     return {"NODE_EXTRA_CA_CERTS": bundle or "/etc/ssl/certs/ca-certificates.crt"}
-
-
-def _check_host() -> None:
-    if platform.machine() != "x86_64":
-        raise UnavailableError(f"images are for x86-64 and this host is {platform.machine()}", "use an x86-64 host")
-    if not _KEYRING.exists():
-        raise UnavailableError("Debian's signing keys are not installed", "sudo apt-get install debian-archive-keyring")
-    if os.geteuid() != 0:
-        find_program("newuidmap")

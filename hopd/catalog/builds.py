@@ -7,6 +7,7 @@ A build never changes once it has its name. A box remembers the build it was mad
 the link.
 """
 
+import fcntl
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,12 +38,26 @@ class Catalog:
 
     def require(self, recipe: Recipe) -> Image:
         image = self.current(recipe)
+        if image is None and self._is_being_built(recipe):
+            raise UnavailableError(f"the image {recipe.name} is still being built", "try again in a few minutes")
         if image is None:
             raise UnavailableError(
                 f"the image {recipe.name} is not built yet",
                 f"on the daemon's host, run: hopd catalog build {recipe.name}",
             )
         return image
+
+    def lock_file(self, recipe: Recipe) -> Path:
+        """Locked for as long as the image is being built."""
+        return self.folder / recipe.name / ".lock"
+
+    def _is_being_built(self, recipe: Recipe) -> bool:
+        try:
+            with open(self.lock_file(recipe)) as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def state(self, recipe: Recipe) -> Literal["built", "outdated", "not built"]:
         image = self.current(recipe)

@@ -5,13 +5,15 @@ import os
 import signal
 from contextlib import suppress
 
+from hopd.linux import pidfd_open, pidfd_send_signal
+
 
 class Process:
     def __init__(self, pid: int) -> None:
         self.ended = asyncio.Event()
         self._descriptor: int | None = None
         try:
-            self._descriptor = os.pidfd_open(pid)
+            self._descriptor = pidfd_open(pid)
         except ProcessLookupError:
             self.ended.set()
         else:
@@ -24,7 +26,7 @@ class Process:
     async def kill(self) -> None:
         if self._descriptor is not None:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._descriptor, signal.SIGKILL)
+                pidfd_send_signal(self._descriptor, signal.SIGKILL)
             await self.ended.wait()
 
     def release(self) -> None:

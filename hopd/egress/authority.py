@@ -15,6 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from hopd.egress.policy import as_address
 from hopd.errors import HopdError, UsageError
 from hopd.files import write_atomically
+from hopd.linux import file_in_memory
 
 _PEM = serialization.Encoding.PEM
 _ONLY_SIGNS = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
@@ -51,8 +52,7 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # ssl reads only files.
-            file.write(_bundle(key, certificate))
+        with file_in_memory(_bundle(key, certificate)) as file:  # ssl reads only files.
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 

@@ -16,6 +16,7 @@ from hopd.egress.dialer import Dialer, Route
 from hopd.egress.inspection import Inspection, Swaps
 from hopd.egress.policy import Policy, as_address, normal_host
 from hopd.egress.streams import BoxStream, Peekable, speaks_first, splice
+from hopd.egress.tls import client_context
 from hopd.errors import RefusedError, UnavailableError
 from hopd.tasks import until
 
@@ -45,10 +46,8 @@ class Relay:
     def __init__(self, dialer: Dialer, authority: Authority, extra_authorities: str = "") -> None:
         self._dialer = dialer
         self._authority = authority
-        self._verifying = ssl.create_default_context()
+        self._verifying = client_context(extra_authorities)
         self._verifying.set_alpn_protocols(["http/1.1"])
-        if extra_authorities:
-            self._verifying.load_verify_locations(cadata=extra_authorities)
 
     async def serve(self, stream: Stream, asked: str, port: int, traveller: Traveller) -> None:
         """Raises a HopdError if the connection should be reset."""

@@ -13,6 +13,7 @@ from hopd.egress.dialer import Dialer
 from hopd.egress.http import Headers, HttpPeer
 from hopd.egress.policy import as_address, normal_host
 from hopd.egress.streams import Peekable
+from hopd.egress.tls import client_context
 from hopd.errors import RefusedError, UnavailableError, UsageError
 
 _PATIENCE = 30
@@ -54,9 +55,7 @@ class Target:
 class Poster:
     def __init__(self, dialer: Dialer, extra_authorities: str = "") -> None:
         self._dialer = dialer
-        self._verifying = ssl.create_default_context()
-        if extra_authorities:
-            self._verifying.load_verify_locations(cadata=extra_authorities)
+        self._verifying = client_context(extra_authorities)
 
     async def check(self, target: Target) -> None:
         """Refuses now what `post` would refuse later. It dials nothing."""

@@ -10,10 +10,16 @@ import psutil
 from hopd.drivers import Node, NoRoomError, OutOfReachError
 from hopd.errors import UnavailableError
 from hopd.fleet.names import SIZES
+from hopd.host_memory import RESERVE, spare_memory
 from hopd.settings import Settings
 from hopd.store.records import NOBODY, Box
 
 _LEAST_FREE_DISK = 1024**3
+
+
+def _memory_is_short() -> bool:
+    """Too short to start a box, though not yet to keep those that run."""
+    return spare_memory() < RESERVE
 
 
 @dataclass
@@ -31,7 +37,9 @@ class Capacity:
         self._evicting = anyio.Lock()
 
     def fits(self, size: str) -> bool:
-        return self.nodes is not None or sum(self._reserved.values()) + SIZES[size].memory_mb <= self._limit_mb
+        if self.nodes is not None:
+            return True
+        return sum(self._reserved.values()) + SIZES[size].memory_mb <= self._limit_mb and not _memory_is_short()
 
     def could_ever_fit(self, size: str) -> bool:
         limits = [self._limit_mb] if self.nodes is None else [node.memory_mb for node in self.nodes.values()]
@@ -55,6 +63,8 @@ class Capacity:
                     while not self.fits(box.size) and await evict(""):
                         pass
         self._check_open()
+        if self.nodes is None and _memory_is_short():
+            raise NoRoomError("the host is short of memory", "wait, suspend a box, or free memory on the daemon's host")
         if not self.fits(box.size):
             raise NoRoomError(
                 f"there is no room for a {box.size} box: working boxes hold {sum(self._reserved.values())} "
@@ -62,6 +72,14 @@ class Capacity:
                 "wait, suspend one, choose a smaller size, or raise the daemon's --overcommit",
             )
         self.count(box)
+
+    async def evict_one(self) -> bool:
+        """Ends a spare or suspends an idle box, and returns whether there was one."""
+        async with self._evicting:
+            for evict in self.evictors:
+                if await evict(""):
+                    return True
+        return False
 
     async def place(self, box: Box, node: str, ask: Callable[[], Awaitable[None]]) -> None:
         """As `reserve`, where `ask` gets the room from a cluster. A box that is tied to a node needs it there."""

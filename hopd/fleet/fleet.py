@@ -25,6 +25,7 @@ from hopd.fleet.locks import Locks
 from hopd.fleet.logins import Logins
 from hopd.fleet.machines import Machines
 from hopd.fleet.making import Making
+from hopd.fleet.memory_guard import MemoryGuard
 from hopd.fleet.network import Network
 from hopd.fleet.nodes import Nodes
 from hopd.fleet.notices import Notices
@@ -133,6 +134,7 @@ class Fleet:
             self.background.keep_going(loop)
         for loop in (self.audit.keep_writing, self.database.notice_outside_writes):
             self.background.keep_going(loop)
+        self.background.keep_going(MemoryGuard(self.boxes).watch_forever)
 
     async def shut_down(self) -> None:
         await self._sleep.suspend_all()

@@ -29,7 +29,7 @@ from hopd.store.records import NOBODY, Box, Snapshot, State
 from hopd.store.sealing import Sealer, successor_of
 
 # What of a box's folder is its disk. The rest is memory, which can hold secrets, or is made again at each start.
-_DISK_FILES = {"vm": ("*.qcow2", "initrd"), "container": ("disk",)}
+_DISK_FILES = {"vm": ("*.qcow2",), "container": ("disk",)}
 
 
 async def backup(

@@ -2,6 +2,10 @@
 
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -9,10 +13,14 @@ from cyclopts import Parameter
 from box_guest.durations import format_duration
 from hopd.catalog import builder
 from hopd.catalog.builds import Catalog
-from hopd.catalog.recipes import Recipe
+from hopd.catalog.requirements import check_can_build
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
+from hopd.errors import HopdError
 from hopd.host.parameters import Configured, Json
+from hopd.sandbox_check import check_sandbox
+
+_PROGRESS_INTERVAL = 10
 
 app = make_app("catalog", "List and build the images that boxes are made from.")
 
@@ -32,17 +40,42 @@ def build(
 ) -> None:
     """Build the images whose recipes have changed. Existing boxes keep the builds they have."""
     catalog = Catalog(settings.image_dir)
-    for recipe in [catalog.recipe(name) for name in image or catalog.recipes]:
-        _build(catalog, recipe, builder.Mirrors(settings.debian_mirror, settings.conda_mirror), force)
+    recipes = [catalog.recipe(name) for name in image or catalog.recipes]
+    if wanted := [recipe for recipe in recipes if force or catalog.state(recipe) != "built"]:
+        check_can_build(wanted, catalog.folder)
+        try:
+            check_sandbox()
+        except HopdError as error:  # The images may be for another host, so this does not stop the build.
+            sys.stderr.write(rendering.news_text(f"before this host can serve, mend this: {error}"))
+    for recipe in recipes:
+        with _progress(recipe.name) as say:
+            mirrors = builder.Mirrors(settings.debian_mirror, settings.conda_mirror)
+            if builder.build(catalog, recipe, mirrors, say, force):
+                say("built")
+            else:
+                print(f"{recipe.name}: up to date", file=sys.stderr)
 
 
-def _build(catalog: Catalog, recipe: Recipe, mirrors: builder.Mirrors, force: bool) -> None:
+@contextmanager
+def _progress(name: str) -> Iterator[Callable[[str], None]]:
+    """Prints each step, and repeats a long one so that the build is never silent for long."""
     started = time.monotonic()
+    steps: SimpleQueue[str | None] = SimpleQueue()
 
-    def say(news: str) -> None:
-        print(f"{recipe.name}: {news} [{format_duration(time.monotonic() - started)}]", file=sys.stderr, flush=True)
+    def report() -> None:
+        step: str | None = "starting"
+        while True:
+            try:
+                news = step = steps.get(timeout=_PROGRESS_INTERVAL)
+            except Empty:
+                news = f"still {step}"
+            if news is None:
+                return
+            print(f"{name}: {news} [{format_duration(time.monotonic() - started)}]", file=sys.stderr, flush=True)
 
-    if builder.build(catalog, recipe, mirrors, say, force):
-        say("built")
-    else:
-        print(f"{recipe.name}: up to date", file=sys.stderr)
+    (reporter := Thread(target=report)).start()
+    try:
+        yield steps.put
+    finally:
+        steps.put(None)
+        reporter.join()

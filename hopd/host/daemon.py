@@ -5,8 +5,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from urllib.request import getproxies_environment
 
 import anyio
@@ -18,66 +17,54 @@ from hopd.doors.guest.door import GuestDoor
 from hopd.doors.ssh.host_key import load_host_key
 from hopd.doors.ssh.server import serve_ssh
 from hopd.doors.web.server import load_tls, serve_http
-from hopd.drivers import Cluster, DriverConfig
-from hopd.drivers.registry import describe_drivers, load_driver
+from hopd.drivers import Cluster
+from hopd.drivers.registry import describe_drivers
 from hopd.egress.addresses import Exceptions
 from hopd.egress.authority import Authority, read_certificates
 from hopd.egress.dialer import Dialer
 from hopd.egress.gateway import Gateway
 from hopd.egress.relay import Relay
+from hopd.egress.tls import without_strict_checks
 from hopd.egress.webhooks import Poster
 from hopd.fleet.fleet import Ground, open_fleet
 from hopd.host.lending import lend_disks
 from hopd.host.listeners import Listeners
 from hopd.host.logs import configure_log
+from hopd.host.preflight import check_can_serve, configured_driver, driver_config
+from hopd.host.serve import WhileServing
 from hopd.host.state import alone_in
-from hopd.programs import find_program
-from hopd.sandbox import check_sandbox
 from hopd.settings import Address, Settings, is_unguarded
-from hopd.store.inspection import check_state
 from hopd.store.layout import Layout
 
 log = structlog.get_logger()
 
 
-async def run(settings: Settings, on_ready: Callable[[Address, str], None] | None) -> None:
+async def run(settings: Settings, while_serving: WhileServing | None) -> None:
     _prepare_process()
     configure_log(settings.log_format)
     listeners = Listeners()
-    if await _run(settings, listeners, on_ready) == signal.SIGUSR2:
+    if await _run(settings, listeners, while_serving) == signal.SIGUSR2:
         log.info("restarting in place")
         listeners.hand_on()
         os.execv(sys.executable, sys.orig_argv)
     log.info("stopped")
 
 
-async def _run(
-    settings: Settings, listeners: Listeners, on_ready: Callable[[Address, str], None] | None
-) -> signal.Signals:
+async def _run(settings: Settings, listeners: Listeners, while_serving: WhileServing | None) -> signal.Signals:
     layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
-    driver_config = DriverConfig(
-        folder=layout.driver(settings.driver),
-        accel=settings.accel,
-        node_driver=settings.node_driver,
-        node_listen=Address.parse(settings.node_listen),
-        node_address=Address.parse(settings.node_address) if settings.node_address else None,
-    )
-    driver = load_driver(settings.driver, driver_config)
-    driver.check_host()
-    find_program("sftp-server")
-    await check_sandbox()
+    driver = configured_driver(settings)
+    check_can_serve(settings, driver)
     dialer = Dialer(Exceptions(settings.egress_allow_private), getproxies_environment())
     extra_authorities = read_certificates(settings.box_ca_file) if settings.box_ca_file else ""
     tls = load_tls(settings)
-    check_state(layout)
-    layout.create()
+    with settings.blaming("state_dir"):
+        layout.create()
     async with AsyncExitStack() as stack:
         signals = stack.enter_context(
             anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
         )
         stack.enter_context(alone_in(layout, "stop it, or give this one its own --state-dir"))
-        wanted = {"--ssh-listen": settings.ssh_listen, "--http-listen": settings.http_listen}
-        listener, http_listener = map(stack.enter_context, listeners.listen(wanted))
+        listener, http_listener = map(stack.enter_context, listeners.listen(settings))
         http = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
         http_host = f"[{http.public_name}]" if ":" in http.public_name else http.public_name
         public_url = (settings.public_url or f"http{'s' * bool(tls)}://{http_host}:{http.port}").rstrip("/")
@@ -87,8 +74,10 @@ async def _run(
             await stack.enter_async_context(driver.serving())
         readiness = await driver.prepare(images[0] if images else None)
 
-        upstream = await stack.enter_async_context(httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None)))
-        authority, drivers = Authority(layout.authority), describe_drivers(driver_config, settings.driver, readiness)
+        verifying, limits = without_strict_checks(httpx2.create_ssl_context()), httpx2.Limits(max_connections=None)
+        upstream = await stack.enter_async_context(httpx2.AsyncClient(verify=verifying, limits=limits))
+        authority = Authority(layout.authority)
+        drivers = describe_drivers(driver_config(settings), settings.driver, readiness)
         ground = Ground(
             settings,
             catalog,
@@ -125,9 +114,8 @@ async def _run(
             isolation=readiness.isolation,
             host_key=host_key.get_fingerprint(),
         )
-        if on_ready:
-            on_ready(address, host_key.get_fingerprint())
-        received = await anext(signals)
+        async with while_serving(address, host_key.get_fingerprint()) if while_serving else nullcontext():
+            received = await anext(signals)
         if received != signal.SIGUSR2:
             log.info("stopping", boxes=len(fleet.machines.attendants))
             await fleet.shut_down()

@@ -1,5 +1,6 @@
 """hopd doctor"""
 
+import filecmp
 import os
 import shutil
 import sys
@@ -14,18 +15,19 @@ from cryptography import x509
 
 from box_guest.text import line
 from hopd.catalog.builds import Catalog
+from hopd.catalog.requirements import check_can_build
 from hopd.doors import rendering
-from hopd.drivers import Cluster, DriverConfig
-from hopd.drivers.registry import load_driver
+from hopd.drivers import Cluster
 from hopd.drivers.sockets import connect_to
-from hopd.egress.authority import read_certificates
 from hopd.errors import HopdError
-from hopd.fleet.prices import Prices
+from hopd.fleet.names import DEFAULT_IMAGE
 from hopd.fleet.storage import RESERVE
-from hopd.host.listeners import Listeners
+from hopd.host import preflight
+from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured, Json
 from hopd.programs import find_program
-from hopd.sandbox import check_sandbox
+from hopd.sandbox import OWN_BUBBLEWRAP
+from hopd.sandbox_check import check_sandbox, copy_bubblewrap
 from hopd.settings import Settings, is_unguarded
 from hopd.sizes import format_size
 from hopd.store.database import unusable
@@ -45,6 +47,7 @@ async def doctor(*, json: Json = False, settings: Configured) -> None:
     checks: dict[str, Callable[[Settings], Awaitable[str]]] = {
         "programs": _programs,
         "sandbox": _sandbox,
+        "build": _build,
         "images": _images,
         "isolation": _isolation,
         "state": _state,
@@ -73,13 +76,27 @@ async def doctor(*, json: Json = False, settings: Configured) -> None:
 
 
 async def _programs(_: Settings) -> str:
-    names = ("bwrap", "sftp-server", "setpriv", "tar", "du")
-    return ", ".join(Path(find_program(name)).name for name in names)
+    preflight.check_programs()
+    return ", ".join(preflight.PROGRAMS)
 
 
 async def _sandbox(_: Settings) -> str:
-    await check_sandbox()
+    check_sandbox()
+    if OWN_BUBBLEWRAP.exists() and not filecmp.cmp(OWN_BUBBLEWRAP, find_program("bwrap")):
+        raise CautionError(f"{OWN_BUBBLEWRAP} has missed an update of bubblewrap", copy_bubblewrap())
     return "bubblewrap can confine QEMU and the /wrk server"
+
+
+async def _build(settings: Settings) -> str:
+    catalog = Catalog(settings.image_dir)
+    wanted = [recipe for recipe in catalog.recipes.values() if catalog.state(recipe) != "built"]
+    try:
+        check_can_build(wanted or [catalog.recipe(DEFAULT_IMAGE)], catalog.folder)
+    except HopdError as error:
+        if wanted:
+            raise
+        raise CautionError(f"this user could not build the images again: {error.message}", error.hint) from None
+    return "this host has the programs, keys, namespaces and room that building the images needs"
 
 
 async def _images(settings: Settings) -> str:
@@ -95,9 +112,7 @@ async def _isolation(settings: Settings) -> str:
     catalog = Catalog(settings.image_dir)
     image = next(filter(None, map(catalog.current, catalog.recipes.values())), None)
     with tempfile.TemporaryDirectory() as folder:
-        driver = load_driver(
-            settings.driver, DriverConfig(folder=Path(folder), accel=settings.accel, node_driver=settings.node_driver)
-        )
+        driver = preflight.configured_driver(settings, Path(folder))
         driver.check_host()
         if isinstance(driver, Cluster):  # Preparing it would disturb a daemon that is running.
             return f"{driver.capabilities.isolation}; the daemon tries the cluster when it starts"
@@ -152,15 +167,12 @@ async def _disk(settings: Settings) -> str:
 async def _daemon(settings: Settings) -> str:
     with suppress(OSError), connect_to(Layout(settings.state_dir).control):
         return "running"
-    for listener in Listeners().listen({"--ssh-listen": settings.ssh_listen, "--http-listen": settings.http_listen}):
-        listener.close()
+    check_addresses_are_free(settings)
     return f"not running; {settings.ssh_listen} and {settings.http_listen} are free"
 
 
 async def _web(settings: Settings) -> str:
-    from hopd.doors.web.server import load_tls  # It takes a second to import, which the other commands need not pay.
-
-    if load_tls(settings) and settings.tls_cert:
+    if preflight.check_tls(settings) and settings.tls_cert:
         end = x509.load_pem_x509_certificate(settings.tls_cert.read_bytes()).not_valid_after_utc
         if (days := (end - datetime.now(UTC)).days) < _SOON:
             raise (HopdError if days < 0 else CautionError)(
@@ -173,7 +185,5 @@ async def _web(settings: Settings) -> str:
 
 
 async def _files(settings: Settings) -> str:
-    Prices(settings.prices_file)
-    if settings.box_ca_file:
-        read_certificates(settings.box_ca_file)
+    preflight.check_files(settings)
     return "the prices and authorities can be read"

@@ -3,9 +3,10 @@
 import json
 import os
 import socket
+from contextlib import ExitStack
 
 from hopd.errors import UnavailableError
-from hopd.settings import Address
+from hopd.settings import Address, Settings
 
 _HANDED_ON = "_HOPD_LISTENERS"
 
@@ -18,19 +19,32 @@ class Listeners:
         for listener in self._inherited.values():
             listener.set_inheritable(False)
 
-    def listen(self, wanted: dict[str, str]) -> list[socket.socket]:
-        """Takes each flag's value. The sockets are the caller's to close."""
-        keys = {f"{flag} {text}": flag for flag, text in wanted.items()}
-        for key in self._inherited.keys() - keys:
+    def listen(self, settings: Settings) -> list[socket.socket]:
+        """The SSH door's socket and the HTTP door's, which are the caller's to close."""
+        names = {f"{_flag(name)} {getattr(settings, name)}": name for name in ("ssh_listen", "http_listen")}
+        for key in self._inherited.keys() - names:
             self._inherited[key].close()
-        for key, flag in keys.items():
-            self._open[key] = self._inherited.get(key) or _bind(Address.parse(wanted[flag]), flag)
+        for key, name in names.items():
+            with settings.blaming(name):
+                self._open[key] = self._inherited.get(key) or _bind(Address.parse(getattr(settings, name)), _flag(name))
         return [listener.dup() for listener in self._open.values()]
 
     def hand_on(self) -> None:
         for listener in self._open.values():
             listener.set_inheritable(True)
         os.environ[_HANDED_ON] = json.dumps({key: listener.fileno() for key, listener in self._open.items()})
+
+
+def check_addresses_are_free(settings: Settings) -> None:
+    if _HANDED_ON not in os.environ:
+        with ExitStack() as stack:
+            for name in ("ssh_listen", "http_listen"):
+                with settings.blaming(name):
+                    stack.enter_context(_bind(Address.parse(getattr(settings, name)), _flag(name)))
+
+
+def _flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
 
 
 def _bind(address: Address, flag: str) -> socket.socket:

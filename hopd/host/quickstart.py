@@ -5,8 +5,11 @@ import os
 import pwd
 import re
 import shlex
+import signal
 import subprocess
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,15 +17,23 @@ from typing import Annotated
 import anyio
 from cyclopts import Parameter
 
+from hopd.catalog.builds import Catalog
+from hopd.catalog.recipes import Recipe
+from hopd.catalog.requirements import check_can_build
 from hopd.errors import HopdError
+from hopd.fleet.names import DEFAULT_IMAGE
 from hopd.host import catalog
+from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured
+from hopd.host.preflight import check_can_serve, configured_driver
 from hopd.host.serve import run_daemon
 from hopd.host.users import open_users, read_key_file
 from hopd.programs import find_program
-from hopd.settings import Address
+from hopd.settings import Address, Settings
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
+_FIRST_IMAGES = (DEFAULT_IMAGE, "claude-code")
+"""Those that the welcome and the README use. The daemon serves while the others are built."""
 _WELCOME = """
 hopd is ready. In another terminal, with a token from `claude setup-token`:
 
@@ -43,22 +54,53 @@ async def quickstart(
     """Build the images, enrol your key, and serve. The key becomes an admin's."""
     public = key.expanduser() if key else _own_key()
     keys = read_key_file(str(public))
-    await anyio.to_thread.run_sync(partial(catalog.build, settings=settings))
+    check_can_serve(settings, configured_driver(settings))
+    if unbuilt := _unbuilt(settings):
+        check_addresses_are_free(settings)
+        check_can_build(unbuilt, settings.image_dir)
     async with open_users(settings, "quickstart") as users:
         if await users.with_key(keys[0].fingerprint) is None:
             name = re.sub("[^a-z0-9_-]", "-", getpass.getuser().lower()).lstrip("_-")[:40] or "admin"
             await users.add(name, keys, admin=True)
             print(f"enrolled {public} as the admin {name}", file=sys.stderr)
 
+    await anyio.to_thread.run_sync(partial(catalog.build, *_FIRST_IMAGES, settings=settings))
+
     # ssh looks in the account's home, whatever $HOME says.
     usual = [Path(pwd.getpwuid(os.getuid()).pw_dir, ".ssh", f"{name}.pub") for name in _DEFAULT_KEYS]
     ssh = "ssh" if public in usual else f"ssh -i {shlex.quote(str(public.absolute()).removesuffix('.pub'))}"
 
-    def welcome(address: Address, fingerprint: str) -> None:
+    @asynccontextmanager
+    async def welcome(address: Address, fingerprint: str) -> AsyncIterator[None]:
         control, box = (ssh + address.ssh(login).removeprefix("ssh") for login in ("cli", "fixer:claude-code"))
         print(_WELCOME.format(control=control, box=box, fingerprint=fingerprint), flush=True)
+        async with _building_the_rest(settings) if _unbuilt(settings) else nullcontext():
+            yield
 
     await run_daemon(settings, welcome)
+
+
+def _unbuilt(settings: Settings) -> list[Recipe]:
+    images = Catalog(settings.image_dir)
+    return [recipe for recipe in images.recipes.values() if images.state(recipe) != "built"]
+
+
+@asynccontextmanager
+async def _building_the_rest(settings: Settings) -> AsyncIterator[None]:
+    """In a process of its own, which gives way to boxes, and which is interrupted when the daemon ends."""
+    names = [recipe.name for recipe in _unbuilt(settings)]
+    print(f"Meanwhile, {' and '.join(names)} is being built.", file=sys.stderr, flush=True)
+    given = settings.model_dump(include={"image_dir", "debian_mirror", "conda_mirror"}, exclude_none=True)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    argv = [find_program("nice"), sys.executable, "-m", "hopd", "catalog", "build", *names, *flags]
+    building = await anyio.open_process(argv, stdin=subprocess.DEVNULL, stdout=1, stderr=2, start_new_session=True)
+    async with building:
+        try:
+            yield
+        finally:
+            if building.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(building.pid, signal.SIGINT)
 
 
 def _own_key() -> Path:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from hopd.host.parameters import Configured
+from hopd.host.preflight import configured_driver
 
 # bubblewrap needs namespaces, mounts and netlink, and emulation needs memory that is writable and executable.
 _CONFINEMENT = """\
@@ -32,6 +33,7 @@ _NO_CONFINEMENT = "# Containers need root, and would inherit any confinement: su
 
 def systemd_unit(*, settings: Configured) -> None:
     """Print a systemd unit for this installation."""
+    configured_driver(settings)
     if Path(sys.executable).parts[1] in ("home", "root") and settings.driver != "container":
         sys.stderr.write("hopd: this unit hides home folders, and hopd is installed in one; install it in /opt/hopd\n")
     program = sys.executable.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")

@@ -14,6 +14,7 @@ import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
 from box_guest.streams import Stream, StreamClosedError
+from hopd.linux import file_in_memory
 from hopd.programs import find_program
 from hopd.sandbox import confine, confined_user, files_of, hand_over
 from hopd.tasks import task_group
@@ -28,9 +29,7 @@ async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -
         folder.chmod(0o755)
     hand_over(folder)
     server = find_program("sftp-server")
-    with open(os.memfd_create("passwd"), "w+") as passwd:
-        passwd.write(f"dev:x:{confined_user()}:{confined_user()}::/wrk:/bin/false\n")
-        passwd.seek(0)
+    with file_in_memory(f"dev:x:{confined_user()}:{confined_user()}::/wrk:/bin/false\n".encode()) as passwd:
         files = [
             *files_of(server),
             *("--dir", "/etc", "--perms", "0444", "--file", str(passwd.fileno()), "/etc/passwd"),

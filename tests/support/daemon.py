@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,12 +17,23 @@ from pathlib import Path
 import anyio
 
 from hopd.drivers.container.driver import container_name
+from hopd.drivers.qemu.ram import RAM_PATH
 from hopd.host import users
 from hopd.settings import Settings
 from tests.support.waiting import PATIENCE, eventually
 
 IMAGE_DIR = Path(os.environ.get("HOPD_IMAGE_DIR") or Settings().image_dir)
 HOPD = (str(Path(sys.executable).with_name("hopd")),)
+
+
+def patched(change):
+    """A hopd command that first runs this Python."""
+    return (sys.executable, "-c", f"{change}; from hopd.host.main import main; main()")
+
+
+def after_mounts(script):
+    """A hopd command that first runs this shell, in a mount namespace of its own."""
+    return ("unshare", "--mount", "sh", "-ec", f'{script}\nexec "$@"', "sh", *HOPD)
 
 
 @dataclass
@@ -190,6 +202,13 @@ class Daemon:
             self._configs[address] = self.hopd("ssh-config", "--identity", "/IDENTITY").ok()
         return self._configs[address]
 
+    def operator(self):
+        """Whoever has run `hopd quickstart`."""
+        person = self.stranger("operator")
+        shutil.copy(self.folder / ".ssh/id_ed25519", person.key)
+        Path(f"{person.key}.pub").unlink()
+        return person
+
     def stranger(self, name):
         return Person(self, name)
 
@@ -220,6 +239,12 @@ class Daemon:
         for pid in found:
             found += [child for child, parent in parents.items() if parent == pid and child not in found]
         return found
+
+    def qemu_of(self, box_id):
+        return json.loads((self.state / "boxes" / box_id / "sandbox.json").read_bytes())["child-pid"]
+
+    def ram_of(self, box_id):
+        return Path(f"/proc/{self.qemu_of(box_id)}/root{RAM_PATH}")
 
     def await_log(self, phrase, times=1):
         eventually(lambda: self.log.count(phrase) >= times, f"{phrase!r} in the log")

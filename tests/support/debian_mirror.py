@@ -13,11 +13,11 @@ from pathlib import Path
 from box_guest.browser.install import PACKAGES
 from hopd.catalog import apt
 from hopd.catalog.builds import Catalog
+from hopd.catalog.requirements import KEYRING
 from hopd.programs import find_program
 from tests.support.daemon import IMAGE_DIR
 
 MIRROR = Path(sys.prefix) / "debian-mirror"
-_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def fetch():
@@ -33,8 +33,8 @@ def fetch():
         for empty in ("lists/partial", "none"):
             (folder / empty).mkdir(parents=True)
         (folder / "status").write_bytes(_output(find_program("debugfs"), "-R", "cat /var/lib/dpkg/status", image.disk))
-        sources = apt.sources(recipe.suite, None) or [f"deb {_usual_mirror(image)} {recipe.suite} main"]
-        (folder / "sources.list").write_text("\n".join(sources).replace("deb ", f"deb [signed-by={_KEYRING}] ") + "\n")
+        sources = apt.sources(recipe.suite, None) or [f"deb {usual_mirror(image)} {recipe.suite} main"]
+        (folder / "sources.list").write_text("\n".join(sources).replace("deb ", f"deb [signed-by={KEYRING}] ") + "\n")
         settings = {
             "Dir::Etc::SourceList": folder / "sources.list",
             "Dir::Etc::SourceParts": folder / "none",
@@ -57,7 +57,7 @@ def fetch():
     stamp.touch()
 
 
-def _usual_mirror(image):
+def usual_mirror(image):
     sources = _output(find_program("debugfs"), "-R", "cat /etc/apt/sources.list.d/debian.sources", image.disk)
     return sources.decode().partition("URIs:")[2].split()[0]
 

@@ -3,12 +3,13 @@
 import ctypes
 import json
 import os
+import shlex
 import socketserver
 import threading
 from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.daemon import HOPD, run
+from tests.support.daemon import after_mounts, run
 
 _CLONE_NEWNET = 0x40000000
 PUBLIC, PRIVATE, OWN = "11.0.0.1", "10.9.0.1", "11.1.0.1"
@@ -94,4 +95,4 @@ class Greeter(socketserver.StreamRequestHandler):
 
 def with_hosts(path):
     """A hopd command to which that file is /etc/hosts."""
-    return ("unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', path, *HOPD)
+    return after_mounts(f"mount --bind {shlex.quote(str(path))} /etc/hosts")

@@ -69,8 +69,8 @@ class Script:
 class ModelApi(ThreadingHTTPServer):
     daemon_threads = True
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, address=("127.0.0.1", 0)):
+        super().__init__(address, _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.scripts = []
         self.requests = []

@@ -1,16 +1,16 @@
 """Building images. `make test` has built the real ones, so these cover what that does not."""
 
-import asyncio
+import json
+import socket
 
 import pytest
 
 from hopd.catalog import builder
 from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import load_recipes
-from hopd.drivers import DriverConfig
-from hopd.drivers.qemu import QemuDriver
+from hopd.catalog.requirements import KEYRING
 from hopd.errors import HopdError
-from tests.support.daemon import IMAGE_DIR, run
+from tests.support.daemon import IMAGE_DIR, after_mounts, run
 
 
 def test_a_failed_build_leaves_the_last_one_alone(tmp_path, api):
@@ -49,10 +49,42 @@ def test_an_image_holds_nothing_of_the_host_that_built_it(image):
     assert "box-guest" not in look("ls /usr/local/bin")
 
 
-def test_the_probe_that_guards_kvm_tells_a_boot_from_a_hang(tmp_path):
-    """It is run on emulation here, since not every host has KVM."""
-    catalog, driver = Catalog(IMAGE_DIR), QemuDriver(DriverConfig(folder=tmp_path))
-    image = catalog.require(catalog.recipe("base"))
-    assert asyncio.run(driver.boots(image, "tcg", deadline=0.2)) is False
-    assert asyncio.run(driver.boots(image, "tcg", deadline=240)) is True
-    assert list(tmp_path.iterdir()) == []
+def hopd_build(own_daemon, tmp_path, prelude, *words):
+    """Runs a command with no image built, after some shell in a mount namespace of its own."""
+    daemon = own_daemon("--driver", "container", image_dir=tmp_path / "images")
+    daemon.command = after_mounts(prelude)
+    done = daemon.hopd(*words)
+    assert not list(tmp_path.glob("images/*/.building")) and "downloading" not in done.err
+    return done
+
+
+@pytest.mark.parametrize(
+    ("prelude", "fault", "fix"),
+    [
+        (f"mount --bind {KEYRING.with_name('debian-archive-removed-keys.gpg')} {KEYRING}", "too old", "dpkg -i"),
+        ("export TMPDIR=/mnt; mount -t tmpfs -o size=100m small /mnt", "in /mnt, which has 100", "set TMPDIR"),
+        ("export TMPDIR=/mnt; mount -t tmpfs -o noexec closed /mnt", "noexec", "set TMPDIR"),
+        ("mkdir -p $HOPD_IMAGE_DIR; mount -t tmpfs -o size=1g small $HOPD_IMAGE_DIR", "images, which", "--image-dir"),
+    ],
+)
+def test_what_a_build_lacks_is_said_before_it_starts(own_daemon, tmp_path, prelude, fault, fix):
+    for command in (("catalog", "build"), ("quickstart",)):
+        refused = hopd_build(own_daemon, tmp_path, prelude, *command)
+        assert refused.status == 75 and fault in refused.err and fix in refused.err
+    findings = json.loads(hopd_build(own_daemon, tmp_path, prelude, "doctor", "--json").out)
+    (build,) = [it for it in findings if it["check"] == "build"]
+    assert build["verdict"] == "fault" and fault in build["found"] and fix in build["fix"]
+
+
+def test_quickstart_serves_while_the_last_image_is_built_and_stops_that_build_with_itself(own_daemon, tmp_path):
+    for name in ("base", "claude-code"):
+        (tmp_path / name).symlink_to(IMAGE_DIR / name)
+    with socket.create_server(("127.0.0.1", 0)) as silent_mirror:
+        mirror = f"http://127.0.0.1:{silent_mirror.getsockname()[1]}"
+        daemon = own_daemon("--driver", "container", "--conda-mirror", mirror, image_dir=tmp_path).start("quickstart")
+        person = daemon.person("reader")
+        daemon.await_log("codex: still fetching nodejs")
+        assert person.ssh("fixer:claude-code", "echo served").ok() == "served\n"
+        person.ssh("other:codex", "true").refused(125, "codex is still being built")
+        assert daemon.stop() == 0
+    assert [path.name for path in (tmp_path / "codex").iterdir()] == [".lock"]

@@ -145,7 +145,8 @@ def test_a_pooled_box_is_nobodys_until_claimed_and_a_stale_template_is_rebuilt(o
     first = alice.ssh("first::small", f"{WHO}; echo $ALICES; touch /wrk/hers").ok().split()
     daemon.await_log("a spare box is ready")
     (spare,) = {path.name for path in (daemon.state / "boxes").iterdir()} - {alice.box("first")["id"]}
-    assert b"hers-alone-4711" not in (daemon.state / "boxes" / spare / "memory").read_bytes()
+    assert b"hers-alone-4711" in daemon.ram_of(alice.box("first")["id"]).read_bytes()
+    assert b"hers-alone-4711" not in daemon.ram_of(spare).read_bytes()
     alice.cli("show", spare).refused(3)
 
     second = bob.ssh("second::small", f"{WHO}; echo $ALICES; ls /wrk; git config user.name").ok().split()

@@ -12,6 +12,7 @@ from hopd.drivers import BoxSpec, Cluster, DriverConfig
 from hopd.drivers.registry import driver_names, load_driver
 from hopd.link.connection import hushed, open_link
 from tests.support.daemon import IMAGE_DIR
+from tests.support.scenarios import COUNT_WHAT_IS_NOT_ZERO, ZERO_A_FILE
 
 pytestmark = pytest.mark.anyio
 
@@ -132,6 +133,17 @@ async def test_a_saved_copy_stands_alone_and_keeps_what_the_driver_declares(benc
         async with shell(bench.keep(await (bench.driver.restore if memory else bench.driver.start)(spec))) as run:
             assert await run("cat file /dev/shm/file 2>/dev/null") == disk + memory
         assert not bench.driver.has_memory(spec)
+
+
+async def test_a_saved_copy_has_the_zeros_that_were_written_over_the_images_files(bench):
+    machine, copy = bench.keep(await bench.driver.start(bench.spec())), bench.spec()
+    (saved := bench.folder / "saved").mkdir()
+    async with shell(machine) as run:
+        await run(f"{ZERO_A_FILE}; sync -f /")
+        await machine.save(saved, lambda: hushed(run.link), True)
+    await bench.driver.clone(saved, copy)
+    async with shell(bench.keep(await bench.driver.start(copy))) as run:
+        assert await run(COUNT_WHAT_IS_NOT_ZERO) == "0\n"
 
 
 async def test_a_box_has_root_but_no_network_card_and_no_more_memory_than_its_size(bench):

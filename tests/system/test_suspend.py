@@ -59,12 +59,14 @@ def test_a_run_can_be_stopped_in_its_sleep(me):
 
 def test_memory_and_disk_that_the_guest_frees_return_to_the_host(me, daemon):
     def used(name):
-        return (folder_of(daemon, me, "sleeper") / name).stat().st_blocks * 512 >> 20
+        ram = daemon.ram_of(me.box("sleeper")["id"])
+        return (ram if name == "ram" else folder_of(daemon, me, "sleeper") / name).stat().st_blocks * 512 >> 20
 
     me.ssh("sleeper", "tr '\\0' x < /dev/zero | head -c 200M > big; sync").ok()
-    disk, memory = used("disk.qcow2"), used("memory")
+    eventually(lambda: used("memory") >= used("ram") > 200, "room be held for a suspend")
+    disk, memory = used("disk.qcow2"), used("ram")
     me.ssh("sleeper", "rm big; sync").ok()
-    eventually(lambda: used("disk.qcow2") < disk - 150 and used("memory") < memory - 100, "both shrink")
+    eventually(lambda: used("disk.qcow2") < disk - 150 and used("ram") <= used("memory") < memory - 100, "all shrink")
 
 
 @pytest.mark.parametrize("damage", [lambda state: b"another CPU" + state, lambda state: state[: len(state) // 2]])

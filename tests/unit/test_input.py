@@ -118,10 +118,16 @@ def test_a_flag_beats_a_variable_beats_the_file(tmp_path):
         ("", {"HOPD_SSH_LISTEN": "localhost"}, "HOPD_SSH_LISTEN cannot be 'localhost'"),
         ('model_url = "example.org"', {}, "http://"),
         ("accel = tcg", {}, "not valid TOML"),
+        ('egress = ""', {}, "egress in {} cannot be ''"),
+        ('egress = "opne"', {}, "egress in {} cannot be 'opne' — there is no policy 'opne'; did you mean open?"),
+        ('egress_allow_private = ["http://a"]', {}, "egress_allow_private in {} cannot be"),
+        ('state_dir = ""', {}, "state_dir in {} cannot be ''"),
+        ('image_dir = "~no-such-user/images"', {}, "image_dir in {} cannot be"),
+        ('tls_key = "a\\u0000b"', {}, "tls_key in {} cannot be"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, environ, phrase):
     (tmp_path / "hopd.toml").write_text(text)
     with pytest.raises(UsageError) as refusal:
         load_settings({}, tmp_path / "hopd.toml", environ)
-    assert phrase in str(refusal.value)
+    assert phrase.format(tmp_path / "hopd.toml") in str(refusal.value)

@@ -15,12 +15,13 @@ from box_guest.text import line
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
 from hopd.doors.ssh import execution, shell
-from hopd.doors.ssh.channel import SessionChannel
+from hopd.doors.ssh.asyncssh_private import create_session_channel, omit_filler
 from hopd.doors.ssh.crowd import MAX_PER_USER, Crowd
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
+from hopd.doors.ssh.pipe import Pipe
 from hopd.doors.ssh.session import Session
 from hopd.doors.ssh.terminal import SessionTerminal
-from hopd.doors.ssh.transport import count_channels, tune, turn_away
+from hopd.doors.ssh.transport import TcpConnection
 from hopd.errors import HopdError, RefusedError, UsageError, internal_error
 from hopd.fleet.attendant import Attendant
 from hopd.fleet.fleet import Fleet
@@ -49,17 +50,25 @@ class Client(asyncssh.SSHServer):
         self._asked = asyncio.Event()
         self._had_session = False
         self._box: Box | None = None
+        self._channels: list[Pipe] = []
+        """Those that the client has asked for. Some may have closed since."""
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
-        self._writable = tune(conn)
+        self._tcp: TcpConnection = conn.get_extra_info("tcp")
+        self._writable = self._tcp.writable
         self._forwards = Forwards(conn, self._writable, self._closed, self._fleet.background)
-        if not self._crowd.arrive(conn):
-            turn_away(conn, "hopd: too many connections are waiting to log in; try again shortly")
+        self._crowd.greet(self._tcp, conn)
+        self._peer = (conn.get_extra_info("peername") or ["unknown"])[0]
+        omit_filler(conn)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._crowd.leave(self._connection)
-        for event in (self._writable, self._closed, self._asked):
+        """asyncssh ends a connection over any exception, its own or a callback's, and reports it nowhere else."""
+        if isinstance(exc, asyncssh.Error | ConnectionError | TimeoutError):
+            log.info("an SSH connection was cut", peer=self._peer, cause=line(str(exc))[:200])
+        elif exc:
+            log.error("an SSH connection failed", peer=self._peer, exc_info=exc)
+        for event in (self._closed, self._asked):
             event.set()
 
     def public_key_auth_supported(self) -> bool:
@@ -79,7 +88,7 @@ class Client(asyncssh.SSHServer):
         self._is_control = self._login.lower() == CONTROL_LOGIN
         assert self._holder and self._holder.fingerprint
         self._fingerprint, self._user_id = self._holder.fingerprint, self._holder.id
-        if self._closed.is_set() or not self._crowd.admit(self._connection, self._fingerprint, self._user_id):
+        if self._closed.is_set() or not self._crowd.admit(self._tcp, self._fingerprint, self._user_id):
             self._hang_up(RefusedError(f"you have {MAX_PER_USER} connections open", "close some"))
         elif not self._is_control:
             self._fleet.background.start(self._enter_if_quiet)
@@ -125,18 +134,22 @@ class Client(asyncssh.SSHServer):
     def _hang_up(self, error: HopdError) -> None:
         self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, f"hopd: {line(str(error))}")
 
-    def _check_room(self, is_full: bool = False) -> None:
-        if is_full or count_channels(self._connection) >= MAX_CHANNELS:
+    def _add_channel(self, pipe: Pipe) -> None:
+        self._tcp.logged_in = True
+        self._channels = [it for it in self._channels if not it.closed.is_set()]
+        sessions = sum(isinstance(it, Session) for it in (*self._channels, pipe))
+        if sessions > MAX_SESSIONS or len(self._channels) >= MAX_CHANNELS:
             message = f"hopd: a connection may have {MAX_SESSIONS} sessions, and {MAX_CHANNELS} channels in all"
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, message)
+        self._channels.append(pipe)
 
-    def session_requested(self) -> tuple[SessionChannel, Session]:
-        self._check_room(count_channels(self._connection, SessionChannel) >= MAX_SESSIONS)
-        self._asked.set()
-        self._had_session = True
+    def session_requested(self) -> tuple[asyncssh.SSHServerChannel[bytes], Session]:
         # asyncssh would close the whole connection over one handler's exception, so handlers are the fleet's tasks.
         session = Session(self._writable, lambda it: self._fleet.background.start(partial(self._serve, it)))
-        return SessionChannel(self._connection), session
+        self._add_channel(session)
+        self._asked.set()
+        self._had_session = True
+        return create_session_channel(self._connection), session
 
     async def _serve(self, session: Session) -> None:
         async with until(session.closed.wait):
@@ -170,20 +183,21 @@ class Client(asyncssh.SSHServer):
         return await shell.run(self._fleet, box, link, session, request, agent)
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
-        self._check_room()
-        return self._connect({"host": dest_host, "port": dest_port})
+        self._add_channel(forward := Forward(self._writable))
+        return self._connect(forward, {"host": dest_host, "port": dest_port})
 
     def unix_connection_requested(self, dest_path: str) -> Any:
-        self._check_room()
-        return self._connect({"path": dest_path})
+        self._add_channel(forward := Forward(self._writable))
+        return self._connect(forward, {"path": dest_path})
 
-    async def _connect(self, target: Message) -> Forward:
+    async def _connect(self, forward: Forward, target: Message) -> Forward:
         try:
-            return await self._forwards.connect((await self._enter())[1], target)
-        except HopdError as error:
-            raise refusal(error) from None
-        except StreamClosedError:
-            raise refusal(HopdError("the link to the box was lost")) from None
+            await self._forwards.connect((await self._enter())[1], target, forward)
+        except (HopdError, StreamClosedError) as error:
+            forward.closed.set()  # asyncssh never sees it, so nothing else would.
+            cause = error if isinstance(error, HopdError) else HopdError("the link to the box was lost")
+            raise refusal(cause) from None
+        return forward
 
     async def server_requested(self, listen_host: str, listen_port: int) -> Listener | bool:
         return await self._listen(lambda link: self._forwards.listen_on_port(link, listen_host, listen_port))

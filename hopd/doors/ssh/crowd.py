@@ -17,32 +17,40 @@ _PAUSE = 0.5
 @dataclass
 class Member:
     address: str
+    ssh: asyncssh.SSHServerConnection | None = None
     key: tuple[str, int] | None = None
     """Its fingerprint and its user's id, once it has logged in."""
 
 
 class Crowd:
+    """Members are known by their TCP connections."""
+
     def __init__(self) -> None:
-        self._members: dict[asyncssh.SSHServerConnection, Member] = {}
+        self._members: dict[object, Member] = {}
         self._strangers: Counter[str] = Counter()
         self._users: Counter[int] = Counter()
 
-    def arrive(self, connection: asyncssh.SSHServerConnection) -> bool:
+    def arrive(self, tcp: object, address: str) -> bool:
         """Returns whether there is room for it."""
-        address = (connection.get_extra_info("peername") or [""])[0]
-        self._members[connection] = Member(address)
+        if self._strangers[address] >= MAX_STRANGERS_PER_ADDRESS or self._strangers.total() >= MAX_STRANGERS:
+            return False
+        self._members[tcp] = Member(address)
         self._strangers[address] += 1
-        return self._strangers[address] <= MAX_STRANGERS_PER_ADDRESS and self._strangers.total() <= MAX_STRANGERS
+        return True
 
-    def admit(self, connection: asyncssh.SSHServerConnection, fingerprint: str, user_id: int) -> bool:
-        member = self._members[connection]
+    def greet(self, tcp: object, ssh: asyncssh.SSHServerConnection) -> None:
+        self._members[tcp].ssh = ssh
+
+    def admit(self, tcp: object, fingerprint: str, user_id: int) -> bool:
+        if (member := self._members.get(tcp)) is None:
+            return False
         member.key = fingerprint, user_id
         self._strangers -= Counter([member.address])
         self._users[user_id] += 1
         return self._users[user_id] <= MAX_PER_USER
 
-    def leave(self, connection: asyncssh.SSHServerConnection) -> None:
-        if (member := self._members.pop(connection, None)) and member.key:
+    def leave(self, tcp: object) -> None:
+        if (member := self._members.pop(tcp, None)) and member.key:
             self._users[member.key[1]] -= 1
         elif member:
             self._strangers -= Counter([member.address])
@@ -50,11 +58,11 @@ class Crowd:
     async def cut_off_forever(self, fleet: Fleet) -> None:
         async for _ in fleet.changes.glances(0):
             await anyio.sleep(_PAUSE)
-            present = [(connection, member.key) for connection, member in self._members.items() if member.key]
+            present = [(member.ssh, member.key) for member in self._members.values() if member.ssh and member.key]
             holders = await fleet.users.key_holders() if present else set()
             for connection in (connection for connection, key in present if key not in holders):
                 connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd: this key or its user has been removed")
 
     def disperse(self) -> None:
-        for connection in list(self._members):
+        for connection in [member.ssh for member in self._members.values() if member.ssh]:
             connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd is stopping")

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from box_guest.streams import Link, Message, ProtocolError, Stream, StreamClosedError
 from box_guest.text import line
+from hopd.doors.ssh.asyncssh_private import open_agent_channel
 from hopd.doors.ssh.pipe import Pipe
 from hopd.errors import HopdError
 from hopd.link.results import checked
@@ -92,9 +93,8 @@ class Forwards:
         self._agent: Listener | None = None
         self._agent_lock = asyncio.Lock()
 
-    async def connect(self, link: Link, target: Message) -> Forward:
+    async def connect(self, link: Link, target: Message, forward: Forward) -> None:
         stream, _ = await _open(link, {"op": "connect", **target}, "connect")
-        forward = Forward(self._writable)
 
         async def carry() -> None:
             with stream:
@@ -103,7 +103,6 @@ class Forwards:
                     await forward.splice(stream)
 
         self._background.start(carry)
-        return forward
 
     async def listen_on_port(self, link: Link, host: str, port: int) -> Listener:
         create = self._connection.create_connection
@@ -120,9 +119,7 @@ class Forwards:
         """As with sshd, it serves all of the connection's sessions, and lasts as long as the connection."""
         async with self._agent_lock:
             if self._agent is None or self._agent.stream.closed.is_set():
-                self._agent = await self._listen(
-                    link, {}, lambda new, *_: self._connection.create_agent_channel().open(new)
-                )
+                self._agent = await self._listen(link, {}, lambda new, *_: open_agent_channel(self._connection, new))
             return self._agent.path
 
     async def _listen(self, link: Link, where: Message, opener: Opener) -> Listener:

@@ -7,8 +7,9 @@ from functools import partial
 
 import asyncssh
 
-from hopd.doors.ssh.client import Client
-from hopd.doors.ssh.crowd import Crowd
+from hopd.doors.ssh.client import MAX_KEYS_TRIED, MAX_SESSIONS, Client
+from hopd.doors.ssh.crowd import MAX_STRANGERS, MAX_STRANGERS_PER_ADDRESS, Crowd
+from hopd.doors.ssh.transport import Acceptor
 from hopd.fleet.fleet import Fleet
 
 # OpenSSH's client says that its output is closed only to a server whose name starts so. Without that,
@@ -25,7 +26,7 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
     crowd = Crowd()
     fleet.background.keep_going(partial(crowd.cut_off_forever, fleet))
     acceptor = await asyncssh.listen(
-        sock=listener,
+        tunnel=Acceptor(listener, crowd),  # type: ignore[arg-type]
         server_factory=partial(Client, fleet, crowd),
         server_host_keys=[host_key],
         server_version=_NAME,
@@ -41,7 +42,11 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         password_auth=False,
         kbdint_auth=False,
         host_based_auth=False,
-        backlog=1024,
+        # asyncssh's defaults are far below hopd's limits. Its own refusals give no next step, so hopd's come first.
+        max_startups=MAX_STRANGERS + 1,
+        per_source_max_startups=MAX_STRANGERS_PER_ADDRESS + 1,
+        max_auth_tries=MAX_KEYS_TRIED + 1,
+        max_sessions=MAX_SESSIONS + 1,
         login_timeout=60,
         keepalive_interval=60,
         keepalive_count_max=10,

@@ -1,57 +1,93 @@
-"""Mends how asyncssh uses its socket. Like channel.py, it reaches into the library, and the SSH tests guard it."""
+"""The TCP side of the SSH door. hopd accepts connections itself, and hands asyncssh a transport of its own making."""
 
 import asyncio
 import socket
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
-import asyncssh
-from asyncssh.constants import MSG_IGNORE
+from hopd.doors.ssh.crowd import Crowd
+
+_TOO_MANY = b"hopd: too many connections are waiting to log in; try again shortly\r\n"
 
 
-def tune(connection: asyncssh.SSHServerConnection) -> asyncio.Event:
-    """Returns an event that is clear while the socket is full."""
-    inside: Any = connection
-    transport, send_packet = inside._transport, connection.send_packet
-    loop, writable = asyncio.get_running_loop(), asyncio.Event()
-    queued: list[bytes] = []
-    logged_in = False
+class Acceptor:
+    """What `asyncssh.listen` takes as a tunnel: something that listens in its place."""
 
-    def flush() -> None:
-        nonlocal logged_in
-        if not transport.is_closing():
-            transport.writelines(queued)
-        queued.clear()
-        if not logged_in:
+    def __init__(self, listener: socket.socket, crowd: Crowd) -> None:
+        self._listener = listener
+        self._crowd = crowd
+
+    async def create_server(self, factory: Callable[[str, int], asyncio.Protocol], *_: object) -> asyncio.Server:
+        loop = asyncio.get_running_loop()
+        return await loop.create_server(lambda: TcpConnection(factory, self._crowd), sock=self._listener, backlog=1024)
+
+
+class TcpConnection(asyncio.Protocol):
+    """A protocol to the socket, and a transport to asyncssh. `get_extra_info("tcp")` on the SSH connection finds it."""
+
+    def __init__(self, factory: Callable[[str, int], asyncio.Protocol], crowd: Crowd) -> None:
+        self.writable = asyncio.Event()
+        """Clear while the socket is full. asyncssh ignores that, so a client with a large window could fill memory."""
+        self.writable.set()
+        self.logged_in = False
+        self._factory = factory
+        self._crowd = crowd
+        self._loop = asyncio.get_running_loop()
+        self._ssh: asyncio.Protocol = asyncio.Protocol()
+        self._queued: list[bytes] = []
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        host, port = (transport.get_extra_info("peername") or ("", 0))[:2]
+        if self._crowd.arrive(self, host):
+            self._ssh = self._factory(host, port)
+            self._ssh.connection_made(cast(asyncio.Transport, self))
+        else:
+            # This goes before the greeting, where `ssh -v` shows it.
+            self._transport.write(_TOO_MANY)
+            self._transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._ssh.data_received(data)
+
+    def eof_received(self) -> None:
+        self._ssh.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._crowd.leave(self)
+        self.writable.set()
+        self._ssh.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self if name == "tcp" else self._transport.get_extra_info(name, default)
+
+    def write(self, data: bytes) -> None:
+        """One system call sends all the packets of a turn of the loop."""
+        if not self._queued:
+            self._loop.call_soon(self._flush)
+        self._queued.append(data)
+
+    def _flush(self) -> None:
+        queued, self._queued = self._queued, []
+        if self._transport.is_closing():
+            return
+        self._transport.writelines(queued)
+        if not self.logged_in:
             # While logging in a client twice waits for an acknowledgement, which Linux would hold back for 40 ms.
             with suppress(OSError, ValueError):
-                transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-            logged_in = bool(inside._channels)
+                self._transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
-    def send(data: bytes) -> None:
-        """One system call for all the packets of a turn of the loop."""
-        if not queued:
-            loop.call_soon(flush)
-        queued.append(data)
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
 
-    def send_unless_filler(kind: int, *fields: bytes, **options: Any) -> None:
-        """An empty packet goes before each real one, for the sake of CBC ciphers, which are not offered."""
-        if kind != MSG_IGNORE:
-            send_packet(kind, *fields, **options)
-
-    inside._send, inside.send_packet = send, send_unless_filler
-    # These are ignored otherwise, so a client with a large window could fill the daemon's memory.
-    inside.pause_writing, inside.resume_writing = writable.clear, writable.set
-    writable.set()
-    return writable
-
-
-def turn_away(connection: asyncssh.SSHServerConnection, reason: str) -> None:
-    """Before the greeting, where `ssh -v` shows it, and before any work has been done for the client."""
-    inside: Any = connection
-    inside._transport.write(f"{reason}\r\n".encode())
-    inside._transport.close()
-
-
-def count_channels(connection: asyncssh.SSHServerConnection, kind: type = object) -> int:
-    return sum(isinstance(channel, kind) for channel in connection._channels.values())
+    def abort(self) -> None:
+        self._flush()
+        self._transport.abort()

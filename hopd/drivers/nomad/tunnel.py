@@ -1,7 +1,6 @@
 """The one TLS connection between a task and the daemon. Only the daemon opens streams on it."""
 
 import asyncio
-import os
 import socket
 import ssl
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import anyio
 
 from box_guest import wire
 from box_guest.streams import Link, ProtocolError, Stream, StreamClosedError
+from hopd.linux import file_in_memory
 
 VERSION = 1
 DAEMON_NAME = "hopd-daemon"
@@ -87,8 +87,7 @@ def dialling_context(daemon: str, credential: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.hostname_checks_common_name = False
     context.load_verify_locations(cadata=daemon)
-    with open(os.memfd_create("credential"), "w") as in_memory:
-        print(credential, file=in_memory, flush=True)
+    with file_in_memory(credential.encode()) as in_memory:
         context.load_cert_chain(f"/proc/self/fd/{in_memory.fileno()}")
     return context
 

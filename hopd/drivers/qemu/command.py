@@ -7,60 +7,73 @@ from functools import cache
 from pathlib import Path
 
 from hopd.drivers.protocol import BoxSpec
-from hopd.drivers.qemu.folder import DISK, INITRD, MEMORY, layers
+from hopd.drivers.qemu.folder import DISK, INITRD, layers
+from hopd.drivers.qemu.hardware import Hardware
+from hopd.drivers.qemu.ram import RAM_PATH
 from hopd.programs import find_program
-from hopd.sandbox import confine, system_files
+from hopd.sandbox import confine, private_tmpfs, system_files
 
 CONSOLE_SIZE = 64 * 1024
+# With -initrd, QEMU puts the file at the very top of RAM, over the ACPI tables that newer firmware keeps there. This
+# address is above the kernel, which ends near 70 MiB, and far below the top of the smallest box.
+_INITRD_ADDRESS = 128 << 20
 
 
-def qemu_command(spec: BoxSpec, accel: str, *, restoring: bool, monitor: int, link: int, info: int) -> list[str]:
+def qemu_command(
+    spec: BoxSpec, hardware: Hardware, *, restoring: bool, monitor: int, link: int, info: int
+) -> list[str]:
     """The three numbers are descriptors: two listening sockets, and a file where bubblewrap notes QEMU's id."""
-    kernel_options = "console=ttyS0 quiet loglevel=4 panic=-1 reboot=t random.trust_cpu=on"
-    if accel == "tcg":
-        # The kernel's own calibration often hangs under emulation.
-        kernel_options += f" tsc_early_khz={_tsc_khz()} tsc=reliable mitigations=off cryptomgr.notests"
     shared = layers(spec.folder)
     qemu = [
         os.path.realpath(find_program("qemu-system-x86_64")),
         *("-nodefaults", "-no-user-config", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
-        *("-machine", "microvm,rtc=on,memory-backend=ram"),
-        # Told of fast string moves, a guest copies memory a byte at a time, which emulation takes literally.
+        *("-machine", f"{hardware.machine},memory-backend=ram"),
         # With a thread for each CPU, one can run stale code while the kernel patches itself on another, and panic.
-        *(
-            ("-accel", "tcg,thread=single,tb-size=256", "-cpu", "max,erms=off")
-            if accel == "tcg"
-            else ("-accel", "kvm", "-cpu", "max")
-        ),
-        *("-smp", str(spec.cpus), "-m", f"{spec.memory_mb}M"),
-        # With memory in a file, a save has only the devices' state to write.
-        *("-object", f"memory-backend-file,id=ram,mem-path=/{MEMORY},size={spec.memory_mb}M,share=on"),
-        *("-device", "virtio-balloon-device,free-page-reporting=on"),
-        *(("-S", "-incoming", "defer") if restoring else ()),
+        *("-accel", "kvm" if hardware.accel == "kvm" else "tcg,thread=single,tb-size=256"),
+        *("-cpu", hardware.cpu, "-smp", str(spec.cpus), "-m", f"{spec.memory_mb}M"),
+        *("-object", f"memory-backend-file,id=ram,mem-path={RAM_PATH},size={spec.memory_mb}M,share=on"),
         # A guest that halts or panics leaves QEMU paused, so that its console can still be read.
         *("-action", "reboot=shutdown,shutdown=pause"),
-        *("-kernel", "/vmlinux", "-initrd", "/initrd", "-append", kernel_options),
+        *("-kernel", "/vmlinux"),
+        *(("-S", "-incoming", "defer") if restoring else _boot_options(spec, hardware)),
         *("-chardev", f"ringbuf,id=console,size={CONSOLE_SIZE}", "-serial", "chardev:console"),
-        *("-chardev", f"socket,id=monitor,fd={monitor},server=on,wait=off", "-mon", "chardev=monitor,mode=control"),
-        *(word for node in _disk_nodes([layer.name for layer in shared]) for word in ("-blockdev", json.dumps(node))),
-        *("-device", "virtio-blk-device,drive=disk"),
+        *("-chardev", f"socket,id=monitor,fd={monitor},server=on,wait=off", "-qmp", "chardev:monitor"),
         *("-chardev", f"socket,id=link,fd={link},server=on,wait=off"),
-        *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=link,name=link"),
+        *(word for node in _disk_nodes([layer.name for layer in shared]) for word in ("-blockdev", json.dumps(node))),
+        *(word for device in hardware.devices for word in ("-device", device)),
     ]
     # Files are bound one by one, so that QEMU can plant nothing in a folder that the daemon reads.
     files = [
         *system_files(),
+        *private_tmpfs(os.path.dirname(RAM_PATH), spec.memory_mb << 20),
         *("--info-fd", str(info)),
         *("--ro-bind", str(spec.image.disk), "/root.ext4"),
         *("--ro-bind", str(spec.image.boot / "vmlinux"), "/vmlinux"),
-        *("--ro-bind", str(spec.folder / INITRD), "/initrd"),
+        *(() if restoring else ("--ro-bind", str(spec.folder / INITRD), "/initrd")),
         *(word for layer in shared for word in ("--ro-bind", str(layer), f"/{layer.name}")),
-        *(word for name in (DISK, MEMORY) for word in ("--bind", str(spec.folder / name), f"/{name}")),
+        *("--bind", str(spec.folder / DISK), f"/{DISK}"),
     ]
-    if accel == "kvm":
+    if hardware.accel == "kvm":
         return confine(qemu, [*files, "--dev-bind", "/dev/kvm", "/dev/kvm"], os.stat("/dev/kvm").st_gid)
     return confine(qemu, files)
+
+
+def _boot_options(spec: BoxSpec, hardware: Hardware) -> tuple[str, ...]:
+    # The kernel is not told to be quiet: when a boot hangs, its last lines are the only evidence.
+    kernel = "console=ttyS0 panic=-1 reboot=t random.trust_cpu=on"
+    # Linux reserves its initrd before it reads initrdmem. Without memmap it would hand out those pages twice.
+    size = (spec.folder / INITRD).stat().st_size
+    kernel += f" initrdmem={_INITRD_ADDRESS:#x},{size} memmap={(size >> 20) + 1}M${_INITRD_ADDRESS:#x}"
+    if hardware.accel == "tcg":
+        # The kernel's own calibration often hangs under emulation.
+        kernel += f" tsc_early_khz={_tsc_khz()} tsc=reliable mitigations=off cryptomgr.notests"
+    return "-device", f"loader,file=/initrd,addr={_INITRD_ADDRESS:#x},force-raw=on", "-append", kernel
+
+
+def backing_node(folder: Path) -> str:
+    """The name of the block node below the box's own disk."""
+    return ["root", *(layer.stem for layer in layers(folder))][-1]
 
 
 def _disk_nodes(layer_names: list[str]) -> list[dict[str, object]]:

@@ -3,21 +3,26 @@
 disk.qcow2       what the box has written
 layer0.qcow2 ... what its ancestors had written, oldest first. These never change, and are hard links, so each
                  lasts exactly as long as something needs it.
-memory           the guest's RAM
-devices          the rest of its state. It exists only while it and `memory` can be restored.
-initrd
+memory           the guest's saved RAM, which never changes and may be a hard link. While the guest runs, a file of
+                 this name only holds room for it.
+devices          a line that describes the hardware, and the rest of the saved state. It exists only while it and
+                 `memory` can be restored.
+hardware.json    the hardware of the VM that is running
+initrd           made again at each boot
 """
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
+from hopd.drivers.qemu.hardware import Hardware
 from hopd.files import cause_in, sync, write_atomically
 from hopd.programs import find_program
 from hopd.sandbox import hand_over
 
-DISK, MEMORY, DEVICES, INITRD = "disk.qcow2", "memory", "devices", "initrd"
+DISK, MEMORY, DEVICES, HARDWARE, INITRD = "disk.qcow2", "memory", "devices", "hardware.json", "initrd"
 
 
 def layers(folder: Path) -> list[Path]:
@@ -32,30 +37,24 @@ def make_disk(path: Path, size: int) -> None:
     sync(path.parent)
 
 
-def make_memory(folder: Path, size: int) -> None:
-    forget_memory(folder)
-    with open(folder / MEMORY, "xb") as memory:
-        memory.truncate(size)
-    hand_over(folder / MEMORY)
-
-
-def copy_memory(source: Path, target: Path) -> None:
-    _run("cp", "--reflink=auto", source / MEMORY, target / MEMORY)
-    hand_over(target / MEMORY)
-
-
-def share_constants(source: Path, target: Path) -> None:
-    for path in (*layers(source), source / INITRD):
+def share_layers(source: Path, target: Path) -> None:
+    for path in layers(source):
         os.link(path, target / path.name)
 
 
-def keep_devices(folder: Path, fingerprint: str, state: bytes) -> None:
-    write_atomically(folder / DEVICES, f"{fingerprint}\n".encode() + state)
+def share_memory(source: Path, target: Path) -> None:
+    os.link(source / MEMORY, target / MEMORY)
+    shutil.copyfile(source / DEVICES, target / DEVICES)
 
 
-def read_devices(folder: Path) -> tuple[str, bytes]:
-    fingerprint, _, state = (folder / DEVICES).read_bytes().partition(b"\n")
-    return fingerprint.decode(errors="replace"), state
+def keep_devices(folder: Path, hardware: Hardware, state: bytes) -> None:
+    write_atomically(folder / DEVICES, hardware.encode() + b"\n" + state)
+
+
+def read_devices(folder: Path) -> tuple[Hardware, bytes]:
+    """Raises ValueError if the file is damaged."""
+    record, _, state = (folder / DEVICES).read_bytes().partition(b"\n")
+    return Hardware.decode(record), state
 
 
 def forget_devices(folder: Path) -> None:

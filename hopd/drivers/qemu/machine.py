@@ -15,31 +15,36 @@ from anyio.to_thread import run_sync
 from hopd.drivers.process import Process
 from hopd.drivers.protocol import BoxSpec, DriverError
 from hopd.drivers.qemu import folder
-from hopd.drivers.qemu.command import CONSOLE_SIZE
+from hopd.drivers.qemu.command import CONSOLE_SIZE, backing_node
+from hopd.drivers.qemu.hardware import Hardware
 from hopd.drivers.qemu.monitor import Monitor
+from hopd.drivers.qemu.ram import Ram, RamOnDisk
 from hopd.drivers.sockets import connect_to
 from hopd.files import sync
-from hopd.tasks import until
+from hopd.tasks import task_group, until
 
 log = structlog.get_logger()
 
 _OUT_OF_MEMORY = ("Out of memory and no killable processes", "System is deadlocked on memory")
 _DISK_RETRY = 5
+_RESERVE_INTERVAL = 1
 
 
 class QemuMachine:
-    def __init__(self, spec: BoxSpec, fingerprint: str, monitor: Monitor, process: Process) -> None:
+    def __init__(self, spec: BoxSpec, hardware: Hardware, monitor: Monitor, pid: int, ram: Ram) -> None:
         self.monitor = monitor
+        self.pid = pid
+        self.ram = ram
         self._spec = spec
         self._folder = spec.folder
-        self._fingerprint = fingerprint
-        self._process = process
+        self._hardware = hardware
+        self._process = Process(pid)
         self._console = b""
         self._reason = "the VM's process was killed"
         self._pausing = anyio.Lock()
 
     @classmethod
-    async def find(cls, spec: BoxSpec, fingerprint: str) -> "QemuMachine | None":
+    async def find(cls, spec: BoxSpec) -> "QemuMachine | None":
         """Only QEMU holds the monitor's socket, so a connection proves that the recorded id is still QEMU's."""
         try:
             monitor = Monitor(connect_to(spec.folder / "monitor.sock"))
@@ -47,30 +52,44 @@ class QemuMachine:
             return None
         try:
             await monitor.connect()
+            if (record := spec.folder / folder.HARDWARE).exists():
+                hardware, ram = Hardware.decode(record.read_bytes()), Ram
+            else:
+                hardware, ram = await _unrecorded_hardware(monitor), RamOnDisk
         except BaseException as error:
             with anyio.CancelScope(shield=True):
                 await monitor.close()
             if not isinstance(error, DriverError):
                 raise
             if isinstance(error.__cause__, TimeoutError):
-                await _process_in(spec.folder).kill()
+                await Process(_pid_in(spec.folder)).kill()
             return None
-        return cls(spec, fingerprint, monitor, _process_in(spec.folder))
+        pid = _pid_in(spec.folder)
+        return cls(spec, hardware, monitor, pid, ram(spec.folder, pid, spec.memory_mb << 20))
 
     async def connect(self) -> socket.socket:
         return connect_to(self._folder / "link.sock")
 
     async def wait(self) -> str:
-        async with until(self._process.ended.wait):
+        async with until(self._process.ended.wait), task_group() as group:
+            group.start_soon(self._keep_disk_reserved)
             with suppress(DriverError):
-                while (status := await self.monitor.status()) != "shutdown":
+                while (status := await self.monitor.status()) not in ("shutdown", "internal-error"):
                     await (self._retry_disk() if status == "io-error" else self.monitor.events.get())
-                self._reason = _explain(await self.console())
+                console = await self.console()
+                self._reason = _explain(console) if status == "shutdown" else _explain_internal_error(self._folder)
                 await self.kill()
             await anyio.sleep_forever()
         if not (self._folder / folder.DEVICES).exists():
             await run_sync(folder.forget_memory, self._folder)
         return self._reason
+
+    async def _keep_disk_reserved(self) -> None:
+        while True:
+            await anyio.sleep(_RESERVE_INTERVAL)
+            async with self._pausing:
+                if not (self._folder / folder.DEVICES).exists():  # If it does, the file holds saved memory by now.
+                    await run_sync(self.ram.reserve_disk)
 
     async def _retry_disk(self) -> None:
         """When the host's disk is full QEMU pauses the guest, which loses nothing."""
@@ -83,7 +102,7 @@ class QemuMachine:
         await self._process.kill()
 
     async def carry_on(self) -> None:
-        await run_sync(folder.forget_devices, self._folder)
+        await run_sync(self.ram.drop_saved)
         await self.monitor.carry_on()
 
     async def suspend(self) -> None:
@@ -92,26 +111,26 @@ class QemuMachine:
                 await self.monitor.link_closed()
                 await self.monitor.execute("stop")
                 state = await self.monitor.save_devices()
-                for name in (folder.MEMORY, folder.DISK):
-                    await run_sync(sync, self._folder / name)
-                await run_sync(folder.keep_devices, self._folder, self._fingerprint, state)
+                await run_sync(self.ram.save)
+                await run_sync(sync, self._folder / folder.DISK)
+                await run_sync(folder.keep_devices, self._folder, self._hardware, state)
             except (DriverError, OSError):
                 await self.carry_on()
                 raise
             await self.kill()
 
     async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
-        folder.share_constants(self._folder, target)
+        folder.share_layers(self._folder, target)
         layer = target / f"layer{len(folder.layers(target))}.qcow2"
         await run_sync(folder.make_disk, layer, self._spec.image.disk.stat().st_size)
         async with self._pausing, until(self._process.ended.wait):
             try:
-                async with self.monitor.copying_disk(layer) as complete_disk, still():
+                async with self.monitor.copying_disk(layer, backing_node(self._folder)) as complete_disk, still():
                     try:
                         await self.monitor.execute("stop")
                         await complete_disk()
                         state = await self.monitor.save_devices()
-                        await run_sync(folder.copy_memory, self._folder, target)
+                        await run_sync(self.ram.copy_to, target)
                     finally:
                         await self.monitor.carry_on()
             except Exception:
@@ -119,7 +138,7 @@ class QemuMachine:
                 raise
             for path in (layer, target / folder.MEMORY) if durable else (layer,):
                 await run_sync(sync, path)
-            return await run_sync(folder.keep_devices, target, self._fingerprint, state)
+            return await run_sync(folder.keep_devices, target, self._hardware, state)
         raise DriverError("the box ended while it was being saved", "try again")
 
     async def console(self) -> str:
@@ -142,8 +161,21 @@ def complaints(home: Path) -> str:
     return ""
 
 
-def _process_in(home: Path) -> Process:
-    return Process(json.loads((home / "sandbox.json").read_bytes())["child-pid"])
+def _pid_in(home: Path) -> int:
+    return int(json.loads((home / "sandbox.json").read_bytes())["child-pid"])
+
+
+async def _unrecorded_hardware(monitor: Monitor) -> Hardware:
+    """That of a VM which an older release started."""
+    accel = "kvm" if (await monitor.execute("query-kvm"))["enabled"] else "tcg"
+    series = "{major}.{minor}".format_map((await monitor.execute("query-version"))["qemu"])
+    return Hardware.unrecorded(accel, Hardware.for_new_vm(accel, series).needs)
+
+
+def _explain_internal_error(home: Path) -> str:
+    """QEMU keeps such a VM's process and sockets, but it can never run again."""
+    cause = re.search(r"KVM internal error.*|KVM: entry failed.*|kvm run failed.*", complaints(home))
+    return "QEMU stopped the box with an internal error" + (f": {cause[0][:200]}" if cause else "")
 
 
 def _explain(console: str) -> str:

@@ -31,7 +31,7 @@ class Monitor:
         # The library cannot pass a descriptor under uvloop.
         self._for_descriptors = connection.dup()
         self._client = QMPClient()
-        self.events = EventListener(("SHUTDOWN", "BLOCK_IO_ERROR"))
+        self.events = EventListener(("SHUTDOWN", "BLOCK_IO_ERROR", "STOP"))
         self._client.register_listener(self.events)
 
     async def connect(self) -> None:
@@ -110,13 +110,14 @@ class Monitor:
         await self._drop_copy()
 
     @asynccontextmanager
-    async def copying_disk(self, target: Path) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    async def copying_disk(self, target: Path, backing: str) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         """Copies the box's own layer while the guest runs. Once that is stopped, what this yields finishes the job."""
         await self._drop_copy()
         with open(target, "r+b") as file:
             await self.execute("add-fd", file.fileno(), fdset_id=1)
         file_node = {"driver": "file", "filename": "/dev/fdset/1", "locking": "off"}
-        await self.execute("blockdev-add", driver="qcow2", node_name="copy", file=file_node, backing=None)
+        # The copy needs the same backing node: from 10.1, QEMU writes no zeros to a target that it takes for empty.
+        await self.execute("blockdev-add", driver="qcow2", node_name="copy", file=file_node, backing=backing)
         with self._client.listener(("BLOCK_JOB_READY", "BLOCK_JOB_COMPLETED")) as events:
             await self.execute("blockdev-mirror", job_id="copy", device="disk", target="copy", sync="top")
             ready = False

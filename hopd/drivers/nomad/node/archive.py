@@ -19,7 +19,7 @@ from anyio.abc import Process
 from box_guest.streams import Stream
 from hopd.drivers.protocol import DriverError
 from hopd.programs import find_program
-from hopd.sandbox import hand_over, system_files
+from hopd.sandbox import find_bubblewrap, hand_over, system_files
 
 _CONTAINER_DISK = "disk"
 _VM_FILES = re.compile(r"disk\.qcow2|layer\d{1,4}\.qcow2|memory|devices|initrd")
@@ -56,7 +56,7 @@ async def pack(folder: Path, stream: Stream) -> None:
 
 async def unpack(stream: Stream, folder: Path, check_disk: Callable[[], None]) -> None:
     is_root = os.geteuid() == 0
-    walls = [find_program("bwrap"), "--die-with-parent", *system_files(), "--bind", str(folder), "/box"]
+    walls = [find_bubblewrap(), "--die-with-parent", *system_files(), "--bind", str(folder), "/box"]
     walls += ["--remount-ro", "/", "--remount-ro", "/dev", "--unshare-pid", "--unshare-net", "--cap-drop", "ALL"]
     walls += [word for power in _POWERS if is_root for word in ("--cap-add", f"CAP_{power}")]
     options = ("--extract", "--preserve-permissions", "--ignore-zeros", "--warning=no-timestamp", "--directory=/box")

@@ -1,0 +1,94 @@
+"""All that the SSH door needs of asyncssh's private parts, where its public API cannot do as sshd does.
+
+Any release may change these. So pyproject.toml has an upper bound, and the daemon checks them before it serves.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import asyncssh
+from asyncssh.constants import MSG_CHANNEL_CLOSE, MSG_IGNORE
+from asyncssh.packet import SSHPacket
+
+from hopd.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from hopd.doors.ssh.session import Session
+
+PRIVATE_METHODS = {
+    "SSHServerChannel._process_exec_request": "self packet",
+    "SSHServerChannel._process_auth_agent_req_at_openssh_dot_com_request": "self packet",
+    "SSHServerChannel._process_close": "self _pkttype _pktid packet",
+    "SSHServerChannel._start_session": "self command subsystem",
+    "SSHServerChannel._discard_recv": "self",
+    "SSHServerConnection.send_packet": "self pkttype args handler",
+    "SSHServerConnection.create_agent_channel": "self window max_pktsize",
+}
+"""Each that this module overrides or calls, with its parameters."""
+_PACKET_HANDLERS = getattr(asyncssh.SSHServerChannel, "_packet_handlers", {})
+
+
+def check_asyncssh() -> None:
+    changed = [name for name, parameters in PRIVATE_METHODS.items() if _parameters_of(name) != parameters]
+    if MSG_CHANNEL_CLOSE not in _PACKET_HANDLERS:
+        changed.append("SSHServerChannel._packet_handlers")
+    if "max_sessions" not in _parameters_of("SSHServerConnectionOptions.prepare").split():
+        changed.append("the option max_sessions")
+    if changed:
+        raise UnavailableError(
+            f"asyncssh {asyncssh.__version__} is not one that hopd works with: it differs in {', '.join(changed)}",
+            "install hopd again with pip, which picks one that has been tested",
+        )
+
+
+def _parameters_of(name: str) -> str:
+    owner, method = name.split(".")
+    found = getattr(getattr(asyncssh, owner), method, None)
+    return " ".join(inspect.signature(found).parameters) if found else ""
+
+
+def omit_filler(connection: asyncssh.SSHServerConnection) -> None:
+    """asyncssh sends an empty packet before each real one, for the sake of CBC ciphers, which are not offered."""
+    send_packet = connection.send_packet
+
+    def send_unless_filler(kind: int, *fields: bytes, **options: Any) -> None:
+        if kind != MSG_IGNORE:
+            send_packet(kind, *fields, **options)
+
+    cast(Any, connection).send_packet = send_unless_filler
+
+
+async def open_agent_channel(connection: asyncssh.SSHServerConnection, session: Callable[[], Any]) -> None:
+    """The public way works only once asyncssh has made an agent's socket on the daemon's host."""
+    await connection.create_agent_channel().open(session)
+
+
+def create_session_channel(connection: asyncssh.SSHServerConnection) -> asyncssh.SSHServerChannel[bytes]:
+    # The constructor's arguments change between releases, so asyncssh makes the channel and only its class is ours.
+    channel = connection.create_server_channel()
+    channel.__class__ = _SessionChannel
+    return channel
+
+
+class _SessionChannel(asyncssh.SSHServerChannel[bytes]):
+    def _process_exec_request(self, packet: SSHPacket) -> bool:
+        """A command need not be UTF-8."""
+        return self._start_session(command=packet.get_string().decode(errors="surrogateescape"))
+
+    def _process_eow_at_openssh_dot_com_request(self, packet: SSHPacket) -> bool:
+        """The client's own output is closed, as in `ssh box yes | head`."""
+        cast("Session", self._session).stop_reading_output()
+        return True
+
+    def _process_auth_agent_req_at_openssh_dot_com_request(self, packet: SSHPacket) -> bool:  # type: ignore[override]
+        """asyncssh would make the agent's socket on the daemon's host."""
+        cast("Session", self._session).wants_agent = True
+        return True
+
+    def _process_close(self, _pkttype: int, _pktid: int, packet: SSHPacket) -> None:
+        """asyncssh would first wait for a command that may never read what is left of its input."""
+        super()._process_close(_pkttype, _pktid, packet)
+        self._discard_recv()
+
+    _packet_handlers = {**_PACKET_HANDLERS, MSG_CHANNEL_CLOSE: _process_close}  # type: ignore[dict-item]  # noqa: RUF012

@@ -1,0 +1,71 @@
+"""The machine that a guest sees. Saved memory only runs on the same one, so this is recorded with it."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+# On microvm a device's address follows from its place in this list.
+_DEVICES = (
+    "virtio-balloon-device,free-page-reporting=on",
+    "virtio-blk-device,drive=disk",
+    "virtio-serial-device,max_ports=2",
+    "virtserialport,chardev=link,name=link",
+)
+_CPU_MODELS = {
+    # Nested virtualisation and the performance counters are code in the host's kernel that no box needs to reach.
+    "kvm": "host,vmx=off,svm=off,pmu=off",
+    # Told of fast string moves, a guest copies memory a byte at a time, which emulation takes literally.
+    "tcg": "max,erms=off",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    accel: str
+    machine: str
+    cpu: str
+    devices: tuple[str, ...]
+    needs: tuple[str, ...]
+    """What the host must offer: QEMU's series, since microvm has no versioned types, and on KVM the CPU's flags."""
+
+    @classmethod
+    def for_new_vm(cls, accel: str, qemu_series: str) -> "Hardware":
+        needs = (f"qemu-{qemu_series}", *(cpu_flags() if accel == "kvm" else ()))
+        return cls(accel=accel, machine="microvm,rtc=on", cpu=_CPU_MODELS[accel], devices=_DEVICES, needs=needs)
+
+    @classmethod
+    def unrecorded(cls, accel: str, needs: tuple[str, ...]) -> "Hardware":
+        """The machine of the releases that kept no record. Users have memory saved on it, so never change this."""
+        devices = (
+            "virtio-balloon-device,free-page-reporting=on",
+            "virtio-blk-device,drive=disk",
+            "virtio-serial-device,max_ports=2",
+            "virtserialport,chardev=link,name=link",
+        )
+        cpu = "max" if accel == "kvm" else "max,erms=off"
+        return cls(accel=accel, machine="microvm,rtc=on", cpu=cpu, devices=devices, needs=needs)
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def decode(cls, record: bytes) -> "Hardware":
+        """Reads `encode`'s JSON, or the older line of words: the accelerator, then the needs. Raises ValueError."""
+        if record.startswith((b"kvm ", b"tcg ")):
+            accel, *needs = record.decode().split()
+            return cls.unrecorded(accel, tuple(needs))
+        try:
+            found = cls(**json.loads(record))
+            return replace(found, devices=tuple(found.devices), needs=tuple(found.needs))
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+
+    def missing_on_this_host(self, qemu_series: str) -> list[str]:
+        """A CPU may have gained features, as with a new kernel, but not lost any."""
+        return sorted(set(self.needs) - {f"qemu-{qemu_series}", *cpu_flags()})
+
+
+def cpu_flags() -> list[str]:
+    found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return sorted(found[1].split()) if found else []

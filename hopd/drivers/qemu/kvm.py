@@ -1,0 +1,94 @@
+"""Whether KVM works. On some hosts /dev/kvm opens and even makes a VM, yet no kernel boots: only a boot is proof."""
+
+import json
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+
+from hopd.drivers.protocol import DriverError
+from hopd.drivers.qemu.hardware import cpu_flags
+from hopd.drivers.qemu.machine import QemuMachine
+from hopd.files import write_atomically
+from hopd.tasks import task_group
+
+SILENCE_LIMIT = 60
+"""Seconds. A boot that works prints far more often than this, even on KVM inside an emulated machine."""
+_POLL_INTERVAL = 0.25
+_CONSOLE_LINES = 15
+
+
+def check_kvm_is_offered() -> None:
+    if not {"vmx", "svm"} & set(cpu_flags()):
+        raise DriverError("this CPU offers no virtualisation (no vmx or svm flag)")
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        raise DriverError("/dev/kvm cannot be opened (is this user in the kvm group?)")
+
+
+async def probe_once(verdict_file: Path, qemu_version: str, probe: Callable[[], Awaitable[None]]) -> None:
+    """Runs the probe, or repeats its last verdict.
+
+    A pass holds until the host reboots or QEMU changes. A failure holds only for this process, which a reload keeps:
+    so an operator who has mended KVM need only restart the daemon.
+    """
+    host = Path("/proc/sys/kernel/random/boot_id").read_text() + qemu_version
+    with suppress(FileNotFoundError, ValueError):
+        last = json.loads(verdict_file.read_bytes())
+        if last["host"] == host and "failure" not in last:
+            return
+        if last["host"] == host and last["pid"] == os.getpid():
+            raise DriverError(last["failure"], detail=last["console"])
+    verdict = {"host": host, "pid": os.getpid()}
+    try:
+        await probe()
+    except DriverError as error:
+        _remember(verdict_file, verdict | {"failure": error.message, "console": error.detail})
+        raise
+    _remember(verdict_file, verdict)
+
+
+def _remember(verdict_file: Path, verdict: dict[str, object]) -> None:
+    with suppress(OSError):  # A daemon must be able to start on a full disk.
+        write_atomically(verdict_file, json.dumps(verdict).encode())
+
+
+async def await_boot(machine: QemuMachine, silence_limit: float) -> None:
+    """Returns when the guest speaks on its link. Raises DriverError if it ends or hangs first, however slow it is."""
+
+    async def fail_on(watch: Callable[[], Awaitable[str]]) -> None:
+        cause = await watch()
+        console = "\n".join((await machine.console()).strip().splitlines()[-_CONSOLE_LINES:])
+        raise DriverError(f"a trial VM did not boot on it ({cause})", detail=console)
+
+    async def hang() -> str:
+        await _silence(machine, silence_limit)
+        return f"it printed nothing for {silence_limit:g}s"
+
+    async with task_group() as group:
+        group.start_soon(fail_on, machine.wait)
+        group.start_soon(fail_on, hang)
+        with suppress(OSError), await machine.connect() as link:
+            await anyio.wait_readable(link)
+            if link.recv(1):
+                group.cancel_scope.cancel()
+
+
+async def _silence(machine: QemuMachine, limit: float) -> None:
+    """Returns once the console has stood still for that long, not counting the time that QEMU queued for a CPU."""
+    console, since, queued = "", anyio.current_time(), 0.0
+    while anyio.current_time() - since - (_time_queued(machine.pid) - queued) < limit:
+        await anyio.sleep(_POLL_INTERVAL)
+        if (printed := await machine.console()) != console:
+            console, since, queued = printed, anyio.current_time(), _time_queued(machine.pid)
+
+
+def _time_queued(pid: int) -> float:
+    """The seconds for which the most starved thread has been ready to run, and not been run."""
+    waits = [0]
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                waits.append(int((thread / "schedstat").read_text().split()[1]))
+    return max(waits) / 1e9

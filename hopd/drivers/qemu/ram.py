@@ -1,0 +1,105 @@
+"""A running guest's RAM.
+
+It is a file, so that hopd can copy it without QEMU's help. That file is on a tmpfs of the VM's own, because Linux
+would write a file on disk back twice a minute for as long as the guest kept changing it.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from hopd.drivers.protocol import DriverError
+from hopd.drivers.qemu.folder import MEMORY, forget_devices, forget_memory
+from hopd.files import sync
+
+RAM_PATH = "/ram/memory"
+"""As QEMU sees it."""
+_RESERVATION_STEP = 32 << 20
+
+
+class Ram:
+    def __init__(self, folder: Path, pid: int, size: int) -> None:
+        self._folder = folder
+        self._pid = pid
+        self._size = size
+
+    @contextmanager
+    def _open(self, mode: int = os.O_RDONLY) -> Iterator[int]:
+        """Follows no link inside the sandbox, where a subverted QEMU could point one at a file of the host."""
+        with ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(f"/proc/{self._pid}/root", os.O_PATH))
+            for name, flags in zip(RAM_PATH.split("/")[1:], (os.O_PATH, mode | os.O_NONBLOCK), strict=True):
+                stack.callback(os.close, descriptor := os.open(name, flags | os.O_NOFOLLOW, dir_fd=descriptor))
+            if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode) or found.st_size != self._size:
+                raise DriverError("the VM's memory is not where QEMU was told to keep it", "restart the box")
+            yield descriptor
+
+    def load(self) -> None:
+        """Fills it from the folder's saved memory. The guest has not run yet."""
+        with open(self._folder / MEMORY, "rb") as saved, self._open(os.O_WRONLY) as ram:
+            _copy_data(saved.fileno(), ram)
+
+    def copy_to(self, folder: Path) -> None:
+        """The guest must be stopped."""
+        with self._open() as ram, open(folder / MEMORY, "xb") as saved:
+            saved.truncate(self._size)
+            _copy_data(ram, saved.fileno())
+
+    def save(self) -> None:
+        """Puts it durably in the VM's own folder. The guest must be stopped."""
+        forget_memory(self._folder)
+        self.copy_to(self._folder)
+        sync(self._folder / MEMORY)
+
+    def drop_saved(self) -> None:
+        """Comes before the guest runs on from what was saved."""
+        forget_memory(self._folder)
+
+    def reserve_disk(self) -> None:
+        """Holds as much of the disk as `save` would need now, so that a box can be suspended when the disk is full.
+
+        Allocating blocks writes nothing to them. Whatever the disk cannot give is asked for again at the next call.
+        """
+        with suppress(OSError, DriverError), self._open() as ram, open(self._folder / MEMORY, "ab") as room:
+            wanted = -(-os.fstat(ram).st_blocks * 512 // _RESERVATION_STEP) * _RESERVATION_STEP
+            if wanted < room.tell():
+                room.truncate(wanted)
+            elif wanted > room.tell():
+                os.posix_fallocate(room.fileno(), room.tell(), wanted - room.tell())
+
+
+class RamOnDisk(Ram):
+    """That of a VM which an older release started, and which has run ever since: it is the folder's own file."""
+
+    @contextmanager
+    def _open(self, mode: int = os.O_RDONLY) -> Iterator[int]:
+        with open(self._folder / MEMORY, "rb") as file:
+            yield file.fileno()
+
+    def save(self) -> None:
+        sync(self._folder / MEMORY)
+
+    def drop_saved(self) -> None:
+        forget_devices(self._folder)
+
+    def reserve_disk(self) -> None:
+        pass
+
+
+def _copy_data(source: int, target: int) -> None:
+    """Skips the source's holes, which are most of an idle guest's RAM."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(source, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(source, start, os.SEEK_HOLE)
+        os.lseek(target, start, os.SEEK_SET)
+        while start < end and (sent := os.sendfile(target, source, start, end - start)):
+            start += sent

@@ -1,0 +1,32 @@
+"""System calls that `os` lacks in a Python that was built against an old C library, as those that uv installs are."""
+
+import ctypes
+import os
+from typing import BinaryIO
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+# These two have the same numbers on every architecture that hopd could run on. glibc names them only from 2.36.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MFD_CLOEXEC = 1
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_LIBC.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def pidfd_send_signal(descriptor: int, signal: int) -> None:
+    _checked(_LIBC.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, descriptor, signal, 0, 0))))
+
+
+def file_in_memory(content: bytes) -> BinaryIO:
+    """Open at its start, for handing a secret to something that reads only files."""
+    file = open(_checked(_LIBC.memfd_create(b"hopd", _MFD_CLOEXEC)), "w+b")  # noqa: SIM115
+    file.write(content)
+    file.seek(0)
+    return file
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result

@@ -1,0 +1,62 @@
+"""What must work on every kind of host."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from tests.support.daemon import finished, run
+from tests.support.model_api import bash, say
+
+# Writes in place, so the zeros lie over the image's own blocks.
+ZERO_A_FILE = "sudo dd if=/dev/zero of=/usr/bin/zstd bs=512k count=1 conv=notrunc status=none"
+COUNT_WHAT_IS_NOT_ZERO = "head -c 512k /usr/bin/zstd | tr -d '\\0' | wc -c"
+LEAVE_MARKS = "echo disk > file; echo memory > /dev/shm/file; nohup sleep 7040 >/dev/null 2>&1 &"
+
+
+def has_its_marks(person, box):
+    return person.ssh(box, "cat file /dev/shm/file; pgrep -cfx 'sleep 7040'").out == "disk\nmemory\n1\n"
+
+
+def main_job(person, api):
+    """The README's: push, agent, ask, answer, delegate and diff. It leaves the box `fixer`."""
+    person.set_secret("CLAUDE_CODE_OAUTH_TOKEN", "sk-ant-oat01-made-up")
+    with tempfile.TemporaryDirectory() as folder:
+        env = {"PATH": os.environ["PATH"], "HOME": folder, "GIT_SSH_COMMAND": f"ssh -F {person.config}"}
+        Path(folder, "api.py").write_text("retries = 0\n")
+        commit = "git init -q && git add . && git -c user.name=Reader -c user.email=reader@example.org commit -qm Start"
+        run("sh", "-c", f"{commit} && git push ssh://fixer+claude-code@hopd/~/app HEAD", cwd=folder, env=env).ok()
+
+        asking = api.script(bash("box-guest ask 'How many retries?' > answer"), say("Asked"))
+        with person.start("fixer", "box-guest agent --cwd app", asking) as agent:
+            person.cli("answer", person.await_ask("How many retries?")["id"], "3").ok()
+            assert "Asked\n✓ done" in finished(agent).ok()
+
+        fixing = api.script(bash('echo "retries = $(cat answer)" > api.py'), say("Fixed"))
+        person.cli("delegate --agent --fork fixer --name try --check grep -q 3 api.py --", fixing).ok()
+        assert [(box["state"], box["status"]) for box in person.json("wait try")] == [("archived", "done")]
+        run("git", "apply", stdin=person.cli("diff try").ok(), cwd=folder, env=env).ok()
+        assert Path(folder, "api.py").read_text() == "retries = 3\n"
+    person.cli("rm try").ok()
+
+
+def sleep_and_copies(person, box, reload):
+    """For a VM: `/wrk`, a reload of the daemon, a suspend, a wake and a fork."""
+    person.ssh(box, f"echo shared > /wrk/file; {ZERO_A_FILE}; sync; {LEAVE_MARKS}").ok()
+    reload()
+    assert person.json("suspend", box)["state"] == "suspended"
+    assert has_its_marks(person, box) and person.ssh(box, "cat /wrk/file").ok() == "shared\n"
+    person.cli("fork", box, "copy").ok()
+    assert has_its_marks(person, "copy")
+    # A fork has its source's page cache, which would hide a fault in its disk.
+    uncached = f"echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; {COUNT_WHAT_IS_NOT_ZERO}"
+    assert person.ssh("copy", uncached).ok() == "0\n"
+    person.cli("rm copy").ok()
+
+
+def backup_has_the_zeros(daemon, restored, person, box):
+    """After `sleep_and_copies`. `restored` is a daemon that has not been started."""
+    daemon.hopd("backup", "--disks", "--with-key", daemon.folder / "backup.tar").ok()
+    restored.hopd("restore", daemon.folder / "backup.tar").ok()
+    restored.start()
+    there = person.ssh(box, COUNT_WHAT_IS_NOT_ZERO, options=("-p", str(restored.port)))
+    assert there.ok() == "0\n"

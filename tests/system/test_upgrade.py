@@ -1,0 +1,30 @@
+"""VMs that a release left behind, under today's code. The release is taken from git's history."""
+
+import signal
+
+import pytest
+
+from tests.support import wheels
+from tests.support.daemon import HOPD
+from tests.support.scenarios import LEAVE_MARKS, has_its_marks
+
+
+@pytest.mark.parametrize("release", wheels.RELEASES)
+def test_a_releases_suspended_snapshotted_and_running_vms_keep_their_processes(own_daemon, tmp_path, release):
+    daemon = own_daemon(command=wheels.install_release(tmp_path, release)).start()
+    person = daemon.stranger("alice")
+    daemon.hopd("user", "add", "alice", "--key", f"{person.key}.pub").ok()
+    person.ssh("asleep::small", LEAVE_MARKS).ok()
+    for command in ("snapshot save asleep golden", "fork asleep running", "suspend asleep"):
+        person.cli(command).ok()
+    assert (daemon.state / "boxes" / person.box("asleep")["id"] / "devices").read_bytes()[3:9] == b" qemu-"
+    daemon.stop(signal.SIGKILL)
+
+    daemon.command = HOPD
+    daemon.start()
+    for command in ("new restored --snapshot golden", "new again --snapshot golden", "fork running forked"):
+        person.cli(command).ok()
+    for box in ("asleep", "running", "restored", "again", "forked"):
+        assert has_its_marks(person, box), box
+        person.cli("suspend", box).ok()
+        assert has_its_marks(person, box), box
