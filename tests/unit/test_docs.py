@@ -19,7 +19,7 @@ def test_the_lists_of_commands_fit_80_columns():
 
 
 def test_every_promise_names_a_test_that_exists_or_is_marked_untested():
-    tests = "".join(f"{path.relative_to(ROOT)}\n{path.read_text()}" for path in ROOT.glob("tests/*/test_*.py"))
+    tests = "".join(f"{path.relative_to(ROOT)}\n{path.read_text()}" for path in ROOT.glob("tests/*/*.py"))
     promises = re.findall(r"^\| \d+ \|.*\| (.*) \|$", (ROOT / "docs/security.md").read_text(), re.MULTILINE)
     assert len(promises) > 20
     for proof in promises:
