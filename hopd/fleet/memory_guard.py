@@ -18,6 +18,7 @@ from hopd.store.records import NOBODY, Box
 log = structlog.get_logger()
 
 _POLL_INTERVAL = 0.5
+_WHY = "until the host has memory for it"
 
 
 @dataclass
@@ -42,6 +43,6 @@ class MemoryGuard:
         return True
 
     async def _suspend_until_there_is_room(self, box: Box) -> None:
-        await self.boxes.database.update(Box, "id = ?", box.id, wake=True)
-        await self.boxes.machines.suspend(box, "until the host has memory for it")
+        await self.boxes.database.update(Box, "id = ?", box.id, wake=True, message=f"suspended {_WHY}")
+        await self.boxes.machines.suspend(box, _WHY)
         self.boxes.changes.announce(SCHEDULE)

@@ -21,7 +21,9 @@ def venv():
 
 def test_the_git_url_runs_the_main_job_on_a_python_without_pidfd_and_memfd(venv, own_daemon, api):
     daemon = own_daemon("--driver", "container", command=wheels.install(venv, wheels.git_url(venv.parent)))
-    removal = "import os, signal; del os.pidfd_open, os.memfd_create, signal.pidfd_send_signal\n"
+    names = ("os.pidfd_open", "os.memfd_create", "signal.pidfd_send_signal")
+    # A venv's lib64 is a link to its lib, so Python reads the file twice.
+    removal = "".join("import {0}; vars({0}).pop({1!r}, None)\n".format(*name.split(".")) for name in names)
     (next(venv.glob("lib/*/site-packages")) / "as_uv_builds_it.pth").write_text(removal)
     assert "AttributeError" in run(venv / "bin/python", "-c", "import os; os.memfd_create").err
     person = daemon.start("quickstart").operator()
