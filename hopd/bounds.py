@@ -10,7 +10,7 @@ _NOT_A_BRACKET = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def has_too_many_parts(data: bytes) -> bool:
-    """Decoded, a list of empty lists takes thirty times its size. Most texts are too short to need counting."""
+    """Whether the JSON has over MAX_PARTS values. This bounds memory: empty lists decode to thirty times their size."""
 
     def count(text: bytes) -> int:
         return text.count(b",") + text.count(b"[") + text.count(b"{")
@@ -22,7 +22,7 @@ def has_too_many_parts(data: bytes) -> bool:
 
 
 def json_excess(data: bytes) -> str:
-    """What makes it too costly to decode, if anything does."""
+    """Why the JSON is too costly to decode, or "" if it is not."""
     if has_too_many_parts(data):
         return f"its JSON has over {MAX_PARTS:,} parts"
     if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
@@ -33,23 +33,28 @@ def json_excess(data: bytes) -> str:
     return ""
 
 
-class Pace:
-    """A token bucket."""
+class TokenBucket:
+    """A rate limit: it gains `rate` tokens a second, and holds at most `burst`."""
 
     def __init__(self, rate: float, burst: float) -> None:
         self._rate, self._burst = rate, burst
-        self._left, self._moment = burst, time.monotonic()
+        self._tokens, self._updated_at = burst, time.monotonic()
 
     def spend(self, cost: float) -> float:
-        """Returns how long the spender should now wait."""
+        """Takes `cost` tokens, going into debt if need be. Returns the seconds that the caller should now wait."""
         now = time.monotonic()
-        self._left = min(self._burst, self._left + (now - self._moment) * self._rate) - cost
-        self._moment = now
-        return max(0, -self._left / self._rate)
+        self._tokens = min(self._burst, self._tokens + (now - self._updated_at) * self._rate) - cost
+        self._updated_at = now
+        return max(0, -self._tokens / self._rate)
+
+    @property
+    def is_full(self) -> bool:
+        """If so it is as good as a new one."""
+        return self._tokens + (time.monotonic() - self._updated_at) * self._rate >= self._burst
 
     def allows(self) -> bool:
-        """Spends one, unless there is none."""
+        """Takes one token if there is one, and returns whether there was."""
         if self.spend(1):
-            self._left += 1
+            self._tokens += 1
             return False
         return True

@@ -10,7 +10,7 @@ import anyio
 
 from hopd.errors import HopdError
 from hopd.programs import find_program
-from hopd.sandbox import past_modes
+from hopd.sandbox import with_dac_override
 
 
 def sync(path: Path) -> None:
@@ -44,23 +44,23 @@ async def remove_tree(path: Path) -> None:
         argv = [find_program("rm"), "-rf", "--one-file-system", "--", str(path)]
         removed = await anyio.run_process(argv, check=False)
         if removed.returncode != 0:
-            removed = await anyio.run_process(past_modes(argv), check=False)
+            removed = await anyio.run_process(with_dac_override(argv), check=False)
         if removed.returncode != 0:
-            cause = cause_in(removed.stderr)
+            cause = last_error_in(removed.stderr)
             raise HopdError(f"{path} could not be removed: {cause}", "check the daemon's disk, and try again")
 
 
 async def disk_used(paths: Iterable[Path]) -> dict[Path, int]:
-    """Bytes for each. What several share by hard links counts for the first."""
+    """The bytes that each path uses. A hard-linked file counts only for the first path that has it."""
     listing = b"".join(os.fsencode(path) + b"\0" for path in paths)
     if not listing:
         return {}
     argv = [find_program("du"), "--summarize", "--one-file-system", "--block-size=1", "--null", "--files0-from=-"]
-    counted = await anyio.run_process(past_modes(argv), input=listing, stderr=subprocess.DEVNULL, check=False)
+    counted = await anyio.run_process(with_dac_override(argv), input=listing, stderr=subprocess.DEVNULL, check=False)
     entries = (entry.partition(b"\t") for entry in counted.stdout.split(b"\0")[:-1])
     return {Path(os.fsdecode(path)): int(size) for size, _, path in entries}
 
 
-def cause_in(stderr: bytes) -> str:
-    """The end of a program's last complaint, such as "No space left on device"."""
+def last_error_in(stderr: bytes) -> str:
+    """The cause at the end of a program's stderr, such as "No space left on device"."""
     return stderr.decode(errors="replace").strip().rpartition(": ")[2]

@@ -8,6 +8,6 @@ RESERVE = 256 << 20
 
 
 def spare_memory() -> int:
-    """Bytes. It is negative once the reserve is being used."""
+    """Available memory and swap in bytes, less the reserve. It is negative once the reserve is in use."""
     kibibytes = re.findall(r"^(?:MemAvailable|SwapFree): +(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)
     return sum(map(int, kibibytes)) * 1024 - RESERVE

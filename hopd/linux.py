@@ -19,7 +19,7 @@ def pidfd_send_signal(descriptor: int, signal: int) -> None:
 
 
 def file_in_memory(content: bytes) -> BinaryIO:
-    """Open at its start, for handing a secret to something that reads only files."""
+    """A memfd with this content, positioned at its start. It passes a secret to code that reads only files."""
     file = open(_checked(_LIBC.memfd_create(b"hopd", _MFD_CLOEXEC)), "w+b")  # noqa: SIM115
     file.write(content)
     file.seek(0)

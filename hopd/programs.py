@@ -19,11 +19,11 @@ PACKAGES = {
     "setpriv": "util-linux",
     "setsid": "util-linux",
 }
-_OFF_THE_PATH = ("/usr/sbin", "/sbin", "/usr/bin", "/usr/lib/openssh", "/usr/libexec/openssh", "/usr/lib/ssh")
+_EXTRA_SEARCH_PATH = ("/usr/sbin", "/sbin", "/usr/bin", "/usr/lib/openssh", "/usr/libexec/openssh", "/usr/lib/ssh")
 
 
 def find_program(name: str) -> str:
-    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *_OFF_THE_PATH]))
+    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *_EXTRA_SEARCH_PATH]))
     if found is None:
         # Without --no-remove, apt would take Docker away to install runc.
         hint = f"on Debian or Ubuntu: sudo apt-get install --no-remove {PACKAGES.get(name, name)}"

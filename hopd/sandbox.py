@@ -11,28 +11,31 @@ from hopd.programs import find_program
 
 FIRST_BOX_ID = 0x7000_0000
 """Where a container's user ids start on the host: above the ranges that systemd and useradd hand out."""
-# Whom a root daemon's helpers run as.
-_UNPRIVILEGED = FIRST_BOX_ID + 0x10000
+# The user and group id of confined programs when the daemon is root.
+_SANDBOX_UID = FIRST_BOX_ID + 0x10000
 OWN_BUBBLEWRAP = Path("/usr/local/lib/hopd/bwrap")
-"""A copy that the operator makes on Ubuntu. AppArmor goes by path, so it can have a profile that is hopd's alone."""
+"""hopd's own copy of bubblewrap, made by the operator on Ubuntu.
+
+AppArmor matches by path, so the copy can have its own profile.
+"""
 
 
 def find_bubblewrap() -> str:
     return str(OWN_BUBBLEWRAP) if OWN_BUBBLEWRAP.exists() else find_program("bwrap")
 
 
-def hand_over(path: Path) -> None:
+def chown_to_sandbox(path: Path) -> None:
     """Lets a confined program write to this file or folder."""
     if os.geteuid() == 0:
-        os.chown(path, _UNPRIVILEGED, _UNPRIVILEGED)
+        os.chown(path, _SANDBOX_UID, _SANDBOX_UID)
 
 
 def confined_user() -> int:
-    return os.geteuid() or _UNPRIVILEGED
+    return os.geteuid() or _SANDBOX_UID
 
 
 def system_files() -> list[str]:
-    """Options that show a program all that the host has installed."""
+    """bubblewrap options that expose the host's installed programs and libraries, read-only."""
     options = ["--ro-bind", "/usr", "/usr", "--dev", "/dev"]
     for name in ("/bin", "/lib", "/lib64", "/sbin"):
         options += ["--symlink", os.readlink(name), name] if os.path.islink(name) else ["--ro-bind-try", name, name]
@@ -40,7 +43,7 @@ def system_files() -> list[str]:
 
 
 def private_tmpfs(path: str, size: int) -> list[str]:
-    """Options that give a program a folder in memory. Before bubblewrap 0.7, its size is half of the host's RAM."""
+    """bubblewrap options for a private tmpfs. Before bubblewrap 0.7, its size is always half of the host's RAM."""
     return [*(("--size", str(size)) if _has_option("--size") else ()), "--perms", "1777", "--tmpfs", path]
 
 
@@ -51,7 +54,7 @@ def _has_option(option: str) -> bool:
 
 @cache
 def files_of(program: str) -> tuple[str, ...]:
-    """Options that show a program only what it is made of."""
+    """bubblewrap options that expose only the program, setpriv and their shared libraries."""
     programs = [program, find_program("setpriv")]
     listing = subprocess.run([find_program("ldd"), *programs], capture_output=True, text=True, env={}).stdout
     paths = sorted({*programs, *re.findall(r"(/\S+) \(0x", listing)})
@@ -73,14 +76,14 @@ def confine(argv: Sequence[str], options: Sequence[str], group: int | None = Non
         *command,
         *("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
         *("--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--"),
-        *(find_program("setpriv"), f"--reuid={_UNPRIVILEGED}", f"--regid={_UNPRIVILEGED}", "--inh-caps=-all"),
+        *(find_program("setpriv"), f"--reuid={_SANDBOX_UID}", f"--regid={_SANDBOX_UID}", "--inh-caps=-all"),
         f"--groups={group}" if group else "--clear-groups",
         *argv,
     ]
 
 
-def past_modes(argv: Sequence[str]) -> list[str]:
-    """Lets a program at all of this user's own files, whatever modes a box has given them, as it would under root."""
+def with_dac_override(argv: Sequence[str]) -> list[str]:
+    """Wraps a command so that, like root, it can access this user's files whatever modes a box has given them."""
     if os.geteuid() == 0:
         return list(argv)
     return [find_bubblewrap(), "--unshare-user", "--cap-add", "CAP_DAC_OVERRIDE", "--dev-bind", "/", "/", "--", *argv]

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from hopd.errors import UnavailableError
 from hopd.programs import find_program
-from hopd.sandbox import OWN_BUBBLEWRAP, confine, past_modes, system_files
+from hopd.sandbox import OWN_BUBBLEWRAP, confine, system_files, with_dac_override
 
 _PROFILE = "/etc/apparmor.d/hopd-bwrap"
 
 
 def check_sandbox() -> None:
-    """Tries both of the ways in which hopd uses it. From 25.04, Ubuntu's stock profile allows only the first."""
+    """Tries both `confine` and `with_dac_override`. From 25.04, Ubuntu's stock profile allows only the first."""
     with tempfile.TemporaryDirectory() as folder:
         (closed := Path(folder, "closed")).touch(mode=0)
-        for argv in (confine(["/bin/true"], system_files()), past_modes([find_program("cat"), str(closed)])):
+        for argv in (confine(["/bin/true"], system_files()), with_dac_override([find_program("cat"), str(closed)])):
             trial = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
             if trial.returncode != 0:
                 raise UnavailableError(f"bubblewrap cannot run here ({trial.stderr.strip()})", _fix())
@@ -40,7 +40,7 @@ def copy_bubblewrap() -> str:
 
 
 def fix_for_user_namespaces() -> str | None:
-    """If a setting of the kernel has turned them off."""
+    """A hint for turning user namespaces on, or None if no sysctl has turned them off."""
     for name, value in (("user.max_user_namespaces", 63000), ("kernel.unprivileged_userns_clone", 1)):
         if _sysctl(name) == "0":
             setting = f"echo {name}={value} | sudo tee -a /etc/sysctl.d/hopd.conf"

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from box_guest.durations import parse_duration
 from box_guest.text import decode
-from hopd.egress.addresses import Exceptions
+from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.policy import Policy, as_address, normal_host
 from hopd.errors import HopdError, UsageError, suggest
 
@@ -75,7 +75,7 @@ def _as_list(value: object) -> object:
 
 
 def _check_private(entries: tuple[str, ...]) -> tuple[str, ...]:
-    Exceptions(entries)
+    PrivateAllowlist(entries)
     return entries
 
 

@@ -8,7 +8,7 @@ _UNITS = "KMGT"
 
 
 def parse_size(text: str, option: str) -> int:
-    """Bytes from `512M` or `1.5G`. A bare number other than 0 could mean too many things."""
+    """Bytes from `512M` or `1.5G`. A bare number other than 0 is refused, since its unit is ambiguous."""
     if text.strip() == "0":
         return 0
     if found := re.fullmatch(rf"(\d{{1,6}}(?:\.\d+)?) ?([{_UNITS}])(?:I?B)?", text.strip().upper(), re.ASCII):

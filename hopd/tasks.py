@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from hopd.errors import DiskFullError
 
 log = structlog.get_logger()
-_RETRY = 5
+_RETRY_DELAY = 5
 T = TypeVar("T")
 
 
@@ -61,8 +61,8 @@ class Background:
 
         self._group.start_soon(guarded)
 
-    def keep_going(self, loop: Callable[[], Awaitable[object]]) -> None:
-        """Starts it again if it fails, as it may while the disk is full."""
+    def start_with_retry(self, loop: Callable[[], Awaitable[object]]) -> None:
+        """Starts the work again whenever it fails, as it may while the disk is full."""
 
         async def again() -> None:
             while True:
@@ -71,11 +71,11 @@ class Background:
                     return
                 except Exception as error:
                     _report("a task failed, and will be started again", error)
-                    await anyio.sleep(_RETRY)
+                    await anyio.sleep(_RETRY_DELAY)
 
         self._group.start_soon(again)
 
-    async def finish(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def run_to_completion(self, work: Callable[[], Awaitable[T]]) -> T:
         """Waits for the work, which goes on to its end even if the caller is cancelled."""
         outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 

@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# A shell starts a background job with SIGINT ignored. The programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 

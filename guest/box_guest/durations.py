@@ -1,7 +1,7 @@
 """Durations as people type and read them."""
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_LONGEST = 3650 * 86400
+_MAX_SECONDS = 3650 * 86400
 
 
 def parse_duration(text: str) -> float:
@@ -14,7 +14,7 @@ def parse_duration(text: str) -> float:
         number, found, after = rest.partition(unit)
         if found and number.replace(".", "", 1).isdecimal():
             seconds, parts, rest = seconds + float(number) * size, parts + 1, after.lstrip()
-    if rest or not parts or seconds > _LONGEST:
+    if rest or not parts or seconds > _MAX_SECONDS:
         raise ValueError(f"{text!r} is not a duration such as 90s, 10m, 1h30m or 2d")
     return seconds
 

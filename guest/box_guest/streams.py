@@ -35,7 +35,7 @@ class LinkLostError(StreamClosedError):
 
 class Transport(Protocol):
     writable: asyncio.Event
-    """Clear while the transport holds as much as it should."""
+    """Cleared while the transport's write buffer is full."""
 
     def write(self, data: bytes) -> None: ...
 
@@ -62,8 +62,8 @@ class Stream:
         self._number = number
         self._inbox: deque[tuple[Kind, bytes]] = deque()
         self._credit = WINDOW
-        self._room = WINDOW
-        self._owed = 0
+        self._receive_window = WINDOW
+        self._credit_to_return = 0
         self._eof = False
         self._lost = False
         self._result: Message = {}
@@ -83,7 +83,7 @@ class Stream:
         return bool(self._inbox)
 
     async def read_any(self, limit: int = MAX_PAYLOAD) -> tuple[Kind, bytes]:
-        """The next DATA or ERRORS, with no bytes at the end."""
+        """The kind and bytes of the next DATA or ERRORS frame. The bytes are empty at the end of the stream."""
         while not self._inbox:
             if self._lost:
                 raise LinkLostError
@@ -96,12 +96,12 @@ class Stream:
             self._inbox.appendleft((kind, data[limit:]))
             data = data[:limit]
         else:
-            self._owed += _FRAME_COST
-        self._owed += len(data)
-        if self._owed >= WINDOW // 4:
-            self._send(Kind.CREDIT, self._owed.to_bytes(4))
-            self._room += self._owed
-            self._owed = 0
+            self._credit_to_return += _FRAME_COST
+        self._credit_to_return += len(data)
+        if self._credit_to_return >= WINDOW // 4:
+            self._send(Kind.CREDIT, self._credit_to_return.to_bytes(4))
+            self._receive_window += self._credit_to_return
+            self._credit_to_return = 0
         return kind, data
 
     async def read(self, limit: int = MAX_PAYLOAD) -> bytes:
@@ -110,7 +110,8 @@ class Stream:
     async def write(self, data: bytes, kind: Kind = Kind.DATA) -> None:
         whole = memoryview(data)
         for start in range(0, len(data), MAX_PAYLOAD):
-            piece = cast(bytes, whole[start : start + MAX_PAYLOAD])  # It is only measured, and joined into a frame.
+            # A memoryview avoids a copy, and works here: the piece is only passed to len and join.
+            piece = cast(bytes, whole[start : start + MAX_PAYLOAD])
             await self._link.transport.writable.wait()
             while self._credit < len(piece) + _FRAME_COST and not self.closed.is_set():
                 self._writable.clear()
@@ -177,8 +178,8 @@ class Stream:
 
     def _take(self, frame: Frame) -> None:
         if frame.kind in (Kind.DATA, Kind.ERRORS):
-            self._room -= len(frame.payload) + _FRAME_COST
-            if self._room < 0 or self._eof or not frame.payload:
+            self._receive_window -= len(frame.payload) + _FRAME_COST
+            if self._receive_window < 0 or self._eof or not frame.payload:
                 raise ProtocolError("data that is empty, beyond the window or after the end")
             self._inbox.append((frame.kind, frame.payload))
             self._readable.set()
@@ -198,7 +199,7 @@ class Stream:
 
 
 class Link:
-    """One conversation. The daemon numbers its streams oddly and the guest evenly, each rising."""
+    """The streams of one conversation. Stream numbers rise, and are odd from the daemon and even from the guest."""
 
     def __init__(
         self, transport: Transport, nonce: bytes, on_stream: Callable[[Stream], None], *, daemon: bool
@@ -208,14 +209,14 @@ class Link:
         self.lost = asyncio.Event()
         self._nonce = nonce
         self._on_stream = on_stream
-        self._ours, self._theirs = (1, 0) if daemon else (0, 1)
+        self._last_local_number, self._last_remote_number = (1, 0) if daemon else (0, 1)
 
     async def open(self, request: Message) -> Stream:
         if self.lost.is_set():
             raise LinkLostError
-        self._ours += 2
-        stream = self.streams[self._ours] = Stream(self, self._ours)
-        self.send(Frame(Kind.OPEN, self._ours))
+        self._last_local_number += 2
+        stream = self.streams[self._last_local_number] = Stream(self, self._last_local_number)
+        self.send(Frame(Kind.OPEN, self._last_local_number))
         try:
             await stream.send(request)
         except StreamClosedError:
@@ -235,13 +236,13 @@ class Link:
     def take(self, frame: Frame) -> None:
         """Raises ProtocolError, after which the link must be dropped."""
         if frame.kind is not Kind.OPEN:
-            # A frame may cross the close of its stream.
+            # Frames for an unknown stream are ignored, since they may have been sent before it was closed.
             if stream := self.streams.get(frame.stream):
                 stream._take(frame)
             return
-        if frame.stream <= self._theirs or frame.stream % 2 != self._theirs % 2:
+        if frame.stream <= self._last_remote_number or frame.stream % 2 != self._last_remote_number % 2:
             raise ProtocolError("a stream number out of turn")
-        self._theirs = frame.stream
+        self._last_remote_number = frame.stream
         stream = self.streams[frame.stream] = Stream(self, frame.stream)
         if sum(number % 2 == frame.stream % 2 for number in self.streams) > MAX_INCOMING_STREAMS:
             message = f"this box already has {MAX_INCOMING_STREAMS} connections open"

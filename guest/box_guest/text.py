@@ -38,5 +38,7 @@ def nearest(word: str, choices: "Iterable[str]", likeness: float = 0.6) -> str |
 
 
 def decode(data: bytes, errors: str = "replace") -> str:
-    """A file as editors save it: UTF-8, or UTF-16 with a mark, as Windows PowerShell writes."""
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+    """A file as editors save it: UTF-8, with or without a BOM, or UTF-16, as Windows PowerShell writes."""
+    from json import detect_encoding
+
+    return data.decode(detect_encoding(data), errors)

@@ -16,8 +16,8 @@ from typing import NamedTuple
 PROTOCOL = 1
 MAX_PAYLOAD = 64 * 1024
 NONCE_SIZE = 8
-KNOCK = b"\xff" * NONCE_SIZE
-"""The nonce with which a guest says that it has begun to listen. What was sent before then is lost."""
+READY_NONCE = b"\xff" * NONCE_SIZE
+"""The nonce of the greeting that a guest sends when it starts to listen. Anything sent to it earlier is lost."""
 
 _MAGIC = b"\xf5hopd-link\xf6"
 _GREETING = struct.Struct(f"!{len(_MAGIC)}sH{NONCE_SIZE}s")
@@ -51,8 +51,8 @@ class Greeting(NamedTuple):
     version: int = PROTOCOL
 
 
-class OutOfStep:
-    """The conversation has ended in bytes that are no frame of it."""
+class OutOfSync:
+    """The decoder met bytes that are not a frame of this conversation, and now searches for a greeting."""
 
 
 def encode_greeting(greeting: Greeting) -> bytes:
@@ -66,15 +66,15 @@ def encode_frame(frame: Frame, nonce: bytes) -> bytes:
 
 
 class Decoder:
-    """Takes any bytes in any pieces, never raises, and holds back less than one frame."""
+    """Decodes input that is split anywhere. It never raises, and buffers less than one frame."""
 
     def __init__(self) -> None:
         self._held = b""
         self._nonce: bytes | None = None
 
-    def feed(self, data: bytes) -> list[Frame | Greeting | OutOfStep]:
+    def feed(self, data: bytes) -> list[Frame | Greeting | OutOfSync]:
         data = self._held + data
-        events: list[Frame | Greeting | OutOfStep] = []
+        events: list[Frame | Greeting | OutOfSync] = []
         at = 0
         while True:
             if self._nonce is None:
@@ -96,7 +96,7 @@ class Decoder:
                     events.append(Frame(_KINDS[kind], stream, data[at + _HEADER.size : end]))
                     at = end + NONCE_SIZE
                     continue
-            events.append(OutOfStep())
+            events.append(OutOfSync())
             self._nonce = None
         self._held = data[at:]
         return events

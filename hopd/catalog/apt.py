@@ -1,20 +1,20 @@
-"""The host's apt settings, lent to a build. They steer its downloads, and finish.sh keeps them out of the image."""
+"""The host's apt settings, which a build uses for its downloads. finish.sh keeps them out of the image."""
 
 import shutil
 import subprocess
 
-_LENT = ("Acquire::http", "Acquire::Check-", "Acquire::Retries", "Acquire::ForceIP")
+_INHERITED_OPTIONS = ("Acquire::http", "Acquire::Check-", "Acquire::Retries", "Acquire::ForceIP")
 
 
 def options() -> str:
     """Proxies, CAs and logins, as the text of an apt.conf."""
-    lines = [line for line in _output("apt-config", "dump").splitlines() if line.startswith(_LENT)]
+    lines = [line for line in _output("apt-config", "dump").splitlines() if line.startswith(_INHERITED_OPTIONS)]
     lines += ['Dir::Etc::netrc "/etc/apt/auth.conf";', 'Dir::Etc::netrcparts "/etc/apt/auth.conf.d";']
     return "\n".join(lines) + "\n"
 
 
 def sources(suite: str, mirror: str | None) -> list[str]:
-    """Source lines for the mirror that the operator names or the host uses. None at all means Debian's own."""
+    """Source lines for the operator's mirror or else the host's. An empty list means Debian's default mirror."""
     if mirror:
         return [f"deb {mirror} {suite} main"]
     main, security = _mirror_labelled("Debian"), _mirror_labelled("Debian-Security")

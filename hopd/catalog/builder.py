@@ -46,13 +46,13 @@ class Mirrors:
 
 def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str], None], force: bool = False) -> bool:
     """Makes the recipe's current build, and returns False if that was there already."""
-    # Asked before the lock too, since a shared image folder may be read-only.
+    # Checked before taking the lock too, since a shared image folder may be read-only.
     if catalog.state(recipe) == "built" and not force:
         return False
     home = catalog.folder / recipe.name
     home.mkdir(parents=True, exist_ok=True)
     with suppress(PermissionError):
-        home.chmod(home.stat().st_mode | 0o055)  # Whatever the umask, since another user's daemon may share the images.
+        home.chmod(home.stat().st_mode | 0o055)  # Override the umask, since another user's daemon may share the images.
     with open(catalog.lock_file(recipe), "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -86,7 +86,7 @@ class _Build:
 
     @property
     def extras(self) -> Path:
-        """What is laid over Debian's files."""
+        """The folder of files that are copied over the Debian installation."""
         return self.scratch / "extras"
 
     def run(self) -> None:
@@ -111,7 +111,7 @@ class _Build:
         self.say(f"fetching {', '.join(self.recipe.conda.packages)} from conda-forge")
         target = self.extras / conda.PREFIX.relative_to("/")
         conda.install(self.recipe.conda.packages, self.mirrors.conda or "conda-forge", target, self.scratch / "cache")
-        shutil.rmtree(target / "conda-meta")  # It records the mirror and this host's folders.
+        shutil.rmtree(target / "conda-meta")  # conda-meta would leak the mirror's URL and this host's paths.
         self._link(conda.PREFIX / "bin", self.recipe.conda.commands)
 
     def _stage_npm(self, package: Npm) -> None:
@@ -122,7 +122,7 @@ class _Build:
         output = self._command(
             f"fetching {spec}",
             ["npm", "pack", "--json", "--ignore-scripts", "--no-update-notifier", "--cache=cache/npm", spec],
-            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", **_node_authorities()},
+            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", **_node_ca_env()},
         )
         listing = json.loads(output)
         (packed,) = listing.values() if isinstance(listing, dict) else listing
@@ -172,7 +172,7 @@ class _Build:
 
     def _command(self, doing: str, argv: list[str], env: dict[str, str] | None = None) -> str:
         """Runs one step, passing on mmdebstrap's progress, and returns its output."""
-        complaints = []
+        stderr_lines = []
         with open(self.scratch / "output", "w+", errors="replace") as output:
             with subprocess.Popen(
                 argv,
@@ -186,7 +186,7 @@ class _Build:
                 umask=0o022,
             ) as process:
                 for line in process.stderr or ():
-                    complaints.append(line)
+                    stderr_lines.append(line)
                     if line.startswith(("I: downloading", "I: installing", "I: creating")):
                         self.say(line[3:].strip(". \n"))
             output.seek(0)
@@ -195,11 +195,11 @@ class _Build:
         raise HopdError(
             f"the image {self.recipe.name} failed while {doing}",
             "mend what the lines below name and build again; existing images are untouched",
-            detail="".join(complaints[-20:]).rstrip(),
+            detail="".join(stderr_lines[-20:]).rstrip(),
         )
 
 
-def _node_authorities() -> dict[str, str]:
-    """Node trusts only a list of its own unless it is told of the host's."""
+def _node_ca_env() -> dict[str, str]:
+    """Points Node at the host's CA bundle. By default it trusts only its built-in list."""
     bundle = os.environ.get("NODE_EXTRA_CA_CERTS") or ssl.get_default_verify_paths().cafile
     return {"NODE_EXTRA_CA_CERTS": bundle or "/etc/ssl/certs/ca-certificates.crt"}

@@ -21,7 +21,7 @@ def install(packages: tuple[str, ...], channel: str, target: Path, cache: Path) 
 
 
 async def _install(packages: tuple[str, ...], channel: str, target: Path, cache: Path) -> None:
-    import rattler  # Large, and the daemon never needs it.
+    import rattler  # Imported late: it is large, and the daemon never needs it.
 
     system = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))

@@ -45,7 +45,7 @@ class Recipe(_Section):
 
     @property
     def digest(self) -> str:
-        """Changes when the disk would, so not with a comment or a description."""
+        """A hash of all that affects the built disk. Comments and descriptions are left out."""
         content = self.model_dump_json(exclude={"name", "description", "aliases"}).encode()
         return hashlib.sha256(content + FINISH_SCRIPT.read_bytes()).hexdigest()[:12]
 

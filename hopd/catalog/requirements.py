@@ -36,7 +36,7 @@ def check_can_build(recipes: Sequence[Recipe], image_dir: Path) -> None:
         _check_keyring(recipe.suite)
     if os.geteuid() != 0:
         _check_user_namespaces()
-    _check_room(recipes, image_dir)
+    _check_disk_space(recipes, image_dir)
 
 
 def _check_keyring(suite: str) -> None:
@@ -63,23 +63,23 @@ def _check_user_namespaces() -> None:
     raise UnavailableError(f"a build cannot make a user namespace ({cause})", fix_for_user_namespaces() or fix)
 
 
-def _check_room(recipes: Sequence[Recipe], image_dir: Path) -> None:
+def _check_disk_space(recipes: Sequence[Recipe], image_dir: Path) -> None:
     """A build holds two copies of its files at once: in the unpacking folder and beside the images, then both there."""
     sizes = [_size_of(recipe) for recipe in recipes]
     largest, unpacking = max(sizes, default=0), unpacking_folder()
     images = next(path for path in (image_dir, *image_dir.parents) if path.exists())
-    elsewhere = {unpacking: "set TMPDIR to another folder", images: "choose another --image-dir"}
-    for folder, hint in elsewhere.items():
+    hints = {unpacking: "set TMPDIR to another folder", images: "choose another --image-dir"}
+    for folder, hint in hints.items():
         if not os.access(folder, os.W_OK):
             raise UnavailableError(f"a build cannot write to {folder}", hint)
     if os.statvfs(unpacking).f_flag & os.ST_NOEXEC:
-        raise UnavailableError(f"a build runs programs in {unpacking}, which is mounted noexec", elsewhere[unpacking])
+        raise UnavailableError(f"a build runs programs in {unpacking}, which is mounted noexec", hints[unpacking])
     needs: Counter[Path] = Counter({unpacking: largest}) + Counter({images: sum(sizes) + largest * 3 // 2})
     for folder, need in needs.items():
         if (free := shutil.disk_usage(folder).free) < need:
             raise UnavailableError(
                 f"the build needs {format_size(need)} in {folder}, which has {format_size(free)} free",
-                f"free some space, or {elsewhere[folder]}",
+                f"free some space, or {hints[folder]}",
             )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from hopd.client._control import Control, spell
+from hopd.client._control import Control, format_command
 from hopd.client._models import Ask, SecretInfo, SnapshotInfo
 
 
@@ -21,7 +21,7 @@ class AsyncSecrets:
         in_box: bool = False,
     ) -> SecretInfo:
         """With `hosts`, boxes see a placeholder, and requests to those hosts get the value."""
-        line = spell("secret set", name, workspace=workspace, host=hosts, in_box=in_box)
+        line = format_command("secret set", name, workspace=workspace, host=hosts, in_box=in_box)
         data = value.encode() if isinstance(value, str) else value
         # The daemon takes off one line ending, which must not be the value's own.
         return SecretInfo._parse(await self._control.run(line, data + b"\r\n"))
@@ -49,11 +49,11 @@ class AsyncAsks:
         self._control = control
 
     async def answer(self, id: str, text: str) -> None:
-        await self._control.tell(text, "answer", id)
+        await self._control.call_with_text(text, "answer", id)
 
     async def follow(self) -> AsyncGenerator[Ask, None]:
         """The open questions, and then each new one as it is asked."""
-        async with aclosing(self._control.replies(spell("asks", follow=True))) as batches:
+        async with aclosing(self._control.replies(format_command("asks", follow=True))) as batches:
             async for batch in batches:
                 for ask in batch:
                     yield Ask._parse(ask)

@@ -11,13 +11,13 @@ from hopd.client._control import Control, Option, check_seconds, duration
 from hopd.client._errors import NotFoundError, SandboxUnavailableError, TimedOutError
 from hopd.client._files import AsyncFiles
 from hopd.client._models import BoxDetail, BoxInfo, Event, ExecResult, SnapshotInfo
-from hopd.client._portal import see_through
+from hopd.client._portal import run_shielded
 from hopd.client._process import MAX_OUTPUT, AsyncProcess, Data, check_max_output, start
 from hopd.client._sessions import AsyncSession
 
 EXEC_TIMEOUT = 1800
 READY_TIMEOUT = 300
-_READY_RETRY = 0.5
+_READY_RETRY_INTERVAL = 0.5
 
 
 class AsyncBox:
@@ -45,7 +45,7 @@ class AsyncBox:
 
     async def __aexit__(self, *_: object) -> None:
         with suppress(NotFoundError):
-            await see_through(self.delete())
+            await run_shielded(self.delete())
 
     @property
     def id(self) -> str:
@@ -101,16 +101,16 @@ class AsyncBox:
 
     async def wait_until_ready(self, timeout: float = READY_TIMEOUT) -> None:
         """Wakes the box, and waits while it is queued or the host has no room. 0 waits for ever."""
-        obstacle = "it is still starting"
+        reason = "it is still starting"
         with suppress(TimeoutError):
             async with asyncio.timeout(check_seconds(timeout, "timeout") or None):
                 while True:
                     try:
                         return await self.resume()
                     except SandboxUnavailableError as error:
-                        obstacle = error.message
-                    await asyncio.sleep(_READY_RETRY)
-        raise TimedOutError(f"{self.name} was not ready within {timeout:g}s: {obstacle}", "wait again")
+                        reason = error.message
+                    await asyncio.sleep(_READY_RETRY_INTERVAL)
+        raise TimedOutError(f"{self.name} was not ready within {timeout:g}s: {reason}", "wait again")
 
     async def suspend(self) -> None:
         await self._change("suspend")
@@ -125,8 +125,8 @@ class AsyncBox:
         kept_for = None if isinstance(delete_after, EllipsisType) else duration(delete_after, "delete_after") or "never"
         await self._change("extend", always_on=always_on, ttl=duration(ttl, "ttl"), delete_after=kept_for)
 
-    async def _keep_at_least(self, seconds: float) -> None:
-        """Puts off its deletion. It neither adds a deadline nor brings one forward."""
+    async def _postpone_deletion(self, seconds: float) -> None:
+        """Keeps the box for at least that long. It never adds a deletion deadline, or brings one forward."""
         if (deadline := (await self.show()).delete_at) and deadline.timestamp() < time.time() + seconds:
             await self.extend(delete_after=seconds)
 
@@ -163,18 +163,18 @@ class AsyncBox:
 
     async def diff(self, *, include_ignored: bool = False) -> bytes:
         """A delegated run's changes, for `git apply`."""
-        return await self._control.print("diff", self.id, all=include_ignored)
+        return await self._control.call_raw("diff", self.id, all=include_ignored)
 
     async def stop_run(self) -> None:
         await self._control.call("stop", self.id)
 
     async def continue_run(self, text: str | None = None) -> None:
         """Picks up an agent's conversation where its last run ended."""
-        await self._control.tell(text, "continue", self.id)
+        await self._control.call_with_text(text, "continue", self.id)
 
     async def start_session(
         self, prompt: str | None = None, *, cwd: str | None = None, model: str | None = None, effort: str | None = None
     ) -> AsyncSession:
         options = {"cwd": cwd, "model": model, "effort": effort}
-        started = await self._control.tell(prompt, "session start", self.id, **options)
+        started = await self._control.call_with_text(prompt, "session start", self.id, **options)
         return AsyncSession(self._control, started["session"])

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Literal, TypedDict, Unpack
 
 from hopd.client._box import READY_TIMEOUT, AsyncBox
-from hopd.client._control import Control, check_seconds, duration, spell
+from hopd.client._control import Control, check_seconds, duration, format_command
 from hopd.client._errors import (
     ConnectionLostError,
     HopdError,
@@ -21,22 +21,22 @@ from hopd.client._errors import (
     TimedOutError,
 )
 from hopd.client._models import Ensured
-from hopd.client._portal import see_through
+from hopd.client._portal import run_shielded
 
 _WEEK = 7 * 86400
 _ENSURE_ATTEMPTS = 8
-_PAUSE = 0.1
-_ABANDON_PATIENCE = 30
-# Notes the box $2 in the file $1, since /wrk outlives it. The first caller alone gets "first" and the boxes noted
-# before. The mark in the box itself is for when the note has been removed.
+_RETRY_INTERVAL = 0.1
+_CLEANUP_TIMEOUT = 30
+# Records the box id $2 in the file $1, on /wrk so that it outlives the box. Only the first caller prints "first" and
+# the ids recorded before. The marker file in the box covers the case where $1 has been deleted.
 _CLAIM = """
 exec 9</; flock 9
 grep -qxF -e "$2" "$1" && exit
 [ -e "/var/tmp/hopd-$2" ] || { echo first; touch "/var/tmp/hopd-$2"; cat "$1"; }
 mkdir -p "${1%/*}" && echo "$2" >> "$1"
 """
-_NOTES = "/wrk/.hopd/conversations"
-_NOTE_PATIENCE = 60
+_CLAIMS_FOLDER = "/wrk/.hopd/conversations"
+_CLAIM_TIMEOUT = 60
 
 
 class BoxOptions(TypedDict, total=False):
@@ -55,11 +55,13 @@ class BoxOptions(TypedDict, total=False):
     always_on: bool
 
 
-def _order(name: str, options: BoxOptions) -> str:
+def _new_command(name: str, options: BoxOptions) -> str:
     if unknown := sorted(options.keys() - BoxOptions.__optional_keys__):
         raise TypeError(f"a box has no option {unknown[0]!r}; it has {', '.join(BoxOptions.__annotations__)}")
     flags: dict[str, Any] = {"label" if key == "labels" else key: value for key, value in options.items()}
-    return spell("new", name, **flags | {key: duration(flags.get(key), key) for key in ("ttl", "delete_after")})
+    return format_command(
+        "new", name, **flags | {key: duration(flags.get(key), key) for key in ("ttl", "delete_after")}
+    )
 
 
 class AsyncBoxes:
@@ -71,54 +73,55 @@ class AsyncBoxes:
     ) -> AsyncBox:
         """Returns once the box is ready. If that takes too long, or the call is cut off, it removes the box."""
         name = f"box-{secrets.token_hex(5)}" if name is None else name
-        line, patience, ours = _order(name, options), check_seconds(ready_timeout, "ready_timeout"), asyncio.Event()
+        line, timeout = _new_command(name, options), check_seconds(ready_timeout, "ready_timeout")
+        name_is_ours = asyncio.Event()
 
-        def on_news(news: bytes) -> None:
-            if news.startswith(b"hopd: making "):  # Until then, the name may be another box's.
-                ours.set()
+        def on_stderr(stderr_data: bytes) -> None:
+            if stderr_data.startswith(b"hopd: making "):  # Before this message, the name may belong to another box.
+                name_is_ours.set()
 
         await self._control.connection.connect()
-        making = asyncio.create_task(self._control.run(line, on_news=on_news))
+        creation = asyncio.create_task(self._control.run(line, on_stderr=on_stderr))
         try:
-            if (await asyncio.wait([making], timeout=patience or None))[0]:
-                return AsyncBox(self._control, making.result(), owned=True)
+            if (await asyncio.wait([creation], timeout=timeout or None))[0]:
+                return AsyncBox(self._control, creation.result(), owned=True)
             failure: HopdError = TimedOutError(
-                f"{name} was not ready within {patience:g}s", "give a longer ready_timeout"
+                f"{name} was not ready within {timeout:g}s", "give a longer ready_timeout"
             )
         except ConnectionLostError:
             failure = SandboxUnavailableError(f"the connection to hopd was lost while {name} was made", "try again")
         except asyncio.CancelledError:
-            await see_through(self._abandon(name, making, ours))
+            await run_shielded(self._abandon(name, creation, name_is_ours))
             raise
-        if not await see_through(self._abandon(name, making, ours)):
+        if not await run_shielded(self._abandon(name, creation, name_is_ours)):
             failure.hint = f"it may be left, so look for it and delete it; then {failure.hint}"
         raise failure
 
-    async def _abandon(self, name: str, making: asyncio.Task[Any], ours: asyncio.Event) -> bool:
-        """Whether it is certain that no box is left."""
+    async def _abandon(self, name: str, creation: asyncio.Task[Any], name_is_ours: asyncio.Event) -> bool:
+        """Removes a box whose creation was given up. Returns whether it is certain that no box is left."""
         try:
-            async with asyncio.timeout(_ABANDON_PATIENCE):
-                await self._remove(name, making, ours)
-        except (HopdError, TimeoutError, RuntimeError):  # The last is from a client that has been closed.
+            async with asyncio.timeout(_CLEANUP_TIMEOUT):
+                await self._remove(name, creation, name_is_ours)
+        except (HopdError, TimeoutError, RuntimeError):  # RuntimeError means that the client has been closed.
             logging.getLogger("hopd.client").warning("the box %s was given up, and may not have been removed", name)
             return False
         finally:
-            making.cancel()
-            await asyncio.gather(making, return_exceptions=True)
+            creation.cancel()
+            await asyncio.gather(creation, return_exceptions=True)
         return True
 
-    async def _remove(self, name: str, making: asyncio.Task[Any], ours: asyncio.Event) -> None:
+    async def _remove(self, name: str, creation: asyncio.Task[Any], name_is_ours: asyncio.Event) -> None:
         """The daemon goes on making a box whose client has left, and can remove it only once it has a record."""
-        while not making.done():
-            if ours.is_set():
+        while not creation.done():
+            if name_is_ours.is_set():
                 with suppress(NotFoundError):
                     await (await self.get(name)).delete()
                     return
-            await asyncio.wait([making], timeout=_PAUSE)
-        if (failure := making.exception()) is None:
-            await AsyncBox(self._control, making.result()).delete()
-        elif isinstance(failure, ConnectionLostError):  # After any other, the daemon has tidied up.
-            if not ours.is_set():
+            await asyncio.wait([creation], timeout=_RETRY_INTERVAL)
+        if (failure := creation.exception()) is None:
+            await AsyncBox(self._control, creation.result()).delete()
+        elif isinstance(failure, ConnectionLostError):  # After any other error, the daemon has removed the box.
+            if not name_is_ours.is_set():
                 raise failure
             await (await self.get(name)).delete()
 
@@ -139,25 +142,25 @@ class AsyncBoxes:
             raise InvalidRequestError("the key is empty", "give the conversation's id")
         # The daemon gives a name to one box only, so callers who race for it end up with the same.
         name = f"chat-{hashlib.sha256(key.encode(errors='surrogatepass')).hexdigest()[:24]}"
-        order = _order(name, {"delete_after": _WEEK, **options})
+        command = _new_command(name, {"delete_after": _WEEK, **options})
         for attempt in range(1, _ENSURE_ATTEMPTS + 1):
             with suppress(NotFoundError):
                 return await self._rejoin(await self.get(name), options)
             try:
-                box = AsyncBox(self._control, await self._control.run(order))
+                box = AsyncBox(self._control, await self._control.run(command))
             except PermissionDeniedError as refusal:
                 if "already a box" not in refusal.message:
                     raise
-                await asyncio.sleep(_PAUSE * attempt)
+                await asyncio.sleep(_RETRY_INTERVAL * attempt)
             else:
                 return Ensured(box, await _claim(box) or "reconnected")
         raise SandboxUnavailableError(f"the box {name} is still being removed", "try again")
 
     async def _rejoin(self, box: AsyncBox, options: BoxOptions) -> Ensured[AsyncBox]:
-        # One that is still being made is also off for a moment, but with no reason given.
+        # A box that is still being created is also briefly "off", but has no message.
         asleep = box.info.state == "suspended" or (box.info.state == "off" and box.info.message)
         if "delete_after" not in options:
-            await box._keep_at_least(_WEEK)
+            await box._postpone_deletion(_WEEK)
         if "delete_after" in options or options.get("ttl"):
             await box.extend(ttl=options.get("ttl"), delete_after=options.get("delete_after", ...))
         await box.resume()
@@ -165,8 +168,8 @@ class AsyncBoxes:
 
 
 async def _claim(box: AsyncBox) -> Literal["created", "replaced"] | None:
-    """One caller learns that the box is new. It need not be the maker, which may not have lived to tell."""
-    noted = await box.exec(["sh", "-c", _CLAIM, "sh", f"{_NOTES}/{box.name}", box.id], timeout=_NOTE_PATIENCE)
+    """Tells exactly one caller that the box is new. That may not be its creator, which may have died first."""
+    noted = await box.exec(["sh", "-c", _CLAIM, "sh", f"{_CLAIMS_FOLDER}/{box.name}", box.id], timeout=_CLAIM_TIMEOUT)
     if not (words := noted.stdout.split()):
         return None
     return "replaced" if words[1:] else "created"

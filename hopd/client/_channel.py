@@ -18,7 +18,7 @@ class Channel:
 
     def __init__(self, first_input: bytes, on_close: Callable[[], None]) -> None:
         self.status: int | None = None
-        self.last_words: str | None = None
+        self.exit_message: str | None = None
         """The message of an exit signal."""
         self._first_input = first_input
         self._on_close = on_close
@@ -44,7 +44,7 @@ class Channel:
         return chunk
 
     def _put(self, data: bytes) -> None:
-        """What a command that has ended cannot take is dropped."""
+        """Writes to the channel, or drops the data if the command has ended."""
         if not self._ssh.is_closing():
             self._ssh.write(data)
 
@@ -83,14 +83,17 @@ class Channel:
 
     def exit_status_received(self, status: int) -> None:
         self.status = status
-        self._take_the_rest()
+        self._drain_after_exit()
 
     def exit_signal_received(self, signal: str, core_dumped: bool, msg: str, lang: str) -> None:
-        self.last_words = msg
-        self._take_the_rest()
+        self.exit_message = msg
+        self._drain_after_exit()
 
-    def _take_the_rest(self) -> None:
-        """The ending overtakes what asyncssh holds back, at most a window, which a lost connection would discard."""
+    def _drain_after_exit(self) -> None:
+        """Reads what asyncssh still buffers, at most a window.
+
+        The exit status can arrive ahead of that data, and a lost connection would discard it.
+        """
         self._ended = True
         self._ssh.resume_reading()
 

@@ -71,7 +71,7 @@ class AsyncHopd:
         effort: str | None = None,
     ) -> list[AsyncBox]:
         """Hands a task to bash or an agent, in a box for each copy, and returns without waiting for it."""
-        views = await self._control.tell(
+        views = await self._control.call_with_text(
             task,
             "delegate",
             agent=agent,

@@ -14,31 +14,31 @@ if TYPE_CHECKING:
     from asyncssh import SSHClientConnection
 
 # Fewer than the daemon allows on one connection. Further calls wait their turn.
-_MOST_CHANNELS = 200
+_MAX_CHANNELS = 200
 _RECONNECT_PAUSE = 0.2
-_PROBE_PATIENCE = 3
+_PROBE_TIMEOUT = 3
 
 
 class Connection:
     def __init__(self, target: Target, timeout: float) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
-        """The one that it was last used in."""
+        """The event loop that this connection was last used in."""
         self._target = target
         self._timeout = timeout
         self._ssh: SSHClientConnection | None = None
         self._closed = False
 
-    def _join_loop(self) -> None:
+    def _bind_to_running_loop(self) -> None:
         if (loop := asyncio.get_running_loop()) is self.loop:
             return
         if self.loop and not self.loop.is_closed():
             raise RuntimeError("this client is in use in another event loop or process; make one for each")
         self.loop, self._ssh = loop, None
-        self._connecting, self._turns = asyncio.Lock(), asyncio.Semaphore(_MOST_CHANNELS)
+        self._connecting, self._channel_slots = asyncio.Lock(), asyncio.Semaphore(_MAX_CHANNELS)
 
     async def connect(self) -> "SSHClientConnection":
         """A daemon that has been reached before may be restarting, and is given the whole timeout to come back."""
-        self._join_loop()
+        self._bind_to_running_loop()
         deadline = time.monotonic() + self._timeout
         while True:
             async with self._connecting:
@@ -54,14 +54,14 @@ class Connection:
             await asyncio.sleep(_RECONNECT_PAUSE)
 
     async def _log_in(self, timeout: float) -> "SSHClientConnection":
-        # The import runs programs, and servers such as LangGraph's refuse whatever blocks their loop.
+        # Imported in a thread: importing asyncssh runs programs, and servers such as LangGraph's refuse blocking calls.
         await asyncio.to_thread(importlib.import_module, "hopd.client._login")
         from hopd.client._login import log_in
 
         return await log_in(self._target, timeout)
 
     async def open(self, command: str, first_input: bytes = b"") -> Channel:
-        """The caller closes it."""
+        """Starts a command on a new channel, which the caller must close."""
         ssh = await self.connect()
         if (channel := await self._try_to_open(ssh, command, first_input)) is None and ssh.is_closed():
             channel = await self._try_to_open(await self.connect(), command, first_input)
@@ -73,21 +73,21 @@ class Connection:
         """None if the command was certainly not sent."""
         from hopd.client._login import SshError
 
-        await self._turns.acquire()
+        await self._channel_slots.acquire()
         made: list[Any] = []
 
         def make() -> Any:
-            made.append(Channel(first_input, self._turns.release))
+            made.append(Channel(first_input, self._channel_slots.release))
             return made[0]
 
         async def create() -> None:
             try:
                 await ssh.create_session(make, command, encoding=None)
             except (SshError, OSError):
-                pass  # A channel that was made has closed, and its reader will find no ending.
+                pass  # If a channel was made it has closed, and its reader reports the missing result.
             finally:
                 if not made:
-                    self._turns.release()
+                    self._channel_slots.release()
 
         # Cancelled half way, asyncssh would leave the channel open.
         creating = asyncio.create_task(create())
@@ -98,19 +98,19 @@ class Connection:
             raise
         return made[0] if made else None
 
-    async def explain_silence(self, complaint: str) -> NoReturn:
-        """For a channel that closed with no result."""
+    async def raise_no_result(self, stderr_output: str) -> NoReturn:
+        """Raises the error that best explains why a channel closed with no result."""
         if not self._closed:
             # The key may have been removed since the login, and only another login can tell.
             with suppress(SandboxUnavailableError):
-                (await self._log_in(min(self._timeout, _PROBE_PATIENCE))).close()
-        if complaint:
-            raise HopdError(complaint.strip().removeprefix("hopd: "))
+                (await self._log_in(min(self._timeout, _PROBE_TIMEOUT))).close()
+        if stderr_output:
+            raise HopdError(stderr_output.strip().removeprefix("hopd: "))
         raise ConnectionLostError("the connection to hopd was lost", "it may have done the work; try again")
 
     async def close(self) -> None:
         if self.loop and not self._closed:
-            self._join_loop()
+            self._bind_to_running_loop()
             self._closed = True
             async with self._connecting:
                 if self._ssh:

@@ -1,4 +1,4 @@
-"""The daemon's control commands: spelling them, and reading their JSON."""
+"""Formats the daemon's control commands, and parses their JSON replies."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from hopd.client._models import Event
 
 Option = str | float | bool | Iterable[str] | Mapping[str, str] | None
 # `wait` exits 1 for work that has failed.
-_ANSWERED = (0, 1)
+_STATUSES_WITH_RESULT = (0, 1)
 
 
 def check_seconds(value: float, what: str) -> float:
@@ -25,7 +25,7 @@ def duration(value: float | None, what: str) -> str | None:
     return None if value is None else f"{check_seconds(value, what):f}".rstrip("0").rstrip(".")
 
 
-def spell(command: str, *names: str, **options: Option) -> str:
+def format_command(command: str, *names: str, **options: Option) -> str:
     """Every value is quoted, so that the daemon takes it for one word and never for an option."""
     words = [command]
     for keyword, given in ({"json": True} | options).items():
@@ -61,40 +61,40 @@ class Control:
         self.connection = connection
 
     async def call(self, command: str, *names: str, **options: Option) -> Any:
-        return await self.run(spell(command, *names, **options))
+        return await self.run(format_command(command, *names, **options))
 
-    async def tell(self, text: str | None, command: str, *names: str, **options: Option) -> Any:
-        """For a command that ends in a task, an answer or a turn."""
-        line = spell(command, *names, **options)
+    async def call_with_text(self, text: str | None, command: str, *names: str, **options: Option) -> Any:
+        """Runs a command whose last argument is free text, such as a task or an answer. The text is sent on stdin."""
+        line = format_command(command, *names, **options)
         return await (self.run(line) if text is None else self.run(f"{line} -", text.encode(errors="replace")))
 
-    async def print(self, command: str, *names: str, **options: Option) -> bytes:
-        """The exact bytes of a command that only shows something, which its JSON could not hold."""
+    async def call_raw(self, command: str, *names: str, **options: Option) -> bytes:
+        """Runs a read-only command without --json, for output bytes that JSON could not hold."""
         printed = bytearray()
-        with closing(await self.connection.open(spell(command, *names, json=False, **options))) as channel:
+        with closing(await self.connection.open(format_command(command, *names, json=False, **options))) as channel:
             while chunk := await channel.read():
                 printed += chunk.data if chunk.stream == "stdout" else b""
         if channel.status != 0:
-            await self.call(command, *names, **options)  # This tells the same failure by its code.
-            await self.connection.explain_silence("")
+            await self.call(command, *names, **options)  # Repeat with --json, to raise the error with its code.
+            await self.connection.raise_no_result("")
         return bytes(printed)
 
-    async def run(self, line: str, stdin: bytes = b"", on_news: Callable[[bytes], None] | None = None) -> Any:
-        replies = [reply async for reply in self.replies(line, stdin, on_news)]
+    async def run(self, line: str, stdin: bytes = b"", on_stderr: Callable[[bytes], None] | None = None) -> Any:
+        replies = [reply async for reply in self.replies(line, stdin, on_stderr)]
         return replies[-1] if replies else None
 
     async def replies(
-        self, line: str, stdin: bytes = b"", on_news: Callable[[bytes], None] | None = None
+        self, line: str, stdin: bytes = b"", on_stderr: Callable[[bytes], None] | None = None
     ) -> AsyncGenerator[Any, None]:
         """Each line of JSON as it comes."""
-        pending, news = bytearray(), b""
+        pending, stderr_data = bytearray(), b""
         with closing(await self.connection.open(line, stdin)) as channel:
             channel.write_eof()
             while chunk := await channel.read():
                 if chunk.stream == "stderr":
-                    news = chunk.data
-                    if on_news:
-                        on_news(news)
+                    stderr_data = chunk.data
+                    if on_stderr:
+                        on_stderr(stderr_data)
                     continue
                 pending += chunk.data
                 if b"\n" in chunk.data:
@@ -103,14 +103,14 @@ class Control:
                         if isinstance(reply, dict) and "error" in reply:
                             raise from_daemon(reply["error"])
                         yield reply
-        if channel.status not in _ANSWERED:
-            await self.connection.explain_silence(news.decode(errors="replace") if channel.status else "")
+        if channel.status not in _STATUSES_WITH_RESULT:
+            await self.connection.raise_no_result(stderr_data.decode(errors="replace") if channel.status else "")
 
     async def events(
         self, command: str, name: str, start: int, follow: bool, **options: Option
     ) -> AsyncGenerator[Event, None]:
         while True:
-            before, line = start, spell(command, name, follow=follow, **options, **{"from": start})
+            before, line = start, format_command(command, name, follow=follow, **options, **{"from": start})
             async with aclosing(self.replies(line)) as pages:
                 async for page in pages:
                     start = max(start, page["next"])

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from hopd.client._connection import Connection
 from hopd.client._errors import HopdError, InvalidRequestError
-from hopd.client._process import PIECE, AsyncProcess, Data, from_home, pieces, start
+from hopd.client._process import CHUNK_SIZE, AsyncProcess, Data, from_home, pieces, start
 
-_ERRORS_KEPT = 8192
+_MAX_STDERR = 8192
 _PROGRAM = Path(__file__).with_name("_in_box.py").read_text(encoding="utf-8")
 
 
@@ -30,23 +30,23 @@ class AsyncFiles:
 
     async def stream(self, path: str) -> AsyncGenerator[bytes, None]:
         """The file in pieces, for one that is too large to hold."""
-        complaint = b""
+        stderr_output = b""
         async with self._start(_checked(path)) as process:
             async for chunk in process:
                 if chunk.stream == "stdout":
                     yield chunk.data
                 else:
-                    complaint = (complaint + chunk.data)[:_ERRORS_KEPT]
-        _raise_for(process.exit_code, complaint)
+                    stderr_output = (stderr_output + chunk.data)[:_MAX_STDERR]
+        _raise_for(process.exit_code, stderr_output)
 
     async def write(self, path: str, data: Data, *, mode: int | None = None) -> None:
         """Makes its folders, and replaces the file in one step or not at all. It keeps its mode unless one is given."""
         if mode is not None and not 0 <= mode <= 0o7777:
             raise InvalidRequestError(f"{mode} is not a file's mode", "give one such as 0o755")
-        heading = _heading("file", _checked(path), mode)
+        header = _entry_header("file", _checked(path), mode)
 
         async def fields() -> AsyncIterator[bytes]:
-            yield heading
+            yield header
             async for piece in pieces(data):
                 yield _field(piece)
             yield _field(b"") * 2
@@ -60,7 +60,7 @@ class AsyncFiles:
 
     async def _send(self, fields: Data) -> None:
         async with self._start(stdin=fields) as process:
-            result = await process.wait(max_output=_ERRORS_KEPT)
+            result = await process.wait(max_output=_MAX_STDERR)
         _raise_for(result.exit_code, result.stderr)
 
     def _start(self, *arguments: str, stdin: Data | None = None) -> AbstractAsyncContextManager[AsyncProcess]:
@@ -73,22 +73,22 @@ def _checked(path: str) -> str:
     return path
 
 
-def _raise_for(exit_code: int | None, complaint: bytes) -> None:
+def _raise_for(exit_code: int | None, stderr_output: bytes) -> None:
     if exit_code == 0:
         return
-    name, _, path = complaint.decode(errors="surrogateescape").partition(" ")
-    # By name, since the numbers differ between systems.
+    name, _, path = stderr_output.decode(errors="surrogateescape").partition(" ")
+    # The box sends the errno's name, since the numbers differ between systems.
     if isinstance(number := getattr(errno, name, None), int):
         raise OSError(number, "Not a regular file" if number == errno.EINVAL else os.strerror(number), path)
     hint = "check that /usr/bin/python3 still works in the box"
-    raise HopdError(f"the transfer ended with status {exit_code}", hint, complaint.decode(errors="replace"))
+    raise HopdError(f"the transfer ended with status {exit_code}", hint, stderr_output.decode(errors="replace"))
 
 
 def _field(data: bytes) -> bytes:
     return len(data).to_bytes(4) + data
 
 
-def _heading(kind: str, path: str, mode: int | None = None) -> bytes:
+def _entry_header(kind: str, path: str, mode: int | None = None) -> bytes:
     words = (kind, path, "" if mode is None else str(mode))
     return b"".join(_field(word.encode(errors="surrogateescape")) for word in words)
 
@@ -96,26 +96,26 @@ def _heading(kind: str, path: str, mode: int | None = None) -> bytes:
 def _entries(source: Path, path: str, prefix: str = "") -> Iterator[bytes]:
     mode = source.lstat().st_mode
     if stat.S_ISLNK(mode):
-        yield _heading("link", path) + _field(os.fsencode(os.readlink(source)))
+        yield _entry_header("link", path) + _field(os.fsencode(os.readlink(source)))
     elif stat.S_ISDIR(mode):
-        yield _heading(f"{prefix}folder", path)
+        yield _entry_header(f"{prefix}folder", path)
         for child in sorted(source.iterdir()):
             yield from _entries(child, posixpath.join(path, child.name), "inner ")
     elif stat.S_ISREG(mode):
         with source.open("rb") as file:
-            yield _heading(f"{prefix}file", path, mode & 0o777)
-            yield from map(_field, iter(partial(file.read, PIECE), b""))
+            yield _entry_header(f"{prefix}file", path, mode & 0o777)
+            yield from map(_field, iter(partial(file.read, CHUNK_SIZE), b""))
         yield _field(b"")
     else:
         raise InvalidRequestError(f"{source} is not a file, a folder or a link", "move it away, and upload again")
 
 
 def _in_batches(fields: Iterator[bytes]) -> Iterator[bytes]:
-    """Each costs a trip to a thread. The last has the empty field that ends the input."""
+    """Joins fields into batches, since each costs a trip to a thread. The last ends with the empty field."""
     batch = bytearray()
     for field in fields:
         batch += field
-        if len(batch) >= PIECE:
+        if len(batch) >= CHUNK_SIZE:
             yield bytes(batch)
             batch.clear()
     yield bytes(batch) + _field(b"")

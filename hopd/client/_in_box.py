@@ -53,7 +53,7 @@ def write(kind: bytes, path: bytes, given_mode: bytes) -> None:
         path = os.path.realpath(path)
         if os.path.lexists(path):
             _check_regular(present := os.stat(path).st_mode)
-            if mode is None and not os.access(path, os.W_OK):  # A rename would not ask.
+            if mode is None and not os.access(path, os.W_OK):  # A rename would ignore that the file is read-only.
                 raise OSError(errno.EACCES, "")
             mode = stat.S_IMODE(present) if mode is None else mode
     _make_folder(folder := os.path.dirname(path))
@@ -79,7 +79,7 @@ def main(arguments: list[str]) -> int:
         if arguments:
             read(path)
             return 0
-        # When the client leaves, the process group is killed. The writer steps out of it, to remove its draft.
+        # A disconnect kills the process group. The writer moves to its own session, so it can still remove its draft.
         if os.fork():
             return os.waitstatus_to_exitcode(os.wait()[1])
         os.setsid()

@@ -9,12 +9,12 @@ from typing import Any
 from hopd.client._errors import AuthenticationError, HostKeyError, SandboxUnavailableError
 from hopd.client._target import Target
 
-# The import sets off a page of these, about ciphers that hopd does not offer.
+# Importing asyncssh emits many deprecation warnings, about ciphers that hopd does not offer.
 warnings.filterwarnings("ignore", message=".* deprecated", module=r"asyncssh\.")
 import asyncssh  # noqa: E402
 
 SshError = asyncssh.Error
-_IGNORE = 2
+_MSG_IGNORE = 2
 
 
 async def log_in(target: Target, timeout: float) -> asyncssh.SSHClientConnection:
@@ -47,14 +47,14 @@ async def log_in(target: Target, timeout: float) -> asyncssh.SSHClientConnection
     except (OSError, asyncssh.Error) as error:
         message = f"hopd at {where} cannot be reached: {str(error) or 'it did not answer in time'}"
         raise SandboxUnavailableError(message, "check HOPD_HOST, and that the daemon is running") from error
-    _omit_filler(connection)
+    _skip_ignore_packets(connection)
     return connection
 
 
-def _omit_filler(connection: Any) -> None:
+def _skip_ignore_packets(connection: Any) -> None:
     """asyncssh sends an empty packet before each real one, for the sake of CBC ciphers. Each wakes the daemon."""
     send = connection.send_packet
-    connection.send_packet = lambda kind, *fields, **options: kind == _IGNORE or send(kind, *fields, **options)
+    connection.send_packet = lambda kind, *fields, **options: kind == _MSG_IGNORE or send(kind, *fields, **options)
 
 
 def _read_key(path: Path) -> asyncssh.SSHKey:

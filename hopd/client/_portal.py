@@ -41,8 +41,8 @@ def _submit(
     return ended, lambda: loop.call_soon_threadsafe(lambda: tasks[0].cancel())
 
 
-def block(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
-    """Ctrl-C cancels the work, and a second one stops waiting for it."""
+def run_blocking(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """Runs the coroutine in the loop, and waits. Ctrl-C cancels it, and a second Ctrl-C stops the waiting."""
     loop = loop or shared_loop()
     if asyncio._get_running_loop() is loop:
         work.close()
@@ -57,10 +57,10 @@ def block(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None =
     return task.result()
 
 
-async def see_through(work: Awaitable[T]) -> T:
-    """For tidying up. A cancellation is put off until the work has ended."""
+async def run_shielded(work: Awaitable[T]) -> T:
+    """Awaits cleanup work to its end. A cancellation meanwhile is raised afterwards."""
     task, cancelled = asyncio.ensure_future(work), None
-    # A cancel scope cancels again at every turn of the loop, which would spin here.
+    # Shield from anyio too: its cancel scopes cancel again at every turn of the loop, so this would spin.
     with anyio.CancelScope(shield=True) if (anyio := sys.modules.get("anyio")) else nullcontext():
         while not task.done():
             try:
@@ -72,7 +72,7 @@ async def see_through(work: Awaitable[T]) -> T:
     return task.result()
 
 
-async def hop(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+async def await_in_loop(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
     """Awaits the work from any loop. No thread waits meanwhile, and a cancellation reaches the work."""
     if asyncio.get_running_loop() is loop:
         return await work
@@ -81,6 +81,6 @@ async def hop(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> 
         task = await asyncio.wrap_future(ended)
     except asyncio.CancelledError:
         cancel()
-        await see_through(asyncio.wrap_future(ended))
+        await run_shielded(asyncio.wrap_future(ended))
         raise
     return task.result()

@@ -20,10 +20,10 @@ from hopd.client._errors import InvalidRequestError, from_daemon
 from hopd.client._models import Chunk, ExecResult
 
 Data = str | bytes | bytearray | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
-PIECE = 256 * 1024
+CHUNK_SIZE = 256 * 1024
 MAX_OUTPUT = 64 * 1024 * 1024
-_LONGEST_WORD = 128 * 1024 - 1
-_ENTER = 'cd -- "$1" || exit 125; shift; exec "$@"'
+_MAX_ARGUMENT_SIZE = 128 * 1024 - 1
+_CD_AND_EXEC = 'cd -- "$1" || exit 125; shift; exec "$@"'
 
 
 class AsyncProcess:
@@ -55,9 +55,9 @@ class AsyncProcess:
             return chunk
         if self._input_failure:
             raise self._input_failure
-        if self._channel.last_words is None:
-            await self._connection.explain_silence(self._last.decode(errors="replace") if self._channel.status else "")
-        ending = json.loads(self._channel.last_words)
+        if self._channel.exit_message is None:
+            await self._connection.raise_no_result(self._last.decode(errors="replace") if self._channel.status else "")
+        ending = json.loads(self._channel.exit_message)
         if "error" in ending:
             raise from_daemon(ending["error"])
         self._exit_code, self._timed_out = ending["exit_code"], ending["timed_out"]
@@ -99,8 +99,8 @@ async def pieces(data: Data) -> AsyncIterator[bytes]:
     """No piece is empty. A source that may block is read in a thread."""
     if isinstance(data, str | bytes | bytearray):
         whole = data.encode() if isinstance(data, str) else data
-        for start in range(0, len(whole), PIECE):
-            yield bytes(whole[start : start + PIECE])
+        for start in range(0, len(whole), CHUNK_SIZE):
+            yield bytes(whole[start : start + CHUNK_SIZE])
         return
     async for given in data if isinstance(data, AsyncIterable) else _in_thread(data):
         if not isinstance(given, bytes | bytearray):
@@ -120,7 +120,7 @@ async def _in_thread(data: IO[bytes] | Iterable[bytes]) -> AsyncIterator[bytes]:
             except BaseException as error:
                 answer.set_exception(error)
 
-    # Not a pool's thread: a few sources that stall would use up the loop's, and any pool is waited for at exit.
+    # A daemon thread, not a pool's: a few stalled sources would exhaust the loop's pool, and pools block exit.
     threading.Thread(target=serve, name="hopd-input", daemon=True).start()
     try:
         while True:
@@ -133,10 +133,10 @@ async def _in_thread(data: IO[bytes] | Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 def _reads(file: Any) -> Iterator[bytes]:
-    """What there is as soon as it comes, where `read` would wait for a whole piece."""
+    """Yields data as soon as it is available, where `read` would wait for a whole chunk."""
     read = file.read
     if isinstance(file, io.BufferedReader) and isinstance(file.raw, io.FileIO) and not file.seekable():
-        # Python aborts at exit if a thread waits in stdin's buffer. So that is emptied, and then passed by.
+        # Python aborts at exit if a thread is blocked in stdin's buffer. So drain the buffer, then read the raw file.
         blocking = os.get_blocking(file.fileno())
         os.set_blocking(file.fileno(), False)
         try:
@@ -145,13 +145,13 @@ def _reads(file: Any) -> Iterator[bytes]:
             os.set_blocking(file.fileno(), blocking)
         yield held
         read = file.raw.read
-    elif getattr(type(file), "read1", None) is not io.BufferedIOBase.read1:  # That one only raises.
+    elif getattr(type(file), "read1", None) is not io.BufferedIOBase.read1:  # The base class's read1 only raises.
         read = getattr(file, "read1", read)
-    yield from iter(partial(read, PIECE), b"")
+    yield from iter(partial(read, CHUNK_SIZE), b"")
 
 
 def from_home(path: str | os.PathLike[str]) -> str:
-    """Commands start in the home folder."""
+    """Turns a leading ~ into a relative path, which works because commands start in the home folder."""
     path = os.fspath(path)
     return f".{path[1:]}" if path == "~" or path.startswith("~/") else path
 
@@ -163,8 +163,8 @@ def _argv(command: str | Sequence[str], cwd: str | None) -> list[str]:
             return argv
     elif not (argv := list(command)):
         raise InvalidRequestError("the command is an empty list", "name a program")
-    # The shell also gives a missing program its usual status.
-    return ["sh", "-c", _ENTER, "sh", posixpath.join(".", from_home(cwd or ".")), *argv]
+    # Going through the shell also gives a missing program the usual exit status, 127.
+    return ["sh", "-c", _CD_AND_EXEC, "sh", posixpath.join(".", from_home(cwd or ".")), *argv]
 
 
 def _check(argv: list[str], env: Mapping[str, str]) -> None:
@@ -172,7 +172,7 @@ def _check(argv: list[str], env: Mapping[str, str]) -> None:
         if not (name.isascii() and name.isidentifier()):
             raise InvalidRequestError(f"{name!r} is not a valid variable name", "use letters, digits and _")
     for word in (*argv, *(f"{name}={value}" for name, value in env.items())):
-        if "\0" in word or len(word.encode(errors="replace")) > _LONGEST_WORD:
+        if "\0" in word or len(word.encode(errors="replace")) > _MAX_ARGUMENT_SIZE:
             message = "a command, an argument or a variable is at most 128 KiB, with no NUL"
             raise InvalidRequestError(message, "send such data as stdin, or write it to a file")
 
@@ -188,7 +188,7 @@ async def start(
     stdin: Data | None = None,
     timeout: float = 0,
 ) -> AsyncIterator[AsyncProcess]:
-    """The daemon kills a command whose channel closes."""
+    """Runs a command during the block. Leaving it closes the channel, which makes the daemon kill the command."""
     argv, env = _argv(command, cwd), {name: str(value) for name, value in (env or {}).items()}
     _check(argv, env)
     limit = check_seconds(timeout, "timeout") or None

@@ -21,7 +21,7 @@ class AsyncSession:
 
     async def send(self, text: str) -> None:
         """Queues a turn, and returns at once."""
-        await self._control.tell(text, "session send", self._id)
+        await self._control.call_with_text(text, "session send", self._id)
 
     def log(self, *, start: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
         """The events from `start` on. With `follow`, it goes on until the session ends."""

@@ -12,7 +12,7 @@ from hopd.client._boxes import AsyncBoxes
 from hopd.client._client import CONNECT_TIMEOUT, AsyncHopd
 from hopd.client._files import AsyncFiles
 from hopd.client._models import BoxInfo, Chunk, Ensured
-from hopd.client._portal import block, shared_loop
+from hopd.client._portal import run_blocking, shared_loop
 from hopd.client._process import AsyncProcess
 from hopd.client._sessions import AsyncSession, AsyncSessions
 
@@ -39,13 +39,13 @@ def _adapted(method: Callable[Concatenate[A, P], R], adapt: Callable[[R], T]) ->
 
 
 def _blocking(method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]) -> Callable[Concatenate[_Sync[A], P], R]:
-    return _adapted(method, block)
+    return _adapted(method, run_blocking)
 
 
-def _giving(
+def _wrapping(
     wrap: Callable[[R], T], method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]
 ) -> Callable[Concatenate[_Sync[A], P], T]:
-    return _adapted(method, lambda work: wrap(block(work)))
+    return _adapted(method, lambda work: wrap(run_blocking(work)))
 
 
 def _iterating(
@@ -62,7 +62,7 @@ def _iterate(source: AsyncIterator[R]) -> Generator[R, None, None]:
 
     loop = shared_loop()
     try:
-        while found := block(step(), loop):
+        while found := run_blocking(step(), loop):
             yield found[0]
     finally:
         # Without waiting, since the garbage collector may do this in any thread, or as the process ends.
@@ -92,11 +92,11 @@ class Process(_Sync[AsyncProcess]):
 def _entered(manager: AbstractAsyncContextManager[AsyncProcess]) -> AbstractContextManager[Process]:
     @contextmanager
     def entered() -> Iterator[Process]:
-        process = block(manager.__aenter__())
+        process = run_blocking(manager.__aenter__())
         try:
             yield Process(process)
         finally:
-            block(manager.__aexit__(None, None, None))
+            run_blocking(manager.__aexit__(None, None, None))
 
     return entered()
 
@@ -136,7 +136,7 @@ class Box(_Sync[AsyncBox]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        block(self._inner.__aexit__())
+        run_blocking(self._inner.__aexit__())
 
     @property
     def id(self) -> str:
@@ -162,7 +162,7 @@ class Box(_Sync[AsyncBox]):
     suspend = _blocking(AsyncBox.suspend)
     resume = _blocking(AsyncBox.resume)
     extend = _blocking(AsyncBox.extend)
-    fork = _giving(_boxes, AsyncBox.fork)
+    fork = _wrapping(_boxes, AsyncBox.fork)
     snapshot = _blocking(AsyncBox.snapshot)
     delete = _blocking(AsyncBox.delete)
     expose = _blocking(AsyncBox.expose)
@@ -172,14 +172,14 @@ class Box(_Sync[AsyncBox]):
     diff = _blocking(AsyncBox.diff)
     stop_run = _blocking(AsyncBox.stop_run)
     continue_run = _blocking(AsyncBox.continue_run)
-    start_session = _giving(Session, AsyncBox.start_session)
+    start_session = _wrapping(Session, AsyncBox.start_session)
 
 
 class Boxes(_Sync[AsyncBoxes]):
-    create = _giving(Box, AsyncBoxes.create)
-    get = _giving(Box, AsyncBoxes.get)
-    list = _giving(_boxes, AsyncBoxes.list)
-    ensure = _giving(_ensured, AsyncBoxes.ensure)
+    create = _wrapping(Box, AsyncBoxes.create)
+    get = _wrapping(Box, AsyncBoxes.get)
+    list = _wrapping(_boxes, AsyncBoxes.list)
+    ensure = _wrapping(_ensured, AsyncBoxes.ensure)
 
 
 class Snapshots(_Sync[AsyncSnapshots]):
@@ -200,7 +200,7 @@ class Asks(_Sync[AsyncAsks]):
 
 
 class Sessions(_Sync[AsyncSessions]):
-    get = _giving(Session, AsyncSessions.get)
+    get = _wrapping(Session, AsyncSessions.get)
     list = _blocking(AsyncSessions.list)
 
 
@@ -223,11 +223,11 @@ class Hopd(_Sync[AsyncHopd]):
         self.sessions = Sessions(self._inner.sessions)
 
     def __enter__(self) -> Self:
-        block(self._inner.__aenter__())
+        run_blocking(self._inner.__aenter__())
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     close = _blocking(AsyncHopd.close)
-    delegate = _giving(_boxes, AsyncHopd.delegate)
+    delegate = _wrapping(_boxes, AsyncHopd.delegate)

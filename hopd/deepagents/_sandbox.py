@@ -1,4 +1,4 @@
-"""The sandbox backend. What the agent can work around is a response, and what only the program can mend is raised."""
+"""The sandbox backend. Errors that the agent can work around are returned to it, and the others are raised."""
 
 import asyncio
 import errno
@@ -30,7 +30,7 @@ from hopd.client import (
 )
 from hopd.client._box import EXEC_TIMEOUT, READY_TIMEOUT
 from hopd.client._control import check_seconds
-from hopd.client._portal import block, hop, see_through, shared_loop
+from hopd.client._portal import await_in_loop, run_blocking, run_shielded, shared_loop
 from hopd.client._process import from_home
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ command -v python >/dev/null || sudo ln -s /usr/bin/python3 /usr/local/bin/pytho
 mkdir -p -- "$1" 2>/dev/null || sudo install -d -o dev -g dev -- "$1"
 """
 # The agent may have removed its workdir. If that cannot be made again, the command runs at home, where it can mend it.
-_ENTER = """
+_CD_AND_EXEC = """
 { [ -e "$1" ] || mkdir -p -- "$1" || sudo -n install -d -o dev -g dev -- "$1"; cd -- "$1"; } 2>/dev/null
 shift; exec "$@"
 """
@@ -105,9 +105,9 @@ class HopdSandbox(BaseSandbox):
             raise TypeError("create takes a Hopd; with an AsyncHopd, use acreate")
         stack = AsyncExitStack()
         try:
-            yield block(cls._open(stack, **options))
+            yield run_blocking(cls._open(stack, **options))
         finally:
-            block(stack.aclose())
+            run_blocking(stack.aclose())
 
     @classmethod
     @asynccontextmanager
@@ -116,9 +116,9 @@ class HopdSandbox(BaseSandbox):
         stack, client = AsyncExitStack(), options.get("client")
         loop = asyncio.get_running_loop() if isinstance(client, AsyncHopd) else shared_loop()
         try:
-            yield await hop(cls._open(stack, **options), loop)
+            yield await await_in_loop(cls._open(stack, **options), loop)
         finally:
-            await see_through(hop(stack.aclose(), loop))
+            await run_shielded(await_in_loop(stack.aclose(), loop))
 
     @classmethod
     async def _open(
@@ -131,12 +131,12 @@ class HopdSandbox(BaseSandbox):
         workdir: str = HOME,
         timeout: float = EXEC_TIMEOUT,
         shell: str = _SHELL,
-        **order: Any,
+        **box_options: Any,
     ) -> Self:
-        """All that must be undone is on the stack, whether or not it succeeds."""
+        """Creates the box and its sandbox. All cleanup is pushed on `stack`, even if this fails."""
         check_seconds(timeout, "timeout")
         hopd = client._inner if isinstance(client, Hopd) else client or await stack.enter_async_context(AsyncHopd())
-        box = await hopd.boxes.create(snapshot=from_snapshot, ready_timeout=ready_timeout, **order)
+        box = await hopd.boxes.create(snapshot=from_snapshot, ready_timeout=ready_timeout, **box_options)
         await stack.enter_async_context(box)
         prepared = await box.exec(["sh", "-c", _PREPARE, "sh", workdir], timeout=ready_timeout)
         if prepared.timed_out:
@@ -146,7 +146,7 @@ class HopdSandbox(BaseSandbox):
         return cls(box, workdir=workdir, timeout=timeout, shell=shell)
 
     def _loop(self, otherwise: Callable[[], asyncio.AbstractEventLoop] = shared_loop) -> asyncio.AbstractEventLoop:
-        """The client's, unless that has closed since."""
+        """The client's event loop, or `otherwise()` if that has closed."""
         loop = self._box._control.connection.loop
         return loop if loop and not loop.is_closed() else otherwise()
 
@@ -155,28 +155,28 @@ class HopdSandbox(BaseSandbox):
         return self._box.id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return block(self._execute(command, timeout), self._loop())
+        return run_blocking(self._execute(command, timeout), self._loop())
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return await hop(self._execute(command, timeout), self._loop(asyncio.get_running_loop))
+        return await await_in_loop(self._execute(command, timeout), self._loop(asyncio.get_running_loop))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return block(self._upload(files), self._loop())
+        return run_blocking(self._upload(files), self._loop())
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return await hop(self._upload(files), self._loop(asyncio.get_running_loop))
+        return await await_in_loop(self._upload(files), self._loop(asyncio.get_running_loop))
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return block(self._download(paths), self._loop())
+        return run_blocking(self._download(paths), self._loop())
 
     async def adownload_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return await hop(self._download(paths), self._loop(asyncio.get_running_loop))
+        return await await_in_loop(self._download(paths), self._loop(asyncio.get_running_loop))
 
     def ls(self, path: str) -> LsResult:
-        return block(self.als(path), self._loop())
+        return run_blocking(self.als(path), self._loop())
 
     async def als(self, path: str) -> LsResult:
-        """The inherited one takes a command that failed for an empty folder."""
+        """Overridden because the inherited method reports a failed command as an empty folder."""
         done = await self.aexecute(shlex.join(["python3", "-ISc", _LIST, path]))
         if done.exit_code != 0 or done.truncated:
             return LsResult(error=f"Path '{path}': {'too many entries' if done.truncated else done.output.strip()}")
@@ -186,10 +186,10 @@ class HopdSandbox(BaseSandbox):
             return LsResult(error=f"Path '{path}': unexpected output: {done.output[:200]}")
 
     def delete(self, file_path: str) -> DeleteResult:
-        return block(self.adelete(file_path), self._loop())
+        return run_blocking(self.adelete(file_path), self._loop())
 
     async def adelete(self, file_path: str) -> DeleteResult:
-        """The inherited one would wait in a thread."""
+        """Overridden because the inherited method blocks a thread."""
         path = shlex.quote(file_path)
         done = await self.aexecute(f"[ -e {path} ] || [ -L {path} ] || {{ echo not found; exit 1; }}; rm -rf -- {path}")
         if done.exit_code == 0:
@@ -198,7 +198,7 @@ class HopdSandbox(BaseSandbox):
 
     async def _execute(self, command: str, timeout: float | None) -> ExecuteResponse:
         seconds = self._timeout if timeout is None else check_seconds(timeout, "timeout")
-        argv = ["sh", "-c", _ENTER, "sh", self._workdir, self._shell, "-c", f"exec 2>&1; {command}"]
+        argv = ["sh", "-c", _CD_AND_EXEC, "sh", self._workdir, self._shell, "-c", f"exec 2>&1; {command}"]
         output, size = bytearray(), 0
         try:
             async with self._box.stream(argv, timeout=seconds) as process:
@@ -219,7 +219,7 @@ class HopdSandbox(BaseSandbox):
 
     async def _upload(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         responses = []
-        for path, data in files:  # In turn, since a later one may replace an earlier.
+        for path, data in files:  # One at a time, since a later file may replace an earlier one.
             _, error = await _transfer(path, self._box.files.write, data)
             responses.append(FileUploadResponse(path=path, error=error))
         return responses
@@ -229,7 +229,7 @@ class HopdSandbox(BaseSandbox):
 
 
 async def _transfer(path: str, move: Callable[..., Awaitable[T]], *data: bytes) -> tuple[T | None, str | None]:
-    """Its result, or its error as Deep Agents names it."""
+    """Returns the transfer's result, or its error as Deep Agents names it."""
     if not path.startswith("/"):
         return None, _INVALID_PATH
     try:

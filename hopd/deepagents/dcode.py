@@ -13,7 +13,7 @@ from deepagents_code.integrations.sandbox_provider import SandboxNotFoundError, 
 
 from hopd.client import AsyncBox, AsyncHopd, HopdError, NotFoundError
 from hopd.client._box import READY_TIMEOUT
-from hopd.client._portal import block
+from hopd.client._portal import run_blocking
 from hopd.deepagents._sandbox import HOME, HopdSandbox
 
 _LABEL = {"made-by": "dcode"}
@@ -36,11 +36,11 @@ class HopdProvider(SandboxProvider):  # type: ignore[misc]  # deepagents-code is
         self, *, sandbox_id: str | None = None, snapshot: str | None = None, **options: Any
     ) -> HopdSandbox:
         options = {"delete_after": _LEASE, **options, **({"from_snapshot": snapshot} if snapshot else {})}
-        return block(self._create(options) if sandbox_id is None else self._reattach(sandbox_id, options))
+        return run_blocking(self._create(options) if sandbox_id is None else self._reattach(sandbox_id, options))
 
     def delete(self, *, sandbox_id: str, **_: Any) -> None:
         with suppress(NotFoundError):
-            block(block(self._hopd.boxes.get(sandbox_id)).delete())
+            run_blocking(run_blocking(self._hopd.boxes.get(sandbox_id)).delete())
 
     async def _create(self, options: dict[str, Any]) -> HopdSandbox:
         options["labels"] = {**(options.get("labels") or {}), **_LABEL}
@@ -65,7 +65,7 @@ def _keep_leased(box: AsyncBox, lease: float | None) -> None:
     async def renew(seconds: float) -> None:
         while True:
             try:
-                await box._keep_at_least(seconds)  # A fork has the label too, but no lease.
+                await box._postpone_deletion(seconds)  # A fork has the label too, but no lease.
             except NotFoundError:
                 return
             except HopdError:

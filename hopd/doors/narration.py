@@ -8,8 +8,9 @@ from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Adapter, Step
 from box_guest.durations import format_duration
 from hopd.doors.steps import Aside, read_steps
-from hopd.fleet.session_log import Events
-from hopd.fleet.spending import Bill
+from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.work.session_log import EventPage
+from hopd.fleet.work.status import join_messages
 from hopd.store.records import Run, Status
 from hopd.store.transcripts import Page
 
@@ -23,7 +24,7 @@ def narrate(run: Run, page: Page, expected: int) -> str:
     return gap(page, expected) + "".join(f"{told}\n" for line in page.lines for told in _tell(adapter, line))
 
 
-def narrate_session(agent: str, found: Events) -> str:
+def narrate_session(agent: str, found: EventPage) -> str:
     adapter = load_adapter(agent)
     lost = "[some lines are no longer kept]\n" * found.truncated
     return lost + "".join(f"{told}\n" for _, line in found.events for told in _tell(adapter, line))
@@ -77,6 +78,6 @@ def outcome_line(run: Run, bill: Bill) -> str:
     spent = ", ".join(
         filter(None, (format_duration(run.ended_at - run.started_at), cost(bill.cost_usd, bill.unpriced)))
     )
-    reason = f": {text.line(run.reason)}" if run.reason else ""
+    reason = f": {text.line(said)}" if (said := join_messages(run.reason, run.last_message)) else ""
     when = "in" if run.outcome is Status.DONE else "after"
     return f"{_SIGNS.get(run.outcome, '✗')} {run.outcome} {when} {spent}{reason}\n"

@@ -4,14 +4,13 @@ import time
 
 from box_guest.durations import format_duration
 from hopd.doors import narration
-from hopd.fleet.views import BoxDetail, RunView
-
-CHECK_WORDS = {True: "passed", False: "failed", None: "not run"}
+from hopd.fleet.views.models import BoxDetail, RunView
 
 
 def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
-    check = run.check and f"{run.check.command}: {CHECK_WORDS[run.check.passed]}"
+    check = run.check and f"{run.check.command}: {run.check.state}"
     return {
+        "needs you": run.last_message,
         "folder": run.cwd,
         "took": format_duration((run.ended_at or time.time()) - run.started_at),
         "tokens": ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in run.tokens.items() if count),

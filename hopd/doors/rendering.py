@@ -12,7 +12,7 @@ from rich.cells import cell_len, set_cell_size
 from box_guest import text
 from box_guest.durations import format_duration
 from hopd.errors import HopdError
-from hopd.fleet.keys import PublicKey
+from hopd.fleet.accounts.ssh_keys import PublicKey
 from hopd.store.records import User
 
 USUAL_WIDTH = 80
@@ -87,9 +87,9 @@ def user_added(user: User, keys: list[PublicKey]) -> str:
     return f"{user.name}{' (admin)' * user.admin} can log in with {', '.join(key.fingerprint for key in keys)}\n"
 
 
-def user_removed(name: str, purge: bool, remaining: list[User]) -> str:
+def user_removed(name: str, purge: bool, remaining: list[dict[str, Any]]) -> str:
     name = name.lower()
-    if name in [user.name for user in remaining]:
+    if name in [user["name"] for user in remaining]:
         return f"purged the {name} who was removed earlier; the present {name} is untouched\n"
     kept = f"adding them again with the same key gives back their data, until: user rm {name} --purge"
     return f"removed {name}; {'the daemon deletes all of their data' if purge else kept}\n"

@@ -1,14 +1,14 @@
 """What a line of an agent's transcript has to tell, for any door to render."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
 from hopd.bounds import has_too_many_parts
-from hopd.fleet.intake import CLIP_MARK
-from hopd.fleet.session_log import ERROR_EVENT
+from hopd.fleet.work.session_log import ERROR_EVENT
+from hopd.fleet.work.transcript_lines import CLIP_MARK
+from hopd.link.results import load_json
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Aside:
 
 def read_steps(adapter: Adapter, line: str) -> Iterator[Step | Aside]:
     try:
-        event = None if has_too_many_parts(line.encode(errors="replace")) else json.loads(line)
+        event = None if has_too_many_parts(line.encode(errors="replace")) else load_json(line)
     except (ValueError, RecursionError):
         event = None
     if not isinstance(event, dict):

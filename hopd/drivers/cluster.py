@@ -21,13 +21,13 @@ class OutOfReachError(NoRoomError):
 class Node:
     lost: bool
     memory_mb: int
-    """The largest box that it could hold."""
+    """The memory of the largest box that the node could hold."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
     nodes: Mapping[str, Node]
-    """By name. One that is not here is lost too."""
+    """The nodes by name. A node that is missing from this mapping also counts as lost."""
     leaving: frozenset[Path]
     """The folders of the running boxes that their nodes want suspended."""
 
@@ -40,13 +40,13 @@ class Cluster(Protocol):
     """
 
     def serving(self) -> AbstractAsyncContextManager[None]:
-        """Surrounds every other call but `check_host`. Leaving it leaves the boxes running."""
+        """A context that must be open during every other call but `check_host`. Boxes keep running after it."""
 
     def surveys(self) -> AsyncIterator[Survey]:
-        """How things stand, at once and after each change."""
+        """Yields the cluster's state at once, and again after each change."""
 
     def node_of(self, folder: Path) -> str:
-        """The node that has the files of this box or saved copy, or nothing if there are none yet."""
+        """The node that has the files of this box or saved copy, or "" if there are none yet."""
 
     async def place(self, spec: BoxSpec, beside: Path | None = None) -> None:
         """Holds room for the box's next start, on the node that has its files or those of a saved copy.
@@ -58,10 +58,10 @@ class Cluster(Protocol):
         """Gives back the room held for a start that will not happen."""
 
     async def check_move(self, spec: BoxSpec, node: str) -> None:
-        """Raises whatever can be known against a move while the box still runs."""
+        """Raises if the move is already known to be impossible. Called while the box still runs."""
 
     async def move(self, spec: BoxSpec, node: str) -> None:
-        """Takes a stopped box's files to another node. However it ends, they are whole where `node_of` says."""
+        """Moves a stopped box's files to another node. Even on failure, the node in `node_of` has them all."""
 
     async def discard(self, saved: Path) -> None:
         """As `destroy`, for what `Machine.save` left in a folder."""

@@ -16,20 +16,20 @@ class DriverError(UnavailableError):
 @dataclass(frozen=True, kw_only=True)
 class DriverConfig:
     folder: Path
-    """The driver's own, for what belongs to no one box. It may not exist yet."""
+    """A folder for the driver's files that belong to no single box. It may not exist yet."""
     accel: str = "auto"
     node_driver: str = "vm"
     """For a cluster: the driver that runs boxes on its nodes."""
     node_listen: tuple[str, int] = ("127.0.0.1", 8423)
     """For a cluster: where the daemon listens for its nodes."""
     node_address: tuple[str, int] | None = None
-    """What the nodes dial, if it is not that."""
+    """For a cluster: the address that nodes connect to, if it differs from `node_listen`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoxSpec:
     folder: Path
-    """The box's own. It exists, it is empty before the first start, and all that the box keeps belongs in it."""
+    """The folder for all of the box's files. It exists, and is empty before the first start."""
     image: Image
     cpus: int
     memory_mb: int
@@ -94,22 +94,25 @@ class Driver(Protocol):
         """Raises DriverError if the host lacks something. It is quick, and changes nothing."""
 
     async def prepare(self, image: Image | None) -> Readiness:
-        """Comes before any box is touched. `image` is one to try things out with, if any is built."""
+        """Called before any box is touched. `image` may be used for a trial boot, and is None if none is built."""
 
     async def start(self, spec: BoxSpec) -> Machine:
         """Boots the box from its disk, which is made on first use, and drops any saved memory."""
 
     async def clone(self, saved: Path, spec: BoxSpec) -> None:
-        """Gives a new box what `Machine.save` left in a folder. The box must not mind that folder being deleted."""
+        """Gives a new box what `Machine.save` left in `saved`. The box must still work once `saved` is deleted."""
 
     def has_memory(self, spec: BoxSpec) -> bool:
         """Whether a suspend or a clone has left memory to restore."""
 
     async def restore(self, spec: BoxSpec) -> Machine | None:
-        """Goes on from the saved memory, which that uses up. None if it cannot be loaded; if it raises, it is kept."""
+        """Resumes the box from its saved memory, and consumes that memory.
+
+        Returns None if the memory cannot be loaded. If this raises, the memory is kept.
+        """
 
     async def adopt(self, spec: BoxSpec) -> Machine | None:
-        """The machine that an earlier daemon left running, even one that it was killed while starting."""
+        """Finds the machine that an earlier daemon left running, even if that daemon died while starting it."""
 
     async def destroy(self, spec: BoxSpec) -> None:
         """Frees whatever a stopped box holds outside its folder, which hopd then deletes. Safe to repeat."""

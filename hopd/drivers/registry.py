@@ -21,7 +21,7 @@ def load_driver(name: str, config: DriverConfig) -> Driver:
 
 
 def describe_drivers(config: DriverConfig, in_use: str, readiness: Readiness) -> list[dict[str, Any]]:
-    """Each is supported by this release, available on this host too, or ready because the daemon runs on it."""
+    """Lists the drivers as "supported" (by this release), "available" (on this host) or "ready" (in use)."""
     listing = []
     for name in driver_names():
         driver, state, note = load_driver(name, config), "available", ""

@@ -17,7 +17,7 @@ def _short(path: Path) -> Iterator[str]:
 
 
 def listen_at(path: Path) -> socket.socket:
-    """For handing to a machine. Since it is bound before the machine starts, a connection is never too early."""
+    """A listening socket to pass to a machine. It is bound before the machine starts, so connecting never races."""
     path.unlink(missing_ok=True)
     with _short(path) as address:
         return socket.create_server(address, family=socket.AF_UNIX)

@@ -28,7 +28,7 @@ def own_addresses() -> set[IPAddress]:
 
 
 def destination(address: IPAddress) -> IPAddress:
-    """Where the packets end up, for an IPv6 address that stands for an IPv4 one."""
+    """The IPv4 address that a mapped, 6to4 or NAT64 address leads to. Any other address is returned as it is."""
     if isinstance(address, ipaddress.IPv4Address):
         return address
     translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
@@ -42,7 +42,7 @@ def is_public(address: IPAddress, own: Collection[IPAddress]) -> bool:
     return not any(real in network for network in _NOT_PUBLIC)
 
 
-class Exceptions:
+class PrivateAllowlist:
     """The names and ranges of --egress-allow-private."""
 
     def __init__(self, entries: Iterable[str] = ()) -> None:
@@ -54,5 +54,5 @@ class Exceptions:
                 continue
             self._names.append(parse_pattern(entry))
 
-    def cover(self, host: str, address: IPAddress) -> bool:
+    def allows(self, host: str, address: IPAddress) -> bool:
         return matches(host, self._names) or any(destination(address) in network for network in self._networks)

@@ -1,4 +1,4 @@
-"""The daemon's certificate authority. Boxes trust it, so that the TLS of a secret's own hosts can be opened."""
+"""The daemon's certificate authority. Boxes trust it, so the relay can intercept TLS to a secret's hosts."""
 
 import ipaddress
 import os
@@ -18,7 +18,7 @@ from hopd.files import write_atomically
 from hopd.linux import file_in_memory
 
 _PEM = serialization.Encoding.PEM
-_ONLY_SIGNS = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+_CA_KEY_USAGE = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
 
 
 class Authority:
@@ -37,14 +37,14 @@ class Authority:
         self._contexts = lru_cache(256)(self._make_context)
 
     def context(self, host: str) -> ssl.SSLContext:
-        """For answering as that host."""
+        """A server context with a certificate for that host."""
         return self._contexts(host, date.today())
 
     def _make_context(self, host: str, _day: date) -> ssl.SSLContext:
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.IPAddress(ipaddress.ip_address(host)) if as_address(host) else x509.DNSName(host)
         certificate = (
-            _draft(_named(host[-64:]), self._certificate.subject, key, timedelta(days=30))
+            _certificate_builder(_common_name(host[-64:]), self._certificate.subject, key, timedelta(days=30))
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
@@ -69,27 +69,27 @@ def read_certificates(path: Path) -> str:
 
 
 def _new_authority() -> bytes:
-    key, name = ec.generate_private_key(ec.SECP256R1()), _named(f"hopd {os.urandom(4).hex()}")
+    key, name = ec.generate_private_key(ec.SECP256R1()), _common_name(f"hopd {os.urandom(4).hex()}")
     certificate = (
-        _draft(name, name, key, timedelta(days=30 * 365))
+        _certificate_builder(name, name, key, timedelta(days=30 * 365))
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(_ONLY_SIGNS, critical=True)
+        .add_extension(_CA_KEY_USAGE, critical=True)
         .sign(key, hashes.SHA256())
     )
     return _bundle(key, certificate)
 
 
-def _named(name: str) -> x509.Name:
+def _common_name(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
-def _draft(
+def _certificate_builder(
     subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, life: timedelta
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
-    draft = x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
-    draft = draft.not_valid_before(now - timedelta(days=1)).not_valid_after(now + life)
-    return draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    builder = x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
+    builder = builder.not_valid_before(now - timedelta(days=1)).not_valid_after(now + life)
+    return builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
 
 
 def _bundle(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> bytes:

@@ -11,15 +11,15 @@ import anyio
 import h11
 from anyio.abc import ByteStream
 
-from hopd.egress.addresses import Exceptions, is_public, own_addresses
+from hopd.egress.addresses import PrivateAllowlist, is_public, own_addresses
 from hopd.egress.http import Headers, HttpPeer
 from hopd.egress.policy import IPAddress, as_address
 from hopd.egress.streams import Peekable
 from hopd.errors import RefusedError, UnavailableError, UsageError
 
-_PATIENCE_PER_ADDRESS = 10
-_MOST_ADDRESSES = 4
-_PROXY_PATIENCE = 30
+_CONNECT_TIMEOUT = 10
+_MAX_ADDRESSES = 4
+_PROXY_TIMEOUT = 30
 
 
 async def resolve(host: str) -> list[IPAddress]:
@@ -40,7 +40,7 @@ class Route:
 
 @dataclass
 class Dialer:
-    exceptions: Exceptions
+    allowlist: PrivateAllowlist
     proxies: Mapping[str, str] = field(default_factory=dict)
     """As urllib reads them from the environment."""
     resolve: Callable[[str], Awaitable[list[IPAddress]]] = resolve
@@ -60,7 +60,7 @@ class Dialer:
 
     def permitted(self, host: str, addresses: list[IPAddress]) -> list[IPAddress]:
         own = self.own_addresses()
-        passed = [address for address in addresses if is_public(address, own) or self.exceptions.cover(host, address)]
+        passed = [address for address in addresses if is_public(address, own) or self.allowlist.allows(host, address)]
         if addresses and not passed:
             raise RefusedError("not a public address", "the operator can allow it with --egress-allow-private")
         return passed
@@ -70,14 +70,14 @@ class Dialer:
         found = [literal] if literal else await self.resolve(host)
         addresses = self.permitted(host, found)
         proxy = self._proxy("http" if port == 80 else "https")
-        # A proxy resolves the name for itself, so it is given only a name with no doubtful address.
+        # A proxy resolves the name again, so use it only if every address of the name passed the check.
         if proxy and addresses == found and "." in host.replace(":", ".") and not self._bypasses(host, port):
-            return await self._through(proxy, f"[{host}]:{port}" if ":" in host else f"{host}:{port}", port == 80)
+            return await self._dial_proxy(proxy, f"[{host}]:{port}" if ":" in host else f"{host}:{port}", port == 80)
         failure = "no such host"
         # IPv4 first: many hosts have an IPv6 address and no route for it.
-        for address in sorted(addresses, key=lambda it: it.version)[:_MOST_ADDRESSES]:
+        for address in sorted(addresses, key=lambda it: it.version)[:_MAX_ADDRESSES]:
             try:
-                with anyio.fail_after(_PATIENCE_PER_ADDRESS):
+                with anyio.fail_after(_CONNECT_TIMEOUT):
                     return Route(Peekable(await self.connect(str(address), port)))
             except OSError as error:
                 failure = "no answer" if isinstance(error, TimeoutError) else "could not connect"
@@ -90,11 +90,11 @@ class Dialer:
     def _bypasses(self, host: str, port: int) -> bool:
         return bool(proxy_bypass_environment(f"{host}:{port}", self.proxies))
 
-    async def _through(self, proxy: SplitResult, target: str, plain: bool) -> Route:
+    async def _dial_proxy(self, proxy: SplitResult, target: str, plain: bool) -> Route:
         login = f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}".encode()
         headers = [(b"proxy-authorization", b"Basic " + base64.b64encode(login))] if proxy.username else []
         try:
-            with anyio.fail_after(_PROXY_PATIENCE):
+            with anyio.fail_after(_PROXY_TIMEOUT):
                 stream = Peekable(await self.connect(proxy.hostname or "", proxy.port or 80))
                 try:
                     return Route(stream, headers) if plain else await _tunnel(stream, target, headers)
@@ -112,5 +112,5 @@ async def _tunnel(stream: Peekable, target: str, headers: Headers) -> Route:
     reply = await proxy.next_event()
     if not isinstance(reply, h11.Response) or reply.status_code // 100 != 2:
         raise UnavailableError(f"the operator's proxy answered {getattr(reply, 'status_code', 'nothing')}")
-    proxy.step_aside()
+    proxy.return_unread_data()
     return Route(stream)

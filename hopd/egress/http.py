@@ -38,12 +38,12 @@ class HttpPeer:
     def next_exchange(self) -> bool:
         """Makes ready for another request, if the connection can carry one."""
         if self._http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
-            self.step_aside()
+            self.return_unread_data()
             self._http = h11.Connection(self._http.our_role)
         return self._http.our_state is h11.IDLE
 
-    def step_aside(self) -> None:
-        """Gives the stream back what was read beyond the last message."""
+    def return_unread_data(self) -> None:
+        """Puts the bytes that h11 read beyond the last message back on the stream."""
         self.stream.ahead = self._http.trailing_data[0] + self.stream.ahead
 
 
@@ -66,7 +66,7 @@ class HttpServer(HttpPeer):
         return bytes(body)
 
     async def hung_up(self) -> None:
-        """For use while a reply is awaited. It returns if the client leaves."""
+        """Returns if the client disconnects. For use while its reply is being prepared."""
         if await self.stream.peek_more():
             await anyio.sleep_forever()
 

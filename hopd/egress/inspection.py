@@ -23,29 +23,32 @@ Swaps = Mapping[bytes, bytes]
 class Inspection:
     host: str
     swaps: Callable[[], Swaps] = dict
-    """Asked for each request, so that removing a secret applies at once."""
+    """Called for each request, so that removing a secret takes effect at once."""
     proxy_headers: Headers | None = None
 
     async def run(self, box: Peekable, server: Peekable) -> None:
-        near, far = HttpServer(box), HttpPeer(server, h11.CLIENT)
-        # A server that speaks out of turn is closing an idle connection.
-        while near.next_exchange() and far.next_exchange() and await speaks_first(box, server):
-            if (request := await near.next_request()) is None:
+        downstream, upstream = HttpServer(box), HttpPeer(server, h11.CLIENT)
+        # If the server sends anything between requests, it is closing an idle connection.
+        while downstream.next_exchange() and upstream.next_exchange() and await speaks_first(box, server):
+            if (request := await downstream.next_request()) is None:
                 return
             swaps = self.swaps()
-            await far.send(self._checked(request, swaps))
+            await upstream.send(self._checked(request, swaps))
             async with task_group() as group:
-                group.start_soon(_pass_body, near, far)
-                switched = await _pass_reply(far, near, swaps)
+                group.start_soon(_pass_body, downstream, upstream)
+                switched = await _pass_reply(upstream, downstream, swaps)
                 group.cancel_scope.cancel()
             if switched:
-                near.step_aside()
-                far.step_aside()
+                downstream.return_unread_data()
+                upstream.return_unread_data()
                 await splice(box, server)
                 return
 
     def _checked(self, request: h11.Request, swaps: Swaps) -> h11.Request:
-        """One address serves many sites, and the Host header picks among them."""
+        """Checks the request and inserts its secrets.
+
+        The Host header must match, since one address can serve many sites.
+        """
         named = dict(request.headers).get(b"host")
         if named is not None and not self._is_our_host(named):
             raise RefusedError(f"a request named another host, {named.decode(errors='replace')[:100]}")
@@ -88,15 +91,15 @@ async def _pass_body(source: HttpPeer, target: HttpPeer) -> None:
     await target.send(h11.EndOfMessage())
 
 
-async def _pass_reply(far: HttpPeer, near: HttpPeer, swaps: Swaps) -> bool:
+async def _pass_reply(upstream: HttpPeer, downstream: HttpPeer, swaps: Swaps) -> bool:
     """Returns whether the connection has switched to another protocol, such as WebSocket."""
     backwards = {secret: placeholder for placeholder, secret in swaps.items() if len(secret) >= 8}
-    while isinstance(reply := await far.next_event(), h11.InformationalResponse | h11.Response):
+    while isinstance(reply := await upstream.next_event(), h11.InformationalResponse | h11.Response):
         headers = [(name, _swap(value, backwards)) for name, value in reply.headers.raw_items()]
-        await near.send(type(reply)(status_code=reply.status_code, reason=reply.reason, headers=headers))
+        await downstream.send(type(reply)(status_code=reply.status_code, reason=reply.reason, headers=headers))
         if reply.status_code == 101:
             return True
         if isinstance(reply, h11.Response):
-            await _pass_body(far, near)
+            await _pass_body(upstream, downstream)
             break
     return False

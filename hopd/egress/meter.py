@@ -1,8 +1,9 @@
-"""Counts the tokens in a model's reply as it passes, for Anthropic's API and OpenAI's, streamed or not."""
+"""Counts the tokens in a model's reply as it passes, streamed or not."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from box_guest.agents.adapter import fields_of
 
@@ -17,8 +18,14 @@ class Tokens(NamedTuple):
     cache_write: int = 0
 
 
+def token_count(usage: dict[str, Any], name: str) -> int:
+    value = usage.get(name)
+    return value if isinstance(value, int) and 0 <= value < 2**40 else 0
+
+
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, read_usage: Callable[[dict[str, Any]], Tokens]) -> None:
+        self._read_usage = read_usage
         self.complete = False
         self._held = bytearray()
         self._streamed: bool | None = None
@@ -51,16 +58,5 @@ class Meter:
         """A reply that was cut off before its count is paid for all the same, so it is estimated."""
         if not self._streamed:
             self._read(self._held)
-
-        def count(fields: dict[str, object], key: str) -> int:
-            value = fields.get(key)
-            return value if isinstance(value, int) and 0 <= value < 2**40 else 0
-
-        usage = self._usage
-        cached_within = count(fields_of(usage.get("input_tokens_details")), "cached_tokens")
-        return Tokens(
-            max(0, count(usage, "input_tokens") - cached_within) if usage else request_size // _BYTES_PER_TOKEN,
-            count(usage, "output_tokens") if self._output_is_final else self._deltas // _BYTES_PER_TOKEN,
-            count(usage, "cache_read_input_tokens") + cached_within,
-            count(usage, "cache_creation_input_tokens"),
-        )
+        counted = self._read_usage(self._usage) if self._usage else Tokens(request_size // _BYTES_PER_TOKEN)
+        return counted if self._output_is_final else counted._replace(output=self._deltas // _BYTES_PER_TOKEN)

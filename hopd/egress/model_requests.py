@@ -7,12 +7,7 @@ from typing import Any
 from box_guest.agents.adapter import fields_of, items_of, text_of
 from box_guest.text import well_formed
 from hopd.bounds import MAX_PARTS, has_too_many_parts
-
-# Tools that the client runs. Any other type, including one invented tomorrow, is taken to run on the API's side.
-_CLIENT_TOOLS = (
-    *("custom", "bash_2", "text_editor_", "computer_", "memory_", "tool_search"),
-    *("function", "namespace", "local_shell", "apply_patch"),
-)
+from hopd.egress.providers import Provider
 
 
 @dataclass(frozen=True)
@@ -23,7 +18,7 @@ class ModelRequest:
     problem: str = ""
 
 
-def read_request(body: bytes) -> ModelRequest:
+def read_request(provider: Provider, body: bytes) -> ModelRequest:
     if has_too_many_parts(body):
         return ModelRequest(problem=f"the request has over {MAX_PARTS:,} parts")
     outward = []
@@ -32,15 +27,11 @@ def read_request(body: bytes) -> ModelRequest:
         fields = dict(pairs)
         if len(fields) != len(pairs):
             raise ValueError("the API might read the other of two equal keys")
-        kind = fields.get("type")
-        url = text_of(fields.get("image_url") or fields.get("file_url"))
-        if (kind in ("image", "document") and fields_of(fields.get("source")).get("type") == "url") or (
-            kind in ("input_image", "input_file") and url and not url.startswith("data:")
-        ):
+        if provider.fetches_url(fields):
             outward.append("an image or document given by URL")
         for tool in map(fields_of, items_of(fields.get("tools"))):
-            if tool.get("type") is not None and not text_of(tool["type"]).startswith(_CLIENT_TOOLS):
-                outward.append(f"the tool {text_of(tool['type'])[:60]}")
+            if tool.get("type") is not None and not text_of(tool["type"]).startswith(provider.client_tools):
+                outward.append(f"the tool {well_formed(text_of(tool['type'])[:60])}")
         return fields
 
     try:

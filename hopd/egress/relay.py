@@ -20,15 +20,15 @@ from hopd.egress.tls import client_context
 from hopd.errors import RefusedError, UnavailableError
 from hopd.tasks import until
 
-_MOST_PIECES = 32
+_MAX_SNIFF_READS = 32
 _WEB_PORTS = (80, 443)
-_GOODBYE_PATIENCE = 1
-_HANDSHAKE_PATIENCE = 60
-# What a box has sent is still delivered after it closes, but not for ever.
-_LINGER = 30
+_TLS_SHUTDOWN_TIMEOUT = 1
+_HANDSHAKE_TIMEOUT = 60
+# How long data that a box has already sent may take to be delivered after the box closes the stream.
+_LINGER_TIMEOUT = 30
 
 
-class Traveller(Protocol):
+class RelayClient(Protocol):
     """The box that is connecting."""
 
     async def admit(self, host: str) -> Policy:
@@ -46,100 +46,103 @@ class Relay:
     def __init__(self, dialer: Dialer, authority: Authority, extra_authorities: str = "") -> None:
         self._dialer = dialer
         self._authority = authority
-        self._verifying = client_context(extra_authorities)
-        self._verifying.set_alpn_protocols(["http/1.1"])
+        self._client_tls = client_context(extra_authorities)
+        self._client_tls.set_alpn_protocols(["http/1.1"])
 
-    async def serve(self, stream: Stream, asked: str, port: int, traveller: Traveller) -> None:
+    async def serve(self, stream: Stream, asked: str, port: int, client: RelayClient) -> None:
         """Raises a HopdError if the connection should be reset."""
         try:
             host = normal_host(asked)
         except ValueError as error:
             raise RefusedError(str(error)) from None
         try:
-            await self._carry(stream, host, port, traveller)
+            await self._connect(stream, host, port, client)
         except (RefusedError, UnavailableError) as error:
-            await traveller.record(host, port, error)
+            await client.record(host, port, error)
             raise
         except (OSError, h11.ProtocolError, anyio.BrokenResourceError, anyio.EndOfStream):
             raise UnavailableError("the connection broke") from None
 
-    async def _carry(self, stream: Stream, host: str, port: int, traveller: Traveller) -> None:
-        if literal := as_address(host):  # Nobody should be asked about an address that would be refused anyway.
+    async def _connect(self, stream: Stream, host: str, port: int, client: RelayClient) -> None:
+        if literal := as_address(host):  # Refuse a private address now, rather than ask the owner about it first.
             self._dialer.permitted(host, [literal])
         policy = None
         async with until(stream.closed.wait):
-            # Not even resolved before this, since a look-up carries data out too.
-            policy = await traveller.admit(host)
+            # The host is not resolved until it is admitted, since a DNS query can leak data too.
+            policy = await client.admit(host)
         if policy is None:
             return
 
         async def abandoned() -> None:
             await stream.closed.wait()
-            await anyio.sleep(_LINGER)
+            await anyio.sleep(_LINGER_TIMEOUT)
 
-        async with until(partial(traveller.revoked, host, policy)):
+        async with until(partial(client.revoked, host, policy)):
             async with until(abandoned):
                 route = await self._dialer.dial(host, port)
                 try:
-                    await traveller.record(host, port, None)
-                    await self._join(Peekable(BoxStream(stream)), route, host, port, policy, traveller)
+                    await client.record(host, port, None)
+                    await self._forward(Peekable(BoxStream(stream)), route, host, port, policy, client)
                 finally:
                     await anyio.aclose_forcefully(route.stream)
             return
         raise RefusedError("cut off by a change of policy")
 
-    async def _join(
-        self, box: Peekable, route: Route, host: str, port: int, policy: Policy, traveller: Traveller
+    async def _forward(
+        self, box: Peekable, route: Route, host: str, port: int, policy: Policy, client: RelayClient
     ) -> None:
-        server, guarded = route.stream, policy.mode != "open"
+        server, restricted = route.stream, policy.mode != "open"
         if route.proxy_headers is not None:
             return await Inspection(host, proxy_headers=route.proxy_headers).run(box, server)
-        if not guarded and not traveller.swaps(host):
+        if not restricted and not client.swaps(host):
             return await splice(box, server)
-        opening = await _opening(box, server, port)
+        opening = await _sniff_protocol(box, server, port)
         if opening.protocol == "tls":
-            if guarded and not _names(opening.server_name, host):
+            if restricted and not _sni_matches(opening.server_name, host):
                 raise RefusedError(f"its TLS named another host, {(opening.server_name or 'none')[:100]}")
-            if traveller.swaps(host):
-                return await self._open_tls(box, server, host, traveller)
-        elif guarded and opening.protocol == "http":
+            if client.swaps(host):
+                return await self._intercept_tls(box, server, host, client)
+        elif restricted and opening.protocol == "http":
             return await Inspection(host).run(box, server)
-        elif guarded and opening.protocol == "other" and port in _WEB_PORTS and box.ahead:
+        elif restricted and opening.protocol == "other" and port in _WEB_PORTS and box.ahead:
             raise RefusedError("it spoke neither TLS nor HTTP on a web port")
         return await splice(box, server)
 
-    async def _open_tls(self, box: Peekable, server: Peekable, host: str, traveller: Traveller) -> None:
-        with anyio.fail_after(_HANDSHAKE_PATIENCE):
+    async def _intercept_tls(self, box: Peekable, server: Peekable, host: str, client: RelayClient) -> None:
+        with anyio.fail_after(_HANDSHAKE_TIMEOUT):
             try:
-                far = await TLSStream.wrap(
-                    server, hostname=host, ssl_context=self._verifying, standard_compatible=False
+                upstream = await TLSStream.wrap(
+                    server, hostname=host, ssl_context=self._client_tls, standard_compatible=False
                 )
             except ssl.SSLCertVerificationError as error:
                 raise RefusedError(f"its certificate did not verify: {error.verify_message}") from None
             context = self._authority.context(host)
-            near = await TLSStream.wrap(box, server_side=True, ssl_context=context, standard_compatible=False)
-        await Inspection(host, partial(traveller.swaps, host)).run(Peekable(near), Peekable(far))
-        # A clean end of TLS, without which a reply that has no length would look cut short.
-        with anyio.move_on_after(_GOODBYE_PATIENCE), suppress(OSError, anyio.EndOfStream, anyio.BrokenResourceError):
-            await near.unwrap()
+            downstream = await TLSStream.wrap(box, server_side=True, ssl_context=context, standard_compatible=False)
+        await Inspection(host, partial(client.swaps, host)).run(Peekable(downstream), Peekable(upstream))
+        # Send TLS close_notify. Without it, a reply that has no Content-Length would look truncated.
+        with (
+            anyio.move_on_after(_TLS_SHUTDOWN_TIMEOUT),
+            suppress(OSError, anyio.EndOfStream, anyio.BrokenResourceError),
+        ):
+            await downstream.unwrap()
 
 
-def _names(server_name: str | None, host: str) -> bool:
+def _sni_matches(server_name: str | None, host: str) -> bool:
     try:
         return normal_host(server_name) == host if server_name else as_address(host) is not None
     except ValueError:
         return False
 
 
-async def _opening(box: Peekable, server: Peekable, port: int) -> sniffing.Opening:
+async def _sniff_protocol(box: Peekable, server: Peekable, port: int) -> sniffing.Opening:
     """A server that speaks first, as SMTP's does, is neither TLS nor HTTP, and has no name to check."""
     if not await speaks_first(box, server) and port not in _WEB_PORTS:
         return sniffing.Opening("other")
-    with anyio.move_on_after(_HANDSHAKE_PATIENCE), suppress(ValueError):
-        for _ in range(_MOST_PIECES):
+    with anyio.move_on_after(_HANDSHAKE_TIMEOUT), suppress(ValueError):
+        for _ in range(_MAX_SNIFF_READS):
             if opening := sniffing.sniff(box.ahead):
                 return opening
-            if len(box.ahead) > sniffing.MOST:
+            if len(box.ahead) > sniffing.MAX_BYTES:
                 break
             if not await box.peek_more():
                 return sniffing.Opening("other")

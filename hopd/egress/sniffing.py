@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
-MOST = 64 * 1024
+MAX_BYTES = 64 * 1024
 _METHOD = re.compile(rb"[A-Za-z-]*+([ \t]|\Z)")
 
 

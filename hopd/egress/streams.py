@@ -12,7 +12,7 @@ _READ_SIZE = 256 * 1024
 
 
 class BoxStream(ByteStream):
-    """A stream of the link, for what is built on anyio's. Whoever opened it closes it."""
+    """Adapts a link stream to anyio's ByteStream. `aclose` only sends EOF: the stream's opener closes it."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -35,11 +35,11 @@ class BoxStream(ByteStream):
 class Peekable(ByteStream):
     def __init__(self, inner: ByteStream) -> None:
         self.ahead = b""
-        """What has been looked at and not yet received."""
+        """Bytes that have been peeked at and not yet received."""
         self._inner = inner
 
     async def peek_more(self) -> bool:
-        """False at the end."""
+        """Reads more into `ahead`. Returns False at the end of the stream."""
         try:
             data = await self._inner.receive()
         except anyio.EndOfStream:

@@ -16,9 +16,9 @@ from hopd.egress.streams import Peekable
 from hopd.egress.tls import client_context
 from hopd.errors import RefusedError, UnavailableError, UsageError
 
-_PATIENCE = 30
-_LONGEST_URL = 2000
-_WORTH_RETRYING = (408, 425, 429)
+_POST_TIMEOUT = 30
+_MAX_URL_LENGTH = 2000
+_RETRYABLE_STATUSES = (408, 425, 429)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Target:
     def parse(cls, url: str) -> "Target":
         try:
             parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or parts.port == 0 or len(url) > _LONGEST_URL:
+            if parts.scheme not in ("http", "https") or parts.port == 0 or len(url) > _MAX_URL_LENGTH:
                 raise ValueError
             secure, path = parts.scheme == "https", (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
             return cls(
@@ -52,10 +52,10 @@ class Target:
         return host if self.port == (443 if self.secure else 80) else f"{host}:{self.port}"
 
 
-class Poster:
+class WebhookSender:
     def __init__(self, dialer: Dialer, extra_authorities: str = "") -> None:
         self._dialer = dialer
-        self._verifying = client_context(extra_authorities)
+        self._client_tls = client_context(extra_authorities)
 
     async def check(self, target: Target) -> None:
         """Refuses now what `post` would refuse later. It dials nothing."""
@@ -65,14 +65,14 @@ class Poster:
     async def post(self, target: Target, headers: Headers, body: bytes) -> None:
         """Raises UnavailableError if it is worth trying again, and RefusedError if it is not."""
         try:
-            with anyio.fail_after(_PATIENCE):
+            with anyio.fail_after(_POST_TIMEOUT):
                 status = await self._exchange(target, headers, body)
         except ssl.SSLCertVerificationError as error:
             raise UnavailableError(f"its certificate did not verify: {error.verify_message}") from None
         except (OSError, h11.ProtocolError, anyio.BrokenResourceError, anyio.EndOfStream):
             raise UnavailableError("it did not answer") from None
         if status // 100 != 2:
-            raise (UnavailableError if status >= 500 or status in _WORTH_RETRYING else RefusedError)(
+            raise (UnavailableError if status >= 500 or status in _RETRYABLE_STATUSES else RefusedError)(
                 f"it answered {status}"
             )
 
@@ -83,7 +83,7 @@ class Poster:
             if target.secure:
                 stream = Peekable(
                     await TLSStream.wrap(
-                        stream, hostname=target.host, ssl_context=self._verifying, standard_compatible=False
+                        stream, hostname=target.host, ssl_context=self._client_tls, standard_compatible=False
                     )
                 )
             elif route.proxy_headers is not None:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from hopd.errors import HopdError
 from hopd.programs import find_program
-from hopd.sandbox import past_modes
+from hopd.sandbox import with_dac_override
 from hopd.store.records import NOBODY
 
 MANIFEST, KEYS = "backup.json", "keys.sealed"
@@ -44,7 +44,7 @@ def append(archive: Path, source: Path, names: Iterable[str], under: str = "") -
     argv += [f"--transform=s,^,{under}/,S"] if under else []
     argv += ["--directory", str(source), "--null", "--verbatim-files-from", "--files-from=-"]
     done = subprocess.run(
-        past_modes(argv), input="".join(f"{name}\0" for name in names).encode(), capture_output=True, env={}
+        with_dac_override(argv), input="".join(f"{name}\0" for name in names).encode(), capture_output=True, env={}
     )
     complaints = done.stderr.decode(errors="replace").splitlines()
     if done.returncode not in (0, _CHANGED_MEANWHILE):

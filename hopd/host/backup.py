@@ -2,10 +2,9 @@
 
 import json
 import os
-import sqlite3
 import sys
 import tempfile
-from contextlib import AsyncExitStack, closing, nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from hopd.doors import rendering
-from hopd.drivers.nomad import whereabouts
+from hopd.drivers.nomad import location
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.files import sync
 from hopd.host import archive
@@ -23,9 +22,10 @@ from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, existing, operating
 from hopd.sizes import format_size
 from hopd.store.database import open_database
-from hopd.store.inspection import check_state, reading
+from hopd.store.inspection import check_state, copy_database
 from hopd.store.layout import Layout
-from hopd.store.records import NOBODY, Box, Snapshot, State
+from hopd.store.queries import Store
+from hopd.store.records import Box, Snapshot, State
 from hopd.store.sealing import Sealer, successor_of
 
 # What of a box's folder is its disk. The rest is memory, which can hold secrets, or is made again at each start.
@@ -83,15 +83,14 @@ class _Draft:
     def add_records(self, with_key: bool) -> None:
         """The database comes first, so that every run which it has as ended has its whole transcript."""
         live, scratch = self.live, self.scratch
-        with reading(live) as source, closing(sqlite3.connect(scratch.database)) as copy:
-            source.backup(copy)
+        copy_database(live, scratch.database)
         keys = {path.name: path.read_text() for path in (live.host_key, live.authority) if path.exists()}
         sealed = Sealer(live.sealing_key, create=True).seal(json.dumps(keys).encode(), archive.KEYS_PLACE)
         (scratch.root / archive.KEYS).write_bytes(sealed)
         self._add(scratch.root, [scratch.database.name, archive.KEYS])
         for record in (*live.root.glob("boxes/*"), *live.root.glob("snapshots/*")):
             # The disks of a cluster stay on its nodes, where a restored daemon finds them.
-            if whereabouts.copy_for_backup(record, scratch.root / (name := record.relative_to(live.root))):
+            if location.copy_for_backup(record, scratch.root / (name := record.relative_to(live.root))):
                 self._add(scratch.root, [str(name)])
                 self.disks.append(record.name)
         # A transcript's mark goes before its lines, which may then run past it but never fall short.
@@ -100,16 +99,14 @@ class _Draft:
             *transcripts,
             *live.root.glob("runs/*/diff.sealed"),
             live.root / "drives",
-            *live.root.glob(f"drivers/nomad/{whereabouts.JOB_PREFIX}"),
+            *live.root.glob(f"drivers/nomad/{location.JOB_PREFIX}"),
             *[live.sealing_key] * with_key,
         ]
         self._add(live.root, [str(path.relative_to(live.root)) for path in files])
 
     async def add_disks(self, image_dir: Path) -> None:
         async with open_database(self.scratch.database) as records:
-            where = "ready AND NOT removing AND user_id != ? AND state NOT IN (?, ?)"
-            boxes = await records.select(Box, where, NOBODY, State.QUEUED, State.ARCHIVED)
-            snapshots = await records.select(Snapshot, "ready")
+            boxes, snapshots = await Store(records).boxes.to_back_up(), await Store(records).snapshots.ready()
         async with AsyncExitStack() as stack:
             is_alone = False
             with suppress(UnavailableError):

@@ -19,14 +19,15 @@ from hopd.doors.ssh.server import serve_ssh
 from hopd.doors.web.server import load_tls, serve_http
 from hopd.drivers import Cluster
 from hopd.drivers.registry import describe_drivers
-from hopd.egress.addresses import Exceptions
+from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.authority import Authority, read_certificates
 from hopd.egress.dialer import Dialer
 from hopd.egress.gateway import Gateway
 from hopd.egress.relay import Relay
 from hopd.egress.tls import without_strict_checks
-from hopd.egress.webhooks import Poster
-from hopd.fleet.fleet import Ground, open_fleet
+from hopd.egress.webhooks import WebhookSender
+from hopd.fleet.accounts.principal import OPERATOR
+from hopd.fleet.wiring import FleetConfig, open_fleet
 from hopd.host.lending import lend_disks
 from hopd.host.listeners import Listeners
 from hopd.host.logs import configure_log
@@ -54,7 +55,7 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
     layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
     driver = configured_driver(settings)
     check_can_serve(settings, driver)
-    dialer = Dialer(Exceptions(settings.egress_allow_private), getproxies_environment())
+    dialer = Dialer(PrivateAllowlist(settings.egress_allow_private), getproxies_environment())
     extra_authorities = read_certificates(settings.box_ca_file) if settings.box_ca_file else ""
     tls = load_tls(settings)
     with settings.blaming("state_dir"):
@@ -78,34 +79,31 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
         upstream = await stack.enter_async_context(httpx2.AsyncClient(verify=verifying, limits=limits))
         authority = Authority(layout.authority)
         drivers = describe_drivers(driver_config(settings), settings.driver, readiness)
-        ground = Ground(
-            settings,
-            catalog,
-            driver,
-            readiness,
-            drivers,
-            authority.certificate + extra_authorities,
-            public_url,
-            Poster(dialer, extra_authorities),
+        config = FleetConfig(
+            settings=settings,
+            catalog=catalog,
+            driver=driver,
+            readiness=readiness,
+            drivers=drivers,
+            authorities=authority.certificate + extra_authorities,
+            public_url=public_url,
+            webhook_sender=WebhookSender(dialer, extra_authorities),
         )
-        fleet = await stack.enter_async_context(open_fleet(ground))
-        gateway, relay = (
-            Gateway(upstream, settings.model_url, settings.openai_url),
-            Relay(dialer, authority, extra_authorities),
-        )
-        await fleet.start(GuestDoor(fleet, gateway, relay, address).serve)
+        runtime = await stack.enter_async_context(open_fleet(config))
+        gateway, relay = Gateway(upstream, settings.model_dump()), Relay(dialer, authority, extra_authorities)
+        await runtime.start(GuestDoor(fleet := runtime.fleet, gateway, relay, address).serve)
         host_key = load_host_key(layout.host_key)
         await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
         await stack.enter_async_context(serve_http(fleet, http_listener, tls))
 
-        await stack.enter_async_context(lend_disks(fleet))
+        await stack.enter_async_context(lend_disks(fleet, layout))
         if is_unguarded(public_url):
             log.warning("the dashboard is on plain HTTP, where logins can be overheard; use --tls-cert, or a proxy")
         if readiness.notice:
             log.warning(readiness.notice)
         if not images:
             log.warning("no image is built yet; run: hopd catalog build")
-        if not await fleet.users.all():
+        if not await fleet.users.describe(OPERATOR):
             log.warning("nobody can log in yet; run: hopd user add NAME --key ~/.ssh/id_ed25519.pub --admin")
         log.info(
             "ready",
@@ -117,8 +115,8 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
         async with while_serving(address, host_key.get_fingerprint()) if while_serving else nullcontext():
             received = await anext(signals)
         if received != signal.SIGUSR2:
-            log.info("stopping", boxes=len(fleet.machines.attendants))
-            await fleet.shut_down()
+            log.info("stopping", boxes=runtime.running_boxes)
+            await runtime.shut_down()
     return received
 
 

@@ -20,8 +20,8 @@ from hopd.doors import rendering
 from hopd.drivers import Cluster
 from hopd.drivers.sockets import connect_to
 from hopd.errors import HopdError
-from hopd.fleet.names import DEFAULT_IMAGE
-from hopd.fleet.storage import RESERVE
+from hopd.fleet.base.names import DEFAULT_IMAGE
+from hopd.fleet.boxes.disk_guard import RESERVE
 from hopd.host import preflight
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured, Json
@@ -30,8 +30,7 @@ from hopd.sandbox import OWN_BUBBLEWRAP
 from hopd.sandbox_check import check_sandbox, copy_bubblewrap
 from hopd.settings import Settings, is_unguarded
 from hopd.sizes import format_size
-from hopd.store.database import unusable
-from hopd.store.inspection import check_state, reading, version_of
+from hopd.store.inspection import check_integrity, check_state, count_users
 from hopd.store.layout import Layout
 from hopd.store.sealing import successor_of
 
@@ -126,9 +125,7 @@ async def _state(settings: Settings) -> str:
     check_state(layout := Layout(settings.state_dir))
     if not layout.database.exists():
         return f"{layout.root} will be made at the first start"
-    with reading(layout) as connection:
-        if (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
-            raise unusable(layout.database, verdict)
+    check_integrity(layout, layout.database)
     for path in (layout.database, layout.sealing_key, layout.host_key, layout.authority):
         if path.exists() and path.stat().st_mode & 0o077:
             raise HopdError(f"others may read {path}", f"chmod 600 {path}")
@@ -138,17 +135,13 @@ async def _state(settings: Settings) -> str:
 
 
 async def _users(settings: Settings) -> str:
-    roles: list[tuple[int]] = []
-    if (layout := Layout(settings.state_dir)).database.exists():
-        with reading(layout) as connection:
-            if version_of(connection):
-                roles = connection.execute("SELECT admin FROM users WHERE removed_at IS NULL").fetchall()
-    if (1,) not in roles:
+    users, admins = count_users(Layout(settings.state_dir))
+    if not admins:
         raise CautionError(
-            "there is no admin" if roles else "nobody can log in",
+            "there is no admin" if users else "nobody can log in",
             "hopd user add NAME --key ~/.ssh/id_ed25519.pub --admin",
         )
-    return f"{len(roles)} can log in"
+    return f"{users} can log in"
 
 
 async def _disk(settings: Settings) -> str:

@@ -17,7 +17,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from hopd.drivers.sockets import connect_to, listen_at
 from hopd.errors import HopdError, UnavailableError
-from hopd.fleet.machines import unheard
+from hopd.fleet.accounts.principal import OPERATOR
 from hopd.store.layout import Layout
 from hopd.store.records import Box
 from hopd.tasks import background
@@ -33,15 +33,15 @@ class NotLentError(HopdError):
 
 
 @asynccontextmanager
-async def lend_disks(fleet: "Fleet") -> AsyncIterator[None]:
+async def lend_disks(fleet: "Fleet", layout: Layout) -> AsyncIterator[None]:
     async def accept(listener: SocketListener) -> None:
         while True:
             tasks.start(partial(_lend, fleet, await listener.accept()))
 
-    async with await SocketListener.from_socket(listen_at(fleet.layout.control)) as listener, background() as tasks:
-        tasks.keep_going(partial(accept, listener))
+    async with await SocketListener.from_socket(listen_at(layout.control)) as listener, background() as tasks:
+        tasks.start_with_retry(partial(accept, listener))
         yield
-    fleet.layout.control.unlink(missing_ok=True)
+    layout.control.unlink(missing_ok=True)
 
 
 async def _lend(fleet: "Fleet", stream: SocketStream) -> None:
@@ -50,21 +50,11 @@ async def _lend(fleet: "Fleet", stream: SocketStream) -> None:
             await stream.send(json.dumps(reply).encode() + b"\n")
             await stream.receive()
 
-    async def lend_if_still(box: Box) -> bool:
-        if is_still := box.id not in fleet.machines.attendants:
-            await tell(folder=os.fspath(fleet.layout.box(box.id)))
-        return is_still
-
     async with stream:
         with suppress(*_GONE):
-            box = await fleet.database.first(Box, "id = ? AND NOT removing", (await stream.receive()).decode())
             try:
-                if box and not await fleet.boxes.with_lock(box, lend_if_still):
-                    snapshot = await fleet.copies.take(box, None, unheard, durable=False, charged=False)
-                    await tell(folder=os.fspath(fleet.layout.snapshot(snapshot.id)))
-                    await fleet.copies.drop(snapshot)
-                elif box is None:
-                    await tell()
+                async with fleet.snapshots.lend_disk(OPERATOR, (await stream.receive()).decode()) as folder:
+                    await tell(folder=os.fspath(folder))
             except HopdError as error:
                 await tell(**({} if error.code == "not_found" else {"error": error.message}))
 
@@ -84,6 +74,6 @@ async def borrow_disk(layout: Layout, box: Box) -> AsyncIterator[Path | None]:
             if "error" in reply:
                 raise NotLentError(f"{box.name} could not be copied: {reply['error']}")
             yield Path(reply["folder"]) if reply else None
-            await stream.send(b"done")  # It fails if the daemon has not held the folder still throughout.
+            await stream.send(b"done")  # This fails if the daemon has gone, and so has not kept the folder unchanged.
         except _GONE:
             raise lost from None

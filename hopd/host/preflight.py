@@ -6,7 +6,7 @@ from pathlib import Path
 from hopd.drivers import Driver, DriverConfig
 from hopd.drivers.registry import load_driver
 from hopd.egress.authority import read_certificates
-from hopd.fleet.prices import Prices
+from hopd.fleet.billing.prices import Prices
 from hopd.programs import find_program
 from hopd.sandbox_check import check_sandbox
 from hopd.settings import Address, Settings

@@ -21,7 +21,8 @@ from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import Recipe
 from hopd.catalog.requirements import check_can_build
 from hopd.errors import HopdError
-from hopd.fleet.names import DEFAULT_IMAGE
+from hopd.fleet.accounts.principal import OPERATOR
+from hopd.fleet.base.names import DEFAULT_IMAGE
 from hopd.host import catalog
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured
@@ -59,9 +60,9 @@ async def quickstart(
         check_addresses_are_free(settings)
         check_can_build(unbuilt, settings.image_dir)
     async with open_users(settings, "quickstart") as users:
-        if await users.with_key(keys[0].fingerprint) is None:
+        if await users.with_key(OPERATOR, keys[0].fingerprint) is None:
             name = re.sub("[^a-z0-9_-]", "-", getpass.getuser().lower()).lstrip("_-")[:40] or "admin"
-            await users.add(name, keys, admin=True)
+            await users.add(OPERATOR, name, keys, admin=True)
             print(f"enrolled {public} as the admin {name}", file=sys.stderr)
 
     await anyio.to_thread.run_sync(partial(catalog.build, *_FIRST_IMAGES, settings=settings))

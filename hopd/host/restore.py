@@ -16,8 +16,7 @@ from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, check_owner, operating
 from hopd.programs import find_program
 from hopd.sandbox import confined_user
-from hopd.store.database import unusable
-from hopd.store.inspection import reading
+from hopd.store.inspection import check_integrity
 from hopd.store.layout import WORK, Layout
 from hopd.store.restoring import settle_records
 from hopd.store.rotation import drop_unopenable
@@ -65,9 +64,7 @@ async def _prepare(draft: Layout, key: Path, without_secrets: bool) -> None:
     manifest = archive.Manifest.model_validate_json((draft.root / archive.MANIFEST).read_bytes())
     if manifest.format > 1:
         raise HopdError(f"that backup is from hopd {manifest.release}, a newer release", "upgrade hopd")
-    with reading(draft) as connection:
-        if (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
-            raise unusable(Path("the backup's database"), verdict)
+    check_integrity(draft, Path("the backup's database"))
     if not draft.sealing_key.exists() and key.expanduser().exists():
         write_atomically(draft.sealing_key, key.expanduser().read_bytes())
     try:
@@ -85,8 +82,7 @@ async def _prepare(draft: Layout, key: Path, without_secrets: bool) -> None:
             if content := json.loads(keys).get(path.name):
                 write_atomically(path, content.encode())
     async with operating(draft, "restore") as database:
-        await settle_records(database, manifest.disks)
-        kept = {owner for (owner,) in await database.rows("SELECT id FROM boxes UNION SELECT id FROM snapshots")}
+        kept = await settle_records(database, manifest.disks)
     for folder in (it for name in ("runs", "boxes", "snapshots") for it in draft.root.glob(f"{name}/*")):
         if folder.name not in kept:
             await remove_tree(folder)

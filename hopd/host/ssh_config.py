@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from hopd.doors.ssh.host_key import load_host_key
 from hopd.files import write_atomically
-from hopd.fleet.names import CONTROL_LOGIN, check_name
+from hopd.fleet.base.names import CONTROL_LOGIN, check_name
 from hopd.host.parameters import Configured
 from hopd.settings import Address
 from hopd.store.layout import Layout

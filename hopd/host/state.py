@@ -2,15 +2,18 @@
 
 import fcntl
 import os
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 
 from hopd.errors import NotFoundError, RefusedError, UnavailableError
-from hopd.fleet.audit import Audit
+from hopd.fleet.accounts.audit import Audit
+from hopd.fleet.accounts.principal import OPERATOR
 from hopd.settings import Settings
 from hopd.store.database import Database, open_database
 from hopd.store.inspection import format_of
 from hopd.store.layout import Layout
+from hopd.store.queries import Store
 from hopd.store.schema import MIGRATIONS
 
 
@@ -53,5 +56,9 @@ async def operating(layout: Layout, action: str, *subject: str, migrate: bool = 
     layout.create()
     async with open_database(layout.database, steps) as database:
         audited = action and steps == MIGRATIONS
-        async with Audit(database).recording(None, "host", action, list(subject)) if audited else nullcontext():
+        async with (
+            Audit(Store(database), time.time).recording(OPERATOR, "host", action, list(subject))
+            if audited
+            else nullcontext()
+        ):
             yield database

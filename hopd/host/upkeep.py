@@ -9,12 +9,12 @@ from cyclopts import Parameter
 
 from hopd.doors import rendering
 from hopd.files import disk_used, remove_tree
-from hopd.fleet.orders import seconds
+from hopd.fleet.boxes.options import seconds
 from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, check_owner, existing, operating
 from hopd.sizes import format_size
 from hopd.store import leftovers, rotation
-from hopd.store.records import Box
+from hopd.store.queries import Store
 
 
 async def rotate_key(
@@ -58,5 +58,5 @@ async def gc(
         for box in boxes:
             print(f"{verb} the archived box {box.name} ({box.id})")
             if not dry_run:  # The daemon does it, now or at its next start.
-                await database.update(Box, "id = ?", box.id, delete_at=time.time())
+                await Store(database).boxes.set_deletion(box.id, time.time())
     print(f"{format_size(sum(sizes.values()))} in all" if folders or boxes else "nothing to remove")

@@ -1,6 +1,7 @@
 """hopd user. These work on the database directly, whether or not the daemon runs."""
 
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -11,21 +12,27 @@ from cyclopts import Parameter
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
-from hopd.fleet.keys import LARGEST_FILE, PublicKey, read_public_keys
-from hopd.fleet.names import check_name
-from hopd.fleet.users import Users
+from hopd.fleet.accounts.audit import Audit
+from hopd.fleet.accounts.principal import OPERATOR
+from hopd.fleet.accounts.quotas import Quotas
+from hopd.fleet.accounts.ssh_keys import LARGEST_FILE, PublicKey, read_public_keys
+from hopd.fleet.accounts.users import Users
+from hopd.fleet.base.events import Events
+from hopd.fleet.base.names import check_name
 from hopd.host.parameters import Configured, Json
 from hopd.host.state import operating
 from hopd.settings import Settings
 from hopd.store.layout import Layout
+from hopd.store.queries import Store
 
 app = make_app("user", "Add, list and remove the people who may log in.")
 
 
 @asynccontextmanager
 async def open_users(settings: Settings, action: str = "", *subject: str) -> AsyncIterator[Users]:
-    async with operating(Layout(settings.state_dir), action, *subject, migrate=bool(action)) as database:
-        yield Users(database)
+    async with operating(layout := Layout(settings.state_dir), action, *subject, migrate=bool(action)) as database:
+        store = Store(database)
+        yield Users(store, Quotas(store, layout), Audit(store, time.time), Events(), time.time)
 
 
 def read_key_file(path: str) -> list[PublicKey]:
@@ -51,7 +58,7 @@ async def add(
     async with open_users(
         settings, "user add", name, *["admin=True"] * admin, *(it.fingerprint for it in keys)
     ) as users:
-        sys.stdout.write(rendering.user_added(await users.add(name, keys, admin=admin), keys))
+        sys.stdout.write(rendering.user_added(await users.add(OPERATOR, name, keys, admin=admin), keys))
 
 
 @app.command
@@ -63,7 +70,7 @@ async def ls(
 ) -> None:
     """List the users and their keys."""
     async with open_users(settings) as users:
-        listing = await users.describe(removed)
+        listing = await users.describe(OPERATOR, removed)
     sys.stdout.write(rendering.as_json(listing) if json else rendering.users_table(listing, None))
 
 
@@ -77,5 +84,5 @@ async def rm(
 ) -> None:
     """Cut a user off, and stop their agents. Their data is kept until it is purged."""
     async with open_users(settings, "user rm", name, *["purge=True"] * purge) as users:
-        await users.remove(name, purge=purge)
-        sys.stdout.write(rendering.user_removed(name, purge, await users.all()))
+        await users.remove(OPERATOR, name, purge=purge)
+        sys.stdout.write(rendering.user_removed(name, purge, await users.describe(OPERATOR)))

@@ -12,16 +12,17 @@ import structlog
 
 from box_guest import wire
 from box_guest.streams import Link, LinkLostError, ProtocolError, Stream
-from hopd.bounds import Pace
+from hopd.bounds import TokenBucket
 
 log = structlog.get_logger()
 
-# Data waits for the transport, but replies to frames cannot. A box that provokes them and never reads is cut off.
+# Stream data waits for a full transport, but control replies cannot. So a box that provokes replies and never reads
+# them is disconnected at this size.
 _MAX_UNREAD = 32 * 1024 * 1024
-# A box that sends more is read more slowly, which holds up nobody else. Full frames at this rate are 2 GB a second.
+# A box that exceeds this rate is read more slowly, which delays no other box. In full frames it is 2 GB a second.
 FRAMES_A_SECOND = 30_000
 _STREAM_COST = 60
-_HUSH_PATIENCE = 30
+_PAUSE_TIMEOUT = 30
 _HIGH_WATER = 512 * 1024
 
 
@@ -35,7 +36,7 @@ async def open_link(connection: socket.socket, on_stream: Callable[[Stream], Non
     loop = asyncio.get_running_loop()
     transport, protocol = await loop.create_connection(lambda: _LinkProtocol(on_stream), sock=connection)
     try:
-        await protocol.settled.wait()
+        await protocol.handshake_done.wait()
         if protocol.link is None:
             raise GuestTooOldError if protocol.too_old else LinkLostError
         yield protocol.link
@@ -45,8 +46,8 @@ async def open_link(connection: socket.socket, on_stream: Callable[[Stream], Non
 
 
 @asynccontextmanager
-async def hushed(link: Link) -> AsyncIterator[None]:
-    """No byte is on its way in either direction during the block, yet every stream stays open.
+async def paused_link(link: Link) -> AsyncIterator[None]:
+    """Stops all traffic on the link, in both directions, during the block. Every stream stays open.
 
     QEMU moves a serial port's bytes even while its guest is stopped, which would spoil the memory being saved.
     """
@@ -54,7 +55,7 @@ async def hushed(link: Link) -> AsyncIterator[None]:
     try:
         with await link.open({"op": "hush"}) as stream:
             protocol.held = bytearray()
-            with anyio.fail_after(_HUSH_PATIENCE):
+            with anyio.fail_after(_PAUSE_TIMEOUT):
                 await stream.result()
         yield
     finally:
@@ -65,13 +66,13 @@ async def hushed(link: Link) -> AsyncIterator[None]:
 class _LinkProtocol(asyncio.Protocol):
     def __init__(self, on_stream: Callable[[Stream], None]) -> None:
         self.writable = asyncio.Event()
-        self.settled = asyncio.Event()
+        self.handshake_done = asyncio.Event()
         self.link: Link | None = None
         self.too_old = False
         self.held: bytearray | None = None
         self._on_stream = on_stream
         self._decoder = wire.Decoder()
-        self._pace = Pace(FRAMES_A_SECOND, 4 * FRAMES_A_SECOND)
+        self._rate_limit = TokenBucket(FRAMES_A_SECOND, 4 * FRAMES_A_SECOND)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -99,30 +100,30 @@ class _LinkProtocol(asyncio.Protocol):
         try:
             for event in self._decoder.feed(data):
                 cost += _STREAM_COST if isinstance(event, wire.Frame) and event.kind is wire.Kind.OPEN else 1
-                self._take(event)
+                self._handle_event(event)
         except ProtocolError as error:
             log.warning("dropping a link that broke the protocol", reason=str(error))
             self._transport.abort()
             return
-        if (pause := self._pace.spend(cost)) and not self._transport.is_closing():
+        if (pause := self._rate_limit.spend(cost)) and not self._transport.is_closing():
             self._transport.pause_reading()
-            asyncio.get_running_loop().call_later(pause, self._read_on)
+            asyncio.get_running_loop().call_later(pause, self._resume_reading)
 
-    def _read_on(self) -> None:
+    def _resume_reading(self) -> None:
         if not self._transport.is_closing():
             self._transport.resume_reading()
 
-    def _take(self, event: wire.Frame | wire.Greeting | wire.OutOfStep) -> None:
+    def _handle_event(self, event: wire.Frame | wire.Greeting | wire.OutOfSync) -> None:
         if self.link:
             if not isinstance(event, wire.Frame):
                 raise ProtocolError("bytes that are not a frame")
             self.link.take(event)
-        elif isinstance(event, wire.Greeting) and event.nonce == wire.KNOCK:
+        elif isinstance(event, wire.Greeting) and event.nonce == wire.READY_NONCE:
             self._greet()
         elif isinstance(event, wire.Greeting) and event.nonce == self._nonce:
             self.too_old = event.version != wire.PROTOCOL
             self.link = None if self.too_old else Link(self, self._nonce, self._on_stream, daemon=True)
-            self.settled.set()
+            self.handshake_done.set()
 
     def pause_writing(self) -> None:
         self.writable.clear()
@@ -134,4 +135,4 @@ class _LinkProtocol(asyncio.Protocol):
         if self.link:
             self.link.drop()
         self.writable.set()
-        self.settled.set()
+        self.handshake_done.set()

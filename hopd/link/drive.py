@@ -16,18 +16,18 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 from box_guest.streams import Stream, StreamClosedError
 from hopd.linux import file_in_memory
 from hopd.programs import find_program
-from hopd.sandbox import confine, confined_user, files_of, hand_over
+from hopd.sandbox import chown_to_sandbox, confine, confined_user, files_of
 from hopd.tasks import task_group
 
-_EXIT_PATIENCE = 10
+_EXIT_TIMEOUT = 10
 
 
 async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -> None:
-    """Files can be read and deleted even where nothing can be written."""
+    """Serves SFTP on the stream. Without `takes_writes`, files can still be read and deleted."""
     if not folder.exists():
         folder.mkdir()
         folder.chmod(0o755)
-    hand_over(folder)
+    chown_to_sandbox(folder)
     server = find_program("sftp-server")
     with file_in_memory(f"dev:x:{confined_user()}:{confined_user()}::/wrk:/bin/false\n".encode()) as passwd:
         files = [
@@ -50,8 +50,8 @@ async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -
             await _pass_replies(process.stdout, stream)
             group.cancel_scope.cancel()
     finally:
-        # It must be gone before the next one starts, or its last writes could land after theirs.
-        with anyio.move_on_after(_EXIT_PATIENCE, shield=True) as waiting:
+        # This server must exit before the next one starts, or its last writes could overwrite newer ones.
+        with anyio.move_on_after(_EXIT_TIMEOUT, shield=True) as waiting:
             await process.aclose()
         if waiting.cancelled_caught:
             with suppress(ProcessLookupError):

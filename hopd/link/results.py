@@ -1,7 +1,20 @@
-"""What a guest says when it closes a stream."""
+"""Reads what a guest says. Its text is made well-formed here, so that the rest of the daemon can store and send it."""
+
+import json
+import re
+from typing import Any
 
 from box_guest.streams import Message
+from box_guest.text import well_formed
 from hopd.errors import HopdError
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def load_json(text: str) -> Any:
+    """As `json.loads`, but an escape that stands for half a character gives U+FFFD, since UTF-8 cannot carry it."""
+    value = json.loads(text)
+    return json.loads(well_formed(json.dumps(value, ensure_ascii=False))) if _SURROGATE_ESCAPE.search(text) else value
 
 
 def checked(result: Message, doing: str) -> Message:
@@ -10,4 +23,4 @@ def checked(result: Message, doing: str) -> Message:
     if error is None:
         return result
     cause = error.get("message") if isinstance(error, dict) else error
-    raise HopdError(f"the box could not {doing}: {str(cause)[:500]}")
+    raise HopdError(f"the box could not {doing}: {well_formed(str(cause)[:500])}")

@@ -2,21 +2,22 @@
 
 import json
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiosqlite
 import anyio
 from pydantic import BaseModel
 
 from hopd.errors import DiskFullError, HopdError
+from hopd.store import changes
 from hopd.store.records import Record
 from hopd.store.schema import MIGRATIONS
 
 R = TypeVar("R", bound=Record)
-_OUTSIDE_PAUSE = 1
+_OUTSIDE_WRITE_INTERVAL = 1
 
 
 class Database:
@@ -24,20 +25,27 @@ class Database:
 
     def __init__(self, connection: aiosqlite.Connection) -> None:
         self._connection = connection
-        self.on_write: Callable[[], None] = lambda: None
-        self.on_outside_write: Callable[[], None] = lambda: None
+        self._changes: dict[changes.Change, None] = {}
+        self._on_changes: Callable[[Iterable[changes.Change]], None] = lambda _: None
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def rows(self, sql: str, *values: object) -> list[sqlite3.Row]:
-        async with self._turn():
-            if not sql.startswith(("SELECT", "BEGIN", "COMMIT")):
-                self.on_write()  # Whoever hears of it reads only after this turn.
+        async with self._locked():
             try:
                 return list(await self._connection.execute_fetchall(sql, [_plain(value) for value in values]))
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                     raise DiskFullError from error
                 raise
+
+    async def column(self, sql: str, *values: object) -> list[Any]:
+        return [value for (value,) in await self.rows(sql, *values)]
+
+    async def count(self, kind: type[Record], where: str, *values: object) -> int:
+        return int((await self.column(f"SELECT count(*) FROM {kind.table} WHERE {where}", *values))[0])
+
+    async def exists(self, kind: type[Record], where: str, *values: object) -> bool:
+        return bool(await self.rows(f"SELECT 1 FROM {kind.table} WHERE {where} LIMIT 1", *values))
 
     async def select(self, kind: type[R], where: str, *values: object) -> list[R]:
         return _records(kind, await self.rows(f"SELECT * FROM {kind.table} WHERE {where}", *values))
@@ -64,10 +72,10 @@ class Database:
     @asynccontextmanager
     async def transaction(self, *, write: bool = True) -> AsyncIterator[None]:
         """All of this task's calls in the block take effect together. Other tasks wait."""
-        if self._is_ours():  # Within another, it is simply part of that one.
+        if self._holds_lock():  # Within another, it is simply part of that one.
             yield
             return
-        async with self._turn():
+        async with self._locked():
             await self.rows("BEGIN IMMEDIATE" if write else "BEGIN")
             try:
                 yield
@@ -76,26 +84,41 @@ class Database:
                 if self._connection.in_transaction:
                     await self._connection.rollback()
 
-    async def notice_outside_writes(self) -> None:
+    async def report_changes(self, on_changes: Callable[[Iterable[changes.Change]], None]) -> None:
+        """From now on it is told what this connection has written, once each statement or transaction is over."""
+        self._on_changes = on_changes
+        await self._connection.create_function(
+            changes.REPORT, 3, lambda *it: self._changes.setdefault(changes.Change(*it))
+        )
+        for statement in changes.triggers():
+            await self.rows(statement)
+
+    async def watch_outside_writes(self, on_write: Callable[[], None]) -> None:
         """`hopd user` and its kin write from another process, of which SQLite tells only when it is asked."""
         seen = None
         while True:
             if seen != (seen := (await self.rows("SELECT * FROM pragma_data_version"))[0][0]):
-                self.on_outside_write()
-            await anyio.sleep(_OUTSIDE_PAUSE)
+                on_write()
+            await anyio.sleep(_OUTSIDE_WRITE_INTERVAL)
 
-    def _is_ours(self) -> bool:
+    def _holds_lock(self) -> bool:
         return self._lock.locked() and self._lock.statistics().owner == anyio.get_current_task()
 
     @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        if self._is_ours():
+    async def _locked(self) -> AsyncIterator[None]:
+        """One task at a time uses the connection, so that none sees or joins another's transaction."""
+        if self._holds_lock():
             yield
             return
         async with self._lock:
-            # A statement runs in a thread and cannot be called back, so its caller must learn how it went.
-            with anyio.CancelScope(shield=True):
-                yield
+            try:
+                # A statement runs in a thread and cannot be cancelled, so its caller must learn how it went.
+                with anyio.CancelScope(shield=True):
+                    yield
+            finally:
+                if self._changes:
+                    made, self._changes = self._changes, {}
+                    self._on_changes(made)
 
 
 def _records(kind: type[R], rows: list[sqlite3.Row]) -> list[R]:

@@ -5,21 +5,39 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hopd.errors import HopdError
 from hopd.store.database import too_new, unusable
 from hopd.store.layout import Layout
 from hopd.store.schema import MIGRATIONS
-from hopd.store.sealing import Place, Sealer, diff_place, webhook_place
+from hopd.store.sealing import Place, Sealer, diff_place, text_place, webhook_place
+
+_BY_BOX = "JOIN boxes ON boxes.id = box_id"
+# The columns that hold text as it was typed, and how each finds its box.
+_TYPED_TEXT = (
+    ("delegations", "sealed_prompt", _BY_BOX),
+    ("delegations", "sealed_check", _BY_BOX),
+    ("runs", "sealed_result", _BY_BOX),
+    ("asks", "sealed_options", _BY_BOX),
+    ("asks", "sealed_answer", _BY_BOX),
+    ("spans", "sealed_text", f"JOIN sessions ON sessions.id = session_id {_BY_BOX}"),
+)
+
+
+class Cell(NamedTuple):
+    table: str
+    column: str
+    rowid: int
 
 
 @dataclass(frozen=True)
 class Sealed:
-    """A value in a table's `sealed` column, or a file."""
+    """A sealed value in a table, or a file."""
 
     place: Place
     content: bytes
-    home: tuple[str, int] | Path
+    home: Cell | Path
 
 
 @contextmanager
@@ -44,18 +62,46 @@ def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Seale
         return
     rows = connection.execute("SELECT rowid, sealed, user_id, workspace, name FROM secrets").fetchall()
     for row, content, user_id, workspace, name in rows:
-        yield Sealed((user_id, workspace, name), content, ("secrets", row))
+        yield Sealed((user_id, workspace, name), content, Cell("secrets", "sealed", row))
     for user_id, content in (
         connection.execute("SELECT user_id, sealed FROM webhooks").fetchall() if version > 1 else ()
     ):
-        yield Sealed(webhook_place(user_id), content, ("webhooks", user_id))
+        yield Sealed(webhook_place(user_id), content, Cell("webhooks", "sealed", user_id))
+    for table, column, join in _TYPED_TEXT if version > 2 else ():
+        sql = f"SELECT {table}.rowid, {column}, boxes.user_id, boxes.id FROM {table} {join} WHERE length({column})"
+        for row, content, user_id, box_id in connection.execute(sql).fetchall():
+            yield Sealed(text_place(user_id, box_id), content, Cell(table, column, row))
     for user_id, box_id in connection.execute("SELECT user_id, box_id FROM delegations").fetchall():
         if (path := layout.diff(box_id)).exists():
             yield Sealed(diff_place(user_id, box_id), path.read_bytes(), path)
 
 
+def copy_database(layout: Layout, target: Path) -> None:
+    """As of one instant, even while a daemon writes to it."""
+    with reading(layout) as source, closing(sqlite3.connect(target)) as copy:
+        source.backup(copy)
+
+
+def check_integrity(layout: Layout, name: Path) -> None:
+    """`name` is what the error calls the database."""
+    with reading(layout) as connection:
+        if (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+            raise unusable(name, verdict)
+
+
+def count_users(layout: Layout) -> tuple[int, int]:
+    """Those who may log in, and the admins among them."""
+    if format_of(layout) == 0:
+        return 0, 0
+    with reading(layout) as connection:
+        users, admins = connection.execute(
+            "SELECT count(*), total(admin) FROM users WHERE removed_at IS NULL"
+        ).fetchone()
+    return users, int(admins)
+
+
 def format_of(layout: Layout) -> int:
-    """0 for a new folder. One that has lost its records is refused: with fresh ones, its files would all be litter."""
+    """0 for a new folder. One that has lost its records is refused: fresh ones would orphan all its files."""
     version = 0
     if layout.database.exists():
         with reading(layout) as connection:

@@ -1,11 +1,13 @@
-"""The rows of the database."""
+"""The rows of the database.
+
+Text that a user typed is stored masked. Where masking has changed it, a `sealed_` column beside it has what was typed.
+"""
 
 import json
-import time
 from enum import StrEnum
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 _FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 NOBODY = 0
@@ -35,8 +37,6 @@ class User(Record):
     removed_at: float | None
     quota: Annotated[Quota, _FROM_JSON] = Quota()
     purging: bool = False
-    fingerprint: str | None = Field(None, exclude=True)
-    """Not a column: the key that this request goes back to. What the request issues lasts only as long as that key."""
 
 
 class Key(Record):
@@ -44,7 +44,7 @@ class Key(Record):
     fingerprint: str
     user_id: int
     public_key: str
-    created_at: float = Field(default_factory=time.time)
+    created_at: float
 
 
 class Secret(Record):
@@ -57,7 +57,7 @@ class Secret(Record):
     in_box: bool
     hosts: Annotated[list[str], _FROM_JSON] = []
     """Those whose requests are given it."""
-    updated_at: float = Field(default_factory=time.time)
+    updated_at: float
 
 
 class State(StrEnum):
@@ -96,9 +96,14 @@ class Box(Record):
     driver: str
     egress: str
     state: State = State.OFF
-    status: Status = Status.IDLE
-    message: str = ""
-    created_at: float = Field(default_factory=time.time)
+    reported_status: Status = Status.IDLE
+    """What the box last said of itself. Its status is not stored: `status_of` works it out, partly from this."""
+    reported_message: str = ""
+    reported_at: float = 0
+    note: str = ""
+    """The daemon's latest remark on the box, such as why it waits."""
+    noted_at: float = 0
+    created_at: float
     off_reason: str = ""
     labels: Annotated[dict[str, str], _FROM_JSON] = {}
     env: Annotated[dict[str, str], _FROM_JSON] = {}
@@ -130,7 +135,7 @@ class Snapshot(Record):
     driver: str
     egress: str
     env: Annotated[dict[str, str], _FROM_JSON]
-    created_at: float = Field(default_factory=time.time)
+    created_at: float
     ready: bool = False
     """One that is being made or removed, or that only serves a fork, is cleared away after a crash."""
 
@@ -156,11 +161,13 @@ class Run(Record):
     agent: str
     task: str
     out: str | None = None
-    started_at: float = Field(default_factory=time.time)
+    started_at: float
     role: Role = "own"
     session_id: str | None = None
     options: Annotated[Options, _FROM_JSON]
     deadline: float | None = None
+    paused_at: float | None = None
+    """When a stopping daemon suspended its box. The next daemon puts `deadline` off by the time between."""
     conversation: str | None = None
     resets_at: float | None = None
     rate_limited: bool = False
@@ -171,6 +178,10 @@ class Run(Record):
     outcome: Status | None = None
     reason: str = ""
     result: str | None = None
+    sealed_result: bytes | None = None
+    """Kept only for writing `out`."""
+    last_message: str = ""
+    """What the box said that it needed its owner for, if that still stood when the run ended."""
     exit_code: int | None = None
     ended_at: float | None = None
 
@@ -197,9 +208,13 @@ class Ask(Record):
     kind: AskKind
     question: str
     options: Annotated[list[str], _FROM_JSON]
+    sealed_options: bytes | None = None
     state: AskState = AskState.OPEN
+    blocking: bool = False
+    """The box has not called its model since it asked, so its agent waits for the answer rather than working on."""
     answer: str | None = None
-    created_at: float = Field(default_factory=time.time)
+    sealed_answer: bytes | None = None
+    created_at: float
     expires_at: float | None = None
     closed_at: float | None = None
 
@@ -211,7 +226,7 @@ class Contact(Record):
     port: int
     outcome: Literal["contacted", "refused", "failed"]
     reason: str
-    last_at: float = Field(default_factory=time.time)
+    last_at: float
 
 
 class Usage(Record):
@@ -252,12 +267,21 @@ class Delegation(Record):
     options: Annotated[Options, _FROM_JSON]
     timeout: float | None
     check_command: str | None
+    sealed_check: bytes | None = None
+    failure: str = ""
+    """Why a step of this attempt could not be done."""
+    visited: Literal["", "before", "after"] = ""
+    """Someone was in the box before its run began or after it ended, so the diff may lack what they wrote."""
     unsaved: str = ""
     """Why the diff does not hold all of the work, if it does not."""
     files: Annotated[list[dict[str, str]] | None, _FROM_JSON] = None
     task: str
     prompt: str
     """What this attempt is told: the task, or the words of a `continue`."""
+    sealed_prompt: bytes | None = None
+    outcome: Status | None = None
+    reason: str = ""
+    ended_at: float | None = None
 
 
 class Session(Record):
@@ -270,7 +294,7 @@ class Session(Record):
     """By a rate limit. Its turns wait until the next one is sent."""
     reason: str = ""
     options: Annotated[Options, _FROM_JSON]
-    created_at: float = Field(default_factory=time.time)
+    created_at: float
 
 
 class Span(Record):
@@ -281,10 +305,11 @@ class Span(Record):
     seq: int
     kind: Literal["user", "error", "run"]
     pending: bool = False
-    """A user's turn that has not had its run yet."""
+    """A user's turn whose run has not ended yet."""
     run_number: int | None = None
     first_line: int = 0
     text: str = ""
+    sealed_text: bytes | None = None
 
 
 class Token(Record):
@@ -294,7 +319,7 @@ class Token(Record):
     name: str
     box_id: str | None
     """The one box that it opens, if it is not for the whole fleet."""
-    created_at: float = Field(default_factory=time.time)
+    created_at: float
     fingerprint: str | None = None
     """The key that it was issued to. The first release did not note it."""
 
@@ -318,7 +343,7 @@ class Surface(Record):
     name: str
     kind: SurfaceKind
     caption: str
-    updated_at: float = Field(default_factory=time.time)
+    updated_at: float
 
 
 class Port(Record):
@@ -346,12 +371,12 @@ class Notice(Record):
     title: str
     urgent: bool
     text: str
-    created_at: float = Field(default_factory=time.time)
+    created_at: float
 
 
-class Deed(Record):
+class AuditEntry(Record):
     table = "audit"
-    at: float = Field(default_factory=time.time)
+    at: float
     user: str
     """A name rather than an id, since the record outlasts a purge."""
     key: str | None

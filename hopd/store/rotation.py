@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hopd.errors import HopdError
 from hopd.files import sync, write_atomically
-from hopd.store.inspection import Sealed, all_sealed, check_state, reading
+from hopd.store.inspection import Cell, Sealed, all_sealed, check_state, reading
 from hopd.store.layout import Layout
 from hopd.store.sealing import Sealer, successor_of
 
@@ -26,7 +26,7 @@ def rotate_key(layout: Layout) -> tuple[int, Path]:
                 if isinstance(item.home, Path):
                     write_atomically(item.home, content)
                 else:
-                    connection.execute(f"UPDATE {item.home[0]} SET sealed = ? WHERE rowid = ?", (content, item.home[1]))
+                    _write(connection, item.home, content)
         # So that no copy under the old key is left in a free page or the log.
         connection.execute("VACUUM")
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -56,6 +56,12 @@ def drop_unopenable(layout: Layout) -> list[Sealed]:
                 dropped.append(Sealed(item.place, b"", item.home))
                 if isinstance(item.home, Path):
                     item.home.unlink()
-                else:
-                    connection.execute(f"DELETE FROM {item.home[0]} WHERE rowid = ?", (item.home[1],))
+                elif item.home.column == "sealed":
+                    connection.execute(f"DELETE FROM {item.home.table} WHERE rowid = ?", (item.home.rowid,))
+                else:  # Emptied rather than made NULL, so that the masked text is never run in its place.
+                    _write(connection, item.home, b"")
     return dropped
+
+
+def _write(connection: sqlite3.Connection, cell: Cell, content: bytes) -> None:
+    connection.execute(f"UPDATE {cell.table} SET {cell.column} = ? WHERE rowid = ?", (content, cell.rowid))

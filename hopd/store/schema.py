@@ -257,4 +257,55 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "ALTER TABLE boxes ADD COLUMN node_lost INTEGER NOT NULL DEFAULT 0",
     ),
+    (
+        "ALTER TABLE boxes RENAME COLUMN status TO reported_status",
+        "ALTER TABLE boxes RENAME COLUMN message TO reported_message",
+        "ALTER TABLE boxes ADD COLUMN reported_at REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE boxes ADD COLUMN note TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE boxes ADD COLUMN noted_at REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN paused_at REAL",
+        "ALTER TABLE runs ADD COLUMN sealed_result BLOB",
+        "ALTER TABLE runs ADD COLUMN last_message TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE asks ADD COLUMN sealed_options BLOB",
+        "ALTER TABLE asks ADD COLUMN sealed_answer BLOB",
+        "ALTER TABLE asks ADD COLUMN blocking INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE spans ADD COLUMN sealed_text BLOB",
+        "ALTER TABLE delegations ADD COLUMN sealed_prompt BLOB",
+        "ALTER TABLE delegations ADD COLUMN sealed_check BLOB",
+        "ALTER TABLE delegations ADD COLUMN failure TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE delegations ADD COLUMN visited TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE delegations ADD COLUMN outcome TEXT",
+        "ALTER TABLE delegations ADD COLUMN reason TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE delegations ADD COLUMN ended_at REAL",
+        "CREATE INDEX spans_pending ON spans (session_id) WHERE pending",
+        # Only the old daemon knew whether anyone had been in these boxes, so they are kept.
+        "UPDATE delegations SET visited = 'after' WHERE phase IN ('checking', 'closing')",
+        # A finished delegation ended as its last run or check did. The box's status is nearer the truth, if it is a
+        # failure and no other run has followed: it also covers a task that never got a run, or a check that did not.
+        """UPDATE delegations SET outcome = iif(it.is_the_tasks, it.status, it.outcome), ended_at = it.ended_at,
+            reason = iif(it.is_the_tasks OR it.status = it.outcome, it.message, it.reason)
+        FROM (
+            SELECT boxes.id, reported_status AS status, reported_message AS message, coalesce(reason, '') AS reason,
+                coalesce(ended_at, created_at) AS ended_at,
+                coalesce(iif(role = 'check' AND outcome != 'done', 'failed', outcome), 'failed') AS outcome,
+                reported_status IN ('failed', 'cancelled', 'timed-out', 'rate-limited') AND NOT EXISTS
+                    (SELECT 1 FROM runs AS later WHERE box_id = boxes.id AND number > coalesce(runs.number, 0))
+                    AS is_the_tasks
+            FROM boxes LEFT JOIN runs ON runs.id = (
+                SELECT id FROM runs WHERE box_id = boxes.id AND role IN ('delegated', 'check') ORDER BY number DESC
+            )
+        ) AS it WHERE it.id = box_id AND phase = 'finished'""",
+        # A status that does not follow from the box's runs and delegation stands, as the box's own report.
+        """UPDATE boxes SET reported_at = (julianday('now') - 2440587.5) * 86400
+        WHERE state != 'queued' AND (reported_status, reported_message) NOT IN (
+            SELECT outcome, reason FROM delegations WHERE box_id = boxes.id AND outcome IS NOT NULL
+            UNION ALL SELECT * FROM (
+                SELECT coalesce(outcome, 'working'), iif(outcome IS NULL, '', reason) FROM runs
+                WHERE box_id = boxes.id ORDER BY number DESC LIMIT 1
+            )
+            UNION ALL SELECT 'needs-you', reported_message FROM runs
+                WHERE box_id = boxes.id AND role = 'turn' AND reported_message != '' AND instr(result, reported_message)
+        ) AND (reported_status = 'needs-you' OR id NOT IN (SELECT box_id FROM delegations WHERE phase != 'finished'))
+        """,
+    ),
 )

@@ -30,6 +30,11 @@ def diff_place(user_id: int, box_id: str) -> Place:
     return user_id, box_id, "diff"
 
 
+def text_place(user_id: int, box_id: str) -> Place:
+    """Of a task, check, turn, option, answer or result."""
+    return user_id, box_id, "text"
+
+
 class Sealer:
     def __init__(self, key_file: Path, *, create: bool) -> None:
         """`create` must be false once anything is sealed: a new key would hide that the old one is lost."""

@@ -18,8 +18,8 @@ from starlette.routing import Route
 
 from box_guest.supervisor import tasks
 from box_guest.supervisor.port import Port, Uplink
-from hopd.drivers.handover import guest_release
-from hopd.drivers.nomad.tunnel import BRIEFING, DAEMON_NAME, VERSION, Tunnel, dialling_context, splice
+from hopd.drivers.guest_package import guest_release
+from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, DAEMON_NAME, VERSION, Tunnel, dialling_context, splice
 
 LINE = b"x" * 199 + b"\n"
 NODE = {"ID": "1", "Name": "simulated", "Status": "ready", "SchedulingEligibility": "eligible", "Drain": False}
@@ -32,21 +32,21 @@ class Box:
 
     rate = 0
 
-    def __init__(self, name, briefing):
+    def __init__(self, name, task_config):
         self.name = name
         self.acknowledged = 0
         self.joined = False
-        self._briefing = briefing
+        self._task_config = task_config
         self._ended = asyncio.Event()
         self.dialling = asyncio.create_task(self._keep_dialling())
 
     async def _keep_dialling(self):
-        tls, pause = dialling_context(self._briefing["daemon"], self._briefing["own"]), 0.05
+        tls, pause = dialling_context(self._task_config["daemon"], self._task_config["own"]), 0.05
         while True:
             with suppress(OSError):
                 _, tunnel = await asyncio.get_running_loop().create_connection(
                     lambda: Tunnel(lambda _: None, lambda stream: tasks.start(self._as_task(stream))),
-                    *self._briefing["dial"],
+                    *self._task_config["dial"],
                     ssl=tls,
                     server_hostname=DAEMON_NAME,
                 )
@@ -103,7 +103,7 @@ async def answer(request):
             return JSONResponse([NODE], headers={"X-Nomad-Index": "1"})
         case "POST", "jobs":
             job = (await request.json())["Job"]
-            boxes[job["ID"]] = Box(job["ID"], json.loads(job["TaskGroups"][0]["Tasks"][0]["Env"][BRIEFING]))
+            boxes[job["ID"]] = Box(job["ID"], json.loads(job["TaskGroups"][0]["Tasks"][0]["Env"][CONFIG_VARIABLE]))
             return JSONResponse({"EvalID": "1"})
         case "GET", "evaluation", _:
             return JSONResponse({"Status": "complete"})

@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from hopd.drivers.nomad.credentials import Credentials
-from hopd.drivers.nomad.tunnel import BRIEFING, DAEMON_NAME, FOLDER_VARIABLE, dialling_context
+from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, DAEMON_NAME, FOLDER_VARIABLE, dialling_context
 from tests.cluster.nomad import HUB
 from tests.support.daemon import HOPD, daemon_at_work, finished, run
 from tests.support.internet import PUBLIC, Greeter, serving
@@ -104,8 +104,8 @@ def test_only_a_jobs_own_task_is_let_in(me, cluster, tmp_path):
     me.ssh("guarded::small", "echo mine > /dev/shm/file").ok()
     (job,) = cluster.jobs("box")
     (allocation,) = cluster.ask("GET", f"job/{job}/allocations")
-    briefing = cluster.ask("GET", f"job/{job}")["TaskGroups"][0]["Tasks"][0]["Env"][BRIEFING]
-    given = json.loads(briefing)
+    task_config = cluster.ask("GET", f"job/{job}")["TaskGroups"][0]["Tasks"][0]["Env"][CONFIG_VARIABLE]
+    given = json.loads(task_config)
 
     def first_words(daemon, own):
         with socket.create_connection((HUB, 8423), PATIENCE) as plain:
@@ -119,7 +119,7 @@ def test_only_a_jobs_own_task_is_let_in(me, cluster, tmp_path):
     with suppress(ssl.SSLError, ConnectionError):
         assert not first_words(given["daemon"], other.issue(job))
 
-    env = {BRIEFING: briefing, FOLDER_VARIABLE: str(tmp_path / "node"), "NOMAD_ALLOC_ID": allocation["ID"]}
+    env = {CONFIG_VARIABLE: task_config, FOLDER_VARIABLE: str(tmp_path / "node"), "NOMAD_ALLOC_ID": allocation["ID"]}
     assert run(f"{HOPD[0]}-node", env=env).status == 1 and not (tmp_path / "node").exists()
     assert me.ssh("guarded", "cat /dev/shm/file").ok() == "mine\n"
 

@@ -26,7 +26,7 @@ RELEASE = "1.11"
 HUB, SERVER = "10.77.0.1", "10.77.0.2"
 NAMESPACE = "agents"
 MEMORY_MB = 4096
-"""Of each node: room for three small boxes and a chore."""
+"""Of each node: room for three small boxes and a file job."""
 POLICY = f'namespace "{NAMESPACE}" {{ policy = "write" }}\nnode {{ policy = "%s" }}'
 _HOLDING = ("pending", "running", "unknown")
 

@@ -10,7 +10,7 @@ from box_guest.commands.browse import checked_url
 from box_guest.commands.failure import CommandError
 from box_guest.durations import format_duration, parse_duration
 from box_guest.streams import ProtocolError
-from box_guest.supervisor.network import StandIns
+from box_guest.supervisor.network import FakeDns
 from hopd.bounds import json_excess
 from hopd.doors import narration
 from hopd.doors.cli import dispatch
@@ -22,11 +22,11 @@ from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy
 from hopd.egress.webhooks import Target
 from hopd.errors import HopdError
-from hopd.fleet.intake import prepare_line
-from hopd.fleet.keys import read_public_keys
-from hopd.fleet.names import parse_login
-from hopd.fleet.redaction import Redactor
-from hopd.fleet.session_log import Events
+from hopd.fleet.accounts.redaction import Redactor
+from hopd.fleet.accounts.ssh_keys import read_public_keys
+from hopd.fleet.base.names import parse_login
+from hopd.fleet.work.session_log import Events
+from hopd.fleet.work.transcript_lines import prepare_line
 from hopd.sizes import parse_size
 from tests.support.links import NONCE, linked_pair
 
@@ -79,7 +79,7 @@ def connections(data):
     with suppress(ValueError):
         sniffing.sniff(data)
     with suppress(IndexError, ValueError, struct.error):
-        StandIns().answer(data)
+        FakeDns().answer(data)
     passed = headers.towards_box([(b"cookie", data + b"; hopd-login=SECRET")], "http://app.localhost")
     assert b"SECRET" in data or not any(b"SECRET" in value for _, value in passed)
 

@@ -83,24 +83,10 @@ def finished(process):
     return Result(process.returncode, stdout, stderr)
 
 
-class Person:
-    def __init__(self, daemon, name):
-        self.name = name
-        self.key = daemon.folder / f"{name}.key"
-        self.config = daemon.folder / f"{name}.config"
-        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key).ok()
-        block = daemon.ssh_config().replace("~/.ssh/known_hosts ", "").replace("/IDENTITY", str(self.key))
-        extra = ("BatchMode yes", "StrictHostKeyChecking yes", "IdentityAgent none", "LogLevel ERROR")
-        self.config.write_text(block + "\n".join(extra) + "\n")
+class User:
+    """What tests do as a user, given a way to `ssh`."""
 
-    def argv(self, login, *command, options=()):
-        return ("ssh", "-F", str(self.config), *options, f"{login}@hopd", *map(str, command))
-
-    def ssh(self, login, *command, options=(), **extra):
-        return run(*self.argv(login, *command, options=options), **extra)
-
-    def start(self, login, *command, options=(), **extra):
-        return running(*self.argv(login, *command, options=options), **extra)
+    eventually = staticmethod(eventually)
 
     def cli(self, *command, **extra):
         return self.ssh("cli", *command, **extra)
@@ -119,13 +105,33 @@ class Person:
             box = self.box(name)
             return box if box and wanted.items() <= box.items() else None
 
-        return eventually(probe, f"{name} with {wanted}")
+        return self.eventually(probe, f"{name} with {wanted}")
 
     def await_ask(self, question):
-        return eventually(lambda: [ask for ask in self.json("asks") if question in ask["question"]], question)[0]
+        return self.eventually(lambda: [ask for ask in self.json("asks") if question in ask["question"]], question)[0]
 
     def events(self, box, *options):
         return [json.loads(event["data"]) for event in self.json("log", box, *options)["events"]]
+
+
+class Person(User):
+    def __init__(self, daemon, name):
+        self.name = name
+        self.key = daemon.folder / f"{name}.key"
+        self.config = daemon.folder / f"{name}.config"
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key).ok()
+        block = daemon.ssh_config().replace("~/.ssh/known_hosts ", "").replace("/IDENTITY", str(self.key))
+        extra = ("BatchMode yes", "StrictHostKeyChecking yes", "IdentityAgent none", "LogLevel ERROR")
+        self.config.write_text(block + "\n".join(extra) + "\n")
+
+    def argv(self, login, *command, options=()):
+        return ("ssh", "-F", str(self.config), *options, f"{login}@hopd", *map(str, command))
+
+    def ssh(self, login, *command, options=(), **extra):
+        return run(*self.argv(login, *command, options=options), **extra)
+
+    def start(self, login, *command, options=(), **extra):
+        return running(*self.argv(login, *command, options=options), **extra)
 
 
 class Daemon:

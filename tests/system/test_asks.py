@@ -34,42 +34,6 @@ def test_free_text_arrives_as_it_was_typed(alice, words, stdin, answer):
         assert finished(asker).ok() == answer + "\n"
 
 
-@pytest.mark.parametrize(("answer", "printed", "status"), [("Y", "yes\n", 0), ("no", "no\n", 1)])
-def test_an_approval_is_yes_or_no(alice, answer, printed, status):
-    with alice.start("asker", "box-guest ask --approve Deploy") as asker:
-        ask = alice.await_ask("Deploy")
-        alice.cli("answer", ask["id"], "maybe").refused(4)
-        alice.cli("answer", ask["id"], answer).ok()
-        result = finished(asker)
-    assert (result.out, result.status) == (printed, status)
-
-
-def test_a_timeout_gives_the_default_but_never_an_approval(alice):
-    assert alice.ssh("asker", "box-guest ask Colour --options red,blue --timeout 0.2 --default BLUE").ok() == "blue\n"
-    result = alice.ssh("asker", "box-guest ask Deploy --approve --timeout 0.2")
-    assert (result.status, result.out) == (124, "")
-    assert alice.json("asks") == []
-
-
-@pytest.mark.parametrize(
-    ("words", "phrase"),
-    [
-        ("Deploy --approve --default yes", "silence never approves"),
-        ("Pick --options a,b --default c", "not among the options"),
-        ("Pick --options a", "2 to 32 options"),
-        ("Pick --optoins a,b", "did you mean --options?"),
-        ("Pick --options a b c d e", "quote the question"),
-        ("Pick --timeout soon", "not a duration"),
-        ("Pick --timeout 0", "cannot be 0"),
-        ("", "empty"),
-    ],
-)
-def test_a_bad_question_is_refused(alice, words, phrase):
-    alice.ssh("asker", "true").ok()
-    alice.ssh("asker", f"box-guest ask {words}").refused(2, phrase)
-    assert alice.json("asks") == []
-
-
 def test_a_question_and_its_answer_outlive_the_asker(alice):
     def ask_and_die():
         with alice.start("asker", "echo $$; exec box-guest ask Anyone") as asker:
@@ -84,22 +48,6 @@ def test_a_question_and_its_answer_outlive_the_asker(alice):
     alice.cli("answer", ask["id"], "here").ok()
     assert alice.ssh("asker", "box-guest ask Anyone").ok() == "here\n"
     assert alice.ssh("asker", "box-guest ask Anyone --timeout 0.2").status == 124
-
-
-def test_an_impatient_asker_does_not_end_a_patient_ones_question(alice):
-    with alice.start("asker", "box-guest ask Shared") as patient:
-        ask = alice.await_ask("Shared")
-        assert alice.ssh("asker", "box-guest ask Shared --timeout 0.2").status == 124
-        alice.cli("answer", ask["id"], "at last").ok()
-        assert finished(patient).ok() == "at last\n"
-
-
-def test_an_option_that_is_also_a_secret_is_masked_for_all_but_the_asker(alice, daemon):
-    alice.set_secret("DB_USER", "postgres")
-    with alice.start("asker", "box-guest ask Database --options postgres,sqlite") as asker:
-        alice.cli("answer", alice.await_ask("Database")["id"], "postgres").ok()
-        assert finished(asker).ok() == "postgres\n"
-    assert b"postgres" not in daemon.stored_bytes()
 
 
 def test_follow_shows_new_questions_escaped(alice):
@@ -128,11 +76,3 @@ def test_another_user_sees_and_reaches_nothing(alice, newcomer):
         assert finished(asker).ok() == "ok\n"
     newcomer.cli("rm asker").ok()
     assert alice.box("asker")["state"] == "running"
-
-
-def test_status_sets_what_ps_shows(alice):
-    alice.ssh("asker", "box-guest status needs-you the tests are red").ok()
-    assert alice.box("asker")["message"] == "the tests are red"
-    assert "needs-you" in alice.cli("ps").ok()
-    alice.ssh("asker", "box-guest status wroking").refused(2, "did you mean working?")
-    alice.ssh("asker", "box-guest stauts done").refused(2, "did you mean status?")

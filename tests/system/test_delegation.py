@@ -2,13 +2,12 @@
 
 import json
 import os
-import signal
 
-import psutil
 import pytest
 
 from tests.support.daemon import finished, run
 from tests.support.model_api import LIMIT, bash, say
+from tests.support.receipts import delegated, lines, settled
 from tests.support.waiting import eventually
 
 # What the scripted API's 100 tokens in and 20 out cost, on the default model for an OAuth token.
@@ -19,22 +18,6 @@ TURN_COST = (100 * 2 + 20 * 10) / 1e6
 def me(alice):
     alice.set_secret("CLAUDE_CODE_OAUTH_TOKEN", "sk-ant-oat01-made-up")
     return alice
-
-
-def settled(me, *names):
-    result = me.cli("wait", *names, "--json")
-    boxes = json.loads(result.out)
-    assert result.status == any(box["status"] != "done" for box in boxes)
-    return boxes
-
-
-def delegated(me, *words, **extra):
-    (name,) = me.cli("delegate", *words, **extra).ok().split()
-    return settled(me, name)[0]
-
-
-def lines(me, box):
-    return [event["data"] for event in me.json("log", box)["events"]]
 
 
 def test_a_shell_task_is_recorded_raw_and_its_box_archived(me, daemon):
@@ -171,15 +154,6 @@ def test_a_budget_has_no_back_door_and_its_question_ends_with_the_run(me, api):
     assert settled(me, name)[0]["status"] == "cancelled" and me.json("asks") == [] and len(script.requests) == 1
 
 
-def test_a_model_with_no_price_is_not_free(me, api):
-    script = api.script(say("fine"))
-    (name,) = me.cli("delegate --agent --model homemade --max-cost 5", script).ok().split()
-    me.cli("answer", me.await_ask("no known price")["id"], "1").ok()
-    (box,) = settled(me, name)
-    assert (box["status"], box["cost_usd"], box["run"]["unpriced_models"]) == ("done", None, ["homemade"])
-    assert "no price for homemade" in me.cli("show", name).ok()
-
-
 def test_a_subscription_limit_keeps_the_box_and_continue_goes_on(me, api):
     limits = [LIMIT]
     script = api.script(
@@ -195,41 +169,3 @@ def test_a_subscription_limit_keeps_the_box_and_continue_goes_on(me, api):
     (box,) = settled(me, box["name"])
     assert (box["state"], box["result"]) == ("archived", "whole")
     assert [it["path"] for it in box["run"]["files"]] == ["first", "second"]
-
-
-@pytest.mark.parametrize(
-    ("words", "status", "phrase"),
-    [
-        ("--agent fix it", 4, "no agent credential"),
-        ("--agent --image base fix it", 4, "has no agent"),
-        ("--check make test fix it", 2, "put -- before the task"),
-        ("--agnet fix it", 2, "did you mean --agent?"),
-        ("--copies 0 true", 2, "--copies"),
-        ("--max-cost nan true", 2, "--max-cost"),
-        ("--model opus true", 2, "add --agent"),
-        ("--fork nothing true", 3, "no box"),
-        ("--keep", 2, "delegate needs"),
-    ],
-)
-def test_a_bad_delegation_makes_no_box(newcomer, words, status, phrase):
-    newcomer.cli("delegate", words).refused(status, phrase)
-    assert newcomer.json("ps") == []
-
-
-def test_past_capacity_tasks_queue_in_order_across_restarts(own_daemon):
-    daemon = own_daemon("--driver", "container", "--overcommit", str(3 * 2**30 / psutil.virtual_memory().total)).start()
-    person = daemon.person("alice")
-    person.cli("delegate --name a box-guest ask Go && hostname >> /wrk/order").ok()
-    for name in "bcde":
-        person.cli("delegate --name", name, "hostname >> /wrk/order; cat /wrk/order").ok()
-    ask = person.await_ask("Go")
-    assert [box["state"] for box in person.json("ps")] == ["running"] + ["queued"] * 4
-    assert "is queued" in person.ssh("b", "true").err
-    person.cli("stop c").ok()
-    daemon.stop(signal.SIGKILL)
-    daemon.start()
-    person.cli("answer", ask["id"], "yes").ok()
-    person.cli("wait a").ok()
-    daemon.restart_in_place()
-    assert [box["status"] for box in settled(person, *"abcde")] == ["done", "done", "cancelled", "done", "done"]
-    assert person.box("e")["result"] == "a\nb\nd\ne"

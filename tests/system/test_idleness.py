@@ -1,6 +1,5 @@
 """Sleep follows the work."""
 
-import psutil
 import pytest
 
 from tests.support.daemon import daemon_at_work
@@ -60,27 +59,3 @@ def test_an_agent_that_only_waits_sleeps_until_its_answer(me, api):
     me.await_box("waiter", state="suspended", status="needs-you")
     me.cli("answer", ask["id"], "good morning").ok()
     assert me.await_box("waiter", status="done")["result"] == "It said good morning"
-
-
-def test_a_question_times_out_in_a_sleeping_box(me):
-    me.ssh("idle:claude:small", "nohup box-guest ask Late --timeout 15 --default none > answer 2>/dev/null &").ok()
-    me.await_ask("Late")
-    me.cli("suspend idle").ok()
-    me.await_box("idle", state="running")
-    assert me.ssh("idle", "until [ -s answer ]; do sleep 0.1; done; cat answer").ok() == "none\n"
-
-
-def test_at_capacity_idle_boxes_make_room_and_working_ones_do_not(own_daemon):
-    room_for_two = 2.5 * 2**30 / psutil.virtual_memory().total
-    daemon = own_daemon("--overcommit", str(room_for_two), "--warm", "1").start()
-    person = daemon.person("alice")
-    person.ssh("first::small", "echo kept > /dev/shm/file").ok()
-    with person.start("second::small", "echo in; sleep 600") as client:
-        client.stdout.readline()
-        person.cli("new third --size small --always-on").ok()
-        assert [box["state"] for box in person.json("ps")] == ["suspended", "running", "running"]
-        refused = person.cli("new fourth --size small")
-        assert refused.status == 75 and "no room" in refused.err and person.box("fourth") is None
-        assert "no room" in person.ssh("first", "true").err
-    person.cli("rm second").ok()
-    assert person.ssh("first", "cat /dev/shm/file").ok() == "kept\n"

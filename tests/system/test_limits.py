@@ -10,7 +10,7 @@ import asyncssh
 import pytest
 
 from hopd.doors.ssh.client import MAX_KEYS_TRIED, MAX_SESSIONS
-from hopd.doors.ssh.crowd import MAX_STRANGERS_PER_ADDRESS
+from hopd.doors.ssh.connections import MAX_UNAUTHENTICATED_PER_ADDRESS
 from hopd.doors.web.server import MAX_CONNECTIONS
 from tests.support.daemon import daemon_at_work, finished, run
 from tests.support.disks import own_disk
@@ -27,7 +27,8 @@ def dial(port, source="127.0.0.1"):
 def test_strangers_from_one_address_keep_nobody_else_out(alice, daemon):
     with ExitStack() as stack:
         greetings = [
-            stack.enter_context(dial(daemon.port, "127.0.0.2")).recv(99) for _ in range(MAX_STRANGERS_PER_ADDRESS + 1)
+            stack.enter_context(dial(daemon.port, "127.0.0.2")).recv(99)
+            for _ in range(MAX_UNAUTHENTICATED_PER_ADDRESS + 1)
         ]
         assert greetings[-2].startswith(b"SSH-2.0") and b"too many connections" in greetings[-1]
         alice.cli("ps").ok()

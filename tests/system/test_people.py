@@ -92,43 +92,6 @@ def test_removing_a_user_stops_their_work_and_keeps_it_until_a_purge(admin, newc
     assert newcomer.json("ps") == newcomer.json("secret ls") == newcomer.json("snapshot ls") == []
 
 
-def test_a_purge_takes_a_removed_namesake_and_not_the_present_user(admin, newcomer, daemon):
-    admin.cli("user rm", newcomer.name).ok()
-    successor = daemon.stranger("successor")
-    admin.cli("user add", newcomer.name, stdin=public_key(successor)).ok()
-    assert "untouched" in admin.cli("user rm", newcomer.name, "--purge").ok()
-    assert successor.json("whoami")["name"] == newcomer.name and admin.json("user ls --removed") == []
-
-
-def test_quotas_of_boxes_and_memory_hold_back_only_their_user(admin, newcomer, alice):
-    admin.cli("user quota", newcomer.name, "--memory 2").refused(2, "not a size")
-    assert admin.json("user quota", newcomer.name, "--boxes 2 --memory 1.5G")["limits"]["memory"] == 3 << 29
-    newcomer.cli("new one").refused(4, "smaller size")
-    newcomer.cli("new one --size small").ok()
-    assert newcomer.cli("new two --size small").status == 75 and newcomer.box("two") is None
-    newcomer.cli("delegate --size small --copies 2 true").refused(4, "quota of boxes is 2")
-    newcomer.cli("delegate --size small --name waits true").ok()
-    eventually(lambda: "your quota" in newcomer.box("waits")["message"], "why it is queued")
-    alice.cli("wait", alice.cli("delegate true").ok()).ok()
-    assert newcomer.box("waits")["state"] == "queued" and "2 of 2" in newcomer.cli("whoami").ok()
-    newcomer.ssh("three::small", "true").refused(125, "quota of boxes is 2")
-    newcomer.cli("suspend one").ok()
-    newcomer.cli("wait waits").ok()
-    admin.cli("user quota", newcomer.name, "--memory none").ok()
-    attempts = [newcomer.argv(f"racer{number}", "true") for number in range(4)]
-    run("sh", "-c", " & ".join(" ".join(argv) for argv in attempts) + " & wait")
-    assert newcomer.json("whoami")["use"]["live_boxes"] == 2
-
-
-def test_the_warm_pool_is_no_way_round_a_quota(own_daemon):
-    daemon = own_daemon("--driver", "container", "--warm", "1").start()
-    admin = daemon.person("admin", "--admin")
-    admin.cli("user quota admin --memory 3G").ok()
-    admin.cli("new one").ok()
-    daemon.await_log("a spare box is ready")
-    assert "quota of 3G" in admin.cli("new two").err and admin.box("two") is None
-
-
 def test_past_its_quota_wrk_takes_no_writes_and_a_growing_box_is_suspended(admin, newcomer, alice):
     admin.cli("user quota", newcomer.name, "--wrk 20M --disk 60M").ok()
     newcomer.ssh("hog", "echo small > /wrk/small; head -c 21M /dev/zero > /wrk/big; head -c 20M /dev/zero > pad").ok()

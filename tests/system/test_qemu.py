@@ -107,7 +107,7 @@ def test_a_vm_in_internal_error_is_ended_and_ps_says_why(own_daemon):
         await machine.release()
         saved, state = folder.read_devices(home)
         state = state.replace(b"\x07paused".ljust(16, b"\0"), b"\x0finternal-error\0")
-        folder.keep_devices(home, saved, state)
+        folder.write_devices(home, saved, state)
         machine = await vms.restore(spec)
         assert await machine.monitor.status() == "internal-error"
         await machine.release()
@@ -152,7 +152,8 @@ def test_a_host_that_runs_out_of_memory_suspends_a_working_box_until_it_has_some
     person.ssh("box", LEAVE_MARKS).ok()
     leave(100)
     assert "until the host has memory" in json.dumps(person.await_box("box", state="suspended"))
-    person.cli("new other --size small").refused(75, "short of memory")
+    refused = person.cli("new other --size small")
+    assert refused.status == 75 and "short of memory" in refused.err
     leave(8000)
     person.await_box("box", state="running")
     assert has_its_marks(person, "box")

@@ -124,7 +124,7 @@ def test_a_redirected_server_outlives_its_command(box):
 
 def test_a_slow_reader_gets_all_of_a_command_that_ended_before_the_connection_did(daemon, alice, box):
     with Hopd(**address(daemon, alice)) as hopd, hopd.boxes.get(box.id).stream("head -c 1500000 /dev/zero") as process:
-        eventually(lambda: process._inner._channel.last_words, "the command end")
+        eventually(lambda: process._inner._channel.exit_message, "the command end")
         hopd._inner._control.connection.loop.call_soon_threadsafe(hopd._inner._control.connection._ssh.abort)
         eventually(hopd._inner._control.connection._ssh.is_closed, "the connection end")
         assert len(process.wait().stdout) == 1_500_000

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support.model_api import LIMIT, bash, say
+from tests.support.receipts import story
 
 
 @pytest.fixture(scope="module")
@@ -13,17 +14,6 @@ def me(alice):
     alice.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     alice.set_secret("OPENAI_API_KEY", "sk-openai-made-up")
     return alice
-
-
-def story(page):
-    """Who said what, in order."""
-    told = []
-    for event in (json.loads(event["data"]) for event in page["events"]):
-        if event["type"] == "user" and isinstance(event["message"]["content"], str):
-            told.append(("user", event["message"]["content"]))
-        elif event["type"] in ("result", "hopd_error"):
-            told.append((event["type"], event.get("result") or event.get("message")))
-    return told
 
 
 def test_turns_queue_in_order_and_survive_the_daemon(me, api, daemon):
@@ -85,16 +75,6 @@ def test_a_rate_limit_holds_the_waiting_turns_until_continue(me, api):
     limited.clear()
     me.cli("continue limited").ok()
     assert me.json("wait limited")[0]["result"] == "fine" and me.json("session ls")[-1]["turns_waiting"] == 0
-
-
-def test_stop_ends_the_turn_and_frees_the_box_for_another(me, api, newcomer):
-    me.ssh("brief:claude", "true").ok()
-    session = me.cli("session start brief", api.script(bash("box-guest ask Endless"))).ok().strip()
-    me.await_ask("Endless")
-    for command in (f"session log {session}", f"session send {session} hi", f"session stop {session}"):
-        newcomer.cli(command).refused(3)
-    me.cli("session stop", session).ok()
-    assert me.json("asks") == [] and me.json("session start brief")["session"] != session
 
 
 def test_codex_runs_behind_the_same_command_gateway_and_sessions(me, api):

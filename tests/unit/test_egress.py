@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from box_guest.supervisor.network import StandIns
-from hopd.egress.addresses import Exceptions
+from box_guest.supervisor.network import FakeDns
+from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.dialer import Dialer
 from hopd.egress.inspection import Inspection
 from hopd.egress.model_requests import read_request
@@ -29,7 +29,7 @@ class FakeNetwork:
     def __init__(self, *answers, allow=(), proxies=None, reply=b""):
         self.answers, self.dialled, self.reply = list(answers), [], reply
         own = {ipaddress.ip_address(OWN)}
-        self.dialer = Dialer(Exceptions(allow), proxies or {}, self.resolve, self.connect, lambda: own)
+        self.dialer = Dialer(PrivateAllowlist(allow), proxies or {}, self.resolve, self.connect, lambda: own)
 
     async def resolve(self, host):
         return [ipaddress.ip_address(address) for address in self.answers.pop(0)]
@@ -197,8 +197,8 @@ def test_requests_that_would_have_the_api_reach_out():
 
 
 def test_a_stand_in_address_leads_back_to_its_name():
-    stand_ins = StandIns()
+    fake_dns = FakeDns()
     query = b"id\x01\0\0\1\0\0\0\0\0\0\x04SiTe\x04test\0"
-    assert stand_ins.name_of(stand_ins.answer(query + b"\0\1\0\1")[-4:]) == "site.test"
-    assert stand_ins.answer(query + b"\0\x1c\0\1")[2:8] == b"\x81\x80\0\1\0\0"
-    assert stand_ins.name_of(bytes([11, 0, 0, 1])) == PUBLIC
+    assert fake_dns.name_of(fake_dns.answer(query + b"\0\1\0\1")[-4:]) == "site.test"
+    assert fake_dns.answer(query + b"\0\x1c\0\1")[2:8] == b"\x81\x80\0\1\0\0"
+    assert fake_dns.name_of(bytes([11, 0, 0, 1])) == PUBLIC

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from box_guest.durations import format_duration, parse_duration
 from hopd.errors import RefusedError, UsageError
-from hopd.fleet.asks import match_answer
-from hopd.fleet.keys import read_public_keys
-from hopd.fleet.names import Login, parse_login
-from hopd.fleet.secrets import clean_value
+from hopd.fleet.accounts.secret_service import clean_value
+from hopd.fleet.accounts.ssh_keys import read_public_keys
+from hopd.fleet.base.names import Login, parse_login
+from hopd.fleet.inbox.answers import match_answer
 from hopd.settings import load_settings
 from hopd.store.records import Ask
 
@@ -87,11 +87,18 @@ def test_other_secrets_lose_only_one_newline(value, stored):
 
 
 def test_a_choice_is_matched_by_text_before_number():
-    ask = Ask(id="q", box_id="b", run_id=None, kind="choice", question="?", options=["3", "US", "us", "Größe"])
-    assert [match_answer(ask, text) for text in ("3", "2", "us", " GRÖSSE\n")] == ["3", "US", "us", "Größe"]
+    ask = Ask(
+        id="q", box_id="b", run_id=None, kind="choice", question="?", options=["3", "US", "us", "Größe"], created_at=0
+    )
+    assert [match_answer(ask, ask.options, text) for text in ("3", "2", "us", " GRÖSSE\n")] == [
+        "3",
+        "US",
+        "us",
+        "Größe",
+    ]
     for text in ("Us", "0", "5", ""):
         with pytest.raises(RefusedError, match="1\\) 3, 2\\) US"):
-            match_answer(ask, text)
+            match_answer(ask, ask.options, text)
 
 
 def test_a_flag_beats_a_variable_beats_the_file(tmp_path):

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hopd.bounds import MAX_DEPTH, Pace, json_excess
+from hopd.bounds import MAX_DEPTH, TokenBucket, json_excess
 from hopd.errors import UsageError
-from hopd.fleet.lifecycle import TRANSITIONS
-from hopd.fleet.machines import Machines
-from hopd.fleet.names import SIZES, Login, is_box_id, parse_login
+from hopd.fleet.base.names import SIZES, Login, is_box_id, parse_login
+from hopd.fleet.machines.states import TRANSITIONS, BoxStates
 from hopd.sizes import format_size, parse_size
 from hopd.store.database import open_database
+from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box, State
 
 names = st.from_regex(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,39}", fullmatch=True).filter(lambda name: name.lower() != "cli")
@@ -45,11 +45,10 @@ def test_a_box_moves_only_by_the_table_and_never_leaves_the_archive(tmp_path_fac
         async with open_database(tmp_path_factory.mktemp("db") / "db") as database:
             await database.rows("PRAGMA synchronous = OFF")
             words = dict.fromkeys(("id", "name", "workspace", "image", "build", "size", "driver", "egress"), "x")
-            await database.insert(box := Box(user_id=NOBODY, state=start, **words))
-            machines = object.__new__(Machines)  # With no driver, which a move does not need.
-            machines.database, machines._unrecorded = database, {}
+            await database.insert(box := Box(user_id=NOBODY, state=start, created_at=0, **words))
+            states = BoxStates(Store(database), None)
             for wish in wishes:
-                await machines.move(box, wish)
+                await states.move(box, wish)
                 before, box = box.state, await database.first(Box, "1")
                 assert box.state == (wish if wish in TRANSITIONS[before] else before)
                 assert before is not State.ARCHIVED or box.state is State.ARCHIVED
@@ -83,7 +82,7 @@ def test_a_long_text_full_of_commas_is_not_too_many_parts():
 
 
 def test_a_pace_allows_a_burst_and_then_asks_for_a_wait():
-    pace = Pace(rate=0.001, burst=3)
+    pace = TokenBucket(rate=0.001, burst=3)
     assert [pace.allows() for _ in range(5)] == [True, True, True, False, False]
     assert 1900 < pace.spend(2) <= 2000
 

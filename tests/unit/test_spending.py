@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from box_guest.agents import load_adapter
 from hopd.egress.meter import Meter, Tokens
+from hopd.egress.providers import ANTHROPIC
 from hopd.errors import UsageError
-from hopd.fleet.prices import Prices
+from hopd.fleet.billing.prices import Prices
 
 USAGE = {"input_tokens": 10, "output_tokens": 1, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 30}
 EVENTS = [
@@ -18,7 +19,7 @@ EVENTS = [
 
 
 def metered(text, size=1000):
-    meter, data = Meter(), text.encode()
+    meter, data = Meter(ANTHROPIC.read_usage), text.encode()
     for at in range(0, len(data), size):
         meter.feed(data[at : at + size])
     return meter.tokens(request_size=4000)

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from box_guest import wire
-from box_guest.wire import Decoder, Frame, Greeting, Kind, OutOfStep, encode_frame, encode_greeting
+from box_guest.wire import Decoder, Frame, Greeting, Kind, OutOfSync, encode_frame, encode_greeting
 
 OLD, NEW = b"old-link", b"new-link"
 A_GREETING_IN_A_PAYLOAD = encode_greeting(Greeting(b"a-forgery"[:8]))[-64:]
@@ -49,4 +49,4 @@ def test_a_new_conversation_is_found_after_a_cut_one_and_any_garbage(old, lost, 
 
 def test_an_oversized_frame_is_not_waited_for():
     events = Decoder().feed(conversation(NEW, []) + b"\x02\0\0\0\x01\x7f\xff\xff\xff")
-    assert isinstance(events[-1], OutOfStep)
+    assert isinstance(events[-1], OutOfSync)

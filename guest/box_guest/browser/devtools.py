@@ -35,7 +35,7 @@ class DevTools:
         self._held = bytearray()
         self._count = 0
 
-    def allow(self, seconds: float) -> None:
+    def set_timeout(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
 
     def send(self, method: str, **params: object) -> int:
@@ -78,7 +78,7 @@ def start_chromium() -> Iterator[DevTools]:
     (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile, tempfile.TemporaryFile() as printed:
         flags = [*_FLAGS, *_WINDOW, "--remote-debugging-pipe", f"--user-data-dir={profile}"]
-        # It expects the pipes as descriptors 3 and 4, and ends when they close.
+        # Chromium expects the pipes as descriptors 3 and 4, and exits when they close.
         argv = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >&2', "sh", str(install.PROGRAM), *flags]
         process = subprocess.Popen(
             argv, stdin=their_requests, stdout=their_replies, stderr=printed, env=env, start_new_session=True

@@ -19,15 +19,15 @@ _FONTS = f"""<fontconfig>
 <include ignore_missing="yes">{_ROOT}/usr/share/fontconfig/conf.avail/49-sansserif.conf</include>
 <include ignore_missing="yes">{_ROOT}/usr/share/fontconfig/conf.avail/60-latin.conf</include>
 </fontconfig>"""
-_PATIENCE = 1800
+_APT_TIMEOUT = 1800
 
 
-def _say(news: str) -> None:
-    print(f"box-guest: {news}", file=sys.stderr, flush=True)
+def _say(message: str) -> None:
+    print(f"box-guest: {message}", file=sys.stderr, flush=True)
 
 
 def environment() -> dict[str, str]:
-    """Installs Chromium if need be, and returns what it is to run with."""
+    """Installs Chromium if need be, and returns the environment to run it with."""
     libraries = _ROOT / "usr/lib/x86_64-linux-gnu"
     env = {
         "PATH": os.defpath,
@@ -52,7 +52,7 @@ def _install(draft: Path) -> None:
             (draft / folder).mkdir(parents=True)
         _apt(draft, "update", "--error-on=any")
         _apt(draft, "install", "--download-only", "--no-install-recommends", "--yes", *PACKAGES)
-        # Those that the box has already were not fetched, and some are looked for only here.
+        # apt skips packages that the box already has, but Chromium looks for some only under its own root.
         if missing := [name for name in PACKAGES if not any(draft.glob(f"archives/{name}_*"))]:
             _apt(draft, "download", *missing, *["chromium-common"] * (PACKAGES[0] in missing))
         archives = sorted(draft.glob("archives/*.deb"))
@@ -69,8 +69,8 @@ def _install(draft: Path) -> None:
 def _apt(draft: Path, *words: str) -> None:
     settings = [f"Dir::State::Lists={draft}/lists", f"Dir::Cache={draft}", "Debug::NoLocking=1"]
     settings += ["Acquire::Languages=none", "Acquire::Retries=1", "Acquire::http::Timeout=60"]
-    argv = ["timeout", str(_PATIENCE), "apt-get", "-q", *(f"--option={setting}" for setting in settings), *words]
-    complaints = []
+    argv = ["timeout", str(_APT_TIMEOUT), "apt-get", "-q", *(f"--option={setting}" for setting in settings), *words]
+    errors = []
     with subprocess.Popen(
         argv,
         cwd=draft / "archives",
@@ -83,10 +83,10 @@ def _apt(draft: Path, *words: str) -> None:
             if line.startswith(("Need to get", "Fetched")) or (line.startswith("Get:") and " MB]" in line):
                 _say(line.strip())
             elif line.startswith("E: "):
-                complaints.append(line[3:].strip())
+                errors.append(line[3:].strip())
     if apt.returncode != 0:
         raise CommandError(
-            f"Chromium could not be fetched: {complaints[0] if complaints else 'apt took too long'}",
+            f"Chromium could not be fetched: {errors[0] if errors else 'apt took too long'}",
             "this box's egress must admit its Debian mirror; its owner sees why not with: egress show BOX",
             1,
         )

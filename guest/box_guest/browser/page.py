@@ -7,23 +7,23 @@ from dataclasses import dataclass
 
 from box_guest.browser.devtools import DevTools, Message, RefusedError
 
-_START_PATIENCE = 300
-_SETTLE = 5
-_TALLEST = 16_000
-_LARGEST_SCREENSHOT = 5 * 1024 * 1024
-_READ = """(root => [document.title, root ? root.innerText ?? root.textContent : "", location.href].map(String))
+_START_TIMEOUT = 300
+_NETWORK_IDLE_TIMEOUT = 5
+_MAX_SCREENSHOT_HEIGHT = 16_000
+_MAX_SCREENSHOT_SIZE = 5 * 1024 * 1024
+_READ_JS = """(root => [document.title, root ? root.innerText ?? root.textContent : "", location.href].map(String))
     (document.body ?? document.documentElement)"""
 
 
 @dataclass
 class Page:
-    """What is known so far. After a redirect, by a script too, it is of the page that the browser went on to."""
+    """A page's loading state. After a redirect, even one by a script, it describes the new page."""
 
     devtools: DevTools
     url: str
     status: int = 0
     failure: str = ""
-    """Chromium's name for it, such as net::ERR_CONNECTION_RESET."""
+    """Chromium's name for the load error, such as net::ERR_CONNECTION_RESET."""
     loaded: bool = False
     idle: bool = False
     _frame: str = ""
@@ -31,7 +31,7 @@ class Page:
 
     def open(self) -> None:
         tools = self.devtools
-        tools.allow(_START_PATIENCE)
+        tools.set_timeout(_START_TIMEOUT)
         self._frame = tools.call("Target.createTarget", url="about:blank")["targetId"]
         tools.session = tools.call("Target.attachToTarget", targetId=self._frame, flatten=True)["sessionId"]
         for domain in ("Page", "Network", "Inspector"):
@@ -39,17 +39,17 @@ class Page:
         tools.call("Page.setLifecycleEventsEnabled", enabled=True)
         tools.on_event = self._on_event
 
-    def load(self, patience: float) -> None:
-        """Gives up quietly, leaving `loaded` false."""
+    def load(self, timeout: float) -> None:
+        """Navigates to the URL. On a timeout it returns with `loaded` false, rather than raise."""
         tools = self.devtools
-        tools.allow(patience)
+        tools.set_timeout(timeout)
         end = tools.deadline
         with suppress(TimeoutError):
             failure = tools.call("Page.navigate", url=self.url).get("errorText", "")
             self.failure = self.failure or failure
             while not self.idle and not self.failure:
                 # A page that polls is never idle.
-                tools.deadline = min(tools.deadline, time.monotonic() + _SETTLE) if self.loaded else end
+                tools.deadline = min(tools.deadline, time.monotonic() + _NETWORK_IDLE_TIMEOUT) if self.loaded else end
                 tools.receive()
 
     def _on_event(self, method: str, event: Message) -> None:
@@ -68,9 +68,9 @@ class Page:
             self.idle |= event["name"] == "networkIdle" and self.loaded
 
     def read(self) -> tuple[str, str]:
-        """Its title and its text. They are read in a world of their own, where the page can have redefined nothing."""
+        """The page's title and text. They are read in an isolated world, which the page's scripts cannot alter."""
         world = self.devtools.call("Page.createIsolatedWorld", frameId=self._frame)["executionContextId"]
-        found = self.devtools.call("Runtime.evaluate", expression=_READ, contextId=world, returnByValue=True)
+        found = self.devtools.call("Runtime.evaluate", expression=_READ_JS, contextId=world, returnByValue=True)
         if "value" not in found["result"]:
             raise RefusedError("its text could not be read")
         title, text, self.url = found["result"]["value"]
@@ -80,10 +80,15 @@ class Page:
         area: Message = {}
         if full:
             size = self.devtools.call("Page.getLayoutMetrics")["cssContentSize"]
-            clip = {"x": 0, "y": 0, "width": min(size["width"], 2560), "height": min(size["height"], _TALLEST)}
+            clip = {
+                "x": 0,
+                "y": 0,
+                "width": min(size["width"], 2560),
+                "height": min(size["height"], _MAX_SCREENSHOT_HEIGHT),
+            }
             area = {"captureBeyondViewport": True, "clip": clip | {"scale": 1}}
         for form in ({"format": "png"}, {"format": "jpeg", "quality": 70}, {"format": "jpeg", "quality": 10}):
             image = base64.b64decode(self.devtools.call("Page.captureScreenshot", **area, **form)["data"])
-            if len(image) <= _LARGEST_SCREENSHOT:
+            if len(image) <= _MAX_SCREENSHOT_SIZE:
                 return image
         raise RefusedError("its screenshot is too large")

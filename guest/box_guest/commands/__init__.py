@@ -18,7 +18,7 @@ usage: box-guest COMMAND [OPTIONS]
 Add --help to a command for its options.
 """
 _COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "info")
-_FOR_THE_DAEMON = ("folder", "files")
+_INTERNAL_COMMANDS = ("folder", "files")
 
 
 def main() -> int:
@@ -29,7 +29,7 @@ def main() -> int:
             return 0
         name, words = words[0], ["--help"]
     try:
-        if name not in _COMMANDS + _FOR_THE_DAEMON:
+        if name not in _COMMANDS + _INTERNAL_COMMANDS:
             raise CommandError.unknown("command", name, _COMMANDS)
         command = __import__(f"box_guest.commands.{name}", fromlist=["run"])
         if words[:1] in (["--help"], ["-h"]) and len(words) == 1:
@@ -40,7 +40,7 @@ def main() -> int:
         from box_guest.text import line
 
         sys.stderr.write(f"box-guest: {line(str(error))}\n")
-        # For `ask`, 1 means "no".
+        # `ask` uses exit status 1 for "no", so its failures exit 2.
         return 2 if name == "ask" and error.exit_status != 124 else error.exit_status
     except KeyboardInterrupt:
         return 130

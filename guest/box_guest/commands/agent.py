@@ -96,7 +96,7 @@ def empty_task() -> CommandError:
 
 
 def _writable(path: str) -> str:
-    """Checked now, rather than after hours of work."""
+    """Checks at the start that --out can be written, rather than fail after hours of work."""
     full = os.path.abspath(os.path.expanduser(path))
     if full.startswith(("/dev/", "/proc/")) and full != os.devnull:
         raise CommandError("--out needs a file, since the run outlives this command", "name one, such as result.txt")

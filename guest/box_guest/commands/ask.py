@@ -23,7 +23,7 @@ _KINDS = {"--options": "choice", "--text": "text", "--approve": "approve"}
 
 
 def read_choices(words: list[str]) -> tuple[str, int]:
-    """`--options red, green, blue` has lost its quotes, and each comma still says that more follows."""
+    """Reads `--options red, green, blue` after ssh has dropped its quotes: a trailing comma means more follows."""
     used = 1
     while used < len(words) and words[used - 1].endswith(",") and not words[used].startswith("--"):
         used += 1
@@ -69,7 +69,7 @@ def run(words: list[str]) -> int:
         show(1, default + "\n")
         return 0
     show(1, reply["answer"] + "\n")
-    # Only now is the question over: had this command died sooner, the next asker would have got the answer.
+    # Collect the answer only after printing it, so that if this command dies first, asking again still gets it.
     call("ask.collect", id=reply["id"])
     return int(kinds == ["approve"] and reply["answer"] != "yes")
 

@@ -27,8 +27,8 @@ from box_guest.durations import format_duration, parse_duration
 from box_guest.text import block, line
 
 OPTIONS = {"--full": options.switch, "--timeout": options.value}
-_SHORT_TEXT = 20_000
-_LEAST_READING = 10
+_TEXT_LIMIT = 20_000
+_MIN_READ_TIMEOUT = 10
 _LOCAL = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
 
 
@@ -38,31 +38,33 @@ def run(words: list[str]) -> int:
         raise CommandError("browse takes one URL", "as in: box-guest browse https://example.org")
     url, full = checked_url(words[parsed.start]), "--full" in parsed.options
     try:
-        patience = parse_duration(parsed.options.get("--timeout", "45s"))
+        timeout = parse_duration(parsed.options.get("--timeout", "45s"))
     except ValueError as error:
         raise CommandError(str(error), "correct --timeout") from None
-    late = f"{url} did not finish loading within {format_duration(patience)}"
+    timeout_message = f"{url} did not finish loading within {format_duration(timeout)}"
     try:
         with start_chromium() as devtools:
             page = Page(devtools, url)
             page.open()
-            page.load(patience)
+            page.load(timeout)
             if page.failure:
                 raise _explain(page)
             if not page.status and not page.loaded:
-                raise CommandError(late, "its server is silent, or the owner has yet to allow the host", 124)
-            devtools.allow(max(patience, _LEAST_READING))
+                raise CommandError(timeout_message, "its server is silent, or the owner has yet to allow the host", 124)
+            devtools.set_timeout(max(timeout, _MIN_READ_TIMEOUT))
             if not page.loaded:
                 devtools.call("Page.stopLoading")
             _report(page, full)
     except TimeoutError:
-        raise CommandError(late, "a script in it may never end; if it is only slow, raise --timeout", 124) from None
+        raise CommandError(
+            timeout_message, "a script in it may never end; if it is only slow, raise --timeout", 124
+        ) from None
     except RefusedError as error:
         raise CommandError(f"Chromium could not show {url}: {error}", "check the URL", 1) from None
     except OSError as error:
         raise CommandError(f"Chromium could not be run: {error}", "check the box's disk", 1) from None
     if not page.loaded:
-        raise CommandError(late, "what it had so far is above; to wait longer, raise --timeout", 124)
+        raise CommandError(timeout_message, "what it had so far is above; to wait longer, raise --timeout", 124)
     if page.status >= 400:
         raise _http_error(page)
     return 0
@@ -86,8 +88,8 @@ def checked_url(given: str) -> str:
 
 def _report(page: Page, full: bool) -> None:
     title, text = page.read()
-    if not full and len(text) > _SHORT_TEXT:
-        text = f"{text[:_SHORT_TEXT]}\n[cut: {len(text) - _SHORT_TEXT} more characters; --full prints them]"
+    if not full and len(text) > _TEXT_LIMIT:
+        text = f"{text[:_TEXT_LIMIT]}\n[cut: {len(text) - _TEXT_LIMIT} more characters; --full prints them]"
     show(1, f"{line(title) or '(no title)'}\n{line(page.url, 2000)}\n\n{block(text.strip())}\n")
     image = page.screenshot(full)
     (CACHE / "screenshot.png").write_bytes(image)
@@ -99,7 +101,7 @@ def _http_error(page: Page) -> CommandError:
 
 
 def _explain(page: Page) -> CommandError:
-    """To the box a refusal looks like any reset, so the daemon is asked what it did."""
+    """Explains a failed load. A policy refusal looks like any reset inside the box, so this asks the daemon."""
     if page.status >= 400:
         return _http_error(page)
     host = urlsplit(page.url).hostname or ""

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from box_guest.commands.calls import show
 from box_guest.commands.failure import CommandError
 
-_LONGEST_LINE = 2000
+_MAX_LINE_LENGTH = 2000
 
 
 def run(words: list[str]) -> int:
@@ -39,7 +39,10 @@ def _read(path: str, offset: int, limit: int) -> str:
         more = f"[more follows; read on with offset={offset + limit}]\n" if file.read(1) else ""
     cut = ((number, line.rstrip("\n")) for number, line in lines)
     return (
-        "".join(f"{number:6}\t{line[:_LONGEST_LINE]}{' [cut]' * (len(line) > _LONGEST_LINE)}\n" for number, line in cut)
+        "".join(
+            f"{number:6}\t{line[:_MAX_LINE_LENGTH]}{' [cut]' * (len(line) > _MAX_LINE_LENGTH)}\n"
+            for number, line in cut
+        )
         + more
     )
 

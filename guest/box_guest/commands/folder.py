@@ -13,7 +13,7 @@ from box_guest.commands.calls import show
 from box_guest.commands.failure import CommandError
 from box_guest.commands.instructions import read_instructions
 
-# A repository of its own, so that it makes no difference what the run commits, ignores or clones.
+# Changes are tracked in a separate repository, so it makes no difference what the run commits, ignores or clones.
 _STORE = "/var/tmp/hopd-changes"
 _CACHES = {"__pycache__", "node_modules", ".venv", ".tox", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 _TOOLS_AT_HOME = {".cache", ".claude", ".claude.json", ".codex", ".npm", ".bash_history", ".sudo_as_admin_successful"}
@@ -25,7 +25,7 @@ def run(words: list[str]) -> int:
     if not words or words[0] not in ("describe", "begin", "end"):
         raise CommandError("folder is for the daemon", "see box-guest help")
     try:
-        folder = os.path.realpath(os.path.expanduser(words[1]) if words[1:] else _likeliest_folder())
+        folder = os.path.realpath(os.path.expanduser(words[1]) if words[1:] else _default_folder())
         os.chdir(folder)
         if words[0] == "end":
             _end()
@@ -38,7 +38,7 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def _likeliest_folder() -> str:
+def _default_folder() -> str:
     """The one repository in the home folder, as a push leaves it, or else the home folder."""
     home = os.path.expanduser("~")
     found = [f"{home}/{name}" for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git")]
@@ -53,8 +53,8 @@ def _git(*words: str, stdin: bytes = b"", ours: bool = True, check: bool = True)
     return done.stdout
 
 
-def _survey() -> tuple[str, list[str]]:
-    """A tree of all the files that are here now, and the repositories among them."""
+def _snapshot_tree() -> tuple[str, list[str]]:
+    """Writes a git tree of the folder's files. Returns its id, and the repositories in or around the folder."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -89,7 +89,7 @@ def _begin() -> None:
     os.mkdir(f"{_STORE}/info")
     with open(f"{_STORE}/info/attributes", "w") as attributes:
         attributes.write("* -text -filter -ident !working-tree-encoding !diff\n")
-    tree, repositories = _survey()
+    tree, repositories = _snapshot_tree()
     tips = {
         path: _git("-C", path, "rev-parse", "--all", ours=False, check=False).decode().split() for path in repositories
     }
@@ -100,8 +100,8 @@ def _begin() -> None:
 def _end() -> None:
     with open(f"{_STORE}/before") as file:
         before = json.load(file)
-    after, repositories = _survey()
-    aside = [path for path in repositories if _has_work_aside(path, before["tips"].get(path, []))]
+    after, repositories = _snapshot_tree()
+    aside = [path for path in repositories if _has_uncaptured_work(path, before["tips"].get(path, []))]
     compare = ("diff-tree", "-r", "--no-renames")
     fields = _git(*compare, "-z", before["tree"], after).split(b"\0")
     changes = {path: entry.split() for entry, path in zip(fields[::2], fields[1::2], strict=False)}
@@ -137,8 +137,8 @@ def _ignored(paths: list[bytes], repositories: list[str]) -> set[bytes]:
     return found
 
 
-def _has_work_aside(repository: str, old_tips: list[str]) -> bool:
-    """What is on another branch, in a stash or in a worktree elsewhere is not in these files, so no patch holds it."""
+def _has_uncaptured_work(repository: str, old_tips: list[str]) -> bool:
+    """Whether there is new work that no patch holds: on another branch, in a stash or in a worktree elsewhere."""
 
     def ask(*words: str, stdin: bytes = b"") -> bytes:
         return _git("-C", repository, *words, stdin=stdin, ours=False, check=False)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     Reader = Callable[[list[str]], tuple[str, int]]
     """Takes the words after an option, and returns its value and how many of them that used."""
 
-_MOST_TRAILING = 64
+_MAX_TRAILING_WORDS = 64
 
 
 def switch(_: list[str]) -> tuple[str, int]:
@@ -38,7 +38,7 @@ def parse(words: list[str], readers: "Mapping[str, Reader]") -> Parsed:
     if words[parsed.start : parsed.start + 1] == ["--"]:
         parsed.start, parsed.literal = parsed.start + 1, True
         return parsed
-    for end in range(max(parsed.start + 1, len(words) - _MOST_TRAILING), len(words)):
+    for end in range(max(parsed.start + 1, len(words) - _MAX_TRAILING_WORDS), len(words)):
         trailing: dict[str, str] = {}
         try:
             if _read_options(words, end, readers, trailing) == len(words):
@@ -46,7 +46,7 @@ def parse(words: list[str], readers: "Mapping[str, Reader]") -> Parsed:
                 parsed.end = end
                 break
         except CommandError:
-            # Far from the end it is prose that mentions an option.
+            # A malformed option far from the end is taken for prose that mentions an option.
             if len(words) - end <= 4:
                 raise
     _check_for_typos(words[parsed.start : parsed.end], readers, parsed)

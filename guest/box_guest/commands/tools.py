@@ -45,7 +45,7 @@ def read_tools(words: list[str]) -> tuple[str, int]:
 
 
 def refuse_stray_list(task: list[str]) -> None:
-    """A list that did not read as one would become part of the task, and leave the agent every default tool."""
+    """Refuses a --tools list that was parsed as part of the task, which would leave the agent every default tool."""
     for at, word in enumerate(task):
         following = " ".join(task[at : at + 2]).removeprefix("--tools")[1:]
         if word.partition("=")[0] == "--tools" and following.startswith(TOOLS):

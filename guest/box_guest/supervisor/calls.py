@@ -25,11 +25,11 @@ async def listen(uplink: Uplink) -> asyncio.Server:
 async def _serve(uplink: Uplink, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with closing(writer), suppress(ConnectionError, EOFError):
         request = marshal.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
-        await tasks.race(_carry(uplink, request, writer), reader.read(1))
+        await tasks.race(_forward_call(uplink, request, writer), reader.read(1))
 
 
-async def _carry(uplink: Uplink, request: Message, writer: asyncio.StreamWriter) -> None:
-    async def tell(message: Message) -> None:
+async def _forward_call(uplink: Uplink, request: Message, writer: asyncio.StreamWriter) -> None:
+    async def send_to_caller(message: Message) -> None:
         data = marshal.dumps(message)
         writer.write(len(data).to_bytes(4) + data)
         await writer.drain()
@@ -38,12 +38,14 @@ async def _carry(uplink: Uplink, request: Message, writer: asyncio.StreamWriter)
     while True:
         link = await uplink.wait()
         if uplink.copies != copies:
-            news = "this box is now a copy, and the call stayed with the original"
-            return await tell({"error": {"code": "failed", "message": news, "hint": "run the command again"}})
+            reason = "this box is now a copy, and the call stayed with the original"
+            return await send_to_caller(
+                {"error": {"code": "failed", "message": reason, "hint": "run the command again"}}
+            )
         with suppress(LinkLostError), await link.open(request) as stream:
             while (message := await stream.receive()) is not None:
                 request |= message.get("resume", {})
-                await tell(message)
+                await send_to_caller(message)
                 if "reply" in message:
                     return None
-            return await tell(await stream.result())
+            return await send_to_caller(await stream.result())

@@ -14,7 +14,7 @@ from box_guest.wire import Kind
 async def run_command(stream: Stream, request: Message) -> Message:
     """A command outlives its stream, as under sshd: it only loses its pipes, or is hung up on with its terminal.
 
-    One that is `tied` does not. Its group is killed if the stream ends first, as it does when the link is lost.
+    With `tied`, its process group is killed if the stream ends first, which also happens when the link is lost.
     """
     user = processes.account()
     shell, env, terminal = user.pw_shell, request["env"], request.get("terminal")
@@ -39,7 +39,9 @@ async def run_command(stream: Stream, request: Message) -> Message:
             stdin = keep(in_write)
             outputs, theirs = {Kind.DATA: keep(out_read), Kind.ERRORS: keep(err_read)}, (in_read, out_write, err_write)
         try:
-            pid = processes.spawn(argv, env, theirs, program=program, before=terminal and terminals.take_control)
+            pid = processes.spawn(
+                argv, env, theirs, program=program, before=terminal and terminals.set_controlling_terminal
+            )
         finally:
             for number in set(theirs):
                 os.close(number)
@@ -51,7 +53,8 @@ async def run_command(stream: Stream, request: Message) -> Message:
             with suppress(OSError, KeyError):
                 if "size" in note and terminal:
                     terminals.resize(stdin.number, note["size"])
-                # A group outlives its leader. Only once it is empty can another process be given its number.
+                # The process group may outlive its leader. But if the leader has exited and its pid exists again, the
+                # group is gone and the pid is another process's.
                 elif "signal" in note and not (exited.done() and os.path.exists(f"/proc/{pid}")):
                     os.killpg(pid, signal.Signals[f"SIG{note['signal']}"])
                 elif "unread" in note and not terminal:

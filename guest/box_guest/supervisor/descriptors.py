@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from box_guest.wire import MAX_PAYLOAD
 
-_BULK = 4 * MAX_PAYLOAD
+_BULK_READ_SIZE = 4 * MAX_PAYLOAD
 
 
 class Descriptor:
@@ -20,7 +20,7 @@ class Descriptor:
         self._ready = asyncio.Event()
 
     async def read(self) -> bytes:
-        """No bytes at the end."""
+        """Returns b"" at the end of the input."""
         loop = asyncio.get_running_loop()
         while self.number >= 0 and not (self._finishing and self._left <= 0):
             try:
@@ -28,12 +28,12 @@ class Descriptor:
             except BlockingIOError:
                 if self._finishing:
                     break
-            except OSError:  # How a terminal says that its other side has closed.
+            except OSError:  # A pty raises EIO when its other side has closed.
                 break
             else:
                 self._left -= len(data)
-                if len(data) == self._size < _BULK:
-                    self._widen()
+                if len(data) == self._size < _BULK_READ_SIZE:
+                    self._grow_pipe()
                 return data
             self._ready.clear()
             loop.add_reader(self.number, self._ready.set)
@@ -44,14 +44,14 @@ class Descriptor:
                     loop.remove_reader(self.number)
         return b""
 
-    def _widen(self) -> None:
-        """A turn of the loop costs a millisecond under emulation, so a busy pipe is given more to carry in each."""
-        self._size = _BULK
+    def _grow_pipe(self) -> None:
+        """Enlarges a busy pipe and its reads, since each turn of the event loop costs a millisecond under emulation."""
+        self._size = _BULK_READ_SIZE
         with suppress(OSError):
-            fcntl.fcntl(self.number, fcntl.F_SETPIPE_SZ, 2 * _BULK)
+            fcntl.fcntl(self.number, fcntl.F_SETPIPE_SZ, 2 * _BULK_READ_SIZE)
 
     def finish(self) -> None:
-        """Ends the reading with what is there now, although a child may hold the other side and keep writing."""
+        """Makes `read` end after the data that is buffered now, even if a child keeps the other side open."""
         self._finishing, self._left = True, 1024 * 1024
         self._ready.set()
 

@@ -17,8 +17,8 @@ _OPTIONS = (
     "passive,sshfs_sync,no_check_root,allow_other,no_contain_symlinks,dir_cache=no,"
     "attr_timeout=0,entry_timeout=0,negative_timeout=0,nosuid,nodev"
 )
-_MOUNT_PATIENCE = 30
-_RETRY = 1
+_MOUNT_TIMEOUT = 30
+_RETRY_INTERVAL = 1
 
 
 class Drive:
@@ -29,8 +29,8 @@ class Drive:
         self._work = asyncio.Event()
         self._answered = asyncio.Event()
         self._holding = False
-        self.settled = asyncio.Event()
-        """The first attempt to mount is over."""
+        self.mount_attempted = asyncio.Event()
+        """Set once the first attempt to mount has succeeded or failed."""
 
     async def keep_mounted(self) -> None:
         while True:
@@ -38,8 +38,8 @@ class Drive:
                 await self._mount()
             except (OSError, EOFError) as error:
                 print(f"/wrk: {error!r}", flush=True)
-            self.settled.set()
-            await asyncio.sleep(_RETRY)
+            self.mount_attempted.set()
+            await asyncio.sleep(_RETRY_INTERVAL)
             await processes.run_as_root(["umount", "--lazy", "--no-canonicalize", MOUNT_POINT])
 
     async def _mount(self) -> None:
@@ -57,7 +57,7 @@ class Drive:
                 while True:
                     packet = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
                     if packet[0] == sftp.INIT:
-                        self._tell(self._session.greeting())
+                        self._reply_to_sshfs(self._session.greeting())
                     else:
                         self._unsent[self._session.accept(packet)] = None
                         self._work.set()
@@ -67,18 +67,18 @@ class Drive:
             with open("/proc/self/mounts") as mounts:
                 changes = select.poll()
                 changes.register(mounts, select.POLLPRI)
-                while f" {MOUNT_POINT} fuse" not in mounts.read() and changes.poll(_MOUNT_PATIENCE * 1000):
+                while f" {MOUNT_POINT} fuse" not in mounts.read() and changes.poll(_MOUNT_TIMEOUT * 1000):
                     mounts.seek(0)
 
         await asyncio.to_thread(wait)
-        self.settled.set()
+        self.mount_attempted.set()
 
-    def _tell(self, reply: bytes) -> None:
+    def _reply_to_sshfs(self, reply: bytes) -> None:
         self._sshfs.write(sftp.string(reply))
         self._answered.set()
 
     async def _keep_served(self) -> None:
-        """Connects when there is something to ask, and again after each lost link."""
+        """Opens a stream to the daemon when sshfs has a request, and again after each lost link."""
         while True:
             while not self._session.pending or self._holding:
                 self._work.clear()
@@ -91,7 +91,7 @@ class Drive:
             self._unsent = dict.fromkeys(self._session.pending)
             self._answered.set()
             if not link.lost.is_set():
-                await asyncio.sleep(_RETRY)
+                await asyncio.sleep(_RETRY_INTERVAL)
 
     async def _reopen(self, stream: Stream) -> None:
         conversation = self._session.reopen()
@@ -111,21 +111,21 @@ class Drive:
             if request:
                 await stream.write(sftp.string(request))
             elif reply:
-                self._tell(reply)
+                self._reply_to_sshfs(reply)
 
     async def _pass_replies(self, stream: Stream) -> None:
         while True:
-            self._tell(self._session.reply(await _next_packet(stream)))
+            self._reply_to_sshfs(self._session.reply(await _next_packet(stream)))
 
     async def hold(self) -> None:
-        """Returns once no request is on its way, so that a link dropped now leaves none in doubt."""
+        """Stops sending requests, and waits for those in flight, so that a link dropped now leaves none in doubt."""
         self._holding = True
         while self._holding and len(self._session.pending) > len(self._unsent):
             self._answered.clear()
             await self._answered.wait()
 
-    def become_a_copy(self) -> None:
-        self._session.become_a_copy()
+    def mark_as_fork(self) -> None:
+        self._session.mark_as_fork()
 
     def release(self) -> None:
         self._holding = False

@@ -14,7 +14,7 @@ _MAX_WAITING = 128
 
 
 async def connect(stream: Stream, request: Message) -> Message:
-    # In a thread, since a name or a path under /wrk is answered by this very process.
+    # In a thread, since this process itself serves DNS and /wrk, and blocking on either would deadlock.
     with await asyncio.to_thread(_dial, request) as connection:
         await stream.send({})
         await relay.splice(stream, connection)

@@ -1,4 +1,4 @@
-"""Makes a machine this box: its clock, its entropy and its name. Its memory may be an hour old, or another box's."""
+"""Sets the box's clock, entropy and host name, since restored memory may be old or come from another box."""
 
 import fcntl
 import socket
@@ -13,27 +13,28 @@ from box_guest.supervisor.trust import install_authorities
 GIT_IDENTITY = f"{HOME_FOLDER}/gitconfig"
 _HOSTS_MARK = "# set by hopd"
 _RNDRESEEDCRNG = 0x5207
-_LONGEST_DELIVERY = 5
+_MAX_DELIVERY_DELAY = 5
 
 
 def set_clock(sent_at: float) -> None:
-    if not sent_at <= time.time() <= sent_at + _LONGEST_DELIVERY:
+    if not sent_at <= time.time() <= sent_at + _MAX_DELIVERY_DELAY:
         with suppress(PermissionError):  # A container has the host's clock.
             time.clock_settime(time.CLOCK_REALTIME, sent_at)
 
 
 def reseed(entropy: bytes) -> None:
     """Writing alone is not enough: until the kernel reseeds, copies of one memory give the same random bytes."""
-    with suppress(PermissionError), open("/dev/urandom", "wb", buffering=0) as pool:  # A container has the host's.
+    # A container shares the host's pool.
+    with suppress(PermissionError), open("/dev/urandom", "wb", buffering=0) as pool:
         pool.write(entropy)
         fcntl.ioctl(pool, _RNDRESEEDCRNG)
 
 
-def take_name(request: Message) -> None:
+def apply_identity(request: Message) -> None:
     name, owner = request["hostname"], request["owner"]
     socket.sethostname(name)
     git = f"[user]\nname = {owner}\nemail = {owner}@{name}.hopd.invalid\n[init]\ndefaultBranch = main\n"
-    with suppress(OSError):  # A full disk must not keep the owner out.
+    with suppress(OSError):  # Ignore a full disk, so that the owner can still log in.
         replace_text(GIT_IDENTITY, git)
         install_authorities(request["authorities"])
         if read_text("/etc/machine-id").strip() != request["machine_id"]:

@@ -8,11 +8,12 @@ import asyncio
 import os
 import shutil
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from box_guest.streams import Message, Stream
-from box_guest.supervisor import keeper, processes, tasks
+from box_guest.supervisor import processes, subreaper, tasks
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.wire import MAX_PAYLOAD
 
@@ -33,13 +34,14 @@ class Job:
         (out_read, out_write), (err_read, err_write), (report_read, report_write) = os.pipe(), os.pipe(), os.pipe()
         # A file, not a pipe: the agent gives up on a pipe that is slow to fill.
         streams = (os.open(f"{self.folder}/stdin", os.O_RDONLY), out_write, err_write)
-        self._keeper = keeper.fork_keeper(
+        self._subreaper = subreaper.fork_subreaper(
             lambda: processes.spawn(launch["argv"], launch["env"], streams, cwd=launch["cwd"]), streams, report_write
         )
-        self._all_gone = processes.exit_of(self._keeper)
+        self._all_gone = processes.exit_of(self._subreaper)
         for number in (*streams, report_write):
             os.close(number)
 
+        self.ended_at: float | None = None
         self._leader = 0
         self._frozen: dict[int, None] = {}
         self._output = bytearray()
@@ -61,6 +63,7 @@ class Job:
             while data := await report.read():
                 lines += data
                 self._leader = int(lines.split()[0])
+            self.ended_at = time.time()
             self._exited.set()
             output.finish()
             errors.finish()
@@ -103,13 +106,13 @@ class Job:
 
     def _signal_leader(self, number: signal.Signals) -> None:
         if self._leader and not self._exited.is_set():
-            keeper.send_signal([self._leader], number)
+            subreaper.send_signal([self._leader], number)
 
     async def _stop(self) -> None:
         self._signal_leader(signal.SIGTERM)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._exited.wait(), _GRACE)
-        await keeper.kill_all_under(self._keeper, self._all_gone)
+        await subreaper.kill_all_under(self._subreaper, self._all_gone)
 
     @property
     def leader(self) -> int | None:
@@ -118,20 +121,20 @@ class Job:
     def freeze(self) -> None:
         """In rounds, since a process can fork before it is stopped. One that was stopped already is left so."""
         while not self._all_gone.done() and len(self._frozen) < _MOST_FROZEN:
-            moving = [pid for pid in keeper.descendants(self._keeper, stopped=False) if pid not in self._frozen]
+            moving = [pid for pid in subreaper.descendants(self._subreaper, stopped=False) if pid not in self._frozen]
             if not moving:
                 return
-            keeper.send_signal(moving, signal.SIGSTOP)
+            subreaper.send_signal(moving, signal.SIGSTOP)
             self._frozen |= dict.fromkeys(moving)
 
     def thaw(self) -> None:
         # Children first, so that no parent wakes to find one stopped.
-        keeper.send_signal(list(reversed(self._frozen)), signal.SIGCONT)
+        subreaper.send_signal(list(reversed(self._frozen)), signal.SIGCONT)
         self._frozen = {}
 
     def abandon(self) -> None:
-        keeper.send_signal(list(self._frozen), signal.SIGKILL)
-        tasks.start(keeper.kill_all_under(self._keeper, self._all_gone))
+        subreaper.send_signal(list(self._frozen), signal.SIGKILL)
+        tasks.start(subreaper.kill_all_under(self._subreaper, self._all_gone))
         self._output.clear()
         self._room.set()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -171,8 +174,8 @@ class Jobs:
         job = self._jobs[request["id"]]
         stream.on_note = job.on_note
         job.on_note({"acknowledge": request["offset"]})
-        # From here on, notes are heard.
-        await stream.send({})
+        # This tells the daemon that its notes are now heard, and when the job ended if it did so unwatched.
+        await stream.send({"ended_at": job.ended_at})
         await tasks.race(job.send(stream, request["offset"]), stream.closed.wait())
         return {}
 

@@ -1,7 +1,7 @@
 """The network of a box that has no network card.
 
-Every name resolves at once to a stand-in address, and bin/start redirects every outgoing TCP connection here. The
-address that it was meant for gives the name back, and the daemon is asked to connect to that.
+Every name resolves at once to a fake address, and bin/start redirects every outgoing TCP connection here. The
+connection's original destination is mapped back to the name, and the daemon is asked to connect to that name.
 """
 
 import asyncio
@@ -17,22 +17,22 @@ REDIRECT_PORT = 7412
 RESOLVER = "127.0.0.53"
 _SO_ORIGINAL_DST = 80
 # In 198.18.0.0/15, which is reserved for benchmarks and so belongs to no real host.
-_FIRST_STAND_IN, _STAND_INS = 0xC6120100, 0x1FE00
+_FIRST_FAKE_ADDRESS, _FAKE_ADDRESS_COUNT = 0xC6120100, 0x1FE00
 _A, _TTL = 1, 60
 _NO_ERROR, _NO_SUCH_NAME = 0, 3
 
 
-class StandIns:
+class FakeDns:
     def __init__(self) -> None:
         self._addresses: dict[str, bytes] = {}
         self._names: dict[bytes, str] = {}
 
     def address_of(self, name: str) -> bytes:
         address = self._addresses.pop(name, None)
-        if address is None and len(self._addresses) < _STAND_INS:
-            address = (_FIRST_STAND_IN + len(self._addresses)).to_bytes(4)
+        if address is None and len(self._addresses) < _FAKE_ADDRESS_COUNT:
+            address = (_FIRST_FAKE_ADDRESS + len(self._addresses)).to_bytes(4)
         elif address is None:
-            address = self._addresses.pop(next(iter(self._addresses)))  # The one unused for longest.
+            address = self._addresses.pop(next(iter(self._addresses)))  # Reuse the least recently used address.
         self._addresses[name], self._names[address] = address, name
         return address
 
@@ -56,22 +56,24 @@ class StandIns:
 
 
 def serve(uplink: Uplink) -> None:
-    stand_ins = StandIns()
+    fake_dns = FakeDns()
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.setblocking(False)
     resolver.bind((RESOLVER, 53))
-    asyncio.get_running_loop().add_reader(resolver, _resolve, resolver, stand_ins)
+    asyncio.get_running_loop().add_reader(resolver, _resolve, resolver, fake_dns)
     listener = socket.create_server(("127.0.0.1", REDIRECT_PORT), backlog=1024)
-    tasks.start(relay.accept_all(listener, partial(_carry, uplink, stand_ins)))
+    tasks.start(relay.accept_all(listener, partial(_forward_connection, uplink, fake_dns)))
 
 
-def _resolve(resolver: socket.socket, stand_ins: StandIns) -> None:
+def _resolve(resolver: socket.socket, fake_dns: FakeDns) -> None:
     with suppress(OSError, IndexError, ValueError, struct.error):
-        query, asker = resolver.recvfrom(4096)
-        resolver.sendto(stand_ins.answer(query), asker)
+        query, client = resolver.recvfrom(4096)
+        resolver.sendto(fake_dns.answer(query), client)
 
 
-async def _carry(uplink: Uplink, stand_ins: StandIns, connection: socket.socket) -> None:
-    with suppress(FileNotFoundError):  # It came here directly, not by the redirect.
+async def _forward_connection(uplink: Uplink, fake_dns: FakeDns, connection: socket.socket) -> None:
+    with suppress(FileNotFoundError):  # SO_ORIGINAL_DST fails for a connection that was not redirected.
         port, address = struct.unpack_from("!2xH4s", connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16))
-        await relay.send_up(uplink, {"op": "connect", "host": stand_ins.name_of(address), "port": port}, connection)
+        await relay.forward_to_daemon(
+            uplink, {"op": "connect", "host": fake_dns.name_of(address), "port": port}, connection
+        )

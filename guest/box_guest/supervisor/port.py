@@ -12,9 +12,9 @@ from box_guest import wire
 from box_guest.streams import Link, ProtocolError, Stream
 
 _HIGH_WATER = 512 * 1024
-# A serial port takes no more than this from one buffer, and a writev ends at the first that it does not take whole.
-_PIECE = 32 * 1024
-_SMALL = 4096
+# A serial port accepts at most this much of one buffer, and writev stops at the first buffer that is cut short.
+_MAX_WRITE_SIZE = 32 * 1024
+_COALESCE_BELOW = 4096
 _READS_PER_TURN = 16
 
 
@@ -25,7 +25,7 @@ class Uplink:
         self.on_stream = on_stream
         self.link: Link | None = None
         self.copies = 0
-        """How often this memory has turned out to be another box's."""
+        """Counts the times that this supervisor has woken up as a fork, in a box with another machine id."""
         self._up = asyncio.Event()
 
     async def wait(self) -> Link:
@@ -34,7 +34,7 @@ class Uplink:
         return self.link
 
     def introduced(self) -> None:
-        """Nothing is started on a link until the daemon has said which box this is."""
+        """Marks the link as usable. No stream is opened on it until the daemon has said which box this is."""
         if self.link:
             self._up.set()
 
@@ -75,20 +75,20 @@ class Port:
         self._outbox: deque[memoryview] = deque()
         self._queued = 0
         self._flush_due = False
-        self._allowance: int | None = None
+        self._bytes_until_pause: int | None = None
         self._loop = asyncio.get_running_loop()
-        # With no daemon there the port polls as readable for ever, so the loop may hear only of changes.
+        # Edge-triggered, because with no daemon connected the port always polls as readable, and the loop would spin.
         self._edges = select.epoll()
         self._edges.register(descriptor, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
         self._loop.add_reader(self._edges, self._on_edge)
-        self.write(wire.encode_greeting(wire.Greeting(wire.KNOCK)))
+        self.write(wire.encode_greeting(wire.Greeting(wire.READY_NONCE)))
 
     def write(self, data: bytes) -> None:
-        if len(data) < _SMALL and self._outbox and len(self._outbox[-1]) < _SMALL:
+        if len(data) < _COALESCE_BELOW and self._outbox and len(self._outbox[-1]) < _COALESCE_BELOW:
             self._outbox[-1] = memoryview(b"".join((self._outbox[-1], data)))
         else:
             whole = memoryview(data)
-            self._outbox.extend(whole[at : at + _PIECE] for at in range(0, len(data), _PIECE))
+            self._outbox.extend(whole[at : at + _MAX_WRITE_SIZE] for at in range(0, len(data), _MAX_WRITE_SIZE))
         self._queued += len(data)
         if self._queued > _HIGH_WATER:
             self.writable.clear()
@@ -96,9 +96,9 @@ class Port:
             self._flush_due = True
             self._loop.call_soon(self._flush)
 
-    def hush(self) -> None:
-        """Sends what is queued, and then nothing until the daemon speaks. A machine is saved in that silence."""
-        self._allowance = self._queued
+    def pause_link(self) -> None:
+        """Sends what is queued, then nothing more until the daemon sends. The machine is saved during the pause."""
+        self._bytes_until_pause = self._queued
 
     def close(self) -> None:
         self._hang_up()
@@ -110,11 +110,15 @@ class Port:
     def _flush(self) -> None:
         self._flush_due = False
         try:
-            while self._outbox and self._allowance != 0:
-                pieces = [self._outbox[0][: self._allowance]] if self._allowance else list(islice(self._outbox, 64))
+            while self._outbox and self._bytes_until_pause != 0:
+                pieces = (
+                    [self._outbox[0][: self._bytes_until_pause]]
+                    if self._bytes_until_pause
+                    else list(islice(self._outbox, 64))
+                )
                 sent = os.writev(self._descriptor, pieces)
                 self._queued -= sent
-                self._allowance = self._allowance and self._allowance - sent
+                self._bytes_until_pause = self._bytes_until_pause and self._bytes_until_pause - sent
                 while sent and sent >= len(self._outbox[0]):
                     sent -= len(self._outbox.popleft())
                 if sent:
@@ -143,25 +147,25 @@ class Port:
                 self._hang_up()
                 return
             for event in self._decoder.feed(data):
-                self._take(event)
+                self._handle_event(event)
         self._loop.call_soon(self._read)
 
-    def _take(self, event: wire.Frame | wire.Greeting | wire.OutOfStep) -> None:
-        if self._allowance is not None:
-            self._allowance = None
+    def _handle_event(self, event: wire.Frame | wire.Greeting | wire.OutOfSync) -> None:
+        if self._bytes_until_pause is not None:
+            self._bytes_until_pause = None
             self.write(b"")
         if isinstance(event, wire.Greeting):
             self._hang_up()
             self.write(wire.encode_greeting(wire.Greeting(event.nonce)))
             self._uplink.replace(Link(self, event.nonce, self._uplink.on_stream, daemon=False))
-        elif isinstance(event, wire.OutOfStep):
+        elif isinstance(event, wire.OutOfSync):
             self._hang_up()
         elif self._uplink.link:
             try:
                 self._uplink.link.take(event)
             except ProtocolError:
                 self._hang_up()
-                self.write(wire.encode_greeting(wire.Greeting(wire.KNOCK)))
+                self.write(wire.encode_greeting(wire.Greeting(wire.READY_NONCE)))
 
     def _hang_up(self) -> None:
         if self._uplink.link and self._uplink.link.transport is self:

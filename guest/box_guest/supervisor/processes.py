@@ -33,7 +33,7 @@ def reap_children() -> None:
 
 
 def exit_of(pid: int) -> asyncio.Future[int]:
-    """Its exit code, negative for a signal. Call it before the loop next runs."""
+    """A future of the process's exit code, negative for a signal. Call this before the event loop next runs."""
     future = _waiting[pid] = asyncio.get_running_loop().create_future()
     return future
 
@@ -49,7 +49,7 @@ def _set_ids(call: int, *arguments: object) -> None:
 
 @contextmanager
 def _acting_as(user: pwd.struct_passwd) -> Iterator[None]:
-    """Popen's own `user` makes it copy this whole process, which is most of what a short command costs.
+    """Switches to the user's ids. Popen's `user` would force a full fork, which is most of a short command's cost.
 
     The bare system calls change only this thread. The saved ids stay root's, for coming back, until a child's exec.
     """
@@ -76,7 +76,7 @@ def spawn(
     """Starts a process as the box's user, in a session of its own, and returns its id."""
     user = account()
     identity = {"HOME": user.pw_dir, "USER": USER, "LOGNAME": USER, "SHELL": user.pw_shell}
-    for number in streams:  # Or it could not open /dev/stdout.
+    for number in streams:  # Otherwise the process could not open /dev/stdout.
         os.fchown(number, user.pw_uid, -1)
     cwd = cwd or (user.pw_dir if os.path.isdir(user.pw_dir) else "/")
     with _acting_as(user):

@@ -26,7 +26,7 @@ async def accept_all(listener: socket.socket, serve: Callable[[socket.socket], A
                 await asyncio.sleep(0.5)
 
 
-async def send_up(uplink: Uplink, request: Message, connection: socket.socket) -> None:
+async def forward_to_daemon(uplink: Uplink, request: Message, connection: socket.socket) -> None:
     """While the link is down, the connection is held."""
     with await (await uplink.wait()).open(request) as stream:
         await splice(stream, connection)

@@ -11,10 +11,10 @@ from box_guest.supervisor.files import read_text
 from box_guest.supervisor.jobs import Jobs
 from box_guest.supervisor.port import Port, Uplink
 
-_DRIVE_PATIENCE = 10
+_DRIVE_HOLD_TIMEOUT = 10
 
 
-class Saving:
+class SaveHandlers:
     def __init__(self, uplink: Uplink, drive: Drive, jobs: Jobs) -> None:
         self._uplink = uplink
         self._drive = drive
@@ -27,31 +27,34 @@ class Saving:
         identity.reseed(bytes.fromhex(request["entropy"]))
         if self._machine_id not in ("", request["machine_id"]):
             self._uplink.copies += 1
-            self._drive.become_a_copy()
+            self._drive.mark_as_fork()
             self._jobs.abandon_all()
         self._machine_id = request["machine_id"]
-        identity.take_name(request)
+        identity.apply_identity(request)
         await self.release()
         if not stream.closed.is_set():
             self._uplink.introduced()
         return {"release": read_text(f"{HOME_FOLDER}/release")}
 
     async def hold(self, stream: Stream, request: Message) -> Message:
-        """Writes out the disk and settles /wrk. Runs are frozen if a copy is to be made, so that none acts in it."""
+        """Syncs the disk and pauses /wrk before a save.
+
+        For a fork it also freezes jobs, so that none runs in the copy.
+        """
         await system.sync_disk()
-        # A daemon that has gone meanwhile would never release them.
+        # If the daemon disconnected during the sync, nothing would release the jobs and the drive.
         if not stream.closed.is_set():
             for job in self._jobs if request["freeze"] else ():
                 job.freeze()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_DRIVE_PATIENCE):
+                async with asyncio.timeout(_DRIVE_HOLD_TIMEOUT):
                     await self._drive.hold()
         return {}
 
-    async def hush(self, stream: Stream, _: Message) -> Message:
+    async def pause_link(self, stream: Stream, _: Message) -> Message:
         stream.close()
         if self._uplink.link and isinstance(port := self._uplink.link.transport, Port):
-            port.hush()
+            port.pause_link()
         return {}
 
     async def release(self, *_: object) -> Message:

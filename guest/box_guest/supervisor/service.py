@@ -13,7 +13,7 @@ from box_guest.supervisor import calls, commands, forwards, network, processes, 
 from box_guest.supervisor.drive import Drive
 from box_guest.supervisor.jobs import Jobs
 from box_guest.supervisor.port import Uplink, serve_link
-from box_guest.supervisor.saving import Saving
+from box_guest.supervisor.saving import SaveHandlers
 
 Handler = Callable[[Stream, Message], Awaitable[Message]]
 
@@ -23,11 +23,11 @@ class Supervisor:
         self._uplink = Uplink(self._on_stream)
         self._drive = Drive(self._uplink)
         jobs, listeners = Jobs(), forwards.Listeners()
-        saving = Saving(self._uplink, self._drive, jobs)
+        saving = SaveHandlers(self._uplink, self._drive, jobs)
         self._handlers: dict[str, Handler] = {
             "introduce": saving.introduce,
             "hold": saving.hold,
-            "hush": saving.hush,
+            "hush": saving.pause_link,
             "release": saving.release,
             "measure": saving.measure,
             "refresh": system.refresh,
@@ -41,7 +41,7 @@ class Supervisor:
         }
 
     async def run(self, port: str) -> None:
-        # With no handler, the first process cannot be sent a signal from inside the box.
+        # The kernel drops signals that PID 1 has no handler for, so this keeps SIGINT from ending the box.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if port.isdecimal():
             os.set_inheritable(int(port), False)
@@ -52,9 +52,9 @@ class Supervisor:
         system.prepare()
         network.serve(self._uplink)
         gateway = socket.create_server(("127.0.0.1", GATEWAY_PORT))
-        tasks.start(relay.accept_all(gateway, partial(relay.send_up, self._uplink, {"op": "gateway"})))
+        tasks.start(relay.accept_all(gateway, partial(relay.forward_to_daemon, self._uplink, {"op": "gateway"})))
         async with await calls.listen(self._uplink):
-            await self._drive.settled.wait()
+            await self._drive.mount_attempted.wait()
             await serve_link(port, self._uplink)
 
     def _on_stream(self, stream: Stream) -> None:

@@ -18,7 +18,7 @@ _HAS_SIZE, _HAS_OWNER = 1, 2
 _POSIX_RENAME, _FSYNC, _HARDLINK = b"posix-rename@openssh.com", b"fsync@openssh.com", b"hardlink@openssh.com"
 _EXTENSIONS = {_POSIX_RENAME: b"1", b"statvfs@openssh.com": b"2", _HARDLINK: b"1", _FSYNC: b"1"}
 _ON_A_HANDLE = frozenset((CLOSE, READ, WRITE, FSTAT, FSETSTAT, READDIR))
-# What each of these answers when it is done a second time.
+# The status that each request returns if it is repeated after it has succeeded.
 _ALREADY_DONE: dict[int | bytes, int] = {
     **dict.fromkeys((REMOVE, RMDIR, RENAME, _POSIX_RENAME), _NO_SUCH_FILE),
     **dict.fromkeys((MKDIR, SYMLINK, _HARDLINK), _FAILURE),
@@ -27,7 +27,7 @@ HELLO = bytes([INIT]) + (3).to_bytes(4)
 
 
 def string(data: bytes) -> bytes:
-    """Also how a whole packet is framed."""
+    """Encodes an SFTP string. A whole packet is framed in the same way."""
     return len(data).to_bytes(4) + data
 
 
@@ -50,11 +50,11 @@ def _without_owner(attributes: bytes) -> bytes:
 
 
 @dataclass
-class _Opened:
+class _OpenFile:
     path: bytes
     flags: int | None
     """None for a folder."""
-    theirs: bytes | None
+    server_handle: bytes | None
     listed: int = 0
     size_at_reopening: int = 0
 
@@ -62,28 +62,28 @@ class _Opened:
 @dataclass
 class _Request:
     kind: int | bytes
-    """An extension goes by its name."""
+    """The packet type, or the name of an extension."""
     head: bytes
     subject: bytes
     """A path, or one of our handles."""
     rest: bytes
-    sendings: int = 0
-    originals: bool = False
-    """It was made before this box was copied, and the original box carries it out."""
+    send_count: int = 0
+    owned_by_original: bool = False
+    """The request was made before this box was forked, so the original box carries it out."""
 
 
 class Session:
-    """Packets come and go without their lengths."""
+    """The state of sshfs's session. Packets are passed in and out without their length prefix."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._opened: dict[bytes, _Opened] = {}
-        self._originals_hidden: set[bytes] = set()
+        self._opened: dict[bytes, _OpenFile] = {}
+        self._hidden_by_original: set[bytes] = set()
         self.pending: dict[bytes, _Request] = {}
 
     @staticmethod
     def greeting() -> bytes:
-        """Known without a server, so that the drive can be mounted before there is a link."""
+        """The VERSION reply. It is made locally, so that the drive can be mounted before there is a link."""
         offers = b"".join(string(name) + string(version) for name, version in _EXTENSIONS.items())
         return bytes([VERSION]) + (3).to_bytes(4) + offers
 
@@ -100,31 +100,34 @@ class Session:
         )
         return packet[1:5]
 
-    def become_a_copy(self) -> None:
-        """The drive is shared with the original, so what that has begun must not be done to it twice."""
+    def mark_as_fork(self) -> None:
+        """Called in a fork.
+
+        It shares the drive with the original box, so must not repeat that box's pending changes.
+        """
         for request in self.pending.values():
-            request.originals = request.kind in (WRITE, SETSTAT, FSETSTAT, *_ALREADY_DONE)
+            request.owned_by_original = request.kind in (WRITE, SETSTAT, FSETSTAT, *_ALREADY_DONE)
         # These are deleted files that the original still has open.
-        self._originals_hidden |= {it.path for it in self._opened.values() if b"/.fuse_hidden" in it.path}
+        self._hidden_by_original |= {it.path for it in self._opened.values() if b"/.fuse_hidden" in it.path}
 
     def send(self, number: bytes) -> tuple[bytes | None, bytes | None]:
         """Either a packet for the current server, or the reply to give sshfs instead."""
         request = self.pending[number]
-        if request.originals or (request.kind == REMOVE and request.subject in self._originals_hidden):
+        if request.owned_by_original or (request.kind == REMOVE and request.subject in self._hidden_by_original):
             return None, self.reply(_status(number, _OK))
-        request.sendings += 1
+        request.send_count += 1
         subject: bytes | None = request.subject
         if request.kind in _ON_A_HANDLE or request.kind == _FSYNC:
             opened = self._opened.get(request.subject)
-            subject = opened.theirs if opened else None
-            if opened and request.sendings > 1 and self._already_appended(request, opened):
+            subject = opened.server_handle if opened else None
+            if opened and request.send_count > 1 and self._already_appended(request, opened):
                 return None, self.reply(_status(number, _OK))
         if subject is None:
             return None, self.reply(_status(number, _OK if request.kind == CLOSE else _NO_SUCH_FILE))
         return request.head + string(subject) + request.rest, None
 
     @staticmethod
-    def _already_appended(request: _Request, opened: _Opened) -> bool:
+    def _already_appended(request: _Request, opened: _OpenFile) -> bool:
         """The server ignores an append's offset, so sending one twice would write it twice."""
         if request.kind != WRITE or not (opened.flags or 0) & _APPEND:
             return False
@@ -136,12 +139,12 @@ class Session:
         number = packet[1:5]
         request = self.pending.pop(number)
         code = int.from_bytes(packet[5:9]) if packet[0] == STATUS else None
-        if request.sendings > 1 and code is not None and code == _ALREADY_DONE.get(request.kind):
+        if request.send_count > 1 and code is not None and code == _ALREADY_DONE.get(request.kind):
             packet, code = _status(number, _OK), _OK
         if packet[0] == HANDLE:
             ours = next(self._numbers).to_bytes(8)
             flags = int.from_bytes(request.rest[:4]) if request.kind == OPEN else None
-            self._opened[ours] = _Opened(request.subject, flags, _split(packet[5:])[0])
+            self._opened[ours] = _OpenFile(request.subject, flags, _split(packet[5:])[0])
             return packet[:5] + string(ours)
         if request.kind == CLOSE:
             self._opened.pop(request.subject, None)
@@ -156,12 +159,12 @@ class Session:
         return packet
 
     def reopen(self) -> Generator[bytes, bytes, None]:
-        """The conversation to have with a new server first: it yields requests, and is sent their replies."""
+        """Reopens every handle on a new server. The generator yields requests, and is sent their replies."""
         yield HELLO
         number = bytes(4)
         for opened in list(self._opened.values()):
             reply = b"\0"
-            for path in self._places(opened.path):
+            for path in self._candidate_paths(opened.path):
                 if opened.flags is None:
                     reply = yield bytes([OPENDIR]) + number + string(path)
                 else:
@@ -169,16 +172,16 @@ class Session:
                     reply = yield bytes([OPEN]) + number + string(path) + flags.to_bytes(4) + bytes(4)
                 if reply[0] == HANDLE:
                     break
-            opened.theirs = _split(reply[5:])[0] if reply[0] == HANDLE else None
-            if opened.theirs is None:
+            opened.server_handle = _split(reply[5:])[0] if reply[0] == HANDLE else None
+            if opened.server_handle is None:
                 continue
             for _ in range(opened.listed):
-                yield bytes([READDIR]) + number + string(opened.theirs)
+                yield bytes([READDIR]) + number + string(opened.server_handle)
             if (opened.flags or 0) & _APPEND:
-                reply = yield bytes([FSTAT]) + number + string(opened.theirs)
+                reply = yield bytes([FSTAT]) + number + string(opened.server_handle)
                 opened.size_at_reopening = int.from_bytes(reply[9:17]) if reply[0] == ATTRS else 0
 
-    def _places(self, path: bytes) -> Iterator[bytes]:
+    def _candidate_paths(self, path: bytes) -> Iterator[bytes]:
         """Where an open file may be, given that an unanswered rename may have happened."""
         yield path
         for request in self.pending.values():

@@ -11,8 +11,8 @@ from box_guest import HOME_FOLDER
 from box_guest.streams import Message, Stream
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.identity import GIT_IDENTITY
-from box_guest.supervisor.keeper import descendants, process_table, send_signal
 from box_guest.supervisor.processes import run_as_root
+from box_guest.supervisor.subreaper import descendants, process_table, send_signal
 
 _COMMANDS = {"box-guest": "bin", "git-receive-pack": "bin", "poweroff": "sbin"}
 _OPEN_FILES = 65536
@@ -34,7 +34,7 @@ def prepare() -> None:
 
 
 def compile_commands() -> None:
-    """The box's user cannot write here, so without this every call would compile them again."""
+    """Caches the commands' bytecode. The box's user cannot write the cache, so would compile them at every call."""
     from importlib.machinery import SourceFileLoader
 
     package = f"{HOME_FOLDER}/box_guest"
@@ -45,7 +45,7 @@ def compile_commands() -> None:
 
 
 async def refresh(_: Stream, request: Message) -> Message:
-    """Brings the command line up to date in a box that has slept through an upgrade. This process stays as it is."""
+    """Updates box-guest's files in a box that was suspended across an upgrade. The supervisor is not restarted."""
     for name, content in request["files"].items():
         os.makedirs(os.path.dirname(path := f"{HOME_FOLDER}/{name}"), exist_ok=True)
         replace_text(path, content, 0o755)
@@ -54,7 +54,7 @@ async def refresh(_: Stream, request: Message) -> Message:
 
 
 def measure(agents: set[int | None]) -> Message:
-    """The CPU time of all processes, ended ones too, but for this one's and the agents' own; and how many are left."""
+    """Total CPU time, ended processes included, less the supervisor's and the agents' own; and the process count."""
     ticks = 0
     for pid, fields in process_table().items():
         ticks += sum(map(int, fields[13:15] if pid == 1 or pid in agents else fields[11:15]))
@@ -74,7 +74,7 @@ async def quiesce(*_: object) -> Message:
 
 
 def _users_processes() -> list[int]:
-    """All but sshfs, which is in the supervisor's session and has their last writes to deliver."""
+    """Every process outside the supervisor's session. That spares sshfs, which must deliver their last writes."""
     found = []
     for pid in descendants(1):
         with suppress(OSError):
@@ -84,7 +84,7 @@ def _users_processes() -> list[int]:
 
 
 async def sync_disk() -> None:
-    """Only the box's own: in a container, a plain sync would wait for all of the host's disks."""
+    """Syncs only the root file system. In a container, a plain sync would wait for all of the host's disks."""
     await run_as_root(["sync", "--file-system", "/"])
 
 

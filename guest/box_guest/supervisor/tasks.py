@@ -25,7 +25,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
 
 @asynccontextmanager
 async def alongside(*works: Coroutine[Any, Any, Any]) -> AsyncIterator[list[asyncio.Task[Any]]]:
-    """Runs them for as long as the block lasts, and no longer."""
+    """Runs the coroutines during the block, and cancels them at its end."""
     tasks = [start(work) for work in works]
     try:
         yield tasks
@@ -36,6 +36,6 @@ async def alongside(*works: Coroutine[Any, Any, Any]) -> AsyncIterator[list[asyn
 
 
 async def race(*works: Coroutine[Any, Any, Any]) -> None:
-    """Runs them until the first one ends."""
+    """Runs the coroutines until the first one ends, and cancels the rest."""
     async with alongside(*works) as tasks:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -57,6 +57,6 @@ def resize(terminal: int, size: list[int]) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, width, height))
 
 
-def take_control() -> None:
-    """Run in a new session, it makes standard input the controlling terminal."""
+def set_controlling_terminal() -> None:
+    """Makes standard input the controlling terminal. The caller must lead a new session."""
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)

@@ -3,7 +3,7 @@
 from box_guest.text import line
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, app
-from hopd.fleet import secrets
+from hopd.fleet.accounts.secret_service import MAX_SECRETS
 from hopd.sizes import format_size
 from hopd.store.records import Quota
 
@@ -13,14 +13,14 @@ QUOTA_WORDS = {"boxes": "boxes", "memory": "memory", "disk": "disk", "wrk": "/wr
 @app.command
 async def images(*, json: Json = False, caller: Caller) -> None:
     """List the images that boxes are made from"""
-    listing = caller.fleet.catalog.describe()
+    listing = caller.fleet.info.images()
     await caller.show(json, listing, rendering.images_table(listing, caller.terminal.width))
 
 
 @app.command
 async def drivers(*, json: Json = False, caller: Caller) -> None:
     """List the ways of running boxes"""
-    listing = caller.fleet.drivers
+    listing = caller.fleet.info.drivers
     rows = (
         (it["name"], it["state"], ",".join(name for name, has in it["capabilities"].items() if has), it["isolation"])
         for it in listing
@@ -38,24 +38,22 @@ async def drivers(*, json: Json = False, caller: Caller) -> None:
 @app.command
 async def whoami(*, json: Json = False, caller: Caller) -> None:
     """Show your name, keys, limits and use"""
-    fleet, user = caller.fleet, caller.user
-    keys = [key.fingerprint for key in await fleet.users.keys(user)]
-    use, stored = await fleet.quotas.use(user.id), len(fleet.secrets.of(user.id))
+    account, stored = await caller.fleet.users.own_account(caller.who), len(caller.fleet.secrets.all(caller.who))
+    user, use, keys = account.user, account.use, [key.fingerprint for key in account.keys]
     facts = {
         "name": user.name,
         "admin": user.admin,
         "keys": keys,
         # `boxes` has always counted the archived too, which the quota does not.
-        "use": use.model_dump()
-        | {"boxes": len(await fleet.boxes.of(user)), "live_boxes": use.boxes, "secrets": stored},
-        "limits": user.quota.model_dump() | {"secrets": secrets.MAX_SECRETS},
+        "use": use.model_dump() | {"boxes": account.all_boxes, "live_boxes": use.boxes, "secrets": stored},
+        "limits": user.quota.model_dump() | {"secrets": MAX_SECRETS},
     }
     shown: dict[str, object] = {
         "name": user.name,
         "role": "admin" if user.admin else "user",
         "keys": ", ".join(keys),
         **against_quota(use, user.quota),
-        "secrets": f"{stored} of {secrets.MAX_SECRETS}",
+        "secrets": f"{stored} of {MAX_SECRETS}",
     }
     await caller.show(json, facts, rendering.fields(shown))
 

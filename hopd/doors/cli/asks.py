@@ -8,13 +8,13 @@ from cyclopts import Parameter
 from box_guest.text import block, line
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Follow, Json, app
-from hopd.fleet.views import AskView
+from hopd.fleet.views.models import AskView
 
 
 @app.command
 async def asks(*, follow: Follow = False, json: Json = False, caller: Caller) -> None:
     """List the questions that wait for you"""
-    async for batch in caller.fleet.reports.follow_asks(caller.user):
+    async for batch in caller.fleet.reports.follow_asks(caller.who):
         await caller.show(json, batch, "".join(map(_render, batch)))
         if not batch and not json:
             caller.terminal.complain("No open questions yet.\n" if follow else "No open questions.\n")
@@ -41,5 +41,5 @@ async def answer(
     caller: Caller,
 ) -> None:
     """Answer a question"""
-    ask = await caller.fleet.asks.answer(caller.user, id, await caller.text(text, "the answer"))
+    ask = await caller.fleet.inbox.answer(caller.who, id, await caller.text(text, "the answer"))
     await caller.show(json, {"id": ask.id, "answer": ask.answer}, f"answered {ask.id}: {line(ask.answer or '', 200)}\n")

@@ -11,8 +11,8 @@ from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, 
 from hopd.doors.receipts import receipt
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
-from hopd.fleet.names import DEFAULT_WORKSPACE, spell_login
-from hopd.fleet.orders import Lifetime, Order, parse_env, parse_labels
+from hopd.fleet.base.names import DEFAULT_WORKSPACE, spell_login
+from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels
 
 
 @app.command
@@ -38,7 +38,7 @@ async def new(
     caller: Caller,
 ) -> None:
     """Make a box, with more options than a login has"""
-    order = Order(
+    options = BoxOptions(
         spell_login(name, workspace, image, size),
         egress=None if egress is None else Policy.parse(egress),
         labels=parse_labels(label or ()),
@@ -47,7 +47,10 @@ async def new(
         lifetime=Lifetime.parse(ttl, delete_after, always_on),
         ports=tuple(port or ()),
     )
-    box = await caller.fleet.copies.create(caller.user, order, snapshot, caller.say)
+    if snapshot is None:
+        box = await caller.fleet.boxes.create(caller.who, options, caller.tell)
+    else:
+        box = await caller.fleet.snapshots.create_box(caller.who, snapshot, options, caller.tell)
     await caller.show_box(json, box, f"{box.name} is ready: ssh {box.name}@HOST")
 
 
@@ -59,10 +62,10 @@ async def ps(
     caller: Caller,
 ) -> None:
     """List your boxes and what each is doing"""
-    boxes = await caller.fleet.reports.overview(caller.user, parse_labels(label or ()))
+    boxes = await caller.fleet.reports.overview(caller.who, parse_labels(label or ()))
     if json:
         return await caller.show(json, boxes, "")
-    on_nodes = caller.fleet.machines.cluster is not None
+    on_nodes = caller.fleet.info.on_cluster
     rows = (
         (
             box.name if box.workspace == DEFAULT_WORKSPACE else f"{box.name}.{box.workspace}",
@@ -84,10 +87,10 @@ async def ps(
 @app.command
 async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """Show one box in full"""
-    it = await caller.fleet.reports.detail(await caller.find(box))
+    it = await caller.fleet.reports.detail(caller.who, await caller.find(box))
     facts = it.model_dump(include={"id", "name", "image", "workspace", "size", "state", "status", "message", "egress"})
     facts |= {
-        "node": it.node if caller.fleet.machines.cluster else None,
+        "node": it.node if caller.fleet.info.on_cluster else None,
         "labels": " ".join(f"{key}={value}" for key, value in it.labels.items()),
         "made": f"{rendering.age(it.created_at)} ago",
         "suspends": "never" if it.always_on else it.suspend_at and f"in {format_duration(it.suspend_at - time.time())}",
@@ -108,5 +111,5 @@ async def rm(*box: Annotated[str, Parameter(help="Names or ids.")], json: Json =
     """Remove boxes, with their disks and transcripts"""
     if not box:
         raise UsageError("rm needs a box", "name one; ps lists them")
-    names = await caller.fleet.boxes.remove_all(caller.user, box)
+    names = await caller.fleet.boxes.remove(caller.who, box)
     await caller.show(json, {"removed": names}, "".join(f"removed {name}\n" for name in names))

@@ -9,8 +9,9 @@ from cyclopts import Parameter, validators
 from box_guest.text import decode, line
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.store.records import Box, User
+from hopd.store.records import Box
 
 _MOST_INPUT = 5 * 1024 * 1024
 PROGRAM = "ssh cli@HOST"
@@ -43,7 +44,7 @@ class Terminal(Protocol):
 @dataclass(frozen=True)
 class Context:
     fleet: Fleet
-    user: User
+    who: Principal
     terminal: Terminal
     subject: list[str] = field(default_factory=list)
     """What the audit is to say that the command was about, beyond its arguments."""
@@ -56,7 +57,7 @@ class Context:
         await self.terminal.print(rendering.as_json(value) if json else text)
 
     async def show_box(self, json: bool, box: Box, news: str) -> None:
-        await self.show(json, await self.fleet.reports.view_one(box), f"{line(news)}\n")
+        await self.show(json, await self.fleet.reports.view_one(self.who, box), f"{line(news)}\n")
 
     async def text(self, given: str, what: str) -> str:
         """As given, or from stdin for a dash."""
@@ -65,11 +66,11 @@ class Context:
         data = await self.terminal.read_input(what, _MOST_INPUT)
         return decode(data)
 
-    def say(self, news: str) -> None:
+    def tell(self, news: str) -> None:
         self.terminal.complain(rendering.news_text(news))
 
     async def find(self, reference: str) -> Box:
-        return await self.fleet.boxes.find(self.user, reference)
+        return await self.fleet.boxes.find(self.who, reference)
 
 
 COUNT = validators.Number(gte=0, lt=2**62)

@@ -9,15 +9,12 @@ from box_guest.durations import format_duration
 from box_guest.text import block
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Json, Model, app
-from hopd.doors.receipts import CHECK_WORDS
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
-from hopd.fleet.delegations import Commission
-from hopd.fleet.orders import parse_labels, seconds
-from hopd.fleet.views import BoxDetail
+from hopd.fleet.boxes.options import parse_labels, seconds
+from hopd.fleet.views.models import BoxDetail
+from hopd.fleet.work.delegations import DelegationRequest
 from hopd.store.records import Options, Status
-
-_WELL = (Status.DONE, Status.IDLE, Status.NEEDS_YOU)
 
 
 @app.command
@@ -47,7 +44,7 @@ async def delegate(
     caller: Caller,
 ) -> None:
     """Run a task in a box of its own, unattended"""
-    commission = Commission(
+    request = DelegationRequest(
         await caller.text(text, "the task"),
         agent=agent,
         keep=keep,
@@ -64,9 +61,9 @@ async def delegate(
         max_cost=max_cost,
         options=Options(cwd=cwd, model=model, effort=effort),
     )
-    boxes = await caller.fleet.delegations.delegate(caller.user, commission, caller.say)
+    boxes = await caller.fleet.delegations.delegate(caller.who, request, caller.tell)
     caller.subject.extend(box.name for box in boxes)
-    views = await caller.fleet.reports.view([box.id for box in boxes])
+    views = await caller.fleet.reports.view(caller.who, boxes)
     await caller.show(json, views, "".join(f"{box.name}\n" for box in boxes))
 
 
@@ -81,11 +78,11 @@ async def wait(
     if not box:
         raise UsageError("wait needs a box", "name one; ps lists them")
     found = [await caller.find(reference) for reference in box]
-    await caller.fleet.work.wait(found, seconds(timeout, "--timeout"))
-    details = [await caller.fleet.reports.detail(it) for it in found]
+    await caller.fleet.work.wait(caller.who, found, seconds(timeout, "--timeout"))
+    details = await caller.fleet.reports.receipts(caller.who, found)
     headings = ("NAME", "STATUS", "TOOK", "COST", "FILES", "CHECK", "RESULT")
     await caller.show(json, details, rendering.table(headings, map(_compared, details), caller.width))
-    return int(any(it.status not in _WELL for it in details))
+    return int(any(it.failed or it.status is Status.WORKING for it in details))
 
 
 def _compared(box: BoxDetail) -> tuple[object, ...]:
@@ -95,7 +92,7 @@ def _compared(box: BoxDetail) -> tuple[object, ...]:
     took = format_duration((run.ended_at or time.time()) - run.started_at)
     cost = "unknown" if run.unpriced_models else narration.cost(box.cost_usd, [])
     files = "" if run.files is None else len(run.files)
-    return box.name, box.status, took, cost, files, CHECK_WORDS[run.check.passed] if run.check else "", said
+    return box.name, box.status, took, cost, files, run.check.state if run.check else "", said
 
 
 @app.command
@@ -108,11 +105,11 @@ async def diff(
     caller: Caller,
 ) -> None:
     """Print a delegated run's changes, for git apply"""
-    patch, ignored = caller.fleet.folders.diff(await caller.find(box))
+    patch, ignored = caller.fleet.work.diff(caller.who, await caller.find(box))
     if all:
         patch += ignored
     elif ignored:
-        caller.say("files that git ignores were changed too; --all includes them")
+        caller.tell("files that git ignores were changed too; --all includes them")
     if json or caller.terminal.width:
         readable = patch.decode(errors="replace")
         await caller.show(json, {"diff": readable}, block(readable))

@@ -26,13 +26,13 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
 from hopd.doors.words import Word, split_words, text_of
 from hopd.errors import HopdError, UsageError
-from hopd.fleet.audit import subject_of
+from hopd.fleet.accounts.audit import subject_of
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.store.records import User
 from hopd.tasks import until
 
 INTERRUPTED = 130
-_LOOKING = (
+_READ_ONLY = (
     "ls",
     "ps",
     "show",
@@ -58,12 +58,12 @@ For a command's options:  ssh cli@HOST help COMMAND
 """
 
 
-async def run_control_command(fleet: Fleet, user: User, line: str, terminal: Terminal) -> int:
+async def run_control_command(fleet: Fleet, who: Principal, line: str, terminal: Terminal) -> int:
     tokens, status = line.split(), INTERRUPTED
     try:
         tokens = _tokens(text.well_formed(line))
         async with until(terminal.interrupted):
-            status = await _run(Context(fleet, user, terminal), tokens)
+            status = await _run(Context(fleet, who, terminal), tokens)
     except HopdError as error:
         if "--json" in tokens[: [*tokens, "--"].index("--")]:
             await terminal.print(rendering.as_json({"error": error.as_json()}))
@@ -87,8 +87,8 @@ async def _run(caller: Context, tokens: list[str]) -> int:
         return 0
     chain = app.parse_commands(tokens)[0]
     caller.subject.extend(subject_of(arguments.arguments))
-    looking = chain[-1] in _LOOKING
-    async with caller.fleet.audit.recording(caller.user, "ssh", " ".join(chain), caller.subject, looking=looking):
+    read_only = chain[-1] in _READ_ONLY
+    async with caller.fleet.audit.recording(caller.who, "ssh", " ".join(chain), caller.subject, read_only=read_only):
         return await command(*arguments.args, **arguments.kwargs, caller=caller) or 0
 
 

@@ -8,7 +8,7 @@ from hopd.doors import rendering
 from hopd.doors.cli.caller import BoxName, Caller, Json, app
 from hopd.doors.usage import make_app
 from hopd.egress.policy import Policy
-from hopd.fleet.views import view_contact
+from hopd.fleet.views.models import view_contact
 
 egress = make_app("egress", "Shows and sets where a box may connect.")
 app.command(egress)
@@ -18,7 +18,7 @@ app.command(egress)
 async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """Show a box's policy, and the hosts it tried"""
     found = await caller.find(box)
-    contacts = await caller.fleet.network.contacts(found)
+    contacts = await caller.fleet.egress.contacts(caller.who, found)
     rows = ((it.host, it.port, it.outcome, rendering.age(it.last_at), it.reason) for it in contacts)
     listing = rendering.table(("HOST", "PORT", "OUTCOME", "AGO", "WHY"), rows, caller.width, wrap=True)
     facts = {"policy": found.egress, "hosts": [view_contact(it) for it in contacts]}
@@ -36,7 +36,7 @@ async def set_(
     """Change a box's policy, at once"""
     parsed = Policy.parse(" ".join(policy))
     found = await caller.find(box)
-    await caller.fleet.network.set_policy(found, parsed)
+    await caller.fleet.egress.set(caller.who, found, parsed)
     await caller.show(json, {"policy": str(parsed)}, f"the egress of {found.name} is now {parsed}\n")
 
 
@@ -47,7 +47,7 @@ PortNumber = Annotated[int, Parameter(help="The port that the box's HTTP server 
 async def expose(box: BoxName, port: PortNumber, /, *, json: Json = False, caller: Caller) -> None:
     """Give a box's HTTP server a URL, for you alone"""
     found = await caller.find(box)
-    url = await caller.fleet.ports.expose(found, port)
+    url = await caller.fleet.ports.expose(caller.who, found, port)
     await caller.show(json, {"box": found.name, "port": port, "url": url}, f"{url}\n")
 
 
@@ -55,5 +55,5 @@ async def expose(box: BoxName, port: PortNumber, /, *, json: Json = False, calle
 async def unexpose(box: BoxName, port: PortNumber, /, *, json: Json = False, caller: Caller) -> None:
     """Take that URL away"""
     found = await caller.find(box)
-    await caller.fleet.ports.unexpose(found, port)
+    await caller.fleet.ports.unexpose(caller.who, found, port)
     await caller.show(json, {"box": found.name, "port": port}, f"{found.name} no longer exposes port {port}\n")

@@ -9,10 +9,11 @@ from hopd.doors.cli.account import QUOTA_WORDS, against_quota
 from hopd.doors.cli.caller import Caller, Context, Json, app
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
-from hopd.fleet.keys import LARGEST_FILE, PublicKey, read_public_keys
-from hopd.fleet.names import check_name
-from hopd.fleet.users import comment_of, require_admin
-from hopd.fleet.views import iso_time
+from hopd.fleet.accounts.principal import Action
+from hopd.fleet.accounts.ssh_keys import LARGEST_FILE, PublicKey, read_public_keys
+from hopd.fleet.accounts.users import comment_of
+from hopd.fleet.base.names import check_name
+from hopd.fleet.views.models import iso_time
 from hopd.sizes import parse_size
 
 key = make_app("key", "Manages the keys that you log in with.")
@@ -30,7 +31,7 @@ async def _read_keys(caller: Context) -> list[PublicKey]:
 @key.command(name="add")
 async def add_key(*, json: Json = False, caller: Caller) -> None:
     """Add the public keys on stdin"""
-    await caller.fleet.users.add_keys(caller.user, keys := await _read_keys(caller))
+    await caller.fleet.users.add_own_keys(caller.who, keys := await _read_keys(caller))
     added = [it.fingerprint for it in keys]
     await caller.show(json, {"keys": added}, "".join(f"added {it}\n" for it in added))
 
@@ -38,7 +39,7 @@ async def add_key(*, json: Json = False, caller: Caller) -> None:
 @key.command(name="ls")
 async def list_keys(*, json: Json = False, caller: Caller) -> None:
     """List your keys"""
-    keys, in_use = await caller.fleet.users.keys(caller.user), caller.user.fingerprint
+    keys, in_use = await caller.fleet.users.own_keys(caller.who), caller.who.key
     views = [
         {
             "fingerprint": it.fingerprint,
@@ -61,7 +62,7 @@ async def remove_key(
     """Remove a key, with its connections and tokens"""
     if not fingerprint:
         raise UsageError("key rm needs a key", "give its fingerprint, from key ls")
-    removed = await caller.fleet.users.remove_key(caller.user, " ".join(fingerprint))
+    removed = await caller.fleet.users.remove_own_key(caller.who, " ".join(fingerprint))
     await caller.show(json, {"removed": [removed.fingerprint]}, f"removed {removed.fingerprint}\n")
 
 
@@ -75,9 +76,9 @@ async def add(
     caller: Caller,
 ) -> None:
     """Add a user, with the public keys on stdin"""
-    require_admin(caller.user)
+    caller.who.require(Action.ADMINISTER)  # Early, so that nobody is asked for a key only to be refused.
     name, keys = check_name(name, "user"), await _read_keys(caller)
-    added = await caller.fleet.users.add(name, keys, admin=admin)
+    added = await caller.fleet.users.add(caller.who, name, keys, admin=admin)
     facts = {"name": added.name, "admin": added.admin, "keys": [it.fingerprint for it in keys]}
     await caller.show(json, facts, rendering.user_added(added, keys))
 
@@ -90,8 +91,7 @@ async def ls(
     caller: Caller,
 ) -> None:
     """List the users"""
-    require_admin(caller.user)
-    listing = await caller.fleet.users.describe(removed)
+    listing = await caller.fleet.users.describe(caller.who, removed)
     await caller.show(json, listing, rendering.users_table(listing, caller.width))
 
 
@@ -105,11 +105,10 @@ async def rm(
     caller: Caller,
 ) -> None:
     """Cut a user off, and stop their agents"""
-    require_admin(caller.user)
-    removed = await caller.fleet.users.remove(name, purge=purge)
-    if purge and removed[0].id != caller.user.id:
-        await caller.fleet.departures.purged(removed)
-    told = rendering.user_removed(name, purge, await caller.fleet.users.all())
+    removed = await caller.fleet.users.remove(caller.who, name, purge=purge)
+    if purge and removed[0].id != caller.who.user_id:
+        await caller.fleet.users.wait_for_purge(caller.who, removed)
+    told = rendering.user_removed(name, purge, await caller.fleet.users.describe(caller.who))
     await caller.show(json, {"removed": [name.lower()], "purged": purge}, told)
 
 
@@ -126,10 +125,10 @@ async def quota(
     caller: Caller,
 ) -> None:
     """Show or set a user's quotas"""
-    require_admin(caller.user)
     given = zip(QUOTA_WORDS, (boxes, memory, disk, wrk), strict=True)
-    found = await caller.fleet.users.set_quota(name, {kind: _limit(kind, it) for kind, it in given if it is not None})
-    use = await caller.fleet.quotas.use(found.id)
+    changes = {kind: _limit(kind, it) for kind, it in given if it is not None}
+    account = await caller.fleet.users.set_quota(caller.who, name, changes)
+    found, use = account.user, account.use
     facts = {"name": found.name, "limits": found.quota, "use": use}
     await caller.show(json, facts, rendering.fields(against_quota(use, found.quota)))
 
@@ -156,7 +155,7 @@ async def audit(
 ) -> None:
     """Show who did what (for admins)"""
     views = [
-        it.model_dump() | {"at": iso_time(it.at)} for it in await caller.fleet.audit.read(caller.user, user, limit)
+        it.model_dump() | {"at": iso_time(it.at)} for it in await caller.fleet.users.read_audit(caller.who, user, limit)
     ]
     rows = (
         (f"{it['at'][:19]}Z", it["user"], it["door"], it["outcome"], f"{it['action']} {it['subject']}") for it in views

@@ -12,7 +12,7 @@ from hopd.doors.mcp import attached
 from hopd.doors.mcp.stdio import serve_stdio
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
-from hopd.fleet.views import iso_time
+from hopd.fleet.views.models import iso_time
 
 
 @app.command
@@ -20,7 +20,7 @@ async def mcp(*, caller: Caller) -> None:
     """Serve MCP on stdin and stdout"""
     if caller.terminal.width:
         raise UsageError("mcp is for a program, and needs no terminal", "run ssh without -t")
-    await serve_stdio(caller.fleet, caller.user, caller.terminal.read, caller.terminal.write)
+    await serve_stdio(caller.fleet, caller.who, caller.terminal.read, caller.terminal.write)
 
 
 @app.command
@@ -34,8 +34,8 @@ async def attach(
 ) -> None:
     """Give one box to an outside agent, over MCP"""
     found = await caller.find(box)
-    with caller.fleet.boxes.activity[found.id].during("client"):
-        it = await attached.attach(caller.fleet, caller.user, found, caller.say)
+    async with caller.fleet.boxes.connect(caller.who, found, caller.tell):
+        it = await attached.attach(caller.fleet, caller.who, found)
         block = {"mcpServers": {found.name: {"type": "http", "url": it["mcpUrl"], "headers": it["authHeaders"]}}}
         facts = rendering.fields({key: it[key] for key in ("sandboxId", "mcpUrl", "token", "tokenName")})
         await caller.show(json, it, f"{facts}\nFor .mcp.json:\n{dumps(block, indent=2)}\n")
@@ -50,16 +50,16 @@ app.command(token)
 @token.command
 async def new(name: str, /, *, json: Json = False, caller: Caller) -> None:
     """Make a token for MCP over HTTP"""
-    value, url = await caller.fleet.tokens.issue(caller.user, name), f"{caller.fleet.public_url}/mcp"
+    value, url = await caller.fleet.tokens.issue(caller.who, name), f"{caller.fleet.info.public_url}/mcp"
     await caller.show(json, {"name": name.lower(), "token": value, "url": url}, f"{value}\n")
     if not json:
-        caller.say(f"it is shown only now; send it as a bearer token to {url}")
+        caller.tell(f"it is shown only now; send it as a bearer token to {url}")
 
 
 @token.command
 async def ls(*, json: Json = False, caller: Caller) -> None:
     """List your tokens"""
-    found = await caller.fleet.tokens.of(caller.user)
+    found = await caller.fleet.tokens.all(caller.who)
     rows = ((it.name, rendering.age(it.created_at), it.box_id or "the fleet") for it in found)
     views = [{"name": it.name, "box": it.box_id, "created_at": iso_time(it.created_at)} for it in found]
     await caller.show(json, views, rendering.table(("NAME", "AGE", "OPENS"), rows))
@@ -68,5 +68,5 @@ async def ls(*, json: Json = False, caller: Caller) -> None:
 @token.command
 async def rm(name: str, /, *, json: Json = False, caller: Caller) -> None:
     """Revoke a token"""
-    await caller.fleet.tokens.revoke(caller.user, name)
+    await caller.fleet.tokens.revoke(caller.who, name)
     await caller.show(json, {"removed": [name.lower()]}, f"revoked {name.lower()}\n")

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 from box_guest.text import block
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import COUNT, BoxName, Caller, Follow, Json, Start, app
-from hopd.fleet.views import view_events
+from hopd.fleet.views.models import view_events
 from hopd.store.records import Run
 
 _TASK_SHOWN = 2000
@@ -27,26 +27,26 @@ async def log(
     caller: Caller,
 ) -> None:
     """Show a run's transcript"""
-    runs, out = caller.fleet.runs, caller.terminal.print
+    logs, out = caller.fleet.logs, caller.terminal.print
     found = await caller.find(box)
     if follow and run is None:
-        await caller.fleet.work.wait_for_start(found)
-    record = await runs.find(found, run)
+        await caller.fleet.work.wait_for_start(caller.who, found)
+    record = await logs.find_run(caller.who, found, run)
     if not json and start == 0:
         await out(_heading(found.name, record))
     last_words = ""
-    async for page in runs.follow(record, start):
+    async for page in logs.follow_run(caller.who, found, record, start):
         told = rendering.as_json(view_events(page)) if json else narration.narrate(record, page, start)
         start, last_words = max(start, page.next), told or last_words
         await out(told)
         if not follow:
             break
     if not json:
-        record = await runs.with_id(found, record.id) if follow else record
+        record = await logs.find_run(caller.who, found, record.number) if follow else record
         result = block(record.result or "").strip()
         # The transcript may have lost it, to truncation or to --from.
         await out(f"{result}\n" if record.reported_ok and result not in last_words else "")
-        await out(narration.outcome_line(record, await caller.fleet.spending.of_run(record)))
+        await out(narration.outcome_line(record, await logs.bill(caller.who, found, record)))
 
 
 def _heading(box: str, run: Run) -> str:
@@ -58,13 +58,18 @@ def _heading(box: str, run: Run) -> str:
 async def stop(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """End a box's run, and all that it started"""
     found = await caller.find(box)
-    stopped = await caller.fleet.work.stop(found)
-    bills = [await caller.fleet.spending.of_run(run) for run in stopped]
+    stopped = await caller.fleet.work.stop(caller.who, found)
+    bills = [await caller.fleet.logs.bill(caller.who, found, run) for run in stopped.runs]
     told = "".join(
         f"run {run.number} in {found.name}: {narration.outcome_line(run, bill)}"
-        for run, bill in zip(stopped, bills, strict=True)
+        for run, bill in zip(stopped.runs, bills, strict=True)
     )
-    await caller.show(json, {"stopped": [run.number for run in stopped]}, told or f"stopped {found.name}\n")
+    facts: dict[str, object] = {"stopped": [run.number for run in stopped.runs]}
+    if stopped.turns_waiting:
+        facts |= {"session": stopped.session_id, "turns_waiting": stopped.turns_waiting}
+    await caller.show(json, facts, told or f"stopped {found.name}\n")
+    if stopped.notice:
+        caller.tell(stopped.notice)
 
 
 @app.command(name="continue")
@@ -78,5 +83,7 @@ async def continue_(
 ) -> None:
     """Pick up an agent's run where it ended"""
     found = await caller.find(box)
-    await caller.fleet.work.go_on(found, text and await caller.text(text, "the message"), caller.say)
+    await caller.fleet.work.continue_run(
+        caller.who, found, text and await caller.text(text, "the message"), caller.tell
+    )
     await caller.show_box(json, found, f"{found.name} goes on; follow it with: log {found.name} --follow")

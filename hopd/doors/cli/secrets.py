@@ -5,13 +5,11 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from hopd.doors import rendering
-from hopd.doors.cli.caller import Caller, Context, Json, Workspace, app
+from hopd.doors.cli.caller import Caller, Json, Workspace, app
 from hopd.doors.usage import make_app
-from hopd.egress.gateway import CLAUDE_CREDENTIALS
 from hopd.errors import UsageError
-from hopd.fleet.redaction import SHORTEST
-from hopd.fleet.secrets import MAX_VALUE, check_secret_name
-from hopd.store.records import Secret
+from hopd.fleet.accounts.redaction import SHORTEST
+from hopd.fleet.accounts.secret_service import MAX_VALUE, SecretInfo, check_secret_name
 
 secret = make_app("secret", "Stores credentials and other secrets for your boxes.")
 app.command(secret)
@@ -40,14 +38,14 @@ async def set_(
             'printf %s "$VALUE" | ssh cli@HOST secret set NAME',
         )
     value = await caller.terminal.read_input(check_secret_name(name), MAX_VALUE + 2)
-    secrets = caller.fleet.secrets
-    stored, size = await secrets.set(caller.user, name, value, workspace=workspace, in_box=in_box, hosts=host or ())
-    scope = f"the workspace {stored.workspace}" if stored.workspace else "your account"
-    reach = "new commands get it as an environment variable" if stored.in_box else "it stays out of your boxes"
-    await caller.show(json, _view(caller, stored), f"stored {name} for {scope}; {reach}\n")
-    payer = secrets.scope(caller.user.id, stored.workspace).payer()
-    if name in CLAUDE_CREDENTIALS and payer and payer.name != name:
-        caller.terminal.complain(f"hopd: {payer.name} is set too, and is the one that pays; secret rm removes it\n")
+    info, size = await caller.fleet.secrets.set(
+        caller.who, name, value, workspace=workspace, in_box=in_box, hosts=host or ()
+    )
+    scope = f"the workspace {info.secret.workspace}" if info.secret.workspace else "your account"
+    reach = "new commands get it as an environment variable" if info.secret.in_box else "it stays out of your boxes"
+    await caller.show(json, _view(info), f"stored {name} for {scope}; {reach}\n")
+    if info.payer not in (None, name):
+        caller.terminal.complain(f"hopd: {info.payer} is set too, and is the one that pays; secret rm removes it\n")
     if size < SHORTEST:
         caller.terminal.complain(f"hopd: a value of under {SHORTEST} characters is not masked in transcripts\n")
 
@@ -55,24 +53,29 @@ async def set_(
 @secret.command
 async def ls(*, json: Json = False, caller: Caller) -> None:
     """List your secrets, and which one pays"""
-    views = [_view(caller, it) for it in caller.fleet.secrets.of(caller.user.id)]
+    found = caller.fleet.secrets.all(caller.who)
     rows = (
-        (
-            *(it["name"], it["workspace"] or "(all)", "value" if it["in_box"] else "placeholder"),
-            {True: "pays", False: "unused"}[it["pays"]] if it["name"] in CLAUDE_CREDENTIALS else ",".join(it["hosts"]),
-        )
-        for it in views
+        (it.secret.name, it.secret.workspace or "(all)", "value" if it.secret.in_box else "placeholder", _use(it))
+        for it in found
     )
-    await caller.show(json, views, rendering.table(("NAME", "WORKSPACE", "BOX SEES", "USE"), rows))
+    await caller.show(
+        json, [_view(it) for it in found], rendering.table(("NAME", "WORKSPACE", "BOX SEES", "USE"), rows)
+    )
 
 
 @secret.command
 async def rm(name: Name, /, *, workspace: Workspace = None, json: Json = False, caller: Caller) -> None:
     """Remove a secret"""
-    await caller.fleet.secrets.remove(caller.user, name, workspace=workspace)
+    await caller.fleet.secrets.remove(caller.who, name, workspace=workspace)
     await caller.show(json, {"removed": [name]}, f"removed {name}\n")
 
 
-def _view(caller: Context, it: Secret) -> dict[str, Any]:
-    pays = caller.fleet.secrets.scope(it.user_id, it.workspace).payer() == it
+def _use(info: SecretInfo) -> str:
+    if info.payer is None:
+        return ",".join(info.secret.hosts)
+    return "pays" if info.payer == info.secret.name else "unused"
+
+
+def _view(info: SecretInfo) -> dict[str, Any]:
+    it, pays = info.secret, info.payer == info.secret.name
     return {"name": it.name, "workspace": it.workspace or None, "in_box": it.in_box, "hosts": it.hosts, "pays": pays}

@@ -7,8 +7,8 @@ from cyclopts import Parameter
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Follow, Json, Model, Start, app
 from hopd.doors.usage import make_app
-from hopd.fleet.runs import SHELL
-from hopd.fleet.views import view_events
+from hopd.fleet.views.models import view_events
+from hopd.fleet.work.launch import SHELL
 from hopd.store.records import Options
 
 session = make_app("session", "Holds conversations with the boxes' agents.")
@@ -30,7 +30,7 @@ async def start(
 ) -> None:
     """Start a conversation with a box's agent"""
     prompt, options = text and await caller.text(text, "the prompt"), Options(cwd=cwd, model=model, effort=effort)
-    started = await caller.fleet.sessions.start(await caller.find(box), options, prompt)
+    started = await caller.fleet.sessions.start(caller.who, await caller.find(box), options, prompt)
     await caller.show(json, {"session": started.id}, f"{started.id}\n")
 
 
@@ -44,15 +44,15 @@ async def send(
     caller: Caller,
 ) -> None:
     """Give the agent its next turn"""
-    found = await caller.fleet.sessions.find(caller.user, id)
-    await caller.fleet.sessions.send(found, await caller.text(text, "the turn"))
+    await caller.fleet.sessions.find(caller.who, id)  # Before stdin is read.
+    found = await caller.fleet.sessions.send(caller.who, id, await caller.text(text, "the turn"))
     await caller.show(json, {"session": found.id}, f"sent; follow it with: session log {found.id} --follow\n")
 
 
 @session.command
 async def ls(*, json: Json = False, caller: Caller) -> None:
     """List your sessions"""
-    found = await caller.fleet.reports.list_sessions(caller.user)
+    found = await caller.fleet.reports.sessions(caller.who)
     rows = ((it.session, it.box, it.state, it.turns_waiting, rendering.age(it.created_at), it.reason) for it in found)
     headings = ("SESSION", "BOX", "STATE", "WAITING", "AGE", "WHY")
     await caller.show(json, found, rendering.table(headings, rows, caller.width, wrap=True))
@@ -63,12 +63,13 @@ async def log(
     id: SessionId, /, *, start: Start = 0, follow: Follow = False, json: Json = False, caller: Caller
 ) -> None:
     """Show a conversation"""
-    sessions, first = caller.fleet.sessions, True
-    async for _ in caller.fleet.changes.glances():
-        found = await sessions.find(caller.user, id)
-        agent = caller.fleet.catalog.recipe((await sessions.box_of(found)).image).agent or SHELL
-        over = not follow or (found.state != "active" and found.box_id not in sessions.at_work)
-        while (page := await sessions.log(found).read(start)).next > start or first:
+    fleet, who, first = caller.fleet, caller.who, True
+    box, _ = await fleet.sessions.find(who, id)
+    agent = fleet.logs.agent_of(who, box) or SHELL
+    async for _change in fleet.reports.changes(who, box):
+        _, found = await fleet.sessions.find(who, id)
+        over = not follow or (found.state != "active" and not await fleet.logs.has_turn_due(who, box, found))
+        while (page := await fleet.logs.read_session(who, box, found, start)).next > start or first:
             await caller.show(json, view_events(page), narration.narrate_session(agent, page))
             start, first = max(start, page.next), False
             if json and not follow:
@@ -80,6 +81,5 @@ async def log(
 @session.command
 async def stop(id: SessionId, /, *, json: Json = False, caller: Caller) -> None:
     """End a conversation, and its turn"""
-    found = await caller.fleet.sessions.find(caller.user, id)
-    await caller.fleet.sessions.stop(found)
+    found = await caller.fleet.sessions.stop(caller.who, id)
     await caller.show(json, {"session": found.id}, f"stopped {found.id}\n")

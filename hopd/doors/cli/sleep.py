@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
 from hopd.errors import UsageError
-from hopd.fleet.orders import Lifetime
+from hopd.fleet.boxes.options import Lifetime
 from hopd.store.records import State
 
 
@@ -15,8 +15,8 @@ from hopd.store.records import State
 async def suspend(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """Put a box to sleep, with its memory on disk"""
     found = await caller.find(box)
-    await caller.fleet.boxes.suspend(found)
-    loss = "" if caller.fleet.machines.keeps_memory else "; its disk is kept, and its processes have ended"
+    await caller.fleet.boxes.suspend(caller.who, found)
+    loss = "" if caller.fleet.info.keeps_memory else "; its disk is kept, and its processes have ended"
     await caller.show_box(json, found, f"{found.name} is {'off' if found.state is State.OFF else f'suspended{loss}'}")
 
 
@@ -24,7 +24,7 @@ async def suspend(box: BoxName, /, *, json: Json = False, caller: Caller) -> Non
 async def resume(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """Wake a box, as a login would"""
     found = await caller.find(box)
-    await caller.fleet.boxes.resume(found, caller.say)
+    await caller.fleet.boxes.resume(caller.who, found, caller.tell)
     await caller.show_box(json, found, f"{found.name} is running")
 
 
@@ -32,8 +32,8 @@ async def resume(box: BoxName, /, *, json: Json = False, caller: Caller) -> None
 async def restart(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     """End a box's processes, and boot it from its disk"""
     found = await caller.find(box)
-    caller.say(f"restarting {found.name}")
-    await caller.fleet.boxes.restart(found)
+    caller.tell(f"restarting {found.name}")
+    await caller.fleet.boxes.restart(caller.who, found)
     await caller.show_box(json, found, f"{found.name} is running")
 
 
@@ -48,7 +48,7 @@ async def move(
 ) -> None:
     """Take a box and its disk to another node"""
     found = await caller.find(box)
-    await caller.fleet.nodes.move(found, node, caller.say)
+    await caller.fleet.boxes.move(caller.who, found, node, caller.tell)
     await caller.show_box(json, found, f"{found.name} is on {node}")
 
 
@@ -68,7 +68,7 @@ async def extend(
     if lifetime == Lifetime():
         raise UsageError("extend needs a new deadline", "give --ttl D, --always-on or --delete-after D")
     found = await caller.find(box)
-    await caller.fleet.boxes.extend(found, lifetime)
+    await caller.fleet.boxes.extend(caller.who, found, lifetime)
     fate = "is kept until rm" if lifetime.delete_after == math.inf else f"will go in {delete_after}"
     changes = {f"will be suspended in {ttl}": ttl, "stays on": always_on, fate: delete_after}
     await caller.show_box(json, found, f"{found.name} {' and '.join(news for news, made in changes.items() if made)}")

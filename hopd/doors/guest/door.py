@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from weakref import WeakValueDictionary
 
 import anyio
@@ -10,16 +9,14 @@ import structlog
 from pydantic import ValidationError
 
 from box_guest.streams import MAX_INCOMING_STREAMS, ProtocolError, Stream, StreamClosedError, decode_message
-from hopd.bounds import Pace, json_excess
+from hopd.bounds import TokenBucket, json_excess
 from hopd.doors.guest import requests
 from hopd.doors.guest.calls import Calls
 from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Gateway
 from hopd.egress.relay import Relay
 from hopd.errors import HopdError, UnavailableError, UsageError, internal_error
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.network import BoxTraveller
-from hopd.fleet.spending import BoxCustomer
-from hopd.link.drive import serve_drive
 from hopd.settings import Address
 from hopd.store.records import Box
 from hopd.tasks import until
@@ -28,7 +25,7 @@ log = structlog.get_logger()
 
 # A box may have hundreds of requests up to this size under way, but only one that is larger.
 _SMALL_REQUEST = 64 * 1024
-# Each holds a page of a transcript.
+# Each follower holds a page of a transcript in memory.
 _MOST_FOLLOWERS = 16
 CALLS_A_SECOND, _CALLS_IN_A_BURST = 50, 500
 
@@ -40,12 +37,12 @@ class GuestDoor:
         self._relay = relay
         self._address = address
         self._allowances: WeakValueDictionary[tuple[str, str], anyio.Semaphore] = WeakValueDictionary()
-        self._paces: defaultdict[str, Pace] = defaultdict(self._new_pace)
+        self._buckets: defaultdict[str, TokenBucket] = defaultdict(self._new_bucket)
 
-    def _new_pace(self) -> Pace:
-        for box_id in self._paces.keys() - self._fleet.machines.attendants.keys():
-            del self._paces[box_id]
-        return Pace(CALLS_A_SECOND, _CALLS_IN_A_BURST)
+    def _new_bucket(self) -> TokenBucket:
+        for box_id in [box_id for box_id, bucket in self._buckets.items() if bucket.is_full]:
+            del self._buckets[box_id]
+        return TokenBucket(CALLS_A_SECOND, _CALLS_IN_A_BURST)
 
     def _allowance(self, box: Box, what: str, size: int) -> anyio.Semaphore:
         return self._allowances.setdefault((box.id, what), anyio.Semaphore(size, fast_acquire=True))
@@ -83,33 +80,27 @@ class GuestDoor:
         raise StreamClosedError
 
     async def _dispatch(self, box: Box, stream: Stream, request: requests.Request, held: AsyncExitStack) -> None:
+        guest, who = self._fleet.guest, Principal.of_box(box)
         if isinstance(request, requests.Connect):
             # Counted apart from the streams, since a connection lingers after its stream.
             connections = self._allowance(box, "connection", MAX_INCOMING_STREAMS)
             if connections.value == 0:
                 raise UnavailableError("this box has too many connections open")
             async with connections:
-                await self._relay.serve(stream, request.host, request.port, BoxTraveller(self._fleet.network, box))
+                await self._relay.serve(stream, request.host, request.port, guest.relay_client(who, box))
             return
-        if not isinstance(request, requests.Service) and not self._paces[box.id].allows():
+        if not isinstance(request, requests.Service) and not self._buckets[box.id].allows():
             raise UnavailableError(f"this box is making over {CALLS_A_SECOND} calls a second", "slow down")
-        if isinstance(request, requests.SetStatus | requests.Publish):  # Each waits for the disk, and so would others.
+        if isinstance(request, requests.SetStatus | requests.Publish):  # These hold the database while they write.
             await self._take(self._allowance(box, "write", 1), stream, held)
         if isinstance(request, requests.FollowAgent | requests.ReadEvents):
             await self._take(self._allowance(box, "follower", _MOST_FOLLOWERS), stream, held)
         async with until(stream.closed.wait):
             if not isinstance(request, requests.Service):
-                await stream.send({"reply": await Calls(self._fleet, self._address, box, stream).answer(request)})
+                await stream.send({"reply": await Calls(self._fleet, self._address, who, box, stream).answer(request)})
             elif request.op == "gateway":
-                turns = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)
-                await self._gateway.serve(stream, BoxCustomer(self._fleet.spending, box, turns))
+                slots = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)
+                await self._gateway.serve(stream, guest.gateway_client(who, box, slots))
             else:
-                await self._serve_drive(box, stream)
-
-    async def _serve_drive(self, box: Box, stream: Stream) -> None:
-        """To change what it allows, the stream is ended. The box then opens another, and loses nothing."""
-        storage, folder = self._fleet.storage, self._fleet.layout.drive(box.user_id, box.workspace)
-        async with self._allowance(box, "drive", 1):
-            takes_writes = storage.takes_writes(folder)
-            async with until(partial(storage.turned, folder, takes_writes)):
-                await serve_drive(stream, folder, takes_writes)
+                async with self._allowance(box, "drive", 1):
+                    await guest.serve_drive(who, box, stream)

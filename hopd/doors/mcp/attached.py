@@ -8,38 +8,37 @@ from pydantic import Field
 
 from hopd.doors.mcp.toolbox import MAX_TEXT, Caller, Toolbox
 from hopd.errors import HopdError
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.machines import Say
-from hopd.store.records import Box, User
+from hopd.store.records import Box
 
 PATH = "/mcp/box"
 Timeout = Annotated[float, Field(ge=0, lt=1e9, description="Seconds, after which exit_code is 124. 0 waits for ever.")]
-_FILE_PATIENCE = 300
+_FILE_TIMEOUT = 300
 _CUT = f"\n[cut at {MAX_TEXT} bytes]"
 
 TOOLS = Toolbox()
 
 
-async def attach(fleet: Fleet, user: User, box: Box, say: Say) -> dict[str, Any]:
-    await fleet.boxes.resume(box, say)
+async def attach(fleet: Fleet, who: Principal, box: Box) -> dict[str, Any]:
     name = f"{box.name[:30]}-{secrets.token_hex(3)}"
-    token = await fleet.tokens.issue(user, name, box)
+    token = await fleet.tokens.issue(who, name, box)
     return {
         "provider": "hopd",
         "sandboxId": box.id,
-        "mcpUrl": fleet.public_url + PATH,
+        "mcpUrl": fleet.info.public_url + PATH,
         "token": token,
         "tokenName": name,
         "authHeaders": {"Authorization": f"Bearer {token}"},
-        "allowOrigin": fleet.public_url,
+        "allowOrigin": fleet.info.public_url,
     }
 
 
 async def run_command(caller: Caller, reference: str, command: str, timeout: float) -> dict[str, object]:
     # The command comes on stdin, so that it may be of any length.
     argv = ["bash", "-c", 'exec 2>&1; script=$(cat); eval "$script" </dev/null']
-    done = await caller.fleet.work.execute(
-        await caller.find(reference), argv, command.encode(errors="replace"), timeout or None, MAX_TEXT
+    done = await caller.fleet.boxes.execute(
+        caller.who, await caller.find(reference), argv, command.encode(errors="replace"), timeout or None, MAX_TEXT
     )
     return {
         "output": done.output.decode(errors="replace") + _CUT * done.cut,
@@ -49,8 +48,8 @@ async def run_command(caller: Caller, reference: str, command: str, timeout: flo
 
 
 async def _files(caller: Caller, tool: str, **request: object) -> str:
-    box, stdin = await caller.find(caller.box_id or ""), json.dumps({"tool": tool, **request}).encode()
-    done = await caller.fleet.work.execute(box, ["box-guest", "files"], stdin, _FILE_PATIENCE, MAX_TEXT)
+    box, stdin = await caller.find(caller.who.scope.box_id or ""), json.dumps({"tool": tool, **request}).encode()
+    done = await caller.fleet.boxes.execute(caller.who, box, ["box-guest", "files"], stdin, _FILE_TIMEOUT, MAX_TEXT)
     if done.status != 0:
         raise HopdError(done.errors.strip().removeprefix("box-guest: ") or f"{tool} exited {done.status}")
     return done.output.decode(errors="replace") + _CUT * done.cut
@@ -59,7 +58,7 @@ async def _files(caller: Caller, tool: str, **request: object) -> str:
 @TOOLS.tool(from_boxes=True)
 async def execute(caller: Caller, command: str, timeout: Timeout = 1800) -> object:
     """Runs a bash command in the box, from the home folder. Returns its output, stderr included, and its exit code."""
-    return await run_command(caller, caller.box_id or "", command, timeout)
+    return await run_command(caller, caller.who.scope.box_id or "", command, timeout)
 
 
 @TOOLS.tool(from_boxes=True)

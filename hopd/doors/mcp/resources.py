@@ -10,8 +10,8 @@ import mcp_types as types
 
 from hopd.doors.mcp.toolbox import MAX_TEXT, UNTRUSTED, Caller, brief
 from hopd.errors import NotFoundError, UsageError
-from hopd.fleet.views import view_events
-from hopd.store.records import State
+from hopd.fleet.views.models import view_events
+from hopd.store.records import Box, State
 
 GUIDE_URI = "hopbox://guide"
 GUIDE = (Path(__file__).parent / "guide.md").read_text("utf-8")
@@ -61,32 +61,48 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
         raise UsageError("that is no URI, or its `from` is not a number from 0 up", "use the `next` of the last page")
     fleet, start = caller.fleet, 2**62 if only_position else min(start, 2**62)
     value: object
-    match [parts.scheme, parts.netloc, *map(unquote, parts.path.split("/")[1:])]:
+    match _segments(uri):
         case ["hopbox", "guide"]:
             return GUIDE
         case ["hopbox", "fleet"]:
             boxes = sorted(
-                await fleet.reports.overview(caller.user, {}), key=lambda box: box.state is not State.ARCHIVED
+                await fleet.reports.overview(caller.who, {}), key=lambda box: box.state is not State.ARCHIVED
             )
             value = _as_many_as_fit(brief(boxes[: -_MOST_BOXES - 1 : -1], 200))[::-1]
         case ["hopbox", "asks"]:
-            value = _as_many_as_fit(brief((await anext(fleet.reports.follow_asks(caller.user)))[:_MOST_BOXES]))
+            value = _as_many_as_fit(brief((await anext(fleet.reports.follow_asks(caller.who)))[:_MOST_BOXES]))
         case ["hopbox", "box", reference, "log"]:
             box = await caller.find(reference)
-            if (await fleet.reports.view_one(box)).log:
-                value = _one_page(view_events(fleet.runs.read(await fleet.runs.find(box), start)))
+            if (await fleet.reports.view_one(caller.who, box)).log:
+                value = _one_page(
+                    view_events(fleet.logs.read_run(caller.who, box, await fleet.logs.find_run(caller.who, box), start))
+                )
             else:
                 value = {"events": [], "next": 0, "truncated": False}
         case ["hopbox", "session", session_id, "events"]:
-            session = await fleet.sessions.find(caller.user, session_id)
-            value = _one_page(view_events(await fleet.sessions.log(session).read(start)))
+            box, session = await fleet.sessions.find(caller.who, session_id)
+            value = _one_page(view_events(await fleet.logs.read_session(caller.who, box, session, start)))
         case ["hopbox", "surface", name, "events"]:
             owner = await caller.find(named[-1]) if (named := parse_qs(parts.query).get("box")) else None
-            surface = await fleet.surfaces.find(caller.user.id, name, owner)
-            value = _one_page(view_events(await fleet.surfaces.events(surface, start)))
+            value = _one_page(view_events(await fleet.surfaces.events(caller.who, name, owner, start)))
         case _:
             raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
     return json.dumps(value, ensure_ascii=False)
+
+
+async def box_of(caller: Caller, uri: str) -> Box | None:
+    """The box whose output a resource shows, if it is a log. The URI has been read before."""
+    match _segments(uri):
+        case ["hopbox", "box", reference, "log"]:
+            return await caller.find(reference)
+        case ["hopbox", "session", session_id, "events"]:
+            return (await caller.fleet.sessions.find(caller.who, session_id))[0]
+    return None
+
+
+def _segments(uri: str) -> list[str]:
+    parts = urlsplit(uri)
+    return [parts.scheme, parts.netloc, *map(unquote, parts.path.split("/")[1:])]
 
 
 def _as_many_as_fit(items: list[Any]) -> list[Any]:

@@ -79,11 +79,12 @@ def fleet_server(identify: Identify) -> Server[Any]:
 
     async def watch(context: Context, uri: str, seen: str, tell: Callable[[], Awaitable[None]]) -> None:
         try:
-            async for _ in (await identify(context)).fleet.changes.glances(_NOTICE_PAUSE):
+            caller = await identify(context)
+            async for _ in caller.fleet.reports.changes(caller.who, await resources.box_of(caller, uri), _NOTICE_PAUSE):
                 if (now := await position(context, uri)) != seen:
                     seen = now
                     await tell()
-        except HopdError:  # It has gone, which is its last change.
+        except HopdError:  # The resource has gone, which is its last change.
             await tell()
 
     async def listen(

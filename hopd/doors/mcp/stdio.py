@@ -9,9 +9,9 @@ from mcp.server.stdio import stdio_server
 from hopd.bounds import json_excess
 from hopd.doors.mcp.server import fleet_server
 from hopd.doors.mcp.toolbox import Caller
-from hopd.errors import RefusedError, UsageError
+from hopd.errors import UsageError
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.store.records import User
 
 MAX_MESSAGE = 8 * 1024 * 1024
 
@@ -28,7 +28,7 @@ class _Output:
 
 
 async def serve_stdio(
-    fleet: Fleet, user: User, read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]
+    fleet: Fleet, who: Principal, read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]
 ) -> None:
     held, excess = bytearray(), ""
 
@@ -44,9 +44,7 @@ async def serve_stdio(
                     yield line.decode(errors="replace")
 
     async def identify(_: object) -> Caller:
-        if user.id not in {it.id for it in await fleet.users.all()}:
-            raise RefusedError("this user has been removed", "ask the daemon's operator")
-        return Caller(fleet, user)
+        return Caller(fleet, await fleet.auth.again(who))
 
     server = fleet_server(identify)
     async with stdio_server(cast(Any, lines()), cast(Any, _Output(write))) as (incoming, outgoing):

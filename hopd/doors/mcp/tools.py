@@ -9,10 +9,10 @@ from hopd.doors.mcp import attached, resources
 from hopd.doors.mcp.toolbox import MAX_TEXT, Caller, Toolbox, brief
 from hopd.egress.policy import Policy
 from hopd.errors import TimedOutError
-from hopd.fleet.delegations import Commission
-from hopd.fleet.machines import unheard
-from hopd.fleet.names import spell_login
-from hopd.fleet.orders import Lifetime, Order, parse_env, parse_labels, seconds
+from hopd.fleet.base.names import spell_login
+from hopd.fleet.base.progress import ignore_progress
+from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels, seconds
+from hopd.fleet.work.delegations import DelegationRequest
 from hopd.store.records import Options
 from hopd.tasks import until
 
@@ -65,7 +65,7 @@ async def box_delegate(
     effort: str | None = None,
 ) -> object:
     """Runs a task unattended, in a new box. Returns a list of the boxes at once: follow it with box_wait."""
-    commission = Commission(
+    request = DelegationRequest(
         *(task, agent, keep, name, workspace, image, size, fork, copies),
         egress=None if egress is None else Policy.parse(egress),
         labels=parse_labels(_pairs(labels)),
@@ -74,8 +74,8 @@ async def box_delegate(
         max_cost=max_cost,
         options=Options(cwd=cwd, model=model, effort=effort),
     )
-    boxes = await caller.fleet.delegations.delegate(caller.user, commission, unheard)
-    return brief(await caller.fleet.reports.view([box.id for box in boxes]), 200)
+    boxes = await caller.fleet.delegations.delegate(caller.who, request, ignore_progress)
+    return brief(await caller.fleet.reports.view(caller.who, boxes), 200)
 
 
 class Wanted(BaseModel):
@@ -91,8 +91,8 @@ class Wanted(BaseModel):
 async def fleet_apply(caller: Caller, boxes: Annotated[list[Wanted], Field(max_length=100)]) -> object:
     """Delegates many tasks. A key that was applied before starts nothing and gives its box, so it is safe to repeat."""
     delegations, applied = caller.fleet.delegations, []
-    commissions = [
-        Commission(
+    requests = [
+        DelegationRequest(
             it.task or "true",
             it.agent and bool(it.task),
             it.keep or not it.task,
@@ -101,13 +101,13 @@ async def fleet_apply(caller: Caller, boxes: Annotated[list[Wanted], Field(max_l
         )
         for it in boxes
     ]
-    fresh = {it.key: it for it in reversed(commissions) if not await delegations.applied(caller.user, it.key)}
-    for commission in fresh.values():  # All are checked before any is started.
-        await delegations.plan(caller.user, commission)
-    for commission in commissions:
-        (box,) = await delegations.delegate(caller.user, commission, unheard)
-        view = brief(await caller.fleet.reports.view_one(box), 200)
-        applied.append({"key": commission.key, "created": fresh.get(commission.key) is commission, **view})
+    fresh = {it.key: it for it in reversed(requests) if not await delegations.box_with_key(caller.who, it.key)}
+    for request in fresh.values():  # All are checked before any is started.
+        await delegations.plan(caller.who, request)
+    for request in requests:
+        (box,) = await delegations.delegate(caller.who, request, ignore_progress)
+        view = brief(await caller.fleet.reports.view_one(caller.who, box), 200)
+        applied.append({"key": request.key, "created": fresh.get(request.key) is request, **view})
     return applied
 
 
@@ -117,16 +117,16 @@ async def box_wait(caller: Caller, box: BoxNames, timeout: Duration = 50) -> obj
     fleet, found = caller.fleet, [await caller.find(reference) for reference in _listed(box)]
 
     async def a_question() -> None:
-        async for asks in fleet.reports.follow_asks(caller.user):
+        async for asks in fleet.reports.follow_asks(caller.who):
             if {ask.box for ask in asks} & {it.name for it in found}:
                 return
 
     finished = False
     async with until(a_question):
         with suppress(TimedOutError):
-            await fleet.work.wait(found, seconds(_spelled(timeout), "timeout"))
+            await fleet.work.wait(caller.who, found, seconds(_spelled(timeout), "timeout"))
             finished = True
-    receipts = [await fleet.reports.detail(it) for it in found]
+    receipts = await fleet.reports.receipts(caller.who, found)
     for run in (it.run for it in receipts if it.run):
         share = max(3, 200 // len(found))
         run.files, run.hosts, run.asks = run.files and run.files[:share], run.hosts[:share], run.asks[-share:]
@@ -136,15 +136,16 @@ async def box_wait(caller: Caller, box: BoxNames, timeout: Duration = 50) -> obj
 @TOOLS.tool(from_boxes=True)
 async def box_stop(caller: Caller, box: BoxName) -> object:
     """Ends a box's run and all that it started. What a delegated run had done is kept, for box_diff."""
-    await caller.fleet.work.stop(found := await caller.find(box))
-    return brief(await caller.fleet.reports.view_one(found))
+    stopped = await caller.fleet.work.stop(caller.who, found := await caller.find(box))
+    view = brief(await caller.fleet.reports.view_one(caller.who, found))
+    return view | {"notice": stopped.notice.replace("session stop", "session_stop")} if stopped.notice else view
 
 
 @TOOLS.tool(from_boxes=True)
 async def box_continue(caller: Caller, box: BoxName, text: str | None = None) -> object:
     """Picks up the agent's conversation in a box that was kept or rate-limited, perhaps with new instructions."""
-    await caller.fleet.work.go_on(found := await caller.find(box), text, unheard)
-    return brief(await caller.fleet.reports.view_one(found))
+    await caller.fleet.work.continue_run(caller.who, found := await caller.find(box), text, ignore_progress)
+    return brief(await caller.fleet.reports.view_one(caller.who, found))
 
 
 @TOOLS.tool(from_boxes=True)
@@ -155,7 +156,7 @@ async def box_diff(
     all: Annotated[bool, Field(description="Include the files that git ignores.")] = False,
 ) -> object:
     """What a finished delegated run changed, as a patch. If `next` is not null, call again with it as the offset."""
-    main, ignored = caller.fleet.folders.diff(await caller.find(box))
+    main, ignored = caller.fleet.work.diff(caller.who, await caller.find(box))
     patch, end = (main + ignored if all else main).decode(errors="replace"), offset + MAX_TEXT
     return {"diff": patch[offset:end], "next": end if end < len(patch) else None}
 
@@ -178,7 +179,7 @@ async def box_new(
     ports: Annotated[list[int] | None, Field(description="HTTP ports to give URLs, for your user alone.")] = None,
 ) -> object:
     """Makes a box that stays until it is removed: to prepare and fork, to run commands in, or for a session."""
-    order = Order(
+    options = BoxOptions(
         spell_login(box, workspace, image, size),
         None if egress is None else Policy.parse(egress),
         parse_labels(_pairs(labels)),
@@ -187,7 +188,11 @@ async def box_new(
         Lifetime.parse(_spelled(ttl), _spelled(delete_after), always_on),
         tuple(ports or ()),
     )
-    return await caller.fleet.reports.detail(await caller.fleet.copies.create(caller.user, order, snapshot, unheard))
+    if snapshot is None:
+        made = await caller.fleet.boxes.create(caller.who, options, ignore_progress)
+    else:
+        made = await caller.fleet.snapshots.create_box(caller.who, snapshot, options, ignore_progress)
+    return await caller.fleet.reports.detail(caller.who, made)
 
 
 @TOOLS.tool(from_boxes=True)
@@ -199,34 +204,35 @@ async def box_exec(caller: Caller, box: BoxName, command: str, timeout: attached
 @TOOLS.tool(from_boxes=True)
 async def box_suspend(caller: Caller, box: BoxName) -> object:
     """Puts a box to sleep. Idle boxes do that by themselves, and any use wakes them."""
-    await caller.fleet.boxes.suspend(found := await caller.find(box))
-    return brief(await caller.fleet.reports.view_one(found))
+    await caller.fleet.boxes.suspend(caller.who, found := await caller.find(box))
+    return brief(await caller.fleet.reports.view_one(caller.who, found))
 
 
 @TOOLS.tool(from_boxes=True)
 async def box_resume(caller: Caller, box: BoxName) -> object:
     """Wakes a box."""
-    await caller.fleet.boxes.resume(found := await caller.find(box))
-    return brief(await caller.fleet.reports.view_one(found))
+    await caller.fleet.boxes.resume(caller.who, found := await caller.find(box))
+    return brief(await caller.fleet.reports.view_one(caller.who, found))
 
 
 @TOOLS.tool()
 async def box_fork(caller: Caller, box: BoxName, names: Annotated[list[str], Field(max_length=100)]) -> object:
     """Copies a box as it is now, once for each name. To run a task in copies, use box_delegate's `fork` instead."""
-    made = await caller.fleet.copies.fork(caller.user, await caller.find(box), names, unheard)
-    return await caller.fleet.reports.view([it.id for it in made])
+    made = await caller.fleet.snapshots.fork(caller.who, await caller.find(box), names, ignore_progress)
+    return await caller.fleet.reports.view(caller.who, made)
 
 
 @TOOLS.tool()
 async def box_attach(caller: Caller, box: BoxName) -> object:
     """Gives the URL and token of an MCP server for that box alone, with a shell and file tools."""
-    return await attached.attach(caller.fleet, caller.user, await caller.find(box), unheard)
+    async with caller.fleet.boxes.connect(caller.who, found := await caller.find(box)):
+        return await attached.attach(caller.fleet, caller.who, found)
 
 
 @TOOLS.tool()
 async def box_rm(caller: Caller, box: BoxNames) -> object:
     """Removes boxes for good, with their disks, logs and diffs. Fetch any diff that you want first."""
-    return {"removed": await caller.fleet.boxes.remove_all(caller.user, _listed(box))}
+    return {"removed": await caller.fleet.boxes.remove(caller.who, _listed(box))}
 
 
 @TOOLS.tool()
@@ -240,33 +246,31 @@ async def session_start(
 ) -> object:
     """Starts a lasting conversation with the agent of an existing box. Read hopbox://session/ID/events for replies."""
     options = Options(cwd=cwd, model=model, effort=effort)
-    return {"session": (await caller.fleet.sessions.start(await caller.find(box), options, prompt)).id}
+    return {"session": (await caller.fleet.sessions.start(caller.who, await caller.find(box), options, prompt)).id}
 
 
 @TOOLS.tool()
 async def session_send(caller: Caller, session: str, text: str) -> object:
     """Gives a session its next turn, which waits for those before it. Returns at once: follow it with box_wait."""
-    await caller.fleet.sessions.send(found := await caller.fleet.sessions.find(caller.user, session), text)
-    return {"session": found.id}
+    return {"session": (await caller.fleet.sessions.send(caller.who, session, text)).id}
 
 
 @TOOLS.tool(from_boxes=True)
 async def session_list(caller: Caller) -> object:
     """Lists your latest sessions."""
-    return brief((await caller.fleet.reports.list_sessions(caller.user))[-100:], 200)
+    return brief((await caller.fleet.reports.sessions(caller.who))[-100:], 200)
 
 
 @TOOLS.tool()
 async def session_stop(caller: Caller, session: str) -> object:
     """Ends a session and its turn. The box and the events stay."""
-    await caller.fleet.sessions.stop(found := await caller.fleet.sessions.find(caller.user, session))
-    return {"session": found.id}
+    return {"session": (await caller.fleet.sessions.stop(caller.who, session)).id}
 
 
 @TOOLS.tool()
 async def ask_answer(caller: Caller, id: str, answer: str) -> object:
     """Answers an open question from hopbox://asks: with an option, yes or no for an approval, or any text."""
-    ask = await caller.fleet.asks.answer(caller.user, id, answer)
+    ask = await caller.fleet.inbox.answer(caller.who, id, answer)
     return brief({"id": ask.id, "answer": ask.answer})
 
 
@@ -277,10 +281,8 @@ async def surface_render(caller: Caller, name: str, html: str, box: BoxName | No
     It must be whole in itself: inline scripts and styles work, and nothing is fetched. Clicks on buttons, submitted
     forms and calls of hopbox.send(value) become events, which hopbox://surface/NAME/events gives.
     """
-    surfaces, found = caller.fleet.surfaces, await caller.find(box) if box else None
-    return (await surfaces.view([await surfaces.publish(caller.user.id, found, name, html.encode(errors="replace"))]))[
-        0
-    ]
+    found = await caller.find(box) if box else None
+    return await caller.fleet.surfaces.publish(caller.who, found, name, html.encode(errors="replace"))
 
 
 @TOOLS.tool(from_boxes=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -16,17 +16,18 @@ from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
 from hopd.doors.ssh import execution, shell
 from hopd.doors.ssh.asyncssh_private import create_session_channel, omit_filler
-from hopd.doors.ssh.crowd import MAX_PER_USER, Crowd
+from hopd.doors.ssh.connections import MAX_PER_USER, Connections
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
 from hopd.doors.ssh.pipe import Pipe
 from hopd.doors.ssh.session import Session
 from hopd.doors.ssh.terminal import SessionTerminal
 from hopd.doors.ssh.transport import TcpConnection
 from hopd.errors import HopdError, RefusedError, UsageError, internal_error
-from hopd.fleet.attendant import Attendant
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.base.names import CONTROL_LOGIN, parse_login
+from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.names import CONTROL_LOGIN, parse_login
-from hopd.store.records import Box, User
 from hopd.tasks import until
 
 log = structlog.get_logger()
@@ -37,19 +38,19 @@ MAX_SESSIONS, MAX_CHANNELS = 256, 1024
 _BROKEN_PIPE = 141
 # A client that has asked for nothing by then is taken for `ssh -N`.
 _QUIET_LOGIN = 1
-_LAST_WORDS = 2
+_EXIT_STATUS_DELAY = 2
 
 
 class Client(asyncssh.SSHServer):
-    def __init__(self, fleet: Fleet, crowd: Crowd) -> None:
+    def __init__(self, fleet: Fleet, connections: Connections) -> None:
         self._fleet = fleet
-        self._crowd = crowd
-        self._holder: User | None = None
+        self._connections = connections
+        self._holder: Principal | None = None
         self._keys_tried = 0
         self._closed = asyncio.Event()
         self._asked = asyncio.Event()
         self._had_session = False
-        self._box: Box | None = None
+        self._entered = False
         self._channels: list[Pipe] = []
         """Those that the client has asked for. Some may have closed since."""
 
@@ -58,7 +59,7 @@ class Client(asyncssh.SSHServer):
         self._tcp: TcpConnection = conn.get_extra_info("tcp")
         self._writable = self._tcp.writable
         self._forwards = Forwards(conn, self._writable, self._closed, self._fleet.background)
-        self._crowd.greet(self._tcp, conn)
+        self._connections.set_ssh(self._tcp, conn)
         self._peer = (conn.get_extra_info("peername") or ["unknown"])[0]
         omit_filler(conn)
 
@@ -80,36 +81,35 @@ class Client(asyncssh.SSHServer):
         if self._keys_tried > MAX_KEYS_TRIED:
             self._hang_up(RefusedError("too many keys were tried", "name yours with -i, and -o IdentitiesOnly=yes"))
             return False
-        self._holder = await self._fleet.users.with_key(key.get_fingerprint())
+        self._holder = await self._fleet.auth.with_key(key.get_fingerprint())
         return self._holder is not None
 
     def auth_completed(self) -> None:
         self._login: str = self._connection.get_extra_info("username")
         self._is_control = self._login.lower() == CONTROL_LOGIN
-        assert self._holder and self._holder.fingerprint
-        self._fingerprint, self._user_id = self._holder.fingerprint, self._holder.id
-        if self._closed.is_set() or not self._crowd.admit(self._tcp, self._fingerprint, self._user_id):
+        assert self._holder and self._holder.key
+        self._who = self._holder
+        if self._closed.is_set() or not self._connections.log_in(self._tcp, self._holder.key, self._holder.user_id):
             self._hang_up(RefusedError(f"you have {MAX_PER_USER} connections open", "close some"))
         elif not self._is_control:
             self._fleet.background.start(self._enter_if_quiet)
 
-    async def _user(self) -> User:
-        """Looked up for every channel, since a connection can outlast its user."""
-        if (user := await self._fleet.users.with_key(self._fingerprint)) and user.id == self._user_id:
-            return user
-        raise RefusedError("this key no longer belongs to a user", "ask the daemon's operator")
-
-    async def _enter(self, say: Callable[[str], None] = lambda _: None) -> tuple[Box, Link]:
+    async def _enter(self, progress: Progress = ignore_progress) -> Connection:
+        """Makes or wakes the login's box. The first call holds it awake for as long as this SSH connection lasts."""
         self._asked.set()
         if self._is_control:
             raise UsageError("forwards lead to a box, and cli is none", "log in as a box")
-        user = await self._user()
-        box, link = await self._fleet.making.enter(user, parse_login(self._login), say)
-        if self._box is None:
-            self._fleet.audit.note(user, "ssh", "enter", box.name)
-            self._box = box
-            self._fleet.background.start(partial(self._stay, self._fleet.machines.attendant(box), link))
-        return box, link
+        fleet, held = self._fleet, AsyncExitStack()
+        who = await fleet.auth.again(self._who)
+        box = await fleet.boxes.find_or_create(who, parse_login(self._login), progress)
+        connection = await held.enter_async_context(fleet.boxes.connect(who, box, progress))
+        if self._entered:
+            await held.aclose()
+        else:
+            self._entered = True
+            fleet.audit.note(who, "ssh", "enter", box.name)
+            fleet.background.start(partial(self._end_with_link, connection, held))
+        return connection
 
     async def _enter_if_quiet(self) -> None:
         with anyio.move_on_after(_QUIET_LOGIN):
@@ -121,14 +121,14 @@ class Client(asyncssh.SSHServer):
             if not self._had_session:
                 self._hang_up(error)
 
-    async def _stay(self, attendant: Attendant, link: Link) -> None:
-        """The connection ends with its link, as it would with its host."""
-        async with until(self._closed.wait):
-            with self._fleet.boxes.activity[attendant.box.id].during("client"):
-                await link.lost.wait()
-            reason = await shell.explain_loss(attendant)
-            if self._had_session:  # A disconnect would take the place of their exit status.
-                await anyio.sleep(_LAST_WORDS)
+    async def _end_with_link(self, connection: Connection, held: AsyncExitStack) -> None:
+        """The SSH connection ends when the box's link does, as it would if the box were its host."""
+        async with held, until(self._closed.wait):
+            await connection.link.lost.wait()
+            await held.aclose()
+            reason = await connection.explain_loss()
+            if self._had_session:  # Sessions get time to send their exit status, which a disconnect would cut off.
+                await anyio.sleep(_EXIT_STATUS_DELAY)
             self._hang_up(reason)
 
     def _hang_up(self, error: HopdError) -> None:
@@ -164,23 +164,23 @@ class Client(asyncssh.SSHServer):
             await session.finish(ending)
 
     async def _run(self, session: Session) -> int | str:
-        user = await self._user()
+        who = await self._fleet.auth.again(self._who)
         if self._is_control:
             if session.channel.get_subsystem():
                 raise UsageError("cli holds no files", "copy to a box instead, as in: scp FILE NAME@HOST:")
             command = session.channel.get_command() or ""
             if command == execution.COMMAND:
-                await execution.serve(self._fleet, user, session)
+                await execution.serve(self._fleet, who, session)
                 return 0
             async with until(session.unread.wait):
-                return await run_control_command(self._fleet, user, command, SessionTerminal(session))
+                return await run_control_command(self._fleet, who, command, SessionTerminal(session))
             return _BROKEN_PIPE
-        request = await shell.read_request(self._fleet, user, parse_login(self._login), session)
+        request = await shell.read_request(self._fleet, who, parse_login(self._login), session)
         if isinstance(request, int):
             return request
-        box, link = await self._enter(lambda news: session.complain(news_text(news)))
-        agent = await self._forwards.agent_socket(link) if session.wants_agent else None
-        return await shell.run(self._fleet, box, link, session, request, agent)
+        connection = await self._enter(lambda news: session.complain(news_text(news)))
+        agent = await self._forwards.agent_socket(connection.link) if session.wants_agent else None
+        return await shell.run(connection, session, request, agent)
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         self._add_channel(forward := Forward(self._writable))
@@ -192,7 +192,7 @@ class Client(asyncssh.SSHServer):
 
     async def _connect(self, forward: Forward, target: Message) -> Forward:
         try:
-            await self._forwards.connect((await self._enter())[1], target, forward)
+            await self._forwards.connect((await self._enter()).link, target, forward)
         except (HopdError, StreamClosedError) as error:
             forward.closed.set()  # asyncssh never sees it, so nothing else would.
             cause = error if isinstance(error, HopdError) else HopdError("the link to the box was lost")
@@ -208,5 +208,5 @@ class Client(asyncssh.SSHServer):
     async def _listen(self, listen: Callable[[Link], Awaitable[Listener]]) -> Listener | bool:
         """Never True, with which asyncssh would bind on the daemon's host."""
         with suppress(HopdError, StreamClosedError):
-            return await listen((await self._enter())[1])
+            return await listen((await self._enter()).link)
         return False

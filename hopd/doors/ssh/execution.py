@@ -10,17 +10,17 @@ from contextlib import suppress
 from typing import Annotated
 
 import anyio
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from box_guest.streams import LinkLostError, Message, Stream, StreamClosedError
+from box_guest.text import well_formed
 from box_guest.wire import Kind
 from hopd.doors.ssh.session import Session
-from hopd.doors.ssh.shell import explain_loss
 from hopd.errors import HopdError, UsageError
-from hopd.fleet.commands import TIMED_OUT
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
+from hopd.fleet.machines.exec import TIMED_OUT
 from hopd.link.results import checked
-from hopd.store.records import User
 from hopd.tasks import task_group
 
 COMMAND = "sdk-exec"
@@ -32,16 +32,16 @@ _KILL = {"signal": "KILL"}
 
 
 class _Request(BaseModel, extra="forbid"):
-    box: str
+    box: Annotated[str, BeforeValidator(lambda it: well_formed(it) if isinstance(it, str) else it)]
     argv: Annotated[list[str], Field(min_length=1)]
     env: dict[str, str] = {}
     stdin: bool = False
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
 
-async def serve(fleet: Fleet, user: User, session: Session) -> None:
+async def serve(fleet: Fleet, who: Principal, session: Session) -> None:
     try:
-        ending = await _run(fleet, user, session)
+        ending = await _run(fleet, who, session)
     except HopdError as error:
         ending = {"error": error.as_json()}
     await session.flush()
@@ -62,22 +62,21 @@ async def _read_request(session: Session) -> tuple[_Request, bytes]:
         raise UsageError("the request to run a command could not be read", hint) from None
 
 
-async def _run(fleet: Fleet, user: User, session: Session) -> Message:
+async def _run(fleet: Fleet, who: Principal, session: Session) -> Message:
     request, early_input = await _read_request(session)
-    box = await fleet.boxes.find(user, request.box)
-    fleet.audit.note(user, "sdk", "exec", box.name)
-    with fleet.boxes.activity[box.id].during("client"):
-        link = await fleet.boxes.reach(box)
-        attendant, env = fleet.machines.attendant(box), fleet.secrets.environment(box) | request.env
+    box = await fleet.boxes.find(who, request.box)
+    fleet.audit.note(who, "sdk", "exec", box.name)
+    async with fleet.boxes.connect(who, box) as connection:
+        link, env = connection.link, connection.env | request.env
         with suppress(LinkLostError):
             with await link.open({"op": "command", "argv": request.argv, "env": env, "tied": True}) as stream:
                 try:
                     ending = await _relay(stream, session, early_input if request.stdin else None, request.timeout)
                 finally:
                     stream.note(_KILL)  # The client may have left, and an older supervisor ignores "tied".
-            if not attendant.quiescing:  # Or that is what ended the command.
+            if not connection.is_shutting_down:
                 return ending
-        raise await explain_loss(attendant)
+        raise await connection.explain_loss()
 
 
 async def _relay(stream: Stream, session: Session, early_input: bytes | None, timeout: float | None) -> Message:

@@ -8,7 +8,7 @@ from functools import partial
 import asyncssh
 
 from hopd.doors.ssh.client import MAX_KEYS_TRIED, MAX_SESSIONS, Client
-from hopd.doors.ssh.crowd import MAX_STRANGERS, MAX_STRANGERS_PER_ADDRESS, Crowd
+from hopd.doors.ssh.connections import MAX_UNAUTHENTICATED, MAX_UNAUTHENTICATED_PER_ADDRESS, Connections
 from hopd.doors.ssh.transport import Acceptor
 from hopd.fleet.fleet import Fleet
 
@@ -23,11 +23,11 @@ _MACS = ("hmac-sha2-256-etm@openssh.com", "hmac-sha2-512-etm@openssh.com", "hmac
 
 @asynccontextmanager
 async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SSHKey) -> AsyncIterator[None]:
-    crowd = Crowd()
-    fleet.background.keep_going(partial(crowd.cut_off_forever, fleet))
+    connections = Connections()
+    fleet.background.start_with_retry(partial(connections.disconnect_revoked_forever, fleet))
     acceptor = await asyncssh.listen(
-        tunnel=Acceptor(listener, crowd),  # type: ignore[arg-type]
-        server_factory=partial(Client, fleet, crowd),
+        tunnel=Acceptor(listener, connections),  # type: ignore[arg-type]
+        server_factory=partial(Client, fleet, connections),
         server_host_keys=[host_key],
         server_version=_NAME,
         config=None,
@@ -43,8 +43,8 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         kbdint_auth=False,
         host_based_auth=False,
         # asyncssh's defaults are far below hopd's limits. Its own refusals give no next step, so hopd's come first.
-        max_startups=MAX_STRANGERS + 1,
-        per_source_max_startups=MAX_STRANGERS_PER_ADDRESS + 1,
+        max_startups=MAX_UNAUTHENTICATED + 1,
+        per_source_max_startups=MAX_UNAUTHENTICATED_PER_ADDRESS + 1,
         max_auth_tries=MAX_KEYS_TRIED + 1,
         max_sessions=MAX_SESSIONS + 1,
         login_timeout=60,
@@ -55,4 +55,4 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         yield
     finally:
         acceptor.close()
-        crowd.disperse()
+        connections.disconnect_all()

@@ -4,8 +4,6 @@ import fnmatch
 import re
 from contextlib import suppress
 
-import anyio
-
 from box_guest.commands.failure import CommandError
 from box_guest.streams import Link, LinkLostError, Message, Stream, StreamClosedError
 from box_guest.text import line
@@ -13,21 +11,20 @@ from box_guest.wire import Kind
 from hopd.doors.rendering import error_text
 from hopd.doors.ssh.bare_words import protect_task
 from hopd.doors.ssh.session import Session
-from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
-from hopd.fleet.attendant import Attendant
+from hopd.errors import HopdError, RefusedError, UsageError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.base.names import Login
+from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.names import Login
 from hopd.link.results import checked
-from hopd.store.records import Box, User
 from hopd.tasks import task_group
 
-# As Debian's sshd accepts.
+# The client's variables that Debian's sshd accepts.
 _CLIENT_VARIABLES = ("LANG", "LC_*", "COLORTERM", "NO_COLOR")
 _LONGEST_COMMAND = 128 * 1024 - 1
-_REASON_PATIENCE = 3
 
 
-async def read_request(fleet: Fleet, user: User, login: Login, session: Session) -> Message | int:
+async def read_request(fleet: Fleet, who: Principal, login: Login, session: Session) -> Message | int:
     """What the box is to run or, for a `box-guest agent` that cannot start, that command's exit status."""
     if session.channel.get_subsystem():
         return {"argv": ["/usr/lib/openssh/sftp-server"]}
@@ -35,10 +32,10 @@ async def read_request(fleet: Fleet, user: User, login: Login, session: Session)
     try:
         agent = protect_task(command or "")
         if agent and agent.starts_run:
-            # Before a box is made for a run that cannot start.
-            box, _ = await fleet.making.resolve(user, login)
+            # This is checked here, so that no box is made for a run that cannot start.
+            box = await fleet.boxes.preview(who, login)
             try:
-                fleet.runs.check_can_run(box)
+                fleet.work.check_can_run(who, box)
             except RefusedError as error:
                 session.complain(error_text(error))
                 return 1
@@ -53,16 +50,15 @@ async def read_request(fleet: Fleet, user: User, login: Login, session: Session)
     return {"command": command}
 
 
-async def run(fleet: Fleet, box: Box, link: Link, session: Session, request: Message, agent: str | None) -> int | str:
-    env = _client_environment(session) | fleet.secrets.environment(box) | ({"SSH_AUTH_SOCK": agent} if agent else {})
+async def run(connection: Connection, session: Session, request: Message, agent: str | None) -> int | str:
+    env = _client_environment(session) | connection.env | ({"SSH_AUTH_SOCK": agent} if agent else {})
     request = {"op": "command", "env": env, "terminal": session.terminal, **request}
-    attendant = fleet.machines.attendant(box)
     try:
-        ending = await _relay(link, request, session)
+        ending = await _relay(connection.link, request, session)
     except LinkLostError:
-        raise await explain_loss(attendant) from None
-    if attendant.quiescing:  # That is what ended the command.
-        raise await explain_loss(attendant)
+        raise await connection.explain_loss() from None
+    if connection.is_shutting_down:
+        raise await connection.explain_loss()
     return ending
 
 
@@ -101,13 +97,3 @@ async def _copy_in(session: Session, stream: Stream) -> None:
         while data := await session.read():
             await stream.write(data)
         stream.write_eof()
-
-
-async def explain_loss(attendant: Attendant) -> HopdError:
-    """A link usually drops because its machine has ended, and the reason follows a moment later."""
-    with anyio.move_on_after(0 if attendant.reason else _REASON_PATIENCE):
-        await attendant.ended.wait()
-    reason = attendant.reason or "the link to the box was lost"
-    if reason.startswith("suspended"):
-        return UnavailableError(f"{attendant.box.name} was {reason}", "logging in wakes it")
-    return UnavailableError(reason, "logging in starts it again" if "removed" not in reason else "")

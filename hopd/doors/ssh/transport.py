@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
-from hopd.doors.ssh.crowd import Crowd
+from hopd.doors.ssh.connections import Connections
 
 _TOO_MANY = b"hopd: too many connections are waiting to log in; try again shortly\r\n"
 
@@ -14,25 +14,27 @@ _TOO_MANY = b"hopd: too many connections are waiting to log in; try again shortl
 class Acceptor:
     """What `asyncssh.listen` takes as a tunnel: something that listens in its place."""
 
-    def __init__(self, listener: socket.socket, crowd: Crowd) -> None:
+    def __init__(self, listener: socket.socket, connections: Connections) -> None:
         self._listener = listener
-        self._crowd = crowd
+        self._connections = connections
 
     async def create_server(self, factory: Callable[[str, int], asyncio.Protocol], *_: object) -> asyncio.Server:
         loop = asyncio.get_running_loop()
-        return await loop.create_server(lambda: TcpConnection(factory, self._crowd), sock=self._listener, backlog=1024)
+        return await loop.create_server(
+            lambda: TcpConnection(factory, self._connections), sock=self._listener, backlog=1024
+        )
 
 
 class TcpConnection(asyncio.Protocol):
     """A protocol to the socket, and a transport to asyncssh. `get_extra_info("tcp")` on the SSH connection finds it."""
 
-    def __init__(self, factory: Callable[[str, int], asyncio.Protocol], crowd: Crowd) -> None:
+    def __init__(self, factory: Callable[[str, int], asyncio.Protocol], connections: Connections) -> None:
         self.writable = asyncio.Event()
         """Clear while the socket is full. asyncssh ignores that, so a client with a large window could fill memory."""
         self.writable.set()
         self.logged_in = False
         self._factory = factory
-        self._crowd = crowd
+        self._connections = connections
         self._loop = asyncio.get_running_loop()
         self._ssh: asyncio.Protocol = asyncio.Protocol()
         self._queued: list[bytes] = []
@@ -40,7 +42,7 @@ class TcpConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         host, port = (transport.get_extra_info("peername") or ("", 0))[:2]
-        if self._crowd.arrive(self, host):
+        if self._connections.add(self, host):
             self._ssh = self._factory(host, port)
             self._ssh.connection_made(cast(asyncio.Transport, self))
         else:
@@ -55,7 +57,7 @@ class TcpConnection(asyncio.Protocol):
         self._ssh.eof_received()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._crowd.leave(self)
+        self._connections.remove(self)
         self.writable.set()
         self._ssh.connection_lost(exc)
 

@@ -27,31 +27,29 @@ async def read_form(request: Request) -> Form:
 
 
 async def answer(visit: Visit, form: Form) -> str:
-    ask = await visit.fleet.asks.find(visit.user, visit["ask"])
-    # An option goes by its place, since its words may have been escaped for showing.
-    options = {str(place): option for place, option in enumerate(ask.options)}
-    await visit.fleet.asks.answer(visit.user, ask.id, options.get(form.get("option", ""), form.get("text", "")))
+    # An option goes by its index, since its words may have been masked or escaped for showing.
+    option = int(given) if (given := form.get("option", "")).isdecimal() and len(given) < 4 else None
+    ask = await visit.fleet.inbox.answer(visit.who, visit["ask"], form.get("text", ""), option)
     return f"/asks/{ask.id}"
 
 
 async def send_turn(visit: Visit, form: Form) -> str:
-    session = await visit.fleet.sessions.find(visit.user, visit["session"])
-    await visit.fleet.sessions.send(session, form.get("text", ""))
+    session = await visit.fleet.sessions.send(visit.who, visit["session"], form.get("text", ""))
     return f"/boxes/{session.box_id}"
 
 
 async def start_session(visit: Visit, form: Form) -> str:
-    box = await visit.fleet.boxes.find(visit.user, visit["box"])
-    await visit.fleet.sessions.start(box, Options(), form.get("text", ""))
+    box = await visit.fleet.boxes.find(visit.who, visit["box"])
+    await visit.fleet.sessions.start(visit.who, box, Options(), form.get("text", ""))
     return f"/boxes/{box.id}"
 
 
 async def stop(visit: Visit, form: Form) -> str:
-    await visit.fleet.work.stop(box := await visit.fleet.boxes.find(visit.user, visit["box"]))
+    await visit.fleet.work.stop(visit.who, box := await visit.fleet.boxes.find(visit.who, visit["box"]))
     return f"/boxes/{box.id}"
 
 
 async def add_event(visit: Visit, form: Form) -> str:
-    surface = await visit.fleet.surfaces.with_id(visit.user, visit["surface"])
-    await visit.fleet.surfaces.add_event(surface, form.get("data", ""))
+    surface = await visit.fleet.surfaces.with_id(visit.who, visit["surface"])
+    await visit.fleet.surfaces.add_event(visit.who, surface, form.get("data", ""))
     return f"/surfaces/{surface.id}"

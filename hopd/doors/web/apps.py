@@ -24,8 +24,9 @@ from hopd.doors.web.replies import (
     wants_a_page,
 )
 from hopd.errors import HopdError, RefusedError, UnavailableError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.boxes.ports import NotListeningError
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.ports import NotListeningError
 from hopd.store.records import Box
 from hopd.tasks import until
 
@@ -37,38 +38,38 @@ _UNTRACED = {"Referrer-Policy": "no-referrer", "Cache-Control": "no-store"}
 async def hand_over(visit: Visit) -> Response:
     """On the dashboard's host."""
     fleet, label = visit.fleet, visit["app"]
-    await fleet.ports.find(visit.user, label)
-    ticket = fleet.logins.make_pass(gate.read_cookie(fleet, visit.request, gate.LOGIN_COOKIE), label, _TICKET_LIFE)
+    await fleet.ports.find(visit.who, label)
+    ticket = fleet.auth.make_pass(gate.read_cookie(fleet, visit.request, gate.LOGIN_COOKIE), label, _TICKET_LIFE)
     query = urlencode({"ticket": ticket, "next": visit.text("next")})
-    return RedirectResponse(f"{fleet.ports.url(label)}{_ENTRANCE}?{query}", 302, GUARDS | _UNTRACED)
+    return RedirectResponse(f"{fleet.info.app_urls.url(label)}{_ENTRANCE}?{query}", 302, GUARDS | _UNTRACED)
 
 
 async def _enter(fleet: Fleet, label: str, request: HTTPConnection) -> Response:
     ticket, path = (request.query_params.get(name, "") for name in ("ticket", "next"))
-    if (user := await fleet.logins.pass_holder(ticket, label)) is None:
+    if (who := await fleet.auth.with_pass(ticket, label)) is None:
         raise RefusedError("this way in has expired", "open the app's own address again")
-    await fleet.ports.find(user, label)
-    response = RedirectResponse(f"{fleet.ports.url(label)}/{path.removeprefix('/')}", 302, _UNTRACED)
-    gate.set_cookie(fleet, response, gate.APP_COOKIE, fleet.logins.extend_pass(ticket, label))
+    await fleet.ports.find(who, label)
+    response = RedirectResponse(f"{fleet.info.app_urls.url(label)}/{path.removeprefix('/')}", 302, _UNTRACED)
+    gate.set_cookie(fleet, response, gate.APP_COOKIE, fleet.auth.extend_pass(ticket, label))
     return response
 
 
-async def _admit(fleet: Fleet, label: str, request: HTTPConnection) -> tuple[Box, int]:
+async def _admit(fleet: Fleet, label: str, request: HTTPConnection) -> tuple[Principal, Box, int]:
     headers = request.headers
-    if "service-worker" in headers:  # It would see every later visit, and so the tickets.
+    if "service-worker" in headers:  # A service worker would see every later visit, with its ticket.
         raise ForbiddenError("an exposed app cannot install a service worker", "turn it off while the app is exposed")
     if gate.read_token(request):
-        owner, token = await gate.token_holder(fleet, request)
-        return await fleet.ports.find(owner, label, token.box_id)
-    user = await fleet.logins.pass_holder(gate.read_cookie(fleet, request, gate.APP_COOKIE), label)
-    if user is None:
+        holder = await gate.token_holder(fleet, request)
+        return holder, *await fleet.ports.find(holder, label)
+    who = await fleet.auth.with_pass(gate.read_cookie(fleet, request, gate.APP_COOKIE), label)
+    if who is None:
         raise UnknownError("this app is for its owner alone", "log in to the dashboard, or send a token from token new")
     # Apps may be one site to a browser, which then sends this one's cookie with another's requests.
     if "origin" in headers and headers.get("sec-fetch-site") != "same-origin":
-        gate.check_origin(request, fleet.ports.url(label))
+        gate.check_origin(request, fleet.info.app_urls.url(label))
     elif headers.get("sec-fetch-site") in ("same-site", "cross-site") and headers.get("sec-fetch-dest") != "document":
         raise ForbiddenError("this request came from another page", "open the app by its own address")
-    return await fleet.ports.find(user, label)
+    return who, *await fleet.ports.find(who, label)
 
 
 async def serve(fleet: Fleet, label: str, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,22 +79,26 @@ async def serve(fleet: Fleet, label: str, scope: Scope, receive: Receive, send: 
             return await _pass_on(fleet, label, request, receive, send)
         reply = await _enter(fleet, label, request)
     except HopdError as error:
-        reply = error_reply(fleet.public_url, request, error, "bare")
+        reply = error_reply(fleet.info.public_url, request, error, "bare")
         is_visit = scope.get("method") == "GET" and wants_a_page(request) and not gate.read_token(request)
         if isinstance(error, UnknownError) and is_visit:
             query = urlencode({"next": proxy.target_of(scope)})
-            reply = RedirectResponse(f"{fleet.public_url}/apps/{label}?{query}", 302, _UNTRACED)
+            reply = RedirectResponse(f"{fleet.info.public_url}/apps/{label}?{query}", 302, _UNTRACED)
     return await reply(scope, receive, send)
 
 
 async def _pass_on(fleet: Fleet, label: str, request: HTTPConnection, receive: Receive, send: Send) -> None:
     admit = partial(_admit, fleet, label, request)
-    box, port = await admit()
-    async with until(partial(gate.revoked, fleet, admit)), AsyncExitStack() as stack:
+    who, box, port = await admit()
+    revoked, unexposed = (
+        partial(gate.revoked, fleet, who, admit),
+        partial(fleet.ports.wait_until_unexposed, who, box, label),
+    )
+    async with until(revoked), until(unexposed), AsyncExitStack() as stack:
         try:
-            stream = await stack.enter_async_context(fleet.ports.connect(box, port))
+            stream = await stack.enter_async_context(fleet.ports.connect(who, box, port))
         except NotListeningError as error:
             raise BadGatewayError(error.message, error.hint) from None
         except (RefusedError, UnavailableError) as error:
             raise SandboxUnavailableError(error.message, error.hint) from None
-        await proxy.carry(stream, fleet.ports.url(label), request.scope, receive, send)
+        await proxy.carry(stream, fleet.info.app_urls.url(label), request.scope, receive, send)

@@ -4,9 +4,9 @@ from starlette.responses import Response
 
 from hopd.doors.web.live import Visit
 from hopd.doors.web.replies import GUARDS, STATIC, ForbiddenError
-from hopd.fleet.surfaces import image_type
+from hopd.fleet.views.surfaces import image_type
 
-# The sandbox gives it an origin of its own, and no pop-ups. It can fetch nothing, or a page would be a way round its
+# The sandbox gives a surface its own origin, and no pop-ups. It can fetch nothing, or it would be a way round its
 # box's egress policy, and into its owner's network. Browsers have no such switch for WebRTC.
 _CANVAS_POLICY = (
     "sandbox allow-scripts allow-forms; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
@@ -17,11 +17,11 @@ _CANVAS_START = b'<!doctype html><meta charset="utf-8"><script>%s</script>' % (S
 
 
 async def surface(visit: Visit) -> Response:
-    found = await visit.fleet.surfaces.with_id(visit.user, visit["surface"])
-    content = await visit.fleet.surfaces.content(found)
+    found = await visit.fleet.surfaces.with_id(visit.who, visit["surface"])
+    content = await visit.fleet.surfaces.content(visit.who, found)
     if found.kind == "browser":
         return Response(content, headers=GUARDS, media_type=image_type(content))
-    # Outside the viewer it would have no heading to say whose it is, and could lead the browser anywhere.
+    # Outside the viewer a surface would have no heading to say whose it is, and could lead the browser anywhere.
     if visit.request.headers.get("sec-fetch-dest", "iframe") != "iframe":
         raise ForbiddenError("a surface is shown only in its viewer", "open it from the list of surfaces")
     headers = GUARDS | {"Content-Security-Policy": _CANVAS_POLICY, "X-DNS-Prefetch-Control": "off"}
@@ -30,6 +30,6 @@ async def surface(visit: Visit) -> Response:
 
 
 async def patch(visit: Visit) -> Response:
-    box = await visit.fleet.boxes.find(visit.user, visit["box"])
+    box = await visit.fleet.boxes.find(visit.who, visit["box"])
     headers = GUARDS | {"Content-Disposition": f'attachment; filename="{box.name}.patch"'}
-    return Response(visit.fleet.folders.diff(box)[0], headers=headers, media_type="application/octet-stream")
+    return Response(visit.fleet.work.diff(visit.who, box)[0], headers=headers, media_type="application/octet-stream")

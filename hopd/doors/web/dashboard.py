@@ -15,7 +15,7 @@ from hopd.doors.web import actions, apps, contents, gate, live, monitoring, page
 from hopd.doors.web.live import Page, Visit
 from hopd.doors.web.replies import GUARDS, STATIC, UnknownError, error_reply, render
 from hopd.errors import HopdError, NotFoundError
-from hopd.fleet.audit import subject_of
+from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.fleet import Fleet
 
 Action = Callable[[Visit, actions.Form], Awaitable[str]]
@@ -44,13 +44,13 @@ ACTIONS: dict[str, Action] = {
 
 
 def _go_to(fleet: Fleet, path: str) -> Response:
-    return RedirectResponse(urlsplit(fleet.public_url).path + path, 303, GUARDS)
+    return RedirectResponse(urlsplit(fleet.info.public_url).path + path, 303, GUARDS)
 
 
 async def _show(fleet: Fleet, page: Page, request: Request) -> Response:
     user = await gate.visitor(fleet, request)
     view = await page(Visit(fleet, user, request))
-    return render(fleet.public_url, view.template, user=user, regions=view.items(), **view.values)
+    return render(fleet.info.public_url, view.template, user=user, regions=view.items(), **view.values)
 
 
 async def _serve(fleet: Fleet, content: Content, request: Request) -> Response:
@@ -60,8 +60,8 @@ async def _serve(fleet: Fleet, content: Content, request: Request) -> Response:
 async def _act(fleet: Fleet, action: Action, request: Request) -> Response:
     visit = Visit(fleet, await gate.visitor(fleet, request), request)
     name, subject = action.__name__.replace("_", " "), subject_of(request.path_params)
-    async with fleet.audit.recording(visit.user, "web", name, subject, looking=action is actions.add_event):
-        gate.check_origin(request, fleet.public_url)
+    async with fleet.audit.recording(visit.who, "web", name, subject, read_only=action is actions.add_event):
+        gate.check_origin(request, fleet.info.public_url)
         path = await action(visit, await actions.read_form(request))
     return (
         JSONResponse({}, headers=GUARDS) if request.headers.get("accept") == "application/json" else _go_to(fleet, path)
@@ -71,17 +71,17 @@ async def _act(fleet: Fleet, action: Action, request: Request) -> Response:
 async def _log_in(fleet: Fleet, request: Request) -> Response:
     link = request.path_params["link"]
     if request.method != "POST":
-        return render(fleet.public_url, "login", name=(await fleet.logins.invited(link)).name)
-    gate.check_origin(request, fleet.public_url)
-    user, cookie = await fleet.logins.redeem(link)
+        return render(fleet.info.public_url, "login", name=(await fleet.auth.with_link(link)).name)
+    gate.check_origin(request, fleet.info.public_url)
+    user, cookie = await fleet.auth.redeem_link(link)
     fleet.audit.note(user, "web", "log in", "")
     gate.set_cookie(fleet, response := _go_to(fleet, "/"), gate.LOGIN_COOKIE, cookie)
     return response
 
 
 async def _log_out(fleet: Fleet, request: Request) -> Response:
-    gate.check_origin(request, fleet.public_url)
-    await fleet.logins.end(gate.read_cookie(fleet, request, gate.LOGIN_COOKIE))
+    gate.check_origin(request, fleet.info.public_url)
+    await fleet.auth.end_cookie(gate.read_cookie(fleet, request, gate.LOGIN_COOKIE))
     gate.set_cookie(fleet, response := _go_to(fleet, "/"), gate.LOGIN_COOKIE, "")
     return response
 
@@ -90,8 +90,8 @@ async def _explain(fleet: Fleet, request: Request, error: Exception) -> Response
     if not isinstance(error, HopdError):
         error = NotFoundError("there is nothing at this path", "the dashboard is at /, and MCP is at /mcp")
     template = "welcome" if isinstance(error, UnknownError) else "error"
-    user = await fleet.logins.holder(gate.read_cookie(fleet, request, gate.LOGIN_COOKIE))
-    return error_reply(fleet.public_url, request, error, template, user=user)
+    user = await fleet.auth.with_cookie(gate.read_cookie(fleet, request, gate.LOGIN_COOKIE))
+    return error_reply(fleet.info.public_url, request, error, template, user=user)
 
 
 def dashboard(fleet: Fleet) -> Starlette:

@@ -9,10 +9,10 @@ from starlette.responses import Response
 
 from hopd.doors.web.replies import ForbiddenError, UnknownError
 from hopd.errors import HopdError
+from hopd.fleet.accounts.api_tokens import PREFIX
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.web_logins import COOKIE_LIFE
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.logins import COOKIE_LIFE
-from hopd.fleet.tokens import PREFIX
-from hopd.store.records import Token, User
 
 LOGIN_COOKIE, APP_COOKIE = "hopd-login", "hopd-app"
 TOKEN_HEADER = "x-hopd-token"
@@ -20,16 +20,16 @@ _REVOCATION_PAUSE = 0.5
 
 
 def _is_secure(fleet: Fleet) -> bool:
-    return fleet.public_url.startswith("https:")
+    return fleet.info.public_url.startswith("https:")
 
 
 def _cookie_name(fleet: Fleet, name: str) -> str:
-    """With that prefix, a browser lets no other host of the domain set it."""
+    """With the __Host- prefix, a browser lets no other host of the domain set the cookie."""
     return f"__Host-{name}" if _is_secure(fleet) else name
 
 
 def read_cookie(fleet: Fleet, request: HTTPConnection, name: str) -> str:
-    """A second of the same name can only have been planted, and there is no telling which it is."""
+    """A second cookie of the same name can only have been planted, and there is no telling which it is."""
     pairs = (pair.strip().partition("=") for header in request.headers.getlist("cookie") for pair in header.split(";"))
     values = [value for key, _, value in pairs if key == _cookie_name(fleet, name)]
     return values[0] if len(values) == 1 else ""
@@ -41,8 +41,8 @@ def set_cookie(fleet: Fleet, response: Response, name: str, value: str) -> None:
     response.set_cookie(_cookie_name(fleet, name), value, life, secure=_is_secure(fleet), httponly=True, samesite="lax")
 
 
-async def visitor(fleet: Fleet, request: HTTPConnection) -> User:
-    if user := await fleet.logins.holder(read_cookie(fleet, request, LOGIN_COOKIE)):
+async def visitor(fleet: Fleet, request: HTTPConnection) -> Principal:
+    if user := await fleet.auth.with_cookie(read_cookie(fleet, request, LOGIN_COOKIE)):
         return user
     raise UnknownError("you are not logged in", "get a link with: ssh cli@HOST login")
 
@@ -53,8 +53,8 @@ def read_token(request: HTTPConnection) -> str:
     return request.headers.get(TOKEN_HEADER, bearer)
 
 
-async def token_holder(fleet: Fleet, request: HTTPConnection) -> tuple[User, Token]:
-    if holder := await fleet.tokens.holder(read_token(request)):
+async def token_holder(fleet: Fleet, request: HTTPConnection) -> Principal:
+    if holder := await fleet.auth.with_token(read_token(request)):
         return holder
     raise bad_token()
 
@@ -73,8 +73,8 @@ def check_origin(request: HTTPConnection, own_url: str) -> None:
         raise ForbiddenError("this request came from another page", "if it did not, correct the daemon's --public-url")
 
 
-async def revoked(fleet: Fleet, check: Callable[[], Awaitable[object]]) -> None:
+async def revoked(fleet: Fleet, who: Principal, check: Callable[[], Awaitable[object]]) -> None:
     """Returns once the check that admitted a request would no longer pass."""
     with suppress(HopdError):
-        async for _ in fleet.changes.glances(_REVOCATION_PAUSE):
+        async for _ in fleet.auth.changes(who.user_id, _REVOCATION_PAUSE):
             await check()

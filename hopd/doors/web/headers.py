@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from hopd.doors.web.gate import TOKEN_HEADER
 from hopd.egress.http import HOP_BY_HOP, Headers
-from hopd.fleet.tokens import PREFIX
+from hopd.fleet.accounts.api_tokens import PREFIX
 
 _OUR_COOKIE = re.compile(rb"[\s=]*(__host-)?hopd-(login|app)\b", re.IGNORECASE)
 _OUR_TOKEN = re.compile(rb"bearer\s+%s" % PREFIX.encode(), re.IGNORECASE)

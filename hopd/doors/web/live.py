@@ -13,8 +13,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from hopd.doors.web import gate
 from hopd.doors.web.replies import parts
 from hopd.errors import HopdError, UsageError
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.store.records import User
 from hopd.tasks import until
 
 _PAUSE = 0.25
@@ -28,13 +28,13 @@ Region = dict[str, Markup]
 @dataclass
 class Visit:
     fleet: Fleet
-    user: User
+    who: Principal
     request: HTTPConnection
     memo: dict[str, Any] = field(default_factory=dict)
     """Lasts as long as a live page is open."""
 
     def __post_init__(self) -> None:
-        self.parts = parts(self.fleet.public_url)
+        self.parts = parts(self.fleet.info.public_url)
 
     def __getitem__(self, name: str) -> str:
         return str(self.request.path_params[name])
@@ -73,7 +73,7 @@ async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
             pass
 
     try:
-        gate.check_origin(socket, fleet.public_url)
+        gate.check_origin(socket, fleet.info.public_url)
     except HopdError:
         return await socket.close()
     await socket.accept()
@@ -82,8 +82,9 @@ async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
             visit = Visit(fleet, await gate.visitor(fleet, socket), socket)
             known = str((await socket.receive()).get("text")).split()
             async with until(left):
-                async for _ in fleet.changes.glances(_PAUSE):
-                    visit.user = await gate.visitor(fleet, socket)
+                box = await fleet.boxes.find(visit.who, visit["box"]) if "box" in socket.path_params else None
+                async for _ in fleet.reports.changes(visit.who, box, _PAUSE):
+                    visit.who = await gate.visitor(fleet, socket)
                     known = await _send_changes(socket, await page(visit), known)
         except HopdError:
             await socket.close(_GONE)

@@ -17,6 +17,7 @@ from hopd.doors.mcp.toolbox import Caller
 from hopd.doors.web import gate
 from hopd.doors.web.replies import SandboxUnavailableError, json_error
 from hopd.errors import HopdError
+from hopd.fleet.accounts.api_tokens import digest
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import State
 from hopd.tasks import until
@@ -38,24 +39,25 @@ class McpDoor:
     def serves(self, scope: Scope) -> bool:
         return scope["type"] == "http" and scope["path"].rstrip("/") in self._managers
 
-    async def _caller(self, scope: Scope) -> tuple[Caller, str]:
-        user, token = await gate.token_holder(self._fleet, HTTPConnection(scope))
-        if (token.box_id is not None) != (scope["path"].rstrip("/") == attached.PATH):
+    async def _caller(self, scope: Scope) -> Caller:
+        who = await gate.token_holder(self._fleet, HTTPConnection(scope))
+        if (who.scope.box_id is not None) != (scope["path"].rstrip("/") == attached.PATH):
             raise gate.bad_token()
-        return Caller(self._fleet, user, token.box_id), token.digest
+        return Caller(self._fleet, who)
 
     async def _identify(self, context: Context) -> Caller:
-        return (await self._caller(context.request.scope))[0]  # type: ignore[union-attr]
+        return await self._caller(context.request.scope)  # type: ignore[union-attr]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            caller, digest = await self._caller(scope)
-            if caller.box_id and (await caller.find(caller.box_id)).state is State.ARCHIVED:
+            caller = await self._caller(scope)
+            if (box_id := caller.who.scope.box_id) and (await caller.find(box_id)).state is State.ARCHIVED:
                 raise SandboxUnavailableError("this box is archived", "attach another")
         except HopdError as error:
             return await json_error(error)(scope, receive, send)
         # With this, the library lets only the token that opened a session use it.
-        scope["user"] = AuthenticatedUser(AccessToken(token=digest, client_id=digest, scopes=[]))
-        async with until(partial(gate.revoked, self._fleet, partial(self._caller, scope))):
+        hashed = digest(gate.read_token(HTTPConnection(scope)))
+        scope["user"] = AuthenticatedUser(AccessToken(token=hashed, client_id=hashed, scopes=[]))
+        async with until(partial(gate.revoked, self._fleet, caller.who, partial(self._caller, scope))):
             await self._managers[scope["path"].rstrip("/")].handle_request(scope, receive, send)
         return None

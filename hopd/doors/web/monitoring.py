@@ -1,7 +1,8 @@
-"""For monitors: whether the daemon is well, and its figures."""
+"""For monitors: whether the daemon is well, and its metrics."""
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import Metric as MetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -9,36 +10,36 @@ from starlette.responses import JSONResponse, Response
 from hopd.doors.web import gate
 from hopd.doors.web.replies import GUARDS, ForbiddenError
 from hopd.errors import RefusedError
-from hopd.fleet import figures
 from hopd.fleet.fleet import Fleet
+from hopd.fleet.metrics import Metric
 
 
 async def health(fleet: Fleet, _: Request) -> Response:
     """Open to anyone, so it says no more than this."""
-    status = await figures.health(fleet)
+    status = await fleet.info.health()
     return JSONResponse({"status": status}, 200 if status == "ok" else 503, GUARDS)
 
 
 class _Collected:
-    def __init__(self, found: list[figures.Figure]) -> None:
+    def __init__(self, found: list[Metric]) -> None:
         self._found = found
 
-    def collect(self) -> list[Metric]:
-        families: list[Metric] = []
-        for figure in self._found:
-            kind = CounterMetricFamily if figure.name.endswith("_total") else GaugeMetricFamily
-            families.append(family := kind(f"hopd_{figure.name}", figure.meaning, labels=figure.labels))
-            for *labels, value in figure.rows:
+    def collect(self) -> list[MetricFamily]:
+        families: list[MetricFamily] = []
+        for metric in self._found:
+            kind = CounterMetricFamily if metric.name.endswith("_total") else GaugeMetricFamily
+            families.append(family := kind(f"hopd_{metric.name}", metric.meaning, labels=metric.labels))
+            for *labels, value in metric.rows:
                 family.add_metric(labels, value)
         return families
 
 
 async def metrics(fleet: Fleet, request: Request) -> Response:
-    user, token = await gate.token_holder(fleet, request)
-    if token.box_id:
+    who = await gate.token_holder(fleet, request)
+    if who.scope.box_id:
         raise gate.bad_token()
     try:
-        found = await figures.gather(fleet, user)
+        found = await fleet.metrics.gather(who)
     except RefusedError as error:
         raise ForbiddenError(error.message, "use an admin's token") from None
     ProcessCollector(registry=(registry := CollectorRegistry()))

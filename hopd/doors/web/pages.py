@@ -1,5 +1,6 @@
 """What each page of the dashboard shows."""
 
+from contextlib import suppress
 from urllib.parse import urlencode
 
 from hopd.doors import narration
@@ -8,7 +9,7 @@ from hopd.doors.web.conversation import Events, conversation, cut
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.patches import split_patch
 from hopd.errors import NotFoundError
-from hopd.fleet.runs import SHELL
+from hopd.fleet.work.launch import SHELL
 from hopd.store.records import Ask, Box, Run, Session, State
 
 PAGE = 50
@@ -17,8 +18,8 @@ PAGE = 50
 async def _asks(visit: Visit, asks: list[Ask]) -> Region:
     region: Region = {}
     for ask in asks[:PAGE]:
-        box = await visit.fleet.boxes.look_up(visit.user, ask.box_id)
-        region |= {ask.id: visit.parts.ask(ask, box)} if box else {}
+        with suppress(NotFoundError):
+            region[ask.id] = visit.parts.ask(ask, await visit.fleet.boxes.find(visit.who, ask.box_id))
     return region
 
 
@@ -30,31 +31,31 @@ def _pager(visit: Visit, has_more: bool) -> Region:
 
 async def fleet(visit: Visit) -> View:
     search, skip = visit.text("q").strip(), PAGE * (visit.number("page") or 0)
-    boxes, counts = await visit.fleet.reports.most_urgent(visit.user, search, PAGE, skip)
+    boxes, counts = await visit.fleet.reports.most_urgent(visit.who, search, PAGE, skip)
     rows = {box.id: visit.parts.box_row(box) for box in boxes} or {"none": visit.parts.no_boxes(search or skip)}
     regions = {
         "counts": {"counts": visit.parts.counts(*counts)},
-        "asks": await _asks(visit, await visit.fleet.asks.open(visit.user)),
+        "asks": await _asks(visit, await visit.fleet.inbox.open(visit.who)),
         "boxes": rows | _pager(visit, skip + PAGE < sum(counts)),
     }
     return View("fleet", {"search": search}, regions)
 
 
 async def ask(visit: Visit) -> View:
-    found = await visit.fleet.asks.find(visit.user, visit["ask"])
-    box = await visit.fleet.boxes.find(visit.user, found.box_id)
+    found = await visit.fleet.inbox.find(visit.who, visit["ask"])
+    box = await visit.fleet.boxes.find(visit.who, found.box_id)
     return View("ask", {"box": box}, {"asks": await _asks(visit, [found])})
 
 
 async def _frame(visit: Visit, box: Box) -> dict[str, Region]:
     """What every page of one box has."""
     fleet, parts = visit.fleet, visit.parts
-    detail = await fleet.reports.detail(box)
+    detail = await fleet.reports.detail(visit.who, box)
     facts = receipt(detail, detail.run) if detail.run else {}
     if detail.run and detail.run.ended_at is None:
         del facts["took"]
-    surfaces = await fleet.surfaces.view(await fleet.surfaces.of(visit.user, box))
-    asks = [it for it in await fleet.asks.open(visit.user) if it.box_id == box.id]
+    surfaces = await fleet.surfaces.all(visit.who, box)
+    asks = [it for it in await fleet.inbox.open(visit.who) if it.box_id == box.id]
     return {
         "heading": {"heading": parts.box_heading(detail)},
         "asks": await _asks(visit, asks),
@@ -68,18 +69,18 @@ async def _frame(visit: Visit, box: Box) -> dict[str, Region]:
 
 async def box(visit: Visit) -> View:
     fleet = visit.fleet
-    found = await fleet.boxes.find(visit.user, visit["box"])
-    runs, sessions = await fleet.runs.of(found), await fleet.sessions.in_box(found)
+    found = await fleet.boxes.find(visit.who, visit["box"])
+    runs, sessions = await fleet.logs.runs(visit.who, found), await fleet.logs.sessions(visit.who, found)
     shown = await _choose(visit, found, runs, sessions)
     regions = await _frame(visit, found)
     regions["choices"] = {"choices": visit.parts.choices(found, runs, sessions, shown)}
-    agent = fleet.catalog.recipe(found.image).agent
+    agent = fleet.logs.agent_of(visit.who, found)
     if isinstance(shown, Run):
-        regions["talk"] = await _run(visit, shown)
+        regions["talk"] = await _run(visit, found, shown)
     elif shown:
-        regions["talk"] = await _session(visit, shown, agent or SHELL)
+        regions["talk"] = await _session(visit, found, shown, agent or SHELL)
     else:
-        delegation = await fleet.delegations.of(found)
+        delegation = await fleet.delegations.of(visit.who, found)
         regions["talk"] = {"none": visit.parts.no_run(found, agent, delegation and cut(delegation.task))}
     active = next((it for it in sessions if it.state == "active"), None)
     is_free = found.state not in (State.ARCHIVED, State.QUEUED) and all(run.outcome for run in runs)
@@ -90,7 +91,7 @@ async def box(visit: Visit) -> View:
 
 async def _choose(visit: Visit, box: Box, runs: list[Run], sessions: list[Session]) -> Run | Session | None:
     if number := visit.number("run"):
-        return await visit.fleet.runs.find(box, number)
+        return await visit.fleet.logs.find_run(visit.who, box, number)
     if wanted := visit.text("session"):
         if session := next((it for it in sessions if it.id == wanted), None):
             return session
@@ -101,12 +102,12 @@ async def _choose(visit: Visit, box: Box, runs: list[Run], sessions: list[Sessio
     return run
 
 
-async def _run(visit: Visit, run: Run) -> Region:
+async def _run(visit: Visit, box: Box, run: Run) -> Region:
     async def read(start: int) -> tuple[Events, int]:
-        page = visit.fleet.runs.read(run, start)
+        page = visit.fleet.logs.read_run(visit.who, box, run, start)
         return list(enumerate(page.lines, page.first)), page.next
 
-    ending = narration.outcome_line(run, await visit.fleet.spending.of_run(run))
+    ending = narration.outcome_line(run, await visit.fleet.logs.bill(visit.who, box, run))
     return {
         "task": visit.parts.task(cut(run.task), run.agent == SHELL),
         **await conversation(visit, run.id, run.agent, read, f"?run={run.number}"),
@@ -114,26 +115,26 @@ async def _run(visit: Visit, run: Run) -> Region:
     }
 
 
-async def _session(visit: Visit, session: Session, agent: str) -> Region:
+async def _session(visit: Visit, box: Box, session: Session, agent: str) -> Region:
     async def read(start: int) -> tuple[Events, int]:
-        page = await visit.fleet.sessions.log(session).read(start)
+        page = await visit.fleet.logs.read_session(visit.who, box, session, start)
         return page.events, page.next
 
     region = await conversation(visit, session.id, agent, read, f"?session={session.id}")
     if session.state != "active":
         reason = f": {session.reason}" * bool(session.reason)
         region["ending"] = visit.parts.ending("cancelled", f"This session has {session.state}{reason}")
-    elif session.box_id in visit.fleet.sessions.at_work:
+    elif await visit.fleet.logs.has_turn_due(visit.who, box, session):
         region["ending"] = visit.parts.ending("working", "Working…")
     return region
 
 
 async def diff(visit: Visit) -> View:
-    found = await visit.fleet.boxes.find(visit.user, visit["box"])
-    delegation = await visit.fleet.delegations.of(found)
+    found = await visit.fleet.boxes.find(visit.who, visit["box"])
+    delegation = await visit.fleet.delegations.of(visit.who, found)
     if visit.memo.get("stage") != (stage := (delegation and delegation.attempt, delegation and delegation.phase)):
         try:
-            patch, ignored = visit.fleet.folders.diff(found)
+            patch, ignored = visit.fleet.work.diff(visit.who, found)
             shown = visit.parts.diff(found, *split_patch(patch), bool(ignored))
         except NotFoundError:
             shown = visit.parts.no_diff(delegation)
@@ -143,15 +144,14 @@ async def diff(visit: Visit) -> View:
 
 
 async def surfaces(visit: Visit) -> View:
-    store = visit.fleet.surfaces
-    found = await store.view(await store.of(visit.user, None, PAGE + 1, PAGE * (visit.number("page") or 0)))
+    found = await visit.fleet.surfaces.all(visit.who, None, PAGE + 1, PAGE * (visit.number("page") or 0))
     cards = {it.id: visit.parts.surface_card(it) for it in found[:PAGE]} or {"none": visit.parts.no_surfaces()}
     return View("surfaces", {}, {"surfaces": cards, "pager": _pager(visit, len(found) > PAGE)})
 
 
 async def surface(visit: Visit) -> View:
-    found = await visit.fleet.surfaces.with_id(visit.user, visit["surface"])
-    (view,) = await visit.fleet.surfaces.view([found])
+    found = await visit.fleet.surfaces.with_id(visit.who, visit["surface"])
+    view = await visit.fleet.surfaces.view(visit.who, found)
     regions = {
         "heading": {"heading": visit.parts.surface_heading(view, found.box_id)},
         "canvas": {"canvas": visit.parts.canvas(view)},

@@ -17,7 +17,7 @@ from hopd.egress.streams import BoxStream, Peekable
 from hopd.tasks import until
 
 MAX_SOCKET_MESSAGE = 16 * 1024 * 1024
-_HANDSHAKE_PATIENCE = 60
+_HANDSHAKE_TIMEOUT = 60
 _TOO_BIG = 1009
 
 
@@ -86,7 +86,7 @@ async def _carry_socket(stream: Stream, headers: Headers, scope: Scope, receive:
             await tell(events.CloseConnection(message.get("code", 1000), message.get("reason")))
 
     accepted = None
-    with suppress(OSError, ProtocolError, h11.ProtocolError, ValueError), anyio.fail_after(_HANDSHAKE_PATIENCE):
+    with suppress(OSError, ProtocolError, h11.ProtocolError, ValueError), anyio.fail_after(_HANDSHAKE_TIMEOUT):
         host, target = headers[0][1].decode(), target_of(scope).decode()
         await tell(events.Request(host, target, extra_headers=headers[1:], subprotocols=scope["subprotocols"]))
         accepted = await next_event()

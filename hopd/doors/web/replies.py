@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from box_guest import text
 from hopd.doors import narration
 from hopd.errors import HopdError, RefusedError, UnavailableError
-from hopd.fleet.views import iso_time
+from hopd.fleet.views.models import iso_time
 
 STATIC = Path(__file__).parent / "static"
 GUARDS = {
@@ -89,8 +89,7 @@ def _status(error: HopdError) -> int:
 
 def json_error(error: HopdError) -> Response:
     challenge = {"WWW-Authenticate": "Bearer"} if isinstance(error, UnknownError) else {}
-    fields = {key: text.well_formed(value) for key, value in error.as_json().items()}
-    return JSONResponse({"error": fields}, _status(error), GUARDS | challenge)
+    return JSONResponse({"error": error.as_json()}, _status(error), GUARDS | challenge)
 
 
 def wants_a_page(request: HTTPConnection) -> bool:

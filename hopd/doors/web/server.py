@@ -31,7 +31,7 @@ for _name in ("mcp", "uvicorn", "sse_starlette"):
 
 
 MAX_CONNECTIONS = 2000
-_REQUEST_PATIENCE = 30
+_REQUEST_TIMEOUT = 30
 
 
 class _Http(H11Protocol):
@@ -42,7 +42,7 @@ class _Http(H11Protocol):
         if len(self.connections) > MAX_CONNECTIONS or self._takes_over_half():
             transport.write(b"HTTP/1.1 503 Too many connections\r\nConnection: close\r\n\r\n")
             transport.close()
-        self._look = self.loop.call_later(_REQUEST_PATIENCE, self._end_if_stalled, None)
+        self._look = self.loop.call_later(_REQUEST_TIMEOUT, self._end_if_stalled, None)
 
     def _takes_over_half(self) -> bool:
         """From loopback, it is probably a reverse proxy that speaks for many."""
@@ -55,7 +55,7 @@ class _Http(H11Protocol):
     def _end_if_stalled(self, cycle_before: object) -> None:
         if self.cycle is cycle_before and (self.cycle is None or self.cycle.response_complete):
             self.transport.close()
-        self._look = self.loop.call_later(_REQUEST_PATIENCE, self._end_if_stalled, self.cycle)
+        self._look = self.loop.call_later(_REQUEST_TIMEOUT, self._end_if_stalled, self.cycle)
 
     def handle_websocket_upgrade(self, event: h11.Request) -> None:
         self._look.cancel()
@@ -99,7 +99,7 @@ class _Door:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with suppress(ClientDisconnect):
-                if label := self._fleet.ports.label_in(Headers(scope=scope).get("host", "")):
+                if label := self._fleet.info.app_urls.label_in(Headers(scope=scope).get("host", "")):
                     await apps.serve(self._fleet, label, scope, receive, send)
                 else:
                     await (self.mcp if self.mcp.serves(scope) else self._dashboard)(scope, receive, send)

@@ -4,12 +4,12 @@ import errno
 import os
 from typing import Any
 
-from hopd.drivers.handover import START
+from hopd.drivers.guest_package import START
 from hopd.drivers.protocol import BoxSpec
 from hopd.sandbox import FIRST_BOX_ID
 
 STAGE = "/run/hopd-stage"
-"""Empty on the host. In each box's own mount namespace, it holds what the box is put together from."""
+"""Empty on the host. In each box's mount namespace it holds the image, the overlay root and box-guest."""
 MAX_PROCESSES = 4096
 _CPU_PERIOD = 100_000
 _CAPABILITIES = [
@@ -17,20 +17,20 @@ _CAPABILITIES = [
     for name in (
         *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETFCAP"),
         *("SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
-        "NET_ADMIN",  # For the redirect, and given up after that.
+        "NET_ADMIN",  # To set up the TCP redirect. bin/start drops it afterwards.
         "SYS_ADMIN",  # For /wrk and the host name.
     )
 ]
 # The parts of the kernel that a box has no need of, and through which containers have most often been escaped.
-_DENIED = (
+_DENIED_SYSCALLS = (
     *("acct", "add_key", "bpf", "clock_adjtime", "clock_settime", "delete_module", "fanotify_init", "finit_module"),
     *("init_module", "io_uring_enter", "io_uring_register", "io_uring_setup", "ioperm", "iopl", "kexec_file_load"),
     *("kexec_load", "keyctl", "lookup_dcookie", "modify_ldt", "open_by_handle_at", "perf_event_open", "pivot_root"),
     *("quotactl", "quotactl_fd", "reboot", "request_key", "setns", "settimeofday", "swapoff", "swapon", "syslog"),
     *("uselib", "userfaultfd"),
 )
-# Programs fall back to older calls, which can be filtered, when these seem not to exist.
-_HIDDEN = ("clone3", "fsconfig", "fsmount", "fsopen", "fspick", "mount_setattr", "move_mount", "open_tree")
+# These fail with ENOSYS, so that programs fall back to older calls whose arguments can be filtered.
+_ENOSYS_SYSCALLS = ("clone3", "fsconfig", "fsmount", "fsopen", "fspick", "mount_setattr", "move_mount", "open_tree")
 _NEW_NAMESPACES = (0x02000000, 0x10000000, 0x40000000)  # Cgroup, user and network.
 _SOCKET_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink.
 
@@ -78,7 +78,7 @@ def runc_config(spec: BoxSpec, name: str) -> dict[str, Any]:
             "gidMappings": ids,
             "cgroupsPath": f"/hopd/{name}",
             "resources": {
-                "memory": {"limit": memory, **({"swap": memory} if _counts_swap() else {})},
+                "memory": {"limit": memory, **({"swap": memory} if _has_swap_accounting() else {})},
                 "cpu": {"quota": spec.cpus * _CPU_PERIOD, "period": _CPU_PERIOD},
                 "pids": {"limit": MAX_PROCESSES},
                 "devices": [
@@ -98,8 +98,8 @@ def _mount(destination: str, kind: str, *options: str, source: str | None = None
     return {"destination": destination, "type": kind, "source": source or kind, "options": options}
 
 
-def _counts_swap() -> bool:
-    """cgroup v1 can be built without it, and runc then refuses a limit."""
+def _has_swap_accounting() -> bool:
+    """cgroup v1 can be built without swap accounting, and runc then refuses a swap limit."""
     return not os.path.isdir("/sys/fs/cgroup/memory") or os.path.exists(
         "/sys/fs/cgroup/memory/memory.memsw.limit_in_bytes"
     )
@@ -115,9 +115,9 @@ def _seccomp() -> dict[str, Any]:
     return {
         "defaultAction": "SCMP_ACT_ALLOW",
         "syscalls": [
-            deny(_DENIED, errno.EPERM),
-            deny(_HIDDEN, errno.ENOSYS),
-            # It would take all of the host's disk in an instant. Without it, programs write.
+            deny(_DENIED_SYSCALLS, errno.EPERM),
+            deny(_ENOSYS_SYSCALLS, errno.ENOSYS),
+            # fallocate could fill the host's disk in an instant. Without it, programs fall back to writing.
             deny(("fallocate",), errno.EOPNOTSUPP),
             *(
                 deny(("clone", "unshare"), errno.EPERM, op="SCMP_CMP_MASKED_EQ", value=it, valueTwo=it)

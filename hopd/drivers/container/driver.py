@@ -15,11 +15,11 @@ import anyio
 from hopd.catalog.image import Image
 from hopd.drivers.container.bundle import STAGE, runc_config
 from hopd.drivers.container.rootfs import unpacked
-from hopd.drivers.handover import guest_files
+from hopd.drivers.guest_package import guest_files
 from hopd.drivers.process import Process
 from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
 from hopd.drivers.sockets import connect_to, listen_at
-from hopd.files import cause_in
+from hopd.files import last_error_in
 from hopd.programs import find_program
 from hopd.sandbox import FIRST_BOX_ID
 
@@ -37,7 +37,7 @@ mount -t overlay -o lowerdir={STAGE}/image,upperdir=disk,workdir=work,nodev,inde
 shift
 exec "$@" 3<&0 </dev/null
 """
-# Under /run, so that no record outlives the processes it speaks of.
+# Under /run, so that runc's state is cleared by a reboot, as the containers are.
 _RUNC_STATE = "/run/hopd-runc"
 _CONSOLE_SIZE = 16 * 1024
 
@@ -66,7 +66,7 @@ class ContainerMachine:
         await self.kill()
 
     async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
-        """Frozen, the box cannot swap a folder for a symlink under the copy."""
+        """Freezes the box during the copy, so that it cannot swap a folder for a symlink meanwhile."""
         name = container_name(self._spec.folder)
         try:
             if (await anyio.run_process(_runc("pause", name), check=False)).returncode != 0:
@@ -117,7 +117,7 @@ class ContainerDriver:
             (spec.folder / name).mkdir(exist_ok=True)
         os.chown(spec.folder / "disk", FIRST_BOX_ID, FIRST_BOX_ID)
         (spec.folder / "disk").chmod(0o755)
-        _write_handover(spec.folder / "handover")
+        _write_guest_package(spec.folder / "handover")
         (spec.folder / "config.json").write_text(json.dumps(runc_config(spec, container_name(spec.folder))))
         runc = _runc(
             "run", "--detach", "--no-new-keyring", "--preserve-fds=1", "--pid-file=pid", container_name(spec.folder)
@@ -171,7 +171,7 @@ async def _copy_disk(source: Path, target: Path) -> None:
     argv = [find_program("cp"), "--archive", "--reflink=auto", str(source / "disk"), str(target / "disk")]
     copied = await anyio.run_process(argv, check=False)
     if copied.returncode != 0:
-        cause = cause_in(copied.stderr)
+        cause = last_error_in(copied.stderr)
         raise DriverError(f"the box's disk could not be copied: {cause}", "free some space on the daemon's host")
 
 
@@ -180,7 +180,7 @@ def container_name(folder: Path) -> str:
     return hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
 
 
-def _write_handover(folder: Path) -> None:
+def _write_guest_package(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     for name, content in guest_files().items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

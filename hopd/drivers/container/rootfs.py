@@ -50,6 +50,6 @@ def _unpack(disk: Path, target: Path) -> None:
 def _debugfs(disk: Path, commands: str, folder: Path) -> str:
     argv = [find_program("debugfs"), "-f", "-", str(disk)]
     done = subprocess.run(argv, input=os.fsencode(commands), capture_output=True, cwd=folder)
-    if complaints := done.stderr.decode(errors="replace").splitlines()[1:]:  # The first line is its version.
-        raise DriverError(f"{disk} could not be unpacked: {complaints[0]}", "free some space, or rebuild the image")
+    if errors := done.stderr.decode(errors="replace").splitlines()[1:]:  # The first line is debugfs's version.
+        raise DriverError(f"{disk} could not be unpacked: {errors[0]}", "free some space, or rebuild the image")
     return os.fsdecode(done.stdout)

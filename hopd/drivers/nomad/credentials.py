@@ -1,4 +1,4 @@
-"""The daemon's certificate for its nodes, and the ones that it signs for them: one for each job, named after it."""
+"""Mutual TLS for tasks: the daemon's certificate, and the client certificate that it signs for each job."""
 
 import hashlib
 import ssl
@@ -14,19 +14,19 @@ from hopd.drivers.nomad.tunnel import DAEMON_NAME
 from hopd.drivers.protocol import DriverError
 from hopd.files import write_atomically
 
-# A credential ends when the daemon forgets its job, so nothing depends on a node's clock.
-_LONG_AGO, _NEVER = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+# Certificates never expire, so a node's clock cannot matter. The daemon revokes one by forgetting its job.
+_NOT_BEFORE, _NOT_AFTER = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class Credentials:
     def __init__(self, path: Path) -> None:
         if not path.exists():
             own = Ed25519PrivateKey.generate()
-            roles = (
+            extensions = (
                 x509.BasicConstraints(ca=True, path_length=0),
                 x509.SubjectAlternativeName([x509.DNSName(DAEMON_NAME)]),
             )
-            write_atomically(path, _certified(DAEMON_NAME, own, own, *roles).encode(), replace=False)
+            write_atomically(path, _key_and_certificate(DAEMON_NAME, own, own, *extensions).encode(), replace=False)
         try:
             key, certificate = load_pem_private_key(pem := path.read_bytes(), None), x509.load_pem_x509_certificate(pem)
             if not isinstance(key, Ed25519PrivateKey):
@@ -36,29 +36,34 @@ class Credentials:
         self._key = key
         self.certificate = certificate.public_bytes(Encoding.PEM).decode()
         self.job_prefix = f"hopd-{hashlib.sha256(self.certificate.encode()).hexdigest()[:6]}-"
-        """Tells this daemon's jobs from another's."""
-        self.listening = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self.listening.minimum_version = ssl.TLSVersion.TLSv1_3
-        self.listening.num_tickets = 0
-        self.listening.verify_mode = ssl.CERT_REQUIRED
-        self.listening.load_cert_chain(path)
-        self.listening.load_verify_locations(cadata=self.certificate)
+        """Distinguishes this daemon's jobs from those of other daemons in the same cluster."""
+        self.server_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.server_context.minimum_version = ssl.TLSVersion.TLSv1_3
+        self.server_context.num_tickets = 0
+        self.server_context.verify_mode = ssl.CERT_REQUIRED
+        self.server_context.load_cert_chain(path)
+        self.server_context.load_verify_locations(cadata=self.certificate)
 
     def issue(self, job: str) -> str:
-        """It cannot pass for the daemon's."""
-        only_dials = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
-        return _certified(job, Ed25519PrivateKey.generate(), self._key, only_dials)
+        """A key and certificate for the job.
+
+        They are for client authentication only, so cannot impersonate the daemon.
+        """
+        client_only = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+        return _key_and_certificate(job, Ed25519PrivateKey.generate(), self._key, client_only)
 
 
-def _certified(name: str, key: Ed25519PrivateKey, signer: Ed25519PrivateKey, *roles: x509.ExtensionType) -> str:
+def _key_and_certificate(
+    name: str, key: Ed25519PrivateKey, signer: Ed25519PrivateKey, *extensions: x509.ExtensionType
+) -> str:
     builder = x509.CertificateBuilder(
         issuer_name=x509.Name.from_rfc4514_string(f"CN={DAEMON_NAME}"),
         subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
-        extensions=[x509.Extension(role.oid, True, role) for role in roles],
-        not_valid_before=_LONG_AGO,
-        not_valid_after=_NEVER,
+        extensions=[x509.Extension(extension.oid, True, extension) for extension in extensions],
+        not_valid_before=_NOT_BEFORE,
+        not_valid_after=_NOT_AFTER,
     )
     private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
     return (private + builder.sign(signer, None).public_bytes(Encoding.PEM)).decode()

@@ -1,4 +1,4 @@
-"""Having Nomad run a job, reaching its task, and learning what became of one that is silent."""
+"""Submits jobs to Nomad, waits for their tasks to connect, and finds out how a disconnected task exited."""
 
 import json
 import math
@@ -13,168 +13,183 @@ import anyio
 from hopd.drivers.cluster import NoRoomError, OutOfReachError
 from hopd.drivers.nomad.api import DeniedError, Nomad
 from hopd.drivers.nomad.credentials import Credentials
-from hopd.drivers.nomad.jobs import Needs, ending_of, job_for, obstacle_in
-from hopd.drivers.nomad.roster import Roster
-from hopd.drivers.nomad.switchboard import Line, Switchboard
+from hopd.drivers.nomad.jobs import Requirements, exit_status_of, job_for, placement_failure
+from hopd.drivers.nomad.node_watcher import NodeWatcher
+from hopd.drivers.nomad.task_server import TaskHandle, TaskServer
 from hopd.drivers.nomad.tunnel import VERSION
 from hopd.drivers.protocol import DriverError
 from hopd.tasks import until
 
-_PLACING_PATIENCE = 60
-_DIALLING_PATIENCE = 90
-# Nomad counts a stopped job's room as free only once its node has said that the task is gone.
-_FREEING = 4
-_GLANCE = 0.2
-_FIRST_LOOK, _LONGEST_LOOK = 0.5, 5
+_PLACEMENT_TIMEOUT = 60
+_CONNECT_TIMEOUT = 90
+# Nomad frees a stopped job's capacity only once the node reports that the task is gone.
+_CAPACITY_RELEASE_DELAY = 4
+_PLAN_RETRY_INTERVAL = 0.2
+_MIN_POLL_INTERVAL, _MAX_POLL_INTERVAL = 0.5, 5
 
 
 @dataclass
-class Dispatch:
+class Dispatcher:
     nomad: Nomad
-    roster: Roster
+    node_watcher: NodeWatcher
     credentials: Credentials
-    switchboard: Switchboard
+    task_server: TaskServer
     address: tuple[str, int]
 
     def __post_init__(self) -> None:
         self._freed_by = -math.inf
-        self._placing = anyio.Lock()
+        self._placement_lock = anyio.Lock()
 
     def new_name(self, kind: str) -> str:
         return f"{self.credentials.job_prefix}{kind}-{secrets.token_hex(4)}"
 
-    def _job(self, name: str, needs: Needs) -> dict[str, Any]:
-        briefing = {"dial": self.address, "daemon": self.credentials.certificate, "own": self.credentials.issue(name)}
-        return {"Job": job_for(name, needs, json.dumps(briefing)) | {"Namespace": self.nomad.access.scope["namespace"]}}
+    def _job(self, name: str, needs: Requirements) -> dict[str, Any]:
+        task_config = {
+            "dial": self.address,
+            "daemon": self.credentials.certificate,
+            "own": self.credentials.issue(name),
+        }
+        return {
+            "Job": job_for(name, needs, json.dumps(task_config)) | {"Namespace": self.nomad.access.scope["namespace"]}
+        }
 
-    async def rehearse(self, needs: Needs) -> None:
-        """Raises NoRoomError. A plan leaves nothing behind in Nomad, so a queue can ask often."""
+    async def check_placement(self, needs: Requirements) -> None:
+        """Raises NoRoomError if the job would not fit. It uses a dry-run plan, so is safe to call often."""
         name = self.new_name("plan")
-        while obstacle := obstacle_in(await self.nomad.ask("POST", f"job/{name}/plan", self._job(name, needs)) or {}):
+        while failure := placement_failure(
+            await self.nomad.request("POST", f"job/{name}/plan", self._job(name, needs)) or {}
+        ):
             if anyio.current_time() > self._freed_by:
-                raise _no_room(needs, obstacle)
-            await anyio.sleep(_GLANCE)
+                raise _no_room(needs, failure)
+            await anyio.sleep(_PLAN_RETRY_INTERVAL)
 
-    async def submit(self, name: str, needs: Needs) -> Line:
+    async def submit(self, name: str, needs: Requirements) -> TaskHandle:
         """Returns once the job has a node. The caller stops the job, even if this raises."""
-        async with self._placing:
+        async with self._placement_lock:
             if needs.node:
-                self.roster.check(needs.node)
+                self.node_watcher.check(needs.node)
             return await self._submit(name, needs)
 
-    async def _submit(self, name: str, needs: Needs) -> Line:
-        with anyio.move_on_after(_PLACING_PATIENCE):
-            path, index = f"evaluation/{(await self.nomad.ask('POST', 'jobs', self._job(name, needs)))['EvalID']}", "0"
+    async def _submit(self, name: str, needs: Requirements) -> TaskHandle:
+        with anyio.move_on_after(_PLACEMENT_TIMEOUT):
+            path, index = (
+                f"evaluation/{(await self.nomad.request('POST', 'jobs', self._job(name, needs)))['EvalID']}",
+                "0",
+            )
             evaluation = None
             while not evaluation or evaluation["Status"] == "pending":
-                evaluation, index = await self.nomad.after(index, path)
-            for allocation in await self.nomad.ask("GET", f"job/{name}/allocations") or ():
-                self.switchboard.expect(line := Line(name, allocation["ID"], allocation["NodeName"]))
-                return line
-            raise _no_room(needs, obstacle_in(evaluation) or evaluation.get("StatusDescription") or "no reason given")
-        raise OutOfReachError(f"Nomad placed no job within {_PLACING_PATIENCE}s", "check its servers")
+                evaluation, index = await self.nomad.blocking_query(index, path)
+            for allocation in await self.nomad.request("GET", f"job/{name}/allocations") or ():
+                self.task_server.expect(task := TaskHandle(name, allocation["ID"], allocation["NodeName"]))
+                return task
+            raise _no_room(
+                needs, placement_failure(evaluation) or evaluation.get("StatusDescription") or "no reason given"
+            )
+        raise OutOfReachError(f"Nomad placed no job within {_PLACEMENT_TIMEOUT}s", "check its servers")
 
-    async def submit_though_drained(self, name: str, node: str) -> Line:
-        """Nomad starts nothing on a drained node, so it is made eligible for as long as it takes to place one chore.
+    async def submit_to_drained_node(self, name: str, node: str) -> TaskHandle:
+        """Places one file job on a drained node, by making the node eligible until the job is placed.
 
-        No other job of this daemon's can be placed meanwhile.
+        The placement lock keeps this daemon's other jobs off the node meanwhile.
         """
-        async with self._placing:
-            path = f"node/{self.roster.nodes[node]['ID']}/eligibility"
+        async with self._placement_lock:
+            path = f"node/{self.node_watcher.nodes[node]['ID']}/eligibility"
             with anyio.CancelScope(shield=True):
                 try:
-                    await self.nomad.ask("POST", path, {"Eligibility": "eligible"})
+                    await self.nomad.request("POST", path, {"Eligibility": "eligible"})
                 except DeniedError:
                     raise DriverError(
                         f"the node {node} is drained, and the daemon's token may not open it to fetch files",
                         "ask the operator to make it eligible, or to let the token write to nodes",
                     ) from None
                 try:
-                    line = await self._submit(name, Needs(node))
+                    task = await self._submit(name, Requirements(node))
                 finally:
-                    await self.nomad.ask("POST", path, {"Eligibility": "ineligible"})
-                    await self.roster.refresh()
-            return line
+                    await self.nomad.request("POST", path, {"Eligibility": "ineligible"})
+                    await self.node_watcher.refresh()
+            return task
 
     async def stop(self, name: str) -> None:
-        """Nomad collects the job in time. Were it purged, a drain that was waiting for it would never finish."""
-        self.switchboard.forget(name)
-        await self.nomad.ask("DELETE", f"job/{name}")
+        """Stops the job without purging it, which would hang a drain that is waiting for it. Nomad purges it later."""
+        self.task_server.forget(name)
+        await self.nomad.request("DELETE", f"job/{name}")
 
-    def expect_room(self) -> None:
-        self._freed_by = anyio.current_time() + _FREEING
+    def expect_freed_capacity(self) -> None:
+        self._freed_by = anyio.current_time() + _CAPACITY_RELEASE_DELAY
 
-    async def ending(self, line: Line) -> tuple[int | None, str] | None:
-        """None unless the task is over for certain. On a lost node it may well be running."""
+    async def exit_status(self, task: TaskHandle) -> tuple[int | None, str] | None:
+        """The task's exit status and Nomad's description, or None if it may still run, as it may on a lost node."""
         with suppress(DriverError):
-            listed = await self.nomad.ask("GET", f"job/{line.job}/allocations") or ()
-            allocation = next((it for it in listed if it["ID"] == line.allocation), {"ClientStatus": "gone"})
+            listed = await self.nomad.request("GET", f"job/{task.job}/allocations") or ()
+            allocation = next((it for it in listed if it["ID"] == task.allocation), {"ClientStatus": "gone"})
             status = allocation["ClientStatus"]
-            if status in ("complete", "failed") or (status in ("lost", "gone") and not self.roster.is_lost(line.node)):
-                return None if line.link else ending_of(allocation)
+            if status in ("complete", "failed") or (
+                status in ("lost", "gone") and not self.node_watcher.is_lost(task.node)
+            ):
+                return None if task.link else exit_status_of(allocation)
         return None
 
-    async def link_or_ending(self, line: Line) -> tuple[int | None, str] | None:
-        """None once the task is connected. Nomad is asked only about tasks that are not."""
-        pause = _FIRST_LOOK
-        async with until(line.wait_for_link):
+    async def wait_for_link_or_exit(self, task: TaskHandle) -> tuple[int | None, str] | None:
+        """Returns None once the task connects, or its exit status if it exits first. Polls Nomad until then."""
+        pause = _MIN_POLL_INTERVAL
+        async with until(task.wait_for_link):
             while True:
                 await anyio.sleep(pause)
-                if not self.roster.is_lost(line.node) and (ending := await self.ending(line)):
+                if not self.node_watcher.is_lost(task.node) and (ending := await self.exit_status(task)):
                     return ending
-                pause = min(pause * 1.5, _LONGEST_LOOK)
+                pause = min(pause * 1.5, _MAX_POLL_INTERVAL)
         return None
 
-    async def reach(self, line: Line) -> None:
-        """Waits for a task that has just been placed."""
+    async def wait_until_connected(self, task: TaskHandle) -> None:
+        """Waits for a newly placed task to connect, and checks its version."""
 
         async def lost() -> None:
-            while not self.roster.is_lost(line.node):
-                await self.roster.changed.wait()
+            while not self.node_watcher.is_lost(task.node):
+                await self.node_watcher.changed.wait()
 
-        with anyio.move_on_after(_DIALLING_PATIENCE):
+        with anyio.move_on_after(_CONNECT_TIMEOUT):
             async with until(lost):
-                if ending := await self.link_or_ending(line):
+                if ending := await self.wait_for_link_or_exit(task):
                     raise DriverError(
-                        f"hopd's task on the node {line.node} ended at once ({ending[1]})",
+                        f"hopd's task on the node {task.node} ended at once ({ending[1]})",
                         "check that node's hopd_command, and that Nomad may run it there",
                     )
-        if not line.link:
-            self.roster.check(line.node)
+        if not task.link:
+            self.node_watcher.check(task.node)
             raise DriverError(
-                f"the node {line.node} did not dial the daemon at {self.address[0]}:{self.address[1]}",
+                f"the node {task.node} did not dial the daemon at {self.address[0]}:{self.address[1]}",
                 "check --node-listen and --node-address, and any firewall between them",
             )
-        if line.version != VERSION:
-            raise DriverError(f"the node {line.node} has another release of hopd", "install the daemon's there")
+        if task.version != VERSION:
+            raise DriverError(f"the node {task.node} has another release of hopd", "install the daemon's there")
 
     @asynccontextmanager
-    async def chore(self, node: str, *, though_drained: bool = False) -> AsyncIterator[Line]:
-        """A task on that node, for the length of the block."""
+    async def file_job(self, node: str, *, allow_drained: bool = False) -> AsyncIterator[TaskHandle]:
+        """Runs a job for file operations on the node until the block ends. Its name in Nomad has "chore" in it."""
         name = self.new_name("chore")
-        self.roster.check(node, drained_will_do=though_drained)
+        self.node_watcher.check(node, allow_drained=allow_drained)
         try:
-            if self.roster.is_open(node):
-                await self.rehearse(Needs(node))
-                line = await self.submit(name, Needs(node))
+            if self.node_watcher.is_eligible(node):
+                await self.check_placement(Requirements(node))
+                task = await self.submit(name, Requirements(node))
             else:
-                line = await self.submit_though_drained(name, node)
-            await self.reach(line)
-            yield line
+                task = await self.submit_to_drained_node(name, node)
+            await self.wait_until_connected(task)
+            yield task
         finally:
-            self.expect_room()
-            # If this fails, the task ends by itself for want of a daemon.
-            with anyio.move_on_after(_FREEING, shield=True), suppress(DriverError):
+            self.expect_freed_capacity()
+            # If the stop fails, the task exits by itself once it has been disconnected for long enough.
+            with anyio.move_on_after(_CAPACITY_RELEASE_DELAY, shield=True), suppress(DriverError):
                 await self.stop(name)
 
     async def stop_all(self, prefix: str) -> None:
-        for job in await self.nomad.ask("GET", "jobs", prefix=prefix) or ():
+        for job in await self.nomad.request("GET", "jobs", prefix=prefix) or ():
             if not job["Stop"]:
                 await self.stop(job["ID"])
 
 
-def _no_room(needs: Needs, obstacle: str) -> NoRoomError:
+def _no_room(needs: Requirements, failure: str) -> NoRoomError:
     return NoRoomError(
-        f"there is no room {f'on the node {needs.node}' if needs.node else 'in the cluster'}; Nomad says: {obstacle}",
+        f"there is no room {f'on the node {needs.node}' if needs.node else 'in the cluster'}; Nomad says: {failure}",
         "wait, suspend a box, or move this one" if needs.node else "wait, suspend a box, or choose a smaller size",
     )

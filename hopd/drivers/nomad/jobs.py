@@ -3,27 +3,27 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hopd.drivers.nomad.tunnel import BRIEFING, FOLDER_VARIABLE
+from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, FOLDER_VARIABLE
 
 COMMAND_META, FOLDER_META = "hopd_command", "hopd_dir"
 """A node takes part by setting these in its client's meta: the path of hopd-node, and a folder for it."""
 MHZ_PER_CPU = 1000
 OVERHEAD_MB = 256
-"""For the task, and for QEMU beside its guest."""
+"""Memory for the task's process and for QEMU, in addition to the guest's."""
 _SECOND = 10**9
 _GROUP = "hopd"
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     node: str
-    """Empty for any."""
+    """The node that the job must run on, or "" for any."""
     cpus: int = 0
-    """0 for a chore: a short job that works on files, and runs no box."""
+    """0 for a file job: a short job that works on files and runs no box."""
     memory_mb: int = 0
 
 
-def job_for(name: str, needs: Needs, briefing: str) -> dict[str, Any]:
+def job_for(name: str, needs: Requirements, task_config: str) -> dict[str, Any]:
     constraints = [{"LTarget": f"${{meta.{key}}}", "Operand": "is_set"} for key in (COMMAND_META, FOLDER_META)]
     if needs.node:
         constraints.append({"LTarget": "${node.unique.name}", "Operand": "=", "RTarget": needs.node})
@@ -31,7 +31,7 @@ def job_for(name: str, needs: Needs, briefing: str) -> dict[str, Any]:
         "Name": _GROUP,
         "Driver": "raw_exec",
         "Config": {"command": f"${{meta.{COMMAND_META}}}"},
-        "Env": {BRIEFING: briefing, FOLDER_VARIABLE: f"${{meta.{FOLDER_META}}}"},
+        "Env": {CONFIG_VARIABLE: task_config, FOLDER_VARIABLE: f"${{meta.{FOLDER_META}}}"},
         "Resources": {"CPU": needs.cpus * MHZ_PER_CPU or 10, "MemoryMB": needs.memory_mb + OVERHEAD_MB},
         "KillSignal": "SIGTERM",
         "KillTimeout": 300 * _SECOND,
@@ -53,8 +53,8 @@ def job_for(name: str, needs: Needs, briefing: str) -> dict[str, Any]:
     return {"ID": name, "Name": name, "Type": kind, "Constraints": constraints, "TaskGroups": [group]}
 
 
-def obstacle_in(outcome: dict[str, Any]) -> str:
-    """Why a plan or an evaluation placed nothing, or nothing if it did."""
+def placement_failure(outcome: dict[str, Any]) -> str:
+    """Why a plan or an evaluation could not place the job, or "" if it could."""
     failure = (outcome.get("FailedTGAllocs") or {}).get(_GROUP)
     if not failure:
         return ""
@@ -68,8 +68,8 @@ def _nodes(count: int) -> str:
     return f"{count} node{'s' * (count != 1)}"
 
 
-def ending_of(allocation: dict[str, Any]) -> tuple[int | None, str]:
-    """The exit status of a task that is over, if Nomad knows it, and Nomad's words for what happened."""
+def exit_status_of(allocation: dict[str, Any]) -> tuple[int | None, str]:
+    """A finished task's exit status, if Nomad knows it, and Nomad's description of what happened."""
     events = ((allocation.get("TaskStates") or {}).get(_GROUP) or {}).get("Events") or []
     for event in reversed(events):
         if event["Type"] == "Terminated":

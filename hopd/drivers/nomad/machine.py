@@ -1,4 +1,4 @@
-"""A box that runs on a node, as the daemon holds it."""
+"""The daemon's handle on a box that runs on a node."""
 
 import asyncio
 import socket
@@ -11,78 +11,88 @@ import anyio
 
 from box_guest.streams import StreamClosedError
 from hopd.drivers.cluster import OutOfReachError
-from hopd.drivers.nomad import whereabouts
-from hopd.drivers.nomad.dispatch import Dispatch
-from hopd.drivers.nomad.litter import Litter
-from hopd.drivers.nomad.switchboard import Line
+from hopd.drivers.nomad import location
+from hopd.drivers.nomad.cleanup import CleanupQueue
+from hopd.drivers.nomad.dispatch import Dispatcher
+from hopd.drivers.nomad.location import Files
+from hopd.drivers.nomad.task_server import TaskHandle
 from hopd.drivers.nomad.tunnel import splice
-from hopd.drivers.nomad.whereabouts import Files
 from hopd.drivers.protocol import DriverError
 from hopd.tasks import Background, until
 
-_PATIENCE = 15
-_SMALL = 100
+_CALL_TIMEOUT = 15
+_MAX_SIGNAL_SIZE = 100
 
 
 class RemoteMachine:
-    """Silence never ends it. Only its task or Nomad can say that it is over."""
+    """A lost connection does not end the machine. It has ended only when its task or Nomad says so."""
 
     def __init__(
-        self, folder: Path, line: Line, dispatch: Dispatch, litter: Litter, tasks: Background, keeps_memory: bool
+        self,
+        folder: Path,
+        task: TaskHandle,
+        dispatch: Dispatcher,
+        cleanup: CleanupQueue,
+        tasks: Background,
+        keeps_memory: bool,
     ) -> None:
         self._folder = folder
-        self._line = line
+        self._handle = task
         self._dispatch = dispatch
-        self._litter = litter
+        self._cleanup = cleanup
         self._tasks = tasks
         self._keeps_memory = keeps_memory
         self._reason = self._console = ""
         self._ended = asyncio.Event()
-        self._let_go = asyncio.Event()
-        files = whereabouts.read(folder).files
+        self._released = asyncio.Event()
+        files = location.read(folder).files
         assert files
         self._files = files
 
     async def follow(self) -> None:
-        async with until(self._let_go.wait):
-            while not (ending := await self._dispatch.link_or_ending(self._line)):
+        async with until(self._released.wait):
+            while not (ending := await self._dispatch.wait_for_link_or_exit(self._handle)):
                 try:
-                    async with self._line.request("wait") as stream:
-                        while await stream.receive(_SMALL) is not None:
-                            self._dispatch.roster.note_leaving(self._folder, True)
-                        end = await self._line.answer(stream)
+                    async with self._handle.request("wait") as stream:
+                        while await stream.receive(_MAX_SIGNAL_SIZE) is not None:
+                            self._dispatch.node_watcher.set_leaving(self._folder, True)
+                        end = await self._handle.answer(stream)
                 except OutOfReachError:
                     continue
                 self._console = end.console
                 return self._end(end.reason, memory=end.memory)
-            self.end_unheard(*ending)
+            self.end_from_exit_status(*ending)
         return None
 
-    def end_unheard(self, status: int | None, words: str) -> None:
-        """A task that is stopped suspends its box and exits 0. In doubt, the next start looks for memory."""
+    def end_from_exit_status(self, status: int | None, description: str) -> None:
+        """Ends the machine when its task has exited without reporting.
+
+        A task that Nomad stops suspends its box and exits 0. If the status is unknown, the next start looks for saved
+        memory.
+        """
         if status == 0:
             return self._end("suspended when Nomad stopped its job", memory=self._keeps_memory)
-        self._litter.end_stray(self._files)
+        self._cleanup.kill_orphan(self._files)
         memory = True if status is None and self._keeps_memory else None
-        return self._end(f"its task on the node {self._line.node} ended ({words})", memory=memory)
+        return self._end(f"its task on the node {self._handle.node} ended ({description})", memory=memory)
 
     def _end(self, reason: str, *, memory: bool | None) -> None:
-        if not self._let_go.is_set():
-            memory = whereabouts.read(self._folder).memory if memory is None else memory
-            self._litter.stop_job(self._line.job)
-            with suppress(OSError):  # On a full disk the next daemon finds the job gone.
-                whereabouts.note(self._folder, memory=memory, job="", allocation="", token="")
+        if not self._released.is_set():
+            memory = location.read(self._folder).memory if memory is None else memory
+            self._cleanup.stop_job(self._handle.job)
+            with suppress(OSError):  # If the disk is full, the next daemon finds out from Nomad that the job is gone.
+                location.update(self._folder, memory=memory, job="", allocation="", token="")
             self._reason = reason
             self._ended.set()
-            self._leave()
+            self._mark_released()
 
-    def _leave(self) -> None:
-        self._let_go.set()
-        self._dispatch.roster.note_leaving(self._folder, False)
+    def _mark_released(self) -> None:
+        self._released.set()
+        self._dispatch.node_watcher.set_leaving(self._folder, False)
 
     async def connect(self) -> socket.socket:
-        async with until(self._let_go.wait):
-            stream = await (await self._line.wait_for_link()).open({"op": "connect"})
+        async with until(self._released.wait):
+            stream = await (await self._handle.wait_for_link()).open({"op": "connect"})
             try:
                 ours, theirs = socket.socketpair()
             except OSError:
@@ -97,39 +107,42 @@ class RemoteMachine:
         return self._reason
 
     async def kill(self) -> None:
-        """Out of touch, its job is stopped instead. The node's lock on its files keeps any next start waiting."""
-        if self._let_go.is_set():
+        """If the task is unreachable, stops its job instead.
+
+        The node's file lock delays any restart until it is gone.
+        """
+        if self._released.is_set():
             return
-        with anyio.move_on_after(_PATIENCE), suppress(DriverError):
-            await self._line.call("kill")
+        with anyio.move_on_after(_CALL_TIMEOUT), suppress(DriverError):
+            await self._handle.call("kill")
             await self._ended.wait()
-        self._end(f"it was stopped while the node {self._line.node} was out of touch", memory=False)
+        self._end(f"it was stopped while the node {self._handle.node} was out of touch", memory=False)
 
     async def suspend(self) -> None:
         try:
-            answer = await self._line.call("suspend")
+            answer = await self._handle.call("suspend")
         except OutOfReachError:
-            if self._ended.is_set():  # The news of its end came first, and the tunnel was closed.
+            if self._ended.is_set():  # `follow` saw the suspend first, and closed the tunnel.
                 return
             raise
         self._end("the box was suspended", memory=answer.memory)
 
     async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
         copy = Files.new(self._files.node, self._files.driver)
-        whereabouts.note(target, files=copy)
-        async with self._line.request("save", **copy.request, durable=durable) as stream:
-            if await stream.receive(_SMALL) is not None:
+        location.update(target, files=copy)
+        async with self._handle.request("save", **copy.request, durable=durable) as stream:
+            if await stream.receive(_MAX_SIGNAL_SIZE) is not None:
                 async with still():
                     await stream.send({})
-                    await stream.receive(_SMALL)
-            await self._line.answer(stream)
+                    await stream.receive(_MAX_SIGNAL_SIZE)
+            await self._handle.answer(stream)
 
     async def console(self) -> str:
-        with anyio.move_on_after(_PATIENCE), suppress(DriverError):
-            self._console = (await self._line.call("console")).console
+        with anyio.move_on_after(_CALL_TIMEOUT), suppress(DriverError):
+            self._console = (await self._handle.call("console")).console
         return self._console
 
     async def release(self) -> None:
-        if not self._let_go.is_set():
-            self._dispatch.switchboard.forget(self._line.job)
-            self._leave()
+        if not self._released.is_set():
+            self._dispatch.task_server.forget(self._handle.job)
+            self._mark_released()

@@ -15,10 +15,10 @@ from hopd.linux import file_in_memory
 
 VERSION = 1
 DAEMON_NAME = "hopd-daemon"
-BRIEFING = "HOPBOX_TASK"
-"""The variable that tells a task whom to dial, and with what."""
+CONFIG_VARIABLE = "HOPBOX_TASK"
+"""The environment variable that gives a task the daemon's address and the TLS credentials, as JSON."""
 FOLDER_VARIABLE = "HOPBOX_NODE_DIR"
-# TLS already tells one conversation from the next.
+# The link's nonce can be constant here, since TLS already separates one connection from the next.
 _NONCE = bytes(wire.NONCE_SIZE)
 _HIGH_WATER = 512 * 1024
 # The kernel notices a dead peer within 15 seconds, at no cost to an idle daemon.
@@ -26,7 +26,7 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_USER_T
 
 
 class Tunnel(asyncio.Protocol):
-    """The daemon's end is the one that has no `on_stream`."""
+    """Either end of the connection. The daemon's end passes no `on_stream`."""
 
     def __init__(self, on_open: Callable[["Tunnel"], None], on_stream: Callable[[Stream], None] | None = None) -> None:
         self.writable = asyncio.Event()
@@ -37,7 +37,7 @@ class Tunnel(asyncio.Protocol):
 
     @property
     def peer(self) -> str:
-        """The name in the certificate that the other end has proved its own."""
+        """The common name in the peer's verified certificate."""
         return str(self._transport.get_extra_info("peercert")["subject"][0][0][1])
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -61,9 +61,9 @@ class Tunnel(asyncio.Protocol):
                     raise ProtocolError("bytes that are not a frame")
                 self.link.take(event)
         except ProtocolError:
-            self.hang_up()
+            self.disconnect()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self._transport.abort()
         self.connection_lost(None)
 

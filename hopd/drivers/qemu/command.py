@@ -22,7 +22,7 @@ _INITRD_ADDRESS = 128 << 20
 def qemu_command(
     spec: BoxSpec, hardware: Hardware, *, restoring: bool, monitor: int, link: int, info: int
 ) -> list[str]:
-    """The three numbers are descriptors: two listening sockets, and a file where bubblewrap notes QEMU's id."""
+    """`monitor`, `link` and `info` are descriptors: two listening sockets, and a file for bubblewrap's pid record."""
     shared = layers(spec.folder)
     qemu = [
         os.path.realpath(find_program("qemu-system-x86_64")),
@@ -79,16 +79,16 @@ def backing_node(folder: Path) -> str:
 def _disk_nodes(layer_names: list[str]) -> list[dict[str, object]]:
     """Each backing file is named here and never in a header, which a subverted QEMU could rewrite."""
 
-    def node(name: str, below: str | None, options: dict[str, object]) -> dict[str, object]:
+    def node(name: str, backing: str | None, options: dict[str, object]) -> dict[str, object]:
         file = {"driver": "file", "filename": f"/{name}", "locking": "on" if name == DISK else "off", **options}
-        kind = {"driver": "qcow2", "backing": below} if below else {"driver": "raw"}
+        kind = {"driver": "qcow2", "backing": backing} if backing else {"driver": "raw"}
         return {"node-name": name.partition(".")[0], "file": file, **kind, **options}
 
     names = ["root.ext4", *layer_names, DISK]
-    belows = [None, *(name.partition(".")[0] for name in names[:-1])]
+    backings = [None, *(name.partition(".")[0] for name in names[:-1])]
     return [
-        node(name, below, {"discard": "unmap"} if name == DISK else {"read-only": True})
-        for name, below in zip(names, belows, strict=True)
+        node(name, backing, {"discard": "unmap"} if name == DISK else {"read-only": True})
+        for name, backing in zip(names, backings, strict=True)
     ]
 
 

@@ -18,7 +18,7 @@ from hopd.drivers.qemu import command, folder, kvm
 from hopd.drivers.qemu.command import qemu_command
 from hopd.drivers.qemu.hardware import Hardware, cpu_flags
 from hopd.drivers.qemu.initrd import INIT_SCRIPT, make_initrd
-from hopd.drivers.qemu.machine import QemuMachine, complaints
+from hopd.drivers.qemu.machine import QemuMachine, read_qemu_log
 from hopd.drivers.sockets import listen_at
 from hopd.files import write_atomically
 from hopd.host_memory import spare_memory
@@ -42,23 +42,26 @@ class QemuDriver:
 
     async def prepare(self, image: Image | None) -> Readiness:
         version = (await anyio.run_process([find_program("qemu-system-x86_64"), "--version"])).stdout.decode()
-        # A box's memory is worth trying under a patched QEMU. A template is cheap to make again.
+        # Saved memory is tied only to QEMU's major.minor, so it survives a patch release. Templates are cheap to
+        # rebuild, so the fingerprint has the full version.
         self._series = "".join(re.findall(r"\d+\.\d+", version)[:1])
-        obstacle = ""
+        kvm_error = ""
         try:
             await self._check_kvm(image, version)
         except DriverError as error:
-            obstacle = error.message
+            kvm_error = error.message
             if self._config.accel == "kvm":
                 hint = "mend that, or use --accel auto for emulation"
-                raise DriverError(f"KVM cannot be used: {obstacle}", hint, detail=error.detail) from None
+                raise DriverError(f"KVM cannot be used: {kvm_error}", hint, detail=error.detail) from None
             if error.detail:
                 log.warning("the end of the trial VM's console", console=error.detail)
-        self._accel = "tcg" if obstacle else "kvm"
+        self._accel = "tcg" if kvm_error else "kvm"
         hardware = Hardware.for_new_vm(self._accel, self._series)
         return Readiness(
-            isolation="QEMU microvm, emulated" if obstacle else "QEMU microvm on KVM",
-            notice=f"boxes are emulated, and so many times slower than on KVM, because {obstacle}" if obstacle else "",
+            isolation="QEMU microvm, emulated" if kvm_error else "QEMU microvm on KVM",
+            notice=f"boxes are emulated, and so many times slower than on KVM, because {kvm_error}"
+            if kvm_error
+            else "",
             fingerprint=f"{hardware}{cpu_flags()}{version}{INIT_SCRIPT}{inspect.getsource(command)}",
         )
 
@@ -84,11 +87,12 @@ class QemuDriver:
             raise DriverError(f"a trial VM could not be started ({error.strerror})") from error
         finally:
             with anyio.CancelScope(shield=True):
-                await self._discard(spec, machine or await self.adopt(spec))  # It may be cancelled in mid-launch.
+                # A launch that was cancelled may have left a VM running.
+                await self._discard(spec, machine or await self.adopt(spec))
 
     async def _discard(self, spec: BoxSpec, machine: QemuMachine | None) -> None:
         if machine:
-            await _end(machine)
+            await _kill_and_release(machine)
         shutil.rmtree(spec.folder, ignore_errors=True)
 
     async def start(self, spec: BoxSpec) -> QemuMachine:
@@ -98,7 +102,7 @@ class QemuDriver:
         await anyio.to_thread.run_sync(_spawn, spec, hardware, restoring)
         machine = await QemuMachine.find(spec)
         if machine is None:
-            raise DriverError("QEMU would not start", "mend what it says below", detail=complaints(spec.folder))
+            raise DriverError("QEMU would not start", "mend what it says below", detail=read_qemu_log(spec.folder))
         return machine
 
     async def clone(self, saved: Path, spec: BoxSpec) -> None:
@@ -132,32 +136,32 @@ class QemuDriver:
         try:
             await anyio.to_thread.run_sync(machine.ram.load)
         except (DriverError, OSError):
-            await _end(machine)
+            await _kill_and_release(machine)
             raise
         try:
             await machine.monitor.load_devices(state)
-            await machine.carry_on()
+            await machine.resume()
         except DriverError as error:
-            log.warning("saved memory did not load", cause=error.message, qemu=complaints(spec.folder))
-            await _end(machine)
+            log.warning("saved memory did not load", cause=error.message, qemu=read_qemu_log(spec.folder))
+            await _kill_and_release(machine)
             return None
         return machine
 
     async def adopt(self, spec: BoxSpec) -> QemuMachine | None:
         if machine := await QemuMachine.find(spec):
             with suppress(DriverError):
-                # One that was still being restored has changed nothing, and can be restored again.
+                # A VM that was still being restored has changed nothing, so kill it. It can be restored again.
                 if await machine.monitor.status() != "inmigrate":
-                    await machine.carry_on()
+                    await machine.resume()
                     return machine
-            await _end(machine)
+            await _kill_and_release(machine)
         return None
 
     async def destroy(self, spec: BoxSpec) -> None:
         """A VM has nothing outside its folder."""
 
 
-async def _end(machine: QemuMachine) -> None:
+async def _kill_and_release(machine: QemuMachine) -> None:
     await machine.kill()
     await machine.release()
 
@@ -166,9 +170,9 @@ def _spawn(spec: BoxSpec, hardware: Hardware, restoring: bool) -> None:
     if not (spec.folder / folder.DISK).exists():
         folder.make_disk(spec.folder / folder.DISK, spec.image.disk.stat().st_size)
     if not restoring:
-        folder.forget_memory(spec.folder)
+        folder.delete_saved_memory(spec.folder)
         write_atomically(spec.folder / folder.INITRD, make_initrd(spec.image), mode=0o444)
-    # This is read only while the VM runs, so it need not survive a power cut.
+    # The hardware record is read only while the VM runs, so it need not survive a power cut.
     (spec.folder / folder.HARDWARE).write_bytes(hardware.encode())
     with (
         listen_at(spec.folder / "monitor.sock") as monitor,

@@ -4,7 +4,7 @@ disk.qcow2       what the box has written
 layer0.qcow2 ... what its ancestors had written, oldest first. These never change, and are hard links, so each
                  lasts exactly as long as something needs it.
 memory           the guest's saved RAM, which never changes and may be a hard link. While the guest runs, a file of
-                 this name only holds room for it.
+                 this name only reserves disk space for it.
 devices          a line that describes the hardware, and the rest of the saved state. It exists only while it and
                  `memory` can be restored.
 hardware.json    the hardware of the VM that is running
@@ -18,9 +18,9 @@ from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
 from hopd.drivers.qemu.hardware import Hardware
-from hopd.files import cause_in, sync, write_atomically
+from hopd.files import last_error_in, sync, write_atomically
 from hopd.programs import find_program
-from hopd.sandbox import hand_over
+from hopd.sandbox import chown_to_sandbox
 
 DISK, MEMORY, DEVICES, HARDWARE, INITRD = "disk.qcow2", "memory", "devices", "hardware.json", "initrd"
 
@@ -32,7 +32,7 @@ def layers(folder: Path) -> list[Path]:
 def make_disk(path: Path, size: int) -> None:
     draft = path.with_suffix(".draft")
     _run("qemu-img", "create", "-qf", "qcow2", draft, str(size))
-    hand_over(draft)
+    chown_to_sandbox(draft)
     draft.rename(path)
     sync(path.parent)
 
@@ -47,7 +47,7 @@ def share_memory(source: Path, target: Path) -> None:
     shutil.copyfile(source / DEVICES, target / DEVICES)
 
 
-def keep_devices(folder: Path, hardware: Hardware, state: bytes) -> None:
+def write_devices(folder: Path, hardware: Hardware, state: bytes) -> None:
     write_atomically(folder / DEVICES, hardware.encode() + b"\n" + state)
 
 
@@ -57,20 +57,20 @@ def read_devices(folder: Path) -> tuple[Hardware, bytes]:
     return Hardware.decode(record), state
 
 
-def forget_devices(folder: Path) -> None:
-    """Must reach the disk before the guest runs: old memory restored over a newer disk would corrupt it."""
+def delete_devices(folder: Path) -> None:
+    """The deletion must be durable before the guest runs: old memory restored over a newer disk would corrupt it."""
     if (folder / DEVICES).exists():
         (folder / DEVICES).unlink()
         sync(folder)
 
 
-def forget_memory(folder: Path) -> None:
-    forget_devices(folder)
+def delete_saved_memory(folder: Path) -> None:
+    delete_devices(folder)
     (folder / MEMORY).unlink(missing_ok=True)
 
 
 def _run(program: str, *words: str | Path) -> None:
     done = subprocess.run([find_program(program), *words], capture_output=True)
     if done.returncode != 0:
-        cause = cause_in(done.stderr)
+        cause = last_error_in(done.stderr)
         raise DriverError(f"the box's files could not be written: {cause}", "free some space on the daemon's host")

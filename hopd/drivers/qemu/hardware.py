@@ -1,4 +1,4 @@
-"""The machine that a guest sees. Saved memory only runs on the same one, so this is recorded with it."""
+"""The virtual hardware that a guest sees. Saved memory needs the same hardware, so the two are stored together."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _DEVICES = (
 _CPU_MODELS = {
     # Nested virtualisation and the performance counters are code in the host's kernel that no box needs to reach.
     "kvm": "host,vmx=off,svm=off,pmu=off",
-    # Told of fast string moves, a guest copies memory a byte at a time, which emulation takes literally.
+    # With ERMS a guest copies memory with `rep movsb`, which TCG emulates one byte at a time.
     "tcg": "max,erms=off",
 }
 
@@ -36,7 +36,7 @@ class Hardware:
 
     @classmethod
     def unrecorded(cls, accel: str, needs: tuple[str, ...]) -> "Hardware":
-        """The machine of the releases that kept no record. Users have memory saved on it, so never change this."""
+        """The hardware of releases that did not record it. Users have memory saved on it, so never change this."""
         devices = (
             "virtio-balloon-device,free-page-reporting=on",
             "virtio-blk-device,drive=disk",
@@ -62,7 +62,7 @@ class Hardware:
             raise ValueError(str(error)) from None
 
     def missing_on_this_host(self, qemu_series: str) -> list[str]:
-        """A CPU may have gained features, as with a new kernel, but not lost any."""
+        """The needs that this host does not meet. Extra CPU flags, as from a new kernel, do no harm."""
         return sorted(set(self.needs) - {f"qemu-{qemu_series}", *cpu_flags()})
 
 

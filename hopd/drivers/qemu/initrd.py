@@ -4,7 +4,7 @@ import stat
 from pathlib import Path, PurePosixPath
 
 from hopd.catalog.image import Image
-from hopd.drivers.handover import guest_files
+from hopd.drivers.guest_package import guest_files
 
 INIT_SCRIPT = (Path(__file__).parent / "init.sh").read_text()
 

@@ -44,13 +44,13 @@ async def probe_once(verdict_file: Path, qemu_version: str, probe: Callable[[], 
     try:
         await probe()
     except DriverError as error:
-        _remember(verdict_file, verdict | {"failure": error.message, "console": error.detail})
+        _save_verdict(verdict_file, verdict | {"failure": error.message, "console": error.detail})
         raise
-    _remember(verdict_file, verdict)
+    _save_verdict(verdict_file, verdict)
 
 
-def _remember(verdict_file: Path, verdict: dict[str, object]) -> None:
-    with suppress(OSError):  # A daemon must be able to start on a full disk.
+def _save_verdict(verdict_file: Path, verdict: dict[str, object]) -> None:
+    with suppress(OSError):  # The cache is optional, since the daemon must be able to start on a full disk.
         write_atomically(verdict_file, json.dumps(verdict).encode())
 
 
@@ -63,7 +63,7 @@ async def await_boot(machine: QemuMachine, silence_limit: float) -> None:
         raise DriverError(f"a trial VM did not boot on it ({cause})", detail=console)
 
     async def hang() -> str:
-        await _silence(machine, silence_limit)
+        await _wait_for_silence(machine, silence_limit)
         return f"it printed nothing for {silence_limit:g}s"
 
     async with task_group() as group:
@@ -75,7 +75,7 @@ async def await_boot(machine: QemuMachine, silence_limit: float) -> None:
                 group.cancel_scope.cancel()
 
 
-async def _silence(machine: QemuMachine, limit: float) -> None:
+async def _wait_for_silence(machine: QemuMachine, limit: float) -> None:
     """Returns once the console has stood still for that long, not counting the time that QEMU queued for a CPU."""
     console, since, queued = "", anyio.current_time(), 0.0
     while anyio.current_time() - since - (_time_queued(machine.pid) - queued) < limit:

@@ -26,7 +26,7 @@ from hopd.tasks import task_group, until
 log = structlog.get_logger()
 
 _OUT_OF_MEMORY = ("Out of memory and no killable processes", "System is deadlocked on memory")
-_DISK_RETRY = 5
+_DISK_RETRY_INTERVAL = 5
 _RESERVE_INTERVAL = 1
 
 
@@ -41,11 +41,11 @@ class QemuMachine:
         self._process = Process(pid)
         self._console = b""
         self._reason = "the VM's process was killed"
-        self._pausing = anyio.Lock()
+        self._pause_lock = anyio.Lock()
 
     @classmethod
     async def find(cls, spec: BoxSpec) -> "QemuMachine | None":
-        """Only QEMU holds the monitor's socket, so a connection proves that the recorded id is still QEMU's."""
+        """Attaches to the box's QEMU, if it runs. Connecting to the monitor proves that the recorded pid is QEMU's."""
         try:
             monitor = Monitor(connect_to(spec.folder / "monitor.sock"))
         except (FileNotFoundError, ConnectionRefusedError):
@@ -77,45 +77,48 @@ class QemuMachine:
                 while (status := await self.monitor.status()) not in ("shutdown", "internal-error"):
                     await (self._retry_disk() if status == "io-error" else self.monitor.events.get())
                 console = await self.console()
-                self._reason = _explain(console) if status == "shutdown" else _explain_internal_error(self._folder)
+                self._reason = (
+                    _explain_shutdown(console) if status == "shutdown" else _explain_internal_error(self._folder)
+                )
                 await self.kill()
             await anyio.sleep_forever()
         if not (self._folder / folder.DEVICES).exists():
-            await run_sync(folder.forget_memory, self._folder)
+            await run_sync(folder.delete_saved_memory, self._folder)
         return self._reason
 
     async def _keep_disk_reserved(self) -> None:
         while True:
             await anyio.sleep(_RESERVE_INTERVAL)
-            async with self._pausing:
-                if not (self._folder / folder.DEVICES).exists():  # If it does, the file holds saved memory by now.
+            async with self._pause_lock:
+                # After a suspend the memory file holds saved RAM, and must not be resized.
+                if not (self._folder / folder.DEVICES).exists():
                     await run_sync(self.ram.reserve_disk)
 
     async def _retry_disk(self) -> None:
         """When the host's disk is full QEMU pauses the guest, which loses nothing."""
         log.error("a box is paused until there is space on the host's disk", folder=str(self._folder))
-        await anyio.sleep(_DISK_RETRY)
-        async with self._pausing:
-            await self.monitor.carry_on()
+        await anyio.sleep(_DISK_RETRY_INTERVAL)
+        async with self._pause_lock:
+            await self.monitor.resume()
 
     async def kill(self) -> None:
         await self._process.kill()
 
-    async def carry_on(self) -> None:
+    async def resume(self) -> None:
         await run_sync(self.ram.drop_saved)
-        await self.monitor.carry_on()
+        await self.monitor.resume()
 
     async def suspend(self) -> None:
-        async with self._pausing:
+        async with self._pause_lock:
             try:
-                await self.monitor.link_closed()
+                await self.monitor.wait_for_link_close()
                 await self.monitor.execute("stop")
                 state = await self.monitor.save_devices()
                 await run_sync(self.ram.save)
                 await run_sync(sync, self._folder / folder.DISK)
-                await run_sync(folder.keep_devices, self._folder, self._hardware, state)
+                await run_sync(folder.write_devices, self._folder, self._hardware, state)
             except (DriverError, OSError):
-                await self.carry_on()
+                await self.resume()
                 raise
             await self.kill()
 
@@ -123,7 +126,7 @@ class QemuMachine:
         folder.share_layers(self._folder, target)
         layer = target / f"layer{len(folder.layers(target))}.qcow2"
         await run_sync(folder.make_disk, layer, self._spec.image.disk.stat().st_size)
-        async with self._pausing, until(self._process.ended.wait):
+        async with self._pause_lock, until(self._process.ended.wait):
             try:
                 async with self.monitor.copying_disk(layer, backing_node(self._folder)) as complete_disk, still():
                     try:
@@ -132,13 +135,13 @@ class QemuMachine:
                         state = await self.monitor.save_devices()
                         await run_sync(self.ram.copy_to, target)
                     finally:
-                        await self.monitor.carry_on()
+                        await self.monitor.resume()
             except Exception:
-                await self.monitor.carry_on()
+                await self.monitor.resume()
                 raise
             for path in (layer, target / folder.MEMORY) if durable else (layer,):
                 await run_sync(sync, path)
-            return await run_sync(folder.keep_devices, target, self._hardware, state)
+            return await run_sync(folder.write_devices, target, self._hardware, state)
         raise DriverError("the box ended while it was being saved", "try again")
 
     async def console(self) -> str:
@@ -147,14 +150,14 @@ class QemuMachine:
             self._console = (self._console + base64.b64decode(fresh))[-CONSOLE_SIZE:]
         # The registers and stack that follow a panic would push its cause out of sight.
         printed = re.sub(r"(Kernel panic - not syncing: .*\n)(?s:.*)", r"\1", self._console.decode(errors="replace"))
-        return printed + complaints(self._folder)
+        return printed + read_qemu_log(self._folder)
 
     async def release(self) -> None:
         self._process.release()
         await self.monitor.close()
 
 
-def complaints(home: Path) -> str:
+def read_qemu_log(home: Path) -> str:
     """What QEMU itself has printed."""
     with suppress(FileNotFoundError), open(home / "qemu.log", errors="replace") as printed:
         return printed.read(4096)
@@ -166,19 +169,19 @@ def _pid_in(home: Path) -> int:
 
 
 async def _unrecorded_hardware(monitor: Monitor) -> Hardware:
-    """That of a VM which an older release started."""
+    """The hardware of a VM that an older release started without recording it."""
     accel = "kvm" if (await monitor.execute("query-kvm"))["enabled"] else "tcg"
     series = "{major}.{minor}".format_map((await monitor.execute("query-version"))["qemu"])
     return Hardware.unrecorded(accel, Hardware.for_new_vm(accel, series).needs)
 
 
 def _explain_internal_error(home: Path) -> str:
-    """QEMU keeps such a VM's process and sockets, but it can never run again."""
-    cause = re.search(r"KVM internal error.*|KVM: entry failed.*|kvm run failed.*", complaints(home))
+    """After an internal error QEMU's process and sockets remain, but the VM can never run again."""
+    cause = re.search(r"KVM internal error.*|KVM: entry failed.*|kvm run failed.*", read_qemu_log(home))
     return "QEMU stopped the box with an internal error" + (f": {cause[0][:200]}" if cause else "")
 
 
-def _explain(console: str) -> str:
+def _explain_shutdown(console: str) -> str:
     if any(sign in console for sign in _OUT_OF_MEMORY):
         return "the box ran out of memory"
     if "Kernel panic - not syncing: " in console and "reboot: Power down" not in console:

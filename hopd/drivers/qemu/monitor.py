@@ -13,13 +13,13 @@ from qemu.qmp import EventListener, QMPClient, QMPError
 
 from hopd.drivers.protocol import DriverError
 
-_PATIENCE = 60
-_MAX_STATE = 16 * 1024 * 1024
-# How long a disk's copy may chase a busy guest before the guest is stopped for it.
-_CHASE = 30
-_GLANCE = 0.005
+_COMMAND_TIMEOUT = 60
+_MAX_STATE_SIZE = 16 * 1024 * 1024
+# How long the disk mirror may take to catch up with a busy guest before the guest is stopped to let it finish.
+_MIRROR_CONVERGE_TIMEOUT = 30
+_POLL_INTERVAL = 0.005
 
-# The library logs each lost connection as an error, and here that is how every machine ends.
+# qemu.qmp logs each lost connection as an error, but that is how every machine ends.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 
@@ -28,14 +28,14 @@ class Monitor:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        # The library cannot pass a descriptor under uvloop.
+        # qemu.qmp cannot pass a descriptor under uvloop, so descriptors are sent on a duplicate of its socket.
         self._for_descriptors = connection.dup()
         self._client = QMPClient()
         self.events = EventListener(("SHUTDOWN", "BLOCK_IO_ERROR", "STOP"))
         self._client.register_listener(self.events)
 
     async def connect(self) -> None:
-        with _translated("answer"):
+        with _translate_errors("answer"):
             await self._client.connect(self._connection)
 
     async def close(self) -> None:
@@ -45,7 +45,7 @@ class Monitor:
         self._connection.close()
 
     async def execute(self, command: str, descriptor: int | None = None, **arguments: object) -> Any:
-        with _translated(f"do {command}"):
+        with _translate_errors(f"do {command}"):
             if descriptor is not None:
                 socket.send_fds(self._for_descriptors, [b" "], [descriptor])
             return await self._client.execute(command, {key.replace("_", "-"): it for key, it in arguments.items()})
@@ -53,9 +53,9 @@ class Monitor:
     async def status(self) -> str:
         return str((await self.execute("query-status"))["status"])
 
-    async def link_closed(self) -> None:
-        """Until QEMU has noticed, it would go on moving the guest's output."""
-        await _glance_until(
+    async def wait_for_link_close(self) -> None:
+        """Waits until QEMU sees that the link is closed. Until then it keeps moving the guest's output."""
+        await _poll_until(
             lambda: self.execute("query-chardev"),
             lambda devices: any(
                 device["label"] == "link" and device["filename"].startswith("disconnected") for device in devices
@@ -67,23 +67,23 @@ class Monitor:
         state = b""
         with await self._migration_channel() as channel:
             await self.execute("migrate", uri="fd:state")
-            with _translated("save"):
+            with _translate_errors("save"):
                 while data := await asyncio.get_running_loop().sock_recv(channel, 1 << 20):
                     state += data
-                    if len(state) > _MAX_STATE:
+                    if len(state) > _MAX_STATE_SIZE:
                         raise EOFError("its state is too large")
-        await self._migrated()
+        await self._wait_for_migration()
         return state
 
     async def load_devices(self, state: bytes) -> None:
         with await self._migration_channel() as channel:
             await self.execute("migrate-incoming", uri="fd:state")
-            with _translated("load"):
+            with _translate_errors("load"):
                 await asyncio.get_running_loop().sock_sendall(channel, state)
-        await self._migrated()
+        await self._wait_for_migration()
 
     async def _migration_channel(self) -> socket.socket:
-        """A socket, since newer QEMUs take no file here."""
+        """Gives QEMU a socket to migrate through, and returns our end. Newer QEMUs do not accept a file."""
         await self.execute("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
         ours, theirs = socket.socketpair()
         with theirs:
@@ -95,23 +95,26 @@ class Monitor:
         ours.setblocking(False)
         return ours
 
-    async def _migrated(self) -> None:
+    async def _wait_for_migration(self) -> None:
         ends = ("completed", "failed", "cancelled")
-        found = await _glance_until(lambda: self.execute("query-migrate"), lambda it: it.get("status") in ends)
+        found = await _poll_until(lambda: self.execute("query-migrate"), lambda it: it.get("status") in ends)
         if found["status"] != "completed":
             raise DriverError(f"QEMU could not move the VM's state: {found.get('error-desc', found['status'])}")
 
-    async def carry_on(self) -> None:
+    async def resume(self) -> None:
         """Undoes whatever a save has left half done, and lets the guest run."""
         await self.execute("migrate_cancel")
-        await _glance_until(self.status, lambda status: status != "finish-migrate")
+        await _poll_until(self.status, lambda status: status != "finish-migrate")
         if await self.status() in ("paused", "postmigrate", "io-error"):
             await self.execute("cont")
         await self._drop_copy()
 
     @asynccontextmanager
     async def copying_disk(self, target: Path, backing: str) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Copies the box's own layer while the guest runs. Once that is stopped, what this yields finishes the job."""
+        """Mirrors the box's top layer while the guest runs.
+
+        Stop the guest, then call the yielded function to finish.
+        """
         await self._drop_copy()
         with open(target, "r+b") as file:
             await self.execute("add-fd", file.fileno(), fdset_id=1)
@@ -123,7 +126,7 @@ class Monitor:
             ready = False
 
             async def next_event() -> None:
-                with _translated("copy the disk", None):
+                with _translate_errors("copy the disk", None):
                     event: Any = await events.get()
                 if error := event["data"].get("error"):
                     raise DriverError(f"the box's disk could not be copied: {error}", "free some space on the host")
@@ -131,11 +134,11 @@ class Monitor:
             async def complete() -> None:
                 if not ready:
                     await next_event()
-                await self.execute("block-job-cancel", device="copy")  # Once it is ready, this means "finish".
+                await self.execute("block-job-cancel", device="copy")  # Cancelling a ready mirror completes the copy.
                 await next_event()
                 await self._drop_copy()
 
-            with anyio.move_on_after(_CHASE):
+            with anyio.move_on_after(_MIRROR_CONVERGE_TIMEOUT):
                 await next_event()
                 ready = True
             yield complete
@@ -144,24 +147,24 @@ class Monitor:
         if await self.execute("query-block-jobs"):
             with suppress(DriverError):
                 await self.execute("block-job-cancel", device="copy", force=True)
-            await _glance_until(lambda: self.execute("query-block-jobs"), lambda jobs: not jobs)
+            await _poll_until(lambda: self.execute("query-block-jobs"), lambda jobs: not jobs)
         for command, arguments in (("blockdev-del", {"node_name": "copy"}), ("remove-fd", {"fdset_id": 1})):
-            with suppress(DriverError):  # There was none.
+            with suppress(DriverError):  # The node or fdset may not exist.
                 await self.execute(command, None, **arguments)
 
 
-async def _glance_until(look: Callable[[], Awaitable[Any]], enough: Callable[[Any], bool]) -> Any:
-    """For changes that take milliseconds, and that QEMU does not reliably announce."""
-    with _translated("settle"):
-        while not enough(seen := await look()):
-            await anyio.sleep(_GLANCE)
+async def _poll_until(query: Callable[[], Awaitable[Any]], is_done: Callable[[Any], bool]) -> Any:
+    """Polls for a change that takes milliseconds, and for which QEMU sends no reliable event."""
+    with _translate_errors("settle"):
+        while not is_done(seen := await query()):
+            await anyio.sleep(_POLL_INTERVAL)
         return seen
 
 
 @contextmanager
-def _translated(doing: str, patience: float | None = _PATIENCE) -> Iterator[None]:
+def _translate_errors(doing: str, timeout: float | None = _COMMAND_TIMEOUT) -> Iterator[None]:
     try:
-        with anyio.fail_after(patience):
+        with anyio.fail_after(timeout):
             yield
     except (QMPError, OSError, EOFError) as error:
         raise DriverError(f"QEMU did not {doing}: {str(error) or 'it timed out'}", "try again") from error

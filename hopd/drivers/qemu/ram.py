@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
-from hopd.drivers.qemu.folder import MEMORY, forget_devices, forget_memory
+from hopd.drivers.qemu.folder import MEMORY, delete_devices, delete_saved_memory
 from hopd.files import sync
 
 RAM_PATH = "/ram/memory"
-"""As QEMU sees it."""
+"""The RAM file's path inside QEMU's sandbox."""
 _RESERVATION_STEP = 32 << 20
 
 
@@ -38,7 +38,7 @@ class Ram:
             yield descriptor
 
     def load(self) -> None:
-        """Fills it from the folder's saved memory. The guest has not run yet."""
+        """Fills the RAM from the folder's saved memory. The guest must not have run yet."""
         with open(self._folder / MEMORY, "rb") as saved, self._open(os.O_WRONLY) as ram:
             _copy_data(saved.fileno(), ram)
 
@@ -49,17 +49,17 @@ class Ram:
             _copy_data(ram, saved.fileno())
 
     def save(self) -> None:
-        """Puts it durably in the VM's own folder. The guest must be stopped."""
-        forget_memory(self._folder)
+        """Saves the RAM durably in the VM's own folder. The guest must be stopped."""
+        delete_saved_memory(self._folder)
         self.copy_to(self._folder)
         sync(self._folder / MEMORY)
 
     def drop_saved(self) -> None:
-        """Comes before the guest runs on from what was saved."""
-        forget_memory(self._folder)
+        """Deletes the saved state. Call this before the guest resumes, which makes that state stale."""
+        delete_saved_memory(self._folder)
 
     def reserve_disk(self) -> None:
-        """Holds as much of the disk as `save` would need now, so that a box can be suspended when the disk is full.
+        """Reserves as much disk space as `save` would need now, so that a box can be suspended when the disk is full.
 
         Allocating blocks writes nothing to them. Whatever the disk cannot give is asked for again at the next call.
         """
@@ -72,7 +72,7 @@ class Ram:
 
 
 class RamOnDisk(Ram):
-    """That of a VM which an older release started, and which has run ever since: it is the folder's own file."""
+    """The RAM of a VM that an older release started and that still runs. It is the `memory` file in its folder."""
 
     @contextmanager
     def _open(self, mode: int = os.O_RDONLY) -> Iterator[int]:
@@ -83,7 +83,7 @@ class RamOnDisk(Ram):
         sync(self._folder / MEMORY)
 
     def drop_saved(self) -> None:
-        forget_devices(self._folder)
+        delete_devices(self._folder)
 
     def reserve_disk(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Takes an image from the daemon. It gets its name only once it has been found to have that digest."""
+"""Receives an image from the daemon. The image is renamed into place only once its digest is verified."""
 
 import hashlib
 import os
@@ -30,7 +30,7 @@ async def receive(stream: Stream, folder: Path) -> None:
                 "the image that arrived does not have its digest",
                 "try again; if the daemon's copy has changed, use hopd catalog build --force",
             )
-        await run_sync(_seal, draft)
+        await run_sync(_make_read_only, draft)
         draft.rename(folder)
         sync(folder.parent)
     finally:
@@ -47,7 +47,7 @@ def _write(path: Path, size: int, offset: int, block: bytes) -> None:
         file.write(block)
 
 
-def _seal(draft: Path) -> None:
+def _make_read_only(draft: Path) -> None:
     for path in (*draft.rglob("*"), draft):
         path.chmod(0o755 if path.is_dir() else 0o444)
         sync(path)

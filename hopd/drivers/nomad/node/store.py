@@ -19,8 +19,8 @@ from hopd.catalog.image import Image
 from hopd.drivers.protocol import BoxSpec, Driver, DriverConfig, DriverError
 from hopd.drivers.registry import load_driver
 
-_GLANCE = 0.05
-_LEAST_FREE_DISK = 1024**3
+_LOCK_POLL_INTERVAL = 0.05
+_MIN_FREE_DISK = 1024**3
 
 
 class BusyError(DriverError):
@@ -36,14 +36,14 @@ class Store:
             raise DriverError(f"hopd_dir is {self._root}", "make it an absolute path in the meta of that Nomad client")
         if not re.fullmatch("[0-9a-z]{1,64}", name):
             raise DriverError(f"{name[:100]!r} cannot name a folder")
-        # A container's disk holds setuid programs, so nobody else may come in.
+        # A container's disk holds setuid programs, so other users must be kept out.
         (self._root / kind).mkdir(mode=0o700, parents=True, exist_ok=True)
         return self._root / kind / name
 
     def files(self, name: str) -> Path:
         return self._path("files", name)
 
-    def existing(self, name: str) -> Path:
+    def existing_files(self, name: str) -> Path:
         if not (folder := self.files(name)).is_dir():
             raise DriverError(f"the files in {folder} are gone", "put them back, or remove what they belonged to")
         return folder
@@ -55,9 +55,9 @@ class Store:
         return self._path("locks", name)
 
     @asynccontextmanager
-    async def holding(self, name: str, patience: float = 60, *, shared: bool = False) -> AsyncIterator[None]:
-        """This is what keeps a box from running twice, whatever the daemon and Nomad believe."""
-        deadline = anyio.current_time() + patience
+    async def lock(self, name: str, timeout: float = 60, *, shared: bool = False) -> AsyncIterator[None]:
+        """Holds the named file lock. This keeps a box from running twice, whatever the daemon and Nomad believe."""
+        deadline = anyio.current_time() + timeout
         with open(self.lock_file(name), "w") as lock:
             while True:
                 try:
@@ -66,11 +66,11 @@ class Store:
                 except BlockingIOError:
                     if anyio.current_time() >= deadline:
                         raise BusyError("an earlier job is still using the box's files", "try again") from None
-                    await anyio.sleep(_GLANCE)
+                    await anyio.sleep(_LOCK_POLL_INTERVAL)
             yield
 
     def check_disk(self) -> None:
-        if shutil.disk_usage(self._root).free < _LEAST_FREE_DISK:
+        if shutil.disk_usage(self._root).free < _MIN_FREE_DISK:
             raise DriverError(
                 "the disk is full, or within 1 GiB of it", "remove boxes or snapshots, or free space there"
             )
@@ -81,7 +81,7 @@ class Store:
         return driver
 
     def spec(self, request: Message) -> BoxSpec:
-        """Finding or destroying a machine takes only its folder, so a request for that names no image or size."""
+        """The image and size are optional, since finding or destroying a machine needs only its folder."""
         named = request.get("image", {"name": "", "build": "", "digest": "none"})
         return BoxSpec(
             folder=self.files(request["files"]),
@@ -90,17 +90,17 @@ class Store:
             memory_mb=request.get("memory_mb", 0),
         )
 
-    async def ready_driver(self, name: str, accel: str, image: Image) -> Driver:
+    async def prepared_driver(self, name: str, accel: str, image: Image) -> Driver:
         """Whether KVM works takes a trial boot to learn, so the answer is kept until the node reboots."""
         driver = self.driver(name, accel)
         if accel == "tcg" or not driver.capabilities.own_kernel:
             await driver.prepare(None)
             return driver
-        verdict, boot = self._path("drivers", "accel"), Path("/proc/sys/kernel/random/boot_id").read_text()
-        async with self.holding("accel"):
-            found, _, when = (verdict.read_text() if verdict.exists() else "").partition(" ")
+        accel_cache, boot = self._path("drivers", "accel"), Path("/proc/sys/kernel/random/boot_id").read_text()
+        async with self.lock("accel"):
+            found, _, when = (accel_cache.read_text() if accel_cache.exists() else "").partition(" ")
             if when != boot or accel not in ("auto", found):
-                verdict.write_text(f"{'tcg' if (await driver.prepare(image)).notice else 'kvm'} {boot}")
+                accel_cache.write_text(f"{'tcg' if (await driver.prepare(image)).notice else 'kvm'} {boot}")
                 return driver
         await (driver := self.driver(name, found)).prepare(None)
         return driver

@@ -1,0 +1,84 @@
+"""What each user may have, and what they have. Lowering a quota takes nothing away."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from hopd.drivers import NoRoomError
+from hopd.errors import RefusedError
+from hopd.files import disk_used
+from hopd.fleet.base.names import SIZES
+from hopd.sizes import format_size
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, Quota
+
+_ASK = "or ask an admin to raise it"
+
+
+class OverQuotaError(NoRoomError):
+    """A user's running boxes hold all of their memory quota. There is room again once one is suspended."""
+
+
+@dataclass
+class Quotas:
+    _store: Store
+    _layout: Layout
+
+    async def of(self, user_id: int) -> Quota:
+        user = await self._store.users.get(user_id)
+        return user.quota if user else Quota()
+
+    async def use(self, user_id: int) -> Quota:
+        return Quota(
+            boxes=await self._count(user_id),
+            memory=await self._memory(user_id),
+            disk=await self._disk(user_id),
+            wrk=sum((await disk_used(self._layout.drives(user_id))).values()),
+        )
+
+    async def _count(self, user_id: int) -> int:
+        return len(await self._store.boxes.ids_with_a_disk(user_id))
+
+    async def _memory(self, user_id: int, about_to_start: Collection[str] = (), but: str = "") -> int:
+        sizes = await self._store.boxes.sizes_up(user_id, about_to_start, but)
+        return sum(SIZES[size].memory_mb for size in sizes) << 20
+
+    async def _disk(self, user_id: int) -> int:
+        return sum((await disk_used(await self.folders(user_id))).values())
+
+    async def folders(self, user_id: int) -> list[Path]:
+        """The folders of the user's snapshots and boxes."""
+        snapshots, boxes = (
+            await self._store.snapshots.owned_by(user_id),
+            await self._store.boxes.ids_with_a_disk(user_id),
+        )
+        return [*(self._layout.snapshot(it.id) for it in snapshots), *map(self._layout.box, boxes)]
+
+    async def check_new(self, box: Box) -> None:
+        """Call this in the transaction that records the box, so that two at once cannot both take the last place."""
+        quota = await self.of(box.user_id)
+        if quota.boxes is not None and await self._count(box.user_id) >= quota.boxes:
+            raise RefusedError(f"your quota of boxes is {quota.boxes}", f"remove one, {_ASK}")
+        if quota.memory is not None and SIZES[box.size].memory_mb << 20 > quota.memory:
+            raise RefusedError(
+                f"a {box.size} box is more than your quota of {format_size(quota.memory)} of memory",
+                f"choose a smaller size, {_ASK}",
+            )
+
+    async def check_memory(self, box: Box, about_to_start: Collection[str] = ()) -> None:
+        """Call this in the transaction that records the box as starting."""
+        if (limit := (await self.of(box.user_id)).memory) is not None:
+            used = await self._memory(box.user_id, about_to_start, but=box.id)
+            if used + (SIZES[box.size].memory_mb << 20) > limit:
+                raise OverQuotaError(
+                    f"your running boxes hold {format_size(used)} of your quota of {format_size(limit)} of memory",
+                    f"suspend one, {_ASK}",
+                )
+
+    async def check_disk(self, user_id: int) -> None:
+        if (limit := (await self.of(user_id)).disk) is not None and (used := await self._disk(user_id)) >= limit:
+            raise RefusedError(
+                f"your boxes and snapshots take {format_size(used)} of your quota of {format_size(limit)} of disk",
+                f"remove some, {_ASK}",
+            )

@@ -1,0 +1,67 @@
+"""Masks secrets in what the daemon keeps. It stops accidents, not an agent that encodes a value on purpose."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+SHORTEST = 4
+"""A shorter value would match all over ordinary text."""
+MASK_START = "[secret:"
+_SHORTEST_LINE = 8
+_TAGS = ("type", "subtype", "role")
+_KEYWORD = re.compile("[a-z_]{1,24}")
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[tuple[str, bytes]] = ()) -> None:
+        masks = {form: mask(name) for name, value in secrets for form in _forms(value)}
+        self._masks = list(masks.items())
+        self.longest = max((len(form) for form in masks), default=0)
+
+    def text(self, text: str) -> str:
+        """All matches are found before any is replaced, so values that overlap leave no part showing."""
+        spans = []
+        for form, shown in self._masks:
+            at = text.find(form)
+            while at >= 0:
+                spans.append((at, -len(form), shown))
+                at = text.find(form, at + len(form))
+        pieces, done = [], 0
+        for start, minus_length, shown in sorted(spans):
+            if start >= done:
+                pieces += [text[done:start], shown]
+            done = max(done, start - minus_length)
+        return "".join([*pieces, text[done:]]) if spans else text
+
+    def value(self, value: Any) -> Any:
+        """Decoded JSON with its strings masked, which no choice of escapes can get past."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        if isinstance(value, dict):
+            return {
+                self._unless_keyword(key): self._unless_keyword(item) if key in _TAGS else self.value(item)
+                for key, item in value.items()
+            }
+        return value
+
+    def _unless_keyword(self, value: Any) -> Any:
+        """A secret that happens to be the word "text" must not take the structure out of every event."""
+        return value if isinstance(value, str) and _KEYWORD.fullmatch(value) else self.value(value)
+
+
+def mask(name: str) -> str:
+    return f"{MASK_START}{name}]"
+
+
+def _forms(value: bytes) -> set[str]:
+    text = value.decode(errors="replace")
+    # Tools number or indent the lines of what they show, so each line of a long value counts too.
+    forms = {text, text.strip(), *(line for line in map(str.strip, text.splitlines()) if len(line) >= _SHORTEST_LINE)}
+    forms = {form for form in forms if len(form) >= SHORTEST}
+    for _depth in range(2):
+        escaped = {json.dumps(form, ensure_ascii=ascii_only)[1:-1] for form in forms for ascii_only in (True, False)}
+        forms |= escaped | {form.replace("/", "\\/") for form in escaped}
+    return forms

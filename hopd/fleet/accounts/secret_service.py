@@ -1,0 +1,137 @@
+"""Setting, listing and removing secrets. No operation returns a value."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from box_guest.text import decode
+from hopd.egress.policy import parse_pattern
+from hopd.egress.providers import AGENT_CREDENTIALS, alternatives_to
+from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME, SecretStore
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.names import check_name
+from hopd.store.queries import Store
+from hopd.store.records import Secret
+from hopd.store.sealing import Sealer
+
+MAX_VALUE = 64 * 1024
+MAX_SECRETS = 200
+# All of a user's secrets go into the environment of every command, which Linux limits to 2 MiB.
+MAX_TOTAL = 1024 * 1024
+_MAX_HOSTS = 50
+
+
+@dataclass(frozen=True)
+class SecretInfo:
+    secret: Secret
+    payer: str | None
+    """If its provider takes several kinds of credential, the name of the one that pays in its workspace."""
+
+
+@dataclass
+class SecretService(Operations):
+    _store: Store
+    _secrets: SecretStore
+    _sealer: Sealer
+    _clock: Clock
+
+    @operation(Action.ACCOUNT)
+    def all(self, who: Principal) -> list[SecretInfo]:
+        return [self._describe(secret) for secret in self._secrets.of(who.user_id)]
+
+    def _describe(self, secret: Secret) -> SecretInfo:
+        names = alternatives_to(secret.name)
+        payer = self._secrets.payer(secret.user_id, secret.workspace, names) if len(names) > 1 else None
+        return SecretInfo(secret, payer.name if payer else None)
+
+    @operation(Action.ACCOUNT)
+    async def set(
+        self, who: Principal, name: str, value: bytes, *, workspace: str | None, in_box: bool, hosts: Sequence[str] = ()
+    ) -> tuple[SecretInfo, int]:
+        """Also returns the length of the value as stored."""
+        place = (who.user_id, _workspace_name(workspace), check_secret_name(name))
+        value = clean_value(name, value)
+        patterns = _checked_hosts(hosts, value)
+        others = [it for it in self._secrets.of(who.user_id) if (it.user_id, it.workspace, it.name) != place]
+        if len(others) >= MAX_SECRETS or sum(len(secret.sealed) for secret in others) + len(value) > MAX_TOTAL:
+            raise RefusedError(f"a user may have {MAX_SECRETS} secrets, of 1 MiB in all", "remove one with secret rm")
+        secret = Secret(
+            user_id=who.user_id,
+            workspace=place[1],
+            name=name,
+            sealed=self._sealer.seal(value, place),
+            in_box=in_box or not (patterns or name in AGENT_CREDENTIALS),
+            hosts=patterns,
+            updated_at=self._clock(),
+        )
+        async with self._store.transaction():
+            await self._store.secrets.put(secret)
+            await self._secrets.reload(who.user_id)
+        return self._describe(secret), len(value)
+
+    @operation(Action.ACCOUNT)
+    async def remove(self, who: Principal, name: str, *, workspace: str | None) -> None:
+        workspace = _workspace_name(workspace)
+        async with self._store.transaction():
+            if await self._store.secrets.delete(who.user_id, workspace, name):
+                return await self._secrets.reload(who.user_id)
+        stored = self._secrets.of(who.user_id)
+        hint = suggest(name, [secret.name for secret in stored], "secret ls lists them")
+        if elsewhere := [secret.workspace for secret in stored if secret.name == name]:
+            hint = f"add -w {elsewhere[0]}" if elsewhere[0] else "leave out -w"
+        owner = f"the workspace {workspace}" if workspace else "the account"
+        raise NotFoundError(f"{owner} has no secret {name!r}", hint)
+
+
+def check_secret_name(name: str) -> str:
+    # The name is never quoted back: it may be a value typed in the wrong place.
+    if not VARIABLE_NAME.fullmatch(name):
+        raise UsageError(
+            "a secret's name is letters, digits and _, and does not start with a digit",
+            'give the value on stdin: printf %s "$VALUE" | ssh cli@HOST secret set NAME',
+        )
+    if name in RESERVED_VARIABLES:
+        raise UsageError(f"{name} is set by hopd in every box", "choose another name")
+    if name not in AGENT_CREDENTIALS and name.upper() in AGENT_CREDENTIALS:
+        raise UsageError(f"under the name {name} the credential would enter the box", f"write {name.upper()}")
+    return name
+
+
+def clean_value(name: str, value: bytes) -> bytes:
+    if len(value) > MAX_VALUE + 2 or len(_without_newline(value)) > MAX_VALUE:
+        raise UsageError("the secret is over 64 KiB", "copy large files into the box instead")
+    if name in AGENT_CREDENTIALS:
+        # A token has no spaces, so any that it arrives with came from the pasting.
+        text = decode(value)
+        token = "".join(text.split())
+        if not (token.isascii() and token.isprintable()) or {'"', "'"} & set(token) or token.startswith(f"{name}="):
+            raise UsageError(f"that does not look like a value for {name}", "copy just the token, without quotes")
+        value = token.encode()
+    else:
+        value = _without_newline(value)
+    if not value:
+        raise UsageError(
+            "the secret is empty", f'give it on stdin: printf %s "$VALUE" | ssh cli@HOST secret set {name}'
+        )
+    if b"\0" in value:
+        raise UsageError("an environment variable cannot hold a NUL byte", "store the secret as base64")
+    return value
+
+
+def _without_newline(value: bytes) -> bytes:
+    return value[:-2] if value.endswith(b"\r\n") else value.removesuffix(b"\n")
+
+
+def _checked_hosts(hosts: Sequence[str], value: bytes) -> list[str]:
+    patterns = sorted({parse_pattern(host) for entry in hosts for host in entry.replace(",", " ").split() or [entry]})
+    if len(patterns) > _MAX_HOSTS:
+        raise UsageError(f"a secret may have {_MAX_HOSTS} hosts", "cover more with a wildcard, as in *.example.org")
+    if patterns and (re.search(rb"[\x00-\x1f\x7f]", value) or value != value.strip()):
+        raise UsageError("this value cannot go in a request's header", "remove its line breaks and outer spaces")
+    return patterns
+
+
+def _workspace_name(workspace: str | None) -> str:
+    return "" if workspace is None else check_name(workspace, "workspace")

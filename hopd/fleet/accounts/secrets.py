@@ -1,0 +1,102 @@
+"""The stored secrets, and what a box gets to see of them."""
+
+import hashlib
+import re
+
+from box_guest import EXTRA_AUTHORITIES, SYSTEM_AUTHORITIES
+from hopd.egress.policy import matches
+from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, PLACEHOLDER, Credential, alternatives_to
+from hopd.fleet.accounts.redaction import Redactor
+from hopd.store.queries import Store
+from hopd.store.records import Box, Secret
+from hopd.store.sealing import Sealer
+
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+RESERVED_VARIABLES = frozenset(("HOME", "LOGNAME", "PATH", "SHELL", "USER", "HOPBOX_RUN", *BOX_ENV))
+_RETIRED_KEPT = 50
+# These tools bring their own list of certificate authorities, and must be pointed at the box's.
+_TRUST_ENV = {"NODE_EXTRA_CA_CERTS": EXTRA_AUTHORITIES} | dict.fromkeys(
+    ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"), SYSTEM_AUTHORITIES
+)
+
+
+class SecretStore:
+    def __init__(self, store: Store, sealer: Sealer) -> None:
+        self._store = store
+        self._sealer = sealer
+        # Each user's secrets are needed for every command and every line of output. Only the daemon changes them.
+        self._cached: dict[int, list[Secret]] = {}
+        self._redactors: dict[int, Redactor] = {}
+        self._retired: dict[int, list[Secret]] = {}
+
+    async def load(self) -> None:
+        """Fails if the sealing key is the wrong one."""
+        for secret in await self._store.secrets.all():
+            self._open(secret)
+            self._cached.setdefault(secret.user_id, []).append(secret)
+
+    async def reload(self, user_id: int) -> None:
+        fresh = await self._store.secrets.of(user_id)
+        # A replaced value is still masked, since a running command holds it and may yet print it.
+        retired = self._retired.get(user_id, []) + [secret for secret in self.of(user_id) if secret not in fresh]
+        self._retired[user_id], self._cached[user_id] = retired[-_RETIRED_KEPT:], fresh
+        self._redactors.pop(user_id, None)
+
+    def forget(self, user_id: int) -> None:
+        for cache in (self._cached, self._retired, self._redactors):
+            cache.pop(user_id, None)
+
+    def of(self, user_id: int) -> list[Secret]:
+        return self._cached.get(user_id, [])
+
+    def in_workspace(self, user_id: int, workspace: str) -> dict[str, Secret]:
+        """By name. A workspace's own secret hides the account's of the same name."""
+        return {secret.name: secret for secret in self.of(user_id) if secret.workspace in ("", workspace)}
+
+    def payer(self, user_id: int, workspace: str, names: tuple[str, ...]) -> Secret | None:
+        """Which of these credentials pays. A workspace's own wins over the account's, of whichever kind."""
+        found = self.in_workspace(user_id, workspace)
+        candidates = [found[name] for name in AGENT_CREDENTIALS if name in names and name in found]
+        return min(candidates, key=lambda secret: not secret.workspace, default=None)
+
+    def credential(self, box: Box, names: tuple[str, ...]) -> Credential | None:
+        payer = self.payer(box.user_id, box.workspace, names)
+        return Credential(payer.name, self._open(payer)) if payer else None
+
+    def in_box_values(self, box: Box) -> dict[str, bytes]:
+        found = self.in_workspace(box.user_id, box.workspace)
+        return {name: self._open(secret) for name, secret in found.items() if secret.in_box}
+
+    def environment(self, box: Box) -> dict[str, str]:
+        """What each new command in the box is given."""
+        env = _TRUST_ENV | BOX_ENV
+        for name, secret in self.in_workspace(box.user_id, box.workspace).items():
+            if secret.in_box:
+                env[name] = self._open(secret).decode(errors="surrogateescape")
+            elif secret.hosts:
+                env[name] = _placeholder(name)
+            elif secret == self.payer(box.user_id, box.workspace, alternatives_to(name)):
+                env[name] = PLACEHOLDER
+        return env | box.env
+
+    def swaps(self, box: Box, host: str) -> dict[bytes, bytes]:
+        """The placeholders that are replaced in the box's requests to this host, and by what."""
+        bound = (it for it in self.in_workspace(box.user_id, box.workspace).values() if matches(host, it.hosts))
+        return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
+
+    def mask(self, user_id: int, text: str) -> str:
+        return self.redactor(user_id).text(text)
+
+    def redactor(self, user_id: int) -> Redactor:
+        if user_id not in self._redactors:
+            known = [*self._retired.get(user_id, []), *self.of(user_id)]
+            self._redactors[user_id] = Redactor((secret.name, self._open(secret)) for secret in known)
+        return self._redactors[user_id]
+
+    def _open(self, secret: Secret) -> bytes:
+        return self._sealer.open(secret.sealed, (secret.user_id, secret.workspace, secret.name))
+
+
+def _placeholder(name: str) -> str:
+    """All placeholders are of one length, so that none is the start of another."""
+    return f"{PLACEHOLDER}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"

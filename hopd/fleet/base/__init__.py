@@ -1,0 +1,1 @@
+"""Names, change events, locks and the clock: what every other package uses."""

@@ -1,0 +1,35 @@
+"""Locks by key, so that one thing at a time happens to a box or a snapshot."""
+
+from collections.abc import Awaitable, Callable, Hashable
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+import anyio
+
+from hopd.store.records import Box
+from hopd.tasks import Background
+
+T = TypeVar("T")
+
+
+def box_key(box: Box) -> Hashable:
+    """By name rather than id, so that the lock also covers making the box."""
+    return box.user_id, box.name
+
+
+class Locks:
+    def __init__(self, background: Background) -> None:
+        self._background = background
+        self._locks: WeakValueDictionary[Hashable, anyio.Lock] = WeakValueDictionary()
+
+    def lock(self, key: Hashable) -> anyio.Lock:
+        return self._locks.setdefault(key, anyio.Lock(fast_acquire=True))
+
+    async def run_locked(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+        """The work goes on to its end even if the caller is cancelled, as when its client disconnects."""
+
+        async def locked() -> T:
+            async with self.lock(key):
+                return await work()
+
+        return await self._background.run_to_completion(locked)

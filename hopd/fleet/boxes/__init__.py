@@ -1,0 +1,1 @@
+"""Boxes as users see them: making, copying, suspending and removing them, and their network."""

@@ -1,0 +1,149 @@
+"""Making boxes: by logging in, by `new`, or from a saved copy. A box that fails to be made leaves nothing."""
+
+from dataclasses import dataclass
+
+import structlog
+
+from hopd.catalog.builds import Catalog
+from hopd.errors import HopdError, RefusedError, UnavailableError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.quotas import Quotas
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.locks import Locks
+from hopd.fleet.base.names import DEFAULT_IMAGE, DEFAULT_SIZE, DEFAULT_WORKSPACE, Login, is_box_id, new_box_id
+from hopd.fleet.base.progress import Progress
+from hopd.fleet.boxes.activity import Activities
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.lookup import find_box
+from hopd.fleet.boxes.options import BoxOptions
+from hopd.fleet.boxes.pool import Pool
+from hopd.fleet.boxes.ports import Ports, check_ports
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.exec import capture
+from hopd.fleet.machines.manager import Machines
+from hopd.settings import Settings
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, Snapshot
+
+log = structlog.get_logger()
+
+INHERITED = {"workspace", "image", "build", "size", "driver", "egress", "env"}
+"""What a copy takes from its original."""
+_PIP = ["python3", "-m", "pip", "install", "--user", "--quiet", "--no-input", "--retries=2", "--"]
+
+
+@dataclass
+class BoxCreator:
+    _settings: Settings
+    _store: Store
+    _layout: Layout
+    _catalog: Catalog
+    _machines: Machines
+    _capacity: Capacity
+    _quotas: Quotas
+    _lifecycle: BoxLifecycle
+    _pool: Pool
+    _ports: Ports
+    _secrets: SecretStore
+    _activity: Activities
+    _locks: Locks
+    _clock: Clock
+
+    async def resolve(self, who: Principal, login: Login) -> tuple[Box, bool]:
+        """The box that a login leads to, and whether it exists. Nothing is made."""
+        if not is_box_id(login.name) and not await self._store.boxes.by_name_or_id(who.user_id, login.name):
+            return self.draft(who, BoxOptions(login), None), False
+        box = await find_box(self._store, who, login.name)
+        hint = f"log in as plain {box.name}, choose another name, or remove it: ssh cli@HOST rm {box.name}"
+        self._check_agrees(login, box, f"{box.name} already exists, with", hint)
+        return box, True
+
+    def _check_agrees(self, login: Login, fixed: Box | Snapshot, subject: str, hint: str) -> None:
+        image = login.image and self._catalog.recipe(login.image).name
+        for what, value in {"workspace": login.workspace, "image": image, "size": login.size}.items():
+            if value and value != getattr(fixed, what):
+                raise RefusedError(f"{subject} the {what} {getattr(fixed, what)} rather than {value}", hint)
+
+    def draft(self, who: Principal, options: BoxOptions, source: Snapshot | Box | None) -> Box:
+        """The record that the box would have. It is not stored."""
+        login, settings = options.login, self._settings
+        if source:
+            # A copy stays in its original's workspace, since saved memory can hold that workspace's secrets.
+            self._check_agrees(login, source, f"{source.name} has", "leave that option out")
+            fields = source.model_dump(include=INHERITED)
+        else:
+            image = self._catalog.require(self._catalog.recipe(login.image or DEFAULT_IMAGE))
+            fields = {"workspace": login.workspace or DEFAULT_WORKSPACE, "size": login.size or DEFAULT_SIZE, "env": {}}
+            fields |= {"image": image.name, "build": image.build, "driver": settings.driver, "egress": settings.egress}
+        fields |= {"egress": str(options.egress or fields["egress"]), "env": fields["env"] | options.env}
+        fields |= {"name": login.name, "labels": options.labels, "created_at": self._clock()}
+        return Box(id=new_box_id(), user_id=who.user_id, **fields)
+
+    async def find_or_create(self, who: Principal, login: Login, progress: Progress) -> Box:
+        name = (await find_box(self._store, who, login.name)).name if is_box_id(login.name) else login.name
+
+        async def find_or_create() -> Box:
+            box, exists = await self.resolve(who, login)
+            if box.removing:
+                await self._lifecycle.remove_locked(box)
+                box, exists = await self.resolve(who, login)
+            return box if exists else await self._make(who, box, BoxOptions(login), None, progress)
+
+        return await self._locks.run_locked((who.user_id, name), find_or_create)
+
+    async def check_free(self, who: Principal, name: str) -> None:
+        if await self._store.boxes.by_name_or_id(who.user_id, name):
+            raise RefusedError(f"there is already a box {name}", f"choose another name, or remove it: rm {name}")
+
+    async def create(
+        self, who: Principal, options: BoxOptions, progress: Progress, source: Snapshot | None = None
+    ) -> Box:
+        """The caller keeps `source` from being removed meanwhile."""
+
+        async def create() -> Box:
+            await self.check_free(who, options.login.name)
+            return await self._make(who, self.draft(who, options, source), options, source, progress)
+
+        return await self._locks.run_locked((who.user_id, options.login.name), create)
+
+    async def _make(
+        self, who: Principal, box: Box, options: BoxOptions, source: Snapshot | None, progress: Progress
+    ) -> Box:
+        check_ports(list(options.ports))
+        self._capacity.check_disk()
+        await self._quotas.check_new(box)
+        await self._quotas.check_disk(box.user_id)
+        log.info("making a box", name=box.name, user=box.user_id, image=box.image)
+        loss = "; it has the disk, but not the processes" if source and not self._machines.keeps_memory else ""
+        progress(f"making {box.name} ({box.image}, {box.size}, workspace {box.workspace}){loss}")
+        if source:
+            box = await self._pool.start_from(self._layout.snapshot(source.id), box, progress)
+        else:
+            box = await self._pool.provide(box)
+        try:
+            with self._activity[box.id].during("client"):
+                if options.pip:
+                    progress(f"installing {' '.join(options.pip)}")
+                    await self._install(box, options.pip)
+            for port in options.ports:
+                progress(f"port {port} is at {await self._ports.expose(who, box, port)}")
+            async with self._store.transaction():
+                await options.lifetime.apply(self._store, box, self._clock())
+                made = await self._store.boxes.mark_ready(box.id)
+            if made is None:
+                raise UnavailableError(f"{box.name} was removed while it was being made", "make it again")
+        except Exception:
+            await self._lifecycle.remove_locked(box)
+            raise
+        return made
+
+    async def _install(self, box: Box, packages: tuple[str, ...]) -> None:
+        pip = await capture(self._machines, box, [*_PIP, *packages], self._secrets.environment(box), repeatable=True)
+        if pip.status != 0:
+            raise HopdError(
+                f"pip failed, so {box.name} was not made",
+                "check the packages' names, and that the box's egress admits their index",
+                detail=pip.errors,
+            )

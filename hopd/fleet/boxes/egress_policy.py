@@ -1,0 +1,116 @@
+"""Each box's egress policy, and the record of the hosts that it has tried."""
+
+import hashlib
+from dataclasses import dataclass
+
+from hopd.egress.inspection import Swaps
+from hopd.egress.policy import Policy, matches
+from hopd.errors import RefusedError, UnavailableError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.events import Events, Topic, Watch
+from hopd.fleet.boxes.activity import Activities
+from hopd.fleet.inbox.asks import Asks, Question
+from hopd.store.queries import Store
+from hopd.store.records import Box, Contact
+
+MAX_CONTACTS = 1000
+"""For each outcome, so that a flood of refusals cannot crowd out the hosts that were reached."""
+OVERFLOW = "(others)"
+_RECORD_EVERY = 60
+
+
+async def current_policy(store: Store, box: Box) -> Policy:
+    """It is read afresh, since a box's record may be as old as its link."""
+    return Policy.parse(await store.boxes.egress(box.id) or "none")
+
+
+@dataclass
+class EgressPolicies(Operations):
+    _store: Store
+    _asks: Asks
+
+    @operation(Action.MANAGE)
+    async def set(self, who: Principal, box: Box, policy: Policy) -> None:
+        """It applies at once, to open connections too. Answers given under `ask` lapse."""
+        async with self._store.transaction():
+            await self._store.boxes.set_egress(box.id, str(policy))
+            await self._asks.withdraw_of_box(box, only_the_daemons=True)
+            await self._store.asks.collect_the_daemons(box.id)
+
+    @operation(Action.READ)
+    async def contacts(self, who: Principal, box: Box) -> list[Contact]:
+        return await self._store.contacts.of(box.id)
+
+
+@dataclass
+class BoxRelayClient:
+    """One box, as the relay sees it."""
+
+    _store: Store
+    _asks: Asks
+    _secrets: SecretStore
+    _activity: Activities
+    _events: Events
+    _clock: Clock
+    _box: Box
+
+    def _watch_policy(self) -> Watch:
+        return self._events.watch(Topic.rows("egress", self._box.id))
+
+    async def admit(self, host: str) -> Policy:
+        while True:
+            changed = self._watch_policy()
+            policy = await current_policy(self._store, self._box)
+            try:
+                admitted = await self._ask(host) if policy.mode == "ask" else _allows(policy, host)
+            except RefusedError:
+                if not changed.is_set():
+                    raise
+            if not changed.is_set():
+                if admitted:
+                    return policy
+                raise RefusedError(
+                    {"ask": "its owner said no", "none": "egress is none"}.get(policy.mode, "not listed")
+                )
+
+    async def _ask(self, host: str) -> bool:
+        """The answer is never collected, so it stands for every later connection to the host."""
+        digest = hashlib.sha256(host.encode()).hexdigest()  # The host's name is not stored, as it may hold a secret.
+        question = Question(f"Allow this box to connect to {host}?", "approve", [], host=digest)
+        ask = await self._asks.pose(self._box, question)
+        with self._activity[self._box.id].during("held connection"):  # A suspend would reset the connection.
+            return await self._asks.wait(self._box, ask.id) == "yes"
+
+    async def revoked(self, host: str, admitted_by: Policy) -> None:
+        while True:
+            changed = self._watch_policy()
+            policy = await current_policy(self._store, self._box)
+            # A connection made while egress was open has not had its names checked, so it cannot stay either.
+            checked = admitted_by.mode != "open" and _allows(policy, host)
+            if policy != admitted_by and policy.mode != "open" and not checked:
+                return
+            await changed.wait()
+
+    async def record(self, host: str, port: int, failure: RefusedError | UnavailableError | None) -> None:
+        outcome = "contacted" if failure is None else "refused" if isinstance(failure, RefusedError) else "failed"
+        box, contacts, now = self._box, self._store.contacts, self._clock()
+        host = self._secrets.mask(box.user_id, host)
+        known = await contacts.get(box.id, outcome, host, port)
+        if known is None and await contacts.count(box.id, outcome) >= MAX_CONTACTS:
+            host, port = OVERFLOW, 0
+            known = await contacts.get(box.id, outcome, host, port)
+        reason = self._secrets.mask(box.user_id, failure.message) if failure and host != OVERFLOW else ""
+        # Repeats are seldom written: each write waits for the disk, and an install makes thousands of connections.
+        if known is None or known.reason != reason or now - known.last_at > _RECORD_EVERY:
+            await contacts.put(
+                Contact(box_id=box.id, host=host, port=port, outcome=outcome, reason=reason, last_at=now)
+            )
+
+    def swaps(self, host: str) -> Swaps:
+        return self._secrets.swaps(self._box, host)
+
+
+def _allows(policy: Policy, host: str) -> bool:
+    return policy.mode == "open" or matches(host, policy.hosts)

@@ -1,0 +1,145 @@
+"""Starting, suspending and removing a box, one step at a time under its lock.
+
+A method whose name ends in `_locked` is for a caller that holds the box's lock.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import structlog
+
+from box_guest.streams import Link
+from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
+from hopd.files import remove_tree
+from hopd.fleet.base.locks import Locks, box_key
+from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.activity import Activities
+from hopd.fleet.machines.manager import Machines
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, State
+from hopd.tasks import Background, task_group
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+
+def check_enterable(box: Box) -> None:
+    if box.state is State.QUEUED:
+        raise UnavailableError(f"{box.name} is queued", "it starts when there is room")
+    if box.state is State.ARCHIVED:
+        raise RefusedError(f"{box.name} is archived", "its work is in show, log and diff; rm frees the name")
+
+
+@dataclass
+class BoxLifecycle:
+    _store: Store
+    _layout: Layout
+    _machines: Machines
+    _activity: Activities
+    _locks: Locks
+    _background: Background
+
+    def __post_init__(self) -> None:
+        self.removal_hooks: list[Callable[[Box], Awaitable[None]]] = []
+        """Awaited once a removed box's machine is gone, and before its records are deleted."""
+
+    async def with_lock(self, box: Box, work: Callable[[Box], Awaitable[T]]) -> T:
+        """The work is given the box's record as it is once the lock is held."""
+
+        async def fresh() -> T:
+            if current := await self._store.boxes.get(box.id):
+                return await work(current)
+            raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
+
+        return await self._locks.run_locked(box_key(box), fresh)
+
+    async def start_locked(self, box: Box, progress: Progress = ignore_progress) -> Link:
+        """Wakes or boots the box, unless it is running."""
+        check_enterable(box)
+        if box.state is State.OFF:
+            progress(f"starting {box.name} from its disk ({box.off_reason})")
+        elif box.state is State.SUSPENDED and not self._machines.keeps_memory:
+            progress(f"starting {box.name} from its disk (it was {box.off_reason})")
+        link = await self._machines.start(box, progress)
+        self._activity[box.id].touch()
+        return link
+
+    async def resume(self, box: Box, progress: Progress = ignore_progress) -> Link:
+        return await self.with_lock(box, partial(self.start_locked, progress=progress))
+
+    @asynccontextmanager
+    async def visit(self, box: Box, progress: Progress = ignore_progress) -> AsyncIterator[Link]:
+        """Every client gets into a box this way. The box is woken, and is neither suspended as idle nor archived.
+
+        The visit is recorded before the client has the link, so that no later daemon frees a disk that it wrote to.
+        """
+        with self._activity[box.id].during("client"):
+            link = running.link if (running := self._machines.running.get(box.id)) else None
+            if link is None or link.lost.is_set() or self._locks.lock(box_key(box)).locked():
+                link = await self.resume(box, progress)
+            await self._store.delegations.mark_visited(box.id)
+            yield link
+
+    async def suspend(self, box: Box, why: str) -> None:
+        await self.with_lock(box, partial(self.suspend_locked, why=why))
+
+    async def suspend_locked(self, box: Box, why: str, *, wake: bool = False) -> None:
+        """With `wake` it is woken as soon as it can be. Otherwise it sleeps until it is entered, or gets an answer."""
+        await self._store.boxes.set_wake(box.id, wake)
+        await self._machines.suspend(box, why)
+
+    async def restart_locked(self, box: Box) -> None:
+        check_enterable(box)
+        self._machines.check_node(box)
+        await self._machines.stop(box, "the box was restarted", gently=True)
+        await self._machines.start(box, from_disk=True)
+        self._activity[box.id].touch()
+
+    async def remove(self, box: Box) -> None:
+        async def remove() -> None:
+            await self._begin_removal(box)  # Before taking the lock, so that whatever holds it fails and lets go.
+            async with self._locks.lock(box_key(box)):
+                await self.remove_locked(box)
+
+        await self._background.run_to_completion(remove)
+
+    async def _begin_removal(self, box: Box) -> None:
+        with suppress(UnavailableError):  # The mark may not fit on a full disk, and removal is how room is made.
+            await self._store.boxes.mark_removing(box.id)
+        await self._machines.stop(box, f"{box.name} was removed")
+
+    async def remove_locked(self, box: Box) -> None:
+        await self._begin_removal(box)
+        await self._machines.delete_folder(box)
+        await self._begin_removal(box)  # If the disk was full, there is room for the mark now.
+        for hook in self.removal_hooks:
+            await hook(box)
+        await remove_tree(self._layout.runs(box.id))
+        await self._store.boxes.delete(box.id)
+        self._activity.pop(box.id, None)
+        log.info("removed a box", box=box.id, name=box.name)
+
+    async def recover(self, driver: str) -> None:
+        """Adopts the machines that an earlier daemon left, and removes the boxes that it was making or removing."""
+        for box in await self._store.boxes.up():
+            if box.driver != driver:
+                raise UnavailableError(
+                    f"boxes of the {box.driver} driver may still be running",
+                    f"serve with --driver {box.driver} and stop that daemon, before changing drivers",
+                )
+
+        async def recover(box: Box) -> None:
+            await self._machines.adopt(box)
+            if box.removing or not box.ready:
+                try:
+                    await self.remove_locked(box)
+                except HopdError as error:  # One box that cannot be removed must not keep the daemon from starting.
+                    log.error("could not remove a box", box=box.id, cause=str(error))
+
+        async with task_group() as group:
+            for box in await self._store.boxes.left_unsettled():
+                group.start_soon(recover, box)

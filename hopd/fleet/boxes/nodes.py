@@ -1,0 +1,107 @@
+"""Boxes on the nodes of a cluster: which nodes are lost, suspending the boxes of one that is drained, and moving."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+
+from hopd.drivers import Cluster, NoRoomError
+from hopd.errors import HopdError, NotFoundError, RefusedError, host_faults
+from hopd.fleet.base.events import NODES, Events, Topic
+from hopd.fleet.base.progress import Progress
+from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.manager import Machines
+from hopd.store.queries import Store
+from hopd.store.records import NOBODY, Box
+from hopd.tasks import Background
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Nodes:
+    _store: Store
+    _machines: Machines
+    _capacity: Capacity
+    _lifecycle: BoxLifecycle
+    _events: Events
+    _background: Background
+
+    def __post_init__(self) -> None:
+        self._present: list[str] | None = None
+        self._leaving: set[str] = set()
+
+    async def recover(self) -> None:
+        """A daemon may have been killed between moving a box's files and recording where they are."""
+        if self._machines.cluster:
+            for box in await self._store.boxes.unarchived():
+                await self._machines.record_node(box)
+            self._background.start_with_retry(partial(self._watch_forever, self._machines.cluster))
+
+    async def _watch_forever(self, cluster: Cluster) -> None:
+        async for survey in cluster.surveys():
+            self._capacity.nodes = survey.nodes
+            if (present := sorted(name for name, node in survey.nodes.items() if not node.lost)) != self._present:
+                await self._record_present(present)
+            for box_id in {folder.name for folder in survey.leaving} - self._leaving:
+                if running := self._machines.running.get(box_id):
+                    self._leaving.add(box_id)
+                    self._background.start(partial(self._drain, running.box))
+
+    async def _record_present(self, present: list[str]) -> None:
+        await self._store.boxes.mark_lost_nodes(present)
+        for name in set(self._present or ()) - set(present):
+            log.warning("a node is lost", node=name)
+        for name in set(present) - set(self._present or ()):
+            log.info("a node is ready", node=name)
+        self._present = present
+        self._events.publish(NODES, Topic.schedule())
+
+    async def _drain(self, box: Box) -> None:
+        async def suspend(box: Box) -> None:
+            working = self._machines.keeps_memory and await self._store.work.is_busy(box.id)
+            await self._lifecycle.suspend_locked(box, f"to clear the node {box.node}", wake=box.always_on or working)
+
+        try:
+            with suppress(NotFoundError):
+                await (
+                    self._lifecycle.remove(box) if box.user_id == NOBODY else self._lifecycle.with_lock(box, suspend)
+                )
+        except HopdError as error:
+            log.warning("could not suspend a box, so its node will", box=box.id, cause=str(error))
+        finally:
+            self._leaving.discard(box.id)
+
+    async def move(self, box: Box, node: str, progress: Progress) -> None:
+        """A running box is suspended first, and woken on whichever node then has it."""
+        if not (cluster := self._machines.cluster):
+            raise RefusedError("this daemon runs every box on its own host", "moving takes --driver nomad")
+
+        async def move(box: Box) -> None:
+            check_enterable(box)
+            if not box.node:
+                raise RefusedError(f"{box.name} has no disk on any node", f"resume {box.name} first")
+            await cluster.check_move(spec := self._machines.spec(box), node)
+            if node == box.node:
+                return
+            if was_running := box.id in self._machines.running:
+                if not self._machines.keeps_memory and await self._store.work.is_busy(box.id):
+                    raise RefusedError(f"a move would end {box.name}'s run", f"wait {box.name}, or stop {box.name}")
+                await self._lifecycle.suspend_locked(box, "for a move", wake=True)
+            loss = "; it keeps its disk, but not its processes" * (was_running and not self._machines.keeps_memory)
+            progress(f"moving {box.name} from {box.node} to {node}{loss}")
+            try:
+                with host_faults(f"{box.name} could not be moved"):
+                    await cluster.move(spec, node)
+            finally:
+                box = await self._machines.record_node(box)
+            log.info("moved a box", box=box.id, name=box.name, node=node)
+            if was_running:
+                try:
+                    await self._lifecycle.start_locked(box)
+                except NoRoomError as error:
+                    progress(f"{box.name} will wake when it can: {error.message}")
+
+        await self._lifecycle.with_lock(box, move)

@@ -1,0 +1,95 @@
+"""What a user asks of a new box, checked before anything is made."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from box_guest.durations import parse_duration
+from hopd.egress.policy import Policy
+from hopd.egress.providers import AGENT_CREDENTIALS
+from hopd.errors import UsageError
+from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME
+from hopd.fleet.base.names import Login
+from hopd.store.queries import Store
+from hopd.store.records import Box
+
+_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,62}")
+_MOST_PAIRS = 64
+_LONGEST_LABEL = 256
+_LONGEST_VARIABLE = 8192
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    ttl: float | None = None
+    delete_after: float | None = None
+    """Infinite for `never`, which clears the deadline."""
+    always_on: bool = False
+
+    @classmethod
+    def parse(cls, ttl: str | None, delete_after: str | None, always_on: bool) -> "Lifetime":
+        if ttl is not None and always_on:
+            raise UsageError("--ttl and --always-on contradict each other", "give one of them")
+        kept_for = math.inf if delete_after == "never" else seconds(delete_after, "--delete-after")
+        return cls(seconds(ttl, "--ttl"), kept_for, always_on)
+
+    async def apply(self, store: Store, box: Box, now: float) -> None:
+        """Sets the deadlines that were given, counting from now, and leaves the others."""
+        async with store.transaction():
+            if self.ttl or self.always_on:
+                await store.boxes.set_suspension(box.id, self.ttl and now + self.ttl, always_on=self.always_on)
+            if self.delete_after:
+                await store.boxes.set_deletion(
+                    box.id, None if self.delete_after == math.inf else now + self.delete_after
+                )
+
+
+@dataclass(frozen=True)
+class BoxOptions:
+    login: Login
+    egress: Policy | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    pip: tuple[str, ...] = ()
+    lifetime: Lifetime = field(default_factory=Lifetime)
+    ports: tuple[int, ...] = ()
+
+
+def seconds(text: str | None, option: str) -> float | None:
+    try:
+        length = None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise UsageError(str(error), f"correct {option}") from None
+    if length == 0:
+        raise UsageError(f"{option} cannot be 0", "give a duration, or leave it out")
+    return length
+
+
+def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
+    return _parse_pairs(pairs, "--label", _LABEL, _LONGEST_LABEL)
+
+
+def parse_env(pairs: Iterable[str]) -> dict[str, str]:
+    env = _parse_pairs(pairs, "--env", VARIABLE_NAME, _LONGEST_VARIABLE)
+    for name in env:
+        if name in AGENT_CREDENTIALS:
+            raise UsageError(f"--env would store {name} unsealed", f"use secret set {name}")
+        if name in RESERVED_VARIABLES:
+            raise UsageError(f"{name} is set by hopd in every box", "leave it out")
+    return env
+
+
+def _parse_pairs(pairs: Iterable[str], option: str, key: re.Pattern[str], longest: int) -> dict[str, str]:
+    found = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals or not key.fullmatch(name) or len(value) > longest or "\0" in value:
+            raise UsageError(
+                f"{option} {name[:40]!r} is not a valid KEY=VALUE",
+                f"a key is one word of letters, digits and _, and a value has up to {longest} characters",
+            )
+        found[name] = value
+    if len(found) > _MOST_PAIRS:
+        raise UsageError(f"{option} may be given {_MOST_PAIRS} times", "give fewer")
+    return found

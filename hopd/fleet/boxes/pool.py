@@ -1,0 +1,215 @@
+"""Where fresh boxes come from. Each image and size is booted once, into a template, and a few wait ready."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+import structlog
+
+from box_guest.streams import StreamClosedError
+from hopd.catalog.builds import Catalog
+from hopd.drivers.guest_package import guest_release
+from hopd.errors import HopdError, UnavailableError, host_faults
+from hopd.files import remove_tree, sync
+from hopd.fleet.accounts.quotas import Quotas
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.locks import Locks, box_key
+from hopd.fleet.base.names import SIZES, new_box_id
+from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.manager import Machines
+from hopd.settings import Settings
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import NOBODY, Box
+from hopd.tasks import Background
+
+log = structlog.get_logger()
+
+# The pool waits before it refills, so that the box just handed out has the host to itself for its first command.
+_REFILL_DELAY = 1
+# A spare runs one command, because the first is slow: QEMU translates its code, and the guest reads it from disk.
+_WARM_UP = {"op": "command", "command": "true", "env": {}}
+_CLAIM_TIMEOUT = 30
+
+
+class Kind(NamedTuple):
+    image: str
+    build: str
+    size: str
+
+    @classmethod
+    def of(cls, box: Box) -> "Kind":
+        return cls(box.image, box.build, box.size)
+
+
+@dataclass
+class Pool:
+    _settings: Settings
+    _store: Store
+    _layout: Layout
+    _catalog: Catalog
+    _machines: Machines
+    _capacity: Capacity
+    _quotas: Quotas
+    _lifecycle: BoxLifecycle
+    _locks: Locks
+    _background: Background
+    _clock: Clock
+    _fingerprint: str
+    """The driver's: it changes with whatever a template's saved memory depends on."""
+
+    def __post_init__(self) -> None:
+        self._spares: defaultdict[Kind, list[Box]] = defaultdict(list)
+        self._filling: dict[Kind, Box | None] = {}
+
+    async def provide(self, box: Box) -> Box:
+        """Has a new box running, or leaves nothing of it. If a spare is used, the box returned has the spare's id."""
+        kind = Kind.of(box)
+        box = await self._claim(box) or await self.start_from(await self.template(kind), box)
+        self._refill(kind)
+        return box
+
+    async def start_from(self, saved: Path | None, box: Box, progress: Progress = ignore_progress) -> Box:
+        async with self._store.transaction():
+            await self._quotas.check_new(box)
+            await self._quotas.check_memory(box)
+            await self._store.boxes.add(box)
+        try:
+            await self._machines.create_folder(box, saved)
+            await self._machines.start(box, progress)
+        except Exception:
+            await self._lifecycle.remove_locked(box)
+            raise
+        return box
+
+    async def _claim(self, wanted: Box) -> Box | None:
+        spares = self._spares[Kind.of(wanted)]
+        while spares:
+            async with self._store.transaction():
+                await self._quotas.check_new(wanted)
+                await self._quotas.check_memory(wanted)
+                if not spares:
+                    break
+                spare = spares.pop(0)
+                if (running := self._machines.running.get(spare.id)) and running.link:
+                    running.box = await self._store.boxes.claim(spare.id, wanted) or spare
+            try:
+                if running and running.link and running.box.user_id != NOBODY:
+                    with anyio.fail_after(_CLAIM_TIMEOUT):
+                        await running.introduce(running.link)
+                    return running.box
+            except (StreamClosedError, TimeoutError, UnavailableError):
+                pass
+            await self._lifecycle.remove_locked(spare)
+        return None
+
+    def _unowned(self, kind: Kind) -> Box:
+        box_id, driver, now = new_box_id(), self._settings.driver, self._clock()
+        return Box(
+            id=box_id,
+            name=box_id,
+            user_id=NOBODY,
+            workspace="",
+            driver=driver,
+            egress="none",
+            created_at=now,
+            **kind._asdict(),
+        )
+
+    def _template_folder(self, kind: Kind) -> Path:
+        key = hashlib.sha256(repr((kind, guest_release(), self._fingerprint)).encode()).hexdigest()[:16]
+        return self._layout.templates / f"{kind.image}.{kind.size}.{key}"
+
+    async def template(self, kind: Kind) -> Path | None:
+        # A cluster has no templates, since one would draw every new box to the node that had it.
+        if not self._machines.keeps_memory or self._machines.cluster:
+            return None
+        folder = self._template_folder(kind)
+        async with self._locks.lock(folder):
+            if not folder.exists():
+                await self._make_template(kind, folder)
+        return folder
+
+    async def _make_template(self, kind: Kind, folder: Path) -> None:
+        draft = folder.with_name(f"draft.{folder.name}")
+        box = await self._start_warm(None, self._unowned(kind))
+        try:
+            with host_faults("a template could not be saved"):
+                draft.mkdir()
+                await self._machines.of(box).save(draft, durable=True)
+                draft.rename(folder)
+                sync(folder.parent)
+        finally:
+            await self._lifecycle.remove_locked(box)
+            await remove_tree(draft)
+        log.info("made a template", image=kind.image, size=kind.size)
+
+    async def _start_warm(self, saved: Path | None, box: Box) -> Box:
+        await self.start_from(saved, box)
+        try:
+            await (await self._machines.link(box)).call(_WARM_UP)
+        except (StreamClosedError, HopdError):
+            await self._lifecycle.remove_locked(box)
+            raise UnavailableError("a new box ended at once", "try again; the daemon's log has the reason") from None
+        return box
+
+    def _refill(self, kind: Kind) -> None:
+        if kind not in self._filling and self._settings.warm:
+            self._filling[kind] = None
+            self._background.start(partial(self._fill, kind))
+
+    async def _fill(self, kind: Kind) -> None:
+        capacity = self._capacity
+        try:
+            await anyio.sleep(_REFILL_DELAY)
+            for stale in [other for other in self._spares if other.image == kind.image and other.build != kind.build]:
+                for spare in self._spares.pop(stale, []):
+                    await self._lifecycle.remove(spare)
+            while len(self._spares[kind]) < self._settings.warm and capacity.fits(kind.size):
+                capacity.check_disk()
+                template = await self.template(kind)
+                if not capacity.fits(kind.size):
+                    break
+                box = self._filling[kind] = self._unowned(kind)
+                capacity.count(box)  # Not `reserve`, which may wait for `evict_spare`, which waits for this box.
+                async with self._locks.lock(box_key(box)):
+                    try:
+                        await self._start_warm(template, box)
+                    except Exception:
+                        capacity.release(box)
+                        raise
+                    self._spares[kind].append(await self._machines.record_node(box))
+                log.info("a spare box is ready", image=kind.image, size=kind.size)
+        except HopdError as error:
+            log.warning("no spare box could be made", image=kind.image, cause=str(error))
+        finally:
+            del self._filling[kind]
+
+    async def evict_spare(self, node: str) -> bool:
+        for box in [box for box in self._filling.values() if box and not any(self._spares.values())]:
+            async with self._locks.lock(box_key(box)):
+                pass  # Once its lock is free, the box that was starting is among the spares.
+        for spares in self._spares.values():
+            for spare in spares[::-1]:
+                if node in ("", spare.node):
+                    spares.remove(spare)
+                    await self._lifecycle.remove(spare)
+                    return True
+        return False
+
+    async def recover(self) -> None:
+        """Drops the templates that are stale, and fills the pool for the images in use."""
+        catalog = self._catalog
+        builds = {image.name: image.build for recipe in catalog.recipes.values() if (image := catalog.current(recipe))}
+        current = {self._template_folder(Kind(image, build, size)) for image, build in builds.items() for size in SIZES}
+        for folder in set(self._layout.templates.iterdir()) - current:
+            await remove_tree(folder)
+        for name, size in await self._store.boxes.kinds_in_use():
+            if name in builds:
+                self._refill(Kind(name, builds[name], size))

@@ -1,0 +1,119 @@
+"""Boxes' HTTP servers, each under a host name of its own."""
+
+import re
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
+
+import anyio
+
+from box_guest import GATEWAY_PORT
+from box_guest.streams import ProtocolError, Stream, StreamClosedError
+from hopd.errors import NotFoundError, RefusedError, UnavailableError, UsageError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
+from hopd.store.queries import Store
+from hopd.store.records import Box, Port
+
+MAX_PER_BOX = 16
+MAX_CONNECTIONS = 128
+_LABEL = re.compile(r"[a-z0-9-]+-\d+-[0-9a-f]{8}")
+_CONNECT_TIMEOUT = 60
+
+
+class NotListeningError(UnavailableError):
+    pass
+
+
+def check_ports(ports: list[int]) -> None:
+    for port in ports:
+        if not 0 < port < 65536:
+            raise UsageError(f"{port} is not a port", "give a number from 1 to 65535")
+        if port == GATEWAY_PORT:
+            raise RefusedError(f"port {port} is the box's way to the model", "serve on another port")
+    if len(set(ports)) > MAX_PER_BOX:
+        raise RefusedError(f"a box may expose {MAX_PER_BOX} ports", "close one with unexpose")
+
+
+@dataclass(frozen=True)
+class AppUrls:
+    _public_url: str
+    _domain: str
+
+    def url(self, label: str) -> str:
+        door = urlsplit(self._public_url)
+        return f"{door.scheme}://{label}.{self._domain}{f':{door.port}' if door.port else ''}"
+
+    def by_port(self, ports: list[Port]) -> dict[int, str]:
+        return {it.port: self.url(it.label) for it in ports}
+
+    def label_in(self, host: str) -> str | None:
+        """The label in a Host header, whether or not there is such an app."""
+        label, _, domain = host.lower().partition(":")[0].removesuffix(".").partition(".")
+        return label if domain == self._domain and _LABEL.fullmatch(label) else None
+
+
+@dataclass
+class Ports(Operations):
+    _store: Store
+    _lifecycle: BoxLifecycle
+    _urls: AppUrls
+    _events: Events
+
+    def __post_init__(self) -> None:
+        self._connections: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
+
+    @operation(Action.MANAGE)
+    async def expose(self, who: Principal, box: Box, port: int) -> str:
+        """A host name is never used twice, so no app inherits what a browser has stored for another."""
+        check_enterable(box)
+        async with self._store.transaction():
+            exposed = self._urls.by_port(await self._store.ports.of(box.id))
+            check_ports([*exposed, port])
+            if port in exposed:
+                return exposed[port]
+            label = f"{re.sub('[_-]+', '-', box.name).rstrip('-')}-{port}-{secrets.token_hex(4)}"
+            await self._store.ports.add(Port(label=label, box_id=box.id, port=port))
+        return self._urls.url(label)
+
+    @operation(Action.MANAGE)
+    async def unexpose(self, who: Principal, box: Box, port: int) -> None:
+        check_ports([port])
+        if not await self._store.ports.delete(box.id, port):
+            raise NotFoundError(f"{box.name} does not expose port {port}", f"show {box.name} lists its ports")
+
+    @operation(Action.OPEN_APP)
+    async def find(self, who: Principal, label: str) -> tuple[Box, int]:
+        port = await self._store.ports.with_label(label)
+        if port and (box := await self._store.boxes.get(port.box_id)) and who.reaches(box):
+            return box, port.port
+        raise NotFoundError("you have no app at this address", "expose BOX PORT gives a box's server one")
+
+    @operation(Action.OPEN_APP)
+    async def wait_until_unexposed(self, who: Principal, box: Box, label: str) -> None:
+        async for _ in self._events.follow(Topic.rows("ports", box.id)):
+            if await self._store.ports.with_label(label) is None:
+                return
+
+    @operation(Action.OPEN_APP)
+    @asynccontextmanager
+    async def connect(self, who: Principal, box: Box, port: int) -> AsyncIterator[Stream]:
+        """Wakes the box, and holds it awake."""
+        allowance = self._connections.setdefault(box.id, anyio.Semaphore(MAX_CONNECTIONS, fast_acquire=True))
+        if allowance.value == 0:
+            raise UnavailableError(f"{box.name} is already serving {MAX_CONNECTIONS} requests", "try again")
+        async with allowance:
+            async with self._lifecycle.visit(box) as link:
+                with await link.open({"op": "connect", "host": "localhost", "port": port}) as stream:
+                    try:
+                        with anyio.fail_after(_CONNECT_TIMEOUT):
+                            connected = await stream.receive(1024) is not None
+                    except (TimeoutError, StreamClosedError, ProtocolError):
+                        connected = False
+                    if not connected:
+                        raise NotListeningError(f"nothing in {box.name} listens on port {port}", "start its server")
+                    yield stream

@@ -1,0 +1,115 @@
+"""What a user does with a box: entering it, running commands in it, suspending, restarting and removing it."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from box_guest.streams import Link
+from hopd.errors import HopdError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.names import Login
+from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.create import BoxCreator
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.lookup import find_box
+from hopd.fleet.boxes.nodes import Nodes
+from hopd.fleet.boxes.options import BoxOptions, Lifetime
+from hopd.fleet.machines.exec import Captured, capture
+from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.running_machine import RunningMachine
+from hopd.store.queries import Store
+from hopd.store.records import Box
+
+
+@dataclass(frozen=True)
+class Connection:
+    """A client's way into a running box."""
+
+    box: Box
+    link: Link
+    env: dict[str, str]
+    """What a command is given."""
+    _machine: RunningMachine
+
+    @property
+    def is_shutting_down(self) -> bool:
+        """If so, a command's exit status is not its own doing."""
+        return self._machine.quiescing
+
+    async def explain_loss(self) -> HopdError:
+        return await self._machine.explain_loss()
+
+
+@dataclass
+class BoxService(Operations):
+    _store: Store
+    _machines: Machines
+    _lifecycle: BoxLifecycle
+    _creator: BoxCreator
+    _nodes: Nodes
+    _secrets: SecretStore
+    _clock: Clock
+
+    @operation(Action.FIND)
+    async def find(self, who: Principal, reference: str) -> Box:
+        return await find_box(self._store, who, reference)
+
+    @operation(Action.FIND)
+    async def preview(self, who: Principal, login: Login) -> Box:
+        """The box that a login leads to, or would make. Nothing is made."""
+        return (await self._creator.resolve(who, login))[0]
+
+    @operation(Action.CREATE, Action.EXECUTE)
+    async def find_or_create(self, who: Principal, login: Login, progress: Progress) -> Box:
+        return await self._creator.find_or_create(who, login, progress)
+
+    @operation(Action.CREATE)
+    async def create(self, who: Principal, options: BoxOptions, progress: Progress) -> Box:
+        return await self._creator.create(who, options, progress)
+
+    @operation(Action.EXECUTE)
+    @asynccontextmanager
+    async def connect(
+        self, who: Principal, box: Box, progress: Progress = ignore_progress
+    ) -> AsyncIterator[Connection]:
+        """Wakes the box, and holds it awake."""
+        async with self._lifecycle.visit(box, progress) as link:
+            yield Connection(box, link, self._secrets.environment(box), self._machines.of(box))
+
+    @operation(Action.EXECUTE)
+    async def execute(
+        self, who: Principal, box: Box, argv: list[str], stdin: bytes, timeout: float | None, limit: int
+    ) -> Captured:
+        """Wakes the box, and runs a command to its end."""
+        async with self.connect(who, box) as connection:
+            return await capture(self._machines, box, argv, connection.env, stdin=stdin, timeout=timeout, limit=limit)
+
+    @operation(Action.MANAGE)
+    async def suspend(self, who: Principal, box: Box) -> None:
+        await self._lifecycle.suspend(box, "on request")
+
+    @operation(Action.MANAGE)
+    async def resume(self, who: Principal, box: Box, progress: Progress = ignore_progress) -> None:
+        await self._lifecycle.resume(box, progress)
+
+    @operation(Action.MANAGE)
+    async def restart(self, who: Principal, box: Box) -> None:
+        await self._lifecycle.with_lock(box, self._lifecycle.restart_locked)
+
+    @operation(Action.MANAGE)
+    async def extend(self, who: Principal, box: Box, lifetime: Lifetime) -> None:
+        await lifetime.apply(self._store, box, self._clock())
+
+    @operation(Action.MANAGE)
+    async def move(self, who: Principal, box: Box, node: str, progress: Progress) -> None:
+        await self._nodes.move(box, node, progress)
+
+    @operation(Action.MANAGE)
+    async def remove(self, who: Principal, references: Iterable[str]) -> list[str]:
+        """Returns their names. All are found first, so that one typo removes nothing."""
+        found = {box.id: box for box in [await self.find(who, reference) for reference in references]}
+        for box in found.values():
+            await self._lifecycle.remove(box)
+        return [box.name for box in found.values()]

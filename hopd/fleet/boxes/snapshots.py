@@ -1,0 +1,131 @@
+"""Snapshots and forks. A fork is a snapshot that is used at once and then deleted."""
+
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+
+from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError, suggest
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.base.locks import Locks, box_key
+from hopd.fleet.base.names import Login, check_box_name, check_name
+from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.create import BoxCreator
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.options import BoxOptions
+from hopd.fleet.boxes.snapshot_files import SnapshotFiles
+from hopd.fleet.machines.manager import Machines
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, Snapshot
+from hopd.tasks import Background
+
+
+def _lock_key(who: Principal, name: str) -> Hashable:
+    return "snapshot", who.user_id, name.lower()
+
+
+@dataclass
+class Snapshots(Operations):
+    _store: Store
+    _layout: Layout
+    _machines: Machines
+    _lifecycle: BoxLifecycle
+    _creator: BoxCreator
+    _files: SnapshotFiles
+    _locks: Locks
+    _background: Background
+
+    def __post_init__(self) -> None:
+        self._readers: dict[anyio.Event, str] = {}
+        """For each box that is being made from a snapshot, that snapshot's id. Its removal waits for them."""
+
+    @operation(Action.READ)
+    async def all(self, who: Principal) -> list[Snapshot]:
+        return await self._store.snapshots.ready(who.user_id)
+
+    async def _find(self, who: Principal, name: str) -> Snapshot:
+        snapshots = {snapshot.name: snapshot for snapshot in await self._store.snapshots.ready(who.user_id)}
+        if name.lower() not in snapshots:
+            raise NotFoundError(f"there is no snapshot {name!r}", suggest(name, snapshots, "snapshot ls lists them"))
+        return snapshots[name.lower()]
+
+    @operation(Action.CREATE)
+    async def save(self, who: Principal, box: Box, name: str, progress: Progress) -> Snapshot:
+        name = check_name(name, "snapshot")
+
+        async def save() -> Snapshot:
+            if await self._store.snapshots.name_is_taken(who.user_id, name):
+                raise RefusedError(f"there is already a snapshot {name}", f"choose another name, or snapshot rm {name}")
+            snapshot = await self._files.take(box, name, progress)
+            await self._store.snapshots.set_ready(snapshot.id, True)
+            return snapshot
+
+        return await self._locks.run_locked(_lock_key(who, name), save)
+
+    @operation(Action.CREATE)
+    async def create_box(self, who: Principal, name: str, options: BoxOptions, progress: Progress) -> Box:
+        async def create() -> Box:
+            async with self._locks.lock(_lock_key(who, name)):
+                snapshot, done = await self._find(who, name), anyio.Event()
+                self._readers[done] = snapshot.id
+            try:
+                return await self._creator.create(who, options, progress, snapshot)
+            finally:
+                del self._readers[done]
+                done.set()
+
+        return await self._background.run_to_completion(create)
+
+    @operation(Action.CREATE)
+    async def fork(self, who: Principal, box: Box, names: list[str], progress: Progress) -> list[Box]:
+        """All the copies are of one instant."""
+        names = [check_box_name(name) for name in names]
+        if not names or len(set(names)) < len(names):
+            raise UsageError("each copy needs a name of its own", f"as in: fork {box.name} try1 try2")
+        for name in names:
+            await self._creator.check_free(who, name)
+
+        async def fork() -> list[Box]:
+            snapshot = await self._files.take(box, None, progress, durable=False)
+            made: list[Box] = []
+            try:
+                for name in names:
+                    options = BoxOptions(Login(name), labels=box.labels)
+                    made.append(await self._creator.create(who, options, progress, snapshot))
+            except HopdError:
+                for copy in made:
+                    await self._lifecycle.remove(copy)
+                raise
+            finally:
+                await self._files.delete(snapshot)
+            return made
+
+        return await self._background.run_to_completion(fork)
+
+    @operation(Action.MANAGE)
+    async def remove(self, who: Principal, name: str) -> None:
+        async def remove() -> None:
+            snapshot = await self._find(who, name)
+            for done in [done for done, read in self._readers.items() if read == snapshot.id]:
+                await done.wait()
+            await self._files.delete(snapshot)
+
+        await self._locks.run_locked(_lock_key(who, name), remove)
+
+    @operation(Action.BACK_UP)
+    @asynccontextmanager
+    async def lend_disk(self, who: Principal, box_id: str) -> AsyncIterator[Path]:
+        """A folder that has the box's disk and does not change during the block: its own, or else a snapshot's."""
+        if box := await self._store.boxes.get(box_id):
+            async with self._locks.lock(box_key(box)):
+                if (box := await self._store.boxes.get(box_id)) and box_id not in self._machines.running:
+                    yield self._layout.box(box_id)
+                    return
+        if box is None:
+            raise NotFoundError("the box was removed")
+        snapshot = await self._files.take(box, None, ignore_progress, durable=False, check_quota=False)
+        yield self._layout.snapshot(snapshot.id)
+        await self._files.delete(snapshot)

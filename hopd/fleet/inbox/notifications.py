@@ -1,0 +1,131 @@
+"""Tells owners, by webhook, that a box needs them or has finished. Notices wait on disk, so they delay nothing."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+
+from box_guest.text import block
+from hopd.egress.webhooks import Target, WebhookSender
+from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.events import Events, Topic
+from hopd.store.queries import Store
+from hopd.store.records import Ask, Box, Notice, Status, Webhook
+from hopd.store.sealing import Sealer, webhook_place
+from hopd.tasks import Background
+
+_WAITING_PER_BOX = 40
+# ntfy turns a message of over 4,096 bytes into an attachment.
+_LONGEST_TEXT = 3000
+_NOTICE_LIFE = 86400
+_PAUSE, _LONGEST_PAUSE = 1, 300
+
+
+@dataclass
+class Notifier:
+    _store: Store
+    _sealer: Sealer
+    _sender: WebhookSender
+    _events: Events
+    _background: Background
+    _clock: Clock
+    _public_url: str
+
+    def __post_init__(self) -> None:
+        self._delivering: set[int] = set()
+        """The users who have a delivery task."""
+
+    async def webhook(self, user_id: int) -> tuple[Target, Webhook]:
+        if webhook := await self._store.notices.webhook(user_id):
+            return Target.parse(self._sealer.open(webhook.sealed, webhook_place(user_id)).decode()), webhook
+        raise NotFoundError("you have no webhook", "set one with: notify set URL")
+
+    async def notify(self, box: Box, status: Status, text: str, ask: Ask | None = None) -> None:
+        """The caller has masked the text. Within a transaction, the notice is committed or dropped with it."""
+        if not await self._store.notices.webhook(box.user_id):
+            return
+        urgent = status is Status.NEEDS_YOU
+        notice = Notice(
+            user_id=box.user_id,
+            box_id=box.id,
+            ask_id=ask and ask.id,
+            title=f"{box.name} needs you" if urgent else f"{box.name}: {status}",
+            urgent=urgent,
+            text=block(text[:_LONGEST_TEXT]).encode()[:_LONGEST_TEXT].decode(errors="ignore"),
+            created_at=self._clock(),
+        )
+        await self._store.notices.add(notice, _WAITING_PER_BOX)
+
+    async def deliver_forever(self) -> None:
+        """Each user's notices go one at a time, and one user's dead webhook holds up nobody else's."""
+        async for _ in self._events.follow(Topic.rows("notices")):
+            for user_id in set(await self._store.notices.users_waiting()) - self._delivering:
+                self._delivering.add(user_id)
+                self._background.start_with_retry(partial(self._deliver_all, user_id))
+
+    async def _deliver_all(self, user_id: int) -> None:
+        pause, notices = _PAUSE, self._store.notices
+        while notice := await notices.next_for(user_id):
+            new_url, failure = self._events.watch(Topic.rows("webhooks", user_id)), ""
+            answered = notice.ask_id and not await self._store.asks.is_open(notice.ask_id)
+            if answered or self._clock() > notice.created_at + _NOTICE_LIFE:
+                await notices.delete(notice)
+                continue
+            try:
+                path = f"/asks/{notice.ask_id}" if notice.ask_id else f"/boxes/{notice.box_id}"
+                await self.post((await self.webhook(user_id))[0], notice.title, notice.text, path, notice.urgent)
+                pause = _PAUSE
+            except UnavailableError as error:
+                failure, pause = error.message, min(2 * pause, _LONGEST_PAUSE)
+            except (RefusedError, NotFoundError) as error:
+                failure, pause = error.message, _PAUSE
+            async with self._store.transaction():
+                await notices.set_failure(user_id, failure)
+                if pause == _PAUSE:
+                    await notices.delete(notice)
+            with anyio.move_on_after(pause):
+                await new_url.wait()
+        self._delivering.remove(user_id)
+        self._events.publish(Topic.rows("notices"))  # One may have been added since this task last looked.
+
+    async def post(self, target: Target, title: str, text: str, path: str = "", urgent: bool = False) -> None:
+        """`text` may be a box's own words, so it goes in the body alone, after hopd's title."""
+        link = self._public_url + path
+        headers = {"Content-Type": "text/plain; charset=utf-8", "User-Agent": "hopd", "Title": title, "Click": link}
+        headers["Priority"] = "high" if urgent else "default"
+        body = "\n".join(filter(None, (title, text, link))).encode()
+        await self._sender.post(target, [(name.encode(), value.encode()) for name, value in headers.items()], body)
+
+
+@dataclass
+class Webhooks(Operations):
+    _store: Store
+    _sealer: Sealer
+    _sender: WebhookSender
+    _notifier: Notifier
+
+    @operation(Action.ACCOUNT)
+    async def set(self, who: Principal, url: str) -> Target:
+        await self._sender.check(target := Target.parse(url))
+        sealed = self._sealer.seal(url.encode(), webhook_place(who.user_id))
+        await self._store.notices.set_webhook(Webhook(user_id=who.user_id, sealed=sealed))
+        return target
+
+    @operation(Action.ACCOUNT)
+    async def find(self, who: Principal) -> tuple[Target, Webhook]:
+        return await self._notifier.webhook(who.user_id)
+
+    @operation(Action.ACCOUNT)
+    async def remove(self, who: Principal) -> None:
+        await self.find(who)
+        await self._store.notices.delete_webhook(who.user_id)
+
+    @operation(Action.ACCOUNT)
+    async def test(self, who: Principal) -> None:
+        target, _ = await self.find(who)
+        try:
+            await self._notifier.post(target, "hopd", "Notifications work.")
+        except HopdError as error:
+            raise type(error)(f"{target.host} took no notice: {error.message}", "check the URL") from None

@@ -1,0 +1,1 @@
+"""Running machines, and each box's `state`."""

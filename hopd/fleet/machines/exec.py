@@ -1,0 +1,69 @@
+"""Commands that the daemon itself runs in a box, and whose output it keeps within bounds."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+
+from box_guest.streams import LinkLostError, Stream, StreamClosedError
+from box_guest.wire import Kind
+from hopd.errors import UnavailableError
+from hopd.fleet.machines.manager import Machines
+from hopd.store.records import Box
+from hopd.tasks import task_group
+
+TIMED_OUT = 124
+_ERRORS_KEPT = 4000
+
+
+@dataclass
+class Captured:
+    output: bytearray
+    errors: str = ""
+    status: int = TIMED_OUT
+    cut: bool = False
+    """There was more output than the limit."""
+
+
+async def capture(
+    machines: Machines,
+    box: Box,
+    argv: list[str],
+    env: dict[str, str] | None = None,
+    *,
+    stdin: bytes = b"",
+    timeout: float | None = None,
+    limit: int = 1024 * 1024,
+    repeatable: bool = False,
+) -> Captured:
+    """At the timeout the command's process group is killed. A `repeatable` command is run again if the link is lost."""
+    while True:
+        link, captured = await machines.link(box), Captured(bytearray())
+        try:
+            with await link.open({"op": "command", "argv": argv, "env": env or {}}) as stream:
+                with anyio.move_on_after(timeout):
+                    await _collect(stream, stdin, limit, captured)
+                stream.note({"signal": "KILL"})
+            return captured
+        except LinkLostError:
+            if not repeatable:
+                raise UnavailableError(f"the link to {box.name} was lost", "run it again") from None
+
+
+async def _collect(stream: Stream, stdin: bytes, limit: int, captured: Captured) -> None:
+    async def feed() -> None:
+        with suppress(StreamClosedError):
+            await stream.write(stdin)
+            stream.write_eof()
+
+    async with task_group() as group:
+        group.start_soon(feed)
+        while (piece := await stream.read_any())[1]:
+            if piece[0] is Kind.ERRORS:
+                captured.errors = (captured.errors + piece[1].decode(errors="replace"))[-_ERRORS_KEPT:]
+            else:
+                captured.cut |= len(captured.output) + len(piece[1]) > limit
+                captured.output += piece[1][: limit - len(captured.output)]
+        ending = await stream.result()
+        captured.status = status if isinstance(status := ending.get("exit"), int) else 255
+        group.cancel_scope.cancel()

@@ -1,0 +1,310 @@
+"""The running machines: starting, suspending and stopping them, and keeping each box's state true."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import anyio
+import structlog
+
+from box_guest.durations import parse_duration
+from box_guest.streams import Link, Message, Stream
+from hopd.catalog.builds import Catalog
+from hopd.drivers import BoxSpec, Cluster, Driver, Machine, OutOfReachError
+from hopd.errors import HopdError, UnavailableError, host_faults
+from hopd.files import remove_tree
+from hopd.fleet.accounts.quotas import Quotas
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.events import NODES, Events, Topic
+from hopd.fleet.base.names import SIZES
+from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.running_machine import BoxDownError, RunningMachine
+from hopd.fleet.machines.states import BoxStates
+from hopd.settings import Settings
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import NOBODY, Box, State
+from hopd.tasks import Background, until
+
+log = structlog.get_logger()
+
+StreamHandler = Callable[[Box, Stream], Awaitable[None]]
+_CONSOLE_LINES = 15
+_MEMORY_LOST = "its saved memory could not be loaded"
+
+
+def _lost(box: Box) -> OutOfReachError:
+    return OutOfReachError(f"{box.name} is on the node {box.node}, which is lost", "it is kept for when that is back")
+
+
+@dataclass
+class Machines:
+    """The caller holds the box's lock while it starts, suspends or stops one."""
+
+    _settings: Settings
+    _store: Store
+    _catalog: Catalog
+    _driver: Driver
+    _capacity: Capacity
+    _quotas: Quotas
+    _events: Events
+    _background: Background
+    _clock: Clock
+    _authorities: str
+    """The certificates that boxes are to trust."""
+
+    def __post_init__(self) -> None:
+        self.running: dict[str, RunningMachine] = {}
+        """By box id, in the order in which they started."""
+        self.keeps_memory = self._driver.capabilities.keeps_memory
+        self.cluster = self._driver if isinstance(self._driver, Cluster) else None
+        self._states = BoxStates(self._store, self._background)
+        self._boot_timeout = parse_duration(self._settings.boot_timeout)
+        self._accepting = anyio.Event()
+
+    def accept_streams(self, handler: StreamHandler) -> None:
+        """Streams that boxes open wait until this is called, since a call may be about a run not yet rejoined."""
+        self._handle_stream = handler
+        self._accepting.set()
+
+    def spec(self, box: Box) -> BoxSpec:
+        size, image = SIZES[box.size], self._catalog.image(box.image, box.build)
+        folder = Layout(self._settings.state_dir).box(box.id)
+        return BoxSpec(folder=folder, image=image, cpus=size.cpus, memory_mb=size.memory_mb)
+
+    def of(self, box: Box) -> RunningMachine:
+        if box.id not in self.running:
+            raise BoxDownError(f"{box.name} has ended", "try again")
+        return self.running[box.id]
+
+    def users_boxes(self) -> list[Box]:
+        """The running boxes, without the pool's spares."""
+        return [it.box for it in self.running.values() if it.box.user_id != NOBODY]
+
+    async def reserve(self, box: Box, saved: Path | None = None) -> None:
+        """Holds room for the box, beside what it is to be a copy of. Raises NoRoomError."""
+        if not self.cluster:
+            return await self._capacity.reserve(box)
+        spec = self.spec(box)
+        with host_faults(f"{box.name} could not be placed"):
+            spec.folder.mkdir(exist_ok=True)
+            node = self.cluster.node_of(saved or spec.folder)
+            return await self._capacity.place(box, node, partial(self.cluster.place, spec, saved))
+
+    async def create_folder(self, box: Box, saved: Path | None) -> None:
+        """Gives a box that has never run its folder, and in it a copy of what was saved."""
+        spec = self.spec(box)
+        with host_faults(f"{box.name} could not be made"):
+            if self.cluster:  # The folder is kept, since it may record a placement that was made for the box.
+                await self.reserve(box, saved)
+            else:
+                await remove_tree(spec.folder)
+                spec.folder.mkdir()
+            if saved:
+                await self._driver.clone(saved, spec)
+
+    async def record_node(self, box: Box) -> Box:
+        """Stores which node has the box's files now, and returns its record."""
+        node = self.cluster.node_of(self.spec(box).folder) if self.cluster else ""
+        if node and node != box.node:
+            return await self._store.boxes.set_node(box.id, node, lost=self._capacity.is_lost(node)) or box
+        return box
+
+    def check_node(self, box: Box) -> None:
+        if self._capacity.is_lost(box.node):
+            raise _lost(box)
+
+    async def start(self, box: Box, progress: Progress = ignore_progress, *, from_disk: bool = False) -> Link:
+        """Wakes or boots the box unless it is running, and waits until it answers."""
+        if running := self.running.get(box.id):
+            try:
+                return await self._wait_until_up(running)
+            except UnavailableError:
+                if not (running.has_been_up and running.ended.is_set()) or await self._is_being_removed(box):
+                    raise
+            progress(f"starting {box.name} again ({running.reason})")  # The machine was just ending.
+        spec = self.spec(box)
+        if box.driver != self._settings.driver:
+            raise UnavailableError(
+                f"{box.name} was made by the {box.driver} driver", f"serve with --driver {box.driver}"
+            )
+        if not spec.image.disk.exists():
+            raise UnavailableError(
+                f"the build of {box.image} that {box.name} stands on is gone", f"put back {spec.image.folder}"
+            )
+        if self.cluster and box.node and not self.cluster.node_of(spec.folder):
+            raise UnavailableError(f"the record of {box.name}'s files on {box.node} is gone", f"put back {spec.folder}")
+        if box.ready and (
+            stray := await self._driver.adopt(spec)
+        ):  # A machine that was not found when the daemon started.
+            self._capacity.count(box)
+            await self._states.move(box, State.STARTING)
+            return await self._wait_until_up(self._supervise(box, stray))
+        if self._driver.has_memory(spec) and not from_disk:
+            if running := await self._launch(box, partial(self._driver.restore, spec)):
+                # On a full disk QEMU pauses a healthy guest, so its silence must not cost it its memory.
+                running.has_been_up = self._capacity.disk_is_full()
+                try:
+                    return await self._wait_until_up(running)
+                except UnavailableError as error:
+                    if not running.ended.is_set() or await self._is_being_removed(box):
+                        raise
+                    log.warning("a restored box did not answer", box=box.id, cause=error.message)
+            news = f"{_MEMORY_LOST}, so it boots from its disk and its processes are lost"
+            await self._store.boxes.set_note(box.id, news, self._clock())
+            progress(f"{box.name}: {news}")
+        running = await self._launch(box, partial(self._driver.start, spec))
+        assert running
+        return await self._wait_until_up(running)
+
+    async def _is_being_removed(self, box: Box) -> bool:
+        return await self._store.boxes.get(box.id) is None
+
+    async def _check_quota(self, box: Box) -> None:
+        if box.state is not State.QUEUED:  # The queue has already checked a queued box's quota.
+            await self._quotas.check_memory(box)
+
+    async def _launch(self, box: Box, launch: Callable[[], Awaitable[Machine | None]]) -> RunningMachine | None:
+        await self._check_quota(box)  # Checked first too, so that no idle box is evicted for one that will be refused.
+        await self.reserve(box)
+        reason = _MEMORY_LOST
+        try:
+            with host_faults(f"{box.name} could not be started"):
+                async with self._store.transaction():
+                    await self._check_quota(box)
+                    await self._states.move(box, State.STARTING)
+                self.spec(box).folder.mkdir(exist_ok=True)
+                if machine := await launch():
+                    running = self._supervise(box, machine)
+                    running.box = await self.record_node(box)
+                    if await self._is_being_removed(box):  # rm came while there was no machine for it to stop.
+                        await running.stop(f"{box.name} was removed", gently=False)
+                    return running
+        except HopdError as error:
+            reason = error.message
+            if self.cluster:
+                self.cluster.unplace(self.spec(box))
+            raise
+        finally:
+            if box.id not in self.running:
+                self._capacity.release(box)
+                await self._record_end(box, reason)
+        return None
+
+    async def _wait_until_up(self, running: RunningMachine) -> Link:
+        try:
+            with anyio.fail_after(self._boot_timeout):
+                return await self._link_unless_lost(running)
+        except TimeoutError:
+            cause = f"it did not answer within {self._boot_timeout:g}s"
+            if running.has_been_up:
+                raise UnavailableError(cause, f"try again, or use restart {running.box.name}") from None
+            hint = "try again; on a slow or busy host, raise the daemon's --boot-timeout"
+        except BoxDownError as error:
+            cause, hint = error.message, "the end of its console follows"
+        console = "\n".join((await running.console()).strip().splitlines()[-_CONSOLE_LINES:])
+        await running.stop(f"it would not start: {cause}", gently=False)
+        raise UnavailableError(f"the box would not start: {cause}", hint, detail=console[-4000:])
+
+    async def _link_unless_lost(self, running: RunningMachine) -> Link:
+        async def lost() -> None:
+            while not self._capacity.is_lost(running.box.node):
+                await self._events.watch(NODES).wait()
+
+        if not self.cluster:
+            return await running.wait_for_link()
+        async with until(lost):
+            return await running.wait_for_link()
+        raise _lost(running.box)
+
+    async def adopt(self, box: Box) -> None:
+        """Brings the record of a box that was up under an earlier daemon in line with what is there now."""
+        if machine := await self._driver.adopt(self.spec(box)):
+            self._capacity.count(box)
+            self._supervise(box, machine).has_been_up = box.state is State.RUNNING
+        else:
+            await self._record_end(box, "the box ended while the daemon was down")
+
+    async def stop(self, box: Box, reason: str, *, gently: bool = False) -> None:
+        if running := self.running.get(box.id):
+            await running.stop(reason, gently=gently)
+
+    async def suspend(self, box: Box, why: str) -> None:
+        if running := self.running.get(box.id):
+            loss = "" if self.keeps_memory else ", which ends its processes"
+            with host_faults(f"{box.name} could not be suspended"):
+                await running.suspend(f"suspended {why}{loss}", keeps_memory=self.keeps_memory)
+
+    async def archive(self, box: Box) -> None:
+        """Frees the machine and its disk, and keeps the box's records. Safe to repeat."""
+        await self.stop(box, f"{box.name} was archived")
+        await self._states.move(box, State.ARCHIVED)
+        await self.delete_folder(box)
+
+    async def delete_folder(self, box: Box) -> None:
+        await self._driver.destroy(spec := self.spec(box))
+        await remove_tree(spec.folder)
+
+    async def link(self, box: Box) -> Link:
+        """Waits, through any sleep, until the box has a link. Raises BoxDownError once its processes are gone."""
+        while True:
+            changed = self._events.watch(Topic.machine(box.id), Topic.schedule(box.id))
+            if running := self.running.get(box.id):
+                try:
+                    return await running.wait_for_link()
+                except BoxDownError:
+                    # A node may suspend a box unasked.
+                    if not (self.keeps_memory and (running.suspending or self._driver.has_memory(self.spec(box)))):
+                        raise
+                    continue
+            current = await self._store.boxes.get(box.id)
+            if current is None or current.state in (State.OFF, State.ARCHIVED) or not self.keeps_memory:
+                raise BoxDownError(current.off_reason if current else f"{box.name} was removed")
+            await changed.wait()
+
+    def _supervise(self, box: Box, machine: Machine) -> RunningMachine:
+        on_link = partial(self._states.move, state=State.RUNNING)
+        running = RunningMachine(box, machine, self._events, self._clock, self._on_stream, on_link, self._identity)
+        self.running[box.id] = running
+        self._background.start(partial(self._watch, running))
+        self._events.publish(Topic.machine(box.id))
+        return running
+
+    def _on_stream(self, box: Box, stream: Stream) -> None:
+        async def handle() -> None:
+            await self._accepting.wait()
+            await self._handle_stream(box, stream)
+
+        if box.user_id == NOBODY:
+            stream.close()
+        else:
+            self._background.start(handle)
+
+    async def _identity(self, box: Box) -> Message:
+        owner = await self._store.users.get(box.user_id)
+        return {
+            "hostname": "box" if box.user_id == NOBODY else box.name,
+            "machine_id": hashlib.sha256(box.id.encode()).hexdigest()[:32],
+            "owner": owner and owner.name,
+            "authorities": self._authorities,
+        }
+
+    async def _watch(self, running: RunningMachine) -> None:
+        try:
+            await running.supervise()
+            log.info("box ended", box=running.box.id, name=running.box.name, reason=running.reason)
+            await self._record_end(running.box, running.reason, suspended=running.suspending)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await running.release()
+            del self.running[running.box.id]
+            self._capacity.release(running.box)
+            running.ended.set()
+            self._events.publish(Topic.machine(running.box.id), Topic.schedule())
+
+    async def _record_end(self, box: Box, reason: str, *, suspended: bool = False) -> None:
+        has_memory = suspended or self._driver.has_memory(self.spec(box))
+        await self._states.machine_ended(box, State.SUSPENDED if has_memory else State.OFF, reason)

@@ -1,0 +1,55 @@
+"""The states that a box's machine moves through, and the one writer of a box's `state`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from hopd.errors import DiskFullError
+from hopd.store.queries import Store
+from hopd.store.records import Box, State
+from hopd.tasks import Background
+
+TRANSITIONS: dict[State, frozenset[State]] = {
+    State.QUEUED: frozenset({State.STARTING, State.ARCHIVED}),
+    State.OFF: frozenset({State.STARTING, State.ARCHIVED}),
+    State.ARCHIVED: frozenset(),
+    State.STARTING: frozenset({State.RUNNING, State.SUSPENDED, State.OFF}),
+    State.RUNNING: frozenset({State.SUSPENDED, State.OFF}),
+    State.SUSPENDED: frozenset({State.STARTING, State.ARCHIVED}),
+}
+
+
+def states_before(state: State) -> list[State]:
+    return [before for before, after in TRANSITIONS.items() if state in after]
+
+
+@dataclass
+class BoxStates:
+    _store: Store
+    _background: Background
+
+    def __post_init__(self) -> None:
+        self._unrecorded: dict[str, tuple[State, str]] = {}
+        """The ends of machines that are still to be written."""
+
+    async def move(self, box: Box, state: State) -> None:
+        """Does nothing if TRANSITIONS does not allow it."""
+        if box.id in self._unrecorded:
+            await self._record_end(box)
+        await self._write(box, state, "")
+
+    async def machine_ended(self, box: Box, state: State, reason: str) -> None:
+        """A machine can end while the disk is full, so the write is tried again until it succeeds."""
+        self._unrecorded[box.id] = state, reason
+        try:
+            await self._record_end(box)
+        except DiskFullError:
+            self._background.start_with_retry(partial(self._record_end, box))
+
+    async def _record_end(self, box: Box) -> None:
+        async with self._store.transaction():
+            if end := self._unrecorded.get(box.id):
+                await self._write(box, *end)
+        self._unrecorded.pop(box.id, None)
+
+    async def _write(self, box: Box, state: State, off_reason: str) -> None:
+        await self._store.boxes.set_state(box.id, states_before(state), state, off_reason)

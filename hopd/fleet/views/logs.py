@@ -1,0 +1,77 @@
+"""An owner's reading of runs and sessions: their records, transcripts and bills."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from hopd.errors import NotFoundError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.work.launch import Launcher
+from hopd.fleet.work.session_log import EventPage, SessionLog
+from hopd.fleet.work.transcripts import Transcripts
+from hopd.store.queries import Store
+from hopd.store.queries.base import BoxFilter
+from hopd.store.records import Box, Run, Session
+from hopd.store.transcripts import Page
+
+
+@dataclass
+class Logs(Operations):
+    """A run or a session is read through the box that is passed with it, so it cannot be another box's."""
+
+    _store: Store
+    _launcher: Launcher
+    _transcripts: Transcripts
+    _session_log: SessionLog
+
+    @operation(Action.READ)
+    def agent_of(self, who: Principal, box: Box) -> str | None:
+        return self._launcher.image_agent(box)
+
+    @operation(Action.READ)
+    async def find_run(self, who: Principal, box: Box, number: int | None = None) -> Run:
+        """The delegated run or else the latest, unless a number is given."""
+        if run := await self._store.runs.numbered(box.id, number):
+            return run
+        first, last = await self._store.runs.number_range(box.id)
+        if not last:
+            raise NotFoundError(f"{box.name} has no run yet", f"start one: ssh {box.name}@HOST box-guest agent TASK")
+        raise NotFoundError(
+            f"{box.name} has no run {number}", f"it has {first} to {last}" if first < last else f"it has run {last}"
+        )
+
+    @operation(Action.READ)
+    async def runs(self, who: Principal, box: Box) -> list[Run]:
+        """Those that are not a session's turns, the latest first."""
+        return await self._store.runs.outside_sessions(box.id)
+
+    @operation(Action.READ)
+    def read_run(self, who: Principal, box: Box, run: Run, start: int) -> Page:
+        return self._transcripts.read(box, run, start)
+
+    @operation(Action.READ)
+    def follow_run(self, who: Principal, box: Box, run: Run, start: int) -> AsyncIterator[Page]:
+        return self._transcripts.follow(box, run, start)
+
+    @operation(Action.READ)
+    async def bill(self, who: Principal, box: Box, run: Run) -> Bill:
+        return Bill.of(await self._store.usage.of_run(box.id, run.id))
+
+    @operation(Action.READ)
+    async def sessions(self, who: Principal, box: Box) -> list[Session]:
+        """The latest first."""
+        return (await self._store.sessions.matching(BoxFilter(box.user_id, box.id)))[::-1]
+
+    @operation(Action.READ)
+    async def read_session(self, who: Principal, box: Box, session: Session, start: int) -> EventPage:
+        return await self._session_log.read(_in_box(box, session), start)
+
+    @operation(Action.READ)
+    async def has_turn_due(self, who: Principal, box: Box, session: Session) -> bool:
+        return await self._store.sessions.next_turn(_in_box(box, session).id) is not None
+
+
+def _in_box(box: Box, session: Session) -> Session:
+    if session.box_id != box.id:
+        raise NotFoundError(f"{box.name} has no such session", "session ls lists them, with their ids")
+    return session

@@ -1,0 +1,236 @@
+"""The fleet as its owner sees it. The field names are the JSON of every door."""
+
+import socket
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, PlainSerializer
+
+from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.work.session_log import EventPage
+from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
+from hopd.store.queries.reports import BoxFacts
+from hopd.store.records import Ask, AskKind, Box, Contact, Run, Session, Snapshot, State, Status, SurfaceKind
+from hopd.store.transcripts import Page
+
+_HOST = socket.gethostname()
+
+
+def iso_time(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+Moment = Annotated[float, PlainSerializer(iso_time)]
+
+
+class BoxView(BaseModel):
+    id: str
+    name: str
+    image: str
+    workspace: str
+    size: str
+    state: State
+    status: Status
+    message: str
+    log: bool
+    labels: dict[str, str]
+    created_at: Moment
+    task: str | None
+    result: str | None
+    exit_code: int | None
+    cost_usd: float | None
+    node: str
+    node_lost: bool
+
+
+CheckState = Literal["not run", "running", "passed", "failed", "cancelled"]
+
+
+class CheckView(BaseModel):
+    command: str
+    state: CheckState
+    passed: bool | None = None
+    exit_code: int | None = None
+    output: str | None = None
+    run: int | None = None
+
+
+class RunView(BaseModel):
+    number: int
+    reason: str
+    last_message: str
+    """What the box had said that it needed its owner for, when the run ended."""
+    started_at: Moment
+    ended_at: Moment | None
+    resets_at: Moment | None
+    cwd: str | None
+    tokens: dict[str, int]
+    unpriced_models: list[str]
+    files: list[dict[str, str]] | None
+    hosts: list[str]
+    """All that the box has contacted, before the run too."""
+    asks: list[dict[str, str | None]]
+    check: CheckView | None
+
+
+class SessionView(BaseModel):
+    session: str
+    box: str
+    state: str
+    reason: str
+    model: str | None
+    effort: str | None
+    turns_waiting: int
+    created_at: Moment
+
+
+class BoxDetail(BoxView):
+    egress: str
+    always_on: bool
+    suspend_at: Moment | None
+    delete_at: Moment | None
+    max_cost: float | None
+    ports: dict[int, str]
+    run: RunView | None
+    failed: bool
+    """Its latest work ended badly. `status` says so too, unless a question is open."""
+    removed: bool = False
+    """Only `wait` reports a box that is gone."""
+
+
+class SnapshotView(BaseModel):
+    name: str
+    box: str
+    workspace: str
+    image: str
+    size: str
+    created_at: Moment
+
+
+class SurfaceView(BaseModel):
+    id: str
+    name: str
+    box: str | None
+    kind: SurfaceKind
+    url: str
+    caption: str
+    updated_at: Moment
+
+
+class AskView(BaseModel):
+    id: str
+    box: str
+    question: str
+    kind: AskKind
+    options: list[str]
+    created_at: Moment
+
+
+class ContactView(BaseModel):
+    host: str
+    port: int
+    outcome: str
+    reason: str
+    last_at: Moment
+
+
+def view_contact(contact: Contact) -> ContactView:
+    return ContactView(**contact.model_dump(exclude={"box_id"}))
+
+
+def _main_run(facts: BoxFacts) -> Run | None:
+    return facts.latest("delegated" if facts.delegation else None)
+
+
+def _bill(facts: BoxFacts) -> Bill:
+    """A delegation's or a session's bill is the whole box's."""
+    run = _main_run(facts)
+    return Bill.of(it for it in facts.usages if run is None or run.role != "own" or it.run_id == run.id)
+
+
+def view_box(facts: BoxFacts) -> BoxView:
+    box, run, (status, message) = facts.box, _main_run(facts), status_of(facts)
+    return BoxView(
+        **box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "labels", "created_at"}),
+        node=box.node or ("" if box.driver == "nomad" else _HOST),
+        node_lost=box.node_lost and box.state is not State.ARCHIVED,
+        status=status,
+        message=message,
+        log=bool(facts.runs),
+        task=facts.delegation.task if facts.delegation else run and run.task,
+        result=run and run.result,
+        exit_code=run and run.exit_code,
+        cost_usd=_bill(facts).cost_usd if run or facts.usages else None,
+    )
+
+
+def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports: dict[int, str]) -> BoxDetail:
+    run, delegation, bill, receipt = _main_run(facts), facts.delegation, _bill(facts), None
+    if run:
+        receipt = RunView(
+            **run.model_dump(include={"number", "reason", "last_message", "started_at", "ended_at"}),
+            resets_at=run.resets_at if run.rate_limited else None,
+            cwd=run.options.cwd,
+            tokens=bill.tokens._asdict(),
+            unpriced_models=bill.unpriced,
+            files=delegation and delegation.files,
+            hosts=sorted({contact.host for contact in contacts if contact.outcome == "contacted"}),
+            asks=[
+                it.model_dump(include={"id", "question", "answer"}) for it in asks if delegation or it.run_id == run.id
+            ],
+            check=_view_check(delegation.check_command if delegation else None, run, facts.latest("check")),
+        )
+    settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost"})
+    ending = None if facts.busy else ending_of(facts)
+    failed = ending is not None and ending.status in BAD_OUTCOMES
+    return BoxDetail(**dict(view_box(facts)), **settings, ports=ports, run=receipt, failed=failed)
+
+
+def view_removed(box: Box) -> BoxDetail:
+    """From the record that the box had, since nothing else is left of it."""
+    gone = {
+        "state": State.OFF,
+        "status": Status.CANCELLED,
+        "message": "it was removed",
+        "removed": True,
+        "failed": True,
+    }
+    return view_detail(BoxFacts(box), [], [], {}).model_copy(update=gone)
+
+
+def _view_check(command: str | None, run: Run, check: Run | None) -> CheckView | None:
+    if not command:
+        return None
+    if check is None or check.number < run.number:
+        return CheckView(command=command, state="not run")
+    if check.outcome is None:
+        return CheckView(command=command, state="running", run=check.number)
+    passed = None if check.outcome is Status.CANCELLED else check.outcome is Status.DONE
+    state: CheckState = "cancelled" if passed is None else "passed" if passed else "failed"
+    return CheckView(
+        command=command, state=state, passed=passed, exit_code=check.exit_code, output=check.result, run=check.number
+    )
+
+
+def view_session(session: Session, box_name: str, waiting: int) -> SessionView:
+    return SessionView(
+        **session.model_dump(include={"state", "reason", "created_at"}),
+        **session.options.model_dump(include={"model", "effort"}),
+        session=session.id,
+        box=box_name,
+        turns_waiting=waiting,
+    )
+
+
+def view_snapshot(snapshot: Snapshot) -> SnapshotView:
+    return SnapshotView(**snapshot.model_dump(include=set(SnapshotView.model_fields)))
+
+
+def view_ask(ask: Ask, box_name: str) -> AskView:
+    return AskView(box=box_name, **ask.model_dump(include={"id", "question", "kind", "options", "created_at"}))
+
+
+def view_events(found: EventPage | Page) -> dict[str, Any]:
+    numbered = enumerate(found.lines, found.first) if isinstance(found, Page) else found.events
+    events = [{"seq": number, "data": line} for number, line in numbered]
+    return {"events": events, "next": found.next, "truncated": found.truncated}

@@ -1,0 +1,126 @@
+"""Tells an owner how their boxes are doing. Only records are read, so looking wakes nothing."""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+
+from hopd.errors import NotFoundError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.boxes.ports import AppUrls
+from hopd.fleet.views import models
+from hopd.fleet.work.status import status_of
+from hopd.store.queries import Store
+from hopd.store.queries.reports import BoxFacts
+from hopd.store.records import Box, State, Status
+
+_BATCH = 200
+_NEEDS_OWNER, _AT_WORK, _NEITHER = range(3)
+
+
+@dataclass
+class Reports(Operations):
+    _store: Store
+    _urls: AppUrls
+    _events: Events
+
+    @operation(Action.READ)
+    def changes(self, who: Principal, box: Box | None = None, pause: float = 0.05) -> AsyncIterator[None]:
+        """Yields at once, and then when the caller's credentials change, or their records do.
+
+        With a box, it is only that box's records, and its runs' output too.
+        """
+        topics = [Topic.box(box.id), Topic.output(box.id)] if box else [Topic.user(who.user_id)]
+        return self._events.follow(*topics, *Topic.credentials(who.user_id), pause=pause)
+
+    @operation(Action.READ)
+    async def overview(self, who: Principal, labels: Mapping[str, str]) -> list[models.BoxView]:
+        """The boxes are read in batches, so that a long history does not hold up the database for everyone else."""
+        ids = await self._store.boxes.ids_with_labels(who.boxes, labels)
+        return [box for start in range(0, len(ids), _BATCH) for box in await self._view(ids[start : start + _BATCH])]
+
+    @operation(Action.READ)
+    async def most_urgent(
+        self, who: Principal, search: str, limit: int, skip: int
+    ) -> tuple[list[models.BoxView], list[int]]:
+        """One page of the boxes, and how many in all need their owner, are at work, or neither."""
+        reports, search, counts = self._store.reports, search.lower(), [0, 0, 0]
+        async with self._store.transaction(write=False):
+            # Archived boxes may be many thousands, so the database sorts and counts those.
+            ranked = [
+                (_NEITHER, -made, box_id) for made, box_id in await reports.settled(who.boxes, search, skip + limit)
+            ]
+            counts[_NEITHER] = await reports.count_settled(who.boxes, search)
+            for facts in await reports.facts(await reports.unsettled_ids(who.boxes)):
+                box, status = facts.box, status_of(facts).status
+                if search in f"{box.name} {status} {json.dumps(box.labels).lower()}":
+                    ranked.append((urgency := _urgency(facts, status), -box.created_at, box.id))
+                    counts[urgency] += 1
+            ids = [box_id for *_, box_id in sorted(ranked)[skip : skip + limit]]
+            return sorted(await self._view(ids), key=lambda box: ids.index(box.id)), counts
+
+    async def _view(self, ids: list[str]) -> list[models.BoxView]:
+        return [models.view_box(facts) for facts in await self._store.reports.facts(ids)]
+
+    @operation(Action.READ)
+    async def view(self, who: Principal, boxes: list[Box]) -> list[models.BoxView]:
+        return await self._view([box.id for box in boxes])
+
+    @operation(Action.READ)
+    async def view_one(self, who: Principal, box: Box) -> models.BoxView:
+        for view in await self._view([box.id]):
+            return view
+        raise _removed(box)
+
+    @operation(Action.READ)
+    async def detail(self, who: Principal, box: Box) -> models.BoxDetail:
+        store = self._store
+        for facts in await store.reports.facts([box.id]):
+            ports = self._urls.by_port(await store.ports.of(box.id))
+            return models.view_detail(facts, await store.asks.of(box.id), await store.contacts.of(box.id), ports)
+        raise _removed(box)
+
+    @operation(Action.READ)
+    async def receipts(self, who: Principal, boxes: list[Box]) -> list[models.BoxDetail]:
+        """For boxes that were waited for. Some may have been removed meanwhile, which is an error only if all have."""
+        details = []
+        for box in boxes:
+            async with self._store.transaction(write=False):
+                is_there = await self._store.boxes.get(box.id)
+                details.append(await self.detail(who, box) if is_there else models.view_removed(box))
+        if all(it.removed for it in details):
+            raise _removed(boxes[0])
+        return details
+
+    @operation(Action.READ)
+    async def sessions(self, who: Principal) -> list[models.SessionView]:
+        async with self._store.transaction(write=False):
+            sessions, waiting = (
+                await self._store.sessions.matching(who.boxes),
+                await self._store.sessions.pending_counts(),
+            )
+            names = await self._store.boxes.names([it.box_id for it in sessions])
+        return [models.view_session(it, names[it.box_id], waiting.get(it.id, 0)) for it in sessions]
+
+    @operation(Action.READ)
+    async def follow_asks(self, who: Principal) -> AsyncIterator[list[models.AskView]]:
+        """The open asks, and then the new ones as they come."""
+        seen: set[str] | None = None
+        async for _ in self._events.follow(Topic.rows("asks", who.user_id)):
+            async with self._store.transaction(write=False):
+                asks = await self._store.asks.open(who.boxes)
+                names = await self._store.boxes.names([ask.box_id for ask in asks])
+            fresh = [models.view_ask(ask, names[ask.box_id]) for ask in asks if ask.id not in (seen or ())]
+            if fresh or seen is None:
+                yield fresh
+            seen = {ask.id for ask in asks}
+
+
+def _urgency(facts: BoxFacts, status: Status) -> int:
+    if facts.ask or (status is Status.NEEDS_YOU and facts.box.state is not State.ARCHIVED):
+        return _NEEDS_OWNER
+    return _AT_WORK if facts.busy or (status is Status.WORKING and facts.box.state is State.RUNNING) else _NEITHER
+
+
+def _removed(box: Box) -> NotFoundError:
+    return NotFoundError(f"{box.name} was removed", "ps lists your boxes")

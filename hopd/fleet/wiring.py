@@ -1,0 +1,262 @@
+"""Builds the fleet's parts, lowest package first, hands each what it uses, and starts and stops their loops."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+
+from box_guest.durations import parse_duration
+from hopd.catalog.builds import Catalog
+from hopd.drivers import Cluster, Driver, Readiness
+from hopd.egress.webhooks import WebhookSender
+from hopd.errors import DiskFullError
+from hopd.fleet.accounts.api_tokens import ApiTokens
+from hopd.fleet.accounts.audit import Audit
+from hopd.fleet.accounts.authentication import Authenticator
+from hopd.fleet.accounts.quotas import Quotas
+from hopd.fleet.accounts.secret_service import SecretService
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.accounts.users import Users
+from hopd.fleet.accounts.web_logins import WebLogins
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.events import Events
+from hopd.fleet.base.locks import Locks
+from hopd.fleet.billing.budgets import BoxGatewayClient, Budgets
+from hopd.fleet.billing.prices import Prices
+from hopd.fleet.boxes.activity import Activities, Activity
+from hopd.fleet.boxes.auto_suspend import AutoSuspend
+from hopd.fleet.boxes.create import BoxCreator
+from hopd.fleet.boxes.disk_guard import DiskGuard
+from hopd.fleet.boxes.egress_policy import BoxRelayClient, EgressPolicies
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.memory_guard import MemoryGuard
+from hopd.fleet.boxes.nodes import Nodes
+from hopd.fleet.boxes.pool import Pool
+from hopd.fleet.boxes.ports import AppUrls, Ports
+from hopd.fleet.boxes.scheduler import Scheduler
+from hopd.fleet.boxes.service import BoxService
+from hopd.fleet.boxes.snapshot_files import SnapshotFiles
+from hopd.fleet.boxes.snapshots import Snapshots
+from hopd.fleet.fleet import DaemonInfo, Fleet
+from hopd.fleet.guest_service import GuestService
+from hopd.fleet.inbox.answers import Inbox
+from hopd.fleet.inbox.asks import Asks
+from hopd.fleet.inbox.notifications import Notifier, Webhooks
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.manager import Machines, StreamHandler
+from hopd.fleet.metrics import Metrics
+from hopd.fleet.user_removal import UserRemoval
+from hopd.fleet.views.logs import Logs
+from hopd.fleet.views.queries import Reports
+from hopd.fleet.views.surfaces import Surfaces
+from hopd.fleet.work.control import Work, WorkStopper
+from hopd.fleet.work.delegation_queue import DelegationQueue
+from hopd.fleet.work.delegation_runner import DelegationRunner
+from hopd.fleet.work.delegations import Delegations
+from hopd.fleet.work.launch import Launcher
+from hopd.fleet.work.run_ending import RunEnding
+from hopd.fleet.work.run_monitor import RunMonitor
+from hopd.fleet.work.runs import Runs
+from hopd.fleet.work.session_log import SessionLog
+from hopd.fleet.work.sessions import Sessions, SessionService
+from hopd.fleet.work.transcripts import Transcripts
+from hopd.fleet.work.turn_runner import TurnRunner
+from hopd.fleet.work.workdir import Workdirs
+from hopd.settings import Settings
+from hopd.store.database import Database, open_database
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.sealing import Sealer
+from hopd.tasks import Background, background
+
+_CLUSTER_BOOTS = 32
+_LOST_NODE_TIMEOUT = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetConfig:
+    """What the host has made ready for the fleet."""
+
+    settings: Settings
+    catalog: Catalog
+    driver: Driver
+    readiness: Readiness
+    drivers: list[dict[str, Any]]
+    authorities: str
+    public_url: str
+    webhook_sender: WebhookSender
+    clock: Clock = time.time
+
+
+class FleetRuntime:
+    """The fleet as the daemon's process sees it."""
+
+    def __init__(self, config: FleetConfig, database: Database, tasks: Background) -> None:
+        settings, catalog, clock, sender = config.settings, config.catalog, config.clock, config.webhook_sender
+        store, layout, events, locks = Store(database), Layout(settings.state_dir), Events(), Locks(tasks)
+
+        # accounts
+        sealer = Sealer(layout.sealing_key, create=True)
+        secrets = SecretStore(store, sealer)
+        typed = TypedText(secrets, sealer)
+        quotas = Quotas(store, layout)
+        audit = Audit(store, clock, secrets.mask)
+        logins = WebLogins(store, clock)
+
+        # inbox
+        notifier = Notifier(store, sealer, sender, events, tasks, clock, config.public_url)
+        asks = Asks(store, typed, notifier, events, clock)
+
+        # machines
+        capacity = Capacity(settings, nodes={} if isinstance(config.driver, Cluster) else None)
+        machines = Machines(
+            settings, store, catalog, config.driver, capacity, quotas, events, tasks, clock, config.authorities
+        )
+
+        # boxes
+        activity: Activities = defaultdict(Activity)
+        lifecycle = BoxLifecycle(store, layout, machines, activity, locks, tasks)
+        hosting = machines, capacity, quotas, lifecycle
+        pool = Pool(settings, store, layout, catalog, *hosting, locks, tasks, clock, config.readiness.fingerprint)
+        urls = AppUrls(config.public_url, settings.app_domain)
+        ports = Ports(store, lifecycle, urls, events)
+        creator = BoxCreator(settings, store, layout, catalog, *hosting, pool, ports, secrets, activity, locks, clock)
+        snapshot_files = SnapshotFiles(store, layout, *hosting, clock)
+        nodes = Nodes(store, machines, capacity, lifecycle, events, tasks)
+        disk_guard = DiskGuard(store, layout, machines, lifecycle, quotas, notifier, events, tasks, clock)
+        idle_after = parse_duration(settings.idle_suspend)
+        auto_suspend = AutoSuspend(store, machines, capacity, lifecycle, activity, locks, tasks, idle_after)
+        capacity.evictors += [pool.evict_spare, auto_suspend.evict_idle_box]
+
+        # work
+        launcher = Launcher(catalog, secrets)
+        transcript_cap = int(settings.agent_run_max_mb * 1024 * 1024)
+        new_monitor = partial(RunMonitor, store, layout, machines, secrets, typed, events, clock, transcript_cap)
+        run_ending = RunEnding(store, layout, machines, asks, notifier, typed, clock)
+        runs = Runs(store, layout, launcher, new_monitor, run_ending, secrets, events, tasks, clock)
+        transcripts = Transcripts(store, layout, events)
+        workdirs = Workdirs(layout, machines, secrets, sealer)
+        # More boots at once than the host has cores for would only make each one slow enough to time out.
+        boot_slots = anyio.Semaphore(_CLUSTER_BOOTS if machines.cluster else 2 * (os.cpu_count() or 1))
+        new_runner = partial(
+            DelegationRunner,
+            *(store, machines, capacity, lifecycle, activity, runs, workdirs, asks, notifier, typed, clock, boot_slots),
+        )
+        queue = DelegationQueue(store, layout, *hosting, pool, snapshot_files, new_runner, events, tasks, clock)
+        session_log = SessionLog(store, layout)
+        turns = TurnRunner(
+            store, capacity, lifecycle, runs, workdirs, session_log, notifier, typed, locks, events, tasks
+        )
+        sessions = Sessions(store, lifecycle, launcher, workdirs, session_log, turns, typed, events, clock)
+        stopper = WorkStopper(store, runs, queue, events)
+        lifecycle.removal_hooks += [runs.wait_for_outcomes, queue.before_removal]
+
+        # billing
+        budgets = Budgets(store, Prices(settings.prices_file), asks, runs, secrets, tasks)
+
+        self.fleet = Fleet(
+            info=DaemonInfo(
+                public_url=config.public_url,
+                app_urls=urls,
+                keeps_memory=machines.keeps_memory,
+                on_cluster=machines.cluster is not None,
+                drivers=config.drivers,
+                images=catalog.describe,
+                health=self._health,
+            ),
+            auth=Authenticator(store, logins, sealer, events, clock),
+            audit=audit,
+            background=tasks,
+            users=Users(store, quotas, audit, events, clock),
+            tokens=ApiTokens(store, clock),
+            logins=logins,
+            secrets=SecretService(store, secrets, sealer, clock),
+            webhooks=Webhooks(store, sealer, sender, notifier),
+            inbox=Inbox(store, asks),
+            boxes=BoxService(store, machines, lifecycle, creator, nodes, secrets, clock),
+            snapshots=Snapshots(store, layout, machines, lifecycle, creator, snapshot_files, locks, tasks),
+            egress=EgressPolicies(store, asks),
+            ports=ports,
+            delegations=Delegations(store, capacity, quotas, creator, snapshot_files, launcher, secrets, typed, locks),
+            sessions=SessionService(store, sessions),
+            work=Work(store, lifecycle, launcher, runs, sessions, stopper, workdirs, typed, events),
+            reports=Reports(store, urls, events),
+            logs=Logs(store, launcher, transcripts, session_log),
+            surfaces=Surfaces(store, secrets, events, clock, config.public_url),
+            metrics=Metrics(store, layout, audit),
+            guest=GuestService(
+                *(settings, store, layout, runs, transcripts, sessions, asks, notifier, secrets, activity, disk_guard),
+                partial(BoxRelayClient, store, asks, secrets, activity, events, clock),
+                partial(BoxGatewayClient, store, budgets, secrets, activity),
+                clock,
+            ),
+        )
+        self._store, self._tasks, self._machines, self._capacity = store, tasks, machines, capacity
+        self._runs, self._auto_suspend = runs, auto_suspend
+        self._start_up = (
+            partial(database.report_changes, events.publish_writes),
+            secrets.load,
+            nodes.recover,
+            partial(lifecycle.recover, settings.driver),
+            snapshot_files.recover,
+            runs.recover,
+            pool.recover,
+            turns.recover,
+        )
+        self._loops = (
+            partial(database.watch_outside_writes, events.publish_everything),
+            audit.flush_forever,
+            asks.expire_forever,
+            notifier.deliver_forever,
+            Scheduler(store, capacity, lifecycle, events, tasks, clock).run_forever,
+            auto_suspend.run_forever,
+            disk_guard.watch_forever,
+            MemoryGuard(machines, capacity, lifecycle).watch_forever,
+            queue.run_forever,
+            UserRemoval(
+                store, layout, lifecycle, snapshot_files, sessions, stopper, asks, secrets, events, tasks
+            ).run_forever,
+        )
+
+    async def start(self, handle_stream: StreamHandler) -> None:
+        """Picks up where the last daemon left off. `handle_stream` serves each stream that a box opens."""
+        for step in self._start_up:
+            await step()
+        self._machines.accept_streams(handle_stream)
+        for loop in self._loops:
+            self._tasks.start_with_retry(loop)
+
+    @property
+    def running_boxes(self) -> int:
+        return len(self._machines.running)
+
+    async def shut_down(self) -> None:
+        """Suspends every box."""
+        await self._auto_suspend.suspend_all()
+        if self._machines.keeps_memory:
+            with suppress(DiskFullError):
+                await self._runs.pause_timeouts()
+            return
+        # The suspends have ended the runs, but for those of a box that could not be reached, as on a lost node.
+        with anyio.move_on_after(_LOST_NODE_TIMEOUT if self._machines.running else None):
+            await self._runs.wait_for_outcomes()
+
+    async def _health(self) -> str:
+        await self._store.reports.ping()
+        return "stopping" if self._capacity.closed else "disk full" if self._capacity.disk_is_full() else "ok"
+
+
+@asynccontextmanager
+async def open_fleet(config: FleetConfig) -> AsyncIterator[FleetRuntime]:
+    """The state folder must have passed `check_state`. Leaving the block leaves the boxes running."""
+    async with open_database(Layout(config.settings.state_dir).database) as database, background() as tasks:
+        runtime = FleetRuntime(config, database, tasks)
+        yield runtime
+        await runtime.fleet.audit.flush()

@@ -1,0 +1,1 @@
+"""Runs, delegations and sessions, and each box's `status`."""

@@ -1,0 +1,136 @@
+"""What an owner does with a box's work, whether that is a run, a delegation or a session."""
+
+import secrets
+from dataclasses import dataclass
+
+import anyio
+
+from hopd.errors import NotFoundError, RefusedError, TimedOutError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.progress import Progress
+from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
+from hopd.fleet.work.delegation_queue import DelegationQueue
+from hopd.fleet.work.launch import SHELL, Launcher, RunRequest
+from hopd.fleet.work.runs import Runs
+from hopd.fleet.work.sessions import Sessions
+from hopd.fleet.work.workdir import Workdirs
+from hopd.store.queries import Store
+from hopd.store.records import Box, Phase, Run
+
+CONTINUE_PROMPT = "Continue from where you stopped."
+_WAIT_PAUSE = 0.05
+
+
+@dataclass(frozen=True)
+class Stopped:
+    runs: list[Run]
+    session_id: str | None = None
+    turns_waiting: int = 0
+    """Those of the box's session, which goes on with them."""
+
+    @property
+    def notice(self) -> str:
+        if not self.turns_waiting:
+            return ""
+        turns, them = ("1 turn", "it") if self.turns_waiting == 1 else (f"{self.turns_waiting} turns", "them")
+        return f"the session goes on, with {turns} waiting; to drop {them}: session stop {self.session_id}"
+
+
+@dataclass
+class WorkStopper:
+    _store: Store
+    _runs: Runs
+    _queue: DelegationQueue
+    _events: Events
+
+    async def stop(self, box: Box) -> Stopped:
+        """Ends the box's runs and its delegation. What a delegated run had done is saved, as at any other end."""
+        sessions = self._store.sessions
+        session = await sessions.active(box.id)
+        turn, pending = (
+            (await sessions.next_turn(session.id), await sessions.count_pending(session.id)) if session else (None, 0)
+        )
+        delegated = await self._queue.cancel(box)
+        runs = await self._runs.stop(box)
+        if not runs and not delegated:
+            hint = f"to remove the box itself, use rm {box.name}"
+            if session and turn:
+                hint = f"to drop the turns that wait to start: session stop {session.id}"
+            raise NotFoundError(f"{box.name} has no run under way", hint)
+        stopped_turn = turn if any(run.role == "turn" for run in runs) else None
+        # The status is `working` until the delegation or the turn has recorded its end, so wait for that.
+        async for _ in self._events.follow(Topic.box(box.id)):
+            delegation = await self._store.delegations.of(box.id)
+            closing = delegation and delegation.cancelled and delegation.phase is not Phase.FINISHED
+            if not closing and not (stopped_turn and await sessions.next_turn(stopped_turn.session_id) == stopped_turn):
+                break
+        return Stopped(runs, session.id if session else None, pending - bool(stopped_turn) if turn else 0)
+
+
+@dataclass
+class Work(Operations):
+    _store: Store
+    _lifecycle: BoxLifecycle
+    _launcher: Launcher
+    _runs: Runs
+    _sessions: Sessions
+    _stopper: WorkStopper
+    _workdirs: Workdirs
+    _typed: TypedText
+    _events: Events
+
+    @operation(Action.FIND)
+    def check_can_run(self, who: Principal, box: Box) -> None:
+        """Raises RefusedError unless the box, which need not exist yet, has an agent and a credential for it."""
+        self._launcher.check_can_run(box)
+
+    @operation(Action.READ)
+    async def wait(self, who: Principal, boxes: list[Box], timeout: float | None = None) -> None:
+        """Until none of the boxes is busy. One that is removed meanwhile is not. Raises TimedOutError."""
+        with anyio.move_on_after(timeout):
+            async for _ in self._events.follow(*(Topic.box(box.id) for box in boxes), pause=_WAIT_PAUSE):
+                if not await self._store.work.busy_among([box.id for box in boxes]):
+                    return
+        raise TimedOutError("they are still at work", "wait again")
+
+    @operation(Action.READ)
+    async def wait_for_start(self, who: Principal, box: Box) -> None:
+        """Until a delegated task has its run, or will never have one."""
+        async for _ in self._events.follow(Topic.box(box.id)):
+            if not await self._store.delegations.awaits_its_run(box.id):
+                return
+
+    @operation(Action.WORK)
+    async def stop(self, who: Principal, box: Box) -> Stopped:
+        return await self._stopper.stop(box)
+
+    @operation(Action.WORK)
+    async def continue_run(self, who: Principal, box: Box, text: str | None, progress: Progress) -> None:
+        """Picks up the conversation of the box's latest agent run."""
+        check_enterable(box)
+        prompt, run = text or CONTINUE_PROMPT, await self._store.runs.latest_by_an_agent(box.id, SHELL)
+        still_at_work = RefusedError(f"{box.name} is still at work", f"wait {box.name}")
+        if run and run.outcome is None:
+            raise still_at_work
+        if run is None or run.conversation is None:
+            raise NotFoundError(f"{box.name} has no conversation to go on with", "start one with box-guest agent")
+        self._launcher.check_can_run(box)
+        if run.session_id:
+            await self._sessions.send(box, run.session_id, prompt)
+        elif run.role == "delegated":
+            if not await self._store.delegations.begin_attempt(box.id, *self._typed.store(box, prompt)):
+                raise still_at_work
+        else:
+            async with self._lifecycle.visit(box, progress):
+                instructions = (await self._workdirs.describe(box, run.options.cwd)).instructions
+                key, conversation = secrets.token_hex(12), run.conversation
+                await self._runs.start(
+                    box, RunRequest(key, prompt, run.options, instructions, out=run.out, conversation=conversation)
+                )
+
+    @operation(Action.READ)
+    def diff(self, who: Principal, box: Box) -> tuple[bytes, bytes]:
+        """The patch of the files that git would not ignore, and the patch of those that it would."""
+        return self._workdirs.diff(box)

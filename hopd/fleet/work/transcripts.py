@@ -1,0 +1,36 @@
+"""Reading a run's output, as it is or as it grows."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from hopd.fleet.base.events import Events, Topic
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, Run
+from hopd.store.transcripts import Page, read_page
+
+
+@dataclass
+class Transcripts:
+    _store: Store
+    _layout: Layout
+    _events: Events
+
+    def read(self, box: Box, run: Run, start: int = 0) -> Page:
+        return read_page(self._layout.run(box.id, run.number), start)
+
+    async def follow(self, box: Box, run: Run, start: int = 0) -> AsyncIterator[Page]:
+        """Pages as they are written, until the run has ended. The first comes at once, even if it is empty."""
+        first, live, row_changed = True, True, None
+        while live:
+            changed = self._events.watch(Topic.run(run.id), Topic.rows("runs", box.id))
+            if row_changed is None or row_changed.is_set():
+                row_changed = self._events.watch(Topic.rows("runs", box.id))
+                live = run.id in [it.id for it in await self._store.runs.under_way(box.id)]
+            page = self.read(box, run, start)
+            start = max(start, page.next)
+            if page.lines or first:
+                yield page
+            first = False
+            if live:
+                await changed.wait()

@@ -1,0 +1,49 @@
+"""Reports which rows each write changed. Triggers do the reporting, so no query or cascade can forget to."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+REPORT = "report_change"
+"""The function that the triggers call."""
+SCHEDULE = "schedule"
+"""Reported in place of a table when a box's state or deadlines change, or it is to be woken."""
+
+
+class Change(NamedTuple):
+    table: str
+    box_id: str | None
+    user_id: int | None
+
+
+def _of_box(box_id: str) -> str:
+    return f"{box_id}, (SELECT user_id FROM boxes WHERE id = {box_id})"
+
+
+_SURFACE = "FROM surfaces WHERE id = {row}.surface_id"
+# For each table that something watches: a row's box and its user.
+_OWNERS = {
+    "boxes": "{row}.id, {row}.user_id",
+    **dict.fromkeys(("runs", "asks", "usage", "delegations", "sessions", "contacts", "ports"), _of_box("{row}.box_id")),
+    "spans": _of_box("(SELECT box_id FROM sessions WHERE id = {row}.session_id)"),
+    "surfaces": "{row}.box_id, {row}.user_id",
+    "surface_events": f"(SELECT box_id {_SURFACE}), (SELECT user_id {_SURFACE})",
+    "users": "NULL, {row}.id",
+    **dict.fromkeys(("keys", "tokens", "notices"), "NULL, {row}.user_id"),
+    "logins": "NULL, (SELECT user_id FROM keys WHERE fingerprint = {row}.fingerprint)",
+}
+# Only what is set here can come due, or make room for a queued box.
+_SCHEDULED = "state, wake, suspend_at, delete_at, removing, node_lost"
+
+
+def triggers() -> Iterator[str]:
+    """They are temporary: only the connection that makes them has them, and the file is unchanged."""
+    for table, owners in _OWNERS.items():
+        for event, row in (("INSERT", "new"), ("UPDATE", "new"), ("DELETE", "old")):
+            yield _trigger(f"{table}_{event}", f"{event} ON {table}", table, owners.format(row=row))
+    yield _trigger(SCHEDULE, f"UPDATE OF {_SCHEDULED} ON boxes", SCHEDULE, "new.id, new.user_id")
+    yield _trigger("egress", "UPDATE OF egress ON boxes", "egress", "new.id, new.user_id")
+    yield _trigger("webhook", "UPDATE OF sealed ON webhooks", "webhooks", "NULL, new.user_id")
+
+
+def _trigger(name: str, event: str, reported: str, owners: str) -> str:
+    return f"CREATE TEMP TRIGGER report_{name} AFTER {event} BEGIN SELECT {REPORT}('{reported}', {owners}); END"

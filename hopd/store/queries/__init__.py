@@ -1,0 +1,45 @@
+"""Every query that hopd makes, by name. No SQL is written outside `hopd.store`."""
+
+from hopd.store.database import Database
+from hopd.store.queries.accounts import (
+    AuditQueries,
+    KeyQueries,
+    LoginQueries,
+    SecretQueries,
+    TokenQueries,
+    UserQueries,
+)
+from hopd.store.queries.asks import AskQueries
+from hopd.store.queries.boxes import BoxQueries, SnapshotQueries
+from hopd.store.queries.delegations import DelegationQueries
+from hopd.store.queries.network import ContactQueries, PortQueries
+from hopd.store.queries.notices import NoticeQueries
+from hopd.store.queries.reports import ReportQueries
+from hopd.store.queries.runs import RunQueries, UsageQueries
+from hopd.store.queries.sessions import SessionQueries
+from hopd.store.queries.surfaces import SurfaceQueries
+from hopd.store.queries.work import WorkQueries
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.transaction = database.transaction
+        self.users = UserQueries(database)
+        self.keys = KeyQueries(database)
+        self.tokens = TokenQueries(database)
+        self.logins = LoginQueries(database)
+        self.secrets = SecretQueries(database)
+        self.audit = AuditQueries(database)
+        self.boxes = BoxQueries(database)
+        self.snapshots = SnapshotQueries(database)
+        self.contacts = ContactQueries(database)
+        self.ports = PortQueries(database)
+        self.asks = AskQueries(database)
+        self.notices = NoticeQueries(database)
+        self.runs = RunQueries(database)
+        self.usage = UsageQueries(database)
+        self.delegations = DelegationQueries(database)
+        self.sessions = SessionQueries(database)
+        self.work = WorkQueries(database)
+        self.surfaces = SurfaceQueries(database)
+        self.reports = ReportQueries(database)

@@ -1,0 +1,152 @@
+"""Users, their credentials and secrets, and the audit."""
+
+from hopd.store.queries.base import AMONG, Queries
+from hopd.store.records import NOBODY, AuditEntry, Key, Quota, Secret, Token, User, WebLogin
+
+_PRESENT = "removed_at IS NULL"
+PRESENT_USER = f"user_id IN (SELECT id FROM users WHERE {_PRESENT})"
+
+
+class UserQueries(Queries):
+    async def get(self, user_id: int) -> User | None:
+        """Removed or not."""
+        return await self._db.first(User, "id = ?", user_id)
+
+    async def named(self, name: str) -> User | None:
+        return await self._db.first(User, f"{_PRESENT} AND name = ?", name)
+
+    async def with_key(self, fingerprint: str) -> User | None:
+        where = f"{_PRESENT} AND id = (SELECT user_id FROM keys WHERE fingerprint = ?)"
+        return await self._db.first(User, where, fingerprint)
+
+    async def present(self) -> list[User]:
+        return await self._db.select(User, f"{_PRESENT} ORDER BY name")
+
+    async def removed(self) -> list[User]:
+        """Those whose data is still kept."""
+        return await self._db.select(User, f"NOT {_PRESENT} AND id != ? ORDER BY name", NOBODY)
+
+    async def removed_with_a_key(self, name: str, fingerprints: list[str]) -> User | None:
+        theirs = f"id IN (SELECT user_id FROM keys WHERE fingerprint {AMONG})"
+        return await self._db.first(User, f"NOT purging AND name = ? AND {theirs}", name, fingerprints)
+
+    async def has_another_admin(self, user_id: int) -> bool:
+        return await self._db.exists(User, f"{_PRESENT} AND admin AND id != ?", user_id)
+
+    async def add(self, name: str, now: float) -> User:
+        sql = "INSERT INTO users (name, admin, created_at) VALUES (?, 0, ?) RETURNING *"
+        return User.model_validate(dict((await self._db.rows(sql, name, now))[0]))
+
+    async def make_admin(self, user_id: int) -> User:
+        return await self._set(user_id, admin=True)
+
+    async def set_quota(self, user_id: int, quota: Quota) -> User:
+        return await self._set(user_id, quota=quota)
+
+    async def mark_removed(self, user_id: int, now: float, *, purging: bool) -> User:
+        return await self._set(user_id, removed_at=now, purging=purging)
+
+    async def reinstate(self, user_id: int) -> User:
+        return await self._set(user_id, removed_at=None, admin=False)
+
+    async def _set(self, user_id: int, **changes: object) -> User:
+        return (await self._db.update(User, "id = ?", user_id, **changes))[0]
+
+    async def mark_removed_for_purge(self, name: str) -> list[User]:
+        return await self._db.update(User, f"name = ? AND id != ? AND NOT {_PRESENT}", name, NOBODY, purging=True)
+
+    async def delete_if_boxless(self, user_id: int) -> bool:
+        return bool(await self._db.delete(User, "id = ? AND id NOT IN (SELECT user_id FROM boxes)", user_id))
+
+
+class KeyQueries(Queries):
+    async def get(self, fingerprint: str) -> Key | None:
+        return await self._db.first(Key, "fingerprint = ?", fingerprint)
+
+    async def of(self, user_id: int) -> list[Key]:
+        return await self._db.select(Key, "user_id = ? ORDER BY created_at", user_id)
+
+    async def holders(self) -> set[tuple[str, int]]:
+        """Each key that may log in, with its user's id."""
+        rows = await self._db.rows(f"SELECT fingerprint, user_id FROM keys WHERE {PRESENT_USER}")
+        return {(fingerprint, user_id) for fingerprint, user_id in rows}
+
+    async def put(self, key: Key) -> None:
+        await self._db.insert(key, replace=True)
+
+    async def delete(self, fingerprint: str) -> None:
+        await self._db.delete(Key, "fingerprint = ?", fingerprint)
+
+    async def delete_all(self, user_id: int) -> None:
+        await self._db.delete(Key, "user_id = ?", user_id)
+
+
+class TokenQueries(Queries):
+    async def with_digest(self, digest: str) -> Token | None:
+        return await self._db.first(Token, f"digest = ? AND {PRESENT_USER}", digest)
+
+    async def of(self, user_id: int) -> list[Token]:
+        return await self._db.select(Token, "user_id = ? ORDER BY created_at", user_id)
+
+    async def add(self, token: Token) -> None:
+        await self._db.insert(token)
+
+    async def delete(self, user_id: int, name: str) -> bool:
+        return bool(await self._db.delete(Token, "user_id = ? AND name = ?", user_id, name))
+
+    async def delete_all(self, user_id: int) -> None:
+        await self._db.delete(Token, "user_id = ?", user_id)
+
+    async def delete_keyless(self, user_id: int) -> None:
+        await self._db.delete(Token, "user_id = ? AND fingerprint IS NULL", user_id)
+
+
+class LoginQueries(Queries):
+    async def valid(self, digest: str, kind: str, now: float) -> WebLogin | None:
+        return await self._db.first(WebLogin, "digest = ? AND kind = ? AND expires_at > ?", digest, kind, now)
+
+    async def add(self, login: WebLogin, now: float, kept_per_key: int) -> None:
+        """Also drops those that have expired, and the key's oldest."""
+        old = "SELECT digest FROM logins WHERE fingerprint = ? AND kind = ? ORDER BY expires_at DESC LIMIT -1 OFFSET ?"
+        async with self._db.transaction():
+            await self._db.insert(login)
+            where = f"expires_at <= ? OR digest IN ({old})"
+            await self._db.delete(WebLogin, where, now, login.fingerprint, login.kind, kept_per_key)
+
+    async def delete(self, digest: str) -> None:
+        await self._db.delete(WebLogin, "digest = ?", digest)
+
+    async def delete_all(self, user_id: int) -> int:
+        where = "fingerprint IN (SELECT fingerprint FROM keys WHERE user_id = ?)"
+        return await self._db.delete(WebLogin, where, user_id)
+
+
+class SecretQueries(Queries):
+    async def all(self) -> list[Secret]:
+        return await self._db.select(Secret, "1 ORDER BY workspace, name")
+
+    async def of(self, user_id: int) -> list[Secret]:
+        return await self._db.select(Secret, "user_id = ? ORDER BY workspace, name", user_id)
+
+    async def put(self, secret: Secret) -> None:
+        await self._db.insert(secret, replace=True)
+
+    async def delete(self, user_id: int, workspace: str, name: str) -> bool:
+        return bool(
+            await self._db.delete(Secret, "user_id = ? AND workspace = ? AND name = ?", user_id, workspace, name)
+        )
+
+
+class AuditQueries(Queries):
+    async def add(self, entry: AuditEntry) -> None:
+        await self._db.insert(entry)
+
+    async def trim(self, user: str, kept: int) -> None:
+        oldest = "SELECT id FROM audit WHERE user = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2"
+        await self._db.delete(AuditEntry, f"user = ?1 AND id <= ({oldest})", user, kept)
+
+    async def latest(self, user: str | None, limit: int) -> list[AuditEntry]:
+        """Oldest first."""
+        return (await self._db.select(AuditEntry, "user = coalesce(?, user) ORDER BY id DESC LIMIT ?", user, limit))[
+            ::-1
+        ]

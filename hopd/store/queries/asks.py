@@ -1,0 +1,79 @@
+"""Questions. One whose `host` is set is the daemon's own, about egress or a budget."""
+
+from hopd.store.queries.base import IN_MATCHING_BOX, BoxFilter, Queries
+from hopd.store.records import Ask, AskState
+
+_OPEN = "state = 'open'"
+
+
+class AskQueries(Queries):
+    async def get(self, box_id: str, ask_id: str) -> Ask | None:
+        return await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box_id)
+
+    async def find(self, visible: BoxFilter, ask_id: str) -> Ask | None:
+        return await self._db.first(Ask, f"id = ? AND {IN_MATCHING_BOX}", ask_id, *visible)
+
+    async def is_open(self, ask_id: str) -> bool:
+        return await self._db.exists(Ask, f"id = ? AND {_OPEN}", ask_id)
+
+    async def open(self, visible: BoxFilter) -> list[Ask]:
+        return await self._db.select(Ask, f"{_OPEN} AND {IN_MATCHING_BOX} ORDER BY created_at", *visible)
+
+    async def of(self, box_id: str) -> list[Ask]:
+        return await self._db.select(Ask, "box_id = ? ORDER BY created_at", box_id)
+
+    async def uncollected_like(self, ask: Ask) -> list[Ask]:
+        """The latest first."""
+        same = "box_id = ? AND kind = ? AND question = ? AND options = ? AND host IS ?"
+        where = f"{same} AND state IN ('open', 'answered') ORDER BY created_at DESC"
+        return await self._db.select(Ask, where, ask.box_id, ask.kind, ask.question, ask.options, ask.host)
+
+    async def count_open(self, box_id: str, *, the_daemons: bool) -> int:
+        return await self._db.count(Ask, f"box_id = ? AND {_OPEN} AND (host IS NOT NULL) = ?", box_id, the_daemons)
+
+    async def next_expiry(self) -> float | None:
+        expiry: float | None = (await self._db.column(f"SELECT min(expires_at) FROM asks WHERE {_OPEN}"))[0]
+        return expiry
+
+    async def add(self, ask: Ask, history: int) -> None:
+        """Also drops the box's oldest that are over. The daemon's answered ones stay, since they still apply."""
+        over = f"NOT {_OPEN} AND (host IS NULL OR state != 'answered')"
+        old = f"SELECT id FROM asks WHERE box_id = ? AND {over} ORDER BY created_at DESC LIMIT -1 OFFSET ?"
+        await self._db.delete(Ask, f"id IN ({old})", ask.box_id, history)
+        await self._db.insert(ask)
+
+    async def rejoin(self, ask_id: str, expires_at: float | None, *, blocking: bool) -> None:
+        where = "id = ? AND (expires_at IS NOT ? OR blocking != ?)"
+        await self._db.update(Ask, where, ask_id, expires_at, blocking, expires_at=expires_at, blocking=blocking)
+
+    async def mark_not_blocking(self, box_id: str) -> None:
+        await self._db.update(Ask, f"box_id = ? AND {_OPEN} AND blocking", box_id, blocking=False)
+
+    async def _close(self, state: AskState, now: float, where: str, *values: object, **changes: object) -> list[Ask]:
+        return await self._db.update(Ask, f"{_OPEN} AND {where}", *values, state=state, closed_at=now, **changes)
+
+    async def answer(self, ask_id: str, answer: str, sealed: bytes | None, now: float) -> list[Ask]:
+        return await self._close(AskState.ANSWERED, now, "id = ?", ask_id, answer=answer, sealed_answer=sealed)
+
+    async def expire(self, due: float, now: float, ask_id: str | None = None) -> list[Ask]:
+        return await self._close(AskState.EXPIRED, now, "expires_at <= ? AND id = coalesce(?, id)", due, ask_id)
+
+    async def withdraw_of_run(self, run_id: str, now: float) -> None:
+        await self._close(AskState.WITHDRAWN, now, "run_id = ?", run_id)
+
+    async def withdraw_of_box(self, box_id: str, now: float, *, only_the_daemons: bool) -> None:
+        await self._close(
+            AskState.WITHDRAWN, now, "box_id = ? AND (host IS NOT NULL OR NOT ?)", box_id, only_the_daemons
+        )
+
+    async def _collect(self, where: str, *values: object) -> None:
+        await self._db.update(Ask, f"state = 'answered' AND {where}", *values, state=AskState.COLLECTED)
+
+    async def collect(self, box_id: str, ask_id: str) -> None:
+        await self._collect("id = ? AND box_id = ? AND host IS NULL", ask_id, box_id)
+
+    async def collect_of_run(self, run_id: str) -> None:
+        await self._collect("run_id = ?", run_id)
+
+    async def collect_the_daemons(self, box_id: str, host: str | None = None) -> None:
+        await self._collect("box_id = ? AND host = coalesce(?, host)", box_id, host)

@@ -1,0 +1,170 @@
+"""Boxes and snapshots. Every write to a box's row by a running daemon is one of these."""
+
+import json
+from collections.abc import Collection, Mapping
+
+from hopd.store.queries.base import AMONG, MATCHING, BoxFilter, Queries
+from hopd.store.records import NOBODY, Box, Snapshot, State, Status
+
+_UP = "state IN ('starting', 'running')"
+_WITH_A_DISK = "user_id = ? AND state != 'archived' AND NOT removing"
+_AWAITED = "SELECT snapshot_id FROM delegations WHERE phase = 'queued' AND snapshot_id IS NOT NULL"
+
+
+class BoxQueries(Queries):
+    async def get(self, box_id: str) -> Box | None:
+        """None too if it is being removed."""
+        return await self._db.first(Box, "id = ? AND NOT removing", box_id)
+
+    async def egress(self, box_id: str) -> str | None:
+        return next(iter(await self._db.column("SELECT egress FROM boxes WHERE id = ?", box_id)), None)
+
+    async def get_even_if_removing(self, box_id: str) -> Box | None:
+        return await self._db.first(Box, "id = ?", box_id)
+
+    async def by_name_or_id(self, user_id: int, reference: str) -> Box | None:
+        return await self._db.first(Box, "user_id = ?1 AND (name = ?2 OR id = ?2)", user_id, reference)
+
+    async def matching(self, visible: BoxFilter) -> list[Box]:
+        return await self._db.select(Box, f"{MATCHING} ORDER BY created_at", *visible)
+
+    async def count(self, user_id: int) -> int:
+        return await self._db.count(Box, "user_id = ? AND NOT removing", user_id)
+
+    async def ids_with_labels(self, visible: BoxFilter, labels: Mapping[str, str]) -> list[str]:
+        rows = await self._db.rows(
+            f"SELECT id, labels FROM boxes WHERE {MATCHING} ORDER BY created_at, rowid", *visible
+        )
+        return [box_id for box_id, theirs in rows if not labels or labels.items() <= json.loads(theirs).items()]
+
+    async def names(self, ids: Collection[str | None]) -> dict[str, str]:
+        return dict(map(tuple, await self._db.rows(f"SELECT id, name FROM boxes WHERE id {AMONG}", list(ids))))
+
+    async def owned_by(self, user_id: int) -> list[Box]:
+        """With those that are being removed."""
+        return await self._db.select(Box, "user_id = ?", user_id)
+
+    async def up(self) -> list[Box]:
+        return await self._db.select(Box, _UP)
+
+    async def unarchived(self) -> list[Box]:
+        return await self._db.select(Box, "state != 'archived'")
+
+    async def left_unsettled(self) -> list[Box]:
+        """Those that a daemon was running, making or removing when it ended."""
+        return await self._db.select(Box, f"{_UP} OR removing OR NOT ready")
+
+    async def to_back_up(self) -> list[Box]:
+        where = "ready AND NOT removing AND user_id != ? AND state NOT IN ('queued', 'archived')"
+        return await self._db.select(Box, where, NOBODY)
+
+    async def kinds_in_use(self) -> list[tuple[str, str]]:
+        """Images and sizes."""
+        sql = "SELECT DISTINCT image, size FROM boxes WHERE state IN ('running', 'suspended') AND user_id != ?"
+        return [(image, size) for image, size in await self._db.rows(sql, NOBODY)]
+
+    async def ids_with_a_disk(self, user_id: int) -> list[str]:
+        return await self._db.column(f"SELECT id FROM boxes WHERE {_WITH_A_DISK} ORDER BY created_at", user_id)
+
+    async def sizes_up(self, user_id: int, about_to_start: Collection[str], but: str) -> list[str]:
+        sql = f"SELECT size FROM boxes WHERE user_id = ? AND id != ? AND ({_UP} OR (state = 'queued' AND id {AMONG}))"
+        return await self._db.column(sql, user_id, but, list(about_to_start))
+
+    async def due_for_deletion(self, now: float) -> list[Box]:
+        return await self._db.select(Box, "delete_at <= ?", now)
+
+    async def due_for_suspension(self, now: float) -> list[Box]:
+        return await self._db.select(Box, "suspend_at <= ? AND NOT removing", now)
+
+    async def due_to_wake(self) -> list[Box]:
+        return await self._db.select(Box, "wake AND state = 'suspended' AND NOT removing")
+
+    async def next_deadline(self, now: float) -> float | None:
+        sql = " UNION ".join(f"SELECT min({due}) FROM boxes WHERE {due} > ?1" for due in ("suspend_at", "delete_at"))
+        return min(filter(None, await self._db.column(sql, now)), default=None)
+
+    async def add(self, box: Box) -> None:
+        await self._db.insert(box)
+
+    async def delete(self, box_id: str) -> None:
+        await self._db.delete(Box, "id = ?", box_id)
+
+    async def _set(self, box_id: str, **changes: object) -> Box | None:
+        return next(iter(await self._db.update(Box, "id = ?", box_id, **changes)), None)
+
+    async def set_state(self, box_id: str, before: list[State], state: State, off_reason: str) -> None:
+        """Changes nothing unless the box is in one of the states `before`. A running box need not be woken."""
+        changes = {"state": state, "off_reason": off_reason} | ({"wake": False} if state is State.RUNNING else {})
+        await self._db.update(Box, f"id = ? AND state {AMONG}", box_id, before, **changes)
+
+    async def claim(self, spare_id: str, wanted: Box) -> Box | None:
+        """Gives a box from the pool all of a new box's record, but for what belongs to its machine."""
+        return await self._set(spare_id, **wanted.model_dump(exclude={"id", "state", "node", "node_lost"}))
+
+    async def mark_ready(self, box_id: str) -> Box | None:
+        return next(iter(await self._db.update(Box, "id = ? AND NOT removing", box_id, ready=True)), None)
+
+    async def mark_removing(self, box_id: str) -> None:
+        await self._set(box_id, removing=True)
+
+    async def set_wake(self, box_id: str, wake: bool) -> None:
+        await self._db.update(Box, "id = ? AND wake != ?", box_id, wake, wake=wake)
+
+    async def set_suspension(self, box_id: str, suspend_at: float | None, *, always_on: bool) -> None:
+        await self._set(box_id, suspend_at=suspend_at, always_on=always_on)
+
+    async def clear_suspension(self, box_id: str, suspend_at: float) -> None:
+        """Unless another deadline has been set meanwhile."""
+        await self._db.update(Box, "id = ? AND suspend_at = ?", box_id, suspend_at, suspend_at=None)
+
+    async def set_deletion(self, box_id: str, delete_at: float | None) -> None:
+        await self._set(box_id, delete_at=delete_at)
+
+    async def clear_deletions(self, user_id: int) -> None:
+        await self._db.update(Box, "user_id = ?", user_id, delete_at=None)
+
+    async def set_egress(self, box_id: str, egress: str) -> None:
+        await self._set(box_id, egress=egress)
+
+    async def change_budget(self, box_id: str, before: float, after: float | None) -> None:
+        await self._db.update(Box, "id = ? AND max_cost = ?", box_id, before, max_cost=after)
+
+    async def set_node(self, box_id: str, node: str, *, lost: bool) -> Box | None:
+        return await self._set(box_id, node=node, node_lost=lost)
+
+    async def mark_lost_nodes(self, present: list[str]) -> None:
+        lost = "(node != '' AND state != 'archived' AND node NOT IN (SELECT value FROM json_each(?1)))"
+        await self._db.rows(f"UPDATE boxes SET node_lost = {lost} WHERE node_lost != {lost}", present)
+
+    async def set_report(self, box_id: str, status: Status, message: str, now: float) -> None:
+        await self._set(box_id, reported_status=status, reported_message=message, reported_at=now)
+
+    async def set_note(self, box_id: str, note: str, now: float) -> None:
+        await self._set(box_id, note=note, noted_at=now)
+
+
+class SnapshotQueries(Queries):
+    async def ready(self, user_id: int | None = None) -> list[Snapshot]:
+        return await self._db.select(Snapshot, "user_id = coalesce(?, user_id) AND ready ORDER BY created_at", user_id)
+
+    async def owned_by(self, user_id: int) -> list[Snapshot]:
+        """With those that are not ready."""
+        return await self._db.select(Snapshot, "user_id = ? ORDER BY created_at", user_id)
+
+    async def name_is_taken(self, user_id: int, name: str) -> bool:
+        return await self._db.exists(Snapshot, "user_id = ? AND name = ?", user_id, name)
+
+    async def unneeded(self, snapshot_id: str | None = None) -> list[Snapshot]:
+        """Those that no user has named, and that no queued delegation is to start from. Or that one, if it is such."""
+        return await self._db.select(
+            Snapshot, f"id = coalesce(?, id) AND NOT ready AND id NOT IN ({_AWAITED})", snapshot_id
+        )
+
+    async def add(self, snapshot: Snapshot) -> None:
+        await self._db.insert(snapshot)
+
+    async def set_ready(self, snapshot_id: str, ready: bool) -> None:
+        await self._db.update(Snapshot, "id = ?", snapshot_id, ready=ready)
+
+    async def delete(self, snapshot_id: str) -> None:
+        await self._db.delete(Snapshot, "id = ?", snapshot_id)

@@ -1,0 +1,52 @@
+"""Surfaces, with their contents and events."""
+
+from hopd.store.queries.base import BoxFilter, Queries
+from hopd.store.records import Surface
+
+_MATCHING = "user_id = ?1 AND (?2 IS NULL OR box_id = ?2)"
+_NEXT_SEQ = "(SELECT coalesce(max(seq) + 1, 0) FROM surface_events WHERE surface_id = ?1)"
+
+
+class SurfaceQueries(Queries):
+    async def get(self, visible: BoxFilter, surface_id: str) -> Surface | None:
+        return await self._db.first(Surface, f"{_MATCHING} AND id = ?3", *visible, surface_id)
+
+    async def matching(self, visible: BoxFilter, limit: int = -1, skip: int = 0) -> list[Surface]:
+        """The latest first."""
+        return await self._db.select(
+            Surface, f"{_MATCHING} ORDER BY updated_at DESC LIMIT ?3 OFFSET ?4", *visible, limit, skip
+        )
+
+    async def published_by(self, user_id: int, box_id: str | None) -> list[Surface]:
+        """With no box, those that the user published from outside any."""
+        return await self._db.select(Surface, "user_id = ? AND box_id IS ?", user_id, box_id)
+
+    async def put(self, surface: Surface, content: bytes) -> None:
+        """A REPLACE would delete its events."""
+        if not await self._db.update(Surface, "id = ?", surface.id, **surface.model_dump(exclude={"id"})):
+            await self._db.insert(surface)
+        await self._db.rows("REPLACE INTO surface_contents VALUES (?, ?)", surface.id, content)
+
+    async def delete(self, surface_id: str) -> None:
+        await self._db.delete(Surface, "id = ?", surface_id)
+
+    async def content(self, surface_id: str) -> bytes:
+        return b"".join(await self._db.column("SELECT content FROM surface_contents WHERE surface_id = ?", surface_id))
+
+    async def add_event(self, surface_id: str, data: str, kept: int) -> None:
+        async with self._db.transaction():
+            add = f"INSERT INTO surface_events SELECT id, {_NEXT_SEQ}, ?2 FROM surfaces WHERE id = ?1"
+            await self._db.rows(add, surface_id, data)
+            await self._db.rows(
+                f"DELETE FROM surface_events WHERE surface_id = ?1 AND seq < {_NEXT_SEQ} - ?2", surface_id, kept
+            )
+
+    async def events(self, surface_id: str, start: int, limit: int) -> list[tuple[int, str]]:
+        sql = "SELECT seq, data FROM surface_events WHERE surface_id = ? AND seq >= ? ORDER BY seq LIMIT ?"
+        return [(seq, data) for seq, data in await self._db.rows(sql, surface_id, start, limit)]
+
+    async def event_range(self, surface_id: str) -> tuple[int, int]:
+        """The first seq that is kept, and the next."""
+        sql = "SELECT coalesce(min(seq), 0), coalesce(max(seq) + 1, 0) FROM surface_events WHERE surface_id = ?"
+        first, end = (await self._db.rows(sql, surface_id))[0]
+        return first, end

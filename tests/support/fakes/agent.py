@@ -1,0 +1,51 @@
+"""Stands for Claude Code. It reads its task as a script for the fake shell, and prints Claude Code's events.
+
+`say TEXT` and `recite FILE` set its reply, `limit` meets the subscription's limit, and any other line is just talk.
+"""
+
+import json
+from uuid import uuid4
+
+from tests.support.fakes.shell import Shell
+from tests.support.model_api import RESETS_AT
+
+
+class _Agent(Shell):
+    reply, is_limited = "done", False
+
+    async def unknown(self, *_):
+        pass
+
+    async def do_say(self, *words):
+        self.reply = " ".join(words)
+
+    async def do_recite(self, path):
+        self.reply = self.guest.read(path)
+
+    async def do_limit(self):
+        self.is_limited = True
+        await self.do_exit(1)
+
+
+async def run_agent(job_shell, task, argv):
+    def emit(**event):
+        job_shell.out(json.dumps(event) + "\n")
+
+    def tool_result(text):
+        emit(type="user", message={"content": [{"type": "tool_result", "content": text}]})
+
+    guest, resumed = job_shell.guest, [word.partition("=")[2] for word in argv if word.startswith("--resume=")]
+    if resumed and guest.read(".conversation") != resumed[0]:
+        emit(type="result", is_error=True, errors=["No conversation found"])
+        return 1
+    guest.write(".conversation", conversation := resumed[0] if resumed else uuid4().hex)
+    emit(type="system", subtype="init", session_id=conversation)
+    agent = _Agent(guest, job_shell.env, tool_result, tool_result)
+    agent.children = job_shell.children
+    status = await agent.run(task)
+    if agent.is_limited:
+        emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": RESETS_AT})
+        emit(type="result", is_error=True, api_error_status=429, result="usage limit")
+    else:
+        emit(type="result", is_error=status != 0, result=agent.reply if status == 0 else f"it failed with {status}")
+    return status

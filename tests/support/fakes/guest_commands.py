@@ -1,0 +1,114 @@
+"""`box-guest` in a fake box. `ask` and `status` are the real commands, and the rest make the same calls as theirs."""
+
+import json
+import marshal
+from contextlib import ExitStack, suppress
+from unittest.mock import patch
+from uuid import uuid4
+
+from box_guest import commands
+from box_guest.commands import ask, status
+from box_guest.commands.failure import CommandError
+from box_guest.supervisor.calls import _forward_call
+
+HOME = "/home/dev"
+
+
+async def run(shell, name, words):
+    try:
+        return await {"agent": _agent, "folder": _folder}.get(name, _real_command)(shell, name, words)
+    except CommandError as error:
+        shell.err(f"box-guest: {error}\n")
+        return error.exit_status
+
+
+async def call(shell, **request):
+    """As `box_guest.commands.calls.call`."""
+    messages = []
+
+    class Caller:
+        def write(self, data):
+            messages.append(message := marshal.loads(data[4:]))
+            for show, text in ((shell.err, message.get("stderr")), (shell.out, message.get("stdout"))):
+                if text:
+                    show(text)
+
+        async def drain(self):
+            pass
+
+    await _forward_call(shell.guest.uplink, request, Caller())
+    if fault := messages[-1].get("error"):
+        raise CommandError(fault["message"], fault["hint"], 2 if fault["code"] == "usage" else 1)
+    return messages[-1]["reply"]
+
+
+class _NextCall(BaseException):
+    pass
+
+
+async def _real_command(shell, name, words):
+    """A command blocks on each call, which a task cannot. So it is run afresh after each, with the replies so far."""
+    replies, shown = [], 0
+    while True:
+        unread, printed, exit_status, wanted = list(replies), [], None, {}
+
+        def answer(op, unread=unread, wanted=wanted, **fields):
+            if not unread:
+                wanted.update(fields, op=op)
+                raise _NextCall
+            if isinstance(reply := unread.pop(0), CommandError):
+                raise reply
+            return reply
+
+        with ExitStack() as stack, suppress(_NextCall):
+            for module in (ask, status):
+                stack.enter_context(patch.object(module, "call", answer))
+            stack.enter_context(patch.object(ask, "show", lambda *line, printed=printed: printed.append(line)))
+            stack.enter_context(patch("sys.argv", ["box-guest", name, *words]))
+            stack.enter_context(patch("sys.stderr")).write = lambda text, printed=printed: printed.append((2, text))
+            exit_status = commands.main()
+        for descriptor, text in printed[shown:]:
+            (shell.out if descriptor == 1 else shell.err)(text)
+        shown = len(printed)
+        if exit_status is not None:
+            return exit_status
+        try:
+            replies.append(
+                await call(shell, **wanted | ({"run": shell.env.get("HOPBOX_RUN")} if "run" in wanted else {}))
+            )
+        except CommandError as error:
+            replies.append(error)
+
+
+async def _agent(shell, _, words):
+    out, words = (words[1], words[2:]) if words[0] == "--out" else (None, words)
+    request = {"key": uuid4().hex, "task": " ".join(words), "cwd": HOME, "env": {}, "instructions": "", "out": out}
+    started = await call(shell, op="agent.start", tools=None, model=None, effort=None, **request)
+    shell.err(started["notice"])
+    return (await call(shell, op="agent.follow", run=started["run"], raw=False))["exit_code"]
+
+
+async def _folder(shell, _, words):
+    """A file called `stash` stands for work that no patch can hold, and one called `unreadable` fails the save."""
+    guest, cwd = shell.guest, words[1] if words[1:] else HOME
+    files = {path: content for path, content in guest.files().items() if path[0] != "."}
+    if cwd != HOME and cwd not in files:
+        raise CommandError(f"{cwd}: No such file or directory", "", 1)
+    if words[0] != "end":
+        shell.out(json.dumps({"cwd": cwd, "instructions": ""}) + "\n")
+        if words[0] == "begin":
+            guest.write(".before", json.dumps(files))
+        return 0
+    await shell.do_sleep(0.5)
+    if "unreadable" in files:
+        raise CommandError("unreadable: Permission denied", "", 1)
+    before = json.loads(guest.read(".before"))
+    changed = [path for path in sorted({*before, *files}) if before.get(path) != files.get(path)]
+    patch_text = "".join(
+        f"diff --git a/{path} b/{path}\n" + "".join(f"+{line}\n" for line in files.get(path, "").splitlines())
+        for path in changed
+    )
+    listing = [{"path": path, "change": "modified" if path in before else "added"} for path in changed]
+    aside = ["."] if "stash" in changed else []
+    shell.out(json.dumps({"files": listing, "aside": aside, "size": len(patch_text.encode())}) + "\n" + patch_text)
+    return 0
