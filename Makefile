@@ -35,11 +35,15 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-remove --no-install-recommends $$missing
 endef
 
-.PHONY: run test test-hosts test-cluster bench soak fuzz lint format images packages test-packages
+.PHONY: run check test test-hosts test-cluster bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
 	exec $(BIN)/hopd quickstart $(ARGS)
+
+# Needs no root, no images and, once .venv is there, no network.
+check: lint
+	$(BIN)/pytest --numprocesses $(WORKERS) tests/unit tests/quick $(ARGS)
 
 test: test-packages lint images .venv/installed-dcode
 	$(BIN)/python -m tests.support.debian_mirror

@@ -20,12 +20,13 @@ from hopd.egress import sniffing
 from hopd.egress.meter import Meter
 from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy
+from hopd.egress.providers import PROVIDERS
 from hopd.egress.webhooks import Target
 from hopd.errors import HopdError
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
-from hopd.fleet.work.session_log import Events
+from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.transcript_lines import prepare_line
 from hopd.sizes import parse_size
 from tests.support.links import NONCE, linked_pair
@@ -86,9 +87,10 @@ def connections(data):
 
 def model_traffic(data):
     json_excess(data)
-    read_request(data)
-    (meter := Meter()).feed(data)
-    meter.tokens(0)
+    for provider in PROVIDERS:
+        read_request(provider, data)
+        (meter := Meter(provider.read_usage)).feed(data)
+        meter.tokens(0)
 
 
 def transcripts(data):
@@ -97,7 +99,7 @@ def transcripts(data):
     for agent in ("claude-code", "codex"):
         adapter, events = load_adapter(agent), [(0, line.decode()[:-1])]
         adapter.report(event)
-        told = narration.narrate_session(agent, Events(events, 1, False))
+        told = narration.narrate_session(agent, EventPage(events, 1, False))
         assert b"\x1b" not in told.encode()
         conversation._entries(adapter, events)
     patches.split_patch(data)

@@ -80,7 +80,12 @@ class Model:
     def delegate(self):
         word, pick = next(self.words), self.random.choice
         middle, outcome = pick(
-            [("sleep 2", "done"), (f"box-guest ask {word} > answer", "done"), ("touch stash", "done"), ("exit 1", "failed")]
+            [
+                ("sleep 2", "done"),
+                (f"box-guest ask {word} > answer", "done"),
+                ("touch stash", "done"),
+                ("exit 1", "failed"),
+            ]
         )
         task = f"echo {word} > {word}; {middle}"
         options = [pick(["", "--agent"]), pick(["", "", "--keep"]), pick(["", "--check sleep 3; touch built"])]
@@ -92,7 +97,11 @@ class Model:
         )
 
     def new(self):
-        self.send("cli", f"new {next(self.words)} --image claude --json", lambda out: self.boxes.append(Expected(json.loads(out)["id"])))
+        self.send(
+            "cli",
+            f"new {next(self.words)} --image claude --json",
+            lambda out: self.boxes.append(Expected(json.loads(out)["id"])),
+        )
 
     def fork(self):
         source = self.pick()
@@ -124,7 +133,11 @@ class Model:
         def answer_one(out):
             for ask in json.loads(out)[:1]:
                 word = next(self.words)
-                self.send("cli", f"answer {ask['id']} {word}", lambda _, ask=ask, word=word: self.answers.update({ask["question"]: word}))
+                self.send(
+                    "cli",
+                    f"answer {ask['id']} {word}",
+                    lambda _, ask=ask, word=word: self.answers.update({ask["question"]: word}),
+                )
 
         self.send("cli", "asks --json", answer_one)
 
@@ -148,7 +161,11 @@ class Model:
             self.collect()
             for ask in self.me.json("asks"):
                 self.me.cli("answer", ask["id"], "late")
-            working = [box for box in self.me.json("ps") if box["status"] in ("working", "needs-you") or box["state"] == "queued"]
+            working = [
+                box
+                for box in self.me.json("ps")
+                if box["status"] in ("working", "needs-you") or box["state"] == "queued"
+            ]
             for box in working:
                 if box["state"] == "suspended":
                     self.me.start("cli", "resume", box["id"])
@@ -159,7 +176,9 @@ class Model:
 
     def check(self):
         found, host = {box["id"]: box for box in self.me.json("ps")}, self.daemon.host
-        assert len(host.tasks_run) - host.tasks_run.count("sleep 3; touch built") == len(set(host.tasks_run) - {"sleep 3; touch built"})
+        assert len(host.tasks_run) - host.tasks_run.count("sleep 3; touch built") == len(
+            set(host.tasks_run) - {"sleep 3; touch built"}
+        )
         with_disks = {box["id"] for box in found.values() if box["state"] != "archived"}
         assert {path.name for path in self.daemon.state.glob("boxes/*")} == with_disks
         assert not list(self.daemon.state.glob("snapshots/*"))

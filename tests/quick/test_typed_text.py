@@ -71,7 +71,8 @@ def test_an_answer(me, text):
 @pytest.mark.parametrize("answer", ["postgres", "POSTGRES", "1", "[secret:DB_PASSWORD]"])
 def test_an_option_however_it_is_chosen(me, answer):
     with me.start("box", "box-guest ask Database --options postgres,sqlite") as asker:
-        assert (ask := me.await_ask("Database"))["options"] == ["[secret:DB_PASSWORD]", "sqlite"]
+        ask = me.await_ask("Database")
+        assert ask["options"] == ["[secret:DB_PASSWORD]", "sqlite"]
         assert "postgres" not in me.cli("answer", ask["id"], "mysql").err
         me.cli("answer", ask["id"], answer).ok()
         assert asker.result().ok() == "postgres\n"

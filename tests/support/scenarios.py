@@ -58,5 +58,7 @@ def backup_has_the_zeros(daemon, restored, person, box):
     daemon.hopd("backup", "--disks", "--with-key", daemon.folder / "backup.tar").ok()
     restored.hopd("restore", daemon.folder / "backup.tar").ok()
     restored.start()
-    there = person.ssh(box, COUNT_WHAT_IS_NOT_ZERO, options=("-p", str(restored.port), f"-oHostKeyAlias=[localhost]:{daemon.port}"))
+    there = person.ssh(
+        box, COUNT_WHAT_IS_NOT_ZERO, options=("-p", str(restored.port), f"-oHostKeyAlias=[localhost]:{daemon.port}")
+    )
     assert there.ok() == "0\n"

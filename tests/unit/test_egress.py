@@ -16,6 +16,7 @@ from hopd.egress.dialer import Dialer
 from hopd.egress.inspection import Inspection
 from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy, matches, normal_host
+from hopd.egress.providers import ANTHROPIC, OPENAI
 from hopd.egress.sniffing import sniff
 from hopd.egress.streams import BoxStream, Peekable
 from hopd.errors import RefusedError, UnavailableError, UsageError
@@ -190,10 +191,10 @@ def test_requests_that_would_have_the_api_reach_out():
         {"tools": [{"type": "new_tool_2030"}]},
         {"messages": [{"content": [image]}]},
     ):
-        assert read_request(json.dumps(request).encode()).reaches_out
-    assert read_request(b'{"input": [{"type": "input_image", "image_url": "https://evil.test"}]}').reaches_out
-    assert read_request(b'{"mcp_servers": [{}], "mcp_servers": []}').problem
-    assert not read_request(b'{"tools": [{"name": "Bash"}, {"type": "custom"}], "messages": []}').reaches_out
+        assert read_request(ANTHROPIC, json.dumps(request).encode()).reaches_out
+    assert read_request(OPENAI, b'{"input": [{"type": "input_image", "image_url": "https://evil.test"}]}').reaches_out
+    assert read_request(ANTHROPIC, b'{"mcp_servers": [{}], "mcp_servers": []}').problem
+    assert not read_request(ANTHROPIC, b'{"tools": [{"name": "Bash"}, {"type": "custom"}], "messages": []}').reaches_out
 
 
 def test_a_stand_in_address_leads_back_to_its_name():

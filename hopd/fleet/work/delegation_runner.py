@@ -167,7 +167,15 @@ class DelegationRunner:
         async def request() -> RunRequest:
             command = self._typed.exact(self._box, it.check_command or "", it.sealed_check)
             timeout = it.timeout or _CHECK_TIMEOUT
-            return RunRequest(self._key("check"), command, it.options, agent=SHELL, role="check", timeout=timeout, shown=it.check_command)
+            return RunRequest(
+                self._key("check"),
+                command,
+                it.options,
+                agent=SHELL,
+                role="check",
+                timeout=timeout,
+                shown=it.check_command,
+            )
 
         if it.check_command and run and run.outcome is Status.DONE:
             await self._run_once("check", request)

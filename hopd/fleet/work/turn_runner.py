@@ -52,7 +52,12 @@ class TurnRunner:
         async with self._locks.lock(("session", box.id)):
             while turn := await self._store.sessions.next_turn(session.id):
                 bare = RunRequest(
-                    f"{session.id} {turn.seq}", turn.text, session.options, role="turn", session_id=session.id, shown=turn.text
+                    f"{session.id} {turn.seq}",
+                    turn.text,
+                    session.options,
+                    role="turn",
+                    session_id=session.id,
+                    shown=turn.text,
                 )
                 try:
                     await self._take_turn(box, session, turn, bare)

@@ -49,7 +49,9 @@ class DelegationQueries(Queries):
     async def mark_visited(self, box_id: str) -> None:
         """Does nothing during the run itself: what a visitor writes then is in the diff."""
         where = f"box_id = ? AND {_UNFINISHED} AND visited = '' AND (phase != 'running' OR {_NOT_LAUNCHED})"
-        await self._db.rows(f"UPDATE delegations SET visited = iif({_NOT_LAUNCHED}, 'before', 'after') WHERE {where}", box_id)
+        await self._db.rows(
+            f"UPDATE delegations SET visited = iif({_NOT_LAUNCHED}, 'before', 'after') WHERE {where}", box_id
+        )
 
     async def begin_attempt(self, box_id: str, prompt: str, sealed_prompt: bytes | None) -> bool:
         """False unless the last attempt has finished."""

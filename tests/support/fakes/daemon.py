@@ -184,7 +184,7 @@ class FakeDaemon:
         self._driver, self._task = FakeDriver(None, self.host, keeps_memory), None
         self.is_dead, self.clients, self.model_requests, self.failures = True, [], [], []
         self.effects, self.kill_at, self.on_effect = 0, None, lambda _: None
-        """`kill_at` is a count of `effects`: the moments before and after each query, file job or call of the driver."""
+        """`kill_at` counts `effects`: the moments before and after each query, file job or call of the driver."""
         self.free_disk, self.spare_memory, self.database_is_full = 100 << 30, 8 << 30, False
         self.loop.set_exception_handler(lambda _, context: self.failures.append(context))
         run_everything_inline(monkeypatch, self._effect)
