@@ -61,6 +61,8 @@ def test_a_box_sleeps_and_forks_on_its_node_and_a_drained_node_gives_it_up_whole
     away = cluster.other(home)
     with cluster.drained(home):
         me.await_box("mover", state="suspended", node=home)
+        # The daemon hears that the drain is over a moment after the test does.
+        eventually(lambda: "is being drained" not in me.ssh("mover", "true").err, "the daemon see the drain end")
         assert "is drained" in me.ssh("mover", "true").err
         me.cli("move mover", away.name).ok()
         assert cluster.await_node(home)["SchedulingEligibility"] == "ineligible"
