@@ -27,6 +27,7 @@ log = structlog.get_logger()
 
 _OUT_OF_MEMORY = ("Out of memory and no killable processes", "System is deadlocked on memory")
 _DISK_RETRY_INTERVAL = 5
+_INTERNAL_ERROR = "QEMU stopped the box with an internal error"
 _RESERVE_INTERVAL = 1
 
 
@@ -40,7 +41,7 @@ class QemuMachine:
         self._hardware = hardware
         self._process = Process(pid)
         self._console = b""
-        self._reason = "the VM's process was killed"
+        self._reason = ""
         self._pause_lock = anyio.Lock()
 
     @classmethod
@@ -77,14 +78,15 @@ class QemuMachine:
                 while (status := await self.monitor.status()) not in ("shutdown", "internal-error"):
                     await (self._retry_disk() if status == "io-error" else self.monitor.events.get())
                 console = await self.console()
-                self._reason = (
-                    _explain_shutdown(console) if status == "shutdown" else _explain_internal_error(self._folder)
-                )
+                # After an internal error QEMU's process and sockets remain, but the VM can never run again.
+                broken = _internal_error_in_log(self._folder) or _INTERNAL_ERROR
+                self._reason = _explain_shutdown(console) if status == "shutdown" else broken
                 await self.kill()
             await anyio.sleep_forever()
         if not (self._folder / folder.DEVICES).exists():
             await run_sync(folder.delete_saved_memory, self._folder)
-        return self._reason
+        # QEMU may crash while it reports an internal error, before its status can be read.
+        return self._reason or _internal_error_in_log(self._folder) or "the VM's process was killed"
 
     async def _keep_disk_reserved(self) -> None:
         while True:
@@ -175,10 +177,9 @@ async def _unrecorded_hardware(monitor: Monitor) -> Hardware:
     return Hardware.unrecorded(accel, Hardware.for_new_vm(accel, series).needs)
 
 
-def _explain_internal_error(home: Path) -> str:
-    """After an internal error QEMU's process and sockets remain, but the VM can never run again."""
+def _internal_error_in_log(home: Path) -> str:
     cause = re.search(r"KVM internal error.*|KVM: entry failed.*|kvm run failed.*", read_qemu_log(home))
-    return "QEMU stopped the box with an internal error" + (f": {cause[0][:200]}" if cause else "")
+    return f"{_INTERNAL_ERROR}: {cause[0][:200]}" if cause else ""
 
 
 def _explain_shutdown(console: str) -> str:
