@@ -135,13 +135,14 @@ class Person(User):
 
 
 class Daemon:
-    def __init__(self, folder, model_url, *flags, command=HOPD, image_dir=IMAGE_DIR, **spawn):
+    def __init__(self, folder, model_url, *flags, command=HOPD, image_dir=IMAGE_DIR, templates=None, **spawn):
         self.folder = folder
         self.state = folder / "state"
         self.log_file = folder / "daemon.log"
         self.flags = flags
         self.process = None
         self.command = command
+        self.templates = templates
         self._spawn = spawn
         self._configs = {}
         self.env = {
@@ -169,6 +170,8 @@ class Daemon:
         return run(*self.command, *words, env=self.env, cwd="/", **self._spawn, **extra)
 
     def start(self, subcommand="serve"):
+        if self.templates and self.command is HOPD:
+            self.templates.give_to(self.state)
         with self._until_ready(), open(self.log_file, "ab") as log:
             self.process = subprocess.Popen(
                 [*self.command, subcommand, *self.flags],
@@ -280,6 +283,8 @@ def daemon_at_work(model_url, *flags, under=None, **options):
             assert daemon.stop() == 0
         assert "Traceback" not in daemon.log
         eventually(lambda: not daemon.machine_processes(), "every machine end", patience=20)
+        if daemon.templates and daemon.command is HOPD:
+            daemon.templates.take_from(daemon.state)
     finally:
         print(daemon.log[-6000:])
         if daemon.process:

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.daemon import daemon_at_work
 from tests.support.model_api import ModelApi
+from tests.support.templates import SharedTemplates
 
 _numbers = itertools.count()
 
@@ -15,6 +16,12 @@ def api():
         yield server
 
 
+@pytest.fixture(scope="session")
+def templates(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    return SharedTemplates((own if worker_id == "master" else own.parent) / "templates")
+
+
 @pytest.fixture(scope="module")
 def driver(request):
     """The fast one, unless the file sets DRIVER. One that needs both overrides this."""
@@ -22,9 +29,9 @@ def driver(request):
 
 
 @pytest.fixture(scope="module")
-def daemon(api, driver):
+def daemon(api, driver, templates):
     """One for each file of tests."""
-    with daemon_at_work(api.url, "--driver", driver) as it:
+    with daemon_at_work(api.url, "--driver", driver, templates=templates) as it:
         yield it.start()
 
 
@@ -40,7 +47,13 @@ def newcomer(daemon):
 
 
 @pytest.fixture
-def own_daemon(api):
+def own_daemon(api, templates):
     """Makes daemons, not yet started, for a test that restarts one or needs its own settings."""
     with ExitStack() as stack:
-        yield lambda *flags, **options: stack.enter_context(daemon_at_work(api.url, *flags, **options))
+
+        def make(*flags, **options):
+            """A daemon that runs other code, or runs it elsewhere, boots its own templates."""
+            shared = {} if options else {"templates": templates}
+            return stack.enter_context(daemon_at_work(api.url, *flags, **shared | options))
+
+        yield make

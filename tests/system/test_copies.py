@@ -139,7 +139,7 @@ def test_a_daemon_killed_in_mid_fork_or_mid_suspend_loses_no_box(me, daemon):
 
 
 def test_a_pooled_box_is_nobodys_until_claimed_and_a_stale_template_is_rebuilt(own_daemon):
-    daemon = own_daemon("--warm", "1").start()
+    daemon = own_daemon("--warm", "1", templates=None).start()
     alice, bob = daemon.person("alice"), daemon.person("bob")
     alice.set_secret("ALICES", "hers-alone-4711")
     first = alice.ssh("first::small", f"{WHO}; echo $ALICES; touch /wrk/hers").ok().split()

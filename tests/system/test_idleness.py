@@ -8,8 +8,8 @@ from tests.support.stand_in import install, start_run
 
 
 @pytest.fixture(scope="module")
-def daemon(api):
-    with daemon_at_work(api.url, "--idle-suspend", "2") as it:
+def daemon(templates, api):
+    with daemon_at_work(api.url, "--idle-suspend", "2", templates=templates) as it:
         yield it.start()
 
 

@@ -25,7 +25,7 @@ CURL = "curl -sS"
 
 
 @pytest.fixture(scope="module", params=["container", "vm"])
-def world(request, tmp_path_factory):
+def world(request, tmp_path_factory, templates):
     folder = tmp_path_factory.mktemp("internet")
     authority = Authority(folder / "authority.pem")
     (folder / "hosts").write_text("".join(f"{address} {names}\n" for address, names in NAMES.items()))
@@ -45,7 +45,9 @@ def world(request, tmp_path_factory):
         secure = stack.enter_context(serving(Site(443, folder / "www", authority)))
         stack.enter_context(serving(socketserver.ThreadingTCPServer(("0.0.0.0", 25), Greeter)))
         api = stack.enter_context(ModelApi())
-        daemon = stack.enter_context(daemon_at_work(api.url, *flags, command=with_hosts(folder / "hosts")))
+        daemon = stack.enter_context(
+            daemon_at_work(api.url, *flags, command=with_hosts(folder / "hosts"), templates=templates)
+        )
         del daemon.env["HOPD_EGRESS"]
         me = daemon.start().person("alice")
         me.ssh("net:claude", "true").ok()
