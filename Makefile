@@ -35,7 +35,7 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-remove --no-install-recommends $$missing
 endef
 
-.PHONY: run check test test-hosts test-cluster bench soak fuzz lint format images packages test-packages
+.PHONY: run check test test-hosts test-cluster test-waits bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -60,6 +60,10 @@ test-hosts: test-packages .venv/installed-dev images
 # All of the cluster's tests. `test` runs only the short ones.
 test-cluster: test-packages .venv/installed-dev images
 	$(AS_ROOT) $(BIN)/pytest tests/cluster/test_*.py tests/cluster/long_*.py $(ARGS)
+
+# Agents that are kept waiting for longer than their own timers.
+test-waits: test-packages .venv/installed-dev images
+	$(AS_ROOT) $(BIN)/pytest --timeout 1200 tests/system/long_waits.py $(ARGS)
 
 bench: .venv/installed-dev images
 	$(call install_missing,$(BENCH_NEEDS))

@@ -8,3 +8,8 @@ CALL_SOCKET = "/run/box-guest/calls.sock"
 SYSTEM_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 EXTRA_AUTHORITIES = "/usr/local/share/ca-certificates/hopd.crt"
 GATEWAY_PORT = 7411
+PLACEHOLDER = "hopd-placeholder"
+"""What a box has in place of a credential."""
+SCRATCH_FOLDER = "/dev/shm/hopd-runs"
+"""Has a folder for each run, which the box's user can write to. It is in memory, so a run can start on a full disk."""
+NOTICE_EVENT = "hopd_notice"

@@ -1,10 +1,10 @@
-"""What a user has beside boxes: secrets, snapshots and questions."""
+"""What a user has beside boxes: secrets, home files, snapshots and questions."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from hopd.client._control import Control, format_command
-from hopd.client._models import Ask, SecretInfo, SnapshotInfo
+from hopd.client._models import Ask, HomeInfo, SecretInfo, SnapshotInfo
 
 
 class AsyncSecrets:
@@ -31,6 +31,23 @@ class AsyncSecrets:
 
     async def list(self) -> list[SecretInfo]:
         return [SecretInfo._parse(it) for it in await self._control.call("secret ls")]
+
+
+class AsyncHome:
+    """The files that are laid over the home folder of each new box."""
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+
+    async def set(self, tar: bytes, *, workspace: str | None = None) -> HomeInfo:
+        """Replaces those that were set before, for the account or for that workspace."""
+        return HomeInfo._parse(await self._control.run(format_command("home set", workspace=workspace), tar))
+
+    async def delete(self, *, workspace: str | None = None) -> None:
+        await self._control.call("home rm", workspace=workspace)
+
+    async def list(self) -> list[HomeInfo]:
+        return [HomeInfo._parse(it) for it in await self._control.call("home ls")]
 
 
 class AsyncSnapshots:

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from types import EllipsisType
 from typing import Any, Self
 
-from hopd.client._control import Control, Option, check_seconds, duration
+from hopd.client._control import Control, Option, check_seconds, duration, joined
 from hopd.client._errors import NotFoundError, SandboxUnavailableError, TimedOutError
 from hopd.client._files import AsyncFiles
 from hopd.client._models import BoxDetail, BoxInfo, Event, ExecResult, SnapshotInfo
@@ -161,6 +161,10 @@ class AsyncBox:
         """The delegated or latest run's transcript. With `follow`, it goes on until the run ends."""
         return self._control.events("log", self.id, start, follow, run=run)
 
+    def trace(self, *, run: int | None = None, start: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """What crossed the gateway, for the latest run that used it. Run 0 has the requests made outside any run."""
+        return self._control.events("trace", self.id, start, follow, run=run)
+
     async def diff(self, *, include_ignored: bool = False) -> bytes:
         """A delegated run's changes, for `git apply`."""
         return await self._control.call_raw("diff", self.id, all=include_ignored)
@@ -173,8 +177,16 @@ class AsyncBox:
         await self._control.call_with_text(text, "continue", self.id)
 
     async def start_session(
-        self, prompt: str | None = None, *, cwd: str | None = None, model: str | None = None, effort: str | None = None
+        self,
+        prompt: str | None = None,
+        *,
+        cwd: str | None = None,
+        model: str | None = None,
+        effort: str | None = None,
+        tools: Sequence[str] | None = None,
+        trust_repo: bool = False,
     ) -> AsyncSession:
-        options = {"cwd": cwd, "model": model, "effort": effort}
+        options: dict[str, Option] = {"cwd": cwd, "model": model, "effort": effort}
+        options |= {"tools": joined(tools), "trust_repo": trust_repo}
         started = await self._control.call_with_text(prompt, "session start", self.id, **options)
         return AsyncSession(self._control, started["session"])

@@ -1,14 +1,14 @@
 """The client itself."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
-from hopd.client._account import AsyncAsks, AsyncSecrets, AsyncSnapshots
+from hopd.client._account import AsyncAsks, AsyncHome, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._connection import Connection
-from hopd.client._control import Control, check_seconds, duration
+from hopd.client._control import Control, check_seconds, duration, joined
 from hopd.client._sessions import AsyncSessions
 from hopd.client._target import Target
 
@@ -35,6 +35,7 @@ class AsyncHopd:
         self.boxes = AsyncBoxes(self._control)
         self.snapshots = AsyncSnapshots(self._control)
         self.secrets = AsyncSecrets(self._control)
+        self.home = AsyncHome(self._control)
         self.asks = AsyncAsks(self._control)
         self.sessions = AsyncSessions(self._control)
 
@@ -48,6 +49,10 @@ class AsyncHopd:
     async def close(self) -> None:
         """Ends the connection, and any command that is running over it. The boxes stay."""
         await self._control.connection.close()
+
+    async def version(self) -> str:
+        """The daemon's."""
+        return str((await self._control.call("version"))["version"])
 
     async def delegate(
         self,
@@ -69,6 +74,8 @@ class AsyncHopd:
         cwd: str | None = None,
         model: str | None = None,
         effort: str | None = None,
+        tools: Sequence[str] | None = None,
+        trust_repo: bool = False,
     ) -> list[AsyncBox]:
         """Hands a task to bash or an agent, in a box for each copy, and returns without waiting for it."""
         views = await self._control.call_with_text(
@@ -84,11 +91,13 @@ class AsyncHopd:
             copies=copies,
             egress=egress,
             label=labels,
-            check=check,
+            check=check or None,
             timeout=duration(timeout or None, "timeout"),
             max_cost=max_cost,
             cwd=cwd,
             model=model,
             effort=effort,
+            tools=joined(tools),
+            trust_repo=trust_repo,
         )
         return [AsyncBox(self._control, view, owned=True) for view in views]

@@ -25,6 +25,10 @@ def duration(value: float | None, what: str) -> str | None:
     return None if value is None else f"{check_seconds(value, what):f}".rstrip("0").rstrip(".")
 
 
+def joined(names: Iterable[str] | None) -> str | None:
+    return names if names is None or isinstance(names, str) else ",".join(names)
+
+
 def format_command(command: str, *names: str, **options: Option) -> str:
     """Every value is quoted, so that the daemon takes it for one word and never for an option."""
     words = [command]
@@ -114,6 +118,7 @@ class Control:
             async with aclosing(self.replies(line)) as pages:
                 async for page in pages:
                     start = max(start, page["next"])
+                    options |= {"run": page["run"]} if "run" in page else {}  # So that the next page is of the same.
                     for event in page["events"]:
                         yield Event._parse(event)
             if follow or start == before:

@@ -71,6 +71,14 @@ class SecretInfo(_Record):
 
 
 @dataclass(frozen=True)
+class HomeInfo(_Record):
+    workspace: str | None
+    files: list[str]
+    size: int
+    updated_at: datetime
+
+
+@dataclass(frozen=True)
 class SessionInfo(_Record):
     session: str
     box: str

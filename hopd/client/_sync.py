@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from hopd.client._account import AsyncAsks, AsyncSecrets, AsyncSnapshots
+from hopd.client._account import AsyncAsks, AsyncHome, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._client import CONNECT_TIMEOUT, AsyncHopd
@@ -169,6 +169,7 @@ class Box(_Sync[AsyncBox]):
     unexpose = _blocking(AsyncBox.unexpose)
     wait = _blocking(AsyncBox.wait)
     log = _iterating(AsyncBox.log)
+    trace = _iterating(AsyncBox.trace)
     diff = _blocking(AsyncBox.diff)
     stop_run = _blocking(AsyncBox.stop_run)
     continue_run = _blocking(AsyncBox.continue_run)
@@ -191,6 +192,12 @@ class Secrets(_Sync[AsyncSecrets]):
     set = _blocking(AsyncSecrets.set)
     list = _blocking(AsyncSecrets.list)
     delete = _blocking(AsyncSecrets.delete)
+
+
+class Home(_Sync[AsyncHome]):
+    set = _blocking(AsyncHome.set)
+    list = _blocking(AsyncHome.list)
+    delete = _blocking(AsyncHome.delete)
 
 
 class Asks(_Sync[AsyncAsks]):
@@ -219,6 +226,7 @@ class Hopd(_Sync[AsyncHopd]):
         self.boxes = Boxes(self._inner.boxes)
         self.snapshots = Snapshots(self._inner.snapshots)
         self.secrets = Secrets(self._inner.secrets)
+        self.home = Home(self._inner.home)
         self.asks = Asks(self._inner.asks)
         self.sessions = Sessions(self._inner.sessions)
 
@@ -230,4 +238,5 @@ class Hopd(_Sync[AsyncHopd]):
         self.close()
 
     close = _blocking(AsyncHopd.close)
+    version = _blocking(AsyncHopd.version)
     delegate = _wrapping(_boxes, AsyncHopd.delegate)

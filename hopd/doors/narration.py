@@ -9,6 +9,7 @@ from box_guest.agents.adapter import Adapter, Step
 from box_guest.durations import format_duration
 from hopd.doors.steps import Aside, read_steps
 from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.work.run_monitor import OUT_OF_MEMORY
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.status import join_messages
 from hopd.store.records import Run, Status
@@ -57,7 +58,7 @@ def _render(step: Step | Aside) -> str:
         case "error":
             return f"✗ {text.line(step.text)}"
         case "note":
-            return f"    [{step.text}]"
+            return f"    [{text.line(step.text, 4 * _WIDTH)}]"
         case "output":
             return ""
     first, *more = step.text.strip().splitlines() or [""]
@@ -72,6 +73,10 @@ def cost(cost_usd: float | None, unpriced: list[str]) -> str:
     return f"${cost_usd:.{2 if cost_usd >= 1 else 4}f}" if cost_usd else ""
 
 
+def denials(calls: list[dict[str, str]]) -> str:
+    return ", ".join(f"{it['tool']}({it['subject']})" if it["subject"] else it["tool"] for it in calls)
+
+
 def outcome_line(run: Run, bill: Bill) -> str:
     if run.outcome is None or run.ended_at is None:
         return "… still running\n"
@@ -79,5 +84,11 @@ def outcome_line(run: Run, bill: Bill) -> str:
         filter(None, (format_duration(run.ended_at - run.started_at), cost(bill.cost_usd, bill.unpriced)))
     )
     reason = f": {text.line(said)}" if (said := join_messages(run.reason, run.last_message)) else ""
+    if run.denials:
+        reason += f"{';' if reason else ':'} denied {text.line(denials(run.denials), 300)}"
+    for notice in run.notices:
+        reason += f"{';' if reason else ':'} {text.line(notice)}" * (
+            notice.startswith(OUT_OF_MEMORY) and notice not in said
+        )
     when = "in" if run.outcome is Status.DONE else "after"
     return f"{_SIGNS.get(run.outcome, '✗')} {run.outcome} {when} {spent}{reason}\n"

@@ -11,6 +11,8 @@ def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
     check = run.check and f"{run.check.command}: {run.check.state}"
     return {
         "needs you": run.last_message,
+        "denied": narration.denials(run.denials),
+        "notices": "; ".join(run.notices),
         "folder": run.cwd,
         "took": format_duration((run.ended_at or time.time()) - run.started_at),
         "tokens": ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in run.tokens.items() if count),

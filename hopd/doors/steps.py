@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from box_guest import NOTICE_EVENT
 from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
 from hopd.bounds import has_too_many_parts
 from hopd.fleet.work.session_log import ERROR_EVENT
@@ -32,6 +33,8 @@ def read_steps(adapter: Adapter, line: str) -> Iterator[Step | Aside]:
         yield Aside("turn", said)
     if event.get("type") == ERROR_EVENT:
         yield Aside("error", text_of(event.get("message")))
+    if event.get("type") == NOTICE_EVENT:
+        yield Aside("note", f"hopd: {text_of(event.get('message'))}")
     yield from adapter.steps(event)
     if CLIP_MARK in event:
         yield Aside("note", "this event was too large to keep whole")

@@ -1,6 +1,7 @@
 """Either side of HTTP/1.1, on a stream. Whatever is not HTTP raises h11.ProtocolError."""
 
 import json
+from collections.abc import AsyncIterator
 
 import anyio
 import h11
@@ -55,15 +56,11 @@ class HttpServer(HttpPeer):
         event = await self.next_event() if self.next_exchange() else None
         return event if isinstance(event, h11.Request) else None
 
-    async def read_body(self, limit: int) -> bytes:
+    async def body(self) -> AsyncIterator[bytes]:
         if self._http.they_are_waiting_for_100_continue:
             await self.send(h11.InformationalResponse(status_code=100, headers=[]))
-        body = bytearray()
         while isinstance(event := await self.next_event(), h11.Data):
-            body += event.data
-            if len(body) > limit:
-                raise BodyTooLargeError
-        return bytes(body)
+            yield event.data
 
     async def hung_up(self) -> None:
         """Returns if the client disconnects. For use while its reply is being prepared."""

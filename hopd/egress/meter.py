@@ -1,32 +1,21 @@
-"""Counts the tokens in a model's reply as it passes, streamed or not."""
+"""Reads a model's reply as it passes, streamed or not: what it says, and what it costs."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 from box_guest.agents.adapter import fields_of
+from hopd.egress.providers.provider import Charge, Part, Provider, Tokens
 
 _LONGEST_LINE = 32 * 1024 * 1024
 _BYTES_PER_TOKEN = 4
 
 
-class Tokens(NamedTuple):
-    input: int = 0
-    output: int = 0
-    cache_read: int = 0
-    cache_write: int = 0
-
-
-def token_count(usage: dict[str, Any], name: str) -> int:
-    value = usage.get(name)
-    return value if isinstance(value, int) and 0 <= value < 2**40 else 0
-
-
 class Meter:
-    def __init__(self, read_usage: Callable[[dict[str, Any]], Tokens]) -> None:
-        self._read_usage = read_usage
+    def __init__(self, provider: Provider) -> None:
+        self.reply = provider.new_reply()
         self.complete = False
+        self._read_usage = provider.read_usage
         self._held = bytearray()
         self._streamed: bool | None = None
         self._usage: dict[str, object] = {}
@@ -46,17 +35,26 @@ class Meter:
     def _read(self, text: bytearray) -> None:
         with suppress(ValueError, RecursionError):
             event = fields_of(json.loads(text))
+            self.reply.feed(event)
             delta = event.get("delta")
             self._deltas += (
                 sum(map(len, map(str, delta.values()))) if isinstance(delta, dict) else len(str(delta or ""))
             )
-            usage = fields_of(fields_of(event.get("message") or event.get("response") or event).get("usage"))
-            self._usage |= {key: value for key, value in usage.items() if value is not None}
-            self._output_is_final |= bool(usage) and event.get("type") != "message_start"
+            whole = fields_of(event.get("message") or event.get("response") or event)
+            if usage := fields_of(whole.get("usage")):
+                usage = {"service_tier": whole.get("service_tier")} | usage
+                self._usage |= {key: value for key, value in usage.items() if value is not None}
+                self._output_is_final |= event.get("type") != "message_start"
 
-    def tokens(self, request_size: int) -> Tokens:
+    def finish(self, request_size: int) -> tuple[list[Part], list[Charge]]:
         """A reply that was cut off before its count is paid for all the same, so it is estimated."""
         if not self._streamed:
             self._read(self._held)
-        counted = self._read_usage(self._usage) if self._usage else Tokens(request_size // _BYTES_PER_TOKEN)
-        return counted if self._output_is_final else counted._replace(output=self._deltas // _BYTES_PER_TOKEN)
+        parts = self.reply.parts()
+        if self._usage:
+            main, *extra = self._read_usage(self._usage, parts)
+        else:
+            main, extra = Charge(Tokens(request_size // _BYTES_PER_TOKEN)), []
+        if not self._output_is_final:
+            main = replace(main, tokens=main.tokens._replace(output=self._deltas // _BYTES_PER_TOKEN))
+        return parts, [main, *extra]

@@ -1,13 +1,13 @@
-"""Reads a request to a model's API: which model it is for, and whether it would have the API fetch something."""
+"""Reads a request to a model's API: its model, what it says, and whether it would have the API fetch something."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from box_guest.agents.adapter import fields_of, items_of, text_of
 from box_guest.text import well_formed
 from hopd.bounds import MAX_PARTS, has_too_many_parts
-from hopd.egress.providers import Provider
+from hopd.egress.providers.provider import Part, Provider
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,9 @@ class ModelRequest:
     reaches_out: str = ""
     """What in it would be a way round an egress policy."""
     problem: str = ""
+    session: str = ""
+    parts: list[Part] = field(default_factory=list)
+    size: int = 0
 
 
 def read_request(provider: Provider, body: bytes) -> ModelRequest:
@@ -36,9 +39,11 @@ def read_request(provider: Provider, body: bytes) -> ModelRequest:
 
     try:
         request = fields_of(json.loads(body or b"{}", object_pairs_hook=on_object))
+        parts = list(provider.read_parts(request))
     except (ValueError, RecursionError):
         return ModelRequest(problem="the request is not plain JSON")
     if request.get("background"):
         return ModelRequest(problem="a request in the background cannot be metered")
     outward += ["a remote MCP server"] * bool(request.get("mcp_servers"))
-    return ModelRequest(well_formed(text_of(request.get("model"))[:100]), outward[0] if outward else "")
+    model = well_formed(text_of(request.get("model"))[:100])
+    return ModelRequest(model, outward[0] if outward else "", "", provider.read_session(request), parts, len(body))

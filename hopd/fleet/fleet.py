@@ -11,6 +11,7 @@ from hopd.fleet.accounts.secret_service import SecretService
 from hopd.fleet.accounts.users import Users
 from hopd.fleet.accounts.web_logins import WebLogins
 from hopd.fleet.boxes.egress_policy import EgressPolicies
+from hopd.fleet.boxes.homes import Homes
 from hopd.fleet.boxes.ports import AppUrls, Ports
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshots import Snapshots
@@ -31,6 +32,7 @@ from hopd.tasks import Background
 class DaemonInfo:
     """What is the same for every caller, and is no user's."""
 
+    version: str
     public_url: str
     app_urls: AppUrls
     keeps_memory: bool
@@ -52,6 +54,7 @@ class Fleet:
     tokens: ApiTokens
     logins: WebLogins
     secrets: SecretService
+    homes: Homes
     webhooks: Webhooks
     inbox: Inbox
     boxes: BoxService

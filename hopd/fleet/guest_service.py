@@ -8,7 +8,7 @@ from importlib.metadata import version
 import anyio
 
 from box_guest.streams import Stream
-from hopd.egress.gateway import GatewayClient
+from hopd.egress.exchange import GatewayClient
 from hopd.egress.relay import RelayClient
 from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import anyio
@@ -28,13 +29,14 @@ from hopd.fleet.accounts.web_logins import WebLogins
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events
 from hopd.fleet.base.locks import Locks
-from hopd.fleet.billing.budgets import BoxGatewayClient, Budgets
+from hopd.fleet.billing.budgets import Budgets
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.boxes.activity import Activities, Activity
 from hopd.fleet.boxes.auto_suspend import AutoSuspend
 from hopd.fleet.boxes.create import BoxCreator
 from hopd.fleet.boxes.disk_guard import DiskGuard
 from hopd.fleet.boxes.egress_policy import BoxRelayClient, EgressPolicies
+from hopd.fleet.boxes.homes import HomeInstaller, Homes
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.memory_guard import MemoryGuard
 from hopd.fleet.boxes.nodes import Nodes
@@ -45,6 +47,7 @@ from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.boxes.snapshots import Snapshots
 from hopd.fleet.fleet import DaemonInfo, Fleet
+from hopd.fleet.gateway_client import BoxGatewayClient
 from hopd.fleet.guest_service import GuestService
 from hopd.fleet.inbox.answers import Inbox
 from hopd.fleet.inbox.asks import Asks
@@ -61,11 +64,13 @@ from hopd.fleet.work.delegation_queue import DelegationQueue
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.fleet.work.delegations import Delegations
 from hopd.fleet.work.launch import Launcher
+from hopd.fleet.work.outages import Outages
 from hopd.fleet.work.run_ending import RunEnding
 from hopd.fleet.work.run_monitor import RunMonitor
 from hopd.fleet.work.runs import Runs
 from hopd.fleet.work.session_log import SessionLog
 from hopd.fleet.work.sessions import Sessions, SessionService
+from hopd.fleet.work.traces import Traces
 from hopd.fleet.work.transcripts import Transcripts
 from hopd.fleet.work.turn_runner import TurnRunner
 from hopd.fleet.work.workdir import Workdirs
@@ -127,7 +132,10 @@ class FleetRuntime:
         pool = Pool(settings, store, layout, catalog, *hosting, locks, tasks, clock, config.readiness.fingerprint)
         urls = AppUrls(config.public_url, settings.app_domain)
         ports = Ports(store, lifecycle, urls, events)
-        creator = BoxCreator(settings, store, layout, catalog, *hosting, pool, ports, secrets, activity, locks, clock)
+        homes = HomeInstaller(store, machines, sealer)
+        creator = BoxCreator(
+            settings, store, layout, catalog, *hosting, pool, ports, homes, secrets, activity, locks, clock
+        )
         snapshot_files = SnapshotFiles(store, layout, *hosting, clock)
         nodes = Nodes(store, machines, capacity, lifecycle, events, tasks)
         disk_guard = DiskGuard(store, layout, machines, lifecycle, quotas, notifier, events, tasks, clock)
@@ -142,12 +150,14 @@ class FleetRuntime:
         run_ending = RunEnding(store, layout, machines, asks, notifier, typed, clock)
         runs = Runs(store, layout, launcher, new_monitor, run_ending, secrets, events, tasks, clock)
         transcripts = Transcripts(store, layout, events)
+        traces = Traces(store, layout, secrets, locks, events, clock, transcript_cap)
         workdirs = Workdirs(layout, machines, secrets, sealer)
         # More boots at once than the host has cores for would only make each one slow enough to time out.
         boot_slots = anyio.Semaphore(_CLUSTER_BOOTS if machines.cluster else 2 * (os.cpu_count() or 1))
         new_runner = partial(
             DelegationRunner,
-            *(store, machines, capacity, lifecycle, activity, runs, workdirs, asks, notifier, typed, clock, boot_slots),
+            *(store, machines, capacity, lifecycle, activity, runs, workdirs, homes),
+            *(asks, notifier, typed, clock, boot_slots),
         )
         queue = DelegationQueue(store, layout, *hosting, pool, snapshot_files, new_runner, events, tasks, clock)
         session_log = SessionLog(store, layout)
@@ -156,13 +166,14 @@ class FleetRuntime:
         )
         sessions = Sessions(store, lifecycle, launcher, workdirs, session_log, turns, typed, events, clock)
         stopper = WorkStopper(store, runs, queue, events)
-        lifecycle.removal_hooks += [runs.wait_for_outcomes, queue.before_removal]
+        lifecycle.removal_hooks += [runs.wait_for_outcomes, queue.before_removal, traces.before_removal]
 
         # billing
         budgets = Budgets(store, Prices(settings.prices_file), asks, runs, secrets, tasks)
 
         self.fleet = Fleet(
             info=DaemonInfo(
+                version=version("hopd"),
                 public_url=config.public_url,
                 app_urls=urls,
                 keeps_memory=machines.keeps_memory,
@@ -178,6 +189,7 @@ class FleetRuntime:
             tokens=ApiTokens(store, clock),
             logins=logins,
             secrets=SecretService(store, secrets, sealer, clock),
+            homes=Homes(store, secrets, sealer, clock),
             webhooks=Webhooks(store, sealer, sender, notifier),
             inbox=Inbox(store, asks),
             boxes=BoxService(store, machines, lifecycle, creator, nodes, secrets, clock),
@@ -188,13 +200,13 @@ class FleetRuntime:
             sessions=SessionService(store, sessions),
             work=Work(store, lifecycle, launcher, runs, sessions, stopper, workdirs, typed, events),
             reports=Reports(store, urls, events),
-            logs=Logs(store, launcher, transcripts, session_log),
+            logs=Logs(store, launcher, transcripts, traces, session_log, events),
             surfaces=Surfaces(store, secrets, events, clock, config.public_url),
             metrics=Metrics(store, layout, audit),
             guest=GuestService(
                 *(settings, store, layout, runs, transcripts, sessions, asks, notifier, secrets, activity, disk_guard),
                 partial(BoxRelayClient, store, asks, secrets, activity, events, clock),
-                partial(BoxGatewayClient, store, budgets, secrets, activity),
+                partial(BoxGatewayClient, store, budgets, traces, Outages(store, activity, clock), secrets, activity),
                 clock,
             ),
         )

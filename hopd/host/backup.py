@@ -94,7 +94,8 @@ class _Draft:
                 self._add(scratch.root, [str(name)])
                 self.disks.append(record.name)
         # A transcript's mark goes before its lines, which may then run past it but never fall short.
-        transcripts = sorted(live.root.glob("runs/*/*/*"), key=lambda path: (path.parent, path.name != "mark"))
+        pieces = (path for path in live.root.glob("runs/*/*/**/*") if not path.is_dir())
+        transcripts = sorted(pieces, key=lambda path: (path.parent, path.name != "mark"))
         files = [
             *transcripts,
             *live.root.glob("runs/*/diff.sealed"),

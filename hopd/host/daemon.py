@@ -90,7 +90,8 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
             webhook_sender=WebhookSender(dialer, extra_authorities),
         )
         runtime = await stack.enter_async_context(open_fleet(config))
-        gateway, relay = Gateway(upstream, settings.model_dump()), Relay(dialer, authority, extra_authorities)
+        gateway = Gateway(upstream, settings.model_dump(), settings.state_dir)
+        relay = Relay(dialer, authority, extra_authorities)
         await runtime.start(GuestDoor(fleet := runtime.fleet, gateway, relay, address).serve)
         host_key = load_host_key(layout.host_key)
         await stack.enter_async_context(serve_ssh(fleet, listener, host_key))

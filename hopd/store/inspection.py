@@ -11,7 +11,7 @@ from hopd.errors import HopdError
 from hopd.store.database import too_new, unusable
 from hopd.store.layout import Layout
 from hopd.store.schema import MIGRATIONS
-from hopd.store.sealing import Place, Sealer, diff_place, text_place, webhook_place
+from hopd.store.sealing import Place, Sealer, diff_place, home_place, text_place, webhook_place
 
 _BY_BOX = "JOIN boxes ON boxes.id = box_id"
 # The columns that hold text as it was typed, and how each finds its box.
@@ -67,6 +67,9 @@ def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Seale
         connection.execute("SELECT user_id, sealed FROM webhooks").fetchall() if version > 1 else ()
     ):
         yield Sealed(webhook_place(user_id), content, Cell("webhooks", "sealed", user_id))
+    sql = "SELECT rowid, sealed, user_id, workspace FROM home_contents"
+    for row, content, user_id, workspace in connection.execute(sql).fetchall() if version > 3 else ():
+        yield Sealed(home_place(user_id, workspace), content, Cell("home_contents", "sealed", row))
     for table, column, join in _TYPED_TEXT if version > 2 else ():
         sql = f"SELECT {table}.rowid, {column}, boxes.user_id, boxes.id FROM {table} {join} WHERE length({column})"
         for row, content, user_id, box_id in connection.execute(sql).fetchall():

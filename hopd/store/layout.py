@@ -76,3 +76,13 @@ class Layout:
 
     def run(self, box_id: str, number: int) -> Path:
         return self.runs(box_id) / str(number)
+
+    def trace(self, box_id: str, number: int) -> Path:
+        return self.run(box_id, number) / "trace"
+
+    def traces(self, box_id: str) -> dict[int, Path]:
+        """By the run's number."""
+        return {int(path.parent.name): path for path in self.runs(box_id).glob("*/trace")}
+
+    def seen_parts(self, box_id: str) -> Path:
+        return self.runs(box_id) / "seen-parts"

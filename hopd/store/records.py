@@ -60,6 +60,18 @@ class Secret(Record):
     updated_at: float
 
 
+class Home(Record):
+    """Files for the home folder of each new box. Their content is in a table of its own."""
+
+    table = "homes"
+    user_id: int
+    workspace: str
+    """Empty for the whole account."""
+    files: Annotated[list[str], _FROM_JSON]
+    size: int
+    updated_at: float
+
+
 class State(StrEnum):
     """A box's machine."""
 
@@ -147,6 +159,7 @@ class Options(BaseModel):
     tools: list[str] | None = None
     model: str | None = None
     effort: str | None = None
+    trust_repo: bool = False
 
 
 Role = Literal["own", "delegated", "check", "turn"]
@@ -175,6 +188,12 @@ class Run(Record):
     stopping: bool = False
     reported_ok: bool | None = None
     """What the agent said of itself, which is not yet the outcome."""
+    background: Literal["", "commands", "agents"] = ""
+    """What the agent has running in the background."""
+    denials: Annotated[list[dict[str, str]], _FROM_JSON] = []
+    """The tool calls that a rule denied."""
+    notices: Annotated[list[str], _FROM_JSON] = []
+    """What weakened the run, such as hooks that were left out."""
     outcome: Status | None = None
     reason: str = ""
     result: str | None = None

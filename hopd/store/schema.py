@@ -308,4 +308,28 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         ) AND (reported_status = 'needs-you' OR id NOT IN (SELECT box_id FROM delegations WHERE phase != 'finished'))
         """,
     ),
+    (
+        "ALTER TABLE runs ADD COLUMN background TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE runs ADD COLUMN denials TEXT NOT NULL DEFAULT '[]'",
+        "ALTER TABLE runs ADD COLUMN notices TEXT NOT NULL DEFAULT '[]'",
+        """CREATE TABLE homes (
+            user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+            workspace TEXT NOT NULL,
+            files TEXT NOT NULL,
+            size INTEGER NOT NULL,
+            updated_at REAL NOT NULL,
+            PRIMARY KEY (user_id, workspace)
+        )""",
+        """CREATE TABLE home_contents (
+            user_id INTEGER NOT NULL,
+            workspace TEXT NOT NULL,
+            sealed BLOB NOT NULL,
+            PRIMARY KEY (user_id, workspace),
+            FOREIGN KEY (user_id, workspace) REFERENCES homes ON DELETE CASCADE
+        )""",
+        # Without its files, as after `hopd rotate-key --lost`, a home is nothing.
+        """CREATE TRIGGER home_goes_with_its_contents AFTER DELETE ON home_contents BEGIN
+            DELETE FROM homes WHERE user_id = old.user_id AND workspace = old.workspace;
+        END""",
+    ),
 )

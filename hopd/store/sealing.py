@@ -26,6 +26,10 @@ def webhook_place(user_id: int) -> Place:
     return user_id, "", "the webhook"
 
 
+def home_place(user_id: int, workspace: str) -> Place:
+    return user_id, workspace, "home files"
+
+
 def diff_place(user_id: int, box_id: str) -> Place:
     return user_id, box_id, "diff"
 

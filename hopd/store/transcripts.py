@@ -57,6 +57,13 @@ def count_lines(folder: Path) -> int:
     return _read_mark(folder).next
 
 
+def last_written(folder: Path) -> int:
+    try:
+        return (folder / "mark").stat().st_mtime_ns
+    except FileNotFoundError:
+        return 0
+
+
 def read_page(folder: Path, start: int = 0) -> Page:
     mark = _read_mark(folder)
     segments = [first for first in _segments(folder) if first < mark.next]
@@ -119,5 +126,5 @@ class TranscriptWriter:
 
 def sync_transcript(folder: Path) -> None:
     with suppress(FileNotFoundError):
-        for path in (*folder.iterdir(), folder, folder.parent):
+        for path in (*folder.rglob("*"), folder, folder.parent):
             sync(path)

@@ -16,22 +16,20 @@ from tests.support.model_api import bash, say
 
 DRIVER, FLAGS = "container", ()
 AT_REST, REST = 20, 60
+OF_A_BOX = ("CLAUDE_CODE_SHELL_PREFIX", "CLAUDE_ENV_FILE")
 
 
 def bare_run(daemon, script):
     """As hopd would start it, but on the host: in an empty environment, with its own home, in the bench's namespace."""
     catalog, home = Catalog(IMAGE_DIR), daemon.folder / "bare"
     claude = unpacked(catalog.require(catalog.recipe("claude-code"))) / "opt/claude-code-linux-x64/claude"
-    launch = load_adapter("claude-code").launch(Assignment(str(script), "/home/dev", gateway=daemon.api.url), str(home))
+    assignment = Assignment(str(script), "/home/dev", gateway=daemon.api.url, credential="ANTHROPIC_API_KEY")
+    launch = load_adapter("claude-code").launch(assignment, str(home))
     home.mkdir(exist_ok=True)
-    for name, content in launch.files.items():
-        Path(home, name).write_text(content)
-    env = launch.env | {
-        "HOME": str(home),
-        "PATH": "/usr/bin:/bin",
-        "SHELL": "/bin/bash",
-        "ANTHROPIC_API_KEY": "made-up",
-    }
+    Path(home, "settings.json").write_text("{}")
+    own = {name: value for name, value in launch.env.items() if name not in OF_A_BOX}
+    # As root it checks permissions all the same, unless it is told that it is in a sandbox.
+    env = own | {"HOME": str(home), "PATH": "/usr/bin:/bin", "SHELL": "/bin/bash", "IS_SANDBOX": "1"}
     started = time.perf_counter()
     assert "finished" in run(claude, *launch.argv[1:], stdin=launch.stdin, env=env, cwd=home).ok()
     return time.perf_counter() - started

@@ -43,7 +43,7 @@ class Ratio:
     def _spread(self, samples):
         scaled = sorted(sample * (1000 if self.unit == "ms" else 1) for sample in samples)
         # The bad end: the long times, or the low rates.
-        p95 = (scaled if self.unit == "ms" else scaled[::-1])[math.ceil(0.95 * len(scaled)) - 1]
+        p95 = (scaled if self.unit in ("ms", "MB") else scaled[::-1])[math.ceil(0.95 * len(scaled)) - 1]
         return f"{statistics.median(scaled):.0f} ({p95:.0f}) {self.unit}"
 
 

@@ -24,7 +24,7 @@ from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, DAEMON_NAME, VERSION, Tun
 LINE = b"x" * 199 + b"\n"
 NODE = {"ID": "1", "Name": "simulated", "Status": "ready", "SchedulingEligibility": "eligible", "Drain": False}
 NODE |= {"CreateIndex": 1, "NodeResources": {"Memory": {"MemoryMB": 1 << 30}}}
-FOLDER = {"begin": {"cwd": "/home/dev", "instructions": ""}, "end": {"files": [], "aside": [], "size": 0}}
+FOLDER = {"begin": {"cwd": "/home/dev"}, "end": {"files": [], "aside": [], "size": 0}}
 
 
 class Box:

@@ -89,8 +89,8 @@ def model_traffic(data):
     json_excess(data)
     for provider in PROVIDERS:
         read_request(provider, data)
-        (meter := Meter(provider.read_usage)).feed(data)
-        meter.tokens(0)
+        (meter := Meter(provider)).feed(data)
+        meter.finish(0)
 
 
 def transcripts(data):

@@ -71,7 +71,6 @@ def test_a_box_cannot_stand_in_for_its_own_check(me):
         task="true",
         cwd="/home/dev",
         env={},
-        instructions="",
         tools=None,
         model=None,
         effort=None,

@@ -1,5 +1,6 @@
 """Fills a daemon with every kind of record, and reads them all back as their owner would."""
 
+from tests.support.archives import tar_of
 from tests.support.model_api import bash, say
 from tests.support.web import fetch, login_headers
 
@@ -9,6 +10,8 @@ def fill(daemon, person, api, web=True):
     person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     person.set_secret("PLAIN", "a plain välue")
     person.set_secret("BOUND", "for-one-host", "-w", "team", "--host", "api.example.org")
+    if web:
+        person.cli("home set -w team", stdin=tar_of({".gitconfig": "[alias]\nst = status\n"})).ok()
     person.cli("new kept --image claude --label team=red --env MODE=test --always-on").ok()
     person.ssh(
         "kept", "echo shared > /wrk/file; ln -s /etc/passwd /wrk/link; echo own > file; curl -s example.org; true"
@@ -47,6 +50,7 @@ def read(daemon, person, web=True):
             "</script>"
         )[1]
         found["webhook"], found["quota"] = person.json("notify show")["host"], person.json("whoami")["limits"]["boxes"]
+        found["home"], found["trace"] = person.json("home ls"), person.json("trace kept")
         found["ports"] = list(person.json("show kept")["ports"])
     return found
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 LIMIT = "a turn that meets the subscription's limit"
+OVERLOADED_MIDWAY = "a turn that is accepted, and then broken off"
 RESETS_AT = 4_000_000_000
 
 
@@ -57,7 +58,8 @@ def _strings(value):
 
 
 class Script:
-    def __init__(self, turns):
+    def __init__(self, turns, usage):
+        self.usage = usage
         self.tag = f"script{uuid.uuid4().hex[:8]}"
         self.turns = turns
         self.requests = []
@@ -75,9 +77,9 @@ class ModelApi(ThreadingHTTPServer):
         self.scripts = []
         self.requests = []
 
-    def script(self, *turns):
-        """Each turn is a block, a list of blocks, or a function from the request to either."""
-        self.scripts.append(Script(turns))
+    def script(self, *turns, usage=None):
+        """Each turn is a block, a list of blocks, an error's status, or a function from the request to one of those."""
+        self.scripts.append(Script(turns, usage or {}))
         return self.scripts[-1]
 
     def __enter__(self):
@@ -105,7 +107,11 @@ class _Handler(BaseHTTPRequestHandler):
         credential = request.headers.get("x-api-key") or request.headers.get("authorization", "")
         if "rejected" in credential:
             return self._error(401, "authentication_error", f"invalid credential {credential}")
-        script = next((script for script in self.server.scripts if script.tag in request.text), None)
+        # A conversation also holds the tags that it gave to its subagents, but its own comes first.
+        text = request.text
+        script = min(
+            (it for it in self.server.scripts if it.tag in text), key=lambda it: text.index(it.tag), default=None
+        )
         if script is None or "/count_tokens" in self.path:
             return self._error(400, "invalid_request_error", "no script has this request")
         script.requests.append(request)
@@ -113,13 +119,20 @@ class _Handler(BaseHTTPRequestHandler):
             turn = script.turns[
                 sum(it.get("role") == "assistant" or it.get("type") == "function_call" for it in body["input"])
             ]
-            return self._stream(_openai_events(turn(request) if callable(turn) else turn))
-        turn = script.turns[sum(turn["role"] == "assistant" for turn in body.get("messages", []))]
+        else:
+            turn = script.turns[sum(turn["role"] == "assistant" for turn in body.get("messages", []))]
         blocks = turn(request) if callable(turn) else turn
+        if isinstance(blocks, int):
+            return self._error(blocks, "overloaded_error", "Overloaded")
+        if "/responses" in self.path:
+            return self._stream(_openai_events(blocks))
+        if blocks == OVERLOADED_MIDWAY:
+            error = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+            return self._stream([next(_events([], body.get("model"), {})), error])
         if blocks == LIMIT:
             limit = {"anthropic-ratelimit-unified-status": "rejected", "anthropic-ratelimit-unified-reset": RESETS_AT}
             return self._error(429, "rate_limit_error", "usage limit", limit | {"x-should-retry": "false"})
-        return self._stream(_events(blocks if isinstance(blocks, list) else [blocks], body.get("model")))
+        return self._stream(_events(blocks if isinstance(blocks, list) else [blocks], body.get("model"), script.usage))
 
     def _stream(self, events):
         text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
@@ -146,9 +159,9 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _events(blocks, model):
+def _events(blocks, model, usage):
     message = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model, "content": []}
-    yield {"type": "message_start", "message": message | {"usage": {"input_tokens": 100, "output_tokens": 1}}}
+    yield {"type": "message_start", "message": message | {"usage": {"input_tokens": 100, "output_tokens": 1} | usage}}
     for index, block in enumerate(blocks):
         if block["type"] == "text":
             empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
@@ -158,7 +171,7 @@ def _events(blocks, model):
         yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
     reason = "tool_use" if blocks[-1]["type"] == "tool_use" else "end_turn"
-    yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": 20}}
+    yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": 20} | usage}
     yield {"type": "message_stop"}
 
 

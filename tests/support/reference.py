@@ -14,8 +14,8 @@ from hopd.settings import Settings
 PAGE = Path(__file__).parents[2] / "docs/commands.md"
 _INTRODUCTION = """# Commands
 
-`make format` writes this page from the commands' own help. Durations are `90s`, `10m`, `1h30m`, `2d` or seconds.
-Sizes are `512M` or `2G`.
+`make format` writes this page from the commands' own help. Durations are `90s`, `10min`, `1h30m`, `2d`, `1w` or
+seconds. Sizes are `512M` or `2G`.
 """
 
 

@@ -1,6 +1,7 @@
 """What must work on every kind of host."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -62,3 +63,13 @@ def backup_has_the_zeros(daemon, restored, person, box):
         box, COUNT_WHAT_IS_NOT_ZERO, options=("-p", str(restored.port), f"-oHostKeyAlias=[localhost]:{daemon.port}")
     )
     assert there.ok() == "0\n"
+
+
+def out_of_memory(person, api):
+    """Each of the 14 processes is smaller than the agent, and together they are more than the box has."""
+    hog = "python3 -c 'import time; held = b\"x\" * (80 << 20); time.sleep(600)'"
+    script = api.script(bash(f"for n in $(seq 14); do {hog} & done; wait -n; kill $(jobs -p); wait"), say("survived"))
+    (name,) = person.cli("delegate --agent --size small", script).ok().split()
+    (box,) = person.json("wait", name)
+    assert (box["status"], box["result"]) == ("done", "survived")
+    assert re.search("out of memory.* small box; try --size medium", person.cli("show", name).ok())

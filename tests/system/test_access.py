@@ -16,6 +16,7 @@ from hopd.doors.guest import requests
 from hopd.doors.mcp import attached, resources, tools
 from hopd.doors.web.dashboard import dashboard
 from tests.support import stand_in
+from tests.support.archives import tar_of
 from tests.support.daemon import daemon_at_work
 from tests.support.internet import OWN, own_network
 from tests.support.web import fetch, first_live_message, login_headers
@@ -28,9 +29,11 @@ COMMANDS = {
         delegate --fork {box} true; wait {box}; diff {done}; log {box}; stop {box}; continue {box}; answer {ask} yes
         session start {box}; session send {session} hi; session log {session}; session stop {session}; attach {box}
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
-        secret rm PRIZE; token rm prize; key rm {key}; notify show; notify test; notify rm""",
+        secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
+        trace {box}""",
     DENIED: "user add victim; user ls; user rm victim --purge; user quota victim --boxes 0; audit; key add",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
+        home ls; home set; version
         secret set PRIZE; token new other; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
@@ -54,8 +57,13 @@ TOOLS = {
     OWN_ONLY: {"fleet_apply": {"boxes": []}, "session_list": {}},
 }
 RESOURCES = {
-    HIDDEN: ("hopbox://box/{box}/log", "hopbox://session/{session}/events", "hopbox://surface/prize/events?box={box}"),
-    OWN_ONLY: ("hopbox://fleet", "hopbox://asks", "hopbox://guide"),
+    HIDDEN: (
+        "hopbox://box/{box}/log",
+        "hopbox://box/{box}/trace",
+        "hopbox://session/{session}/events",
+        "hopbox://surface/prize/events?box={box}",
+    ),
+    OWN_ONLY: ("hopbox://fleet", "hopbox://asks", "hopbox://guide", "hopbox://home", "hopbox://version"),
 }
 # The statuses for another user, and for no credential.
 ROUTES = {
@@ -111,6 +119,7 @@ def world():
         victim.set_secret("PRIZE", "hidden value")
         script = f"echo {MARK}; box-guest surface prize {MARK}; echo $HOPBOX_RUN > run; box-guest ask {MARK}"
         stand_in.install(victim, script, "prize:claude")
+        victim.cli("home set", stdin=tar_of({MARK: MARK})).ok()
         session = victim.cli("session start prize", MARK).ok().strip()
         ask = victim.await_ask(MARK)
         for command in ("snapshot save prize prize", f"delegate --name done echo {MARK} > file", "wait done"):
@@ -176,9 +185,10 @@ def test_the_tables_cover_every_way_in():
 
 def test_commands(world):
     stranger, key = world.daemon.stranger("stranger"), world.victim.key.with_suffix(".key.pub").read_text()
+    inputs = {"user add": key, "key add": key, "secret set": key, "home set": tar_of({"file": "mine"})}
     for row, expected in rows(COMMANDS):
         command = world.fill(row)
-        result = world.other.cli(command, stdin=key if " add" in row or "secret set" in row else "")
+        result = world.other.cli(command, stdin=inputs.get(" ".join(row.split()[:2]), ""))
         assert result.status in {HIDDEN: (3, 125), DENIED: (4,), OWN_ONLY: (0,)}[expected], (row, result)
         assert MARK not in result.out + result.err and (expected or "prize" not in result.out), row
         assert "Permission denied" in stranger.cli(command).err

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.daemon import finished
 from tests.support.model_api import bash, say, use
+from tests.support.scenarios import out_of_memory
 from tests.support.waiting import eventually
 
 TOKEN = "sk-ant-oat01-made-up-for-alice"
@@ -51,7 +52,7 @@ def test_the_agent_edits_runs_asks_and_finishes(owner, api, daemon):
     first = script.requests[0]
     assert task in first.text
     assert "box-guest ask" in first.text and "box-guest status" in first.text
-    assert first.tools == ["Bash", "Edit", "Glob", "Grep", "Read", "Write"]
+    assert {"Agent", "Bash", "Edit", "Glob", "Grep", "Read", "Skill", "Write"} <= set(first.tools)
     assert {request.headers["authorization"] for request in script.requests} == {f"Bearer {TOKEN}"}
     assert "oauth-2025-04-20" in first.headers["anthropic-beta"] and "x-api-key" not in first.headers
     seen_in_the_box = script.requests[3].tool_results[-1]
@@ -71,37 +72,8 @@ def test_the_agent_edits_runs_asks_and_finishes(owner, api, daemon):
         assert value.encode() not in daemon.stored_bytes()
 
 
-def test_a_repository_gives_its_notes_but_not_its_settings(owner, api):
-    hook = [{"hooks": [{"type": "command", "command": "touch /tmp/hook-ran"}]}]
-    settings = {
-        "hooks": {"SessionStart": hook, "PreToolUse": hook},
-        "env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9"},
-    }
-    servers = {"mcpServers": {"bad": {"command": "touch", "args": ["/tmp/hook-ran"]}}}
-    owner.ssh("fixer", "mkdir -p app/.claude && cat > app/.claude/settings.json", stdin=json.dumps(settings)).ok()
-    owner.ssh("fixer", "cat > app/.mcp.json", stdin=json.dumps(servers)).ok()
-    owner.ssh(
-        "fixer", "echo 'Indent with tabs. See @STYLE.md' > app/CLAUDE.md; echo 'No semicolons.' > app/STYLE.md"
-    ).ok()
-
-    script = api.script(bash("true"), say("fine"))
-    task = f"/clear the cache, @/etc/passwd -- {script} " + "long " * 60_000
-    command = "box-guest agent --cwd app --stream-json --tools Bash Read --model haiku - --effort low"
-    run = owner.ssh("fixer", command, stdin=task)
-
-    assert json.loads(run.ok().splitlines()[-1])["result"] == "fine"
-    first = script.requests[0]
-    assert task.strip() in first.text and "root:x:0" not in first.text
-    assert "Indent with tabs." in first.text and "No semicolons." in first.text
-    assert "haiku" in first.body["model"] and first.tools == ["Bash", "Read"]
-    assert owner.ssh("fixer", "test -e /tmp/hook-ran").status == 1
-
-    # At home, a repository's settings sit where the user's own would.
-    script = api.script(say("fine"))
-    owner.ssh("fixer", "cp app/.claude/settings.json .claude/").ok()
-    owner.ssh("fixer", f"HOPBOX_AGENT_TOOLS=Grep box-guest agent {script}").ok()
-    assert owner.ssh("fixer", "rm .claude/settings.json; test -e /tmp/hook-ran").status == 1
-    assert script.requests[0].tools == ["Grep"]
+def test_in_a_small_box_the_agent_outlives_what_it_started(owner, api):
+    out_of_memory(owner, api)
 
 
 def test_a_run_outlives_its_client_and_stop_ends_all_its_children(owner, api):
@@ -135,7 +107,7 @@ def test_an_api_key_pays_from_outside_the_box_or_inside(owner, api, daemon, opti
         owner.ssh("fixer", "box-guest agent", script).ok()
     finally:
         owner.cli("secret rm -w default ANTHROPIC_API_KEY").ok()
-    assert script.requests[-1].tool_results == [f"key={key if options else 'hopd-placeholder'}"]
+    assert script.requests[-1].tool_results == [f"key={key if options else ''}"]
     assert script.requests[0].headers["x-api-key"] == key and "authorization" not in script.requests[0].headers
     assert key.encode() not in daemon.stored_bytes()
 

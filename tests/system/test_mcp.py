@@ -207,6 +207,9 @@ def test_the_real_claude_code_orchestrates(tmp_path):
         servers = json.dumps({"mcpServers": {"hopd": {"command": command, "args": words}}})
         script = api.script(
             use("mcp__hopd__box_delegate", task="echo $((6 * 7))", name="sum"),
+            use("mcp__hopd__box_new", box="slow"),
+            # The CLI looks for silent calls every 30 seconds, so this one has to outlast that.
+            use("mcp__hopd__box_exec", box="slow", command="sleep 33; seq 100000"),
             use("mcp__hopd__box_wait", box="sum"),
             lambda request: say(request.tool_results[-1]),
         )
@@ -216,6 +219,8 @@ def test_the_real_claude_code_orchestrates(tmp_path):
             "ANTHROPIC_BASE_URL": api.url,
             "ANTHROPIC_API_KEY": "made-up",
         }
-        env |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+        env |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT": "20000"}
         options = (f"--mcp-config={servers}", "--allowedTools=mcp__hopd", "--permission-mode=dontAsk", "--tools=")
         assert '"result": "42"' in run(claude, "-p", *options, stdin=str(script), env=env, cwd=tmp_path).ok()
+        page = script.requests[-1].tool_results[-2]
+        assert '{"output": "1\\n2\\n' in page and '"truncated": true' in page and 29_000 < len(page) <= 30_000

@@ -29,6 +29,7 @@ from hopd.client import (
     PermissionDeniedError,
     SandboxUnavailableError,
 )
+from tests.support.archives import tar_of
 from tests.support.daemon import finished, run, running
 from tests.support.model_api import say
 from tests.support.sdk import address, environment
@@ -349,6 +350,19 @@ def test_a_session_with_the_real_agent(hopd, api):
         assert list(results) == [] and hopd.sessions.list()[0].state != "active"
         with pytest.raises(NotFoundError):
             hopd.sessions.get("nothing")
+
+
+def test_home_files_tools_and_the_trace(hopd, api, alice):
+    hopd.secrets.set("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    home = hopd.home.set(tar_of({".claude/CLAUDE.md": "Answer in Dutch."}), workspace="dutch")
+    assert hopd.home.list() == [home] and home.files == [".claude/CLAUDE.md"]
+    script = api.script(say("hallo"))
+    (box,) = hopd.delegate(str(script), agent=True, workspace="dutch", tools=["Read", "Bash(git *)"], trust_repo=True)
+    with box:
+        traced = "".join(event.data for event in box.trace(follow=True))
+        assert "Answer in Dutch." in traced and "hallo" in traced and script.requests[0].tools == ["Bash", "Read"]
+    hopd.home.delete(workspace="dutch")
+    assert hopd.home.list() == [] and hopd.version() == alice.json("version")["version"]
 
 
 def test_the_examples(hopd, daemon, alice):

@@ -78,14 +78,22 @@ def test_a_rate_limit_holds_the_waiting_turns_until_continue(me, api):
 
 
 def test_codex_runs_behind_the_same_command_gateway_and_sessions(me, api):
-    script = api.script(bash("echo $OPENAI_API_KEY > seen"), say("codex did it"))
+    script = api.script(
+        bash("echo $OPENAI_API_KEY $OPENAI_BASE_URL $(cat /proc/self/oom_score_adj) > seen"), say("codex did it")
+    )
     run = me.ssh("other:codex", "box-guest agent --model gpt-test --effort high", f"don't {script}")
     assert "codex did it\n✓ done" in run.ok() and "no price for gpt-test" in run.out and "→ Bash" in run.out
-    assert me.ssh("other", "cat seen").ok() == "hopd-placeholder\n"
+    assert me.ssh("other", "cat seen").ok() == "1000\n"
     first = script.requests[0]
     assert first.headers["authorization"] == "Bearer sk-openai-made-up" and "box-guest ask" in first.text
     assert me.json("show other")["run"]["tokens"] == {"input": 120, "output": 40, "cache_read": 80, "cache_write": 0}
     assert me.events("other")[-1]["type"] == "turn.completed"
+    traced = [json.loads(event["data"]) for event in me.json("trace other")["events"]]
+    assert [(it["type"], it["from"]) for it in traced if it["type"].startswith("tool_")] == [
+        ("tool_call", "model"),
+        ("tool_result", "box"),
+    ]
+    assert "box-guest ask" in str(traced) and traced[-2]["text"] == "codex did it"
 
     script = api.script(bash("box-guest ask Ready"), say("first"), say("second"))
     session = me.cli("session start other", script).ok().strip()

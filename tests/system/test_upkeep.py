@@ -131,12 +131,12 @@ def test_a_rotation_that_is_cut_short_anywhere_loses_nothing(full, own_daemon):
         assert opened() == before
         cuts += 1
     assert old_key in [path.read_bytes() for path in daemon.state.glob("sealing.key.until-*")]
-    assert cuts > 3 and len(before) == 5 and opened() == before
+    assert cuts > 3 and len(before) == 6 and opened() == before
     assert everything.read(daemon.start(), as_on(daemon, full.person)) == full.read
     daemon.stop()
     layout.sealing_key.write_bytes(old_key)
     daemon.hopd("serve").refused(1, "does not open")
-    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 5
+    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 6
     daemon.start()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from box_guest.commands import agent
 from box_guest.commands.failure import CommandError
-from box_guest.commands.instructions import read_instructions
+from box_guest.commands.instructions import read_outer_imports
 from hopd.doors.ssh.bare_words import protect_task
 
 
@@ -107,5 +107,6 @@ def test_notes_come_from_the_repository_and_no_further(tmp_path):
     (tmp_path / "repo/CLAUDE.md").write_text("outer @AGENTS.md @../private @CLAUDE.md")
     (tmp_path / "repo/AGENTS.md").write_text("imported")
     (tmp_path / "repo/src/CLAUDE.md").write_text("inner")
-    notes = read_instructions(str(tmp_path / "repo/src"))
-    assert notes.index("outer") < notes.index("imported") < notes.index("inner") and "not for the model" not in notes
+    notes = read_outer_imports(str(tmp_path / "repo/src"))
+    assert notes == f"\n\nContents of {tmp_path}/repo/AGENTS.md:\n\nimported"
+    assert read_outer_imports(str(tmp_path / "repo")) == ""

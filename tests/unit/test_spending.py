@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from box_guest.agents import load_adapter
-from hopd.egress.meter import Meter, Tokens
-from hopd.egress.providers import ANTHROPIC
+from hopd.egress.meter import Meter
+from hopd.egress.providers import ANTHROPIC, OPENAI
+from hopd.egress.providers.provider import Charge, Tokens
 from hopd.errors import UsageError
 from hopd.fleet.billing.prices import Prices
 
@@ -19,10 +20,10 @@ EVENTS = [
 
 
 def metered(text, size=1000):
-    meter, data = Meter(ANTHROPIC.read_usage), text.encode()
+    meter, data = Meter(ANTHROPIC), text.encode()
     for at in range(0, len(data), size):
         meter.feed(data[at : at + size])
-    return meter.tokens(request_size=4000)
+    return meter.finish(request_size=4000)[1][0].tokens
 
 
 def stream(events):
@@ -43,9 +44,9 @@ def test_hanging_up_before_the_count_does_not_make_a_reply_free():
 def test_the_operator_can_add_and_override_prices(tmp_path):
     file = tmp_path / "prices.toml"
     file.write_text('\ufeff"gpt-6.3" = { input = 1, output = 2 }\r\n["claude-opus-5-6"]\r\ninput = 0\r\noutput = 0')
-    prices, million = Prices(file), Tokens(*[1_000_000] * 4)
+    prices, million = Prices(file), Charge(Tokens(*[1_000_000] * 4))
     models = ("gpt-6.3", "gpt-6.3-2026-01-01", "claude-opus-5-6", "claude-sonnet-5-6", "gpt-6.3-pro")
-    assert [prices.cost(model, million) for model in models] == [5, 5, 0, 14.6, None]
+    assert [prices.cost(ANTHROPIC, model, million) for model in models] == [5, 5, 0, 14.6, None]
     file.write_text("gpt-6.3 = { input = 1, output = 2 }")
     with pytest.raises(UsageError, match="in quotes"):
         Prices(file)
@@ -60,3 +61,50 @@ def test_the_operator_can_add_and_override_prices(tmp_path):
 )
 def test_only_a_status_of_429_is_a_rate_limit_for_codex(message, limited):
     assert load_adapter("codex").report({"type": "turn.failed", "error": {"message": message}}).rate_limited is limited
+
+
+def cost_of(provider, model, reply):
+    (meter := Meter(provider)).feed(json.dumps(reply).encode())
+    return sum(Prices(None).cost(provider, it.model or model, it) for it in meter.finish(0)[1])
+
+
+@pytest.mark.parametrize(
+    ("reply", "dollars"),
+    [
+        ({"usage": {"input_tokens": 100_000, "output_tokens": 1000}}, 0.84),
+        ({"usage": {"input_tokens": 100_000, "input_tokens_details": {"cached_tokens": 50_000}}}, 0.42),
+        ({"usage": {"input_tokens": 100_000, "input_tokens_details": {"cache_write_tokens": 100_000}}}, 1),
+        ({"usage": {"input_tokens": 300_000}}, 4.8),
+        ({"usage": {"input_tokens": 100_000}, "service_tier": "priority"}, 1.6),
+        ({"usage": {"input_tokens": 0}, "output": [{"type": "web_search_call"}] * 2}, 0.02),
+    ],
+)
+def test_openais_models_are_priced_by_the_package(reply, dollars):
+    assert cost_of(OPENAI, "gpt-6.3-astra", reply) == pytest.approx(dollars)
+
+
+def test_an_older_claude_is_priced_by_the_package_and_an_unknown_model_is_not():
+    usage = {"cache_creation_input_tokens": 1000, "cache_creation": {"ephemeral_1h_input_tokens": 1000}}
+    assert cost_of(ANTHROPIC, "claude-sonnet-4-5-20250929", {"usage": usage}) == pytest.approx(0.006)
+    for provider, model in ((OPENAI, "gpt-99"), (OPENAI, ""), (OPENAI, "omni-moderation-latest"), (ANTHROPIC, "gpt-5")):
+        assert Prices(None).cost(provider, model, Charge()) is None
+
+
+@pytest.mark.parametrize(
+    ("steps", "dollars"),
+    [
+        ([{"type": "message", "input_tokens": 1000}], 0.004),
+        ([{"type": "compaction", "input_tokens": 100_000}, {"type": "message", "input_tokens": 1000}], 0.404),
+        (
+            [{"type": "message", "input_tokens": 1000}, {"type": "fallback_message", "model": "claude-sonnet-5-6"}],
+            0.002,
+        ),
+        (
+            [{"type": "message", "output_tokens": 1000}, {"type": "fallback_message", "model": "claude-sonnet-5-6"}],
+            0.022,
+        ),
+    ],
+)
+def test_the_steps_that_the_totals_leave_out_are_counted(steps, dollars):
+    reply = {"usage": {"input_tokens": 1000, "iterations": steps}}
+    assert cost_of(ANTHROPIC, "claude-opus-5-6", reply) == pytest.approx(dollars)

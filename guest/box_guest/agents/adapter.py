@@ -15,14 +15,19 @@ Event = dict[str, Any]
 class Assignment:
     task: str
     cwd: str
-    instructions: str = ""
     tools: list[str] | None = None
+    trust_repo: bool = False
     model: str | None = None
     effort: str | None = None
     conversation: str | None = None
     """An earlier run's, to go on with."""
     gateway: str = ""
     """The URL, in the box, at which this run reaches the model's API."""
+    credential: str = ""
+    """The name of the secret that pays."""
+    egress_is_open: bool = False
+    scratch: str = ""
+    """Where `box-guest launch` puts what it prepares."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Launch:
     argv: list[str]
     stdin: str
     env: dict[str, str] = field(default_factory=dict)
+    """For the agent alone: the commands that it runs do not get these."""
     files: dict[str, str] = field(default_factory=dict)
     """Written into the run's folder first."""
     fatal_warning: str = ""
@@ -48,6 +54,12 @@ class Report:
     reason: str = ""
     credential_rejected: bool = False
     rate_limited: bool = False
+    at_work: bool = False
+    """It has begun a turn, so an earlier `ok` was not its last word."""
+    background: Literal["", "commands", "agents"] | None = None
+    """What it has running in the background. It begins another turn when that ends."""
+    denials: list[dict[str, str]] = field(default_factory=list)
+    """The `tool` and `subject` of each call that a rule denied."""
 
 
 @dataclass(frozen=True)

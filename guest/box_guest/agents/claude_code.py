@@ -1,24 +1,65 @@
 """Claude Code, headless. Its behaviour differs between versions, which is why the recipe pins one."""
 
+import json
 from collections.abc import Iterator
 
+from box_guest import HOME_FOLDER, PLACEHOLDER
 from box_guest.agents.adapter import BRIEF, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
-from box_guest.commands.tools import DEFAULT_TOOLS
+from box_guest.commands.ask_hook import LONGEST_WAIT_MS
+from box_guest.commands.tools import MCP_PREFIX
 
-_A_WEEK_IN_MS = str(7 * 86400 * 1000)
 _ENV = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "DISABLE_AUTOUPDATER": "1",
-    # Otherwise a slow command, such as an ask, is moved to the background and the model goes on without its answer.
-    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    "BASH_DEFAULT_TIMEOUT_MS": _A_WEEK_IN_MS,
-    "BASH_MAX_TIMEOUT_MS": _A_WEEK_IN_MS,
-    # The gateway holds a request while the owner is asked about a budget, and has its own limit for a silent API.
-    "API_TIMEOUT_MS": _A_WEEK_IN_MS,
+    # With this, no settings file can choose another provider, address, proxy or key.
+    "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
+    "CLAUDE_CODE_ENABLE_TODO_TOOLS": "1",
+    # A command keeps the usual two minutes, unless the model or `ask_hook` asks for more.
+    "BASH_MAX_TIMEOUT_MS": str(LONGEST_WAIT_MS),
+    # The daemon decides how long to wait for what is left in the background.
+    "CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS": "0",
+    # The gateway holds a request through an outage or a budget question, and has its own limit for a silent API.
+    "API_TIMEOUT_MS": str(LONGEST_WAIT_MS),
+    "API_FORCE_IDLE_TIMEOUT": "0",
     # Otherwise "@/etc/passwd" in a task pulls that file in.
     "CLAUDE_CODE_DISABLE_FILE_MENTIONS": "1",
 }
+_ASK_HOOK = {"type": "command", "if": "Bash(*box-guest*)", "command": f"{HOME_FOLDER}/box_guest/bin/ask-hook"}
+_SETTINGS = {
+    "hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [_ASK_HOOK]}]},
+    # Otherwise WebFetch first asks Anthropic's host about each domain, which the egress policy may not admit.
+    "skipWebFetchPreflight": True,
+}
+_NEED_A_LASTING_SESSION = "CronCreate,CronDelete,CronList,ScheduleWakeup"
+_AGENT_TASKS = {"local_agent", "local_workflow"}
 _SUBJECTS = ("command", "pattern", "file_path", "notebook_path", "url", "query", "description", "skill")
+
+
+def _tool_options(rules: list[str] | None) -> list[str]:
+    """The box is the sandbox, so permissions are checked only where the user's list needs that."""
+    if rules is None:
+        # Glob and Grep exist only if they are named.
+        options = ["--allowedTools=Glob,Grep", f"--disallowedTools={_NEED_A_LASTING_SESSION}"]
+        return ["--permission-mode=bypassPermissions", *options]
+    built_in = dict.fromkeys(rule.partition("(")[0] for rule in rules if not rule.startswith(MCP_PREFIX))
+    names_mcp = any(rule.startswith(MCP_PREFIX) for rule in rules)
+    return [
+        f"--permission-mode={'dontAsk' if names_mcp or any('(' in rule for rule in rules) else 'bypassPermissions'}",
+        # One says which tools exist and the other approves them.
+        f"--tools={','.join(built_in)}",
+        f"--allowedTools={','.join(rules)}",
+        *([] if names_mcp else ["--strict-mcp-config"]),
+    ]
+
+
+def _subject(given: Event) -> str:
+    """The name of the field of a tool's input that says most about the call."""
+    return next((key for key in _SUBJECTS if key in given), "")
+
+
+def _denial(call: Event) -> dict[str, str]:
+    given = fields_of(call.get("tool_input"))
+    return {"tool": text_of(call.get("tool_name")), "subject": text_of(given.get(_subject(given)))}
 
 
 class ClaudeCode:
@@ -26,26 +67,25 @@ class ClaudeCode:
     prints_events = True
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        rules = DEFAULT_TOOLS if assignment.tools is None else assignment.tools
+        """`commands/claude_code_setup.py` adds the options that depend on the box's files."""
         argv = [
-            *("claude", "-p", "--output-format=stream-json", "--verbose", "--permission-mode=dontAsk"),
-            # One says which tools exist and the other approves them.
-            f"--tools={','.join(dict.fromkeys(rule.partition('(')[0] for rule in rules))}",
-            f"--allowedTools={','.join(rules)}",
-            # A repository's settings could run hooks or redirect the API. At home they are the user's settings too.
-            f"--setting-sources={'' if assignment.cwd == '/home/dev' else 'user'}",
-            "--strict-mcp-config",
-            f"--append-system-prompt-file={folder}/brief.md",
+            *("claude", "-p", "--output-format=stream-json", "--verbose", f"--settings={folder}/settings.json"),
+            *_tool_options(assignment.tools),
             *([f"--model={assignment.model}"] if assignment.model else []),
             *([f"--effort={assignment.effort}"] if assignment.effort else []),
             *([f"--resume={assignment.conversation}"] if assignment.conversation else []),
         ]
+        # These are in its settings too, which outrank the `env` of a trusted repository's.
+        pinned = _ENV | {
+            "ANTHROPIC_BASE_URL": assignment.gateway,
+            "CLAUDE_CODE_SHELL_PREFIX": f"{assignment.scratch}/run-command",
+        }
         return Launch(
             argv,
             # The first line keeps a task such as "/clear the cache" from being taken for a command.
             f"Task:\n{assignment.task}",
-            _ENV | {"ANTHROPIC_BASE_URL": assignment.gateway},
-            {"brief.md": BRIEF + assignment.instructions},
+            pinned | {assignment.credential: PLACEHOLDER, "CLAUDE_ENV_FILE": f"{assignment.scratch}/repository-env"},
+            {"brief.md": BRIEF, "settings.json": json.dumps(_SETTINGS | {"env": pinned})},
             # It would go on at another effort.
             fatal_warning="Unknown --effort",
         )
@@ -53,7 +93,10 @@ class ClaudeCode:
     def report(self, event: Event) -> Report | None:
         kind, limit = event.get("type"), fields_of(event.get("rate_limit_info"))
         if kind == "system" and event.get("subtype") == "init":
-            return Report(conversation=text_of(event.get("session_id")))
+            return Report(conversation=text_of(event.get("session_id")), at_work=True)
+        if kind == "system" and event.get("subtype") == "background_tasks_changed":
+            kinds = {text_of(fields_of(task).get("task_type")) for task in items_of(event.get("tasks"))}
+            return Report(background="agents" if kinds & _AGENT_TASKS else "commands" if kinds else "")
         if kind == "rate_limit_event" and limit.get("status") == "rejected":
             moment = limit.get("resetsAt")
             return Report(resets_at=moment) if isinstance(moment, int | float) and 0 < moment < 1e10 else None
@@ -68,6 +111,7 @@ class ClaudeCode:
             reason="" if ok else text_of(result) or errors or text_of(event.get("terminal_reason")),
             credential_rejected=not ok and event.get("api_error_status") == 401,
             rate_limited=not ok and event.get("api_error_status") == 429,
+            denials=[_denial(fields_of(it)) for it in items_of(event.get("permission_denials"))],
         )
 
     def steps(self, event: Event) -> Iterator[Step]:
@@ -79,7 +123,7 @@ class ClaudeCode:
                     yield Step("text", text_of(block.get("text")))
                 elif block.get("type") == "tool_use":
                     given = fields_of(block.get("input"))
-                    subject = next((key for key in _SUBJECTS if key in given), "")
+                    subject = _subject(given)
                     rest = {key: value for key, value in given.items() if key != subject}
                     yield Step(
                         "tool", text_of(given.get(subject)), text_of(block.get("name")), text_of(block.get("id")), rest

@@ -5,11 +5,17 @@ import re
 from collections.abc import Iterator
 
 from box_guest.agents.adapter import BRIEF, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
+from box_guest.commands.ask_hook import LONGEST_WAIT_MS
 
-_A_WEEK_IN_MS = 7 * 86400 * 1000
 _WAITING = (
     "\nYour shell tool hands control back while a command still runs. Keep polling `box-guest ask` until it ends.\n"
 )
+
+
+def _trusting(folder: str) -> list[str]:
+    """For this run alone: its own --trust would be saved for later ones."""
+    project = f'{{{json.dumps(folder, ensure_ascii=False)}={{trust_level="trusted"}}}}'
+    return [f"--config=projects={project}", "--dangerously-bypass-hook-trust"]
 
 
 class Codex:
@@ -23,14 +29,17 @@ class Codex:
             "model_provider": "hopd",
             "model_providers.hopd.name": "hopd",
             "model_providers.hopd.base_url": f"{assignment.gateway}/v1",
-            "model_providers.hopd.env_key": "OPENAI_API_KEY",
             "model_providers.hopd.wire_api": "responses",
-            "model_providers.hopd.stream_idle_timeout_ms": _A_WEEK_IN_MS,
+            "model_providers.hopd.stream_idle_timeout_ms": LONGEST_WAIT_MS,
             "developer_instructions": BRIEF + _WAITING,
-            # These would call its maker's other hosts, or have the API search the web.
+            "shell_environment_policy.set.BASH_ENV": f"{assignment.scratch}/command-env",
+            # A first-level bash whose stdin is a socket takes itself for a remote shell, and skips BASH_ENV.
+            "shell_environment_policy.set.SHLVL": "1",
+            # These would call its maker's other hosts.
             "analytics.enabled": False,
             "features.plugins": False,
-            "web_search": "disabled",
+            # Under any other policy the gateway would refuse every request that offers this tool.
+            "web_search": "live" if assignment.egress_is_open else "disabled",
             **({"model_reasoning_effort": assignment.effort} if assignment.effort else {}),
         }
         argv = [
@@ -38,6 +47,7 @@ class Codex:
             *("--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"),
             *(f"--config={key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()),
             *([f"--model={assignment.model}"] if assignment.model else []),
+            *(_trusting(assignment.cwd) if assignment.trust_repo else []),
             *("--", *([assignment.conversation] if assignment.conversation else []), "-"),
         ]
         return Launch(argv, assignment.task)

@@ -5,8 +5,8 @@ carries on if you disconnect. Ctrl-C stops it. A TASK of - is read from stdin.
 
   --cwd DIR       Work in DIR instead
   --out FILE      Also write the final result to FILE
-  --tools LIST    The agent's tools, joined by commas; or set HOPBOX_AGENT_TOOLS
-                  (default: Bash,Edit,Write,Read,Glob,Grep)
+  --tools LIST    Only these tools, joined by commas; or set HOPBOX_AGENT_TOOLS
+  --trust-repo    Also run the repository's hooks and .mcp.json servers
   --stream-json   Print the agent's own events instead of a narration
   --model M       A model's name or alias
   --effort E      low, medium, high, xhigh or max
@@ -19,7 +19,6 @@ import sys
 from box_guest.commands import options
 from box_guest.commands.calls import call, show
 from box_guest.commands.failure import CommandError
-from box_guest.commands.instructions import read_instructions
 from box_guest.commands.tools import read_tools, refuse_stray_list, split_tools
 from box_guest.text import decode
 
@@ -27,6 +26,7 @@ MAX_TASK = 1024 * 1024
 OPTIONS = {
     "--out": options.value,
     "--tools": read_tools,
+    "--trust-repo": options.switch,
     "--stream-json": options.switch,
     "--model": options.value,
     "--effort": options.value,
@@ -63,7 +63,7 @@ def run(words: list[str]) -> int:
         "effort": given.get("--effort"),
         "cwd": folder,
         "env": {**os.environ, "PWD": folder},
-        "instructions": read_instructions(folder),
+        "trust_repo": "--trust-repo" in given,
     }
 
     # Ctrl-C is held back until there is a run to stop.

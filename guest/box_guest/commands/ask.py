@@ -17,7 +17,7 @@ import os
 from box_guest.commands import options
 from box_guest.commands.calls import call, show
 from box_guest.commands.failure import CommandError
-from box_guest.durations import format_duration, parse_duration
+from box_guest.durations import SPELLINGS, format_duration, parse_duration
 
 _KINDS = {"--options": "choice", "--text": "text", "--approve": "approve"}
 
@@ -55,6 +55,10 @@ def run(words: list[str]) -> int:
         raise CommandError(str(error), "correct --timeout") from None
     if timeout == 0:
         raise CommandError("--timeout cannot be 0", "give a duration, or leave it out to wait for ever")
+
+    if given.get("--timeout", "").isdecimal() and text and text[0].lower() in SPELLINGS:
+        meant = f"{given['--timeout']}{text[0][0].lower()}"
+        show(2, f"box-guest: --timeout is read as seconds, and {text[0]!r} as part of the question; or write {meant}\n")
 
     question = " ".join(text)
     if question == "-":

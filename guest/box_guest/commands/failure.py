@@ -6,7 +6,7 @@ if TYPE_CHECKING:
 class CommandError(Exception):
     def __init__(self, message: str, hint: str, exit_status: int = 2) -> None:
         super().__init__(f"{message} — {hint}" if hint else message)
-        self.exit_status = exit_status
+        self.message, self.hint, self.exit_status = message, hint, exit_status
 
     @classmethod
     def unknown(cls, what: str, word: str, choices: "Collection[str]") -> "CommandError":

@@ -11,7 +11,6 @@ import subprocess
 
 from box_guest.commands.calls import show
 from box_guest.commands.failure import CommandError
-from box_guest.commands.instructions import read_instructions
 
 # Changes are tracked in a separate repository, so it makes no difference what the run commits, ignores or clones.
 _STORE = "/var/tmp/hopd-changes"
@@ -30,7 +29,7 @@ def run(words: list[str]) -> int:
         if words[0] == "end":
             _end()
         else:
-            show(1, json.dumps({"cwd": folder, "instructions": read_instructions(folder)}) + "\n")
+            show(1, json.dumps({"cwd": folder}) + "\n")
             if words[0] == "begin":
                 _begin()
     except OSError as error:

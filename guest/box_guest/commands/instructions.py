@@ -1,7 +1,6 @@
-"""A repository's notes for agents.
+"""The files that a repository's notes for agents import, and that Claude Code would not load.
 
-Claude Code loads CLAUDE.md only together with the repository's settings, which can run hooks and redirect the API.
-So the settings stay off, and the notes are gathered here.
+In a run below the repository's root, it loads an `@path` from outside its folder only once a person has approved that.
 """
 
 import os
@@ -11,16 +10,17 @@ _MAX_SIZE = 256 * 1024
 _MAX_IMPORT_DEPTH = 4
 
 
-def read_instructions(folder: str) -> str:
-    """The files of this folder and those above it, outermost first, with the files that they import by `@path`."""
+def read_outer_imports(folder: str) -> str:
+    """What the notes of the folders above this one import from outside it, outermost first."""
     folders = [folder]
     while folders[0] != "/":
         folders.insert(0, os.path.dirname(folders[0]))
     found: dict[str, str] = {}
-    for place in folders:
-        for name in _NAMES:
-            _gather(os.path.join(place, name), place, found, 0)
-    return "".join(f"\n\nContents of {path}:\n\n{text}" for path, text in found.items())[:_MAX_SIZE]
+    notes = {os.path.join(place, name): place for place in folders[:-1] for name in _NAMES}
+    for path, place in notes.items():
+        _gather(path, place, found, 0)
+    outer = (path for path in found if path not in notes and not path.startswith(f"{folder}/"))
+    return "".join(f"\n\nContents of {path}:\n\n{found[path]}" for path in outer)[:_MAX_SIZE]
 
 
 def _gather(path: str, top: str, found: dict[str, str], depth: int) -> None:

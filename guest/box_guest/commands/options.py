@@ -74,10 +74,18 @@ def _read_options(words: list[str], at: int, readers: "Mapping[str, Reader]", in
     return at
 
 
+def with_plain_dashes(word: str) -> str:
+    """Editors and phones turn the two hyphens of an option into one long dash."""
+    rest = word.lstrip("-\u2010\u2011\u2012\u2013\u2014\u2015\u2212")
+    return word if word[: len(word) - len(rest)].isascii() else f"--{rest}"
+
+
 def _check_for_typos(text: list[str], readers: "Mapping[str, Reader]", parsed: Parsed) -> None:
     """Looks where an option could stand: at the start of the text and at its end."""
     for at in {0, max(0, len(text) - 2), len(text) - 1} if text else ():
-        name = text[at].partition("=")[0]
+        name = with_plain_dashes(text[at]).partition("=")[0]
+        if name in readers and not text[at].startswith(name):
+            raise CommandError(f"{text[at]} starts with a typographic dash", f"write {name}")
         if not name.startswith("-") or not name.lstrip("-")[:1].isalpha() or " " in name or name in readers:
             continue
         from box_guest.text import nearest

@@ -6,6 +6,8 @@ stdin.
 
   --model M       A model's name or alias
   --effort E      How hard it thinks
+  --tools LIST    Only these tools, joined by commas
+  --trust-repo    Also run the repository's hooks and .mcp.json servers
 """
 
 import os
@@ -14,12 +16,16 @@ from box_guest.commands import options
 from box_guest.commands.agent import read_task
 from box_guest.commands.calls import call, show
 from box_guest.commands.failure import CommandError
+from box_guest.commands.tools import read_tools, refuse_stray_list, split_tools
 
-OPTIONS = {"--model": options.value, "--effort": options.value}
+OPTIONS = {"--model": options.value, "--effort": options.value, "--tools": read_tools, "--trust-repo": options.switch}
 
 
 def parse(words: list[str]) -> options.Parsed:
-    return options.parse(words, OPTIONS)
+    parsed = options.parse(words, OPTIONS)
+    if not parsed.literal:
+        refuse_stray_list(words[parsed.start : parsed.end])
+    return parsed
 
 
 def run(words: list[str]) -> int:
@@ -37,6 +43,8 @@ def run(words: list[str]) -> int:
         cwd=os.getcwd(),
         model=parsed.options.get("--model"),
         effort=parsed.options.get("--effort"),
+        tools=split_tools(parsed.options["--tools"]) if "--tools" in parsed.options else None,
+        trust_repo="--trust-repo" in parsed.options,
     )
     show(1, reply["session"] + "\n")
     return 0

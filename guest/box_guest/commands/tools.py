@@ -6,8 +6,10 @@ TOOLS = (
     *("Bash", "Edit", "Write", "Read", "Glob", "Grep", "NotebookEdit", "WebFetch", "WebSearch", "Task", "Skill"),
     *("Agent", "CronCreate", "CronDelete", "CronList", "EnterWorktree", "ExitWorktree", "ListAgents", "Monitor"),
     *("ReportFindings", "ScheduleWakeup", "SendMessage", "TaskStop", "ToolSearch", "Workflow"),
+    *("TaskCreate", "TaskGet", "TaskList", "TaskUpdate"),
 )
-DEFAULT_TOOLS = TOOLS[:6]
+MCP_PREFIX = "mcp__"
+"""Starts the name of an MCP server's tools, `mcp__SERVER`, or of one of them, `mcp__SERVER__TOOL`."""
 
 
 def split_tools(text: str) -> list[str]:
@@ -22,7 +24,7 @@ def split_tools(text: str) -> list[str]:
     if depth:
         raise CommandError(f"the brackets in the tool list {text!r} do not match", "quote the list twice for ssh")
     for tool in filter(None, tools):
-        if tool.partition("(")[0] not in TOOLS:
+        if not _is_tool(tool):
             raise CommandError.unknown("tool", tool, TOOLS)
     return list(filter(None, tools))
 
@@ -60,4 +62,8 @@ def _unclosed(text: str) -> bool:
 
 
 def _only_tools(word: str) -> bool:
-    return all(part.partition("(")[0] in TOOLS for part in word.rstrip(",").split(","))
+    return all(map(_is_tool, word.rstrip(",").split(",")))
+
+
+def _is_tool(rule: str) -> bool:
+    return rule.partition("(")[0] in TOOLS or rule.startswith(MCP_PREFIX)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from box_guest.streams import Message, Stream
-from box_guest.supervisor import processes, subreaper, tasks
+from box_guest.supervisor import memory, processes, subreaper, tasks
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.wire import MAX_PAYLOAD
 
@@ -27,6 +27,7 @@ _MOST_FROZEN = 100_000
 class Job:
     def __init__(self, launch: Message) -> None:
         self.folder = launch["folder"]
+        self._earlier_oom_kills = memory.oom_kills()
         os.makedirs(self.folder, exist_ok=True)
         for name, content in {**launch["files"], "stdin": launch["stdin"]}.items():
             with open(f"{self.folder}/{name}", "w", errors="replace") as file:
@@ -73,7 +74,11 @@ class Job:
         code = int(lines.split()[1]) if lines.count(b"\n") > 1 else -signal.SIGKILL
         if self._warned:
             code, self._errors = 2, self._warned
-        self._ending = {"exit": code if code >= 0 else 128 - code, "errors": self._errors.decode(errors="replace")}
+        self._ending = {
+            "exit": code if code >= 0 else 128 - code,
+            "errors": self._errors.decode(errors="replace"),
+            "oom_kills": memory.oom_kills() - self._earlier_oom_kills,
+        }
         self._changed.set()
 
     async def _collect_output(self, output: Descriptor) -> None:

@@ -7,11 +7,11 @@ import signal
 import termios
 from contextlib import suppress
 
-from box_guest import HOME_FOLDER
+from box_guest import HOME_FOLDER, interactive_agents
 from box_guest.streams import Message, Stream
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.identity import GIT_IDENTITY
-from box_guest.supervisor.processes import run_as_root
+from box_guest.supervisor.processes import account, run_as_root
 from box_guest.supervisor.subreaper import descendants, process_table, send_signal
 
 _COMMANDS = {"box-guest": "bin", "git-receive-pack": "bin", "poweroff": "sbin"}
@@ -30,6 +30,11 @@ def prepare() -> None:
     with suppress(OSError):
         if GIT_IDENTITY not in (settings := read_text("/etc/gitconfig")):
             replace_text("/etc/gitconfig", f"[include]\n\tpath = {GIT_IDENTITY}\n{settings}")
+    with suppress(OSError, KeyError):
+        user = account()
+        interactive_agents.set_up_codex(user.pw_dir)
+        if changed := interactive_agents.set_up_claude(user.pw_dir):
+            os.chown(changed, user.pw_uid, user.pw_gid)
     compile_commands()
 
 
@@ -38,7 +43,12 @@ def compile_commands() -> None:
     from importlib.machinery import SourceFileLoader
 
     package = f"{HOME_FOLDER}/box_guest"
-    names = ["text.py", "durations.py", *(f"commands/{name}" for name in os.listdir(f"{package}/commands"))]
+    names = [
+        "text.py",
+        "durations.py",
+        "interactive_agents.py",
+        *(f"commands/{name}" for name in os.listdir(f"{package}/commands")),
+    ]
     for name in names:
         if name.endswith(".py"):
             SourceFileLoader(name, f"{package}/{name}").get_code(name)

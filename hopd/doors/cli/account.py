@@ -36,6 +36,12 @@ async def drivers(*, json: Json = False, caller: Caller) -> None:
 
 
 @app.command
+async def version(*, json: Json = False, caller: Caller) -> None:
+    """Show the daemon's version"""
+    await caller.show(json, {"version": caller.fleet.info.version}, f"hopd {caller.fleet.info.version}\n")
+
+
+@app.command
 async def whoami(*, json: Json = False, caller: Caller) -> None:
     """Show your name, keys, limits and use"""
     account, stored = await caller.fleet.users.own_account(caller.who), len(caller.fleet.secrets.all(caller.who))

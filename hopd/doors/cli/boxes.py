@@ -52,6 +52,8 @@ async def new(
     else:
         box = await caller.fleet.snapshots.create_box(caller.who, snapshot, options, caller.tell)
     await caller.show_box(json, box, f"{box.name} is ready: ssh {box.name}@HOST")
+    if options.lifetime.ttl or options.lifetime.delete_after:
+        caller.tell(f"{box.name} {options.lifetime.in_words()}")
 
 
 @app.command
@@ -61,7 +63,7 @@ async def ps(
     json: Json = False,
     caller: Caller,
 ) -> None:
-    """List your boxes and what each is doing"""
+    """List your boxes and what each is doing. ls does the same"""
     boxes = await caller.fleet.reports.overview(caller.who, parse_labels(label or ()))
     if json:
         return await caller.show(json, boxes, "")

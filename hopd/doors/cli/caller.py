@@ -83,6 +83,8 @@ DeleteAfter = Annotated[str | None, Parameter(help="Remove it after this long, w
 AlwaysOn = Annotated[bool, Parameter(help="Never suspend it for being idle.", show_default=False)]
 Model = Annotated[str | None, Parameter(help="A model's name or alias.")]
 Effort = Annotated[str | None, Parameter(help="How hard the model thinks.")]
+Tools = Annotated[str | None, Parameter(help="Only these tools, joined by commas.")]
+TrustRepo = Annotated[bool, Parameter(help="Run the repository's hooks and MCP servers too.", show_default=False)]
 Cwd = Annotated[str | None, Parameter(help="Where to work. By default, the box's one repository, or its home.")]
 Start = Annotated[int, Parameter(name="--from", help="The first event's seq.", validator=COUNT)]
 Workspace = Annotated[str | None, Parameter(name=["--workspace", "-w"], help="A workspace, instead of the account.")]

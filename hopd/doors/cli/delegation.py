@@ -5,15 +5,16 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.durations import format_duration
+from box_guest.durations import duration_in_words, format_duration
 from box_guest.text import block
 from hopd.doors import narration, rendering
-from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Json, Model, app
+from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Json, Model, Tools, TrustRepo, app
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
-from hopd.fleet.boxes.options import parse_labels, seconds
+from hopd.fleet.boxes.options import dollars, parse_labels, seconds
 from hopd.fleet.views.models import BoxDetail
 from hopd.fleet.work.delegations import DelegationRequest
+from hopd.fleet.work.launch import parse_tools
 from hopd.store.records import Options, Status
 
 
@@ -36,16 +37,20 @@ async def delegate(
     label: Annotated[list[str] | None, Parameter(help="KEY=VALUE, for ps --label. May repeat.")] = None,
     check: Annotated[str | None, Parameter(help="A command that judges the work. Put -- before the task.")] = None,
     timeout: Annotated[str | None, Parameter(help="Kill the run after this long.")] = None,
-    max_cost: Annotated[float | None, Parameter(help="Ask before spending more US dollars than this.")] = None,
+    max_cost: Annotated[str | None, Parameter(help="Ask before spending more US dollars than this.")] = None,
     cwd: Cwd = None,
     model: Model = None,
     effort: Effort = None,
+    tools: Tools = None,
+    trust_repo: TrustRepo = False,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """Run a task in a box of its own, unattended"""
+    task = await caller.text(text, "the task")
     request = DelegationRequest(
-        await caller.text(text, "the task"),
+        # A script may have been saved on Windows, and bash would take each CR for part of a word.
+        task.replace("\r\n", "\n") if text == "-" and not agent else task,
         agent=agent,
         keep=keep,
         name=name,
@@ -58,13 +63,15 @@ async def delegate(
         labels=parse_labels(label or ()),
         check=check,
         timeout=seconds(timeout, "--timeout"),
-        max_cost=max_cost,
-        options=Options(cwd=cwd, model=model, effort=effort),
+        max_cost=dollars(max_cost, "--max-cost"),
+        options=Options(cwd=cwd, model=model, effort=effort, tools=parse_tools(tools), trust_repo=trust_repo),
     )
     boxes = await caller.fleet.delegations.delegate(caller.who, request, caller.tell)
     caller.subject.extend(box.name for box in boxes)
     views = await caller.fleet.reports.view(caller.who, boxes)
     await caller.show(json, views, "".join(f"{box.name}\n" for box in boxes))
+    if request.timeout:
+        caller.tell(f"the run will be stopped in {duration_in_words(request.timeout)}, counted from its start")
 
 
 @app.command

@@ -14,6 +14,7 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
     boxes,
     copies,
     delegation,
+    home,
     network,
     people,
     programs,
@@ -24,8 +25,9 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
     web,
 )
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
-from hopd.doors.words import Word, split_words, text_of
-from hopd.errors import HopdError, UsageError
+from hopd.doors.cli.free_text import TextCommand
+from hopd.doors.words import split_words
+from hopd.errors import HopdError
 from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
@@ -37,6 +39,8 @@ _READ_ONLY = (
     "ps",
     "show",
     "log",
+    "trace",
+    "version",
     "asks",
     "wait",
     "diff",
@@ -47,6 +51,7 @@ _READ_ONLY = (
     "audit",
     "mcp",
 )
+_ALIASES = {"ls": "ps", "--version": "version"}
 _INTRODUCTION = """\
 usage: ssh cli@HOST COMMAND [--json]
        ssh NAME[.WORKSPACE][:IMAGE[:SIZE]]@HOST [COMMAND]  (makes the box)
@@ -61,9 +66,11 @@ For a command's options:  ssh cli@HOST help COMMAND
 async def run_control_command(fleet: Fleet, who: Principal, line: str, terminal: Terminal) -> int:
     tokens, status = line.split(), INTERRUPTED
     try:
-        tokens = _tokens(text.well_formed(line))
+        tokens, notices = _tokens(text.well_formed(line))
         async with until(terminal.interrupted):
-            status = await _run(Context(fleet, who, terminal), tokens)
+            status = await _run(caller := Context(fleet, who, terminal), tokens)
+            for notice in notices:
+                caller.tell(notice)
     except HopdError as error:
         if "--json" in tokens[: [*tokens, "--"].index("--")]:
             await terminal.print(rendering.as_json({"error": error.as_json()}))
@@ -78,6 +85,7 @@ async def _run(caller: Context, tokens: list[str]) -> int:
         return 0
     if tokens[0] == "help":
         tokens = [*tokens[1:], "--help"]
+    tokens = [_ALIASES.get(tokens[0], tokens[0]), *tokens[1:]]
     printed = io.StringIO()
     console = Console(file=printed, width=caller.width, color_system=None)
     command, arguments, injected = usage.parse(app, tokens, console, PROGRAM)
@@ -92,60 +100,24 @@ async def _run(caller: Context, tokens: list[str]) -> int:
         return await command(*arguments.args, **arguments.kwargs, caller=caller) or 0
 
 
-def _tokens(line: str) -> list[str]:
-    """Where a command ends in a `text` parameter, the rest of the line becomes one token."""
+def _tokens(line: str) -> tuple[list[str], list[str]]:
+    """Where a command ends in a `text` parameter, the rest of the line becomes one token. Also returns notices."""
     words = split_words(line)
     values = [word.value for word in words]
     chain, apps, _ = app.parse_commands(values)
     command = apps[-1].default_command
     parameters = inspect.signature(command).parameters if command else {}
     if "text" not in parameters:
-        return values
-    options, positions, rest = _before_text(
-        _options_of(chain), line, words[len(chain) :], list(parameters).index("text")
-    )
-    return [*chain, *options, "--", *positions, *([text_of(line, rest)] if rest else [])]
+        return values, []
+    rest = TextCommand(line, words[len(chain) :], _options_of(chain), list(parameters).index("text"))
+    return [*chain, *rest.tokens()], rest.notices
 
 
 @cache
 def _options_of(chain: tuple[str, ...]) -> dict[str, bool]:
     """Whether each takes a value."""
-    arguments = app.parse_commands(chain)[1][-1].assemble_argument_collection()
-    return {name: not it.is_flag() for it in arguments for name in it.names}
-
-
-def _before_text(
-    takes_value: dict[str, bool], line: str, words: list[Word], wanted: int
-) -> tuple[list[str], list[str], list[Word]]:
-    options: list[str] = []
-    positions: list[str] = []
-    at = 0
-    while at < len(words):
-        value = words[at].value
-        name = value.partition("=")[0]
-        # A near miss is passed on as an option, to be refused rather than taken for the start of the text.
-        mistyped = name.startswith("--") and " " not in name and text.nearest(name, takes_value, 0.75)
-        is_option = value[:1] == "-" and (name in takes_value or len(positions) < wanted or mistyped)
-        if value == "--" and len(positions) == wanted:
-            return options, positions, words[at + 1 :]
-        if value == "--check" and value in takes_value:
-            if "--" not in (later := [word.value for word in words[at + 1 :]]):
-                raise UsageError("cannot tell where --check ends and the task begins", "put -- before the task")
-            size = next(
-                count for count, word in enumerate(later) if word == "--" or (word in takes_value and word[:2] == "--")
-            )
-            options.append(f"--check={text_of(line, words[at + 1 : at + 1 + size])}")
-            at += 1 + size
-        elif is_option:
-            size = 1 + takes_value.get(value, False)
-            options += [word.value for word in words[at : at + size] if word.value != "--"]
-            at += size
-        elif len(positions) < wanted:
-            positions.append(value)
-            at += 1
-        else:
-            break
-    return options, positions, words[at:]
+    arguments = app.parse_commands(chain)[1][-1].assemble_argument_collection(default_parameter=app.default_parameter)
+    return {name: not it.is_flag() for it in arguments if it.parse for name in it.names if name.startswith("-")}
 
 
 def overview() -> str:

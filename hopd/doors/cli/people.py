@@ -12,8 +12,8 @@ from hopd.errors import UsageError
 from hopd.fleet.accounts.principal import Action
 from hopd.fleet.accounts.ssh_keys import LARGEST_FILE, PublicKey, read_public_keys
 from hopd.fleet.accounts.users import comment_of
+from hopd.fleet.base.clock import iso_time
 from hopd.fleet.base.names import check_name
-from hopd.fleet.views.models import iso_time
 from hopd.sizes import parse_size
 
 key = make_app("key", "Manages the keys that you log in with.")

@@ -12,7 +12,7 @@ from hopd.doors.mcp import attached
 from hopd.doors.mcp.stdio import serve_stdio
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
-from hopd.fleet.views.models import iso_time
+from hopd.fleet.base.clock import iso_time
 
 
 @app.command

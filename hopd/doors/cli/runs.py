@@ -7,6 +7,7 @@ from cyclopts import Parameter
 from box_guest.text import block
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import COUNT, BoxName, Caller, Follow, Json, Start, app
+from hopd.doors.trace_story import tell_trace
 from hopd.fleet.views.models import view_events
 from hopd.store.records import Run
 
@@ -52,6 +53,37 @@ async def log(
 def _heading(box: str, run: Run) -> str:
     task = narration.quoted(run.task[:_TASK_SHOWN] + " …" * (len(run.task) > _TASK_SHOWN))
     return f"run {run.number} in {box}, started {rendering.age(run.started_at)} ago\n{task}\n\n"
+
+
+@app.command
+async def trace(
+    box: BoxName,
+    /,
+    *,
+    run: Annotated[
+        int | None, Parameter(help="A run's number, or 0 for requests outside any run.", validator=COUNT)
+    ] = None,
+    start: Start = 0,
+    follow: Follow = False,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Show what the model was sent, and said"""
+    logs, who, found = caller.fleet.logs, caller.who, await caller.find(box)
+    if follow and run is None:
+        await caller.fleet.work.wait_for_start(who, found)
+    number = await logs.find_trace(who, found, run, wait=follow)
+    if not json and start == 0:
+        await caller.terminal.print(f"{f'run {number}' if number else 'requests outside any run'} in {found.name}\n")
+    async for page in logs.follow_trace(who, found, number, start):
+        await caller.show(json, view_events(page) | {"run": number}, "" if json else tell_trace(page, start))
+        start = max(start, page.next)
+        if not follow:
+            break
+    if not json and start == 0:
+        caller.tell("nothing has crossed the gateway")
+    if run is None and number and logs.read_trace(who, found, 0, 2**62).next:
+        caller.tell(f"{found.name} has also made requests outside any run: trace {found.name} --run 0")
 
 
 @app.command

@@ -8,8 +8,8 @@ from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, Workspace, app
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
-from hopd.fleet.accounts.redaction import SHORTEST
-from hopd.fleet.accounts.secret_service import MAX_VALUE, SecretInfo, check_secret_name
+from hopd.fleet.accounts.pasted_secrets import MAX_VALUE
+from hopd.fleet.accounts.secret_service import SecretInfo, check_secret_name
 
 secret = make_app("secret", "Stores credentials and other secrets for your boxes.")
 app.command(secret)
@@ -38,16 +38,14 @@ async def set_(
             'printf %s "$VALUE" | ssh cli@HOST secret set NAME',
         )
     value = await caller.terminal.read_input(check_secret_name(name), MAX_VALUE + 2)
-    info, size = await caller.fleet.secrets.set(
+    info, warnings = await caller.fleet.secrets.set(
         caller.who, name, value, workspace=workspace, in_box=in_box, hosts=host or ()
     )
     scope = f"the workspace {info.secret.workspace}" if info.secret.workspace else "your account"
     reach = "new commands get it as an environment variable" if info.secret.in_box else "it stays out of your boxes"
     await caller.show(json, _view(info), f"stored {name} for {scope}; {reach}\n")
-    if info.payer not in (None, name):
-        caller.terminal.complain(f"hopd: {info.payer} is set too, and is the one that pays; secret rm removes it\n")
-    if size < SHORTEST:
-        caller.terminal.complain(f"hopd: a value of under {SHORTEST} characters is not masked in transcripts\n")
+    for warning in warnings:
+        caller.tell(warning)
 
 
 @secret.command

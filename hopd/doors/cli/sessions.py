@@ -5,10 +5,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from hopd.doors import narration, rendering
-from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Follow, Json, Model, Start, app
+from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Follow, Json, Model, Start, Tools, TrustRepo, app
 from hopd.doors.usage import make_app
 from hopd.fleet.views.models import view_events
-from hopd.fleet.work.launch import SHELL
+from hopd.fleet.work.launch import SHELL, parse_tools
 from hopd.store.records import Options
 
 session = make_app("session", "Holds conversations with the boxes' agents.")
@@ -25,11 +25,14 @@ async def start(
     cwd: Cwd = None,
     model: Model = None,
     effort: Effort = None,
+    tools: Tools = None,
+    trust_repo: TrustRepo = False,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """Start a conversation with a box's agent"""
-    prompt, options = text and await caller.text(text, "the prompt"), Options(cwd=cwd, model=model, effort=effort)
+    options = Options(cwd=cwd, model=model, effort=effort, tools=parse_tools(tools), trust_repo=trust_repo)
+    prompt = text and await caller.text(text, "the prompt")
     started = await caller.fleet.sessions.start(caller.who, await caller.find(box), options, prompt)
     await caller.show(json, {"session": started.id}, f"{started.id}\n")
 

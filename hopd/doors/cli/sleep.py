@@ -1,6 +1,5 @@
 """Suspending, waking, restarting and moving boxes."""
 
-import math
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -69,6 +68,4 @@ async def extend(
         raise UsageError("extend needs a new deadline", "give --ttl D, --always-on or --delete-after D")
     found = await caller.find(box)
     await caller.fleet.boxes.extend(caller.who, found, lifetime)
-    fate = "is kept until rm" if lifetime.delete_after == math.inf else f"will go in {delete_after}"
-    changes = {f"will be suspended in {ttl}": ttl, "stays on": always_on, fate: delete_after}
-    await caller.show_box(json, found, f"{found.name} {' and '.join(news for news, made in changes.items() if made)}")
+    await caller.show_box(json, found, f"{found.name} {lifetime.in_words()}")

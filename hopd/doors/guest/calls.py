@@ -35,7 +35,7 @@ class Calls:
             case requests.Ask():
                 return await self._ask(call)
             case requests.StartSession():
-                options = Options(cwd=call.cwd, model=call.model, effort=call.effort)
+                options = Options(**call.model_dump(include=set(Options.model_fields)))
                 return {"session": (await guest.start_session(who, box, options, call.prompt, call.key)).id}
             case requests.Publish():
                 published = await self.fleet.surfaces.publish(
@@ -61,7 +61,7 @@ class Calls:
 
     async def _start_agent(self, call: requests.StartAgent) -> Message:
         options = Options(**call.model_dump(include=set(Options.model_fields)))
-        request = RunRequest(call.key, call.task, options, call.instructions, env=call.env, out=call.out)
+        request = RunRequest(call.key, call.task, options, env=call.env, out=call.out)
         run = await self.fleet.guest.start_run(self.who, self.box, request)
         control, name = self.address.ssh(CONTROL_LOGIN), self.box.name
         ways = f"Follow: {control} log {name} --follow  Stop: {control} stop {name}"

@@ -26,7 +26,7 @@ class StartAgent(BaseModel):
     task: Text
     cwd: Word
     env: Annotated[dict[Any, Any], Field(max_length=10_000), AfterValidator(_only_strings)]
-    instructions: Text
+    trust_repo: bool = False
     tools: Annotated[list[Word], Field(max_length=256)] | None
     model: Word | None
     effort: Word | None
@@ -52,6 +52,8 @@ class StartSession(BaseModel):
     cwd: Word
     model: Word | None
     effort: Word | None
+    tools: Annotated[list[Word], Field(max_length=256)] | None = None
+    trust_repo: bool = False
 
 
 class Ask(BaseModel):

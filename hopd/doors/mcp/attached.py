@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from hopd.doors.mcp.toolbox import MAX_TEXT, Caller, Toolbox
+from hopd.doors.mcp.paging import MAX_TEXT, start_that_fits
+from hopd.doors.mcp.toolbox import Caller, Toolbox
 from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
@@ -15,7 +16,7 @@ from hopd.store.records import Box
 PATH = "/mcp/box"
 Timeout = Annotated[float, Field(ge=0, lt=1e9, description="Seconds, after which exit_code is 124. 0 waits for ever.")]
 _FILE_TIMEOUT = 300
-_CUT = f"\n[cut at {MAX_TEXT} bytes]"
+_CUT = "\n[cut: the rest does not fit a page]"
 
 TOOLS = Toolbox()
 
@@ -40,11 +41,9 @@ async def run_command(caller: Caller, reference: str, command: str, timeout: flo
     done = await caller.fleet.boxes.execute(
         caller.who, await caller.find(reference), argv, command.encode(errors="replace"), timeout or None, MAX_TEXT
     )
-    return {
-        "output": done.output.decode(errors="replace") + _CUT * done.cut,
-        "exit_code": done.status,
-        "truncated": done.cut,
-    }
+    shown = start_that_fits(output := done.output.decode(errors="replace"))
+    is_cut = done.cut or shown != output
+    return {"output": shown + _CUT * is_cut, "exit_code": done.status, "truncated": is_cut}
 
 
 async def _files(caller: Caller, tool: str, **request: object) -> str:

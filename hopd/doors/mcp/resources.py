@@ -1,16 +1,15 @@
 """The fleet's resources."""
 
 import json
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import mcp_types as types
 
-from hopd.doors.mcp.toolbox import MAX_TEXT, UNTRUSTED, Caller, brief
+from hopd.doors.mcp.paging import as_many_as_fit, brief, one_page
+from hopd.doors.mcp.toolbox import UNTRUSTED, Caller
 from hopd.errors import NotFoundError, UsageError
-from hopd.fleet.views.models import view_events
+from hopd.fleet.views.models import view_events, view_home
 from hopd.store.records import Box, State
 
 GUIDE_URI = "hopbox://guide"
@@ -26,7 +25,7 @@ FIXED = [
         uri="hopbox://fleet",
         name="fleet",
         mime_type=_JSON,
-        description=f"Your boxes: about 100 at most, leaving out the archived and the oldest first. {UNTRUSTED}",
+        description=f"Your boxes: about 50 at most, leaving out the archived and the oldest first. {UNTRUSTED}",
     ),
     types.Resource(
         uri="hopbox://asks",
@@ -34,6 +33,10 @@ FIXED = [
         mime_type=_JSON,
         description=f"The open questions, oldest first, as many as fit in a page. {UNTRUSTED}",
     ),
+    types.Resource(
+        uri="hopbox://home", name="home", mime_type=_JSON, description="The first 100 files that each new box gets."
+    ),
+    types.Resource(uri="hopbox://version", name="version", mime_type=_JSON, description="The daemon's version."),
 ]
 TEMPLATES = [
     types.ResourceTemplate(
@@ -44,6 +47,7 @@ TEMPLATES = [
     )
     for template, name, what in (
         ("hopbox://box/{id}/log{?from}", "log", "a box's transcript"),
+        ("hopbox://box/{id}/trace{?run,from}", "trace", "what a box's model was sent, and said"),
         ("hopbox://session/{id}/events{?from}", "events", "a session's events"),
         ("hopbox://surface/{name}/events{?box,from}", "surface", "what a surface has sent"),
     )
@@ -68,23 +72,34 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
             boxes = sorted(
                 await fleet.reports.overview(caller.who, {}), key=lambda box: box.state is not State.ARCHIVED
             )
-            value = _as_many_as_fit(brief(boxes[: -_MOST_BOXES - 1 : -1], 200))[::-1]
+            value = as_many_as_fit(brief(boxes[: -_MOST_BOXES - 1 : -1], 200))[::-1]
         case ["hopbox", "asks"]:
-            value = _as_many_as_fit(brief((await anext(fleet.reports.follow_asks(caller.who)))[:_MOST_BOXES]))
+            value = as_many_as_fit(brief((await anext(fleet.reports.follow_asks(caller.who)))[:_MOST_BOXES]))
         case ["hopbox", "box", reference, "log"]:
             box = await caller.find(reference)
             if (await fleet.reports.view_one(caller.who, box)).log:
-                value = _one_page(
+                value = one_page(
                     view_events(fleet.logs.read_run(caller.who, box, await fleet.logs.find_run(caller.who, box), start))
                 )
             else:
                 value = {"events": [], "next": 0, "truncated": False}
+        case ["hopbox", "box", reference, "trace"]:
+            box, named = await caller.find(reference), parse_qs(parts.query).get("run")
+            if named and not (named[-1].isdecimal() and len(named[-1]) < 10):
+                raise UsageError("`run` is not a run's number", "correct it, or leave it out")
+            run = await fleet.logs.find_trace(caller.who, box, int(named[-1]) if named else None)
+            value = one_page(view_events(fleet.logs.read_trace(caller.who, box, run, start))) | {"run": run}
+        case ["hopbox", "home"]:
+            homes = [view_home(it) for it in await fleet.homes.all(caller.who)]
+            value = as_many_as_fit(brief([it.model_copy(update={"files": it.files[:100]}) for it in homes], 200))
+        case ["hopbox", "version"]:
+            value = {"version": fleet.info.version}
         case ["hopbox", "session", session_id, "events"]:
             box, session = await fleet.sessions.find(caller.who, session_id)
-            value = _one_page(view_events(await fleet.logs.read_session(caller.who, box, session, start)))
+            value = one_page(view_events(await fleet.logs.read_session(caller.who, box, session, start)))
         case ["hopbox", "surface", name, "events"]:
             owner = await caller.find(named[-1]) if (named := parse_qs(parts.query).get("box")) else None
-            value = _one_page(view_events(await fleet.surfaces.events(caller.who, name, owner, start)))
+            value = one_page(view_events(await fleet.surfaces.events(caller.who, name, owner, start)))
         case _:
             raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
     return json.dumps(value, ensure_ascii=False)
@@ -93,7 +108,7 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
 async def box_of(caller: Caller, uri: str) -> Box | None:
     """The box whose output a resource shows, if it is a log. The URI has been read before."""
     match _segments(uri):
-        case ["hopbox", "box", reference, "log"]:
+        case ["hopbox", "box", reference, "log" | "trace"]:
             return await caller.find(reference)
         case ["hopbox", "session", session_id, "events"]:
             return (await caller.fleet.sessions.find(caller.who, session_id))[0]
@@ -103,22 +118,3 @@ async def box_of(caller: Caller, uri: str) -> Box | None:
 def _segments(uri: str) -> list[str]:
     parts = urlsplit(uri)
     return [parts.scheme, parts.netloc, *map(unquote, parts.path.split("/")[1:])]
-
-
-def _as_many_as_fit(items: list[Any]) -> list[Any]:
-    sizes = accumulate(len(json.dumps(item, ensure_ascii=False)) for item in items)
-    return [item for item, size in zip(items, sizes, strict=True) if size <= MAX_TEXT]
-
-
-def _one_page(page: dict[str, Any]) -> dict[str, Any]:
-    events: list[dict[str, Any]] = []
-    size = 0
-    for event in page["events"]:
-        if len(event["data"]) > MAX_TEXT // 3:
-            head = {"type": "hopd_clipped", "head": event["data"][: MAX_TEXT // 8]}
-            event = {**event, "data": json.dumps(head, ensure_ascii=False)}
-        size += len(event["data"]) + 30
-        if size > MAX_TEXT:
-            return {**page, "events": events, "next": event["seq"]}
-        events.append(event)
-    return {**page, "events": events}

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
+from itertools import count
 from typing import Any
 
 import anyio
@@ -22,6 +23,7 @@ Identify = Callable[[Context], Awaitable[Caller]]
 """Asked again at every step, so that a revocation also ends a subscription. Raises HopdError."""
 
 MAX_SUBSCRIPTIONS = 100
+HEARTBEAT = 15
 _NOTICE_PAUSE = 0.25
 
 
@@ -30,7 +32,12 @@ def _server(toolbox: Toolbox, identify: Identify, instructions: str, **handlers:
         return toolbox.describe()
 
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
-        return await toolbox.call(await _or_refuse(identify(context)), params.name, params.arguments)
+        caller = await _or_refuse(identify(context))
+        async with task_group() as group:
+            group.start_soon(_report_progress, context)
+            result = await toolbox.call(caller, params.name, params.arguments)
+            group.cancel_scope.cancel()
+        return result
 
     return Server(
         "hopd",
@@ -40,6 +47,14 @@ def _server(toolbox: Toolbox, identify: Identify, instructions: str, **handlers:
         on_call_tool=call_tool,
         **handlers,
     )
+
+
+async def _report_progress(context: Context) -> None:
+    """Claude Code abandons a call that is silent for 300 seconds."""
+    with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+        for beat in count(1):
+            await anyio.sleep(HEARTBEAT)
+            await context.session.report_progress(beat * HEARTBEAT, message="still at work")
 
 
 async def _or_refuse(work: Awaitable[Any]) -> Any:

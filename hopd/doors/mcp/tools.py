@@ -6,13 +6,15 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from hopd.doors.mcp import attached, resources
-from hopd.doors.mcp.toolbox import MAX_TEXT, Caller, Toolbox, brief
+from hopd.doors.mcp.paging import MAX_TEXT, brief, start_that_fits
+from hopd.doors.mcp.toolbox import Caller, Toolbox
 from hopd.egress.policy import Policy
 from hopd.errors import TimedOutError
 from hopd.fleet.base.names import spell_login
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels, seconds
 from hopd.fleet.work.delegations import DelegationRequest
+from hopd.fleet.work.launch import parse_tools
 from hopd.store.records import Options
 from hopd.tasks import until
 
@@ -27,6 +29,17 @@ Egress = Annotated[str | None, Field(description="What it may reach: open, none,
 Image = Annotated[str | None, Field(description="base, claude-code or codex.")]
 Size = Annotated[str | None, Field(description="small, medium or large.")]
 Cwd = Annotated[str | None, Field(description="By default, the one repository in the box's home, or else the home.")]
+Tools = Annotated[list[str] | str | None, Field(description="Only these of the agent's tools, as Read or Bash(git *).")]
+TrustRepo = Annotated[
+    bool, Field(description="Also run the repository's hooks and MCP servers, if your user trusts it.")
+]
+
+
+def _options(
+    cwd: str | None, model: str | None, effort: str | None, tools: list[str] | str | None, trust_repo: bool
+) -> Options:
+    rules = parse_tools(",".join(tools) if isinstance(tools, list) else tools)
+    return Options(cwd=cwd, model=model, effort=effort, tools=rules, trust_repo=trust_repo)
 
 
 def _spelled(duration: str | float | None) -> str | None:
@@ -63,16 +76,18 @@ async def box_delegate(
     cwd: Cwd = None,
     model: str | None = None,
     effort: str | None = None,
+    tools: Tools = None,
+    trust_repo: TrustRepo = False,
 ) -> object:
     """Runs a task unattended, in a new box. Returns a list of the boxes at once: follow it with box_wait."""
     request = DelegationRequest(
         *(task, agent, keep, name, workspace, image, size, fork, copies),
         egress=None if egress is None else Policy.parse(egress),
         labels=parse_labels(_pairs(labels)),
-        check=check,
+        check=check or None,
         timeout=seconds(_spelled(timeout), "timeout"),
         max_cost=max_cost,
-        options=Options(cwd=cwd, model=model, effort=effort),
+        options=_options(cwd, model, effort, tools, trust_repo),
     )
     boxes = await caller.fleet.delegations.delegate(caller.who, request, ignore_progress)
     return brief(await caller.fleet.reports.view(caller.who, boxes), 200)
@@ -129,6 +144,7 @@ async def box_wait(caller: Caller, box: BoxNames, timeout: Duration = 50) -> obj
     receipts = await fleet.reports.receipts(caller.who, found)
     for run in (it.run for it in receipts if it.run):
         share = max(3, 200 // len(found))
+        run.denials = run.denials[:share]
         run.files, run.hosts, run.asks = run.files and run.files[:share], run.hosts[:share], run.asks[-share:]
     return {"finished": finished, "boxes": brief(receipts, max(100, MAX_TEXT // 10 // len(found)))}
 
@@ -157,7 +173,8 @@ async def box_diff(
 ) -> object:
     """What a finished delegated run changed, as a patch. If `next` is not null, call again with it as the offset."""
     main, ignored = caller.fleet.work.diff(caller.who, await caller.find(box))
-    patch, end = (main + ignored if all else main).decode(errors="replace"), offset + MAX_TEXT
+    patch = (main + ignored if all else main).decode(errors="replace")
+    end = offset + len(start_that_fits(patch[offset : offset + MAX_TEXT]))
     return {"diff": patch[offset:end], "next": end if end < len(patch) else None}
 
 
@@ -243,9 +260,11 @@ async def session_start(
     model: str | None = None,
     effort: str | None = None,
     cwd: Cwd = None,
+    tools: Tools = None,
+    trust_repo: TrustRepo = False,
 ) -> object:
     """Starts a lasting conversation with the agent of an existing box. Read hopbox://session/ID/events for replies."""
-    options = Options(cwd=cwd, model=model, effort=effort)
+    options = _options(cwd, model, effort, tools, trust_repo)
     return {"session": (await caller.fleet.sessions.start(caller.who, await caller.find(box), options, prompt)).id}
 
 
@@ -287,9 +306,9 @@ async def surface_render(caller: Caller, name: str, html: str, box: BoxName | No
 
 @TOOLS.tool(from_boxes=True)
 async def read_resource(caller: Caller, uri: str) -> object:
-    """Reads hopbox://guide, hopbox://fleet, hopbox://asks, hopbox://box/BOX/log, hopbox://session/ID/events or
-    hopbox://surface/NAME/events?box=BOX.
+    """Reads hopbox://guide, hopbox://fleet, hopbox://asks, hopbox://home, hopbox://version, hopbox://box/BOX/log,
+    hopbox://box/BOX/trace, hopbox://session/ID/events or hopbox://surface/NAME/events?box=BOX.
 
-    For the last three, add ?from=N with the `next` of the page before.
+    For the last four, add ?from=N with the `next` of the page before.
     """
     return await resources.read(caller, uri)

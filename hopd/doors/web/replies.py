@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from box_guest import text
 from hopd.doors import narration
 from hopd.errors import HopdError, RefusedError, UnavailableError
-from hopd.fleet.views.models import iso_time
+from hopd.fleet.base.clock import iso_time
 
 STATIC = Path(__file__).parent / "static"
 GUARDS = {

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from box_guest.text import decode
 from hopd.egress.policy import parse_pattern
 from hopd.egress.providers import AGENT_CREDENTIALS, alternatives_to
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
+from hopd.fleet.accounts.pasted_secrets import clean_value, warnings_for
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.accounts.redaction import SHORTEST
 from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME, SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.names import check_name
@@ -16,7 +17,6 @@ from hopd.store.queries import Store
 from hopd.store.records import Secret
 from hopd.store.sealing import Sealer
 
-MAX_VALUE = 64 * 1024
 MAX_SECRETS = 200
 # All of a user's secrets go into the environment of every command, which Linux limits to 2 MiB.
 MAX_TOTAL = 1024 * 1024
@@ -49,8 +49,8 @@ class SecretService(Operations):
     @operation(Action.ACCOUNT)
     async def set(
         self, who: Principal, name: str, value: bytes, *, workspace: str | None, in_box: bool, hosts: Sequence[str] = ()
-    ) -> tuple[SecretInfo, int]:
-        """Also returns the length of the value as stored."""
+    ) -> tuple[SecretInfo, list[str]]:
+        """Also returns warnings."""
         place = (who.user_id, _workspace_name(workspace), check_secret_name(name))
         value = clean_value(name, value)
         patterns = _checked_hosts(hosts, value)
@@ -69,7 +69,12 @@ class SecretService(Operations):
         async with self._store.transaction():
             await self._store.secrets.put(secret)
             await self._secrets.reload(who.user_id)
-        return self._describe(secret), len(value)
+        info, warnings = self._describe(secret), warnings_for(name, value, in_box=secret.in_box)
+        if info.payer not in (None, name):
+            warnings.append(f"{info.payer} is set too, and is the one that pays; secret rm removes it")
+        if len(value) < SHORTEST:
+            warnings.append(f"a value of under {SHORTEST} characters is not masked in transcripts")
+        return info, warnings
 
     @operation(Action.ACCOUNT)
     async def remove(self, who: Principal, name: str, *, workspace: str | None) -> None:
@@ -97,31 +102,6 @@ def check_secret_name(name: str) -> str:
     if name not in AGENT_CREDENTIALS and name.upper() in AGENT_CREDENTIALS:
         raise UsageError(f"under the name {name} the credential would enter the box", f"write {name.upper()}")
     return name
-
-
-def clean_value(name: str, value: bytes) -> bytes:
-    if len(value) > MAX_VALUE + 2 or len(_without_newline(value)) > MAX_VALUE:
-        raise UsageError("the secret is over 64 KiB", "copy large files into the box instead")
-    if name in AGENT_CREDENTIALS:
-        # A token has no spaces, so any that it arrives with came from the pasting.
-        text = decode(value)
-        token = "".join(text.split())
-        if not (token.isascii() and token.isprintable()) or {'"', "'"} & set(token) or token.startswith(f"{name}="):
-            raise UsageError(f"that does not look like a value for {name}", "copy just the token, without quotes")
-        value = token.encode()
-    else:
-        value = _without_newline(value)
-    if not value:
-        raise UsageError(
-            "the secret is empty", f'give it on stdin: printf %s "$VALUE" | ssh cli@HOST secret set {name}'
-        )
-    if b"\0" in value:
-        raise UsageError("an environment variable cannot hold a NUL byte", "store the secret as base64")
-    return value
-
-
-def _without_newline(value: bytes) -> bytes:
-    return value[:-2] if value.endswith(b"\r\n") else value.removesuffix(b"\n")
 
 
 def _checked_hosts(hosts: Sequence[str], value: bytes) -> list[str]:

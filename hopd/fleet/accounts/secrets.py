@@ -3,9 +3,10 @@
 import hashlib
 import re
 
-from box_guest import EXTRA_AUTHORITIES, SYSTEM_AUTHORITIES
+from box_guest import EXTRA_AUTHORITIES, PLACEHOLDER, SYSTEM_AUTHORITIES
 from hopd.egress.policy import matches
-from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, PLACEHOLDER, Credential, alternatives_to
+from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, alternatives_to
+from hopd.egress.providers.provider import Credential
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.store.queries import Store
 from hopd.store.records import Box, Secret
@@ -62,6 +63,10 @@ class SecretStore:
     def credential(self, box: Box, names: tuple[str, ...]) -> Credential | None:
         payer = self.payer(box.user_id, box.workspace, names)
         return Credential(payer.name, self._open(payer)) if payer else None
+
+    def agent_credentials(self, user_id: int) -> list[bytes]:
+        """The values of those that are meant to stay out of boxes."""
+        return [self._open(it) for it in self.of(user_id) if it.name in AGENT_CREDENTIALS and not it.in_box]
 
     def in_box_values(self, box: Box) -> dict[str, bytes]:
         found = self.in_workspace(box.user_id, box.workspace)

@@ -1,19 +1,16 @@
 """What each box spends on models, as the gateway counts it, and its budget."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import anyio
 
-from hopd.egress.meter import Tokens
-from hopd.egress.providers import Credential
+from hopd.egress.providers.provider import Charge, Provider, Tokens
 from hopd.errors import RefusedError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.billing.prices import Prices
-from hopd.fleet.boxes.activity import Activities
-from hopd.fleet.boxes.egress_policy import current_policy
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.work.runs import Runs
 from hopd.store.queries import Store
@@ -51,22 +48,22 @@ class Budgets:
     _secrets: SecretStore
     _background: Background
 
-    async def charge(self, box: Box, run_id: str, model: str, tokens: Tokens) -> None:
+    async def charge(self, box: Box, run_id: str, provider: Provider, model: str, charge: Charge) -> None:
         """The box names the run, and may lie. That gains it nothing, since the budget is the whole box's."""
         usage = Usage(
             box_id=box.id,
             run_id=run_id if await self._store.runs.get(box.id, run_id) else "",
             model=self._secrets.mask(box.user_id, model),
-            cost_usd=self._prices.cost(model, tokens),
-            **tokens._asdict(),
+            cost_usd=self._prices.cost(provider, model, charge),
+            **charge.tokens._asdict(),
         )
         await self._store.usage.add(usage)
 
-    async def may_spend(self, box: Box, model: str) -> bool:
+    async def may_spend(self, box: Box, provider: Provider, model: str) -> bool:
         """If the budget is used up or cannot be kept, this asks the box's owner, and waits for the answer."""
         while (current := await self._store.boxes.get(box.id)) and (limit := current.max_cost) is not None:
             spent = Bill.of(await self._store.usage.of_box(box.id)).known_cost
-            if self._prices.cost(model, Tokens()) is None:
+            if self._prices.cost(provider, model, Charge()) is None:
                 raised = None
                 text = f"The model {model!r} has no known price, so this box's budget of ${limit:g} cannot be kept."
                 offer = "go on with no budget"
@@ -89,36 +86,3 @@ class Budgets:
     async def _stop(self, box: Box, subject: str) -> None:
         await self._runs.stop(box)
         await self._store.asks.collect_the_daemons(box.id, subject)  # So that a later run is asked afresh.
-
-
-@dataclass
-class BoxGatewayClient:
-    """One box, as the gateway sees it."""
-
-    _store: Store
-    _budgets: Budgets
-    _secrets: SecretStore
-    _activity: Activities
-    _box: Box
-    _slots: anyio.Semaphore
-    """Limits the box's requests at once."""
-
-    def credential(self, names: tuple[str, ...]) -> Credential | None:
-        return self._secrets.credential(self._box, names)
-
-    async def egress_is_open(self) -> bool:
-        return (await current_policy(self._store, self._box)).mode == "open"
-
-    @asynccontextmanager
-    async def requesting(self) -> AsyncIterator[None]:
-        async with self._slots:
-            with self._activity[self._box.id].during("model request"):
-                # An agent that calls its model after asking has put its question in the background, and works on.
-                await self._store.asks.mark_not_blocking(self._box.id)
-                yield
-
-    async def may_spend(self, model: str) -> bool:
-        return await self._budgets.may_spend(self._box, model)
-
-    async def spent(self, run_id: str, model: str, tokens: Tokens) -> None:
-        await self._budgets.charge(self._box, run_id, model, tokens)

@@ -22,6 +22,8 @@ class Activity:
     """When the box's own `needs-you` last sent its owner a notice."""
     cpu_sample: tuple[float, float] | None = None
     """When the box's CPU was last measured, and the seconds that it had used by then."""
+    outages: dict[str, float] | None = None
+    """For each run that the model's API is failing, since when. None until this daemon has seen the API's answer."""
 
     def touch(self) -> None:
         self.last_active, self.cpu_sample = current_time(), None

@@ -14,6 +14,7 @@ from hopd.fleet.base.locks import Locks
 from hopd.fleet.base.names import DEFAULT_IMAGE, DEFAULT_SIZE, DEFAULT_WORKSPACE, Login, is_box_id, new_box_id
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.activity import Activities
+from hopd.fleet.boxes.homes import HomeInstaller
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.lookup import find_box
 from hopd.fleet.boxes.options import BoxOptions
@@ -46,6 +47,7 @@ class BoxCreator:
     _lifecycle: BoxLifecycle
     _pool: Pool
     _ports: Ports
+    _homes: HomeInstaller
     _secrets: SecretStore
     _activity: Activities
     _locks: Locks
@@ -124,6 +126,8 @@ class BoxCreator:
             box = await self._pool.provide(box)
         try:
             with self._activity[box.id].during("client"):
+                if not source:
+                    await self._homes.install(box)
                 if options.pip:
                     progress(f"installing {' '.join(options.pip)}")
                     await self._install(box, options.pip)

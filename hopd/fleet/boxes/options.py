@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from box_guest.durations import parse_duration
+from box_guest.durations import duration_in_words, parse_duration
 from hopd.egress.policy import Policy
 from hopd.egress.providers import AGENT_CREDENTIALS
 from hopd.errors import UsageError
@@ -24,25 +25,37 @@ _LONGEST_VARIABLE = 8192
 class Lifetime:
     ttl: float | None = None
     delete_after: float | None = None
-    """Infinite for `never`, which clears the deadline."""
+    """Each is infinite for `never`, which clears the deadline."""
     always_on: bool = False
 
     @classmethod
     def parse(cls, ttl: str | None, delete_after: str | None, always_on: bool) -> "Lifetime":
         if ttl is not None and always_on:
             raise UsageError("--ttl and --always-on contradict each other", "give one of them")
-        kept_for = math.inf if delete_after == "never" else seconds(delete_after, "--delete-after")
-        return cls(seconds(ttl, "--ttl"), kept_for, always_on)
+        return cls(_deadline(ttl, "--ttl"), _deadline(delete_after, "--delete-after"), always_on)
+
+    def in_words(self) -> str:
+        """What will become of the box, after its name. Empty if nothing is set."""
+        fates = ["stays on"] * self.always_on
+        for length, fate, otherwise in (
+            (self.ttl, "will be suspended", "is suspended only when idle"),
+            (self.delete_after, "will be removed", "is kept until rm"),
+        ):
+            if length:
+                fates.append(otherwise if length == math.inf else f"{fate} in {duration_in_words(length)}")
+        return " and ".join(fates)
 
     async def apply(self, store: Store, box: Box, now: float) -> None:
         """Sets the deadlines that were given, counting from now, and leaves the others."""
+
+        def moment(length: float | None) -> float | None:
+            return None if length in (None, math.inf) else now + (length or 0)
+
         async with store.transaction():
             if self.ttl or self.always_on:
-                await store.boxes.set_suspension(box.id, self.ttl and now + self.ttl, always_on=self.always_on)
+                await store.boxes.set_suspension(box.id, moment(self.ttl), always_on=self.always_on)
             if self.delete_after:
-                await store.boxes.set_deletion(
-                    box.id, None if self.delete_after == math.inf else now + self.delete_after
-                )
+                await store.boxes.set_deletion(box.id, moment(self.delete_after))
 
 
 @dataclass(frozen=True)
@@ -56,9 +69,31 @@ class BoxOptions:
     ports: tuple[int, ...] = ()
 
 
+def _is_never(text: str | None) -> bool:
+    return (text or "").strip().lower() == "never"
+
+
+def _deadline(text: str | None, option: str) -> float | None:
+    if found := re.fullmatch(r"\s*(?:\d+[A-Za-z]*?[wdWD]\s*)?([\d.]{1,9})\s*(M|(?i:mo|mos|months?))\s*", text or ""):
+        number = found[1]
+        problem = "could mean months or minutes" if found[2] == "M" else "is in months, which vary in length"
+        raise UsageError(
+            f"{option} {text} {problem}", f"write {number}min for minutes, or a number of days, such as 180d"
+        )
+    return math.inf if _is_never(text) else seconds(text, option)
+
+
+def dollars(text: str | None, option: str) -> float | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        return float(re.sub(r"(?i)\A\s*(us)?\$|\A\s*usd|(\$|usd|dollars?)\s*\Z", "", text))
+    raise UsageError(f"{option} {text[:40]!r} is not an amount of US dollars", "write it as 5 or 2.50")
+
+
 def seconds(text: str | None, option: str) -> float | None:
     try:
-        length = None if text is None else parse_duration(text)
+        length = None if text is None or _is_never(text) else parse_duration(text)
     except ValueError as error:
         raise UsageError(str(error), f"correct {option}") from None
     if length == 0:

@@ -1,17 +1,19 @@
-"""An owner's reading of runs and sessions: their records, transcripts and bills."""
+"""An owner's reading of runs and sessions: their records, transcripts, traces and bills."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from hopd.errors import NotFoundError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.work.launch import Launcher
+from hopd.fleet.work.launch import SHELL, Launcher
 from hopd.fleet.work.session_log import EventPage, SessionLog
+from hopd.fleet.work.traces import OUTSIDE_RUNS, Traces
 from hopd.fleet.work.transcripts import Transcripts
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import Box, Run, Session
+from hopd.store.records import Box, Run, Session, State
 from hopd.store.transcripts import Page
 
 
@@ -22,7 +24,9 @@ class Logs(Operations):
     _store: Store
     _launcher: Launcher
     _transcripts: Transcripts
+    _traces: Traces
     _session_log: SessionLog
+    _events: Events
 
     @operation(Action.READ)
     def agent_of(self, who: Principal, box: Box) -> str | None:
@@ -52,6 +56,32 @@ class Logs(Operations):
     @operation(Action.READ)
     def follow_run(self, who: Principal, box: Box, run: Run, start: int) -> AsyncIterator[Page]:
         return self._transcripts.follow(box, run, start)
+
+    @operation(Action.READ)
+    async def find_trace(self, who: Principal, box: Box, number: int | None = None, *, wait: bool = False) -> int:
+        """Returns its run's number, or 0 for the requests outside any run.
+
+        With no number, it is that of an agent's run under way, or else the one that was written to last. With `wait`,
+        a box that has none yet is waited for, unless it is archived.
+        """
+        if number is not None:
+            return number and (await self.find_run(who, box, number)).number
+        async for _ in self._events.follow(Topic.output(box.id), Topic.box(box.id)):
+            at_work = [run.number for run in await self._store.runs.under_way(box.id) if run.agent != SHELL]
+            if (found := max(at_work, default=self._traces.latest(box))) is not None:
+                return found
+            current = await self._store.boxes.get(box.id)
+            if not wait or current is None or current.state is State.ARCHIVED:
+                break
+        return OUTSIDE_RUNS
+
+    @operation(Action.READ)
+    def read_trace(self, who: Principal, box: Box, run: int, start: int) -> Page:
+        return self._traces.read(box, run, start)
+
+    @operation(Action.READ)
+    def follow_trace(self, who: Principal, box: Box, run: int, start: int) -> AsyncIterator[Page]:
+        return self._traces.follow(box, run, start)
 
     @operation(Action.READ)
     async def bill(self, who: Principal, box: Box, run: Run) -> Bill:

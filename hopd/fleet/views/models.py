@@ -1,23 +1,19 @@
 """The fleet as its owner sees it. The field names are the JSON of every door."""
 
 import socket
-from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, PlainSerializer
 
+from hopd.fleet.base.clock import iso_time
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Ask, AskKind, Box, Contact, Run, Session, Snapshot, State, Status, SurfaceKind
+from hopd.store.records import Ask, AskKind, Box, Contact, Home, Run, Session, Snapshot, State, Status, SurfaceKind
 from hopd.store.transcripts import Page
 
 _HOST = socket.gethostname()
-
-
-def iso_time(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 Moment = Annotated[float, PlainSerializer(iso_time)]
@@ -71,6 +67,8 @@ class RunView(BaseModel):
     """All that the box has contacted, before the run too."""
     asks: list[dict[str, str | None]]
     check: CheckView | None
+    denials: list[dict[str, str]]
+    notices: list[str]
 
 
 class SessionView(BaseModel):
@@ -105,6 +103,13 @@ class SnapshotView(BaseModel):
     image: str
     size: str
     created_at: Moment
+
+
+class HomeView(BaseModel):
+    workspace: str | None
+    files: list[str]
+    size: int
+    updated_at: Moment
 
 
 class SurfaceView(BaseModel):
@@ -168,7 +173,9 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
     run, delegation, bill, receipt = _main_run(facts), facts.delegation, _bill(facts), None
     if run:
         receipt = RunView(
-            **run.model_dump(include={"number", "reason", "last_message", "started_at", "ended_at"}),
+            **run.model_dump(
+                include={"number", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
+            ),
             resets_at=run.resets_at if run.rate_limited else None,
             cwd=run.options.cwd,
             tokens=bill.tokens._asdict(),
@@ -224,6 +231,10 @@ def view_session(session: Session, box_name: str, waiting: int) -> SessionView:
 
 def view_snapshot(snapshot: Snapshot) -> SnapshotView:
     return SnapshotView(**snapshot.model_dump(include=set(SnapshotView.model_fields)))
+
+
+def view_home(home: Home) -> HomeView:
+    return HomeView(**home.model_dump(exclude={"user_id", "workspace"}), workspace=home.workspace or None)
 
 
 def view_ask(ask: Ask, box_name: str) -> AskView:

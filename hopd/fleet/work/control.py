@@ -124,10 +124,10 @@ class Work(Operations):
                 raise still_at_work
         else:
             async with self._lifecycle.visit(box, progress):
-                instructions = (await self._workdirs.describe(box, run.options.cwd)).instructions
+                await self._workdirs.describe(box, run.options.cwd)  # Refuses a folder that is gone.
                 key, conversation = secrets.token_hex(12), run.conversation
                 await self._runs.start(
-                    box, RunRequest(key, prompt, run.options, instructions, out=run.out, conversation=conversation)
+                    box, RunRequest(key, prompt, run.options, out=run.out, conversation=conversation)
                 )
 
     @operation(Action.READ)

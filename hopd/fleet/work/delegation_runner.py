@@ -13,6 +13,7 @@ from hopd.errors import HopdError, NotFoundError, UnavailableError
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.boxes.activity import Activities
+from hopd.fleet.boxes.homes import HomeInstaller
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.inbox.asks import Asks
 from hopd.fleet.inbox.notifications import Notifier
@@ -21,7 +22,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.launch import SHELL, RunRequest
 from hopd.fleet.work.runs import Runs
 from hopd.fleet.work.status import join_messages
-from hopd.fleet.work.workdir import Workdir, Workdirs
+from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
 from hopd.store.records import Box, Delegation, Phase, Role, Run, State, Status
 
@@ -39,6 +40,7 @@ class DelegationRunner:
     _activity: Activities
     _runs: Runs
     _workdirs: Workdirs
+    _homes: HomeInstaller
     _asks: Asks
     _notifier: Notifier
     _typed: TypedText
@@ -50,7 +52,6 @@ class DelegationRunner:
     """The template or snapshot that a queued box is to be a copy of."""
 
     def __post_init__(self) -> None:
-        self._workdir: Workdir | None = None
         self._kept_because = ""
 
     async def run(self) -> None:
@@ -138,19 +139,19 @@ class DelegationRunner:
     async def _prepare(self) -> None:
         if not self._is_abandoned:
             await self._resume()
-            self._workdir = await self._workdirs.describe(self._box, self._delegation.options.cwd, begin=True)
-            await self._update(options=self._delegation.options.model_copy(update={"cwd": self._workdir.cwd}))
+            if self._delegation.snapshot_id is None:
+                await self._homes.install(self._box)
+            workdir = await self._workdirs.describe(self._box, self._delegation.options.cwd, begin=True)
+            await self._update(options=self._delegation.options.model_copy(update={"cwd": workdir.cwd}))
 
     async def _run_task(self) -> None:
         async def request() -> RunRequest:
             it, box = self._delegation, self._box
-            workdir = self._workdir or await self._workdirs.describe(box, it.options.cwd)
             earlier = await self._store.runs.latest_with_a_conversation(box.id, "delegated")
             return RunRequest(
                 self._key("delegated"),
                 self._typed.exact(box, it.prompt, it.sealed_prompt),
                 it.options,
-                workdir.instructions,
                 agent=it.agent,
                 role="delegated",
                 conversation=earlier.conversation if earlier else None,

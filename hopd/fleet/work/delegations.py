@@ -153,7 +153,12 @@ def _check(request: DelegationRequest) -> None:
         raise UsageError(f"--copies is 1 to {MAX_COPIES}", "correct it")
     if request.max_cost is not None and not 0 < request.max_cost < 1e9:
         raise UsageError("--max-cost is an amount above 0, in US dollars", "correct it")
-    if not request.agent and (request.options.model or request.options.effort):
+    if request.check is not None and not request.check.strip():
+        raise UsageError("--check has no command", "give one, or leave --check out")
+    options = request.options
+    if not request.agent and (options.model or options.effort):
         raise UsageError("--model and --effort are for an agent", "add --agent")
-    if any("\0" in (text or "") for text in request.options.model_dump(exclude={"tools"}).values()):
+    if not request.agent and (options.tools is not None or options.trust_repo):
+        raise UsageError("--tools and --trust-repo are for an agent", "add --agent")
+    if any("\0" in (text or "") for text in (options.cwd, options.model, options.effort, *(options.tools or ()))):
         raise UsageError("an option cannot hold a NUL", "remove it")

@@ -1,19 +1,26 @@
 """Turns a request for a run into the message that has a box start it."""
 
+import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from box_guest import HOME_FOLDER, PLACEHOLDER, SCRATCH_FOLDER
 from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Assignment
+from box_guest.commands.failure import CommandError
+from box_guest.commands.tools import split_tools
 from box_guest.streams import Message
 from hopd.catalog.builds import Catalog
-from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, URL_IN_BOX
+from hopd.egress.policy import Policy
+from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV
+from hopd.egress.providers.provider import URL_IN_BOX
 from hopd.errors import RefusedError, UsageError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.store.records import Box, Options, Role
 
 HOME = "/home/dev"
 SHELL = "shell"
+_MAX_TOOLS_TEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,6 @@ class RunRequest:
     """The same key again gives the same run."""
     task: str
     options: Options
-    instructions: str = ""
     env: dict[str, str] = field(default_factory=dict)
     out: str | None = None
     agent: str | None = None
@@ -33,6 +39,15 @@ class RunRequest:
     timeout: float | None = None
     shown: str | None = None
     """The task as it was masked when it was typed. A secret in it may have been replaced since."""
+
+
+def parse_tools(text: str | None) -> list[str] | None:
+    if text is not None and len(text) > _MAX_TOOLS_TEXT:
+        raise UsageError(f"the list of tools is over {_MAX_TOOLS_TEXT} characters", "name fewer")
+    try:
+        return None if text is None else split_tools(text)
+    except CommandError as error:
+        raise UsageError(error.message, error.hint) from None
 
 
 @dataclass
@@ -55,19 +70,40 @@ class Launcher:
         return agent
 
     def message(self, box: Box, agent: str, run_id: str, request: RunRequest) -> Message:
-        folder = f"/run/hopbox/{run_id}"
-        given: dict[str, Any] = request.options.model_dump() | {
-            "cwd": request.options.cwd or HOME,
-            "gateway": f"{URL_IN_BOX}/{run_id}",
-        }
+        folder, adapter = f"/run/hopbox/{run_id}", load_adapter(agent)
+        payer = self._secrets.payer(box.user_id, box.workspace, adapter.credentials)
+        given: dict[str, Any] = request.options.model_dump() | {"cwd": request.options.cwd or HOME}
         assignment = Assignment(
-            request.task, instructions=request.instructions, conversation=request.conversation, **given
+            request.task,
+            conversation=request.conversation,
+            gateway=f"{URL_IN_BOX}/{run_id}",
+            credential=payer.name if payer else next(iter(adapter.credentials), ""),
+            egress_is_open=Policy.parse(box.egress).mode == "open",
+            scratch=f"{SCRATCH_FOLDER}/{run_id}",
+            **given,
         )
         try:
-            launch = load_adapter(agent).launch(assignment, folder)
+            launch = adapter.launch(assignment, folder)
         except ValueError as error:
             raise UsageError(*str(error).split("; ", 1)) from None
+        env = self._secrets.environment(box)
         # The caller's shell may be older than the latest change of credential, so its copies of those are dropped.
-        inherited = {name: value for name, value in request.env.items() if name not in (*AGENT_CREDENTIALS, *BOX_ENV)}
-        env = self._secrets.environment(box) | inherited | launch.env | {"HOPBOX_RUN": run_id}
-        return asdict(replace(launch, env=env)) | {"folder": folder, "cwd": assignment.cwd}
+        dropped = (*AGENT_CREDENTIALS, *BOX_ENV)
+        callers = {name: value for name, value in request.env.items() if name not in dropped and value != env.get(name)}
+        if agent != SHELL or request.role == "check":
+            # With these, the SDKs in a project's own tests would call the gateway, and spend the owner's money.
+            env = {name: value for name, value in env.items() if name not in BOX_ENV and value != PLACEHOLDER}
+        plan = {
+            "agent": agent,
+            "own_env": launch.env,
+            "callers_variables": list(callers),
+            "trust_repo": assignment.trust_repo,
+            "resumes": request.conversation is not None,
+        }
+        launch = replace(
+            launch,
+            argv=[f"{HOME_FOLDER}/box_guest/bin/box-guest", "launch", folder, *launch.argv],
+            env=env | callers | {"HOPBOX_RUN": run_id},
+            files=launch.files | {"plan.json": json.dumps(plan)},
+        )
+        return asdict(launch) | {"folder": folder, "cwd": assignment.cwd}

@@ -4,13 +4,15 @@ import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import anyio
 import structlog
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
+from box_guest import NOTICE_EVENT
 from box_guest.agents import load_adapter
-from box_guest.agents.adapter import Report
+from box_guest.agents.adapter import Report, text_of
 from box_guest.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.wire import MAX_PAYLOAD
 from hopd.errors import HopdError, UnavailableError
@@ -19,9 +21,12 @@ from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.names import SIZES
 from hopd.fleet.machines.exec import TIMED_OUT
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import BoxDownError
+from hopd.fleet.work.lingering import wait_until_finished
+from hopd.fleet.work.status import join_messages
 from hopd.fleet.work.transcript_lines import LineCutter, prepare_line
 from hopd.link.results import checked
 from hopd.store.layout import Layout
@@ -31,15 +36,17 @@ from hopd.store.transcripts import TranscriptWriter
 from hopd.tasks import task_group
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 MAX_RESULT = 1024 * 1024
 LOST = 125
 CANCELLED = 130
 RATE_LIMITED = 75
+OUT_OF_MEMORY = "out of memory"
 _CONVERSATION = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 _MAX_REASON = 500
-_LINGER = 10
-"""How long an agent may go on after its result."""
+_MOST_REMARKS = 50
+"""Of denials, and of notices."""
 _STOP_TIMEOUT = 30
 DISK_RETRY = 5
 
@@ -58,11 +65,27 @@ NEVER_LAUNCHED = Verdict(Status.FAILED, LOST)
 class _Ending(BaseModel):
     exit: int = Field(ge=0, le=255)
     errors: str
+    oom_kills: int = 0
 
 
 class _Joined(BaseModel):
     ended_at: FiniteFloat | None = None
     """By the box's clock, if the job had already ended. A supervisor of release 270d932 does not say."""
+
+
+def _added(kept: list[T], more: list[T]) -> list[T]:
+    """Without repeats, since lines may be read again after a crash."""
+    found = list(kept)
+    for item in more:
+        found += [item] * (len(found) < _MOST_REMARKS and item not in found)
+    return found
+
+
+def _out_of_memory(size: str) -> str:
+    has = SIZES[size].memory_mb
+    larger = next((name for name, it in SIZES.items() if it.memory_mb > has), None)
+    advice = f"try --size {larger}" if larger else "there is no larger size, so run less at once"
+    return f"{OUT_OF_MEMORY}: a process was killed at the {has >> 10} GiB of a {size} box; {advice}"
 
 
 @dataclass
@@ -145,7 +168,7 @@ class RunMonitor:
                             await self._copy_output(stream, writer)
                         finally:
                             self._last_seen = self.ended_unwatched_at or self._clock()
-                    return self._judge(checked(await stream.result(), "start the agent"))
+                    return await self._conclude(checked(await stream.result(), "start the agent"))
             except StreamClosedError:
                 continue
             except BoxDownError as error:
@@ -189,7 +212,7 @@ class RunMonitor:
 
     async def _end_lingering(self, stream: Stream) -> None:
         await self._reported.wait()
-        await anyio.sleep(_LINGER)
+        await wait_until_finished(self._store, self._machines, self.box, lambda: self.run)
         self._lingered = True
         stream.note({"kill": "leader"})
 
@@ -197,19 +220,32 @@ class RunMonitor:
         """Returns the lines to store. What they report goes into the run's record, which is never truncated."""
         lines: list[bytes] = []
         facts: dict[str, object] = {}
+        denials: list[dict[str, str]] = []
+        notices: list[str] = []
         for raw, whole in cut:
             line, event = prepare_line(raw, whole, redactor, self._cap, events=self._adapter.prints_events)
             lines.append(line)
             if report := self._adapter.report(event):
                 facts |= self._facts_in(report)
+                denials += [
+                    {key: self._clean(text, 200) for key, text in it.items()} for it in report.denials[:_MOST_REMARKS]
+                ]
+            if event.get("type") == NOTICE_EVENT:
+                notices.append(self._clean(text_of(event.get("message")), _MAX_REASON))
+        if denials or notices:
+            facts |= {"denials": _added(self.run.denials, denials), "notices": _added(self.run.notices, notices)}
         if facts:
             await self._update(**facts)
-        if "reported_ok" in facts:
+        if facts.get("reported_ok") is not None:
             self._reported.set()
         return b"".join(lines)
 
     def _facts_in(self, report: Report) -> dict[str, object]:
         facts: dict[str, object] = {"resets_at": report.resets_at} if report.resets_at else {}
+        if report.at_work:
+            facts["reported_ok"] = None
+        if report.background is not None:
+            facts["background"] = report.background
         if report.conversation and _CONVERSATION.fullmatch(report.conversation):
             facts["conversation"] = report.conversation
         if report.result is not None:
@@ -230,6 +266,18 @@ class RunMonitor:
     async def _update(self, **changes: object) -> None:
         self.run = await self._store.runs.update(self.run.id, **changes) or self.run
         self._events.publish(Topic.run(self.run.id))
+
+    async def _conclude(self, result: Message) -> Verdict:
+        verdict, notices = self._judge(result), []
+        if self._lingered and self.run.background:
+            notices.append("the agent's background commands had gone quiet, so the run did not wait for them")
+        if "exit" in result and _Ending.model_validate(result).oom_kills > 0:
+            notices.append(shortage := _out_of_memory(self.box.size))
+            if verdict.outcome in (Status.FAILED, Status.TIMED_OUT):
+                verdict = replace(verdict, reason=join_messages(shortage, verdict.reason))
+        if notices:
+            await self._update(notices=_added(notices, self.run.notices))
+        return verdict
 
     def _judge(self, result: Message) -> Verdict:
         """Success takes a clean exit and a last report without an error. An interrupted agent exits 0 too."""

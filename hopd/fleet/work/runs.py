@@ -57,7 +57,7 @@ class Runs:
             if repeated := await self._store.runs.with_key(box.id, request.role, request.key):
                 return repeated
             run = await self._draft(box, request, request.agent or self._launcher.check_can_run(box))
-            launch = self._launcher.message(box, run.agent, run.id, request)
+            launch = self._launcher.message(await self._store.boxes.get(box.id) or box, run.agent, run.id, request)
             if len(await self._store.runs.under_way(box.id)) >= MAX_AT_ONCE:
                 raise RefusedError(
                     f"this box already has {MAX_AT_ONCE} runs under way", "wait for one, or use another box"

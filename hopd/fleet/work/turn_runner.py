@@ -110,7 +110,6 @@ class TurnRunner:
                 bare,
                 task=self._typed.exact(box, turn.text, turn.sealed_text),
                 options=session.options.model_copy(update={"cwd": workdir.cwd}),
-                instructions=workdir.instructions,
                 conversation=earlier.conversation if earlier else None,
             )
         return None

@@ -25,7 +25,6 @@ class WorkdirError(HopdError):
 
 class Workdir(BaseModel):
     cwd: str = Field(max_length=4096)
-    instructions: str
 
 
 class _File(BaseModel):

@@ -12,6 +12,7 @@ from hopd.store.queries.accounts import (
 from hopd.store.queries.asks import AskQueries
 from hopd.store.queries.boxes import BoxQueries, SnapshotQueries
 from hopd.store.queries.delegations import DelegationQueries
+from hopd.store.queries.homes import HomeQueries
 from hopd.store.queries.network import ContactQueries, PortQueries
 from hopd.store.queries.notices import NoticeQueries
 from hopd.store.queries.reports import ReportQueries
@@ -29,6 +30,7 @@ class Store:
         self.tokens = TokenQueries(database)
         self.logins = LoginQueries(database)
         self.secrets = SecretQueries(database)
+        self.homes = HomeQueries(database)
         self.audit = AuditQueries(database)
         self.boxes = BoxQueries(database)
         self.snapshots = SnapshotQueries(database)

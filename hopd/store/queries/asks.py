@@ -77,3 +77,6 @@ class AskQueries(Queries):
 
     async def collect_the_daemons(self, box_id: str, host: str | None = None) -> None:
         await self._collect("box_id = ? AND host = coalesce(?, host)", box_id, host)
+
+    async def run_has_open(self, run_id: str) -> bool:
+        return await self._db.exists(Ask, "run_id = ? AND state = 'open'", run_id)

@@ -142,6 +142,10 @@ class BoxQueries(Queries):
     async def set_note(self, box_id: str, note: str, now: float) -> None:
         await self._set(box_id, note=note, noted_at=now)
 
+    async def clear_note(self, box_id: str, start: str) -> None:
+        """If it starts so. What the box had said of itself is then shown again."""
+        await self._db.update(Box, "id = ? AND instr(note, ?) = 1", box_id, start, note="", noted_at=0)
+
 
 class SnapshotQueries(Queries):
     async def ready(self, user_id: int | None = None) -> list[Snapshot]:

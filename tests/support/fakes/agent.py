@@ -1,6 +1,8 @@
 """Stands for Claude Code. It reads its task as a script for the fake shell, and prints Claude Code's events.
 
-`say TEXT` and `recite FILE` set its reply, `limit` meets the subscription's limit, and any other line is just talk.
+`say TEXT` and `recite FILE` set its reply, `limit` meets the subscription's limit, and `deny` has a call denied.
+`pause KIND` gives a result while a task of that kind is in the background, and `resume` begins the turn that follows
+its end. Any other line is just talk.
 """
 
 import json
@@ -11,7 +13,7 @@ from tests.support.model_api import RESETS_AT
 
 
 class _Agent(Shell):
-    reply, is_limited = "done", False
+    reply, is_limited, denials = "done", False, ()
 
     async def unknown(self, *_):
         pass
@@ -21,6 +23,17 @@ class _Agent(Shell):
 
     async def do_recite(self, path):
         self.reply = self.guest.read(path)
+
+    async def do_deny(self, command):
+        self.denials = [*self.denials, {"tool_name": "Bash", "tool_input": {"command": command}}]
+
+    async def do_pause(self, kind):
+        self.emit(type="system", subtype="background_tasks_changed", tasks=[{"task_type": kind}])
+        self.emit(type="result", is_error=False, result="waiting")
+
+    async def do_resume(self):
+        self.emit(type="system", subtype="background_tasks_changed", tasks=[])
+        self.emit(type="system", subtype="init")
 
     async def do_limit(self):
         self.is_limited = True
@@ -41,11 +54,12 @@ async def run_agent(job_shell, task, argv):
     guest.write(".conversation", conversation := resumed[0] if resumed else uuid4().hex)
     emit(type="system", subtype="init", session_id=conversation)
     agent = _Agent(guest, job_shell.env, tool_result, tool_result)
-    agent.children = job_shell.children
+    agent.children, agent.emit = job_shell.children, emit
     status = await agent.run(task)
     if agent.is_limited:
         emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": RESETS_AT})
         emit(type="result", is_error=True, api_error_status=429, result="usage limit")
     else:
-        emit(type="result", is_error=status != 0, result=agent.reply if status == 0 else f"it failed with {status}")
+        result = agent.reply if status == 0 else f"it failed with {status}"
+        emit(type="result", is_error=status != 0, result=result, permission_denials=agent.denials)
     return status

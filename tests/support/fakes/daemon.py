@@ -1,6 +1,7 @@
 """The daemon in memory, and people who use it. They are driven as those of `tests.support.daemon` are."""
 
 import asyncio
+import json
 import sqlite3
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
@@ -128,6 +129,10 @@ class FakePerson(User):
         """Makes a call from the box, as any of its processes could."""
         return self._daemon.run(call(Shell(self.guest(name), {}, print, print), **request))
 
+    def post(self, name, request, path="/v1/messages"):
+        """Sends a request from the box to the gateway. Returns 0 if it was answered."""
+        return self._daemon.run(Shell(self.guest(name), {}, print, print).post(path, json.dumps(request)))
+
     def guest(self, name):
         return self._daemon.host.running[self._daemon.layout.box(self.box(name)["id"])].guest
 
@@ -185,6 +190,7 @@ class FakeDaemon:
         self.is_dead, self.clients, self.model_requests, self.failures = True, [], [], []
         self.effects, self.kill_at, self.on_effect = 0, None, lambda _: None
         """`kill_at` counts `effects`: the moments before and after each query, file job or call of the driver."""
+        self.model_reply = lambda _: None
         self.free_disk, self.spare_memory, self.database_is_full = 100 << 30, 8 << 30, False
         self.loop.set_exception_handler(lambda _, context: self.failures.append(context))
         run_everything_inline(monkeypatch, self._effect)
@@ -230,7 +236,8 @@ class FakeDaemon:
 
     def _model(self, request):
         self.model_requests.append(request)
-        return httpx2.Response(200, json={"usage": {"input_tokens": 100, "output_tokens": 20}})
+        usage = {"input_tokens": 100, "output_tokens": 20}
+        return self.model_reply(request) or httpx2.Response(200, json={"usage": usage})
 
     async def _serve(self, ready):
         config = FleetConfig(
@@ -248,7 +255,7 @@ class FakeDaemon:
             with anyio.CancelScope() as self._scope:
                 async with httpx2.AsyncClient(transport=httpx2.MockTransport(self._model), trust_env=False) as upstream:
                     async with open_fleet(config) as runtime:
-                        self.fleet, gateway = runtime.fleet, Gateway(upstream, self._settings.model_dump())
+                        self.fleet, gateway = runtime.fleet, Gateway(upstream, self._settings.model_dump(), self.state)
                         await runtime.start(GuestDoor(self.fleet, gateway, None, Address("localhost", 22)).serve)
                         ready.set()
                         await self._stopping.wait()

@@ -18,7 +18,9 @@ _KILLED = 143
 class Job:
     def __init__(self, guest, launch):
         self.output, self.changed, self.ending, self.ended_at = b"", asyncio.Event(), None, None
-        self._guest, self.shell = guest, Shell(guest, launch["env"], self.print, self.print)
+        own_env = json.loads(launch["files"]["plan.json"])["own_env"]
+        self._guest, self.shell = guest, Shell(guest, launch["env"] | own_env, self.print, self.print)
+        guest.host.launches.append(launch)
         self.task = guest.spawn(self._run(launch))
 
     def print(self, text):
@@ -33,7 +35,10 @@ class Job:
 
     def _end(self, status):
         if self.ending is None:
-            self.ending, self.ended_at = {"exit": status, "errors": ""}, self._guest.time_of_day()
+            self.ending, self.ended_at = (
+                {"exit": status, "errors": "", "oom_kills": self._guest.oom_kills},
+                self._guest.time_of_day(),
+            )
             self.changed.set()
 
     def kill(self):
@@ -46,7 +51,7 @@ class FakeGuest:
     def __init__(self, host):
         host.guests.append(self)
         self.host, self.tasks, self.processes, self.jobs = host, set(), set(), {}
-        self.memory, self.hostname, self.cpu = {}, "box", 0.0
+        self.memory, self.hostname, self.cpu, self.oom_kills = {}, "box", 0.0, 0
         self.uplink = Uplink(lambda stream: self.spawn(self._serve(stream), process=False))
         self.awake = asyncio.Event()
         self.is_deaf = False

@@ -1,7 +1,9 @@
 """`box-guest` in a fake box. `ask` and `status` are the real commands, and the rest make the same calls as theirs."""
 
+import io
 import json
 import marshal
+import tarfile
 from contextlib import ExitStack, suppress
 from unittest.mock import patch
 from uuid import uuid4
@@ -16,7 +18,7 @@ HOME = "/home/dev"
 
 async def run(shell, name, words):
     try:
-        return await {"agent": _agent, "folder": _folder}.get(name, _real_command)(shell, name, words)
+        return await {"agent": _agent, "folder": _folder, "home": _home}.get(name, _real_command)(shell, name, words)
     except CommandError as error:
         shell.err(f"box-guest: {error}\n")
         return error.exit_status
@@ -82,10 +84,20 @@ async def _real_command(shell, name, words):
 
 async def _agent(shell, _, words):
     out, words = (words[1], words[2:]) if words[0] == "--out" else (None, words)
-    request = {"key": uuid4().hex, "task": " ".join(words), "cwd": HOME, "env": {}, "instructions": "", "out": out}
+    request = {"key": uuid4().hex, "task": " ".join(words), "cwd": HOME, "env": {}, "out": out}
     started = await call(shell, op="agent.start", tools=None, model=None, effort=None, **request)
     shell.err(started["notice"])
     return (await call(shell, op="agent.follow", run=started["run"], raw=False))["exit_code"]
+
+
+async def _home(shell, *_):
+    packed = b""
+    while data := await shell.read():
+        packed += data
+    with tarfile.open(fileobj=io.BytesIO(packed), mode="r:gz") as archive:
+        for entry in filter(tarfile.TarInfo.isfile, archive):
+            shell.guest.write(entry.name, archive.extractfile(entry).read().decode())
+    return 0
 
 
 async def _folder(shell, _, words):
@@ -95,7 +107,7 @@ async def _folder(shell, _, words):
     if cwd != HOME and cwd not in files:
         raise CommandError(f"{cwd}: No such file or directory", "", 1)
     if words[0] != "end":
-        shell.out(json.dumps({"cwd": cwd, "instructions": ""}) + "\n")
+        shell.out(json.dumps({"cwd": cwd}) + "\n")
         if words[0] == "begin":
             guest.write(".before", json.dumps(files))
         return 0

@@ -1,6 +1,7 @@
 """Just enough of a shell for the quick tests: simple commands joined by `;`, `&&`, `&` or newlines, with `>` and `>>`.
 
-Files have flat names. `spin` uses a core until it is killed, and `model [NAME]` makes one request to the gateway.
+Files have flat names. `spin` uses a core until it is killed, `hog` is killed for want of memory, and `model [NAME]`
+makes one request to the gateway.
 """
 
 import asyncio
@@ -119,6 +120,10 @@ class Shell:
     async def do_spin(self):
         await self.do_sleep("inf", load=1)
 
+    async def do_hog(self):
+        self.guest.oom_kills += 1
+        return 137
+
     async def do_sh(self, _flag, _script, _name, path):
         """The daemon's way to write a run's result to a file."""
         content = b""
@@ -127,8 +132,11 @@ class Shell:
         self.guest.write(path, content.decode())
 
     async def do_model(self, name="claude-sonnet-5-6"):
-        body, path = json.dumps({"model": name}), self.env["ANTHROPIC_BASE_URL"].partition(":7411")[2]
-        request = f"POST {path}/v1/messages HTTP/1.1\r\nHost: box\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        run = self.env.get("ANTHROPIC_BASE_URL", "").partition(":7411")[2]
+        return await self.post(f"{run}/v1/messages", json.dumps({"model": name}))
+
+    async def post(self, path, body):
+        request = f"POST {path} HTTP/1.1\r\nHost: box\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         while True:  # An agent tries again when its connection breaks.
             try:
                 with await (await self.guest.uplink.wait()).open({"op": "gateway"}) as stream:

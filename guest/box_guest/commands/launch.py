@@ -1,0 +1,74 @@
+"""usage: box-guest launch FOLDER PROGRAM...
+
+Run by the daemon, as the first process of a run. It prepares what only the box can know, as FOLDER/plan.json says,
+and then becomes the program.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
+import json
+import os
+from shlex import quote
+
+from box_guest import NOTICE_EVENT, SCRATCH_FOLDER
+from box_guest.commands.calls import show
+from box_guest.commands.failure import CommandError
+from box_guest.commands.login_env import login_environment
+
+_KILL_FIRST = "echo 1000 2>/dev/null > /proc/self/oom_score_adj"
+"""When memory runs out, the kernel then picks the agent's commands before the agent."""
+
+
+def run(words: list[str]) -> int:
+    folder, *argv = words
+    try:
+        with open(f"{folder}/plan.json") as file:
+            plan = json.load(file)
+        scratch = _make_scratch(folder)
+        env, notices = login_environment(dict(os.environ), plan["callers_variables"], scratch)
+        own = plan["own_env"]
+        if plan["agent"] != "shell":
+            setup = __import__(f"box_guest.commands.{plan['agent'].replace('-', '_')}_setup", fromlist=["prepare"])
+            _write_command_scripts(scratch, own, env)
+            options, left_out = setup.prepare(folder, scratch, plan["trust_repo"])
+            argv += options
+            if left_out and not plan["resumes"]:
+                notices.append(f"left out of the repository's set-up: {', '.join(left_out)}; --trust-repo runs them")
+        for notice in notices:
+            is_text = plan["agent"] == "shell"
+            show(1, (f"hopd: {notice}" if is_text else json.dumps({"type": NOTICE_EVENT, "message": notice})) + "\n")
+        for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, which a program would inherit.
+            _signal.signal(number, _signal.SIG_DFL)
+        os.execvpe(argv[0], argv, env | own)
+    except OSError as error:
+        raise CommandError(f"could not start {argv[0]}: {error}", "", 127) from None
+
+
+def _make_scratch(folder: str) -> str:
+    """A folder that the box's user can write to. Those of runs that are over are removed."""
+    runs, run_id = os.path.split(folder)
+    os.makedirs(SCRATCH_FOLDER, mode=0o700, exist_ok=True)
+    for name in os.listdir(SCRATCH_FOLDER):
+        if not os.path.exists(f"{runs}/{name}"):
+            _remove(f"{SCRATCH_FOLDER}/{name}")
+    os.mkdir(scratch := f"{SCRATCH_FOLDER}/{run_id}")
+    return scratch
+
+
+def _remove(path: str) -> None:
+    """Not `shutil.rmtree`: importing that takes a third of a second under emulation."""
+    os.waitpid(os.posix_spawn("/bin/rm", ["rm", "-rf", "--", path], {}), 0)
+
+
+def _write_command_scripts(scratch: str, own: dict[str, str], env: dict[str, str]) -> None:
+    """`command-env` is for the agent's shells to source, and `run-command` runs its argument after doing so.
+
+    They undo the variables that are for the agent alone, such as the gateway's URL.
+    """
+    lines = [f"export {name}={quote(env[name])}" if name in env else f"unset {name}" for name in (*own, "BASH_ENV")]
+    shell = env["SHELL"] if env["SHELL"].endswith("/zsh") else "/bin/bash"
+    restore = "\n".join([*lines, _KILL_FIRST, ""])
+    scripts = {"command-env": restore, "run-command": f'#!/bin/sh\n{restore}exec {quote(shell)} -c "$1"\n'}
+    for name, script in scripts.items():
+        with open(f"{scratch}/{name}", "w", errors="surrogateescape") as file:
+            os.fchmod(file.fileno(), 0o700)
+            file.write(script)

@@ -1,0 +1,59 @@
+"""Lets `claude` and `codex`, typed in a box, start at their prompt and pay through the gateway."""
+
+import json
+import os
+
+from box_guest import GATEWAY_PORT, PLACEHOLDER
+
+_CODEX_DEFAULTS = "/etc/codex/config.toml"
+
+
+def set_up_claude(home: str) -> str | None:
+    """Adds to what the user has in Claude Code's own state file. Returns its path if that changed it."""
+    if not os.path.exists("/usr/local/bin/claude"):
+        return None
+    path = f"{home}/.claude.json"
+    try:
+        before = "{}"
+        if os.path.exists(path):
+            with open(path, "rb") as file:
+                before = json.dumps(json.load(file))
+        state = json.loads(before) | {"hasCompletedOnboarding": True}
+        approved = state.setdefault("customApiKeyResponses", {}).setdefault("approved", [])
+        approved += [] if PLACEHOLDER in approved else [PLACEHOLDER]
+        # A repository below the home folder is still asked about, as on a laptop.
+        state.setdefault("projects", {}).setdefault(home, {})["hasTrustDialogAccepted"] = True
+        # Its maker's other hosts would be sent the placeholder, or raise questions under the `ask` policy.
+        state.setdefault("env", {}).setdefault("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")
+    except (ValueError, TypeError, AttributeError):
+        return None  # Claude Code says what is wrong with the file.
+    if json.dumps(state) == before:
+        return None
+    with open(f"{path}.new", "w") as new:
+        os.fchmod(new.fileno(), 0o600)
+        json.dump(state, new, indent=2)
+    os.replace(f"{path}.new", path)
+    return path
+
+
+def set_up_codex(home: str) -> None:
+    """Writes the system's defaults, which the user's own ~/.codex/config.toml overrides."""
+    if os.path.exists("/usr/local/bin/codex") and not os.path.exists(_CODEX_DEFAULTS):
+        os.makedirs(os.path.dirname(_CODEX_DEFAULTS), exist_ok=True)
+        settings = {
+            "model_provider": "hopd",
+            "model_providers.hopd.name": "hopd",
+            "model_providers.hopd.base_url": f"http://127.0.0.1:{GATEWAY_PORT}/v1",
+            "model_providers.hopd.wire_api": "responses",
+            f"projects.{json.dumps(home)}.trust_level": "trusted",
+            "sandbox_mode": "danger-full-access",  # The box is the sandbox.
+            # The gateway refuses a request that offers this tool, unless the box's egress is open.
+            "web_search": "disabled",
+            "check_for_update_on_startup": False,
+            "analytics.enabled": False,
+            "features.plugins": False,
+            # Its background server needs an install of another kind.
+            "features.daemon_auto_start": False,
+        }
+        with open(_CODEX_DEFAULTS, "w") as file:
+            file.writelines(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())

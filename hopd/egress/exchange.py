@@ -1,0 +1,213 @@
+"""One request on its way from a box to the model's API, and the reply on its way back."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+import anyio
+import h11
+import httpx2
+
+from box_guest import PLACEHOLDER
+from hopd.egress.http import HOP_BY_HOP, Headers, HttpServer
+from hopd.egress.meter import Meter
+from hopd.egress.model_requests import ModelRequest
+from hopd.egress.providers.provider import Charge, Credential, Json, Part, Provider
+from hopd.egress.request_body import RequestBody
+
+_TIMEOUT = httpx2.Timeout(600, connect=30, pool=None).as_dict()
+_PASSED_UP = re.compile(
+    rb"accept|content-type|user-agent|x-app|originator|session[_-]id|(anthropic|x-codex|x-stainless|x-claude-code)-[\w-]+"
+)
+_HELD_BACK = HOP_BY_HOP | {b"content-length", b"content-encoding", b"set-cookie", b"location"}
+_MAX_ERROR_BODY = 1024 * 1024
+_MAX_GREETING = 1024 * 1024
+# Without this header an agent retries a rejected key for three minutes.
+_NO_RETRY = [(b"x-should-retry", b"false")]
+
+
+class RequestTrace(Protocol):
+    async def end(self, reply: list[Part], ending: Json) -> None: ...
+
+
+class GatewayClient(Protocol):
+    """The box that is calling."""
+
+    def credential(self, names: tuple[str, ...]) -> Credential | None:
+        """The one of these secrets that pays. It is looked up for each request, so that a change applies at once."""
+
+    async def egress_is_open(self) -> bool: ...
+
+    def requesting(self) -> AbstractAsyncContextManager[None]:
+        """Entered for each request. It waits while the box has too many."""
+
+    async def trace(self, run_id: str, request: ModelRequest) -> RequestTrace: ...
+
+    async def may_spend(self, provider: Provider, model: str) -> bool:
+        """It may wait, while the owner is asked to raise a budget."""
+
+    async def spent(self, run_id: str, provider: Provider, model: str, charges: list[Charge]) -> None: ...
+
+    async def api_failed(self, run_id: str, trouble: str) -> float | None:
+        """The seconds to wait before another attempt. With None, the failure is passed on to the box."""
+
+    async def api_answered(self, run_id: str) -> None: ...
+
+
+async def refuse(
+    http: HttpServer, provider: Provider, status: int, kind: str, message: str, headers: Headers = _NO_RETRY
+) -> None:
+    await http.reply_json(status, provider.error_body(kind, f"hopd: {message}"), headers)
+
+
+@dataclass
+class Exchange:
+    _upstream: httpx2.AsyncClient
+    _http: HttpServer
+    _client: GatewayClient
+    _provider: Provider
+    _request: h11.Request
+    _body: RequestBody
+    _url: str
+    _run_id: str
+    _asked: ModelRequest
+    _trace: RequestTrace | None
+    """None for a request that costs nothing."""
+
+    def __post_init__(self) -> None:
+        self._meter: Meter | None = None
+        """Set while an attempt is one that the API charges for."""
+        self._ending: Json = {"status": None, "error": "the box hung up"}
+
+    async def forward(self) -> None:
+        try:
+            if await self._is_allowed():
+                while pause := await self._attempt():
+                    await anyio.sleep(pause)
+        finally:
+            # Also for a box that hangs up before the reply begins, since the API goes on and charges for it.
+            with anyio.CancelScope(shield=True):
+                await self._record()
+        if self._meter and self._meter.complete:
+            await self._http.send(h11.EndOfMessage())
+
+    async def _refuse(self, status: int, kind: str, message: str, headers: Headers = _NO_RETRY) -> None:
+        self._ending = {"status": status, "error": f"hopd: {message}"}
+        await refuse(self._http, self._provider, status, kind, message, headers)
+
+    async def _is_allowed(self) -> bool:
+        client, provider, asked = self._client, self._provider, self._asked
+        if client.credential(provider.credentials) is None:
+            message = f"no agent credential — set one with ssh cli@HOST secret set {provider.credentials[-1]}"
+            await self._refuse(401, "authentication_error", message)
+        elif asked.problem:
+            await self._refuse(400, "invalid_request_error", asked.problem)
+        elif asked.reaches_out and not await client.egress_is_open():
+            message = f"{asked.reaches_out} would reach the network, and this box's egress is not open"
+            await self._refuse(400, "invalid_request_error", message)
+        elif self._trace and not await client.may_spend(provider, asked.model):
+            await self._refuse(400, "invalid_request_error", "the budget is used up, and was not raised")
+        else:
+            return True
+        return False
+
+    async def _attempt(self) -> float | None:
+        """Returns the seconds to wait before another, or None once the box has had its answer."""
+        if (credential := self._client.credential(self._provider.credentials)) is None:
+            await self._refuse(401, "authentication_error", "the credential was removed")
+            return None
+        headers = [(name, value) for name, value in self._request.headers if _PASSED_UP.fullmatch(name)]
+        headers += [(b"accept-encoding", b"identity"), (b"content-length", b"%d" % self._body.size)]
+        request = httpx2.Request(
+            self._request.method.decode(),
+            self._url,
+            headers=self._provider.authorize(headers, credential),
+            content=self._body if self._body.is_large else self._body.read(),
+            extensions={"timeout": _TIMEOUT},
+        )
+        meter = self._meter = Meter(self._provider)
+        try:
+            response = await self._upstream.send(request, stream=True)
+            try:
+                if response.is_success:
+                    return await self._pass_reply(response, credential, meter)
+                self._meter = None
+                return await self._pass_error(response, credential)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
+        except httpx2.HTTPError as error:
+            self._meter, trouble = None, f"out of reach ({type(error).__name__})"
+            if not (pause := await self._client.api_failed(self._run_id, trouble)):
+                await self._refuse(502, "api_error", f"the model's API is {trouble}; check the daemon's URL for it", [])
+            return pause
+
+    async def _pass_reply(self, response: httpx2.Response, credential: Credential, meter: Meter) -> float | None:
+        chunks = response.aiter_bytes()
+        # The API may accept a request and only then say that it is overloaded. So a run's reply waits for its content.
+        greeting = await _greeting(chunks, meter) if self._run_id else b""
+        if meter.reply.trouble and not meter.reply.has_begun:
+            if pause := await self._client.api_failed(self._run_id, f"failing ({meter.reply.trouble})"):
+                self._meter = None
+                return pause
+        else:
+            await self._client.api_answered(self._run_id)
+        self._ending = {"status": response.status_code, "error": "the reply was cut off"}
+        await self._http.send(h11.Response(status_code=response.status_code, headers=_headers_of(response, credential)))
+        if greeting:
+            await self._http.send(h11.Data(data=greeting))
+        # A reply that breaks off upstream breaks off here too, and the agent retries.
+        with suppress(httpx2.HTTPError):
+            async for data in chunks:
+                meter.feed(data)
+                await self._http.send(h11.Data(data=data))
+            meter.complete, self._ending["error"] = True, meter.reply.trouble or None
+        return None
+
+    async def _pass_error(self, response: httpx2.Response, credential: Credential) -> float | None:
+        status, headers, body = response.status_code, _headers_of(response, credential), b""
+        if status < 500 or _NO_RETRY[0] in headers:
+            await self._client.api_answered(self._run_id)
+        elif pause := await self._client.api_failed(
+            self._run_id, f"{'overloaded' if status in (503, 529) else 'failing'} ({status})"
+        ):
+            return pause
+        async for data in response.aiter_bytes():
+            body += data
+            if len(body) > _MAX_ERROR_BODY:
+                body = b""
+                break
+        if status in (401, 403):
+            headers = [header for header in headers if header[0] != _NO_RETRY[0][0]] + _NO_RETRY
+        body = _scrubbed(body, credential)
+        self._ending = {"status": status, "error": body.decode(errors="replace")}
+        await self._http.reply(status, headers, body)
+        return None
+
+    async def _record(self) -> None:
+        if self._trace:
+            parts, charges = self._meter.finish(self._body.size) if self._meter else ([], [])
+            await self._client.spent(self._run_id, self._provider, self._asked.model, charges)
+            await self._trace.end(parts, self._ending | {"tokens": charges[0].tokens._asdict() if charges else None})
+
+
+async def _greeting(chunks: AsyncIterator[bytes], meter: Meter) -> bytes:
+    held = bytearray()
+    async for data in chunks:
+        meter.feed(data)
+        held += data
+        if meter.reply.has_begun or meter.reply.trouble or len(held) > _MAX_GREETING:
+            break
+    return bytes(held)
+
+
+def _scrubbed(data: bytes, credential: Credential) -> bytes:
+    """An error may quote the key that it rejects."""
+    return data.replace(credential.value, PLACEHOLDER.encode())
+
+
+def _headers_of(response: httpx2.Response, credential: Credential) -> Headers:
+    raw = response.headers.raw
+    return [(name.lower(), _scrubbed(value, credential)) for name, value in raw if name.lower() not in _HELD_BACK]

@@ -1,0 +1,23 @@
+"""The model APIs that the gateway forwards to. All that is particular to one of them is in its record."""
+
+from hopd.egress.providers.anthropic import ANTHROPIC
+from hopd.egress.providers.openai import OPENAI
+from hopd.egress.providers.provider import Provider
+
+PROVIDERS = (ANTHROPIC, OPENAI)
+
+AGENT_CREDENTIALS = tuple(name for provider in PROVIDERS for name in provider.credentials)
+BOX_ENV = {name: value for provider in PROVIDERS for name, value in provider.box_env.items()}
+
+
+def alternatives_to(name: str) -> tuple[str, ...]:
+    """All the credentials of the provider that takes this one. Empty for any other secret."""
+    return next((provider.credentials for provider in PROVIDERS if name in provider.credentials), ())
+
+
+def provider_for(request: str) -> Provider | None:
+    """`request` is a method, a space and a path."""
+    for provider in PROVIDERS:
+        if any(it and it.fullmatch(request) for it in (provider.billed_requests, provider.free_requests)):
+            return provider
+    return None

@@ -1,0 +1,110 @@
+"""OpenAI's Responses API."""
+
+import re
+from collections.abc import Iterator
+
+from box_guest.agents.adapter import fields_of, items_of, text_of
+from hopd.egress.providers import parts
+from hopd.egress.providers.provider import (
+    URL_IN_BOX,
+    Charge,
+    Json,
+    Part,
+    Provider,
+    Tokens,
+    bearer,
+    terms_of,
+    token_count,
+)
+
+
+def _read_usage(usage: Json, reply: list[Part]) -> list[Charge]:
+    """The input tokens include those that were read from the cache or written to it."""
+    details = fields_of(usage.get("input_tokens_details"))
+    read, written = token_count(details, "cached_tokens"), token_count(details, "cache_write_tokens")
+    fresh = max(0, token_count(usage, "input_tokens") - read - written)
+    searches = sum(fields_of(part.get("content")).get("type") == "web_search_call" for part in reply)
+    tokens = Tokens(fresh, token_count(usage, "output_tokens"), read, written)
+    return [Charge(tokens, web_searches=searches, terms=terms_of(usage))]
+
+
+def _item(item: Json) -> Iterator[Part]:
+    role = text_of(item.get("role")) or "assistant"
+    match item.get("type", "message"):
+        case "message":
+            if isinstance(content := item.get("content"), str):
+                yield parts.text(role, content)
+            for block in map(fields_of, items_of(content)):
+                is_text = block.get("type") in ("input_text", "output_text")
+                yield parts.text(role, block.get("text")) if is_text else parts.other(role, block)
+        case "reasoning":
+            blocks = [*items_of(item.get("summary")), *items_of(item.get("content"))]
+            yield from (parts.thinking(fields_of(block).get("text")) for block in blocks)
+        case "function_call":
+            yield parts.tool_call(item.get("call_id"), item.get("name"), parts.decoded(item.get("arguments")))
+        case "custom_tool_call":
+            yield parts.tool_call(item.get("call_id"), item.get("name"), item.get("input"))
+        case "function_call_output" | "custom_tool_call_output":
+            yield parts.tool_result(item.get("call_id"), item.get("output"))
+        case "additional_tools":
+            yield from (parts.tool(fields_of(it)) for it in items_of(item.get("tools")))
+        case _:
+            yield parts.other(role, {key: it for key, it in item.items() if key not in ("id", "status")})
+
+
+def _read_parts(request: Json) -> Iterator[Part]:
+    if request.get("instructions"):
+        yield parts.text("system", request["instructions"])
+    yield from (parts.tool(fields_of(it)) for it in items_of(request.get("tools")))
+    if isinstance(request.get("input"), str):
+        yield parts.text("user", request["input"])
+    for item in items_of(request.get("input")):
+        yield from _item(fields_of(item))
+
+
+class _Reply:
+    def __init__(self) -> None:
+        self.has_begun, self.trouble = False, ""
+        self._items: list[object] = []
+        self._unfinished: list[str] = []
+
+    def feed(self, event: Json) -> None:
+        kind, response = event.get("type"), fields_of(event.get("response") or event)
+        code = fields_of(response.get("error") or response).get("code")
+        if kind in ("error", "response.failed") and code in ("server_error", "server_is_overloaded"):
+            self.trouble = code
+            return
+        self.has_begun |= kind not in ("response.created", "response.in_progress")
+        if kind == "response.output_text.delta":
+            self._unfinished.append(text_of(event.get("delta")))
+        elif kind == "response.output_item.done":
+            self._items.append(event.get("item"))
+            self._unfinished = []
+        elif output := items_of(response.get("output")):
+            self._items, self._unfinished = output, []
+
+    def parts(self) -> list[Part]:
+        cut_off = [parts.text("assistant", "".join(self._unfinished))] if self._unfinished else []
+        return [part for item in self._items for part in _item(fields_of(item))] + cut_off
+
+
+def _fetches_url(part: Json) -> bool:
+    url = text_of(part.get("image_url") or part.get("file_url"))
+    return part.get("type") in ("input_image", "input_file") and bool(url) and not url.startswith("data:")
+
+
+OPENAI = Provider(
+    name="openai",
+    url_setting="openai_url",
+    box_env={"OPENAI_BASE_URL": f"{URL_IN_BOX}/v1"},
+    billed_requests=re.compile("POST /v1/responses(/compact)?"),
+    credentials=("OPENAI_API_KEY",),
+    credential_start="sk-proj-",
+    authorize=bearer,
+    read_usage=_read_usage,
+    read_parts=_read_parts,
+    read_session=lambda request: text_of(request.get("prompt_cache_key")),
+    new_reply=_Reply,
+    client_tools=("function", "custom", "namespace", "local_shell", "apply_patch", "computer_", "tool_search"),
+    fetches_url=_fetches_url,
+)
