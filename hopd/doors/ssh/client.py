@@ -137,7 +137,8 @@ class Client(asyncssh.SSHServer):
     def _add_channel(self, pipe: Pipe) -> None:
         self._tcp.logged_in = True
         self._channels = [it for it in self._channels if not it.closed.is_set()]
-        sessions = sum(isinstance(it, Session) for it in (*self._channels, pipe))
+        # asyncssh reports a close a turn late, by when the client may have opened the next.
+        sessions = sum(isinstance(it, Session) and not it.is_closing for it in (*self._channels, pipe))
         if sessions > MAX_SESSIONS or len(self._channels) >= MAX_CHANNELS:
             message = f"hopd: a connection may have {MAX_SESSIONS} sessions, and {MAX_CHANNELS} channels in all"
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, message)

@@ -28,6 +28,10 @@ class Pipe:
     def connection_made(self, chan: Any) -> None:
         self.channel = chan
 
+    @property
+    def is_closing(self) -> bool:
+        return hasattr(self, "channel") and self.channel.is_closing()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._eof = True
         for event in (self.closed, self._readable, self._writable):
