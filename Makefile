@@ -14,7 +14,8 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	e2fsprogs:mke2fs fakeroot:fakeroot uidmap:newuidmap openssh-client:ssh \
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
-TEST_NEEDS := git:git rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl systemd:systemd-analyze
+TEST_NEEDS := git:git git-lfs:git-lfs rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl \
+	systemd:systemd-analyze
 BENCH_NEEDS := openssh-server:sshd
 
 # --no-remove makes apt stop rather than take a package away. Debian's runc conflicts with Docker's containerd.io, which

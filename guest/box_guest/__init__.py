@@ -12,4 +12,6 @@ PLACEHOLDER = "hopd-placeholder"
 """What a box has in place of a credential."""
 SCRATCH_FOLDER = "/dev/shm/hopd-runs"
 """Has a folder for each run, which the box's user can write to. It is in memory, so a run can start on a full disk."""
+MAX_DIFF = 32 * 1024 * 1024
+LFS_LEFTOVER = "it has new Git LFS files, which only a push can carry"
 NOTICE_EVENT = "hopd_notice"

@@ -18,6 +18,7 @@ from hopd.client._errors import (
     TimedOutError,
 )
 from hopd.client._models import (
+    Applied,
     Ask,
     BoxDetail,
     BoxInfo,
@@ -26,6 +27,7 @@ from hopd.client._models import (
     Event,
     ExecResult,
     HomeInfo,
+    ScheduleInfo,
     SecretInfo,
     SessionInfo,
     SnapshotInfo,
@@ -35,6 +37,7 @@ from hopd.client._sessions import AsyncSession
 from hopd.client._sync import Box, Hopd, Process, Session
 
 __all__ = [
+    "Applied",
     "Ask",
     "AsyncBox",
     "AsyncHopd",
@@ -58,6 +61,7 @@ __all__ = [
     "PermissionDeniedError",
     "Process",
     "SandboxUnavailableError",
+    "ScheduleInfo",
     "SecretInfo",
     "Session",
     "SessionInfo",

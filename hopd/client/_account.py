@@ -1,10 +1,10 @@
-"""What a user has beside boxes: secrets, home files, snapshots and questions."""
+"""What a user has beside boxes: secrets, home files, schedules, snapshots and questions."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from hopd.client._control import Control, format_command
-from hopd.client._models import Ask, HomeInfo, SecretInfo, SnapshotInfo
+from hopd.client._control import Control, duration, encoded, format_command
+from hopd.client._models import Applied, Ask, HomeInfo, ScheduleInfo, SecretInfo, SnapshotInfo
 
 
 class AsyncSecrets:
@@ -19,12 +19,12 @@ class AsyncSecrets:
         workspace: str | None = None,
         hosts: Sequence[str] = (),
         in_box: bool = False,
+        git_only: bool = False,
     ) -> SecretInfo:
         """With `hosts`, boxes see a placeholder, and requests to those hosts get the value."""
-        line = format_command("secret set", name, workspace=workspace, host=hosts, in_box=in_box)
-        data = value.encode() if isinstance(value, str) else value
+        line = format_command("secret set", name, workspace=workspace, host=hosts, in_box=in_box, git_only=git_only)
         # The daemon takes off one line ending, which must not be the value's own.
-        return SecretInfo._parse(await self._control.run(line, data + b"\r\n"))
+        return SecretInfo._parse(await self._control.run(line, encoded(value) + b"\r\n"))
 
     async def delete(self, name: str, *, workspace: str | None = None) -> None:
         await self._control.call("secret rm", name, workspace=workspace)
@@ -48,6 +48,34 @@ class AsyncHome:
 
     async def list(self) -> list[HomeInfo]:
         return [HomeInfo._parse(it) for it in await self._control.call("home ls")]
+
+
+class AsyncSchedules:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+
+    async def set(
+        self,
+        name: str,
+        file: str | bytes,
+        *,
+        every: float | None = None,
+        at: str | None = None,
+        days: str | None = None,
+        tz: str | None = None,
+    ) -> ScheduleInfo:
+        """Applies a task file every so many seconds, or at a time of day."""
+        line = format_command("schedule set", name, every=duration(every, "every"), at=at, days=days, tz=tz)
+        return ScheduleInfo._parse(await self._control.run(line, encoded(file)))
+
+    async def run(self, name: str) -> list[Applied]:
+        return [Applied._parse(it) for it in await self._control.call("schedule run", name)]
+
+    async def delete(self, name: str) -> None:
+        await self._control.call("schedule rm", name)
+
+    async def list(self) -> list[ScheduleInfo]:
+        return [ScheduleInfo._parse(it) for it in await self._control.call("schedule ls")]
 
 
 class AsyncSnapshots:

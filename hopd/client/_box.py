@@ -172,9 +172,9 @@ class AsyncBox:
     async def stop_run(self) -> None:
         await self._control.call("stop", self.id)
 
-    async def continue_run(self, text: str | None = None) -> None:
-        """Picks up an agent's conversation where its last run ended."""
-        await self._control.call_with_text(text, "continue", self.id)
+    async def continue_run(self, text: str | None = None, *, fork: str | None = None) -> None:
+        """Picks up an agent's conversation. An archived box is rebuilt, from the box `fork` if that is given."""
+        await self._control.call_with_text(text, "continue", self.id, fork=fork)
 
     async def start_session(
         self,

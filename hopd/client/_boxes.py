@@ -20,7 +20,7 @@ from hopd.client._errors import (
     SandboxUnavailableError,
     TimedOutError,
 )
-from hopd.client._models import Ensured
+from hopd.client._models import BoxDetail, Ensured
 from hopd.client._portal import run_shielded
 
 _WEEK = 7 * 86400
@@ -132,6 +132,18 @@ class AsyncBoxes:
     async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[AsyncBox]:
         """Those that have all these labels, oldest first."""
         return [AsyncBox(self._control, view) for view in await self._control.call("ps", label=labels)]
+
+    async def wait(self, *, labels: Mapping[str, str], timeout: float = 0) -> builtins.list[BoxDetail]:
+        """For all the boxes that have these labels. 0 waits for ever."""
+        views = await self._control.call("wait", label=labels, timeout=duration(timeout or None, "timeout"))
+        return [BoxDetail._parse(view) for view in views]
+
+    async def stop_runs(self, *, labels: Mapping[str, str]) -> builtins.list[str]:
+        """Returns the names of those that were at work."""
+        return list((await self._control.call("stop", label=labels))["stopped"])
+
+    async def delete(self, *, labels: Mapping[str, str]) -> builtins.list[str]:
+        return list((await self._control.call("rm", label=labels))["removed"])
 
     async def ensure(self, key: str, **options: Unpack[BoxOptions]) -> Ensured[AsyncBox]:
         """The one box of a conversation, running. It is deleted `delete_after` the latest call, or never for None.

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
-from hopd.client._account import AsyncAsks, AsyncHome, AsyncSecrets, AsyncSnapshots
+from hopd.client._account import AsyncAsks, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._connection import Connection
-from hopd.client._control import Control, check_seconds, duration, joined
+from hopd.client._control import Control, check_seconds, duration, encoded, format_command, joined
+from hopd.client._errors import InvalidRequestError
+from hopd.client._models import Applied
 from hopd.client._sessions import AsyncSessions
 from hopd.client._target import Target
 
@@ -36,6 +38,7 @@ class AsyncHopd:
         self.snapshots = AsyncSnapshots(self._control)
         self.secrets = AsyncSecrets(self._control)
         self.home = AsyncHome(self._control)
+        self.schedules = AsyncSchedules(self._control)
         self.asks = AsyncAsks(self._control)
         self.sessions = AsyncSessions(self._control)
 
@@ -56,7 +59,7 @@ class AsyncHopd:
 
     async def delegate(
         self,
-        task: str,
+        task: str | Sequence[str],
         *,
         agent: bool = False,
         keep: bool = False,
@@ -76,11 +79,30 @@ class AsyncHopd:
         effort: str | None = None,
         tools: Sequence[str] | None = None,
         trust_repo: bool = False,
+        snapshot: str | None = None,
+        env: Mapping[str, str] | None = None,
+        repo: str | None = None,
+        ref: str | None = None,
+        setup: str | None = None,
+        retries: int = 0,
+        push: bool = False,
+        then: str | None = None,
+        wait_for_limit: bool = False,
+        answer_within: float | None = None,
+        stall: float | None = None,
+        parallel: int | None = None,
+        batch_cost: float | None = None,
     ) -> list[AsyncBox]:
-        """Hands a task to bash or an agent, in a box for each copy, and returns without waiting for it."""
+        """Hands a task to bash or an agent, in a box for each copy, and returns without waiting for it.
+
+        Given a list of tasks, of one line each, it makes boxes for them all.
+        """
+        if not isinstance(task, str) and any("\n" in it or "\r" in it for it in task):
+            raise InvalidRequestError("each task of a list is one line", "use apply for longer ones")
         views = await self._control.call_with_text(
-            task,
+            task if isinstance(task, str) else "\n".join(task),
             "delegate",
+            each=not isinstance(task, str),
             agent=agent,
             keep=keep,
             name=name,
@@ -99,5 +121,27 @@ class AsyncHopd:
             effort=effort,
             tools=joined(tools),
             trust_repo=trust_repo,
+            snapshot=snapshot,
+            env=env,
+            repo=repo,
+            ref=ref,
+            setup=setup,
+            retries=retries or None,
+            push=push,
+            then=then,
+            wait_for_limit=wait_for_limit,
+            answer_within=duration(answer_within, "answer_within"),
+            stall=duration(stall, "stall"),
+            parallel=parallel,
+            batch_cost=batch_cost,
         )
         return [AsyncBox(self._control, view, owned=True) for view in views]
+
+    async def apply(self, file: str | bytes, *, dry_run: bool = False) -> list[Applied]:
+        """Delegates the tasks of a TOML file, given as its content. A key that was applied before starts nothing."""
+        views = await self._control.run(format_command("apply", dry_run=dry_run), encoded(file))
+        return [Applied._parse(view) for view in views]
+
+    async def digest(self, *, since: float | None = None, labels: Mapping[str, str] | None = None) -> dict[str, Any]:
+        """As `digest --json` gives it, for the last day or that many seconds."""
+        return dict(await self._control.call("digest", since=duration(since, "since"), label=labels))

@@ -25,6 +25,10 @@ def duration(value: float | None, what: str) -> str | None:
     return None if value is None else f"{check_seconds(value, what):f}".rstrip("0").rstrip(".")
 
 
+def encoded(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
 def joined(names: Iterable[str] | None) -> str | None:
     return names if names is None or isinstance(names, str) else ",".join(names)
 

@@ -13,7 +13,7 @@ class _Record:
     @classmethod
     def _parse(cls, data: Mapping[str, Any]) -> Self:
         """Fields that a newer daemon has added are left out."""
-        values = {it.name: data[it.name] for it in fields(cls)}
+        values = {it.name: data[it.name] for it in fields(cls) if it.name in data}
         times = {name: datetime.fromisoformat(it) for name, it in values.items() if it and name.endswith("_at")}
         return cls(**values | times)
 
@@ -53,6 +53,24 @@ class BoxDetail(BoxInfo):
 
 
 @dataclass(frozen=True)
+class Applied(BoxInfo):
+    key: str
+    created: bool
+    """False if its key had been applied before."""
+
+
+@dataclass(frozen=True)
+class ScheduleInfo(_Record):
+    name: str
+    when: str
+    tasks: int
+    next_at: datetime
+    last_at: datetime | None
+    failure: str
+    """Why it started nothing, the last time."""
+
+
+@dataclass(frozen=True)
 class SnapshotInfo(_Record):
     name: str
     box: str
@@ -68,6 +86,7 @@ class SecretInfo(_Record):
     workspace: str | None
     in_box: bool
     hosts: list[str]
+    git_only: bool = False
 
 
 @dataclass(frozen=True)

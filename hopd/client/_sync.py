@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from hopd.client._account import AsyncAsks, AsyncHome, AsyncSecrets, AsyncSnapshots
+from hopd.client._account import AsyncAsks, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._client import CONNECT_TIMEOUT, AsyncHopd
@@ -180,6 +180,9 @@ class Boxes(_Sync[AsyncBoxes]):
     create = _wrapping(Box, AsyncBoxes.create)
     get = _wrapping(Box, AsyncBoxes.get)
     list = _wrapping(_boxes, AsyncBoxes.list)
+    wait = _blocking(AsyncBoxes.wait)
+    stop_runs = _blocking(AsyncBoxes.stop_runs)
+    delete = _blocking(AsyncBoxes.delete)
     ensure = _wrapping(_ensured, AsyncBoxes.ensure)
 
 
@@ -198,6 +201,13 @@ class Home(_Sync[AsyncHome]):
     set = _blocking(AsyncHome.set)
     list = _blocking(AsyncHome.list)
     delete = _blocking(AsyncHome.delete)
+
+
+class Schedules(_Sync[AsyncSchedules]):
+    set = _blocking(AsyncSchedules.set)
+    run = _blocking(AsyncSchedules.run)
+    list = _blocking(AsyncSchedules.list)
+    delete = _blocking(AsyncSchedules.delete)
 
 
 class Asks(_Sync[AsyncAsks]):
@@ -227,6 +237,7 @@ class Hopd(_Sync[AsyncHopd]):
         self.snapshots = Snapshots(self._inner.snapshots)
         self.secrets = Secrets(self._inner.secrets)
         self.home = Home(self._inner.home)
+        self.schedules = Schedules(self._inner.schedules)
         self.asks = Asks(self._inner.asks)
         self.sessions = Sessions(self._inner.sessions)
 
@@ -239,4 +250,6 @@ class Hopd(_Sync[AsyncHopd]):
 
     close = _blocking(AsyncHopd.close)
     version = _blocking(AsyncHopd.version)
+    apply = _blocking(AsyncHopd.apply)
+    digest = _blocking(AsyncHopd.digest)
     delegate = _wrapping(_boxes, AsyncHopd.delegate)

@@ -14,6 +14,10 @@ def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
         "denied": narration.denials(run.denials),
         "notices": "; ".join(run.notices),
         "folder": run.cwd,
+        "branch": run.branch
+        and f"{run.branch}, {'pushed to origin, and ' * run.pushed}at {box.name}@HOST:{run.repository}",
+        "base": run.base_commit,
+        "head": run.head_commit,
         "took": format_duration((run.ended_at or time.time()) - run.started_at),
         "tokens": ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in run.tokens.items() if count),
         "cost": narration.cost(box.cost_usd, run.unpriced_models),
@@ -25,4 +29,6 @@ def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
         "hosts": ", ".join(run.hosts),
         **{f"ask {it['id']}": f"{it['question']:.200} → {it['answer'] or '(no answer)':.200}" for it in run.asks},
         "check": check and check + (f" (log {box.name} --run {run.check.run})" if run.check and run.check.run else ""),
+        "retries": run.retries or None,
+        **{it.step: f"{it.outcome or 'running'} (log {box.name} --run {it.run})" for it in run.steps},
     }

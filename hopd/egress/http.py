@@ -1,7 +1,7 @@
 """Either side of HTTP/1.1, on a stream. Whatever is not HTTP raises h11.ProtocolError."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 
 import anyio
 import h11
@@ -56,7 +56,7 @@ class HttpServer(HttpPeer):
         event = await self.next_event() if self.next_exchange() else None
         return event if isinstance(event, h11.Request) else None
 
-    async def body(self) -> AsyncIterator[bytes]:
+    async def body(self) -> AsyncGenerator[bytes, None]:
         if self._http.they_are_waiting_for_100_continue:
             await self.send(h11.InformationalResponse(status_code=100, headers=[]))
         while isinstance(event := await self.next_event(), h11.Data):

@@ -39,7 +39,7 @@ class RelayClient(Protocol):
 
     async def record(self, host: str, port: int, failure: RefusedError | UnavailableError | None) -> None: ...
 
-    def swaps(self, host: str) -> Swaps: ...
+    def swaps(self, host: str, *, git_only: bool = False) -> Swaps: ...
 
 
 class Relay:
@@ -94,13 +94,14 @@ class Relay:
         server, restricted = route.stream, policy.mode != "open"
         if route.proxy_headers is not None:
             return await Inspection(host, proxy_headers=route.proxy_headers).run(box, server)
-        if not restricted and not client.swaps(host):
+        has_secrets = client.swaps(host) or client.swaps(host, git_only=True)
+        if not restricted and not has_secrets:
             return await splice(box, server)
         opening = await _sniff_protocol(box, server, port)
         if opening.protocol == "tls":
             if restricted and not _sni_matches(opening.server_name, host):
                 raise RefusedError(f"its TLS named another host, {(opening.server_name or 'none')[:100]}")
-            if client.swaps(host):
+            if has_secrets:
                 return await self._intercept_tls(box, server, host, client)
         elif restricted and opening.protocol == "http":
             return await Inspection(host).run(box, server)
@@ -118,7 +119,8 @@ class Relay:
                 raise RefusedError(f"its certificate did not verify: {error.verify_message}") from None
             context = self._authority.context(host)
             downstream = await TLSStream.wrap(box, server_side=True, ssl_context=context, standard_compatible=False)
-        await Inspection(host, partial(client.swaps, host)).run(Peekable(downstream), Peekable(upstream))
+        inspection = Inspection(host, partial(client.swaps, host), partial(client.swaps, host, git_only=True))
+        await inspection.run(Peekable(downstream), Peekable(upstream))
         # Send TLS close_notify. Without it, a reply that has no Content-Length would look truncated.
         with (
             anyio.move_on_after(_TLS_SHUTDOWN_TIMEOUT),

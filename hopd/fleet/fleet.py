@@ -19,11 +19,13 @@ from hopd.fleet.guest_service import GuestService
 from hopd.fleet.inbox.answers import Inbox
 from hopd.fleet.inbox.notifications import Webhooks
 from hopd.fleet.metrics import Metrics
+from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
 from hopd.fleet.work.control import Work
 from hopd.fleet.work.delegations import Delegations
+from hopd.fleet.work.schedules import Schedules
 from hopd.fleet.work.sessions import SessionService
 from hopd.tasks import Background
 
@@ -62,6 +64,8 @@ class Fleet:
     egress: EgressPolicies
     ports: Ports
     delegations: Delegations
+    schedules: Schedules
+    digests: Digests
     sessions: SessionService
     work: Work
     reports: Reports

@@ -30,6 +30,7 @@ class BoxGatewayClient:
     _box: Box
     _slots: anyio.Semaphore
     """Limits the box's requests at once."""
+    _batch_id: str | None = None
 
     def credential(self, names: tuple[str, ...]) -> Credential | None:
         return self._secrets.credential(self._box, names)
@@ -43,17 +44,23 @@ class BoxGatewayClient:
             with self._activity[self._box.id].during("model request"):
                 # An agent that calls its model after asking has put its question in the background, and works on.
                 await self._store.asks.mark_not_blocking(self._box.id)
-                yield
+                try:
+                    yield
+                finally:
+                    self._activity[self._box.id].last_model_request = anyio.current_time()
 
     async def trace(self, run_id: str, request: ModelRequest) -> RequestTrace:
         return await self._traces.begin(self._box, run_id, request)
 
     async def may_spend(self, provider: Provider, model: str) -> bool:
+        # Noted now, since the box may be removed while its request is under way, and that is paid for all the same.
+        batch = await self._store.batches.of_box(self._box.id)
+        self._batch_id = batch.id if batch else None
         return await self._budgets.may_spend(self._box, provider, model)
 
     async def spent(self, run_id: str, provider: Provider, model: str, charges: list[Charge]) -> None:
         for charge in charges:
-            await self._budgets.charge(self._box, run_id, provider, charge.model or model, charge)
+            await self._budgets.charge(self._box, run_id, self._batch_id, provider, charge.model or model, charge)
 
     async def api_failed(self, run_id: str, trouble: str) -> float | None:
         return await self._outages.api_failed(self._box, run_id, trouble)

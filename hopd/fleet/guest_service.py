@@ -87,10 +87,11 @@ class GuestService(Operations):
         options: list[str],
         timeout: float | None,
         run_id: str | None,
+        has_default: bool,
     ) -> tuple[str, float | None]:
         """Returns the question's id and this asker's deadline."""
         deadline = timeout and self._clock() + timeout
-        return (await self._asks.pose(box, Question(text, kind, options, deadline, run_id))).id, deadline
+        return (await self._asks.pose(box, Question(text, kind, options, deadline, run_id, has_default))).id, deadline
 
     @operation(Action.GUEST)
     async def await_answer(self, who: Principal, box: Box, ask_id: str, deadline: float | None) -> str | None:

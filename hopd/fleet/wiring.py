@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -56,20 +57,27 @@ from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines, StreamHandler
 from hopd.fleet.metrics import Metrics
 from hopd.fleet.user_removal import UserRemoval
+from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
+from hopd.fleet.work.attempt import Attempt
 from hopd.fleet.work.control import Work, WorkStopper
 from hopd.fleet.work.delegation_queue import DelegationQueue
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.fleet.work.delegations import Delegations
 from hopd.fleet.work.launch import Launcher
 from hopd.fleet.work.outages import Outages
+from hopd.fleet.work.preparation import Preparation
+from hopd.fleet.work.rebuilds import Rebuilds
 from hopd.fleet.work.run_ending import RunEnding
 from hopd.fleet.work.run_monitor import RunMonitor
 from hopd.fleet.work.runs import Runs
+from hopd.fleet.work.saved_work import SavedWork
+from hopd.fleet.work.schedules import ScheduleRunner, Schedules
 from hopd.fleet.work.session_log import SessionLog
 from hopd.fleet.work.sessions import Sessions, SessionService
+from hopd.fleet.work.stalls import StallWatch
 from hopd.fleet.work.traces import Traces
 from hopd.fleet.work.transcripts import Transcripts
 from hopd.fleet.work.turn_runner import TurnRunner
@@ -78,6 +86,7 @@ from hopd.settings import Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
+from hopd.store.records import Box, Delegation
 from hopd.store.sealing import Sealer
 from hopd.tasks import Background, background
 
@@ -151,14 +160,21 @@ class FleetRuntime:
         runs = Runs(store, layout, launcher, new_monitor, run_ending, secrets, events, tasks, clock)
         transcripts = Transcripts(store, layout, events)
         traces = Traces(store, layout, secrets, locks, events, clock, transcript_cap)
-        workdirs = Workdirs(layout, machines, secrets, sealer)
+        saved = SavedWork(layout, sealer)
+        workdirs = Workdirs(machines, secrets, saved)
+        preparation = Preparation(workdirs, homes, secrets)
+        new_attempt = partial(
+            Attempt, store, lifecycle, runs, StallWatch(store, machines, activity, runs, notifier), typed, clock
+        )
         # More boots at once than the host has cores for would only make each one slow enough to time out.
         boot_slots = anyio.Semaphore(_CLUSTER_BOOTS if machines.cluster else 2 * (os.cpu_count() or 1))
-        new_runner = partial(
-            DelegationRunner,
-            *(store, machines, capacity, lifecycle, activity, runs, workdirs, homes),
-            *(asks, notifier, typed, clock, boot_slots),
-        )
+
+        def new_runner(box: Box, delegation: Delegation, source: Path | None) -> DelegationRunner:
+            return DelegationRunner(
+                *(store, machines, capacity, lifecycle, activity, preparation, workdirs, transcripts, asks, notifier),
+                *(typed, events, clock, boot_slots, new_attempt(box, delegation), source),
+            )
+
         queue = DelegationQueue(store, layout, *hosting, pool, snapshot_files, new_runner, events, tasks, clock)
         session_log = SessionLog(store, layout)
         turns = TurnRunner(
@@ -166,10 +182,15 @@ class FleetRuntime:
         )
         sessions = Sessions(store, lifecycle, launcher, workdirs, session_log, turns, typed, events, clock)
         stopper = WorkStopper(store, runs, queue, events)
+        delegations = Delegations(
+            store, capacity, quotas, creator, snapshot_files, launcher, workdirs, secrets, typed, locks
+        )
+        rebuilds = Rebuilds(store, catalog, machines, quotas, snapshot_files, saved, typed)
+        schedule_runner = ScheduleRunner(store, delegations, capacity, secrets, sealer, notifier, locks, events, clock)
         lifecycle.removal_hooks += [runs.wait_for_outcomes, queue.before_removal, traces.before_removal]
 
         # billing
-        budgets = Budgets(store, Prices(settings.prices_file), asks, runs, secrets, tasks)
+        budgets = Budgets(store, Prices(settings.prices_file), asks, runs, stopper, secrets, locks, tasks)
 
         self.fleet = Fleet(
             info=DaemonInfo(
@@ -196,9 +217,13 @@ class FleetRuntime:
             snapshots=Snapshots(store, layout, machines, lifecycle, creator, snapshot_files, locks, tasks),
             egress=EgressPolicies(store, asks),
             ports=ports,
-            delegations=Delegations(store, capacity, quotas, creator, snapshot_files, launcher, secrets, typed, locks),
+            delegations=delegations,
+            schedules=Schedules(store, delegations, schedule_runner, sealer, clock),
+            digests=Digests(store, clock),
             sessions=SessionService(store, sessions),
-            work=Work(store, lifecycle, launcher, runs, sessions, stopper, workdirs, typed, events),
+            work=Work(
+                store, lifecycle, launcher, runs, sessions, stopper, workdirs, saved, rebuilds, typed, events, tasks
+            ),
             reports=Reports(store, urls, events),
             logs=Logs(store, launcher, transcripts, traces, session_log, events),
             surfaces=Surfaces(store, secrets, events, clock, config.public_url),
@@ -232,6 +257,7 @@ class FleetRuntime:
             disk_guard.watch_forever,
             MemoryGuard(machines, capacity, lifecycle).watch_forever,
             queue.run_forever,
+            schedule_runner.run_forever,
             UserRemoval(
                 store, layout, lifecycle, snapshot_files, sessions, stopper, asks, secrets, events, tasks
             ).run_forever,

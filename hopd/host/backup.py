@@ -98,7 +98,7 @@ class _Draft:
         transcripts = sorted(pieces, key=lambda path: (path.parent, path.name != "mark"))
         files = [
             *transcripts,
-            *live.root.glob("runs/*/diff.sealed"),
+            *live.root.glob("runs/*/*.sealed"),
             live.root / "drives",
             *live.root.glob(f"drivers/nomad/{location.JOB_PREFIX}"),
             *[live.sealing_key] * with_key,

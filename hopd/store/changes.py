@@ -28,7 +28,7 @@ _OWNERS = {
     "surfaces": "{row}.box_id, {row}.user_id",
     "surface_events": f"(SELECT box_id {_SURFACE}), (SELECT user_id {_SURFACE})",
     "users": "NULL, {row}.id",
-    **dict.fromkeys(("keys", "tokens", "notices"), "NULL, {row}.user_id"),
+    **dict.fromkeys(("keys", "tokens", "notices", "schedules"), "NULL, {row}.user_id"),
     "logins": "NULL, (SELECT user_id FROM keys WHERE fingerprint = {row}.fingerprint)",
 }
 # Only what is set here can come due, or make room for a queued box.
@@ -42,6 +42,7 @@ def triggers() -> Iterator[str]:
             yield _trigger(f"{table}_{event}", f"{event} ON {table}", table, owners.format(row=row))
     yield _trigger(SCHEDULE, f"UPDATE OF {_SCHEDULED} ON boxes", SCHEDULE, "new.id, new.user_id")
     yield _trigger("egress", "UPDATE OF egress ON boxes", "egress", "new.id, new.user_id")
+    yield _trigger("batch", "UPDATE OF max_cost ON batches", "batches", "NULL, new.user_id")
     yield _trigger("webhook", "UPDATE OF sealed ON webhooks", "webhooks", "NULL, new.user_id")
 
 

@@ -74,6 +74,9 @@ class Layout:
     def diff(self, box_id: str) -> Path:
         return self.runs(box_id) / "diff.sealed"
 
+    def work(self, box_id: str) -> Path:
+        return self.runs(box_id) / "work.sealed"
+
     def run(self, box_id: str, number: int) -> Path:
         return self.runs(box_id) / str(number)
 

@@ -57,6 +57,7 @@ class Secret(Record):
     in_box: bool
     hosts: Annotated[list[str], _FROM_JSON] = []
     """Those whose requests are given it."""
+    git_only: bool = False
     updated_at: float
 
 
@@ -162,7 +163,7 @@ class Options(BaseModel):
     trust_repo: bool = False
 
 
-Role = Literal["own", "delegated", "check", "turn"]
+Role = Literal["own", "turn", "clone", "setup", "delegated", "check", "push", "then"]
 
 
 class Run(Record):
@@ -194,6 +195,8 @@ class Run(Record):
     """The tool calls that a rule denied."""
     notices: Annotated[list[str], _FROM_JSON] = []
     """What weakened the run, such as hooks that were left out."""
+    stalled: str = ""
+    """Says so while the run has been silent for longer than its --stall."""
     outcome: Status | None = None
     reason: str = ""
     result: str | None = None
@@ -235,6 +238,9 @@ class Ask(Record):
     sealed_answer: bytes | None = None
     created_at: float
     expires_at: float | None = None
+    unanswered_at: float | None = None
+    """When its --answer-within runs out. It is then given `fallback`, or else expires, for the asker's own default."""
+    fallback: str | None = None
     closed_at: float | None = None
 
 
@@ -265,11 +271,68 @@ class Usage(Record):
 class Phase(StrEnum):
     QUEUED = "queued"
     PREPARING = "preparing"
+    REOPENING = "reopening"
+    """In place of those two, for a further attempt in a box that is still there."""
     RUNNING = "running"
     SAVING = "saving"
+    PARKED = "parked"
+    """Until its usage limit is reset."""
     CHECKING = "checking"
+    PUBLISHING = "publishing"
+    REVIEWING = "reviewing"
+    """Looking for what has changed since the save, or outside the folder."""
     CLOSING = "closing"
     FINISHED = "finished"
+
+
+class Plan(BaseModel):
+    """What a delegation does around its run."""
+
+    repo: str | None = None
+    ref: str | None = None
+    setup: str | None = None
+    retries: int = 0
+    push: bool = False
+    then: str | None = None
+    wait_for_limit: bool = False
+    answer_within: float | None = None
+    stall: float | None = None
+    source_box: str | None = None
+    source_snapshot: str | None = None
+    """The id of what its box was a copy of, for rebuilding it."""
+
+
+class Batch(Record):
+    table = "batches"
+    id: str
+    user_id: int
+    parallel: int | None
+    max_cost: float | None
+    spent: float = 0
+    """Counted here, so that removing a box takes nothing off."""
+    stopped: bool = False
+
+
+class Timing(BaseModel):
+    every: float | None
+    at: str | None
+    days: list[int]
+    """Monday is 0."""
+    tz: str | None
+
+
+class Schedule(Record):
+    table = "schedules"
+    user_id: int
+    name: str
+    timing: Annotated[Timing, _FROM_JSON]
+    sealed: bytes
+    """Its task file."""
+    tasks: int
+    next_at: float
+    last_at: float | None = None
+    failure: str = ""
+    """Why it started nothing, the last time."""
 
 
 class Delegation(Record):
@@ -289,8 +352,22 @@ class Delegation(Record):
     sealed_check: bytes | None = None
     failure: str = ""
     """Why a step of this attempt could not be done."""
-    visited: Literal["", "before", "after"] = ""
-    """Someone was in the box before its run began or after it ended, so the diff may lack what they wrote."""
+    plan: Annotated[Plan, _FROM_JSON] = Plan()
+    sealed_plan: bytes | None = None
+    batch_id: str | None = None
+    retries_used: int = 0
+    resume_at: float | None = None
+    rebuilding: bool = False
+    """Its box was archived, and does not have the saved work back yet."""
+    notice: str = ""
+    visited: Literal["", "before", "during", "after"] = ""
+    """When someone was in the box. What they wrote `during` its work is saved if it is in the working folder."""
+    stragglers: bool = False
+    """At the save, a process that the run had started was still there."""
+    repository: str | None = None
+    base_commit: str | None = None
+    head_commit: str | None = None
+    pushed_commit: str | None = None
     unsaved: str = ""
     """Why the diff does not hold all of the work, if it does not."""
     files: Annotated[list[dict[str, str]] | None, _FROM_JSON] = None

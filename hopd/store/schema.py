@@ -332,4 +332,45 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             DELETE FROM homes WHERE user_id = old.user_id AND workspace = old.workspace;
         END""",
     ),
+    (
+        "ALTER TABLE secrets ADD COLUMN git_only INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN stalled TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE asks ADD COLUMN unanswered_at REAL",
+        "ALTER TABLE asks ADD COLUMN fallback TEXT",
+        "ALTER TABLE delegations ADD COLUMN plan TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE delegations ADD COLUMN sealed_plan BLOB",
+        "ALTER TABLE delegations ADD COLUMN batch_id TEXT",
+        "ALTER TABLE delegations ADD COLUMN retries_used INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE delegations ADD COLUMN resume_at REAL",
+        "ALTER TABLE delegations ADD COLUMN rebuilding INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE delegations ADD COLUMN stragglers INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE delegations ADD COLUMN notice TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE delegations ADD COLUMN repository TEXT",
+        "ALTER TABLE delegations ADD COLUMN base_commit TEXT",
+        "ALTER TABLE delegations ADD COLUMN head_commit TEXT",
+        "ALTER TABLE delegations ADD COLUMN pushed_commit TEXT",
+        "CREATE INDEX delegations_by_batch ON delegations (batch_id) WHERE batch_id IS NOT NULL",
+        # An older daemon did not note who came into a box during its run, or into one that it had kept.
+        """UPDATE delegations SET visited = 'during'
+        WHERE visited = '' AND box_id IN (SELECT id FROM boxes WHERE state NOT IN ('queued', 'archived'))""",
+        """CREATE TABLE batches (
+            id TEXT PRIMARY KEY,
+            user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+            parallel INTEGER,
+            max_cost REAL,
+            spent REAL NOT NULL,
+            stopped INTEGER NOT NULL
+        )""",
+        """CREATE TABLE schedules (
+            user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+            name TEXT NOT NULL,
+            timing TEXT NOT NULL,
+            sealed BLOB NOT NULL,
+            tasks INTEGER NOT NULL,
+            next_at REAL NOT NULL,
+            last_at REAL,
+            failure TEXT NOT NULL,
+            PRIMARY KEY (user_id, name)
+        )""",
+    ),
 )

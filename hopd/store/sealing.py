@@ -34,6 +34,14 @@ def diff_place(user_id: int, box_id: str) -> Place:
     return user_id, box_id, "diff"
 
 
+def work_place(user_id: int, box_id: str) -> Place:
+    return user_id, box_id, "work"
+
+
+def schedule_place(user_id: int, name: str) -> Place:
+    return user_id, name, "schedule"
+
+
 def text_place(user_id: int, box_id: str) -> Place:
     """Of a task, check, turn, option, answer or result."""
     return user_id, box_id, "text"

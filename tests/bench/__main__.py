@@ -10,7 +10,20 @@ from tests.support.daemon import daemon_at_work
 from tests.support.internet import own_network
 from tests.support.model_api import ModelApi
 
-PARTS = ("ssh", "vm", "agents", "tracing", "sdk", "starting", "wear", "scale", "delegating", "records", "links")
+PARTS = (
+    "ssh",
+    "vm",
+    "agents",
+    "tracing",
+    "sdk",
+    "starting",
+    "wear",
+    "scale",
+    "delegating",
+    "saving",
+    "records",
+    "links",
+)
 if not set(sys.argv[1:]) <= set(PARTS):
     sys.exit(f"usage: make bench ARGS='PART…', where the parts are {', '.join(PARTS)}")
 figures = []

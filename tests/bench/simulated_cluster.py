@@ -24,7 +24,11 @@ from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, DAEMON_NAME, VERSION, Tun
 LINE = b"x" * 199 + b"\n"
 NODE = {"ID": "1", "Name": "simulated", "Status": "ready", "SchedulingEligibility": "eligible", "Drain": False}
 NODE |= {"CreateIndex": 1, "NodeResources": {"Memory": {"MemoryMB": 1 << 30}}}
-FOLDER = {"begin": {"cwd": "/home/dev"}, "end": {"files": [], "aside": [], "size": 0}}
+NOTHING_CHANGED = {"root": "/home/dev", "main": None, "stragglers": False, "sizes": [0] * 4}
+FOLDER = {
+    "begin": {"cwd": "/home/dev"},
+    "end": NOTHING_CHANGED | {name: [] for name in ("files", "branches", "leftovers")},
+}
 
 
 class Box:
@@ -75,7 +79,7 @@ class Box:
             if request["op"] == "job.join":
                 await self._print(stream)
             elif "argv" in request:
-                await stream.write(json.dumps(FOLDER.get(request["argv"][2], FOLDER["begin"])).encode())
+                await stream.write(json.dumps(FOLDER.get(request["argv"][2], FOLDER["begin"])).encode() + b"\n")
             elif request.get("command", "").isdecimal():
                 for _ in range(int(request["command"])):
                     await stream.write(bytes(1 << 20))

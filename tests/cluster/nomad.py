@@ -15,11 +15,10 @@ from pathlib import Path
 import httpx2
 import psutil
 
-from hopd.catalog import conda
 from hopd.drivers.container.driver import container_name
-from hopd.settings import load_settings
 from tests.support.daemon import HOPD, run
 from tests.support.internet import own_network
+from tests.support.programs import program_from_conda
 from tests.support.waiting import PATIENCE, eventually
 
 RELEASE = "1.11"
@@ -32,16 +31,7 @@ _HOLDING = ("pending", "running", "unknown")
 
 
 def nomad_program():
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hopd-tests"
-    home.mkdir(parents=True, exist_ok=True)
-    with open(home / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (installed := home / f"nomad-{RELEASE}").exists():
-            channel = load_settings({}, None, os.environ).conda_mirror or "conda-forge"
-            with tempfile.TemporaryDirectory(dir=home) as scratch:
-                conda.install((f"nomad={RELEASE}",), channel, Path(scratch, "prefix"), Path(scratch, "cache"))
-                Path(scratch, "prefix").rename(installed)
-    return installed / "bin/nomad"
+    return program_from_conda("nomad", RELEASE)
 
 
 class Agent:

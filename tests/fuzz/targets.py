@@ -4,11 +4,15 @@ import json
 import struct
 from contextlib import suppress
 
+import anyio
+import h11
+
 from box_guest import wire
 from box_guest.agents import load_adapter
 from box_guest.commands.browse import checked_url
 from box_guest.commands.failure import CommandError
 from box_guest.durations import format_duration, parse_duration
+from box_guest.pkt_lines import pkt_line
 from box_guest.streams import ProtocolError
 from box_guest.supervisor.network import FakeDns
 from hopd.bounds import json_excess
@@ -17,6 +21,7 @@ from hopd.doors.cli import dispatch
 from hopd.doors.ssh.bare_words import protect_task
 from hopd.doors.web import conversation, headers, patches
 from hopd.egress import sniffing
+from hopd.egress.git_requests import read_push
 from hopd.egress.meter import Meter
 from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy
@@ -26,7 +31,11 @@ from hopd.errors import HopdError
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
+from hopd.fleet.work.repo_urls import folder_for
+from hopd.fleet.work.saved_work import Description
 from hopd.fleet.work.session_log import EventPage
+from hopd.fleet.work.task_file import read_task_file
+from hopd.fleet.work.timetable import Timetable, parse_timing
 from hopd.fleet.work.transcript_lines import prepare_line
 from hopd.sizes import parse_size
 from tests.support.links import NONCE, linked_pair
@@ -105,6 +114,27 @@ def transcripts(data):
     patches.split_patch(data)
 
 
+def task_files(data):
+    with suppress(HopdError):
+        read_task_file(data)
+    with suppress(HopdError):
+        folder_for(_text(data))
+    every, at, days = [*_text(data).split("|", 2), "", ""][:3]
+    with suppress(HopdError):
+        Timetable(parse_timing(every or None, at or None, days or None, None)).next_after(2e9, 2e9)
+
+
+def git_traffic(data):
+    async def body():
+        yield data
+
+    with suppress(ValueError):
+        push = anyio.run(read_push, h11.Request(method="POST", target="/", headers=[("Host", "x")]), body())
+        assert push.report() and (push.refusal or all(ref.startswith(b"refs/heads/hopd/") for ref in push.refs))
+    with suppress(ValueError):
+        Description.parse(data)
+
+
 _EVENT = {"type": "assistant", "message": {"content": [{"type": "tool_use", "id": "a", "input": {"command": "x"}}]}}
 TARGETS = {
     frames: [b"\x00\x02\xff\x01\x02hello\xff\x04\x02\x00\x01\xff\x06\x02{}"],
@@ -118,6 +148,8 @@ TARGETS = {
     ],
     connections: [b"\x16\x03\x01\x00\x30\x01\x00\x00\x2c" + bytes(44), b"GET / HTTP/1.1\r\n"],
     model_traffic: [b'{"model":"m","tools":[{"type":"custom"}]}', b'data: {"usage":{"input_tokens":1},"delta":{}}\n'],
+    task_files: [b'parallel = 2\n[[task]]\nkey = "a"\ntask = "b"\ntimeout = 5', b"|02:00|mon-fri", b"https://a/b.git"],
+    git_traffic: [pkt_line(f"{'0' * 40} {'1' * 40} refs/heads/hopd/a\0side-band-64k") + b"0000", b'{"root": "/"}'],
     transcripts: [
         json.dumps(_EVENT).encode(),
         b'{"type":"item.completed","item":{"type":"command_execution","exit_code":1}}',

@@ -163,7 +163,8 @@ def test_a_task_that_is_asleep_is_woken_to_be_stopped(me):
 
 def test_a_box_that_powers_off_fails_and_its_work_is_saved(me):
     box = delegated(me, "echo half > work; sudo poweroff")
-    assert box["message"] == "the run was cut short: the box was powered off" and box["exit_code"] == 125
+    assert box["message"] == "the run was cut short: the box was powered off; kept, because it had not finished"
+    assert box["exit_code"] == 125
     assert "+half" in me.cli("diff", box["name"]).ok()
 
 
@@ -196,7 +197,7 @@ def test_a_rate_limit_keeps_the_box_and_continue_saves_and_checks_again(me):
 
 def test_continue_is_refused_unless_there_is_a_conversation_at_rest(me):
     me.cli("continue", delegated(me, "--keep true")["name"]).refused(3, "no conversation")
-    me.cli("continue", delegated(me, "--agent true")["name"]).refused(4, "is archived")
+    me.cli("continue", delegated(me, "true")["name"]).refused(3, "no conversation")
     me.cli("delegate --name job --agent --keep --check sleep 9 -- sleep 9").ok()
     for number in (1, 2):
         me.eventually(lambda number=number: me.cli("log job --json --run", number).status == 0, "the run")

@@ -45,6 +45,8 @@ def test_what_cannot_be_meant_is_refused(me, line, phrase):
         ("--check true --trust-repo -- echo", "echo", "true --trust-repo", ["part of the check", "before --check"]),
         ("--check true -- -v -- echo", "-v -- echo", "true", ["after the first --", "twice"]),
         ("--timeout 2 hours fix it", "hours fix it", None, ["as 2 seconds", "write --timeout 2h"]),
+        ("--check true --parallel 4 -- echo", "echo", "true --parallel 4", ["--parallel is read as part of the check"]),
+        ("--setup true install echo", "install echo", None, ["--setup is `true` alone", "twice"]),
         ("--max-cost 5 dollars fix it", "dollars fix it", None, ["'dollars' as part of the text"]),
     ],
 )
@@ -60,11 +62,11 @@ def test_what_has_two_readings_says_which_was_taken(me, words, task, check, phra
     [
         ("-- --frobnicate --agent", "--frobnicate --agent"),
         ("'echo --agent'", "echo --agent"),
-        ("echo -n --parallel 4", "echo -n --parallel 4"),
+        ("echo -n --jobs 4", "echo -n --jobs 4"),
         ("--agent - fix the list", "- fix the list"),
         ("--agent — fix it", "— fix it"),
         ("--agent -1 is returned", "-1 is returned"),
-        ("--check ctest --parallel 4 -- true", "true"),
+        ("--setup true --then='echo a' -- true", "true"),
         ("--check 'true --timeout 2' --keep -- true", "true"),
         ("-w team --label a=b --label=c=d true", "true"),
     ],

@@ -23,6 +23,7 @@ from tests.support.web import fetch, first_live_message, login_headers
 
 MARK = "belongs-to-the-victim"
 HIDDEN, DENIED, OWN_ONLY = "not_found", "refused", None
+FORKS = '[[task]]\nkey = "copy"\ntask = "true"\nfork = "{box}"'
 COMMANDS = {
     HIDDEN: """show {box}; rm {box}; suspend {box}; resume {box}; restart {box}; extend {box} --ttl 1; move {box} there
         fork {box} copy; snapshot save {box} copy; snapshot rm prize; new copy --snapshot prize
@@ -30,10 +31,11 @@ COMMANDS = {
         session start {box}; session send {session} hi; session log {session}; session stop {session}; attach {box}
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
-        trace {box}""",
+        trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
+        wait --label prize=1; schedule set copy --every 1d; delegate --snapshot prize true""",
     DENIED: "user add victim; user ls; user rm victim --purge; user quota victim --boxes 0; audit; key add",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
-        home ls; home set; version
+        home ls; home set; version; digest; schedule ls
         secret set PRIZE; token new other; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
@@ -43,6 +45,10 @@ TOOLS = {
             for verb in ("wait", "stop", "continue", "suspend", "resume", "attach", "rm")
         },
         "box_diff": {"box": "{done}"},
+        "tasks_apply": {"file": FORKS},
+        "schedule_set": {"name": "copy", "file": FORKS, "every": "1d"},
+        "schedule_run": {"name": "prize"},
+        "schedule_rm": {"name": "prize"},
         "session_start": {"box": "{box}"},
         "box_delegate": {"task": "true", "fork": "{box}"},
         "box_new": {"box": "copy", "snapshot": "prize"},
@@ -54,7 +60,7 @@ TOOLS = {
         "surface_render": {"name": "prize", "html": "defaced", "box": "{box}"},
         "read_resource": {"uri": "hopbox://box/{box}/log"},
     },
-    OWN_ONLY: {"fleet_apply": {"boxes": []}, "session_list": {}},
+    OWN_ONLY: {"fleet_apply": {"boxes": []}, "session_list": {}, "fleet_digest": {}},
 }
 RESOURCES = {
     HIDDEN: (
@@ -63,7 +69,7 @@ RESOURCES = {
         "hopbox://session/{session}/events",
         "hopbox://surface/prize/events?box={box}",
     ),
-    OWN_ONLY: ("hopbox://fleet", "hopbox://asks", "hopbox://guide", "hopbox://home", "hopbox://version"),
+    OWN_ONLY: tuple(f"hopbox://{it}" for it in ("fleet", "asks", "guide", "home", "version", "schedules")),
 }
 # The statuses for another user, and for no credential.
 ROUTES = {
@@ -122,8 +128,13 @@ def world():
         victim.cli("home set", stdin=tar_of({MARK: MARK})).ok()
         session = victim.cli("session start prize", MARK).ok().strip()
         ask = victim.await_ask(MARK)
-        for command in ("snapshot save prize prize", f"delegate --name done echo {MARK} > file", "wait done"):
+        for command in (
+            "snapshot save prize prize",
+            f"delegate --name done --label prize=1 echo {MARK} > file",
+            "wait done",
+        ):
             victim.cli(command).ok()
+        victim.cli("schedule set prize --every 1d", stdin=f'[[task]]\nkey = "{MARK}"\ntask = "true"').ok()
         victim.cli(f"notify set http://11.0.0.1/{MARK}").ok()
         ids = {
             "box": victim.box("prize")["id"],
@@ -143,7 +154,7 @@ def world():
         def holdings():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
             return [
-                *map(victim.json, (*commands, "key ls", "notify show")),
+                *map(victim.json, (*commands, "key ls", "notify show", "schedule ls")),
                 fetch(daemon.url, headers=login).status_code,
             ]
 
@@ -186,6 +197,7 @@ def test_the_tables_cover_every_way_in():
 def test_commands(world):
     stranger, key = world.daemon.stranger("stranger"), world.victim.key.with_suffix(".key.pub").read_text()
     inputs = {"user add": key, "key add": key, "secret set": key, "home set": tar_of({"file": "mine"})}
+    inputs |= dict.fromkeys(("apply", "schedule set"), world.fill(FORKS))
     for row, expected in rows(COMMANDS):
         command = world.fill(row)
         result = world.other.cli(command, stdin=inputs.get(" ".join(row.split()[:2]), ""))

@@ -116,6 +116,24 @@ async def test_a_fleet_is_run_and_watched(newcomer, transport, mode):
 
 
 @pytest.mark.anyio
+async def test_a_night_is_planned_and_read(newcomer):
+    file = '[[task]]\nkey = "one"\ntask = "git init -q app; touch app/made"\nlabel = "night=1"'
+    async with connected(newcomer, "ssh") as model:
+        assert [(await model.call("tasks_apply", file=file))[0]["created"] for _ in range(2)] == [True, False]
+        assert "no key 'chek'" in (await model.error("tasks_apply", file=f"{file}\nchek = 1"))["message"]
+        await model.call("schedule_set", name="nightly", file=file, every="30d")
+        assert [it["name"] for it in await model.read("hopbox://schedules")] == ["nightly"]
+        await model.call("schedule_run", name="nightly")
+        await model.call("schedule_rm", name="nightly")
+        await model.call("box_delegate", task="true\nfalse", each=True, setup="true", labels={"night": "1"})
+        assert (await model.call("box_wait", labels={"night": "1"}, timeout=120))["finished"]
+        digest = await model.call("fleet_digest")
+        assert (digest["ready"][0]["branch"], len(digest["ready"]), len(digest["failed"])) == ("hopd/one", 3, 1)
+        await model.call("box_rm", labels={"night": "1"})
+        assert await model.read("hopbox://fleet") == []
+
+
+@pytest.mark.anyio
 async def test_the_other_tools(newcomer, alice, api):
     newcomer.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     async with connected(newcomer, "ssh") as model:

@@ -29,7 +29,10 @@ def test_the_readmes_commands(tmp_path):
         start = "git init -q && git add . && git -c user.name=Reader -c user.email=reader@example.org commit -qm Start"
         run("sh", "-c", start, cwd=tmp_path, env=env).ok()
         api.script(bash("box-guest ask --approve 'Go on?'"), say("Added retries")).tag = "add retry logic"
-        api.script(bash("echo yes > fixed"), say("Fixed")).tag = "fix the flaky test"
+        turns = (bash("echo yes > fixed; git add fixed; git commit -qm Fix"), say("Fixed"), bash("touch tested"))
+        api.script(*turns, say("Tested")).tag = "fix the flaky test"
+        api.script(say("Nothing to do"), bash("touch fixed"), say("Done after all")).tag = "document the retries"
+        (tmp_path / "tasks.txt").write_text("fix the flaky test\ndocument the retries\n")
 
         printed, remaining = "", iter(commands)
         for command in remaining:
@@ -42,6 +45,7 @@ def test_the_readmes_commands(tmp_path):
                 line = command.replace(" ID ", f" {ask['id']} ")
                 printed += run("bash", "-o", "pipefail", "-c", line, cwd=tmp_path, env=env).ok()
             assert "Added retries\n✓ done" in finished(agent).ok()
-        assert (tmp_path / "fixed").read_text() == "yes\n" and person.json("ps") == []
+        assert (tmp_path / "fixed").read_text() == "yes\n" and (tmp_path / "tested").exists()
+        assert [box["name"] for box in person.json("ps")] == ["fixer"] and "git fetch job-2@" in printed
         assert "needs-you" in printed and printed.count("passed") == 3 and "http://localhost:8422/login/" in printed
         assert [line for line in printed.splitlines() if len(line) > 80] == []

@@ -377,3 +377,16 @@ def test_the_examples(hopd, daemon, alice):
     assert hopd.boxes.list() == []
     assert [example("sleeping_workspace.py", "mine") for _ in range(2)] == ["created: run 1\n", "woken: run 2\n"]
     assert [box.info.state for box in hopd.boxes.list()] == ["suspended"]
+
+
+def test_a_night_is_planned_and_read(hopd):
+    file, night = '[[task]]\nkey = "planned"\ntask = "echo $MODE"\nlabel = "night=1"\nenv.MODE = "fast"', {"night": "1"}
+    assert [hopd.apply(file)[0].created for _ in range(2)] == [True, False]
+    assert hopd.schedules.set("nightly", file, every=30 * 86400).tasks == 1 == len(hopd.schedules.list())
+    hopd.schedules.run("nightly")
+    hopd.schedules.delete("nightly")
+    hopd.delegate(["cat tool", "false"], setup="echo 'two words' > tool", parallel=1, stall=60, labels=night)
+    assert [it.result or it.status for it in hopd.boxes.wait(labels=night)] == ["fast", "fast", "two words", "failed"]
+    assert len(hopd.digest(since=600, labels=night)["ready"]) == 3
+    (slow,) = hopd.delegate("sleep 600", labels=night)
+    assert hopd.boxes.stop_runs(labels=night) == [slow.name] and len(hopd.boxes.delete(labels=night)) == 5

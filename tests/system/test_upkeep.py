@@ -58,7 +58,8 @@ def as_on(daemon, person):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "daemon.lock"}
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return {path: path.read_bytes() for path in files if path.name != "daemon.lock"}
 
 
 def test_a_live_daemons_backup_is_restored_on_a_clean_host(full, own_daemon):
@@ -131,12 +132,12 @@ def test_a_rotation_that_is_cut_short_anywhere_loses_nothing(full, own_daemon):
         assert opened() == before
         cuts += 1
     assert old_key in [path.read_bytes() for path in daemon.state.glob("sealing.key.until-*")]
-    assert cuts > 3 and len(before) == 6 and opened() == before
+    assert cuts > 3 and len(before) == 10 and opened() == before
     assert everything.read(daemon.start(), as_on(daemon, full.person)) == full.read
     daemon.stop()
     layout.sealing_key.write_bytes(old_key)
     daemon.hopd("serve").refused(1, "does not open")
-    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 6
+    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 10
     daemon.start()
 
 
@@ -182,7 +183,7 @@ def test_gc_takes_only_what_nothing_needs(full, own_daemon):
         (folder / "root.ext4").write_text("x")
     (images / "base/current").symlink_to("new")
     gc = ("gc", "--images", "--image-dir", images)
-    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 3
+    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 4
     assert all(folder.exists() for folder in litter)
     assert daemon.hopd(*gc).ok().count("removing") == 3 and not any(folder.exists() for folder in litter)
     assert everything.read(daemon, person) == full.read

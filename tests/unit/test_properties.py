@@ -40,7 +40,7 @@ def test_any_other_login_is_refused_or_has_safe_names(text):
 
 
 @given(st.sampled_from(State), st.lists(st.sampled_from(State), max_size=12))
-def test_a_box_moves_only_by_the_table_and_never_leaves_the_archive(tmp_path_factory, start, wishes):
+def test_a_box_moves_only_by_the_table_and_leaves_the_archive_only_for_the_queue(tmp_path_factory, start, wishes):
     async def walk():
         async with open_database(tmp_path_factory.mktemp("db") / "db") as database:
             await database.rows("PRAGMA synchronous = OFF")
@@ -51,7 +51,7 @@ def test_a_box_moves_only_by_the_table_and_never_leaves_the_archive(tmp_path_fac
                 await states.move(box, wish)
                 before, box = box.state, await database.first(Box, "1")
                 assert box.state == (wish if wish in TRANSITIONS[before] else before)
-                assert before is not State.ARCHIVED or box.state is State.ARCHIVED
+                assert before is not State.ARCHIVED or box.state in (State.ARCHIVED, State.QUEUED)
                 assert box.state is not State.RUNNING or before in (State.STARTING, State.RUNNING)
 
     anyio.run(walk)
@@ -62,7 +62,7 @@ def test_every_state_leads_to_the_archive_but_not_while_the_box_runs(start):
     reached = [start]
     for state in reached:
         reached += TRANSITIONS[state] - set(reached)
-    assert State.ARCHIVED in reached and State.QUEUED not in reached[1:]
+    assert State.ARCHIVED in reached and (State.QUEUED in TRANSITIONS[start]) == (start is State.ARCHIVED)
     assert start not in (State.STARTING, State.RUNNING) or State.ARCHIVED not in TRANSITIONS[start]
 
 

@@ -84,6 +84,12 @@ class Adapter(Protocol):
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         """How to start it, given a folder of the run's own. Raises ValueError for an option that it would misread."""
 
+    def conversation_files(self, conversation: str) -> list[str]:
+        """Patterns, from the home folder, for the files with which another box could go on with it."""
+
+    def is_heartbeat(self, event: Event) -> bool:
+        """Whether it prints this merely because time has passed."""
+
     def report(self, event: Event) -> Report | None:
         """The report that this event holds, if any. For each field, the last one counts."""
 

@@ -90,6 +90,12 @@ class ClaudeCode:
             fatal_warning="Unknown --effort",
         )
 
+    def conversation_files(self, conversation: str) -> list[str]:
+        return [f".claude/projects/*/{conversation}*", f".claude/tasks/{conversation}"]
+
+    def is_heartbeat(self, event: Event) -> bool:
+        return event.get("type") == "tool_progress"
+
     def report(self, event: Event) -> Report | None:
         kind, limit = event.get("type"), fields_of(event.get("rate_limit_info"))
         if kind == "system" and event.get("subtype") == "init":

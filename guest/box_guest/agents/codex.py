@@ -52,6 +52,12 @@ class Codex:
         ]
         return Launch(argv, assignment.task)
 
+    def conversation_files(self, conversation: str) -> list[str]:
+        return [f".codex/sessions/*/*/*/*{conversation}*"]
+
+    def is_heartbeat(self, event: Event) -> bool:
+        return False
+
     def report(self, event: Event) -> Report | None:
         kind, item = event.get("type"), fields_of(event.get("item"))
         if kind == "thread.started":

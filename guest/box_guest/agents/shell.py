@@ -12,6 +12,12 @@ class Shell:
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         return Launch(["sh", "-c", 'exec bash "$0" 2>&1', f"{folder}/task"], "", files={"task": assignment.task})
 
+    def conversation_files(self, conversation: str) -> list[str]:
+        return []
+
+    def is_heartbeat(self, event: Event) -> bool:
+        return False
+
     def report(self, event: Event) -> Report | None:
         return None
 

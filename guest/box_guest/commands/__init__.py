@@ -18,7 +18,7 @@ usage: box-guest COMMAND [OPTIONS]
 Add --help to a command for its options.
 """
 _COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "info")
-_INTERNAL_COMMANDS = ("folder", "files", "launch", "home", "ask_hook")
+_INTERNAL_COMMANDS = ("folder", "files", "launch", "home", "ask_hook", "lfs_transfer")
 
 
 def main() -> int:

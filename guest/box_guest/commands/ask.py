@@ -65,7 +65,15 @@ def run(words: list[str]) -> int:
         with open(0, errors="replace", closefd=False) as stdin:
             question = stdin.read(1024 * 1024)
     run = os.environ.get("HOPBOX_RUN")
-    reply = call("ask", question=question, kind=kinds[0], options=choices, timeout=timeout, run=run)
+    reply = call(
+        "ask",
+        question=question,
+        kind=kinds[0],
+        options=choices,
+        timeout=timeout,
+        run=run,
+        has_default=default is not None,
+    )
     if reply["answer"] is None:
         if default is None:
             raise CommandError(f"no answer came within {format_duration(timeout or 0)}", "ask again, or go on", 124)

@@ -1,155 +1,124 @@
-"""usage: box-guest folder describe|begin|end [DIR]
+"""usage: box-guest folder ACTION REQUEST
 
-Run by the daemon. `describe` finds a run's working folder, and `begin` also notes what is in it. `end` prints the
-files changed since, as a line of JSON, and then two patches: of the files that git would not ignore, and of the rest.
+Run by the daemon, to find a run's working folder and save what the run did there. REQUEST is JSON, and so is the first
+line of the reply. What follows that line, or comes on stdin, are the parts of a save, end to end.
 """
 
 import json
 import os
-import shutil
-import subprocess
+import sys
 
-from box_guest.commands.calls import show
 from box_guest.commands.failure import CommandError
 
-# Changes are tracked in a separate repository, so it makes no difference what the run commits, ignores or clones.
-_STORE = "/var/tmp/hopd-changes"
-_CACHES = {"__pycache__", "node_modules", ".venv", ".tox", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
-_TOOLS_AT_HOME = {".cache", ".claude", ".claude.json", ".codex", ".npm", ".bash_history", ".sudo_as_admin_successful"}
-_GIT_ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-_CHANGES = {b"A": "added", b"D": "deleted"}
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def run(words: list[str]) -> int:
-    if not words or words[0] not in ("describe", "begin", "end"):
+    if len(words) != 2 or words[0] not in _ACTIONS:
         raise CommandError("folder is for the daemon", "see box-guest help")
     try:
-        folder = os.path.realpath(os.path.expanduser(words[1]) if words[1:] else _default_folder())
-        os.chdir(folder)
-        if words[0] == "end":
-            _end()
-        else:
-            show(1, json.dumps({"cwd": folder}) + "\n")
-            if words[0] == "begin":
-                _begin()
+        _ACTIONS[words[0]](**json.loads(words[1]))
     except OSError as error:
         raise CommandError(f"{error.filename}: {error.strerror}", "", 1) from None
     return 0
 
 
-def _default_folder() -> str:
-    """The one repository in the home folder, as a push leaves it, or else the home folder."""
-    home = os.path.expanduser("~")
-    found = [f"{home}/{name}" for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git")]
-    return found[0] if len(found) == 1 and not os.path.exists(f"{home}/.git") else home
+def _reply(description: "dict[str, Any]", *parts: bytes) -> None:
+    sys.stdout.buffer.writelines([json.dumps(description).encode(), b"\n", *parts])
+    sys.stdout.buffer.flush()
 
 
-def _git(*words: str, stdin: bytes = b"", ours: bool = True, check: bool = True) -> bytes:
-    place = [f"--git-dir={_STORE}", "--work-tree=.", "-c", "core.looseCompression=1"] if ours else []
-    done = subprocess.run(["git", *place, *words], input=stdin, capture_output=True, env=os.environ | _GIT_ENV)
-    if check and done.returncode != 0:
-        raise CommandError(done.stderr.decode(errors="replace").strip().partition("\n")[0], "", 1)
-    return done.stdout
-
-
-def _snapshot_tree() -> tuple[str, list[str]]:
-    """Writes a git tree of the folder's files. Returns its id, and the repositories in or around the folder."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    paths, repositories = set(), []
-    for parent, folders, files in os.walk(".", onerror=fail):
-        skipped = {".git", *_CACHES, *(_TOOLS_AT_HOME if os.path.samefile(parent, os.path.expanduser("~")) else ())}
-        found = [f"{parent}/{name}" for name in (*folders, *files) if name not in skipped]
-        if ".git" in (*folders, *files):
-            repositories.append(parent)
-            # What a repository tracks is work, even in a folder that is usually a cache.
-            tracked = _git("-C", parent, "ls-files", "-z", ours=False, check=False).split(b"\0")
-            found += [
-                f"{parent}/{name}" for name in map(os.fsdecode, tracked) if not skipped.isdisjoint(name.split("/"))
-            ]
-        paths |= {path[2:] for path in found if os.path.islink(path) or os.path.isfile(path)}
-        folders[:] = [name for name in folders if name not in skipped]
-    if "." not in repositories:
-        repositories += map(os.fsdecode, _git("rev-parse", "--show-toplevel", ours=False, check=False).splitlines())
-    gone = set(map(os.fsdecode, _git("ls-files", "-z").split(b"\0"))) - paths - {""}
-    for option, names in (("--force-remove", gone), ("--add", paths)):
-        if names:
-            _git(
-                "update-index", option, "--replace", "-z", "--stdin", stdin=b"\0".join(map(os.fsencode, names)) + b"\0"
+def _describe(cwd: str | None, clone: str | None = None) -> str:
+    """By default it is `clone`, the one repository in the home folder, or else the home folder."""
+    home, notice = os.path.expanduser("~"), ""
+    if cwd:
+        in_clone = os.path.join(home, clone or "", cwd)
+        folder = in_clone if os.path.isdir(in_clone) else os.path.join(home, os.path.expanduser(cwd))
+    else:
+        found = sorted(name for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git"))
+        is_plain = not os.path.exists(f"{home}/.git")
+        folder = os.path.join(home, clone or (found[0] if len(found) == 1 and is_plain else ""))
+        if len(found) > 1 and is_plain and not clone:
+            names = ", ".join(found[:5])
+            notice = (
+                f"the home has several repositories ({names}), so the work is in the home itself; choose one with --cwd"
             )
-    return _git("write-tree").decode().strip(), repositories
+    os.chdir(folder)
+    _reply({"cwd": os.getcwd(), "notice": notice})
+    return os.getcwd()
 
 
-def _begin() -> None:
-    shutil.rmtree(_STORE, ignore_errors=True)
-    _git("init", "--quiet", "--bare", "--template=", _STORE, ours=False)
-    os.mkdir(f"{_STORE}/info")
-    with open(f"{_STORE}/info/attributes", "w") as attributes:
-        attributes.write("* -text -filter -ident !working-tree-encoding !diff\n")
-    tree, repositories = _snapshot_tree()
-    tips = {
-        path: _git("-C", path, "rev-parse", "--all", ours=False, check=False).decode().split() for path in repositories
-    }
-    with open(f"{_STORE}/before", "w") as before:
-        json.dump({"tree": tree, "tips": tips}, before)
+def _begin(cwd: str | None, clone: str | None = None) -> None:
+    from box_guest.saving.baseline import note_baseline
+
+    note_baseline(_describe(cwd, clone))
 
 
-def _end() -> None:
-    with open(f"{_STORE}/before") as file:
-        before = json.load(file)
-    after, repositories = _snapshot_tree()
-    aside = [path for path in repositories if _has_uncaptured_work(path, before["tips"].get(path, []))]
-    compare = ("diff-tree", "-r", "--no-renames")
-    fields = _git(*compare, "-z", before["tree"], after).split(b"\0")
-    changes = {path: entry.split() for entry, path in zip(fields[::2], fields[1::2], strict=False)}
-    ignored = _ignored(list(changes), repositories)
+def _end(cwd: str, box: str, conversation: list[str]) -> None:
+    from box_guest.saving.baseline import read_baseline
+    from box_guest.saving.save import Save
 
-    # Ignored files get a patch of their own: they are mostly built, and would keep the first from applying elsewhere.
-    _git("read-tree", before["tree"])
-    entries = (b"%s %s\t%s\0" % (it[1], it[3], path) for path, it in changes.items() if path not in ignored)
-    _git("update-index", "--replace", "-z", "--index-info", stdin=b"".join(entries))
-    between = _git("write-tree").decode().strip()
-    _git(*compare, "--binary", f"--output={_STORE}/patch", before["tree"], between)
-    files = [
-        {
-            "path": path.decode(errors="replace"),
-            "change": "ignored" if path in ignored else _CHANGES.get(it[4], "modified"),
-        }
-        for path, it in sorted(changes.items(), key=lambda change: change[0] in ignored)
-    ]
-    show(1, json.dumps({"files": files, "aside": aside, "size": os.path.getsize(f"{_STORE}/patch")}) + "\n")
-    subprocess.run(["cat", f"{_STORE}/patch"], check=True)
-    os.execvpe("git", ["git", f"--git-dir={_STORE}", *compare, "--binary", between, after], os.environ | _GIT_ENV)
+    description, parts = Save(read_baseline(cwd)).run(box, conversation)
+    _reply(description, *parts)
 
 
-def _ignored(paths: list[bytes], repositories: list[str]) -> set[bytes]:
-    """Each path is judged by the innermost repository that holds it."""
-    left, found = {os.path.abspath(path): path for path in paths}, set()
-    for repository in sorted((os.fsencode(os.path.abspath(it)) for it in repositories), key=len, reverse=True):
-        own = {path: left.pop(path) for path in list(left) if path.startswith(repository + b"/")}
-        words = ("-C", os.fsdecode(repository), "check-ignore", "-z", "--stdin")
-        found |= {
-            own[it] for it in _git(*words, stdin=b"\0".join(own), ours=False, check=False).split(b"\0") if it in own
-        }
-    return found
+def _review(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:
+    from box_guest.saving import baseline, next_attempt, processes
+
+    before = baseline.read_baseline(cwd)
+    changed = next_attempt.changed_since_the_save(before, by_the_check=by_the_check) if inside else []
+    elsewhere = processes.written_outside(before.root, before.moment) if outside else None
+    _reply({"inside": next(iter(changed), None), "outside": elsewhere})
 
 
-def _has_uncaptured_work(repository: str, old_tips: list[str]) -> bool:
-    """Whether there is new work that no patch holds: on another branch, in a stash or in a worktree elsewhere."""
+def _reopen(cwd: str, adopt: bool) -> None:
+    from box_guest.saving import baseline, next_attempt
 
-    def ask(*words: str, stdin: bytes = b"") -> bytes:
-        return _git("-C", repository, *words, stdin=stdin, ours=False, check=False)
+    next_attempt.undo_the_check(before := baseline.read_baseline(cwd))
+    for folder in before.last.heads if adopt else ():
+        if os.path.lexists(os.path.join(before.root, folder, ".git")):
+            next_attempt.adopt_last_commit(before, folder)
+    _reply({})
 
-    here = os.getcwdb() + b"/"
-    trees = [line[9:] for line in ask("worktree", "list", "--porcelain").splitlines() if line.startswith(b"worktree ")]
-    elsewhere = [os.fsdecode(tree) for tree in trees[1:] if not (tree + b"/").startswith(here)]
-    known = "".join(f"^{tip}\n" for tip in old_tips).encode()
-    refs = (
-        "--branches",
-        "--glob=refs/stas[h]",
-        *(["--tags"] if old_tips else []),
-    )  # A fresh clone's tags are not work.
-    unmerged = ask("rev-list", "-1", "--ignore-missing", "--stdin", *refs, "--not", "HEAD", "--remotes", stdin=known)
-    return bool(unmerged) or any(ask("-C", tree, "status", "--porcelain") for tree in elsewhere)
+
+def _restore(cwd: str, label: str) -> None:
+    from box_guest.saving import next_attempt
+
+    description = json.loads(sys.stdin.buffer.readline())
+    parts = [sys.stdin.buffer.read(size) for size in description["sizes"][2:]]  # The two patches are not sent.
+    next_attempt.restore(cwd, label, description, parts)
+    _reply({})
+
+
+def _push(cwd: str, branch: str, tip: str, pushed: str | None) -> None:
+    """This one is a run's task, and prints for the owner. It leaves the branch checked out, for --then."""
+    from box_guest.saving import baseline, next_attempt
+
+    before, ref = baseline.read_baseline(cwd), f"refs/heads/{branch}"
+    repository = next_attempt.adopt_last_commit(before, before.last.main or "", ref)
+    if repository.setting("remote.origin.url") is None:
+        raise CommandError("the repository has no remote called origin", "add one, or use --repo", 1)
+    for key, value in (("remote", "origin"), ("merge", ref)):
+        repository.git.raw("config", f"branch.{branch}.{key}", value)
+    os.chdir(repository.folder)
+    os.environ["GIT_TERMINAL_PROMPT"] = "0"
+    # After a rebase it replaces its own earlier push, but never anyone else's.
+    lease = (
+        [f"--force-with-lease={ref}:{pushed}"]
+        if pushed and not repository.git.succeeds("merge-base", "--is-ancestor", pushed, tip)
+        else []
+    )
+    os.execvp("git", ["git", "push", *lease, "origin", f"{tip}:{ref}"])
+
+
+_ACTIONS: "dict[str, Any]" = {
+    "describe": _describe,
+    "begin": _begin,
+    "end": _end,
+    "review": _review,
+    "reopen": _reopen,
+    "restore": _restore,
+    "push": _push,
+}

@@ -14,7 +14,7 @@ from box_guest.supervisor.identity import GIT_IDENTITY
 from box_guest.supervisor.processes import account, run_as_root
 from box_guest.supervisor.subreaper import descendants, process_table, send_signal
 
-_COMMANDS = {"box-guest": "bin", "git-receive-pack": "bin", "poweroff": "sbin"}
+_COMMANDS = {"box-guest": "bin", "git-receive-pack": "bin", "git-lfs-transfer": "bin", "poweroff": "sbin"}
 _OPEN_FILES = 65536
 
 
@@ -47,7 +47,7 @@ def compile_commands() -> None:
         "text.py",
         "durations.py",
         "interactive_agents.py",
-        *(f"commands/{name}" for name in os.listdir(f"{package}/commands")),
+        *(f"{folder}/{name}" for folder in ("commands", "saving") for name in os.listdir(f"{package}/{folder}")),
     ]
     for name in names:
         if name.endswith(".py"):

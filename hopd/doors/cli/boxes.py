@@ -7,10 +7,9 @@ from cyclopts import Parameter
 
 from box_guest.durations import format_duration
 from hopd.doors import rendering
-from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
+from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Labels, Ttl, app
 from hopd.doors.receipts import receipt
 from hopd.egress.policy import Policy
-from hopd.errors import UsageError
 from hopd.fleet.base.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels
 
@@ -109,9 +108,10 @@ async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
 
 
 @app.command
-async def rm(*box: Annotated[str, Parameter(help="Names or ids.")], json: Json = False, caller: Caller) -> None:
+async def rm(
+    *box: Annotated[str, Parameter(help="Names or ids.")], label: Labels = None, json: Json = False, caller: Caller
+) -> None:
     """Remove boxes, with their disks and transcripts"""
-    if not box:
-        raise UsageError("rm needs a box", "name one; ps lists them")
-    names = await caller.fleet.boxes.remove(caller.who, box)
+    names = await caller.fleet.boxes.remove(caller.who, [it.id for it in await caller.select("rm", box, label)])
+    caller.subject.extend(names * bool(label))
     await caller.show(json, {"removed": names}, "".join(f"removed {name}\n" for name in names))

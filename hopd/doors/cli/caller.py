@@ -1,6 +1,6 @@
 """What every command is given, and the tree that commands register in."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Protocol
 
@@ -9,7 +9,9 @@ from cyclopts import Parameter, validators
 from box_guest.text import decode, line
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
+from hopd.errors import UsageError
 from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
 
@@ -69,6 +71,11 @@ class Context:
     def tell(self, news: str) -> None:
         self.terminal.complain(rendering.news_text(news))
 
+    async def select(self, command: str, references: Sequence[str], labels: list[str] | None) -> list[Box]:
+        if not (references or labels):
+            raise UsageError(f"{command} needs a box", "name one, or give --label KEY=VALUE; ps lists your boxes")
+        return await self.fleet.boxes.select(self.who, references, parse_labels(labels or ()))
+
     async def find(self, reference: str) -> Box:
         return await self.fleet.boxes.find(self.who, reference)
 
@@ -78,6 +85,7 @@ Caller = Annotated[Context, Parameter(parse=False)]
 Json = Annotated[bool, Parameter(help="Print JSON.", show_default=False)]
 Follow = Annotated[bool, Parameter(name=["--follow", "-f"], help="Keep printing as more comes.", show_default=False)]
 BoxName = Annotated[str, Parameter(help="A box's name or id.")]
+Labels = Annotated[list[str] | None, Parameter(help="The boxes with this KEY=VALUE. May repeat.")]
 Ttl = Annotated[str | None, Parameter(help="Suspend it after this long, whatever it is doing.")]
 DeleteAfter = Annotated[str | None, Parameter(help="Remove it after this long, whatever it is doing; or never.")]
 AlwaysOn = Annotated[bool, Parameter(help="Never suspend it for being idle.", show_default=False)]

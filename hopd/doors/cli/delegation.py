@@ -6,21 +6,20 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from box_guest.durations import duration_in_words, format_duration
-from box_guest.text import block
+from box_guest.text import block, decode
 from hopd.doors import narration, rendering
-from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Json, Model, Tools, TrustRepo, app
-from hopd.egress.policy import Policy
+from hopd.doors.cli.caller import BoxName, Caller, Context, Cwd, Effort, Json, Labels, Model, Tools, TrustRepo, app
 from hopd.errors import UsageError
-from hopd.fleet.boxes.options import dollars, parse_labels, seconds
+from hopd.fleet.boxes.options import seconds
 from hopd.fleet.views.models import BoxDetail
-from hopd.fleet.work.delegations import DelegationRequest
-from hopd.fleet.work.launch import parse_tools
-from hopd.store.records import Options, Status
+from hopd.fleet.work.task_file import MAX_FILE, MAX_TASKS
+from hopd.fleet.work.task_options import BatchLimits, TaskOptions
+from hopd.store.records import Status
 
 
 @app.command
 async def delegate(
-    text: Annotated[str, Parameter(help="The task. With -, it is read from stdin.")],
+    text: Annotated[str | None, Parameter(help="The task. With -, it is read from stdin.")] = None,
     /,
     *,
     agent: Annotated[bool, Parameter(help="Give it to an agent, not a shell.", show_default=False)] = False,
@@ -32,10 +31,24 @@ async def delegate(
     ] = None,
     size: Annotated[str | None, Parameter(help="small, medium or large.")] = None,
     fork: Annotated[str | None, Parameter(help="Work in a copy of this box.")] = None,
+    snapshot: Annotated[str | None, Parameter(help="Or in a copy of this snapshot.")] = None,
+    repo: Annotated[str | None, Parameter(help="Clone this URL first, and work there.")] = None,
+    ref: Annotated[str | None, Parameter(help="Its branch, tag or commit.")] = None,
+    setup: Annotated[str | None, Parameter(help="A command to run first. What it makes is not work.")] = None,
+    env: Annotated[list[str] | None, Parameter(help="KEY=VALUE for every command. May repeat.")] = None,
+    each: Annotated[bool, Parameter(help="One task for each line of stdin.", show_default=False)] = False,
+    parallel: Annotated[int | None, Parameter(help="Run at most this many of them at once.")] = None,
+    batch_cost: Annotated[str | None, Parameter(help="As --max-cost, for all of them together.")] = None,
     copies: Annotated[int, Parameter(help="How many attempts to make at once.")] = 1,
     egress: Annotated[str | None, Parameter(help="open, none, ask, or hosts with commas.")] = None,
     label: Annotated[list[str] | None, Parameter(help="KEY=VALUE, for ps --label. May repeat.")] = None,
     check: Annotated[str | None, Parameter(help="A command that judges the work. Put -- before the task.")] = None,
+    retries: Annotated[int, Parameter(help="Hand a failed check back to the agent, this many times.")] = 0,
+    push: Annotated[bool, Parameter(help="Push good work to origin, as hopd/NAME.", show_default=False)] = False,
+    then: Annotated[str | None, Parameter(help="A command to run last, if all went well.")] = None,
+    wait_for_limit: Annotated[bool, Parameter(help="Go on when a usage limit is reset.", show_default=False)] = False,
+    answer_within: Annotated[str | None, Parameter(help="Let a question wait no longer than this.")] = None,
+    stall: Annotated[str | None, Parameter(help="It needs you once it is silent this long. For agents, 30m.")] = None,
     timeout: Annotated[str | None, Parameter(help="Kill the run after this long.")] = None,
     max_cost: Annotated[str | None, Parameter(help="Ask before spending more US dollars than this.")] = None,
     cwd: Cwd = None,
@@ -47,44 +60,51 @@ async def delegate(
     caller: Caller,
 ) -> None:
     """Run a task in a box of its own, unattended"""
+    given = {key: value for key, value in locals().items() if key in TaskOptions.model_fields}
+    options, limits = TaskOptions(**given), BatchLimits.parse(parallel, batch_cost)
+    requests = options.each(await _lines(caller, text)) if each else [options.request(await _task(caller, text, agent))]
+    accepted = await caller.fleet.delegations.delegate(caller.who, requests, caller.tell, limits)
+    caller.subject.extend(names := [box.name for it in accepted for box in it.boxes])
+    views = await caller.fleet.reports.view(caller.who, [box for it in accepted for box in it.boxes])
+    await caller.show(json, views, "".join(f"{box}\n" for box in names))
+    if limit := requests[0].timeout:
+        caller.tell(f"the run will be stopped in {duration_in_words(limit)}, counted from its start")
+    if limit := requests[0].plan.answer_within:
+        caller.tell(f"a question will be settled without you in {duration_in_words(limit)}")
+    if stall and (limit := requests[0].plan.stall):
+        caller.tell(f"a silent run will need you in {duration_in_words(limit)}")
+
+
+async def _task(caller: Context, text: str | None, agent: bool) -> str:
+    if text is None:
+        raise UsageError("delegate needs a task", "write it last, as in: delegate --agent fix the tests")
     task = await caller.text(text, "the task")
-    request = DelegationRequest(
-        # A script may have been saved on Windows, and bash would take each CR for part of a word.
-        task.replace("\r\n", "\n") if text == "-" and not agent else task,
-        agent=agent,
-        keep=keep,
-        name=name,
-        workspace=workspace,
-        image=image,
-        size=size,
-        fork=fork,
-        copies=copies,
-        egress=None if egress is None else Policy.parse(egress),
-        labels=parse_labels(label or ()),
-        check=check,
-        timeout=seconds(timeout, "--timeout"),
-        max_cost=dollars(max_cost, "--max-cost"),
-        options=Options(cwd=cwd, model=model, effort=effort, tools=parse_tools(tools), trust_repo=trust_repo),
-    )
-    boxes = await caller.fleet.delegations.delegate(caller.who, request, caller.tell)
-    caller.subject.extend(box.name for box in boxes)
-    views = await caller.fleet.reports.view(caller.who, boxes)
-    await caller.show(json, views, "".join(f"{box.name}\n" for box in boxes))
-    if request.timeout:
-        caller.tell(f"the run will be stopped in {duration_in_words(request.timeout)}, counted from its start")
+    # A script may have been saved on Windows, and bash would take each CR for part of a word.
+    return task.replace("\r\n", "\n") if text == "-" and not agent else task
+
+
+async def _lines(caller: Context, text: str | None) -> list[str]:
+    if text not in (None, "-"):
+        raise UsageError("--each reads its tasks from stdin, and takes no other", "give each task a line there")
+    data = await caller.terminal.read_input("the tasks", MAX_FILE)
+    lines = [line.strip() for line in decode(data).replace("\r", "\n").split("\n") if line.strip()]
+    if not 0 < len(lines) <= MAX_TASKS or len(data) > MAX_FILE:
+        raise UsageError(
+            f"--each takes 1 to {MAX_TASKS:,} lines, of 1 MiB in all", "give them on stdin, as in < tasks.txt"
+        )
+    return lines
 
 
 @app.command
 async def wait(
     *box: Annotated[str, Parameter(help="Names or ids.")],
+    label: Labels = None,
     timeout: Annotated[str | None, Parameter(help="Give up after this long, with status 124.")] = None,
     json: Json = False,
     caller: Caller,
 ) -> int:
     """Wait for boxes' work, and compare it"""
-    if not box:
-        raise UsageError("wait needs a box", "name one; ps lists them")
-    found = [await caller.find(reference) for reference in box]
+    found = await caller.select("wait", box, label)
     await caller.fleet.work.wait(caller.who, found, seconds(timeout, "--timeout"))
     details = await caller.fleet.reports.receipts(caller.who, found)
     headings = ("NAME", "STATUS", "TOOK", "COST", "FILES", "CHECK", "RESULT")

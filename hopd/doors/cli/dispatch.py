@@ -11,6 +11,7 @@ from hopd.doors import rendering, usage
 from hopd.doors.cli import (  # noqa: F401  They register their commands.
     account,
     asks,
+    batches,
     boxes,
     copies,
     delegation,
@@ -40,6 +41,7 @@ _READ_ONLY = (
     "show",
     "log",
     "trace",
+    "digest",
     "version",
     "asks",
     "wait",

@@ -21,7 +21,9 @@ _ENDS_A_CHECK = frozenset(
     )
 )
 """Never add to this: a check that has the new option among its own words works today."""
-_DURATIONS = ("--timeout",)
+_DURATIONS = ("--timeout", "--answer-within", "--stall")
+_AMOUNTS = ("--max-cost", "--batch-cost")
+_COMMANDS = ("--setup", "--then")
 _MOST_TOOL_WORDS = 256
 _HELP = ("--help", "-h")
 _QUOTE_THE_CHECK = "quote the check twice, as in --check \"'make test'\""
@@ -75,7 +77,7 @@ class TextCommand:
         if not (name[:1] == "-" and name.lstrip("-")[:1].isalpha()) or any(map(str.isspace, name)):
             return False
         # A reply or an answer, whose command has no options to speak of, may begin with anything.
-        has_options = any(self._takes_value.values())
+        has_options = sum(self._takes_value.values()) > 1
         return has_options or (name.startswith("--") and nearest(name, self._takes_value, 0.75) is not None)
 
     def _read_option(self, at: int) -> int:
@@ -98,13 +100,23 @@ class TextCommand:
         given = [attached, *later[:_MOST_TOOL_WORDS]] if equals else later[:_MOST_TOOL_WORDS]
         value, used = _read_tools(given) if name == "--tools" else (given[0], 1)
         self._note_unit(name, value, given[used : used + 1])
+        if (
+            name in _COMMANDS
+            and not self._words[at + (not equals)].quoted
+            and self._text_follows(at + used + (not equals))
+        ):
+            self.notices.append(f"{name} is `{value:.80}` alone; for a longer command, quote it twice: {name} \"'…'\"")
         self._options.append(f"{name}={value}")
         return used + (not equals)
 
+    def _text_follows(self, at: int) -> bool:
+        return at < len(self._values) and self._values[at].partition("=")[0] not in (*self._takes_value, "--", "-")
+
     def _read_check(self, start: int) -> int:
-        later = self._values[start:]
+        later = self._values[start:] + ["--"] * ("--each" in self._options)  # With --each no task follows.
         if "--" not in later:
-            raise UsageError("cannot tell where --check ends and the task begins", "put -- before the task")
+            hint = "put --each before --check" if "--each" in later else "put -- before the task"
+            raise UsageError("cannot tell where --check ends and the task begins", hint)
         size = next(count for count, word in enumerate(later) if word in _ENDS_A_CHECK)
         words = self._words[start : start + size]
         check = text_of(self._line, words)
@@ -139,7 +151,7 @@ class TextCommand:
         if name in _DURATIONS and value.replace(".", "", 1).isdecimal() and unit in SPELLINGS:
             meant = f"for {value} {unit}, write {name} {value}{unit[0]}"
             self.notices.append(f"{name} {value} is read as {value} seconds, {stray}; {meant}")
-        if name == "--max-cost" and unit in ("usd", "dollar", "dollars", "cents", "$"):
+        if name in _AMOUNTS and unit in ("usd", "dollar", "dollars", "cents", "$"):
             self.notices.append(f"{name} {value} is read as US dollars, {stray}; give only the number")
 
 

@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 from box_guest.text import block
 from hopd.doors import narration, rendering
-from hopd.doors.cli.caller import COUNT, BoxName, Caller, Follow, Json, Start, app
+from hopd.doors.cli.caller import COUNT, BoxName, Caller, Follow, Json, Labels, Start, app
 from hopd.doors.trace_story import tell_trace
 from hopd.fleet.views.models import view_events
 from hopd.store.records import Run
@@ -87,9 +87,17 @@ async def trace(
 
 
 @app.command
-async def stop(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+async def stop(*box: BoxName, label: Labels = None, json: Json = False, caller: Caller) -> None:
     """End a box's run, and all that it started"""
-    found = await caller.find(box)
+    found, *others = await caller.select("stop", box, label)
+    if label or others:
+        caller.subject.extend(
+            names := [it.name for it in await caller.fleet.work.stop_all(caller.who, [found, *others])]
+        )
+        await caller.show(
+            json, {"stopped": names}, "".join(f"stopped {name}\n" for name in names) or "none was at work\n"
+        )
+        return
     stopped = await caller.fleet.work.stop(caller.who, found)
     bills = [await caller.fleet.logs.bill(caller.who, found, run) for run in stopped.runs]
     told = "".join(
@@ -110,12 +118,13 @@ async def continue_(
     text: Annotated[str | None, Parameter(help="What to tell the agent. With -, it is read from stdin.")] = None,
     /,
     *,
+    fork: Annotated[str | None, Parameter(help="Rebuild an archived box from a copy of this one.")] = None,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """Pick up an agent's run where it ended"""
     found = await caller.find(box)
     await caller.fleet.work.continue_run(
-        caller.who, found, text and await caller.text(text, "the message"), caller.tell
+        caller.who, found, text and await caller.text(text, "the message"), caller.tell, fork
     )
     await caller.show_box(json, found, f"{found.name} goes on; follow it with: log {found.name} --follow")

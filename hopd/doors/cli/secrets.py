@@ -25,6 +25,9 @@ async def set_(
     host: Annotated[
         list[str] | None, Parameter(help="Keep it out of boxes, and add it to HTTPS requests to this host. May repeat.")
     ] = None,
+    git_only: Annotated[
+        bool, Parameter(help="Add it only to git's requests, and let it push only hopd/* branches.", show_default=False)
+    ] = False,
     in_box: Annotated[
         bool, Parameter(help="Put an agent credential's real value in boxes.", show_default=False)
     ] = False,
@@ -39,7 +42,7 @@ async def set_(
         )
     value = await caller.terminal.read_input(check_secret_name(name), MAX_VALUE + 2)
     info, warnings = await caller.fleet.secrets.set(
-        caller.who, name, value, workspace=workspace, in_box=in_box, hosts=host or ()
+        caller.who, name, value, workspace=workspace, in_box=in_box, hosts=host or (), git_only=git_only
     )
     scope = f"the workspace {info.secret.workspace}" if info.secret.workspace else "your account"
     reach = "new commands get it as an environment variable" if info.secret.in_box else "it stays out of your boxes"
@@ -70,10 +73,13 @@ async def rm(name: Name, /, *, workspace: Workspace = None, json: Json = False, 
 
 def _use(info: SecretInfo) -> str:
     if info.payer is None:
-        return ",".join(info.secret.hosts)
+        return ",".join(info.secret.hosts) + " (git only)" * info.secret.git_only
     return "pays" if info.payer == info.secret.name else "unused"
 
 
 def _view(info: SecretInfo) -> dict[str, Any]:
     it, pays = info.secret, info.payer == info.secret.name
-    return {"name": it.name, "workspace": it.workspace or None, "in_box": it.in_box, "hosts": it.hosts, "pays": pays}
+    return it.model_dump(include={"name", "in_box", "hosts", "git_only"}) | {
+        "workspace": it.workspace or None,
+        "pays": pays,
+    }

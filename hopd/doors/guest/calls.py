@@ -91,6 +91,6 @@ class Calls:
         guest, ask_id, deadline = self.fleet.guest, call.id, call.deadline
         if ask_id is None:
             question = call.question, call.kind, call.options
-            ask_id, deadline = await guest.ask(self.who, self.box, *question, call.timeout, call.run)
+            ask_id, deadline = await guest.ask(self.who, self.box, *question, call.timeout, call.run, call.has_default)
             await self.stream.send({"resume": {"id": ask_id, "deadline": deadline}})
         return {"id": ask_id, "answer": await guest.await_answer(self.who, self.box, ask_id, deadline)}

@@ -63,6 +63,7 @@ class Ask(BaseModel):
     options: list[Text] = Field(max_length=256)
     timeout: float | None = Field(gt=0, lt=1e9)
     run: Word | None
+    has_default: bool = False
     id: Word | None = None
     """With `deadline`, set when the call is repeated on a new link."""
     deadline: float | None = Field(None, gt=0, lt=1e12)

@@ -12,7 +12,17 @@ MAX_PAGE = 30_000
 MAX_TEXT = MAX_PAGE - 500
 """What that leaves, beside a reply's own fields and warning, for its content as JSON."""
 _MAX_FIELD = 2000
-_ESSENTIAL = {"id", "name", "key", "created", "session", "box", "state", "status", "message", "finished", "boxes"}
+_ESSENTIAL = {"id", "name", "key", "created", "session", "box", "state", "status", "message", "finished", "boxes"} | {
+    "needs_you",
+    "failed",
+    "ready",
+    "working",
+    "cost_usd",
+    "branch",
+    "ask",
+    "removed",
+    "stopped",
+}
 
 
 def dump(value: object) -> str:

@@ -9,7 +9,7 @@ import mcp_types as types
 from hopd.doors.mcp.paging import as_many_as_fit, brief, one_page
 from hopd.doors.mcp.toolbox import UNTRUSTED, Caller
 from hopd.errors import NotFoundError, UsageError
-from hopd.fleet.views.models import view_events, view_home
+from hopd.fleet.views.models import view_events, view_home, view_schedule
 from hopd.store.records import Box, State
 
 GUIDE_URI = "hopbox://guide"
@@ -36,6 +36,7 @@ FIXED = [
     types.Resource(
         uri="hopbox://home", name="home", mime_type=_JSON, description="The first 100 files that each new box gets."
     ),
+    types.Resource(uri="hopbox://schedules", name="schedules", mime_type=_JSON, description="Your schedules."),
     types.Resource(uri="hopbox://version", name="version", mime_type=_JSON, description="The daemon's version."),
 ]
 TEMPLATES = [
@@ -92,6 +93,8 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
         case ["hopbox", "home"]:
             homes = [view_home(it) for it in await fleet.homes.all(caller.who)]
             value = as_many_as_fit(brief([it.model_copy(update={"files": it.files[:100]}) for it in homes], 200))
+        case ["hopbox", "schedules"]:
+            value = as_many_as_fit(brief([view_schedule(it) for it in await fleet.schedules.all(caller.who)]))
         case ["hopbox", "version"]:
             value = {"version": fleet.info.version}
         case ["hopbox", "session", session_id, "events"]:

@@ -13,7 +13,8 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ResourceUpdated
 from mcp.shared.exceptions import MCPError
 
-from hopd.doors.mcp import attached, resources, tools
+from hopd.doors.mcp import attached, resources, tools, work_tools  # noqa: F401  These register their tools.
+from hopd.doors.mcp.fleet_toolbox import TOOLS
 from hopd.doors.mcp.toolbox import UNTRUSTED, Caller, Toolbox
 from hopd.errors import HopdError
 from hopd.tasks import Background, background, task_group
@@ -144,7 +145,7 @@ def fleet_server(identify: Identify) -> Server[Any]:
         return types.EmptyResult()
 
     return _server(
-        tools.TOOLS,
+        TOOLS,
         identify,
         f"Runs tasks and coding agents in Linux boxes. Read {resources.GUIDE_URI} first. {UNTRUSTED}",
         lifespan=lambda _: background(),

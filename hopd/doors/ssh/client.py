@@ -14,7 +14,7 @@ from box_guest.streams import Link, Message, StreamClosedError
 from box_guest.text import line
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
-from hopd.doors.ssh import execution, shell
+from hopd.doors.ssh import execution, git_fetch, shell
 from hopd.doors.ssh.asyncssh_private import create_session_channel, omit_filler
 from hopd.doors.ssh.connections import MAX_PER_USER, Connections
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
@@ -28,6 +28,7 @@ from hopd.fleet.base.names import CONTROL_LOGIN, parse_login
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
+from hopd.store.records import State
 from hopd.tasks import until
 
 log = structlog.get_logger()
@@ -176,6 +177,12 @@ class Client(asyncssh.SSHServer):
             async with until(session.unread.wait):
                 return await run_control_command(self._fleet, who, command, SessionTerminal(session))
             return _BROKEN_PIPE
+        if git_fetch.only_fetches(command := session.channel.get_command() or ""):
+            box = await self._fleet.boxes.find(who, parse_login(self._login).name)  # A fetch makes no box.
+            if box.state is State.ARCHIVED and (folder := git_fetch.fetched_folder(command)) is not None:
+                self._fleet.audit.note(who, "ssh", "fetch", box.name)
+                await git_fetch.serve(session, box.name, *await self._fleet.work.branch(who, box, folder))
+                return 0
         request = await shell.read_request(self._fleet, who, parse_login(self._login), session)
         if isinstance(request, int):
             return request

@@ -19,7 +19,20 @@ _MOST_UNWRITTEN = 10_000
 _TRIM_EVERY = 1000
 # The arguments, of commands, tools and routes alike, that only name a thing or a setting.
 _NAMES = ("box", "name", "names", "id", "ask", "session", "surface", "port", "node", "policy", "fingerprint")
-_SETTINGS = ("admin", "purge", "in_box", "host", "workspace", "egress", "fork", "boxes", "memory", "disk", "wrk")
+_SETTINGS = (
+    "admin",
+    "purge",
+    "in_box",
+    "git_only",
+    "host",
+    "workspace",
+    "egress",
+    "fork",
+    "boxes",
+    "memory",
+    "disk",
+    "wrk",
+)
 
 
 def subject_of(arguments: Mapping[str, object]) -> list[str]:

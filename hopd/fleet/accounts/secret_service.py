@@ -48,12 +48,24 @@ class SecretService(Operations):
 
     @operation(Action.ACCOUNT)
     async def set(
-        self, who: Principal, name: str, value: bytes, *, workspace: str | None, in_box: bool, hosts: Sequence[str] = ()
+        self,
+        who: Principal,
+        name: str,
+        value: bytes,
+        *,
+        workspace: str | None,
+        in_box: bool,
+        hosts: Sequence[str] = (),
+        git_only: bool = False,
     ) -> tuple[SecretInfo, list[str]]:
         """Also returns warnings."""
         place = (who.user_id, _workspace_name(workspace), check_secret_name(name))
         value = clean_value(name, value)
         patterns = _checked_hosts(hosts, value)
+        if git_only and (in_box or not patterns):
+            raise UsageError(
+                "a --git-only secret is for one forge, and stays out of boxes", "give --host, and no --in-box"
+            )
         others = [it for it in self._secrets.of(who.user_id) if (it.user_id, it.workspace, it.name) != place]
         if len(others) >= MAX_SECRETS or sum(len(secret.sealed) for secret in others) + len(value) > MAX_TOTAL:
             raise RefusedError(f"a user may have {MAX_SECRETS} secrets, of 1 MiB in all", "remove one with secret rm")
@@ -64,6 +76,7 @@ class SecretService(Operations):
             sealed=self._sealer.seal(value, place),
             in_box=in_box or not (patterns or name in AGENT_CREDENTIALS),
             hosts=patterns,
+            git_only=git_only,
             updated_at=self._clock(),
         )
         async with self._store.transaction():

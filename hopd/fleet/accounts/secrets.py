@@ -84,10 +84,20 @@ class SecretStore:
                 env[name] = PLACEHOLDER
         return env | box.env
 
-    def swaps(self, box: Box, host: str) -> dict[bytes, bytes]:
+    def _bound_to(self, box: Box, host: str) -> list[Secret]:
+        """The workspace's own first."""
+        found = (it for it in self.in_workspace(box.user_id, box.workspace).values() if matches(host, it.hosts))
+        return sorted(found, key=lambda secret: not secret.workspace)
+
+    def swaps(self, box: Box, host: str, *, git_only: bool = False) -> dict[bytes, bytes]:
         """The placeholders that are replaced in the box's requests to this host, and by what."""
-        bound = (it for it in self.in_workspace(box.user_id, box.workspace).values() if matches(host, it.hosts))
+        bound = (it for it in self._bound_to(box, host) if it.git_only == git_only)
         return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
+
+    def git_token_name(self, box: Box, host: str) -> str | None:
+        """The secret that git is to offer to that host. One that is only for git needs no offering."""
+        bound = self._bound_to(box, host) if host else []
+        return bound[0].name if bound and not any(it.git_only for it in bound) else None
 
     def mask(self, user_id: int, text: str) -> str:
         return self.redactor(user_id).text(text)

@@ -4,20 +4,23 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Final, Literal
 
 import anyio
 
 from hopd.egress.providers.provider import Charge, Provider, Tokens
 from hopd.errors import RefusedError
 from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.locks import Locks
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.inbox.asks import Asks, Question
+from hopd.fleet.work.control import WorkStopper
 from hopd.fleet.work.runs import Runs
 from hopd.store.queries import Store
-from hopd.store.records import Box, Usage
+from hopd.store.records import Batch, Box, Usage
 from hopd.tasks import Background
 
-_STOP = "stop"
+_STOP: Final = "stop"
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,14 @@ class Budgets:
     _prices: Prices
     _asks: Asks
     _runs: Runs
+    _stopper: WorkStopper
     _secrets: SecretStore
+    _locks: Locks
     _background: Background
 
-    async def charge(self, box: Box, run_id: str, provider: Provider, model: str, charge: Charge) -> None:
+    async def charge(
+        self, box: Box, run_id: str, batch_id: str | None, provider: Provider, model: str, charge: Charge
+    ) -> None:
         """The box names the run, and may lie. That gains it nothing, since the budget is the whole box's."""
         usage = Usage(
             box_id=box.id,
@@ -57,32 +64,69 @@ class Budgets:
             cost_usd=self._prices.cost(provider, model, charge),
             **charge.tokens._asdict(),
         )
-        await self._store.usage.add(usage)
+        async with self._store.transaction():
+            await self._store.usage.add(usage)
+            if batch_id and usage.cost_usd:
+                await self._store.batches.add_spending(batch_id, usage.cost_usd)
 
     async def may_spend(self, box: Box, provider: Provider, model: str) -> bool:
-        """If the budget is used up or cannot be kept, this asks the box's owner, and waits for the answer."""
+        """If a budget is used up or cannot be kept, this asks the box's owner, and waits for the answer."""
+        unpriced = model if self._prices.cost(provider, model, Charge()) is None else None
+        return await self._box_may_spend(box, unpriced) and await self._batch_may_spend(box, unpriced)
+
+    async def _box_may_spend(self, box: Box, unpriced: str | None) -> bool:
         while (current := await self._store.boxes.get(box.id)) and (limit := current.max_cost) is not None:
             spent = Bill.of(await self._store.usage.of_box(box.id)).known_cost
-            if self._prices.cost(provider, model, Charge()) is None:
-                raised = None
-                text = f"The model {model!r} has no known price, so this box's budget of ${limit:g} cannot be kept."
-                offer = "go on with no budget"
-            elif spent < limit:
+            if spent < limit and unpriced is None:
                 return True
-            else:
-                raised = float(f"{2 * max(limit, spent):.2g}")
-                text, offer = f"This box has used up its budget of ${limit:g}.", f"raise it to ${raised:g}"
-            with suppress(RefusedError):  # The question was withdrawn, so it is asked again.
-                subject = f"budget {limit}"
-                ask = await self._asks.pose(box, Question(text, "choice", [offer, _STOP], host=subject))
-                if await self._asks.wait(box, ask.id) == _STOP:
-                    self._background.start_with_retry(partial(self._stop, box, subject))
-                    return False
-                await self._store.boxes.change_budget(box.id, limit, raised)
-                continue
-            await anyio.sleep(1)
+            raised = await self._ask(box, "box", limit, spent, unpriced)
+            if raised == _STOP:
+                self._background.start_with_retry(partial(self._stop_box, box, f"budget {limit}"))
+                return False
+            await self._store.boxes.change_budget(box.id, limit, raised)
         return current is not None
 
-    async def _stop(self, box: Box, subject: str) -> None:
+    async def _batch_may_spend(self, box: Box, unpriced: str | None) -> bool:
+        """One of its boxes at a time asks, and the others wait for that answer."""
+
+        def is_within(batch: Batch) -> bool:
+            return batch.max_cost is None or (batch.spent < batch.max_cost and unpriced is None)
+
+        while (batch := await self._store.batches.of_box(box.id)) and not batch.stopped and not is_within(batch):
+            async with self._locks.lock(("batch", batch.id)):
+                if await self._store.batches.of_box(box.id) != batch:
+                    continue
+                raised = await self._ask(box, "batch", batch.max_cost or 0, batch.spent, unpriced)
+                async with self._store.transaction():
+                    if raised == _STOP:
+                        await self._store.batches.set_stopped(box.id, True)
+                        await self._store.asks.collect_the_daemons(box.id, f"batch budget {batch.max_cost}")
+                    else:
+                        await self._store.batches.change_budget(batch.id, raised)
+        if batch and batch.stopped:
+            self._background.start_with_retry(partial(self._stop_batch, batch))
+        return not (batch and batch.stopped)
+
+    async def _ask(
+        self, box: Box, whose: str, limit: float, spent: float, unpriced: str | None
+    ) -> float | Literal["stop"] | None:
+        """Returns the new limit, which is None for no budget."""
+        if unpriced is None:
+            raised = float(f"{2 * max(limit, spent):.2g}")
+            text, offer = f"This {whose} has used up its budget of ${limit:g}.", f"raise it to ${raised:g}"
+        else:
+            text = f"The model {unpriced!r} has no known price, so this {whose}'s budget of ${limit:g} cannot be kept."
+            raised, offer = None, "go on with no budget"
+        subject = f"{'batch ' * (whose == 'batch')}budget {limit}"
+        with suppress(RefusedError):
+            ask = await self._asks.pose(box, Question(text, "choice", [offer, _STOP], host=subject))
+            return _STOP if await self._asks.wait(box, ask.id) == _STOP else raised
+        await anyio.sleep(1)  # The question was withdrawn, so nothing changes and it is asked again.
+        return limit
+
+    async def _stop_box(self, box: Box, subject: str) -> None:
         await self._runs.stop(box)
         await self._store.asks.collect_the_daemons(box.id, subject)  # So that a later run is asked afresh.
+
+    async def _stop_batch(self, batch: Batch) -> None:
+        await self._stopper.stop_all(await self._store.batches.unfinished_boxes(batch.id))

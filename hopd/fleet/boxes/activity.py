@@ -20,6 +20,7 @@ class Activity:
     last_active: float = field(default_factory=current_time)
     last_notified: float = -math.inf
     """When the box's own `needs-you` last sent its owner a notice."""
+    last_model_request: float = -math.inf
     cpu_sample: tuple[float, float] | None = None
     """When the box's CPU was last measured, and the seconds that it had used by then."""
     outages: dict[str, float] | None = None

@@ -67,7 +67,7 @@ class AutoSuspend:
         activity, current = self._activity[box.id], await self._store.boxes.get(box.id)
         if activity.in_use or current is None or not current.ready or current.always_on:
             return True
-        if not await self._store.work.is_busy(box.id):
+        if not await self._store.work.is_busy(box.id) or await self._store.work.is_parked(box.id):
             return False
         return not (activity.under_way["asker"] and await self._store.work.only_awaits_answers(box.id))
 

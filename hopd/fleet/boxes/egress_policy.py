@@ -108,8 +108,8 @@ class BoxRelayClient:
                 Contact(box_id=box.id, host=host, port=port, outcome=outcome, reason=reason, last_at=now)
             )
 
-    def swaps(self, host: str) -> Swaps:
-        return self._secrets.swaps(self._box, host)
+    def swaps(self, host: str, *, git_only: bool = False) -> Swaps:
+        return self._secrets.swaps(self._box, host, git_only=git_only)
 
 
 def _allows(policy: Policy, host: str) -> bool:

@@ -31,7 +31,9 @@ def check_enterable(box: Box) -> None:
     if box.state is State.QUEUED:
         raise UnavailableError(f"{box.name} is queued", "it starts when there is room")
     if box.state is State.ARCHIVED:
-        raise RefusedError(f"{box.name} is archived", "its work is in show, log and diff; rm frees the name")
+        raise RefusedError(
+            f"{box.name} is archived", "git fetch, diff and log have its work, continue goes on, and rm frees the name"
+        )
 
 
 @dataclass

@@ -1,11 +1,11 @@
 """What a user does with a box: entering it, running commands in it, suspending, restarting and removing it."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from box_guest.streams import Link
-from hopd.errors import HopdError
+from hopd.errors import HopdError, NotFoundError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
@@ -20,7 +20,7 @@ from hopd.fleet.machines.exec import Captured, capture
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import RunningMachine
 from hopd.store.queries import Store
-from hopd.store.records import Box
+from hopd.store.records import Box, State
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,19 @@ class BoxService(Operations):
     async def preview(self, who: Principal, login: Login) -> Box:
         """The box that a login leads to, or would make. Nothing is made."""
         return (await self._creator.resolve(who, login))[0]
+
+    @operation(Action.FIND)
+    async def select(self, who: Principal, references: Iterable[str], labels: Mapping[str, str]) -> list[Box]:
+        """Those that are named, or else those that have all the labels."""
+        if bool(named := list(references)) == bool(labels):
+            raise UsageError("name the boxes, or give --label KEY=VALUE", "use one of the two; ps lists your boxes")
+        if named:
+            return [await self.find(who, reference) for reference in named]
+        if found := [
+            box for box in await self._store.boxes.matching(who.boxes) if labels.items() <= box.labels.items()
+        ]:
+            return found
+        raise NotFoundError("no box has that label", "ps --json lists your boxes, with their labels")
 
     @operation(Action.CREATE, Action.EXECUTE)
     async def find_or_create(self, who: Principal, login: Login, progress: Progress) -> Box:
@@ -110,6 +123,7 @@ class BoxService(Operations):
     async def remove(self, who: Principal, references: Iterable[str]) -> list[str]:
         """Returns their names. All are found first, so that one typo removes nothing."""
         found = {box.id: box for box in [await self.find(who, reference) for reference in references]}
-        for box in found.values():
+        # The queued first, or each would be started in the place of the one that was just removed.
+        for box in sorted(found.values(), key=lambda box: box.state is not State.QUEUED):
             await self._lifecycle.remove(box)
         return [box.name for box in found.values()]

@@ -111,7 +111,8 @@ class Snapshots(Operations):
             snapshot = await self._find(who, name)
             for done in [done for done, read in self._readers.items() if read == snapshot.id]:
                 await done.wait()
-            await self._files.delete(snapshot)
+            await self._store.snapshots.disown(snapshot.id)  # Queued tasks may still have to start from it.
+            await self._files.delete_if_unneeded(snapshot.id)
 
         await self._locks.run_locked(_lock_key(who, name), remove)
 

@@ -14,7 +14,7 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.store.queries import Store
-from hopd.store.records import Ask, AskKind, AskState, Box, Status
+from hopd.store.records import Ask, AskKind, AskState, Box, Phase, Status
 
 MAX_QUESTION = 8000
 MAX_OPTIONS = 32
@@ -22,6 +22,9 @@ MAX_OPTION = 200
 MAX_OPEN = 32
 _APPROVAL_LIFE = 3600
 _HISTORY = 1000
+_OWN_JUDGEMENT = (
+    "The owner did not answer in time. Use your own judgement, and say in your last message what you chose."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Question:
     options: list[str]
     deadline: float | None = None
     run_id: str | None = None
+    has_default: bool = False
     host: str | None = None
     """Only the daemon sets it, so a box can neither forge nor join a question about its egress."""
 
@@ -65,6 +69,9 @@ class Asks:
             expires_at=question.deadline,
         )
         async with self._store.transaction():
+            delegation = await self._store.delegations.of(box.id)
+            if delegation and delegation.phase is not Phase.FINISHED and (within := delegation.plan.answer_within):
+                ask = ask.model_copy(update={"unanswered_at": ask.created_at + within, "fallback": _fallback(question)})
             for earlier in await self._store.asks.uncollected_like(ask):
                 if self.exact_options(box, earlier) == options and not self._is_stale_approval(earlier):
                     await self._rejoin(earlier, ask)
@@ -151,6 +158,16 @@ class Asks:
                 await changed.wait()
             if waiting.cancel_called:
                 await self._close(lambda now: self._store.asks.expire(now, now))
+                await self._close(self._store.asks.give_up_on)
+
+
+def _fallback(question: Question) -> str | None:
+    """The answer that it gets if its owner gives none in time. The daemon puts its refusal last among its options."""
+    if question.kind == "approve":
+        return "no"
+    if question.host:
+        return question.options[-1]
+    return None if question.has_default else _OWN_JUDGEMENT
 
 
 def _checked_options(question: Question) -> list[str]:

@@ -44,19 +44,25 @@ class Notifier:
 
     async def notify(self, box: Box, status: Status, text: str, ask: Ask | None = None) -> None:
         """The caller has masked the text. Within a transaction, the notice is committed or dropped with it."""
-        if not await self._store.notices.webhook(box.user_id):
-            return
         urgent = status is Status.NEEDS_YOU
-        notice = Notice(
-            user_id=box.user_id,
-            box_id=box.id,
-            ask_id=ask and ask.id,
-            title=f"{box.name} needs you" if urgent else f"{box.name}: {status}",
-            urgent=urgent,
-            text=block(text[:_LONGEST_TEXT]).encode()[:_LONGEST_TEXT].decode(errors="ignore"),
-            created_at=self._clock(),
-        )
-        await self._store.notices.add(notice, _WAITING_PER_BOX)
+        title = f"{box.name} needs you" if urgent else f"{box.name}: {status}"
+        await self.notify_user(box.user_id, title, text, box.id, ask.id if ask else None, urgent=urgent)
+
+    async def notify_user(
+        self, user_id: int, title: str, text: str, box_id: str = "", ask_id: str | None = None, *, urgent: bool = False
+    ) -> None:
+        if await self._store.notices.webhook(user_id):
+            text = block(text[:_LONGEST_TEXT]).encode()[:_LONGEST_TEXT].decode(errors="ignore")
+            notice = Notice(
+                user_id=user_id,
+                box_id=box_id,
+                ask_id=ask_id,
+                title=title,
+                urgent=urgent,
+                text=text,
+                created_at=self._clock(),
+            )
+            await self._store.notices.add(notice, _WAITING_PER_BOX)
 
     async def deliver_forever(self) -> None:
         """Each user's notices go one at a time, and one user's dead webhook holds up nobody else's."""
@@ -74,7 +80,9 @@ class Notifier:
                 await notices.delete(notice)
                 continue
             try:
-                path = f"/asks/{notice.ask_id}" if notice.ask_id else f"/boxes/{notice.box_id}"
+                path = (
+                    f"/asks/{notice.ask_id}" if notice.ask_id else f"/boxes/{notice.box_id}" if notice.box_id else "/"
+                )
                 await self.post((await self.webhook(user_id))[0], notice.title, notice.text, path, notice.urgent)
                 pause = _PAUSE
             except UnavailableError as error:

@@ -59,6 +59,7 @@ class Machines:
     def __post_init__(self) -> None:
         self.running: dict[str, RunningMachine] = {}
         """By box id, in the order in which they started."""
+        self.driver_name = self._settings.driver
         self.keeps_memory = self._driver.capabilities.keeps_memory
         self.cluster = self._driver if isinstance(self._driver, Cluster) else None
         self._states = BoxStates(self._store, self._background)
@@ -243,6 +244,11 @@ class Machines:
         await self.stop(box, f"{box.name} was archived")
         await self._states.move(box, State.ARCHIVED)
         await self.delete_folder(box)
+
+    async def requeue(self, box: Box, **made_of: str) -> None:
+        """For an archived box, in the transaction that queues its rebuild."""
+        await self._store.boxes.set_made_of(box.id, **made_of)
+        await self._states.move(box, State.QUEUED)
 
     async def delete_folder(self, box: Box) -> None:
         await self._driver.destroy(spec := self.spec(box))

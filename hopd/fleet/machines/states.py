@@ -11,7 +11,7 @@ from hopd.tasks import Background
 TRANSITIONS: dict[State, frozenset[State]] = {
     State.QUEUED: frozenset({State.STARTING, State.ARCHIVED}),
     State.OFF: frozenset({State.STARTING, State.ARCHIVED}),
-    State.ARCHIVED: frozenset(),
+    State.ARCHIVED: frozenset({State.QUEUED}),
     State.STARTING: frozenset({State.RUNNING, State.SUSPENDED, State.OFF}),
     State.RUNNING: frozenset({State.SUSPENDED, State.OFF}),
     State.SUSPENDED: frozenset({State.STARTING, State.ARCHIVED}),

@@ -7,13 +7,29 @@ from pydantic import BaseModel, PlainSerializer
 
 from hopd.fleet.base.clock import iso_time
 from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.work.saved_work import from_home
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
+from hopd.fleet.work.timetable import Timetable
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Ask, AskKind, Box, Contact, Home, Run, Session, Snapshot, State, Status, SurfaceKind
+from hopd.store.records import (
+    Ask,
+    AskKind,
+    Box,
+    Contact,
+    Home,
+    Run,
+    Schedule,
+    Session,
+    Snapshot,
+    State,
+    Status,
+    SurfaceKind,
+)
 from hopd.store.transcripts import Page
 
 _HOST = socket.gethostname()
+_STEPS = ("clone", "setup", "push", "then")
 
 
 Moment = Annotated[float, PlainSerializer(iso_time)]
@@ -51,6 +67,15 @@ class CheckView(BaseModel):
     run: int | None = None
 
 
+class StepView(BaseModel):
+    """The latest clone, set-up, push or --then."""
+
+    step: str
+    run: int
+    outcome: Status | None
+    output: str | None
+
+
 class RunView(BaseModel):
     number: int
     reason: str
@@ -69,6 +94,14 @@ class RunView(BaseModel):
     check: CheckView | None
     denials: list[dict[str, str]]
     notices: list[str]
+    repository: str | None
+    """As `git fetch BOX@HOST:` takes it."""
+    branch: str | None
+    base_commit: str | None
+    head_commit: str | None
+    pushed: bool
+    retries: int
+    steps: list[StepView]
 
 
 class SessionView(BaseModel):
@@ -94,6 +127,23 @@ class BoxDetail(BoxView):
     """Its latest work ended badly. `status` says so too, unless a question is open."""
     removed: bool = False
     """Only `wait` reports a box that is gone."""
+
+
+class AppliedView(BoxView):
+    key: str | None
+    created: bool
+
+
+class ScheduleView(BaseModel):
+    name: str
+    when: str
+    every: float | None
+    at: str | None
+    tz: str | None
+    tasks: int
+    next_at: Moment
+    last_at: Moment | None
+    failure: str
 
 
 class SnapshotView(BaseModel):
@@ -176,6 +226,13 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
             **run.model_dump(
                 include={"number", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
             ),
+            **view_branch(facts),
+            retries=delegation.retries_used if delegation else 0,
+            steps=[
+                StepView(step=it.role, run=it.number, outcome=it.outcome, output=it.result)
+                for it in facts.runs
+                if it.role in _STEPS
+            ],
             resets_at=run.resets_at if run.rate_limited else None,
             cwd=run.options.cwd,
             tokens=bill.tokens._asdict(),
@@ -191,6 +248,23 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
     ending = None if facts.busy else ending_of(facts)
     failed = ending is not None and ending.status in BAD_OUTCOMES
     return BoxDetail(**dict(view_box(facts)), **settings, ports=ports, run=receipt, failed=failed)
+
+
+def view_branch(facts: BoxFacts) -> dict[str, Any]:
+    it = facts.delegation
+    if not (it and it.head_commit):
+        return {**dict.fromkeys(("repository", "branch", "base_commit", "head_commit")), "pushed": False}
+    return {
+        **it.model_dump(include={"base_commit", "head_commit"}),
+        "repository": from_home(it.repository or ""),
+        "branch": f"hopd/{facts.box.name}",
+        "pushed": it.pushed_commit == it.head_commit,
+    }
+
+
+def view_schedule(it: Schedule) -> ScheduleView:
+    facts = it.model_dump(include={"name", "tasks", "next_at", "last_at", "failure"})
+    return ScheduleView(**facts, **it.timing.model_dump(exclude={"days"}), when=str(Timetable(it.timing)))
 
 
 def view_removed(box: Box) -> BoxDetail:

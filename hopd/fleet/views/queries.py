@@ -9,6 +9,7 @@ from hopd.fleet.accounts.principal import Action, Operations, Principal, operati
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.ports import AppUrls
 from hopd.fleet.views import models
+from hopd.fleet.work.delegations import Accepted
 from hopd.fleet.work.status import status_of
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
@@ -65,6 +66,18 @@ class Reports(Operations):
     @operation(Action.READ)
     async def view(self, who: Principal, boxes: list[Box]) -> list[models.BoxView]:
         return await self._view([box.id for box in boxes])
+
+    @operation(Action.READ)
+    async def applied(self, who: Principal, accepted: list[Accepted]) -> list[models.AppliedView]:
+        """A box that is only planned is shown from its draft."""
+        stored = {it.id: it for it in await self.view(who, [box for it in accepted for box in it.boxes])}
+        return [
+            models.AppliedView(
+                **dict(stored.get(box.id) or models.view_box(BoxFacts(box))), key=it.request.key, created=it.is_new
+            )
+            for it in accepted
+            for box in it.boxes
+        ]
 
     @operation(Action.READ)
     async def view_one(self, who: Principal, box: Box) -> models.BoxView:

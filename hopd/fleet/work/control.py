@@ -1,25 +1,29 @@
 """What an owner does with a box's work, whether that is a run, a delegation or a session."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
-from hopd.errors import NotFoundError, RefusedError, TimedOutError
+from hopd.errors import NotFoundError, RefusedError, TimedOutError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.fleet.work.delegation_queue import DelegationQueue
-from hopd.fleet.work.launch import SHELL, Launcher, RunRequest
+from hopd.fleet.work.launch import CONTINUE_PROMPT, SHELL, Launcher, RunRequest
+from hopd.fleet.work.rebuilds import Rebuilds
 from hopd.fleet.work.runs import Runs
+from hopd.fleet.work.saved_work import SavedBranch, SavedWork
 from hopd.fleet.work.sessions import Sessions
 from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
-from hopd.store.records import Box, Phase, Run
+from hopd.store.records import Box, Phase, Run, State
+from hopd.tasks import Background, task_group
 
-CONTINUE_PROMPT = "Continue from where you stopped."
 _WAIT_PAUSE = 0.05
 
 
@@ -68,6 +72,22 @@ class WorkStopper:
                 break
         return Stopped(runs, session.id if session else None, pending - bool(stopped_turn) if turn else 0)
 
+    async def stop_all(self, boxes: list[Box]) -> list[Box]:
+        """Returns those that were busy. All are marked at once, so that no queued one starts in another's place."""
+        async with self._store.transaction():
+            busy = await self._store.work.busy_among([box.id for box in boxes])
+            for box_id in busy:
+                await self._store.delegations.cancel(box_id)
+
+        async def stop(box: Box) -> None:
+            with suppress(NotFoundError):
+                await self.stop(box)
+
+        async with task_group() as group:
+            for box in (stopped := [box for box in boxes if box.id in busy]):
+                group.start_soon(stop, box)
+        return stopped
+
 
 @dataclass
 class Work(Operations):
@@ -78,8 +98,11 @@ class Work(Operations):
     _sessions: Sessions
     _stopper: WorkStopper
     _workdirs: Workdirs
+    _saved: SavedWork
+    _rebuilds: Rebuilds
     _typed: TypedText
     _events: Events
+    _background: Background
 
     @operation(Action.FIND)
     def check_can_run(self, who: Principal, box: Box) -> None:
@@ -107,20 +130,37 @@ class Work(Operations):
         return await self._stopper.stop(box)
 
     @operation(Action.WORK)
-    async def continue_run(self, who: Principal, box: Box, text: str | None, progress: Progress) -> None:
-        """Picks up the conversation of the box's latest agent run."""
-        check_enterable(box)
+    async def stop_all(self, who: Principal, boxes: list[Box]) -> list[Box]:
+        """Returns those that were at work."""
+        return await self._stopper.stop_all(boxes)
+
+    @operation(Action.WORK)
+    async def continue_run(
+        self, who: Principal, box: Box, text: str | None, progress: Progress, fork: str | None = None
+    ) -> None:
+        """Picks up the conversation of the box's latest agent run. An archived box is rebuilt, from `fork` if given."""
+        if box.state is not State.ARCHIVED:
+            check_enterable(box)
+            if fork:
+                raise UsageError(f"{box.name} is not archived, so nothing has to be rebuilt", "leave out --fork")
         prompt, run = text or CONTINUE_PROMPT, await self._store.runs.latest_by_an_agent(box.id, SHELL)
         still_at_work = RefusedError(f"{box.name} is still at work", f"wait {box.name}")
         if run and run.outcome is None:
             raise still_at_work
+        if run and run.role == "delegated":  # The latest may have been stopped before it said which it was in.
+            run = await self._store.runs.latest_with_a_conversation(box.id, "delegated") or run
         if run is None or run.conversation is None:
             raise NotFoundError(f"{box.name} has no conversation to go on with", "start one with box-guest agent")
         self._launcher.check_can_run(box)
-        if run.session_id:
+        await self._store.batches.set_stopped(box.id, False)
+        if box.state is State.ARCHIVED:
+            who.require(Action.CREATE)
+            await self._background.run_to_completion(partial(self._rebuilds.queue, who, box, prompt, fork, progress))
+        elif run.session_id:
             await self._sessions.send(box, run.session_id, prompt)
         elif run.role == "delegated":
-            if not await self._store.delegations.begin_attempt(box.id, *self._typed.store(box, prompt)):
+            delegations, stored = self._store.delegations, self._typed.store(box, prompt)
+            if not (await delegations.resume_now(box.id, *stored) or await delegations.begin_attempt(box.id, *stored)):
                 raise still_at_work
         else:
             async with self._lifecycle.visit(box, progress):
@@ -133,4 +173,9 @@ class Work(Operations):
     @operation(Action.READ)
     def diff(self, who: Principal, box: Box) -> tuple[bytes, bytes]:
         """The patch of the files that git would not ignore, and the patch of those that it would."""
-        return self._workdirs.diff(box)
+        return self._saved.diff(box)
+
+    @operation(Action.READ)
+    async def branch(self, who: Principal, box: Box, folder: str) -> tuple[SavedBranch, bytes]:
+        """With its pack."""
+        return await self._saved.branch(box, folder)

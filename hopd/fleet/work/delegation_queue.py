@@ -20,7 +20,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Delegation, State
+from hopd.store.records import Box, Delegation, Phase, State
 from hopd.tasks import Background
 
 _RETRY_DELAY = 2
@@ -51,7 +51,7 @@ class DelegationQueue:
     async def run_forever(self) -> None:
         """Room is reserved strictly in the order of arrival. The boxes then start side by side."""
         while not self._capacity.closed:
-            changed = self._events.watch(Topic.rows("delegations"), Topic.schedule())
+            changed = self._events.watch(Topic.rows("delegations"), Topic.rows("batches"), Topic.schedule())
             self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
             delegation = await self._store.delegations.next_to_run(self._started, self._over_quota)
             box = await self._store.boxes.get(delegation.box_id) if delegation else None
@@ -128,7 +128,8 @@ class DelegationQueue:
     async def cancel(self, box: Box) -> bool:
         """False if the box has no delegation under way. The caller stops its runs."""
         async with self._store.transaction():
-            if cancelled := await self._store.delegations.cancel(box.id):
+            cancelled = await self._store.delegations.cancel(box.id)
+            if cancelled and cancelled.phase is not Phase.PARKED:
                 # If the box was suspended between two steps, it has to be awake for the rest.
                 await self._store.boxes.set_wake(box.id, True)
         if cancelled and box.id not in self._started:

@@ -1,52 +1,49 @@
 """Accepts tasks to delegate. Each gets a queued box and a record, from which the `DelegationQueue` starts it."""
 
 import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hopd.egress.policy import Policy
+import anyio
+
 from hopd.egress.providers import AGENT_CREDENTIALS
-from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
+from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, UsageError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.locks import Locks
-from hopd.fleet.base.names import spell_login
+from hopd.fleet.base.names import check_box_name, spell_login
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.create import BoxCreator
+from hopd.fleet.boxes.lifecycle import check_enterable
 from hopd.fleet.boxes.lookup import find_box
 from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.work.launch import SHELL, Launcher
+from hopd.fleet.work.repo_urls import without_login
+from hopd.fleet.work.task_file import naming
+from hopd.fleet.work.task_options import BatchLimits, DelegationRequest
+from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
-from hopd.store.records import Box, Delegation, Options, State
+from hopd.store.records import Batch, Box, Delegation, Snapshot, State
 
-MAX_COPIES = 100
 MAX_QUEUED = 1000
-MAX_TASK = 1024 * 1024
 _AGENT_IMAGE = "claude-code"
+_DESCRIBE_TIMEOUT = 10
+_NO_LIMITS = BatchLimits()
 
 
-@dataclass(frozen=True)
-class DelegationRequest:
-    task: str
-    agent: bool = False
-    keep: bool = False
-    name: str | None = None
-    workspace: str | None = None
-    image: str | None = None
-    size: str | None = None
-    fork: str | None = None
-    copies: int = 1
-    egress: Policy | None = None
-    labels: dict[str, str] = field(default_factory=dict)
-    check: str | None = None
-    timeout: float | None = None
-    max_cost: float | None = None
-    options: Options = field(default_factory=Options)
-    key: str | None = None
-    """A key that was used before starts nothing, for as long as its box is there."""
+@dataclass
+class Accepted:
+    """One request's boxes."""
+
+    request: DelegationRequest
+    boxes: list[Box] = field(default_factory=list)
+    is_new: bool = True
+    source: Box | Snapshot | None = None
 
 
 @dataclass
@@ -57,6 +54,7 @@ class Delegations(Operations):
     _creator: BoxCreator
     _snapshot_files: SnapshotFiles
     _launcher: Launcher
+    _workdirs: Workdirs
     _secrets: SecretStore
     _typed: TypedText
     _locks: Locks
@@ -65,100 +63,169 @@ class Delegations(Operations):
     async def of(self, who: Principal, box: Box) -> Delegation | None:
         return await self._store.delegations.of(box.id)
 
-    @operation(Action.READ)
-    async def box_with_key(self, who: Principal, key: str | None) -> Box | None:
-        box = await self._store.delegations.box_with_key(who.user_id, key)
-        return box if box and who.reaches(box) else None
-
     @operation(Action.CREATE, Action.WORK)
-    async def plan(self, who: Principal, request: DelegationRequest) -> list[tuple[Box, Delegation]]:
-        """The records that `delegate` would store. Raises whatever can be known before anything is made."""
-        _check(request)
-        source = None if request.fork is None else await find_box(self._store, who, request.fork)
-        image = request.image or (_AGENT_IMAGE if request.agent and not source else None)
-        stem = request.name or f"{source.name[:24] if source else 'task'}-{secrets.token_hex(3)}"
-        queued, planned = {"state": State.QUEUED, "ready": True, "max_cost": request.max_cost}, []
-        for name in [stem] if request.copies == 1 else [f"{stem}-{number + 1}" for number in range(request.copies)]:
-            login = spell_login(name, request.workspace, image, request.size)
-            await self._creator.check_free(who, login.name)
-            box = self._creator.draft(who, BoxOptions(login, request.egress, request.labels), source)
-            planned.append((box.model_copy(update=queued), self._draft(box, request)))
-        await self._check_limits(box, request)
+    async def plan(
+        self, who: Principal, requests: list[DelegationRequest], limits: BatchLimits = _NO_LIMITS
+    ) -> list[Accepted]:
+        """What `delegate` would make. Raises whatever can be known before anything is."""
+        if (total := sum(it.copies for it in requests)) > MAX_QUEUED:
+            raise UsageError(f"that is {total:,} boxes, and {MAX_QUEUED:,} may be queued", "hand out fewer at a time")
+        planned, taken, stem = [], set[str](), secrets.token_hex(3)
+        for request in requests:
+            with naming(request.where):
+                earlier = await self._store.delegations.box_with_key(who.user_id, request.key)
+                if earlier and who.reaches(earlier):
+                    planned.append(Accepted(request, [earlier], is_new=False))
+                    continue
+                source = await self._source_of(who, request)
+                own = (
+                    request.name
+                    or f"{source.name[:24] if source else 'task'}-{secrets.token_hex(3) if request.key else stem}"
+                )
+                # Boxes without keys are numbered across the whole command, and those of a key among its own copies.
+                first, count = (0, request.copies) if request.key else (len(taken), total)
+                names = await self._names(who, request, own, range(first, first + request.copies), count > 1, taken)
+                taken |= set(names)
+                planned.append(
+                    Accepted(request, [self._draft(who, request, name, source) for name in names], source=source)
+                )
+                await self._check_box(planned[-1].boxes[0], request, limits)
+        if taken:
+            await self._quotas.check_disk(who.user_id)
+        if taken and (queued := await self._store.delegations.count_queued(who.user_id)) + len(taken) > MAX_QUEUED:
+            raise UnavailableError(f"you already have {queued} tasks queued", "wait for some of them")
         return planned
 
-    def _draft(self, box: Box, request: DelegationRequest) -> Delegation:
-        task, check = self._typed.store(box, request.task), self._typed.store(box, request.check or "")
-        return Delegation(
-            box_id=box.id,
-            user_id=box.user_id,
-            agent=self._launcher.check_can_run(box) if request.agent else SHELL,
-            snapshot_id=None,
-            check_command=check.masked or None,
-            sealed_check=check.sealed,
-            task=task.masked,
-            prompt=task.masked,
-            sealed_prompt=task.sealed,
-            key=request.key,
-            keep=request.keep,
-            options=request.options,
-            timeout=request.timeout,
-        )
+    async def _source_of(self, who: Principal, request: DelegationRequest) -> Box | Snapshot | None:
+        if request.snapshot is not None:
+            found = {it.name: it for it in await self._store.snapshots.ready(who.user_id)}
+            if request.snapshot.lower() not in found:
+                hint = suggest(request.snapshot, found, "snapshot ls lists them")
+                raise NotFoundError(f"there is no snapshot {request.snapshot!r}", hint)
+            return found[request.snapshot.lower()]
+        if request.fork is None:
+            return None
+        check_enterable(box := await find_box(self._store, who, request.fork))
+        return box
 
-    async def _check_limits(self, box: Box, request: DelegationRequest) -> None:
+    async def _names(
+        self, who: Principal, request: DelegationRequest, stem: str, numbers: range, is_numbered: bool, taken: set[str]
+    ) -> list[str]:
+        def names(stem: str) -> list[str]:
+            return [check_box_name(f"{stem}-{number + 1}" if is_numbered else stem) for number in numbers]
+
+        async def check(stem: str) -> list[str]:
+            for name in names(stem):
+                if name in taken:
+                    raise UsageError(f"an earlier task is also called {name}", "give each its own name")
+                await self._creator.check_free(who, name)
+            return names(stem)
+
+        if request.name_if_free and not request.name:
+            with suppress(HopdError):
+                return await check(request.name_if_free)
+        return await check(stem)
+
+    def _draft(self, who: Principal, request: DelegationRequest, name: str, source: Box | Snapshot | None) -> Box:
+        image = request.image or (_AGENT_IMAGE if request.agent and not source else None)
+        options = BoxOptions(
+            spell_login(name, request.workspace, image, request.size), request.egress, request.labels, request.env
+        )
+        queued = {"state": State.QUEUED, "ready": True, "max_cost": request.max_cost}
+        return self._creator.draft(who, options, source).model_copy(update=queued)
+
+    async def _check_box(self, box: Box, request: DelegationRequest, limits: BatchLimits) -> None:
+        if request.agent:
+            self._launcher.check_can_run(box, request.options)
         if not self._capacity.could_ever_fit(box.size):
             raise RefusedError(
                 f"a {box.size} box is more than {'this host' if self._capacity.nodes is None else 'any node'} allows",
                 "choose a smaller --size",
             )
         await self._quotas.check_new(box)
-        await self._quotas.check_disk(box.user_id)
-        in_box = self._secrets.in_box_values(box)
-        if request.max_cost and (inside := [name for name in AGENT_CREDENTIALS if name in in_box]):
+        in_box = self._secrets.in_box_values(box) if request.max_cost or limits.max_cost else {}
+        if inside := [name for name in AGENT_CREDENTIALS if name in in_box]:
             raise RefusedError(
                 f"a budget cannot be kept while {inside[0]} is in the box",
                 f"secret set {inside[0]} again, without --in-box",
             )
-        queued = await self._store.delegations.count_queued(box.user_id)
-        if queued + request.copies > MAX_QUEUED:
-            raise UnavailableError(f"you already have {queued} tasks queued", "wait for some of them")
+
+    def _record(self, box: Box, accepted: Accepted, **fields: str | None) -> Delegation:
+        request, source = accepted.request, accepted.source
+        task, check = self._typed.store(box, request.task), self._typed.store(box, request.check or "")
+        origin = {"source_box" if isinstance(source, Box) else "source_snapshot": source.id} if source else {}
+        exact = request.plan.model_copy(update=origin)
+        texts = {"repo": exact.repo and without_login(exact.repo), "setup": exact.setup, "then": exact.then}
+        shown = exact.model_copy(update={key: it and self._secrets.mask(box.user_id, it) for key, it in texts.items()})
+        return Delegation(
+            box_id=box.id,
+            user_id=box.user_id,
+            agent=self._launcher.check_can_run(box) if request.agent else SHELL,
+            check_command=check.masked or None,
+            sealed_check=check.sealed,
+            task=task.masked,
+            prompt=task.masked,
+            sealed_prompt=task.sealed,
+            keep=request.keep,
+            options=request.options,
+            timeout=request.timeout,
+            plan=shown,
+            sealed_plan=None if shown == exact else self._typed.seal(box, exact.model_dump_json()),
+            **fields,
+        )
 
     @operation(Action.CREATE, Action.WORK)
-    async def delegate(self, who: Principal, request: DelegationRequest, progress: Progress) -> list[Box]:
-        async def accept() -> list[Box]:
-            if earlier := await self.box_with_key(who, request.key):
-                return [earlier]
-            planned, snapshot_id = await self.plan(who, request), None
-            if request.fork is not None:
-                source = await find_box(self._store, who, request.fork)
-                snapshot_id = (await self._snapshot_files.take(source, None, progress)).id
+    async def delegate(
+        self,
+        who: Principal,
+        requests: list[DelegationRequest],
+        progress: Progress,
+        limits: BatchLimits = _NO_LIMITS,
+        also_record: Callable[[], Awaitable[object]] | None = None,
+    ) -> list[Accepted]:
+        """All are accepted or none is. `also_record` is called in the transaction that accepts them."""
+
+        async def accept() -> list[Accepted]:
+            planned, copies = await self.plan(who, requests, limits), dict[str, str]()
             try:
+                for it in planned:
+                    if isinstance(it.source, Box) and it.source.id not in copies:
+                        copies[it.source.id] = (await self._snapshot_files.take(it.source, None, progress)).id
+                        await self._tell_of_its_folder(it.source, it.request, progress)
                 async with self._store.transaction():
-                    for box, delegation in planned:
-                        await self._creator.check_free(who, box.name)
-                        await self._quotas.check_new(box)
-                        await self._store.boxes.add(box)
-                        await self._store.delegations.add(delegation.model_copy(update={"snapshot_id": snapshot_id}))
+                    await self._add(who, [it for it in planned if it.is_new], copies, limits)
+                    if also_record:
+                        await also_record()
             except HopdError:
-                await self._snapshot_files.delete_if_unneeded(snapshot_id)
+                for snapshot_id in copies.values():
+                    await self._snapshot_files.delete_if_unneeded(snapshot_id)
                 raise
-            return [box for box, _ in planned]
+            return planned
 
-        return await self._locks.run_locked(("key", who.user_id, request.key or object()), accept)
+        return await self._locks.run_locked(("keys", who.user_id if requests[0].key else object()), accept)
 
+    async def _tell_of_its_folder(self, source: Box, request: DelegationRequest, progress: Progress) -> None:
+        """Now, while someone is there to read it. The run's receipt has it too."""
+        if not (request.options.cwd or request.plan.repo):
+            with anyio.move_on_after(_DESCRIBE_TIMEOUT), suppress(HopdError):
+                if notice := (await self._workdirs.describe(source, None)).notice:
+                    progress(notice)
 
-def _check(request: DelegationRequest) -> None:
-    if not request.task.strip() or len(request.task) > MAX_TASK:
-        raise UsageError("a task is 1 character to 1 MiB", "write it last, as in: delegate --agent fix the tests")
-    if not 1 <= request.copies <= MAX_COPIES or (request.key and request.copies > 1):
-        raise UsageError(f"--copies is 1 to {MAX_COPIES}", "correct it")
-    if request.max_cost is not None and not 0 < request.max_cost < 1e9:
-        raise UsageError("--max-cost is an amount above 0, in US dollars", "correct it")
-    if request.check is not None and not request.check.strip():
-        raise UsageError("--check has no command", "give one, or leave --check out")
-    options = request.options
-    if not request.agent and (options.model or options.effort):
-        raise UsageError("--model and --effort are for an agent", "add --agent")
-    if not request.agent and (options.tools is not None or options.trust_repo):
-        raise UsageError("--tools and --trust-repo are for an agent", "add --agent")
-    if any("\0" in (text or "") for text in (options.cwd, options.model, options.effort, *(options.tools or ()))):
-        raise UsageError("an option cannot hold a NUL", "remove it")
+    async def _add(self, who: Principal, planned: list[Accepted], copies: dict[str, str], limits: BatchLimits) -> None:
+        batch_id = f"b{secrets.token_hex(6)}" if planned and limits != _NO_LIMITS else None
+        if batch_id:
+            await self._store.batches.add(
+                Batch(id=batch_id, user_id=who.user_id, parallel=limits.parallel, max_cost=limits.max_cost)
+            )
+        for it in planned:
+            if isinstance(it.source, Snapshot) and await self._source_of(who, it.request) != it.source:
+                raise NotFoundError(f"the snapshot {it.source.name} was removed", "snapshot ls lists them")
+            snapshot_id = copies.get(it.source.id, it.source.id) if it.source else None
+            for box in it.boxes:
+                await self._creator.check_free(who, box.name)
+                await self._quotas.check_new(box)
+                await self._store.boxes.add(box)
+                key = it.request.key if box is it.boxes[0] else None
+                await self._store.delegations.add(
+                    self._record(box, it, key=key, snapshot_id=snapshot_id, batch_id=batch_id)
+                )

@@ -16,9 +16,10 @@ from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV
 from hopd.egress.providers.provider import URL_IN_BOX
 from hopd.errors import RefusedError, UsageError
 from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.work.saved_work import HOME
 from hopd.store.records import Box, Options, Role
 
-HOME = "/home/dev"
+CONTINUE_PROMPT = "Continue from where you stopped."
 SHELL = "shell"
 _MAX_TOOLS_TEXT = 8192
 
@@ -39,6 +40,7 @@ class RunRequest:
     timeout: float | None = None
     shown: str | None = None
     """The task as it was masked when it was typed. A secret in it may have been replaced since."""
+    notices: list[str] = field(default_factory=list)
 
 
 def parse_tools(text: str | None) -> list[str] | None:

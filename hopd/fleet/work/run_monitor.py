@@ -1,5 +1,6 @@
 """Follows one run in its box: keeps its output, and decides how it ended."""
 
+import math
 import re
 import time
 from collections.abc import Iterable
@@ -42,6 +43,7 @@ MAX_RESULT = 1024 * 1024
 LOST = 125
 CANCELLED = 130
 RATE_LIMITED = 75
+CUT_SHORT = "the run was cut short"
 OUT_OF_MEMORY = "out of memory"
 _CONVERSATION = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 _MAX_REASON = 500
@@ -105,6 +107,8 @@ class RunMonitor:
     def __post_init__(self) -> None:
         self.ended_unwatched_at: float | None = None
         """When the run ended, if that was while it had no link to a daemon."""
+        self.last_output = -math.inf
+        """By the event loop's clock. An agent's heartbeat does not count."""
         self._adapter = load_adapter(self.run.agent)
         self._stop = anyio.Event()
         self._reported = anyio.Event()
@@ -172,7 +176,7 @@ class RunMonitor:
             except StreamClosedError:
                 continue
             except BoxDownError as error:
-                return Verdict(Status.FAILED, LOST, f"the run was cut short: {error.message}")
+                return Verdict(Status.FAILED, LOST, f"{CUT_SHORT}: {error.message}")
             except (OSError, UnavailableError) as error:
                 # The box keeps what has not been acknowledged, so a full disk only delays the record.
                 log.error("cannot write a transcript; trying again", run=self.run.id, error=str(error))
@@ -193,6 +197,8 @@ class RunMonitor:
                 while stream.has_data and len(data) < MAX_PAYLOAD:
                     data += await stream.read()
                 redactor = self._secrets.redactor(self.box.user_id)
+                if not self._adapter.prints_events:
+                    self.last_output = anyio.current_time()
                 lines = None if self._adapter.prints_events else cutter.feed_block(data, redactor, self._cap)
                 if lines is None:
                     lines = await self._take_lines(cutter.feed(data), redactor)
@@ -225,6 +231,8 @@ class RunMonitor:
         for raw, whole in cut:
             line, event = prepare_line(raw, whole, redactor, self._cap, events=self._adapter.prints_events)
             lines.append(line)
+            if not self._adapter.is_heartbeat(event):
+                self.last_output = anyio.current_time()
             if report := self._adapter.report(event):
                 facts |= self._facts_in(report)
                 denials += [
@@ -282,11 +290,11 @@ class RunMonitor:
     def _judge(self, result: Message) -> Verdict:
         """Success takes a clean exit and a last report without an error. An interrupted agent exits 0 too."""
         if (running := self._machines.running.get(self.box.id)) and running.quiescing:
-            return Verdict(Status.FAILED, LOST, f"the run was cut short: {running.reason}")
+            return Verdict(Status.FAILED, LOST, f"{CUT_SHORT}: {running.reason}")
         if self._is_to_be_stopped:
             return self._stopped()
         if result.get("unknown"):
-            restarted = Verdict(Status.FAILED, LOST, "the run was cut short: the box booted from its disk")
+            restarted = Verdict(Status.FAILED, LOST, f"{CUT_SHORT}: the box booted from its disk")
             return restarted if self.run.launched else NEVER_LAUNCHED
         end = _Ending.model_validate(result)
         code = 0 if self._lingered else end.exit

@@ -89,6 +89,7 @@ class Runs:
             role=request.role,
             session_id=request.session_id,
             options=request.options,
+            notices=request.notices,
             started_at=now,
             deadline=request.timeout and now + request.timeout,
         )
@@ -145,6 +146,10 @@ class Runs:
                     monitor.stop()
         await self._wait_for([run.id for run in runs])
         return [ended for run in runs if (ended := await self._store.runs.get(box.id, run.id))]
+
+    def last_output(self, run: Run) -> float:
+        """By the event loop's clock."""
+        return monitor.last_output if (monitor := self._monitors.get(run.id)) else anyio.current_time()
 
     async def ended(self, box: Box, run: Run) -> Run:
         await self._wait_for([run.id])

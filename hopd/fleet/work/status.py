@@ -1,9 +1,10 @@
 """Works out a box's status and message from its records. They are never stored, so nothing else can set them."""
 
+import time
 from typing import NamedTuple
 
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Run, State, Status
+from hopd.store.records import Phase, Run, State, Status
 
 BAD_OUTCOMES = (Status.FAILED, Status.CANCELLED, Status.TIMED_OUT, Status.RATE_LIMITED)
 _QUESTION_WITHIN = 20_000
@@ -22,6 +23,11 @@ def status_of(facts: BoxFacts) -> BoxStatus:
         status, message = Status.NEEDS_YOU, facts.ask.question
     elif box.state is State.QUEUED:
         status, message = Status.IDLE, box.note
+    elif stalled := next((run.stalled for run in facts.runs if run.stalled and not run.outcome), None):
+        status, message = Status.NEEDS_YOU, stalled
+    elif facts.delegation and facts.delegation.phase is Phase.PARKED:
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(facts.delegation.resume_at))
+        status, message = Status.RATE_LIMITED, f"usage limit reached; it goes on by itself at {when}"
     elif facts.busy:
         status, message = reported if reported is Status.NEEDS_YOU else Status.WORKING, remark or ""
     elif ending and ending.status in BAD_OUTCOMES:

@@ -7,7 +7,7 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Run
-from hopd.store.transcripts import Page, read_page
+from hopd.store.transcripts import Page, count_lines, read_page
 
 
 @dataclass
@@ -18,6 +18,10 @@ class Transcripts:
 
     def read(self, box: Box, run: Run, start: int = 0) -> Page:
         return read_page(self._layout.run(box.id, run.number), start)
+
+    def tail(self, box: Box, run: Run, lines: int) -> str:
+        folder = self._layout.run(box.id, run.number)
+        return "\n".join(read_page(folder, max(0, count_lines(folder) - lines)).lines)
 
     async def follow(self, box: Box, run: Run, start: int = 0) -> AsyncIterator[Page]:
         """Pages as they are written, until the run has ended. The first comes at once, even if it is empty."""

@@ -110,6 +110,7 @@ class TurnRunner:
                 bare,
                 task=self._typed.exact(box, turn.text, turn.sealed_text),
                 options=session.options.model_copy(update={"cwd": workdir.cwd}),
+                notices=[workdir.notice] if workdir.notice else [],
                 conversation=earlier.conversation if earlier else None,
             )
         return None

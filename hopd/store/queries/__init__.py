@@ -10,6 +10,7 @@ from hopd.store.queries.accounts import (
     UserQueries,
 )
 from hopd.store.queries.asks import AskQueries
+from hopd.store.queries.batches import BatchQueries, ScheduleQueries
 from hopd.store.queries.boxes import BoxQueries, SnapshotQueries
 from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.queries.homes import HomeQueries
@@ -41,6 +42,8 @@ class Store:
         self.runs = RunQueries(database)
         self.usage = UsageQueries(database)
         self.delegations = DelegationQueries(database)
+        self.batches = BatchQueries(database)
+        self.schedules = ScheduleQueries(database)
         self.sessions = SessionQueries(database)
         self.work = WorkQueries(database)
         self.surfaces = SurfaceQueries(database)

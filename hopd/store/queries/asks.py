@@ -1,9 +1,10 @@
 """Questions. One whose `host` is set is the daemon's own, about egress or a budget."""
 
-from hopd.store.queries.base import IN_MATCHING_BOX, BoxFilter, Queries
+from hopd.store.queries.base import AMONG, IN_MATCHING_BOX, BoxFilter, Queries
 from hopd.store.records import Ask, AskState
 
 _OPEN = "state = 'open'"
+_DEADLINE = "min(coalesce(expires_at, unanswered_at), coalesce(unanswered_at, expires_at))"
 
 
 class AskQueries(Queries):
@@ -32,7 +33,7 @@ class AskQueries(Queries):
         return await self._db.count(Ask, f"box_id = ? AND {_OPEN} AND (host IS NOT NULL) = ?", box_id, the_daemons)
 
     async def next_expiry(self) -> float | None:
-        expiry: float | None = (await self._db.column(f"SELECT min(expires_at) FROM asks WHERE {_OPEN}"))[0]
+        expiry: float | None = (await self._db.column(f"SELECT min({_DEADLINE}) FROM asks WHERE {_OPEN}"))[0]
         return expiry
 
     async def add(self, ask: Ask, history: int) -> None:
@@ -57,6 +58,17 @@ class AskQueries(Queries):
 
     async def expire(self, due: float, now: float, ask_id: str | None = None) -> list[Ask]:
         return await self._close(AskState.EXPIRED, now, "expires_at <= ? AND id = coalesce(?, id)", due, ask_id)
+
+    async def give_up_on(self, now: float) -> list[Ask]:
+        """Closes those whose --answer-within has run out."""
+        closing = "state = iif(fallback IS NULL, 'expired', 'answered'), answer = fallback, closed_at = ?1"
+        ids = await self._db.column(
+            f"UPDATE asks SET {closing} WHERE {_OPEN} AND unanswered_at <= ?1 RETURNING id", now
+        )
+        return await self._db.select(Ask, f"id {AMONG}", ids)
+
+    async def any_open(self, box_id: str) -> bool:
+        return await self._db.exists(Ask, f"box_id = ? AND {_OPEN}", box_id)
 
     async def withdraw_of_run(self, run_id: str, now: float) -> None:
         await self._close(AskState.WITHDRAWN, now, "run_id = ?", run_id)

@@ -139,6 +139,10 @@ class BoxQueries(Queries):
     async def set_report(self, box_id: str, status: Status, message: str, now: float) -> None:
         await self._set(box_id, reported_status=status, reported_message=message, reported_at=now)
 
+    async def set_made_of(self, box_id: str, **made_of: str) -> None:
+        """For an archived box that is to be made again: its image, build, size or driver."""
+        await self._set(box_id, node="", node_lost=False, **made_of)
+
     async def set_note(self, box_id: str, note: str, now: float) -> None:
         await self._set(box_id, note=note, noted_at=now)
 
@@ -166,6 +170,10 @@ class SnapshotQueries(Queries):
 
     async def add(self, snapshot: Snapshot) -> None:
         await self._db.insert(snapshot)
+
+    async def disown(self, snapshot_id: str) -> None:
+        """Frees its name, and leaves it to be deleted once it is unneeded."""
+        await self._db.update(Snapshot, "id = ?", snapshot_id, ready=False, name=snapshot_id)
 
     async def set_ready(self, snapshot_id: str, ready: bool) -> None:
         await self._db.update(Snapshot, "id = ?", snapshot_id, ready=ready)

@@ -70,6 +70,16 @@ class ReportQueries(Queries):
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
         return await self._db.column(f"SELECT id FROM boxes WHERE {MATCHING} AND NOT ({_SETTLED})", *visible)
 
+    async def ids_at_work_since(self, visible: BoxFilter, moment: float) -> list[str]:
+        """With those that wait for their owner."""
+        ended = "SELECT box_id FROM {} WHERE ended_at >= ?3"
+        waits = """SELECT box_id FROM asks WHERE state = 'open'
+            UNION ALL SELECT box_id FROM delegations WHERE outcome = 'rate-limited'
+            UNION ALL SELECT box_id FROM sessions WHERE state = 'active'"""
+        recent = " UNION ALL ".join([BUSY_BOXES, waits, ended.format("runs"), ended.format("delegations")])
+        where = f"{MATCHING} AND (id IN ({recent}) OR (reported_status = 'needs-you' AND state != 'archived'))"
+        return await self._db.column(f"SELECT id FROM boxes WHERE {where}", *visible, moment)
+
     async def settled(self, visible: BoxFilter, search: str, limit: int) -> list[tuple[float, str]]:
         """The newest that have those words in their name, status or labels: when each was made, and its id."""
         sql = f"SELECT created_at, id {_SETTLED_MATCHES} ORDER BY created_at DESC LIMIT ?4"

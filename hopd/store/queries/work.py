@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from hopd.store.queries.base import AMONG, Queries
-from hopd.store.records import Box
+from hopd.store.records import Box, Delegation
 
 BUSY_BOXES = """
     SELECT box_id FROM runs WHERE outcome IS NULL
@@ -19,6 +19,10 @@ class WorkQueries(Queries):
 
     async def is_busy(self, box_id: str) -> bool:
         return bool(await self.busy_among([box_id]))
+
+    async def is_parked(self, box_id: str) -> bool:
+        others = "SELECT 1 FROM runs WHERE box_id = ?1 AND outcome IS NULL"
+        return await self._db.exists(Delegation, f"box_id = ?1 AND phase = 'parked' AND NOT EXISTS ({others})", box_id)
 
     async def only_awaits_answers(self, box_id: str) -> bool:
         """Whether a busy box could sleep: each of its runs is blocked on a question, and no save or check is due."""

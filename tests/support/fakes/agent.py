@@ -1,11 +1,13 @@
 """Stands for Claude Code. It reads its task as a script for the fake shell, and prints Claude Code's events.
 
-`say TEXT` and `recite FILE` set its reply, `limit` meets the subscription's limit, and `deny` has a call denied.
+`say TEXT` and `recite FILE` set its reply, `limit` meets the subscription's limit, `deny` has a call denied,
+and `hang` only prints heartbeats.
 `pause KIND` gives a result while a task of that kind is in the background, and `resume` begins the turn that follows
 its end. Any other line is just talk.
 """
 
 import json
+import re
 from uuid import uuid4
 
 from tests.support.fakes.shell import Shell
@@ -24,6 +26,11 @@ class _Agent(Shell):
     async def do_recite(self, path):
         self.reply = self.guest.read(path)
 
+    async def do_hang(self):
+        while True:
+            await self.do_sleep(30)
+            self.emit(type="tool_progress")
+
     async def do_deny(self, command):
         self.denials = [*self.denials, {"tool_name": "Bash", "tool_input": {"command": command}}]
 
@@ -35,8 +42,8 @@ class _Agent(Shell):
         self.emit(type="system", subtype="background_tasks_changed", tasks=[])
         self.emit(type="system", subtype="init")
 
-    async def do_limit(self):
-        self.is_limited = True
+    async def do_limit(self, resets_at=RESETS_AT):
+        self.is_limited = float(resets_at)
         await self.do_exit(1)
 
 
@@ -55,9 +62,9 @@ async def run_agent(job_shell, task, argv):
     emit(type="system", subtype="init", session_id=conversation)
     agent = _Agent(guest, job_shell.env, tool_result, tool_result)
     agent.children, agent.emit = job_shell.children, emit
-    status = await agent.run(task)
+    status = await agent.run(re.sub("`.*?`", "", task))  # A command that is only quoted is talk too.
     if agent.is_limited:
-        emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": RESETS_AT})
+        emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": agent.is_limited})
         emit(type="result", is_error=True, api_error_status=429, result="usage limit")
     else:
         result = agent.reply if status == 0 else f"it failed with {status}"

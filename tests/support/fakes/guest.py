@@ -20,7 +20,7 @@ class Job:
         self.output, self.changed, self.ending, self.ended_at = b"", asyncio.Event(), None, None
         own_env = json.loads(launch["files"]["plan.json"])["own_env"]
         self._guest, self.shell = guest, Shell(guest, launch["env"] | own_env, self.print, self.print)
-        guest.host.launches.append(launch)
+        guest.host.launches.append(launch | {"at": guest.time_of_day()})
         self.task = guest.spawn(self._run(launch))
 
     def print(self, text):
@@ -53,6 +53,7 @@ class FakeGuest:
         self.host, self.tasks, self.processes, self.jobs = host, set(), set(), {}
         self.memory, self.hostname, self.cpu, self.oom_kills = {}, "box", 0.0, 0
         self.uplink = Uplink(lambda stream: self.spawn(self._serve(stream), process=False))
+        self.shells = []
         self.awake = asyncio.Event()
         self.is_deaf = False
         """It ignores a stop, as a box that its agent has broken may."""

@@ -1,7 +1,6 @@
 """`box-guest` in a fake box. `ask` and `status` are the real commands, and the rest make the same calls as theirs."""
 
 import io
-import json
 import marshal
 import tarfile
 from contextlib import ExitStack, suppress
@@ -12,13 +11,13 @@ from box_guest import commands
 from box_guest.commands import ask, status
 from box_guest.commands.failure import CommandError
 from box_guest.supervisor.calls import _forward_call
-
-HOME = "/home/dev"
+from tests.support.fakes import folder
+from tests.support.fakes.folder import HOME
 
 
 async def run(shell, name, words):
     try:
-        return await {"agent": _agent, "folder": _folder, "home": _home}.get(name, _real_command)(shell, name, words)
+        return await {"agent": _agent, "folder": folder.run, "home": _home}.get(name, _real_command)(shell, name, words)
     except CommandError as error:
         shell.err(f"box-guest: {error}\n")
         return error.exit_status
@@ -97,30 +96,4 @@ async def _home(shell, *_):
     with tarfile.open(fileobj=io.BytesIO(packed), mode="r:gz") as archive:
         for entry in filter(tarfile.TarInfo.isfile, archive):
             shell.guest.write(entry.name, archive.extractfile(entry).read().decode())
-    return 0
-
-
-async def _folder(shell, _, words):
-    """A file called `stash` stands for work that no patch can hold, and one called `unreadable` fails the save."""
-    guest, cwd = shell.guest, words[1] if words[1:] else HOME
-    files = {path: content for path, content in guest.files().items() if path[0] != "."}
-    if cwd != HOME and cwd not in files:
-        raise CommandError(f"{cwd}: No such file or directory", "", 1)
-    if words[0] != "end":
-        shell.out(json.dumps({"cwd": cwd}) + "\n")
-        if words[0] == "begin":
-            guest.write(".before", json.dumps(files))
-        return 0
-    await shell.do_sleep(0.5)
-    if "unreadable" in files:
-        raise CommandError("unreadable: Permission denied", "", 1)
-    before = json.loads(guest.read(".before"))
-    changed = [path for path in sorted({*before, *files}) if before.get(path) != files.get(path)]
-    patch_text = "".join(
-        f"diff --git a/{path} b/{path}\n" + "".join(f"+{line}\n" for line in files.get(path, "").splitlines())
-        for path in changed
-    )
-    listing = [{"path": path, "change": "modified" if path in before else "added"} for path in changed]
-    aside = ["."] if "stash" in changed else []
-    shell.out(json.dumps({"files": listing, "aside": aside, "size": len(patch_text.encode())}) + "\n" + patch_text)
     return 0

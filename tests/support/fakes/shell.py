@@ -36,6 +36,7 @@ class Shell:
     def __init__(self, guest, env, out, err, read=None):
         self.guest, self.env, self.out, self.err, self.read = guest, env, out, err, read
         self.children = []
+        guest.shells.append(self)
 
     async def run(self, script):
         status, skip = 0, False
@@ -74,6 +75,10 @@ class Shell:
         pass
 
     do_sync = do_true
+
+    async def do_later(self, seconds, *command):
+        await self.do_sleep(seconds)
+        return await self.execute(command)
 
     async def do_false(self):
         return 1

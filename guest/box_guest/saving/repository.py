@@ -1,0 +1,209 @@
+"""One repository in a run's folder: what it was before the run, and the branch that holds the run's work."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from box_guest.saving.files import STORE
+from box_guest.saving.git import GITLINK, Entry, Git
+
+PUSHED_TIPS = "hopd-pushed"
+"""In `.git`, written by `bin/git-receive-pack`: commits that the owner has, since they pushed them."""
+_SMALL_HISTORY = 400 * 1024
+_FEW_COMMITS = 500
+_BULK = ("objects", "lfs", "rr-cache")
+
+
+@dataclass
+class Before:
+    """A repository as it was before the run."""
+
+    head: str | None = None
+    refs: dict[str, str] = field(default_factory=dict)
+    known: list[str] = field(default_factory=list)
+    """Commits that are no work of the run."""
+    excluded: list[str] = field(default_factory=list)
+    """Commits that whoever fetches is taken to have, so that a long history is not stored."""
+    staged: dict[str, list[str] | None] = field(default_factory=dict)
+    git_files: dict[str, list[int]] | None = None
+    """None for a repository that the run made, in which every file is new."""
+    config: list[str] = field(default_factory=list)
+    worktrees: dict[str, list[str]] = field(default_factory=dict)
+    head_log_size: int = 0
+    was_there: bool = False
+
+
+class Repository:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.git = Git(folder, env={"GIT_CEILING_DIRECTORIES": os.path.dirname(folder)})
+        asked = ("--path-format=absolute", "--git-dir", "--git-common-dir", "--show-object-format")
+        self.git_dir, self.common_dir, self.object_format = self.git.lines("rev-parse", *asked)
+
+    @cached_property
+    def head(self) -> str | None:
+        return self.git.value("rev-parse", "--quiet", "--verify", "HEAD")
+
+    @cached_property
+    def branch(self) -> str | None:
+        return self.git.value("symbolic-ref", "--quiet", "HEAD")
+
+    @cached_property
+    def refs(self) -> dict[str, str]:
+        return {
+            line.split()[1]: line.split()[0]
+            for line in self.git.lines("for-each-ref", "--format=%(objectname) %(refname)")
+        }
+
+    @cached_property
+    def config(self) -> list[str]:
+        return self.git.fields("config", "--local", "--list", "-z")
+
+    @cached_property
+    def staged(self) -> dict[str, tuple[Entry | None, Entry | None]]:
+        """Where the index differs from HEAD. A file that is only meant to be added does not count."""
+        return self.git.changes(
+            "diff-index", "--cached", "--ita-invisible-in-index", self.head or self.git.lines("mktree")[0]
+        )
+
+    @cached_property
+    def sparse(self) -> dict[str, Entry]:
+        """The tracked files that a sparse checkout leaves out."""
+        if not os.path.exists(f"{self.git_dir}/info/sparse-checkout"):
+            return {}
+        listed = (line.partition("\t") for line in self.git.fields("ls-files", "-t", "--stage", "-z") if line[0] == "S")
+        found = {path: (about.split()[1], about.split()[2]) for about, _, path in listed}
+        return {
+            path: it for path, it in found.items() if it[0] != GITLINK and not os.path.lexists(f"{self.folder}/{path}")
+        }
+
+    def state(self) -> list[object]:
+        """Its HEAD and what is staged, in a form that JSON gives back equal."""
+        return [self.head, str(sorted(self.staged.items()))]
+
+    def setting(self, key: str) -> str | None:
+        return next((it.partition("\n")[2] for it in self.config if it.partition("\n")[0] == key), None)
+
+    def log_of(self, ref: str) -> list[tuple[str, str, str]]:
+        """Its reflog, oldest first: the old commit, the new one, and the message."""
+        if not (self.head and self.git.succeeds("reflog", "exists", ref)):
+            return []
+        entries = [line.partition(" ") for line in reversed(self.git.lines("log", "-g", "--format=%H %gs", ref, "--"))]
+        olds = ["", *(it[0] for it in entries)]
+        return [(old, new, message) for old, (new, _, message) in zip(olds, entries, strict=False)]
+
+    def git_files(self) -> dict[str, list[int]]:
+        """The size and time of each file in `.git`, by its path there, but for the stores of objects."""
+        found = {}
+        for parent, folders, files in os.walk(self.common_dir):
+            folders[:] = [name for name in folders if not (name in _BULK and "HEAD" in files)]
+            for name in files:
+                if os.path.lexists(path := f"{parent}/{name}"):
+                    about = os.lstat(path)
+                    found[path[len(self.common_dir) + 1 :]] = [about.st_size, about.st_mtime_ns]
+        return found
+
+    def worktrees(self) -> dict[str, list[str]]:
+        """For each other one, its HEAD and then its changes."""
+        found: dict[str, list[str]] = {}
+        if os.path.isdir(f"{self.common_dir}/worktrees"):
+            for line in self.git.fields("worktree", "list", "--porcelain", "-z"):
+                kind, _, value = line.partition(" ")
+                if kind == "worktree":
+                    place = value
+                elif kind == "HEAD" and os.path.realpath(place) != self.folder:
+                    status = ("status", "--porcelain", "-z", "--untracked-files=all")
+                    dirty = Git(place).fields(*status) if os.path.isdir(place) else []
+                    times = (os.path.join(place, it[3:]) for it in dirty)
+                    found[place] = [
+                        value,
+                        *dirty,
+                        *(str(os.lstat(it).st_ctime_ns) for it in times if os.path.lexists(it)),
+                    ]
+        return found
+
+    def note(self) -> Before:
+        stashes = [new for _, new, _ in self.log_of("refs/stash")] if "refs/stash" in self.refs else []
+        worktrees = self.worktrees()
+        known = [self.head, *self.refs.values(), *stashes, *(it[0] for it in worktrees.values())]
+        return Before(
+            head=self.head,
+            refs=self.refs,
+            known=list(dict.fromkeys(filter(None, known))),
+            excluded=self.history_to_exclude(self.head, self._held_elsewhere()),
+            staged={path: new and list(new) for path, (_, new) in self.staged.items()},
+            git_files=self.git_files(),
+            config=self.config,
+            worktrees=worktrees,
+            head_log_size=len(self.log_of("HEAD")),
+            was_there=True,
+        )
+
+    def as_it_was_made(self) -> Before:
+        """For one that the run made: it starts from what was cloned, or from nothing."""
+        first = next(iter(self.log_of("HEAD")), None)
+        if not (first and first[2].startswith("clone: ")):
+            return Before()
+        packed = {ref: oid for ref, oid in self.refs.items() if not os.path.exists(f"{self.common_dir}/{ref}")}
+        cloned = {ref: oid for ref, oid in packed.items() if ref.startswith(("refs/tags/", "refs/remotes/"))}
+        excluded = self.history_to_exclude(first[1], [])
+        return Before(head=first[1], refs=cloned, known=[first[1], *cloned.values()], excluded=excluded)
+
+    def _held_elsewhere(self) -> list[str]:
+        pushed = []
+        if os.path.exists(path := f"{self.common_dir}/{PUSHED_TIPS}"):
+            with open(path) as file:
+                pushed = file.read().split()
+        return [*pushed, *(oid for ref, oid in self.refs.items() if ref.startswith("refs/remotes/"))]
+
+    def history_to_exclude(self, head: str | None, elsewhere: list[str]) -> list[str]:
+        """As little as keeps the pack small, so that it can be fetched into as many repositories as may be."""
+        if head is None:
+            return []
+        is_whole = not os.path.exists(f"{self.common_dir}/shallow") and not glob.glob(
+            f"{glob.escape(self.common_dir)}/objects/pack/*.promisor"
+        )
+        for excluded in ([], elsewhere) if is_whole else ():
+            span, listing = [head, *(f"^{oid}" for oid in excluded)], ("rev-list", "--ignore-missing", "--stdin")
+            is_short = len(self.git.lines(*listing, f"--max-count={_FEW_COMMITS}", stdin=span)) < _FEW_COMMITS
+            if is_short and int(self.git.lines(*listing, "--objects", "--disk-usage", stdin=span)[0]) <= _SMALL_HISTORY:
+                return excluded
+        return [head, *elsewhere]
+
+    def committed(self, before: Before) -> dict[str, tuple[Entry | None, Entry | None]]:
+        if before.head == self.head:
+            return {}
+        empty = self.git.lines("mktree")[0]
+        return self.git.changes("diff-tree", before.head or empty, self.head or empty)
+
+    def newly_staged(self, before: Before) -> dict[str, tuple[Entry | None, Entry | None]]:
+        return {path: it for path, it in self.staged.items() if before.staged.get(path, ()) != (it[1] and list(it[1]))}
+
+    def ignored(self, paths: Iterable[str], tracked: Callable[[set[str]], set[str]]) -> set[str]:
+        """`tracked` picks those of some paths that git tracks all the same."""
+        # check-ignore refuses a path that leads through a link, as one that has been deleted may.
+        parents = {path: os.path.dirname(f"{self.folder}/{path}") for path in paths}
+        real = {parent for parent in set(parents.values()) if os.path.realpath(parent) == parent}
+        asked = [f"./{path}" for path, parent in parents.items() if parent in real]
+        found = (
+            self.git.fields("check-ignore", "--no-index", "-z", "--stdin", stdin=asked, allowed=(0, 1)) if asked else []
+        )
+        matching = {path[2:] for path in found}
+        return matching - tracked(matching)
+
+    def scratch(self) -> Git:
+        return self.git.with_index(f"{STORE}/scratch")
+
+    def pack(self, tips: list[str], excluded: list[str]) -> tuple[bytes, list[str]]:
+        """Also returns the commits that a repository must have, to take the pack."""
+        span = [*tips, *(f"^{oid}" for oid in excluded)]
+        listed = self.git.lines("rev-list", "--boundary", "--ignore-missing", "--stdin", stdin=span)
+        commits = self.git.lines("rev-parse", *(f"{tip}^{{}}" for tip in tips))
+        needed = list(
+            dict.fromkeys([*(it[1:] for it in listed if it[0] == "-"), *(it for it in commits if it not in listed)])
+        )
+        given = "".join(f"{line}\n" for line in [*tips, *(f"^{oid}" for oid in needed)]).encode()
+        options = ("--revs", "--thin", "--delta-base-offset", "--quiet", "--stdout", "--no-use-bitmap-index")
+        return self.git.bounded("pack-objects", *options, stdin=given), needed

@@ -1,0 +1,164 @@
+"""Task files, their schedules, and the digest of what came of them."""
+
+import time
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from box_guest.durations import duration_in_words, format_duration
+from box_guest.text import line
+from hopd.doors import narration, rendering
+from hopd.doors.cli.caller import Caller, Context, Json, Labels, app
+from hopd.doors.usage import make_app
+from hopd.errors import UsageError
+from hopd.fleet.boxes.options import parse_labels, seconds
+from hopd.fleet.views.digest import Digest, DigestEntry
+from hopd.fleet.views.models import view_schedule
+from hopd.fleet.work.delegations import Accepted
+from hopd.fleet.work.task_file import MAX_FILE, read_task_file
+from hopd.fleet.work.timetable import Timetable, parse_timing
+
+_MOST_IN_A_SECTION = 15
+ScheduleName = Annotated[str, Parameter(help="The schedule's name.")]
+
+
+async def _read_file(caller: Context) -> bytes:
+    if caller.terminal.width:
+        raise UsageError("the task file comes on stdin", "run ssh without -t, and add < tasks.toml")
+    return await caller.terminal.read_input("a task file", MAX_FILE)
+
+
+async def _show_applied(caller: Context, json: bool, applied: list[Accepted], *, dry_run: bool = False) -> None:
+    views = await caller.fleet.reports.applied(caller.who, applied)
+    caller.subject.extend(it.name for it in views if it.created and not dry_run)
+    new = "would be queued" if dry_run else "queued"
+    rows = ((it.name, new if it.created else f"applied before: {it.status}", it.key) for it in views)
+    await caller.show(json, views, rendering.table(("BOX", "IS", "KEY"), rows, caller.width))
+
+
+@app.command
+async def apply(
+    *,
+    dry_run: Annotated[bool, Parameter(help="Check the file, and start nothing.", show_default=False)] = False,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Delegate the tasks of a TOML file on stdin"""
+    file, delegations = read_task_file(await _read_file(caller)), caller.fleet.delegations
+    if dry_run:
+        applied = await delegations.plan(caller.who, file.requests, file.limits)
+    else:
+        applied = await delegations.delegate(caller.who, file.requests, caller.tell, file.limits)
+    await _show_applied(caller, json, applied, dry_run=dry_run)
+
+
+schedule = make_app("schedule", "Applies task files at set times.")
+app.command(schedule)
+
+
+@schedule.command(name="set")
+async def set_(
+    name: ScheduleName,
+    /,
+    *,
+    every: Annotated[str | None, Parameter(help="Apply it this often, counting from now.")] = None,
+    at: Annotated[str | None, Parameter(help="Or at this time of day, as HH:MM.")] = None,
+    days: Annotated[str | None, Parameter(help="Only on these, as mon-fri or sat,sun.")] = None,
+    tz: Annotated[str | None, Parameter(help="A zone such as Europe/Berlin. By default, the host's.")] = None,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Apply the file on stdin at set times"""
+    timing = parse_timing(every, at, days, tz)
+    it = await caller.fleet.schedules.set(caller.who, name, timing, await _read_file(caller))
+    timetable, left = Timetable(timing), max(1, round(it.next_at - time.time()))
+    first = f"{timetable.local(it.next_at):%a %Y-%m-%d %H:%M}, in {duration_in_words(left // 60 * 60 or left)}"
+    await caller.show(json, view_schedule(it), f"{it.name} runs {timetable}; first on {first}\n")
+
+
+@schedule.command
+async def ls(*, json: Json = False, caller: Caller) -> None:
+    """List your schedules"""
+    found = [view_schedule(it) for it in await caller.fleet.schedules.all(caller.who)]
+    rows = (
+        (
+            it.name,
+            it.tasks,
+            it.when,
+            f"in {format_duration(it.next_at - time.time())}",
+            it.failure or (f"{rendering.age(it.last_at)} ago" if it.last_at else ""),
+        )
+        for it in found
+    )
+    await caller.show(
+        json, found, rendering.table(("NAME", "TASKS", "WHEN", "NEXT", "LAST"), rows, caller.width, wrap=True)
+    )
+
+
+@schedule.command
+async def run(name: ScheduleName, /, *, json: Json = False, caller: Caller) -> None:
+    """Apply a schedule's file now"""
+    await _show_applied(caller, json, await caller.fleet.schedules.run(caller.who, name, caller.tell))
+
+
+@schedule.command
+async def rm(name: ScheduleName, /, *, json: Json = False, caller: Caller) -> None:
+    """Remove a schedule. Its boxes stay"""
+    await caller.fleet.schedules.remove(caller.who, name)
+    await caller.show(json, {"removed": [name.lower()]}, f"removed {name.lower()}\n")
+
+
+@app.command
+async def digest(
+    *,
+    since: Annotated[str, Parameter(help="How far to look back.")] = "24h",
+    label: Labels = None,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Show what needs you, failed and is ready"""
+    period = seconds(since, "--since") or time.time()
+    found = await caller.fleet.digests.digest(caller.who, period, parse_labels(label or ()))
+    await caller.show(json, found, _tell(found, duration_in_words(period), caller.width))
+
+
+def _tell(it: Digest, period: str, width: int) -> str:
+    told = []
+    for title, entries, details in (
+        ("Needs you", it.needs_you, _what_it_needs),
+        ("Failed", it.failed, _why_it_failed),
+        ("Ready", it.ready, _where_it_is),
+        ("Still at work", it.working, lambda entry: [entry.message or entry.task or ""]),
+    ):
+        shown = entries[-_MOST_IN_A_SECTION:]
+        told += [f"{title} ({len(entries)})"] * bool(entries)
+        for entry in shown:
+            first, *more = details(entry)
+            told.append(
+                line(f"  {entry.name:{max(len(it.name) for it in shown)}}  {' '.join(first[:1000].split())}", width)
+            )
+            told += [line(f"      {detail}", 1000) for detail in more]
+        told += [f"  and {len(entries) - len(shown)} earlier; --json or --label has them"] * (len(entries) > len(shown))
+    told += [line(f"The schedule {it.name} started nothing: {it.failure}") for it in it.failed_schedules]
+    if not told:
+        return f"Nothing has run in the last {period}.\n"
+    unknown = f", and more for {line(', '.join(it.unpriced_models), 60)}, which has no price" * bool(it.unpriced_models)
+    return "".join(f"{text}\n" for text in [*told, f"Cost: {narration.cost(it.cost_usd, []) or '$0'}{unknown}"])
+
+
+def _what_it_needs(entry: DigestEntry) -> list[str]:
+    return [entry.message, *([f"answer {entry.ask} …"] if entry.ask else [])]
+
+
+def _why_it_failed(entry: DigestEntry) -> list[str]:
+    last_lines = (entry.check_output or "").strip().splitlines()[-1:]
+    return [f"{entry.status}: {entry.message}", *(line(it.strip(), 74) for it in last_lines)]
+
+
+def _where_it_is(entry: DigestEntry) -> list[str]:
+    files = "" if entry.files is None else f"{entry.files} file{'s' * (entry.files != 1)}: "
+    summary = f"{files}{entry.message or entry.result or entry.task or ''}"
+    if entry.branch is None or entry.files == 0:
+        return [summary, *([f"diff {entry.name}"] if entry.files else [])]
+    fetch = f"git fetch {entry.name}@HOST:{entry.repository} {entry.branch}"
+    return [summary, f"pushed to origin as {entry.branch}" if entry.pushed else fetch]

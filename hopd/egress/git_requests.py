@@ -1,0 +1,93 @@
+"""Tells git's and LFS's requests from a forge's other ones, and reads which refs a push would change."""
+
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import h11
+
+from box_guest.pkt_lines import FLUSH, data_size, pkt_line
+
+Kind = Literal["git", "push", "lfs batch"]
+
+_STEP = r"/(?!\.*(?:/|\Z)|-/)[\w.~+@-]+"
+_REPOSITORY = rf"(?:{_STEP})+"
+_OBJECT = r"/info/lfs/objects/[0-9a-f]{64}(?:/\d+)?"
+_LFS_JSON = b"application/vnd.git-lfs+json"
+# Each is a method and a target, the type that its body must have, and what it is.
+_SHAPES: tuple[tuple[str, bytes, Kind], ...] = (
+    (rf"GET {_REPOSITORY}/info/refs\?service=git-(upload|receive)-pack", b"", "git"),
+    (rf"POST {_REPOSITORY}/git-upload-pack", b"application/x-git-upload-pack-request", "git"),
+    (rf"POST {_REPOSITORY}/git-receive-pack", b"application/x-git-receive-pack-request", "push"),
+    (rf"POST {_REPOSITORY}/info/lfs/objects/batch", _LFS_JSON, "lfs batch"),
+    (rf"POST {_REPOSITORY}/info/lfs/(locks/)?verify", _LFS_JSON, "git"),
+    (rf"(GET|PUT) {_REPOSITORY}{_OBJECT}", b"", "git"),
+)
+# An API's route can end in a path of the caller's choosing, as in /api/v1/repos/me/app/contents/git-upload-pack.
+_API = re.compile(r"/api/(v\d|graphql)|\A\w+ /(repos|repositories|2\.0|rest)/.*/.*/.*/", re.IGNORECASE)
+_OWN_BRANCH = re.compile(rb"refs/heads/hopd(/(?!\.)(?!.*\.\.)[\w.+@-]+)+")
+_UPDATE = re.compile(rb"[0-9a-f]{40,64} ([0-9a-f]{40,64}) ([^\0\n]+)\n?")
+_MAX_UPDATES_SIZE = 256 * 1024
+
+
+def kind_of(request: h11.Request) -> Kind | None:
+    """None for any request that git or git-lfs would not make."""
+    line = f"{request.method.decode()} {request.target.decode()}"
+    types = [value.partition(b";")[0].strip() for name, value in request.headers if name == b"content-type"]
+    if _API.search(line) or any(
+        b"method" in name or name.startswith((b"x-original", b"x-rewrite", b"upgrade")) for name, _ in request.headers
+    ):
+        return None
+    for shape, content_type, kind in _SHAPES:
+        if re.fullmatch(shape, line, re.ASCII) and (not content_type or types == [content_type]):
+            return kind
+    return None
+
+
+@dataclass
+class Push:
+    start: bytes = b""
+    """All of the body that has been read."""
+    refs: list[bytes] = field(default_factory=list)
+    capabilities: list[bytes] = field(default_factory=list)
+    refusal: str = ""
+
+    def report(self) -> bytes:
+        """The refusal in git's own protocol, so that git prints it beside each ref."""
+        lines = [
+            pkt_line("unpack ok"),
+            *(pkt_line(b"ng %s hopd: %s\n" % (ref, self.refusal.encode())) for ref in self.refs),
+        ]
+        if b"side-band-64k" not in self.capabilities:
+            return b"".join(lines) + FLUSH
+        return b"".join(pkt_line(b"\x01" + line) for line in [*lines, FLUSH]) + FLUSH
+
+
+async def read_push(request: h11.Request, body: AsyncIterator[bytes]) -> Push:
+    """Reads as far as the end of its ref updates. Raises ValueError if they cannot be read for certain."""
+    if any(name == b"content-encoding" for name, _ in request.headers):
+        raise ValueError("it is compressed")
+    push, at = Push(), 0
+
+    async def take(size: int) -> bytes:
+        nonlocal at
+        while len(push.start) < at + size:
+            if at + size > _MAX_UPDATES_SIZE or (more := await anext(body, None)) is None:
+                raise ValueError("its list of refs is cut off, or over 256 KiB")
+            push.start += more
+        at += size
+        return push.start[at - size : at]
+
+    while (header := await take(4)) != FLUSH:
+        line, _, capabilities = (await take(data_size(header) or 0)).partition(b"\0")
+        push.capabilities += capabilities.split()
+        if update := _UPDATE.fullmatch(line):
+            push.refs.append(update[2][:1000])
+            if not (_OWN_BRANCH.fullmatch(update[2]) and update[1].strip(b"0")):
+                push.refusal = "this credential may only make or move hopd/* branches"
+        elif not re.fullmatch(rb"shallow [0-9a-f]{40,64}\n?", line):
+            raise ValueError("it is signed, or is no push")
+    if b"push-options" in push.capabilities:  # With them a forge can be told to merge.
+        push.refusal = "this credential may not send push options"
+    return push

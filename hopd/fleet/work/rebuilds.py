@@ -1,0 +1,79 @@
+"""Brings an archived box back for `continue`: it is queued again, to be made of what it was made of."""
+
+from dataclasses import dataclass
+
+from hopd.catalog.builds import Catalog
+from hopd.errors import HopdError, NotFoundError, RefusedError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.quotas import Quotas
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.base.progress import Progress
+from hopd.fleet.boxes.lookup import find_box
+from hopd.fleet.boxes.snapshot_files import SnapshotFiles
+from hopd.fleet.machines.manager import Machines
+from hopd.fleet.work.saved_work import SavedWork
+from hopd.store.queries import Store
+from hopd.store.records import Box, Delegation, Snapshot, State
+
+
+@dataclass
+class Rebuilds:
+    _store: Store
+    _catalog: Catalog
+    _machines: Machines
+    _quotas: Quotas
+    _snapshot_files: SnapshotFiles
+    _saved: SavedWork
+    _typed: TypedText
+
+    async def queue(self, who: Principal, box: Box, prompt: str, fork: str | None, progress: Progress) -> None:
+        delegation = await self._store.delegations.of(box.id)
+        if delegation is None or not self._saved.has_work(box):
+            hint = "its work is in show, log and diff; hand out a new task for more"
+            raise RefusedError(f"{box.name} is archived, without what it would take to rebuild it", hint)
+        await self._quotas.check_new(box)
+        await self._quotas.check_disk(box.user_id)
+        source = await (find_box(self._store, who, fork) if fork else self._origin(box, delegation))
+        if source and (
+            source.workspace != box.workspace or self._catalog.recipe(source.image).agent != delegation.agent
+        ):
+            raise RefusedError(f"{source.name} has another workspace or agent than {box.name}", "choose another --fork")
+        snapshot = await self._snapshot_files.take(source, None, progress) if isinstance(source, Box) else source
+        made_of = snapshot.model_dump(include={"image", "build", "size", "driver"}) if snapshot else self._fresh(box)
+        plan = delegation.plan
+        if fork and source:
+            plan = plan.model_copy(update={"source_box": source.id, "source_snapshot": None})
+        try:
+            async with self._store.transaction():
+                await self._quotas.check_new(box)
+                if not await self._store.delegations.begin_attempt(box.id, *self._typed.store(box, prompt)):
+                    raise RefusedError(f"{box.name} is still at work", f"wait {box.name}")
+                await self._store.delegations.queue_rebuild(box.id, snapshot.id if snapshot else None, plan)
+                await self._machines.requeue(box, **made_of)
+        except HopdError:
+            await self._snapshot_files.delete_if_unneeded(snapshot.id if snapshot else None)
+            raise
+        progress(f"rebuilding {box.name} from {source.name if source else f'the image {box.image}'}")
+
+    def _fresh(self, box: Box) -> dict[str, str]:
+        return {
+            "build": self._catalog.require(self._catalog.recipe(box.image)).build,
+            "driver": self._machines.driver_name,
+        }
+
+    async def _origin(self, box: Box, delegation: Delegation) -> Box | Snapshot | None:
+        plan, found = delegation.plan, None
+        if plan.source_box:
+            source = await self._store.boxes.get(plan.source_box)
+            if source and source.state not in (State.ARCHIVED, State.QUEUED):
+                return source
+        elif plan.source_snapshot:
+            found = next(
+                (it for it in await self._store.snapshots.ready(box.user_id) if it.id == plan.source_snapshot), None
+            )
+        if found is None and (plan.source_box or plan.source_snapshot):
+            raise NotFoundError(
+                f"the {'box' if plan.source_box else 'snapshot'} that {box.name} was made of is gone",
+                f"name a box that has its repository: continue {box.name} --fork BOX TEXT",
+            )
+        return found

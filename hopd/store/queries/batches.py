@@ -1,0 +1,59 @@
+"""Batches of delegations, and the schedules that start them."""
+
+from hopd.store.queries.accounts import PRESENT_USER
+from hopd.store.queries.base import Queries
+from hopd.store.records import Batch, Box, Schedule
+
+_OF_BOX = "id = (SELECT batch_id FROM delegations WHERE box_id = ?)"
+_ONE = "user_id = ? AND name = ?"
+
+
+class BatchQueries(Queries):
+    async def of_box(self, box_id: str) -> Batch | None:
+        return await self._db.first(Batch, _OF_BOX, box_id)
+
+    async def add(self, batch: Batch) -> None:
+        """Also drops the user's batches that have no box left."""
+        await self._db.delete(
+            Batch, "user_id = ? AND NOT EXISTS (SELECT 1 FROM delegations WHERE batch_id = id)", batch.user_id
+        )
+        await self._db.insert(batch)
+
+    async def add_spending(self, batch_id: str, dollars: float) -> None:
+        await self._db.rows("UPDATE batches SET spent = spent + ? WHERE id = ?", dollars, batch_id)
+
+    async def change_budget(self, batch_id: str, limit: float | None) -> None:
+        await self._db.update(Batch, "id = ?", batch_id, max_cost=limit)
+
+    async def set_stopped(self, box_id: str, stopped: bool) -> None:
+        await self._db.update(Batch, _OF_BOX, box_id, stopped=stopped)
+
+    async def unfinished_boxes(self, batch_id: str) -> list[Box]:
+        theirs = "SELECT box_id FROM delegations WHERE batch_id = ? AND phase != 'finished'"
+        return await self._db.select(Box, f"id IN ({theirs}) AND NOT removing", batch_id)
+
+
+class ScheduleQueries(Queries):
+    async def of(self, user_id: int) -> list[Schedule]:
+        return await self._db.select(Schedule, "user_id = ? ORDER BY name", user_id)
+
+    async def due(self, now: float) -> list[Schedule]:
+        return await self._db.select(Schedule, f"next_at <= ? AND {PRESENT_USER}", now)
+
+    async def next_due(self) -> float | None:
+        moment: float | None = (await self._db.column(f"SELECT min(next_at) FROM schedules WHERE {PRESENT_USER}"))[0]
+        return moment
+
+    async def put(self, schedule: Schedule) -> None:
+        await self._db.insert(schedule, replace=True)
+
+    async def advance(self, schedule: Schedule, next_at: float) -> None:
+        """Unless it has been set anew meanwhile."""
+        where = f"{_ONE} AND next_at = ?"
+        await self._db.update(Schedule, where, schedule.user_id, schedule.name, schedule.next_at, next_at=next_at)
+
+    async def record(self, schedule: Schedule, now: float, failure: str) -> None:
+        await self._db.update(Schedule, _ONE, schedule.user_id, schedule.name, last_at=now, failure=failure)
+
+    async def delete(self, schedule: Schedule) -> None:
+        await self._db.delete(Schedule, _ONE, schedule.user_id, schedule.name)

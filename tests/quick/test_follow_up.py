@@ -1,0 +1,176 @@
+"""The steps around a delegated run: set-up, retries, the push and --then; and `continue` on an archived box."""
+
+import pytest
+
+from tests.support.receipts import delegated, settled
+
+TELLS_THE_FIX = "--check touch built; echo touch fixed; test -e fixed --"
+"""The fake agent does what it is told, so this check passes once it has read the check's output."""
+
+
+def changed(box):
+    return [it["path"] for it in box["run"]["files"]]
+
+
+def test_what_the_set_up_makes_is_there_and_is_not_work(me):
+    box = delegated(me, "--env MODE=fast --setup 'echo $MODE > tool' cat tool > made")
+    assert changed(box) == ["made"] and "+fast" in me.cli("diff", box["name"]).ok()
+
+
+def test_a_failed_set_up_starts_no_task(me, daemon):
+    box = delegated(me, "--setup 'echo no such package; exit 7' touch made")
+    assert (box["status"], box["state"]) == ("failed", "archived") and "touch made" not in daemon.host.tasks_run
+    assert box["message"] == "its setup failed: it exited 7; no such package"
+
+
+def test_a_task_starts_from_a_snapshot_which_stays(me):
+    me.ssh("source", "echo golden > file").ok()
+    me.cli("snapshot save source gold").ok()
+    assert delegated(me, "--snapshot gold cat file")["result"] == "golden" and len(me.json("snapshot ls")) == 1
+
+
+def test_a_failed_check_goes_back_to_the_agent_and_what_it_built_is_not_work(me):
+    box = delegated(me, "--agent --retries 2", TELLS_THE_FIX, "touch first")
+    assert (box["status"], box["state"], changed(box)) == ("done", "archived", ["first", "fixed"])
+
+
+def test_retries_run_out(me, daemon):
+    box = delegated(me, "--agent --retries 2 --push --check exit 3 -- touch repository")
+    assert box["message"] == "its check failed, after 2 retries: it exited 3" and box["state"] == "archived"
+    assert daemon.host.tasks_run.count("exit 3") == 3 and daemon.host.pushes == []
+
+
+@pytest.mark.parametrize(
+    ("words", "pushes", "has_run_then", "message"),
+    [
+        ("--check true -- touch repository", 1, True, ""),
+        ("--check false -- touch repository", 0, False, "its check failed: it exited 1"),
+        ("touch repository; exit 1", 0, False, "it exited 1"),
+        ("touch repository; touch rejected", 0, False, "its push failed: it exited 1"),
+        ("touch plain", 0, False, "its push did not run: its work is in no one repository"),
+    ],
+)
+def test_each_step_follows_only_a_good_one(me, daemon, words, pushes, has_run_then, message):
+    box = delegated(me, "--name job --push --then 'echo $HOPBOX_BRANCH'", words)
+    assert (box["message"], len(daemon.host.pushes), box["run"]["pushed"]) == (message, pushes, bool(pushes))
+    assert ("echo $HOPBOX_BRANCH" in daemon.host.tasks_run) == has_run_then
+    assert not pushes or daemon.host.pushes == [("hopd/job", box["run"]["head_commit"], None)]
+
+
+def test_a_failed_then_fails_the_task_and_the_work_is_saved(me):
+    box = delegated(me, "--then 'exit 4' touch made")
+    assert (box["message"], changed(box)) == ("its --then failed: it exited 4", ["made"])
+
+
+def test_continue_rebuilds_an_archived_box_with_its_work_and_conversation(me, daemon):
+    me.ssh("source:claude", "echo base > file").ok()
+    first = delegated(me, "--agent --name job --fork source --setup 'touch tool' --check touch built -- touch first")
+    me.cli("continue job cat file tool first > second").ok()
+    (box,) = settled(me, "job")
+    assert (box["id"], box["status"], box["state"]) == (first["id"], "done", "archived")
+    assert changed(box) == ["first", "second"] and "+base" in me.cli("diff job").ok()
+    assert daemon.host.tasks_run.count("touch tool") == 2
+    me.eventually(lambda: not list(daemon.state.glob("snapshots/*")), "the copy go")
+
+
+def test_if_its_source_is_gone_another_is_named(me):
+    for name in ("source", "spare"):
+        me.ssh(f"{name}:claude", f"echo {name} > file").ok()
+    delegated(me, "--agent --name job --fork source touch first")
+    me.cli("rm source").ok()
+    me.cli("continue job more").refused(3, "is gone", "--fork BOX")
+    me.cli("continue job --fork spare recite file").ok()
+    assert settled(me, "job")[0]["result"].strip() == "spare"
+
+
+def test_a_rebuild_that_fails_keeps_the_earlier_work(me, daemon):
+    delegated(me, "--agent --name job echo precious > first")
+    daemon.host.fails_to_boot = True
+    me.cli("continue job touch second").ok()
+    assert settled(me, "job")[0]["state"] == "archived" and "+precious" in me.cli("diff job").ok()
+    daemon.host.fails_to_boot = False
+    me.cli("continue job touch second").ok()
+    assert changed(settled(me, "job")[0]) == ["first", "second"]
+
+
+def test_a_visitors_file_outside_the_folder_keeps_the_box(me):
+    me.cli("delegate --name job sleep 5").ok()
+    me.eventually(lambda: me.box("job")["log"], "its run")
+    me.ssh("job", "echo precious > outside").ok()
+    assert "outside changed outside its folder" in settled(me, "job")[0]["message"]
+    assert me.ssh("job", "cat outside").ok() == "precious\n"
+
+
+@pytest.mark.parametrize(("late", "state"), [("later 5 touch late", "suspended"), ("sleep 600", "archived")])
+def test_a_process_that_writes_after_the_save_keeps_the_box(me, late, state):
+    box = delegated(me, f"--check sleep 9 -- {late} &")
+    assert box["state"] == state and ("late changed after the save" in box["message"]) == (state == "suspended")
+
+
+@pytest.mark.daemon(keeps_memory=False)
+@pytest.mark.parametrize("ending", ["suspend", "restart", "SIGTERM"])
+def test_a_containers_run_that_is_cut_short_can_be_continued(me, daemon, ending):
+    me.cli("delegate --agent --name job touch first; sleep 600").ok()
+    me.eventually(lambda: me.box("job")["log"] and me.guest("job").read("first") is not None, "it begin")
+    daemon.sleep(1)
+    if ending == "SIGTERM":
+        daemon.stop()
+        daemon.start()
+    else:
+        me.cli(ending, "job").ok()
+    (box,) = settled(me, "job")
+    assert box["state"] != "archived" and box["message"].endswith("kept, because it can be continued")
+    me.cli("continue job touch second").ok()
+    (box,) = settled(me, "job")
+    assert (box["state"], changed(box)) == ("archived", ["first", "second"])
+
+
+def test_no_crash_repeats_a_step_or_loses_work(own_daemon):
+    """One daemon is killed again and again, each time a little further into its work."""
+    daemon = own_daemon().start()
+    (me := daemon.person("alice")).set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    options = f"--agent --name job --setup 'touch tool' --retries 1 --push --then 'echo then' {TELLS_THE_FIX}"
+    for command in (f"delegate {options} touch repository", "continue job touch second"):
+        me.cli(command).ok()
+        for patience in range(60, 2000, 7):
+            daemon.kill_at = daemon.effects + patience
+            daemon.sleep(20)
+            daemon.kill_at, has_died = None, daemon.is_dead
+            if has_died:
+                daemon.start()
+            elif me.box("job")["status"] != "working":
+                break
+        (box,) = settled(me, "job")
+        assert (box["status"], box["state"]) == ("done", "archived") and patience > 60
+    assert changed(box) == ["fixed", "repository", "second"] and len(daemon.host.pushes) == 2
+    assert [daemon.host.tasks_run.count(it) for it in ("touch tool", "echo then", "touch second")] == [2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ("--retries 1 --check true -- true", "add --agent"),
+        ("--agent --retries 1 go", "add --check"),
+        ("--repo app true", "not a repository's URL"),
+        ("--repo=--upload-pack=x true", "not a repository's URL"),
+        ("--ref main true", "--repo"),
+        ("--setup '' true", "--setup"),
+        ("--fork a --snapshot b true", "one of them"),
+        ("--stall soon true", "--stall"),
+    ],
+)
+def test_a_bad_option_makes_no_box(me, words, phrase):
+    me.cli("delegate", words).refused(2, phrase)
+    assert me.json("ps") == []
+
+
+def test_a_login_in_a_url_and_a_secret_in_a_step_are_never_stored_in_the_clear(me, daemon):
+    me.set_secret("WORD", "hunter2hunter2")
+    box = delegated(me, "--repo https://me:swordfish@forge.test/app --then 'echo hunter2hunter2' true")
+    stored = daemon.stored_bytes()
+    assert "swordfish" not in str(box) and b"swordfish" not in stored and b"hunter2hunter2" not in stored
+
+
+def test_the_checks_command_ends_only_at_an_option_that_was_released_with_it(me, daemon):
+    delegated(me, "--check echo --parallel 4 --push --keep -- true")
+    assert "echo --parallel 4 --push" in daemon.host.tasks_run

@@ -1,0 +1,119 @@
+"""Task files that are applied at set times."""
+
+from datetime import datetime
+
+import pytest
+
+from hopd.fleet.work.timetable import Timetable, parse_timing
+
+FILE = '[[task]]\nkey = "flaky"\ntask = "echo ran"\n'
+
+
+def moment(text):
+    return datetime.fromisoformat(text).timestamp()
+
+
+def jump(daemon, text):
+    """As when the host has slept, or its clock was set."""
+    daemon.loop.skipped += moment(text) - daemon.loop.time_of_day()
+    daemon.sleep(45)
+
+
+def names(person):
+    return [box["name"] for box in person.json("ps")]
+
+
+@pytest.mark.parametrize(
+    ("at", "days", "start", "expected"),
+    [
+        ("22:00", None, "2027-03-27T12:00Z", ["2027-03-27T21:00Z", "2027-03-28T20:00Z"]),
+        ("02:30", None, "2027-03-27T12:00Z", ["2027-03-28T01:30Z", "2027-03-29T00:30Z"]),
+        ("02:30", None, "2027-10-30T12:00Z", ["2027-10-31T00:30Z", "2027-11-01T01:30Z"]),
+        ("2:00", "mon-fri", "2027-01-01T12:00Z", ["2027-01-04T01:00Z", "2027-01-05T01:00Z"]),
+        ("00:00", "Sat, sunday", "2027-01-02T12:00Z", ["2027-01-02T23:00Z", "2027-01-08T23:00Z"]),
+        ("09:00", "fri-mon", "2027-01-04T12:00Z", ["2027-01-08T08:00Z", "2027-01-09T08:00Z"]),
+    ],
+)
+def test_a_time_of_day_comes_once_a_day_across_summer_time(at, days, start, expected):
+    timetable = Timetable(parse_timing(None, at, days, "europe/berlin"))
+    first = timetable.next_after(moment(start), 0)
+    assert [first, timetable.next_after(first + 1, first)] == [*map(moment, expected)]
+
+
+def test_the_hour_that_the_clocks_repeat_starts_its_tasks_once(alice, daemon):
+    jump(daemon, "2037-10-24T23:00Z")
+    alice.cli("schedule set nightly --at 02:30 --tz Europe/Berlin", stdin=FILE).ok()
+    for time in ("00:29:50", "01:29:50", "02:30:00"):
+        jump(daemon, f"2037-10-25T{time}Z")
+    assert names(alice) == ["flaky-20371025-0230"] and alice.json("wait", *names(alice))[0]["result"] == "ran"
+
+
+@pytest.mark.parametrize("restart", ["kill", "stop"])
+def test_times_that_were_missed_are_made_up_for_once(alice, daemon, restart):
+    jump(daemon, "2037-01-01T12:00Z")
+    alice.cli("schedule set nightly --at 02:00 --tz UTC", stdin=FILE).ok()
+    getattr(daemon, restart)()
+    jump(daemon, "2037-01-05T08:00Z")
+    for _ in range(2):
+        daemon.start().sleep(100)
+        assert names(alice) == ["flaky-20370105-0800"]
+        getattr(daemon, restart)()
+    daemon.start()
+    assert alice.json("schedule ls")[0]["next_at"].startswith("2037-01-06T02:00")
+
+
+def test_a_crash_at_any_point_of_a_due_schedule_starts_it_once(alice, daemon):
+    alice.cli("schedule set often --every 1h", stdin=FILE).ok()
+    for number, step in enumerate(range(1, 70, 3), 1):
+        daemon.loop.skipped += 3600
+        daemon.kill_at = daemon.effects + step
+        daemon.sleep(40)
+        daemon.kill_at = None
+        (daemon.start() if daemon.is_dead else daemon).sleep(40)
+        assert daemon.host.tasks_run.count("echo ran") == number
+
+
+def test_run_starts_it_now_and_rm_leaves_its_boxes(alice, daemon):
+    alice.cli("schedule set nightly --every 1d", stdin=FILE).ok()
+    for _ in range(3):
+        alice.cli("schedule run nightly").ok()
+    alice.cli("schedule rm nightly").ok()
+    daemon.loop.skipped += 86400
+    daemon.sleep(60)
+    assert len(set(names(alice))) == 3 and alice.json("schedule ls") == []
+    alice.cli("schedule run nightly").refused(3, "no schedule")
+
+
+def test_a_schedule_that_cannot_start_says_why_and_goes_on(alice, daemon, notices):
+    alice.cli("new source").ok()
+    alice.cli("schedule set nightly --every 1h", stdin=f'{FILE}fork = "source"').ok()
+    alice.cli("rm source").ok()
+    daemon.loop.skipped += 3600
+    daemon.sleep(60)
+    assert "no box" in alice.cli("schedule ls").ok() and "started nothing" in alice.cli("digest").ok()
+    assert ["no box" in it for it in notices()] == [True]
+    alice.cli("new source").ok()
+    daemon.loop.skipped += 3600
+    daemon.sleep(60)
+    assert len(names(alice)) == 2 and not alice.json("schedule ls")[0]["failure"]
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ("", "give one of them"),
+        ("--every 1h --at 02:00", "give one of them"),
+        ("--every 6M", "months or minutes"),
+        ("--at 2am", "24-hour"),
+        ("--at 24:00", "24-hour"),
+        ("--at 02:00 --days someday", "no day"),
+        ("--at 02:00 --tz Europe/Berln", "did you mean Europe/Berlin?"),
+    ],
+)
+def test_a_bad_time_is_refused(alice, words, phrase):
+    alice.cli("schedule set nightly", words, stdin=FILE).refused(2, phrase)
+
+
+def test_a_bad_file_is_refused_when_it_is_set(alice):
+    alice.cli("schedule set nightly --every 1h", stdin=f"{FILE}agent = true").refused(4, "no agent credential")
+    assert alice.json("schedule ls") == []

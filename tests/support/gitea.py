@@ -1,0 +1,89 @@
+"""A real Gitea, as https://forge.test. Start it in a network of the test's own."""
+
+import os
+import ssl
+from contextlib import contextmanager, suppress
+
+import httpx2
+
+from tests.support.daemon import run, running
+from tests.support.internet import PUBLIC
+from tests.support.programs import program_from_conda
+from tests.support.waiting import eventually
+
+HOST = "forge.test"
+_SETTINGS = """RUN_USER = root
+I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true
+WORK_PATH = {folder}
+[server]
+PROTOCOL = https
+ROOT_URL = https://{host}/
+HTTP_PORT = 443
+CERT_FILE = {folder}/cert.pem
+KEY_FILE = {folder}/key.pem
+DISABLE_SSH = true
+LFS_START_SERVER = true
+OFFLINE_MODE = true
+[database]
+DB_TYPE = sqlite3
+[security]
+INSTALL_LOCK = true
+[cron.update_checker]
+ENABLED = false
+[log]
+LEVEL = Warn
+"""
+
+
+def gitea_program():
+    return program_from_conda("gitea", "1.25.5")
+
+
+class Gitea:
+    def __init__(self, program, folder):
+        self.folder, self.certificate = folder, folder / "cert.pem"
+        self.env = {"PATH": os.environ["PATH"], "HOME": str(folder), "USER": "root"}
+        self.command = (program, "--config", folder / "app.ini")
+        (folder / "app.ini").write_text(_SETTINGS.format(folder=folder, host=HOST))
+        names = ("-subj", f"/CN={HOST}", "-addext", f"subjectAltName=DNS:{HOST},IP:{PUBLIC}")
+        run("openssl", "req", "-x509", "-noenc", "-keyout", "key.pem", "-out", "cert.pem", *names, cwd=folder).ok()
+        self._admin("migrate")
+        self._admin("admin user create --username me --email me@forge.test --password made-up-password")
+        self.tokens = [
+            self._admin(f"admin user generate-access-token -u me -t {name} --scopes all --raw").split()[-1]
+            for name in ("git", "api")
+        ]
+
+    def _admin(self, words):
+        return run(*self.command, *words.split(), env=self.env, cwd=self.folder).ok()
+
+    def api(self, method, path, **body):
+        trust, headers = (
+            ssl.create_default_context(cafile=self.certificate),
+            {"Authorization": f"token {self.tokens[1]}"},
+        )
+        with httpx2.Client(verify=trust, headers=headers, trust_env=False, timeout=60) as client:
+            return (
+                client.request(method, f"https://{PUBLIC}/api/v1/{path}", json=body or None).raise_for_status().json()
+            )
+
+    def branches(self, repository):
+        """Read from its disk, since its API learns of a push a little later."""
+        bare = self.folder / f"data/gitea-repositories/me/{repository}.git"
+        listed = run(
+            "git", "-C", bare, "for-each-ref", "--format=%(refname:short) %(objectname)", "refs/heads", "refs/tags"
+        )
+        return dict(line.split() for line in listed.ok().splitlines())
+
+
+@contextmanager
+def gitea(program, folder):
+    it = Gitea(program, folder)
+
+    def is_up():
+        with suppress(httpx2.TransportError):
+            return it.api("GET", "version")
+
+    with open(folder / "log", "wb") as log, running(*it.command, "web", env=it.env, stdout=log, stderr=log):
+        eventually(is_up, "Gitea start")
+        yield it
