@@ -15,7 +15,7 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
 TEST_NEEDS := git:git git-lfs:git-lfs rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl \
-	systemd:systemd-analyze
+	systemd:systemd-analyze docker-registry:docker-registry musl:/lib/ld-musl-x86_64.so.1 dnsmasq-base:dnsmasq
 BENCH_NEEDS := openssh-server:sshd
 
 # --no-remove makes apt stop rather than take a package away. Debian's runc conflicts with Docker's containerd.io, which
@@ -36,7 +36,7 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-remove --no-install-recommends $$missing
 endef
 
-.PHONY: run check test test-hosts test-cluster test-waits bench soak fuzz lint format images packages test-packages
+.PHONY: run check test test-hosts test-cluster test-waits test-docker bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -65,6 +65,10 @@ test-cluster: test-packages .venv/installed-dev images
 # Agents that are kept waiting for longer than their own timers.
 test-waits: test-packages .venv/installed-dev images
 	$(AS_ROOT) $(BIN)/pytest --timeout 1200 tests/system/long_waits.py $(ARGS)
+
+# A Compose project with PostgreSQL.
+test-docker: test-packages .venv/installed-dev images
+	$(AS_ROOT) env TEST_PATIENCE=1200 $(BIN)/pytest --timeout 2400 tests/system/long_docker.py $(ARGS)
 
 bench: .venv/installed-dev images
 	$(call install_missing,$(BENCH_NEEDS))

@@ -12,6 +12,7 @@ PACKAGES = {
     "sftp-server": "openssh-sftp-server",
     "unshare": "util-linux",
     "mke2fs": "e2fsprogs",
+    "nsenter": "util-linux",
     "newuidmap": "uidmap",
     "qemu-img": "qemu-utils",
     "qemu-system-x86_64": "qemu-system-x86",

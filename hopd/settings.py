@@ -162,6 +162,7 @@ class Settings(BaseModel):
     )
     box_ca_file: Folder | None = Field(None, description="Extra certificate authorities for boxes to trust.")
     log_format: Literal["text", "json"] = Field("text", description="Of the daemon's log: text, or json.")
+    recipes: Folder | None = Field(None, description="A folder of your own NAME/recipe.toml, beside the built-in ones.")
     debian_mirror: Url | None = Field(None, description="For building images. By default, the one this host uses.")
     conda_mirror: Url | None = Field(None, description="A mirror of conda-forge, for building images.")
 

@@ -4,9 +4,21 @@ The command line starts often and under emulation, so this file and those it sta
 """
 
 HOME_FOLDER = "/run/box-guest"
+TOOLS = "/run/hopd-tools"
+"""Where the tools disk is mounted."""
+IMAGE_SETTINGS = "/.hopd-image.json"
+"""A user's image's ENV and WORKDIR."""
+SERVICES, SERVICE_LOGS = "/var/lib/hopd/services", "/var/log/hopd-services"
+REGISTRY_USER = "hopd-login"
+"""With this user's name, a secret that is USER:PASSWORD stands for the whole login."""
 CALL_SOCKET = "/run/box-guest/calls.sock"
 SYSTEM_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 EXTRA_AUTHORITIES = "/usr/local/share/ca-certificates/hopd.crt"
+TRUST_ENV = {"NODE_EXTRA_CA_CERTS": EXTRA_AUTHORITIES} | dict.fromkeys(
+    ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"), SYSTEM_AUTHORITIES
+)
+"""These tools bring their own list of certificate authorities, and must be pointed at the box's."""
+JAVA_AUTHORITIES = "/run/box-guest/authorities.jks"
 GATEWAY_PORT = 7411
 PLACEHOLDER = "hopd-placeholder"
 """What a box has in place of a credential."""

@@ -3,14 +3,18 @@
 import json
 import os
 
-from box_guest import GATEWAY_PORT, PLACEHOLDER
+from box_guest import GATEWAY_PORT, PLACEHOLDER, TOOLS
 
 _CODEX_DEFAULTS = "/etc/codex/config.toml"
 
 
+def _has(command: str) -> bool:
+    return any(os.path.exists(f"{folder}/bin/{command}") for folder in ("/usr/local", TOOLS))
+
+
 def set_up_claude(home: str) -> str | None:
     """Adds to what the user has in Claude Code's own state file. Returns its path if that changed it."""
-    if not os.path.exists("/usr/local/bin/claude"):
+    if not _has("claude"):
         return None
     path = f"{home}/.claude.json"
     try:
@@ -38,7 +42,7 @@ def set_up_claude(home: str) -> str | None:
 
 def set_up_codex(home: str) -> None:
     """Writes the system's defaults, which the user's own ~/.codex/config.toml overrides."""
-    if os.path.exists("/usr/local/bin/codex") and not os.path.exists(_CODEX_DEFAULTS):
+    if _has("codex") and not os.path.exists(_CODEX_DEFAULTS):
         os.makedirs(os.path.dirname(_CODEX_DEFAULTS), exist_ok=True)
         settings = {
             "model_provider": "hopd",

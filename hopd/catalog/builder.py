@@ -15,17 +15,18 @@ import tarfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from hopd.catalog import apt, conda
 from hopd.catalog.builds import Catalog
-from hopd.catalog.recipes import FINISH_SCRIPT, Npm, Recipe
+from hopd.catalog.recipes import AGENTS, FINISH_SCRIPT, TOOLS, TOOLS_SCRIPT, Npm, Recipe, tools_recipe
 from hopd.catalog.requirements import KEYRING, check_can_build, unpacking_folder
+from hopd.catalog.unpacking import DISK_SIZE
 from hopd.errors import HopdError
 from hopd.files import sync
 from hopd.programs import find_program
 
-DISK_SIZE = "20G"
 _FETCH_BOOT_PACKAGES = """
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
 mkdir "$1/tmp/debs" && cd "$1/tmp/debs" &&
@@ -36,6 +37,16 @@ _WRITE_DISK = """
 mkdir root && tar -xpf root.tar --numeric-owner --exclude='./dev/*' -C root && rm root.tar &&
 "$1" -q -t ext4 -L root -m 1 -E root_owner=0:0 -d root image/root.ext4 "$2"
 """
+# One disk with no agent, and one for each pair of an agent's name and command.
+_WRITE_TOOLS = """
+mke2fs=$1; shift
+write() { "$mke2fs" -q -t ext4 -O ^has_journal -L tools -m 0 -E root_owner=0:0 -d root "$1/root.ext4" 2G; }
+tar -xpf tools.tar --numeric-owner --strip-components=1 && write image || exit
+while [ $# != 0 ]; do
+    mkdir "image/$1" && ln -s ../boot "image/$1/boot" && mv "agents/$2" root/agent && write "image/$1" || exit
+    rm -r root/agent; shift 2
+done
+"""
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ class Mirrors:
 
 
 def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str], None], force: bool = False) -> bool:
-    """Makes the recipe's current build, and returns False if that was there already."""
+    """Makes the recipe's current build, and returns False if that was there already. Build the tools first."""
     # Checked before taking the lock too, since a shared image folder may be read-only.
     if catalog.state(recipe) == "built" and not force:
         return False
@@ -67,6 +78,8 @@ def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str
         (scratch / "image").mkdir(parents=True)
         try:
             _Build(recipe, mirrors, scratch, say).run()
+            if recipe.name != TOOLS:
+                (scratch / "image/tools").symlink_to(f"../../{TOOLS}/{catalog.require(tools_recipe()).build}")
             name = f"{recipe.digest}-{secrets.token_hex(3)}"
             (scratch / "image").rename(home / name)
             (scratch / "current").symlink_to(name)
@@ -89,6 +102,10 @@ class _Build:
         """The folder of files that are copied over the Debian installation."""
         return self.scratch / "extras"
 
+    @property
+    def _is_tools(self) -> bool:
+        return self.recipe.name == TOOLS
+
     def run(self) -> None:
         mmdebstrap, mke2fs = find_program("mmdebstrap"), find_program("mke2fs")
         as_root = [] if os.geteuid() == 0 else [find_program("fakeroot")]
@@ -99,7 +116,8 @@ class _Build:
             self._stage_npm(package)
         self._bootstrap(mmdebstrap)
         self.say("writing the disk")
-        self._command("writing the disk", [*as_root, "sh", "-c", _WRITE_DISK, "sh", mke2fs, DISK_SIZE])
+        script, *words = (_WRITE_TOOLS, *chain(*AGENTS.items())) if self._is_tools else (_WRITE_DISK, DISK_SIZE)
+        self._command("writing the disk", [*as_root, "sh", "-c", script, "sh", mke2fs, *words])
         with tarfile.open(self.scratch / "boot.tar") as boot:
             boot.extraction_filter = getattr(tarfile, "data_filter", None)
             boot.extractall(self.scratch / "image")
@@ -122,7 +140,7 @@ class _Build:
         output = self._command(
             f"fetching {spec}",
             ["npm", "pack", "--json", "--ignore-scripts", "--no-update-notifier", "--cache=cache/npm", spec],
-            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", **_node_ca_env()},
+            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", **node_ca_env()},
         )
         listing = json.loads(output)
         (packed,) = listing.values() if isinstance(listing, dict) else listing
@@ -155,6 +173,8 @@ class _Build:
             "tar-out /tmp/boot boot.tar",
             'rm -r "$1/tmp/boot"',
         ]
+        if self._is_tools:
+            hooks += [inside + shlex.quote(TOOLS_SCRIPT.read_text()), "tar-out /tmp/tools tools.tar"]
         argv = [
             mmdebstrap,
             "--variant=apt",
@@ -165,7 +185,7 @@ class _Build:
             f"--include={','.join(self.recipe.packages)}",
             *(f"--customize-hook={hook}" for hook in hooks),
             self.recipe.suite,
-            "root.tar",
+            os.devnull if self._is_tools else "root.tar",
             *apt.sources(self.recipe.suite, self.mirrors.debian),
         ]
         self._command("installing Debian", argv, {"TMPDIR": str(unpacking_folder())})
@@ -199,7 +219,7 @@ class _Build:
         )
 
 
-def _node_ca_env() -> dict[str, str]:
+def node_ca_env() -> dict[str, str]:
     """Points Node at the host's CA bundle. By default it trusts only its built-in list."""
     bundle = os.environ.get("NODE_EXTRA_CA_CERTS") or ssl.get_default_verify_paths().cafile
     return {"NODE_EXTRA_CA_CERTS": bundle or "/etc/ssl/certs/ca-certificates.crt"}

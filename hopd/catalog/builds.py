@@ -1,7 +1,8 @@
 """The image folder.
 
     NAME/current -> BUILD
-    NAME/BUILD/root.ext4, boot/
+    NAME/BUILD/root.ext4, boot/, tools -> ../../tools/BUILD
+    tools/BUILD/root.ext4, boot/, and for each agent AGENT/root.ext4, which has the agent too
 
 A build never changes once it has its name. A box remembers the build it was made from, and a rebuild only moves
 the link.
@@ -12,24 +13,34 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hopd.catalog.image import Image as Image
-from hopd.catalog.recipes import Recipe, load_recipes
+from hopd.catalog.recipes import TOOLS, Recipe, load_recipes
+from hopd.catalog.user_builds import UserBuild
 from hopd.errors import NotFoundError, UnavailableError, suggest
 
 
 class Catalog:
-    def __init__(self, folder: Path, recipes: dict[str, Recipe] | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, recipes: dict[str, Recipe] | None = None, users: Path | None = None) -> None:
+        """`users` is the folder of users' images."""
+        self.folder, self._users = folder, users or folder
         self.recipes = load_recipes() if recipes is None else recipes
 
+    def find(self, name: str) -> Recipe | None:
+        return self.recipes.get(name) or next((it for it in self.recipes.values() if name in it.aliases), None)
+
     def recipe(self, name: str) -> Recipe:
-        known = {alias: recipe for recipe in self.recipes.values() for alias in (recipe.name, *recipe.aliases)}
-        if name not in known:
-            raise NotFoundError(
-                f"there is no image {name!r}", suggest(name, known, f"the images are {', '.join(self.recipes)}")
-            )
-        return known[name]
+        if (found := self.find(name)) is None:
+            hint = suggest(name, self.recipes, f"the images are {', '.join(self.recipes)}")
+            raise NotFoundError(f"there is no image {name!r}", hint)
+        return found
+
+    def agent_of(self, name: str, build: str) -> str | None:
+        """An operator's recipe may be gone, while its boxes are not."""
+        found = UserBuild.parse(build) or self.find(name)
+        return found.agent if found else None
 
     def image(self, name: str, build: str) -> Image:
+        if it := UserBuild.parse(build):
+            return Image(name, build, self._users / it.image_id, self.folder / TOOLS / it.tools / it.agent)
         return Image(name, build, self.folder / name / build)
 
     def current(self, recipe: Recipe) -> Image | None:
@@ -43,7 +54,7 @@ class Catalog:
         if image is None:
             raise UnavailableError(
                 f"the image {recipe.name} is not built yet",
-                f"on the daemon's host, run: hopd catalog build {recipe.name}",
+                f"on the daemon's host, run: hopd catalog build {'base' if recipe.name == TOOLS else recipe.name}",
             )
         return image
 

@@ -11,12 +11,28 @@ class Image:
     name: str
     build: str
     folder: Path
+    tools_folder: Path | None = None
+    """By default, `tools` in its own folder."""
 
     @property
     def disk(self) -> Path:
         return self.folder / "root.ext4"
 
     @property
+    def tar(self) -> Path:
+        """A user's image has this in place of `disk`, if it was made for containers. Treat it as hostile."""
+        return self.folder / "root.tar"
+
+    @property
     def boot(self) -> Path:
-        """Holds `vmlinux`, `busybox`, and `modules/`, whose names sort in loading order."""
+        """Holds `vmlinux`, `busybox`, and `modules/`, whose names sort in loading order.
+
+        A box that is given the tools boots from theirs, since its kernel's other modules are among them.
+        """
         return self.folder / "boot"
+
+    @property
+    def tools(self) -> "Image | None":
+        """hopd's own programs, to be mounted read-only at `box_guest.TOOLS`. Builds of earlier releases have none."""
+        folder = self.tools_folder or self.folder / "tools"
+        return Image("tools", self.build, folder.resolve()) if self.tools_folder or folder.is_dir() else None

@@ -20,9 +20,12 @@ class AsyncSecrets:
         hosts: Sequence[str] = (),
         in_box: bool = False,
         git_only: bool = False,
+        query: str | None = None,
     ) -> SecretInfo:
         """With `hosts`, boxes see a placeholder, and requests to those hosts get the value."""
-        line = format_command("secret set", name, workspace=workspace, host=hosts, in_box=in_box, git_only=git_only)
+        line = format_command(
+            "secret set", name, workspace=workspace, host=hosts, in_box=in_box, git_only=git_only, query=query
+        )
         # The daemon takes off one line ending, which must not be the value's own.
         return SecretInfo._parse(await self._control.run(line, encoded(value) + b"\r\n"))
 

@@ -10,6 +10,7 @@ from hopd.client._boxes import AsyncBoxes
 from hopd.client._connection import Connection
 from hopd.client._control import Control, check_seconds, duration, encoded, format_command, joined
 from hopd.client._errors import InvalidRequestError
+from hopd.client._images import AsyncImages
 from hopd.client._models import Applied
 from hopd.client._sessions import AsyncSessions
 from hopd.client._target import Target
@@ -38,6 +39,7 @@ class AsyncHopd:
         self.snapshots = AsyncSnapshots(self._control)
         self.secrets = AsyncSecrets(self._control)
         self.home = AsyncHome(self._control)
+        self.images = AsyncImages(self._control)
         self.schedules = AsyncSchedules(self._control)
         self.asks = AsyncAsks(self._control)
         self.sessions = AsyncSessions(self._control)

@@ -15,6 +15,8 @@ from hopd.client._errors import HopdError, InvalidRequestError
 from hopd.client._process import CHUNK_SIZE, AsyncProcess, Data, from_home, pieces, start
 
 _MAX_STDERR = 8192
+# hopd's own, if the box has the tools disk.
+_PYTHON = ("sh", "-c", 'PATH=/run/hopd-tools/bin:/usr/bin; exec python3 "$@"', "sh")
 _PROGRAM = Path(__file__).with_name("_in_box.py").read_text(encoding="utf-8")
 
 
@@ -64,7 +66,7 @@ class AsyncFiles:
         _raise_for(result.exit_code, result.stderr)
 
     def _start(self, *arguments: str, stdin: Data | None = None) -> AbstractAsyncContextManager[AsyncProcess]:
-        return start(self._connection, self._box, ["/usr/bin/python3", "-ISc", _PROGRAM, *arguments], stdin=stdin)
+        return start(self._connection, self._box, [*_PYTHON, "-ISc", _PROGRAM, *arguments], stdin=stdin)
 
 
 def _checked(path: str) -> str:
@@ -80,7 +82,7 @@ def _raise_for(exit_code: int | None, stderr_output: bytes) -> None:
     # The box sends the errno's name, since the numbers differ between systems.
     if isinstance(number := getattr(errno, name, None), int):
         raise OSError(number, "Not a regular file" if number == errno.EINVAL else os.strerror(number), path)
-    hint = "check that /usr/bin/python3 still works in the box"
+    hint = "check that python3 still works in the box"
     raise HopdError(f"the transfer ended with status {exit_code}", hint, stderr_output.decode(errors="replace"))
 
 

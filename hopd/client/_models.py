@@ -60,6 +60,17 @@ class Applied(BoxInfo):
 
 
 @dataclass(frozen=True)
+class ImageInfo(_Record):
+    name: str
+    description: str
+    agent: str | None
+    built: bool
+    shared: bool = True
+    workspace: str | None = None
+    """Set for one that was saved from a box."""
+
+
+@dataclass(frozen=True)
 class ScheduleInfo(_Record):
     name: str
     when: str
@@ -87,6 +98,7 @@ class SecretInfo(_Record):
     in_box: bool
     hosts: list[str]
     git_only: bool = False
+    query: str | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._client import CONNECT_TIMEOUT, AsyncHopd
 from hopd.client._files import AsyncFiles
+from hopd.client._images import AsyncImages
 from hopd.client._models import BoxInfo, Chunk, Ensured
 from hopd.client._portal import run_blocking, shared_loop
 from hopd.client._process import AsyncProcess
@@ -203,6 +204,14 @@ class Home(_Sync[AsyncHome]):
     delete = _blocking(AsyncHome.delete)
 
 
+class Images(_Sync[AsyncImages]):
+    pull = _blocking(AsyncImages.pull)
+    build = _blocking(AsyncImages.build)
+    save = _blocking(AsyncImages.save)
+    list = _blocking(AsyncImages.list)
+    delete = _blocking(AsyncImages.delete)
+
+
 class Schedules(_Sync[AsyncSchedules]):
     set = _blocking(AsyncSchedules.set)
     run = _blocking(AsyncSchedules.run)
@@ -237,6 +246,7 @@ class Hopd(_Sync[AsyncHopd]):
         self.snapshots = Snapshots(self._inner.snapshots)
         self.secrets = Secrets(self._inner.secrets)
         self.home = Home(self._inner.home)
+        self.images = Images(self._inner.images)
         self.schedules = Schedules(self._inner.schedules)
         self.asks = Asks(self._inner.asks)
         self.sessions = Sessions(self._inner.sessions)

@@ -42,6 +42,8 @@ class Capabilities:
     keeps_memory: bool
     """Whether processes survive a suspend or a fork."""
     needs_root: bool = False
+    mounts_tools: bool = False
+    """Whether a box gets `Image.tools`, and starts with the `sh` there. Users' images need that."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,11 @@ import binascii
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 import h11
 
+from box_guest import REGISTRY_USER
 from hopd.egress.git_requests import kind_of, read_push
 from hopd.egress.http import Headers, HttpPeer, HttpServer
 from hopd.egress.policy import normal_host
@@ -18,6 +19,8 @@ from hopd.tasks import task_group
 
 Swaps = Mapping[bytes, bytes]
 """From each placeholder to its secret."""
+QuerySwaps = Mapping[tuple[bytes, bytes], bytes]
+"""From a URL's parameter, and the placeholder that is its whole value, to the secret."""
 
 _MAX_LFS_REPLY = 16 * 1024 * 1024
 _GIT_USER = b"x-access-token"
@@ -31,6 +34,7 @@ class Inspection:
     """Called for each request, so that removing a secret takes effect at once."""
     git_swaps: Callable[[], Swaps] = dict
     """The secrets that only git's and LFS's requests get."""
+    query_swaps: Callable[[], QuerySwaps] = dict
     proxy_headers: Headers | None = None
 
     async def run(self, box: Peekable, server: Peekable) -> None:
@@ -60,7 +64,10 @@ class Inspection:
         sent = next((value for name, value in headers if name.lower() == b"authorization"), None)
         backwards = {sent: offered} if sent and offered and sent != offered else {}
         backwards |= {secret: placeholder for placeholder, secret in swaps.items() if len(secret) >= 8}
-        target = request.target if self.proxy_headers is None else b"http://" + self._own_name + request.target
+        in_queries = {key: quote(secret, safe="").encode() for key, secret in self.query_swaps().items()}
+        backwards |= {secret: placeholder for (_, placeholder), secret in in_queries.items() if len(secret) >= 8}
+        target = _swap_in_query(request.target, in_queries)
+        target = target if self.proxy_headers is None else b"http://" + self._own_name + target
         await upstream.send(h11.Request(method=request.method, target=target, headers=headers))
         if body_start:
             await upstream.send(h11.Data(data=body_start))
@@ -136,8 +143,16 @@ def _swap(value: bytes, swaps: Swaps) -> bytes:
         with suppress(binascii.Error):
             login = base64.b64decode(encoded.strip(), validate=True)
             if (swapped := _replace(login, swaps)) != login:
+                user, _, secret = swapped.partition(b":")
+                swapped = secret if user == REGISTRY_USER.encode() and b":" in secret else swapped
                 return scheme + b" " + base64.b64encode(swapped)
     return _replace(value, swaps)
+
+
+def _swap_in_query(target: bytes, swaps: QuerySwaps) -> bytes:
+    path, mark, query = target.partition(b"?")
+    pairs = (pair.partition(b"=") for pair in query.split(b"&"))
+    return path + mark + b"&".join(key + sign + swaps.get((unquote_to_bytes(key), it), it) for key, sign, it in pairs)
 
 
 def _replace(data: bytes, swaps: Swaps) -> bytes:

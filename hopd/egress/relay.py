@@ -13,7 +13,8 @@ from box_guest.streams import Stream
 from hopd.egress import sniffing
 from hopd.egress.authority import Authority
 from hopd.egress.dialer import Dialer, Route
-from hopd.egress.inspection import Inspection, Swaps
+from hopd.egress.inspection import Inspection, QuerySwaps, Swaps
+from hopd.egress.lookups import RecordKind, host_of, look_up
 from hopd.egress.policy import Policy, as_address, normal_host
 from hopd.egress.streams import BoxStream, Peekable, speaks_first, splice
 from hopd.egress.tls import client_context
@@ -21,7 +22,7 @@ from hopd.errors import RefusedError, UnavailableError
 from hopd.tasks import until
 
 _MAX_SNIFF_READS = 32
-_WEB_PORTS = (80, 443)
+_WEB_PORTS, _DNS_PORT = (80, 443), 53
 _TLS_SHUTDOWN_TIMEOUT = 1
 _HANDSHAKE_TIMEOUT = 60
 # How long data that a box has already sent may take to be delivered after the box closes the stream.
@@ -41,6 +42,10 @@ class RelayClient(Protocol):
 
     def swaps(self, host: str, *, git_only: bool = False) -> Swaps: ...
 
+    def query_swaps(self, host: str) -> QuerySwaps: ...
+
+    async def may_have_to_ask(self) -> bool: ...
+
 
 class Relay:
     def __init__(self, dialer: Dialer, authority: Authority, extra_authorities: str = "") -> None:
@@ -49,23 +54,38 @@ class Relay:
         self._client_tls = client_context(extra_authorities)
         self._client_tls.set_alpn_protocols(["http/1.1"])
 
-    async def serve(self, stream: Stream, asked: str, port: int, client: RelayClient) -> None:
-        """Raises a HopdError if the connection should be reset."""
+    async def look_up(self, name: str, kind: RecordKind, client: RelayClient) -> list[bytes] | None:
+        """A query can leak data, so it needs the policy's leave as a connection does."""
+        try:
+            await client.admit(host := host_of(name))
+        except RefusedError:
+            return None
+        await client.record(host, _DNS_PORT, None)
+        return await look_up(name, kind)
+
+    async def serve(self, stream: Stream, asked: str, port: int, client: RelayClient, confirm: bool = False) -> None:
+        """Raises a HopdError if the connection should be reset.
+
+        With `confirm`, the box waits for a message before it lets its client connect, and refuses it if none comes.
+        """
         try:
             host = normal_host(asked)
         except ValueError as error:
             raise RefusedError(str(error)) from None
         try:
-            await self._connect(stream, host, port, client)
+            await self._connect(stream, host, port, client, confirm)
         except (RefusedError, UnavailableError) as error:
             await client.record(host, port, error)
             raise
         except (OSError, h11.ProtocolError, anyio.BrokenResourceError, anyio.EndOfStream):
             raise UnavailableError("the connection broke") from None
 
-    async def _connect(self, stream: Stream, host: str, port: int, client: RelayClient) -> None:
+    async def _connect(self, stream: Stream, host: str, port: int, client: RelayClient, confirm: bool) -> None:
         if literal := as_address(host):  # Refuse a private address now, rather than ask the owner about it first.
             self._dialer.permitted(host, [literal])
+        if confirm and await client.may_have_to_ask():  # A client would give up connecting before its owner answered.
+            await stream.send({})
+            confirm = False
         policy = None
         async with until(stream.closed.wait):
             # The host is not resolved until it is admitted, since a DNS query can leak data too.
@@ -82,6 +102,8 @@ class Relay:
                 route = await self._dialer.dial(host, port)
                 try:
                     await client.record(host, port, None)
+                    if confirm:
+                        await stream.send({})
                     await self._forward(Peekable(BoxStream(stream)), route, host, port, policy, client)
                 finally:
                     await anyio.aclose_forcefully(route.stream)
@@ -119,7 +141,12 @@ class Relay:
                 raise RefusedError(f"its certificate did not verify: {error.verify_message}") from None
             context = self._authority.context(host)
             downstream = await TLSStream.wrap(box, server_side=True, ssl_context=context, standard_compatible=False)
-        inspection = Inspection(host, partial(client.swaps, host), partial(client.swaps, host, git_only=True))
+        inspection = Inspection(
+            host,
+            partial(client.swaps, host),
+            partial(client.swaps, host, git_only=True),
+            partial(client.query_swaps, host),
+        )
         await inspection.run(Peekable(downstream), Peekable(upstream))
         # Send TLS close_notify. Without it, a reply that has no Content-Length would look truncated.
         with (

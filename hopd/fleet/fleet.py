@@ -12,6 +12,7 @@ from hopd.fleet.accounts.users import Users
 from hopd.fleet.accounts.web_logins import WebLogins
 from hopd.fleet.boxes.egress_policy import EgressPolicies
 from hopd.fleet.boxes.homes import Homes
+from hopd.fleet.boxes.images import Images
 from hopd.fleet.boxes.ports import AppUrls, Ports
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshots import Snapshots
@@ -40,7 +41,6 @@ class DaemonInfo:
     keeps_memory: bool
     on_cluster: bool
     drivers: list[dict[str, Any]]
-    images: Callable[[], list[dict[str, Any]]]
     health: Callable[[], Awaitable[str]]
 
 
@@ -61,6 +61,7 @@ class Fleet:
     inbox: Inbox
     boxes: BoxService
     snapshots: Snapshots
+    images: Images
     egress: EgressPolicies
     ports: Ports
     delegations: Delegations

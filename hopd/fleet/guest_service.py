@@ -30,7 +30,7 @@ from hopd.link.drive import serve_drive
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import AskKind, Box, Contact, Options, Run, Session, Status
+from hopd.store.records import NOBODY, AskKind, Box, Contact, Options, Run, Session, Status
 from hopd.store.transcripts import Page
 from hopd.tasks import until
 
@@ -126,6 +126,12 @@ class GuestService(Operations):
             "transcript_mb": self._settings.agent_run_max_mb,
             "version": version("hopd"),
         }
+
+    @operation(Action.GUEST)
+    async def environment(self, who: Principal, box: Box) -> dict[str, str]:
+        """What its services are given. A spare box gets nothing, and so starts none."""
+        current = await self._store.boxes.get(box.id)
+        return self._secrets.environment(current) if current and current.user_id != NOBODY else {}
 
     @operation(Action.GUEST)
     async def last_contact(self, who: Principal, box: Box, host: str) -> Contact | None:

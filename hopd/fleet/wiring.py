@@ -38,6 +38,9 @@ from hopd.fleet.boxes.create import BoxCreator
 from hopd.fleet.boxes.disk_guard import DiskGuard
 from hopd.fleet.boxes.egress_policy import BoxRelayClient, EgressPolicies
 from hopd.fleet.boxes.homes import HomeInstaller, Homes
+from hopd.fleet.boxes.image_files import ImageFiles
+from hopd.fleet.boxes.image_index import ImageIndex
+from hopd.fleet.boxes.images import Images
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.memory_guard import MemoryGuard
 from hopd.fleet.boxes.nodes import Nodes
@@ -118,7 +121,7 @@ class FleetRuntime:
 
         # accounts
         sealer = Sealer(layout.sealing_key, create=True)
-        secrets = SecretStore(store, sealer)
+        secrets = SecretStore(store, sealer, settings.box_ca_file is not None)
         typed = TypedText(secrets, sealer)
         quotas = Quotas(store, layout)
         audit = Audit(store, clock, secrets.mask)
@@ -138,14 +141,17 @@ class FleetRuntime:
         activity: Activities = defaultdict(Activity)
         lifecycle = BoxLifecycle(store, layout, machines, activity, locks, tasks)
         hosting = machines, capacity, quotas, lifecycle
-        pool = Pool(settings, store, layout, catalog, *hosting, locks, tasks, clock, config.readiness.fingerprint)
+        abilities = config.driver.capabilities
+        image_index = ImageIndex(store, layout, catalog, abilities)
+        pool = Pool(settings, store, layout, image_index, *hosting, locks, tasks, clock, config.readiness.fingerprint)
         urls = AppUrls(config.public_url, settings.app_domain)
         ports = Ports(store, lifecycle, urls, events)
         homes = HomeInstaller(store, machines, sealer)
         creator = BoxCreator(
-            settings, store, layout, catalog, *hosting, pool, ports, homes, secrets, activity, locks, clock
+            settings, store, layout, image_index, *hosting, pool, ports, homes, secrets, activity, locks, clock
         )
         snapshot_files = SnapshotFiles(store, layout, *hosting, clock)
+        image_files = ImageFiles(store, layout, image_index, pool, quotas, abilities, events)
         nodes = Nodes(store, machines, capacity, lifecycle, events, tasks)
         disk_guard = DiskGuard(store, layout, machines, lifecycle, quotas, notifier, events, tasks, clock)
         idle_after = parse_duration(settings.idle_suspend)
@@ -185,7 +191,7 @@ class FleetRuntime:
         delegations = Delegations(
             store, capacity, quotas, creator, snapshot_files, launcher, workdirs, secrets, typed, locks
         )
-        rebuilds = Rebuilds(store, catalog, machines, quotas, snapshot_files, saved, typed)
+        rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, saved, typed)
         schedule_runner = ScheduleRunner(store, delegations, capacity, secrets, sealer, notifier, locks, events, clock)
         lifecycle.removal_hooks += [runs.wait_for_outcomes, queue.before_removal, traces.before_removal]
 
@@ -200,7 +206,6 @@ class FleetRuntime:
                 keeps_memory=machines.keeps_memory,
                 on_cluster=machines.cluster is not None,
                 drivers=config.drivers,
-                images=catalog.describe,
                 health=self._health,
             ),
             auth=Authenticator(store, logins, sealer, events, clock),
@@ -215,6 +220,9 @@ class FleetRuntime:
             inbox=Inbox(store, asks),
             boxes=BoxService(store, machines, lifecycle, creator, nodes, secrets, clock),
             snapshots=Snapshots(store, layout, machines, lifecycle, creator, snapshot_files, locks, tasks),
+            images=Images(
+                store, catalog, image_index, image_files, abilities, machines, lifecycle, creator, secrets, clock
+            ),
             egress=EgressPolicies(store, asks),
             ports=ports,
             delegations=delegations,
@@ -240,6 +248,7 @@ class FleetRuntime:
         self._start_up = (
             partial(database.report_changes, events.publish_writes),
             secrets.load,
+            image_index.load,
             nodes.recover,
             partial(lifecycle.recover, settings.driver),
             snapshot_files.recover,
@@ -256,6 +265,7 @@ class FleetRuntime:
             auto_suspend.run_forever,
             disk_guard.watch_forever,
             MemoryGuard(machines, capacity, lifecycle).watch_forever,
+            image_files.clean_forever,
             queue.run_forever,
             schedule_runner.run_forever,
             UserRemoval(

@@ -12,6 +12,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from hopd.catalog.recipes import TOOLS
+from hopd.catalog.user_builds import UserBuild
 from hopd.doors import rendering
 from hopd.drivers.nomad import location
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
@@ -36,7 +38,9 @@ async def backup(
     file: Path,
     /,
     *,
-    disks: Annotated[bool, Parameter(help="Include the disks of boxes and snapshots.", show_default=False)] = False,
+    disks: Annotated[
+        bool, Parameter(help="Include the disks of boxes, snapshots and images.", show_default=False)
+    ] = False,
     with_key: Annotated[bool, Parameter(help="Include the key to the secrets.", show_default=False)] = False,
     settings: Configured,
 ) -> None:
@@ -73,7 +77,7 @@ class _Draft:
     live: Layout
     scratch: Layout
     disks: list[str] = field(default_factory=list)
-    builds: set[str] = field(default_factory=set)
+    builds: set[tuple[str, str]] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
@@ -108,6 +112,7 @@ class _Draft:
     async def add_disks(self, image_dir: Path) -> None:
         async with open_database(self.scratch.database) as records:
             boxes, snapshots = await Store(records).boxes.to_back_up(), await Store(records).snapshots.ready()
+            images = await Store(records).images.all()
         async with AsyncExitStack() as stack:
             is_alone = False
             with suppress(UnavailableError):
@@ -126,12 +131,26 @@ class _Draft:
                     self.failures.append(error.message)
         for snapshot in filter(self._knows_disk, snapshots):
             self._add_disk(snapshot, self.live.snapshot(snapshot.id), "snapshots")
-        for build in sorted(self.builds):
-            self._add(image_dir, [f"{build}/root.ext4", f"{build}/boot"], "images")
+        self._add_images(image_dir, [it.id for it in images])
+
+    def _add_images(self, image_dir: Path, users_images: list[str]) -> None:
+        """Without what the container driver has unpacked, which it makes again."""
+        folders = set()
+        for name, build in self.builds:
+            if own := UserBuild.parse(build):
+                users_images.append(own.image_id)
+                folders |= {f"{TOOLS}/{own.tools}", f"{TOOLS}/{own.tools}/{own.agent}"}
+            else:
+                link = image_dir / name / build / TOOLS
+                folders |= {f"{name}/{build}", *([f"{TOOLS}/{link.readlink().name}"] if link.is_symlink() else [])}
+        files = (f"{folder}/{name}" for folder in sorted(folders) for name in ("root.ext4", "boot", TOOLS))
+        self._add(image_dir, [it for it in files if (image_dir / it).exists() or it.endswith("ext4")], "images")
+        disks = (path for it in sorted(set(users_images)) for path in self.live.image(it).glob("root.*"))
+        self._add(self.live.root, [str(path.relative_to(self.live.root)) for path in disks])
 
     def _knows_disk(self, owner: Box | Snapshot) -> bool:
         if owner.id in self.disks:  # It is on a node, which gets its image from the daemon.
-            self.builds.add(f"{owner.image}/{owner.build}")
+            self.builds.add((owner.image, owner.build))
         if owner.driver not in _DISK_FILES:
             self.left_out.append(f"the disk of {owner.name}, which stays with the {owner.driver} driver")
         return owner.driver in _DISK_FILES
@@ -142,7 +161,7 @@ class _Draft:
         self._add(folder, names, f"{kind}/{owner.id}")
         if names and all((folder / name).exists() for name in names):  # Or it was removed meanwhile.
             self.disks.append(owner.id)
-            self.builds.add(f"{owner.image}/{owner.build}")
+            self.builds.add((owner.image, owner.build))
 
     def finish(self, file: Path) -> None:
         manifest = archive.Manifest(release=version("hopd"), disks=self.disks)

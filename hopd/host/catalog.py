@@ -13,22 +13,29 @@ from cyclopts import Parameter
 from box_guest.durations import format_duration
 from hopd.catalog import builder
 from hopd.catalog.builds import Catalog
+from hopd.catalog.recipes import load_recipes, tools_recipe
 from hopd.catalog.requirements import check_can_build
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
 from hopd.errors import HopdError
 from hopd.host.parameters import Configured, Json
 from hopd.sandbox_check import check_sandbox
+from hopd.settings import Settings
+from hopd.store.layout import Layout
 
 _PROGRESS_INTERVAL = 10
 
 app = make_app("catalog", "List and build the images that boxes are made from.")
 
 
+def catalog_of(settings: Settings) -> Catalog:
+    return Catalog(settings.image_dir, load_recipes(settings.recipes), Layout(settings.state_dir).user_images)
+
+
 @app.command(name="list")
 def list_(*, json: Json = False, settings: Configured) -> None:
     """List the images, and whether each is built."""
-    images = Catalog(settings.image_dir).describe()
+    images = catalog_of(settings).describe()
     sys.stdout.write(rendering.as_json(images) if json else rendering.images_table(images, None))
 
 
@@ -39,7 +46,7 @@ def build(
     settings: Configured,
 ) -> None:
     """Build the images whose recipes have changed. Existing boxes keep the builds they have."""
-    catalog = Catalog(settings.image_dir)
+    catalog = catalog_of(settings)
     recipes = [catalog.recipe(name) for name in image or catalog.recipes]
     if wanted := [recipe for recipe in recipes if force or catalog.state(recipe) != "built"]:
         check_can_build(wanted, catalog.folder)
@@ -47,7 +54,7 @@ def build(
             check_sandbox()
         except HopdError as error:  # The images may be for another host, so this does not stop the build.
             sys.stderr.write(rendering.news_text(f"before this host can serve, mend this: {error}"))
-    for recipe in recipes:
+    for recipe in [tools_recipe()] * bool(wanted) + recipes:
         with _progress(recipe.name) as say:
             mirrors = builder.Mirrors(settings.debian_mirror, settings.conda_mirror)
             if builder.build(catalog, recipe, mirrors, say, force):

@@ -12,7 +12,6 @@ import anyio
 import httpx2
 import structlog
 
-from hopd.catalog.builds import Catalog
 from hopd.doors.guest.door import GuestDoor
 from hopd.doors.ssh.host_key import load_host_key
 from hopd.doors.ssh.server import serve_ssh
@@ -28,6 +27,7 @@ from hopd.egress.tls import without_strict_checks
 from hopd.egress.webhooks import WebhookSender
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.wiring import FleetConfig, open_fleet
+from hopd.host.catalog import catalog_of
 from hopd.host.lending import lend_disks
 from hopd.host.listeners import Listeners
 from hopd.host.logs import configure_log
@@ -52,7 +52,7 @@ async def run(settings: Settings, while_serving: WhileServing | None) -> None:
 
 
 async def _run(settings: Settings, listeners: Listeners, while_serving: WhileServing | None) -> signal.Signals:
-    layout, catalog = Layout(settings.state_dir), Catalog(settings.image_dir)
+    layout, catalog = Layout(settings.state_dir), catalog_of(settings)
     driver = configured_driver(settings)
     check_can_serve(settings, driver)
     dialer = Dialer(PrivateAllowlist(settings.egress_allow_private), getproxies_environment())

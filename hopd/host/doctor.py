@@ -14,7 +14,6 @@ import psutil
 from cryptography import x509
 
 from box_guest.text import line
-from hopd.catalog.builds import Catalog
 from hopd.catalog.requirements import check_can_build
 from hopd.doors import rendering
 from hopd.drivers import Cluster
@@ -23,6 +22,7 @@ from hopd.errors import HopdError
 from hopd.fleet.base.names import DEFAULT_IMAGE
 from hopd.fleet.boxes.disk_guard import RESERVE
 from hopd.host import preflight
+from hopd.host.catalog import catalog_of
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured, Json
 from hopd.programs import find_program
@@ -87,7 +87,7 @@ async def _sandbox(_: Settings) -> str:
 
 
 async def _build(settings: Settings) -> str:
-    catalog = Catalog(settings.image_dir)
+    catalog = catalog_of(settings)
     wanted = [recipe for recipe in catalog.recipes.values() if catalog.state(recipe) != "built"]
     try:
         check_can_build(wanted or [catalog.recipe(DEFAULT_IMAGE)], catalog.folder)
@@ -99,7 +99,7 @@ async def _build(settings: Settings) -> str:
 
 
 async def _images(settings: Settings) -> str:
-    catalog = Catalog(settings.image_dir)
+    catalog = catalog_of(settings)
     states = {name: catalog.state(recipe) for name, recipe in catalog.recipes.items()}
     found = ", ".join(f"{name} is {state}" for name, state in states.items())
     if set(states.values()) != {"built"}:
@@ -108,7 +108,7 @@ async def _images(settings: Settings) -> str:
 
 
 async def _isolation(settings: Settings) -> str:
-    catalog = Catalog(settings.image_dir)
+    catalog = catalog_of(settings)
     image = next(filter(None, map(catalog.current, catalog.recipes.values())), None)
     with tempfile.TemporaryDirectory() as folder:
         driver = preflight.configured_driver(settings, Path(folder))

@@ -17,13 +17,13 @@ from typing import Annotated
 import anyio
 from cyclopts import Parameter
 
-from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import Recipe
 from hopd.catalog.requirements import check_can_build
 from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.base.names import DEFAULT_IMAGE
 from hopd.host import catalog
+from hopd.host.catalog import catalog_of
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured
 from hopd.host.preflight import check_can_serve, configured_driver
@@ -82,7 +82,7 @@ async def quickstart(
 
 
 def _unbuilt(settings: Settings) -> list[Recipe]:
-    images = Catalog(settings.image_dir)
+    images = catalog_of(settings)
     return [recipe for recipe in images.recipes.values() if images.state(recipe) != "built"]
 
 
@@ -90,8 +90,8 @@ def _unbuilt(settings: Settings) -> list[Recipe]:
 async def _building_the_rest(settings: Settings) -> AsyncIterator[None]:
     """In a process of its own, which gives way to boxes, and which is interrupted when the daemon ends."""
     names = [recipe.name for recipe in _unbuilt(settings)]
-    print(f"Meanwhile, {' and '.join(names)} is being built.", file=sys.stderr, flush=True)
-    given = settings.model_dump(include={"image_dir", "debian_mirror", "conda_mirror"}, exclude_none=True)
+    print(f"Meanwhile, the other images are being built: {', '.join(names)}.", file=sys.stderr, flush=True)
+    given = settings.model_dump(include={"image_dir", "recipes", "debian_mirror", "conda_mirror"}, exclude_none=True)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     argv = [find_program("nice"), sys.executable, "-m", "hopd", "catalog", "build", *names, *flags]
     building = await anyio.open_process(argv, stdin=subprocess.DEVNULL, stdout=1, stderr=2, start_new_session=True)

@@ -41,6 +41,8 @@ def triggers() -> Iterator[str]:
         for event, row in (("INSERT", "new"), ("UPDATE", "new"), ("DELETE", "old")):
             yield _trigger(f"{table}_{event}", f"{event} ON {table}", table, owners.format(row=row))
     yield _trigger(SCHEDULE, f"UPDATE OF {_SCHEDULED} ON boxes", SCHEDULE, "new.id, new.user_id")
+    for table in ("boxes", "snapshots"):
+        yield _trigger(f"{table}_disk", f"DELETE ON {table}", "disks", "NULL, old.user_id")
     yield _trigger("egress", "UPDATE OF egress ON boxes", "egress", "new.id, new.user_id")
     yield _trigger("batch", "UPDATE OF max_cost ON batches", "batches", "NULL, new.user_id")
     yield _trigger("webhook", "UPDATE OF sealed ON webhooks", "webhooks", "NULL, new.user_id")

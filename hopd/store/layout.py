@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-WORK = ("boxes", "runs", "drives", "snapshots")
+WORK = ("boxes", "runs", "drives", "snapshots", "user-images")
 """The folders whose contents belong to records."""
 
 
@@ -63,6 +63,16 @@ class Layout:
 
     def snapshot(self, snapshot_id: str) -> Path:
         return self.root / "snapshots" / snapshot_id
+
+    @property
+    def user_images(self) -> Path:
+        return self.root / "user-images"
+
+    def image(self, image_id: str) -> Path:
+        return self.user_images / image_id
+
+    def images(self, user_id: int | None = None) -> list[Path]:
+        return sorted(self.user_images.glob("*" if user_id is None else f"{user_id}-*"))
 
     @property
     def templates(self) -> Path:

@@ -27,8 +27,11 @@ async def unused_builds(image_dir: Path, database: Database) -> list[Path]:
     builds = [disk.parent for disk in sorted(image_dir.glob("*/[!.]*/root.ext4")) if not disk.parent.is_symlink()]
     current = {link.resolve() for link in image_dir.glob("*/current")}
     sql = "SELECT image, build FROM boxes WHERE state != 'archived' UNION SELECT image, build FROM snapshots"
-    used = {image_dir / image / build for image, build in await database.rows(sql)}
-    return [build for build in builds if build not in used and build.resolve() not in current]
+    used = current | {(image_dir / image / build).resolve() for image, build in await database.rows(sql)}
+    # The build of a user's image ends with that of its tools, and a recipe's links to them.
+    tools = {(image_dir / "tools" / build.name.rpartition(".")[2]).resolve() for build in used}
+    tools |= {(build / "tools").resolve() for build in used}
+    return [build for build in builds if build.resolve() not in used | tools]
 
 
 async def archived_before(database: Database, moment: float) -> list[Box]:

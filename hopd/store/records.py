@@ -58,6 +58,8 @@ class Secret(Record):
     hosts: Annotated[list[str], _FROM_JSON] = []
     """Those whose requests are given it."""
     git_only: bool = False
+    query: str | None = None
+    """The parameter of a URL in which its placeholder is replaced too."""
     updated_at: float
 
 
@@ -71,6 +73,20 @@ class Home(Record):
     files: Annotated[list[str], _FROM_JSON]
     size: int
     updated_at: float
+
+
+class UserImage(Record):
+    table = "images"
+    id: str
+    user_id: int
+    name: str
+    shared: bool
+    workspace: str | None = None
+    """Set for one that was saved from a box."""
+    agent: str
+    origin: str
+    size: int = 0
+    created_at: float = 0
 
 
 class State(StrEnum):

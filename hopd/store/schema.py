@@ -373,4 +373,18 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (user_id, name)
         )""",
     ),
+    (
+        "ALTER TABLE secrets ADD COLUMN query TEXT",
+        """CREATE TABLE images (
+            id TEXT PRIMARY KEY,
+            user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+            name TEXT NOT NULL,
+            shared INTEGER NOT NULL,
+            workspace TEXT,
+            agent TEXT NOT NULL,
+            origin TEXT NOT NULL,
+            size INTEGER NOT NULL,
+            created_at REAL NOT NULL
+        )""",
+    ),
 )

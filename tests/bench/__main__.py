@@ -17,6 +17,7 @@ PARTS = (
     "tracing",
     "sdk",
     "starting",
+    "images",
     "wear",
     "scale",
     "delegating",

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.cluster.counting import finish_counting, lines, start_counting
+from tests.support.archives import tar_of
 from tests.support.waiting import eventually
 from tests.system.test_drivers import (  # noqa: F401  The conformance suite.
     test_a_box_has_root_but_no_network_card_and_no_more_memory_than_its_size,
@@ -87,3 +88,10 @@ def test_a_run_loses_nothing_to_a_partition_or_a_new_daemon(me, cluster, daemon)
     eventually(lambda: len(lines(me, "steady")) > before, "the run go on")
     assert cluster.jobs("box") == jobs
     finish_counting(me, "steady")
+
+
+def test_a_users_image_is_built_on_a_node_and_runs_on_one(me):
+    me.cli("image build own", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY Dockerfile /\nENV KIND=bird"})).ok()
+    me.cli("rm image-builder").ok()
+    assert me.ssh("mine:own:small", "echo $KIND; head -1 /Dockerfile").ok() == "bird\nFROM scratch\n"
+    me.cli("image rm own").ok()

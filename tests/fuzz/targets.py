@@ -2,6 +2,7 @@
 
 import json
 import struct
+import tempfile
 from contextlib import suppress
 
 import anyio
@@ -12,9 +13,10 @@ from box_guest.agents import load_adapter
 from box_guest.commands.browse import checked_url
 from box_guest.commands.failure import CommandError
 from box_guest.durations import format_duration, parse_duration
+from box_guest.images.devcontainer import Devcontainer
 from box_guest.pkt_lines import pkt_line
 from box_guest.streams import ProtocolError
-from box_guest.supervisor.network import FakeDns
+from box_guest.supervisor.network import FakeDns, Query
 from hopd.bounds import json_excess
 from hopd.doors import narration
 from hopd.doors.cli import dispatch
@@ -31,7 +33,7 @@ from hopd.errors import HopdError
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
-from hopd.fleet.work.repo_urls import folder_for
+from hopd.fleet.base.repo_urls import folder_for
 from hopd.fleet.work.saved_work import Description
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.task_file import read_task_file
@@ -89,7 +91,7 @@ def connections(data):
     with suppress(ValueError):
         sniffing.sniff(data)
     with suppress(IndexError, ValueError, struct.error):
-        FakeDns().answer(data)
+        FakeDns().answer(Query(data))
     passed = headers.towards_box([(b"cookie", data + b"; hopd-login=SECRET")], "http://app.localhost")
     assert b"SECRET" in data or not any(b"SECRET" in value for _, value in passed)
 
@@ -124,6 +126,15 @@ def task_files(data):
         Timetable(parse_timing(every or None, at or None, days or None, None)).next_after(2e9, 2e9)
 
 
+def devcontainers(data):
+    with tempfile.NamedTemporaryFile() as file, suppress(CommandError):
+        file.write(data)
+        file.flush()
+        found = Devcontainer(file.name, "app")
+        found.last_stage("base")
+        assert found.image or found.build_words()
+
+
 def git_traffic(data):
     async def body():
         yield data
@@ -149,6 +160,7 @@ TARGETS = {
     connections: [b"\x16\x03\x01\x00\x30\x01\x00\x00\x2c" + bytes(44), b"GET / HTTP/1.1\r\n"],
     model_traffic: [b'{"model":"m","tools":[{"type":"custom"}]}', b'data: {"usage":{"input_tokens":1},"delta":{}}\n'],
     task_files: [b'parallel = 2\n[[task]]\nkey = "a"\ntask = "b"\ntimeout = 5', b"|02:00|mon-fri", b"https://a/b.git"],
+    devcontainers: [b'{"image": "a", /* b */ "remoteEnv": {"A": "${containerEnv:A}",}, "postCreateCommand": ["c"]}'],
     git_traffic: [pkt_line(f"{'0' * 40} {'1' * 40} refs/heads/hopd/a\0side-band-64k") + b"0000", b'{"root": "/"}'],
     transcripts: [
         json.dumps(_EVENT).encode(),

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hopd.catalog.builds import Catalog
+from hopd.catalog.recipes import tools_recipe
 from hopd.drivers.container.rootfs import unpacked
 from hopd.programs import find_program
 from tests.support import wheels
@@ -64,11 +65,11 @@ def _disk(folder, label, content, size):
 def _images(folder):
     """Built here, and unpacked here for containers, since either would take an hour inside."""
     catalog = Catalog(IMAGE_DIR)
-    for name in ("base", "claude-code"):
-        unpacked(image := catalog.require(catalog.recipe(name)))
-        (folder / name).mkdir(parents=True)
-        run("cp", "--archive", image.folder, folder / name).ok()
-        (folder / name / "current").symlink_to(image.build)
+    for recipe in (catalog.recipe("base"), catalog.recipe("claude-code"), tools_recipe()):
+        unpacked(image := catalog.require(recipe))
+        (folder / image.name).mkdir(parents=True)
+        run("cp", "--archive", image.folder, folder / image.name).ok()
+        (folder / image.name / "current").symlink_to(image.build)
     return folder
 
 

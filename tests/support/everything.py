@@ -35,6 +35,8 @@ def fill(daemon, person, api, web=True):
         tasks = 'batch_cost = 5\n[[task]]\nkey = "branch"\ntask = "git init -q app; echo work > app/file"\n'
         person.cli("apply", stdin=tasks).ok()
         person.cli("wait branch").ok()
+        person.cli("image build tiny", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /"})).ok()
+        person.cli("rm image-builder").ok()
         # So far off that it is never due in a test that opens this state.
         person.cli("schedule set seldom --every 3650d", stdin=tasks).ok()
         person.ssh("kept", "box-guest status needs-you look at this").ok()
@@ -56,6 +58,7 @@ def read(daemon, person, web=True):
         )[1]
         found["webhook"], found["quota"] = person.json("notify show")["host"], person.json("whoami")["limits"]["boxes"]
         found["home"], found["trace"] = person.json("home ls"), person.json("trace kept")
+        found["images"] = [it["description"] for it in person.json("images") if "shared" in it]
         found["schedules"] = person.json("schedule ls")
         found["branch"] = person.ssh("branch", "git-upload-pack app", stdin="0000").out
         found["ports"] = list(person.json("show kept")["ports"])

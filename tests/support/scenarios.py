@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.support.daemon import finished, run
 from tests.support.model_api import bash, say
+from tests.support.registry import HOST, musl_layer
 
 # Writes in place, so the zeros lie over the image's own blocks.
 ZERO_A_FILE = "sudo dd if=/dev/zero of=/usr/bin/zstd bs=512k count=1 conv=notrunc status=none"
@@ -73,3 +74,38 @@ def out_of_memory(person, api):
     (box,) = person.json("wait", name)
     assert (box["status"], box["result"]) == ("done", "survived")
     assert re.search("out of memory.* small box; try --size medium", person.cli("show", name).ok())
+
+
+def any_image_is_a_box(world):
+    """`world` is as `daemon_with_a_registry` gives it."""
+    me, settings = world.me, {"Env": ["PATH=/opt/tool/bin:/bin", "GREETING=hello"], "WorkingDir": "/app"}
+    me.cli("image pull alpine", world.registry.push("alpine", musl_layer(), **settings)).ok()
+    look = (
+        f"pwd; greet; id -un; sudo id -u; echo shared > /wrk/file; curl -so /dev/null -w %{{http_code}} https://{HOST}"
+    )
+    assert me.ssh("mine:alpine", look).ok().split() == ["/app", "hello", "dev", "0", "200"]
+    assert me.ssh("mine", "bash -lc greet").ok() == "hello\n"
+    assert "README" in run("sftp", "-F", me.config, "-b", "-", "mine@hopd", stdin="ls /app").ok()
+    work = "git init -q; (greet; cat /wrk/file; box-guest ask Word) > seen; git add seen; git commit -qm Seen"
+    me.cli(
+        "delegate --agent --image alpine --name task --check test -s seen --",
+        world.api.script(bash(work), say("Did it")),
+    ).ok()
+    me.cli("answer", me.await_ask("Word")["id"], "bird").ok()
+    (box,) = me.json("wait task")
+    assert (box["state"], box["result"], box["run"]["cwd"], box["run"]["branch"]) == (
+        "archived",
+        "Did it",
+        "/app",
+        "hopd/task",
+    )
+    assert "+hello\n+shared\n+bird\n" in me.cli("diff task").ok()
+    me.cli("rm mine task").ok()
+
+
+def owner_gets_in_whatever_is_removed(person):
+    person.ssh("wrecked", "echo precious > work; sudo rm -rf /usr/bin /usr/sbin /usr/lib /usr/local /etc /lib64").ok()
+    person.cli("restart wrecked").ok()
+    assert person.ssh("wrecked", "cat work; echo x > /wrk/x; box-guest status done; sudo id -u").ok() == "precious\n0\n"
+    assert "work" in run("sftp", "-F", person.config, "-b", "-", "wrecked@hopd", stdin="ls").ok()
+    person.cli("rm wrecked").ok()

@@ -32,8 +32,10 @@ COMMANDS = {
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
+        image save {box} copy; image rm prize; new copy --image prize
         wait --label prize=1; schedule set copy --every 1d; delegate --snapshot prize true""",
-    DENIED: "user add victim; user ls; user rm victim --purge; user quota victim --boxes 0; audit; key add",
+    DENIED: "user add victim; user ls; user rm victim --purge; user quota victim --boxes 0; audit; key add; "
+    "image pull copy x --shared; image build copy --shared",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
         home ls; home set; version; digest; schedule ls
         secret set PRIZE; token new other; login; logout; notify set http://11.0.0.1/""",
@@ -47,6 +49,8 @@ TOOLS = {
         "box_diff": {"box": "{done}"},
         "tasks_apply": {"file": FORKS},
         "schedule_set": {"name": "copy", "file": FORKS, "every": "1d"},
+        "image_save": {"box": "{box}", "name": "copy"},
+        "image_rm": {"name": "prize"},
         "schedule_run": {"name": "prize"},
         "schedule_rm": {"name": "prize"},
         "session_start": {"box": "{box}"},
@@ -60,6 +64,7 @@ TOOLS = {
         "surface_render": {"name": "prize", "html": "defaced", "box": "{box}"},
         "read_resource": {"uri": "hopbox://box/{box}/log"},
     },
+    DENIED: {"image_pull": {"name": "base", "reference": "x"}, "image_build": {"name": "base", "repo": "/wrk/x"}},
     OWN_ONLY: {"fleet_apply": {"boxes": []}, "session_list": {}, "fleet_digest": {}},
 }
 RESOURCES = {
@@ -69,7 +74,7 @@ RESOURCES = {
         "hopbox://session/{session}/events",
         "hopbox://surface/prize/events?box={box}",
     ),
-    OWN_ONLY: tuple(f"hopbox://{it}" for it in ("fleet", "asks", "guide", "home", "version", "schedules")),
+    OWN_ONLY: tuple(f"hopbox://{it}" for it in ("fleet", "asks", "guide", "home", "version", "schedules", "images")),
 }
 # The statuses for another user, and for no credential.
 ROUTES = {
@@ -93,8 +98,9 @@ CALLS = {
     "status": {"status": "done", "message": "defaced"},
     "info": {"as_json": True},
     "explain": {"host": "prize.test"},
+    "environment": {},
 }
-NAME_NOTHING = {"agent.start", "session.start", "connect", "drive", "gateway"}
+NAME_NOTHING = {"agent.start", "session.start", "connect", "resolve", "drive", "gateway"}
 CALLER = """
 import json, sys
 sys.path.insert(0, "/run/box-guest")
@@ -135,6 +141,8 @@ def world():
         ):
             victim.cli(command).ok()
         victim.cli("schedule set prize --every 1d", stdin=f'[[task]]\nkey = "{MARK}"\ntask = "true"').ok()
+        victim.cli("image build prize", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /"})).ok()
+        victim.cli("rm image-builder").ok()
         victim.cli(f"notify set http://11.0.0.1/{MARK}").ok()
         ids = {
             "box": victim.box("prize")["id"],
@@ -154,7 +162,7 @@ def world():
         def holdings():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
             return [
-                *map(victim.json, (*commands, "key ls", "notify show", "schedule ls")),
+                *map(victim.json, (*commands, "key ls", "notify show", "schedule ls", "images")),
                 fetch(daemon.url, headers=login).status_code,
             ]
 

@@ -37,7 +37,7 @@ def test_a_recipe_changes_with_its_parent_but_not_with_its_words(tmp_path):
     assert digest('packages = ["a"]', "") == digest('packages = ["a"]', "# a comment") != digest('packages = ["b"]', "")
 
 
-@pytest.mark.parametrize("image", ["base", "claude-code", "codex"])
+@pytest.mark.parametrize("image", ["base", "claude-code", "codex", "docker"])
 def test_an_image_holds_nothing_of_the_host_that_built_it(image):
     def look(request):
         return run("/usr/sbin/debugfs", "-R", request, IMAGE_DIR / image / "current/root.ext4").ok()
@@ -77,14 +77,33 @@ def test_what_a_build_lacks_is_said_before_it_starts(own_daemon, tmp_path, prelu
 
 
 def test_quickstart_serves_while_the_last_image_is_built_and_stops_that_build_with_itself(own_daemon, tmp_path):
-    for name in ("base", "claude-code"):
+    for name in ("tools", "base", "claude-code", "docker"):
         (tmp_path / name).symlink_to(IMAGE_DIR / name)
     with socket.create_server(("127.0.0.1", 0)) as silent_mirror:
         mirror = f"http://127.0.0.1:{silent_mirror.getsockname()[1]}"
         daemon = own_daemon("--driver", "container", "--conda-mirror", mirror, image_dir=tmp_path).start("quickstart")
         person = daemon.person("reader")
-        daemon.await_log("codex: still fetching nodejs")
+        daemon.await_log("codex: still fetching uv, nodejs")
         assert person.ssh("fixer:claude-code", "echo served").ok() == "served\n"
         person.ssh("other:codex", "true").refused(125, "codex is still being built")
         assert daemon.stop() == 0
     assert [path.name for path in (tmp_path / "codex").iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "phrase"),
+    [
+        ("go", 'extends = "base"\ndescription = "Go"\npackage = ["golang"]', "package: extra inputs"),
+        ("go", 'extends = "go"\ndescription = "Go"', "cannot extend 'go'"),
+        ("go", "extends = base", "line 1"),
+        ("base", 'suite = "trixie"\ndescription = "Mine"', "cannot be an image's name"),
+    ],
+)
+def test_an_operators_recipes_are_listed_and_their_mistakes_named(own_daemon, tmp_path, name, recipe, phrase):
+    (tmp_path / "rust").mkdir()
+    (tmp_path / "rust/recipe.toml").write_text('\ufeffextends = "claude-code"\r\ndescription = "Rust"\r\n')
+    listed = json.loads(own_daemon().hopd("catalog", "list", "--json", "--recipes", tmp_path).ok())
+    assert (listed[-1]["name"], listed[-1]["agent"], listed[-1]["state"]) == ("rust", "claude-code", "not built")
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "recipe.toml").write_text(recipe)
+    own_daemon().hopd("catalog", "list", "--recipes", tmp_path).refused(2, phrase)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from hopd.catalog.image import Image
 from hopd.drivers import BoxSpec
 from hopd.drivers.container.bundle import MAX_PROCESSES, STAGE, runc_config
 from hopd.programs import find_program
@@ -71,7 +72,7 @@ def test_a_box_is_not_started_by_another_driver(own_daemon):
 def test_its_limits_hold_under_cgroup_v2_too(own_daemon):
     """The host may have only v1, so runc is given the same configuration inside a VM, whose kernel has v2."""
     person = own_daemon().start().person("alice")
-    config = runc_config(BoxSpec(folder=Path(), image=None, cpus=1, memory_mb=256), "inner")
+    config = runc_config(BoxSpec(folder=Path(), image=Image("", "", Path()), cpus=1, memory_mb=256), "inner")
     config["process"]["args"] = ["sh", "-c", "cd /sys/fs/cgroup; cat memory.max memory.swap.max cpu.max pids.max"]
     config["linux"]["resources"]["memory"]["swap"] = 256 << 20
     person.ssh("outer", "cat > runc; chmod +x runc", stdin=Path(find_program("runc")).read_bytes()).ok()

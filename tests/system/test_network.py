@@ -81,6 +81,22 @@ def test_by_default_the_public_internet_is_open_and_the_rest_is_not(me, world):
     assert "not a public address" in me.cli("egress show net").ok()
 
 
+def test_in_a_vm_a_closed_port_and_a_refused_host_refuse_the_connection(me, world):
+    tries = "".join(
+        f"(: <>/dev/tcp/{it}) 2>&1 | grep -c 'connect: Connection refused'\n"
+        for it in ("site.test/25", "site.test/26", "inside.test/25")
+    )
+    assert me.ssh("net", tries).out.split() == (["0", "1", "1"] if "vm" in world.daemon.flags else ["0"] * 3)
+
+
+def test_a_secret_is_put_in_the_one_parameter_that_is_named(me, world):
+    me.set_secret("MAPS_KEY", "made up/key&1", "--host other.test --query key")
+    me.ssh("net", f'{CURL} "https://other.test/hello?q=$MAPS_KEY&key=$MAPS_KEY&key=x$MAPS_KEY"').ok()
+    placeholder = me.ssh("net", "printf %s $MAPS_KEY").ok()
+    assert world.secure.requests[-1][0] == f"/hello?q={placeholder}&key=made%20up%2Fkey%261&key=x{placeholder}"
+    me.cli("secret rm MAPS_KEY").ok()
+
+
 def test_a_name_is_checked_each_time_it_is_used(me, world):
     hosts = (world.folder / "hosts").read_text()
     for address, expected in ((PUBLIC, ["http://rebound.test"]), ("127.0.0.1", [])):

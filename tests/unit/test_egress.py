@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from box_guest.supervisor.network import FakeDns
+from box_guest.supervisor.network import FakeDns, Query
 from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.dialer import Dialer
 from hopd.egress.inspection import Inspection
@@ -200,6 +200,6 @@ def test_requests_that_would_have_the_api_reach_out():
 def test_a_stand_in_address_leads_back_to_its_name():
     fake_dns = FakeDns()
     query = b"id\x01\0\0\1\0\0\0\0\0\0\x04SiTe\x04test\0"
-    assert fake_dns.name_of(fake_dns.answer(query + b"\0\1\0\1")[-4:]) == "site.test"
-    assert fake_dns.answer(query + b"\0\x1c\0\1")[2:8] == b"\x81\x80\0\1\0\0"
+    assert fake_dns.name_of(fake_dns.answer(Query(query + b"\0\1\0\1"))[-4:]) == "site.test"
+    assert fake_dns.answer(Query(query + b"\0\x1c\0\1"))[2:8] == b"\x81\x80\0\1\0\0"
     assert fake_dns.name_of(bytes([11, 0, 0, 1])) == PUBLIC

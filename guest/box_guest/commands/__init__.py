@@ -13,12 +13,13 @@ usage: box-guest COMMAND [OPTIONS]
   browse URL        Open a page in Chromium, and print its text
   surface NAME      Publish HTML for the owner to see, and print its URL
   session start     Start a conversation that the owner can go on with
+  service add NAME  Keep a process running, across restarts of the box
   info              Show this box's name, image, workspace and limits
 
 Add --help to a command for its options.
 """
-_COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "info")
-_INTERNAL_COMMANDS = ("folder", "files", "launch", "home", "ask_hook", "lfs_transfer")
+_COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "service", "info")
+_INTERNAL_COMMANDS = ("folder", "files", "launch", "home", "ask_hook", "lfs_transfer", "image")
 
 
 def main() -> int:

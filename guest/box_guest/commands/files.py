@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from box_guest.commands.calls import show
 from box_guest.commands.failure import CommandError
+from box_guest.programs import own
 
 _MAX_LINE_LENGTH = 2000
 
@@ -77,7 +78,7 @@ def _glob(_: str, pattern: str) -> str:
 
 
 def _grep(path: str, pattern: str) -> str:
-    if subprocess.run(["grep", "-rnIHE", "--exclude-dir=.git", "-e", pattern, "--", path]).returncode > 1:
+    if subprocess.run([own("grep"), "-rnIHE", "--exclude-dir=.git", "-e", pattern, "--", path]).returncode > 1:
         raise CommandError("grep failed", "", 1)
     return ""
 

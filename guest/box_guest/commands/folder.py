@@ -8,6 +8,7 @@ import json
 import os
 import sys
 
+from box_guest import IMAGE_SETTINGS
 from box_guest.commands.failure import CommandError
 
 TYPE_CHECKING = False
@@ -31,7 +32,7 @@ def _reply(description: "dict[str, Any]", *parts: bytes) -> None:
 
 
 def _describe(cwd: str | None, clone: str | None = None) -> str:
-    """By default it is `clone`, the one repository in the home folder, or else the home folder."""
+    """By default it is `clone`, the one repository in the home folder, the image's WORKDIR, or else the home."""
     home, notice = os.path.expanduser("~"), ""
     if cwd:
         in_clone = os.path.join(home, clone or "", cwd)
@@ -40,6 +41,8 @@ def _describe(cwd: str | None, clone: str | None = None) -> str:
         found = sorted(name for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git"))
         is_plain = not os.path.exists(f"{home}/.git")
         folder = os.path.join(home, clone or (found[0] if len(found) == 1 and is_plain else ""))
+        if not (clone or found) and is_plain:
+            folder = _image_workdir() or folder
         if len(found) > 1 and is_plain and not clone:
             names = ", ".join(found[:5])
             notice = (
@@ -48,6 +51,14 @@ def _describe(cwd: str | None, clone: str | None = None) -> str:
     os.chdir(folder)
     _reply({"cwd": os.getcwd(), "notice": notice})
     return os.getcwd()
+
+
+def _image_workdir() -> str | None:
+    try:
+        with open(IMAGE_SETTINGS) as file:
+            return folder if os.path.isdir(folder := str(json.load(file)["workdir"])) else None
+    except (OSError, ValueError, KeyError):
+        return None
 
 
 def _begin(cwd: str | None, clone: str | None = None) -> None:

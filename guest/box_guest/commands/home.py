@@ -9,11 +9,12 @@ import subprocess
 
 from box_guest.commands.claude_code_setup import OWN_SETTINGS
 from box_guest.interactive_agents import set_up_claude
+from box_guest.programs import own
 
 
 def run(_: list[str]) -> int:
     os.chdir(home := os.environ["HOME"])
-    if status := subprocess.run(["tar", "-xzmf", "-"]).returncode:
+    if status := subprocess.run([own("tar"), "-xzmf", "-"]).returncode:
         return status
     set_up_claude(home)
     if os.path.isfile(".claude/settings.json"):

@@ -9,10 +9,11 @@ import json
 import os
 from shlex import quote
 
-from box_guest import NOTICE_EVENT, SCRATCH_FOLDER
+from box_guest import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS
 from box_guest.commands.calls import show
 from box_guest.commands.failure import CommandError
 from box_guest.commands.login_env import login_environment
+from box_guest.programs import own
 
 _KILL_FIRST = "echo 1000 2>/dev/null > /proc/self/oom_score_adj"
 """When memory runs out, the kernel then picks the agent's commands before the agent."""
@@ -25,10 +26,10 @@ def run(words: list[str]) -> int:
             plan = json.load(file)
         scratch = _make_scratch(folder)
         env, notices = login_environment(dict(os.environ), plan["callers_variables"], scratch)
-        own = plan["own_env"]
+        own_env = plan["own_env"]
         if plan["agent"] != "shell":
             setup = __import__(f"box_guest.commands.{plan['agent'].replace('-', '_')}_setup", fromlist=["prepare"])
-            _write_command_scripts(scratch, own, env)
+            _write_command_scripts(scratch, own_env, env)
             options, left_out = setup.prepare(folder, scratch, plan["trust_repo"])
             argv += options
             if left_out and not plan["resumes"]:
@@ -38,7 +39,9 @@ def run(words: list[str]) -> int:
             show(1, (f"hopd: {notice}" if is_text else json.dumps({"type": NOTICE_EVENT, "message": notice})) + "\n")
         for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, which a program would inherit.
             _signal.signal(number, _signal.SIG_DFL)
-        os.execvpe(argv[0], argv, env | own)
+        # An image may bring a copy of the agent, but only hopd's is known to take these options.
+        pinned = f"{TOOLS}/bin/{argv[0]}"
+        os.execvpe(pinned if plan["agent"] != "shell" and os.path.exists(pinned) else argv[0], argv, env | own_env)
     except OSError as error:
         raise CommandError(f"could not start {argv[0]}: {error}", "", 127) from None
 
@@ -56,15 +59,15 @@ def _make_scratch(folder: str) -> str:
 
 def _remove(path: str) -> None:
     """Not `shutil.rmtree`: importing that takes a third of a second under emulation."""
-    os.waitpid(os.posix_spawn("/bin/rm", ["rm", "-rf", "--", path], {}), 0)
+    os.waitpid(os.posix_spawn(own("rm"), ["rm", "-rf", "--", path], {}), 0)
 
 
-def _write_command_scripts(scratch: str, own: dict[str, str], env: dict[str, str]) -> None:
+def _write_command_scripts(scratch: str, own_env: dict[str, str], env: dict[str, str]) -> None:
     """`command-env` is for the agent's shells to source, and `run-command` runs its argument after doing so.
 
     They undo the variables that are for the agent alone, such as the gateway's URL.
     """
-    lines = [f"export {name}={quote(env[name])}" if name in env else f"unset {name}" for name in (*own, "BASH_ENV")]
+    lines = [f"export {name}={quote(env[name])}" if name in env else f"unset {name}" for name in (*own_env, "BASH_ENV")]
     shell = env["SHELL"] if env["SHELL"].endswith("/zsh") else "/bin/bash"
     restore = "\n".join([*lines, _KILL_FIRST, ""])
     scripts = {"command-env": restore, "run-command": f'#!/bin/sh\n{restore}exec {quote(shell)} -c "$1"\n'}

@@ -4,6 +4,9 @@ import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
 import os
 import select
 
+from box_guest import HOME_FOLDER, TOOLS
+from box_guest.programs import own
+
 _TIMEOUT = 60
 _OF_THAT_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
@@ -16,7 +19,8 @@ def login_environment(env: dict[str, str], callers: list[str], scratch: str) -> 
     if not found:
         return env, ["the login shell's start-up files exit or hang, so the run lacks their variables; see ~/.profile"]
     given = env.get("PATH", "").split(":")
-    added = [folder for folder in given if folder not in (*_SYSTEM_PATH, f"{env['HOME']}/.local/bin")]
+    usual = (*_SYSTEM_PATH, f"{env['HOME']}/.local/bin", f"{HOME_FOLDER}/commands", f"{TOOLS}/bin")
+    added = [folder for folder in given if folder not in usual]
     path = ":".join(dict.fromkeys(filter(None, [*added, *found.get("PATH", "").split(":"), *given])))
     changes = {name: value for name, value in found.items() if name not in (*_OF_THAT_SHELL, *callers)}
     return env | changes | {"PATH": path}, []
@@ -32,7 +36,7 @@ def _ask_shell(env: dict[str, str], flags: str, scratch: str) -> dict[str, str]:
             for number in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), number)
             # This process stays, since the shell's own children would keep the pipe open.
-            os.spawnve(os.P_WAIT, env["SHELL"], [env["SHELL"], flags, f"exec /usr/bin/env -0 > {target}"], env)
+            os.spawnve(os.P_WAIT, env["SHELL"], [env["SHELL"], flags, f"exec {own('env')} -0 > {target}"], env)
         finally:
             os._exit(0)
     os.close(held)

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from box_guest.programs import own
 from box_guest.saving.git import Entries, Entry, Git, split_fields
 
 STORE = os.environ.get("HOPBOX_CHANGES", "/var/tmp/hopd-changes")
@@ -44,8 +45,8 @@ class Files:
         os.mkdir(f"{STORE}/info")
         with open(f"{STORE}/info/attributes", "w") as attributes:
             attributes.write(_ATTRIBUTES)
-        if objects and (own := [f"{objects}/{name}" for name in os.listdir(objects) if name != "info"]):
-            subprocess.run(["cp", "-rlf", *own, f"{STORE}/objects"], stderr=subprocess.DEVNULL)
+        if objects and (stores := [f"{objects}/{name}" for name in os.listdir(objects) if name != "info"]):
+            subprocess.run([own("cp"), "-rlf", *stores, f"{STORE}/objects"], stderr=subprocess.DEVNULL)
 
     def note(self, paths: Iterable[str]) -> str:
         """Makes these files the baseline, and returns its tree."""

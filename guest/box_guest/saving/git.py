@@ -4,14 +4,18 @@ import os
 import subprocess
 from collections.abc import Iterable, Mapping
 
-from box_guest import MAX_DIFF
+from box_guest import MAX_DIFF, TOOLS
 from box_guest.commands.failure import CommandError
+from box_guest.programs import HAS_TOOLS
 
 Entry = tuple[str, str]
 """A mode and an object id."""
 Entries = Mapping[str, Entry | None]
 """By path. None is a deletion."""
 
+# hopd's own git, since an image's may be too old. Going round its wrapper saves a shell's start on each call.
+_GIT = f"{TOOLS}/lib/git-core/git" if HAS_TOOLS else "git"
+_ENV = {"GIT_EXEC_PATH": f"{TOOLS}/lib/git-core", "GIT_TEMPLATE_DIR": ""} if HAS_TOOLS else {}
 GITLINK = "160000"
 _PATHS_AT_ONCE = 500
 # Nothing that a run configured may be started by the save, or make a scratch index depend on another file.
@@ -40,9 +44,9 @@ class Git:
     def start(self, *words: str) -> "subprocess.Popen[bytes]":
         settings = (word for setting in _SETTINGS for word in ("-c", setting))
         pipes = subprocess.PIPE
-        argv = ["git", *settings, *self._options, *words]
+        argv = [_GIT, *settings, *self._options, *words]
         return subprocess.Popen(
-            argv, cwd=self.folder, env=os.environ | self.env, stdin=pipes, stdout=pipes, stderr=pipes
+            argv, cwd=self.folder, env=os.environ | _ENV | self.env, stdin=pipes, stdout=pipes, stderr=pipes
         )
 
     def finish(self, process: "subprocess.Popen[bytes]", stdin: bytes = b"", allowed: tuple[int, ...] = (0,)) -> bytes:

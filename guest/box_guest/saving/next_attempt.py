@@ -5,6 +5,7 @@ import subprocess
 from typing import Any
 
 from box_guest.commands.failure import CommandError
+from box_guest.programs import own
 from box_guest.saving.baseline import Baseline, note_baseline, read_baseline
 from box_guest.saving.files import STORE, Files
 from box_guest.saving.git import Git
@@ -72,7 +73,7 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
     Files(root).put_back(dict.fromkeys(description["deleted"]))
     for folder, packed in ((root, loose), (os.path.expanduser("~"), conversation)):
         if packed:
-            subprocess.run(["tar", "-xzC", folder], input=packed, check=True)
+            subprocess.run([own("tar"), "-xzC", folder], input=packed, check=True)
     os.makedirs(cwd, exist_ok=True)
     baseline.write()
 

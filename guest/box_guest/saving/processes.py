@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from box_guest.commands.failure import CommandError
+from box_guest.programs import as_root, own
 from box_guest.saving.files import TOOLS_AT_HOME
 
 Moment = list[str | float]
@@ -43,9 +44,7 @@ def written_outside(root: str, moment: Moment) -> str | None:
     ]
     changed = ("(", "-type", "f", "-o", "-type", "l", ")", "-newerct", f"@{float(moment[2]):f}", "-print", "-quit")
     argv = [
-        "sudo",
-        "-n",
-        "find",
+        *as_root(own("find")),
         "/",
         "-xdev",
         "-ignore_readdir_race",

@@ -1,4 +1,4 @@
-"""Carries the calls of `box-guest` commands to the daemon, knowing nothing of what they mean.
+"""Carries the calls of `box-guest` commands to the daemon, but for those about services.
 
 A call that loses its link is made again on the next one, with the latest `resume` that the daemon sent merged in.
 So a command waits through a daemon restart without noticing, and every call must be safe to repeat.
@@ -14,27 +14,37 @@ from box_guest import CALL_SOCKET
 from box_guest.streams import LinkLostError, Message
 from box_guest.supervisor import tasks
 from box_guest.supervisor.port import Uplink
+from box_guest.supervisor.services import Services
 
 
-async def listen(uplink: Uplink) -> asyncio.Server:
-    server = await asyncio.start_unix_server(partial(_serve, uplink), CALL_SOCKET)
+async def listen(uplink: Uplink, services: Services) -> asyncio.Server:
+    server = await asyncio.start_unix_server(partial(_serve, uplink, services), CALL_SOCKET)
     os.chmod(CALL_SOCKET, 0o666)
     return server
 
 
-async def _serve(uplink: Uplink, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _serve(
+    uplink: Uplink, services: Services, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
     with closing(writer), suppress(ConnectionError, EOFError):
         request = marshal.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
-        await tasks.race(_forward_call(uplink, request, writer), reader.read(1))
+        if request["op"] != "services":
+            return await tasks.race(_forward_call(uplink, request, writer), reader.read(1))
+        try:
+            reply = {"reply": await services.answer(request)}
+        except OSError as error:
+            reply = {"error": {"code": "failed", "message": error.strerror or str(error), "hint": "remove something"}}
+        return await _send(writer, reply)
+
+
+async def _send(writer: asyncio.StreamWriter, message: Message) -> None:
+    data = marshal.dumps(message)
+    writer.write(len(data).to_bytes(4) + data)
+    await writer.drain()
 
 
 async def _forward_call(uplink: Uplink, request: Message, writer: asyncio.StreamWriter) -> None:
-    async def send_to_caller(message: Message) -> None:
-        data = marshal.dumps(message)
-        writer.write(len(data).to_bytes(4) + data)
-        await writer.drain()
-
-    copies = uplink.copies
+    send_to_caller, copies = partial(_send, writer), uplink.copies
     while True:
         link = await uplink.wait()
         if uplink.copies != copies:

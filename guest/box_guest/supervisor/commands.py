@@ -5,10 +5,17 @@ import os
 import signal
 from contextlib import ExitStack, closing, suppress
 
+from box_guest import TOOLS
+from box_guest.programs import HAS_TOOLS
 from box_guest.streams import Message, Stream
-from box_guest.supervisor import processes, tasks, terminals
+from box_guest.supervisor import image, processes, tasks, terminals
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.wire import Kind
+
+# The daemon names it by the path that it has in a box with no tools disk.
+_STAND_INS = {"/usr/lib/openssh/sftp-server": f"{TOOLS}/libexec/sftp-server"} if HAS_TOOLS else {}
+_TRANSFERS = ("git-", "scp ", "rsync --server ")
+"""Their paths are from the home, whatever the image's WORKDIR is."""
 
 
 async def run_command(stream: Stream, request: Message) -> Message:
@@ -16,13 +23,14 @@ async def run_command(stream: Stream, request: Message) -> Message:
 
     With `tied`, its process group is killed if the stream ends first, which also happens when the link is lost.
     """
-    user = processes.account()
+    user = image.account()
     shell, env, terminal = user.pw_shell, request["env"], request.get("terminal")
     name = os.path.basename(shell)
     if request.get("argv"):
-        program, argv = None, request["argv"]
+        program, argv, cwd = _STAND_INS.get(request["argv"][0]), request["argv"], None
     else:
         program, argv = shell, [f"-{name}"] if request.get("command") is None else [name, "-c", request["command"]]
+        cwd = None if (request.get("command") or "").startswith(_TRANSFERS) else image.workdir()
 
     with ExitStack() as kept:
 
@@ -40,7 +48,13 @@ async def run_command(stream: Stream, request: Message) -> Message:
             outputs, theirs = {Kind.DATA: keep(out_read), Kind.ERRORS: keep(err_read)}, (in_read, out_write, err_write)
         try:
             pid = processes.spawn(
-                argv, env, theirs, program=program, before=terminal and terminals.set_controlling_terminal
+                argv,
+                env,
+                theirs,
+                program=program,
+                cwd=cwd,
+                cwd_is_optional=True,
+                before=terminal and terminals.set_controlling_terminal,
             )
         finally:
             for number in set(theirs):

@@ -7,7 +7,7 @@ import socket
 from contextlib import closing, suppress
 
 from box_guest.streams import Stream, StreamClosedError
-from box_guest.supervisor import processes, sftp, tasks
+from box_guest.supervisor import image, processes, sftp, tasks
 from box_guest.supervisor.port import Uplink
 
 MOUNT_POINT = "/wrk"
@@ -43,7 +43,7 @@ class Drive:
             await processes.run_as_root(["umount", "--lazy", "--no-canonicalize", MOUNT_POINT])
 
     async def _mount(self) -> None:
-        user = processes.account()
+        user = image.account()
         with suppress(OSError):
             os.mkdir(MOUNT_POINT)
         self._session, self._unsent = sftp.Session(), {}
@@ -76,6 +76,9 @@ class Drive:
     def _reply_to_sshfs(self, reply: bytes) -> None:
         self._sshfs.write(sftp.string(reply))
         self._answered.set()
+        while self._session.own_requests:
+            self._unsent[self._session.own_requests.pop()] = None
+            self._work.set()
 
     async def _keep_served(self) -> None:
         """Opens a stream to the daemon when sshfs has a request, and again after each lost link."""

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from shutil import rmtree
 
 from box_guest.streams import Message, Stream
-from box_guest.supervisor import processes, relay, tasks
+from box_guest.supervisor import image, relay, tasks
 
 _MAX_WAITING = 128
 
@@ -36,7 +36,7 @@ def _dial(request: Message) -> socket.socket:
 
 
 def _from_home(path: str) -> str:
-    return os.path.join(processes.account().pw_dir, path)
+    return os.path.join(image.account().pw_dir, path)
 
 
 class Listeners:
@@ -88,7 +88,7 @@ def _bind(request: Message, bound: ExitStack) -> list[socket.socket]:
             address = ("::1", listeners[0].getsockname()[1])
             listeners.append(bound.enter_context(socket.create_server(address, family=socket.AF_INET6)))
         return listeners
-    user = processes.account()
+    user = image.account()
     if "path" in request:
         path = _from_home(request["path"])
     else:

@@ -6,11 +6,19 @@ import time
 from contextlib import suppress
 
 from box_guest import HOME_FOLDER
+from box_guest.programs import HAS_TOOLS
 from box_guest.streams import Message
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.trust import install_authorities
 
 GIT_IDENTITY = f"{HOME_FOLDER}/gitconfig"
+# Debian's package of git-lfs sets this up, but the tools' copy has no package.
+_LFS_FILTER = """[filter "lfs"]
+clean = git-lfs clean -- %f
+smudge = git-lfs smudge -- %f
+process = git-lfs filter-process
+required = true
+"""
 _HOSTS_MARK = "# set by hopd"
 _RNDRESEEDCRNG = 0x5207
 _MAX_DELIVERY_DELAY = 5
@@ -34,7 +42,8 @@ def apply_identity(request: Message) -> None:
     name, owner = request["hostname"], request["owner"]
     socket.sethostname(name)
     git = f"[user]\nname = {owner}\nemail = {owner}@{name}.hopd.invalid\n[init]\ndefaultBranch = main\n"
-    with suppress(OSError):  # Ignore a full disk, so that the owner can still log in.
+    git += _LFS_FILTER * HAS_TOOLS
+    with suppress(OSError, ValueError):  # Ignore a full disk, so that the owner can still log in.
         replace_text(GIT_IDENTITY, git)
         install_authorities(request["authorities"])
         if read_text("/etc/machine-id").strip() != request["machine_id"]:

@@ -26,7 +26,15 @@ class Uplink:
         self.link: Link | None = None
         self.copies = 0
         """Counts the times that this supervisor has woken up as a fork, in a box with another machine id."""
-        self._up = asyncio.Event()
+        self._up, self._introduced = asyncio.Event(), asyncio.Event()
+
+    @property
+    def is_up(self) -> bool:
+        return self._up.is_set()
+
+    def next_introduction(self) -> asyncio.Event:
+        """It is set when the daemon next says which box this is."""
+        return self._introduced
 
     async def wait(self) -> Link:
         while self.link is None or not self._up.is_set():
@@ -37,6 +45,8 @@ class Uplink:
         """Marks the link as usable. No stream is opened on it until the daemon has said which box this is."""
         if self.link:
             self._up.set()
+            self._introduced.set()
+            self._introduced = asyncio.Event()
 
     def replace(self, link: Link | None) -> None:
         if self.link:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from box_guest.streams import Message
-
-USER = "dev"
-PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+from box_guest.supervisor.image import USER, account, environment
 
 _SETGROUPS, _SETRESUID, _SETRESGID = 116, 117, 119  # On x86-64.
+_MAY_BECOME_ROOT = 1000
+"""The group that may run the tools' stand-in for sudo."""
 _libc = ctypes.CDLL(None, use_errno=True)
 _waiting: dict[int, asyncio.Future[int]] = {}
 
@@ -38,10 +38,6 @@ def exit_of(pid: int) -> asyncio.Future[int]:
     return future
 
 
-def account() -> pwd.struct_passwd:
-    return pwd.getpwnam(USER)
-
-
 def _set_ids(call: int, *arguments: object) -> None:
     if _libc.syscall(call, *arguments) != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -53,7 +49,7 @@ def _acting_as(user: pwd.struct_passwd) -> Iterator[None]:
 
     The bare system calls change only this thread. The saved ids stay root's, for coming back, until a child's exec.
     """
-    groups = os.getgrouplist(USER, user.pw_gid)
+    groups = list({*os.getgrouplist(USER, user.pw_gid), _MAY_BECOME_ROOT})
     try:
         _set_ids(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups))
         _set_ids(_SETRESGID, user.pw_gid, user.pw_gid, 0)
@@ -71,6 +67,7 @@ def spawn(
     *,
     program: str | None = None,
     cwd: str | None = None,
+    cwd_is_optional: bool = False,
     before: Callable[[], object] | None = None,
 ) -> int:
     """Starts a process as the box's user, in a session of its own, and returns its id."""
@@ -78,8 +75,9 @@ def spawn(
     identity = {"HOME": user.pw_dir, "USER": USER, "LOGNAME": USER, "SHELL": user.pw_shell}
     for number in streams:  # Otherwise the process could not open /dev/stdout.
         os.fchown(number, user.pw_uid, -1)
-    cwd = cwd or (user.pw_dir if os.path.isdir(user.pw_dir) else "/")
     with _acting_as(user):
+        if not cwd or (cwd_is_optional and not os.access(cwd, os.X_OK)):
+            cwd = user.pw_dir if os.access(user.pw_dir, os.X_OK) else "/"
         process = subprocess.Popen(
             argv,
             executable=program,
@@ -87,7 +85,7 @@ def spawn(
             stdout=streams[1],
             stderr=streams[2],
             cwd=cwd,
-            env={"PATH": f"{user.pw_dir}/.local/bin:{PATH}", "LANG": "C.UTF-8", **env, **identity},
+            env=environment(user.pw_dir) | env | identity,
             start_new_session=True,
             umask=0o022,
             preexec_fn=before,
@@ -97,7 +95,7 @@ def spawn(
 
 
 def run_as_root(argv: list[str], stdin: int = subprocess.DEVNULL, stdout: int | None = None) -> asyncio.Future[int]:
-    process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, env={"PATH": "/usr/sbin:/usr/bin"}, cwd="/")
+    process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, env={"PATH": os.environ["PATH"]}, cwd="/")
     process.returncode = 0
     return exit_of(process.pid)
 

@@ -9,11 +9,12 @@ from functools import partial
 
 from box_guest import GATEWAY_PORT
 from box_guest.streams import Message, Stream
-from box_guest.supervisor import calls, commands, forwards, network, processes, relay, system, tasks
+from box_guest.supervisor import calls, commands, forwards, image, network, processes, relay, routing, system, tasks
 from box_guest.supervisor.drive import Drive
 from box_guest.supervisor.jobs import Jobs
 from box_guest.supervisor.port import Uplink, serve_link
 from box_guest.supervisor.saving import SaveHandlers
+from box_guest.supervisor.services import Services
 
 Handler = Callable[[Stream, Message], Awaitable[Message]]
 
@@ -22,6 +23,7 @@ class Supervisor:
     def __init__(self) -> None:
         self._uplink = Uplink(self._on_stream)
         self._drive = Drive(self._uplink)
+        self._services = Services(self._uplink)
         jobs, listeners = Jobs(), forwards.Listeners()
         saving = SaveHandlers(self._uplink, self._drive, jobs)
         self._handlers: dict[str, Handler] = {
@@ -31,7 +33,7 @@ class Supervisor:
             "release": saving.release,
             "measure": saving.measure,
             "refresh": system.refresh,
-            "quiesce": system.quiesce,
+            "quiesce": partial(system.quiesce, self._services),
             "command": commands.run_command,
             "connect": forwards.connect,
             "listen": listeners.listen,
@@ -45,16 +47,21 @@ class Supervisor:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if port.isdecimal():
             os.set_inheritable(int(port), False)
+        image.adapt()
+        held_syns = routing.set_up(is_container=port.isdecimal())
         processes.reap_children()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGPWR, lambda: tasks.start(system.power_off()))
+        asyncio.get_running_loop().add_signal_handler(
+            signal.SIGPWR, lambda: tasks.start(system.power_off(self._services))
+        )
         tasks.start(self._drive.keep_mounted())
         await asyncio.sleep(0)  # sshfs starts while the rest is made ready.
         system.prepare()
-        network.serve(self._uplink)
+        network.Network(self._uplink).serve(held_syns)
         gateway = socket.create_server(("127.0.0.1", GATEWAY_PORT))
         tasks.start(relay.accept_all(gateway, partial(relay.forward_to_daemon, self._uplink, {"op": "gateway"})))
-        async with await calls.listen(self._uplink):
+        async with await calls.listen(self._uplink, self._services):
             await self._drive.mount_attempted.wait()
+            self._services.start_all()
             await serve_link(port, self._uplink)
 
     def _on_stream(self, stream: Stream) -> None:

@@ -14,9 +14,13 @@ REMOVE, MKDIR, RMDIR, RENAME, SYMLINK = 13, 14, 15, 18, 20
 STATUS, HANDLE, NAME, ATTRS, EXTENDED = 101, 102, 104, 105, 200
 _OK, _NO_SUCH_FILE, _FAILURE = 0, 2, 4
 _APPEND, _CREATE, _TRUNCATE, _EXCLUSIVE = 0x04, 0x08, 0x10, 0x20
-_HAS_SIZE, _HAS_OWNER = 1, 2
+_HAS_SIZE, _HAS_OWNER, _HAS_MODE = 1, 2, 4
 _POSIX_RENAME, _FSYNC, _HARDLINK = b"posix-rename@openssh.com", b"fsync@openssh.com", b"hardlink@openssh.com"
 _EXTENSIONS = {_POSIX_RENAME: b"1", b"statvfs@openssh.com": b"2", _HARDLINK: b"1", _FSYNC: b"1"}
+_LSETSTAT = b"lsetstat@openssh.com"
+_HIDDEN = b"/.fuse_hidden"
+"""FUSE renames a file to this, in its own folder, when it is deleted while it is open."""
+_OWN_REQUEST = 1 << 31
 _ON_A_HANDLE = frozenset((CLOSE, READ, WRITE, FSTAT, FSETSTAT, READDIR))
 # The status that each request returns if it is repeated after it has succeeded.
 _ALREADY_DONE: dict[int | bytes, int] = {
@@ -38,6 +42,12 @@ def _split(data: bytes) -> tuple[bytes, bytes]:
 
 def _status(number: bytes, code: int) -> bytes:
     return bytes([STATUS]) + number + code.to_bytes(4) + string(b"") + string(b"")
+
+
+def _at_the_top_if_hidden(path: bytes) -> bytes:
+    """Left in its own folder, a deleted file would keep that from being removed."""
+    name = path[path.rfind(b"/") :]
+    return b"/wrk" + name if name.startswith(_HIDDEN) else path
 
 
 def _without_owner(attributes: bytes) -> bytes:
@@ -79,6 +89,8 @@ class Session:
         self._numbers = itertools.count()
         self._opened: dict[bytes, _OpenFile] = {}
         self._hidden_by_original: set[bytes] = set()
+        self.own_requests: list[bytes] = []
+        """The numbers of new requests that sshfs did not make. It ignores their replies."""
         self.pending: dict[bytes, _Request] = {}
 
     @staticmethod
@@ -95,6 +107,12 @@ class Session:
             kind, body = _split(body)
             head += string(kind)
         subject, rest = _split(body)
+        subject = _at_the_top_if_hidden(subject)
+        if kind in (RENAME, _POSIX_RENAME):
+            rest = string(_at_the_top_if_hidden(_split(rest)[0]))
+        if kind == SETSTAT and not int.from_bytes(rest[:4]) & (_HAS_SIZE | _HAS_MODE):
+            # The kernel has followed any link already, so a path that is one means the link itself.
+            head = bytes([EXTENDED]) + packet[1:5] + string(_LSETSTAT)
         self.pending[packet[1:5]] = _Request(
             kind, head, subject, _without_owner(rest) if kind in (SETSTAT, FSETSTAT) else rest
         )
@@ -108,7 +126,7 @@ class Session:
         for request in self.pending.values():
             request.owned_by_original = request.kind in (WRITE, SETSTAT, FSETSTAT, *_ALREADY_DONE)
         # These are deleted files that the original still has open.
-        self._hidden_by_original |= {it.path for it in self._opened.values() if b"/.fuse_hidden" in it.path}
+        self._hidden_by_original |= {it.path for it in self._opened.values() if _HIDDEN in it.path}
 
     def send(self, number: bytes) -> tuple[bytes | None, bytes | None]:
         """Either a packet for the current server, or the reply to give sshfs instead."""
@@ -147,7 +165,7 @@ class Session:
             self._opened[ours] = _OpenFile(request.subject, flags, _split(packet[5:])[0])
             return packet[:5] + string(ours)
         if request.kind == CLOSE:
-            self._opened.pop(request.subject, None)
+            self._remove_if_hidden(self._opened.pop(request.subject, None))
         elif request.kind == READDIR and packet[0] == NAME and request.subject in self._opened:
             self._opened[request.subject].listed += 1
         elif request.kind in (RENAME, _POSIX_RENAME) and code == _OK:
@@ -157,6 +175,12 @@ class Session:
                 if opened.path == old or opened.path.startswith(old + b"/"):
                     opened.path = new + opened.path[len(old) :]
         return packet
+
+    def _remove_if_hidden(self, closed: _OpenFile | None) -> None:
+        """FUSE does not, once the file's folder is gone."""
+        if closed and _HIDDEN in closed.path and all(it.path != closed.path for it in self._opened.values()):
+            number = (_OWN_REQUEST | next(self._numbers) % _OWN_REQUEST).to_bytes(4)
+            self.own_requests.append(self.accept(bytes([REMOVE]) + number + string(closed.path)))
 
     def reopen(self) -> Generator[bytes, bytes, None]:
         """Reopens every handle on a new server. The generator yields requests, and is sent their replies."""

@@ -8,13 +8,15 @@ import termios
 from contextlib import suppress
 
 from box_guest import HOME_FOLDER, interactive_agents
+from box_guest.programs import own
 from box_guest.streams import Message, Stream
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.identity import GIT_IDENTITY
-from box_guest.supervisor.processes import account, run_as_root
+from box_guest.supervisor.image import account
+from box_guest.supervisor.processes import run_as_root
+from box_guest.supervisor.services import Services
 from box_guest.supervisor.subreaper import descendants, process_table, send_signal
 
-_COMMANDS = {"box-guest": "bin", "git-receive-pack": "bin", "git-lfs-transfer": "bin", "poweroff": "sbin"}
 _OPEN_FILES = 65536
 
 
@@ -24,13 +26,10 @@ def prepare() -> None:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     # A full disk must not keep the box from starting, or nobody could clear it.
-    for name, folder in _COMMANDS.items():
-        with suppress(OSError):
-            os.symlink(f"{HOME_FOLDER}/box_guest/bin/{name}", f"/usr/local/{folder}/{name}")
     with suppress(OSError):
         if GIT_IDENTITY not in (settings := read_text("/etc/gitconfig")):
             replace_text("/etc/gitconfig", f"[include]\n\tpath = {GIT_IDENTITY}\n{settings}")
-    with suppress(OSError, KeyError):
+    with suppress(OSError):
         user = account()
         interactive_agents.set_up_codex(user.pw_dir)
         if changed := interactive_agents.set_up_claude(user.pw_dir):
@@ -39,11 +38,14 @@ def prepare() -> None:
 
 
 def compile_commands() -> None:
-    """Caches the commands' bytecode. The box's user cannot write the cache, so would compile them at every call."""
+    """Points the commands at hopd's own Python, and caches their bytecode, which the box's user could not."""
     from importlib.machinery import SourceFileLoader
 
     package = f"{HOME_FOLDER}/box_guest"
+    command = f"{package}/bin/box-guest"
+    replace_text(command, read_text(command).replace("#!/usr/bin/python3", f"#!{own('python3')}"), 0o755)
     names = [
+        "programs.py",
         "text.py",
         "durations.py",
         "interactive_agents.py",
@@ -71,8 +73,9 @@ def measure(agents: set[int | None]) -> Message:
     return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "processes": len(_users_processes())}
 
 
-async def quiesce(*_: object) -> Message:
+async def quiesce(services: Services, *_: object) -> Message:
     """Ends the user's processes and writes out the disk, after which the machine may be killed."""
+    await services.stop_all()
     for number in (signal.SIGTERM, signal.SIGKILL):
         send_signal(_users_processes(), number)
         for _round in range(20):
@@ -98,8 +101,8 @@ async def sync_disk() -> None:
     await run_as_root(["sync", "--file-system", "/"])
 
 
-async def power_off() -> None:
-    await quiesce()
+async def power_off(services: Services) -> None:
+    await quiesce(services)
     print("reboot: Power down", flush=True)
     with suppress(termios.error):
         termios.tcdrain(1)

@@ -11,13 +11,6 @@ QUOTA_WORDS = {"boxes": "boxes", "memory": "memory", "disk": "disk", "wrk": "/wr
 
 
 @app.command
-async def images(*, json: Json = False, caller: Caller) -> None:
-    """List the images that boxes are made from"""
-    listing = caller.fleet.info.images()
-    await caller.show(json, listing, rendering.images_table(listing, caller.terminal.width))
-
-
-@app.command
 async def drivers(*, json: Json = False, caller: Caller) -> None:
     """List the ways of running boxes"""
     listing = caller.fleet.info.drivers

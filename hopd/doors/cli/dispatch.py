@@ -16,6 +16,7 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
     copies,
     delegation,
     home,
+    images,
     network,
     people,
     programs,

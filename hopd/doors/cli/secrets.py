@@ -28,6 +28,7 @@ async def set_(
     git_only: Annotated[
         bool, Parameter(help="Add it only to git's requests, and let it push only hopd/* branches.", show_default=False)
     ] = False,
+    query: Annotated[str | None, Parameter(help="Also put it in this parameter of those requests' URLs.")] = None,
     in_box: Annotated[
         bool, Parameter(help="Put an agent credential's real value in boxes.", show_default=False)
     ] = False,
@@ -42,7 +43,7 @@ async def set_(
         )
     value = await caller.terminal.read_input(check_secret_name(name), MAX_VALUE + 2)
     info, warnings = await caller.fleet.secrets.set(
-        caller.who, name, value, workspace=workspace, in_box=in_box, hosts=host or (), git_only=git_only
+        caller.who, name, value, workspace=workspace, in_box=in_box, hosts=host or (), git_only=git_only, query=query
     )
     scope = f"the workspace {info.secret.workspace}" if info.secret.workspace else "your account"
     reach = "new commands get it as an environment variable" if info.secret.in_box else "it stays out of your boxes"
@@ -73,13 +74,17 @@ async def rm(name: Name, /, *, workspace: Workspace = None, json: Json = False, 
 
 def _use(info: SecretInfo) -> str:
     if info.payer is None:
-        return ",".join(info.secret.hosts) + " (git only)" * info.secret.git_only
+        return (
+            ",".join(info.secret.hosts)
+            + " (git only)" * info.secret.git_only
+            + f" (?{info.secret.query}=)" * bool(info.secret.query)
+        )
     return "pays" if info.payer == info.secret.name else "unused"
 
 
 def _view(info: SecretInfo) -> dict[str, Any]:
     it, pays = info.secret, info.payer == info.secret.name
-    return it.model_dump(include={"name", "in_box", "hosts", "git_only"}) | {
+    return it.model_dump(include={"name", "in_box", "hosts", "git_only", "query"}) | {
         "workspace": it.workspace or None,
         "pays": pays,
     }

@@ -42,6 +42,8 @@ class Calls:
                     who, box, call.name, call.content, call.kind, call.caption
                 )
                 return {"url": published.url}
+            case requests.Environment():
+                return dict(await guest.environment(who, box))
             case requests.Explain():
                 contact = await guest.last_contact(who, box, call.host)
                 return contact.model_dump(include={"outcome", "reason"}) if contact else {}

@@ -87,7 +87,9 @@ class GuestDoor:
             if connections.value == 0:
                 raise UnavailableError("this box has too many connections open")
             async with connections:
-                await self._relay.serve(stream, request.host, request.port, guest.relay_client(who, box))
+                await self._relay.serve(
+                    stream, request.host, request.port, guest.relay_client(who, box), request.confirm
+                )
             return
         if not isinstance(request, requests.Service) and not self._buckets[box.id].allows():
             raise UnavailableError(f"this box is making over {CALLS_A_SECOND} calls a second", "slow down")
@@ -96,7 +98,10 @@ class GuestDoor:
         if isinstance(request, requests.FollowAgent | requests.ReadEvents):
             await self._take(self._allowance(box, "follower", _MOST_FOLLOWERS), stream, held)
         async with until(stream.closed.wait):
-            if not isinstance(request, requests.Service):
+            if isinstance(request, requests.Resolve):
+                records = await self._relay.look_up(request.name, request.kind, guest.relay_client(who, box))
+                await stream.send({"records": records and [record.hex() for record in records]})
+            elif not isinstance(request, requests.Service):
                 await stream.send({"reply": await Calls(self._fleet, self._address, who, box, stream).answer(request)})
             elif request.op == "gateway":
                 slots = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Base64Bytes, BaseModel, BeforeValidator, Field, TypeAdapter
 
 from box_guest.text import well_formed
+from hopd.egress.lookups import RecordKind
 from hopd.store.records import AskKind, SurfaceKind
 
 
@@ -109,6 +110,17 @@ class Connect(BaseModel):
     op: Literal["connect"]
     host: Word
     port: int = Field(gt=0, lt=65536)
+    confirm: bool = False
+
+
+class Resolve(BaseModel):
+    op: Literal["resolve"]
+    name: str = Field(max_length=253)
+    kind: RecordKind
+
+
+class Environment(BaseModel):
+    op: Literal["environment"]
 
 
 class Service(BaseModel):
@@ -127,6 +139,7 @@ Call = (
     | Publish
     | ReadEvents
     | Explain
+    | Environment
 )
-Request = Call | Connect | Service
+Request = Call | Connect | Resolve | Service
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="op")])

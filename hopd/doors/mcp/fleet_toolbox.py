@@ -19,7 +19,7 @@ Duration = Annotated[str | float | None, Field(description="Seconds, or text suc
 Egress = Annotated[str | None, Field(description="What it may reach: open, none, ask, or hosts with commas.")]
 Labels = Annotated[dict[str, str] | None, Field(description="In place of names: the boxes that have all of these.")]
 TaskFileText = Annotated[str, Field(description="The TOML itself.")]
-Image = Annotated[str | None, Field(description="base, claude-code or codex.")]
+Image = Annotated[str | None, Field(description="base, claude-code, codex, docker, or one of your user's own.")]
 Size = Annotated[str | None, Field(description="small, medium or large.")]
 Cwd = Annotated[str | None, Field(description="By default, the one repository in the box's home, or else the home.")]
 Tools = Annotated[list[str] | str | None, Field(description="Only these of the agent's tools, as Read or Bash(git *).")]

@@ -37,6 +37,7 @@ FIXED = [
         uri="hopbox://home", name="home", mime_type=_JSON, description="The first 100 files that each new box gets."
     ),
     types.Resource(uri="hopbox://schedules", name="schedules", mime_type=_JSON, description="Your schedules."),
+    types.Resource(uri="hopbox://images", name="images", mime_type=_JSON, description="What boxes can be made of."),
     types.Resource(uri="hopbox://version", name="version", mime_type=_JSON, description="The daemon's version."),
 ]
 TEMPLATES = [
@@ -95,6 +96,8 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
             value = as_many_as_fit(brief([it.model_copy(update={"files": it.files[:100]}) for it in homes], 200))
         case ["hopbox", "schedules"]:
             value = as_many_as_fit(brief([view_schedule(it) for it in await fleet.schedules.all(caller.who)]))
+        case ["hopbox", "images"]:
+            value = as_many_as_fit(brief(fleet.images.all(caller.who), 200))
         case ["hopbox", "version"]:
             value = {"version": fleet.info.version}
         case ["hopbox", "session", session_id, "events"]:

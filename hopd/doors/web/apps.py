@@ -12,6 +12,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from box_guest.streams import Stream
 from hopd.doors.web import gate, proxy
 from hopd.doors.web.live import Visit
 from hopd.doors.web.replies import (
@@ -95,10 +96,13 @@ async def _pass_on(fleet: Fleet, label: str, request: HTTPConnection, receive: R
         partial(fleet.ports.wait_until_unexposed, who, box, label),
     )
     async with until(revoked), until(unexposed), AsyncExitStack() as stack:
-        try:
-            stream = await stack.enter_async_context(fleet.ports.connect(who, box, port))
-        except NotListeningError as error:
-            raise BadGatewayError(error.message, error.hint) from None
-        except (RefusedError, UnavailableError) as error:
-            raise SandboxUnavailableError(error.message, error.hint) from None
-        await proxy.carry(stream, fleet.info.app_urls.url(label), request.scope, receive, send)
+
+        async def connect() -> Stream:
+            try:
+                return await stack.enter_async_context(fleet.ports.connect(who, box, port))
+            except NotListeningError as error:
+                raise BadGatewayError(error.message, error.hint) from None
+            except (RefusedError, UnavailableError) as error:
+                raise SandboxUnavailableError(error.message, error.hint) from None
+
+        await proxy.carry(connect, fleet.info.app_urls.url(label), port, request.scope, receive, send)

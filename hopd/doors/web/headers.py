@@ -32,6 +32,18 @@ def towards_box(headers: Headers, app_url: str) -> Headers:
     return passed
 
 
+def as_from_localhost(headers: Headers, app_url: str, port: int) -> Headers:
+    """For a development server that answers only under that name."""
+    host = b"localhost:%d" % port
+    own = {(b"host", urlsplit(app_url.encode()).netloc): host, (b"origin", app_url.encode()): b"http://" + host}
+    return [(name, own.get((name, value), value)) for name, value in headers]
+
+
+def away_from_localhost(headers: Headers, app_url: str, port: int) -> Headers:
+    local = re.compile(rb"\Ahttps?://localhost:%d(?=[/?#]|\Z)" % port)
+    return [(name, local.sub(app_url.encode(), value) if name == b"location" else value) for name, value in headers]
+
+
 def towards_browser(headers: Headers) -> Headers:
     passed = []
     for name, value in headers:

@@ -1,16 +1,17 @@
 """Carries one request, or one WebSocket, to a server in a box."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
 import h11
 import wsproto
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 from wsproto import events
 from wsproto.utilities import ProtocolError
 
 from box_guest.streams import Stream
-from hopd.doors.web.headers import towards_box, towards_browser
+from hopd.doors.web.headers import as_from_localhost, away_from_localhost, towards_box, towards_browser
 from hopd.doors.web.replies import BadGatewayError
 from hopd.egress.http import Headers, HttpPeer
 from hopd.egress.streams import BoxStream, Peekable
@@ -19,16 +20,58 @@ from hopd.tasks import until
 MAX_SOCKET_MESSAGE = 16 * 1024 * 1024
 _HANDSHAKE_TIMEOUT = 60
 _TOO_BIG = 1009
+_HOST_REFUSALS = (400, 403, 421)
+_MOST_REMEMBERED = 10_000
+_wants_localhost: dict[str, None] = {}
+"""The URLs of apps, oldest first."""
+
+
+class _RefusedError(Exception):
+    """The server turned the request down, and nothing has been sent to the browser."""
 
 
 def target_of(scope: Scope) -> bytes:
     return bytes(scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b""))
 
 
-async def carry(stream: Stream, app_url: str, scope: Scope, receive: Receive, send: Send) -> None:
-    """Raises BadGatewayError only while nothing has been sent."""
-    headers = towards_box(scope["headers"], app_url)
-    await (_carry_request if scope["type"] == "http" else _carry_socket)(stream, headers, scope, receive, send)
+async def carry(
+    connect: Callable[[], Awaitable[Stream]], app_url: str, port: int, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Raises BadGatewayError only while nothing has been sent.
+
+    Development servers refuse host names that they do not know. So a request that is safe to repeat, and is refused, is
+    made again as from localhost. If that works, the app's later requests are too.
+    """
+    headers, carrier = (
+        towards_box(scope["headers"], app_url),
+        _carry_request if scope["type"] == "http" else _carry_socket,
+    )
+
+    async def send_unless_refused(message: Message) -> None:
+        if message.get("status") in _HOST_REFUSALS:
+            raise _RefusedError
+        await send(message)
+
+    async def send_as_the_app(message: Message) -> None:
+        if message["type"] in ("http.response.start", "websocket.accept"):
+            message["headers"] = away_from_localhost(message["headers"], app_url, port)
+            if message.get("status", 101) < 400:
+                _wants_localhost[app_url] = None
+        if len(_wants_localhost) > _MOST_REMEMBERED:
+            del _wants_localhost[next(iter(_wants_localhost))]
+        await send(message)
+
+    if app_url not in _wants_localhost:
+        has_body = {b"content-length", b"transfer-encoding"} & dict(scope["headers"]).keys()
+        is_safe = scope.get("method", "GET") in ("GET", "HEAD") and not has_body
+        with suppress(_RefusedError):
+            return await carrier(await connect(), headers, scope, receive, send_unless_refused if is_safe else send)
+    try:
+        return await carrier(
+            await connect(), as_from_localhost(headers, app_url, port), scope, receive, send_as_the_app
+        )
+    except _RefusedError:
+        raise BadGatewayError("the box's server did not accept the WebSocket", "check its path") from None
 
 
 async def _carry_request(stream: Stream, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,7 +134,7 @@ async def _carry_socket(stream: Stream, headers: Headers, scope: Scope, receive:
         await tell(events.Request(host, target, extra_headers=headers[1:], subprotocols=scope["subprotocols"]))
         accepted = await next_event()
     if not isinstance(accepted, events.AcceptConnection):
-        raise BadGatewayError("the box's server did not accept the WebSocket", "check its path")
+        raise _RefusedError
     passed = towards_browser(accepted.extra_headers)
     await receive()
     with suppress(OSError, ProtocolError, RuntimeError):  # Either end has gone.

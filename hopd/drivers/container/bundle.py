@@ -4,12 +4,13 @@ import errno
 import os
 from typing import Any
 
+from box_guest import TOOLS
 from hopd.drivers.guest_package import START
 from hopd.drivers.protocol import BoxSpec
 from hopd.sandbox import FIRST_BOX_ID
 
 STAGE = "/run/hopd-stage"
-"""Empty on the host. In each box's mount namespace it holds the image, the overlay root and box-guest."""
+"""Empty on the host. In each box's mount namespace it holds the image, the overlay root, the tools and box-guest."""
 MAX_PROCESSES = 4096
 _CPU_PERIOD = 100_000
 _CAPABILITIES = [
@@ -17,7 +18,7 @@ _CAPABILITIES = [
     for name in (
         *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETFCAP"),
         *("SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
-        "NET_ADMIN",  # To set up the TCP redirect. bin/start drops it afterwards.
+        "NET_ADMIN",  # To set up the TCP redirect. The supervisor drops it afterwards.
         "SYS_ADMIN",  # For /wrk and the host name.
     )
 ]
@@ -37,15 +38,15 @@ _SOCKET_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink.
 
 def runc_config(spec: BoxSpec, name: str) -> dict[str, Any]:
     ids = [{"containerID": 0, "hostID": FIRST_BOX_ID, "size": 0x10000}]
-    memory = spec.memory_mb << 20
+    memory, programs = spec.memory_mb << 20, f"{TOOLS}/bin" if spec.image.tools else "/usr/bin"
     return {
         "ociVersion": "1.0.2",
         "root": {"path": f"{STAGE}/root"},
         "hostname": "box",
         "process": {
             "user": {"uid": 0, "gid": 0, "umask": 0o022},
-            "args": ["/bin/sh", "-c", f"cp -r /run/.handover /run/box-guest && exec {START} 3"],
-            "env": ["PATH=/usr/sbin:/usr/bin"],
+            "args": [f"{programs}/sh", "-c", f"cp -r /run/.handover /run/box-guest && exec sh {START} 3"],
+            "env": [f"PATH={programs}"],
             "cwd": "/",
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
             "oomScoreAdj": 500,
@@ -70,6 +71,7 @@ def runc_config(spec: BoxSpec, name: str) -> dict[str, Any]:
             _mount("/run", "tmpfs", "nosuid", "nodev", "mode=755", f"size={spec.memory_mb // 2}m"),
             _mount("/run/lock", "tmpfs", "nosuid", "nodev", "mode=1777", "size=1m"),
             _mount("/run/.handover", "bind", "bind", "ro", source=f"{STAGE}/handover"),
+            *[_mount(TOOLS, "bind", "bind", source=f"{STAGE}/tools")] * bool(spec.image.tools),
             _mount("/dev/fuse", "bind", "bind", source=f"{STAGE}/fuse"),
         ],
         "linux": {

@@ -26,6 +26,7 @@ from hopd.sandbox import FIRST_BOX_ID
 # Run in a mount namespace of its own, so that the host never has a mount to clean up. The container's root cannot
 # pass through the state folder, hence the stage. Paths are relative, since overlay options cannot quote a comma.
 # box-guest is copied, since runc cannot make a bind read-only if its source is mounted nodev, as /home often is.
+# For that reason too the tools are an overlay, and with no upper layer they cannot be made writable.
 _LAUNCH = f"""
 set -e
 mount -t tmpfs -o mode=755,size=8m stage {STAGE}
@@ -34,7 +35,12 @@ ln -s "$1" {STAGE}/image
 mknod -m 666 {STAGE}/fuse c 10 229
 cp -r handover {STAGE}/
 mount -t overlay -o lowerdir={STAGE}/image,upperdir=disk,workdir=work,nodev,index=off,metacopy=off box {STAGE}/root
-shift
+if [ -n "$2" ]; then
+    mkdir {STAGE}/tools {STAGE}/nothing
+    ln -s "$2" {STAGE}/tools-image
+    mount -t overlay -o lowerdir={STAGE}/tools-image:{STAGE}/nothing,nodev tools {STAGE}/tools
+fi
+shift 2
 exec "$@" 3<&0 </dev/null
 """
 # Under /run, so that runc's state is cleared by a reboot, as the containers are.
@@ -87,7 +93,11 @@ class ContainerMachine:
 
 class ContainerDriver:
     capabilities = Capabilities(
-        isolation="runc container on the host's kernel", own_kernel=False, keeps_memory=False, needs_root=True
+        isolation="runc container on the host's kernel",
+        own_kernel=False,
+        keeps_memory=False,
+        needs_root=True,
+        mounts_tools=True,
     )
 
     def __init__(self, config: DriverConfig) -> None:
@@ -111,7 +121,7 @@ class ContainerDriver:
         return ContainerMachine(self, spec, int((spec.folder / "pid").read_text()))
 
     def _launch(self, spec: BoxSpec) -> None:
-        root = unpacked(spec.image)
+        root, tools = unpacked(spec.image), unpacked(spec.image.tools) if spec.image.tools else ""
         Path(STAGE).mkdir(exist_ok=True)
         for name in ("disk", "work"):
             (spec.folder / name).mkdir(exist_ok=True)
@@ -125,7 +135,7 @@ class ContainerDriver:
         (spec.folder / "console").unlink(missing_ok=True)
         with listen_at(spec.folder / "link.sock") as link, open(spec.folder / "console", "ab") as console:
             launched = subprocess.run(
-                [find_program("unshare"), "--mount", "sh", "-c", _LAUNCH, "sh", str(root), *runc],
+                [find_program("unshare"), "--mount", "sh", "-c", _LAUNCH, "sh", str(root), str(tools), *runc],
                 stdin=link.fileno(),
                 stdout=console,
                 stderr=console,

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 from hopd.catalog.image import Image
+from hopd.catalog.unpacking import unpack_for_containers
 from hopd.drivers.protocol import DriverError
 from hopd.programs import find_program
 from hopd.sandbox import FIRST_BOX_ID
@@ -22,14 +23,20 @@ def unpacked(image: Image) -> Path:
         if not (home / "root").exists():
             shutil.rmtree(home / "draft", ignore_errors=True)
             (home / "draft").mkdir()
-            _unpack(image.disk, home / "draft")
+            if image.tar.exists():
+                unpack_for_containers(image.tar, home / "draft")
+            else:
+                _unpack(image.disk, home / "draft")
             subprocess.run([find_program("sync"), "--file-system", home], check=True)
             (home / "draft").rename(home / "root")
     return home / "root"
 
 
 def _unpack(disk: Path, target: Path) -> None:
-    """debugfs needs no loop device. Its dump drops setuid and sticky bits, so modes come from its listing."""
+    """debugfs needs no loop device. Its dump drops setuid and sticky bits, so modes come from its listing.
+
+    It runs as root, so this is only for the disks that the operator has built.
+    """
     _debugfs(disk, "rdump / .\n", target)
     folders = [Path(folder) for folder, _, _ in os.walk(target)]
     listing = _debugfs(disk, "".join(f'ls -p "{"/" / folder.relative_to(target)}"\n' for folder in folders), target)
@@ -41,7 +48,7 @@ def _unpack(disk: Path, target: Path) -> None:
                     os.chown(folder / name, FIRST_BOX_ID + int(user), FIRST_BOX_ID + int(group), follow_symlinks=False)
                     if not stat.S_ISLNK(int(mode, 8)):
                         os.chmod(folder / name, stat.S_IMODE(int(mode, 8)))
-        if not (target / "usr/bin").is_dir():
+        if not (target / "bin").exists():
             raise ValueError("it holds no system")
     except (OSError, ValueError) as error:
         raise DriverError(f"{disk} could not be unpacked: {error}", "free some space, or rebuild the image") from None

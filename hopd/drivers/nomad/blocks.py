@@ -19,11 +19,17 @@ _ZEROS = bytes(BLOCK)
 
 
 def records_of(image: Image) -> Iterator[bytes]:
-    for path in (image.disk, *sorted(path for path in image.boot.rglob("*") if path.is_file())):
-        name, size = os.fsencode(path.relative_to(image.folder)), path.stat().st_size
+    for place, path in (*_files_of(image, ""), *(_files_of(image.tools, "tools/") if image.tools else ())):
+        name, size = os.fsencode(place), path.stat().st_size
         yield HEADER.pack(name, size, 0, 0)
         for offset, block in _blocks_in(path):
             yield HEADER.pack(name, size, offset, len(block)) + block
+
+
+def _files_of(image: Image, prefix: str) -> Iterator[tuple[str, Path]]:
+    boot = sorted(path for path in image.boot.rglob("*") if path.is_file())
+    for path in (image.tar if image.tar.exists() else image.disk, *boot):
+        yield f"{prefix}{path.relative_to(image.folder)}", path
 
 
 def digest_of(image: Image) -> str:

@@ -17,13 +17,16 @@ CONSOLE_SIZE = 64 * 1024
 # With -initrd, QEMU puts the file at the very top of RAM, over the ACPI tables that newer firmware keeps there. This
 # address is above the kernel, which ends near 70 MiB, and far below the top of the smallest box.
 _INITRD_ADDRESS = 128 << 20
+_TOOLS_FILE = {"driver": "file", "filename": "/tools.ext4", "locking": "off"}
+_TOOLS_NODE: dict[str, object] = {"node-name": "tools", "driver": "raw", "read-only": True, "file": _TOOLS_FILE}
 
 
 def qemu_command(
     spec: BoxSpec, hardware: Hardware, *, restoring: bool, monitor: int, link: int, info: int
 ) -> list[str]:
     """`monitor`, `link` and `info` are descriptors: two listening sockets, and a file for bubblewrap's pid record."""
-    shared = layers(spec.folder)
+    shared, tools = layers(spec.folder), spec.image.tools
+    nodes = _disk_nodes([layer.name for layer in shared]) + [_TOOLS_NODE] * bool(tools)
     qemu = [
         os.path.realpath(find_program("qemu-system-x86_64")),
         *("-nodefaults", "-no-user-config", "-display", "none"),
@@ -40,7 +43,7 @@ def qemu_command(
         *("-chardev", f"ringbuf,id=console,size={CONSOLE_SIZE}", "-serial", "chardev:console"),
         *("-chardev", f"socket,id=monitor,fd={monitor},server=on,wait=off", "-qmp", "chardev:monitor"),
         *("-chardev", f"socket,id=link,fd={link},server=on,wait=off"),
-        *(word for node in _disk_nodes([layer.name for layer in shared]) for word in ("-blockdev", json.dumps(node))),
+        *(word for node in nodes for word in ("-blockdev", json.dumps(node))),
         *(word for device in hardware.devices for word in ("-device", device)),
     ]
     # Files are bound one by one, so that QEMU can plant nothing in a folder that the daemon reads.
@@ -49,7 +52,8 @@ def qemu_command(
         *private_tmpfs(os.path.dirname(RAM_PATH), spec.memory_mb << 20),
         *("--info-fd", str(info)),
         *("--ro-bind", str(spec.image.disk), "/root.ext4"),
-        *("--ro-bind", str(spec.image.boot / "vmlinux"), "/vmlinux"),
+        *("--ro-bind", str((tools or spec.image).boot / "vmlinux"), "/vmlinux"),
+        *(("--ro-bind", str(tools.disk), "/tools.ext4") if tools else ()),
         *(() if restoring else ("--ro-bind", str(spec.folder / INITRD), "/initrd")),
         *(word for layer in shared for word in ("--ro-bind", str(layer), f"/{layer.name}")),
         *("--bind", str(spec.folder / DISK), f"/{DISK}"),

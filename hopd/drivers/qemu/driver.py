@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 
 class QemuDriver:
-    capabilities = Capabilities(isolation="QEMU microvm", own_kernel=True, keeps_memory=True)
+    capabilities = Capabilities(isolation="QEMU microvm", own_kernel=True, keeps_memory=True, mounts_tools=True)
 
     def __init__(self, config: DriverConfig) -> None:
         self._config = config
@@ -81,7 +81,7 @@ class QemuDriver:
         spec.folder.mkdir(parents=True)
         machine = None
         try:
-            machine = await self._launch(spec, Hardware.for_new_vm(accel, self._series))
+            machine = await self._boot(spec, accel)
             await kvm.await_boot(machine, silence_limit)
         except OSError as error:
             raise DriverError(f"a trial VM could not be started ({error.strerror})") from error
@@ -96,7 +96,10 @@ class QemuDriver:
         shutil.rmtree(spec.folder, ignore_errors=True)
 
     async def start(self, spec: BoxSpec) -> QemuMachine:
-        return await self._launch(spec, Hardware.for_new_vm(self._accel, self._series))
+        return await self._boot(spec, self._accel)
+
+    async def _boot(self, spec: BoxSpec, accel: str) -> QemuMachine:
+        return await self._launch(spec, Hardware.for_new_vm(accel, self._series, has_tools=bool(spec.image.tools)))
 
     async def _launch(self, spec: BoxSpec, hardware: Hardware, restoring: bool = False) -> QemuMachine:
         await anyio.to_thread.run_sync(_spawn, spec, hardware, restoring)
@@ -171,7 +174,7 @@ def _spawn(spec: BoxSpec, hardware: Hardware, restoring: bool) -> None:
         folder.make_disk(spec.folder / folder.DISK, spec.image.disk.stat().st_size)
     if not restoring:
         folder.delete_saved_memory(spec.folder)
-        write_atomically(spec.folder / folder.INITRD, make_initrd(spec.image), mode=0o444)
+        write_atomically(spec.folder / folder.INITRD, make_initrd(spec.image.tools or spec.image), mode=0o444)
     # The hardware record is read only while the VM runs, so it need not survive a power cut.
     (spec.folder / folder.HARDWARE).write_bytes(hardware.encode())
     with (

@@ -12,6 +12,7 @@ _DEVICES = (
     "virtio-serial-device,max_ports=2",
     "virtserialport,chardev=link,name=link",
 )
+_TOOLS_DISK = "virtio-blk-device,drive=tools"
 _CPU_MODELS = {
     # Nested virtualisation and the performance counters are code in the host's kernel that no box needs to reach.
     "kvm": "host,vmx=off,svm=off,pmu=off",
@@ -30,9 +31,10 @@ class Hardware:
     """What the host must offer: QEMU's series, since microvm has no versioned types, and on KVM the CPU's flags."""
 
     @classmethod
-    def for_new_vm(cls, accel: str, qemu_series: str) -> "Hardware":
+    def for_new_vm(cls, accel: str, qemu_series: str, has_tools: bool = False) -> "Hardware":
+        devices = (*_DEVICES, *[_TOOLS_DISK] * has_tools)
         needs = (f"qemu-{qemu_series}", *(cpu_flags() if accel == "kvm" else ()))
-        return cls(accel=accel, machine="microvm,rtc=on", cpu=_CPU_MODELS[accel], devices=_DEVICES, needs=needs)
+        return cls(accel=accel, machine="microvm,rtc=on", cpu=_CPU_MODELS[accel], devices=devices, needs=needs)
 
     @classmethod
     def unrecorded(cls, accel: str, needs: tuple[str, ...]) -> "Hardware":

@@ -1,5 +1,5 @@
 #!/busybox sh
-# A VM's first program: mounts the box's disk, puts box-guest in place, and becomes its supervisor.
+# A VM's first program: mounts the box's disk and the tools, puts box-guest in place, and becomes its supervisor.
 set -e
 bb=/busybox
 $bb mkdir -p /dev /sys /disk
@@ -7,11 +7,16 @@ $bb mount -t devtmpfs devtmpfs /dev
 $bb mount -t sysfs sysfs /sys
 for module in /modules/*; do $bb insmod "$module"; done
 until [ -b /dev/vda ]; do $bb usleep 10000; done
-$bb mount -t ext4 -o discard,noinit_itable /dev/vda /disk
+for block in /sys/block/vd*; do
+    read -r is_read_only < "$block/ro"
+    if [ "$is_read_only" = 1 ]; then tools=dev/${block##*/}; else disk=/dev/${block##*/}; fi
+done
+$bb mount -t ext4 -o discard,noinit_itable "$disk" /disk
 until set -- /dev/vport*p1 && [ -c "$1" ]; do $bb usleep 10000; done
 link=$1
 
 cd /disk
+for folder in dev proc run sys; do [ -d $folder ] && [ ! -L $folder ] || $bb rm -f $folder; done
 $bb mkdir -p dev proc run sys /dev/pts /dev/shm
 $bb mount --move /dev dev
 $bb mount --move /sys sys
@@ -27,4 +32,9 @@ $bb mv dev/1 dev/stdout
 $bb mv dev/2 dev/stderr
 $bb hostname box
 $bb cp -a /box-guest run/
-exec $bb switch_root /disk /run/box-guest/box_guest/bin/start "$link"
+if [ -n "$tools" ]; then
+    $bb mkdir run/hopd-tools
+    $bb mount -t ext4 -o ro "$tools" run/hopd-tools
+    echo /run/hopd-tools/libexec/load-module > proc/sys/kernel/modprobe
+fi
+exec $bb switch_root /disk ${tools:+/run/hopd-tools/bin/sh} /run/box-guest/box_guest/bin/start "$link"

@@ -48,12 +48,16 @@ class Quotas:
         return sum((await disk_used(await self.folders(user_id))).values())
 
     async def folders(self, user_id: int) -> list[Path]:
-        """The folders of the user's snapshots and boxes."""
+        """The folders of the user's images, snapshots and boxes."""
         snapshots, boxes = (
             await self._store.snapshots.owned_by(user_id),
             await self._store.boxes.ids_with_a_disk(user_id),
         )
-        return [*(self._layout.snapshot(it.id) for it in snapshots), *map(self._layout.box, boxes)]
+        return [
+            *self._layout.images(user_id),
+            *(self._layout.snapshot(it.id) for it in snapshots),
+            *map(self._layout.box, boxes),
+        ]
 
     async def check_new(self, box: Box) -> None:
         """Call this in the transaction that records the box, so that two at once cannot both take the last place."""

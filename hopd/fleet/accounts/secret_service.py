@@ -57,6 +57,7 @@ class SecretService(Operations):
         in_box: bool,
         hosts: Sequence[str] = (),
         git_only: bool = False,
+        query: str | None = None,
     ) -> tuple[SecretInfo, list[str]]:
         """Also returns warnings."""
         place = (who.user_id, _workspace_name(workspace), check_secret_name(name))
@@ -66,6 +67,8 @@ class SecretService(Operations):
             raise UsageError(
                 "a --git-only secret is for one forge, and stays out of boxes", "give --host, and no --in-box"
             )
+        if query is not None and (git_only or not patterns or not re.fullmatch(r"[\w.~\[\]-]{1,64}", query, re.ASCII)):
+            raise UsageError("--query names a parameter of URLs at --host", "give both, and no --git-only")
         others = [it for it in self._secrets.of(who.user_id) if (it.user_id, it.workspace, it.name) != place]
         if len(others) >= MAX_SECRETS or sum(len(secret.sealed) for secret in others) + len(value) > MAX_TOTAL:
             raise RefusedError(f"a user may have {MAX_SECRETS} secrets, of 1 MiB in all", "remove one with secret rm")
@@ -77,6 +80,7 @@ class SecretService(Operations):
             in_box=in_box or not (patterns or name in AGENT_CREDENTIALS),
             hosts=patterns,
             git_only=git_only,
+            query=query,
             updated_at=self._clock(),
         )
         async with self._store.transaction():

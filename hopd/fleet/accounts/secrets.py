@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from box_guest import EXTRA_AUTHORITIES, PLACEHOLDER, SYSTEM_AUTHORITIES
+from box_guest import JAVA_AUTHORITIES, PLACEHOLDER, TRUST_ENV
 from hopd.egress.policy import matches
 from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, alternatives_to
 from hopd.egress.providers.provider import Credential
@@ -15,14 +15,12 @@ from hopd.store.sealing import Sealer
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 RESERVED_VARIABLES = frozenset(("HOME", "LOGNAME", "PATH", "SHELL", "USER", "HOPBOX_RUN", *BOX_ENV))
 _RETIRED_KEPT = 50
-# These tools bring their own list of certificate authorities, and must be pointed at the box's.
-_TRUST_ENV = {"NODE_EXTRA_CA_CERTS": EXTRA_AUTHORITIES} | dict.fromkeys(
-    ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"), SYSTEM_AUTHORITIES
-)
 
 
 class SecretStore:
-    def __init__(self, store: Store, sealer: Sealer) -> None:
+    def __init__(self, store: Store, sealer: Sealer, has_own_authorities: bool = False) -> None:
+        """The last says whether the operator has added certificate authorities for boxes."""
+        self._has_own_authorities = has_own_authorities
         self._store = store
         self._sealer = sealer
         # Each user's secrets are needed for every command and every line of output. Only the daemon changes them.
@@ -74,7 +72,10 @@ class SecretStore:
 
     def environment(self, box: Box) -> dict[str, str]:
         """What each new command in the box is given."""
-        env = _TRUST_ENV | BOX_ENV
+        env = TRUST_ENV | BOX_ENV
+        # Java prints this variable at each start, so it is set only where a connection may need it.
+        if self._has_own_authorities or any(it.hosts for it in self.in_workspace(box.user_id, box.workspace).values()):
+            env["JAVA_TOOL_OPTIONS"] = f"-Djavax.net.ssl.trustStore={JAVA_AUTHORITIES}"
         for name, secret in self.in_workspace(box.user_id, box.workspace).items():
             if secret.in_box:
                 env[name] = self._open(secret).decode(errors="surrogateescape")
@@ -93,6 +94,17 @@ class SecretStore:
         """The placeholders that are replaced in the box's requests to this host, and by what."""
         bound = (it for it in self._bound_to(box, host) if it.git_only == git_only)
         return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
+
+    def query_swaps(self, box: Box, host: str) -> dict[tuple[bytes, bytes], bytes]:
+        """By a URL's parameter and the placeholder in it."""
+        bound = self._bound_to(box, host)
+        return {(it.query.encode(), _placeholder(it.name).encode()): self._open(it) for it in bound if it.query}
+
+    def placeholders_by_host(self, box: Box) -> dict[str, str]:
+        """For logging in to registries. Of two for one host, one that is USER:PASSWORD is taken."""
+        found = (it for it in self.in_workspace(box.user_id, box.workspace).values() if not it.git_only)
+        ordered = sorted(found, key=lambda secret: b":" in self._open(secret))
+        return {host: _placeholder(secret.name) for secret in ordered for host in secret.hosts}
 
     def git_token_name(self, box: Box, host: str) -> str | None:
         """The secret that git is to offer to that host. One that is only for git needs no offering."""

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import structlog
 
-from hopd.catalog.builds import Catalog
 from hopd.errors import HopdError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.quotas import Quotas
@@ -15,6 +14,7 @@ from hopd.fleet.base.names import DEFAULT_IMAGE, DEFAULT_SIZE, DEFAULT_WORKSPACE
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.homes import HomeInstaller
+from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.lookup import find_box
 from hopd.fleet.boxes.options import BoxOptions
@@ -40,7 +40,7 @@ class BoxCreator:
     _settings: Settings
     _store: Store
     _layout: Layout
-    _catalog: Catalog
+    _images: ImageIndex
     _machines: Machines
     _capacity: Capacity
     _quotas: Quotas
@@ -63,7 +63,7 @@ class BoxCreator:
         return box, True
 
     def _check_agrees(self, login: Login, fixed: Box | Snapshot, subject: str, hint: str) -> None:
-        image = login.image and self._catalog.recipe(login.image).name
+        image = None if login.image in (None, fixed.image) else self._images.name_of(fixed.user_id, login.image or "")
         for what, value in {"workspace": login.workspace, "image": image, "size": login.size}.items():
             if value and value != getattr(fixed, what):
                 raise RefusedError(f"{subject} the {what} {getattr(fixed, what)} rather than {value}", hint)
@@ -76,8 +76,12 @@ class BoxCreator:
             self._check_agrees(login, source, f"{source.name} has", "leave that option out")
             fields = source.model_dump(include=INHERITED)
         else:
-            image = self._catalog.require(self._catalog.recipe(login.image or DEFAULT_IMAGE))
-            fields = {"workspace": login.workspace or DEFAULT_WORKSPACE, "size": login.size or DEFAULT_SIZE, "env": {}}
+            image = self._images.choose(who.user_id, login.image or DEFAULT_IMAGE)
+            if image.workspace and login.workspace not in (None, image.workspace):
+                hint = "its disk may hold that workspace's secrets, so make the box there"
+                raise RefusedError(f"the image {image.name} was saved in the workspace {image.workspace}", hint)
+            workspace = login.workspace or image.workspace or DEFAULT_WORKSPACE
+            fields = {"workspace": workspace, "size": login.size or DEFAULT_SIZE, "env": {}}
             fields |= {"image": image.name, "build": image.build, "driver": settings.driver, "egress": settings.egress}
         fields |= {"egress": str(options.egress or fields["egress"]), "env": fields["env"] | options.env}
         fields |= {"name": login.name, "labels": options.labels, "created_at": self._clock()}

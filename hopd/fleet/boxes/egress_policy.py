@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-from hopd.egress.inspection import Swaps
+from hopd.egress.inspection import QuerySwaps, Swaps
 from hopd.egress.policy import Policy, matches
 from hopd.errors import RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
@@ -110,6 +110,12 @@ class BoxRelayClient:
 
     def swaps(self, host: str, *, git_only: bool = False) -> Swaps:
         return self._secrets.swaps(self._box, host, git_only=git_only)
+
+    def query_swaps(self, host: str) -> QuerySwaps:
+        return self._secrets.query_swaps(self._box, host)
+
+    async def may_have_to_ask(self) -> bool:
+        return (await current_policy(self._store, self._box)).mode == "ask"
 
 
 def _allows(policy: Policy, host: str) -> bool:

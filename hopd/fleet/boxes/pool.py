@@ -11,7 +11,7 @@ import anyio
 import structlog
 
 from box_guest.streams import StreamClosedError
-from hopd.catalog.builds import Catalog
+from hopd.catalog.user_builds import UserBuild
 from hopd.drivers.guest_package import guest_release
 from hopd.errors import HopdError, UnavailableError, host_faults
 from hopd.files import remove_tree, sync
@@ -20,6 +20,7 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.locks import Locks, box_key
 from hopd.fleet.base.names import SIZES, new_box_id
 from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
@@ -53,7 +54,7 @@ class Pool:
     _settings: Settings
     _store: Store
     _layout: Layout
-    _catalog: Catalog
+    _images: ImageIndex
     _machines: Machines
     _capacity: Capacity
     _quotas: Quotas
@@ -168,10 +169,8 @@ class Pool:
         capacity = self._capacity
         try:
             await anyio.sleep(_REFILL_DELAY)
-            for stale in [other for other in self._spares if other.image == kind.image and other.build != kind.build]:
-                for spare in self._spares.pop(stale, []):
-                    await self._lifecycle.remove(spare)
-            while len(self._spares[kind]) < self._settings.warm and capacity.fits(kind.size):
+            await self._drop_stale_spares()
+            while len(self._spares[kind]) < self._settings.warm and capacity.fits(kind.size) and self._is_current(kind):
                 capacity.check_disk()
                 template = await self.template(kind)
                 if not capacity.fits(kind.size):
@@ -203,13 +202,27 @@ class Pool:
                     return True
         return False
 
-    async def recover(self) -> None:
-        """Drops the templates that are stale, and fills the pool for the images in use."""
-        catalog = self._catalog
-        builds = {image.name: image.build for recipe in catalog.recipes.values() if (image := catalog.current(recipe))}
-        current = {self._template_folder(Kind(image, build, size)) for image, build in builds.items() for size in SIZES}
+    def _is_current(self, kind: Kind) -> bool:
+        return (kind.image, kind.build) in self._images.current_builds()
+
+    async def _drop_stale_spares(self) -> None:
+        for stale in [kind for kind in self._spares if not self._is_current(kind)]:
+            for spare in self._spares.pop(stale, []):
+                await self._lifecycle.remove(spare)
+
+    async def drop_stale(self) -> None:
+        """Drops the spares and templates of builds that no new box will be made of."""
+        await self._drop_stale_spares()
+        builds = {*self._images.current_builds(), *await self._store.images.builds_awaited()}
+        current = {self._template_folder(Kind(image, build, size)) for image, build in builds for size in SIZES}
         for folder in set(self._layout.templates.iterdir()) - current:
-            await remove_tree(folder)
+            if not self._locks.lock(folder.with_name(folder.name.removeprefix("draft."))).locked():
+                await remove_tree(folder)
+
+    async def recover(self) -> None:
+        """Fills the pool for the built-in images that are in use. A user's own gets its spare after its next box."""
+        await self.drop_stale()
+        builds = {name: build for name, build in self._images.current_builds() if not UserBuild.parse(build)}
         for name, size in await self._store.boxes.kinds_in_use():
             if name in builds:
                 self._refill(Kind(name, builds[name], size))

@@ -132,7 +132,7 @@ class Machines:
             raise UnavailableError(
                 f"{box.name} was made by the {box.driver} driver", f"serve with --driver {box.driver}"
             )
-        if not spec.image.disk.exists():
+        if not (spec.image.disk.exists() or spec.image.tar.exists()):
             raise UnavailableError(
                 f"the build of {box.image} that {box.name} stands on is gone", f"put back {spec.image.folder}"
             )

@@ -16,6 +16,7 @@ from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.base.names import check_box_name, spell_login
 from hopd.fleet.base.progress import Progress
+from hopd.fleet.base.repo_urls import without_login
 from hopd.fleet.boxes.create import BoxCreator
 from hopd.fleet.boxes.lifecycle import check_enterable
 from hopd.fleet.boxes.lookup import find_box
@@ -23,7 +24,6 @@ from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.work.launch import SHELL, Launcher
-from hopd.fleet.work.repo_urls import without_login
 from hopd.fleet.work.task_file import naming
 from hopd.fleet.work.task_options import BatchLimits, DelegationRequest
 from hopd.fleet.work.workdir import Workdirs

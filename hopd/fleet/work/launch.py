@@ -58,7 +58,7 @@ class Launcher:
     _secrets: SecretStore
 
     def image_agent(self, box: Box) -> str | None:
-        return self._catalog.recipe(box.image).agent
+        return self._catalog.agent_of(box.image, box.build)
 
     def check_can_run(self, box: Box, options: Options | None = None) -> str:
         """Returns the name of the box's agent. The box need not exist yet."""

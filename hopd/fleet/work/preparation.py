@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from box_guest import HOME_FOLDER
 from hopd.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.repo_urls import folder_for, host_of
 from hopd.fleet.boxes.homes import HomeInstaller
 from hopd.fleet.work.attempt import Attempt
-from hopd.fleet.work.repo_urls import folder_for, host_of
 from hopd.fleet.work.workdir import WorkdirError, Workdirs
 from hopd.store.records import Run, Status
 

@@ -8,6 +8,7 @@ from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.progress import Progress
+from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lookup import find_box
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.manager import Machines
@@ -20,6 +21,7 @@ from hopd.store.records import Box, Delegation, Snapshot, State
 class Rebuilds:
     _store: Store
     _catalog: Catalog
+    _images: ImageIndex
     _machines: Machines
     _quotas: Quotas
     _snapshot_files: SnapshotFiles
@@ -35,7 +37,7 @@ class Rebuilds:
         await self._quotas.check_disk(box.user_id)
         source = await (find_box(self._store, who, fork) if fork else self._origin(box, delegation))
         if source and (
-            source.workspace != box.workspace or self._catalog.recipe(source.image).agent != delegation.agent
+            source.workspace != box.workspace or self._catalog.agent_of(source.image, source.build) != delegation.agent
         ):
             raise RefusedError(f"{source.name} has another workspace or agent than {box.name}", "choose another --fork")
         snapshot = await self._snapshot_files.take(source, None, progress) if isinstance(source, Box) else source
@@ -56,10 +58,12 @@ class Rebuilds:
         progress(f"rebuilding {box.name} from {source.name if source else f'the image {box.image}'}")
 
     def _fresh(self, box: Box) -> dict[str, str]:
-        return {
-            "build": self._catalog.require(self._catalog.recipe(box.image)).build,
-            "driver": self._machines.driver_name,
-        }
+        image = self._images.choose(box.user_id, box.image)
+        agents = {self._catalog.agent_of(box.image, build) for build in (box.build, image.build)}
+        if image.workspace not in (None, box.workspace) or len(agents) > 1:
+            hint = f"name a box that has its repository: continue {box.name} --fork BOX TEXT"
+            raise RefusedError(f"the image {box.image} now has another workspace or agent than {box.name}", hint)
+        return {"build": image.build, "driver": self._machines.driver_name}
 
     async def _origin(self, box: Box, delegation: Delegation) -> Box | Snapshot | None:
         plan, found = delegation.plan, None

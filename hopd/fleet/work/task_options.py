@@ -1,6 +1,5 @@
 """The options of `delegate`, as every door and a task file give them, and the checked request that they make."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,9 +7,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
+from hopd.fleet.base.repo_urls import check_ref, folder_for
 from hopd.fleet.boxes.options import dollars, parse_env, parse_labels, seconds
 from hopd.fleet.work.launch import parse_tools
-from hopd.fleet.work.repo_urls import folder_for
 from hopd.store.records import Options, Plan
 
 MAX_COPIES = 100
@@ -153,8 +152,7 @@ class TaskOptions(BaseModel):
             raise UsageError("a box is a copy of --fork or of --snapshot", "give one of them")
         if self.repo is not None:
             folder_for(self.repo)
-        if self.ref is not None and not (self.repo and re.fullmatch(r"[^\s\0-][^\s\0]{0,255}", self.ref)):
-            raise UsageError("--ref names a branch, tag or commit of --repo", "give both, or leave it out")
+        check_ref(self.ref, self.repo)
 
 
 def spelled(amount: Amount) -> str | None:

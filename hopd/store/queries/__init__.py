@@ -14,6 +14,7 @@ from hopd.store.queries.batches import BatchQueries, ScheduleQueries
 from hopd.store.queries.boxes import BoxQueries, SnapshotQueries
 from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.queries.homes import HomeQueries
+from hopd.store.queries.images import ImageQueries
 from hopd.store.queries.network import ContactQueries, PortQueries
 from hopd.store.queries.notices import NoticeQueries
 from hopd.store.queries.reports import ReportQueries
@@ -35,6 +36,7 @@ class Store:
         self.audit = AuditQueries(database)
         self.boxes = BoxQueries(database)
         self.snapshots = SnapshotQueries(database)
+        self.images = ImageQueries(database)
         self.contacts = ContactQueries(database)
         self.ports = PortQueries(database)
         self.asks = AskQueries(database)

@@ -12,7 +12,7 @@ from hopd.drivers.nomad.blocks import BLOCK, HEADER
 from hopd.drivers.protocol import DriverError
 from hopd.files import remove_tree, sync
 
-_NAME = re.compile(rb"root\.ext4|boot(/\w[\w.+-]*){1,2}")
+_NAME = re.compile(rb"root\.tar|(tools/)?(root\.ext4|boot(/\w[\w.+-]*){1,2})")
 
 
 async def receive(stream: Stream, folder: Path) -> None:

@@ -26,6 +26,11 @@ def folder_for(url: str) -> str:
     return _parse(url)["name"].lstrip(".-") or "repository"
 
 
+def check_ref(ref: str | None, repo: str | None) -> None:
+    if ref is not None and not (repo and re.fullmatch(r"[^\s\0-][^\s\0]{0,255}", ref)):
+        raise UsageError("--ref names a branch, tag or commit of --repo", "give both, or leave it out")
+
+
 def host_of(url: str) -> str:
     """Empty unless it is reached over HTTPS, which is the only way that a secret is added."""
     return found["host"].lower() if (found := _parse(url))["scheme"] == "https" else ""

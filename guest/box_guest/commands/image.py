@@ -1,0 +1,104 @@
+"""usage: box-guest image ACTION REQUEST
+
+Run by the daemon, to pull, build or save an image. Its files go to stdout as a tar, and progress to stderr. REQUEST is
+JSON. The last line of a failure is its message.
+"""
+
+import fnmatch
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+
+from box_guest import HOME_FOLDER, REGISTRY_USER
+from box_guest.commands.failure import CommandError
+from box_guest.images.buildah import Buildah
+from box_guest.images.devcontainer import Devcontainer
+from box_guest.images.export import export, open_to_the_user
+from box_guest.programs import as_root, own
+
+_USUAL_FILES = (".devcontainer/devcontainer.json", ".devcontainer.json", "Dockerfile", "Containerfile")
+
+
+def run(words: list[str]) -> int:
+    if len(words) != 2 or words[0] not in ("pull", "build", "save", "login"):
+        raise CommandError("image is for the daemon", "use ssh cli@HOST image")
+    action, request = words[0], json.loads(words[1])
+    if action == "login":
+        return _give_login(sys.stdin.read().strip())
+    if os.getuid() != 0:
+        argv = as_root(f"{HOME_FOLDER}/box_guest/bin/box-guest", "image", *words)
+        os.execv(argv[0], argv)
+    # A small layer can expand to a file of any size.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit := request.pop("limit"), limit))
+    try:
+        with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="hopd-image-") as scratch:
+            if action == "save":
+                export("/", scratch, None)
+                return 0
+            buildah = Buildah(scratch)
+            image = buildah.pull(**request) if action == "pull" else _build(buildah, scratch, **request)
+            settings = buildah.settings(image)
+            with buildah.files_of(image) as root:
+                open_to_the_user(root, settings["workdir"])
+                export(root, scratch, settings)
+    except OSError as error:
+        raise CommandError(f"{error.filename or 'the image'}: {error.strerror}", "", 1) from None
+    return 0
+
+
+def _give_login(server: str) -> int:
+    """As a credential helper. The daemon puts the secret in the place of its placeholder."""
+    host = server.rpartition("://")[2].partition("/")[0].partition(":")[0]
+    for pattern, placeholder in json.loads(os.environ.get("HOPBOX_LOGINS", "{}")).items():
+        if fnmatch.fnmatchcase(host, pattern):
+            print(json.dumps({"Username": REGISTRY_USER, "Secret": placeholder}))
+            return 0
+    print("credentials not found in native keychain")  # The protocol's own words.
+    return 1
+
+
+def _build(buildah: Buildah, scratch: str, project: str, file: str | None, clone: list[str] | None) -> str:
+    _fetch_sources(f"{scratch}/{project}.sources", clone)
+    file = file or next(filter(os.path.isfile, _USUAL_FILES), None)
+    if file is None or not os.path.isfile(file):
+        missing = file or "Dockerfile or devcontainer.json"
+        raise CommandError(
+            f"the project has no {missing}", "name one with --file, from the top of the tar or repository"
+        )
+    print(f"building from {file}", file=sys.stderr)
+    if not file.endswith(".json"):
+        return buildah.build(file, ".", [])
+    devcontainer = Devcontainer(file, project)
+    if devcontainer.left_out:
+        print(f"left out of {file}: {', '.join(devcontainer.left_out)}", file=sys.stderr)
+    base = buildah.pull(devcontainer.image) if devcontainer.image else buildah.build(*devcontainer.build_words())
+    with open(last := f"{scratch}/Dockerfile", "w") as stage:
+        stage.write(devcontainer.last_stage(base))
+    # A .dockerignore is written for the project's own image, and often leaves out its tests.
+    return buildah.build(last, ".", [f"--ignorefile={os.devnull}"])
+
+
+def _fetch_sources(folder: str, clone: list[str] | None) -> None:
+    """Makes the project's top the working folder."""
+    if clone:
+        home, name = os.path.split(folder)
+        url, ref, variable = clone
+        with open(f"{home}/.gitconfig", "w") as settings:  # A repository in /wrk is not root's own.
+            settings.write("[safe]\ndirectory = *\n")
+        argv = [f"{HOME_FOLDER}/box_guest/bin/clone", url, name, ref, variable]
+        if subprocess.run(argv, env=os.environ | {"HOME": home}, stdout=sys.stderr).returncode:
+            raise CommandError("the repository could not be cloned", "the lines above say why", 1)
+        return os.chdir(folder)
+    os.mkdir(folder)
+    os.chdir(folder)
+    with open(packed := f"{folder}.tar", "wb") as file:  # tar recognises compression only in a file.
+        subprocess.run([own("cat")], stdout=file)
+    if not os.path.getsize(packed) or subprocess.run([own("tar"), "--no-same-owner", "-xf", packed]).returncode:
+        raise CommandError("stdin is not a whole tar", "git archive HEAD | ssh cli@HOST image build NAME")
+    os.unlink(packed)
+    if len(names := os.listdir()) == 1 and os.path.isdir(names[0]) and not names[0].startswith("."):
+        os.chdir(names[0])  # As from `tar -c app`.
+    return None

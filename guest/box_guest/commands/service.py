@@ -1,0 +1,103 @@
+"""usage: box-guest service add NAME [--cwd DIR] -- COMMAND...
+       box-guest service ls [--json]
+       box-guest service log NAME
+       box-guest service rm NAME
+
+A service is started now, at each boot, and again if it dies. It must stay in the foreground. It runs in this folder and
+with this PATH, and a command of one word is given to the shell. Adding a name again replaces that service.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from contextlib import suppress
+
+from box_guest import SERVICE_LOGS
+from box_guest.commands.calls import call, show
+from box_guest.commands.failure import CommandError
+from box_guest.text import line
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_USAGE = "see box-guest service --help"
+
+
+def run(words: list[str]) -> int:
+    match words:
+        case ["add", name, *rest] if name not in ("-h", "--help"):
+            _call(name=_checked(name), definition=_definition(rest))
+            show(1, f"started {name}; for its output: box-guest service log {name}\n")
+        case ["ls", "--json"]:
+            show(1, json.dumps(_call(), indent=2) + "\n")
+        case ["ls"]:
+            show(1, _table(_call()))
+        case [_, "-h" | "--help"]:
+            show(1, __doc__)
+        case ["log", name]:
+            for path in (f"{SERVICE_LOGS}/{_known(name)}.log.1", f"{SERVICE_LOGS}/{name}.log"):
+                with suppress(FileNotFoundError, BrokenPipeError), open(path, "rb") as log:
+                    shutil.copyfileobj(log, sys.stdout.buffer)
+        case ["rm", name]:
+            _call(name=_known(name))
+            show(1, f"removed {name}\n")
+        case _:
+            raise CommandError("service takes add NAME -- COMMAND, ls, log NAME or rm NAME", _USAGE)
+    return 0
+
+
+def _call(**request: object) -> "list[dict[str, Any]]":
+    try:
+        return list(call("services", **request)["services"])
+    except CommandError as error:
+        if error.exit_status == 2:  # An older supervisor has passed the call on to the daemon.
+            raise CommandError("this box has run since before services", "restart it first", 1) from None
+        raise
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII):
+        raise CommandError(f"{name[:60]!r} cannot be a service's name", "use 1 to 40 letters, digits, _ and -")
+    return name
+
+
+def _known(name: str) -> str:
+    if name not in (names := [it["name"] for it in _call()]):
+        raise CommandError(f"there is no service {name[:60]!r}", f"there are: {', '.join(names) or 'none'}", 1)
+    return name
+
+
+def _definition(words: list[str]) -> dict[str, object]:
+    cwd = "."
+    if words[:1] == ["--cwd"] and words[1:]:
+        cwd, words = words[1], words[2:]
+    elif words and words[0].startswith("--cwd="):
+        cwd, words = words[0].partition("=")[2], words[1:]
+    if words and words[0] != "--" and words[0].startswith("-"):
+        raise CommandError.unknown("option", words[0], ["--cwd"])
+    if not (argv := words[words[:1] == ["--"] :]):
+        raise CommandError("a service needs a command", "put it after --")
+    if not os.path.isdir(cwd := os.path.abspath(os.path.expanduser(cwd))):
+        raise CommandError(f"there is no folder {cwd}", "check --cwd")
+    if len(argv) == 1 and re.search(r"\s", argv[0]):
+        argv = ["bash", "-c", argv[0]]
+    elif re.match(r"\w+=", argv[0]):
+        argv = ["env", *argv]
+    elif not shutil.which(os.path.join(cwd, argv[0]) if "/" in argv[0] else argv[0]):
+        raise CommandError(f"there is no program {argv[0]!r}", "install it, or give its path")
+    return {"argv": argv, "cwd": cwd, "path": os.environ.get("PATH")}
+
+
+def _table(services: "list[dict[str, Any]]") -> str:
+    rows = [("NAME", "STATE", "RESTARTS", "COMMAND")]
+    for it in services:
+        state = f"exited {it['last_exit']}" if it["state"] == "waiting" else it["state"]
+        rows.append((it["name"], state, str(it["restarts"]), shlex.join(map(str, it["command"]))))
+    width = max(len(row[0]) for row in rows)
+    return "".join(
+        line(f"{name:{width}}  {state:10}  {count:8}  {command}", 200) + "\n" for name, state, count, command in rows
+    )

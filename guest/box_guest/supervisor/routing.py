@@ -1,0 +1,62 @@
+"""Sets up the box's routes and packet rules, which lead every outgoing connection to the supervisor."""
+
+import ctypes
+import socket
+import subprocess
+from contextlib import suppress
+
+from box_guest.supervisor.files import read_text, replace_text
+
+OWN_ADDRESS, RESOLVER, REDIRECT_PORT = "198.18.0.1", "127.0.0.53", 7412
+HELD_PROTOCOL, RELEASED_TTL = 253, 77
+"""The first is reserved for experiments. `held_syns.py` says what they are for."""
+
+_ROUTES = f"link set lo up\naddress add {OWN_ADDRESS}/32 dev lo\nroute add default dev lo src {OWN_ADDRESS}\n"
+# The default route is the only one through `lo`. Any other leads to a network inside the box, such as Docker's.
+_LEAVES_THE_BOX = f'oifname "lo" ip daddr != 127.0.0.0/8 ip daddr != {OWN_ADDRESS} ip saddr != 127.0.0.0/8'
+_RULES = f"""
+table ip hopd {{
+    chain outward {{
+        type nat hook output priority -100
+        {_LEAVES_THE_BOX} meta l4proto tcp redirect to :{REDIRECT_PORT}
+    }}
+    # Traffic other than TCP would loop back and seem to be answered. Dropping it makes it fail at once.
+    chain nowhere {{
+        type filter hook output priority 0
+        {_LEAVES_THE_BOX} meta l4proto != tcp drop
+    }}
+}}
+"""
+_HOLD_SYNS = f"""
+table ip hopd {{
+    chain hold {{
+        type route hook output priority -300
+        {_LEAVES_THE_BOX} ip saddr {OWN_ADDRESS} tcp flags & (syn | ack) == syn ip ttl != {RELEASED_TTL} \\
+            ip saddr set ip daddr ip daddr set {OWN_ADDRESS} ip protocol set {HELD_PROTOCOL}
+    }}
+}}
+"""
+_NET_ADMIN, _PR_CAPBSET_DROP, _CAPABILITY_VERSION = 12, 24, 0x20080522
+
+
+def set_up(is_container: bool) -> socket.socket | None:
+    """Returns the socket at which held SYNs arrive. Linux lets no container rewrite packets, so one has none."""
+    subprocess.run(["ip", "-batch", "-"], input=_ROUTES.encode())
+    subprocess.run(["nft", "-f", "-"], input=(_RULES if is_container else _RULES + _HOLD_SYNS).encode())
+    with suppress(OSError):
+        if not read_text("/etc/resolv.conf"):
+            replace_text("/etc/resolv.conf", f"nameserver {RESOLVER}\n")
+    if is_container:
+        _drop_net_admin()
+        return None
+    return socket.socket(socket.AF_INET, socket.SOCK_RAW, HELD_PROTOCOL)
+
+
+def _drop_net_admin() -> None:
+    """It exposes much of the host's kernel. Call this before any thread is started."""
+    libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint * 6)()
+    has_failed = libc.prctl(_PR_CAPBSET_DROP, _NET_ADMIN, 0, 0, 0) or libc.capget(header, sets)
+    for index in range(3):
+        sets[index] &= ~(1 << _NET_ADMIN)
+    if has_failed or libc.capset(header, sets):
+        raise PermissionError("CAP_NET_ADMIN could not be dropped")
