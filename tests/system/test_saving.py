@@ -11,8 +11,10 @@ from tests.support.saving import Home, files_in
 PROJECT = r"""git init -q; mkdir pkg docs; seq 9 > pkg/a; seq 5 > pkg/b; echo c > docs/c; echo top > top
     printf '*.log\nbuild/\n' > .gitignore; git add .; git commit -qm one; echo more >> top; git commit -qam two
     git branch old HEAD~"""
-SUBMODULE = """git init -q $ELSEWHERE; (cd $ELSEWHERE; echo s > s; git add .; git commit -qm s)
+SUBMODULE = """git init -q $ELSEWHERE; (cd $ELSEWHERE; echo s > s; echo u > untouched; git add .; git commit -qm s)
     git submodule add -q $ELSEWHERE sub; git commit -qm submodule"""
+LFS = "git lfs install --local; git lfs track a; echo large > a; git add .; git commit -qm large"
+ORIGIN = "git init -q --bare ~/origin; git remote add origin ~/origin"
 IDENT = "echo '*.c ident' > .gitattributes; printf '$Id$\nint a;\n' > x.c; git add .; git commit -qm c; rm x.c"
 
 
@@ -74,6 +76,7 @@ ORDINARY = {
     "excluded": "echo mine >> .git/info/exclude; echo x > mine",
     "bisected": "git bisect start -- >/dev/null; git bisect reset >/dev/null",
     "identity": "git config user.name Agent; echo x >> top; git commit -qam x",
+    "a fixture like a cache": "mkdir fixture; echo x | tee fixture/CACHEDIR.TAG > fixture/case",
     "nested repository": "git init -q inner; cd inner; echo x > f; git add .; git commit -qm f; echo y > g",
 }
 
@@ -109,6 +112,8 @@ LEFT_BEHIND = {
         "another branch",
     ),
     "nested stash": ("git init -q in; cd in; git commit -qm x --allow-empty; touch f; git stash -qu", "(in in)"),
+    "lfs": ("git lfs install --local; git lfs track a; echo large > a", "LFS"),
+    "lfs removed again": (f"{LFS}; git rm -q a; git commit -qm gone", "LFS"),
     "too large": ("head -c 40M /dev/urandom > big", "over the limit"),
 }
 
@@ -130,6 +135,7 @@ def test_what_was_there_before_the_run_is_not_its_work(home):
     saved = after(home, "echo x >> top", before)
     assert saved.files == {"top": "modified"} and not saved.kept_because
     assert home.shell("git diff --name-only main", saved.fetched()).ok() == "top\n"
+    assert files_in(home.app) == saved.rebuilt() and home.save().files == {"top": "modified"}
 
 
 @pytest.mark.parametrize("is_before", [False, True])
@@ -164,11 +170,48 @@ def test_a_patch_applies_whatever_the_line_ends(home, attribute):
     assert home.shell("git diff --numstat main HEAD", saved.fetched()).ok() == "1\t0\tx.bat\n"
 
 
-def test_work_in_a_submodule_gets_a_branch_of_its_own(home):
-    saved = after(home, "cd sub; echo x >> s; git commit -qam inner; echo y > t", SUBMODULE)
+@pytest.mark.parametrize("last", ["echo y > t", "cd ..; git commit -qam bump"])
+def test_work_in_a_submodule_gets_a_branch_of_its_own(home, last):
+    saved = after(home, f"cd sub; echo x >> s; git commit -qam inner; {last}", SUBMODULE)
     files = files_in(home.app)
     assert not saved.kept_because and list(saved.branches) == ["", "sub"] and saved.patched() == files
     assert saved.rebuilt() == files and "inner" in home.shell("git -C sub log --format=%s").ok()
+
+
+def test_checking_out_a_submodule_is_not_work(home):
+    saved = after(home, "git submodule update -q --init; echo x >> sub/s", f"{SUBMODULE}; git submodule deinit -q sub")
+    assert saved.files == {"sub/s": "modified"} and not saved.kept_because
+
+
+def push(home, saved):
+    return home.ask("push", cwd=home.cwd, branch="hopd/job", tip=saved.branches[""]["tip"], pushed=None)
+
+
+def test_a_push_that_would_lack_a_submodules_work_fails(home):
+    assert "submodule sub" in push(home, after(home, "echo x >> sub/s", f"{SUBMODULE}; {ORIGIN}")).err
+
+
+def test_a_push_with_new_lfs_files_leaves_its_branch_checked_out(home):
+    push(home, after(home, "echo larger > a", f"{LFS}; {ORIGIN}")).ok()
+    assert home.shell("git status --short --branch").ok() == "## hopd/job...origin/hopd/job\n"
+
+
+def test_lfs_files_that_were_on_another_branch_are_not_new(home):
+    assert not after(home, "git switch -q large", f"git switch -qc large; {LFS}; git switch -q main").kept_because
+
+
+def test_a_virtualenv_is_not_work_but_code_beside_it_is(home):
+    assert list(after(home, "mkdir -p tool/bin; touch tool/{pyvenv.cfg,bin/python,main.py}").files) == ["tool/main.py"]
+
+
+def test_a_new_file_in_a_cache_that_is_tracked_is_work(home):
+    before = "mkdir -p node_modules/x; touch node_modules/x/i.js; git add .; git commit -qm x; touch node_modules/old"
+    assert after(home, "touch node_modules/x/new.js", before).files == {"node_modules/x/new.js": "added"}
+
+
+def test_too_much_ignored_output_keeps_the_box_and_the_branch_is_saved(home):
+    saved = after(home, "echo x >> top; mkdir build; head -c 30M /dev/urandom > build/out")
+    assert "git ignores" in saved.kept_because and files_in(saved.fetched())["top"][0].endswith(b"x\n")
 
 
 def test_a_repository_that_the_run_removed_is_not_a_loss_of_its_files(home):
@@ -189,10 +232,11 @@ def test_a_shallow_clone_is_saved(home):
 def test_what_a_check_built_is_undone_and_what_it_removed_comes_back(home):
     after(home, "echo x >> top; echo y > new")
     files = files_in(home.app)
-    home.shell("echo built > out; echo formatted >> top; rm new pkg/a; mkdir build; touch build/o").ok()
+    home.shell("echo built > out; echo formatted >> top; rm new pkg/a; mkdir build; touch build/o; git add -A").ok()
     home.ask("review", cwd=home.cwd, inside=True, by_the_check=True, outside=False).ok()
     home.ask("reopen", cwd=home.cwd, adopt=False).ok()
     assert files_in(home.app) == files and home.save().files == {"new": "added", "top": "modified"}
+    assert home.shell("git diff --cached").ok() == ""
 
 
 def test_a_file_that_changes_after_the_save_is_found(home):

@@ -106,11 +106,16 @@ def _restore(cwd: str, label: str) -> None:
 def _push(cwd: str, branch: str, tip: str, pushed: str | None) -> None:
     """This one is a run's task, and prints for the owner. It leaves the branch checked out, for --then."""
     from box_guest.saving import baseline, next_attempt
+    from box_guest.saving.git import GITLINK, Git
 
     before, ref = baseline.read_baseline(cwd), f"refs/heads/{branch}"
     repository = next_attempt.adopt_last_commit(before, before.last.main or "", ref)
     if repository.setting("remote.origin.url") is None:
         raise CommandError("the repository has no remote called origin", "add one, or use --repo", 1)
+    for folder, (mode, _) in repository.git.entries_in(tip, filter(None, before.last.tips)).items():
+        inner = Git(os.path.join(before.root, folder))
+        if mode == GITLINK and inner.lines("rev-list", "-1", before.last.tips[folder][-1], "--not", "--remotes"):
+            raise CommandError(f"the work in the submodule {folder} is on no remote", "fetch it from the box", 1)
     for key, value in (("remote", "origin"), ("merge", ref)):
         repository.git.raw("config", f"branch.{branch}.{key}", value)
     os.chdir(repository.folder)

@@ -24,6 +24,8 @@ class LastSave:
     """The repository whose branch is the run's own."""
     built: dict[str, list[int] | None] = field(default_factory=dict)
     """The signatures of what a check has changed since."""
+    staged_by_the_check: dict[str, list[object]] = field(default_factory=dict)
+    """The state in which it left each repository whose index it changed."""
 
 
 @dataclass
@@ -78,6 +80,7 @@ def note_baseline(cwd: str, label: str = "") -> Baseline:
     for folder, repository in repositories.items():
         # What a repository tracks is work, even in a folder that is usually a cache.
         survey.paths |= {os.path.join(folder, path) for path in repository.git.fields("ls-files", "-z")}
+    survey.paths |= files.survey_tracked_caches(folders_of(survey.paths)).paths
     tree, sparse = files.note(survey.paths), sparse_entries(files, repositories)
     tree = files.git.edit_tree(tree, sparse) if sparse else tree
     before = {folder: it.note() for folder, it in repositories.items()}

@@ -9,13 +9,14 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from box_guest import MAX_DIFF
 from box_guest.programs import own
 from box_guest.saving.git import Entries, Entry, Git, split_fields
 
 STORE = os.environ.get("HOPBOX_CHANGES", "/var/tmp/hopd-changes")
 _CACHES = {"__pycache__", "node_modules", ".venv", ".tox", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
-_CACHE_MARKS = {"CACHEDIR.TAG", "pyvenv.cfg"}
-"""A new folder that has one of these is a cache too, whatever it is called."""
+_OF_A_VIRTUALENV = {"pyvenv.cfg", "CACHEDIR.TAG", ".gitignore", ".lock", "bin", "include", "lib", "lib64", "share"}
+_CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55"
 TOOLS_AT_HOME = {".cache", ".claude", ".claude.json", ".codex", ".npm", ".bash_history", ".sudo_as_admin_successful"}
 _ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 # Line ends stay as they are. `$Id$` and encodings are converted, since `git apply` converts before it compares.
@@ -57,7 +58,7 @@ class Files:
         steps = path.split("/")
         return steps[0] in self._tools or not _CACHES.isdisjoint(steps)
 
-    def survey(self, folders: Iterable[str]) -> Survey:
+    def survey(self, folders: list[str]) -> Survey:
         """`folders` are those of the baseline."""
         excludes = [f"--exclude={name}" for name in _CACHES] + [f"--exclude=/{name}" for name in self._tools]
         touched = self.git.start("diff-files", "--name-only", "-z")
@@ -69,7 +70,16 @@ class Files:
                 found.paths.add(path)
             elif not self.is_skipped(path):
                 self._walk(path, found)
+        found.paths |= self.survey_tracked_caches(folders).paths
         found.repositories = sorted(set(found.repositories))
+        return found
+
+    def survey_tracked_caches(self, folders: list[str]) -> Survey:
+        """`folders` are those that have files of the baseline. A cache is among them only if a repository tracks it."""
+        found = Survey()
+        for folder in folders:
+            if os.path.basename(folder) in _CACHES and stat.S_ISDIR(self.mode(folder)):
+                self._walk(folder, found)
         return found
 
     def _walk(self, top: str, found: Survey) -> None:
@@ -80,10 +90,11 @@ class Files:
             here = os.path.relpath(parent, self.root)
             if ".git" in (*folders, *files):
                 found.repositories.append(here)
-            elif not _CACHE_MARKS.isdisjoint(files):
+            elif "pyvenv.cfg" not in files and "CACHEDIR.TAG" in files and _is_tagged_as_a_cache(parent):
                 folders[:] = []
                 continue
-            names = [name for name in (*folders, *files) if name != ".git" and name not in _CACHES]
+            skipped = {".git", *_CACHES, *(_OF_A_VIRTUALENV if {"pyvenv.cfg", "bin"} <= {*files, *folders} else ())}
+            names = [name for name in (*folders, *files) if name not in skipped]
             found.paths |= {
                 f"{here}/{name}" for name in names if not stat.S_ISDIR(os.lstat(f"{parent}/{name}").st_mode)
             }
@@ -119,8 +130,17 @@ class Files:
         scratch.set_entries({path: entry for path, entry in entries.items() if entry})
         scratch.raw("checkout-index", "--all", "--force")
 
-    def patch(self, old: str, new: str) -> bytes:
-        return b"" if old == new else self.git.bounded("diff-tree", "-r", "--no-renames", "--binary", old, new)
+    def patch(self, old: str, new: str, limit: int = MAX_DIFF) -> bytes:
+        return (
+            b""
+            if old == new
+            else self.git.bounded("diff-tree", "-r", "--no-renames", "--binary", old, new, limit=limit)
+        )
+
+
+def _is_tagged_as_a_cache(folder: str) -> bool:
+    with open(f"{folder}/CACHEDIR.TAG", "rb") as tag:
+        return tag.read(len(_CACHE_TAG)) == _CACHE_TAG
 
 
 def folders_of(paths: Iterable[str]) -> list[str]:

@@ -28,6 +28,10 @@ _SCRATCH_SETTINGS = (
 )
 
 
+class TooLargeError(CommandError):
+    pass
+
+
 class Git:
     def __init__(self, folder: str, *options: str, env: Mapping[str, str] | None = None, strict: bool = False) -> None:
         """With `strict` a warning is a failure, as git only warns of a folder that it cannot read."""
@@ -62,15 +66,15 @@ class Git:
     def raw(self, *words: str, stdin: bytes = b"", allowed: tuple[int, ...] = (0,)) -> bytes:
         return self.finish(self.start(*words), stdin, allowed)
 
-    def bounded(self, *words: str, stdin: bytes = b"") -> bytes:
+    def bounded(self, *words: str, stdin: bytes = b"", limit: int = MAX_DIFF) -> bytes:
         """For a command that reads all of its input first, and whose output may not fit in memory."""
         with self.start(*words) as process:
             assert process.stdin and process.stdout and process.stderr
             process.stdin.write(stdin)
             process.stdin.close()
-            if len(output := process.stdout.read(MAX_DIFF + 1)) > MAX_DIFF:
+            if len(output := process.stdout.read(limit + 1)) > limit:
                 process.kill()
-                raise CommandError(f"they are over the limit of {MAX_DIFF >> 20} MiB", "", 1)
+                raise TooLargeError(f"they are over the limit of {MAX_DIFF >> 20} MiB", "", 1)
             self._check(process, process.stderr.read(), (0,))
         return output
 

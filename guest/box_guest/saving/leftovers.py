@@ -37,15 +37,29 @@ def leftovers(branch: Branch, saved_before: list[str], git_dirs: list[str]) -> I
         was_moved = old is None and staged in in_a_commit
         if staged != branch.entries[path] and not was_moved:
             yield f"it has a change to {path} that is only staged"
-    for name in sorted(branch.filters()):
-        yield (
-            LFS_LEFTOVER
-            if name == "lfs"
-            else f"it has files of which the git filter {name} may have left something out"
-        )
+    for name in sorted(branch.filters() - {"lfs"}):
+        yield f"it has files of which the git filter {name} may have left something out"
+    if _has_new_lfs_files(branch):
+        yield LFS_LEFTOVER
     for setting in set(branch.repository.config) - set(branch.before.config):
         if setting.partition(".")[0] not in _ROUTINE_SETTINGS:
             yield f"it changed the git setting {setting.split()[0]}, which no branch can hold"
+
+
+def _has_new_lfs_files(branch: Branch) -> bool:
+    """In any of its new commits, and not only the last."""
+    repository = branch.repository
+    if not (branch.tip and os.path.isdir(f"{repository.common_dir}/lfs/objects")):
+        return False
+    span = [branch.tip, *(f"^{oid}" for oid in (*branch.before.known, *_on_remotes(branch).values()))]
+    small = ("--objects", "--no-object-names", "--filter=combine:object:type=blob+blob:limit=1k")
+    listed = repository.git.raw("rev-list", *small, "--ignore-missing", "--stdin", stdin="\n".join(span).encode())
+    return b"\nversion https://git-lfs.github.com/spec/" in repository.git.raw("cat-file", "--batch", stdin=listed)
+
+
+def _on_remotes(branch: Branch) -> dict[str, str]:
+    refs = branch.repository.refs.items()
+    return {ref: oid for ref, oid in refs if ref.startswith("refs/remotes/") and _outlives_the_box(branch, ref)}
 
 
 def _in_git_files(branch: Branch, git_dirs: list[str]) -> Iterator[str]:
@@ -81,11 +95,7 @@ def _in_commits(branch: Branch, saved_before: list[str]) -> Iterator[str]:
     worktrees = repository.worktrees()
     if any(it[1:] and it[1:] != before.worktrees.get(place, [])[1:] for place, it in worktrees.items()):
         yield _ELSEWHERE
-    remote = {
-        ref: oid
-        for ref, oid in repository.refs.items()
-        if ref.startswith("refs/remotes/") and _outlives_the_box(branch, ref)
-    }
+    remote = _on_remotes(branch)
     moved = [oid for ref, oid in repository.refs.items() if before.refs.get(ref) != oid and ref not in remote]
     moved += [new for _, new, _ in repository.log_of("refs/stash")] if "refs/stash" in repository.refs else []
     safe = [branch.tip, *branch.new_tags.values(), *before.known, *saved_before, *remote.values()]

@@ -19,6 +19,11 @@ def changed_since_the_save(baseline: Baseline, *, by_the_check: bool) -> list[st
     now = {path: files.signature(path) for path in files.survey(baseline.folders).paths | saved.keys()}
     changed = {path for path, signature in now.items() if signature != saved.get(path, ())}
     baseline.last.built = {path: now[path] for path in changed if by_the_check}
+    states = {folder: it.state() for folder, it in _saved_repositories(baseline).items() if by_the_check}
+    heads = baseline.last.heads
+    baseline.last.staged_by_the_check = {
+        key: it for key, it in states.items() if it != heads[key] and it[0] == heads[key][0]
+    }
     baseline.write()
     return [] if by_the_check else sorted(changed - Save(baseline).ignored(changed))
 
@@ -29,6 +34,15 @@ def undo_the_check(baseline: Baseline) -> None:
     paths = [path for path, signature in baseline.last.built.items() if files.signature(path) == signature]
     saved = files.git.entries_in(baseline.last.tree, paths)
     files.put_back({path: saved.get(path) for path in paths})
+    for folder, repository in _saved_repositories(baseline).items():
+        if baseline.last.staged_by_the_check.get(folder) == repository.state():
+            repository.git.raw("reset", "--quiet")
+            baseline.last.heads[folder] = Repository(repository.folder).state()
+
+
+def _saved_repositories(baseline: Baseline) -> dict[str, Repository]:
+    places = {folder: os.path.join(baseline.root, folder).rstrip("/") for folder in baseline.last.heads}
+    return {folder: Repository(place) for folder, place in places.items() if os.path.lexists(f"{place}/.git")}
 
 
 def adopt_last_commit(baseline: Baseline, folder: str, branch: str | None = None) -> Repository:
@@ -63,6 +77,10 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
         git = _take_pack(root, branch, pack)
         name = (branch["checked_out"] or "").removeprefix("refs/heads/")
         _check_out(git, *(["-B", name] if name else ["--detach"]), branch["tip"])
+        if branch["was_there"] and branch["base"]:
+            _put_back_the_set_up(
+                baseline, branch["folder"], set(git.changes("diff-tree", branch["base"], branch["tip"]))
+            )
         for ref, oid in branch["refs"].items():
             if ref.startswith("refs/tags/"):
                 git.raw("update-ref", ref, oid)
@@ -76,6 +94,16 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
             subprocess.run([own("tar"), "-xzC", folder], input=packed, check=True)
     os.makedirs(cwd, exist_ok=True)
     baseline.write()
+
+
+def _put_back_the_set_up(baseline: Baseline, folder: str, work: set[str]) -> None:
+    """The checkout has also undone what was uncommitted before the run, such as an install's change to a lock file."""
+    found = (files := Files(baseline.root)).survey(baseline.folders)
+    inner = tuple(f"{it}/" for it in found.repositories if len(it) > len(folder))
+    own = (path for path in found.paths if path.startswith(os.path.join(folder, "")) and not path.startswith(inner))
+    paths = [path for path in own if os.path.relpath(path, folder or ".") not in work]
+    before = files.git.entries_in(baseline.tree, paths)
+    files.put_back({path: before.get(path) for path in paths})
 
 
 def _take_pack(root: str, branch: dict[str, Any], pack: bytes) -> Git:

@@ -5,11 +5,12 @@ import io
 import os
 from typing import Any
 
+from box_guest import LFS_LEFTOVER, MAX_DIFF
 from box_guest.saving import processes
 from box_guest.saving.baseline import Baseline, open_repositories, sparse_entries
 from box_guest.saving.branch import Branch
 from box_guest.saving.files import Files
-from box_guest.saving.git import Entry
+from box_guest.saving.git import GITLINK, Entry, TooLargeError
 from box_guest.saving.leftovers import leftovers
 
 _MOST_LISTED = 1000
@@ -36,17 +37,25 @@ class Save:
         tracked = {
             os.path.join(folder, path) for folder, it in self._branches.items() for path in (*it.committed, *it.staged)
         }
-        paths = self._survey.paths | tracked | set(baseline.sparse)
+        populated = self._populated_submodules()
+        paths = self._survey.paths | tracked | set(baseline.sparse) | populated.keys()
         signatures = {path: files.signature(path) for path in paths}
         entries = files.entries(paths - self._sparse.keys()) | {
             path: self._sparse[path] for path in tracked & self._sparse.keys()
         }
-        after = files.git.edit_tree(baseline.tree, entries) if entries else baseline.tree
-        changes = files.git.changes("diff-tree", baseline.tree, after)
+        if populated:
+            stores = (f"{it.repository.common_dir}/objects" for it in self._branches.values())
+            files.git.env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = ":".join(stores)
+        before = files.git.edit_tree(baseline.tree, populated) if populated else baseline.tree
+        # A path that is no file now may be a folder, such as a submodule, and deleting it would take all of that.
+        were_files = files.git.entries_in(before, [path for path, entry in entries.items() if not entry])
+        entries = {path: entry for path, entry in entries.items() if entry or path in were_files}
+        after = files.git.edit_tree(before, entries) if entries else before
+        changes = files.git.changes("diff-tree", before, after)
         ignored = self.ignored(set(changes) | tracked)
         # Ignored files get a patch of their own: they are mostly built, and would keep the first from applying.
         main = {path: new for path, (_, new) in changes.items() if path not in ignored}
-        between = after if len(main) == len(changes) else files.git.edit_tree(baseline.tree, main)
+        between = after if len(main) == len(changes) else files.git.edit_tree(before, main)
 
         left = self._commit(set(changes), ignored, box)
         saved = {folder: it for folder, it in self._branches.items() if it.tip and (it.has_work or not folder)}
@@ -59,7 +68,12 @@ class Save:
 
         home = os.path.expanduser("~")
         talk = [path for pattern in conversation for path in glob.glob(pattern, root_dir=home)]
-        parts = [files.patch(baseline.tree, between), files.patch(between, after)]
+        parts = [files.patch(before, between), b""]
+        try:
+            parts[1] = files.patch(between, after, MAX_DIFF - len(parts[0]))
+        except TooLargeError as error:  # The branch can still be fetched and pushed.
+            left[".ignored"] = [f"the files that git ignores are too large to save: {error.message}"]
+            loose = {path: new for path, new in loose.items() if path not in ignored}
         unbranched = [path for path, new in loose.items() if new] + self._changed_exclude_files(saved)
         parts += [_tar(baseline.root, unbranched), _tar(home, talk)]
         parts += [pack for _, pack in branches]
@@ -77,6 +91,20 @@ class Save:
             "sizes": [len(part) for part in parts],
         }
         return description, parts
+
+    def _populated_submodules(self) -> dict[str, Entry]:
+        """The files of each submodule that the run checked out. Its owner has those already."""
+        found: dict[str, Entry] = {}
+        for folder in self._branches.keys() - self._baseline.repositories.keys():
+            git = self._branches[folder].repository.git
+            for above, branch in self._branches.items():
+                for mode, commit in branch.repository.git.entries_in(
+                    branch.before.head, _below(above, {folder})
+                ).values():
+                    if mode == GITLINK and git.succeeds("cat-file", "-e", commit):
+                        added = git.changes("diff-tree", git.lines("mktree")[0], commit).items()
+                        found |= {f"{folder}/{path}": new for path, (_, new) in added if new and new[0] != GITLINK}
+        return found
 
     def _changed_exclude_files(self, saved: dict[str, Branch]) -> list[str]:
         """Without them, a rebuilt box would commit what the run had told git to ignore."""
@@ -136,7 +164,11 @@ class Save:
     def _remember(self, saved: dict[str, Branch], left: dict[str, list[str]], box: str) -> None:
         """Also gives each repository the branch, so that a box that is kept can be fetched from in the same way."""
         last, ref = self._baseline.last, f"refs/heads/hopd/{box}"
-        last.heads = {folder: it.repository.state() for folder, it in saved.items() if not left[folder]}
+        last.heads = {
+            folder: it.repository.state()
+            for folder, it in saved.items()
+            if all(LFS_LEFTOVER in reason for reason in left[folder])
+        }
         for folder, it in saved.items():
             last.tips[folder] = [*(tip for tip in last.tips.get(folder, []) if tip != it.tip), it.tip or ""]
         self._baseline.write()

@@ -248,13 +248,21 @@ class DelegationRunner:
         )
         return bool(has_failed) and it.retries_used < it.plan.retries and not self._attempt.is_abandoned
 
+    @property
+    def _knows_what_the_check_built(self) -> bool:
+        """Not if anyone else may have written meanwhile."""
+        return not self._attempt.record.stragglers and self._attempt.record.visited != "after"
+
     async def _retry_prompt(self) -> str:
         it, check = self._attempt.record, await self._attempt.run_of("check")
         assert check
         output = self._transcripts.tail(self._box, check, _CHECK_LINES)[-_CHECK_CHARACTERS:]
+        files = (
+            "The files that it built have been removed" if self._knows_what_the_check_built else "Remove what it built"
+        )
         return (
             f"Your work was checked with `{it.check_command}`, which failed: {check.reason}. Fix the cause, and do not"
-            f" weaken the check. The files that it built have been removed. The end of its output:\n\n{output}"
+            f" weaken the check. {files}. The end of its output:\n\n{output}"
         )
 
     async def _what_to_review(self) -> tuple[bool, bool]:
@@ -271,9 +279,8 @@ class DelegationRunner:
         if it.files is None:  # There is no save to compare with, and the box is kept for that.
             return
         await self._attempt.resume()
-        by_the_check = not it.stragglers and it.visited != "after"
         found = await self._workdirs.review(
-            self._box, it.options.cwd, inside=inside, by_the_check=by_the_check, outside=outside
+            self._box, it.options.cwd, inside=inside, by_the_check=self._knows_what_the_check_built, outside=outside
         )
         reasons = (
             found.inside
