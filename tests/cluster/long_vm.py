@@ -17,10 +17,12 @@ def test_a_vms_run_goes_on_through_a_fork_a_drain_and_a_move(me, cluster):
         assert not cluster.nodes[home].processes("qemu-system")
         me.cli("move traveller", away.name).ok()
         me.await_box("traveller", state="running", status="working", node=away.name)
+        assert me.ssh("traveller", "cat /dev/shm/file file").ok() == "memory\ndisk\n"
+        me.cli("suspend traveller").ok()
         (folder,) = away.files()
         memory = (folder / "memory").stat()
         assert memory.st_blocks * 512 < memory.st_size / 2
-        assert me.ssh("traveller", "cat /dev/shm/file file").ok() == "memory\ndisk\n"
+        me.cli("resume traveller").ok()
         finish_counting(me, "traveller")
     eventually(lambda: me.cli("resume twin").status == 0, "the node take work again")
     assert me.ssh("twin", "cat /dev/shm/file file; hostname").ok() == "memory\ndisk\ntwin\n"
