@@ -71,11 +71,11 @@ class Job:
             await readers
         if self._stopping:
             await self._stopping
-        code = int(lines.split()[1]) if lines.count(b"\n") > 1 else -signal.SIGKILL
+        code = subreaper.exit_status_in(lines)
         if self._warned:
             code, self._errors = 2, self._warned
         self._ending = {
-            "exit": code if code >= 0 else 128 - code,
+            "exit": code,
             "errors": self._errors.decode(errors="replace"),
             "oom_kills": memory.oom_kills() - self._earlier_oom_kills,
         }

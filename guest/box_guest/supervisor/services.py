@@ -90,8 +90,7 @@ class Service:
             await subreaper.kill_all_under(above, all_gone)
             output.finish()
             await asyncio.wait([copying, watching])
-        code = int(lines.split()[1]) if lines.count(b"\n") > 1 else -signal.SIGKILL
-        return code if code >= 0 else 128 - code
+        return subreaper.exit_status_in(lines)
 
     async def _copy_to_log(self, output: Descriptor) -> None:
         while data := await output.read():

@@ -52,6 +52,12 @@ def _run_subreaper(spawn: Callable[[], int], streams: tuple[int, int, int], repo
         os._exit(0)
 
 
+def exit_status_in(report: bytes) -> int:
+    """As a shell gives it. A report with no exit code counts as a kill."""
+    code = int(report.split()[1]) if report.count(b"\n") > 1 else -signal.SIGKILL
+    return code if code >= 0 else 128 - code
+
+
 def process_table() -> dict[int, list[bytes]]:
     """The fields of each /proc/PID/stat, from the state on."""
     table = {}

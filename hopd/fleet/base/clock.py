@@ -9,3 +9,7 @@ Clock = Callable[[], float]
 
 def iso_time(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+LONGEST_WAIT = 30
+"""The event loop's timers stop while the host sleeps, so a wait for a time of day is taken in pieces this long."""

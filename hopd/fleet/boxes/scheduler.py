@@ -10,7 +10,7 @@ import structlog
 
 from hopd.drivers import OutOfReachError
 from hopd.errors import HopdError, NotFoundError
-from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.capacity import Capacity
@@ -20,8 +20,6 @@ from hopd.tasks import Background
 
 log = structlog.get_logger()
 
-# The event loop's timers stop while the host sleeps, so a long wait is taken in pieces.
-_LONGEST_WAIT = 30
 _RETRY_DELAY = 5
 
 
@@ -48,7 +46,7 @@ class Scheduler:
             for box in await boxes.due_to_wake():
                 self._start(box, "wake", partial(with_lock, work=self._wake_if_due))
             soonest = await boxes.next_deadline(now)
-            with anyio.move_on_after(soonest and min(soonest - self._clock(), _LONGEST_WAIT)):
+            with anyio.move_on_after(soonest and min(soonest - self._clock(), LONGEST_WAIT)):
                 await changed.wait()
 
     def _start(self, box: Box, what: str, work: Callable[[Box], Awaitable[None]]) -> None:

@@ -14,7 +14,7 @@ from box_guest import LFS_LEFTOVER
 from box_guest.agents import load_adapter
 from hopd.errors import HopdError, NotFoundError, UnavailableError
 from hopd.fleet.accounts.typed_text import TypedText
-from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
@@ -37,8 +37,6 @@ _VISITS = {"before": "it was used before its run began", "after": "it was used a
 _LATER_STEPS: tuple[Role, ...] = ("check", "push", "then")
 _CHECK_LINES, _CHECK_CHARACTERS = 300, 20_000
 _LONGEST_PARKING = 3600
-# The event loop's timers stop while the host sleeps, so a long wait is taken in pieces.
-_LONGEST_WAIT = 30
 
 
 @dataclass
@@ -208,7 +206,7 @@ class DelegationRunner:
             await self._attempt.update()
             if (left := (self._attempt.record.resume_at or 0) - self._clock()) <= 0 or self._attempt.is_abandoned:
                 return
-            with anyio.move_on_after(min(left, _LONGEST_WAIT)):
+            with anyio.move_on_after(min(left, LONGEST_WAIT)):
                 await changed.wait()
 
     async def _succeeded(self, role: Role) -> bool:

@@ -9,7 +9,7 @@ import anyio
 from hopd.errors import HopdError, NotFoundError, RefusedError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
-from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.base.names import check_name
@@ -25,8 +25,6 @@ from hopd.store.sealing import Sealer, schedule_place
 from hopd.tasks import task_group
 
 MAX_SCHEDULES = 100
-# The event loop's timers stop while the host sleeps, so a long wait is taken in pieces.
-_LONGEST_WAIT = 30
 
 
 @dataclass
@@ -48,7 +46,7 @@ class ScheduleRunner:
                 for schedule in await self._store.schedules.due(self._clock()):
                     group.start_soon(self._apply_due, schedule)
             soonest = await self._store.schedules.next_due()
-            with anyio.move_on_after(soonest and min(soonest - self._clock(), _LONGEST_WAIT)):
+            with anyio.move_on_after(soonest and min(soonest - self._clock(), LONGEST_WAIT)):
                 await changed.wait()
 
     async def _apply_due(self, schedule: Schedule) -> None:
