@@ -20,6 +20,9 @@ TRUST_ENV = {"NODE_EXTRA_CA_CERTS": EXTRA_AUTHORITIES} | dict.fromkeys(
 """These tools bring their own list of certificate authorities, and must be pointed at the box's."""
 JAVA_AUTHORITIES = "/run/box-guest/authorities.jks"
 GATEWAY_PORT = 7411
+FLEET_HOST = "fleet.hopd.internal"
+"""A box's connection to this name is not dialled: it is the daemon's SSH door, for the box's own boxes."""
+FLEET_SSH_CONFIG = "/run/box-guest/box_guest/ssh_config"
 PLACEHOLDER = "hopd-placeholder"
 """What a box has in place of a credential."""
 SCRATCH_FOLDER = "/dev/shm/hopd-runs"

@@ -53,6 +53,7 @@ class BoxOptions(TypedDict, total=False):
     ttl: float | None
     delete_after: float | None
     always_on: bool
+    spawn: int | None
 
 
 def _new_command(name: str, options: BoxOptions) -> str:

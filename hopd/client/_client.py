@@ -22,7 +22,8 @@ class AsyncHopd:
     """A daemon, for asyncio. It connects at the first call, or on entering its block.
 
     `host`, `key_file` and `known_hosts` default to HOPD_HOST, HOPD_KEY_FILE and HOPD_KNOWN_HOSTS, and then to
-    localhost:2222, the keys of ~/.ssh and the SSH agent, and ~/.ssh/known_hosts.
+    localhost:2222, the keys of ~/.ssh and the SSH agent, and ~/.ssh/known_hosts. In a box made with `spawn` it needs
+    none of them, and reaches that box's own boxes.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class AsyncHopd:
         stall: float | None = None,
         parallel: int | None = None,
         batch_cost: float | None = None,
+        spawn: int | None = None,
     ) -> list[AsyncBox]:
         """Hands a task to bash or an agent, in a box for each copy, and returns without waiting for it.
 
@@ -136,6 +138,7 @@ class AsyncHopd:
             stall=duration(stall, "stall"),
             parallel=parallel,
             batch_cost=batch_cost,
+            spawn=spawn,
         )
         return [AsyncBox(self._control, view, owned=True) for view in views]
 

@@ -1,7 +1,7 @@
 """What the SDK returns. The fields are those of the daemon's JSON."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -34,6 +34,8 @@ class BoxInfo(_Record):
     result: str | None
     exit_code: int | None
     cost_usd: float | None
+    parent: str | None = field(default=None, kw_only=True)
+    """The name of the box that made it."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from hopd.client._errors import InvalidRequestError
 
 _PORT = 2222
+_OWN_FLEET = "fleet.hopd.internal"
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Target:
     port: int
     key_file: Path | None
     known_hosts: Path
+
+    @property
+    def is_own_fleet(self) -> bool:
+        """Whether this is a box's way to its own boxes. That leads over the box's link, so neither end needs a key."""
+        return self.host == _OWN_FLEET and os.path.isdir("/run/box-guest")
 
     @classmethod
     def of(

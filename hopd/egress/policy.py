@@ -78,6 +78,19 @@ class Policy:
             raise UsageError(f"{text[:80]!r} is not a policy", usage)
         return cls("hosts", hosts)
 
+    def is_within(self, limit: "Policy") -> bool:
+        """Whether it admits nothing that `limit` would not, and nothing unasked that `limit` would ask about."""
+        if self.mode == limit.mode == "hosts":
+            return all(matches(pattern, limit.hosts) for pattern in self.hosts)
+        return self.mode in ("none", limit.mode) or limit.mode == "open"
+
+    def narrowed_to(self, limit: "Policy") -> "Policy":
+        """The widest policy that is within both."""
+        if self.is_within(limit) or limit.is_within(self):
+            return self if self.is_within(limit) else limit
+        common = [it for it in (*self.hosts, *limit.hosts) if matches(it, self.hosts) and matches(it, limit.hosts)]
+        return Policy("hosts", tuple(dict.fromkeys(common))) if common else Policy("none")
+
     def __str__(self) -> str:
         listed = ",".join(self.hosts)
         return f"{listed}," if listed.isalpha() else listed or self.mode

@@ -7,6 +7,7 @@ from typing import Any
 from hopd.fleet.accounts.api_tokens import ApiTokens
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.authentication import Authenticator
+from hopd.fleet.accounts.sandbox_keys import SandboxKeys
 from hopd.fleet.accounts.secret_service import SecretService
 from hopd.fleet.accounts.users import Users
 from hopd.fleet.accounts.web_logins import WebLogins
@@ -14,6 +15,7 @@ from hopd.fleet.boxes.egress_policy import EgressPolicies
 from hopd.fleet.boxes.homes import Homes
 from hopd.fleet.boxes.images import Images
 from hopd.fleet.boxes.ports import AppUrls, Ports
+from hopd.fleet.boxes.sandboxes import Sandboxes
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshots import Snapshots
 from hopd.fleet.guest_service import GuestService
@@ -48,6 +50,7 @@ class DaemonInfo:
 class Fleet:
     info: DaemonInfo
     auth: Authenticator
+    sandbox_keys: SandboxKeys
     audit: Audit
     background: Background
 
@@ -61,6 +64,7 @@ class Fleet:
     inbox: Inbox
     boxes: BoxService
     snapshots: Snapshots
+    sandboxes: Sandboxes
     images: Images
     egress: EgressPolicies
     ports: Ports

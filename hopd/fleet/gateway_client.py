@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 
@@ -30,7 +30,7 @@ class BoxGatewayClient:
     _box: Box
     _slots: anyio.Semaphore
     """Limits the box's requests at once."""
-    _batch_id: str | None = None
+    _batch_ids: list[str] = field(default_factory=list)
 
     def credential(self, names: tuple[str, ...]) -> Credential | None:
         return self._secrets.credential(self._box, names)
@@ -54,13 +54,12 @@ class BoxGatewayClient:
 
     async def may_spend(self, provider: Provider, model: str) -> bool:
         # Noted now, since the box may be removed while its request is under way, and that is paid for all the same.
-        batch = await self._store.batches.of_box(self._box.id)
-        self._batch_id = batch.id if batch else None
+        self._batch_ids = await self._budgets.batches_of(self._box)
         return await self._budgets.may_spend(self._box, provider, model)
 
     async def spent(self, run_id: str, provider: Provider, model: str, charges: list[Charge]) -> None:
         for charge in charges:
-            await self._budgets.charge(self._box, run_id, self._batch_id, provider, charge.model or model, charge)
+            await self._budgets.charge(self._box, run_id, self._batch_ids, provider, charge.model or model, charge)
 
     async def api_failed(self, run_id: str, trouble: str) -> float | None:
         return await self._outages.api_failed(self._box, run_id, trouble)

@@ -119,7 +119,7 @@ class GuestService(Operations):
     @operation(Action.GUEST)
     async def info(self, who: Principal, box: Box) -> dict[str, object]:
         return {
-            **box.model_dump(include={"id", "name", "image", "workspace", "size"}),
+            **box.model_dump(include={"id", "name", "image", "workspace", "size", "spawn"}),
             "egress": str(await current_policy(self._store, box)),
             "cpus": SIZES[box.size].cpus,
             "memory_mb": SIZES[box.size].memory_mb,

@@ -27,7 +27,7 @@ class Metrics(Operations):
     _layout: Layout
     _audit: Audit
 
-    @operation(Action.ADMINISTER)
+    @operation(Action.MONITOR)
     async def gather(self, who: Principal) -> list[Metric]:
         totals = await self._store.reports.totals()
         actions = [(*labels, count) for labels, count in self._audit.counts.items()]

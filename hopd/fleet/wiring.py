@@ -18,10 +18,11 @@ from hopd.catalog.builds import Catalog
 from hopd.drivers import Cluster, Driver, Readiness
 from hopd.egress.webhooks import WebhookSender
 from hopd.errors import DiskFullError
-from hopd.fleet.accounts.api_tokens import ApiTokens
+from hopd.fleet.accounts.api_tokens import ApiTokens, delete_expired_forever
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.authentication import Authenticator
 from hopd.fleet.accounts.quotas import Quotas
+from hopd.fleet.accounts.sandbox_keys import SandboxKeys
 from hopd.fleet.accounts.secret_service import SecretService
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.accounts.typed_text import TypedText
@@ -46,6 +47,7 @@ from hopd.fleet.boxes.memory_guard import MemoryGuard
 from hopd.fleet.boxes.nodes import Nodes
 from hopd.fleet.boxes.pool import Pool
 from hopd.fleet.boxes.ports import AppUrls, Ports
+from hopd.fleet.boxes.sandboxes import Sandboxes
 from hopd.fleet.boxes.scheduler import Scheduler
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
@@ -126,6 +128,8 @@ class FleetRuntime:
         quotas = Quotas(store, layout)
         audit = Audit(store, clock, secrets.mask)
         logins = WebLogins(store, clock)
+        auth = Authenticator(store, logins, sealer, events, clock)
+        sandbox_keys = SandboxKeys(store, auth, sealer)
 
         # inbox
         notifier = Notifier(store, sealer, sender, events, tasks, clock, config.public_url)
@@ -151,6 +155,8 @@ class FleetRuntime:
             settings, store, layout, image_index, *hosting, pool, ports, homes, secrets, activity, locks, clock
         )
         snapshot_files = SnapshotFiles(store, layout, *hosting, clock)
+        snapshots = Snapshots(store, layout, machines, lifecycle, creator, snapshot_files, locks, tasks)
+        egress = EgressPolicies(store, asks)
         image_files = ImageFiles(store, layout, image_index, pool, quotas, abilities, events)
         nodes = Nodes(store, machines, capacity, lifecycle, events, tasks)
         disk_guard = DiskGuard(store, layout, machines, lifecycle, quotas, notifier, events, tasks, clock)
@@ -187,13 +193,18 @@ class FleetRuntime:
             store, capacity, lifecycle, runs, workdirs, session_log, notifier, typed, locks, events, tasks
         )
         sessions = Sessions(store, lifecycle, launcher, workdirs, session_log, turns, typed, events, clock)
-        stopper = WorkStopper(store, runs, queue, events)
+        stopper = WorkStopper(store, runs, queue, events, tasks)
         delegations = Delegations(
             store, capacity, quotas, creator, snapshot_files, launcher, workdirs, secrets, typed, locks
         )
         rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, saved, typed)
         schedule_runner = ScheduleRunner(store, delegations, capacity, secrets, sealer, notifier, locks, events, clock)
-        lifecycle.removal_hooks += [runs.wait_for_outcomes, queue.before_removal, traces.before_removal]
+        lifecycle.removal_hooks += [
+            stopper.before_removal,
+            runs.wait_for_outcomes,
+            queue.before_removal,
+            traces.before_removal,
+        ]
 
         # billing
         budgets = Budgets(store, Prices(settings.prices_file), asks, runs, stopper, secrets, locks, tasks)
@@ -208,7 +219,8 @@ class FleetRuntime:
                 drivers=config.drivers,
                 health=self._health,
             ),
-            auth=Authenticator(store, logins, sealer, events, clock),
+            auth=auth,
+            sandbox_keys=sandbox_keys,
             audit=audit,
             background=tasks,
             users=Users(store, quotas, audit, events, clock),
@@ -219,11 +231,15 @@ class FleetRuntime:
             webhooks=Webhooks(store, sealer, sender, notifier),
             inbox=Inbox(store, asks),
             boxes=BoxService(store, machines, lifecycle, creator, nodes, secrets, clock),
-            snapshots=Snapshots(store, layout, machines, lifecycle, creator, snapshot_files, locks, tasks),
+            snapshots=snapshots,
+            sandboxes=Sandboxes(
+                *(store, machines, lifecycle, creator, snapshots, image_index, egress, sandbox_keys, secrets, locks),
+                *(clock, settings.egress),
+            ),
             images=Images(
                 store, catalog, image_index, image_files, abilities, machines, lifecycle, creator, secrets, clock
             ),
-            egress=EgressPolicies(store, asks),
+            egress=egress,
             ports=ports,
             delegations=delegations,
             schedules=Schedules(store, delegations, schedule_runner, sealer, clock),
@@ -259,6 +275,7 @@ class FleetRuntime:
         self._loops = (
             partial(database.watch_outside_writes, events.publish_everything),
             audit.flush_forever,
+            partial(delete_expired_forever, store, events, clock),
             asks.expire_forever,
             notifier.deliver_forever,
             Scheduler(store, capacity, lifecycle, events, tasks, clock).run_forever,

@@ -92,9 +92,10 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
         runtime = await stack.enter_async_context(open_fleet(config))
         gateway = Gateway(upstream, settings.model_dump(), settings.state_dir)
         relay = Relay(dialer, authority, extra_authorities)
-        await runtime.start(GuestDoor(fleet := runtime.fleet, gateway, relay, address).serve)
+        guest_door = GuestDoor(fleet := runtime.fleet, gateway, relay, address)
+        await runtime.start(guest_door.serve)
         host_key = load_host_key(layout.host_key)
-        await stack.enter_async_context(serve_ssh(fleet, listener, host_key))
+        guest_door.lead_to(await stack.enter_async_context(serve_ssh(fleet, listener, host_key)))
         await stack.enter_async_context(serve_http(fleet, http_listener, tls))
 
         await stack.enter_async_context(lend_disks(fleet, layout))

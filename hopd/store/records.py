@@ -5,7 +5,7 @@ Text that a user typed is stored masked. Where masking has changed it, a `sealed
 
 import json
 from enum import StrEnum
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
@@ -113,6 +113,24 @@ class Status(StrEnum):
     TIMED_OUT = "timed-out"
 
 
+class Sandbox(BaseModel):
+    """What a box that was made through E2B's API has besides."""
+
+    template: str
+    metadata: dict[str, str] = {}
+    network: dict[str, Any] = {}
+    """The rules as they were given, for showing. The box's `egress` is what applies."""
+    timeout: float
+    """The latest that was given, in seconds."""
+    ends_at: float = 0
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: bool = False
+    retention: int | None = None
+    """How many seconds it is kept once it is paused. None is for ever."""
+    resumes_from_disk: bool = False
+
+
 class Box(Record):
     table = "boxes"
     id: str
@@ -149,6 +167,12 @@ class Box(Record):
     """The machine of a cluster that has its disk. Empty for the daemon's own host."""
     node_lost: bool = False
     """If so, `state` is only the last that was known."""
+    spawn: int = 0
+    """How many children it may have at once."""
+    parent_id: str | None = None
+    children_spent: float = 0
+    """US dollars. Counted here, so that removing a child takes nothing off."""
+    sandbox: Annotated[Sandbox | None, _FROM_JSON] = None
 
 
 class Snapshot(Record):
@@ -164,6 +188,8 @@ class Snapshot(Record):
     driver: str
     egress: str
     env: Annotated[dict[str, str], _FROM_JSON]
+    labels: Annotated[dict[str, str], _FROM_JSON] = {}
+    """Its box's, which decide what scoped tokens reach it."""
     created_at: float
     ready: bool = False
     """One that is being made or removed, or that only serves a fork, is cleared away after a crash."""
@@ -434,6 +460,19 @@ class Token(Record):
     created_at: float
     fingerprint: str | None = None
     """The key that it was issued to. The first release did not note it."""
+    workspace: str | None = None
+    labels: Annotated[dict[str, str], _FROM_JSON] = {}
+    read_only: bool = False
+    expires_at: float | None = None
+
+
+class SandboxGrant(Record):
+    """That a token has been given a sandbox's access tokens. They are derived from this row, and end with it."""
+
+    table = "sandbox_grants"
+    box_id: str
+    token: str
+    """Its digest."""
 
 
 class WebLogin(Record):

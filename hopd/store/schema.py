@@ -387,4 +387,22 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             created_at REAL NOT NULL
         )""",
     ),
+    (
+        "ALTER TABLE tokens ADD COLUMN workspace TEXT",
+        "ALTER TABLE tokens ADD COLUMN labels TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE tokens ADD COLUMN read_only INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE tokens ADD COLUMN expires_at REAL",
+        "ALTER TABLE snapshots ADD COLUMN labels TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE boxes ADD COLUMN spawn INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE boxes ADD COLUMN parent_id TEXT REFERENCES boxes ON DELETE SET NULL",
+        "ALTER TABLE boxes ADD COLUMN children_spent REAL NOT NULL DEFAULT 0",
+        "CREATE INDEX boxes_by_parent ON boxes (parent_id) WHERE parent_id IS NOT NULL",
+        "ALTER TABLE boxes ADD COLUMN sandbox TEXT",
+        "CREATE INDEX sandboxes_by_name ON boxes (name) WHERE sandbox IS NOT NULL",
+        """CREATE TABLE sandbox_grants (
+            box_id TEXT NOT NULL REFERENCES boxes ON DELETE CASCADE,
+            token TEXT NOT NULL REFERENCES tokens ON DELETE CASCADE,
+            PRIMARY KEY (box_id, token)
+        )""",
+    ),
 )

@@ -1,5 +1,6 @@
 """Encrypts secrets. Each is bound to its owner, workspace and name, so a row moved to another place will not open."""
 
+import hmac
 import json
 import os
 from contextlib import suppress
@@ -58,10 +59,14 @@ class Sealer:
         key = key_file.read_bytes()
         if len(key) != _KEY_SIZE:
             raise HopdError("the sealing key is damaged", self._hint)
-        self._ciphers = [AESGCM(key)]
+        self._ciphers, self._signing_key = [AESGCM(key)], hmac.digest(key, b"signing", "sha256")
         # During a rotation there are two, and what is sealed may be under either.
         if (successor := successor_of(key_file)).exists():
             self._ciphers.insert(0, Sealer(successor, create=False)._ciphers[0])
+
+    def sign(self, text: str) -> str:
+        """A value that only this daemon can work out from the text. It changes when the key is rotated."""
+        return hmac.digest(self._signing_key, text.encode(), "sha256").hex()
 
     def seal(self, value: bytes, place: Place) -> bytes:
         nonce = os.urandom(_NONCE_SIZE)

@@ -16,6 +16,7 @@ PARTS = (
     "agents",
     "tracing",
     "sdk",
+    "e2b",
     "starting",
     "images",
     "wear",

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from hopd.doors.rendering import table
 
@@ -16,6 +17,16 @@ def timed(*commands):
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
         assert done.returncode == 0, done
     return time.perf_counter() - started
+
+
+def clocked(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def peak_memory(daemon):
+    return int(Path(f"/proc/{daemon.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
 
 
 def alternately(rounds, *measurements):

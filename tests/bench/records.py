@@ -2,11 +2,10 @@
 
 import json
 import sqlite3
-import time
 from contextlib import closing
 from functools import partial
 
-from tests.bench.figures import Fact, Ratio, timed
+from tests.bench.figures import Fact, Ratio, clocked, timed
 from tests.support import stand_in
 from tests.support.model_api import say
 from tests.support.web import chromium, logged_in
@@ -31,12 +30,6 @@ def multiply(daemon, box_id, numbers):
             fresh = ({"id": f"_{it:012x}", "box_id": f"_{it:012x}", "name": f"task-{it}"} for it in numbers)
             copies = ([changes.get(key, value) for key, value in row.items()] for changes in fresh)
             database.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", copies)
-
-
-def clocked(work):
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def measure(daemon, person):

@@ -5,7 +5,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
-from tests.bench.figures import Ratio, alternately, timed
+from tests.bench.figures import Ratio, alternately, peak_memory, timed
 from tests.support.daemon import daemon_at_work, patched
 from tests.support.model_api import bash, say
 
@@ -34,15 +34,14 @@ def peak_memory(daemon, person, count):
     person.ssh(
         "box", f"cat > all; for n in $(seq {count}); do sed s/NUMBER/$n/ all > $n.json; done", stdin=json.dumps(request)
     ).ok()
-    status = Path(f"/proc/{daemon.process.pid}/status")
-    status.with_name("clear_refs").write_text("5")
+    Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")
     send = "curl -sf --data-binary @$n.json $ANTHROPIC_BASE_URL/v1/messages"
     assert (
         person.ssh("box", f"for n in $(seq {count}); do {send} & done; wait").ok().count("event: message_stop") == count
     )
     script.requests.clear()
     daemon.api.requests.clear()
-    return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1000
+    return peak_memory(daemon) / 1024e3
 
 
 def measure(daemon, person):

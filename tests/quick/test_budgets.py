@@ -2,10 +2,7 @@
 
 import pytest
 
-from tests.support.receipts import delegated, settled
-
-COST = (100 * 2 + 20 * 10) / 1e6
-"""Of one request to the fake API."""
+from tests.support.receipts import COST, delegated, settled
 
 
 def test_a_tasks_bill_has_every_request_of_its_box(me):

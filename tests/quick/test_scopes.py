@@ -9,7 +9,9 @@ from hopd.errors import NotFoundError, RefusedError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, Scope, attach_scope
 from hopd.fleet.fleet import Fleet
 
-PARTS = {it.name: it.type for it in fields(Fleet) if it.name not in ("info", "auth", "audit", "background")}
+PARTS = {
+    it.name: it.type for it in fields(Fleet) if it.name not in ("info", "auth", "sandbox_keys", "audit", "background")
+}
 OPERATIONS = [
     (part, name) for part, kind in PARTS.items() for name, _ in inspect.getmembers(kind, callable) if name[0] != "_"
 ]
@@ -60,6 +62,7 @@ def test_an_attach_token_and_a_box_can_do_only_these():
     assert allowed(attach_scope("box")) == {
         *("boxes.find", "boxes.select", "boxes.preview", "boxes.connect", "boxes.execute", "work.check_can_run"),
         *("ports.find", "ports.connect", "ports.wait_until_unexposed"),
+        *("sandboxes.find", "sandboxes.keys", "sandboxes.ensure_running", "sandboxes.call"),
     }
     guest = Principal.of_box(type("Box", (), {"id": "box", "user_id": 1, "name": "box"}))
     assert {it for it in allowed(guest.scope) if not it.startswith("guest.")} == {

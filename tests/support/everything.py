@@ -39,6 +39,11 @@ def fill(daemon, person, api, web=True):
         person.cli("rm image-builder").ok()
         # So far off that it is never due in a test that opens this state.
         person.cli("schedule set seldom --every 3650d", stdin=tasks).ok()
+        key = {"X-API-KEY": person.json("e2b --label ci=1 --ttl 3650d")["E2B_API_KEY"]}
+        sandbox = fetch(f"{daemon.url}/e2b/sandboxes", "POST", key, json={"metadata": {"a key": "kept"}}).json()
+        fetch(f"{daemon.url}/e2b/sandboxes/{sandbox['sandboxID']}/pause", "POST", key).raise_for_status()
+        person.cli("new lead --spawn 1").ok()
+        person.ssh("lead", "box-guest fleet new child").ok()
         person.ssh("kept", "box-guest status needs-you look at this").ok()
     return token
 
@@ -59,6 +64,7 @@ def read(daemon, person, web=True):
         found["webhook"], found["quota"] = person.json("notify show")["host"], person.json("whoami")["limits"]["boxes"]
         found["home"], found["trace"] = person.json("home ls"), person.json("trace kept")
         found["images"] = [it["description"] for it in person.json("images") if "shared" in it]
+        found["parents"] = sorted(filter(None, (it["parent"] for it in person.json("ps"))))
         found["schedules"] = person.json("schedule ls")
         found["branch"] = person.ssh("branch", "git-upload-pack app", stdin="0000").out
         found["ports"] = list(person.json("show kept")["ports"])

@@ -29,3 +29,7 @@ def story(page):
         elif event["type"] in ("result", "hopd_error"):
             told.append((event["type"], event.get("result") or event.get("message")))
     return told
+
+
+COST = (100 * 2 + 20 * 10) / 1e6
+"""Of one request to the fake API."""

@@ -1,6 +1,7 @@
-"""Every command, tool, resource and route, aimed at one user's things: by another, with no credential, and from a box.
+"""Every command, tool, resource and route, aimed at one user's things: by another, with no credential, from a box, and
+under each kind of scope that the same user can hand out.
 
-The tables are checked against the doors themselves, so a new way in fails here until it has a row.
+The tables are checked against the doors themselves, so a new way in fails here until it has a row and a class.
 """
 
 import json
@@ -12,6 +13,8 @@ import pytest
 
 from hopd.doors import usage
 from hopd.doors.cli.dispatch import app
+from hopd.doors.e2b import control
+from hopd.doors.e2b.door import E2bDoor
 from hopd.doors.guest import requests
 from hopd.doors.mcp import attached, resources, tools
 from hopd.doors.web.dashboard import dashboard
@@ -21,6 +24,7 @@ from tests.support.daemon import daemon_at_work
 from tests.support.internet import OWN, own_network
 from tests.support.web import fetch, first_live_message, login_headers
 
+GREETING = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 MARK = "belongs-to-the-victim"
 HIDDEN, DENIED, OWN_ONLY = "not_found", "refused", None
 FORKS = '[[task]]\nkey = "copy"\ntask = "true"\nfork = "{box}"'
@@ -38,7 +42,7 @@ COMMANDS = {
     "image pull copy x --shared; image build copy --shared",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
         home ls; home set; version; digest; schedule ls
-        secret set PRIZE; token new other; login; logout; notify set http://11.0.0.1/""",
+        secret set PRIZE; token new other; e2b; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
     HIDDEN: {
@@ -87,6 +91,39 @@ ROUTES = {
     (200, 200): "GET /healthz; GET /static/{name}",
     (303, 303): "POST /logout",
 }
+E2B_ROUTES = {
+    HIDDEN: """GET /sandboxes/{sandbox}; GET /sandboxes/{sandbox}/metrics; GET /templates/aliases/{template:path}
+        DELETE /sandboxes/{sandbox}; DELETE /templates/{template}; POST /sandboxes; POST /v2/sandboxes
+        POST /sandboxes/{sandbox}/connect; POST /v2/sandboxes/{sandbox}/connect; POST /sandboxes/{sandbox}/resume
+        POST /sandboxes/{sandbox}/pause; POST /sandboxes/{sandbox}/timeout; POST /sandboxes/{sandbox}/fork
+        POST /sandboxes/{sandbox}/snapshots; PUT /sandboxes/{sandbox}/network; PUT /sandboxes/{sandbox}/paused-retention""",
+    OWN_ONLY: "GET /sandboxes; GET /v2/sandboxes; GET /snapshots",
+}
+# The class of each command, tool and resource. A command is in the class of the longest start of it that is listed.
+CLASSES = {
+    "look": """ps; show; log; trace; diff; wait; asks; digest; surfaces; images; drivers; version; mcp; egress show
+        session ls; session log; snapshot ls; box_wait; box_diff; session_list; fleet_digest; read_resource
+        hopbox://box; hopbox://session; hopbox://fleet; hopbox://asks; hopbox://guide
+        hopbox://version; hopbox://images""",
+    "run": """new; rm; suspend; resume; restart; extend; move; fork; delegate; apply; stop; continue; answer; expose
+        unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
+        box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
+        session_stop; ask_answer""",
+    "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface",
+    "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
+        home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
+        schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
+        user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm
+        schedule_set; schedule_run; schedule_rm; hopbox://home; hopbox://schedules""",
+}
+# For each scope: how the victim hands it out, the classes that it allows, and whether it reaches the victim's boxes.
+SCOPES = {
+    "label": ("--label prize=2", {"look", "run", "keep"}, False),
+    "workspace": ("-w elsewhere", {"look", "run", "keep"}, False),
+    "read-only": ("--read-only", {"look"}, True),
+    "timed": ("--ttl 1d", {"look", "run", "keep"}, True),
+    "parent": (None, {"look", "run"}, False),
+}
 # What a box may ask of the daemon, with the victim's ids wherever there is room for one.
 CALLS = {
     "agent.follow": {"run": "{run}", "raw": True},
@@ -99,6 +136,7 @@ CALLS = {
     "info": {"as_json": True},
     "explain": {"host": "prize.test"},
     "environment": {},
+    "fleet": {},
 }
 NAME_NOTHING = {"agent.start", "session.start", "connect", "resolve", "drive", "gateway"}
 CALLER = """
@@ -115,6 +153,23 @@ for op, fields in json.load(sys.stdin):
 
 def rows(table):
     return [(row.strip(), expected) for expected, text in table.items() for row in re.split("[;\n]", text)]
+
+
+def class_of(name):
+    (found,) = (kind for start, kind in rows(CLASSES) if re.match(rf"{start}\b(?!_)", name))
+    return found
+
+
+def outcomes_for(scope, name, for_another_user):
+    """None if it is not to be tried, since it would rightly change the victim's things."""
+    _, classes, reaches = SCOPES[scope]
+    if class_of(name) not in classes:
+        return {DENIED} if reaches or for_another_user is OWN_ONLY else {DENIED, HIDDEN}
+    if reaches:
+        return {OWN_ONLY} if class_of(name) == "look" and "wait" not in name else None
+    if "--image prize" in name:  # Images are the whole account's, as the docs say.
+        return None
+    return {DENIED} if "--snapshot" in name and scope == "parent" else {for_another_user}
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +191,7 @@ def world():
         ask = victim.await_ask(MARK)
         for command in (
             "snapshot save prize prize",
+            "snapshot save prize saved",
             f"delegate --name done --label prize=1 echo {MARK} > file",
             "wait done",
         ):
@@ -144,7 +200,13 @@ def world():
         victim.cli("image build prize", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /"})).ok()
         victim.cli("rm image-builder").ok()
         victim.cli(f"notify set http://11.0.0.1/{MARK}").ok()
+        victim.cli("new parent --spawn 5").ok()
+        tokens = {name: victim.json("token new", name, it[0])["token"] for name, it in SCOPES.items() if it[0]}
+        key = {"X-API-KEY": tokens["timed"]}
+        sandbox = fetch(f"{daemon.url}/e2b/sandboxes", "POST", key, json={"metadata": {"mark": MARK}, "timeout": 9999})
         ids = {
+            "sandbox": sandbox.json()["sandboxID"],
+            "template": "saved",
             "box": victim.box("prize")["id"],
             "done": victim.box("done")["id"],
             "ask": ask["id"],
@@ -167,10 +229,10 @@ def world():
             ]
 
         def fill(value):
-            return json.loads(re.sub(r"\{(\w+)\}", lambda found: ids[found[1]], json.dumps(value)))
+            return json.loads(re.sub(r"\{(\w+)(:path)?\}", lambda found: ids[found[1]], json.dumps(value)))
 
         before = holdings()
-        yield SimpleNamespace(daemon=daemon, victim=victim, other=other, fill=fill, token=token)
+        yield SimpleNamespace(daemon=daemon, victim=victim, other=other, fill=fill, token=token, tokens=tokens)
         assert holdings() == before
 
 
@@ -178,15 +240,41 @@ def call_mcp(world, token, method, params, path="/mcp"):
     """The status, and the JSON-RPC reply."""
     url, headers = world.daemon.url + path, {"Accept": "application/json, text/event-stream"}
     headers |= {"Authorization": f"Bearer {token}"} if token else {}
-    greeting = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
-    opened = fetch(url, "POST", headers, json={"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": greeting})
+    opened = fetch(url, "POST", headers, json={"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": GREETING})
     headers["Mcp-Session-Id"] = opened.headers.get("mcp-session-id", "none")
     fetch(url, "POST", headers, json={"jsonrpc": "2.0", "method": "notifications/initialized"})
     reply = fetch(
         url, "POST", headers, json={"jsonrpc": "2.0", "id": 2, "method": method, "params": world.fill(params)}
     )
-    assert MARK not in reply.text
+    assert MARK not in reply.text or token in (world.tokens["read-only"], world.tokens["timed"])
     return reply.status_code, reply.text
+
+
+def mcp_calls():
+    """Each with its name, and what another user gets."""
+    return [
+        *(
+            (name, "tools/call", {"name": name, "arguments": it}, code)
+            for code in TOOLS
+            for name, it in TOOLS[code].items()
+        ),
+        *(
+            (uri, method, {"uri": uri}, code)
+            for code in RESOURCES
+            for uri in RESOURCES[code]
+            for method in ("resources/read", "resources/subscribe")
+        ),
+    ]
+
+
+def outcome_of(reply):
+    return next((code for code in (HIDDEN, DENIED) if re.search(rf'"code\\*": ?\\*"{code}', reply)), OWN_ONLY)
+
+
+def inputs(world, row):
+    key = world.victim.key.with_suffix(".key.pub").read_text()
+    given = {"user add": key, "key add": key, "secret set": key, "home set": tar_of({"file": "mine"})}
+    return (given | dict.fromkeys(("apply", "schedule set"), world.fill(FORKS))).get(" ".join(row.split()[:2]), "")
 
 
 def test_the_tables_cover_every_way_in():
@@ -199,16 +287,17 @@ def test_the_tables_cover_every_way_in():
         f"{method} {route.path}" for route in dashboard(None).routes for method in getattr(route, "methods", ["GET"])
     }
     assert {row for row in served if not row.startswith("HEAD")} == {row for row, _ in rows(ROUTES)}
+    assert {" ".join(route) for route in control.ROUTES} == {row for row, _ in rows(E2B_ROUTES)}
+    for name in (*(row for row, _ in rows(COMMANDS)), *(name for name, *_ in mcp_calls())):
+        assert class_of(name)
     assert set(requests.REQUEST.json_schema()["discriminator"]["mapping"]) == CALLS.keys() | NAME_NOTHING
 
 
 def test_commands(world):
-    stranger, key = world.daemon.stranger("stranger"), world.victim.key.with_suffix(".key.pub").read_text()
-    inputs = {"user add": key, "key add": key, "secret set": key, "home set": tar_of({"file": "mine"})}
-    inputs |= dict.fromkeys(("apply", "schedule set"), world.fill(FORKS))
+    stranger = world.daemon.stranger("stranger")
     for row, expected in rows(COMMANDS):
         command = world.fill(row)
-        result = world.other.cli(command, stdin=inputs.get(" ".join(row.split()[:2]), ""))
+        result = world.other.cli(command, stdin=inputs(world, row))
         assert result.status in {HIDDEN: (3, 125), DENIED: (4,), OWN_ONLY: (0,)}[expected], (row, result)
         assert MARK not in result.out + result.err and (expected or "prize" not in result.out), row
         assert "Permission denied" in stranger.cli(command).err
@@ -223,16 +312,7 @@ def test_tools_and_resources(world):
     token = world.other.json("token new mcp")["token"]
     world.other.cli("new lent").ok()
     lent = world.other.json("attach lent")["token"]
-    calls = [
-        *(("tools/call", {"name": name, "arguments": it}, code) for code in TOOLS for name, it in TOOLS[code].items()),
-        *(
-            (method, {"uri": uri}, code)
-            for code in RESOURCES
-            for uri in RESOURCES[code]
-            for method in ("resources/read", "resources/subscribe")
-        ),
-    ]
-    for method, params, expected in calls:
+    for _, method, params, expected in mcp_calls():
         status, text = call_mcp(world, token, method, params)
         assert status == 200 and (HIDDEN in text) == (expected == HIDDEN), (params, text)
         assert [call_mcp(world, it, method, params)[0] for it in (None, lent)] == [401, 401]
@@ -281,3 +361,79 @@ def test_from_inside_a_box(world):
         curl = f"curl -sf -H 'Authorization: Bearer {world.token}' http://{host}:8422/healthz"
         assert world.other.ssh("inside", f"{curl} || head -c 4 </dev/tcp/{host}/2222").out == ""
     assert fetch(f"{world.daemon.url}/healthz").status_code == 200
+
+
+@pytest.mark.parametrize("scope", [name for name, it in SCOPES.items() if it[0]])
+def test_tools_and_resources_under_a_tokens_scope(world, scope):
+    for name, method, params, for_another_user in mcp_calls():
+        if allowed := outcomes_for(scope, name, for_another_user):
+            status, text = call_mcp(world, world.tokens[scope], method, params)
+            assert status == 200 and outcome_of(text) in allowed, (params, text)
+
+
+def test_commands_tools_and_resources_from_a_parent(world):
+    for row, for_another_user in rows(COMMANDS):
+        if allowed := outcomes_for("parent", row, for_another_user):
+            result = world.victim.ssh("parent", f"box-guest fleet {world.fill(row)}", stdin=inputs(world, row))
+            assert {0: OWN_ONLY, 3: HIDDEN, 4: DENIED}[result.status] in allowed, (row, result)
+            assert MARK not in result.out + result.err, row
+    theirs = json.dumps({"box": world.fill("{box}"), "argv": ["echo", MARK]})
+    assert world.victim.ssh("parent", "ssh cli@hopd sdk-exec", stdin=f"{theirs}\n").out == ""
+    for login in ("prize", world.fill("{box}"), "parent"):
+        assert "no box" in world.victim.ssh("parent", f"ssh {login}@hopd true").err
+    with world.victim.start("parent", "box-guest fleet mcp") as server:
+
+        def send(**message):
+            server.stdin.write(json.dumps({"jsonrpc": "2.0", **world.fill(message)}).encode() + b"\n")
+            server.stdin.flush()
+
+        send(id=0, method="initialize", params=GREETING)
+        server.stdout.readline()
+        send(method="notifications/initialized")
+        for number, (name, method, params, for_another_user) in enumerate(mcp_calls(), 1):
+            send(id=number, method=method, params=params)
+            reply = server.stdout.readline().decode()
+            allowed = (
+                {DENIED}
+                if "snapshot" in params.get("arguments", ())
+                else outcomes_for("parent", name, for_another_user)
+            )
+            assert outcome_of(reply) in allowed and MARK not in reply, (params, reply)
+
+
+@pytest.mark.parametrize("scope", [name for name, it in SCOPES.items() if it[0]])
+def test_routes_under_a_tokens_scope(world, scope):
+    headers = {"Authorization": f"Bearer {world.tokens[scope]}", "Origin": world.daemon.url}
+    for row, (_, without_a_login) in rows(ROUTES):
+        method, path = world.fill(row).split()
+        assert fetch(world.daemon.url + path, method, headers).status_code == (
+            403 if path == "/metrics" else without_a_login
+        )
+    for host in ("{app}", "80-{sandbox}"):
+        status = fetch(world.fill(f"http://{host}.localhost:8422/"), headers=headers).status_code
+        assert status == {"timed": 502, "read-only": 409}.get(scope, 404)
+
+
+def test_e2bs_routes(world):
+    url, body = f"{world.daemon.url}/e2b", {"templateID": "saved", "timeout": 1, "pausedRetentionSeconds": 3600}
+    world.other.cli("new attached").ok()
+    outsiders = [world.other.json("e2b")["E2B_API_KEY"], world.tokens["label"], world.tokens["workspace"]]
+    for row, expected in rows(E2B_ROUTES):
+        method, path = world.fill(row).split()
+
+        def call(key, method=method, path=path):
+            return fetch(url + path, method, {"X-API-KEY": key}, json=body)
+
+        for reply in map(call, outsiders):
+            assert reply.status_code == (404 if expected else 200) and MARK not in reply.text, row
+            assert expected or reply.json() == [], row
+        looking = call(world.tokens["read-only"])
+        assert looking.status_code == (200 if method == "GET" else 403) and "AccessToken" not in looking.text, row
+        assert [call(it).status_code for it in ("", world.other.json("attach attached")["token"])] == [401, 401]
+    theirs = fetch(f"{url}/sandboxes", "POST", {"X-API-KEY": outsiders[0]}).json()
+    for route in E2bDoor(None).routes:
+        for method in () if route.path.startswith("/e2b") else route.methods - {"HEAD"}:
+            for key in ("", theirs["envdAccessToken"], world.token):
+                headers = {"E2b-Sandbox-Id": world.fill("{sandbox}"), "X-Access-Token": key, "X-API-KEY": world.token}
+                reply = fetch(f"{world.daemon.url}{route.path}?path=/etc/passwd", method, headers, json={})
+                assert reply.status_code == 401 or '"unauthenticated"' in reply.text, route.path

@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-BRIEF = (Path(__file__).parent / "brief.md").read_text("utf-8")
+from box_guest import HOME_FOLDER
+
+_BRIEF = (Path(__file__).parent / "brief.md").read_text("utf-8")
+_FLEET_BRIEF = (Path(__file__).parent / "fleet_brief.md").read_text("utf-8")
+FLEET_SERVER = {"command": f"{HOME_FOLDER}/box_guest/bin/box-guest", "args": ["fleet", "mcp"]}
+"""The MCP server of a box that may have boxes."""
 
 Event = dict[str, Any]
 """One line of an agent's output. It comes from a box, so any field may be missing or of any type."""
@@ -28,6 +33,12 @@ class Assignment:
     egress_is_open: bool = False
     scratch: str = ""
     """Where `box-guest launch` puts what it prepares."""
+    spawn: int = 0
+    """How many boxes of its own the box may have."""
+
+    @property
+    def brief(self) -> str:
+        return _BRIEF + _FLEET_BRIEF.format(spawn=self.spawn) * bool(self.spawn)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from box_guest import HOME_FOLDER, PLACEHOLDER
-from box_guest.agents.adapter import BRIEF, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
+from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
 from box_guest.commands.tools import MCP_PREFIX
 
@@ -68,9 +68,12 @@ class ClaudeCode:
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         """`commands/claude_code_setup.py` adds the options that depend on the box's files."""
+        # A list of tools that names no MCP server is meant to leave them all out.
+        has_fleet = assignment.spawn and any(rule.startswith(MCP_PREFIX) for rule in assignment.tools or [MCP_PREFIX])
         argv = [
             *("claude", "-p", "--output-format=stream-json", "--verbose", f"--settings={folder}/settings.json"),
             *_tool_options(assignment.tools),
+            *([f"--mcp-config={json.dumps({'mcpServers': {'hopd': FLEET_SERVER}})}"] if has_fleet else []),
             *([f"--model={assignment.model}"] if assignment.model else []),
             *([f"--effort={assignment.effort}"] if assignment.effort else []),
             *([f"--resume={assignment.conversation}"] if assignment.conversation else []),
@@ -85,7 +88,7 @@ class ClaudeCode:
             # The first line keeps a task such as "/clear the cache" from being taken for a command.
             f"Task:\n{assignment.task}",
             pinned | {assignment.credential: PLACEHOLDER, "CLAUDE_ENV_FILE": f"{assignment.scratch}/repository-env"},
-            {"brief.md": BRIEF, "settings.json": json.dumps(_SETTINGS | {"env": pinned})},
+            {"brief.md": assignment.brief, "settings.json": json.dumps(_SETTINGS | {"env": pinned})},
             # It would go on at another effort.
             fatal_warning="Unknown --effort",
         )

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from box_guest.agents.adapter import BRIEF, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
+from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
 
 _WAITING = (
@@ -31,7 +31,7 @@ class Codex:
             "model_providers.hopd.base_url": f"{assignment.gateway}/v1",
             "model_providers.hopd.wire_api": "responses",
             "model_providers.hopd.stream_idle_timeout_ms": LONGEST_WAIT_MS,
-            "developer_instructions": BRIEF + _WAITING,
+            "developer_instructions": assignment.brief + _WAITING,
             "shell_environment_policy.set.BASH_ENV": f"{assignment.scratch}/command-env",
             # A first-level bash whose stdin is a socket takes itself for a remote shell, and skips BASH_ENV.
             "shell_environment_policy.set.SHLVL": "1",
@@ -40,6 +40,7 @@ class Codex:
             "features.plugins": False,
             # Under any other policy the gateway would refuse every request that offers this tool.
             "web_search": "live" if assignment.egress_is_open else "disabled",
+            **{f"mcp_servers.hopd.{key}": it for key, it in FLEET_SERVER.items() if assignment.spawn},
             **({"model_reasoning_effort": assignment.effort} if assignment.effort else {}),
         }
         argv = [

@@ -14,11 +14,12 @@ usage: box-guest COMMAND [OPTIONS]
   surface NAME      Publish HTML for the owner to see, and print its URL
   session start     Start a conversation that the owner can go on with
   service add NAME  Keep a process running, across restarts of the box
+  fleet COMMAND     Run boxes of this box's own, if it was made with --spawn
   info              Show this box's name, image, workspace and limits
 
 Add --help to a command for its options.
 """
-_COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "service", "info")
+_COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "service", "fleet", "info")
 _INTERNAL_COMMANDS = ("folder", "files", "launch", "home", "ask_hook", "lfs_transfer", "image")
 
 

@@ -10,6 +10,7 @@ from box_guest.programs import HAS_TOOLS
 from box_guest.streams import Message, Stream
 from box_guest.supervisor import image, processes, tasks, terminals
 from box_guest.supervisor.descriptors import Descriptor
+from box_guest.supervisor.envd import sandbox
 from box_guest.wire import Kind
 
 # The daemon names it by the path that it has in a box with no tools disk.
@@ -18,13 +19,28 @@ _TRANSFERS = ("git-", "scp ", "rsync --server ")
 """Their paths are from the home, whatever the image's WORKDIR is."""
 
 
+def open_streams(
+    kept: ExitStack, terminal: Message | None
+) -> tuple[Descriptor, dict[Kind, Descriptor], tuple[int, int, int]]:
+    """Our ends of a process's input and outputs, which `kept` closes, and its own three, which the caller must."""
+
+    def keep(number: int) -> Descriptor:
+        return kept.enter_context(closing(Descriptor(number)))
+
+    if terminal:
+        master, slave = terminals.open_terminal(terminal["size"], terminal["modes"])
+        return (ours := keep(master)), {Kind.DATA: ours}, (slave, slave, slave)
+    (in_read, in_write), (out_read, out_write), (err_read, err_write) = os.pipe(), os.pipe(), os.pipe()
+    return keep(in_write), {Kind.DATA: keep(out_read), Kind.ERRORS: keep(err_read)}, (in_read, out_write, err_write)
+
+
 async def run_command(stream: Stream, request: Message) -> Message:
     """A command outlives its stream, as under sshd: it only loses its pipes, or is hung up on with its terminal.
 
     With `tied`, its process group is killed if the stream ends first, which also happens when the link is lost.
     """
     user = image.account()
-    shell, env, terminal = user.pw_shell, request["env"], request.get("terminal")
+    shell, env, terminal = user.pw_shell, request["env"] | sandbox.variables(), request.get("terminal")
     name = os.path.basename(shell)
     if request.get("argv"):
         program, argv, cwd = _STAND_INS.get(request["argv"][0]), request["argv"], None
@@ -33,19 +49,9 @@ async def run_command(stream: Stream, request: Message) -> Message:
         cwd = None if (request.get("command") or "").startswith(_TRANSFERS) else image.workdir()
 
     with ExitStack() as kept:
-
-        def keep(number: int) -> Descriptor:
-            return kept.enter_context(closing(Descriptor(number)))
-
+        stdin, outputs, theirs = open_streams(kept, terminal)
         if terminal:
-            master, slave = terminals.open_terminal(terminal["size"], terminal["modes"])
-            stdin = keep(master)
-            outputs, theirs = {Kind.DATA: stdin}, (slave, slave, slave)
-            env |= {"TERM": terminal["type"], "SSH_TTY": os.ttyname(slave)}
-        else:
-            (in_read, in_write), (out_read, out_write), (err_read, err_write) = os.pipe(), os.pipe(), os.pipe()
-            stdin = keep(in_write)
-            outputs, theirs = {Kind.DATA: keep(out_read), Kind.ERRORS: keep(err_read)}, (in_read, out_write, err_write)
+            env |= {"TERM": terminal["type"], "SSH_TTY": os.ttyname(theirs[0])}
         try:
             pid = processes.spawn(
                 argv,
@@ -67,10 +73,8 @@ async def run_command(stream: Stream, request: Message) -> Message:
             with suppress(OSError, KeyError):
                 if "size" in note and terminal:
                     terminals.resize(stdin.number, note["size"])
-                # The process group may outlive its leader. But if the leader has exited and its pid exists again, the
-                # group is gone and the pid is another process's.
-                elif "signal" in note and not (exited.done() and os.path.exists(f"/proc/{pid}")):
-                    os.killpg(pid, signal.Signals[f"SIG{note['signal']}"])
+                elif "signal" in note:
+                    processes.signal_group(pid, exited, signal.Signals[f"SIG{note['signal']}"])
                 elif "unread" in note and not terminal:
                     outputs[Kind.DATA].close()
 

@@ -17,7 +17,7 @@ class Descriptor:
         self._finishing = False
         self._left = 0
         self._size = MAX_PAYLOAD
-        self._ready = asyncio.Event()
+        self._ready, self._writable = asyncio.Event(), asyncio.Event()
 
     async def read(self) -> bytes:
         """Returns b"" at the end of the input."""
@@ -61,10 +61,10 @@ class Descriptor:
             try:
                 data = data[os.write(self.number, data) :]
             except BlockingIOError:
-                ready = asyncio.Event()
-                loop.add_writer(self.number, ready.set)
+                self._writable.clear()
+                loop.add_writer(self.number, self._writable.set)
                 try:
-                    await ready.wait()
+                    await self._writable.wait()
                 finally:
                     if self.number >= 0:
                         loop.remove_writer(self.number)
@@ -77,3 +77,4 @@ class Descriptor:
             os.close(self.number)
             self.number = -1
             self._ready.set()
+            self._writable.set()

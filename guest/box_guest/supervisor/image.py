@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from shlex import quote
 
-from box_guest import HOME_FOLDER, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
+from box_guest import FLEET_SSH_CONFIG, HOME_FOLDER, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
 from box_guest.programs import HAS_TOOLS, own
 from box_guest.supervisor.files import read_text, replace_text
 
@@ -45,10 +45,13 @@ def environment(home: str) -> dict[str, str]:
     return {"LANG": "C.UTF-8", **env, "PATH": ":".join(dict.fromkeys(filter(None, folders)))}
 
 
-def account() -> pwd.struct_passwd:
+def account(name: str = USER) -> pwd.struct_passwd:
+    """Raises KeyError for an unknown user, but the box's own is there whatever has become of /etc/passwd."""
     try:
-        name, _, user, group, _, home, shell = pwd.getpwnam(USER)
+        name, _, user, group, _, home, shell = pwd.getpwnam(name)
     except KeyError:
+        if name != USER:
+            raise
         name, user, group, home, shell = USER, _ID, _ID, f"/home/{USER}", ""
     if not os.access(shell, os.X_OK) or shell.endswith(("nologin", "false")):
         shell = own("bash")
@@ -56,7 +59,8 @@ def account() -> pwd.struct_passwd:
 
 
 def adapt() -> None:
-    for step in (_link_commands, _add_programs, _add_account, _add_sudo_rules, _add_folders, _add_files, _add_profile):
+    steps = (_link_commands, _add_programs, _add_account, _add_sudo_rules, _add_folders, _add_files, _add_profile)
+    for step in (*steps, _add_ssh_config):
         with suppress(OSError):
             step()
 
@@ -79,7 +83,7 @@ def _add_programs() -> None:
         _link(own(os.path.basename(path)), path)
 
 
-def _add_line(path: str, line: str, mode: int = 0o644) -> None:
+def add_line(path: str, line: str, mode: int = 0o644) -> None:
     """It goes first, so that where the image has a user with the same id, files are shown as this one's."""
     if f"\n{line.partition(':')[0]}:" not in f"\n{(text := read_text(path))}":
         replace_text(path, f"{line}\n{text}", mode)
@@ -90,17 +94,28 @@ def _add_account() -> None:
     os.makedirs("/etc", exist_ok=True)
     if f"\n{USER}:" not in f"\n{read_text('/etc/passwd')}":
         for name, number, home in (("root", 0, "/root"), (USER, _ID, f"/home/{USER}")):
-            _add_line("/etc/passwd", f"{name}:x:{number}:{number}::{home}:/bin/bash")
-            _add_line("/etc/group", f"{name}:x:{number}:")
-            _add_line("/etc/shadow", f"{name}:*:::::::", 0o600)
+            add_line("/etc/passwd", f"{name}:x:{number}:{number}::{home}:/bin/bash")
+            add_line("/etc/group", f"{name}:x:{number}:")
+            add_line("/etc/shadow", f"{name}:*:::::::", 0o600)
+
+
+def ensure_file(path: str, text: str, mode: int = 0o644) -> None:
+    if read_text(path) != text:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        replace_text(path, text, mode)
 
 
 def _add_sudo_rules() -> None:
     """Also for a sudo that is installed later."""
     rules = f'{USER} ALL=(ALL:ALL) NOPASSWD: ALL\nDefaults env_keep += "{" ".join(TRUST_ENV)} JAVA_TOOL_OPTIONS"\n'
-    if read_text(path := "/etc/sudoers.d/hopd") != rules:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        replace_text(path, rules, 0o440)
+    ensure_file("/etc/sudoers.d/hopd", rules, 0o440)
+
+
+def _add_ssh_config() -> None:
+    """Most distributions' ssh_config includes this folder. An image with no ssh gets the one line that does."""
+    ensure_file("/etc/ssh/ssh_config.d/hopd.conf", read_text(FLEET_SSH_CONFIG))
+    if not os.path.exists("/etc/ssh/ssh_config"):
+        replace_text("/etc/ssh/ssh_config", "Include /etc/ssh/ssh_config.d/*.conf\n")
 
 
 def _add_folders() -> None:
@@ -124,6 +139,5 @@ def _add_files() -> None:
 def _add_profile() -> None:
     """Most images' /etc/profile sets a PATH of its own."""
     path, line = "/etc/profile.d/00-hopd.sh", f"export PATH={quote(environment(account().pw_dir)['PATH'])}\n"
-    if os.path.exists(IMAGE_SETTINGS) and read_text(path) != line:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        replace_text(path, line)
+    if os.path.exists(IMAGE_SETTINGS):
+        ensure_file(path, line)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from box_guest.streams import Message
-from box_guest.supervisor.image import USER, account, environment
+from box_guest.supervisor.image import account, environment
 
 _SETGROUPS, _SETRESUID, _SETRESGID = 116, 117, 119  # On x86-64.
 _MAY_BECOME_ROOT = 1000
@@ -49,7 +49,7 @@ def _acting_as(user: pwd.struct_passwd) -> Iterator[None]:
 
     The bare system calls change only this thread. The saved ids stay root's, for coming back, until a child's exec.
     """
-    groups = list({*os.getgrouplist(USER, user.pw_gid), _MAY_BECOME_ROOT})
+    groups = list({*os.getgrouplist(user.pw_name, user.pw_gid), _MAY_BECOME_ROOT})
     try:
         _set_ids(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups))
         _set_ids(_SETRESGID, user.pw_gid, user.pw_gid, 0)
@@ -69,10 +69,11 @@ def spawn(
     cwd: str | None = None,
     cwd_is_optional: bool = False,
     before: Callable[[], object] | None = None,
+    user: pwd.struct_passwd | None = None,
 ) -> int:
-    """Starts a process as the box's user, in a session of its own, and returns its id."""
-    user = account()
-    identity = {"HOME": user.pw_dir, "USER": USER, "LOGNAME": USER, "SHELL": user.pw_shell}
+    """Starts a process, by default as the box's user, in a session of its own. Returns its id."""
+    user = user or account()
+    identity = {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name, "SHELL": user.pw_shell}
     for number in streams:  # Otherwise the process could not open /dev/stdout.
         os.fchown(number, user.pw_uid, -1)
     with _acting_as(user):
@@ -98,6 +99,13 @@ def run_as_root(argv: list[str], stdin: int = subprocess.DEVNULL, stdout: int | 
     process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, env={"PATH": os.environ["PATH"]}, cwd="/")
     process.returncode = 0
     return exit_of(process.pid)
+
+
+def signal_group(leader: int, exited: asyncio.Future[int], number: int) -> None:
+    """A group may outlive its leader. But if the leader has exited and its pid exists again, the group is gone."""
+    if not (exited.done() and os.path.exists(f"/proc/{leader}")):
+        with suppress(ProcessLookupError):
+            os.killpg(leader, number)
 
 
 def describe_exit(code: int) -> Message:

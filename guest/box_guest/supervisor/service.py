@@ -11,6 +11,8 @@ from box_guest import GATEWAY_PORT
 from box_guest.streams import Message, Stream
 from box_guest.supervisor import calls, commands, forwards, image, network, processes, relay, routing, system, tasks
 from box_guest.supervisor.drive import Drive
+from box_guest.supervisor.envd import sandbox
+from box_guest.supervisor.envd.methods import Envd
 from box_guest.supervisor.jobs import Jobs
 from box_guest.supervisor.port import Uplink, serve_link
 from box_guest.supervisor.saving import SaveHandlers
@@ -38,6 +40,7 @@ class Supervisor:
             "connect": forwards.connect,
             "listen": listeners.listen,
             "accept": listeners.accept,
+            "envd": Envd().serve,
             "job.join": jobs.join,
             "job.forget": jobs.forget,
         }
@@ -48,6 +51,7 @@ class Supervisor:
         if port.isdecimal():
             os.set_inheritable(int(port), False)
         image.adapt()
+        sandbox.restore()
         held_syns = routing.set_up(is_container=port.isdecimal())
         processes.reap_children()
         asyncio.get_running_loop().add_signal_handler(

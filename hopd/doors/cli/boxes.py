@@ -7,11 +7,12 @@ from cyclopts import Parameter
 
 from box_guest.durations import format_duration
 from hopd.doors import rendering
-from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Labels, Ttl, app
+from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Labels, Spawn, Ttl, app
 from hopd.doors.receipts import receipt
 from hopd.egress.policy import Policy
 from hopd.fleet.base.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels
+from hopd.fleet.views.models import by_family
 
 
 @app.command
@@ -33,6 +34,7 @@ async def new(
     ttl: Ttl = None,
     delete_after: DeleteAfter = None,
     always_on: AlwaysOn = False,
+    spawn: Spawn = 0,
     json: Json = False,
     caller: Caller,
 ) -> None:
@@ -45,6 +47,7 @@ async def new(
         pip=tuple(pip or ()),
         lifetime=Lifetime.parse(ttl, delete_after, always_on),
         ports=tuple(port or ()),
+        spawn=spawn,
     )
     if snapshot is None:
         box = await caller.fleet.boxes.create(caller.who, options, caller.tell)
@@ -69,12 +72,12 @@ async def ps(
     on_nodes = caller.fleet.info.on_cluster
     rows = (
         (
-            box.name if box.workspace == DEFAULT_WORKSPACE else f"{box.name}.{box.workspace}",
+            "└ " * is_child + box.name + f".{box.workspace}" * (box.workspace != DEFAULT_WORKSPACE),
             *(box.image, box.state, box.status, rendering.age(box.created_at)),
             *[box.node] * on_nodes,
             (box.message or box.task or "")[:1000].replace("\n", " "),
         )
-        for box in boxes
+        for box, is_child in by_family(boxes)
     )
     headings = ("NAME", "IMAGE", "STATE", "STATUS", "AGE", *["NODE"] * on_nodes, "MESSAGE")
     await caller.terminal.print(rendering.table(headings, rows, caller.width))
@@ -93,6 +96,8 @@ async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
     facts |= {
         "node": it.node if caller.fleet.info.on_cluster else None,
         "labels": " ".join(f"{key}={value}" for key, value in it.labels.items()),
+        "parent": it.parent,
+        "own boxes": f"up to {it.spawn}, which have spent ${it.children_cost_usd:.2f}" if it.spawn else None,
         "made": f"{rendering.age(it.created_at)} ago",
         "suspends": "never" if it.always_on else it.suspend_at and f"in {format_duration(it.suspend_at - time.time())}",
         "deleted": it.delete_at and f"in {format_duration(it.delete_at - time.time())}",

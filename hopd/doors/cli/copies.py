@@ -15,7 +15,7 @@ async def fork(
     box: BoxName, /, *name: Annotated[str, Parameter(help="One for each copy.")], json: Json = False, caller: Caller
 ) -> None:
     """Copy a running box, memory and disk"""
-    made = await caller.fleet.snapshots.fork(caller.who, await caller.find(box), list(name), caller.tell)
+    made = await caller.fleet.snapshots.fork(caller.who, box, list(name), caller.tell)
     views = await caller.fleet.reports.view(caller.who, made)
     await caller.show(json, views, "".join(f"{it.name} is ready: ssh {it.name}@HOST\n" for it in made))
 

@@ -8,7 +8,20 @@ from cyclopts import Parameter
 from box_guest.durations import duration_in_words, format_duration
 from box_guest.text import block, decode
 from hopd.doors import narration, rendering
-from hopd.doors.cli.caller import BoxName, Caller, Context, Cwd, Effort, Json, Labels, Model, Tools, TrustRepo, app
+from hopd.doors.cli.caller import (
+    BoxName,
+    Caller,
+    Context,
+    Cwd,
+    Effort,
+    Json,
+    Labels,
+    Model,
+    Spawn,
+    Tools,
+    TrustRepo,
+    app,
+)
 from hopd.errors import UsageError
 from hopd.fleet.boxes.options import seconds
 from hopd.fleet.views.models import BoxDetail
@@ -56,6 +69,7 @@ async def delegate(
     effort: Effort = None,
     tools: Tools = None,
     trust_repo: TrustRepo = False,
+    spawn: Spawn = 0,
     json: Json = False,
     caller: Caller,
 ) -> None:

@@ -107,6 +107,9 @@ async def stop(*box: BoxName, label: Labels = None, json: Json = False, caller: 
     facts: dict[str, object] = {"stopped": [run.number for run in stopped.runs]}
     if stopped.turns_waiting:
         facts |= {"session": stopped.session_id, "turns_waiting": stopped.turns_waiting}
+    if stopped.children:
+        facts["children"] = stopped.children
+        told += "".join(f"stopped {name}\n" for name in stopped.children)
     await caller.show(json, facts, told or f"stopped {found.name}\n")
     if stopped.notice:
         caller.tell(stopped.notice)

@@ -44,6 +44,8 @@ class Calls:
                 return {"url": published.url}
             case requests.Environment():
                 return dict(await guest.environment(who, box))
+            case requests.MaySpawn():
+                return {"spawn": box.spawn}
             case requests.Explain():
                 contact = await guest.last_contact(who, box, call.host)
                 return contact.model_dump(include={"outcome", "reason"}) if contact else {}

@@ -1,5 +1,6 @@
 """Reads the request on each stream that a box opens, and hands it on, within the box's allowances."""
 
+import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
 from weakref import WeakValueDictionary
@@ -8,10 +9,12 @@ import anyio
 import structlog
 from pydantic import ValidationError
 
+from box_guest import FLEET_HOST
 from box_guest.streams import MAX_INCOMING_STREAMS, ProtocolError, Stream, StreamClosedError, decode_message
 from hopd.bounds import TokenBucket, json_excess
 from hopd.doors.guest import requests
 from hopd.doors.guest.calls import Calls
+from hopd.doors.ssh.transport import Acceptor, FromBox
 from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Gateway
 from hopd.egress.relay import Relay
 from hopd.errors import HopdError, UnavailableError, UsageError, internal_error
@@ -28,16 +31,22 @@ _SMALL_REQUEST = 64 * 1024
 # Each follower holds a page of a transcript in memory.
 _MOST_FOLLOWERS = 16
 CALLS_A_SECOND, _CALLS_IN_A_BURST = 50, 500
+_MOST_FLEET_LOGINS = 64
 
 
 class GuestDoor:
     def __init__(self, fleet: Fleet, gateway: Gateway, relay: Relay, address: Address) -> None:
+        self._ssh: asyncio.Future[Acceptor] = asyncio.get_running_loop().create_future()
         self._fleet = fleet
         self._gateway = gateway
         self._relay = relay
         self._address = address
         self._allowances: WeakValueDictionary[tuple[str, str], anyio.Semaphore] = WeakValueDictionary()
         self._buckets: defaultdict[str, TokenBucket] = defaultdict(self._new_bucket)
+
+    def lead_to(self, ssh: Acceptor) -> None:
+        """Boxes' connections to their own fleets wait until this is called."""
+        self._ssh.set_result(ssh)
 
     def _new_bucket(self) -> TokenBucket:
         for box_id in [box_id for box_id, bucket in self._buckets.items() if bucket.is_full]:
@@ -79,8 +88,25 @@ class GuestDoor:
             return
         raise StreamClosedError
 
+    async def _serve_fleet(self, box: Box, stream: Stream, request: requests.Connect) -> None:
+        async def pace() -> None:
+            await anyio.sleep(self._buckets[box.id].spend(1))
+
+        parent, logins = await self._fleet.auth.as_parent(box.id), self._allowance(box, "fleet", _MOST_FLEET_LOGINS)
+        if logins.value == 0:
+            raise UnavailableError(f"this box already has {_MOST_FLEET_LOGINS} connections to its fleet")
+        async with logins, until(stream.closed.wait):
+            await pace()
+            ssh = await asyncio.shield(self._ssh)
+            if request.confirm:
+                await stream.send({})
+            await ssh.serve_box(FromBox(parent, pace), stream)
+
     async def _dispatch(self, box: Box, stream: Stream, request: requests.Request, held: AsyncExitStack) -> None:
         guest, who = self._fleet.guest, Principal.of_box(box)
+        if isinstance(request, requests.Connect) and request.host == FLEET_HOST:
+            await self._serve_fleet(box, stream, request)
+            return
         if isinstance(request, requests.Connect):
             # Counted apart from the streams, since a connection lingers after its stream.
             connections = self._allowance(box, "connection", MAX_INCOMING_STREAMS)

@@ -123,6 +123,10 @@ class Environment(BaseModel):
     op: Literal["environment"]
 
 
+class MaySpawn(BaseModel):
+    op: Literal["fleet"]
+
+
 class Service(BaseModel):
     op: Literal["drive", "gateway"]
 
@@ -140,6 +144,7 @@ Call = (
     | ReadEvents
     | Explain
     | Environment
+    | MaySpawn
 )
 Request = Call | Connect | Resolve | Service
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="op")])

@@ -21,6 +21,7 @@ Labels = Annotated[dict[str, str] | None, Field(description="In place of names: 
 TaskFileText = Annotated[str, Field(description="The TOML itself.")]
 Image = Annotated[str | None, Field(description="base, claude-code, codex, docker, or one of your user's own.")]
 Size = Annotated[str | None, Field(description="small, medium or large.")]
+Spawn = Annotated[int, Field(description="How many boxes of its own it may have at once.")]
 Cwd = Annotated[str | None, Field(description="By default, the one repository in the box's home, or else the home.")]
 Tools = Annotated[list[str] | str | None, Field(description="Only these of the agent's tools, as Read or Bash(git *).")]
 TrustRepo = Annotated[

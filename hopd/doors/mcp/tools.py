@@ -15,6 +15,7 @@ from hopd.doors.mcp.fleet_toolbox import (
     Image,
     Labels,
     Size,
+    Spawn,
     Tools,
     TrustRepo,
     select,
@@ -44,6 +45,7 @@ async def box_new(
     delete_after: Duration = None,
     always_on: bool = False,
     ports: Annotated[list[int] | None, Field(description="HTTP ports to give URLs, for your user alone.")] = None,
+    spawn: Spawn = 0,
 ) -> object:
     """Makes a box that stays until it is removed: to prepare and fork, to run commands in, or for a session."""
     options = BoxOptions(
@@ -54,6 +56,7 @@ async def box_new(
         tuple(pip or ()),
         Lifetime.parse(spelled(ttl), spelled(delete_after), always_on),
         tuple(ports or ()),
+        spawn,
     )
     if snapshot is None:
         made = await caller.fleet.boxes.create(caller.who, options, ignore_progress)
@@ -85,7 +88,7 @@ async def box_resume(caller: Caller, box: BoxName) -> object:
 @TOOLS.tool()
 async def box_fork(caller: Caller, box: BoxName, names: Annotated[list[str], Field(max_length=100)]) -> object:
     """Copies a box as it is now, once for each name. To run a task in copies, use box_delegate's `fork` instead."""
-    made = await caller.fleet.snapshots.fork(caller.who, await caller.find(box), names, ignore_progress)
+    made = await caller.fleet.snapshots.fork(caller.who, box, names, ignore_progress)
     return await caller.fleet.reports.view(caller.who, made)
 
 

@@ -17,6 +17,7 @@ from hopd.doors.mcp.fleet_toolbox import (
     Image,
     Labels,
     Size,
+    Spawn,
     TaskFileText,
     Tools,
     TrustRepo,
@@ -44,7 +45,9 @@ async def box_delegate(
     image: Image = None,
     workspace: str | None = None,
     size: Size = None,
-    fork: Annotated[str | None, Field(description="A prepared box, to work in a copy of.")] = None,
+    fork: Annotated[
+        str | None, Field(description="A prepared box, to work in a copy of. From a box, . is itself.")
+    ] = None,
     copies: Annotated[int, Field(description="How many attempts to make at once.")] = 1,
     egress: Egress = None,
     labels: dict[str, str] | None = None,
@@ -72,6 +75,7 @@ async def box_delegate(
     each: Annotated[bool, Field(description="Each line of `task` is a task of its own.")] = False,
     parallel: Annotated[int | None, Field(description="Run at most this many of the boxes at once.")] = None,
     batch_cost: Annotated[float | None, Field(description="As max_cost, for all the boxes together.")] = None,
+    spawn: Spawn = 0,
 ) -> object:
     """Runs a task unattended, in a new box. Returns a list of the boxes at once: follow it with box_wait."""
     given = {key: value for key, value in locals().items() if key in TaskOptions.model_fields}
@@ -108,7 +112,7 @@ async def fleet_apply(caller: Caller, boxes: Annotated[list[Wanted], Field(max_l
         for it in reversed(boxes)
     }
     wanted = [requests[key] for key in dict.fromkeys(it.key for it in boxes)]
-    accepted = await caller.fleet.delegations.delegate(caller.who, wanted, ignore_progress) if boxes else []
+    accepted = await caller.fleet.delegations.delegate(caller.who, wanted, ignore_progress)
     views, applied = {it.key: it for it in await caller.fleet.reports.applied(caller.who, accepted)}, []
     for it in boxes:
         applied.append(brief(views[it.key], 200))

@@ -73,6 +73,12 @@ class Client(asyncssh.SSHServer):
         for event in (self._closed, self._asked):
             event.set()
 
+    def begin_auth(self, username: str) -> bool:
+        """Returns whether a key is needed."""
+        if self._tcp.from_box:
+            self._holder = self._tcp.from_box.who
+        return self._tcp.from_box is None
+
     def public_key_auth_supported(self) -> bool:
         return True
 
@@ -88,9 +94,9 @@ class Client(asyncssh.SSHServer):
     def auth_completed(self) -> None:
         self._login: str = self._connection.get_extra_info("username")
         self._is_control = self._login.lower() == CONTROL_LOGIN
-        assert self._holder and self._holder.key
+        assert self._holder
         self._who = self._holder
-        if self._closed.is_set() or not self._connections.log_in(self._tcp, self._holder.key, self._holder.user_id):
+        if self._closed.is_set() or not self._connections.log_in(self._tcp, self._holder):
             self._hang_up(RefusedError(f"you have {MAX_PER_USER} connections open", "close some"))
         elif not self._is_control:
             self._fleet.background.start(self._enter_if_quiet)
@@ -166,6 +172,8 @@ class Client(asyncssh.SSHServer):
             await session.finish(ending)
 
     async def _run(self, session: Session) -> int | str:
+        if self._tcp.from_box:
+            await self._tcp.from_box.pace()
         who = await self._fleet.auth.again(self._who)
         if self._is_control:
             if session.channel.get_subsystem():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import anyio
 import asyncssh
 
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 
 MAX_UNAUTHENTICATED, MAX_UNAUTHENTICATED_PER_ADDRESS = 1024, 256
@@ -18,8 +19,13 @@ _PAUSE = 0.5
 class _Entry:
     address: str
     ssh: asyncssh.SSHServerConnection | None = None
-    key: tuple[str, int] | None = None
-    """Its fingerprint and its user's id, once it has logged in."""
+    who: Principal | None = None
+    """Set once it has logged in."""
+
+
+def _account(who: Principal) -> int | str:
+    """A box's connections are counted apart, so that no box can use up its owner's."""
+    return who.scope.parent_id or who.user_id
 
 
 class Connections:
@@ -28,7 +34,7 @@ class Connections:
     def __init__(self) -> None:
         self._entries: dict[object, _Entry] = {}
         self._unauthenticated: Counter[str] = Counter()
-        self._users: Counter[int] = Counter()
+        self._users: Counter[int | str] = Counter()
 
     def add(self, tcp: object, address: str) -> bool:
         """Returns whether there is room for it."""
@@ -44,24 +50,25 @@ class Connections:
     def set_ssh(self, tcp: object, ssh: asyncssh.SSHServerConnection) -> None:
         self._entries[tcp].ssh = ssh
 
-    def log_in(self, tcp: object, fingerprint: str, user_id: int) -> bool:
+    def log_in(self, tcp: object, who: Principal) -> bool:
         if (entry := self._entries.get(tcp)) is None:
             return False
-        entry.key = fingerprint, user_id
+        entry.who = who
         self._unauthenticated -= Counter([entry.address])
-        self._users[user_id] += 1
-        return self._users[user_id] <= MAX_PER_USER
+        self._users[_account(who)] += 1
+        return self._users[_account(who)] <= MAX_PER_USER
 
     def remove(self, tcp: object) -> None:
-        if (entry := self._entries.pop(tcp, None)) and entry.key:
-            self._users[entry.key[1]] -= 1
+        if (entry := self._entries.pop(tcp, None)) and entry.who:
+            self._users -= Counter([_account(entry.who)])
         elif entry:
             self._unauthenticated -= Counter([entry.address])
 
     async def disconnect_revoked_forever(self, fleet: Fleet) -> None:
         async for _ in fleet.auth.changes():
             await anyio.sleep(_PAUSE)
-            present = [(entry.ssh, entry.key) for entry in self._entries.values() if entry.ssh and entry.key]
+            logged_in = [(entry.ssh, entry.who) for entry in self._entries.values() if entry.ssh and entry.who]
+            present = [(ssh, (who.key, who.user_id)) for ssh, who in logged_in if not who.scope.parent_id]
             holders = await fleet.auth.valid_keys() if present else set()
             for connection in (connection for connection, key in present if key not in holders):
                 connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd: this key or its user has been removed")

@@ -22,11 +22,12 @@ _MACS = ("hmac-sha2-256-etm@openssh.com", "hmac-sha2-512-etm@openssh.com", "hmac
 
 
 @asynccontextmanager
-async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SSHKey) -> AsyncIterator[None]:
+async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SSHKey) -> AsyncIterator[Acceptor]:
     connections = Connections()
+    tcp = Acceptor(listener, connections)
     fleet.background.start_with_retry(partial(connections.disconnect_revoked_forever, fleet))
     acceptor = await asyncssh.listen(
-        tunnel=Acceptor(listener, connections),  # type: ignore[arg-type]
+        tunnel=tcp,  # type: ignore[arg-type]
         server_factory=partial(Client, fleet, connections),
         server_host_keys=[host_key],
         server_version=_NAME,
@@ -52,7 +53,7 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         keepalive_count_max=10,
     )
     try:
-        yield
+        yield tcp
     finally:
         acceptor.close()
         connections.disconnect_all()

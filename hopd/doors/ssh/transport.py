@@ -2,13 +2,27 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import anyio
+from anyio.abc import UNIXSocketStream
+
+from box_guest.streams import Stream
 from hopd.doors.ssh.connections import Connections
+from hopd.egress.streams import BoxStream, splice
+from hopd.fleet.accounts.principal import Principal
 
 _TOO_MANY = b"hopd: too many connections are waiting to log in; try again shortly\r\n"
+
+
+class FromBox(NamedTuple):
+    """A connection that has come over a box's link, which is all the credential that it needs."""
+
+    who: Principal
+    pace: Callable[[], Awaitable[None]]
+    """Awaited before each command. It holds the box to its rate of calls."""
 
 
 class Acceptor:
@@ -18,7 +32,18 @@ class Acceptor:
         self._listener = listener
         self._connections = connections
 
+    async def serve_box(self, origin: FromBox, stream: Stream) -> None:
+        """Serves SSH on a stream of a box's link. A socket pair gives asyncssh the transport that it expects."""
+        ours, theirs = socket.socketpair()
+        async with await UNIXSocketStream.from_socket(ours) as near:
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: TcpConnection(self._factory, self._connections, origin), theirs
+            )
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError):
+                await splice(BoxStream(stream), near)
+
     async def create_server(self, factory: Callable[[str, int], asyncio.Protocol], *_: object) -> asyncio.Server:
+        self._factory = factory
         loop = asyncio.get_running_loop()
         return await loop.create_server(
             lambda: TcpConnection(factory, self._connections), sock=self._listener, backlog=1024
@@ -28,7 +53,10 @@ class Acceptor:
 class TcpConnection(asyncio.Protocol):
     """A protocol to the socket, and a transport to asyncssh. `get_extra_info("tcp")` on the SSH connection finds it."""
 
-    def __init__(self, factory: Callable[[str, int], asyncio.Protocol], connections: Connections) -> None:
+    def __init__(
+        self, factory: Callable[[str, int], asyncio.Protocol], connections: Connections, from_box: FromBox | None = None
+    ) -> None:
+        self.from_box = from_box
         self.writable = asyncio.Event()
         """Clear while the socket is full. asyncssh ignores that, so a client with a large window could fill memory."""
         self.writable.set()
@@ -41,7 +69,7 @@ class TcpConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        host, port = (transport.get_extra_info("peername") or ("", 0))[:2]
+        host, port = (self.get_extra_info("peername") or ("", 0))[:2]
         if self._connections.add(self, host):
             self._ssh = self._factory(host, port)
             self._ssh.connection_made(cast(asyncio.Transport, self))
@@ -68,6 +96,8 @@ class TcpConnection(asyncio.Protocol):
         self.writable.set()
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
+        if self.from_box and name in ("peername", "sockname"):
+            return self.from_box.who.scope.parent_id, 0
         return self if name == "tcp" else self._transport.get_extra_info(name, default)
 
     def write(self, data: bytes) -> None:

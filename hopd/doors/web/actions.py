@@ -5,6 +5,7 @@ from urllib.parse import parse_qsl
 from starlette.requests import Request
 
 from hopd.doors.web.live import Visit
+from hopd.doors.web.replies import read_body
 from hopd.errors import UsageError
 from hopd.store.records import Options
 
@@ -14,11 +15,7 @@ Form = dict[str, str]
 
 
 async def read_form(request: Request) -> Form:
-    body = bytearray()
-    async for data in request.stream():
-        body += data
-        if len(body) > MAX_FORM:
-            raise UsageError(f"a form is at most {MAX_FORM >> 20} MiB", "send less")
+    body = await read_body(request, MAX_FORM, "a form")
     try:
         fields = parse_qsl(body.decode(errors="replace"), max_num_fields=16)
     except ValueError:

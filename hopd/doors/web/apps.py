@@ -26,7 +26,7 @@ from hopd.doors.web.replies import (
 )
 from hopd.errors import HopdError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Principal
-from hopd.fleet.boxes.ports import NotListeningError
+from hopd.fleet.boxes.ports import NotListeningError, sandbox_in
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
 from hopd.tasks import until
@@ -59,6 +59,10 @@ async def _admit(fleet: Fleet, label: str, request: HTTPConnection) -> tuple[Pri
     headers = request.headers
     if "service-worker" in headers:  # A service worker would see every later visit, with its ticket.
         raise ForbiddenError("an exposed app cannot install a service worker", "turn it off while the app is exposed")
+    if (name := sandbox_in(label)) and (key := headers.get(gate.TRAFFIC_HEADER)):
+        if (bearer := await fleet.sandbox_keys.holder(name, "traffic", key)) is None:
+            raise gate.bad_token()
+        return bearer, *await fleet.ports.find(bearer, label)
     if gate.read_token(request):
         holder = await gate.token_holder(fleet, request)
         return holder, *await fleet.ports.find(holder, label)

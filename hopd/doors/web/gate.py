@@ -15,7 +15,7 @@ from hopd.fleet.accounts.web_logins import COOKIE_LIFE
 from hopd.fleet.fleet import Fleet
 
 LOGIN_COOKIE, APP_COOKIE = "hopd-login", "hopd-app"
-TOKEN_HEADER = "x-hopd-token"
+TOKEN_HEADER, TRAFFIC_HEADER = "x-hopd-token", "e2b-traffic-access-token"
 _REVOCATION_PAUSE = 0.5
 
 

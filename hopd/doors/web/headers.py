@@ -3,13 +3,20 @@
 import re
 from urllib.parse import urlsplit
 
-from hopd.doors.web.gate import TOKEN_HEADER
+from hopd.doors.web.gate import TOKEN_HEADER, TRAFFIC_HEADER
 from hopd.egress.http import HOP_BY_HOP, Headers
 from hopd.fleet.accounts.api_tokens import PREFIX
 
 _OUR_COOKIE = re.compile(rb"[\s=]*(__host-)?hopd-(login|app)\b", re.IGNORECASE)
 _OUR_TOKEN = re.compile(rb"bearer\s+%s" % PREFIX.encode(), re.IGNORECASE)
-_NOT_UP = HOP_BY_HOP | {TOKEN_HEADER.encode(), b"host", b"expect", b"proxy-authorization", b"forwarded"}
+_NOT_UP = HOP_BY_HOP | {
+    TOKEN_HEADER.encode(),
+    TRAFFIC_HEADER.encode(),
+    b"host",
+    b"expect",
+    b"proxy-authorization",
+    b"forwarded",
+}
 # These act on the whole domain, or outlast the app.
 _NOT_DOWN = HOP_BY_HOP | {b"clear-site-data", b"strict-transport-security", b"alt-svc", b"origin-agent-cluster"}
 # A reverse proxy takes these as orders, such as to serve one of its own files.

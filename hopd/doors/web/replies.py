@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 import jinja2
 from markupsafe import Markup
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from box_guest import text
 from hopd.doors import narration
-from hopd.errors import HopdError, RefusedError, UnavailableError
+from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.base.clock import iso_time
 
 STATIC = Path(__file__).parent / "static"
@@ -90,6 +90,15 @@ def _status(error: HopdError) -> int:
 def json_error(error: HopdError) -> Response:
     challenge = {"WWW-Authenticate": "Bearer"} if isinstance(error, UnknownError) else {}
     return JSONResponse({"error": error.as_json()}, _status(error), GUARDS | challenge)
+
+
+async def read_body(request: Request, limit: int, what: str) -> bytes:
+    body = bytearray()
+    async for data in request.stream():
+        body += data
+        if len(body) > limit:
+            raise UsageError(f"{what} is at most {limit >> 20} MiB", "send less")
+    return bytes(body)
 
 
 def wants_a_page(request: HTTPConnection) -> bool:

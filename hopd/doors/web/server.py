@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from hopd.doors.e2b.door import E2bDoor
 from hopd.doors.web import apps
 from hopd.doors.web.dashboard import dashboard
 from hopd.doors.web.mcp import McpDoor
@@ -94,6 +95,7 @@ class _Door:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._dashboard = dashboard(fleet)
+        self._e2b = E2bDoor(fleet)
         self.mcp = McpDoor(fleet)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -101,6 +103,8 @@ class _Door:
             with suppress(ClientDisconnect):
                 if label := self._fleet.info.app_urls.label_in(Headers(scope=scope).get("host", "")):
                     await apps.serve(self._fleet, label, scope, receive, send)
+                elif self._e2b.serves(scope):
+                    await self._e2b(scope, receive, send)
                 else:
                     await (self.mcp if self.mcp.serves(scope) else self._dashboard)(scope, receive, send)
         except Exception:
@@ -120,6 +124,8 @@ async def serve_http(fleet: Fleet, listener: socket.socket, tls: ssl.SSLContext 
         server_header=False,
         date_header=False,
         proxy_headers=False,
+        # By default a connection is closed after exactly 5 s, which is just when many a program sends its next request.
+        timeout_keep_alive=3 * _REQUEST_TIMEOUT,
         timeout_graceful_shutdown=1,
     )
     config.load()

@@ -2,12 +2,15 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import anyio
 
 from hopd.errors import NotFoundError, RefusedError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
-from hopd.fleet.base.clock import Clock
-from hopd.fleet.base.names import check_name
+from hopd.fleet.base.clock import LONGEST_WAIT, Clock
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.names import DEFAULT_WORKSPACE, check_name
 from hopd.store.queries import Store
 from hopd.store.records import Box, Token
 
@@ -17,6 +20,28 @@ PREFIX = "hopd_"
 
 def digest(value: str) -> str:
     return hashlib.sha256(value.encode(errors="replace")).hexdigest()
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    workspace: str | None = None
+    """With labels and no workspace, it is the default one."""
+    labels: dict[str, str] = field(default_factory=dict)
+    read_only: bool = False
+    ttl: float | None = None
+
+
+_NO_LIMITS = TokenLimits()
+
+
+async def delete_expired_forever(store: Store, events: Events, clock: Clock) -> None:
+    """Deleting a token also ends the requests that it has under way."""
+    while True:
+        changed, soonest = events.watch(Topic.rows("tokens")), await store.tokens.next_expiry()
+        with anyio.move_on_after(soonest and min(soonest - clock(), LONGEST_WAIT)):
+            await changed.wait()
+        if soonest and soonest <= clock():
+            await store.tokens.delete_expired(clock())
 
 
 @dataclass
@@ -29,9 +54,19 @@ class ApiTokens(Operations):
         return await self._store.tokens.of(who.user_id)
 
     @operation(Action.ACCOUNT)
-    async def issue(self, who: Principal, name: str, box: Box | None = None) -> str:
+    async def issue(
+        self,
+        who: Principal,
+        name: str,
+        box: Box | None = None,
+        limits: TokenLimits = _NO_LIMITS,
+        *,
+        for_e2b: bool = False,
+    ) -> str:
         """Returns the token's value, which cannot be had again. With a box, it is an `attach` token for that one."""
-        name, value = check_name(name, "token"), PREFIX + secrets.token_urlsafe(32)
+        # Some releases of E2B's SDKs refuse a key of any other form.
+        value = f"e2b_{secrets.token_hex(20)}" if for_e2b else PREFIX + secrets.token_urlsafe(32)
+        name, workspace = check_name(name, "token"), DEFAULT_WORKSPACE if limits.labels else None
         async with self._store.transaction():
             names = [token.name for token in await self.all(who)]
             if name in names or len(names) >= MAX_TOKENS:
@@ -44,6 +79,10 @@ class ApiTokens(Operations):
                 box_id=box and box.id,
                 fingerprint=who.key,
                 created_at=self._clock(),
+                workspace=workspace if limits.workspace is None else check_name(limits.workspace, "workspace"),
+                labels=limits.labels,
+                read_only=limits.read_only,
+                expires_at=limits.ttl and self._clock() + limits.ttl,
             )
             await self._store.tokens.add(token)
         return value

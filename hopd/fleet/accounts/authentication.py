@@ -1,4 +1,4 @@
-"""Turns a credential into a principal: an SSH key, a bearer token, or a browser's link, cookie or app pass.
+"""Turns a credential into a principal: an SSH key, a box's link, a token, or a browser's link, cookie or app pass.
 
 Nothing is cached, because `hopd user` changes these records from outside the daemon.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from hopd.errors import HopdError, RefusedError
 from hopd.fleet.accounts.api_tokens import digest
-from hopd.fleet.accounts.principal import Principal, attach_scope
+from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.web_logins import COOKIE_LIFE, WebLogins
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
@@ -33,9 +33,21 @@ class Authenticator:
 
     async def again(self, who: Principal) -> Principal:
         """Looks up a key's holder afresh, since a connection can outlast its key or its user."""
+        if who.scope.parent_id:
+            return await self.as_parent(who.scope.parent_id)
         if (current := await self.with_key(who.key or "")) and current.user_id == who.user_id:
             return current
         raise RefusedError("this key no longer belongs to a user", "ask the daemon's operator")
+
+    async def as_parent(self, box_id: str) -> Principal:
+        """For what has come over that box's link."""
+        box = await self._store.boxes.get(box_id)
+        user = await self._store.users.get(box.user_id) if box and box.spawn else None
+        if box is None or user is None or user.removed_at is not None:
+            raise RefusedError(
+                "this box may not have boxes of its own", "its owner can make one that may, with --spawn N"
+            )
+        return Principal.of_parent(user, box)
 
     async def valid_keys(self) -> set[tuple[str, int]]:
         """The fingerprint of each key that may log in, with its user's id."""
@@ -46,10 +58,14 @@ class Authenticator:
         return self._events.follow(*Topic.credentials(user_id), pause=pause)
 
     async def with_token(self, value: str) -> Principal | None:
-        token = await self._store.tokens.with_digest(digest(value))
-        if token and (user := await self._store.users.get(token.user_id)):
-            return Principal.of_user(user, token.fingerprint, attach_scope(token.box_id) if token.box_id else None)
-        return None
+        return await self.with_digest(digest(value))
+
+    async def with_digest(self, hashed: str) -> Principal | None:
+        token = await self._store.tokens.with_digest(hashed)
+        if token is None or (token.expires_at and token.expires_at <= self._clock()):
+            return None
+        user = await self._store.users.get(token.user_id)
+        return Principal.of_token(user, token) if user else None
 
     async def with_link(self, link: str) -> Principal:
         """This does not use the link up, since a chat program may fetch it for a preview."""

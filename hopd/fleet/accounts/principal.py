@@ -4,15 +4,16 @@ A scope lists what is allowed, never what is not, so a new action is denied to e
 """
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from hopd.errors import NotFoundError, RefusedError
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import NOBODY, Box, Surface, User
+from hopd.store.records import NOBODY, Box, Snapshot, Surface, Token, User
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,37 +25,67 @@ class Action(Enum):
 
     FIND = "look up boxes"
     READ = "read about boxes and their work"
-    CREATE = "make boxes or snapshots"
-    MANAGE = "change or remove boxes or snapshots"
+    CREATE = "make boxes"
+    MANAGE = "change or remove boxes"
+    SNAPSHOT = "make, use or remove snapshots"
     WORK = "start or stop work"
     EXECUTE = "run commands in boxes"
     OPEN_APP = "open exposed ports"
     ANSWER = "answer questions"
+    APPROVE = "answer the daemon's own questions"
     PUBLISH = "publish surfaces, or read their events"
     ACCOUNT = "manage the account"
+    MONITOR = "read the daemon's metrics"
     ADMINISTER = "administer the daemon"
     BACK_UP = "read every user's disks"
     GUEST = "speak for a box"
 
 
+def _actions(names: str) -> frozenset[Action]:
+    return frozenset(Action[name] for name in names.split())
+
+
+_LOOKING = _actions("FIND READ")
+_RUNNING_CHILDREN = _LOOKING | _actions("CREATE MANAGE WORK EXECUTE ANSWER")
+_RUNNING_BOXES = _RUNNING_CHILDREN | _actions("SNAPSHOT OPEN_APP APPROVE PUBLISH")
+
+
 @dataclass(frozen=True)
 class Scope:
+    """It reaches those of its user's boxes that match all of the fields which are set. What it makes matches them."""
+
     actions: frozenset[Action]
     box_id: str | None = None
-    """The one box that it reaches. With None, it reaches all of its user's."""
+    workspace: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    parent_id: str | None = None
+
+    @property
+    def is_whole_fleet(self) -> bool:
+        return self == Scope(self.actions)
+
+    def own_key(self, key: str) -> str:
+        """Keeps a task's or a sandbox's key apart from the same key in another scope."""
+        place = self.parent_id or (self.workspace and json.dumps([self.workspace, self.labels], sort_keys=True))
+        return f"{place}\x1f{key}" if place else key
 
 
-USER = Scope(
-    frozenset(
-        Action[it]
-        for it in ["FIND", "READ", "CREATE", "MANAGE", "WORK", "EXECUTE", "OPEN_APP", "ANSWER", "PUBLISH", "ACCOUNT"]
-    )
-)
-ADMIN = Scope(USER.actions | {Action.ADMINISTER})
+USER = Scope(_RUNNING_BOXES | {Action.ACCOUNT})
+ADMIN = Scope(USER.actions | {Action.MONITOR, Action.ADMINISTER})
 
 
 def attach_scope(box_id: str) -> Scope:
-    return Scope(frozenset({Action.FIND, Action.EXECUTE, Action.OPEN_APP}), box_id)
+    return Scope(_actions("FIND EXECUTE OPEN_APP"), box_id)
+
+
+def token_scope(user: User, token: Token) -> Scope:
+    """A token with any limit cannot manage the account, where it could make a token or a schedule that has none."""
+    if token.box_id:
+        return attach_scope(token.box_id)
+    if not (token.workspace or token.read_only or token.expires_at):
+        return ADMIN if user.admin else USER
+    monitoring = {Action.MONITOR} if user.admin and not token.workspace else set()
+    return Scope((_LOOKING if token.read_only else _RUNNING_BOXES) | monitoring, None, token.workspace, token.labels)
 
 
 @dataclass(frozen=True)
@@ -63,21 +94,35 @@ class Principal:
     name: str
     scope: Scope
     key: str | None = None
-    """The fingerprint of the SSH key that it logged in with, or that its token or cookie was issued to."""
+    """The fingerprint of the SSH key that it logged in with, or that its token or cookie was issued to. Or its box."""
+    token: str | None = field(default=None, compare=False)
+    """The digest of the token that it presented."""
 
     @classmethod
-    def of_user(cls, user: User, key: str | None, scope: Scope | None = None) -> "Principal":
-        return cls(user.id, user.name, scope or (ADMIN if user.admin else USER), key)
+    def of_user(cls, user: User, key: str | None) -> "Principal":
+        return cls(user.id, user.name, ADMIN if user.admin else USER, key)
+
+    @classmethod
+    def of_token(cls, user: User, token: Token) -> "Principal":
+        return cls(user.id, user.name, token_scope(user, token), token.fingerprint, token.digest)
 
     @classmethod
     def of_box(cls, box: Box) -> "Principal":
-        """For the calls that a box makes over its link."""
+        """For the calls that a box makes about itself."""
         return cls(box.user_id, box.name, Scope(frozenset({Action.GUEST, Action.PUBLISH}), box.id))
+
+    @classmethod
+    def of_parent(cls, user: User, box: Box) -> "Principal":
+        """For a box that runs its own boxes. It does not reach itself."""
+        return cls(
+            user.id, user.name, Scope(_RUNNING_CHILDREN, None, box.workspace, box.labels, box.id), f"box:{box.name}"
+        )
 
     @property
     def boxes(self) -> BoxFilter:
         """The boxes that it reaches, for a query."""
-        return BoxFilter(self.user_id, self.scope.box_id)
+        scope = self.scope
+        return BoxFilter(self.user_id, scope.box_id, scope.workspace, scope.labels, scope.parent_id)
 
     def may(self, action: Action) -> bool:
         return action in self.scope.actions
@@ -85,13 +130,24 @@ class Principal:
     def require(self, action: Action) -> None:
         if self.may(action):
             return
-        if action is Action.ADMINISTER:
+        if self.scope.parent_id:
+            raise RefusedError(f"a box may not {action.value}", "leave that to its owner")
+        if action in (Action.ADMINISTER, Action.MONITOR):
             raise RefusedError("only an admin may do that", "ask one")
-        raise RefusedError(f"this credential may not {action.value}", "use your SSH key, or a token from token new")
+        raise RefusedError(f"this credential may not {action.value}", "use your SSH key, or a token with no limits")
 
-    def reaches(self, thing: Box | Surface) -> bool:
-        box_id = thing.id if isinstance(thing, Box) else thing.box_id
-        return thing.user_id == self.user_id and self.scope.box_id in (None, box_id)
+    def reaches(self, thing: Box | Snapshot | Surface) -> bool:
+        scope = self.scope
+        if thing.user_id != self.user_id or scope.is_whole_fleet:
+            return thing.user_id == self.user_id
+        if isinstance(thing, Surface):  # Its box has been matched against the rest by the query that found it.
+            return thing.box_id is not None and scope.box_id in (None, thing.box_id)
+        return (
+            scope.box_id in (None, thing.id)
+            and scope.workspace in (None, thing.workspace)
+            and scope.labels.items() <= thing.labels.items()
+            and scope.parent_id in (None, thing.parent_id if isinstance(thing, Box) else None)
+        )
 
 
 OPERATOR = Principal(NOBODY, "(operator)", Scope(frozenset({Action.ADMINISTER, Action.BACK_UP})))

@@ -7,6 +7,7 @@ from pathlib import Path
 from hopd.drivers import NoRoomError
 from hopd.errors import RefusedError
 from hopd.files import disk_used
+from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.base.names import SIZES
 from hopd.sizes import format_size
 from hopd.store.layout import Layout
@@ -18,6 +19,10 @@ _ASK = "or ask an admin to raise it"
 
 class OverQuotaError(NoRoomError):
     """A user's running boxes hold all of their memory quota. There is room again once one is suspended."""
+
+
+class TooManyBoxesError(RefusedError):
+    """A user has all the boxes that their quota allows."""
 
 
 @dataclass
@@ -61,9 +66,10 @@ class Quotas:
 
     async def check_new(self, box: Box) -> None:
         """Call this in the transaction that records the box, so that two at once cannot both take the last place."""
+        await check_new_children(self._store, box)
         quota = await self.of(box.user_id)
         if quota.boxes is not None and await self._count(box.user_id) >= quota.boxes:
-            raise RefusedError(f"your quota of boxes is {quota.boxes}", f"remove one, {_ASK}")
+            raise TooManyBoxesError(f"your quota of boxes is {quota.boxes}", f"remove one, {_ASK}")
         if quota.memory is not None and SIZES[box.size].memory_mb << 20 > quota.memory:
             raise RefusedError(
                 f"a {box.size} box is more than your quota of {format_size(quota.memory)} of memory",

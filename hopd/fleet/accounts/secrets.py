@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from box_guest import JAVA_AUTHORITIES, PLACEHOLDER, TRUST_ENV
+from box_guest import FLEET_HOST, JAVA_AUTHORITIES, PLACEHOLDER, TRUST_ENV
 from hopd.egress.policy import matches
 from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, alternatives_to
 from hopd.egress.providers.provider import Credential
@@ -83,7 +83,7 @@ class SecretStore:
                 env[name] = _placeholder(name)
             elif secret == self.payer(box.user_id, box.workspace, alternatives_to(name)):
                 env[name] = PLACEHOLDER
-        return env | box.env
+        return env | ({"HOPD_HOST": FLEET_HOST} if box.spawn else {}) | box.env
 
     def _bound_to(self, box: Box, host: str) -> list[Secret]:
         """The workspace's own first."""

@@ -12,6 +12,7 @@ DEFAULT_IMAGE = "base"
 DEFAULT_SIZE = "medium"
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}", re.ASCII | re.IGNORECASE)
+SANDBOX_NAME = re.compile(r"e2b[0-9a-f]{18}")
 _BOX_ID = re.compile(r"_[0-9a-f]{12}")
 
 

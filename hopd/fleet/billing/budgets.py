@@ -53,8 +53,13 @@ class Budgets:
     _locks: Locks
     _background: Background
 
+    async def batches_of(self, box: Box) -> list[str]:
+        """The ids of those that the box's spending counts against: its own, and its parent's."""
+        batches = [await self._store.batches.of_box(it) for it in (box.id, box.parent_id) if it]
+        return [it.id for it in batches if it]
+
     async def charge(
-        self, box: Box, run_id: str, batch_id: str | None, provider: Provider, model: str, charge: Charge
+        self, box: Box, run_id: str, batch_ids: list[str], provider: Provider, model: str, charge: Charge
     ) -> None:
         """The box names the run, and may lie. That gains it nothing, since the budget is the whole box's."""
         usage = Usage(
@@ -66,17 +71,23 @@ class Budgets:
         )
         async with self._store.transaction():
             await self._store.usage.add(usage)
-            if batch_id and usage.cost_usd:
-                await self._store.batches.add_spending(batch_id, usage.cost_usd)
+            for batch_id in batch_ids:
+                await self._store.batches.add_spending(batch_id, usage.cost_usd or 0)
+            if box.parent_id:
+                await self._store.boxes.add_childrens_spending(box.parent_id, usage.cost_usd or 0)
 
     async def may_spend(self, box: Box, provider: Provider, model: str) -> bool:
         """If a budget is used up or cannot be kept, this asks the box's owner, and waits for the answer."""
         unpriced = model if self._prices.cost(provider, model, Charge()) is None else None
-        return await self._box_may_spend(box, unpriced) and await self._batch_may_spend(box, unpriced)
+        parent = await self._store.boxes.get(box.parent_id) if box.parent_id else None
+        for payer in filter(None, (box, parent)):
+            if not (await self._box_may_spend(payer, unpriced) and await self._batch_may_spend(payer, unpriced)):
+                return False
+        return True
 
     async def _box_may_spend(self, box: Box, unpriced: str | None) -> bool:
         while (current := await self._store.boxes.get(box.id)) and (limit := current.max_cost) is not None:
-            spent = Bill.of(await self._store.usage.of_box(box.id)).known_cost
+            spent = Bill.of(await self._store.usage.of_box(box.id)).known_cost + current.children_spent
             if spent < limit and unpriced is None:
                 return True
             raised = await self._ask(box, "box", limit, spent, unpriced)
@@ -125,7 +136,9 @@ class Budgets:
         return limit
 
     async def _stop_box(self, box: Box, subject: str) -> None:
+        children = await self._stopper.cancel_children(box)
         await self._runs.stop(box)
+        await self._stopper.stop_all(children)
         await self._store.asks.collect_the_daemons(box.id, subject)  # So that a later run is asked afresh.
 
     async def _stop_batch(self, batch: Batch) -> None:

@@ -1,10 +1,11 @@
 """Making boxes: by logging in, by `new`, or from a saved copy. A box that fails to be made leaves nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 
 from hopd.errors import HopdError, RefusedError, UnavailableError
+from hopd.fleet.accounts.child_limits import check_spawn
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.accounts.secrets import SecretStore
@@ -35,6 +36,19 @@ INHERITED = {"workspace", "image", "build", "size", "driver", "egress", "env"}
 _PIP = ["python3", "-m", "pip", "install", "--user", "--quiet", "--no-input", "--retries=2", "--"]
 
 
+def _in_workspace(who: Principal, login: Login) -> Login:
+    if (only := who.scope.workspace) and login.workspace not in (None, only):
+        raise RefusedError(f"boxes can be made only in the workspace {only}", "leave out the workspace")
+    return replace(login, workspace=only or login.workspace)
+
+
+def _with_labels(who: Principal, given: dict[str, str]) -> dict[str, str]:
+    for key, value in who.scope.labels.items():
+        if given.get(key, value) != value:
+            raise RefusedError(f"each box made here has the label {key}={value}", "use another key")
+    return {**given, **who.scope.labels}
+
+
 @dataclass
 class BoxCreator:
     _settings: Settings
@@ -56,35 +70,44 @@ class BoxCreator:
     async def resolve(self, who: Principal, login: Login) -> tuple[Box, bool]:
         """The box that a login leads to, and whether it exists. Nothing is made."""
         if not is_box_id(login.name) and not await self._store.boxes.by_name_or_id(who.user_id, login.name):
-            return self.draft(who, BoxOptions(login), None), False
+            return await self.draft(who, BoxOptions(login), None), False
         box = await find_box(self._store, who, login.name)
         hint = f"log in as plain {box.name}, choose another name, or remove it: ssh cli@HOST rm {box.name}"
         self._check_agrees(login, box, f"{box.name} already exists, with", hint)
         return box, True
 
     def _check_agrees(self, login: Login, fixed: Box | Snapshot, subject: str, hint: str) -> None:
-        image = None if login.image in (None, fixed.image) else self._images.name_of(fixed.user_id, login.image or "")
+        image = (
+            None
+            if login.image in (None, fixed.image)
+            else self._images.name_of(fixed.user_id, login.image or "", fixed.workspace)
+        )
         for what, value in {"workspace": login.workspace, "image": image, "size": login.size}.items():
             if value and value != getattr(fixed, what):
                 raise RefusedError(f"{subject} the {what} {getattr(fixed, what)} rather than {value}", hint)
 
-    def draft(self, who: Principal, options: BoxOptions, source: Snapshot | Box | None) -> Box:
+    async def draft(self, who: Principal, options: BoxOptions, source: Snapshot | Box | None) -> Box:
         """The record that the box would have. It is not stored."""
-        login, settings = options.login, self._settings
+        login, settings, scope = _in_workspace(who, options.login), self._settings, who.scope
         if source:
             # A copy stays in its original's workspace, since saved memory can hold that workspace's secrets.
             self._check_agrees(login, source, f"{source.name} has", "leave that option out")
             fields = source.model_dump(include=INHERITED)
         else:
-            image = self._images.choose(who.user_id, login.image or DEFAULT_IMAGE)
+            image = self._images.choose(who.user_id, login.image or DEFAULT_IMAGE, scope.workspace)
             if image.workspace and login.workspace not in (None, image.workspace):
                 hint = "its disk may hold that workspace's secrets, so make the box there"
                 raise RefusedError(f"the image {image.name} was saved in the workspace {image.workspace}", hint)
             workspace = login.workspace or image.workspace or DEFAULT_WORKSPACE
             fields = {"workspace": workspace, "size": login.size or DEFAULT_SIZE, "env": {}}
             fields |= {"image": image.name, "build": image.build, "driver": settings.driver, "egress": settings.egress}
+            if scope.parent_id:
+                fields["egress"] = await self._store.boxes.egress(scope.parent_id) or "none"
+        if scope.parent_id and options.spawn:
+            raise RefusedError("a box's own boxes cannot have boxes", "leave out --spawn")
         fields |= {"egress": str(options.egress or fields["egress"]), "env": fields["env"] | options.env}
-        fields |= {"name": login.name, "labels": options.labels, "created_at": self._clock()}
+        fields |= {"name": login.name, "labels": _with_labels(who, options.labels), "created_at": self._clock()}
+        fields |= {"spawn": check_spawn(options.spawn), "parent_id": scope.parent_id, "sandbox": options.sandbox}
         return Box(id=new_box_id(), user_id=who.user_id, **fields)
 
     async def find_or_create(self, who: Principal, login: Login, progress: Progress) -> Box:
@@ -110,7 +133,7 @@ class BoxCreator:
 
         async def create() -> Box:
             await self.check_free(who, options.login.name)
-            return await self._make(who, self.draft(who, options, source), options, source, progress)
+            return await self._make(who, await self.draft(who, options, source), options, source, progress)
 
         return await self._locks.run_locked((who.user_id, options.login.name), create)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hopd.egress.inspection import QuerySwaps, Swaps
 from hopd.egress.policy import Policy, matches
 from hopd.errors import RefusedError, UnavailableError
+from hopd.fleet.accounts.child_limits import check_childs_egress
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
@@ -13,6 +14,7 @@ from hopd.fleet.base.events import Events, Topic, Watch
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.store.queries import Store
+from hopd.store.queries.base import BoxFilter
 from hopd.store.records import Box, Contact
 
 MAX_CONTACTS = 1000
@@ -33,11 +35,21 @@ class EgressPolicies(Operations):
 
     @operation(Action.MANAGE)
     async def set(self, who: Principal, box: Box, policy: Policy) -> None:
-        """It applies at once, to open connections too. Answers given under `ask` lapse."""
+        """It applies at once, to open connections too. Answers given under `ask` lapse.
+
+        The box's children lose whatever it no longer has.
+        """
         async with self._store.transaction():
-            await self._store.boxes.set_egress(box.id, str(policy))
-            await self._asks.withdraw_of_box(box, only_the_daemons=True)
-            await self._store.asks.collect_the_daemons(box.id)
+            await check_childs_egress(self._store, box, policy)
+            await self._apply(box, policy)
+            for child in await self._store.boxes.matching(BoxFilter(box.user_id, parent_id=box.id)):
+                if not (theirs := Policy.parse(child.egress)).is_within(policy):
+                    await self._apply(child, theirs.narrowed_to(policy))
+
+    async def _apply(self, box: Box, policy: Policy) -> None:
+        await self._store.boxes.set_egress(box.id, str(policy))
+        await self._asks.withdraw_of_box(box, only_the_daemons=True)
+        await self._store.asks.collect_the_daemons(box.id)
 
     @operation(Action.READ)
     async def contacts(self, who: Principal, box: Box) -> list[Contact]:

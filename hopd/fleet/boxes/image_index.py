@@ -33,29 +33,30 @@ class ImageIndex:
     async def load(self) -> None:
         self.records = await self._store.images.all()
 
-    def visible_to(self, user_id: int) -> dict[str, UserImage]:
-        """By name. Their own hides a shared one."""
-        found = (it for it in self.records if it.shared or it.user_id == user_id)
+    def visible_to(self, user_id: int, workspace: str | None = None) -> dict[str, UserImage]:
+        """By name. Their own hides a shared one. With a workspace, those saved in another are left out."""
+        theirs = (it for it in self.records if it.shared or it.user_id == user_id)
+        found = (it for it in theirs if workspace is None or it.workspace in (None, workspace))
         return {it.name: it for it in sorted(found, key=lambda it: not it.shared)}
 
-    def name_of(self, user_id: int, given: str) -> str:
+    def name_of(self, user_id: int, given: str, workspace: str | None = None) -> str:
         """For an alias too."""
         if recipe := self._catalog.find(given):
             return recipe.name
-        if given not in (own := self.visible_to(user_id)):
+        if given not in (own := self.visible_to(user_id, workspace)):
             names = [*self._catalog.recipes, *own]
             raise NotFoundError(
                 f"there is no image {given!r}", suggest(given, names, f"the images are {', '.join(names[:20])}")
             )
         return given
 
-    def choose(self, user_id: int, given: str) -> Chosen:
+    def choose(self, user_id: int, given: str, workspace: str | None = None) -> Chosen:
         """What a new box is made of."""
-        if recipe := self._catalog.find(name := self.name_of(user_id, given)):
+        if recipe := self._catalog.find(name := self.name_of(user_id, given, workspace)):
             if recipe.needs_own_kernel and not self._driver.own_kernel:
                 raise RefusedError(f"the image {name} is only for VMs", "the operator can serve with --driver vm")
             return Chosen(name, self._catalog.require(recipe).build)
-        if not self._is_usable(image := self.visible_to(user_id)[name]):
+        if not self._is_usable(image := self.visible_to(user_id, workspace)[name]):
             raise RefusedError(f"the image {name} has no files for this driver", "pull, build or save it again")
         return Chosen(name, self._build_of(image), image.workspace)
 
@@ -66,8 +67,8 @@ class ImageIndex:
         has_tools = catalog.current(tools_recipe()) is not None
         return found | {(it.name, self._build_of(it)) for it in self.records if has_tools and self._is_usable(it)}
 
-    def describe(self, user_id: int) -> list[dict[str, Any]]:
-        return self._catalog.describe() + [self.describe_one(it) for it in self.visible_to(user_id).values()]
+    def describe(self, user_id: int, workspace: str | None) -> list[dict[str, Any]]:
+        return self._catalog.describe() + [self.describe_one(it) for it in self.visible_to(user_id, workspace).values()]
 
     def describe_one(self, it: UserImage) -> dict[str, Any]:
         scope = "; shared" if it.shared else f"; for the workspace {it.workspace}" if it.workspace else ""

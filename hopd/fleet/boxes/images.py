@@ -68,7 +68,7 @@ class Images(Operations):
 
     @operation(Action.READ)
     def all(self, who: Principal) -> list[dict[str, Any]]:
-        return self._index.describe(who.user_id)
+        return self._index.describe(who.user_id, who.scope.workspace)
 
     @operation(Action.ACCOUNT, Action.CREATE, Action.EXECUTE)
     async def pull(self, who: Principal, new: NewImage, reference: str, progress: Progress) -> dict[str, Any]:

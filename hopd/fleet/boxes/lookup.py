@@ -1,9 +1,9 @@
-"""Finds a box by the name or id that a caller gives."""
+"""Finds a box or a snapshot by the name or id that a caller gives."""
 
 from hopd.errors import NotFoundError, suggest
-from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.principal import Action, Principal
 from hopd.store.queries import Store
-from hopd.store.records import Box
+from hopd.store.records import Box, Snapshot
 
 
 async def find_box(store: Store, who: Principal, reference: str) -> Box:
@@ -14,3 +14,22 @@ async def find_box(store: Store, who: Principal, reference: str) -> Box:
         return box
     names = [box.name for box in await store.boxes.matching(who.boxes)]
     raise NotFoundError(f"there is no box {reference!r}", suggest(reference, names, "ps lists your boxes"))
+
+
+async def find_source(store: Store, who: Principal, reference: str) -> Box:
+    """A box to copy. A parent may also name itself, by its name or as a dot."""
+    parent = await store.boxes.get(who.scope.parent_id) if who.scope.parent_id else None
+    if parent and reference.lower() in (".", parent.name, parent.id):
+        return parent
+    return await find_box(store, who, reference)
+
+
+async def visible_snapshots(store: Store, who: Principal) -> dict[str, Snapshot]:
+    return {it.name: it for it in await store.snapshots.ready(who.user_id) if who.reaches(it)}
+
+
+async def find_snapshot(store: Store, who: Principal, name: str) -> Snapshot:
+    who.require(Action.SNAPSHOT)
+    if name.lower() not in (found := await visible_snapshots(store, who)):
+        raise NotFoundError(f"there is no snapshot {name!r}", suggest(name, found, "snapshot ls lists them"))
+    return found[name.lower()]

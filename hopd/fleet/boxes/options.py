@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from box_guest.durations import duration_in_words, parse_duration
 from hopd.egress.policy import Policy
@@ -13,7 +14,7 @@ from hopd.errors import UsageError
 from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME
 from hopd.fleet.base.names import Login
 from hopd.store.queries import Store
-from hopd.store.records import Box
+from hopd.store.records import Box, Sandbox
 
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,62}")
 _MOST_PAIRS = 64
@@ -67,6 +68,8 @@ class BoxOptions:
     pip: tuple[str, ...] = ()
     lifetime: Lifetime = field(default_factory=Lifetime)
     ports: tuple[int, ...] = ()
+    spawn: int = 0
+    sandbox: Sandbox | None = None
 
 
 def _is_never(text: str | None) -> bool:
@@ -103,6 +106,14 @@ def seconds(text: str | None, option: str) -> float | None:
 
 def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
     return _parse_pairs(pairs, "--label", _LABEL, _LONGEST_LABEL)
+
+
+def valid_labels(pairs: Mapping[str, str]) -> dict[str, str]:
+    """Those of the pairs that can be labels."""
+    fits = (
+        (key, it) for key, it in pairs.items() if _LABEL.fullmatch(key) and len(it) <= _LONGEST_LABEL and "\0" not in it
+    )
+    return dict(islice(fits, _MOST_PAIRS))
 
 
 def parse_env(pairs: Iterable[str]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from box_guest.streams import ProtocolError, Stream, StreamClosedError
 from hopd.errors import NotFoundError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.names import SANDBOX_NAME
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.store.queries import Store
 from hopd.store.records import Box, Port
@@ -22,6 +23,7 @@ from hopd.store.records import Box, Port
 MAX_PER_BOX = 16
 MAX_CONNECTIONS = 128
 _LABEL = re.compile(r"[a-z0-9-]+-\d+-[0-9a-f]{8}")
+_SANDBOX_LABEL = re.compile(rf"([1-9]\d{{0,4}})-({SANDBOX_NAME.pattern})")
 _CONNECT_TIMEOUT = 60
 
 
@@ -39,6 +41,11 @@ def check_ports(ports: list[int]) -> None:
         raise RefusedError(f"a box may expose {MAX_PER_BOX} ports", "close one with unexpose")
 
 
+def sandbox_in(label: str) -> str | None:
+    """Every port of a sandbox has a host name, without being exposed."""
+    return found[2] if (found := _SANDBOX_LABEL.fullmatch(label)) else None
+
+
 @dataclass(frozen=True)
 class AppUrls:
     _public_url: str
@@ -48,13 +55,18 @@ class AppUrls:
         door = urlsplit(self._public_url)
         return f"{door.scheme}://{label}.{self._domain}{f':{door.port}' if door.port else ''}"
 
+    @property
+    def sandbox_domain(self) -> str:
+        """What E2B's SDKs put after PORT-ID."""
+        return urlsplit(self.url("")).netloc.removeprefix(".")
+
     def by_port(self, ports: list[Port]) -> dict[int, str]:
         return {it.port: self.url(it.label) for it in ports}
 
     def label_in(self, host: str) -> str | None:
         """The label in a Host header, whether or not there is such an app."""
         label, _, domain = host.lower().partition(":")[0].removesuffix(".").partition(".")
-        return label if domain == self._domain and _LABEL.fullmatch(label) else None
+        return label if domain == self._domain and (_LABEL.fullmatch(label) or sandbox_in(label)) else None
 
 
 @dataclass
@@ -88,16 +100,24 @@ class Ports(Operations):
 
     @operation(Action.OPEN_APP)
     async def find(self, who: Principal, label: str) -> tuple[Box, int]:
-        port = await self._store.ports.with_label(label)
-        if port and (box := await self._store.boxes.get(port.box_id)) and who.reaches(box):
-            return box, port.port
+        if (found := await self._with_label(label)) and who.reaches(found[0]):
+            check_ports([found[1]])
+            return found
         raise NotFoundError("you have no app at this address", "expose BOX PORT gives a box's server one")
 
     @operation(Action.OPEN_APP)
     async def wait_until_unexposed(self, who: Principal, box: Box, label: str) -> None:
         async for _ in self._events.follow(Topic.rows("ports", box.id)):
-            if await self._store.ports.with_label(label) is None:
+            if await self._with_label(label) is None:
                 return
+
+    async def _with_label(self, label: str) -> tuple[Box, int] | None:
+        if name := sandbox_in(label):
+            box = await self._store.sandboxes.named(name)
+            return (box, int(label.partition("-")[0])) if box else None
+        port = await self._store.ports.with_label(label)
+        box = await self._store.boxes.get(port.box_id) if port else None
+        return (box, port.port) if box and port else None
 
     @operation(Action.OPEN_APP)
     @asynccontextmanager

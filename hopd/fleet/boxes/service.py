@@ -68,9 +68,7 @@ class BoxService(Operations):
             raise UsageError("name the boxes, or give --label KEY=VALUE", "use one of the two; ps lists your boxes")
         if named:
             return [await self.find(who, reference) for reference in named]
-        if found := [
-            box for box in await self._store.boxes.matching(who.boxes) if labels.items() <= box.labels.items()
-        ]:
+        if found := await self._store.boxes.matching(who.boxes.with_labels(labels)):
             return found
         raise NotFoundError("no box has that label", "ps --json lists your boxes, with their labels")
 

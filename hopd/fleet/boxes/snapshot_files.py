@@ -37,7 +37,7 @@ class SnapshotFiles:
             if check_quota:
                 await self._quotas.check_disk(box.user_id)
             await self._lifecycle.start_locked(box, progress)
-            own_id, inherited = new_box_id(), box.model_dump(include=INHERITED | {"user_id"})
+            own_id, inherited = new_box_id(), box.model_dump(include=INHERITED | {"user_id", "labels"})
             snapshot = Snapshot(id=own_id, name=name or own_id, box=box.name, created_at=self._clock(), **inherited)
             await self._store.snapshots.add(snapshot)
             try:

@@ -2,18 +2,20 @@
 
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import anyio
 
-from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError, suggest
+from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError
+from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.locks import Locks, box_key
 from hopd.fleet.base.names import Login, check_box_name, check_name
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.boxes.create import BoxCreator
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.lookup import find_snapshot, find_source, visible_snapshots
 from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.manager import Machines
@@ -44,32 +46,40 @@ class Snapshots(Operations):
 
     @operation(Action.READ)
     async def all(self, who: Principal) -> list[Snapshot]:
-        return await self._store.snapshots.ready(who.user_id)
+        return list((await visible_snapshots(self._store, who)).values())
 
-    async def _find(self, who: Principal, name: str) -> Snapshot:
-        snapshots = {snapshot.name: snapshot for snapshot in await self._store.snapshots.ready(who.user_id)}
-        if name.lower() not in snapshots:
-            raise NotFoundError(f"there is no snapshot {name!r}", suggest(name, snapshots, "snapshot ls lists them"))
-        return snapshots[name.lower()]
-
-    @operation(Action.CREATE)
-    async def save(self, who: Principal, box: Box, name: str, progress: Progress) -> Snapshot:
-        name = check_name(name, "snapshot")
+    @operation(Action.SNAPSHOT)
+    async def save(
+        self, who: Principal, box: Box, name: str, progress: Progress, replacing: Snapshot | None = None
+    ) -> Snapshot:
+        """`replacing` is the snapshot that has the name now. It goes only once the new one is whole."""
+        name, snapshots = check_name(name, "snapshot"), self._store.snapshots
 
         async def save() -> Snapshot:
-            if await self._store.snapshots.name_is_taken(who.user_id, name):
+            is_replaced = replacing in await self.all(who)
+            if not is_replaced and await snapshots.name_is_taken(who.user_id, name):
                 raise RefusedError(f"there is already a snapshot {name}", f"choose another name, or snapshot rm {name}")
-            snapshot = await self._files.take(box, name, progress)
-            await self._store.snapshots.set_ready(snapshot.id, True)
-            return snapshot
+            taken = await self._files.take(box, None, progress)
+            if not (replacing and is_replaced):
+                return await snapshots.publish(taken.id, name)
+            await self._wait_for_readers(replacing)
+            async with self._store.transaction():
+                await snapshots.disown(replacing.id)
+                saved = await snapshots.publish(taken.id, name)
+            await self._files.delete_if_unneeded(replacing.id)
+            return saved
 
         return await self._locks.run_locked(_lock_key(who, name), save)
 
-    @operation(Action.CREATE)
+    async def _wait_for_readers(self, snapshot: Snapshot) -> None:
+        for done in [done for done, read in self._readers.items() if read == snapshot.id]:
+            await done.wait()
+
+    @operation(Action.CREATE, Action.SNAPSHOT)
     async def create_box(self, who: Principal, name: str, options: BoxOptions, progress: Progress) -> Box:
         async def create() -> Box:
             async with self._locks.lock(_lock_key(who, name)):
-                snapshot, done = await self._find(who, name), anyio.Event()
+                snapshot, done = await find_snapshot(self._store, who, name), anyio.Event()
                 self._readers[done] = snapshot.id
             try:
                 return await self._creator.create(who, options, progress, snapshot)
@@ -80,20 +90,24 @@ class Snapshots(Operations):
         return await self._background.run_to_completion(create)
 
     @operation(Action.CREATE)
-    async def fork(self, who: Principal, box: Box, names: list[str], progress: Progress) -> list[Box]:
-        """All the copies are of one instant."""
-        names = [check_box_name(name) for name in names]
+    async def fork(
+        self, who: Principal, source: str, names: list[str], progress: Progress, like: BoxOptions | None = None
+    ) -> list[Box]:
+        """All the copies are of one instant. They get the options of `like`, or else only the source's labels."""
+        box, names = await find_source(self._store, who, source), [check_box_name(name) for name in names]
+        like = like or BoxOptions(Login(box.name), labels=box.labels)
         if not names or len(set(names)) < len(names):
             raise UsageError("each copy needs a name of its own", f"as in: fork {box.name} try1 try2")
         for name in names:
             await self._creator.check_free(who, name)
+        await check_new_children(self._store, await self._creator.draft(who, like, box), len(names))
 
         async def fork() -> list[Box]:
             snapshot = await self._files.take(box, None, progress, durable=False)
             made: list[Box] = []
             try:
                 for name in names:
-                    options = BoxOptions(Login(name), labels=box.labels)
+                    options = replace(like, login=Login(name))
                     made.append(await self._creator.create(who, options, progress, snapshot))
             except HopdError:
                 for copy in made:
@@ -105,12 +119,10 @@ class Snapshots(Operations):
 
         return await self._background.run_to_completion(fork)
 
-    @operation(Action.MANAGE)
+    @operation(Action.SNAPSHOT)
     async def remove(self, who: Principal, name: str) -> None:
         async def remove() -> None:
-            snapshot = await self._find(who, name)
-            for done in [done for done, read in self._readers.items() if read == snapshot.id]:
-                await done.wait()
+            await self._wait_for_readers(snapshot := await find_snapshot(self._store, who, name))
             await self._store.snapshots.disown(snapshot.id)  # Queued tasks may still have to start from it.
             await self._files.delete_if_unneeded(snapshot.id)
 

@@ -31,6 +31,8 @@ class Inbox(Operations):
     async def answer(self, who: Principal, ask_id: str, text: str, option: int | None = None) -> Ask:
         """`option` picks one by its index, in place of `text`. The first answer is the one that counts."""
         while (ask := await self.find(who, ask_id)).state is AskState.OPEN:
+            if ask.host:
+                who.require(Action.APPROVE)
             if box := await self._store.boxes.get(ask.box_id):
                 options = self._asks.exact_options(box, ask)
                 answer = dict(enumerate(options)).get(-1 if option is None else option) or match_answer(

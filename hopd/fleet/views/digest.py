@@ -50,7 +50,7 @@ class Digests(Operations):
         """What is under way or waits for the owner is there however old it is."""
         found, usages = Digest(since=(since := self._clock() - period)), []
         recent = set(await self._store.reports.ids_at_work_since(who.boxes, since))
-        ids = [it for it in await self._store.boxes.ids_with_labels(who.boxes, labels) if it in recent]
+        ids = [it for it in await self._store.boxes.ids(who.boxes.with_labels(labels)) if it in recent]
         for start in range(0, len(ids), _BATCH):
             for facts in await self._store.reports.facts(ids[start : start + _BATCH]):
                 if (section := _section(found, facts, entry := _entry(facts))) is not None:

@@ -53,6 +53,8 @@ class BoxView(BaseModel):
     cost_usd: float | None
     node: str
     node_lost: bool
+    parent: str | None
+    """The name of the box that made it."""
 
 
 CheckState = Literal["not run", "running", "passed", "failed", "cancelled"]
@@ -121,6 +123,9 @@ class BoxDetail(BoxView):
     suspend_at: Moment | None
     delete_at: Moment | None
     max_cost: float | None
+    spawn: int
+    children_cost_usd: float
+    """What its own boxes have spent, removed ones too. It counts against `max_cost`."""
     ports: dict[int, str]
     run: RunView | None
     failed: bool
@@ -209,6 +214,7 @@ def view_box(facts: BoxFacts) -> BoxView:
         **box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "labels", "created_at"}),
         node=box.node or ("" if box.driver == "nomad" else _HOST),
         node_lost=box.node_lost and box.state is not State.ARCHIVED,
+        parent=facts.parent,
         status=status,
         message=message,
         log=bool(facts.runs),
@@ -217,6 +223,15 @@ def view_box(facts: BoxFacts) -> BoxView:
         exit_code=run and run.exit_code,
         cost_usd=_bill(facts).cost_usd if run or facts.usages else None,
     )
+
+
+def by_family(boxes: list[BoxView]) -> list[tuple[BoxView, bool]]:
+    """In the same order, but with each child just after its parent, if that is among them. True marks those."""
+    children: dict[str | None, list[BoxView]] = {it.name: [] for it in boxes}
+    tops: list[BoxView] = []
+    for box in boxes:
+        children.get(box.parent, tops).append(box)
+    return [(it, it is not top) for top in tops for it in (top, *children[top.name])]
 
 
 def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports: dict[int, str]) -> BoxDetail:
@@ -244,7 +259,8 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
             ],
             check=_view_check(delegation.check_command if delegation else None, run, facts.latest("check")),
         )
-    settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost"})
+    settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost", "spawn"})
+    settings["children_cost_usd"] = round(facts.box.children_spent, 8)
     ending = None if facts.busy else ending_of(facts)
     failed = ending is not None and ending.status in BAD_OUTCOMES
     return BoxDetail(**dict(view_box(facts)), **settings, ports=ports, run=receipt, failed=failed)

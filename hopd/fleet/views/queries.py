@@ -37,7 +37,7 @@ class Reports(Operations):
     @operation(Action.READ)
     async def overview(self, who: Principal, labels: Mapping[str, str]) -> list[models.BoxView]:
         """The boxes are read in batches, so that a long history does not hold up the database for everyone else."""
-        ids = await self._store.boxes.ids_with_labels(who.boxes, labels)
+        ids = await self._store.boxes.ids(who.boxes.with_labels(labels))
         return [box for start in range(0, len(ids), _BATCH) for box in await self._view(ids[start : start + _BATCH])]
 
     @operation(Action.READ)

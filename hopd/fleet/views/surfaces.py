@@ -49,6 +49,8 @@ class Surfaces(Operations):
     ) -> SurfaceView:
         """The same name again keeps its URL and its events."""
         name, box_id = check_name(name, "surface"), box.id if box else who.scope.box_id
+        if box_id is None and not who.scope.is_whole_fleet:
+            raise RefusedError("this credential may publish only for a box", "name one of its boxes")
         if len(content) > MAX_SIZE[kind]:
             raise UsageError(f"a surface is at most {MAX_SIZE[kind] >> 20} MiB", "show less, or split it in two")
         if not content.strip():

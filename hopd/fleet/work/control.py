@@ -2,7 +2,7 @@
 
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import anyio
@@ -33,6 +33,8 @@ class Stopped:
     session_id: str | None = None
     turns_waiting: int = 0
     """Those of the box's session, which goes on with them."""
+    children: list[str] = field(default_factory=list)
+    """The names of those that were stopped with it."""
 
     @property
     def notice(self) -> str:
@@ -48,9 +50,45 @@ class WorkStopper:
     _runs: Runs
     _queue: DelegationQueue
     _events: Events
+    _background: Background
 
     async def stop(self, box: Box) -> Stopped:
-        """Ends the box's runs and its delegation. What a delegated run had done is saved, as at any other end."""
+        """Ends the box's runs and its delegation, and its children's. What was done is saved, as at any other end."""
+        children = await self.cancel_children(box)
+        try:
+            stopped = await self._stop_own(box)
+        except NotFoundError:
+            if not children:
+                raise
+            stopped = Stopped([])
+        # It may have made more before it was stopped.
+        children = list({it.id: it for it in [*children, *await self.cancel_children(box)]}.values())
+        await self.stop_all(children)
+        return replace(stopped, children=[it.name for it in children])
+
+    async def cancel_children(self, box: Box) -> list[Box]:
+        """Records that the work of those which are busy is to stop, so that any later daemon stops it. Returns them."""
+        if not box.spawn:
+            return []
+        store = self._store
+        async with store.transaction():
+            children = await store.boxes.children(box.id)
+            busy = await store.work.busy_among([it.id for it in children])
+            for child_id in busy:
+                await store.delegations.cancel(child_id)
+                await store.runs.mark_stopping(child_id, None)
+                await store.boxes.set_wake(child_id, True)
+                if session := await store.sessions.active(child_id):
+                    await store.sessions.end(session.id, "stopped", f"{box.name} was stopped")
+                    await store.sessions.drop_turns(session.id, but=await store.sessions.next_turn(session.id))
+        return [it for it in children if it.id in busy]
+
+    async def before_removal(self, box: Box) -> None:
+        """It does not wait for the children, since a starting daemon removes boxes before it rejoins runs."""
+        for child in await self.cancel_children(box):
+            self._background.start(partial(self._runs.stop, child))
+
+    async def _stop_own(self, box: Box) -> Stopped:
         sessions = self._store.sessions
         session = await sessions.active(box.id)
         turn, pending = (
@@ -84,9 +122,10 @@ class WorkStopper:
                 await self.stop(box)
 
         async with task_group() as group:
-            for box in (stopped := [box for box in boxes if box.id in busy]):
-                group.start_soon(stop, box)
-        return stopped
+            for box in boxes:
+                if box.id in busy or box.spawn:
+                    group.start_soon(stop, box)
+        return [box for box in boxes if box.id in busy]
 
 
 @dataclass

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import anyio
 
 from hopd.egress.providers import AGENT_CREDENTIALS
-from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, UsageError, suggest
+from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, UsageError
+from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.accounts.secrets import SecretStore
@@ -19,7 +20,7 @@ from hopd.fleet.base.progress import Progress
 from hopd.fleet.base.repo_urls import without_login
 from hopd.fleet.boxes.create import BoxCreator
 from hopd.fleet.boxes.lifecycle import check_enterable
-from hopd.fleet.boxes.lookup import find_box
+from hopd.fleet.boxes.lookup import find_snapshot, find_source
 from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.capacity import Capacity
@@ -44,6 +45,10 @@ class Accepted:
     boxes: list[Box] = field(default_factory=list)
     is_new: bool = True
     source: Box | Snapshot | None = None
+
+
+def _stored_key(who: Principal, request: DelegationRequest) -> str | None:
+    return None if request.key is None else who.scope.own_key(request.key)
 
 
 @dataclass
@@ -73,8 +78,10 @@ class Delegations(Operations):
         planned, taken, stem = [], set[str](), secrets.token_hex(3)
         for request in requests:
             with naming(request.where):
-                earlier = await self._store.delegations.box_with_key(who.user_id, request.key)
-                if earlier and who.reaches(earlier):
+                earlier = await self._store.delegations.box_with_key(who.user_id, _stored_key(who, request))
+                if earlier and not who.reaches(earlier):
+                    raise RefusedError("that key is taken", "choose another")
+                if earlier:
                     planned.append(Accepted(request, [earlier], is_new=False))
                     continue
                 source = await self._source_of(who, request)
@@ -87,25 +94,22 @@ class Delegations(Operations):
                 names = await self._names(who, request, own, range(first, first + request.copies), count > 1, taken)
                 taken |= set(names)
                 planned.append(
-                    Accepted(request, [self._draft(who, request, name, source) for name in names], source=source)
+                    Accepted(request, [await self._draft(who, request, name, source) for name in names], source=source)
                 )
                 await self._check_box(planned[-1].boxes[0], request, limits)
         if taken:
             await self._quotas.check_disk(who.user_id)
+            await check_new_children(self._store, next(it.boxes[0] for it in planned if it.is_new), len(taken))
         if taken and (queued := await self._store.delegations.count_queued(who.user_id)) + len(taken) > MAX_QUEUED:
             raise UnavailableError(f"you already have {queued} tasks queued", "wait for some of them")
         return planned
 
     async def _source_of(self, who: Principal, request: DelegationRequest) -> Box | Snapshot | None:
         if request.snapshot is not None:
-            found = {it.name: it for it in await self._store.snapshots.ready(who.user_id)}
-            if request.snapshot.lower() not in found:
-                hint = suggest(request.snapshot, found, "snapshot ls lists them")
-                raise NotFoundError(f"there is no snapshot {request.snapshot!r}", hint)
-            return found[request.snapshot.lower()]
+            return await find_snapshot(self._store, who, request.snapshot)
         if request.fork is None:
             return None
-        check_enterable(box := await find_box(self._store, who, request.fork))
+        check_enterable(box := await find_source(self._store, who, request.fork))
         return box
 
     async def _names(
@@ -126,13 +130,12 @@ class Delegations(Operations):
                 return await check(request.name_if_free)
         return await check(stem)
 
-    def _draft(self, who: Principal, request: DelegationRequest, name: str, source: Box | Snapshot | None) -> Box:
+    async def _draft(self, who: Principal, request: DelegationRequest, name: str, source: Box | Snapshot | None) -> Box:
         image = request.image or (_AGENT_IMAGE if request.agent and not source else None)
-        options = BoxOptions(
-            spell_login(name, request.workspace, image, request.size), request.egress, request.labels, request.env
-        )
+        login = spell_login(name, request.workspace, image, request.size)
+        options = BoxOptions(login, request.egress, request.labels, request.env, spawn=request.spawn)
         queued = {"state": State.QUEUED, "ready": True, "max_cost": request.max_cost}
-        return self._creator.draft(who, options, source).model_copy(update=queued)
+        return (await self._creator.draft(who, options, source)).model_copy(update=queued)
 
     async def _check_box(self, box: Box, request: DelegationRequest, limits: BatchLimits) -> None:
         if request.agent:
@@ -202,7 +205,9 @@ class Delegations(Operations):
                 raise
             return planned
 
-        return await self._locks.run_locked(("keys", who.user_id if requests[0].key else object()), accept)
+        return await self._locks.run_locked(
+            ("keys", who.user_id if any(it.key for it in requests) else object()), accept
+        )
 
     async def _tell_of_its_folder(self, source: Box, request: DelegationRequest, progress: Progress) -> None:
         """Now, while someone is there to read it. The run's receipt has it too."""
@@ -225,7 +230,7 @@ class Delegations(Operations):
                 await self._creator.check_free(who, box.name)
                 await self._quotas.check_new(box)
                 await self._store.boxes.add(box)
-                key = it.request.key if box is it.boxes[0] else None
+                key = _stored_key(who, it.request) if box is it.boxes[0] else None
                 await self._store.delegations.add(
                     self._record(box, it, key=key, snapshot_id=snapshot_id, batch_id=batch_id)
                 )

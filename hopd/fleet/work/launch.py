@@ -82,6 +82,7 @@ class Launcher:
             credential=payer.name if payer else next(iter(adapter.credentials), ""),
             egress_is_open=Policy.parse(box.egress).mode == "open",
             scratch=f"{SCRATCH_FOLDER}/{run_id}",
+            spawn=box.spawn,
             **given,
         )
         try:

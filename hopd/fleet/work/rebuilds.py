@@ -9,7 +9,7 @@ from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.image_index import ImageIndex
-from hopd.fleet.boxes.lookup import find_box
+from hopd.fleet.boxes.lookup import find_source
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.saved_work import SavedWork
@@ -35,7 +35,7 @@ class Rebuilds:
             raise RefusedError(f"{box.name} is archived, without what it would take to rebuild it", hint)
         await self._quotas.check_new(box)
         await self._quotas.check_disk(box.user_id)
-        source = await (find_box(self._store, who, fork) if fork else self._origin(box, delegation))
+        source = await (find_source(self._store, who, fork) if fork else self._origin(box, delegation))
         if source and (
             source.workspace != box.workspace or self._catalog.agent_of(source.image, source.build) != delegation.agent
         ):

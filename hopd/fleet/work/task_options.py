@@ -43,6 +43,7 @@ class DelegationRequest:
     max_cost: float | None = None
     options: Options = field(default_factory=Options)
     plan: Plan = field(default_factory=Plan)
+    spawn: int = 0
     key: str | None = None
     """A key that was used before starts nothing, for as long as its box is there."""
     name_if_free: str | None = None
@@ -95,6 +96,7 @@ class TaskOptions(BaseModel):
     wait_for_limit: bool = False
     answer_within: Amount = None
     stall: Amount = None
+    spawn: int = 0
 
     def request(self, task: str) -> DelegationRequest:
         self._check(task)
@@ -113,6 +115,7 @@ class TaskOptions(BaseModel):
             env=parse_env(pairs_of(self.env)),
             timeout=seconds(spelled(self.timeout), "--timeout"),
             max_cost=_budget(self.max_cost, "--max-cost"),
+            spawn=self.spawn,
             options=self.agent_options(),
             plan=plan,
         )

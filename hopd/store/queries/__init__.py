@@ -19,6 +19,7 @@ from hopd.store.queries.network import ContactQueries, PortQueries
 from hopd.store.queries.notices import NoticeQueries
 from hopd.store.queries.reports import ReportQueries
 from hopd.store.queries.runs import RunQueries, UsageQueries
+from hopd.store.queries.sandboxes import SandboxQueries
 from hopd.store.queries.sessions import SessionQueries
 from hopd.store.queries.surfaces import SurfaceQueries
 from hopd.store.queries.work import WorkQueries
@@ -36,6 +37,7 @@ class Store:
         self.audit = AuditQueries(database)
         self.boxes = BoxQueries(database)
         self.snapshots = SnapshotQueries(database)
+        self.sandboxes = SandboxQueries(database)
         self.images = ImageQueries(database)
         self.contacts = ContactQueries(database)
         self.ports = PortQueries(database)

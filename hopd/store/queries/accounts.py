@@ -97,6 +97,13 @@ class TokenQueries(Queries):
     async def delete_all(self, user_id: int) -> None:
         await self._db.delete(Token, "user_id = ?", user_id)
 
+    async def next_expiry(self) -> float | None:
+        moment: float | None = (await self._db.column("SELECT min(expires_at) FROM tokens"))[0]
+        return moment
+
+    async def delete_expired(self, now: float) -> None:
+        await self._db.delete(Token, "expires_at <= ?", now)
+
     async def delete_keyless(self, user_id: int) -> None:
         await self._db.delete(Token, "user_id = ? AND fingerprint IS NULL", user_id)
 

@@ -1,6 +1,6 @@
 """Questions. One whose `host` is set is the daemon's own, about egress or a budget."""
 
-from hopd.store.queries.base import AMONG, IN_MATCHING_BOX, BoxFilter, Queries
+from hopd.store.queries.base import AMONG, BoxFilter, Queries
 from hopd.store.records import Ask, AskState
 
 _OPEN = "state = 'open'"
@@ -12,13 +12,13 @@ class AskQueries(Queries):
         return await self._db.first(Ask, "id = ? AND box_id = ?", ask_id, box_id)
 
     async def find(self, visible: BoxFilter, ask_id: str) -> Ask | None:
-        return await self._db.first(Ask, f"id = ? AND {IN_MATCHING_BOX}", ask_id, *visible)
+        return await self._db.first(Ask, f"id = ? AND {visible.in_box}", ask_id, *visible.values)
 
     async def is_open(self, ask_id: str) -> bool:
         return await self._db.exists(Ask, f"id = ? AND {_OPEN}", ask_id)
 
     async def open(self, visible: BoxFilter) -> list[Ask]:
-        return await self._db.select(Ask, f"{_OPEN} AND {IN_MATCHING_BOX} ORDER BY created_at", *visible)
+        return await self._db.select(Ask, f"{_OPEN} AND {visible.in_box} ORDER BY created_at", *visible.values)
 
     async def of(self, box_id: str) -> list[Ask]:
         return await self._db.select(Ask, "box_id = ? ORDER BY created_at", box_id)

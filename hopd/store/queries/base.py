@@ -1,6 +1,7 @@
 """What the groups of queries share."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from hopd.store.database import Database
 
@@ -8,15 +9,46 @@ AMONG = "IN (SELECT value FROM json_each(?))"
 """Takes a list as one parameter."""
 
 
-class BoxFilter(NamedTuple):
-    """The boxes that a caller may see. Its fields are the parameters of MATCHING, in order."""
+@dataclass(frozen=True)
+class BoxFilter:
+    """Some of one user's boxes. A query puts `where` in its SQL, and `values` among its parameters."""
 
     user_id: int
     box_id: str | None = None
+    workspace: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    parent_id: str | None = None
+    also_labels: Mapping[str, str] = field(default_factory=dict)
+    """Kept apart from `labels`, so that a search can only narrow what a caller may see."""
 
+    def with_labels(self, labels: Mapping[str, str]) -> "BoxFilter":
+        return replace(self, also_labels=labels)
 
-MATCHING = "user_id = ? AND id = coalesce(?, id) AND NOT removing"
-IN_MATCHING_BOX = f"box_id IN (SELECT id FROM boxes WHERE {MATCHING})"
+    def _conditions(self) -> list[tuple[object, ...]]:
+        columns = {"user_id": self.user_id, "id": self.box_id, "workspace": self.workspace, "parent_id": self.parent_id}
+        labels = [*self.labels.items(), *self.also_labels.items()]
+        return [
+            *((f"{column} = ?", value) for column, value in columns.items() if value is not None),
+            *(("json_extract(labels, ?) = ?", f'$."{key}"', value) for key, value in labels),
+        ]
+
+    @property
+    def is_whole_fleet(self) -> bool:
+        return len(self._conditions()) == 1
+
+    @property
+    def where(self) -> str:
+        """For the table of boxes."""
+        return " AND ".join([*(str(sql) for sql, *_ in self._conditions()), "NOT removing"])
+
+    @property
+    def in_box(self) -> str:
+        """In place of `where`, for a table that has a `box_id`."""
+        return f"box_id IN (SELECT id FROM boxes WHERE {self.where})"
+
+    @property
+    def values(self) -> list[object]:
+        return [value for _, *values in self._conditions() for value in values]
 
 
 class Queries:

@@ -1,10 +1,9 @@
 """Boxes and snapshots. Every write to a box's row by a running daemon is one of these."""
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from hopd.store.queries.base import AMONG, MATCHING, BoxFilter, Queries
-from hopd.store.records import NOBODY, Box, Snapshot, State, Status
+from hopd.store.queries.base import AMONG, BoxFilter, Queries
+from hopd.store.records import NOBODY, Box, Sandbox, Snapshot, State, Status
 
 _UP = "state IN ('starting', 'running')"
 _WITH_A_DISK = "user_id = ? AND state != 'archived' AND NOT removing"
@@ -26,16 +25,19 @@ class BoxQueries(Queries):
         return await self._db.first(Box, "user_id = ?1 AND (name = ?2 OR id = ?2)", user_id, reference)
 
     async def matching(self, visible: BoxFilter) -> list[Box]:
-        return await self._db.select(Box, f"{MATCHING} ORDER BY created_at", *visible)
+        return await self._db.select(Box, f"{visible.where} ORDER BY created_at", *visible.values)
 
     async def count(self, user_id: int) -> int:
         return await self._db.count(Box, "user_id = ? AND NOT removing", user_id)
 
-    async def ids_with_labels(self, visible: BoxFilter, labels: Mapping[str, str]) -> list[str]:
-        rows = await self._db.rows(
-            f"SELECT id, labels FROM boxes WHERE {MATCHING} ORDER BY created_at, rowid", *visible
+    async def ids(self, visible: BoxFilter) -> list[str]:
+        return await self._db.column(
+            f"SELECT id FROM boxes WHERE {visible.where} ORDER BY created_at, rowid", *visible.values
         )
-        return [box_id for box_id, theirs in rows if not labels or labels.items() <= json.loads(theirs).items()]
+
+    async def children(self, parent_id: str) -> list[Box]:
+        """Those that are not archived."""
+        return await self._db.select(Box, "parent_id = ? AND state != 'archived' AND NOT removing", parent_id)
 
     async def names(self, ids: Collection[str | None]) -> dict[str, str]:
         return dict(map(tuple, await self._db.rows(f"SELECT id, name FROM boxes WHERE id {AMONG}", list(ids))))
@@ -115,7 +117,7 @@ class BoxQueries(Queries):
 
     async def clear_suspension(self, box_id: str, suspend_at: float) -> None:
         """Unless another deadline has been set meanwhile."""
-        await self._db.update(Box, "id = ? AND suspend_at = ?", box_id, suspend_at, suspend_at=None)
+        await self._db.update(Box, "id = ? AND suspend_at = ?", box_id, suspend_at, suspend_at=None, always_on=False)
 
     async def set_deletion(self, box_id: str, delete_at: float | None) -> None:
         await self._set(box_id, delete_at=delete_at)
@@ -128,6 +130,12 @@ class BoxQueries(Queries):
 
     async def change_budget(self, box_id: str, before: float, after: float | None) -> None:
         await self._db.update(Box, "id = ? AND max_cost = ?", box_id, before, max_cost=after)
+
+    async def add_childrens_spending(self, box_id: str, dollars: float) -> None:
+        await self._db.rows("UPDATE boxes SET children_spent = children_spent + ? WHERE id = ?", dollars, box_id)
+
+    async def set_sandbox(self, box_id: str, sandbox: Sandbox) -> Box | None:
+        return await self._set(box_id, sandbox=sandbox)
 
     async def set_node(self, box_id: str, node: str, *, lost: bool) -> Box | None:
         return await self._set(box_id, node=node, node_lost=lost)
@@ -174,6 +182,9 @@ class SnapshotQueries(Queries):
     async def disown(self, snapshot_id: str) -> None:
         """Frees its name, and leaves it to be deleted once it is unneeded."""
         await self._db.update(Snapshot, "id = ?", snapshot_id, ready=False, name=snapshot_id)
+
+    async def publish(self, snapshot_id: str, name: str) -> Snapshot:
+        return (await self._db.update(Snapshot, "id = ?", snapshot_id, ready=True, name=name))[0]
 
     async def set_ready(self, snapshot_id: str, ready: bool) -> None:
         await self._db.update(Snapshot, "id = ?", snapshot_id, ready=ready)

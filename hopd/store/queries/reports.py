@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from hopd.store.queries.base import AMONG, MATCHING, BoxFilter, Queries
+from hopd.store.queries.base import AMONG, BoxFilter, Queries
+from hopd.store.queries.boxes import BoxQueries
 from hopd.store.queries.work import BUSY_BOXES, WorkQueries
 from hopd.store.records import NOBODY, Ask, Box, Delegation, Run, Usage
 
@@ -11,8 +12,7 @@ _SETTLED = f"""state = 'archived' AND id NOT IN ({BUSY_BOXES})
     AND id NOT IN (SELECT box_id FROM asks WHERE state = 'open')"""
 _SETTLED_STATUS = """coalesce((SELECT outcome FROM delegations WHERE box_id = boxes.id),
     (SELECT outcome FROM runs WHERE box_id = boxes.id ORDER BY number DESC), 'idle')"""
-_SETTLED_MATCHES = f"""FROM boxes WHERE {MATCHING} AND {_SETTLED}
-    AND (?3 = '' OR instr(name || ' ' || {_SETTLED_STATUS} || ' ' || lower(labels), ?3))"""
+_SETTLED_MATCHES = f"{_SETTLED} AND (? = '' OR instr(name || ' ' || {_SETTLED_STATUS} || ' ' || lower(labels), ?))"
 _LATEST_OF_ROLE = "number = (SELECT max(number) FROM runs AS it WHERE it.box_id = runs.box_id AND it.role = runs.role)"
 _LAST_TO_END = f"SELECT id FROM (SELECT id, max(ended_at) FROM runs WHERE box_id {AMONG} GROUP BY box_id)"
 
@@ -30,6 +30,8 @@ class BoxFacts:
     delegation: Delegation | None = None
     active_session: str | None = None
     usages: list[Usage] = field(default_factory=list)
+    parent: str | None = None
+    """Its name."""
 
     def latest(self, role: str | None = None) -> Run | None:
         return next((run for run in reversed(self.runs) if role in (None, run.role)), None)
@@ -65,28 +67,37 @@ class ReportQueries(Queries):
                 found[box_id].active_session = session_id
             for box_id in await WorkQueries(self._db).busy_among(ids):
                 found[box_id].busy = True
+            children = [it for it in found.values() if it.box.parent_id]
+            parents = await BoxQueries(self._db).names([it.box.parent_id for it in children]) if children else {}
+            for child in children:
+                child.parent = parents[child.box.parent_id or ""]
         return list(found.values())
 
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
-        return await self._db.column(f"SELECT id FROM boxes WHERE {MATCHING} AND NOT ({_SETTLED})", *visible)
+        return await self._db.column(
+            f"SELECT id FROM boxes WHERE {visible.where} AND NOT ({_SETTLED})", *visible.values
+        )
 
     async def ids_at_work_since(self, visible: BoxFilter, moment: float) -> list[str]:
         """With those that wait for their owner."""
-        ended = "SELECT box_id FROM {} WHERE ended_at >= ?3"
+        ended = "SELECT box_id FROM {} WHERE ended_at >= ?"
         waits = """SELECT box_id FROM asks WHERE state = 'open'
             UNION ALL SELECT box_id FROM delegations WHERE outcome = 'rate-limited'
             UNION ALL SELECT box_id FROM sessions WHERE state = 'active'"""
         recent = " UNION ALL ".join([BUSY_BOXES, waits, ended.format("runs"), ended.format("delegations")])
-        where = f"{MATCHING} AND (id IN ({recent}) OR (reported_status = 'needs-you' AND state != 'archived'))"
-        return await self._db.column(f"SELECT id FROM boxes WHERE {where}", *visible, moment)
+        where = f"{visible.where} AND (id IN ({recent}) OR (reported_status = 'needs-you' AND state != 'archived'))"
+        return await self._db.column(f"SELECT id FROM boxes WHERE {where}", *visible.values, moment, moment)
 
     async def settled(self, visible: BoxFilter, search: str, limit: int) -> list[tuple[float, str]]:
         """The newest that have those words in their name, status or labels: when each was made, and its id."""
-        sql = f"SELECT created_at, id {_SETTLED_MATCHES} ORDER BY created_at DESC LIMIT ?4"
-        return [(created_at, box_id) for created_at, box_id in await self._db.rows(sql, *visible, search, limit)]
+        where = f"{visible.where} AND {_SETTLED_MATCHES} ORDER BY created_at DESC LIMIT ?"
+        rows = await self._db.rows(
+            f"SELECT created_at, id FROM boxes WHERE {where}", *visible.values, search, search, limit
+        )
+        return [(created_at, box_id) for created_at, box_id in rows]
 
     async def count_settled(self, visible: BoxFilter, search: str) -> int:
-        return int((await self._db.column(f"SELECT count(*) {_SETTLED_MATCHES}", *visible, search))[0])
+        return await self._db.count(Box, f"{visible.where} AND {_SETTLED_MATCHES}", *visible.values, search, search)
 
     async def totals(self) -> Totals:
         states = await self._db.rows("SELECT state, count(*) FROM boxes WHERE user_id != ? GROUP BY 1", NOBODY)

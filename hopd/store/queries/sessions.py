@@ -1,6 +1,6 @@
 """Sessions, and the spans of their logs."""
 
-from hopd.store.queries.base import IN_MATCHING_BOX, BoxFilter, Queries
+from hopd.store.queries.base import BoxFilter, Queries
 from hopd.store.records import Session, Span
 
 
@@ -9,11 +9,11 @@ class SessionQueries(Queries):
         return await self._db.first(Session, "id = ?", session_id)
 
     async def find(self, visible: BoxFilter, session_id: str) -> Session | None:
-        return await self._db.first(Session, f"id = ? AND {IN_MATCHING_BOX}", session_id, *visible)
+        return await self._db.first(Session, f"id = ? AND {visible.in_box}", session_id, *visible.values)
 
     async def matching(self, visible: BoxFilter) -> list[Session]:
         """Oldest first."""
-        return await self._db.select(Session, f"{IN_MATCHING_BOX} ORDER BY created_at", *visible)
+        return await self._db.select(Session, f"{visible.in_box} ORDER BY created_at", *visible.values)
 
     async def with_key(self, box_id: str, key: str | None) -> Session | None:
         return await self._db.first(Session, "box_id = ? AND key = ?", box_id, key)

@@ -3,18 +3,22 @@
 from hopd.store.queries.base import BoxFilter, Queries
 from hopd.store.records import Surface
 
-_MATCHING = "user_id = ?1 AND (?2 IS NULL OR box_id = ?2)"
 _NEXT_SEQ = "(SELECT coalesce(max(seq) + 1, 0) FROM surface_events WHERE surface_id = ?1)"
+
+
+def _within(visible: BoxFilter) -> str:
+    """A surface that has no box belongs to the whole fleet."""
+    return "user_id = ?" if visible.is_whole_fleet else visible.in_box
 
 
 class SurfaceQueries(Queries):
     async def get(self, visible: BoxFilter, surface_id: str) -> Surface | None:
-        return await self._db.first(Surface, f"{_MATCHING} AND id = ?3", *visible, surface_id)
+        return await self._db.first(Surface, f"{_within(visible)} AND id = ?", *visible.values, surface_id)
 
     async def matching(self, visible: BoxFilter, limit: int = -1, skip: int = 0) -> list[Surface]:
         """The latest first."""
         return await self._db.select(
-            Surface, f"{_MATCHING} ORDER BY updated_at DESC LIMIT ?3 OFFSET ?4", *visible, limit, skip
+            Surface, f"{_within(visible)} ORDER BY updated_at DESC LIMIT ? OFFSET ?", *visible.values, limit, skip
         )
 
     async def published_by(self, user_id: int, box_id: str | None) -> list[Surface]:

@@ -1,11 +1,13 @@
 """The daemon in memory, and people who use it. They are driven as those of `tests.support.daemon` are."""
 
 import asyncio
+import copy
 import json
 import sqlite3
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
+from uuid import uuid4
 
 import anyio
 import asyncssh
@@ -92,7 +94,24 @@ class FakePerson(User):
 
     @property
     def principal(self):
-        return self._daemon.run(self._daemon.fleet.auth.with_key(self._fingerprint))
+        return self._daemon.run(self._log_in())
+
+    async def _log_in(self):
+        return await self._daemon.fleet.auth.with_key(self._fingerprint)
+
+    def acting_as(self, log_in):
+        (other := copy.copy(self))._log_in = log_in
+        return other
+
+    def as_parent(self, name):
+        """The box's own way to the control commands."""
+        box_id = self.box(name)["id"]
+        return self.acting_as(lambda: self._daemon.fleet.auth.as_parent(box_id))
+
+    def as_token(self, options):
+        """The control commands with a token's scope, which is what MCP has."""
+        value = self.json(f"token new t{uuid4().hex}", options)["token"]
+        return self.acting_as(lambda: self._daemon.fleet.auth.with_token(value))
 
     def start(self, login, *command, stdin=b""):
         daemon, client, line = self._daemon, Client(self._daemon, stdin), " ".join(map(str, command))
@@ -100,7 +119,7 @@ class FakePerson(User):
         async def serve():
             try:
                 with anyio.CancelScope() as client.scope:
-                    if who := await daemon.fleet.auth.with_key(self._fingerprint):
+                    if who := await self._log_in():
                         status = await (run_control_command if login == "cli" else _in_box(login))(
                             daemon.fleet, who, line, client
                         )

@@ -124,7 +124,7 @@ class FakeGuest:
     async def _on_hold(self, *_):
         pass
 
-    _on_release = _on_hush = _on_hold
+    _on_release = _on_hush = _on_envd = _on_hold
 
     async def _on_measure(self, *_):
         return {"cpu": self.cpu, "processes": len(self.processes)}

@@ -1,0 +1,57 @@
+"""Gives a box the user and the variables that E2B's programs expect.
+
+`user` is a second name for the box's own, and /home/user a second mount of its home. A link would not do, since
+programs compare paths. The variables are kept here rather than by the daemon, so that every copy of the box has them.
+"""
+
+import ctypes
+import json
+import os
+from contextlib import suppress
+from functools import cache
+
+from box_guest.supervisor import image
+from box_guest.supervisor.files import read_text
+
+USER = "user"
+_HOME = "/home/user"
+_VARIABLES = "/var/lib/hopd/sandbox-env.json"
+_MS_BIND = 4096
+
+
+@cache
+def variables() -> dict[str, str]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads(read_text(_VARIABLES) or "{}"))
+    return {}
+
+
+def _passwd_line() -> str:
+    own = image.account()
+    return f"{USER}:x:{own.pw_uid}:{own.pw_gid}:hopd:{_HOME}:/bin/bash"
+
+
+def set_up(env: dict[str, str]) -> None:
+    """An image that has a `user` of its own keeps it."""
+    image.ensure_file(_VARIABLES, json.dumps(variables() | env), 0o600)
+    variables.cache_clear()
+    image.ensure_file("/etc/sudoers.d/hopd-sandbox", f"{USER} ALL=(ALL:ALL) NOPASSWD: ALL\n", 0o440)
+    image.add_line("/etc/group", f"{USER}:x:{image.account().pw_gid}:")
+    image.add_line("/etc/shadow", f"{USER}:*:::::::", 0o600)
+    image.add_line("/etc/passwd", _passwd_line())
+    _mount_home()
+
+
+def restore() -> None:
+    """At boot."""
+    with suppress(OSError):
+        if os.path.exists(_VARIABLES):
+            _mount_home()
+
+
+def _mount_home() -> None:
+    if _passwd_line() in read_text("/etc/passwd"):
+        os.makedirs(_HOME, exist_ok=True)
+        home, libc = image.account().pw_dir, ctypes.CDLL(None, use_errno=True)
+        if not os.path.samefile(home, _HOME) and libc.mount(home.encode(), _HOME.encode(), None, _MS_BIND, None):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), _HOME)

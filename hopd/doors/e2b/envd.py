@@ -1,0 +1,145 @@
+"""The gate in front of each sandbox's envd: which sandbox a request is for, and whether its key opens that."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import anyio
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from box_guest.streams import ProtocolError, Stream, StreamClosedError
+from hopd.bounds import TokenBucket
+from hopd.doors.e2b.errors import EnvdError
+from hopd.errors import HopdError, NotFoundError, UsageError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.sandbox_keys import url_signature
+from hopd.fleet.fleet import Fleet
+from hopd.store.records import Box
+from hopd.tasks import until
+
+_ENVD_PORT = "49983"
+_REVOCATION_PAUSE = 0.5
+# The SDKs look for these words, to tell a sandbox that is gone from one that is out of reach.
+_GONE = "the sandbox was not found"
+_CUT_OFF = "the link to the sandbox was lost: it was paused, or the sandbox was killed or reached its end of life"
+
+
+@dataclass
+class Exchange:
+    """One request and its reply."""
+
+    request: Request
+    _send: Send
+    has_begun: bool = False
+
+    async def send(self, message: Message) -> None:
+        self.has_begun = True
+        await self._send(message)
+
+    async def reply(self, response: Response) -> None:
+        await response(self.request.scope, self.request.receive, self.send)
+
+    async def begin(self, headers: dict[str, str]) -> None:
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self.send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        await self.send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def client_left(self) -> None:
+        """Call this only once the request's body has been read."""
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
+
+
+@dataclass
+class Target:
+    fleet: Fleet
+    who: Principal
+    box: Box
+
+    @asynccontextmanager
+    async def call(self, method: str, user: str, timeout: float | None = None) -> AsyncIterator[Stream]:
+        async with self.fleet.sandboxes.call(self.who, self.box, method, user, timeout) as stream:
+            yield stream
+
+    def audit(self, action: str) -> None:
+        self.fleet.audit.note(self.who, "e2b", action, self.box.name)
+
+
+async def _send_plain_error(exchange: Exchange, error: EnvdError) -> None:
+    if not exchange.has_begun:  # Otherwise the reply is left unfinished, which its client sees.
+        await exchange.reply(error.response())
+
+
+@dataclass
+class Endpoint:
+    _fleet: Fleet
+    _handler: Callable[[Target, Exchange], Awaitable[None]]
+    _send_error: Callable[[Exchange, EnvdError], Awaitable[None]] = _send_plain_error
+    signed_for: str | None = None
+    """The operation that a signed URL must name, if one may be used here."""
+    _bad_signatures: TokenBucket = field(default_factory=lambda: TokenBucket(5, 100))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(Request(scope, receive), send)
+        try:
+            who = await self._admit(exchange.request)
+            target = Target(self._fleet, who, await self._fleet.boxes.find(who, who.scope.box_id or ""))
+            async with until(partial(self._revoked, who)):
+                return await self._handler(target, exchange)
+            raise EnvdError("unauthenticated", "the API key was revoked, or has expired")
+        except EnvdError as error:
+            failure = error
+        except StreamClosedError:
+            failure = EnvdError("unavailable", _CUT_OFF)
+        except ProtocolError as error:
+            failure = EnvdError("internal", f"the sandbox gave no proper answer: {error}")
+        except NotFoundError as error:
+            failure = EnvdError("unavailable", f"{_GONE}: {error.hint}")
+        except HopdError as error:
+            failure = EnvdError("invalid_argument" if isinstance(error, UsageError) else "unavailable", str(error))
+        return await self._send_error(exchange, failure)
+
+    async def _revoked(self, who: Principal) -> None:
+        await anyio.sleep(_REVOCATION_PAUSE)  # Most calls are over by then, and are spared a second look.
+        async for _ in self._fleet.auth.changes(who.user_id, _REVOCATION_PAUSE):
+            if await self._fleet.auth.with_digest(who.token or "") is None:
+                return
+
+    async def _admit(self, request: Request) -> Principal:
+        keys, headers = self._fleet.sandbox_keys, request.headers
+        if self.signed_for and "signature" in request.query_params:
+            return await self._admit_signed(request, self.signed_for)
+        if headers.get("e2b-sandbox-port", _ENVD_PORT) != _ENVD_PORT:
+            raise EnvdError("unimplemented", "hopd serves a sandbox's ports at their own hosts, which get_host gives")
+        name = headers.get("e2b-sandbox-id", "")
+        if who := await keys.holder(name, "envd", headers.get("x-access-token", "")):
+            return who
+        if name and not await keys.is_a_sandbox(name):
+            raise EnvdError("unavailable", _GONE)
+        raise EnvdError("unauthenticated", "the access token is missing or revoked; connect to the sandbox again")
+
+    async def _admit_signed(self, request: Request, operation: str) -> Principal:
+        query = request.query_params
+        if (expiry := query.get("signature_expiration", "")) and not (expiry.isdecimal() and len(expiry) < 16):
+            raise EnvdError("invalid_argument", "signature_expiration is not a time")
+        if expiry and int(expiry) < time.time():
+            raise EnvdError("unauthenticated", "signature is already expired")
+        if self._bad_signatures.spend(0):  # Each is tried against every sandbox, and anyone can send one.
+            raise EnvdError("resource_exhausted", "too many bad signatures have been sent; try again in a moment")
+        fields = {"path": query.get("path", ""), "user": query.get("username", ""), "expiry": expiry}
+        sign = partial(url_signature, operation=operation, **fields)
+        if who := await self._fleet.sandbox_keys.signer(query["signature"], sign):
+            return who
+        self._bad_signatures.spend(1)
+        raise EnvdError("unauthenticated", "invalid signature")
+
+
+async def health(target: Target, exchange: Exchange) -> None:
+    await target.fleet.sandboxes.ensure_running(target.who, target.box)
+    await exchange.reply(Response(status_code=204))

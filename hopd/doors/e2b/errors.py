@@ -1,0 +1,62 @@
+"""Errors with the statuses and codes from which E2B's SDKs choose their exceptions."""
+
+from starlette.responses import JSONResponse, Response
+
+from box_guest.streams import Message
+from box_guest.text import well_formed
+from hopd.doors.web.replies import GUARDS, UnknownError
+from hopd.errors import HopdError, RefusedError
+from hopd.fleet.accounts.quotas import OverQuotaError, TooManyBoxesError
+
+_BY_CODE = {"usage": 400, "refused": 403, "not_found": 404, "unavailable": 503, "timed_out": 504}
+RPC_STATUSES = {
+    "invalid_argument": 400,
+    "failed_precondition": 400,
+    "unauthenticated": 401,
+    "permission_denied": 403,
+    "not_found": 404,
+    "already_exists": 409,
+    "resource_exhausted": 429,
+    "internal": 500,
+    "unimplemented": 501,
+    "unavailable": 502,
+    "deadline_exceeded": 504,
+    "no_space": 507,
+}
+
+
+class ConflictError(HopdError):
+    pass
+
+
+class UnsupportedError(RefusedError):
+    pass
+
+
+class EnvdError(Exception):
+    """A failure of a call to a sandbox. Its code is one of RPC_STATUSES."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def response(self) -> Response:
+        return _response(RPC_STATUSES[self.code], str(self))
+
+
+def check_result(result: Message) -> None:
+    """Raises what the guest has reported, if anything."""
+    if isinstance(error := result.get("error"), dict):
+        code = str(error.get("code"))
+        raise EnvdError(code if code in RPC_STATUSES else "internal", well_formed(str(error.get("message"))[:2000]))
+
+
+_BY_KIND = {UnknownError: 401, ConflictError: 409, TooManyBoxesError: 429, OverQuotaError: 429, UnsupportedError: 501}
+
+
+def error_response(error: HopdError) -> Response:
+    return _response(_BY_KIND.get(type(error)) or _BY_CODE.get(error.code, 500), str(error))
+
+
+def _response(status: int, message: str) -> Response:
+    return JSONResponse({"code": status, "message": message}, status, GUARDS)

@@ -1,0 +1,37 @@
+"""The limits that a box puts on its children. Call these in the transaction that makes the change."""
+
+from hopd.egress.policy import Policy
+from hopd.errors import RefusedError, UsageError
+from hopd.store.queries import Store
+from hopd.store.records import Box
+
+MAX_CHILDREN = 100
+
+
+def check_spawn(count: int) -> int:
+    if not 0 <= count <= MAX_CHILDREN:
+        raise UsageError(f"--spawn is 0 to {MAX_CHILDREN}", "correct it")
+    return count
+
+
+async def check_new_children(store: Store, child: Box, count: int = 1) -> None:
+    if child.parent_id is None:
+        return
+    if (parent := await store.boxes.get(child.parent_id)) is None:
+        raise RefusedError(f"the parent of {child.name} was removed", "make the box yourself")
+    if (present := len(await store.boxes.children(parent.id))) + count > parent.spawn:
+        raise RefusedError(
+            f"{parent.name} may have {parent.spawn} of its own boxes at once, and has {present}",
+            "make fewer, wait until one is archived, or remove one",
+        )
+    await check_childs_egress(store, child, Policy.parse(child.egress))
+
+
+async def check_childs_egress(store: Store, box: Box, policy: Policy) -> None:
+    """It holds for the owner too, since a parent can run anything in its children."""
+    parent = await store.boxes.get(box.parent_id) if box.parent_id else None
+    if parent and not policy.is_within(Policy.parse(parent.egress)):
+        raise RefusedError(
+            f"the egress {str(policy)[:200]} is wider than that of its parent, {parent.name}",
+            f"stay within {parent.egress[:200]}, or have the owner widen that first",
+        )

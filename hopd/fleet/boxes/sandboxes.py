@@ -1,0 +1,296 @@
+"""Boxes as E2B's API has them: with a timeout that kills or pauses them, and a user and variables of their own.
+
+A sandbox's id is its box's name. Other boxes cannot be reached this way, since connecting starts that timeout.
+"""
+
+import hashlib
+import math
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import anyio
+from pydantic import BaseModel, Field, ValidationError
+
+from box_guest import PLACEHOLDER
+from box_guest.streams import Link, LinkLostError, Message, ProtocolError, Stream
+from hopd.egress.policy import Policy
+from hopd.egress.providers import BOX_ENV
+from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.accounts.sandbox_keys import KeyKind, SandboxKeys
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.locks import Locks
+from hopd.fleet.base.names import SANDBOX_NAME, Login
+from hopd.fleet.base.progress import ignore_progress
+from hopd.fleet.boxes.create import BoxCreator
+from hopd.fleet.boxes.egress_policy import EgressPolicies
+from hopd.fleet.boxes.image_index import ImageIndex
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.lookup import visible_snapshots
+from hopd.fleet.boxes.options import BoxOptions, Lifetime, valid_labels
+from hopd.fleet.boxes.snapshots import Snapshots
+from hopd.fleet.machines.manager import Machines
+from hopd.link.results import checked
+from hopd.store.queries import Store
+from hopd.store.records import Box, Sandbox, Snapshot, State
+
+_DEFAULT_SIZE = "small"
+_GUEST_TIMEOUT = 60
+_SOONEST = 0.001
+
+
+class NotRunningError(NotFoundError):
+    """The sandbox is paused, and does not resume by itself."""
+
+
+class Sample(BaseModel, allow_inf_nan=False):
+    at: float = Field(gt=0, lt=1e10)
+    cores: float
+    memory: int
+    cache: int
+    disk: int
+    disk_total: int
+
+
+@dataclass(frozen=True)
+class SandboxRequest:
+    sandbox: Sandbox
+    env: dict[str, str]
+    size: str | None = None
+    egress: Policy | None = None
+    key: str | None = None
+    """The same key again gives the same sandbox."""
+
+
+def details(box: Box) -> Sandbox:
+    assert box.sandbox
+    return box.sandbox
+
+
+def is_paused(box: Box) -> bool:
+    """One that a stopping daemon suspended is not: it is about to be woken."""
+    return box.state in (State.SUSPENDED, State.OFF) and not box.wake
+
+
+def _name(seed: str | None = None) -> str:
+    return "e2b" + (hashlib.sha256(seed.encode()).hexdigest() if seed else secrets.token_hex(16))[:18]
+
+
+def _lifetime(it: Sandbox) -> Lifetime:
+    """Until its timeout it is never suspended for being idle, since its programs expect their timers to run."""
+    timeout = max(it.timeout, _SOONEST)
+    if it.auto_pause:
+        return Lifetime(timeout, timeout + (it.retention or math.inf), always_on=True)
+    return Lifetime(None, timeout, always_on=True)
+
+
+@dataclass
+class Sandboxes(Operations):
+    _store: Store
+    _machines: Machines
+    _lifecycle: BoxLifecycle
+    _creator: BoxCreator
+    _snapshots: Snapshots
+    _images: ImageIndex
+    _egress: EgressPolicies
+    _keys: SandboxKeys
+    _secrets: SecretStore
+    _locks: Locks
+    _clock: Clock
+    _default_egress: str
+
+    @operation(Action.FIND)
+    async def find(self, who: Principal, name: str) -> Box:
+        box = await self._store.sandboxes.named(name) if SANDBOX_NAME.fullmatch(name) else None
+        if box is None or not who.reaches(box):
+            raise NotFoundError(f"the sandbox {name[:60]!r} was not found", "it was killed, or has reached its timeout")
+        return box
+
+    @operation(Action.READ)
+    async def all(self, who: Principal) -> list[Box]:
+        """Oldest first."""
+        return await self._store.sandboxes.matching(who.boxes)
+
+    @operation(Action.EXECUTE)
+    async def keys(self, who: Principal, box: Box) -> dict[KeyKind, str]:
+        return await self._keys.issue(who, box)
+
+    @operation(Action.READ)
+    async def template(self, who: Principal, name: str) -> Snapshot | None:
+        """None if it is an image, which comes first."""
+        snapshots = await visible_snapshots(self._store, who)
+        try:
+            self._images.name_of(who.user_id, name, who.scope.workspace)
+        except NotFoundError as error:
+            if name not in snapshots:
+                hint = f"{error.hint.rstrip('?')}; a template is an image or a snapshot, and image build makes one"
+                raise NotFoundError(f"template {name[:60]!r} not found", hint) from None
+            return snapshots[name]
+        return None
+
+    def _options(self, name: str, it: Sandbox) -> BoxOptions:
+        it = it.model_copy(
+            update={"ends_at": self._clock() + it.timeout, "resumes_from_disk": not it.auto_pause_memory}
+        )
+        return BoxOptions(Login(name), labels=valid_labels(it.metadata), lifetime=_lifetime(it), sandbox=it)
+
+    @operation(Action.CREATE, Action.EXECUTE)
+    async def create(self, who: Principal, request: SandboxRequest) -> Box:
+        name, template = (
+            _name(request.key and f"{who.user_id} {who.scope.own_key(request.key)}"),
+            request.sandbox.template,
+        )
+        options = replace(self._options(name, request.sandbox), egress=request.egress)
+
+        async def make() -> Box:
+            if await self.template(who, template):
+                copy = replace(options, login=Login(name, size=request.size))
+                return await self._snapshots.create_box(who, template, copy, ignore_progress)
+            login = Login(name, image=template, size=request.size or _DEFAULT_SIZE)
+            return await self._creator.create(who, replace(options, login=login), ignore_progress)
+
+        async def create() -> Box:
+            if request.key and await self._store.sandboxes.named(name):
+                await self._set_up(box := await self.find(who, name), request.env)  # A daemon may have died before it.
+                return box
+            box = await make()
+            try:
+                await self._set_up(box, request.env)
+            except HopdError:
+                await self._lifecycle.remove(box)
+                raise
+            return box
+
+        return await self._locks.run_locked(("sandbox", name), create)
+
+    async def _set_up(self, box: Box, env: dict[str, str]) -> None:
+        async def call() -> Message:
+            async with self._lifecycle.visit(box) as link:
+                with suppress(LinkLostError), anyio.move_on_after(_GUEST_TIMEOUT):
+                    return await link.call({"op": "envd", "method": "set up", "env": env})
+            raise UnavailableError(f"{box.name} did not answer", "try again")
+
+        if "error" in await call():  # The memory of a snapshot may hold a supervisor from before this call existed.
+            await self._lifecycle.with_lock(box, self._lifecycle.restart_locked)
+            checked(await call(), "be set up as a sandbox")
+
+    @operation(Action.CREATE, Action.EXECUTE)
+    async def fork(self, who: Principal, box: Box, count: int, timeout: float) -> list[Box]:
+        if is_paused(box):
+            raise RefusedError(f"{box.name} is paused", "connect to it first")
+        like = replace(self._options(box.name, details(box).model_copy(update={"timeout": timeout})), labels=box.labels)
+        return await self._snapshots.fork(who, box.id, [_name() for _ in range(count)], ignore_progress, like)
+
+    @operation(Action.SNAPSHOT)
+    async def snapshot(self, who: Principal, box: Box, name: str | None) -> Snapshot:
+        """It replaces a sandbox's snapshot of that name, as in E2B, but never one of another box."""
+        name, earlier = name or f"snapshot-{secrets.token_hex(6)}", None
+        with suppress(NotFoundError):
+            if (earlier := await self.template(who, name)) is None:
+                raise RefusedError(f"{name} is an image", "choose another name")
+        replacing = earlier if earlier and SANDBOX_NAME.fullmatch(earlier.box) else None
+        saved = await self._snapshots.save(who, box, name, ignore_progress, replacing)
+        if is_paused(box):
+            await self._lifecycle.suspend(box, "on request")
+        return saved
+
+    async def _change(self, box: Box, lifetime: Lifetime | None = None, **changes: object) -> Box:
+        """With no lifetime, the timeout starts anew."""
+        async with self._store.transaction():
+            if (current := await self._store.boxes.get(box.id)) is None:
+                raise NotFoundError(f"the sandbox {box.name} was not found", "it has just been killed")
+            it = details(current).model_copy(update=changes)
+            if lifetime is None:
+                update = {"ends_at": self._clock() + it.timeout, "resumes_from_disk": not it.auto_pause_memory}
+                it = it.model_copy(update=update)
+            await (lifetime or _lifetime(it)).apply(self._store, box, self._clock())
+            return await self._store.boxes.set_sandbox(box.id, it) or box
+
+    @operation(Action.MANAGE)
+    async def set_timeout(self, who: Principal, box: Box, timeout: float) -> None:
+        if is_paused(box):
+            raise NotRunningError(f"{box.name} is paused", "connect to it first")
+        await self._change(box, timeout=timeout)
+
+    @operation(Action.MANAGE)
+    async def set_retention(self, who: Principal, box: Box, seconds: int | None) -> None:
+        it = details(box)
+        left = max(it.ends_at + (seconds or math.inf) - self._clock(), _SOONEST)
+        await self._change(
+            box, Lifetime(delete_after=left if is_paused(box) or it.auto_pause else None), retention=seconds
+        )
+
+    @operation(Action.MANAGE)
+    async def set_network(self, who: Principal, box: Box, policy: Policy | None, rules: Message) -> None:
+        async with self._store.transaction():
+            await self._egress.set(who, box, policy or Policy.parse(self._default_egress))
+            await self._change(box, Lifetime(), network=rules)
+
+    @operation(Action.MANAGE)
+    async def pause(self, who: Principal, box: Box, *, keep_memory: bool) -> bool:
+        """False if it was paused already. Its timeout is cleared first, so that no crash leaves it to be killed."""
+
+        async def pause(box: Box) -> bool:
+            if is_paused(box):
+                return False
+            kept = Lifetime(math.inf, details(box).retention or math.inf)
+            await self._change(box, kept, ends_at=self._clock(), resumes_from_disk=not keep_memory)
+            await self._lifecycle.suspend_locked(box, "on request")
+            return True
+
+        return await self._lifecycle.with_lock(box, pause)
+
+    @operation(Action.MANAGE, Action.EXECUTE)
+    async def resume(self, who: Principal, box: Box, timeout: float, *, from_disk: bool = False) -> Box:
+        """A running sandbox's timeout is only made longer."""
+        return await self._lifecycle.with_lock(box, partial(self._resume_locked, timeout=timeout, from_disk=from_disk))
+
+    async def _resume_locked(self, box: Box, timeout: float, from_disk: bool = False) -> Box:
+        if not is_paused(box):
+            deadline = box.suspend_at or box.delete_at
+            is_kept = box.always_on and (deadline is None or deadline >= self._clock() + timeout)
+            return box if is_kept else await self._change(box, timeout=timeout)
+        if from_disk or details(box).resumes_from_disk:
+            await self._lifecycle.restart_locked(box)
+        else:
+            await self._lifecycle.start_locked(box)
+        return await self._change(box, timeout=timeout)
+
+    @operation(Action.EXECUTE)
+    async def ensure_running(self, who: Principal, box: Box) -> None:
+        if is_paused(box):
+            if not (it := details(box)).auto_resume or it.resumes_from_disk:
+                raise NotRunningError(f"a running sandbox {box.name} was not found", "it is paused; connect resumes it")
+            await self._lifecycle.with_lock(box, partial(self._resume_locked, timeout=max(it.timeout, _GUEST_TIMEOUT)))
+
+    @operation(Action.EXECUTE)
+    @asynccontextmanager
+    async def call(
+        self, who: Principal, box: Box, method: str, user: str, timeout: float | None = None
+    ) -> AsyncIterator[Stream]:
+        """Opens a call to the sandbox's envd."""
+        await self.ensure_running(who, box)
+        # With the gateway's variables, a program that brings its own key would spend the owner's money instead.
+        env = {
+            name: it for name, it in self._secrets.environment(box).items() if name not in BOX_ENV and it != PLACEHOLDER
+        }
+        request = {"op": "envd", "method": method, "user": user, "timeout": timeout, "env": env}
+        async with self._lifecycle.visit(box) as link:
+            with await link.open(request) as stream:
+                yield stream
+
+    @operation(Action.READ)
+    async def metrics(self, who: Principal, box: Box) -> list[Sample]:
+        """None of a paused sandbox, since looking wakes nothing."""
+        running = self._machines.running.get(box.id)
+        link: Link | None = running.link if running else None
+        with suppress(LinkLostError, ProtocolError, ValidationError, KeyError, TypeError):
+            with anyio.move_on_after(_GUEST_TIMEOUT):
+                if link:
+                    with await link.open({"op": "envd", "method": "metrics"}) as stream:
+                        return [Sample.model_validate(it) for it in (await stream.receive(1 << 18) or {})["samples"]]
+        return []

@@ -1,0 +1,29 @@
+"""The boxes that were made through E2B's API, and the tokens that have been let into them."""
+
+from hopd.store.queries.base import BoxFilter, Queries
+from hopd.store.records import Box, SandboxGrant
+
+_SANDBOX = "sandbox IS NOT NULL AND ready AND NOT removing"
+
+
+class SandboxQueries(Queries):
+    async def named(self, name: str) -> Box | None:
+        """Of any user: a sandbox's name is random."""
+        return await self._db.first(Box, f"name = ? AND {_SANDBOX}", name)
+
+    async def matching(self, visible: BoxFilter) -> list[Box]:
+        """Oldest first."""
+        return await self._db.select(Box, f"{_SANDBOX} AND {visible.where} ORDER BY created_at, id", *visible.values)
+
+    async def grants(self, name: str | None = None) -> list[SandboxGrant]:
+        """To that sandbox, or to any."""
+        if name is None:
+            return await self._db.select(SandboxGrant, "1")
+        return await self._db.select(
+            SandboxGrant, f"box_id IN (SELECT id FROM boxes WHERE name = ? AND {_SANDBOX})", name
+        )
+
+    async def grant(self, grant: SandboxGrant) -> None:
+        """Does nothing if the box or the token has gone."""
+        both = "SELECT boxes.id, digest FROM boxes, tokens WHERE boxes.id = ? AND digest = ?"
+        await self._db.rows(f"INSERT OR IGNORE INTO sandbox_grants {both}", grant.box_id, grant.token)
