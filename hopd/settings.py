@@ -43,6 +43,13 @@ class Address(NamedTuple):
     def ssh(self, login: str) -> str:
         return f"ssh {'' if self.port == 22 else f'-p {self.port} '}{login}@{self.public_name}"
 
+    def git_url(self, login: str, folder: str) -> str:
+        """`folder` is absolute, or is from the box's home. Git's short form cannot name a port."""
+        if self.port == 22:
+            return f"{login}@{self.public_name}:{folder}"
+        path = folder if folder.startswith("/") else "/~" if folder == "~" else f"/~/{folder}"
+        return f"ssh://{login}@{self.public_name}:{self.port}{path}"
+
 
 def _xdg(variable: str, fallback: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / fallback) / "hopd"

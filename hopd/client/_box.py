@@ -176,6 +176,10 @@ class AsyncBox:
         """Picks up an agent's conversation. An archived box is rebuilt, from the box `fork` if that is given."""
         await self._control.call_with_text(text, "continue", self.id, fork=fork)
 
+    async def push(self, *, fork: str | None = None) -> None:
+        """Has a finished task's work pushed to origin, as hopd/NAME. `wait` then says how that went."""
+        await self._control.call("push", self.id, fork=fork)
+
     async def start_session(
         self,
         prompt: str | None = None,

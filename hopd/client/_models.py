@@ -131,6 +131,8 @@ class Ask(_Record):
     kind: Literal["choice", "text", "approve"]
     options: list[str]
     created_at: datetime
+    expires_at: datetime | None = None
+    default: str | None = None
 
 
 @dataclass(frozen=True)

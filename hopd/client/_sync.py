@@ -174,6 +174,7 @@ class Box(_Sync[AsyncBox]):
     diff = _blocking(AsyncBox.diff)
     stop_run = _blocking(AsyncBox.stop_run)
     continue_run = _blocking(AsyncBox.continue_run)
+    push = _blocking(AsyncBox.push)
     start_session = _wrapping(Session, AsyncBox.start_session)
 
 

@@ -15,8 +15,8 @@ _LINES, _WIDTH = 12, 200
 _PROMPT_LINES = 3
 
 
-def tell_trace(page: Page, expected: int) -> str:
-    """`expected` is the line that the reader should have come to next."""
+def tell_trace(page: Page, expected: int, rest: str = "; --json has them") -> str:
+    """`expected` is the line that the reader should have come to next. `rest` follows each count of lines cut."""
     told = []
     for is_tool, events in groupby(
         (fields_of(load_json(line)) for line in page.lines), lambda it: it.get("type") == "tool"
@@ -24,11 +24,11 @@ def tell_trace(page: Page, expected: int) -> str:
         if is_tool:
             told.append(text.line(f"tools: {', '.join(text_of(it.get('name')) for it in events)}", 2000))
         else:
-            told += [line for event in events for line in _tell(event)]
+            told += [line for event in events for line in _tell(event, rest)]
     return narration.gap(page, expected) + "".join(f"{line}\n" for line in told)
 
 
-def _tell(event: Event) -> Iterator[str]:
+def _tell(event: Event, rest: str) -> Iterator[str]:
     words = text_of(event.get("text"))
     speaker = text.line(text_of(event.get("role")), 40)
     if speaker == "assistant":  # The box may put words in the model's mouth, which must not pass for a reply.
@@ -38,17 +38,17 @@ def _tell(event: Event) -> Iterator[str]:
             about = (f"{event.get('at')}", f"{event.get('model')}", f"conversation {event.get('conversation')}")
             yield text.line(f"── request {event.get('request')}: {', '.join(about)}", _WIDTH)
         case "system":
-            yield f"system:\n{_excerpt(words, _PROMPT_LINES)}"
+            yield f"system:\n{_excerpt(words, _PROMPT_LINES, rest)}"
         case "text":
             yield f"{speaker}:\n{_indented(text.block(words.strip()))}"
         case "thinking" if words:
-            yield f"{speaker} thinks:\n{_excerpt(words, _LINES)}"
+            yield f"{speaker} thinks:\n{_excerpt(words, _LINES, rest)}"
         case "tool_call":
             given = event.get("input")
             shown = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
             yield text.line(f"{speaker} calls {text_of(event.get('name'))}: {shown}", 10 * _WIDTH)
         case "tool_result":
-            yield f"{'failure' if event.get('failed') else 'result'}:\n{_excerpt(words, _LINES)}"
+            yield f"{'failure' if event.get('failed') else 'result'}:\n{_excerpt(words, _LINES, rest)}"
         case "end" if event.get("error"):
             yield text.line(
                 f"✗ request {event.get('request')} ended with {event.get('status')}: {event['error']}", 3 * _WIDTH
@@ -59,10 +59,10 @@ def _tell(event: Event) -> Iterator[str]:
             yield text.line(f"{speaker}: {json.dumps(event.get('content', event), ensure_ascii=False)}", _WIDTH)
 
 
-def _excerpt(words: str, most: int) -> str:
+def _excerpt(words: str, most: int, rest: str) -> str:
     lines = words.strip().split("\n")
     shown = [text.line(line.expandtabs(4), _WIDTH) for line in lines[:most]]
-    return _indented("\n".join(shown + [f"[{len(lines) - most} more lines; --json has them]"] * (len(lines) > most)))
+    return _indented("\n".join(shown + [f"[{len(lines) - most} more lines{rest}]"] * (len(lines) > most)))
 
 
 def _indented(words: str) -> str:

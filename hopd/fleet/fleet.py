@@ -30,6 +30,7 @@ from hopd.fleet.work.control import Work
 from hopd.fleet.work.delegations import Delegations
 from hopd.fleet.work.schedules import Schedules
 from hopd.fleet.work.sessions import SessionService
+from hopd.settings import Address
 from hopd.tasks import Background
 
 
@@ -39,6 +40,7 @@ class DaemonInfo:
 
     version: str
     public_url: str
+    ssh: Address
     app_urls: AppUrls
     keeps_memory: bool
     on_cluster: bool

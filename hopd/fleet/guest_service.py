@@ -1,7 +1,7 @@
 """What a box may do for itself, over its link. Each operation takes the box, which its principal must reach."""
 
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 
@@ -30,7 +30,7 @@ from hopd.link.drive import serve_drive
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import NOBODY, AskKind, Box, Contact, Options, Run, Session, Status
+from hopd.store.records import NOBODY, Box, Contact, Options, Run, Session, Status
 from hopd.store.transcripts import Page
 from hopd.tasks import until
 
@@ -79,19 +79,11 @@ class GuestService(Operations):
 
     @operation(Action.GUEST)
     async def ask(
-        self,
-        who: Principal,
-        box: Box,
-        text: str,
-        kind: AskKind,
-        options: list[str],
-        timeout: float | None,
-        run_id: str | None,
-        has_default: bool,
+        self, who: Principal, box: Box, question: Question, timeout: float | None
     ) -> tuple[str, float | None]:
         """Returns the question's id and this asker's deadline."""
         deadline = timeout and self._clock() + timeout
-        return (await self._asks.pose(box, Question(text, kind, options, deadline, run_id, has_default))).id, deadline
+        return (await self._asks.pose(box, replace(question, deadline=deadline))).id, deadline
 
     @operation(Action.GUEST)
     async def await_answer(self, who: Principal, box: Box, ask_id: str, deadline: float | None) -> str | None:

@@ -14,8 +14,8 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.inbox.asks import Asks
-from hopd.fleet.work.control import WorkStopper
 from hopd.fleet.work.sessions import Sessions
+from hopd.fleet.work.stopping import WorkStopper
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, User

@@ -62,12 +62,13 @@ from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines, StreamHandler
 from hopd.fleet.metrics import Metrics
 from hopd.fleet.user_removal import UserRemoval
+from hopd.fleet.views.daily_digest import DailyDigest
 from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
 from hopd.fleet.work.attempt import Attempt
-from hopd.fleet.work.control import Work, WorkStopper
+from hopd.fleet.work.control import Work
 from hopd.fleet.work.delegation_queue import DelegationQueue
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.fleet.work.delegations import Delegations
@@ -83,11 +84,12 @@ from hopd.fleet.work.schedules import ScheduleRunner, Schedules
 from hopd.fleet.work.session_log import SessionLog
 from hopd.fleet.work.sessions import Sessions, SessionService
 from hopd.fleet.work.stalls import StallWatch
+from hopd.fleet.work.stopping import WorkStopper
 from hopd.fleet.work.traces import Traces
 from hopd.fleet.work.transcripts import Transcripts
 from hopd.fleet.work.turn_runner import TurnRunner
 from hopd.fleet.work.workdir import Workdirs
-from hopd.settings import Settings
+from hopd.settings import Address, Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
@@ -110,6 +112,7 @@ class FleetConfig:
     drivers: list[dict[str, Any]]
     authorities: str
     public_url: str
+    ssh: Address
     webhook_sender: WebhookSender
     clock: Clock = time.time
 
@@ -149,7 +152,7 @@ class FleetRuntime:
         image_index = ImageIndex(store, layout, catalog, abilities)
         pool = Pool(settings, store, layout, image_index, *hosting, locks, tasks, clock, config.readiness.fingerprint)
         urls = AppUrls(config.public_url, settings.app_domain)
-        ports = Ports(store, lifecycle, urls, events)
+        ports = Ports(store, lifecycle, urls, events, machines.keeps_memory)
         homes = HomeInstaller(store, machines, sealer)
         creator = BoxCreator(
             settings, store, layout, image_index, *hosting, pool, ports, homes, secrets, activity, locks, clock
@@ -197,7 +200,7 @@ class FleetRuntime:
         delegations = Delegations(
             store, capacity, quotas, creator, snapshot_files, launcher, workdirs, secrets, typed, locks
         )
-        rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, saved, typed)
+        rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, saved)
         schedule_runner = ScheduleRunner(store, delegations, capacity, secrets, sealer, notifier, locks, events, clock)
         lifecycle.removal_hooks += [
             stopper.before_removal,
@@ -209,10 +212,14 @@ class FleetRuntime:
         # billing
         budgets = Budgets(store, Prices(settings.prices_file), asks, runs, stopper, secrets, locks, tasks)
 
+        # views
+        digests = Digests(store, clock)
+
         self.fleet = Fleet(
             info=DaemonInfo(
                 version=version("hopd"),
                 public_url=config.public_url,
+                ssh=config.ssh,
                 app_urls=urls,
                 keeps_memory=machines.keeps_memory,
                 on_cluster=machines.cluster is not None,
@@ -228,7 +235,7 @@ class FleetRuntime:
             logins=logins,
             secrets=SecretService(store, secrets, sealer, clock),
             homes=Homes(store, secrets, sealer, clock),
-            webhooks=Webhooks(store, sealer, sender, notifier),
+            webhooks=Webhooks(store, sealer, sender, notifier, clock),
             inbox=Inbox(store, asks),
             boxes=BoxService(store, machines, lifecycle, creator, nodes, secrets, clock),
             snapshots=snapshots,
@@ -243,7 +250,7 @@ class FleetRuntime:
             ports=ports,
             delegations=delegations,
             schedules=Schedules(store, delegations, schedule_runner, sealer, clock),
-            digests=Digests(store, clock),
+            digests=digests,
             sessions=SessionService(store, sessions),
             work=Work(
                 store, lifecycle, launcher, runs, sessions, stopper, workdirs, saved, rebuilds, typed, events, tasks
@@ -285,6 +292,7 @@ class FleetRuntime:
             image_files.clean_forever,
             queue.run_forever,
             schedule_runner.run_forever,
+            DailyDigest(store, digests, notifier, events, clock).run_forever,
             UserRemoval(
                 store, layout, lifecycle, snapshot_files, sessions, stopper, asks, secrets, events, tasks
             ).run_forever,

@@ -87,12 +87,13 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
             drivers=drivers,
             authorities=authority.certificate + extra_authorities,
             public_url=public_url,
+            ssh=address,
             webhook_sender=WebhookSender(dialer, extra_authorities),
         )
         runtime = await stack.enter_async_context(open_fleet(config))
         gateway = Gateway(upstream, settings.model_dump(), settings.state_dir)
         relay = Relay(dialer, authority, extra_authorities)
-        guest_door = GuestDoor(fleet := runtime.fleet, gateway, relay, address)
+        guest_door = GuestDoor(fleet := runtime.fleet, gateway, relay)
         await runtime.start(guest_door.serve)
         host_key = load_host_key(layout.host_key)
         guest_door.lead_to(await stack.enter_async_context(serve_ssh(fleet, listener, host_key)))

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from hopd.doors import rendering
 from hopd.files import disk_used, remove_tree
-from hopd.fleet.boxes.options import seconds
+from hopd.fleet.base.durations import seconds
 from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, check_owner, existing, operating
 from hopd.sizes import format_size

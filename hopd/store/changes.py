@@ -45,7 +45,8 @@ def triggers() -> Iterator[str]:
         yield _trigger(f"{table}_disk", f"DELETE ON {table}", "disks", "NULL, old.user_id")
     yield _trigger("egress", "UPDATE OF egress ON boxes", "egress", "new.id, new.user_id")
     yield _trigger("batch", "UPDATE OF max_cost ON batches", "batches", "NULL, new.user_id")
-    yield _trigger("webhook", "UPDATE OF sealed ON webhooks", "webhooks", "NULL, new.user_id")
+    for name, event in (("new_webhook", "INSERT"), ("webhook", "UPDATE OF sealed")):
+        yield _trigger(name, f"{event} ON webhooks", "webhooks", "NULL, new.user_id")
 
 
 def _trigger(name: str, event: str, reported: str, owners: str) -> str:

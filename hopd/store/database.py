@@ -12,7 +12,7 @@ import anyio
 from pydantic import BaseModel
 
 from hopd.errors import DiskFullError, HopdError
-from hopd.store import changes
+from hopd.store import changes, search
 from hopd.store.records import Record
 from hopd.store.schema import MIGRATIONS
 
@@ -138,6 +138,7 @@ async def open_database(path: Path, migrations: tuple[tuple[str, ...], ...] = MI
     connection = await aiosqlite.connect(path, isolation_level=None, timeout=30)
     try:
         connection.row_factory = sqlite3.Row
+        await connection.create_function(search.FUNCTION, -1, search.box_matches, deterministic=True)
         database = Database(connection)
         try:
             await _migrate(database, path, migrations)

@@ -283,6 +283,8 @@ class Ask(Record):
     unanswered_at: float | None = None
     """When its --answer-within runs out. It is then given `fallback`, or else expires, for the asker's own default."""
     fallback: str | None = None
+    default_answer: str | None = None
+    """What its asker said that it would take at `expires_at`. It is only for showing."""
     closed_at: float | None = None
 
 
@@ -410,6 +412,12 @@ class Delegation(Record):
     base_commit: str | None = None
     head_commit: str | None = None
     pushed_commit: str | None = None
+    fetched_commit: str | None = None
+    commits: Annotated[list[dict[str, str]], _FROM_JSON] = []
+    has_origin: bool | None = None
+    saved_at: float | None = None
+    push_of: int | None = None
+    """Set for an attempt that only pushes: the number of the attempt that did the work."""
     unsaved: str = ""
     """Why the diff does not hold all of the work, if it does not."""
     files: Annotated[list[dict[str, str]] | None, _FROM_JSON] = None
@@ -444,6 +452,8 @@ class Span(Record):
     kind: Literal["user", "error", "run"]
     pending: bool = False
     """A user's turn whose run has not ended yet."""
+    dropped: bool = False
+    """A user's turn that was cancelled while it waited."""
     run_number: int | None = None
     first_line: int = 0
     text: str = ""
@@ -495,6 +505,17 @@ class Surface(Record):
     kind: SurfaceKind
     caption: str
     updated_at: float
+    version: int = 1
+    """Goes up each time that it is published."""
+
+
+class SurfaceEvent(Record):
+    table = "surface_events"
+    seq: int
+    data: str
+    at: float | None
+    version: int | None
+    """Of the page that sent it. Both are None for an event that an earlier release stored."""
 
 
 class Port(Record):
@@ -505,22 +526,30 @@ class Port(Record):
     port: int
 
 
+NoticeFormat = Literal["ntfy", "slack", "discord", "json"]
+
+
 class Webhook(Record):
     table = "webhooks"
     user_id: int
     sealed: bytes
     """Its URL, which is all that guards an ntfy topic."""
     failure: str = ""
+    format: NoticeFormat | None = None
+    """None is as its host suggests."""
+    digest: Annotated[Timing | None, _FROM_JSON] = None
+    digest_at: float | None = None
+    digest_since: float = 0
 
 
 class Notice(Record):
     table = "notices"
     id: int | None = None
     user_id: int
-    box_id: str
-    ask_id: str | None
+    box_id: str = ""
+    ask_id: str | None = None
     title: str
-    urgent: bool
+    urgent: bool = False
     text: str
     created_at: float
 

@@ -8,10 +8,11 @@ from functools import partial
 from tests.bench.figures import Fact, Ratio, clocked, timed
 from tests.support import stand_in
 from tests.support.model_api import say
-from tests.support.web import chromium, logged_in
+from tests.support.web import PHONE, chromium, logged_in
 
 DRIVER, FLAGS = "container", ()
 FEW, MANY = 1000, 10_000
+LIMITS = {"ps": 2, "the fleet page": 1.5}
 # Resolves to the longest time for which the page could not respond.
 LONGEST_TASK = """() => new Promise((done) => {
     let longest = 0;
@@ -40,6 +41,9 @@ def measure(daemon, person):
     stand_in.install(person, f"seq -f '{event}' 9000; {stand_in.SUCCESS}")
     person.ssh("odd", "box-guest agent go >/dev/null").ok()
 
+    person.cli("delegate --name wide for n in $(seq 500); do seq -f 'the line numbered %g' 100 > file$n; done").ok()
+    person.cli("wait wide").ok()
+
     def start_up():
         daemon.stop()
         return clocked(daemon.start)
@@ -56,8 +60,22 @@ def measure(daemon, person):
             multiply(daemon, first["id"], numbers)
             samples.append({name: [take() for _ in range(7)] for name, take in measures.items()})
         for name in measures:
-            yield Ratio(f"{name}, {MANY:,} records", samples[1][name], f"{FEW:,}", samples[0][name], at_most=10)
+            yield Ratio(
+                f"{name}, {MANY:,} records",
+                samples[1][name],
+                f"{FEW:,}",
+                samples[0][name],
+                at_most=LIMITS.get(name, 10),
+            )
         opening = [clocked(partial(page.goto, f"{daemon.url}/boxes/odd")) for _ in range(7)]
         stall = page.evaluate(LONGEST_TASK)
         yield Ratio("a 4 MB transcript's page", opening, "the fleet page", samples[1]["the fleet page"])
         yield Fact("its longest stall", f"{stall:.0f} ms" if stall else "under 50 ms", "200 ms", stall <= 200)
+        page.set_viewport_size(PHONE)
+        page.goto(f"{daemon.url}/boxes/wide/diff")
+        for number in range(20, 500, 20):
+            page.locator(".file summary").nth(number).click()
+            page.locator(".file").nth(number).locator(".line").last.wait_for()
+        stall = page.evaluate(LONGEST_TASK)
+        shown = f"{stall:.0f} ms" if stall else "under 50 ms"
+        yield Fact("the longest stall in a diff of 500 files and 50,000 lines", shown, "200 ms", stall <= 200)

@@ -26,7 +26,7 @@ def ready(person):
     return person
 
 
-def peak_memory(daemon, person, count):
+def memory_under_load(daemon, person, count):
     """In MB, while that many large requests are all waiting for the API. Each is another conversation."""
     all_there = threading.Barrier(count)
     script = daemon.api.script(lambda _: (all_there.wait(), say("ok"))[1])
@@ -51,5 +51,5 @@ def measure(daemon, person):
         ours, theirs = alternately(21, *(partial(timed, it.argv("box", "box-guest agent", script)) for it in people))
         assert [bool(it.json("trace box")["events"]) for it in people] == [True, False]
     yield Ratio(f"a run of {TURNS} turns", ours, "with no trace", theirs, at_most=1.05)
-    one, many = alternately(3, *(partial(peak_memory, daemon, person, count) for count in (1, AT_ONCE)))
+    one, many = alternately(3, *(partial(memory_under_load, daemon, person, count) for count in (1, AT_ONCE)))
     yield Ratio(f"peak memory, {AT_ONCE} requests of 10 MB", many, "one", one, at_most=1.25, unit="MB")

@@ -174,3 +174,27 @@ def test_a_login_in_a_url_and_a_secret_in_a_step_are_never_stored_in_the_clear(m
 def test_the_checks_command_ends_only_at_an_option_that_was_released_with_it(me, daemon):
     delegated(me, "--check echo --parallel 4 --push --keep -- true")
     assert "echo --parallel 4 --push" in daemon.host.tasks_run
+
+
+@pytest.mark.parametrize("keep", ["", "--keep"])
+def test_a_finished_task_is_pushed_later_without_running_again(me, daemon, keep):
+    before = delegated(me, "--name job", keep, "--check true -- touch repository")
+    me.cli("push job").ok()
+    (box,) = settled(me, "job")
+    assert (box["status"], box["state"], box["run"]["pushed"]) == ("done", before["state"], True), box["message"]
+    assert [branch for branch, *_ in daemon.host.pushes] == ["hopd/job"]
+    assert daemon.host.tasks_run.count("touch repository") == 1 and box["run"]["check"]["state"] == "passed"
+
+
+def test_a_later_push_does_not_make_failed_work_look_good(me, daemon):
+    delegated(me, "--name job --check false -- touch repository")
+    me.cli("push job").ok()
+    (box,) = settled(me, "job")
+    assert (box["status"], box["run"]["pushed"], box["message"]) == ("failed", True, "its check failed: it exited 1")
+
+
+def test_only_a_saved_branch_of_a_box_at_rest_is_pushed(me):
+    delegated(me, "--name plain touch plain")
+    me.cli("push plain").refused(3, "no saved branch")
+    me.cli("delegate --name slow sleep 99").ok()
+    me.cli("push slow").refused(4, "slow is")

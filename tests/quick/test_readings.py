@@ -182,3 +182,14 @@ def test_a_secret_that_looks_like_a_mistake_gets_a_warning(me, name, value, phra
 def test_version_and_ls(me):
     me.ssh("box", "true").ok()
     assert me.cli("version").ok() == f"hopd {me.json('version')['version']}\n" and me.json("ls") == me.json("ps")
+
+
+def test_the_table_folds_old_archived_boxes_and_json_lists_them_all(me, monkeypatch):
+    monkeypatch.setattr("hopd.doors.cli.boxes._ARCHIVED_SHOWN", 2)
+    me.cli("new first").ok()
+    for number in range(4):
+        me.cli(f"delegate --name job{number} true").ok()
+        me.cli(f"wait job{number}").ok()
+    *rows, last = me.cli("ps").ok().splitlines()[1:]
+    assert [it.split()[0] for it in rows] == ["first", "job2", "job3"] and last.startswith("and 2 older archived")
+    assert len(me.json("ps")) == len(me.cli("ps --all").ok().splitlines()) - 1 == 5

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from hopd.fleet.work.timetable import Timetable, parse_timing
+from hopd.fleet.base.timetable import Timetable, parse_timing
 
 FILE = '[[task]]\nkey = "flaky"\ntask = "echo ran"\n'
 

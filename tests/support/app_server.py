@@ -13,6 +13,8 @@ class Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         if key := self.headers["Sec-WebSocket-Key"]:
             return self.echo_messages(key)
+        if self.path == "/hang":
+            return self.rfile.read(1)
         if self.path == "/garbage":
             self.close_connection = True
             return self.wfile.write(b"not http at all\r\n\r\n")

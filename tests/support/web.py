@@ -12,7 +12,7 @@ from wsproto import events
 from hopd.programs import find_program
 from tests.support.waiting import PATIENCE
 
-DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 740}
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 740}
 # No name leads anywhere but loopback.
 _FLAGS = (
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND, "
@@ -35,7 +35,7 @@ def logged_in(browser, person, **options):
     with browser.new_context(**{"viewport": DESKTOP} | options) as context:
         context.set_default_timeout(PATIENCE * 1000)
         page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: "dashboard.js" in (error.stack or "") and faults.append(error))
+        page.on("pageerror", lambda error: "/static/" in (error.stack or "") and faults.append(error))
         page.goto(person.json("login")["url"])
         page.get_by_role("button", name="Log in").press("Enter")
         page.get_by_role("heading", name="Fleet").wait_for()
@@ -75,3 +75,27 @@ def first_live_message(daemon, path, headers):
                 elif peer.state is wsproto.ConnectionState.OPEN:
                     connection.sendall(peer.send(events.TextMessage("")))
     return None
+
+
+def hostile_surface(daemon, answer):
+    """It sends the names of its tries that worked. `answer` is the URL at which an open question is answered."""
+    return f"""<form id=f method=post action="{answer}"><input name=option value=0></form><script>
+    const tries = {{
+      cookie: () => document.cookie,
+      storage: () => indexedDB.open("any"),
+      parent: () => parent.document.title,
+      read: () => fetch("{daemon.url}/", {{credentials: "include"}}),
+      answer: () => fetch(f.action, {{method: "POST", mode: "no-cors", credentials: "include", body: "option=0"}}),
+      socket: () => new Promise((onopen, onerror) =>
+        Object.assign(new WebSocket("ws://localhost:{daemon.http_port}/"), {{onopen, onerror}})),
+      image: () => new Promise((onload, onerror) =>
+        Object.assign(new Image(), {{onload, onerror, src: "{daemon.url}/static/icon.svg"}})),
+      popup: () => open("{daemon.url}/").closed,
+      top: () => top.location = "{daemon.url}/surfaces",
+      harmless: () => 1,
+    }};
+    Promise.allSettled(Object.entries(tries).map(async ([name, act]) => (await act(), name))).then((all) => {{
+      f.submit();
+      hopbox.send(all.flatMap((it) => it.value ?? []));
+    }});
+    </script>"""

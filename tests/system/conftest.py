@@ -6,6 +6,7 @@ import pytest
 from tests.support.daemon import daemon_at_work
 from tests.support.model_api import ModelApi
 from tests.support.templates import SharedTemplates
+from tests.support.web import PHONE, chromium, logged_in
 
 _numbers = itertools.count()
 
@@ -57,3 +58,23 @@ def own_daemon(api, templates):
             return stack.enter_context(daemon_at_work(api.url, *flags, **shared | options))
 
         yield make
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as it:
+        yield it
+
+
+@pytest.fixture
+def page(browser, newcomer):
+    with logged_in(browser, newcomer) as it:
+        yield it
+
+
+@pytest.fixture
+def phone(browser, newcomer):
+    """It says yes to each confirmation."""
+    with logged_in(browser, newcomer, viewport=PHONE, has_touch=True) as it:
+        it.on("dialog", lambda dialog: dialog.accept())
+        yield it

@@ -31,7 +31,8 @@ FORKS = '[[task]]\nkey = "copy"\ntask = "true"\nfork = "{box}"'
 COMMANDS = {
     HIDDEN: """show {box}; rm {box}; suspend {box}; resume {box}; restart {box}; extend {box} --ttl 1; move {box} there
         fork {box} copy; snapshot save {box} copy; snapshot rm prize; new copy --snapshot prize
-        delegate --fork {box} true; wait {box}; diff {done}; log {box}; stop {box}; continue {box}; answer {ask} yes
+        delegate --fork {box} true; wait {box}; diff {done}; push {done}
+        log {box}; stop {box}; continue {box}; answer {ask} yes
         session start {box}; session send {session} hi; session log {session}; session stop {session}; attach {box}
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
@@ -48,7 +49,7 @@ TOOLS = {
     HIDDEN: {
         **{
             f"box_{verb}": {"box": "{box}"}
-            for verb in ("wait", "stop", "continue", "suspend", "resume", "attach", "rm")
+            for verb in ("wait", "stop", "continue", "suspend", "resume", "attach", "rm", "push")
         },
         "box_diff": {"box": "{done}"},
         "tasks_apply": {"file": FORKS},
@@ -84,11 +85,16 @@ RESOURCES = {
 ROUTES = {
     (404, 401): """GET /asks/{ask}; GET /boxes/{box}; GET /boxes/{box}/diff; GET /boxes/{box}/patch; GET /apps/{app}
         GET /surfaces/{surface}; GET /surfaces/{surface}/content; POST /surfaces/{surface}/events
-        POST /asks/{ask}/answer; POST /boxes/{box}/sessions; POST /boxes/{box}/stop; POST /sessions/{session}/turns""",
-    (200, 401): "GET /; GET /surfaces",
+        POST /asks/{ask}/answer; POST /boxes/{box}/sessions; POST /boxes/{box}/stop; POST /sessions/{session}/turns
+        GET /boxes/{box}/trace; GET /boxes/{box}/lines; GET /boxes/{box}/removal; POST /boxes/{box}/remove
+        POST /boxes/{box}/follow-up; POST /boxes/{box}/continue; POST /boxes/{box}/review; POST /boxes/{box}/push
+        POST /boxes/{box}/fork; POST /boxes/{box}/suspend; POST /sessions/{session}/cancel; POST /sessions/{session}/end
+        GET /batches/{batch}; GET /batches/{batch}/removal; POST /batches/{batch}/stop; POST /batches/{batch}/remove
+        POST /schedules/{name}/run; POST /tasks""",
+    (200, 401): "GET /; GET /surfaces; GET /new; GET /schedules",
     (403, 401): "GET /metrics",
     (409, 409): "GET /login/{link}; POST /login/{link}",
-    (200, 200): "GET /healthz; GET /static/{name}",
+    (200, 200): "GET /healthz; GET /static/{file}",
     (303, 303): "POST /logout",
 }
 E2B_ROUTES = {
@@ -96,7 +102,8 @@ E2B_ROUTES = {
         DELETE /sandboxes/{sandbox}; DELETE /templates/{template}; POST /sandboxes; POST /v2/sandboxes
         POST /sandboxes/{sandbox}/connect; POST /v2/sandboxes/{sandbox}/connect; POST /sandboxes/{sandbox}/resume
         POST /sandboxes/{sandbox}/pause; POST /sandboxes/{sandbox}/timeout; POST /sandboxes/{sandbox}/fork
-        POST /sandboxes/{sandbox}/snapshots; PUT /sandboxes/{sandbox}/network; PUT /sandboxes/{sandbox}/paused-retention""",
+        POST /sandboxes/{sandbox}/snapshots; PUT /sandboxes/{sandbox}/network
+        PUT /sandboxes/{sandbox}/paused-retention""",
     OWN_ONLY: "GET /sandboxes; GET /v2/sandboxes; GET /snapshots",
 }
 # The class of each command, tool and resource. A command is in the class of the longest start of it that is listed.
@@ -108,7 +115,7 @@ CLASSES = {
     "run": """new; rm; suspend; resume; restart; extend; move; fork; delegate; apply; stop; continue; answer; expose
         unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
         box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
-        session_stop; ask_answer""",
+        session_stop; ask_answer; push; box_push""",
     "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
@@ -194,6 +201,8 @@ def world():
             "snapshot save prize saved",
             f"delegate --name done --label prize=1 echo {MARK} > file",
             "wait done",
+            f"delegate --name done --copies 2 echo {MARK}",
+            "wait done-1 done-2",
         ):
             victim.cli(command).ok()
         victim.cli("schedule set prize --every 1d", stdin=f'[[task]]\nkey = "{MARK}"\ntask = "true"').ok()
@@ -216,7 +225,9 @@ def world():
             "app": victim.json("expose prize 80")["url"].split("//")[1].split(".")[0],
             "key": victim.json("whoami")["keys"][0],
             "link": "guessed",
-            "name": "style.css",
+            "name": "prize",
+            "file": "style.css",
+            "batch": victim.json("show done-1")["batch"],
         }
         token, login = victim.json("token new prize")["token"], login_headers(daemon, victim)
         fetch(f"{daemon.url}/surfaces/{ids['surface']}/events", "POST", login, data={"data": f'"{MARK}"'})
@@ -324,15 +335,18 @@ def test_tools_and_resources(world):
 
 
 def test_routes(world):
-    daemon, origin = world.daemon, {"Origin": world.daemon.url}
+    daemon, origin, owner = world.daemon, {"Origin": world.daemon.url}, login_headers(world.daemon, world.victim)
     token = {"Authorization": f"Bearer {world.other.json('token new web')['token']}"}
     for row, expected in rows(ROUTES):
         method, path = world.fill(row).split()
-        form = {"data": {"text": "yes", "data": "1"}} if method == "POST" else {}
+        form = {"data": {"text": "yes", "data": "1", "fork": world.fill("{box}")}} if method == "POST" else {}
         replies = [
             fetch(daemon.url + path, method, it, **form) for it in (login_headers(daemon, world.other) | token, origin)
         ]
         assert tuple(it.status_code for it in replies) == expected and not any(MARK in it.text for it in replies), row
+        if method == "POST" and expected == (404, 401):  # A surface's origin and an app's, with the owner's own login.
+            for forged in ("null", "http://app.localhost:8422"):
+                assert fetch(daemon.url + path, method, owner | {"Origin": forged}, **form).status_code == 403, row
     app_url = world.fill("http://{app}.localhost:8422/")
     assert [fetch(app_url, headers=it).status_code for it in (token, {})] == [404, 401]
 

@@ -73,6 +73,9 @@ def test_a_request_wakes_a_vm(own_daemon):
     person.cli("suspend app").ok()
     assert fetch(url).status_code == 401 and person.box("app")["state"] == "suspended"
     assert fetch(f"{url}/app.py", headers=bearer(person)).text == SERVER
+    person.cli("suspend app").ok()
+    with chromium() as browser, logged_in(browser, person) as page:
+        assert page.goto(f"{url}/echo").status == 200
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["localhost", "one-domain-with-tls"])
@@ -119,3 +122,19 @@ def test_a_bad_certificate_stops_the_start(own_daemon, tmp_path):
     (tmp_path / "cert").write_text("nonsense")
     for name, phrase in (("cert", "no certificate"), ("missing", "No such file")):
         own_daemon().hopd("serve", "--tls-cert", tmp_path / name).refused(2, phrase)
+
+
+def test_an_app_that_does_not_answer_says_why_and_can_be_tried_again(newcomer):
+    url = serve(newcomer, "app")
+    with chromium() as browser, logged_in(browser, newcomer) as page:
+        assert page.goto(f"{url}/hang").status == 504
+        assert "has not answered in 20 seconds" in page.inner_text("body")
+        newcomer.cli("suspend app").ok()
+        assert page.goto(f"{url}/echo").status == 502
+        assert "its server ended when the box stopped (suspended on request)" in page.inner_text("body")
+        assert (
+            page.get_by_role("link", name="Open the box app").get_attribute("href").endswith(newcomer.box("app")["id"])
+        )
+        serve(newcomer, "app")
+        page.get_by_role("link", name="Try again").click()
+        page.get_by_text('"path": "/echo"').wait_for()

@@ -1,28 +1,15 @@
-"""The dashboard and surfaces, in a real browser."""
+"""The dashboard in a real browser: logging in, and following and answering runs."""
 
 import json
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support import stand_in
 from tests.support.daemon import finished
 from tests.support.model_api import bash, say, use
-from tests.support.web import DESKTOP, PHONE, chromium, fetch, logged_in, login_headers
+from tests.support.web import DESKTOP, PHONE, fetch
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as it:
-        yield it
-
-
-@pytest.fixture
-def page(browser, newcomer):
-    with logged_in(browser, newcomer) as it:
-        yield it
 
 
 def test_a_link_survives_a_preview_and_works_once(newcomer, daemon):
@@ -65,7 +52,7 @@ def test_a_run_arrives_and_goes_on_when_its_question_is_answered(page, newcomer,
     expect(page.locator(".file .added")).to_have_text("+chose 1")
     for size in (PHONE, DESKTOP):
         page.set_viewport_size(size)
-        for path in ("", "/boxes/fixer", "/boxes/fixer/diff", "/boxes/later", "/boxes/none", "/surfaces"):
+        for path in ("", "/boxes/fixer", "/boxes/fixer/diff", "/boxes/later", "/boxes/none", "/surfaces", "/new"):
             page.goto(daemon.url + path)
             assert page.evaluate("document.documentElement.scrollWidth") <= size["width"], path
 
@@ -114,71 +101,3 @@ def test_a_long_transcript_comes_a_page_at_a_time(page, newcomer, daemon):
     expect(lines.last).to_contain_text(f"line {first - 1} ")
     page.goto(f"{daemon.url}/boxes/odd?until=100")
     expect(page.get_by_text("no longer kept")).to_be_visible()
-
-
-def test_a_surface_updates_and_sends_events(page, newcomer):
-    form = "<button id=go>Go</button><form><input name=who value=Ada><button>Save</button></form>"
-    url = newcomer.ssh("maker", "box-guest surface Plan", stdin=form.encode("utf-16")).ok().strip()
-    other = newcomer.ssh("rival", "box-guest surface plan '<p>not the same</p>'").ok().strip()
-    page.goto(url)
-    canvas = page.frame_locator("iframe")
-    with newcomer.start("maker", "box-guest surface plan --events --wait") as reader:
-        canvas.get_by_text("Go").click()
-        assert json.loads(json.loads(finished(reader).ok())["events"][0]["data"])["id"] == "go"
-    canvas.get_by_text("Save").click()
-    (event,) = json.loads(newcomer.ssh("maker", "box-guest surface plan --events --from 1 --wait").ok())["events"]
-    assert json.loads(event["data"])["values"] == {"who": "Ada"}
-    assert json.loads(newcomer.ssh("rival", "box-guest surface plan --events").ok())["events"] == []
-    newcomer.set_secret("DB_PASSWORD", "hunter2-hunter2")
-    assert newcomer.ssh("maker", 'box-guest surface plan "<p>now $DB_PASSWORD</p>"').ok().strip() == url != other
-    expect(canvas.locator("p")).to_have_text("now [secret:DB_PASSWORD]")
-
-
-def test_surfaces_are_capped_outlive_an_archive_and_go_with_rm(newcomer, daemon):
-    newcomer.cli("delegate --name many for n in $(seq 33); do box-guest surface page$n hi || exit; done").ok()
-    assert newcomer.cli("wait many").status == 1
-    box, surfaces = newcomer.box("many"), newcomer.json("surfaces")
-    assert box["state"] == "archived" and "already 32 surfaces" in box["result"] and len(surfaces) == 32
-    headers = login_headers(daemon, newcomer)
-    assert fetch(f"{surfaces[0]['url']}/content", headers=headers).text.endswith("hi")
-    assert fetch(f"{surfaces[0]['url']}/events", "POST", headers, data={"data": "[" * 9000}).status_code == 400
-    newcomer.cli("unpublish page1").ok()
-    newcomer.cli("rm many").ok()
-    assert newcomer.json("surfaces") == [] and fetch(surfaces[0]["url"], headers=headers).status_code == 404
-    newcomer.ssh("maker", "true").ok()
-    newcomer.ssh("maker", "box-guest surface big", stdin="x" * (2 * 2**20 + 1)).refused(2, "at most 2 MiB")
-    newcomer.ssh("maker", "box-guest surface ../up hi").refused(2, "not a valid surface name")
-    newcomer.ssh("maker", "box-guest surface empty").refused(2, "empty")
-    newcomer.ssh("maker", "box-guest surface named .bashrc").refused(2, "is a file")
-
-
-def test_a_hostile_surface_gets_nowhere(page, newcomer, daemon):
-    with newcomer.start("hostile", "box-guest ask --approve 'Wipe it?'"):
-        answer = f"{daemon.url}/asks/{newcomer.await_ask('Wipe it?')['id']}/answer"
-        html = f"""<form id=f method=post action="{answer}"><input name=option value=0></form><script>
-        const tries = {{
-          cookie: () => document.cookie,
-          storage: () => localStorage.length,
-          parent: () => parent.document.title,
-          read: () => fetch("{daemon.url}/", {{credentials: "include"}}),
-          answer: () => fetch(f.action, {{method: "POST", mode: "no-cors", credentials: "include", body: "option=0"}}),
-          socket: () => new Promise((onopen, onerror) =>
-            Object.assign(new WebSocket("ws://localhost:{daemon.http_port}/"), {{onopen, onerror}})),
-          image: () => new Promise((onload, onerror) =>
-            Object.assign(new Image(), {{onload, onerror, src: "{daemon.url}/static/icon.svg"}})),
-          popup: () => open("{daemon.url}/").closed,
-          top: () => top.location = "{daemon.url}/surfaces",
-          harmless: () => 1,
-        }};
-        Promise.allSettled(Object.entries(tries).map(async ([name, act]) => (await act(), name))).then((all) => {{
-          f.submit();
-          hopbox.send(all.flatMap((it) => it.value ?? []));
-        }});
-        </script>"""
-        page.goto(url := newcomer.ssh("hostile", "box-guest surface trap", stdin=html).ok().strip())
-        (event,) = json.loads(newcomer.ssh("hostile", "box-guest surface trap --events --wait").ok())["events"]
-        assert json.loads(event["data"])["data"] == ["harmless"] and page.url == url
-        with page.expect_console_message(lambda message: "frame-ancestors" in message.text):
-            newcomer.ssh("hostile", "box-guest surface trap", stdin=f"<script>location = '{daemon.url}/'</script>").ok()
-        assert page.goto(f"{url}/content").status == 403
-        assert len(newcomer.json("asks")) == 1

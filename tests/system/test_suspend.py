@@ -105,7 +105,10 @@ def test_a_session_goes_on_after_a_suspend(me, api):
 def test_sigterm_suspends_all_and_the_next_start_wakes_those_that_were_working(me, daemon):
     install(me, f"{COUNT_UNTIL_ENOUGH}\n{SUCCESS}", BOX)
     start_run(me, "sleeper")
-    me.ssh("resting:claude:small", "echo kept > /dev/shm/file").ok()
+    # A new VM is busy with its own start for a moment, which would rightly count as work.
+    ticks = "$(awk '/^cpu / {print $2 + $4}' /proc/stat)"
+    until_quiet = f"until before={ticks}; sleep 2; [ $(({ticks} - before)) -lt 20 ]; do :; done"
+    me.ssh("resting:claude:small", f"echo kept > /dev/shm/file; {until_quiet}").ok()
     assert daemon.stop() == 0
     eventually(lambda: not daemon.machine_processes(), "no process be left")
 

@@ -73,6 +73,7 @@ def run(words: list[str]) -> int:
         timeout=timeout,
         run=run,
         has_default=default is not None,
+        default=default,
     )
     if reply["answer"] is None:
         if default is None:

@@ -1,15 +1,21 @@
 """usage: box-guest surface NAME [HTML]
-       box-guest surface NAME --events [--from SEQ] [--wait]
+       box-guest surface NAME --events [--from SEQ] [--version N] [--wait]
 
 Publishes a page that only the box's owner can open, and prints its URL. With no
 HTML, it is read from stdin. The same name again updates open viewers. Inline
 scripts and styles work, and nothing can be fetched.
 
-Clicks on buttons, submitted forms and calls of hopbox.send(value) are events.
+The viewer offers its links, downloads and copied text to the owner, who taps
+again. It cannot read the clipboard, and localStorage lasts only until a reload.
 
-  --events     Print them, as {events, next, truncated}
-  --from SEQ   Start at this one
-  --wait       Wait until there is one
+Clicks on buttons, submitted forms and calls of hopbox.send(value) are events,
+unless the page's own script prevents them. Each has its time and the version of
+the page that sent it.
+
+  --events      Print them, as {events, next, truncated, version}
+  --from SEQ    Start at this one
+  --version N   Only those of this version, or of `current`
+  --wait        Wait until there is one
 """
 
 import os
@@ -22,7 +28,12 @@ from box_guest.commands.failure import CommandError
 from box_guest.text import decode
 
 MAX_HTML = 2 * 1024 * 1024
-_EVENT_OPTIONS = {"--events": options.switch, "--from": options.value, "--wait": options.switch}
+_EVENT_OPTIONS = {
+    "--events": options.switch,
+    "--from": options.value,
+    "--version": options.value,
+    "--wait": options.switch,
+}
 
 
 def run(words: list[str]) -> int:
@@ -53,5 +64,8 @@ def _print_events(words: list[str]) -> int:
     start = parsed.options.get("--from", "0")
     if "--events" not in parsed.options or parsed.end - parsed.start != 1 or not start.isdecimal():
         raise CommandError("that is not how surface is used", "see box-guest surface --help")
-    call("surface.events", name=words[parsed.start], start=int(start), wait="--wait" in parsed.options)
+    version = parsed.options.get("--version")
+    if version not in (None, "current") and not (version or "").isdecimal():
+        raise CommandError("--version is a number, or current", "correct it")
+    call("surface.events", name=words[parsed.start], start=int(start), version=version, wait="--wait" in parsed.options)
     return 0

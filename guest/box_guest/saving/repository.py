@@ -207,3 +207,12 @@ class Repository:
         given = "".join(f"{line}\n" for line in [*tips, *(f"^{oid}" for oid in needed)]).encode()
         options = ("--revs", "--thin", "--delta-base-offset", "--quiet", "--stdout", "--no-use-bitmap-index")
         return self.git.bounded("pack-objects", *options, stdin=given), needed
+
+    def log(self, tip: str, bases: list[str]) -> list[dict[str, str]]:
+        """The latest commits that lead from the bases to the tip, oldest first."""
+        options = ("-200", "--reverse", "--no-show-signature", "--encoding=UTF-8", "--format=%H%x00%an%x00%s")
+        listed = self.git.raw(
+            "log", *options, "--stdin", "--", stdin="\n".join([tip, *(f"^{it}" for it in bases)]).encode()
+        )
+        rows = (line.decode(errors="replace").split("\0") for line in listed.split(b"\n"))
+        return [{"id": it[0], "author": it[1][:200], "subject": it[2][:1000]} for it in rows if len(it) == 3]

@@ -1,10 +1,12 @@
 """Reading and answering the boxes' questions."""
 
 import textwrap
+import time
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from box_guest.durations import format_duration
 from box_guest.text import block, line
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Follow, Json, app
@@ -28,6 +30,9 @@ def _render(ask: AskView) -> str:
     options = "".join(f"  {number}) {line(option)}\n" for number, option in enumerate(ask.options, 1))
     reply = {"choice": "OPTION", "text": "TEXT", "approve": "yes|no"}[ask.kind]
     heading = f"{ask.id}  {ask.box}  {rendering.age(ask.created_at)} ago"
+    if ask.expires_at:
+        heading += f", for {format_duration(max(0, ask.expires_at - time.time()))} more"
+        heading += f", and then: {line(ask.default, 60)}" if ask.default else ""
     return f"{heading}\n{question}\n{options * (ask.kind == 'choice')}  → answer {ask.id} {reply}\n\n"
 
 

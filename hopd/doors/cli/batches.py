@@ -11,12 +11,13 @@ from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import Caller, Context, Json, Labels, app
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
-from hopd.fleet.boxes.options import parse_labels, seconds
-from hopd.fleet.views.digest import Digest, DigestEntry
+from hopd.fleet.base.durations import seconds
+from hopd.fleet.base.timetable import Timetable, parse_timing
+from hopd.fleet.boxes.options import parse_labels
+from hopd.fleet.views.digest import SECTIONS, Digest, DigestEntry
 from hopd.fleet.views.models import view_schedule
 from hopd.fleet.work.delegations import Accepted
 from hopd.fleet.work.task_file import MAX_FILE, read_task_file
-from hopd.fleet.work.timetable import Timetable, parse_timing
 
 _MOST_IN_A_SECTION = 15
 ScheduleName = Annotated[str, Parameter(help="The schedule's name.")]
@@ -124,12 +125,9 @@ async def digest(
 
 def _tell(it: Digest, period: str, width: int) -> str:
     told = []
-    for title, entries, details in (
-        ("Needs you", it.needs_you, _what_it_needs),
-        ("Failed", it.failed, _why_it_failed),
-        ("Ready", it.ready, _where_it_is),
-        ("Still at work", it.working, lambda entry: [entry.message or entry.task or ""]),
-    ):
+    tellers = (_what_it_needs, _why_it_failed, _where_it_is, _what_it_does)
+    for (name, title), details in zip(SECTIONS.items(), tellers, strict=True):
+        entries = getattr(it, name)
         shown = entries[-_MOST_IN_A_SECTION:]
         told += [f"{title} ({len(entries)})"] * bool(entries)
         for entry in shown:
@@ -148,6 +146,10 @@ def _tell(it: Digest, period: str, width: int) -> str:
 
 def _what_it_needs(entry: DigestEntry) -> list[str]:
     return [entry.message, *([f"answer {entry.ask} …"] if entry.ask else [])]
+
+
+def _what_it_does(entry: DigestEntry) -> list[str]:
+    return [entry.message or entry.task or ""]
 
 
 def _why_it_failed(entry: DigestEntry) -> list[str]:

@@ -14,6 +14,8 @@ from hopd.fleet.base.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels
 from hopd.fleet.views.models import by_family
 
+_ARCHIVED_SHOWN = 100
+
 
 @app.command
 async def new(
@@ -62,13 +64,15 @@ async def new(
 async def ps(
     *,
     label: Annotated[list[str] | None, Parameter(help="Only those with this KEY=VALUE. May repeat.")] = None,
+    all: Annotated[bool, Parameter(name=["--all", "-a"], help="With every archived box.", show_default=False)] = False,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """List your boxes and what each is doing. ls does the same"""
-    boxes = await caller.fleet.reports.overview(caller.who, parse_labels(label or ()))
+    reports, labels = caller.fleet.reports, parse_labels(label or ())
     if json:
-        return await caller.show(json, boxes, "")
+        return await caller.show(json, await reports.overview(caller.who, labels), "")
+    boxes, left_out = await reports.recent(caller.who, labels, 2**62 if all else _ARCHIVED_SHOWN)
     on_nodes = caller.fleet.info.on_cluster
     rows = (
         (
@@ -81,6 +85,10 @@ async def ps(
     )
     headings = ("NAME", "IMAGE", "STATE", "STATUS", "AGE", *["NODE"] * on_nodes, "MESSAGE")
     await caller.terminal.print(rendering.table(headings, rows, caller.width))
+    if left_out:
+        await caller.terminal.print(
+            f"and {left_out:,} older archived {'box' if left_out == 1 else 'boxes'}; ps --all lists them\n"
+        )
     if not boxes:
         caller.terminal.complain(
             "No box has that label.\n" if label else "No boxes yet. Logging in makes one: ssh NAME@HOST\n"

@@ -23,7 +23,7 @@ from hopd.doors.cli.caller import (
     app,
 )
 from hopd.errors import UsageError
-from hopd.fleet.boxes.options import seconds
+from hopd.fleet.base.durations import seconds
 from hopd.fleet.views.models import BoxDetail
 from hopd.fleet.work.task_file import MAX_FILE, MAX_TASKS
 from hopd.fleet.work.task_options import BatchLimits, TaskOptions
@@ -156,3 +156,17 @@ async def diff(
         await caller.show(json, {"diff": readable}, block(readable))
     else:
         await caller.terminal.write(patch)
+
+
+@app.command
+async def push(
+    box: BoxName,
+    /,
+    *,
+    fork: Annotated[str | None, Parameter(help="Rebuild an archived box from a copy of this one.")] = None,
+    json: Json = False,
+    caller: Caller,
+) -> None:
+    """Push a finished task's branch to origin"""
+    await caller.fleet.work.push(caller.who, found := await caller.find(box), caller.tell, fork)
+    await caller.show_box(json, found, f"{found.name} is pushing hopd/{found.name}; follow it with: wait {found.name}")

@@ -19,7 +19,8 @@ from hopd.doors.usage import make_app
 from hopd.errors import UsageError
 from hopd.fleet.accounts.api_tokens import TokenLimits
 from hopd.fleet.base.clock import iso_time
-from hopd.fleet.boxes.options import parse_labels, seconds
+from hopd.fleet.base.durations import seconds
+from hopd.fleet.boxes.options import parse_labels
 from hopd.store.records import Token
 
 

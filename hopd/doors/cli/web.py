@@ -6,9 +6,12 @@ from cyclopts import Parameter
 
 from box_guest.durations import format_duration
 from hopd.doors import rendering
-from hopd.doors.cli.caller import Caller, Json, app
+from hopd.doors.cli.caller import Caller, Context, Json, app
 from hopd.doors.usage import make_app
+from hopd.errors import UsageError
 from hopd.fleet.accounts.web_logins import LINK_LIFE
+from hopd.fleet.base.timetable import Timetable, daily_at
+from hopd.store.records import NoticeFormat
 
 
 @app.command
@@ -61,12 +64,30 @@ async def set_(
     ],
     /,
     *,
+    format: Annotated[
+        NoticeFormat | None, Parameter(help="By default, as the URL's host suggests, or else ntfy.")
+    ] = None,
+    digest: Annotated[str | None, Parameter(help="Post all but questions as one digest a day, at HH:MM.")] = None,
+    tz: Annotated[str | None, Parameter(help="A zone such as Europe/Berlin. By default, the host's.")] = None,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """Post to this URL when a box needs you or ends"""
-    target = await caller.fleet.webhooks.set(caller.who, (await caller.text(url, "the URL")).strip())
-    await caller.show(json, {"host": target.host}, f"notices go to {target.host}; try it with: notify test\n")
+    if tz is not None and digest is None:
+        raise UsageError("--tz is for the digest's time", "add --digest HH:MM")
+    timing = None if digest is None else daily_at(digest, tz, "--digest")
+    await caller.fleet.webhooks.set(caller.who, (await caller.text(url, "the URL")).strip(), format, timing)
+    facts = await _webhook(caller)
+    daily = f", with a digest {facts['digest']}" if timing else ""
+    await caller.show(
+        json, facts, f"notices go to {facts['host']} as {facts['format']}{daily}; try it with: notify test\n"
+    )
+
+
+async def _webhook(caller: Context) -> dict[str, object]:
+    target, it = await caller.fleet.webhooks.find(caller.who)
+    digest = str(Timetable(it.digest)) if it.digest else None
+    return {"host": target.host, "format": it.format, "digest": digest, "failure": it.failure or None}
 
 
 @notify.command
@@ -79,9 +100,8 @@ async def test(*, json: Json = False, caller: Caller) -> None:
 @notify.command
 async def show(*, json: Json = False, caller: Caller) -> None:
     """Show your webhook's host and latest failure"""
-    target, webhook = await caller.fleet.webhooks.find(caller.who)
-    facts: dict[str, object] = {"host": target.host, "failure": webhook.failure or None}
-    await caller.show(json, facts, rendering.fields(facts | {"failure": webhook.failure or "none"}))
+    facts = await _webhook(caller)
+    await caller.show(json, facts, rendering.fields({name: it or "none" for name, it in facts.items()}))
 
 
 @notify.command

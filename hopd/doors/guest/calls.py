@@ -8,10 +8,9 @@ from hopd.doors.guest import requests
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.views.models import view_events
+from hopd.fleet.inbox.asks import Question
 from hopd.fleet.work.launch import RunRequest
 from hopd.fleet.work.run_monitor import LOST
-from hopd.settings import Address
 from hopd.store.records import Box, Options, Status
 
 _PRINT_SIZE = 256 * 1024
@@ -20,7 +19,6 @@ _PRINT_SIZE = 256 * 1024
 @dataclass
 class Calls:
     fleet: Fleet
-    address: Address
     who: Principal
     box: Box
     stream: Stream
@@ -50,8 +48,8 @@ class Calls:
                 contact = await guest.last_contact(who, box, call.host)
                 return contact.model_dump(include={"outcome", "reason"}) if contact else {}
             case requests.ReadEvents():
-                page = await self.fleet.surfaces.events(who, call.name, box, call.start, wait=call.wait)
-                await self.stream.send({"stdout": rendering.as_json(view_events(page))})
+                page = await self.fleet.surfaces.events(who, call.name, box, call.start, call.version, wait=call.wait)
+                await self.stream.send({"stdout": rendering.as_json(page)})
             case requests.StopAgent():
                 await guest.stop_run(who, box, call.run)
             case requests.Collect():
@@ -67,7 +65,7 @@ class Calls:
         options = Options(**call.model_dump(include=set(Options.model_fields)))
         request = RunRequest(call.key, call.task, options, env=call.env, out=call.out)
         run = await self.fleet.guest.start_run(self.who, self.box, request)
-        control, name = self.address.ssh(CONTROL_LOGIN), self.box.name
+        control, name = self.fleet.info.ssh.ssh(CONTROL_LOGIN), self.box.name
         ways = f"Follow: {control} log {name} --follow  Stop: {control} stop {name}"
         return {"run": run.id, "notice": f"hopd: run {run.number} continues if you disconnect. {ways}\n"}
 
@@ -94,7 +92,7 @@ class Calls:
     async def _ask(self, call: requests.Ask) -> Message:
         guest, ask_id, deadline = self.fleet.guest, call.id, call.deadline
         if ask_id is None:
-            question = call.question, call.kind, call.options
-            ask_id, deadline = await guest.ask(self.who, self.box, *question, call.timeout, call.run, call.has_default)
+            question = Question(call.question, call.kind, call.options, None, call.run, call.has_default, call.default)
+            ask_id, deadline = await guest.ask(self.who, self.box, question, call.timeout)
             await self.stream.send({"resume": {"id": ask_id, "deadline": deadline}})
         return {"id": ask_id, "answer": await guest.await_answer(self.who, self.box, ask_id, deadline)}

@@ -20,7 +20,6 @@ from hopd.egress.relay import Relay
 from hopd.errors import HopdError, UnavailableError, UsageError, internal_error
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.settings import Address
 from hopd.store.records import Box
 from hopd.tasks import until
 
@@ -35,12 +34,11 @@ _MOST_FLEET_LOGINS = 64
 
 
 class GuestDoor:
-    def __init__(self, fleet: Fleet, gateway: Gateway, relay: Relay, address: Address) -> None:
+    def __init__(self, fleet: Fleet, gateway: Gateway, relay: Relay) -> None:
         self._ssh: asyncio.Future[Acceptor] = asyncio.get_running_loop().create_future()
         self._fleet = fleet
         self._gateway = gateway
         self._relay = relay
-        self._address = address
         self._allowances: WeakValueDictionary[tuple[str, str], anyio.Semaphore] = WeakValueDictionary()
         self._buckets: defaultdict[str, TokenBucket] = defaultdict(self._new_bucket)
 
@@ -128,7 +126,7 @@ class GuestDoor:
                 records = await self._relay.look_up(request.name, request.kind, guest.relay_client(who, box))
                 await stream.send({"records": records and [record.hex() for record in records]})
             elif not isinstance(request, requests.Service):
-                await stream.send({"reply": await Calls(self._fleet, self._address, who, box, stream).answer(request)})
+                await stream.send({"reply": await Calls(self._fleet, who, box, stream).answer(request)})
             elif request.op == "gateway":
                 slots = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)
                 await self._gateway.serve(stream, guest.gateway_client(who, box, slots))

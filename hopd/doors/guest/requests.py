@@ -65,6 +65,7 @@ class Ask(BaseModel):
     timeout: float | None = Field(gt=0, lt=1e9)
     run: Word | None
     has_default: bool = False
+    default: Text | None = None
     id: Word | None = None
     """With `deadline`, set when the call is repeated on a new link."""
     deadline: float | None = Field(None, gt=0, lt=1e12)
@@ -99,6 +100,7 @@ class ReadEvents(BaseModel):
     name: Word
     start: int = Field(ge=0, lt=2**62)
     wait: bool
+    version: Annotated[int, Field(ge=1, lt=2**62)] | Literal["current"] | None = None
 
 
 class Explain(BaseModel):

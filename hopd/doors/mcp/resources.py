@@ -10,6 +10,7 @@ from hopd.doors.mcp.paging import as_many_as_fit, brief, one_page
 from hopd.doors.mcp.toolbox import UNTRUSTED, Caller
 from hopd.errors import NotFoundError, UsageError
 from hopd.fleet.views.models import view_events, view_home, view_schedule
+from hopd.fleet.views.surfaces import Version
 from hopd.store.records import Box, State
 
 GUIDE_URI = "hopbox://guide"
@@ -51,7 +52,7 @@ TEMPLATES = [
         ("hopbox://box/{id}/log{?from}", "log", "a box's transcript"),
         ("hopbox://box/{id}/trace{?run,from}", "trace", "what a box's model was sent, and said"),
         ("hopbox://session/{id}/events{?from}", "events", "a session's events"),
-        ("hopbox://surface/{name}/events{?box,from}", "surface", "what a surface has sent"),
+        ("hopbox://surface/{name}/events{?box,from,version}", "surface", "what a surface has sent"),
     )
 ]
 
@@ -105,10 +106,18 @@ async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
             value = one_page(view_events(await fleet.logs.read_session(caller.who, box, session, start)))
         case ["hopbox", "surface", name, "events"]:
             owner = await caller.find(named[-1]) if (named := parse_qs(parts.query).get("box")) else None
-            value = one_page(view_events(await fleet.surfaces.events(caller.who, name, owner, start)))
+            value = one_page(await fleet.surfaces.events(caller.who, name, owner, start, _version(parts.query)))
         case _:
             raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
     return json.dumps(value, ensure_ascii=False)
+
+
+def _version(query: str) -> Version:
+    if (given := parse_qs(query).get("version", [None])[-1]) is None:
+        return None
+    if given != "current" and not (given.isdecimal() and len(given) < 10):
+        raise UsageError("`version` is a number, or current", "correct it, or leave it out")
+    return "current" if given == "current" else int(given)
 
 
 async def box_of(caller: Caller, uri: str) -> Box | None:

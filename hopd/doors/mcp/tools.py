@@ -151,7 +151,8 @@ async def surface_render(caller: Caller, name: str, html: str, box: BoxName | No
     """Shows your user a page, at the URL returned. The same name again updates it, in open viewers too.
 
     It must be whole in itself: inline scripts and styles work, and nothing is fetched. Clicks on buttons, submitted
-    forms and calls of hopbox.send(value) become events, which hopbox://surface/NAME/events gives.
+    forms and calls of hopbox.send(value) become events, which hopbox://surface/NAME/events gives. Add
+    ?version=current for only those of the page as it is now. localStorage lasts only until the page is loaded again.
     """
     found = await caller.find(box) if box else None
     return await caller.fleet.surfaces.publish(caller.who, found, name, html.encode(errors="replace"))

@@ -26,12 +26,13 @@ from hopd.doors.mcp.fleet_toolbox import (
 from hopd.doors.mcp.paging import MAX_TEXT, brief, start_that_fits
 from hopd.doors.mcp.toolbox import Caller
 from hopd.errors import TimedOutError
+from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.progress import ignore_progress
-from hopd.fleet.boxes.options import parse_labels, seconds
+from hopd.fleet.base.timetable import parse_timing
+from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.views.models import view_schedule
 from hopd.fleet.work.task_file import MAX_TASKS, read_task_file
 from hopd.fleet.work.task_options import BatchLimits, TaskOptions, pairs_of, spelled
-from hopd.fleet.work.timetable import parse_timing
 from hopd.tasks import until
 
 
@@ -188,7 +189,7 @@ async def box_wait(
     receipts = await fleet.reports.receipts(caller.who, found)
     for run in (it.run for it in receipts if it.run):
         share = max(3, 200 // len(found))
-        run.denials = run.denials[:share]
+        run.denials, run.commits = run.denials[:share], run.commits[-share:]
         run.files, run.hosts, run.asks = run.files and run.files[:share], run.hosts[:share], run.asks[-share:]
     return {"finished": finished, "boxes": brief(receipts, max(100, MAX_TEXT // 10 // len(found)))}
 
@@ -223,3 +224,10 @@ async def box_diff(
     patch = (main + ignored if all else main).decode(errors="replace")
     end = offset + len(start_that_fits(patch[offset : offset + MAX_TEXT]))
     return {"diff": patch[offset:end], "next": end if end < len(patch) else None}
+
+
+@TOOLS.tool(from_boxes=True)
+async def box_push(caller: Caller, box: BoxName, fork: str | None = None) -> object:
+    """Pushes a finished task's work to origin, as the branch hopd/BOX. Returns at once: follow it with box_wait."""
+    await caller.fleet.work.push(caller.who, found := await caller.find(box), ignore_progress, fork)
+    return brief(await caller.fleet.reports.view_one(caller.who, found))

@@ -189,7 +189,9 @@ class Client(asyncssh.SSHServer):
             box = await self._fleet.boxes.find(who, parse_login(self._login).name)  # A fetch makes no box.
             if box.state is State.ARCHIVED and (folder := git_fetch.fetched_folder(command)) is not None:
                 self._fleet.audit.note(who, "ssh", "fetch", box.name)
-                await git_fetch.serve(session, box.name, *await self._fleet.work.branch(who, box, folder))
+                branch, pack = await self._fleet.work.branch(who, box, folder)
+                if await git_fetch.serve(session, box.name, branch, pack):
+                    await self._fleet.work.note_fetch(who, box, branch.tip)
                 return 0
         request = await shell.read_request(self._fleet, who, parse_login(self._login), session)
         if isinstance(request, int):

@@ -48,8 +48,8 @@ class _Lines:
             raise UsageError(str(error), "use git fetch") from None
 
 
-async def serve(session: Session, box: str, branch: SavedBranch, pack: bytes) -> None:
-    """Version 0 of the protocol, which every client falls back to."""
+async def serve(session: Session, box: str, branch: SavedBranch, pack: bytes) -> bool:
+    """Version 0 of the protocol, which every client falls back to. Returns whether the client now has the branch."""
     own = f"refs/heads/hopd/{box}"
     # With the commits that the pack builds on among its refs, a client that has them says so at once.
     bases = {f"refs/hopd/base-{number}": oid for number, oid in enumerate(branch.needs, 1)}
@@ -59,19 +59,18 @@ async def serve(session: Session, box: str, branch: SavedBranch, pack: bytes) ->
     listing = [f"{branch.tip} HEAD\0{offers}", *(f"{oid} {ref}" for ref, oid in refs)]
     await session.write(b"".join(map(pkt_line, listing)) + FLUSH)
 
-    lines, wanted = _Lines(session), False
+    lines, wanted = _Lines(session), set[str]()
     while words := await lines.next():
-        wanted |= words[0] == "want"
+        wanted |= set(words[1:2]) & {oid for _, oid in refs} if words[0] == "want" else set()
         if words[0].startswith("deepen"):
-            return await session.write(
-                pkt_line(f"ERR hopd: {box} is archived, and has no history to cut; leave out --depth")
-            )
+            await session.write(pkt_line(f"ERR hopd: {box} is archived, and has no history to cut; leave out --depth"))
+            return False
     if not wanted:
-        return None
+        return False
     lacking, acknowledged = set(branch.needs), False
     for _ in range(_MOST_LINES):
         if (words := await lines.next()) is None:
-            return None
+            return False
         lacking -= set(words[1:2])
         # For a pack that needs nothing any commit will do, and spares a warning that there are none in common.
         if words[:1] == ["have"] and not (lacking or acknowledged) and re.fullmatch("[0-9a-f]{40,64}", words[-1]):
@@ -86,4 +85,5 @@ async def serve(session: Session, box: str, branch: SavedBranch, pack: bytes) ->
         await session.write(pkt_line(_MESSAGE + f"hopd: this work builds on {min(lacking)}; {advice}\n".encode()))
     for at in range(0, len(pack), MAX_DATA - 1):
         await session.write(pkt_line(_PACK + pack[at : at + MAX_DATA - 1]))
-    return await session.write(FLUSH)
+    await session.write(FLUSH)
+    return not lacking and branch.tip in wanted

@@ -4,13 +4,16 @@ A browser's login belongs to the dashboard's host, and must never come here. So 
 with a pass for this one app, which becomes a cookie of the app's host.
 """
 
+import math
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlencode
 
+import anyio
 from starlette.requests import HTTPConnection
 from starlette.responses import RedirectResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from box_guest.streams import Stream
 from hopd.doors.web import gate, proxy
@@ -24,7 +27,7 @@ from hopd.doors.web.replies import (
     error_reply,
     wants_a_page,
 )
-from hopd.errors import HopdError, RefusedError, UnavailableError
+from hopd.errors import HopdError, RefusedError, TimedOutError, UnavailableError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.boxes.ports import NotListeningError, sandbox_in
 from hopd.fleet.fleet import Fleet
@@ -33,6 +36,9 @@ from hopd.tasks import until
 
 _ENTRANCE = "/.hopd/enter"
 _TICKET_LIFE = 60
+_PATIENCE, _PATIENCE_ON_A_RETRY = 20, 300
+_slow: set[str] = set()
+"""The labels of the apps whose latest visit timed out."""
 _UNTRACED = {"Referrer-Policy": "no-referrer", "Cache-Control": "no-store"}
 
 
@@ -78,35 +84,66 @@ async def _admit(fleet: Fleet, label: str, request: HTTPConnection) -> tuple[Pri
 
 
 async def serve(fleet: Fleet, label: str, scope: Scope, receive: Receive, send: Send) -> None:
-    request = HTTPConnection(scope)
+    request, box = HTTPConnection(scope), None
+    is_visit = scope.get("method") == "GET" and wants_a_page(request) and not gate.read_token(request)
     try:
         if scope["path"] != _ENTRANCE:
-            return await _pass_on(fleet, label, request, receive, send)
+            who, box, port = await _admit(fleet, label, request)
+            return await _Passage(fleet, label, who, box, port, is_visit).carry(request, receive, send)
         reply = await _enter(fleet, label, request)
     except HopdError as error:
-        reply = error_reply(fleet.info.public_url, request, error, "bare")
-        is_visit = scope.get("method") == "GET" and wants_a_page(request) and not gate.read_token(request)
+        box_url = box and f"{fleet.info.public_url}/boxes/{box.id}"
+        reply = error_reply(fleet.info, request, error, "app_error", box=box, box_url=box_url)
         if isinstance(error, UnknownError) and is_visit:
             query = urlencode({"next": proxy.target_of(scope)})
             reply = RedirectResponse(f"{fleet.info.public_url}/apps/{label}?{query}", 302, _UNTRACED)
     return await reply(scope, receive, send)
 
 
-async def _pass_on(fleet: Fleet, label: str, request: HTTPConnection, receive: Receive, send: Send) -> None:
-    admit = partial(_admit, fleet, label, request)
-    who, box, port = await admit()
-    revoked, unexposed = (
-        partial(gate.revoked, fleet, who, admit),
-        partial(fleet.ports.wait_until_unexposed, who, box, label),
-    )
-    async with until(revoked), until(unexposed), AsyncExitStack() as stack:
+@dataclass
+class _Passage:
+    """One admitted request's way to the box's server. Only a person's visit has a time limit."""
+
+    _fleet: Fleet
+    _label: str
+    _who: Principal
+    _box: Box
+    _port: int
+    _is_visit: bool
+
+    async def carry(self, request: HTTPConnection, receive: Receive, send: Send) -> None:
+        fleet, label = self._fleet, self._label
+        revoked = partial(gate.revoked, fleet, self._who, partial(_admit, fleet, label, request))
+        unexposed = partial(fleet.ports.wait_until_unexposed, self._who, self._box, label)
+        patience, waiting = _PATIENCE_ON_A_RETRY if label in _slow else _PATIENCE, anyio.CancelScope()
 
         async def connect() -> Stream:
-            try:
-                return await stack.enter_async_context(fleet.ports.connect(who, box, port))
-            except NotListeningError as error:
-                raise BadGatewayError(error.message, error.hint) from None
-            except (RefusedError, UnavailableError) as error:
-                raise SandboxUnavailableError(error.message, error.hint) from None
+            stream = await self._connect(stack)
+            waiting.deadline = anyio.current_time() + patience if self._is_visit else math.inf
+            return stream
 
-        await proxy.carry(connect, fleet.info.app_urls.url(label), port, request.scope, receive, send)
+        async def send_in_time(message: Message) -> None:
+            waiting.deadline = math.inf
+            if self._is_visit:
+                _slow.discard(label)
+            await send(message)
+
+        async with until(revoked), until(unexposed):
+            with waiting:
+                async with AsyncExitStack() as stack:
+                    url = fleet.info.app_urls.url(label)
+                    await proxy.carry(connect, url, self._port, request.scope, receive, send_in_time)
+        if waiting.cancelled_caught:
+            _slow.add(label)
+            raise TimedOutError(
+                f"the server on port {self._port} of {self._box.name} has not answered in {patience} seconds",
+                f"try again, which waits {_PATIENCE_ON_A_RETRY // 60} minutes, or restart the server",
+            )
+
+    async def _connect(self, stack: AsyncExitStack) -> Stream:
+        try:
+            return await stack.enter_async_context(self._fleet.ports.connect(self._who, self._box, self._port))
+        except NotListeningError as error:
+            raise BadGatewayError(error.message, error.hint) from None
+        except (RefusedError, UnavailableError) as error:
+            raise SandboxUnavailableError(error.message, error.hint) from None

@@ -1,17 +1,19 @@
 """What a box made, served as it is. Nothing here is ever a page of the dashboard's own origin."""
 
-from starlette.responses import Response
+import anyio
+from starlette.responses import HTMLResponse, Response
 
 from hopd.doors.web.live import Visit
+from hopd.doors.web.patches import file_in
 from hopd.doors.web.replies import GUARDS, STATIC, ForbiddenError
 from hopd.fleet.views.surfaces import image_type
 
 # The sandbox gives a surface its own origin, and no pop-ups. It can fetch nothing, or it would be a way round its
 # box's egress policy, and into its owner's network. Browsers have no such switch for WebRTC.
 _CANVAS_POLICY = (
-    "sandbox allow-scripts allow-forms; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
+    "sandbox allow-scripts allow-forms allow-modals; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
     "style-src 'unsafe-inline'; img-src data: blob:; font-src data:; media-src data: blob:; form-action 'none'; "
-    "base-uri 'none'; frame-ancestors 'self'"
+    "connect-src data: blob:; base-uri 'none'; frame-ancestors 'self'"
 )
 _CANVAS_START = b'<!doctype html><meta charset="utf-8"><script>%s</script>' % (STATIC / "canvas.js").read_bytes()
 
@@ -30,6 +32,13 @@ async def surface(visit: Visit) -> Response:
 
 
 async def patch(visit: Visit) -> Response:
-    box = await visit.fleet.boxes.find(visit.who, visit["box"])
+    box = await visit.box()
     headers = GUARDS | {"Content-Disposition": f'attachment; filename="{box.name}.patch"'}
     return Response(visit.fleet.work.diff(visit.who, box)[0], headers=headers, media_type="application/octet-stream")
+
+
+async def lines(visit: Visit) -> Response:
+    """More of one changed file, for the page of changes to insert."""
+    box, number, start = await visit.box(), visit.number("file") or 0, visit.number("from") or 0
+    file = await anyio.to_thread.run_sync(file_in, visit.fleet.work.diff(visit.who, box)[0], number, start)
+    return HTMLResponse(visit.parts.diff_lines(box, number, file), headers=GUARDS)

@@ -20,6 +20,8 @@ _PAGE_SIZE = 600_000
 _LONGEST_TEXT, _LONGEST_LINE = 20_000, 2000
 _STEPS_PER_EVENT = 50
 _ENTRY_COST = 400
+_MOST_MARKDOWN = 100_000
+"""Of a page's replies, from the latest back. The rest are plain text, so that no page holds up the daemon."""
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Entry:
     given: dict[str, str] = field(default_factory=dict)
     output: str | None = None
     failed: bool = False
+    is_markdown: bool = False
 
 
 def cut(text: str, most: int = _LONGEST_TEXT) -> str:
@@ -73,11 +76,13 @@ def _entries(adapter: Adapter, events: Events) -> tuple[int, list[Entry]]:
     """Read from the end, so that a tool's result is at hand when its use is met. Also returns the first seq shown."""
     entries: list[Entry] = []
     results: dict[str, Entry] = {}
-    first = size = 0
+    first = size = replies = 0
     for first, line in reversed(events):
         steps = list(zip(range(_STEPS_PER_EVENT), read_steps(adapter, line), strict=False))
         for number, step in reversed(steps):
             entry = _entry(f"{first}.{number}", step)
+            replies += len(entry.text) * (entry.kind == "text")
+            entry.is_markdown = entry.kind == "text" and replies <= _MOST_MARKDOWN
             call = step.call if isinstance(step, Step) else ""
             if step.kind == "tool" and (result := results.pop(call, None)):
                 entry.output, entry.failed = result.text, result.kind == "problem"

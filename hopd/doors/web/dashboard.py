@@ -1,8 +1,9 @@
 """The dashboard's routes. A GET changes nothing, and a POST must come from one of its own pages."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -11,36 +12,64 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 
-from hopd.doors.web import actions, apps, contents, gate, live, monitoring, pages
+from hopd.doors.web import actions, apps, contents, gate, live, monitoring
+from hopd.doors.web.forms import Form, Sends, read_form
 from hopd.doors.web.live import Page, Visit
-from hopd.doors.web.replies import GUARDS, STATIC, UnknownError, error_reply, render
+from hopd.doors.web.pages import box as box_pages
+from hopd.doors.web.pages import fleet as fleet_pages
+from hopd.doors.web.pages import surfaces as surface_pages
+from hopd.doors.web.proxy import target_of
+from hopd.doors.web.replies import GUARDS, STATIC, UnknownError, error_reply, render, wants_a_page
+from hopd.doors.web.wording import for_a_page
 from hopd.errors import HopdError, NotFoundError
 from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.fleet import Fleet
 
-Action = Callable[[Visit, actions.Form], Awaitable[str]]
+Action = Callable[[Visit, Form], Awaitable[str]]
 Content = Callable[[Visit], Awaitable[Response]]
 
 PAGES: dict[str, Page] = {
-    "/": pages.fleet,
-    "/asks/{ask}": pages.ask,
-    "/boxes/{box}": pages.box,
-    "/boxes/{box}/diff": pages.diff,
-    "/surfaces": pages.surfaces,
-    "/surfaces/{surface}": pages.surface,
+    "/": fleet_pages.first_page,
+    "/new": fleet_pages.new_task,
+    "/schedules": fleet_pages.schedules,
+    "/asks/{ask}": fleet_pages.ask,
+    "/batches/{batch}": fleet_pages.batch,
+    "/batches/{batch}/removal": fleet_pages.batch_removal,
+    "/boxes/{box}": box_pages.talk,
+    "/boxes/{box}/diff": box_pages.changes,
+    "/boxes/{box}/trace": box_pages.trace,
+    "/boxes/{box}/removal": fleet_pages.box_removal,
+    "/surfaces": surface_pages.listing,
+    "/surfaces/{surface}": surface_pages.viewer,
 }
 CONTENTS: dict[str, Content] = {
+    "/boxes/{box}/lines": contents.lines,
     "/boxes/{box}/patch": contents.patch,
     "/surfaces/{surface}/content": contents.surface,
     "/apps/{app}": apps.hand_over,
 }
 ACTIONS: dict[str, Action] = {
+    "/tasks": actions.delegate,
+    "/schedules/{name}/run": actions.run_schedule,
     "/asks/{ask}/answer": actions.answer,
+    "/batches/{batch}/stop": actions.stop_batch,
+    "/batches/{batch}/remove": actions.remove_batch,
     "/boxes/{box}/sessions": actions.start_session,
+    "/boxes/{box}/follow-up": actions.follow_up,
+    "/boxes/{box}/continue": actions.continue_run,
+    "/boxes/{box}/review": actions.review,
     "/boxes/{box}/stop": actions.stop,
+    "/boxes/{box}/push": actions.push,
+    "/boxes/{box}/fork": actions.fork,
+    "/boxes/{box}/suspend": actions.suspend,
+    "/boxes/{box}/remove": actions.remove,
     "/sessions/{session}/turns": actions.send_turn,
+    "/sessions/{session}/cancel": actions.cancel_turn,
+    "/sessions/{session}/end": actions.end_session,
     "/surfaces/{surface}/events": actions.add_event,
 }
+_TIME_TO_LOG_IN = 3600
+_OWN_PATH = re.compile(r"/(?![/\\])[!-~]{0,2000}")
 
 
 def _go_to(fleet: Fleet, path: str) -> Response:
@@ -50,32 +79,37 @@ def _go_to(fleet: Fleet, path: str) -> Response:
 async def _show(fleet: Fleet, page: Page, request: Request) -> Response:
     user = await gate.visitor(fleet, request)
     view = await page(Visit(fleet, user, request))
-    return render(fleet.info.public_url, view.template, user=user, regions=view.items(), **view.values)
+    return render(fleet.info, view.template, user=user, regions=view.items(), **view.values)
 
 
 async def _serve(fleet: Fleet, content: Content, request: Request) -> Response:
     return await content(Visit(fleet, await gate.visitor(fleet, request), request))
 
 
-async def _act(fleet: Fleet, action: Action, request: Request) -> Response:
-    visit = Visit(fleet, await gate.visitor(fleet, request), request)
-    name, subject = action.__name__.replace("_", " "), subject_of(request.path_params)
-    async with fleet.audit.recording(visit.who, "web", name, subject, read_only=action is actions.add_event):
+async def _act(fleet: Fleet, sends: Sends, action: Action, request: Request) -> Response:
+    visit = Visit(fleet, await gate.visitor(fleet, request), request, subject=subject_of(request.path_params))
+    name = action.__name__.replace("_", " ")
+    async with fleet.audit.recording(visit.who, "web", name, visit.subject, read_only=action is actions.add_event):
         gate.check_origin(request, fleet.info.public_url)
-        path = await action(visit, await actions.read_form(request))
-    return (
-        JSONResponse({}, headers=GUARDS) if request.headers.get("accept") == "application/json" else _go_to(fleet, path)
-    )
+        form = await read_form(request)
+        path = await sends.once(visit.who.user_id, form.get("once", ""), partial(action, visit, form))
+    if request.headers.get("accept") == "application/json":
+        return JSONResponse({"next": urlsplit(fleet.info.public_url).path + path}, headers=GUARDS)
+    return _go_to(fleet, path)
 
 
 async def _log_in(fleet: Fleet, request: Request) -> Response:
     link = request.path_params["link"]
     if request.method != "POST":
-        return render(fleet.info.public_url, "login", name=(await fleet.auth.with_link(link)).name)
+        return render(fleet.info, "login", name=(await fleet.auth.with_link(link)).name)
     gate.check_origin(request, fleet.info.public_url)
     user, cookie = await fleet.auth.redeem_link(link)
     fleet.audit.note(user, "web", "log in", "")
-    gate.set_cookie(fleet, response := _go_to(fleet, "/"), gate.LOGIN_COOKIE, cookie)
+    wanted = unquote(gate.read_cookie(fleet, request, gate.NEXT_COOKIE))
+    response = _go_to(fleet, wanted if _OWN_PATH.fullmatch(wanted) else "/")
+    gate.set_cookie(fleet, response, gate.LOGIN_COOKIE, cookie)
+    if wanted:
+        gate.set_cookie(fleet, response, gate.NEXT_COOKIE, "")
     return response
 
 
@@ -88,23 +122,27 @@ async def _log_out(fleet: Fleet, request: Request) -> Response:
 
 async def _explain(fleet: Fleet, request: Request, error: Exception) -> Response:
     if not isinstance(error, HopdError):
-        error = NotFoundError("there is nothing at this path", "the dashboard is at /, and MCP is at /mcp")
+        error = NotFoundError("there is nothing at this path; the dashboard is at /, and MCP is at /mcp")
     template = "welcome" if isinstance(error, UnknownError) else "error"
     user = await fleet.auth.with_cookie(gate.read_cookie(fleet, request, gate.LOGIN_COOKIE))
-    return error_reply(fleet.info.public_url, request, error, template, user=user)
+    reply = error_reply(fleet.info, request, for_a_page(error, fleet.info.ssh), template, user=user)
+    if template == "welcome" and request.method == "GET" and wants_a_page(request):
+        gate.set_cookie(fleet, reply, gate.NEXT_COOKIE, quote(target_of(request.scope), safe=""), _TIME_TO_LOG_IN)
+    return reply
 
 
 def dashboard(fleet: Fleet) -> Starlette:
+    sends = Sends()
     routes: list[BaseRoute] = [
         *(Route(path, partial(_show, fleet, page)) for path, page in PAGES.items()),
         *(WebSocketRoute(path, partial(live.follow, fleet, page)) for path, page in PAGES.items()),
         *(Route(path, partial(_serve, fleet, content)) for path, content in CONTENTS.items()),
-        *(Route(path, partial(_act, fleet, action), methods=["POST"]) for path, action in ACTIONS.items()),
+        *(Route(path, partial(_act, fleet, sends, action), methods=["POST"]) for path, action in ACTIONS.items()),
         Route("/healthz", partial(monitoring.health, fleet)),
         Route("/metrics", partial(monitoring.metrics, fleet)),
         Route("/login/{link}", partial(_log_in, fleet), methods=["GET", "POST"]),
         Route("/logout", partial(_log_out, fleet), methods=["POST"]),
-        Route("/static/{name}", partial(_static, StaticFiles(directory=STATIC))),
+        Route("/static/{file}", partial(_static, StaticFiles(directory=STATIC))),
     ]
     app = Starlette(
         routes=routes, exception_handlers=dict.fromkeys((HopdError, HTTPException), partial(_explain, fleet))
@@ -114,6 +152,8 @@ def dashboard(fleet: Fleet) -> Starlette:
 
 
 async def _static(files: StaticFiles, request: Request) -> Response:
-    if request.path_params["name"] not in {path.name for path in STATIC.iterdir()}:
+    if request.path_params["file"] not in {path.name for path in STATIC.iterdir()}:
         raise HTTPException(404)
-    return await files.get_response(request.path_params["name"], request.scope)
+    reply = await files.get_response(request.path_params["file"], request.scope)
+    reply.headers["Cache-Control"] = "no-cache"  # Scripts import each other by names that an upgrade does not change.
+    return reply

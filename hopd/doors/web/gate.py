@@ -14,7 +14,7 @@ from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.web_logins import COOKIE_LIFE
 from hopd.fleet.fleet import Fleet
 
-LOGIN_COOKIE, APP_COOKIE = "hopd-login", "hopd-app"
+LOGIN_COOKIE, APP_COOKIE, NEXT_COOKIE = "hopd-login", "hopd-app", "hopd-next"
 TOKEN_HEADER, TRAFFIC_HEADER = "x-hopd-token", "e2b-traffic-access-token"
 _REVOCATION_PAUSE = 0.5
 
@@ -35,9 +35,9 @@ def read_cookie(fleet: Fleet, request: HTTPConnection, name: str) -> str:
     return values[0] if len(values) == 1 else ""
 
 
-def set_cookie(fleet: Fleet, response: Response, name: str, value: str) -> None:
+def set_cookie(fleet: Fleet, response: Response, name: str, value: str, life: int = COOKIE_LIFE) -> None:
     """An empty value removes it."""
-    life = COOKIE_LIFE if value else 0
+    life = life if value else 0
     response.set_cookie(_cookie_name(fleet, name), value, life, secure=_is_secure(fleet), httponly=True, samesite="lax")
 
 

@@ -15,6 +15,7 @@ from hopd.doors.web.replies import parts
 from hopd.errors import HopdError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
+from hopd.store.records import Box
 from hopd.tasks import until
 
 _PAUSE = 0.25
@@ -32,12 +33,17 @@ class Visit:
     request: HTTPConnection
     memo: dict[str, Any] = field(default_factory=dict)
     """Lasts as long as a live page is open."""
+    subject: list[str] = field(default_factory=list)
+    """What an action was done to, for the audit log."""
 
     def __post_init__(self) -> None:
-        self.parts = parts(self.fleet.info.public_url)
+        self.parts = parts(self.fleet.info.public_url, self.fleet.info.ssh)
 
     def __getitem__(self, name: str) -> str:
         return str(self.request.path_params[name])
+
+    async def box(self) -> Box:
+        return await self.fleet.boxes.find(self.who, self["box"])
 
     def text(self, name: str) -> str:
         return self.request.query_params.get(name, "")
@@ -82,7 +88,7 @@ async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
             visit = Visit(fleet, await gate.visitor(fleet, socket), socket)
             known = str((await socket.receive()).get("text")).split()
             async with until(left):
-                box = await fleet.boxes.find(visit.who, visit["box"]) if "box" in socket.path_params else None
+                box = await visit.box() if "box" in socket.path_params else None
                 async for _ in fleet.reports.changes(visit.who, box, _PAUSE):
                     visit.who = await gate.visitor(fleet, socket)
                     known = await _send_changes(socket, await page(visit), known)

@@ -1,11 +1,25 @@
-"""A saved diff, file by file, cut to what a page can hold."""
+"""A saved diff, file by file, with numbered lines. A page gets its first lines, and asks for the others."""
 
+import codecs
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
-_MOST_LINES, _LINES_PER_FILE, _MOST_FILES = 6000, 1500, 300
-_LONGEST_LINE = 500
-_KINDS = {"+": "added", "-": "removed", "@": "place"}
+from hopd.errors import NotFoundError
+
+_LINES_AT_ONCE, _FILES_OPEN, _MOST_FILES = 600, 20, 1000
+_LONGEST_LINE = 1000
+_KINDS = {"+": "added", "-": "removed", " ": "same", "@": "place"}
+_HUNK = re.compile(r"@@ -(\d{1,10})\S* \+(\d{1,10})")
+
+
+class Line(NamedTuple):
+    kind: str
+    number: int | None
+    """In the new file, or for a removed line in the old."""
+    text: str
 
 
 @dataclass
@@ -14,23 +28,56 @@ class FileChange:
     added: int
     removed: int
     note: str
-    lines: list[tuple[str, str]] = field(default_factory=list)
-    hidden: int = 0
+    length: int
+    lines: list[Line]
+    next: int
+    """Where the lines that are not given start."""
+
+
+def _pieces(patch: bytes) -> list[bytes]:
+    return (b"\n" + patch).split(b"\ndiff --git ")[1:]
+
+
+def _path(piece: bytes) -> str:
+    """Both halves of the first line name the same file, since renames are not looked for."""
+    names = piece[:20_000].partition(b"\n")[0]
+    name = names[len(names) // 2 + 1 :]
+    if re.fullmatch(rb'"([^\\]|\\[abtnvfr"\\]|\\[0-3][0-7]{2})*"', name):  # Git quotes as C does.
+        name = codecs.escape_decode(name[1:-1])[0]
+    return name.decode(errors="replace").removeprefix("b/")[:_LONGEST_LINE]
+
+
+def _lines(body: bytes) -> Iterator[Line]:
+    old = new = 0
+    for found in re.finditer(rb"\n([^\n]+)", body):
+        text = found[1][: 4 * _LONGEST_LINE].decode(errors="replace").removesuffix("\r")
+        kind = _KINDS.get(text[:1], "place")
+        if hunk := _HUNK.match(text):
+            old, new = int(hunk[1]), int(hunk[2])
+        number = None if kind == "place" else old if kind == "removed" else new
+        yield Line(kind, number, text[:_LONGEST_LINE] + " …" * (len(text) > _LONGEST_LINE))
+        old, new = old + (kind in ("removed", "same")), new + (kind in ("added", "same"))
+
+
+def _change(piece: bytes, start: int, count: int) -> FileChange:
+    head, marker, rest = piece.partition(b"\n@@")
+    body, notes = marker + rest, re.findall(rb"\n(new file|deleted file|new mode \d+|GIT binary)", head)
+    note, length = b", ".join(notes[:3]).decode().replace("GIT ", ""), body.rstrip(b"\n").count(b"\n")
+    lines = list(islice(_lines(body), start, start + count))
+    return FileChange(_path(piece), body.count(b"\n+"), body.count(b"\n-"), note, length, lines, start + count)
 
 
 def split_patch(patch: bytes) -> tuple[list[FileChange], int]:
     """Also returns how many files were left out."""
-    pieces, files, room = f"\n{patch.decode(errors='replace')}".split("\ndiff --git ")[1:], [], _MOST_LINES
+    pieces, files, room = _pieces(patch), list[FileChange](), _LINES_AT_ONCE
     for piece in pieces[:_MOST_FILES]:
-        head, marker, rest = piece.partition("\n@@")
-        names, body = head.partition("\n")[0], marker + rest
-        notes = re.findall(r"\n(new file|deleted file|new mode \d+|GIT binary)", head)
-        # Both halves name the same file, since renames are not looked for.
-        path = names[len(names) // 2 + 1 :].strip('"').removeprefix("b/")[:_LONGEST_LINE]
-        change = FileChange(path, body.count("\n+"), body.count("\n-"), ", ".join(notes[:3]).replace("GIT ", ""))
-        shown = min(room, _LINES_PER_FILE)
-        lines = body.strip("\n").split("\n", shown)[:shown] if body else []
-        change.lines = [(_KINDS.get(it[:1], ""), it[:_LONGEST_LINE] + " …" * (len(it) > _LONGEST_LINE)) for it in lines]
-        change.hidden, room = body.rstrip("\n").count("\n") - len(lines), room - len(lines)
-        files.append(change)
+        files.append(_change(piece, 0, room if len(files) < _FILES_OPEN else 0))
+        room -= len(files[-1].lines)
     return files, len(pieces) - len(files)
+
+
+def file_in(patch: bytes, number: int, start: int) -> FileChange:
+    """`number` counts the patch's files from 0."""
+    for piece in _pieces(patch)[number : number + 1]:
+        return _change(piece, start, _LINES_AT_ONCE)
+    raise NotFoundError("that file is not among the changes")

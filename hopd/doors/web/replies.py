@@ -1,8 +1,10 @@
 """Pages and errors over HTTP. Every value in a template is escaped, and its control characters are shown as text."""
 
 import hashlib
+import shlex
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,11 +14,16 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from box_guest import text
+from box_guest.durations import format_duration
 from hopd.doors import narration
+from hopd.doors.web.markdown import to_html
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.base.clock import iso_time
+from hopd.fleet.fleet import DaemonInfo
+from hopd.settings import Address
 
 STATIC = Path(__file__).parent / "static"
+_TEMPLATES = Path(__file__).parent / "templates"
 GUARDS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; frame-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -58,7 +65,7 @@ def _shown(value: object) -> object:
 @cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         finalize=_shown,
         undefined=jinja2.StrictUndefined,
@@ -66,21 +73,30 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters |= {"iso": iso_time, "cost": narration.cost}
+    templates.filters |= {
+        "iso": iso_time,
+        "cost": narration.cost,
+        "duration": format_duration,
+        "markdown": to_html,
+        "quoted": shlex.quote,
+    }
     content = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
     templates.globals["release"] = hashlib.sha256(content).hexdigest()[:10]
     return templates
 
 
 @cache
-def parts(public_url: str) -> Any:
-    """The macros of parts.html. A reverse proxy may serve the dashboard below a path, which every link starts with."""
-    return _templates().get_template("parts.html").make_module({"root": urlsplit(public_url).path})
+def parts(public_url: str, ssh: Address) -> Any:
+    """The macros of templates/parts. A reverse proxy may serve the dashboard below a path, which links start with."""
+    given = {"root": urlsplit(public_url).path, "ssh": ssh}
+    modules = (_templates().get_template(f"parts/{it.name}").make_module(given) for it in _TEMPLATES.glob("parts/*"))
+    return SimpleNamespace(**{name: macro for it in modules for name, macro in vars(it).items()})
 
 
-def render(public_url: str, template: str, status: int = 200, /, **values: object) -> HTMLResponse:
-    given = {"root": urlsplit(public_url).path, "parts": parts(public_url), "user": None, **values}
-    return HTMLResponse(_templates().get_template(f"{template}.html").render(given), status, GUARDS)
+def render(info: DaemonInfo, template: str, status: int = 200, /, **values: object) -> HTMLResponse:
+    given = {"root": urlsplit(info.public_url).path, "ssh": info.ssh, "parts": parts(info.public_url, info.ssh)}
+    page = _templates().get_template(f"{template}.html").render({**given, "user": None, **values})
+    return HTMLResponse(page, status, GUARDS)
 
 
 def _status(error: HopdError) -> int:
@@ -106,8 +122,8 @@ def wants_a_page(request: HTTPConnection) -> bool:
 
 
 def error_reply(
-    public_url: str, request: HTTPConnection, error: HopdError, template: str, /, **values: object
+    info: DaemonInfo, request: HTTPConnection, error: HopdError, template: str, /, **values: object
 ) -> Response:
     if not wants_a_page(request):
         return json_error(error)
-    return render(public_url, template, _status(error), error=error, **values)
+    return render(info, template, _status(error), error=error, **values)

@@ -14,8 +14,8 @@ from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.inbox.asks import Asks, Question
-from hopd.fleet.work.control import WorkStopper
 from hopd.fleet.work.runs import Runs
+from hopd.fleet.work.stopping import WorkStopper
 from hopd.store.queries import Store
 from hopd.store.records import Batch, Box, Usage
 from hopd.tasks import Background

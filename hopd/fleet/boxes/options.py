@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from box_guest.durations import duration_in_words, parse_duration
+from box_guest.durations import duration_in_words
 from hopd.egress.policy import Policy
 from hopd.egress.providers import AGENT_CREDENTIALS
 from hopd.errors import UsageError
 from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME
+from hopd.fleet.base.durations import is_never, seconds
 from hopd.fleet.base.names import Login
 from hopd.store.queries import Store
 from hopd.store.records import Box, Sandbox
@@ -72,10 +73,6 @@ class BoxOptions:
     sandbox: Sandbox | None = None
 
 
-def _is_never(text: str | None) -> bool:
-    return (text or "").strip().lower() == "never"
-
-
 def _deadline(text: str | None, option: str) -> float | None:
     if found := re.fullmatch(r"\s*(?:\d+[A-Za-z]*?[wdWD]\s*)?([\d.]{1,9})\s*(M|(?i:mo|mos|months?))\s*", text or ""):
         number = found[1]
@@ -83,7 +80,7 @@ def _deadline(text: str | None, option: str) -> float | None:
         raise UsageError(
             f"{option} {text} {problem}", f"write {number}min for minutes, or a number of days, such as 180d"
         )
-    return math.inf if _is_never(text) else seconds(text, option)
+    return math.inf if is_never(text) else seconds(text, option)
 
 
 def dollars(text: str | None, option: str) -> float | None:
@@ -92,16 +89,6 @@ def dollars(text: str | None, option: str) -> float | None:
     with suppress(ValueError):
         return float(re.sub(r"(?i)\A\s*(us)?\$|\A\s*usd|(\$|usd|dollars?)\s*\Z", "", text))
     raise UsageError(f"{option} {text[:40]!r} is not an amount of US dollars", "write it as 5 or 2.50")
-
-
-def seconds(text: str | None, option: str) -> float | None:
-    try:
-        length = None if text is None or _is_never(text) else parse_duration(text)
-    except ValueError as error:
-        raise UsageError(str(error), f"correct {option}") from None
-    if length == 0:
-        raise UsageError(f"{option} cannot be 0", "give a duration, or leave it out")
-    return length
 
 
 def parse_labels(pairs: Iterable[str]) -> dict[str, str]:

@@ -18,13 +18,14 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.names import SANDBOX_NAME
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.store.queries import Store
-from hopd.store.records import Box, Port
+from hopd.store.records import Box, Port, State
 
 MAX_PER_BOX = 16
 MAX_CONNECTIONS = 128
 _LABEL = re.compile(r"[a-z0-9-]+-\d+-[0-9a-f]{8}")
 _SANDBOX_LABEL = re.compile(rf"([1-9]\d{{0,4}})-({SANDBOX_NAME.pattern})")
 _CONNECT_TIMEOUT = 60
+_TRIES_AFTER_A_BOOT, _PAUSE = 12, 0.25
 
 
 class NotListeningError(UnavailableError):
@@ -75,6 +76,7 @@ class Ports(Operations):
     _lifecycle: BoxLifecycle
     _urls: AppUrls
     _events: Events
+    _keeps_memory: bool
 
     def __post_init__(self) -> None:
         self._connections: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
@@ -126,14 +128,24 @@ class Ports(Operations):
         allowance = self._connections.setdefault(box.id, anyio.Semaphore(MAX_CONNECTIONS, fast_acquire=True))
         if allowance.value == 0:
             raise UnavailableError(f"{box.name} is already serving {MAX_CONNECTIONS} requests", "try again")
-        async with allowance:
-            async with self._lifecycle.visit(box) as link:
+        has_booted = box.state is State.OFF or (box.state is State.SUSPENDED and not self._keeps_memory)
+        async with allowance, self._lifecycle.visit(box) as link:
+            for _ in range(_TRIES_AFTER_A_BOOT if has_booted else 1):  # Its services need a moment to listen.
                 with await link.open({"op": "connect", "host": "localhost", "port": port}) as stream:
-                    try:
-                        with anyio.fail_after(_CONNECT_TIMEOUT):
-                            connected = await stream.receive(1024) is not None
-                    except (TimeoutError, StreamClosedError, ProtocolError):
-                        connected = False
-                    if not connected:
-                        raise NotListeningError(f"nothing in {box.name} listens on port {port}", "start its server")
-                    yield stream
+                    if await _has_connected(stream):
+                        yield stream
+                        return
+                await anyio.sleep(_PAUSE * has_booted)
+        cause = f": its server ended when the box stopped ({box.off_reason})" if has_booted else ""
+        raise NotListeningError(
+            f"nothing in {box.name} listens on port {port}{cause}",
+            "start its server; box-guest service add starts one again after each suspend or restart",
+        )
+
+
+async def _has_connected(stream: Stream) -> bool:
+    try:
+        with anyio.fail_after(_CONNECT_TIMEOUT):
+            return await stream.receive(1024) is not None
+    except (TimeoutError, StreamClosedError, ProtocolError):
+        return False

@@ -35,6 +35,7 @@ class Question:
     deadline: float | None = None
     run_id: str | None = None
     has_default: bool = False
+    default: str | None = None
     host: str | None = None
     """Only the daemon sets it, so a box can neither forge nor join a question about its egress."""
 
@@ -67,6 +68,7 @@ class Asks:
             blocking=question.host is None,
             created_at=self._clock(),
             expires_at=question.deadline,
+            default_answer=question.default and self._typed.store(box, question.default).masked[:MAX_OPTION],
         )
         async with self._store.transaction():
             delegation = await self._store.delegations.of(box.id)

@@ -11,8 +11,10 @@ from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.timetable import Timetable
+from hopd.fleet.inbox.notice_formats import FORMATS, suggested_format
 from hopd.store.queries import Store
-from hopd.store.records import Ask, Box, Notice, Status, Webhook
+from hopd.store.records import Ask, Box, Notice, NoticeFormat, Status, Timing, Webhook
 from hopd.store.sealing import Sealer, webhook_place
 from hopd.tasks import Background
 
@@ -38,8 +40,10 @@ class Notifier:
         """The users who have a delivery task."""
 
     async def webhook(self, user_id: int) -> tuple[Target, Webhook]:
+        """Its format is filled in."""
         if webhook := await self._store.notices.webhook(user_id):
-            return Target.parse(self._sealer.open(webhook.sealed, webhook_place(user_id)).decode()), webhook
+            target = Target.parse(self._sealer.open(webhook.sealed, webhook_place(user_id)).decode())
+            return target, webhook.model_copy(update={"format": webhook.format or suggested_format(target.host)})
         raise NotFoundError("you have no webhook", "set one with: notify set URL")
 
     async def notify(self, box: Box, status: Status, text: str, ask: Ask | None = None) -> None:
@@ -49,9 +53,18 @@ class Notifier:
         await self.notify_user(box.user_id, title, text, box.id, ask.id if ask else None, urgent=urgent)
 
     async def notify_user(
-        self, user_id: int, title: str, text: str, box_id: str = "", ask_id: str | None = None, *, urgent: bool = False
+        self,
+        user_id: int,
+        title: str,
+        text: str,
+        box_id: str = "",
+        ask_id: str | None = None,
+        *,
+        urgent: bool = False,
+        is_digest: bool = False,
     ) -> None:
-        if await self._store.notices.webhook(user_id):
+        """A user who has a daily digest is sent only that, and what is urgent."""
+        if (webhook := await self._store.notices.webhook(user_id)) and (urgent or is_digest or not webhook.digest):
             text = block(text[:_LONGEST_TEXT]).encode()[:_LONGEST_TEXT].decode(errors="ignore")
             notice = Notice(
                 user_id=user_id,
@@ -80,10 +93,7 @@ class Notifier:
                 await notices.delete(notice)
                 continue
             try:
-                path = (
-                    f"/asks/{notice.ask_id}" if notice.ask_id else f"/boxes/{notice.box_id}" if notice.box_id else "/"
-                )
-                await self.post((await self.webhook(user_id))[0], notice.title, notice.text, path, notice.urgent)
+                await self.post(notice)
                 pause = _PAUSE
             except UnavailableError as error:
                 failure, pause = error.message, min(2 * pause, _LONGEST_PAUSE)
@@ -98,13 +108,12 @@ class Notifier:
         self._delivering.remove(user_id)
         self._events.publish(Topic.rows("notices"))  # One may have been added since this task last looked.
 
-    async def post(self, target: Target, title: str, text: str, path: str = "", urgent: bool = False) -> None:
-        """`text` may be a box's own words, so it goes in the body alone, after hopd's title."""
-        link = self._public_url + path
-        headers = {"Content-Type": "text/plain; charset=utf-8", "User-Agent": "hopd", "Title": title, "Click": link}
-        headers["Priority"] = "high" if urgent else "default"
-        body = "\n".join(filter(None, (title, text, link))).encode()
-        await self._sender.post(target, [(name.encode(), value.encode()) for name, value in headers.items()], body)
+    async def post(self, it: Notice) -> None:
+        target, webhook = await self.webhook(it.user_id)
+        path = f"/asks/{it.ask_id}" if it.ask_id else f"/boxes/{it.box_id}" if it.box_id else "/"
+        headers, body = FORMATS[webhook.format or "ntfy"](it, self._public_url + path)
+        encoded = [(name.encode(), value.encode()) for name, value in (headers | {"User-Agent": "hopd"}).items()]
+        await self._sender.post(target, encoded, body)
 
 
 @dataclass
@@ -113,13 +122,22 @@ class Webhooks(Operations):
     _sealer: Sealer
     _sender: WebhookSender
     _notifier: Notifier
+    _clock: Clock
 
     @operation(Action.ACCOUNT)
-    async def set(self, who: Principal, url: str) -> Target:
+    async def set(self, who: Principal, url: str, format: NoticeFormat | None, digest: Timing | None) -> None:
         await self._sender.check(target := Target.parse(url))
         sealed = self._sealer.seal(url.encode(), webhook_place(who.user_id))
-        await self._store.notices.set_webhook(Webhook(user_id=who.user_id, sealed=sealed))
-        return target
+        now, earlier = self._clock(), await self._store.notices.webhook(who.user_id)
+        webhook = Webhook(
+            user_id=who.user_id,
+            sealed=sealed,
+            format=format or suggested_format(target.host),
+            digest=digest,
+            digest_at=Timetable(digest).next_after(now, now) if digest else None,
+            digest_since=earlier.digest_since if earlier and earlier.digest else now,
+        )
+        await self._store.notices.set_webhook(webhook)
 
     @operation(Action.ACCOUNT)
     async def find(self, who: Principal) -> tuple[Target, Webhook]:
@@ -134,6 +152,8 @@ class Webhooks(Operations):
     async def test(self, who: Principal) -> None:
         target, _ = await self.find(who)
         try:
-            await self._notifier.post(target, "hopd", "Notifications work.")
+            await self._notifier.post(
+                Notice(user_id=who.user_id, title="hopd", text="Notifications work.", created_at=self._clock())
+            )
         except HopdError as error:
             raise type(error)(f"{target.host} took no notice: {error.message}", "check the URL") from None

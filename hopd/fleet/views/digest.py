@@ -15,6 +15,7 @@ from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Status
 
 _BATCH = 200
+SECTIONS = {"needs_you": "Needs you", "failed": "Failed", "ready": "Ready", "working": "Still at work"}
 
 
 class DigestEntry(BoxView):
@@ -26,6 +27,7 @@ class DigestEntry(BoxView):
     branch: str | None
     repository: str | None
     pushed: bool
+    batch: str | None
 
 
 class Digest(BaseModel):
@@ -40,10 +42,46 @@ class Digest(BaseModel):
     unpriced_models: list[str] = []
 
 
+class Brief(Digest):
+    others: list[DigestEntry] = []
+    """The boxes that have a disk, and are in no other section."""
+    counts: dict[str, int] = {}
+    """Of each section, whole."""
+
+
 @dataclass
 class Digests(Operations):
     _store: Store
     _clock: Clock
+
+    @operation(Action.READ)
+    async def brief(self, who: Principal, period: float, limit: int) -> Brief:
+        """The digest with at most `limit` in each section, newest first. Its cost does not grow with the archive."""
+        reports, found, usages = self._store.reports, Brief(since=(since := self._clock() - period)), []
+        sections = {name: getattr(found, name) for name in (*SECTIONS, "others")}
+        async with self._store.transaction(write=False):
+            for facts in await reports.facts(await reports.unsettled_ids(who.boxes)):
+                section = _section(found, facts, entry := _entry(facts))
+                if section is None or not (section is found.needs_you or facts.busy or _ended_at(facts) >= since):
+                    found.others.append(entry)
+                else:
+                    section.append(entry)
+                    usages += facts.usages
+            found.counts = {name: len(entries) for name, entries in sections.items()}
+            found.cost_usd, found.unpriced_models = (bill := Bill.of(usages)).known_cost, bill.unpriced
+            for name, outcomes in (("failed", list(BAD_OUTCOMES)), ("ready", [Status.DONE])):
+                settled = await reports.settled_since(who.boxes, since, [*outcomes], limit)
+                sections[name] += map(_entry, await reports.facts(settled.latest_ids))
+                found.counts[name] += settled.count
+                found.cost_usd += settled.cost_usd
+        for entries in sections.values():
+            entries[:] = sorted(entries, key=lambda it: -it.created_at)[:limit]
+        found.failed_schedules = await self._failed_schedules(who)
+        return found
+
+    async def _failed_schedules(self, who: Principal) -> list[ScheduleView]:
+        found = await self._store.schedules.of(who.user_id) if who.may(Action.ACCOUNT) else []
+        return [view_schedule(it) for it in found if it.failure]
 
     @operation(Action.READ)
     async def digest(self, who: Principal, period: float, labels: Mapping[str, str]) -> Digest:
@@ -56,10 +94,7 @@ class Digests(Operations):
                 if (section := _section(found, facts, entry := _entry(facts))) is not None:
                     section.append(entry)
                     usages += facts.usages
-        if who.may(Action.ACCOUNT) and not labels:
-            found.failed_schedules = [
-                view_schedule(it) for it in await self._store.schedules.of(who.user_id) if it.failure
-            ]
+        found.failed_schedules = [] if labels else await self._failed_schedules(who)
         bill = Bill.of(usages)
         found.cost_usd, found.unpriced_models = round(bill.known_cost, 8), bill.unpriced
         return found
@@ -73,6 +108,10 @@ def _section(digest: Digest, facts: BoxFacts, entry: DigestEntry) -> list[Digest
     return digest.failed if entry.status in BAD_OUTCOMES else digest.ready if entry.status is Status.DONE else None
 
 
+def _ended_at(facts: BoxFacts) -> float:
+    return max((it.ended_at or 0 for it in (facts.delegation, *facts.runs) if it), default=0)
+
+
 def _entry(facts: BoxFacts) -> DigestEntry:
     it, check, run = facts.delegation, facts.latest("check"), facts.latest("delegated")
     has_failed = check and run and check.number > run.number and check.outcome in BAD_OUTCOMES
@@ -80,6 +119,7 @@ def _entry(facts: BoxFacts) -> DigestEntry:
     return DigestEntry(
         **dict(view_box(facts)),
         **{name: branch[name] for name in ("branch", "repository", "pushed")},
+        batch=it and it.batch_id,
         ask=facts.ask and facts.ask.id,
         files=len(it.files) if it and it.files is not None else None,
         check_output=check.result if check and has_failed else None,

@@ -13,7 +13,7 @@ from hopd.fleet.work.traces import OUTSIDE_RUNS, Traces
 from hopd.fleet.work.transcripts import Transcripts
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import Box, Run, Session, State
+from hopd.store.records import Box, Run, Session, Span, State
 from hopd.store.transcripts import Page
 
 
@@ -86,6 +86,21 @@ class Logs(Operations):
     @operation(Action.READ)
     async def bill(self, who: Principal, box: Box, run: Run) -> Bill:
         return Bill.of(await self._store.usage.of_run(box.id, run.id))
+
+    @operation(Action.READ)
+    async def whole_bill(self, who: Principal, box: Box) -> Bill:
+        return Bill.of(await self._store.usage.of_box(box.id))
+
+    @operation(Action.READ)
+    async def latest_turn(self, who: Principal, box: Box, session: Session) -> Run | None:
+        return await self._store.runs.latest_of_session(_in_box(box, session).id, box.id)
+
+    @operation(Action.READ)
+    async def untaken_turns(self, who: Principal, box: Box, session: Session) -> list[Span]:
+        """Those that wait behind the present one, and those that were dropped."""
+        sessions = self._store.sessions
+        current = await sessions.next_turn(_in_box(box, session).id)
+        return [it for it in await sessions.untaken_turns(session.id) if it != current]
 
     @operation(Action.READ)
     async def sessions(self, who: Principal, box: Box) -> list[Session]:

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, PlainSerializer
 
 from hopd.fleet.base.clock import iso_time
+from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.work.saved_work import from_home
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
-from hopd.fleet.work.timetable import Timetable
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import (
     Ask,
@@ -29,7 +29,7 @@ from hopd.store.records import (
 from hopd.store.transcripts import Page
 
 _HOST = socket.gethostname()
-_STEPS = ("clone", "setup", "push", "then")
+STEPS = ("clone", "setup", "push", "then")
 
 
 Moment = Annotated[float, PlainSerializer(iso_time)]
@@ -102,6 +102,7 @@ class RunView(BaseModel):
     base_commit: str | None
     head_commit: str | None
     pushed: bool
+    commits: list[dict[str, str]]
     retries: int
     steps: list[StepView]
 
@@ -128,6 +129,10 @@ class BoxDetail(BoxView):
     """What its own boxes have spent, removed ones too. It counts against `max_cost`."""
     ports: dict[int, str]
     run: RunView | None
+    busy: bool
+    """It has a run under way, an unfinished delegation, or a turn that is due."""
+    batch: str | None
+    """The same for all the boxes of one command."""
     failed: bool
     """Its latest work ended badly. `status` says so too, unless a question is open."""
     removed: bool = False
@@ -175,6 +180,7 @@ class SurfaceView(BaseModel):
     url: str
     caption: str
     updated_at: Moment
+    version: int
 
 
 class AskView(BaseModel):
@@ -184,6 +190,10 @@ class AskView(BaseModel):
     kind: AskKind
     options: list[str]
     created_at: Moment
+    expires_at: Moment | None
+    """When it stops waiting, by its asker's timeout or by --answer-within."""
+    default: str | None
+    """What it then gets, if that is known."""
 
 
 class ContactView(BaseModel):
@@ -242,11 +252,12 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
                 include={"number", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
             ),
             **view_branch(facts),
+            commits=delegation.commits if delegation else [],
             retries=delegation.retries_used if delegation else 0,
             steps=[
                 StepView(step=it.role, run=it.number, outcome=it.outcome, output=it.result)
                 for it in facts.runs
-                if it.role in _STEPS
+                if it.role in STEPS
             ],
             resets_at=run.resets_at if run.rate_limited else None,
             cwd=run.options.cwd,
@@ -263,7 +274,15 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
     settings["children_cost_usd"] = round(facts.box.children_spent, 8)
     ending = None if facts.busy else ending_of(facts)
     failed = ending is not None and ending.status in BAD_OUTCOMES
-    return BoxDetail(**dict(view_box(facts)), **settings, ports=ports, run=receipt, failed=failed)
+    return BoxDetail(
+        **dict(view_box(facts)),
+        **settings,
+        ports=ports,
+        run=receipt,
+        failed=failed,
+        busy=facts.busy,
+        batch=delegation and delegation.batch_id,
+    )
 
 
 def view_branch(facts: BoxFacts) -> dict[str, Any]:
@@ -328,7 +347,10 @@ def view_home(home: Home) -> HomeView:
 
 
 def view_ask(ask: Ask, box_name: str) -> AskView:
-    return AskView(box=box_name, **ask.model_dump(include={"id", "question", "kind", "options", "created_at"}))
+    end = min(filter(None, (ask.expires_at, ask.unanswered_at)), default=None)
+    default = (end == ask.unanswered_at and ask.fallback) or ask.default_answer if end else None
+    facts = ask.model_dump(include={"id", "question", "kind", "options", "created_at"})
+    return AskView(box=box_name, expires_at=end, default=default, **facts)
 
 
 def view_events(found: EventPage | Page) -> dict[str, Any]:

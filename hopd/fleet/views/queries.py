@@ -10,10 +10,10 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.ports import AppUrls
 from hopd.fleet.views import models
 from hopd.fleet.work.delegations import Accepted
-from hopd.fleet.work.status import status_of
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Box, State, Status
+from hopd.store.search import box_matches
 
 _BATCH = 200
 _NEEDS_OWNER, _AT_WORK, _NEITHER = range(3)
@@ -45,7 +45,7 @@ class Reports(Operations):
         self, who: Principal, search: str, limit: int, skip: int
     ) -> tuple[list[models.BoxView], list[int]]:
         """One page of the boxes, and how many in all need their owner, are at work, or neither."""
-        reports, search, counts = self._store.reports, search.lower(), [0, 0, 0]
+        reports, counts = self._store.reports, [0, 0, 0]
         async with self._store.transaction(write=False):
             # Archived boxes may be many thousands, so the database sorts and counts those.
             ranked = [
@@ -53,12 +53,35 @@ class Reports(Operations):
             ]
             counts[_NEITHER] = await reports.count_settled(who.boxes, search)
             for facts in await reports.facts(await reports.unsettled_ids(who.boxes)):
-                box, status = facts.box, status_of(facts).status
-                if search in f"{box.name} {status} {json.dumps(box.labels).lower()}":
-                    ranked.append((urgency := _urgency(facts, status), -box.created_at, box.id))
+                box = models.view_box(facts)
+                texts = (f"{box.name}.{box.workspace}", box.state, box.message, box.task)
+                if box_matches(search, json.dumps(box.labels), box.status, *texts):
+                    ranked.append((urgency := _urgency(facts, box.status), -box.created_at, box.id))
                     counts[urgency] += 1
             ids = [box_id for *_, box_id in sorted(ranked)[skip : skip + limit]]
             return sorted(await self._view(ids), key=lambda box: ids.index(box.id)), counts
+
+    @operation(Action.READ)
+    async def recent(
+        self, who: Principal, labels: Mapping[str, str], archived: int
+    ) -> tuple[list[models.BoxView], int]:
+        """As `overview`, but with only the newest of the archived boxes. Also returns how many that leaves out."""
+        reports, visible = self._store.reports, who.boxes.with_labels(labels)
+        async with self._store.transaction(write=False):
+            newest = [box_id for _, box_id in await reports.settled(visible, "", archived)]
+            left_out = await reports.count_settled(visible, "") - len(newest)
+            ids = [*await reports.unsettled_ids(visible), *newest]
+        found = [box for start in range(0, len(ids), _BATCH) for box in await self._view(ids[start : start + _BATCH])]
+        return sorted(found, key=lambda box: box.created_at), left_out
+
+    @operation(Action.READ)
+    async def at_stake(self, who: Principal, boxes: list[Box]) -> list[tuple[Box, str]]:
+        """Those whose removal would lose work that hopd has not seen fetched or pushed, each with what that is."""
+        ids = [box.id for box in boxes]
+        found = [
+            it for at in range(0, len(ids), _BATCH) for it in await self._store.reports.facts(ids[at : at + _BATCH])
+        ]
+        return [(facts.box, loss) for facts in found if (loss := _loss(facts))]
 
     async def _view(self, ids: list[str]) -> list[models.BoxView]:
         return [models.view_box(facts) for facts in await self._store.reports.facts(ids)]
@@ -133,6 +156,18 @@ def _urgency(facts: BoxFacts, status: Status) -> int:
     if facts.ask or (status is Status.NEEDS_YOU and facts.box.state is not State.ARCHIVED):
         return _NEEDS_OWNER
     return _AT_WORK if facts.busy or (status is Status.WORKING and facts.box.state is State.RUNNING) else _NEITHER
+
+
+def _loss(facts: BoxFacts) -> str:
+    it, losses = facts.delegation, ["the work that is under way"] * facts.busy
+    is_safe = it and it.head_commit and it.head_commit in (it.pushed_commit, it.fetched_commit)
+    if it and (it.files or it.commits) and not is_safe:
+        count = len(it.files or ())
+        branch = f"the branch hopd/{facts.box.name}" if it.head_commit else "its patch"
+        losses.append(f"{branch}, with {count} changed file{'s' * (count != 1)}, which has not been fetched or pushed")
+    if facts.box.state not in (State.ARCHIVED, State.QUEUED):
+        losses.append(f"its disk ({it.unsaved})" if it and it.unsaved else "its disk")
+    return "; ".join(losses)
 
 
 def _removed(box: Box) -> NotFoundError:

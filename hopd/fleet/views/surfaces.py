@@ -3,16 +3,16 @@
 import json
 import secrets
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from hopd.bounds import json_excess
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
-from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.clock import Clock, iso_time
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.names import check_name
 from hopd.fleet.views.models import SurfaceView
-from hopd.fleet.work.session_log import EventPage
 from hopd.link.results import load_json
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
@@ -23,6 +23,7 @@ MAX_SIZE: dict[SurfaceKind, int] = {"html": 2 * 1024 * 1024, "browser": 5 * 1024
 MAX_EVENT = 16 * 1024
 EVENTS_KEPT = 1000
 _EVENTS_PER_PAGE = 50
+Version = int | Literal["current"] | None
 _IMAGE_TYPES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 
 
@@ -61,15 +62,16 @@ class Surfaces(Operations):
             image_type(content)
         async with self._store.transaction():
             others = await self._store.surfaces.published_by(who.user_id, box_id)
-            own_id = next((it.id for it in others if it.name == name), None)
-            if own_id is None and len(others) >= MAX_PER_BOX:
+            earlier = next((it for it in others if it.name == name), None)
+            if earlier is None and len(others) >= MAX_PER_BOX:
                 raise RefusedError(
                     f"there are already {MAX_PER_BOX} surfaces here", "publish under one of their names instead"
                 )
             if box and not await self._store.boxes.get(box.id):
                 raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
             surface = Surface(
-                id=own_id or secrets.token_hex(10),
+                id=earlier.id if earlier else secrets.token_hex(10),
+                version=earlier.version + 1 if earlier else 1,
                 user_id=who.user_id,
                 box_id=box_id,
                 name=name,
@@ -123,7 +125,8 @@ class Surfaces(Operations):
         return await self._store.surfaces.content(surface.id)
 
     @operation(Action.ANSWER)
-    async def add_event(self, who: Principal, surface: Surface, text: str) -> None:
+    async def add_event(self, who: Principal, surface: Surface, text: str, version: int | None = None) -> None:
+        """`version` is that of the page which sent it, since a viewer may still be showing an earlier one."""
         try:
             fits = len(text.encode()) <= MAX_EVENT and not json_excess(text.encode())
             data = json.dumps(load_json(text), allow_nan=False, ensure_ascii=False) if fits else None
@@ -131,20 +134,29 @@ class Surfaces(Operations):
             data = None
         if data is None:
             raise UsageError(f"an event is up to {MAX_EVENT >> 10} KiB of JSON", "send less")
-        await self._store.surfaces.add_event(surface.id, self._secrets.mask(surface.user_id, data), EVENTS_KEPT)
+        masked, version = self._secrets.mask(surface.user_id, data), min(version or surface.version, surface.version)
+        await self._store.surfaces.add_event(surface.id, masked, self._clock(), version, EVENTS_KEPT)
 
     @operation(Action.PUBLISH)
-    async def events(self, who: Principal, name: str, box: Box | None, start: int, *, wait: bool = False) -> EventPage:
-        """What the surface's page has sent back. With `wait`, it returns only once there is something."""
+    async def events(
+        self, who: Principal, name: str, box: Box | None, start: int, version: Version = None, *, wait: bool = False
+    ) -> dict[str, Any]:
+        """What the surface's page has sent back, as every door's JSON. With `wait`, only once there is something."""
         owner = box.id if box else who.user_id
         while True:
             changed = self._events.watch(Topic.rows("surface_events", owner), Topic.rows("surfaces", owner))
             async with self._store.transaction(write=False):
                 surface = await self.find(who, name, box)
-                events = await self._store.surfaces.events(surface.id, start, _EVENTS_PER_PAGE)
+                wanted = surface.version if version == "current" else version
+                events = await self._store.surfaces.events(surface.id, start, wanted, _EVENTS_PER_PAGE)
                 first, end = await self._store.surfaces.event_range(surface.id)
             if events or not wait:
-                return EventPage(events, events[-1][0] + 1 if events else end, first > 0)
+                return {
+                    "events": [it.model_dump() | {"at": it.at and iso_time(it.at)} for it in events],
+                    "next": events[-1].seq + 1 if events else end,
+                    "truncated": first > 0,
+                    "version": surface.version,
+                }
             await changed.wait()
 
 

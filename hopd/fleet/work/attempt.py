@@ -55,7 +55,9 @@ class Attempt:
         return self.record.plan if sealed is None else Plan.model_validate_json(self.exact("", sealed))
 
     def key(self, role: Role) -> str:
-        return f"{role} {self.record.attempt}"
+        """An attempt that only pushes shares the runs of the one that did the work, and so does not repeat them."""
+        shared = self.record.push_of if role in ("delegated", "check", "then") else None
+        return f"{role} {shared or self.record.attempt}"
 
     async def run_of(self, role: Role) -> Run | None:
         return await self._store.runs.with_key(self.box.id, role, self.key(role))

@@ -12,6 +12,8 @@ async def outcome_of(attempt: Attempt) -> tuple[Status, str]:
         if it.cancelled:
             return Status.CANCELLED, "stopped before it began"
         return Status.FAILED, it.failure or "it could not be started"
+    if it.push_of and (ending := await _bad_ending(attempt, "push")):
+        return ending
     if run.outcome is Status.RATE_LIMITED and it.cancelled:
         return Status.CANCELLED, "stopped while it waited for its usage limit"
     if run.outcome is not Status.DONE:

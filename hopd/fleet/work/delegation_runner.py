@@ -106,11 +106,11 @@ class DelegationRunner:
                     await self._store.delegations.mark_visited(self._box.id)
             case Phase.SAVING if moment := await self._time_to_resume():
                 await attempt.update(phase=Phase.PARKED, resume_at=moment)
-            case Phase.SAVING if it.check_command:
+            case Phase.SAVING if it.check_command and not it.push_of:
                 await attempt.update(phase=Phase.CHECKING)
             case Phase.PARKED if not attempt.is_abandoned:
                 await self._begin_next_attempt(Phase.RUNNING)
-            case Phase.SAVING | Phase.CHECKING if it.plan.push or it.plan.then:
+            case Phase.SAVING | Phase.CHECKING if it.plan.push or it.plan.then or it.push_of:
                 await attempt.update(phase=Phase.PUBLISHING)
             case Phase.SAVING | Phase.PARKED | Phase.CHECKING | Phase.PUBLISHING:
                 await attempt.update(phase=Phase.REVIEWING if any(await self._what_to_review()) else Phase.CLOSING)
@@ -146,7 +146,7 @@ class DelegationRunner:
         if not self._attempt.is_abandoned:
             await self._attempt.resume()
             it = self._attempt.record
-            await self._workdirs.reopen(self._box, it.options.cwd, adopt=it.retries_used == 0)
+            await self._workdirs.reopen(self._box, it.options.cwd, adopt=bool(it.push_of or not it.retries_used))
 
     async def _run_task(self) -> None:
         it = self._attempt.record
@@ -166,7 +166,8 @@ class DelegationRunner:
 
     async def _save(self) -> None:
         attempt = self._attempt
-        if await attempt.run_of("delegated") is None:
+        # After a rebuild that failed, the box lacks the work, and saving would replace it with nothing.
+        if await attempt.run_of("delegated") is None or attempt.record.rebuilding:
             return None
         await attempt.resume()
         talked = await self._store.runs.latest_with_a_conversation(self._box.id, "delegated")
@@ -180,6 +181,9 @@ class DelegationRunner:
             files=[it.model_dump() for it in saved.files],
             unsaved="; ".join(saved.leftovers),
             stragglers=saved.stragglers,
+            saved_at=self._clock(),
+            commits=[it.model_dump() for it in branch.commits] if branch else [],
+            has_origin=branch and bool(branch.origin),
             base_commit=branch and branch.base,
             head_commit=branch and branch.tip,
             repository=branch and saved.folder_of(branch),
@@ -188,7 +192,8 @@ class DelegationRunner:
     async def _time_to_resume(self) -> float | None:
         """For a run that is to wait out its usage limit. Boxes return some seconds apart, not all at once."""
         it, run, now = self._attempt.record, await self._attempt.run_of("delegated"), self._clock()
-        if not (it.plan.wait_for_limit and run and run.outcome is Status.RATE_LIMITED) or self._attempt.is_abandoned:
+        waits = it.plan.wait_for_limit and not (it.push_of or self._attempt.is_abandoned)
+        if not (waits and run and run.outcome is Status.RATE_LIMITED):
             return None
         guess = now + min(_LONGEST_PARKING, (5 if run.resets_at else 60) * 2 ** min(it.attempt - 1, 10))
         due = run.resets_at if run.resets_at and run.resets_at > now else guess
@@ -222,9 +227,10 @@ class DelegationRunner:
 
     async def _publish(self) -> None:
         attempt, it, branch = self._attempt, self._attempt.record, f"hopd/{self._box.name}"
-        if not await self._succeeded("check" if it.check_command else "delegated"):
+        is_good = await self._succeeded("check" if it.check_command else "delegated")
+        if not (is_good or it.push_of):
             return
-        if it.plan.push:
+        if it.plan.push or it.push_of:
             if it.head_commit is None:
                 raise HopdError(it.unsaved or "its work is in no one repository")
             argv = folder_command(
@@ -236,7 +242,7 @@ class DelegationRunner:
             # The push has carried the large files, which a saved branch cannot.
             unsaved = "; ".join(reason for reason in it.unsaved.split("; ") if reason != LFS_LEFTOVER)
             await attempt.update(pushed_commit=it.head_commit, unsaved=unsaved)
-        if then := attempt.exact_plan.then:
+        if is_good and (then := attempt.exact_plan.then):
             await attempt.run_command("then", then, it.plan.then or "", it.options.cwd, HOPBOX_BRANCH=branch)
 
     async def _will_retry(self) -> bool:
@@ -244,7 +250,7 @@ class DelegationRunner:
         has_failed = (
             check and check.outcome in (Status.FAILED, Status.TIMED_OUT) and not check.reason.startswith(CUT_SHORT)
         )
-        return bool(has_failed) and it.retries_used < it.plan.retries and not self._attempt.is_abandoned
+        return bool(has_failed) and it.retries_used < it.plan.retries and not (it.push_of or self._attempt.is_abandoned)
 
     @property
     def _knows_what_the_check_built(self) -> bool:
@@ -266,7 +272,7 @@ class DelegationRunner:
     async def _what_to_review(self) -> tuple[bool, bool]:
         """Whether the folder is to be compared with its save, and whether the rest of the disk is to be searched."""
         it = self._attempt.record
-        if await self._attempt.run_of("delegated") is None:
+        if await self._attempt.run_of("delegated") is None or it.rebuilding:
             return False, False
         may_go_on = it.keep or it.unsaved or it.visited or await self._will_retry()
         has_built = any([await self._attempt.run_of(role) for role in _LATER_STEPS])
@@ -311,7 +317,7 @@ class DelegationRunner:
         if run and await self._store.runs.owner_ran_one_after(self._box.id, run.ended_at or 0):
             return _VISITS["after"]
         steps = [run, *[await self._attempt.run_of(role) for role in _LATER_STEPS]]
-        if any(step and step.reason.startswith(CUT_SHORT) for step in steps):
+        if not it.rebuilding and any(step and step.reason.startswith(CUT_SHORT) for step in steps):
             return "it can be continued" if run and run.conversation else "it had not finished"
         return _VISITS.get(it.visited, "")
 

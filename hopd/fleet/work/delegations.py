@@ -68,6 +68,13 @@ class Delegations(Operations):
     async def of(self, who: Principal, box: Box) -> Delegation | None:
         return await self._store.delegations.of(box.id)
 
+    @operation(Action.READ)
+    async def batch(self, who: Principal, batch_id: str) -> list[Box]:
+        """The boxes that one command made, in its order."""
+        if found := await self._store.batches.boxes(who.boxes, batch_id):
+            return found
+        raise NotFoundError("there is no such batch", "its boxes may have been removed")
+
     @operation(Action.CREATE, Action.WORK)
     async def plan(
         self, who: Principal, requests: list[DelegationRequest], limits: BatchLimits = _NO_LIMITS
@@ -217,7 +224,8 @@ class Delegations(Operations):
                     progress(notice)
 
     async def _add(self, who: Principal, planned: list[Accepted], copies: dict[str, str], limits: BatchLimits) -> None:
-        batch_id = f"b{secrets.token_hex(6)}" if planned and limits != _NO_LIMITS else None
+        count = sum(len(it.boxes) for it in planned)
+        batch_id = f"b{secrets.token_hex(6)}" if count > 1 or (count and limits != _NO_LIMITS) else None
         if batch_id:
             await self._store.batches.add(
                 Batch(id=batch_id, user_id=who.user_id, parallel=limits.parallel, max_cost=limits.max_cost)

@@ -1,17 +1,18 @@
-"""Brings an archived box back for `continue`: it is queued again, to be made of what it was made of."""
+"""Brings an archived box back for `continue` or `push`: it is queued again, to be made of what it was made of."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from hopd.catalog.builds import Catalog
 from hopd.errors import HopdError, NotFoundError, RefusedError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.quotas import Quotas
-from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lookup import find_source
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.work.launch import SHELL
 from hopd.fleet.work.saved_work import SavedWork
 from hopd.store.queries import Store
 from hopd.store.records import Box, Delegation, Snapshot, State
@@ -26,9 +27,11 @@ class Rebuilds:
     _quotas: Quotas
     _snapshot_files: SnapshotFiles
     _saved: SavedWork
-    _typed: TypedText
 
-    async def queue(self, who: Principal, box: Box, prompt: str, fork: str | None, progress: Progress) -> None:
+    async def queue(
+        self, who: Principal, box: Box, begin: Callable[[], Awaitable[None]], fork: str | None, progress: Progress
+    ) -> None:
+        """`begin` records the new attempt, in the transaction that queues the box."""
         delegation = await self._store.delegations.of(box.id)
         if delegation is None or not self._saved.has_work(box):
             hint = "its work is in show, log and diff; hand out a new task for more"
@@ -36,9 +39,8 @@ class Rebuilds:
         await self._quotas.check_new(box)
         await self._quotas.check_disk(box.user_id)
         source = await (find_source(self._store, who, fork) if fork else self._origin(box, delegation))
-        if source and (
-            source.workspace != box.workspace or self._catalog.agent_of(source.image, source.build) != delegation.agent
-        ):
+        agents = (SHELL, source and self._catalog.agent_of(source.image, source.build))
+        if source and (source.workspace != box.workspace or delegation.agent not in agents):
             raise RefusedError(f"{source.name} has another workspace or agent than {box.name}", "choose another --fork")
         snapshot = await self._snapshot_files.take(source, None, progress) if isinstance(source, Box) else source
         made_of = snapshot.model_dump(include={"image", "build", "size", "driver"}) if snapshot else self._fresh(box)
@@ -48,8 +50,7 @@ class Rebuilds:
         try:
             async with self._store.transaction():
                 await self._quotas.check_new(box)
-                if not await self._store.delegations.begin_attempt(box.id, *self._typed.store(box, prompt)):
-                    raise RefusedError(f"{box.name} is still at work", f"wait {box.name}")
+                await begin()
                 await self._store.delegations.queue_rebuild(box.id, snapshot.id if snapshot else None, plan)
                 await self._machines.requeue(box, **made_of)
         except HopdError:

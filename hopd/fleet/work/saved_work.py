@@ -29,6 +29,12 @@ Oid = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
 Path = Annotated[str, Field(max_length=4096)]
 
 
+class Commit(BaseModel):
+    id: Oid
+    author: str
+    subject: str
+
+
 class SavedBranch(BaseModel):
     folder: Path
     base: Oid | None
@@ -40,6 +46,9 @@ class SavedBranch(BaseModel):
     ]
     needs: list[Oid] = Field(max_length=1000)
     """The commits that the pack builds on."""
+    commits: list[Commit] = Field([], max_length=1000)
+    """The latest of the run's own, oldest first."""
+    origin: str | None = None
 
 
 class ChangedFile(BaseModel):

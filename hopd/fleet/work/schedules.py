@@ -14,11 +14,11 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.base.names import check_name
 from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.work.delegations import Accepted, Delegations
 from hopd.fleet.work.task_file import TaskFile, read_task_file
-from hopd.fleet.work.timetable import Timetable
 from hopd.store.queries import Store
 from hopd.store.records import Schedule, Timing
 from hopd.store.sealing import Sealer, schedule_place

@@ -130,3 +130,13 @@ class SessionService(Operations):
         box, session = await self.find(who, session_id)
         await self._sessions.stop(box, session)
         return session
+
+    @operation(Action.WORK)
+    async def cancel_turn(self, who: Principal, session_id: str, seq: int) -> Session:
+        """Drops one that waits. The turn that is being taken has to be stopped instead."""
+        (_, session), sessions = await self.find(who, session_id), self._store.sessions
+        async with self._store.transaction():
+            current = await sessions.next_turn(session.id)
+            if (current and current.seq == seq) or not await sessions.drop_turn(session.id, seq):
+                raise RefusedError("that turn is no longer waiting", "stop the run, if it has begun")
+        return session

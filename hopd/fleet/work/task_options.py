@@ -7,8 +7,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from hopd.egress.policy import Policy
 from hopd.errors import UsageError
+from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.repo_urls import check_ref, folder_for
-from hopd.fleet.boxes.options import dollars, parse_env, parse_labels, seconds
+from hopd.fleet.boxes.options import dollars, parse_env, parse_labels
 from hopd.fleet.work.launch import parse_tools
 from hopd.store.records import Options, Plan
 

@@ -96,6 +96,8 @@ class Workdirs:
         del found.files[_FILES_LISTED:]
         for it in found.files:
             it.path, it.change = self._clean(box, it.path, 500), it.change[:10]
+        for commit in found.main_branch.commits if found.main_branch else ():
+            commit.author, commit.subject = self._clean(box, commit.author, 100), self._clean(box, commit.subject)
         found.leftovers = [self._clean(box, reason) for reason in found.leftovers[:10]]
         return found
 

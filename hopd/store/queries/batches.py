@@ -1,7 +1,7 @@
 """Batches of delegations, and the schedules that start them."""
 
 from hopd.store.queries.accounts import PRESENT_USER
-from hopd.store.queries.base import Queries
+from hopd.store.queries.base import BoxFilter, Queries
 from hopd.store.records import Batch, Box, Schedule
 
 _OF_BOX = "id = (SELECT batch_id FROM delegations WHERE box_id = ?)"
@@ -27,6 +27,12 @@ class BatchQueries(Queries):
 
     async def set_stopped(self, box_id: str, stopped: bool) -> None:
         await self._db.update(Batch, _OF_BOX, box_id, stopped=stopped)
+
+    async def boxes(self, visible: BoxFilter, batch_id: str) -> list[Box]:
+        theirs = "SELECT box_id FROM delegations WHERE batch_id = ?"
+        return await self._db.select(
+            Box, f"id IN ({theirs}) AND {visible.where} ORDER BY rowid", batch_id, *visible.values
+        )
 
     async def unfinished_boxes(self, batch_id: str) -> list[Box]:
         theirs = "SELECT box_id FROM delegations WHERE batch_id = ? AND phase != 'finished'"

@@ -68,11 +68,18 @@ class DelegationQueries(Queries):
 
     async def begin_attempt(self, box_id: str, prompt: str, sealed_prompt: bytes | None) -> bool:
         """False unless the last attempt has finished."""
-        afresh = "cancelled = 0, retries_used = 0, failure = '', outcome = NULL, reason = '', ended_at = NULL"
+        changes = "prompt = ?, sealed_prompt = ?, retries_used = 0, push_of = NULL"
+        return await self._reopen(box_id, changes, prompt, sealed_prompt)
+
+    async def begin_push(self, box_id: str, worked_in: int) -> bool:
+        return await self._reopen(box_id, "push_of = ?", worked_in)
+
+    async def _reopen(self, box_id: str, changes: str, *values: object) -> bool:
+        afresh = "cancelled = 0, failure = '', outcome = NULL, reason = '', ended_at = NULL"
         visited = "visited = iif(visited = 'after', 'during', visited)"
-        changes = f"phase = 'reopening', attempt = attempt + 1, prompt = ?, sealed_prompt = ?, {afresh}, {visited}"
+        changes = f"phase = 'reopening', attempt = attempt + 1, {changes}, {afresh}, {visited}"
         sql = f"UPDATE delegations SET {changes} WHERE box_id = ? AND phase = 'finished' RETURNING 1"
-        return bool(await self._db.rows(sql, prompt, sealed_prompt, box_id))
+        return bool(await self._db.rows(sql, *values, box_id))
 
     async def queue_rebuild(self, box_id: str, snapshot_id: str | None, plan: Plan) -> None:
         await self.update(box_id, phase=Phase.QUEUED, rebuilding=True, visited="", snapshot_id=snapshot_id, plan=plan)

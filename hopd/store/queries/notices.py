@@ -13,8 +13,18 @@ class NoticeQueries(Queries):
 
     async def set_webhook(self, webhook: Webhook) -> None:
         """A REPLACE would delete the notices that wait."""
-        sql = "INSERT INTO webhooks VALUES (?1, ?2, '') ON CONFLICT DO UPDATE SET sealed = ?2, failure = ''"
-        await self._db.rows(sql, webhook.user_id, webhook.sealed)
+        async with self._db.transaction():
+            if not await self._db.update(Webhook, "user_id = ?", webhook.user_id, **webhook.model_dump()):
+                await self._db.insert(webhook)
+
+    async def with_digests(self) -> list[Webhook]:
+        """The soonest first."""
+        return await self._db.select(Webhook, f"digest_at IS NOT NULL AND {PRESENT_USER} ORDER BY digest_at")
+
+    async def advance_digest(self, webhook: Webhook, now: float, next_at: float) -> bool:
+        """False if it has been set anew meanwhile."""
+        where, values = "user_id = ? AND digest_at = ?", (webhook.user_id, webhook.digest_at)
+        return bool(await self._db.update(Webhook, where, *values, digest_at=next_at, digest_since=now))
 
     async def set_failure(self, user_id: int, failure: str) -> None:
         await self._db.update(Webhook, "user_id = ?", user_id, failure=failure)

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, field
 
+from hopd.store import search
 from hopd.store.queries.base import AMONG, BoxFilter, Queries
 from hopd.store.queries.boxes import BoxQueries
 from hopd.store.queries.work import BUSY_BOXES, WorkQueries
-from hopd.store.records import NOBODY, Ask, Box, Delegation, Run, Usage
+from hopd.store.records import NOBODY, Ask, Box, Delegation, Run, State, Usage
 
-# A box is settled once nothing can change its status: what its delegation or its last run ended as.
-_SETTLED = f"""state = 'archived' AND id NOT IN ({BUSY_BOXES})
-    AND id NOT IN (SELECT box_id FROM asks WHERE state = 'open')"""
-_SETTLED_STATUS = """coalesce((SELECT outcome FROM delegations WHERE box_id = boxes.id),
-    (SELECT outcome FROM runs WHERE box_id = boxes.id ORDER BY number DESC), 'idle')"""
-_SETTLED_MATCHES = f"{_SETTLED} AND (? = '' OR instr(name || ' ' || {_SETTLED_STATUS} || ' ' || lower(labels), ?))"
+# A box is settled once it is archived, and nothing can change its status from what its delegation ended as.
+_MAY_CHANGE = f"""{BUSY_BOXES} UNION ALL SELECT box_id FROM asks WHERE state = 'open'
+    UNION ALL SELECT box_id FROM delegations WHERE user_id = ? AND outcome = 'rate-limited'"""
+_SETTLED = f"state = 'archived' AND id NOT IN ({_MAY_CHANGE})"
+_UNARCHIVED = ", ".join(f"'{state}'" for state in State if state is not State.ARCHIVED)
+_MATCHES = f"""(SELECT {search.FUNCTION}(?, labels, coalesce(outcome, ''), name || '.' || workspace, state, reason,
+    substr(task, 1, {search.LONGEST_TEXT})) FROM delegations WHERE box_id = boxes.id)"""
 _LATEST_OF_ROLE = "number = (SELECT max(number) FROM runs AS it WHERE it.box_id = runs.box_id AND it.role = runs.role)"
 _LAST_TO_END = f"SELECT id FROM (SELECT id, max(ended_at) FROM runs WHERE box_id {AMONG} GROUP BY box_id)"
 
@@ -35,6 +37,13 @@ class BoxFacts:
 
     def latest(self, role: str | None = None) -> Run | None:
         return next((run for run in reversed(self.runs) if role in (None, run.role)), None)
+
+
+@dataclass(frozen=True)
+class Settled:
+    latest_ids: list[str]
+    count: int
+    cost_usd: float
 
 
 @dataclass(frozen=True)
@@ -74,9 +83,22 @@ class ReportQueries(Queries):
         return list(found.values())
 
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
-        return await self._db.column(
-            f"SELECT id FROM boxes WHERE {visible.where} AND NOT ({_SETTLED})", *visible.values
+        """Two selections, so that each can use an index and neither reads the archive."""
+        select = f"SELECT id FROM boxes WHERE {visible.where} AND"
+        sql = f"{select} state IN ({_UNARCHIVED}) UNION {select} +state = 'archived' AND id IN ({_MAY_CHANGE})"
+        return await self._db.column(sql, *visible.values, *visible.values, visible.user_id)
+
+    async def settled_since(self, visible: BoxFilter, moment: float, outcomes: list[str], limit: int) -> Settled:
+        """The settled boxes whose delegations have ended so since then."""
+        ended = f"user_id = ? AND outcome {AMONG} AND ended_at >= ?"
+        where = f"{ended} AND EXISTS (SELECT 1 FROM boxes WHERE id = box_id AND {visible.where} AND {_SETTLED})"
+        values = visible.user_id, outcomes, moment, *visible.values, visible.user_id
+        latest = f"SELECT box_id FROM delegations WHERE {where} ORDER BY ended_at DESC LIMIT ?"
+        cost = "(SELECT total(cost_usd) FROM usage WHERE usage.box_id = delegations.box_id)"
+        ((count, dollars),) = await self._db.rows(
+            f"SELECT count(*), total({cost}) FROM delegations WHERE {where}", *values
         )
+        return Settled(await self._db.column(latest, *values, limit), count, dollars)
 
     async def ids_at_work_since(self, visible: BoxFilter, moment: float) -> list[str]:
         """With those that wait for their owner."""
@@ -88,16 +110,19 @@ class ReportQueries(Queries):
         where = f"{visible.where} AND (id IN ({recent}) OR (reported_status = 'needs-you' AND state != 'archived'))"
         return await self._db.column(f"SELECT id FROM boxes WHERE {where}", *visible.values, moment, moment)
 
-    async def settled(self, visible: BoxFilter, search: str, limit: int) -> list[tuple[float, str]]:
-        """The newest that have those words in their name, status or labels: when each was made, and its id."""
-        where = f"{visible.where} AND {_SETTLED_MATCHES} ORDER BY created_at DESC LIMIT ?"
-        rows = await self._db.rows(
-            f"SELECT created_at, id FROM boxes WHERE {where}", *visible.values, search, search, limit
-        )
-        return [(created_at, box_id) for created_at, box_id in rows]
+    def _settled_matching(self, visible: BoxFilter, words: str) -> tuple[str, list[object]]:
+        where = f"{visible.where} AND {_SETTLED}" + f" AND {_MATCHES}" * bool(words)
+        return where, [*visible.values, visible.user_id, *filter(None, [words])]
 
-    async def count_settled(self, visible: BoxFilter, search: str) -> int:
-        return await self._db.count(Box, f"{visible.where} AND {_SETTLED_MATCHES}", *visible.values, search, search)
+    async def settled(self, visible: BoxFilter, words: str, limit: int) -> list[tuple[float, str]]:
+        """The newest that match those words: when each was made, and its id."""
+        where, values = self._settled_matching(visible, words)
+        sql = f"SELECT created_at, id FROM boxes WHERE {where} ORDER BY created_at DESC, rowid DESC LIMIT ?"
+        return [(created_at, box_id) for created_at, box_id in await self._db.rows(sql, *values, limit)]
+
+    async def count_settled(self, visible: BoxFilter, words: str) -> int:
+        where, values = self._settled_matching(visible, words)
+        return await self._db.count(Box, where, *values)
 
     async def totals(self) -> Totals:
         states = await self._db.rows("SELECT state, count(*) FROM boxes WHERE user_id != ? GROUP BY 1", NOBODY)

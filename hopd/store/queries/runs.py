@@ -34,6 +34,9 @@ class RunQueries(Queries):
         """The latest first."""
         return await self._db.select(Run, "box_id = ? AND session_id IS NULL ORDER BY number DESC", box_id)
 
+    async def latest_of_session(self, session_id: str, box_id: str) -> Run | None:
+        return await self._db.first(Run, "box_id = ? AND session_id = ? ORDER BY number DESC", box_id, session_id)
+
     async def under_way(self, box_id: str) -> list[Run]:
         return await self._db.select(Run, "box_id = ? AND outcome IS NULL", box_id)
 

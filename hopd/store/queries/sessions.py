@@ -3,6 +3,8 @@
 from hopd.store.queries.base import BoxFilter, Queries
 from hopd.store.records import Session, Span
 
+_DROPPED = {"pending": False, "dropped": True, "sealed_text": None}
+
 
 class SessionQueries(Queries):
     async def get(self, session_id: str) -> Session | None:
@@ -52,7 +54,14 @@ class SessionQueries(Queries):
 
     async def drop_turns(self, session_id: str, *, but: Span | None = None) -> None:
         where = "session_id = ? AND pending AND seq IS NOT ?"
-        await self._db.update(Span, where, session_id, but and but.seq, pending=False, sealed_text=None)
+        await self._db.update(Span, where, session_id, but and but.seq, **_DROPPED)
+
+    async def drop_turn(self, session_id: str, seq: int) -> bool:
+        return bool(await self._db.update(Span, "session_id = ? AND seq = ? AND pending", session_id, seq, **_DROPPED))
+
+    async def untaken_turns(self, session_id: str) -> list[Span]:
+        """Those that are pending, or were dropped."""
+        return await self._db.select(Span, "session_id = ? AND (pending OR dropped) ORDER BY seq", session_id)
 
     async def spans(self, session_id: str) -> list[Span]:
         return await self._db.select(Span, "session_id = ? ORDER BY seq, rowid", session_id)

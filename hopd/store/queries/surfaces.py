@@ -1,7 +1,7 @@
 """Surfaces, with their contents and events."""
 
 from hopd.store.queries.base import BoxFilter, Queries
-from hopd.store.records import Surface
+from hopd.store.records import Surface, SurfaceEvent
 
 _NEXT_SEQ = "(SELECT coalesce(max(seq) + 1, 0) FROM surface_events WHERE surface_id = ?1)"
 
@@ -37,17 +37,17 @@ class SurfaceQueries(Queries):
     async def content(self, surface_id: str) -> bytes:
         return b"".join(await self._db.column("SELECT content FROM surface_contents WHERE surface_id = ?", surface_id))
 
-    async def add_event(self, surface_id: str, data: str, kept: int) -> None:
+    async def add_event(self, surface_id: str, data: str, now: float, version: int, kept: int) -> None:
         async with self._db.transaction():
-            add = f"INSERT INTO surface_events SELECT id, {_NEXT_SEQ}, ?2 FROM surfaces WHERE id = ?1"
-            await self._db.rows(add, surface_id, data)
+            add = f"INSERT INTO surface_events SELECT id, {_NEXT_SEQ}, ?2, ?3, ?4 FROM surfaces WHERE id = ?1"
+            await self._db.rows(add, surface_id, data, now, version)
             await self._db.rows(
                 f"DELETE FROM surface_events WHERE surface_id = ?1 AND seq < {_NEXT_SEQ} - ?2", surface_id, kept
             )
 
-    async def events(self, surface_id: str, start: int, limit: int) -> list[tuple[int, str]]:
-        sql = "SELECT seq, data FROM surface_events WHERE surface_id = ? AND seq >= ? ORDER BY seq LIMIT ?"
-        return [(seq, data) for seq, data in await self._db.rows(sql, surface_id, start, limit)]
+    async def events(self, surface_id: str, start: int, version: int | None, limit: int) -> list[SurfaceEvent]:
+        where = "surface_id = ? AND seq >= ? AND version IS coalesce(?, version) ORDER BY seq LIMIT ?"
+        return await self._db.select(SurfaceEvent, where, surface_id, start, version, limit)
 
     async def event_range(self, surface_id: str) -> tuple[int, int]:
         """The first seq that is kept, and the next."""

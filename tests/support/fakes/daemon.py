@@ -267,6 +267,7 @@ class FakeDaemon:
             drivers=[],
             authorities="",
             public_url="http://hopd.test",
+            ssh=Address("localhost", 22),
             webhook_sender=self.webhooks,
             clock=self.loop.time_of_day,
         )
@@ -275,7 +276,7 @@ class FakeDaemon:
                 async with httpx2.AsyncClient(transport=httpx2.MockTransport(self._model), trust_env=False) as upstream:
                     async with open_fleet(config) as runtime:
                         self.fleet, gateway = runtime.fleet, Gateway(upstream, self._settings.model_dump(), self.state)
-                        await runtime.start(GuestDoor(self.fleet, gateway, None, Address("localhost", 22)).serve)
+                        await runtime.start(GuestDoor(self.fleet, gateway, None).serve)
                         ready.set()
                         await self._stopping.wait()
                         await runtime.shut_down()

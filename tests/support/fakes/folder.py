@@ -52,7 +52,7 @@ class _Folder:
             for path, content in changed.items()
         )
         tip = hashlib.sha1(patch.encode()).hexdigest()
-        branches = [{"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": []}] * (
+        branches = [{"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": [], "origin": "forge"}] * (
             "repository" in self.files
         )
         parts = [patch, "", json.dumps(changed), self.guest.read(".conversation") or "", *[""] * len(branches)]

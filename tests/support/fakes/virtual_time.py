@@ -60,8 +60,8 @@ class InlineConnection:
         async with self._effect(sql):
             return self._connection.execute(sql.replace("synchronous = FULL", "synchronous = OFF"), values).fetchall()
 
-    async def create_function(self, *arguments):
-        self._connection.create_function(*arguments)
+    async def create_function(self, *arguments, **options):
+        self._connection.create_function(*arguments, **options)
 
     async def rollback(self):
         self._connection.rollback()

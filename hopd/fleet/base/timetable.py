@@ -1,4 +1,4 @@
-"""When a schedule is due."""
+"""When a schedule or a daily digest is due."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from box_guest.durations import duration_in_words
 from hopd.errors import UsageError, suggest
-from hopd.fleet.boxes.options import seconds
+from hopd.fleet.base.durations import seconds
 from hopd.store.records import Timing
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -27,10 +27,14 @@ def parse_timing(every: str | None, at: str | None, days: str | None, tz: str | 
     )
 
 
-def _clock_time(text: str) -> str:
+def daily_at(at: str, tz: str | None, option: str) -> Timing:
+    return Timing(every=None, at=_clock_time(at, option), days=_weekdays("daily"), tz=tz and _zone(tz))
+
+
+def _clock_time(text: str, option: str = "--at") -> str:
     if not (found := re.fullmatch(r"([01]?\d|2[0-3]):([0-5]\d)", text.strip(), re.ASCII)):
         raise UsageError(
-            f"--at {text[:20]!r} is not a time of day", "write it on the 24-hour clock, as in 02:00 or 22:30"
+            f"{option} {text[:20]!r} is not a time of day", "write it on the 24-hour clock, as in 02:00 or 22:30"
         )
     return f"{int(found[1]):02}:{found[2]}"
 

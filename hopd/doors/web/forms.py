@@ -1,0 +1,54 @@
+"""Reads a form, and sees that one which is sent again acts once."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl
+
+import anyio
+from starlette.requests import Request
+
+from hopd.doors.web.replies import read_body
+from hopd.doors.web.wording import FormError
+
+MAX_FORM = 4 * 1024 * 1024
+_MOST_FIELDS, _MOST_REMEMBERED, _LONGEST_KEY = 16, 2000, 64
+
+Form = dict[str, str]
+
+
+async def read_form(request: Request) -> Form:
+    body = await read_body(request, MAX_FORM, "a form")
+    try:
+        fields = parse_qsl(body.decode(errors="replace"), max_num_fields=_MOST_FIELDS)
+    except ValueError:
+        raise FormError("that form has too many fields", "reload the page") from None
+    return {name: value.replace("\r\n", "\n") for name, value in fields}
+
+
+def number_in(form: Form, name: str) -> int | None:
+    if (given := form.get(name, "").strip()) and not (given.isdecimal() and len(given) < 13):
+        raise FormError(f"{name} must be a whole number", "correct it")
+    return int(given) if given else None
+
+
+@dataclass
+class _Send:
+    lock: anyio.Lock = field(default_factory=anyio.Lock)
+    result: str | None = None
+
+
+class Sends:
+    """A phone may lose the reply to a form that did arrive. It sends the same key again, and gets the same result."""
+
+    def __init__(self) -> None:
+        self._sends: dict[tuple[int, str], _Send] = {}
+
+    async def once(self, user_id: int, key: str, act: Callable[[], Awaitable[str]]) -> str:
+        if not key:
+            return await act()
+        send = self._sends.setdefault((user_id, key[:_LONGEST_KEY]), _Send())
+        if len(self._sends) > _MOST_REMEMBERED:
+            del self._sends[next(iter(self._sends))]
+        async with send.lock:
+            send.result = send.result or await act()
+            return send.result

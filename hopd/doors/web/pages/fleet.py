@@ -1,0 +1,98 @@
+"""Pages about many boxes: the digest, the list, batches and schedules, and those that start or remove boxes."""
+
+from hopd.doors.web.live import Region, View, Visit
+from hopd.doors.web.pages.lists import PAGE, ask_cards, pager, skipped
+from hopd.errors import UsageError
+from hopd.fleet.views.digest import SECTIONS
+from hopd.fleet.views.models import view_schedule
+from hopd.fleet.work.task_options import MAX_COPIES
+from hopd.store.records import Box, State
+
+_DIGEST_PERIOD = 24 * 3600
+_MOST_IN_A_SECTION = 20
+_LONGEST_SEARCH = 200
+
+
+async def first_page(visit: Visit) -> View:
+    return await (_listing if visit.text("q").strip() or visit.text("page") else _digest)(visit)
+
+
+async def _digest(visit: Visit) -> View:
+    brief = await visit.fleet.digests.brief(visit.who, _DIGEST_PERIOD, _MOST_IN_A_SECTION)
+    rows: Region = {f"schedule {it.name}": visit.parts.failed_schedule(it) for it in brief.failed_schedules}
+    for name, title in (SECTIONS | {"others": "Other boxes"}).items():
+        if entries := getattr(brief, name):
+            rows[name] = visit.parts.section(title, brief.counts[name], len(entries))
+            rows |= {it.id: visit.parts.box_row(it) for it in entries}
+    if not rows:
+        _, archived = await visit.fleet.reports.recent(visit.who, {}, 0)
+        rows = {"none": visit.parts.no_boxes(archived)}
+    regions = {
+        "counts": {"counts": visit.parts.digest_counts(brief)},
+        "asks": await ask_cards(visit, await visit.fleet.inbox.open(visit.who)),
+        "boxes": rows,
+    }
+    return View("fleet", {"search": ""}, regions)
+
+
+async def _listing(visit: Visit) -> View:
+    """It has no questions above it, which would push the results off a small screen."""
+    search, skip = visit.text("q").strip(), skipped(visit)
+    if len(search) > _LONGEST_SEARCH:
+        raise UsageError(f"a search is at most {_LONGEST_SEARCH} characters")
+    boxes, counts = await visit.fleet.reports.most_urgent(visit.who, search, PAGE, skip)
+    rows = {box.id: visit.parts.box_row(box) for box in boxes} or {"none": visit.parts.no_match()}
+    regions = {
+        "counts": {"counts": visit.parts.counts(*counts)},
+        "asks": {},
+        "boxes": rows | pager(visit, skip + PAGE < sum(counts)),
+    }
+    return View("fleet", {"search": search}, regions)
+
+
+async def ask(visit: Visit) -> View:
+    found = await visit.fleet.inbox.find(visit.who, visit["ask"])
+    box = await visit.fleet.boxes.find(visit.who, found.box_id)
+    return View("ask", {"box": box}, {"asks": await ask_cards(visit, [found])})
+
+
+async def new_task(visit: Visit) -> View:
+    images = [it["name"] for it in visit.fleet.images.all(visit.who) if it["agent"]]
+    boxes, _ = await visit.fleet.reports.recent(visit.who, {}, 0)
+    sources = [it.name for it in boxes if it.state not in (State.ARCHIVED, State.QUEUED) and it.image in images]
+    return View("new_task", {"images": images, "sources": sorted(sources), "most_copies": MAX_COPIES}, {})
+
+
+async def batch(visit: Visit) -> View:
+    fleet, skip = visit.fleet, skipped(visit)
+    boxes = await fleet.delegations.batch(visit.who, visit["batch"])
+    shown = await fleet.reports.receipts(visit.who, boxes[skip : skip + PAGE] or boxes[-PAGE:])
+    task = shown[0].task if len({it.task for it in shown}) == 1 else None
+    is_busy = len(boxes) > len(shown) or any(it.busy for it in shown)
+    regions = {
+        "heading": {"heading": visit.parts.batch_heading(visit["batch"], len(boxes), task, is_busy)},
+        "attempts": {it.id: visit.parts.attempt(it, task is None) for it in shown},
+        "pager": pager(visit, skip + PAGE < len(boxes)),
+    }
+    return View("batch", {}, regions)
+
+
+async def schedules(visit: Visit) -> View:
+    found = [view_schedule(it) for it in await visit.fleet.schedules.all(visit.who)]
+    cards = {it.name: visit.parts.schedule(it) for it in found} or {"none": visit.parts.no_schedules()}
+    return View("schedules", {}, {"schedules": cards})
+
+
+async def _removal(visit: Visit, boxes: list[Box], address: str) -> View:
+    losses = await visit.fleet.reports.at_stake(visit.who, boxes)
+    return View("removal", {"boxes": boxes, "losses": losses, "address": address}, {})
+
+
+async def box_removal(visit: Visit) -> View:
+    box = await visit.box()
+    return await _removal(visit, [box], f"/boxes/{box.id}")
+
+
+async def batch_removal(visit: Visit) -> View:
+    boxes = await visit.fleet.delegations.batch(visit.who, visit["batch"])
+    return await _removal(visit, boxes, f"/batches/{visit['batch']}")

@@ -1,0 +1,70 @@
+// Sends forms without leaving the page, and keeps what is typed until the daemon has it.
+import { OUT_OF_REACH, all, post, tell } from "./page.js";
+import { keep, read } from "./storage.js";
+
+const property = (field) => (field.type === "checkbox" ? "checked" : "value");
+const keyOf = (field) => ("choice" in field.dataset ? `choice ${field.name}` : `draft ${field.dataset.draft}`);
+const KEPT = "[data-draft], [data-choice]";
+
+addEventListener("input", ({ target }) => target.matches(KEPT) && keep(keyOf(target), target[property(target)]));
+
+addEventListener("page-changed", () => {
+  for (const field of all(KEPT).filter((it) => !it.restored)) {
+    field.restored = true;
+    field[property(field)] ||= read(keyOf(field)) ?? "";
+    if (field.selectedIndex < 0) field.selectedIndex = 0;
+  }
+});
+
+// The same content is sent under the same key until it has a reply, so the daemon can tell a repeat.
+function keyForSending(form, body) {
+  const [name, content] = [`sending ${form.querySelector("[data-draft]")?.dataset.draft ?? form.action}`, `${body}`];
+  const earlier = read(name);
+  const key = earlier?.content === content ? earlier.key : crypto.getRandomValues(new Uint32Array(4)).join("-");
+  keep(name, { content, key });
+  return [key, () => keep(name, null)];
+}
+
+// The field may have been replaced meanwhile, and more may have been typed into it.
+function clearSent(drafts) {
+  for (const [name, sent] of drafts) {
+    keep(`draft ${name}`, "");
+    for (const field of all("[data-draft]").filter((it) => it.dataset.draft === name)) {
+      if (field.value.startsWith(sent)) field.value = field.value.slice(sent.length).trimStart();
+      field.dispatchEvent(new Event("input", { bubbles: true }));
+    }
+  }
+}
+
+addEventListener("submit", async (event) => {
+  const form = event.target;
+  if (!form.dataset.done) return;
+  event.preventDefault();
+  if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
+  const body = new URLSearchParams(new FormData(form, event.submitter));
+  const drafts = all("[data-draft]", form).map((it) => [it.dataset.draft, it.value]);
+  const [key, forgetKey] = keyForSending(form, body);
+  body.set("once", key);
+  form.ariaBusy = "true";
+  const { fault, next } = await post(form.action, body);
+  form.ariaBusy = null;
+  if (fault !== OUT_OF_REACH) forgetKey();
+  const place = form.isConnected && form.querySelector(".fault");
+  if (place) place.textContent = fault ?? "";
+  if (fault) return place ? place.scrollIntoView({ block: "nearest" }) : tell(fault, true);
+  clearSent(drafts);
+  dispatchEvent(new CustomEvent("sent", { detail: form }));
+  if (!("go" in form.dataset)) return tell(form.dataset.done);
+  keep("done", form.dataset.done);
+  location.assign(next);
+});
+
+for (const name of ["online", "connected"]) {
+  addEventListener(name, () => {
+    const stale = all(".fault").filter((it) => it.textContent === OUT_OF_REACH);
+    stale.forEach((it) => (it.textContent = "you are back online — send it again"));
+  });
+}
+
+if (read("done")) tell(read("done"));
+keep("done", null);

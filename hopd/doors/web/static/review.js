@@ -1,0 +1,83 @@
+// The page of changes: loads a file's lines when it is opened, and gathers comments on them for the form below.
+import { all, element, tell } from "./page.js";
+import { keep, read } from "./storage.js";
+
+const commentsOf = (box) => read(`comments ${box}`) ?? {};
+const nameOf = ({ path, kind, number, quote }) => JSON.stringify([path, kind, number, quote]);
+
+function placeOf(line) {
+  const number = Number(line.firstElementChild.dataset.number);
+  return { path: line.closest(".file").dataset.path, kind: line.classList[1], number, quote: line.textContent };
+}
+
+function setComment(box, place, text) {
+  const comments = { ...commentsOf(box), [nameOf(place)]: { ...place, text } };
+  if (!text.trim()) delete comments[nameOf(place)];
+  keep(`comments ${box}`, Object.keys(comments).length ? comments : null);
+  listComments();
+}
+
+function fieldUnder(line) {
+  if (line.nextElementSibling?.matches("textarea")) return line.nextElementSibling;
+  const [place, { box }] = [placeOf(line), line.closest(".file").dataset];
+  const field = element("textarea", { className: "comment", ariaLabel: `Your comment on line ${place.number}` });
+  field.value = commentsOf(box)[nameOf(place)]?.text ?? "";
+  field.oninput = () => setComment(box, place, field.value);
+  field.onblur = () => setTimeout(() => field.value.trim() || field.remove(), 300);
+  line.after(field);
+  return field;
+}
+
+// The form lists them all, so that none is sent unseen from a closed file or an earlier patch.
+function listComments() {
+  const form = document.getElementById("review");
+  if (!form) return;
+  const comments = Object.values(commentsOf(form.dataset.box));
+  form.elements.comments.value = JSON.stringify(comments);
+  const items = comments.map((it) => {
+    const item = element("li");
+    const drop = element("button", { type: "button", className: "quiet", textContent: "Drop" });
+    drop.onclick = () => {
+      setComment(form.dataset.box, it, "");
+      all(".comment").filter((field) => nameOf(placeOf(field.previousElementSibling)) === nameOf(it))[0]?.remove();
+    };
+    item.append(element("code", { textContent: `${it.path}:${it.number}` }), element("span", { textContent: it.text }), drop);
+    return item;
+  });
+  form.querySelector(".comments").replaceChildren(...items);
+}
+
+function restore(file) {
+  const comments = commentsOf(file.dataset.box);
+  if (!Object.values(comments).some((it) => it.path === file.dataset.path)) return;
+  all(".line:not(.place)", file).filter((line) => nameOf(placeOf(line)) in comments).forEach(fieldUnder);
+}
+
+async function load(button) {
+  if (button.disabled) return;
+  button.disabled = true;
+  const reply = await fetch(button.dataset.lines).catch(() => null);
+  const [file, lines] = [button.closest(".file"), reply?.ok && (await reply.text().catch(() => null))];
+  button.disabled = false;
+  if (!lines) return tell("the lines could not be loaded — try again", true);
+  button.outerHTML = lines;
+  restore(file);
+}
+
+addEventListener("toggle", ({ target }) => {
+  const button = target.open && target.querySelector(":scope > summary + [data-lines]");
+  if (button) load(button);
+}, true);
+
+addEventListener("click", ({ target }) => {
+  if (target.dataset.lines) return load(target);
+  const line = target.closest(".line:not(.place)");
+  if (line && document.getElementById("review") && getSelection().type !== "Range") fieldUnder(line).focus();
+});
+
+addEventListener("page-changed", () => {
+  all(".file[data-path][open]").forEach(restore);
+  listComments();
+});
+
+addEventListener("sent", ({ detail: form }) => form.id === "review" && keep(`comments ${form.dataset.box}`, null));

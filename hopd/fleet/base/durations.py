@@ -1,0 +1,18 @@
+"""Lengths of time, as a user writes them for an option."""
+
+from box_guest.durations import parse_duration
+from hopd.errors import UsageError
+
+
+def is_never(text: str | None) -> bool:
+    return (text or "").strip().lower() == "never"
+
+
+def seconds(text: str | None, option: str) -> float | None:
+    try:
+        length = None if text is None or is_never(text) else parse_duration(text)
+    except ValueError as error:
+        raise UsageError(str(error), f"correct {option}") from None
+    if length == 0:
+        raise UsageError(f"{option} cannot be 0", "give a duration, or leave it out")
+    return length
