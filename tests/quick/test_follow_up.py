@@ -197,4 +197,5 @@ def test_only_a_saved_branch_of_a_box_at_rest_is_pushed(me):
     delegated(me, "--name plain touch plain")
     me.cli("push plain").refused(3, "no saved branch")
     me.cli("delegate --name slow sleep 99").ok()
-    me.cli("push slow").refused(4, "slow is")
+    me.await_box("slow", status="working")
+    me.cli("push slow").refused(4, "slow is still at work")

@@ -1,18 +1,16 @@
-"""Debian's Firefox, driven over Marionette: Playwright drives only a Firefox of its own making."""
+"""Debian's Firefox, driven by Selenium: Playwright drives only a Firefox of its own making."""
 
 import json
-import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-from marionette_driver import By, errors
-from marionette_driver.marionette import Marionette
+from selenium import webdriver
+from selenium.common import exceptions
+from selenium.webdriver.common.by import By
 
 from hopd.programs import find_program
-from tests.support.waiting import PATIENCE, eventually
-
-_PREFERENCES = {"network.proxy.type": 0, "browser.shell.checkDefaultBrowser": False}
+from tests.support.programs import program_from_conda
+from tests.support.waiting import eventually
 
 
 class Tab:
@@ -24,10 +22,10 @@ class Tab:
 
         def attempt():
             with suppress(
-                errors.NoSuchElementException,
-                errors.StaleElementException,
-                errors.ElementNotInteractableException,
-                errors.ElementClickInterceptedException,
+                exceptions.NoSuchElementException,
+                exceptions.StaleElementReferenceException,
+                exceptions.ElementNotInteractableException,
+                exceptions.ElementClickInterceptedException,
             ):
                 act(self.driver.find_element(By.XPATH, path))
                 return True
@@ -35,30 +33,29 @@ class Tab:
         eventually(attempt, f"the page have {path}")
 
     def see(self, words):
-        self._when_there(f"//body[contains(., {json.dumps(words)})]", lambda _: None)
+        self._when_there(f"//body[contains(., {json.dumps(words, ensure_ascii=False)})]", lambda _: None)
 
     def click(self, words):
-        self._when_there(f"//*[normalize-space(text()) = {json.dumps(words)}]", lambda it: it.click())
+        self._when_there(
+            f"//*[normalize-space(text()) = {json.dumps(words, ensure_ascii=False)}]", lambda it: it.click()
+        )
 
     def type(self, attribute, text):
         self._when_there(f"//*[@{attribute}]", lambda it: it.send_keys(text))
 
 
+def geckodriver():
+    return program_from_conda("geckodriver", "0.37")
+
+
 @contextmanager
-def firefox():
+def firefox(driver_program):
     """Firefox calls its maker's servers by itself, so use this only in a network namespace of one's own."""
+    options = webdriver.FirefoxOptions()
+    options.binary_location, options.unhandled_prompt_behavior = find_program("firefox-esr"), "accept"
+    options.add_argument("--headless")
     with tempfile.TemporaryDirectory() as home:
-        lines = (f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in _PREFERENCES.items())
-        Path(home, "user.js").write_text("".join(lines))
-        argv = [find_program("firefox-esr"), "--headless", "--marionette", "--no-remote", "--profile", home]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(argv, env={"HOME": home, "PATH": "/usr/bin:/bin"}, **quiet) as process:
-            try:
-                driver = Marionette("127.0.0.1", startup_timeout=PATIENCE)
-                driver.raise_for_port(PATIENCE)
-                driver.start_session({"unhandledPromptBehavior": "accept"})
-                driver.set_window_rect(width=390, height=800)
-                yield Tab(driver)
-                driver.delete_session()
-            finally:
-                process.terminate()
+        service = webdriver.FirefoxService(str(driver_program), env={"HOME": home, "PATH": "/usr/bin:/bin"})
+        with webdriver.Firefox(options, service) as driver:
+            driver.set_window_size(390, 800)
+            yield Tab(driver)

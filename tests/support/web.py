@@ -95,7 +95,7 @@ def hostile_surface(daemon, answer):
       harmless: () => 1,
     }};
     Promise.allSettled(Object.entries(tries).map(async ([name, act]) => (await act(), name))).then((all) => {{
-      f.submit();
+      try {{ f.submit(); }} catch {{}} // Firefox throws where Chromium only refuses.
       hopbox.send(all.flatMap((it) => it.value ?? []));
     }});
     </script>"""

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import project
 from tests.support.daemon import daemon_at_work
-from tests.support.firefox import firefox
+from tests.support.firefox import firefox, geckodriver
 from tests.support.internet import own_network
 from tests.support.model_api import ModelApi
 from tests.support.receipts import settled
@@ -17,12 +17,13 @@ from tests.support.web import hostile_surface
 
 @pytest.fixture(scope="module")
 def world():
+    program = geckodriver()
     with ExitStack() as stack:
         stack.enter_context(own_network())
         api = stack.enter_context(ModelApi())
         daemon = stack.enter_context(daemon_at_work(api.url, "--driver", "container")).start()
-        me, tab = daemon.person("alice"), stack.enter_context(firefox())
-        tab.driver.navigate(me.json("login")["url"])
+        me, tab = daemon.person("alice"), stack.enter_context(firefox(program))
+        tab.driver.get(me.json("login")["url"])
         tab.click("Log in")
         tab.see("No boxes yet")
         yield SimpleNamespace(api=api, daemon=daemon, me=me, tab=tab)
@@ -32,7 +33,7 @@ def test_a_task_is_handed_out_reviewed_pushed_and_removed(world):
     me, tab = world.me, world.tab
     project.make_origin(me)
     script = project.fix_and_take_review(world.api)
-    tab.driver.navigate(f"{world.daemon.url}/new")
+    tab.driver.get(f"{world.daemon.url}/new")
     for name, text in {"text": str(script), "repo": project.ORIGIN, "name": "fix"}.items():
         tab.type(f"name='{name}'", text)
     tab.click("Start")
@@ -56,12 +57,12 @@ def test_a_hostile_surface_gets_nowhere(world):
     me, tab = world.me, world.tab
     with me.start("hostile", "box-guest ask --approve 'Wipe it?'"):
         html = hostile_surface(world.daemon, f"{world.daemon.url}/asks/{me.await_ask('Wipe it?')['id']}/answer")
-        tab.driver.navigate(url := me.ssh("hostile", "box-guest surface trap", stdin=html).ok().strip())
+        tab.driver.get(url := me.ssh("hostile", "box-guest surface trap", stdin=html).ok().strip())
         (event,) = json.loads(me.ssh("hostile", "box-guest surface trap --events --wait").ok())["events"]
-        assert json.loads(event["data"])["data"] == ["harmless"] and tab.driver.get_url() == url
+        assert json.loads(event["data"])["data"] == ["harmless"] and tab.driver.current_url == url
         me.ssh("hostile", "box-guest surface trap", stdin="<script>open('http://docs.test/lure')</script>").ok()
         tab.see("http://docs.test/lure")
         assert len(tab.driver.window_handles) == 1
-        tab.driver.navigate(f"{url}/content")
+        tab.driver.get(f"{url}/content")
         tab.see("shown only in its viewer")
         assert len(me.json("asks")) == 1

@@ -58,6 +58,7 @@ def test_a_task_is_handed_out_reviewed_pushed_and_removed(phone, newcomer, api, 
 
     tap(phone, "Changes", "link")
     expect(phone.locator(".commits")).to_contain_text("Retry more often")
+    expect(phone.locator(".commits li")).to_have_count(1)
     expect(phone.locator(".file summary code")).to_have_text(["Müller.txt", project.MODULE])
     for line, words in (("+RETRIES = 9", "Three is enough"), ("+note", "Why this?")):
         phone.get_by_text(line).tap()
@@ -146,7 +147,7 @@ def test_the_digest_search_batches_and_schedules(phone, newcomer, daemon):
     newcomer.cli(f"delegate --name {stem} --copies 3 --label team=payments --label by=Müller sleep 999").ok()
     delegated(newcomer, "--name broken --check 'echo 3 tests FAILED; false' -- true")
     delegated(newcomer, "--name good touch made")
-    with newcomer.start("asker", "box-guest ask --approve 'Ship it?' --timeout 2h --default no") as asker:
+    with newcomer.start("asker", "box-guest ask 'Ship it?' --options yes,no --timeout 2h --default no") as asker:
         expect(phone.locator(".expiry")).to_have_text("It stops waiting in 1h, and then takes no.")
         expect(phone.locator(".section")).to_have_text(["Needs you 1", "Failed 1", "Ready 1", "Still at work 3"])
         expect(phone.locator(".why")).to_have_text("3 tests FAILED")
@@ -159,7 +160,7 @@ def test_the_digest_search_batches_and_schedules(phone, newcomer, daemon):
             expect(phone.locator(".row").first).to_be_in_viewport()
         tap(phone, "Fleet", "link")
         answer = phone.locator(".ask").get_attribute("action")
-        tap(phone, "Yes")
+        tap(phone, "yes")
         assert finished(asker).ok() == "yes\n"
     again = "([to, it]) => import('/static/page.js').then(({post}) => post(to, new URLSearchParams(it)))"
     assert "fault" not in phone.evaluate(again, [answer, "option=0"])

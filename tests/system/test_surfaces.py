@@ -123,8 +123,9 @@ def test_links_downloads_and_the_clipboard_take_a_second_tap(show, page, daemon)
     target = f"http://docs.test:{daemon.http_port}/healthz"
     canvas = show(f"""<a href="{target}">Docs</a> <a href="data:text/html,<b>1" download="r.html">Report</a>
         <a href="file:///etc/passwd">Local</a> <p id=count></p>
-        <button onclick="const a = document.createElement('a'); a.href = URL.createObjectURL(new Blob(['a,b']));
-            a.download = 't.csv'; a.click(); URL.revokeObjectURL(a.href)">Export</button>
+        <button onclick="const a = document.createElement('a'); a.download = 't.csv';
+            a.href = window.URL.createObjectURL(new Blob(['a,b'])); a.click(); window.URL.revokeObjectURL(a.href)"
+            >Export</button>
         <button onclick="navigator.clipboard.writeText('make test')">Take</button>
         <script>localStorage.setItem("n", 41); count.textContent = +localStorage.getItem("n") + 1</script>""")
     expect(canvas.locator("#count")).to_have_text("42")

@@ -212,7 +212,12 @@ class Repository:
         """The latest commits that lead from the bases to the tip, oldest first."""
         options = ("-200", "--reverse", "--no-show-signature", "--encoding=UTF-8", "--format=%H%x00%an%x00%s")
         listed = self.git.raw(
-            "log", *options, "--stdin", "--", stdin="\n".join([tip, *(f"^{it}" for it in bases)]).encode()
+            "log",
+            *options,
+            "--ignore-missing",
+            "--stdin",
+            "--",
+            stdin="\n".join([tip, *(f"^{it}" for it in bases)]).encode(),
         )
         rows = (line.decode(errors="replace").split("\0") for line in listed.split(b"\n"))
         return [{"id": it[0], "author": it[1][:200], "subject": it[2][:1000]} for it in rows if len(it) == 3]

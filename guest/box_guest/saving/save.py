@@ -156,7 +156,7 @@ class Save:
             "checked_out": repository.branch,
             "refs": refs,
             "needs": needed,
-            "commits": repository.log(branch.tip or "", needed),
+            "commits": repository.log(branch.tip or "", [*needed, *filter(None, [branch.before.head])]),
             "was_there": branch.before.was_there,
             "origin": repository.setting("remote.origin.url"),
         }

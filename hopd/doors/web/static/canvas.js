@@ -1,6 +1,16 @@
 // Runs first in every surface. It turns clicks and forms into events, and hands the viewer what the sandbox forbids.
 {
-  const toViewer = (message) => parent.postMessage(message, "*");
+  // Either this page or its viewer's script may be ready first, so messages wait for the viewer's word.
+  let waiting = [];
+  const toViewer = (message) => (waiting ? waiting.push(message) : parent.postMessage(message, "*"));
+  addEventListener("message", (event) => {
+    if (event.source !== parent) return;
+    event.stopImmediatePropagation();
+    const held = waiting ?? [];
+    waiting = null;
+    held.forEach(toViewer);
+  });
+  parent.postMessage({ hello: true }, "*");
   const tell = (event) => toViewer(JSON.stringify(event));
   window.hopbox = { send: (data) => tell({ type: "message", data }) };
 

@@ -67,11 +67,14 @@ addEventListener("message", ({ source, data }) => {
   const canvas = document.querySelector("iframe[data-events]");
   if (!canvas || source !== canvas.contentWindow) return;
   if (typeof data === "string") sendEvent(canvas, data);
+  else if (data?.hello) source.postMessage("ready", "*");
   else if (typeof data?.link === "string") offerLink(data.link.slice(0, 8000));
   else if (typeof data?.copy === "string") offerCopy(data.copy.slice(0, 100000));
   else if (data?.file instanceof Blob) offerDownload(data.file, String(data.name));
   else isInUse = data?.isInUse === true;
 });
+
+document.querySelector("iframe[data-events]")?.contentWindow.postMessage("ready", "*");
 
 document.getElementById("canvas")?.addEventListener("replace", (event) => {
   document.getElementById("newer").hidden = true;
