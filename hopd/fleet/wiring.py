@@ -74,6 +74,7 @@ from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.fleet.work.delegations import Delegations
 from hopd.fleet.work.launch import Launcher
 from hopd.fleet.work.outages import Outages
+from hopd.fleet.work.output_pace import OutputPace
 from hopd.fleet.work.preparation import Preparation
 from hopd.fleet.work.rebuilds import Rebuilds
 from hopd.fleet.work.run_ending import RunEnding
@@ -170,7 +171,9 @@ class FleetRuntime:
         # work
         launcher = Launcher(catalog, secrets)
         transcript_cap = int(settings.agent_run_max_mb * 1024 * 1024)
-        new_monitor = partial(RunMonitor, store, layout, machines, secrets, typed, events, clock, transcript_cap)
+        new_monitor = partial(
+            RunMonitor, store, layout, machines, secrets, typed, events, clock, OutputPace(), transcript_cap
+        )
         run_ending = RunEnding(store, layout, machines, asks, notifier, typed, clock)
         runs = Runs(store, layout, launcher, new_monitor, run_ending, secrets, events, tasks, clock)
         transcripts = Transcripts(store, layout, events)

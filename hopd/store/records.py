@@ -10,6 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 _FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+BUILDER = "image-builder"
+"""The box in which a user's images are made. They serve every workspace, so no narrower scope reaches it."""
 NOBODY = 0
 """The owner of a box in the warm pool."""
 
@@ -418,6 +420,8 @@ class Delegation(Record):
     saved_at: float | None = None
     push_of: int | None = None
     """Set for an attempt that only pushes: the number of the attempt that did the work."""
+    checked_in: int | None = None
+    """The latest attempt that only pushes and found the work changed, so that it was checked again."""
     unsaved: str = ""
     """Why the diff does not hold all of the work, if it does not."""
     files: Annotated[list[dict[str, str]] | None, _FROM_JSON] = None

@@ -407,6 +407,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE asks ADD COLUMN default_answer TEXT",
         "ALTER TABLE spans ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE delegations ADD COLUMN push_of INTEGER",
+        "ALTER TABLE delegations ADD COLUMN checked_in INTEGER",
         "ALTER TABLE delegations ADD COLUMN commits TEXT NOT NULL DEFAULT '[]'",
         "ALTER TABLE delegations ADD COLUMN fetched_commit TEXT",
         "ALTER TABLE delegations ADD COLUMN has_origin INTEGER",

@@ -18,6 +18,7 @@ PARTS = (
     "sdk",
     "e2b",
     "starting",
+    "forking",
     "images",
     "wear",
     "scale",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import httpx2
 import psutil
 
-from tests.bench.figures import timed
+from tests.bench.figures import Ratio, timed
 from tests.support.daemon import running
 from tests.support.waiting import eventually
 
@@ -73,6 +73,7 @@ def measure(daemon, person):
     held = f"{process.memory_info().rss >> 20} MiB, {process.num_fds()} descriptors"
     yield Simulated("the daemon then holds", held, f"{empty >> 20} MiB with none")
 
+    commands, samples = {"a login": ("b0-1", "true"), "ps": ("cli", "ps")}, {}
     for rate in RATES:
         tell(f"rate/{rate}")
         time.sleep(2)
@@ -82,6 +83,13 @@ def measure(daemon, person):
         found = f"{lines / took:.0f} lines/s recorded, on {spent / took:.0%} of a core"
         delays = f"login {delay('b0-1', 'true')}, ps {delay('cli', 'ps')}"
         yield Simulated(f"{rate * LINKS} lines/s offered", found, delays)
+        if rate in (0, 2):
+            samples[rate] = {name: [timed(person.argv(*it)) for _ in range(7)] for name, it in commands.items()}
+        if rate == 2:
+            for name in commands:
+                yield Ratio(
+                    f"simulated: {name} at 2,000 lines/s", samples[2][name], "idle", samples[0][name], at_most=3
+                )
         if lines / took < 0.9 * rate * LINKS or "over" in delays:
             break
 

@@ -1,9 +1,9 @@
 """How long a VM takes to hand over, to the end of a first `ssh NAME true`."""
 
 import itertools
-import time
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.bench.figures import Ratio, alternately, timed
+from tests.bench.figures import Ratio, alternately, clocked, timed
 from tests.support.waiting import eventually
 
 DRIVER, FLAGS = "vm", ("--warm", "1", "--idle-suspend", "0")
@@ -46,20 +46,15 @@ def measure(daemon, person):
     )
     for name, samples in zip(("new box with no pool", "waking", "forking"), others, strict=True):
         yield Ratio(name, samples, "cold boot", boots, at_most=0.25)
+    runs, fresh = alternately(ROUNDS, lambda: first_command("running"), lambda: first_command("new"))
+    yield Ratio("new box with no pool", fresh, "running box", runs, at_most=3)
 
-    for label, fill in (("fresh", "true"), ("1 GB of files", "head -c 1G /dev/zero | tr '\\0' x > big; sync")):
-        person.ssh("running", fill).ok()
-        yield Ratio(f"a fork's pause, {label}", [_pause(person) for _ in range(3)], "cold boot", boots)
+    def ten(workers):
+        names = [f"one-of-ten-{number}" for number in range(10)]
+        with ThreadPoolExecutor(workers) as pool:
+            took = clocked(lambda: list(pool.map(first_command, names)))
+        person.cli("rm", *names).ok()
+        return took
 
-
-def _pause(person):
-    """The longest silence of a source that prints fifty times a second."""
-    with person.start("running", "python3 -uc 'import time\nwhile True: print(); time.sleep(0.02)'") as client:
-        client.stdout.readline()
-        with person.start("cli", "fork running new") as fork:
-            moments = [time.perf_counter()]
-            while fork.poll() is None:
-                client.stdout.readline()
-                moments.append(time.perf_counter())
-    person.cli("rm new").ok()
-    return max(later - earlier for earlier, later in itertools.pairwise(moments))
+    at_once, in_turn = alternately(3, lambda: ten(10), lambda: ten(1))
+    yield Ratio("ten new boxes at once", at_once, "in turn", in_turn, at_most=1)

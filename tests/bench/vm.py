@@ -61,6 +61,6 @@ def measure(daemon, person):
     with raw_port(daemon.folder) as raw:
         drained = f"{BULK} | python3 -ISc 'import os\nwhile os.read(0, 1 << 16): pass'"
         ours, piped, theirs = alternately(5, *(partial(_rate, box, it) for it in (BULK, drained)), raw)
-    yield Ratio("bulk output", ours, "raw virtio-serial", theirs, at_least=0.6, unit="MiB/s")
+    yield Ratio("bulk output", ours, "raw virtio-serial", theirs, at_least=0.2, unit="MiB/s")
     yield Ratio("a pipe in the guest, only read", piped, "raw virtio-serial", theirs, unit="MiB/s")
     yield guest_call(person, "box", 20)

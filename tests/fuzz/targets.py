@@ -1,6 +1,7 @@
 """Each takes any bytes, and may raise only what its caller is ready for."""
 
 import json
+import re
 import struct
 import tempfile
 from contextlib import suppress
@@ -20,8 +21,10 @@ from box_guest.supervisor.network import FakeDns, Query
 from hopd.bounds import json_excess
 from hopd.doors import narration
 from hopd.doors.cli import dispatch
+from hopd.doors.e2b import multipart, rpc
+from hopd.doors.e2b.errors import EnvdError
 from hopd.doors.ssh.bare_words import protect_task
-from hopd.doors.web import conversation, headers, patches
+from hopd.doors.web import conversation, headers, markdown, patches
 from hopd.egress import sniffing
 from hopd.egress.git_requests import read_push
 from hopd.egress.meter import Meter
@@ -146,6 +149,31 @@ def git_traffic(data):
         Description.parse(data)
 
 
+def sandbox_requests(data):
+    async def pieces():
+        for piece in (data[: len(data) // 2], data[len(data) // 2 :]):
+            yield piece
+
+    async def read():
+        for parts in (rpc.unwrap(pieces()), multipart.file_parts("multipart/form-data; boundary=b", pieces())):
+            with suppress(EnvdError):
+                assert sum([len(it) async for it in parts]) <= len(data)
+
+    anyio.run(read)
+
+
+def replies(data):
+    """Only these elements come of a reply, and only a link has attributes that lead anywhere."""
+    for tag in re.findall(r"<[^/][^>]*>", markdown.to_html.__wrapped__(_text(data))):
+        assert _HARMLESS.fullmatch(tag), tag
+
+
+_HARMLESS = re.compile(
+    r"""<(p|em|strong|s|code|pre|ul|ol|li|h[1-6]|blockquote|table|thead|tbody|tr|th|td|ol\ start="\d+"
+    |br\ /|hr\ /|code\ class="language-[^"]*"
+    |a\ href="(?i:https?://|mailto:)[^"]*"\ target="_blank"\ rel="noopener\ noreferrer")>""",
+    re.VERBOSE,
+)
 _EVENT = {"type": "assistant", "message": {"content": [{"type": "tool_use", "id": "a", "input": {"command": "x"}}]}}
 TARGETS = {
     frames: [b"\x00\x02\xff\x01\x02hello\xff\x04\x02\x00\x01\xff\x06\x02{}"],
@@ -162,6 +190,11 @@ TARGETS = {
     task_files: [b'parallel = 2\n[[task]]\nkey = "a"\ntask = "b"\ntimeout = 5', b"|02:00|mon-fri", b"https://a/b.git"],
     devcontainers: [b'{"image": "a", /* b */ "remoteEnv": {"A": "${containerEnv:A}",}, "postCreateCommand": ["c"]}'],
     git_traffic: [pkt_line(f"{'0' * 40} {'1' * 40} refs/heads/hopd/a\0side-band-64k") + b"0000", b'{"root": "/"}'],
+    sandbox_requests: [
+        b"\0\0\0\0\2{}",
+        b'--b\r\nContent-Disposition: form-data; name="file"; filename="a%22"\r\n\r\nx\r\n--b--\r\n',
+    ],
+    replies: [b"# a\n[b](http://c.test) ![d](https://e.test) <mailto:f@g.test>", b"|h|\n|-:|\n|`i`|\n\n```j\nk\n```"],
     transcripts: [
         json.dumps(_EVENT).encode(),
         b'{"type":"item.completed","item":{"type":"command_execution","exit_code":1}}',

@@ -142,3 +142,12 @@ def test_removing_the_parent_cancels_a_child_that_waits_for_its_limit(me, parent
     me.await_box("parked", status="rate-limited")
     me.cli("rm lead").ok()
     assert settled(me, "parked")[0]["status"] == "cancelled"
+
+
+def test_children_keep_a_removed_parents_budget(me):
+    me.cli("delegate --name lead --agent --spawn 2 --max-cost 5 sleep 6000").ok()
+    parent = me.as_parent("lead")
+    parent.cli("new free").ok()
+    parent.cli("delegate --name capped --agent --max-cost 1 sleep 6000").ok()
+    me.cli("rm lead").ok()
+    assert [me.json("show", it)["max_cost"] for it in ("free", "capped")] == [5, 1]

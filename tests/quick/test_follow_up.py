@@ -199,3 +199,28 @@ def test_only_a_saved_branch_of_a_box_at_rest_is_pushed(me):
     me.cli("delegate --name slow sleep 99").ok()
     me.await_box("slow", status="working")
     me.cli("push slow").refused(4, "slow is still at work")
+
+
+def test_work_that_changed_since_its_check_is_checked_again_when_it_is_pushed(me, daemon):
+    assert delegated(me, "--agent --keep --name job --check test -e fixed -- touch repository")["status"] == "failed"
+    me.ssh("job", "touch fixed").ok()
+    for _ in range(2):
+        me.cli("push job").ok()
+        assert settled(me, "job")[0]["status"] == "done" and daemon.host.tasks_run.count("test -e fixed") == 2
+
+
+def test_a_follow_up_that_never_ran_is_what_continue_sends(me, daemon):
+    delegated(me, "--agent --name job --setup 'sleep 60' touch first")
+    me.cli("continue job touch second").ok()
+    me.cli("stop job").ok()
+    me.cli("continue job").ok()
+    assert changed(settled(me, "job")[0]) == ["first", "second"]
+
+
+def test_continue_passes_over_a_session_that_has_ended(me):
+    delegated(me, "--agent --keep --name job touch first")
+    session = me.cli("session start job touch second").ok().strip()
+    settled(me, "job")
+    me.cli("session stop", session).ok()
+    me.cli("continue job touch third").ok()
+    assert settled(me, "job")[0]["run"]["number"] == 3 and "second" in changed(me.json("show job"))

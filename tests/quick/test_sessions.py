@@ -110,7 +110,9 @@ def test_a_turn_waits_for_room_and_can_be_dropped_meanwhile(me, daemon, start):
     session = start("say never")
     daemon.sleep(20)
     assert (me.box("chat")["state"], me.box("chat")["status"]) == ("suspended", "working")
-    me.cli("stop chat").refused(3, f"session stop {session}")
+    me.cli("stop chat").ok()
+    assert states(me) == [("active", 0)]
+    me.cli("session send", session, "say never again").ok()
     me.cli("session stop", session).ok()
     start("say at last")
     me.cli("rm hog").ok()

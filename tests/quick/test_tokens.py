@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.receipts import settled
 
+PARTS = (("a", "model; model"), ("b", "sleep 600"))
 TASKS = '[[task]]\nkey = "nightly"\ntask = "true"'
 
 
@@ -66,3 +67,29 @@ def test_a_limit_that_is_mistyped_makes_no_token(alice, options):
     for command in ("token new ci", "e2b"):
         alice.cli(command, options).refused(2)
     assert alice.json("token ls") == []
+
+
+def test_the_image_builder_is_out_of_every_narrower_scope(alice):
+    token = alice.as_token("-w default")
+    token.cli("new image-builder").refused(4, "kept for")
+    alice.cli("new image-builder").ok()
+    token.cli("rm image-builder").refused(3, "no box")
+    assert names(token) == []
+
+
+@pytest.mark.parametrize("source", ["--fork private", "--snapshot private"])
+def test_a_token_cannot_rebuild_a_task_from_what_it_does_not_reach(me, source):
+    me.cli("new private --image claude").ok()
+    me.cli("snapshot save private private").ok()
+    me.cli("delegate --agent --name task --label ci=1", source, "say hi").ok()
+    settled(me, "task")
+    me.as_token("--label ci=1").cli("continue task say more").refused(3, "not for this credential")
+    me.cli("continue task say more").ok()
+
+
+def test_a_token_cannot_decide_for_a_batch_that_it_reaches_only_in_part(me):
+    tasks = [f'[[task]]\nkey = "{it}"\nagent = true\nlabel = "ci={it}"\ntask = "{task}"' for it, task in PARTS]
+    me.cli("apply", stdin="\n".join(["batch_cost = 0.0001", *tasks])).ok()
+    ask = me.await_ask("budget")
+    me.as_token("--label ci=a").cli("answer", ask["id"], "stop").refused(4, "all of the box's batch")
+    me.cli("answer", ask["id"], "stop").ok()

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 import hopd.host  # noqa: F401  It quiets asyncssh's warnings.
+from tests.soak.delegator import Delegator
 from tests.soak.worker import Worker
 from tests.support.daemon import daemon_at_work, run
 from tests.support.disks import own_disk
@@ -25,7 +26,7 @@ parser.add_argument("--driver", default="vm")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--log", type=Path, help="where to keep the daemons' log")
 options = parser.parse_args()
-USERS, DISK, MOST_GROWTH = 3, "12g", 8 << 20
+USERS, DISK, MOST_GROWTH = 2, "12g", 8 << 20
 
 
 def running_boxes(daemon):
@@ -84,7 +85,8 @@ def main():
         daemon.start()
         workers = [Worker(daemon.person(f"user{it}"), random.Random(dice.random())) for it in range(USERS)]
         assert workers[0].make("first")
-        with ThreadPoolExecutor(USERS) as pool:
+        workers.append(Delegator(daemon, daemon.person("delegator"), random.Random(dice.random())))
+        with ThreadPoolExecutor(len(workers)) as pool:
             working = [pool.submit(worker.work, stop) for worker in workers]
             try:
                 make_trouble(daemon, disk, dice, hurt, counts)
@@ -108,7 +110,7 @@ def main():
         print("\n".join(report), file=sys.stderr)
         if options.log:
             options.log.write_text(daemon.log)
-        return bool(losses or left or after - before > MOST_GROWTH)
+        return bool(losses or left or counts["tracebacks"] or after - before > MOST_GROWTH)
 
 
 sys.exit(main())

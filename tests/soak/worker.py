@@ -10,19 +10,21 @@ from tests.support.waiting import eventually
 _PAUSE_AFTER_FAILING = 0.5
 
 
-class Worker:
+def is_busy(box):
+    return bool(box["task"]) and box["status"] in ("idle", "working", "needs-you")
+
+
+class Stepper:
+    """Takes random steps. Each says whether the daemon acknowledged it, or returns None if it did not apply."""
+
     def __init__(self, person, random):
         self.person, self.random = person, random
-        self.counts = Counter()
+        self.counts, self.steps = Counter(), []
         self._numbers = itertools.count()
-        self.boxes, self.removed, self.tasks, self.secrets, self.surfaces = {}, [], [], set(), {}
-        self.shared, self.answers = [], {}
 
     def work(self, stop):
-        steps = [self.make, self.write, self.write, self.share, self.delegate, self.answer, self.answer, self.store]
-        steps += [self.sleep, self.fork, self.publish, self.remove]
         while not stop.is_set():
-            step = self.random.choice(steps)
+            step = self.random.choice(self.steps)
             acknowledged = step(f"n{next(self._numbers)}")
             self.counts["acknowledged" if acknowledged else "failed" if acknowledged is False else "skipped"] += 1
             if acknowledged is False:
@@ -30,6 +32,25 @@ class Worker:
 
     def _cli(self, *words, **extra):
         return self.person.cli(*words, **extra).status == 0
+
+    def answer(self, text):
+        """For a user whose tasks ask questions."""
+
+    def settle(self):
+        def quiet():
+            self.answer("last")
+            return not any(map(is_busy, self.person.json("ps")))
+
+        eventually(quiet, "every task end")
+
+
+class Worker(Stepper):
+    def __init__(self, person, random):
+        super().__init__(person, random)
+        self.boxes, self.removed, self.tasks, self.secrets, self.surfaces = {}, [], [], set(), {}
+        self.shared, self.answers = [], {}
+        self.steps = [self.make, self.write, self.write, self.share, self.delegate, self.answer, self.answer]
+        self.steps += [self.store, self.sleep, self.fork, self.publish, self.remove]
 
     def _box(self):
         return self.random.choice(sorted(self.boxes)) if self.boxes else None
@@ -98,9 +119,7 @@ class Worker:
 
     def delegate(self, name):
         listing = self.person.cli("ps --json")
-        if listing.status or any(
-            it["task"] and it["status"] in ("idle", "working", "needs-you") for it in json.loads(listing.out)
-        ):
+        if listing.status or any(map(is_busy, json.loads(listing.out))):
             return None
         task = f"echo once >> /wrk/{name}.runs; seq 500; box-guest ask {name} | tee answer"
         if done := self._cli("delegate --size small --name", name, task):
@@ -114,15 +133,6 @@ class Worker:
                 self.answers[ask["box"]] = text
             return done
         return None
-
-    def settle(self):
-        def quiet():
-            self.answer("last")
-            return not any(
-                it["task"] and it["status"] in ("idle", "working", "needs-you") for it in self.person.json("ps")
-            )
-
-        eventually(quiet, "every task end")
 
     def losses(self, hurt):
         """`hurt` has the ids of the boxes that were killed, or met a full disk. Only their tasks may fail."""

@@ -131,7 +131,7 @@ def test_an_app_that_does_not_answer_says_why_and_can_be_tried_again(newcomer):
         assert "has not answered in 20 seconds" in page.inner_text("body")
         newcomer.cli("suspend app").ok()
         assert page.goto(f"{url}/echo").status == 502
-        assert "its server ended when the box stopped (suspended on request)" in page.inner_text("body")
+        assert "its server ended when the box stopped (suspended on request" in page.inner_text("body")
         assert (
             page.get_by_role("link", name="Open the box app").get_attribute("href").endswith(newcomer.box("app")["id"])
         )

@@ -80,6 +80,7 @@ def test_a_task_is_handed_out_reviewed_pushed_and_removed(phone, newcomer, api, 
     tap(phone, "Push")
     expect(phone.locator("#facts")).to_contain_text("pushed to origin")
     assert settled(newcomer, "fix")[0]["state"] == "archived" and "= 3" in project.pushed_module(newcomer, "fix")
+    assert (run := newcomer.json("show fix")["run"])["check"]["run"] == run["number"] + 1  # It was not run again.
     tap(phone, "Remove…", "link")
     expect(phone.get_by_text("No work is lost")).to_be_visible()
     tap(phone, "Remove")
@@ -222,3 +223,13 @@ def test_a_large_diff_loads_each_file_when_it_is_opened(phone, newcomer, daemon)
         last.get_by_text("Show more").tap()
     expect(last.locator(".line").last).to_have_text("+1500")
     assert last.locator("button").last.get_attribute("data-number") == "1500"
+
+
+def test_an_answer_that_is_being_typed_outlasts_its_question(phone, newcomer, daemon):
+    with newcomer.start("asker", "box-guest ask 'Its name?'"):
+        ask = newcomer.await_ask("Its name?")["id"]
+        phone.goto(f"{daemon.url}/asks/{ask}")
+        phone.get_by_role("textbox").fill("half a thought")
+        newcomer.cli("answer", ask, "from elsewhere").ok()
+        expect(phone.locator(".outcome")).to_have_text("Answered: from elsewhere")
+        expect(phone.locator("textarea")).to_have_value("half a thought")

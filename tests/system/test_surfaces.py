@@ -91,8 +91,8 @@ def test_the_agent_gets_only_what_the_page_let_through(show, page, newcomer):
 
 
 def test_fields_are_always_lists_and_a_checkbox_says_whether_it_is_ticked(show, newcomer):
-    canvas = show("""<form><select name=pick multiple><option>a<option>b</select><input type=checkbox name=ok>
-        <button>Save</button></form><input type=checkbox data-event=alone id=alone>""")
+    canvas = show("""<form onsubmit="this.reset()"><select name=pick multiple><option>a<option>b</select>
+        <input type=checkbox name=ok><button>Save</button></form><input type=checkbox data-event=alone id=alone>""")
     for choices in (["a", "b"], ["a"], []):
         canvas.locator("select").select_option(choices)
         canvas.get_by_text("Save").click()

@@ -183,7 +183,7 @@ def test_gc_takes_only_what_nothing_needs(full, own_daemon):
         (folder / "root.ext4").write_text("x")
     (images / "base/current").symlink_to("new")
     gc = ("gc", "--images", "--image-dir", images)
-    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 4
+    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 7
     assert all(folder.exists() for folder in litter)
     assert daemon.hopd(*gc).ok().count("removing") == 3 and not any(folder.exists() for folder in litter)
     assert everything.read(daemon, person) == full.read

@@ -83,7 +83,8 @@ class Endpoint:
     _send_error: Callable[[Exchange, EnvdError], Awaitable[None]] = _send_plain_error
     signed_for: str | None = None
     """The operation that a signed URL must name, if one may be used here."""
-    _bad_signatures: TokenBucket = field(default_factory=lambda: TokenBucket(5, 100))
+    _bad_signatures: dict[str, TokenBucket] = field(default_factory=dict)
+    """By the address that has lately sent some."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(Request(scope, receive), send)
@@ -130,13 +131,16 @@ class Endpoint:
             raise EnvdError("invalid_argument", "signature_expiration is not a time")
         if expiry and int(expiry) < time.time():
             raise EnvdError("unauthenticated", "signature is already expired")
-        if self._bad_signatures.spend(0):  # Each is tried against every sandbox, and anyone can send one.
+        peer = request.client.host if request.client else ""
+        bad = self._bad_signatures.get(peer) or TokenBucket(5, 100)
+        if bad.spend(0):  # Each is tried against every sandbox, and anyone can send one.
             raise EnvdError("resource_exhausted", "too many bad signatures have been sent; try again in a moment")
         fields = {"path": query.get("path", ""), "user": query.get("username", ""), "expiry": expiry}
         sign = partial(url_signature, operation=operation, **fields)
         if who := await self._fleet.sandbox_keys.signer(query["signature"], sign):
             return who
-        self._bad_signatures.spend(1)
+        bad.spend(1)
+        self._bad_signatures = {key: it for key, it in self._bad_signatures.items() if not it.is_full} | {peer: bad}
         raise EnvdError("unauthenticated", "invalid signature")
 
 

@@ -61,12 +61,16 @@ async def _decompressed(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     gzip = zlib.decompressobj(31)
     try:
         async for piece in pieces:
-            while data := gzip.decompress(piece, _PIECE):
-                yield data
-                piece = gzip.unconsumed_tail
+            data = b""
+            while piece or (data and not gzip.eof):
+                gzip = zlib.decompressobj(31) if gzip.eof else gzip  # A gzip file may have several members.
+                if data := gzip.decompress(piece, _PIECE):
+                    yield data
+                piece = gzip.unused_data if gzip.eof else gzip.unconsumed_tail
+        is_whole = gzip.eof
     except zlib.error:
-        pass
-    if not gzip.eof:
+        is_whole = False
+    if not is_whole:
         raise EnvdError("invalid_argument", "the body is not whole gzip data")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 import anyio
@@ -98,7 +99,7 @@ class GuestDoor:
             ssh = await asyncio.shield(self._ssh)
             if request.confirm:
                 await stream.send({})
-            await ssh.serve_box(FromBox(parent, pace), stream)
+            await ssh.serve_box(FromBox(parent, pace, partial(self._allowance, box)), stream)
 
     async def _dispatch(self, box: Box, stream: Stream, request: requests.Request, held: AsyncExitStack) -> None:
         guest, who = self._fleet.guest, Principal.of_box(box)

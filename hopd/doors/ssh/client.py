@@ -1,8 +1,8 @@
 """One SSH connection. The key says who it is, and the login name says where it leads."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from hopd.doors.ssh.pipe import Pipe
 from hopd.doors.ssh.session import Session
 from hopd.doors.ssh.terminal import SessionTerminal
 from hopd.doors.ssh.transport import TcpConnection
-from hopd.errors import HopdError, RefusedError, UsageError, internal_error
+from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError, internal_error
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN, parse_login
 from hopd.fleet.base.progress import Progress, ignore_progress
@@ -36,6 +36,7 @@ log = structlog.get_logger()
 COULD_NOT_RUN = 125
 MAX_KEYS_TRIED = 64
 MAX_SESSIONS, MAX_CHANNELS = 256, 1024
+_SESSIONS_OF_A_BOX, _MCP_SESSIONS_OF_A_BOX = 128, 8
 _BROKEN_PIPE = 141
 # A client that has asked for nothing by then is taken for `ssh -N`.
 _QUIET_LOGIN = 1
@@ -163,7 +164,8 @@ class Client(asyncssh.SSHServer):
         async with until(session.closed.wait):
             ending: int | str = COULD_NOT_RUN
             try:
-                ending = await self._run(session)
+                async with self._within_allowance(session):
+                    ending = await self._run(session)
             except HopdError as error:
                 session.complain(error_text(error))
             except Exception:
@@ -171,9 +173,20 @@ class Client(asyncssh.SSHServer):
                 session.complain(error_text(internal_error()))
             await session.finish(ending)
 
+    @asynccontextmanager
+    async def _within_allowance(self, session: Session) -> AsyncIterator[None]:
+        """A box has its sessions counted across all its connections, since each may hold megabytes of input."""
+        async with AsyncExitStack() as held:
+            if from_box := self._tcp.from_box:
+                await from_box.pace()
+                is_mcp = self._is_control and (session.channel.get_command() or "").strip(" '\"").startswith("mcp")
+                what, most = ("MCP sessions", _MCP_SESSIONS_OF_A_BOX) if is_mcp else ("sessions", _SESSIONS_OF_A_BOX)
+                if (allowance := from_box.allowance(what, most)).value == 0:
+                    raise UnavailableError(f"this box already has {most} {what} with its fleet", "close one first")
+                await held.enter_async_context(allowance)
+            yield
+
     async def _run(self, session: Session) -> int | str:
-        if self._tcp.from_box:
-            await self._tcp.from_box.pace()
         who = await self._fleet.auth.again(self._who)
         if self._is_control:
             if session.channel.get_subsystem():

@@ -23,6 +23,8 @@ class FromBox(NamedTuple):
     who: Principal
     pace: Callable[[], Awaitable[None]]
     """Awaited before each command. It holds the box to its rate of calls."""
+    allowance: Callable[[str, int], anyio.Semaphore]
+    """The box's count of the named thing, which has that limit."""
 
 
 class Acceptor:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from hopd.doors.web.replies import ForbiddenError, UnknownError
 from hopd.errors import HopdError
-from hopd.fleet.accounts.api_tokens import PREFIX
+from hopd.fleet.accounts.api_tokens import E2B_PREFIX, PREFIX
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.web_logins import COOKIE_LIFE
 from hopd.fleet.fleet import Fleet
@@ -49,7 +49,7 @@ async def visitor(fleet: Fleet, request: HTTPConnection) -> Principal:
 
 def read_token(request: HTTPConnection) -> str:
     scheme, _, value = request.headers.get("authorization", "").partition(" ")
-    bearer = value.strip() if scheme.lower() == "bearer" and value.strip().startswith(PREFIX) else ""
+    bearer = value.strip() if scheme.lower() == "bearer" and value.strip().startswith((PREFIX, E2B_PREFIX)) else ""
     return request.headers.get(TOKEN_HEADER, bearer)
 
 

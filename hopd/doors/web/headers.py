@@ -5,10 +5,10 @@ from urllib.parse import urlsplit
 
 from hopd.doors.web.gate import TOKEN_HEADER, TRAFFIC_HEADER
 from hopd.egress.http import HOP_BY_HOP, Headers
-from hopd.fleet.accounts.api_tokens import PREFIX
+from hopd.fleet.accounts.api_tokens import E2B_PREFIX, PREFIX
 
 _OUR_COOKIE = re.compile(rb"[\s=]*(__host-)?hopd-(login|app)\b", re.IGNORECASE)
-_OUR_TOKEN = re.compile(rb"bearer\s+%s" % PREFIX.encode(), re.IGNORECASE)
+_OUR_TOKEN = re.compile(rf"bearer\s+({PREFIX}|{E2B_PREFIX})".encode(), re.IGNORECASE)
 _NOT_UP = HOP_BY_HOP | {
     TOKEN_HEADER.encode(),
     TRAFFIC_HEADER.encode(),

@@ -19,6 +19,7 @@ from hopd.drivers.qemu.command import CONSOLE_SIZE, backing_node
 from hopd.drivers.qemu.hardware import Hardware
 from hopd.drivers.qemu.monitor import Monitor
 from hopd.drivers.qemu.ram import Ram, RamOnDisk
+from hopd.drivers.qemu.ram_copy import RamCopy
 from hopd.drivers.sockets import connect_to
 from hopd.files import sync
 from hopd.tasks import task_group, until
@@ -130,14 +131,8 @@ class QemuMachine:
         await run_sync(folder.make_disk, layer, self._spec.image.disk.stat().st_size)
         async with self._pause_lock, until(self._process.ended.wait):
             try:
-                async with self.monitor.copying_disk(layer, backing_node(self._folder)) as complete_disk, still():
-                    try:
-                        await self.monitor.execute("stop")
-                        await complete_disk()
-                        state = await self.monitor.save_devices()
-                        await run_sync(self.ram.copy_to, target)
-                    finally:
-                        await self.monitor.resume()
+                with self.ram.copying_to(target) as ram:
+                    state = await self._copy_while_running(layer, ram, still)
             except Exception:
                 await self.monitor.resume()
                 raise
@@ -145,6 +140,30 @@ class QemuMachine:
                 await run_sync(sync, path)
             return await run_sync(folder.write_devices, target, self._hardware, state)
         raise DriverError("the box ended while it was being saved", "try again")
+
+    async def _copy_while_running(
+        self, layer: Path, ram: RamCopy, still: Callable[[], AbstractAsyncContextManager[None]]
+    ) -> bytes:
+        """Returns the devices' state. All that is slow comes before the guest is stopped."""
+
+        def write_out_disks() -> None:
+            """QEMU syncs both files while the guest is stopped, which takes as long as there is left to write."""
+            sync(self._folder / folder.DISK)
+            sync(layer)
+
+        async with self.monitor.copying_disk(layer, backing_node(self._folder)) as complete_disk:
+            await run_sync(write_out_disks)
+            await run_sync(ram.start)
+            await run_sync(ram.catch_up)
+            async with still():
+                try:
+                    await self.monitor.execute("stop")
+                    await complete_disk()
+                    state = await self.monitor.save_devices()
+                    await run_sync(ram.catch_up)
+                finally:
+                    await self.monitor.resume()
+        return state
 
     async def console(self) -> str:
         with suppress(DriverError):

@@ -4,15 +4,15 @@ It is a file, so that hopd can copy it without QEMU's help. That file is on a tm
 would write a file on disk back twice a minute for as long as the guest kept changing it.
 """
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
 from hopd.drivers.qemu.folder import MEMORY, delete_devices, delete_saved_memory
+from hopd.drivers.qemu.ram_copy import RamCopy, copy_spans, data_spans
 from hopd.files import sync
 
 RAM_PATH = "/ram/memory"
@@ -40,18 +40,19 @@ class Ram:
     def load(self) -> None:
         """Fills the RAM from the folder's saved memory. The guest must not have run yet."""
         with open(self._folder / MEMORY, "rb") as saved, self._open(os.O_WRONLY) as ram:
-            _copy_data(saved.fileno(), ram)
+            copy_spans(saved.fileno(), ram, data_spans(saved.fileno()))
 
-    def copy_to(self, folder: Path) -> None:
-        """The guest must be stopped."""
-        with self._open() as ram, open(folder / MEMORY, "xb") as saved:
-            saved.truncate(self._size)
-            _copy_data(ram, saved.fileno())
+    @contextmanager
+    def copying_to(self, folder: Path) -> Iterator[RamCopy]:
+        with self._open() as ram, open(folder / MEMORY, "x+b") as saved:
+            with closing(RamCopy(ram, saved.fileno(), self._size)) as copy:
+                yield copy
 
     def save(self) -> None:
         """Saves the RAM durably in the VM's own folder. The guest must be stopped."""
         delete_saved_memory(self._folder)
-        self.copy_to(self._folder)
+        with self.copying_to(self._folder) as copy:
+            copy.start()
         sync(self._folder / MEMORY)
 
     def drop_saved(self) -> None:
@@ -87,19 +88,3 @@ class RamOnDisk(Ram):
 
     def reserve_disk(self) -> None:
         pass
-
-
-def _copy_data(source: int, target: int) -> None:
-    """Skips the source's holes, which are most of an idle guest's RAM."""
-    end = 0
-    while True:
-        try:
-            start = os.lseek(source, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(source, start, os.SEEK_HOLE)
-        os.lseek(target, start, os.SEEK_SET)
-        while start < end and (sent := os.sendfile(target, source, start, end - start)):
-            start += sent

@@ -15,7 +15,7 @@ from hopd.store.queries import Store
 from hopd.store.records import Box, Token
 
 MAX_TOKENS = 200
-PREFIX = "hopd_"
+PREFIX, E2B_PREFIX = "hopd_", "e2b_"
 
 
 def digest(value: str) -> str:
@@ -65,7 +65,7 @@ class ApiTokens(Operations):
     ) -> str:
         """Returns the token's value, which cannot be had again. With a box, it is an `attach` token for that one."""
         # Some releases of E2B's SDKs refuse a key of any other form.
-        value = f"e2b_{secrets.token_hex(20)}" if for_e2b else PREFIX + secrets.token_urlsafe(32)
+        value = E2B_PREFIX + secrets.token_hex(20) if for_e2b else PREFIX + secrets.token_urlsafe(32)
         name, workspace = check_name(name, "token"), DEFAULT_WORKSPACE if limits.labels else None
         async with self._store.transaction():
             names = [token.name for token in await self.all(who)]

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from hopd.errors import NotFoundError, RefusedError
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import NOBODY, Box, Snapshot, Surface, Token, User
+from hopd.store.records import BUILDER, NOBODY, Box, Snapshot, Surface, Token, User
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -145,6 +145,7 @@ class Principal:
         return (
             scope.box_id in (None, thing.id)
             and scope.workspace in (None, thing.workspace)
+            and not (scope.workspace and isinstance(thing, Box) and thing.name == BUILDER)
             and scope.labels.items() <= thing.labels.items()
             and scope.parent_id in (None, thing.parent_id if isinstance(thing, Box) else None)
         )

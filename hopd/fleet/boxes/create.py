@@ -27,7 +27,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Snapshot
+from hopd.store.records import BUILDER, Box, Snapshot
 
 log = structlog.get_logger()
 
@@ -103,6 +103,8 @@ class BoxCreator:
             fields |= {"image": image.name, "build": image.build, "driver": settings.driver, "egress": settings.egress}
             if scope.parent_id:
                 fields["egress"] = await self._store.boxes.egress(scope.parent_id) or "none"
+        if scope.workspace and login.name == BUILDER:
+            raise RefusedError(f"the name {BUILDER} is kept for the box that makes images", "choose another")
         if scope.parent_id and options.spawn:
             raise RefusedError("a box's own boxes cannot have boxes", "leave out --spawn")
         fields |= {"egress": str(options.egress or fields["egress"]), "env": fields["env"] | options.env}

@@ -29,10 +29,9 @@ from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.manager import Machines
 from hopd.store.queries import Store
-from hopd.store.records import Box, UserImage
+from hopd.store.records import BUILDER, Box, UserImage
 from hopd.tasks import task_group
 
-BUILDER = "image-builder"
 MAX_IMAGES = 100
 MAX_SOURCES = 4 << 30
 _LONGEST_LINE = 4096

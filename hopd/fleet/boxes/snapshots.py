@@ -1,5 +1,6 @@
 """Snapshots and forks. A fork is a snapshot that is used at once and then deleted."""
 
+import os
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot
-from hopd.tasks import Background
+from hopd.tasks import Background, task_group
 
 
 def _lock_key(who: Principal, name: str) -> Hashable:
@@ -104,18 +105,30 @@ class Snapshots(Operations):
 
         async def fork() -> list[Box]:
             snapshot = await self._files.take(box, None, progress, durable=False)
-            made: list[Box] = []
+            made: dict[str, Box] = {}
+            errors: list[HopdError] = []
+            starting = anyio.Semaphore(os.cpu_count() or 1)
+
+            async def make(name: str) -> None:
+                async with starting:
+                    try:
+                        if not errors:
+                            options = replace(like, login=Login(name))
+                            made[name] = await self._creator.create(who, options, progress, snapshot)
+                    except HopdError as error:  # The others are left to finish, so that each can be removed whole.
+                        errors.append(error)
+
             try:
-                for name in names:
-                    options = replace(like, login=Login(name))
-                    made.append(await self._creator.create(who, options, progress, snapshot))
-            except HopdError:
-                for copy in made:
-                    await self._lifecycle.remove(copy)
-                raise
+                async with task_group() as group:
+                    for name in names:
+                        group.start_soon(make, name)
+                if errors:
+                    for copy in made.values():
+                        await self._lifecycle.remove(copy)
+                    raise errors[0]
             finally:
                 await self._files.delete(snapshot)
-            return made
+            return [made[name] for name in names]
 
         return await self._background.run_to_completion(fork)
 

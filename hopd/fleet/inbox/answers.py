@@ -33,6 +33,8 @@ class Inbox(Operations):
         while (ask := await self.find(who, ask_id)).state is AskState.OPEN:
             if ask.host:
                 who.require(Action.APPROVE)
+                if await self._store.batches.shares_a_budget_beyond(who.boxes, ask.box_id):
+                    raise RefusedError("this credential does not reach all of the box's batch", "use your SSH key")
             if box := await self._store.boxes.get(ask.box_id):
                 options = self._asks.exact_options(box, ask)
                 answer = dict(enumerate(options)).get(-1 if option is None else option) or match_answer(

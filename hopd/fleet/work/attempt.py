@@ -56,8 +56,9 @@ class Attempt:
 
     def key(self, role: Role) -> str:
         """An attempt that only pushes shares the runs of the one that did the work, and so does not repeat them."""
-        shared = self.record.push_of if role in ("delegated", "check", "then") else None
-        return f"{role} {shared or self.record.attempt}"
+        it = self.record
+        shared = {"delegated": it.push_of, **dict.fromkeys(("check", "then"), it.checked_in or it.push_of)}
+        return f"{role} {shared.get(role) or it.attempt}"
 
     async def run_of(self, role: Role) -> Run | None:
         return await self._store.runs.with_key(self.box.id, role, self.key(role))

@@ -22,7 +22,7 @@ from hopd.fleet.work.sessions import Sessions
 from hopd.fleet.work.stopping import Stopped, WorkStopper
 from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
-from hopd.store.records import Box, Options, State
+from hopd.store.records import Box, Options, Run, State
 from hopd.tasks import Background
 
 _WAIT_PAUSE = 0.05
@@ -90,7 +90,7 @@ class Work(Operations):
     ) -> None:
         """Picks up the conversation of the box's latest agent run. An archived box is rebuilt, from `fork` if given."""
         _check_can_reopen(box, fork)
-        prompt, run = text or CONTINUE_PROMPT, await self._store.runs.latest_by_an_agent(box.id, SHELL)
+        prompt, run = text or await self._undelivered_prompt(box) or CONTINUE_PROMPT, await self._run_to_continue(box)
         if run and run.outcome is None:
             raise _still_at_work(box)
         if run and run.role == "delegated":  # The latest may have been stopped before it said which it was in.
@@ -98,7 +98,8 @@ class Work(Operations):
         if run is None or run.conversation is None:
             raise NotFoundError(f"{box.name} has no conversation to go on with", "start one with box-guest agent")
         self._launcher.check_can_run(box)
-        await self._store.batches.set_stopped(box.id, False)
+        if not await self._store.batches.shares_a_budget_beyond(who.boxes, box.id):
+            await self._store.batches.set_stopped(box.id, False)
         delegations, stored = self._store.delegations, self._typed.store(box, prompt)
         if box.state is State.ARCHIVED:
             await self._reopen(who, box, partial(delegations.begin_attempt, box.id, *stored), fork, progress)
@@ -114,6 +115,22 @@ class Work(Operations):
                 await self._runs.start(
                     box, RunRequest(key, prompt, run.options, out=run.out, conversation=conversation)
                 )
+
+    async def _run_to_continue(self, box: Box) -> Run | None:
+        """The latest by an agent. A session that has ended is passed over, if there is an earlier conversation."""
+        runs = self._store.runs
+        run = await runs.latest_by_an_agent(box.id, SHELL)
+        if run and run.session_id and run.outcome and not await self._store.sessions.active(box.id):
+            earlier = [await runs.latest_with_a_conversation(box.id, role) for role in ("delegated", "own")]
+            return max(filter(None, earlier), key=lambda it: it.number, default=run)
+        return run
+
+    async def _undelivered_prompt(self, box: Box) -> str | None:
+        """The text of a `continue` that was stopped, or failed, before its run began."""
+        it = await self._store.delegations.of(box.id)
+        if it is None or it.push_of or await self._store.runs.with_key(box.id, "delegated", f"delegated {it.attempt}"):
+            return None
+        return self._typed.exact(box, it.prompt, it.sealed_prompt) if it.attempt > 1 else None
 
     async def _reopen(
         self, who: Principal, box: Box, begin: Callable[[], Awaitable[bool]], fork: str | None, progress: Progress
@@ -135,7 +152,7 @@ class Work(Operations):
         """Gives the box's agent more to do: in its session, else in its latest conversation, else in a new session."""
         if session := await self._store.sessions.active(box.id):
             return await self._sessions.send(box, session.id, text)
-        run = await self._store.runs.latest_by_an_agent(box.id, SHELL)
+        run = await self._run_to_continue(box)
         if box.state is State.ARCHIVED or (run and run.role != "turn" and (run.conversation or not run.outcome)):
             return await self.continue_run(who, box, text, progress)
         await self._sessions.start(box, run.options if run else Options(), text)

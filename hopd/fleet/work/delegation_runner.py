@@ -102,11 +102,13 @@ class DelegationRunner:
                 await attempt.update(phase=Phase.RUNNING, rebuilding=it.rebuilding and attempt.is_abandoned)
             case Phase.RUNNING:
                 await attempt.update(phase=Phase.SAVING)
-                if self._activity[self._box.id].under_way["client"]:  # A client that comes later does this itself.
+                session = await self._store.sessions.active(self._box.id)
+                has_a_turn = session and await self._store.sessions.count_pending(session.id)
+                if has_a_turn or self._activity[self._box.id].under_way["client"]:  # Later ones do this themselves.
                     await self._store.delegations.mark_visited(self._box.id)
             case Phase.SAVING if moment := await self._time_to_resume():
                 await attempt.update(phase=Phase.PARKED, resume_at=moment)
-            case Phase.SAVING if it.check_command and not it.push_of:
+            case Phase.SAVING if it.check_command and (not it.push_of or it.checked_in == it.attempt):
                 await attempt.update(phase=Phase.CHECKING)
             case Phase.PARKED if not attempt.is_abandoned:
                 await self._begin_next_attempt(Phase.RUNNING)
@@ -176,8 +178,10 @@ class DelegationRunner:
             saved = await self._workdirs.save(self._box, attempt.record.options.cwd, patterns)
         except WorkdirError as error:
             return await attempt.update(files=None, head_commit=None, unsaved=error.message)
-        branch = saved.main_branch
+        branch, it = saved.main_branch, attempt.record
+        has_changed = it.push_of and branch and branch.tip != it.head_commit
         return await attempt.update(
+            checked_in=it.attempt if has_changed else it.checked_in,
             files=[it.model_dump() for it in saved.files],
             unsaved="; ".join(saved.leftovers),
             stragglers=saved.stragglers,

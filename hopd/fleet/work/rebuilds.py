@@ -9,7 +9,7 @@ from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.image_index import ImageIndex
-from hopd.fleet.boxes.lookup import find_source
+from hopd.fleet.boxes.lookup import find_source, visible_snapshots
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.launch import SHELL
@@ -38,7 +38,7 @@ class Rebuilds:
             raise RefusedError(f"{box.name} is archived, without what it would take to rebuild it", hint)
         await self._quotas.check_new(box)
         await self._quotas.check_disk(box.user_id)
-        source = await (find_source(self._store, who, fork) if fork else self._origin(box, delegation))
+        source = await (find_source(self._store, who, fork) if fork else self._origin(who, box, delegation))
         agents = (SHELL, source and self._catalog.agent_of(source.image, source.build))
         if source and (source.workspace != box.workspace or delegation.agent not in agents):
             raise RefusedError(f"{source.name} has another workspace or agent than {box.name}", "choose another --fork")
@@ -66,19 +66,20 @@ class Rebuilds:
             raise RefusedError(f"the image {box.image} now has another workspace or agent than {box.name}", hint)
         return {"build": image.build, "driver": self._machines.driver_name}
 
-    async def _origin(self, box: Box, delegation: Delegation) -> Box | Snapshot | None:
+    async def _origin(self, who: Principal, box: Box, delegation: Delegation) -> Box | Snapshot | None:
         plan, found = delegation.plan, None
         if plan.source_box:
             source = await self._store.boxes.get(plan.source_box)
-            if source and source.state not in (State.ARCHIVED, State.QUEUED):
+            may_copy = source and (who.reaches(source) or source.id == who.scope.parent_id)
+            if source and may_copy and source.state not in (State.ARCHIVED, State.QUEUED):
                 return source
         elif plan.source_snapshot:
-            found = next(
-                (it for it in await self._store.snapshots.ready(box.user_id) if it.id == plan.source_snapshot), None
-            )
+            visible = (await visible_snapshots(self._store, who)).values()
+            found = next((it for it in visible if it.id == plan.source_snapshot), None)
         if found is None and (plan.source_box or plan.source_snapshot):
             raise NotFoundError(
-                f"the {'box' if plan.source_box else 'snapshot'} that {box.name} was made of is gone",
+                f"the {'box' if plan.source_box else 'snapshot'} that {box.name} was made of is gone"
+                + ", or is not for this credential" * (not who.scope.is_whole_fleet),
                 f"name a box that has its repository: continue {box.name} --fork BOX TEXT",
             )
         return found

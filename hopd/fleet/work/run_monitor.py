@@ -27,6 +27,7 @@ from hopd.fleet.machines.exec import TIMED_OUT
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.fleet.work.lingering import wait_until_finished
+from hopd.fleet.work.output_pace import OutputPace
 from hopd.fleet.work.status import join_messages
 from hopd.fleet.work.transcript_lines import LineCutter, prepare_line
 from hopd.link.results import checked
@@ -99,6 +100,7 @@ class RunMonitor:
     _typed: TypedText
     _events: Events
     _clock: Clock
+    _pace: OutputPace
     _cap: int
     """The most bytes that are kept of a transcript."""
     box: Box
@@ -193,6 +195,7 @@ class RunMonitor:
             group.start_soon(self._end_lingering, stream)
             while True:
                 data = await stream.read()
+                await self._pace.wait_to_write(len(data))
                 # All that has arrived is taken at once, so that a daemon which has fallen behind catches up.
                 while stream.has_data and len(data) < MAX_PAYLOAD:
                     data += await stream.read()

@@ -82,6 +82,7 @@ class Sessions:
                     f"start another: session start {box.name}",
                 )
             await self._queue(box, session, text)
+            await self._store.delegations.mark_visited(box.id)
             await self._store.sessions.set_paused(session.id, False)
             self._turns.start(box, session)
 

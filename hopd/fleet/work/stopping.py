@@ -71,6 +71,10 @@ class WorkStopper:
 
     async def before_removal(self, box: Box) -> None:
         """It does not wait for the children, since a starting daemon removes boxes before it rejoins runs."""
+        batch = await self._store.batches.of_box(box.id) if box.spawn else None
+        # What the box left running in its children would otherwise spend with no limit.
+        if box.spawn and (limits := [it for it in (box.max_cost, batch and batch.max_cost) if it]):
+            await self._store.boxes.cap_childrens_budgets(box.id, min(limits))
         for child in await self.cancel_children(box):
             self._background.start(partial(self._runs.stop, child))
 
@@ -83,10 +87,10 @@ class WorkStopper:
         delegated = await self._queue.cancel(box)
         runs = await self._runs.stop(box)
         if not runs and not delegated:
-            hint = f"to remove the box itself, use rm {box.name}"
-            if session and turn:
-                hint = f"to drop the turns that wait to start: session stop {session.id}"
-            raise NotFoundError(f"{box.name} has no run under way", hint)
+            # A turn that is due has no run while its box wakes, or waits for room.
+            if turn is None or not await sessions.drop_turn(turn.session_id, turn.seq):
+                raise NotFoundError(f"{box.name} has no run under way", f"to remove the box itself, use rm {box.name}")
+            return Stopped(await self._runs.stop(box), turn.session_id, pending - 1)
         stopped_turn = turn if any(run.role == "turn" for run in runs) else None
         # The status is `working` until the delegation or the turn has recorded its end, so wait for that.
         async for _ in self._events.follow(Topic.box(box.id)):

@@ -72,7 +72,7 @@ class TurnRunner:
             request = None
             async with until(partial(self._session_ended, session)):
                 request = await self._prepare(box, session, turn, bare)
-            if request is None:
+            if request is None or await self._store.sessions.next_turn(session.id) != turn:
                 if run:  # A killed daemon may or may not have launched it.
                     await self._runs.stop(box, run.id)
                 return await self._store.sessions.finish_turn(turn)
@@ -97,8 +97,8 @@ class TurnRunner:
         await self._runs.stop(box, run.id)
 
     async def _prepare(self, box: Box, session: Session, turn: Span, bare: RunRequest) -> RunRequest | None:
-        """Wakes the box, and completes the request. None if the session has been stopped."""
-        while await self._is_active(session):
+        """Wakes the box, and completes the request. None if the session or the turn has been stopped."""
+        while await self._is_active(session) and await self._store.sessions.next_turn(session.id) == turn:
             try:
                 await self._lifecycle.resume(box)
             except NoRoomError:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from hopd.store.database import Database
+from hopd.store.records import BUILDER
 
 AMONG = "IN (SELECT value FROM json_each(?))"
 """Takes a list as one parameter."""
@@ -29,6 +30,7 @@ class BoxFilter:
         labels = [*self.labels.items(), *self.also_labels.items()]
         return [
             *((f"{column} = ?", value) for column, value in columns.items() if value is not None),
+            *[("name != ?", BUILDER)] * (self.workspace is not None),
             *(("json_extract(labels, ?) = ?", f'$."{key}"', value) for key, value in labels),
         ]
 

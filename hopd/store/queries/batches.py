@@ -34,6 +34,12 @@ class BatchQueries(Queries):
             Box, f"id IN ({theirs}) AND {visible.where} ORDER BY rowid", batch_id, *visible.values
         )
 
+    async def shares_a_budget_beyond(self, visible: BoxFilter, box_id: str) -> bool:
+        """Whether the box's batch has a budget, and a box that the filter leaves out."""
+        if (batch := await self.of_box(box_id)) is None or batch.max_cost is None:
+            return False
+        return len(await self.boxes(visible, batch.id)) < len(await self.boxes(BoxFilter(batch.user_id), batch.id))
+
     async def unfinished_boxes(self, batch_id: str) -> list[Box]:
         theirs = "SELECT box_id FROM delegations WHERE batch_id = ? AND phase != 'finished'"
         return await self._db.select(Box, f"id IN ({theirs}) AND NOT removing", batch_id)

@@ -131,6 +131,9 @@ class BoxQueries(Queries):
     async def change_budget(self, box_id: str, before: float, after: float | None) -> None:
         await self._db.update(Box, "id = ? AND max_cost = ?", box_id, before, max_cost=after)
 
+    async def cap_childrens_budgets(self, parent_id: str, limit: float) -> None:
+        await self._db.update(Box, "parent_id = ? AND coalesce(max_cost > ?, 1)", parent_id, limit, max_cost=limit)
+
     async def add_childrens_spending(self, box_id: str, dollars: float) -> None:
         await self._db.rows("UPDATE boxes SET children_spent = children_spent + ? WHERE id = ?", dollars, box_id)
 

@@ -68,7 +68,7 @@ class DelegationQueries(Queries):
 
     async def begin_attempt(self, box_id: str, prompt: str, sealed_prompt: bytes | None) -> bool:
         """False unless the last attempt has finished."""
-        changes = "prompt = ?, sealed_prompt = ?, retries_used = 0, push_of = NULL"
+        changes = "prompt = ?, sealed_prompt = ?, retries_used = 0, push_of = NULL, checked_in = NULL"
         return await self._reopen(box_id, changes, prompt, sealed_prompt)
 
     async def begin_push(self, box_id: str, worked_in: int) -> bool:

@@ -26,6 +26,9 @@ async def talk(visit: Visit) -> View:
         region = await _run(visit, page, run)
     else:
         region = {"none": parts.no_run(page.detail, page.agent, page.delegation and cut(page.delegation.task))}
+    it = page.delegation
+    if it and it.attempt > 1 and not it.push_of and all(each.key != f"delegated {it.attempt}" for each in page.runs):
+        region["undelivered"] = parts.undelivered(cut(it.prompt), it.outcome is None)
     turn = {"turn": parts.turn(box, page.session, bool(shown))} if page.takes_a_follow_up else {}
     choices = {"choices": parts.choices(page.runs, page.sessions, shown)}
     return await page.view(visit, "talk", run, choices=choices, talk=region, turn=turn)

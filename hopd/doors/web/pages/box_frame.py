@@ -7,10 +7,10 @@ from markupsafe import Markup
 from hopd.doors import receipts
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import ask_cards
-from hopd.fleet.views.models import BoxDetail
+from hopd.fleet.views.models import STEPS, BoxDetail
 from hopd.fleet.work.launch import SHELL
 from hopd.fleet.work.status import BAD_OUTCOMES
-from hopd.store.records import Box, Delegation, Run, Session, State
+from hopd.store.records import Box, Delegation, Run, Session, State, Status
 
 _LINES_OF_A_FAILURE, _LONGEST_FAILURE = 25, 4000
 
@@ -81,7 +81,7 @@ class BoxPage:
 
     def _failure(self, visit: Visit) -> Region:
         """The end of what the check or step printed, if that is what made the box's latest work fail."""
-        last = self.runs[0] if self.runs else None
+        last = next((it for it in self.runs if not (it.role in STEPS and it.outcome is Status.DONE)), None)
         if not (self.detail.failed and last and last.outcome in BAD_OUTCOMES and last.agent == SHELL and last.result):
             return {}
         end = "\n".join(last.result[-_LONGEST_FAILURE:].strip("\n").split("\n")[-_LINES_OF_A_FAILURE:])

@@ -73,21 +73,26 @@
   };
 
   // The viewer does not replace a page that is scrolled, or has input that was not sent.
-  const edited = new Set();
+  const [edited, scrolled] = [new Set(), new Set()];
   let wasInUse = false;
   const reportUse = () => {
-    const isInUse = edited.size > 0 || scrollY > 0;
+    const isInUse = edited.size > 0 || scrolled.size > 0;
     if (isInUse !== wasInUse) toViewer({ isInUse: (wasInUse = isInUse) });
   };
-  addEventListener("scroll", reportUse);
+  addEventListener("scroll", ({ target }) => {
+    (target.scrollTop ?? scrollY) > 0 ? scrolled.add(target) : scrolled.delete(target);
+    reportUse();
+  }, true);
   addEventListener("input", ({ target }) => (edited.add(target.form ?? target), reportUse()), true);
 
   addEventListener("submit", (event) => {
+    // The page's own handler may reset the form, disable its buttons or remove it.
+    const told = { type: "submit", id: event.target.getAttribute("id"), ...contentOf(event.target, event.submitter) };
     ifLetThrough(event, () => {
       event.preventDefault();
       edited.delete(event.target);
       reportUse();
-      tell({ type: "submit", id: event.target.getAttribute("id"), ...contentOf(event.target, event.submitter) });
+      tell(told);
     });
   }, true);
 

@@ -16,13 +16,15 @@ addEventListener("page-changed", () => {
   }
 });
 
-// The same content is sent under the same key until it has a reply, so the daemon can tell a repeat.
+// The same content is sent under the same key until it has a reply, so the daemon can tell a repeat. Only a draft's key
+// outlasts the page: a button that is pressed on a later visit is meant anew.
 function keyForSending(form, body) {
-  const [name, content] = [`sending ${form.querySelector("[data-draft]")?.dataset.draft ?? form.action}`, `${body}`];
-  const earlier = read(name);
+  const [draft, content] = [form.querySelector("[data-draft]")?.dataset.draft, `${body}`];
+  const remember = (value) => (draft ? keep(`sending ${draft}`, value) : (form.sending = value));
+  const earlier = draft ? read(`sending ${draft}`) : form.sending;
   const key = earlier?.content === content ? earlier.key : crypto.getRandomValues(new Uint32Array(4)).join("-");
-  keep(name, { content, key });
-  return [key, () => keep(name, null)];
+  remember({ content, key });
+  return [key, () => remember(null)];
 }
 
 // The field may have been replaced meanwhile, and more may have been typed into it.

@@ -24,7 +24,9 @@ function refill(item, html) {
   const open = all("details", item).map((it) => it.open);
   const typed = all(fields, item).map((it) => it.value);
   const focused = all(controls, item).indexOf(document.activeElement);
+  const draft = all("textarea[data-draft]", item).find((it) => it.value && !it.form?.ariaBusy);
   item.innerHTML = html;
+  if (draft && !item.querySelector("textarea")) item.append(draft); // Its question has closed, but the words are kept.
   all("details", item).forEach((it, place) => (it.open = open[place] ?? it.open));
   all(fields, item).forEach((it, place) => (it.value = typed[place] ?? it.value));
   // A button in the same place may now be another, which the next key must not press.

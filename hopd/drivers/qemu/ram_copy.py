@@ -1,0 +1,93 @@
+"""Copies a guest's RAM, a sparse file, so that the guest has to stand still only briefly."""
+
+import errno
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+Span = tuple[int, int]
+"""A start and an end."""
+_PIECE = 256 * 1024
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+def data_spans(file: int) -> Iterator[Span]:
+    """Skips the holes, which are most of an idle guest's RAM."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(file, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        # A running guest may have freed the page since it was found.
+        end = max(start + mmap.PAGESIZE, os.lseek(file, start, os.SEEK_HOLE))
+        yield start, end
+
+
+def _outside(spans: Iterable[Span], known: list[Span]) -> Iterator[Span]:
+    """The parts of `spans` that are in none of `known`. Both are in order."""
+    place = 0
+    for start, end in spans:
+        while start < end:
+            while place < len(known) and known[place][1] <= start:
+                place += 1
+            next_start, next_end = known[place] if place < len(known) else (end, end)
+            if start < next_start:
+                yield start, min(end, next_start)
+            start = next_end
+
+
+def copy_spans(source: int, target: int, spans: Iterable[Span]) -> None:
+    for start, end in spans:
+        os.lseek(target, start, os.SEEK_SET)
+        while start < end:
+            if not (sent := os.sendfile(target, source, start, end - start)):
+                raise OSError(errno.EIO, "the VM's memory has become shorter")
+            start += sent
+
+
+class RamCopy:
+    """First all of it is copied while the guest runs. Once the guest is stopped, only what differs is written.
+
+    Differences are found by comparing, which is some ten times quicker than copying. QEMU does not give out its own
+    record of changed pages, and Linux's (soft-dirty bits) is missing from some kernels and is lost by swapping.
+    """
+
+    def __init__(self, ram: int, target: int, size: int) -> None:
+        os.ftruncate(target, size)
+        self._ram, self._target, self._size = ram, target, size
+        self._copied: list[Span] = []
+        # Only our own file is mapped: QEMU could shorten the other, and a read of that mapping would kill the daemon.
+        self._mapping = mmap.mmap(target, size, access=mmap.ACCESS_READ)
+
+    def close(self) -> None:
+        self._mapping.close()
+
+    def start(self) -> None:
+        self._copied = self._ram_spans()
+        copy_spans(self._ram, self._target, self._copied)
+
+    def _ram_spans(self) -> list[Span]:
+        return [(start, min(end, self._size)) for start, end in data_spans(self._ram) if start < self._size]
+
+    def catch_up(self) -> None:
+        """With the guest stopped, this makes the copy exact. Before that, it leaves less to do then."""
+        pieces = [(at, min(end, at + _PIECE)) for start, end in self._copied for at in range(start, end, _PIECE)]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            shares = pool.map(self._changed, (pieces[first::_THREADS] for first in range(_THREADS)))
+            changed = [piece for share in shares for piece in share]
+        added = list(_outside(self._ram_spans(), self._copied))
+        copy_spans(self._ram, self._target, [*changed, *added])
+        self._copied = sorted([*self._copied, *added])
+
+    def _changed(self, pieces: list[Span]) -> list[Span]:
+        changed, buffer = [], bytearray(_PIECE)
+        with memoryview(self._mapping) as copy:
+            for start, end in pieces:
+                current = buffer if end - start == _PIECE else bytearray(end - start)
+                if os.preadv(self._ram, [current], start) != len(current) or current != copy[start:end]:
+                    changed.append((start, end))
+        return changed
