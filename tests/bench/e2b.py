@@ -11,7 +11,7 @@ from hopd.client import Hopd
 from tests.bench.figures import Fact, Ratio, alternately, clocked, peak_memory, timed
 from tests.support.sdk import address
 
-DRIVER, FLAGS = "container", ()
+DRIVER, FLAGS = "container", ("--overcommit", "4")  # Fifty small boxes reserve 50 GiB.
 FILE_MB, AT_ONCE = 100, 50
 
 
