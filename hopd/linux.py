@@ -1,13 +1,15 @@
 """System calls that `os` lacks in a Python that was built against an old C library, as those that uv installs are."""
 
 import ctypes
+import fcntl
 import os
 from typing import BinaryIO
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 # These two have the same numbers on every architecture that hopd could run on. glibc names them only from 2.36.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _EVERY_SEAL = 1033, 0b1111
 
 
 def pidfd_open(pid: int) -> int:
@@ -24,6 +26,15 @@ def file_in_memory(content: bytes) -> BinaryIO:
     file.write(content)
     file.seek(0)
     return file
+
+
+def sealable_memfd(name: str) -> int:
+    return _checked(_LIBC.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def seal(memfd: int) -> None:
+    """From now on nobody can change its content or its size, however they open it."""
+    fcntl.fcntl(memfd, _F_ADD_SEALS, _EVERY_SEAL)
 
 
 def _checked(result: int) -> int:

@@ -11,6 +11,7 @@ from tests.support.daemon import daemon_at_work, run
 from tests.support.debian_roots import inside
 from tests.support.model_api import ModelApi
 from tests.support.scenarios import backup_has_the_zeros, main_job, sleep_and_copies
+from tests.support.shared_memory import copies_share_memory
 
 
 @pytest.mark.parametrize(
@@ -28,3 +29,4 @@ def test_the_main_job(kind, source):
             sleep_and_copies(person, "fixer", daemon.restart_in_place)
             backup_has_the_zeros(daemon, restored, person, "fixer")
             assert [path.read_text() for path in daemon.state.glob("boxes/*/qemu.log")] == [""]
+            copies_share_memory(daemon, person, daemon.restart_in_place)

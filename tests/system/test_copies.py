@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from tests.support.daemon import finished
+from tests.support.shared_memory import copies_share_memory
 from tests.support.stand_in import COUNT_UNTIL_ENOUGH, SUCCESS, finish_counting, install, start_run
 from tests.support.waiting import eventually
 from tests.support.writers import Writer
@@ -159,3 +160,7 @@ def test_a_pooled_box_is_nobodys_until_claimed_and_a_stale_template_is_rebuilt(o
     daemon.await_log("made a template", times=2)
     assert list((daemon.state / "templates").iterdir()) == [template]
     assert alice.ssh("first", "hostname").ok() == "first\n"
+
+
+def test_copies_share_a_large_memory_until_they_write_to_it(me, daemon):
+    copies_share_memory(daemon, me, daemon.restart_in_place)

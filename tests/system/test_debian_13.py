@@ -12,6 +12,7 @@ from tests.support.debian_roots import inside
 from tests.support.internet import PUBLIC, Site, own_network, serving
 from tests.support.model_api import ModelApi, say
 from tests.support.scenarios import sleep_and_copies
+from tests.support.shared_memory import copies_share_memory
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +30,7 @@ def test_a_box_boots_sleeps_and_forks_on_qemu_10(hopd, own_daemon):
     person.ssh("box::small", "true").ok()
     sleep_and_copies(person, "box", daemon.restart_in_place)
     assert (daemon.state / "boxes" / person.box("box")["id"] / "qemu.log").read_text() == ""
+    copies_share_memory(daemon, person, daemon.restart_in_place)
 
 
 def company_server(folder):

@@ -7,7 +7,7 @@ from contextlib import closing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hopd.drivers.qemu.ram_copy import RamCopy
+from hopd.drivers.qemu.ram_copy import RamCopy, SparseFile
 
 PAGE, PAGES = 4096, 300
 PUNCH_HOLE = 3
@@ -20,7 +20,7 @@ changes = st.lists(st.tuples(st.integers(0, PAGES - 1), st.integers(1, 100), st.
 def test_the_copy_equals_the_ram_after_the_last_pass(first, second, third):
     with open(os.memfd_create("ram"), "rb") as ram, open(os.memfd_create("copy"), "rb") as target:
         os.ftruncate(ram.fileno(), PAGE * PAGES)
-        with closing(RamCopy(ram.fileno(), target.fileno(), PAGE * PAGES)) as copy:
+        with closing(RamCopy(SparseFile(ram.fileno(), PAGE * PAGES), target.fileno(), PAGE * PAGES)) as copy:
             for made, step in ((first, copy.start), (second, copy.catch_up), (third, copy.catch_up)):
                 for page, count, byte in made:
                     size = PAGE * min(count, PAGES - page)

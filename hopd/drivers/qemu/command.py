@@ -22,9 +22,13 @@ _TOOLS_NODE: dict[str, object] = {"node-name": "tools", "driver": "raw", "read-o
 
 
 def qemu_command(
-    spec: BoxSpec, hardware: Hardware, *, restoring: bool, monitor: int, link: int, info: int
+    spec: BoxSpec, hardware: Hardware, *, restoring: bool, monitor: int, link: int, info: int, origin: int | None = None
 ) -> list[str]:
-    """`monitor`, `link` and `info` are descriptors: two listening sockets, and a file for bubblewrap's pid record."""
+    """`monitor`, `link` and `info` are descriptors: two listening sockets, and a file for bubblewrap's pid record.
+
+    `origin` is the descriptor of a sealed memory to share.
+    """
+    ram = f"{RAM_PATH},share=on" if origin is None else f"/fd/{origin},share=off"
     shared, tools = layers(spec.folder), spec.image.tools
     nodes = _disk_nodes([layer.name for layer in shared]) + [_TOOLS_NODE] * bool(tools)
     qemu = [
@@ -35,7 +39,7 @@ def qemu_command(
         # With a thread for each CPU, one can run stale code while the kernel patches itself on another, and panic.
         *("-accel", "kvm" if hardware.accel == "kvm" else "tcg,thread=single,tb-size=256"),
         *("-cpu", hardware.cpu, "-smp", str(spec.cpus), "-m", f"{spec.memory_mb}M"),
-        *("-object", f"memory-backend-file,id=ram,mem-path={RAM_PATH},size={spec.memory_mb}M,share=on"),
+        *("-object", f"memory-backend-file,id=ram,size={spec.memory_mb}M,mem-path={ram}"),
         # A guest that halts or panics leaves QEMU paused, so that its console can still be read.
         *("-action", "reboot=shutdown,shutdown=pause"),
         *("-kernel", "/vmlinux"),
@@ -50,6 +54,8 @@ def qemu_command(
     files = [
         *system_files(),
         *private_tmpfs(os.path.dirname(RAM_PATH), spec.memory_mb << 20),
+        # QEMU opens its RAM only by a path, and a memfd has none but this. The folder lists QEMU's own descriptors.
+        *(() if origin is None else ("--ro-bind", "/proc/self/fd", "/fd")),
         *("--info-fd", str(info)),
         *("--ro-bind", str(spec.image.disk), "/root.ext4"),
         *("--ro-bind", str((tools or spec.image).boot / "vmlinux"), "/vmlinux"),

@@ -19,6 +19,7 @@ from hopd.drivers.qemu.command import qemu_command
 from hopd.drivers.qemu.hardware import Hardware, cpu_flags
 from hopd.drivers.qemu.initrd import INIT_SCRIPT, make_initrd
 from hopd.drivers.qemu.machine import QemuMachine, read_qemu_log
+from hopd.drivers.qemu.shared_ram import Origins
 from hopd.drivers.sockets import listen_at
 from hopd.files import write_atomically
 from hopd.host_memory import spare_memory
@@ -35,6 +36,8 @@ class QemuDriver:
         self._config = config
         self._accel = "tcg"
         self._series = ""
+        self._origins = Origins()
+        self._may_share = True
 
     def check_host(self) -> None:
         find_program("qemu-system-x86_64")
@@ -101,8 +104,10 @@ class QemuDriver:
     async def _boot(self, spec: BoxSpec, accel: str) -> QemuMachine:
         return await self._launch(spec, Hardware.for_new_vm(accel, self._series, has_tools=bool(spec.image.tools)))
 
-    async def _launch(self, spec: BoxSpec, hardware: Hardware, restoring: bool = False) -> QemuMachine:
-        await anyio.to_thread.run_sync(_spawn, spec, hardware, restoring)
+    async def _launch(
+        self, spec: BoxSpec, hardware: Hardware, restoring: bool = False, origin: int | None = None
+    ) -> QemuMachine:
+        await anyio.to_thread.run_sync(_spawn, spec, hardware, restoring, origin)
         machine = await QemuMachine.find(spec)
         if machine is None:
             raise DriverError("QEMU would not start", "mend what it says below", detail=read_qemu_log(spec.folder))
@@ -132,15 +137,11 @@ class QemuDriver:
         if (missing := hardware.missing_on_this_host(self._series)) or memory.st_size != spec.memory_mb << 20:
             log.warning("saved memory does not suit this host", missing=missing)
             return None
-        if (used := memory.st_blocks * 512) > spare_memory():
-            hint = "suspend another box, or free memory there"
-            raise NoRoomError(f"the host has no room for the box's {format_size(used)} of saved memory", hint)
-        machine = await self._launch(spec, hardware, restoring=True)
         try:
-            await anyio.to_thread.run_sync(machine.ram.load)
-        except (DriverError, OSError):
-            await _kill_and_release(machine)
-            raise
+            machine = await self._launch_with_memory(spec, hardware)
+        except ValueError as error:
+            log.warning("saved memory is damaged", cause=str(error))
+            return None
         try:
             await machine.monitor.load_devices(state)
             await machine.resume()
@@ -148,6 +149,25 @@ class QemuDriver:
             log.warning("saved memory did not load", cause=error.message, qemu=read_qemu_log(spec.folder))
             await _kill_and_release(machine)
             return None
+        return machine
+
+    async def _launch_with_memory(self, spec: BoxSpec, hardware: Hardware) -> QemuMachine:
+        origin = self._origins.of(spec.folder) if self._may_share else None
+        shared = origin if origin and origin.has_copies else None
+        if shared is None or shared.memfd is None:
+            _check_room(spec.folder)
+        memfd = await shared.sealed(spec.folder / folder.MEMORY) if shared else None
+        machine = await self._launch(spec, hardware, restoring=True, origin=memfd)
+        try:
+            await anyio.to_thread.run_sync(machine.ram.load)
+        except (DriverError, OSError, ValueError) as error:
+            await _kill_and_release(machine)
+            if not (shared and isinstance(error, PermissionError)):
+                raise
+            log.warning("copies will not share memory, since this host keeps hopd from reading QEMU's")
+            self._may_share = False
+            return await self._launch_with_memory(spec, hardware)
+        machine.origin = origin
         return machine
 
     async def adopt(self, spec: BoxSpec) -> QemuMachine | None:
@@ -164,12 +184,19 @@ class QemuDriver:
         """A VM has nothing outside its folder."""
 
 
+def _check_room(saved: Path) -> None:
+    files = [path for name in (folder.MEMORY, folder.CHANGES) if (path := saved / name).exists()]
+    if (used := sum(path.stat().st_blocks * 512 for path in files)) > spare_memory():
+        hint = "suspend another box, or free memory there"
+        raise NoRoomError(f"the host has no room for the box's {format_size(used)} of saved memory", hint)
+
+
 async def _kill_and_release(machine: QemuMachine) -> None:
     await machine.kill()
     await machine.release()
 
 
-def _spawn(spec: BoxSpec, hardware: Hardware, restoring: bool) -> None:
+def _spawn(spec: BoxSpec, hardware: Hardware, restoring: bool, origin: int | None) -> None:
     if not (spec.folder / folder.DISK).exists():
         folder.make_disk(spec.folder / folder.DISK, spec.image.disk.stat().st_size)
     if not restoring:
@@ -177,13 +204,19 @@ def _spawn(spec: BoxSpec, hardware: Hardware, restoring: bool) -> None:
         write_atomically(spec.folder / folder.INITRD, make_initrd(spec.image.tools or spec.image), mode=0o444)
     # The hardware record is read only while the VM runs, so it need not survive a power cut.
     (spec.folder / folder.HARDWARE).write_bytes(hardware.encode())
+    (spec.folder / folder.SHARES_RAM).unlink(missing_ok=True)
+    if origin is not None:
+        (spec.folder / folder.SHARES_RAM).touch()
+    (spec.folder / "qemu.log").unlink(missing_ok=True)
     with (
         listen_at(spec.folder / "monitor.sock") as monitor,
         listen_at(spec.folder / "link.sock") as link,
         open(spec.folder / "sandbox.json", "wb") as info,
-        open(spec.folder / "qemu.log", "wb") as printed,
+        open(spec.folder / "qemu.log", "ab") as printed,
     ):
         descriptors = {"monitor": monitor.fileno(), "link": link.fileno(), "info": info.fileno()}
+        if origin is not None:
+            descriptors["origin"] = origin
         # setsid forks, so the VM is nobody's child and outlives the daemon.
         subprocess.run(
             [find_program("setsid"), "--fork", *qemu_command(spec, hardware, restoring=restoring, **descriptors)],

@@ -4,7 +4,10 @@ disk.qcow2       what the box has written
 layer0.qcow2 ... what its ancestors had written, oldest first. These never change, and are hard links, so each
                  lasts exactly as long as something needs it.
 memory           the guest's saved RAM, which never changes and may be a hard link. While the guest runs, a file of
-                 this name only reserves disk space for it.
+                 this name only reserves disk space for it, unless the VM shares its RAM.
+changes          what a VM that shared its RAM had written over `memory` when it was suspended; see changed_pages.py.
+                 While that VM runs, a file of this name only reserves disk space for it.
+shares-ram       exists if the VM that is running shares its RAM; see shared_ram.py
 devices          a line that describes the hardware, and the rest of the saved state. It exists only while it and
                  `memory` can be restored.
 hardware.json    the hardware of the VM that is running
@@ -23,6 +26,7 @@ from hopd.programs import find_program
 from hopd.sandbox import chown_to_sandbox
 
 DISK, MEMORY, DEVICES, HARDWARE, INITRD = "disk.qcow2", "memory", "devices", "hardware.json", "initrd"
+CHANGES, SHARES_RAM = "changes", "shares-ram"
 
 
 def layers(folder: Path) -> list[Path]:
@@ -44,6 +48,8 @@ def share_layers(source: Path, target: Path) -> None:
 
 def share_memory(source: Path, target: Path) -> None:
     os.link(source / MEMORY, target / MEMORY)
+    if (source / CHANGES).exists():
+        os.link(source / CHANGES, target / CHANGES)
     shutil.copyfile(source / DEVICES, target / DEVICES)
 
 
@@ -66,7 +72,8 @@ def delete_devices(folder: Path) -> None:
 
 def delete_saved_memory(folder: Path) -> None:
     delete_devices(folder)
-    (folder / MEMORY).unlink(missing_ok=True)
+    for name in (MEMORY, CHANGES):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _run(program: str, *words: str | Path) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import socket
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from hopd.drivers.qemu.hardware import Hardware
 from hopd.drivers.qemu.monitor import Monitor
 from hopd.drivers.qemu.ram import Ram, RamOnDisk
 from hopd.drivers.qemu.ram_copy import RamCopy
+from hopd.drivers.qemu.shared_ram import Origin, SharedRam
 from hopd.drivers.sockets import connect_to
 from hopd.files import sync
 from hopd.tasks import task_group, until
@@ -30,6 +32,9 @@ _OUT_OF_MEMORY = ("Out of memory and no killable processes", "System is deadlock
 _DISK_RETRY_INTERVAL = 5
 _INTERNAL_ERROR = "QEMU stopped the box with an internal error"
 _RESERVE_INTERVAL = 1
+_MAX_LOG_SIZE = 256 * 1024
+# QEMU prints this each time that a guest which shares its RAM frees some.
+_REFUSED_DISCARD = re.compile(r"^.*ram_block_discard\w*: .*\n", re.MULTILINE)
 
 
 class QemuMachine:
@@ -37,6 +42,8 @@ class QemuMachine:
         self.monitor = monitor
         self.pid = pid
         self.ram = ram
+        self.origin: Origin | None = None
+        """Kept so that later copies of the same saved memory can share it."""
         self._spec = spec
         self._folder = spec.folder
         self._hardware = hardware
@@ -55,7 +62,8 @@ class QemuMachine:
         try:
             await monitor.connect()
             if (record := spec.folder / folder.HARDWARE).exists():
-                hardware, ram = Hardware.decode(record.read_bytes()), Ram
+                hardware = Hardware.decode(record.read_bytes())
+                ram = SharedRam if (spec.folder / folder.SHARES_RAM).exists() else Ram
             else:
                 hardware, ram = await _unrecorded_hardware(monitor), RamOnDisk
         except BaseException as error:
@@ -96,6 +104,7 @@ class QemuMachine:
                 # After a suspend the memory file holds saved RAM, and must not be resized.
                 if not (self._folder / folder.DEVICES).exists():
                     await run_sync(self.ram.reserve_disk)
+            _limit_qemu_log(self._folder)
 
     async def _retry_disk(self) -> None:
         """When the host's disk is full QEMU pauses the guest, which loses nothing."""
@@ -116,7 +125,7 @@ class QemuMachine:
             try:
                 await self.monitor.wait_for_link_close()
                 await self.monitor.execute("stop")
-                state = await self.monitor.save_devices()
+                state = await self.ram.save_devices(self.monitor)
                 await run_sync(self.ram.save)
                 await run_sync(sync, self._folder / folder.DISK)
                 await run_sync(folder.write_devices, self._folder, self._hardware, state)
@@ -159,7 +168,7 @@ class QemuMachine:
                 try:
                     await self.monitor.execute("stop")
                     await complete_disk()
-                    state = await self.monitor.save_devices()
+                    state = await self.ram.save_devices(self.monitor)
                     await run_sync(ram.catch_up)
                 finally:
                     await self.monitor.resume()
@@ -174,6 +183,7 @@ class QemuMachine:
         return printed + read_qemu_log(self._folder)
 
     async def release(self) -> None:
+        self.origin = None
         self._process.release()
         await self.monitor.close()
 
@@ -181,8 +191,14 @@ class QemuMachine:
 def read_qemu_log(home: Path) -> str:
     """What QEMU itself has printed."""
     with suppress(FileNotFoundError), open(home / "qemu.log", errors="replace") as printed:
-        return printed.read(4096)
+        return _REFUSED_DISCARD.sub("", printed.read(2 * _MAX_LOG_SIZE))[:4096]
     return ""
+
+
+def _limit_qemu_log(home: Path) -> None:
+    with suppress(OSError):
+        if (home / "qemu.log").stat().st_size > _MAX_LOG_SIZE:
+            os.truncate(home / "qemu.log", 0)
 
 
 def _pid_in(home: Path) -> int:

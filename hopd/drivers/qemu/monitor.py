@@ -14,10 +14,14 @@ from qemu.qmp import EventListener, QMPClient, QMPError
 from hopd.drivers.protocol import DriverError
 
 _COMMAND_TIMEOUT = 60
-_MAX_STATE_SIZE = 16 * 1024 * 1024
+MAX_STATE_SIZE = 16 * 1024 * 1024
 # How long the disk mirror may take to catch up with a busy guest before the guest is stopped to let it finish.
 _MIRROR_CONVERGE_TIMEOUT = 30
 _POLL_INTERVAL = 0.005
+_SKIP_SHARED_RAM = "x-ignore-shared"
+# A stream is 8 bytes of header, and then a section that names the machine's type and the capabilities in use.
+_HEADER_SIZE, _CONFIGURATION = 8, b"\x07"
+_MACHINE_TYPE = b"microvm"
 
 # qemu.qmp logs each lost connection as an error, but that is how every machine ends.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
@@ -65,26 +69,36 @@ class Monitor:
     async def save_devices(self) -> bytes:
         """The guest must be stopped. Its disk is flushed, and stays closed until it is continued."""
         state = b""
-        with await self._migration_channel() as channel:
+        with await self._migration_channel(skip_ram=True) as channel:
             await self.execute("migrate", uri="fd:state")
             with _translate_errors("save"):
                 while data := await asyncio.get_running_loop().sock_recv(channel, 1 << 20):
                     state += data
-                    if len(state) > _MAX_STATE_SIZE:
+                    if len(state) > MAX_STATE_SIZE:
                         raise EOFError("its state is too large")
         await self._wait_for_migration()
         return state
 
+    async def dump_devices(self, path: str) -> None:
+        """As `save_devices`, to a file in QEMU's sandbox. A migration would include RAM that is mapped privately."""
+        await self.execute("xen-save-devices-state", filename=path, live=False)
+
     async def load_devices(self, state: bytes) -> None:
-        with await self._migration_channel() as channel:
+        """Loads what `save_devices` or `dump_devices` made."""
+        header, sections = state[:_HEADER_SIZE], state[_HEADER_SIZE:]
+        if not sections.startswith(_CONFIGURATION):
+            state = header + _CONFIGURATION + len(_MACHINE_TYPE).to_bytes(4) + _MACHINE_TYPE + sections
+        with await self._migration_channel(skip_ram=_SKIP_SHARED_RAM.encode() in sections[:100]) as channel:
             await self.execute("migrate-incoming", uri="fd:state")
             with _translate_errors("load"):
                 await asyncio.get_running_loop().sock_sendall(channel, state)
         await self._wait_for_migration()
 
-    async def _migration_channel(self) -> socket.socket:
+    async def _migration_channel(self, skip_ram: bool) -> socket.socket:
         """Gives QEMU a socket to migrate through, and returns our end. Newer QEMUs do not accept a file."""
-        await self.execute("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
+        await self.execute(
+            "migrate-set-capabilities", capabilities=[{"capability": _SKIP_SHARED_RAM, "state": skip_ram}]
+        )
         ours, theirs = socket.socketpair()
         with theirs:
             try:

@@ -11,13 +11,29 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
-from hopd.drivers.qemu.folder import MEMORY, delete_devices, delete_saved_memory
-from hopd.drivers.qemu.ram_copy import RamCopy, copy_spans, data_spans
+from hopd.drivers.qemu.changed_pages import apply_changes
+from hopd.drivers.qemu.folder import CHANGES, MEMORY, delete_devices, delete_saved_memory
+from hopd.drivers.qemu.monitor import Monitor
+from hopd.drivers.qemu.ram_copy import RamCopy, SparseFile, copy_spans, data_spans
 from hopd.files import sync
 
 RAM_PATH = "/ram/memory"
 """The RAM file's path inside QEMU's sandbox."""
 _RESERVATION_STEP = 32 << 20
+
+
+def misplaced() -> DriverError:
+    return DriverError("the VM's memory is not where QEMU was told to keep it", "restart the box")
+
+
+def reserve(path: Path, size: int) -> None:
+    """Allocating blocks writes nothing to them."""
+    wanted = -(-size // _RESERVATION_STEP) * _RESERVATION_STEP
+    with open(path, "ab") as room:
+        if wanted < room.tell():
+            room.truncate(wanted)
+        elif wanted > room.tell():
+            os.posix_fallocate(room.fileno(), room.tell(), wanted - room.tell())
 
 
 class Ram:
@@ -27,25 +43,41 @@ class Ram:
         self._size = size
 
     @contextmanager
-    def _open(self, mode: int = os.O_RDONLY) -> Iterator[int]:
+    def _open_in_sandbox(self, path: str, mode: int) -> Iterator[int]:
         """Follows no link inside the sandbox, where a subverted QEMU could point one at a file of the host."""
         with ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(f"/proc/{self._pid}/root", os.O_PATH))
-            for name, flags in zip(RAM_PATH.split("/")[1:], (os.O_PATH, mode | os.O_NONBLOCK), strict=True):
+            for name, flags in zip(path.split("/")[1:], (os.O_PATH, mode | os.O_NONBLOCK), strict=True):
                 stack.callback(os.close, descriptor := os.open(name, flags | os.O_NOFOLLOW, dir_fd=descriptor))
-            if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode) or found.st_size != self._size:
-                raise DriverError("the VM's memory is not where QEMU was told to keep it", "restart the box")
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise misplaced()
             yield descriptor
 
+    @contextmanager
+    def _open(self, mode: int = os.O_RDONLY) -> Iterator[int]:
+        with self._open_in_sandbox(RAM_PATH, mode) as ram:
+            if os.fstat(ram).st_size != self._size:
+                raise misplaced()
+            yield ram
+
     def load(self) -> None:
-        """Fills the RAM from the folder's saved memory. The guest must not have run yet."""
+        """Fills the RAM from the folder's saved memory. The guest must not have run yet.
+
+        Raises ValueError if that is damaged.
+        """
         with open(self._folder / MEMORY, "rb") as saved, self._open(os.O_WRONLY) as ram:
             copy_spans(saved.fileno(), ram, data_spans(saved.fileno()))
+            if (changes := self._folder / CHANGES).exists():
+                apply_changes(changes, ram, self._size)
+
+    async def save_devices(self, monitor: Monitor) -> bytes:
+        """All of a stopped guest's state but its RAM and disk."""
+        return await monitor.save_devices()
 
     @contextmanager
     def copying_to(self, folder: Path) -> Iterator[RamCopy]:
         with self._open() as ram, open(folder / MEMORY, "x+b") as saved:
-            with closing(RamCopy(ram, saved.fileno(), self._size)) as copy:
+            with closing(RamCopy(SparseFile(ram, self._size), saved.fileno(), self._size)) as copy:
                 yield copy
 
     def save(self) -> None:
@@ -62,14 +94,10 @@ class Ram:
     def reserve_disk(self) -> None:
         """Reserves as much disk space as `save` would need now, so that a box can be suspended when the disk is full.
 
-        Allocating blocks writes nothing to them. Whatever the disk cannot give is asked for again at the next call.
+        Whatever the disk cannot give is asked for again at the next call.
         """
-        with suppress(OSError, DriverError), self._open() as ram, open(self._folder / MEMORY, "ab") as room:
-            wanted = -(-os.fstat(ram).st_blocks * 512 // _RESERVATION_STEP) * _RESERVATION_STEP
-            if wanted < room.tell():
-                room.truncate(wanted)
-            elif wanted > room.tell():
-                os.posix_fallocate(room.fileno(), room.tell(), wanted - room.tell())
+        with suppress(OSError, DriverError), self._open() as ram:
+            reserve(self._folder / MEMORY, os.fstat(ram).st_blocks * 512)
 
 
 class RamOnDisk(Ram):

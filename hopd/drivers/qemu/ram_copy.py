@@ -1,10 +1,12 @@
-"""Copies a guest's RAM, a sparse file, so that the guest has to stand still only briefly."""
+"""Copies a guest's RAM so that the guest has to stand still only briefly."""
 
 import errno
 import mmap
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
 
 Span = tuple[int, int]
 """A start and an end."""
@@ -49,6 +51,35 @@ def copy_spans(source: int, target: int, spans: Iterable[Span]) -> None:
             start += sent
 
 
+def pieces_of(spans: Iterable[Span]) -> list[Span]:
+    return [(at, min(end, at + _PIECE)) for start, end in spans for at in range(start, end, _PIECE)]
+
+
+class Pages(Protocol):
+    """The pages of a running guest that may differ from what a new copy holds."""
+
+    def spans(self) -> list[Span]: ...
+
+    def read_into(self, buffer: bytearray, start: int) -> int: ...
+
+    def copy(self, target: int, spans: Iterable[Span]) -> None: ...
+
+
+@dataclass
+class SparseFile:
+    file: int
+    size: int
+
+    def spans(self) -> list[Span]:
+        return [(start, min(end, self.size)) for start, end in data_spans(self.file) if start < self.size]
+
+    def read_into(self, buffer: bytearray, start: int) -> int:
+        return os.preadv(self.file, [buffer], start)
+
+    def copy(self, target: int, spans: Iterable[Span]) -> None:
+        copy_spans(self.file, target, spans)
+
+
 class RamCopy:
     """First all of it is copied while the guest runs. Once the guest is stopped, only what differs is written.
 
@@ -56,9 +87,10 @@ class RamCopy:
     record of changed pages, and Linux's (soft-dirty bits) is missing from some kernels and is lost by swapping.
     """
 
-    def __init__(self, ram: int, target: int, size: int) -> None:
+    def __init__(self, ram: Pages, target: int, size: int, beneath: int | None = None) -> None:
+        """`beneath` is a file that has the rest of the RAM, if that is not zeros."""
         os.ftruncate(target, size)
-        self._ram, self._target, self._size = ram, target, size
+        self._ram, self._target, self._beneath = ram, target, beneath
         self._copied: list[Span] = []
         # Only our own file is mapped: QEMU could shorten the other, and a read of that mapping would kill the daemon.
         self._mapping = mmap.mmap(target, size, access=mmap.ACCESS_READ)
@@ -67,20 +99,19 @@ class RamCopy:
         self._mapping.close()
 
     def start(self) -> None:
-        self._copied = self._ram_spans()
-        copy_spans(self._ram, self._target, self._copied)
-
-    def _ram_spans(self) -> list[Span]:
-        return [(start, min(end, self._size)) for start, end in data_spans(self._ram) if start < self._size]
+        if self._beneath is not None:
+            copy_spans(self._beneath, self._target, data_spans(self._beneath))
+        self._copied = self._ram.spans()
+        self._ram.copy(self._target, self._copied)
 
     def catch_up(self) -> None:
         """With the guest stopped, this makes the copy exact. Before that, it leaves less to do then."""
-        pieces = [(at, min(end, at + _PIECE)) for start, end in self._copied for at in range(start, end, _PIECE)]
+        pieces = pieces_of(self._copied)
         with ThreadPoolExecutor(_THREADS) as pool:
             shares = pool.map(self._changed, (pieces[first::_THREADS] for first in range(_THREADS)))
             changed = [piece for share in shares for piece in share]
-        added = list(_outside(self._ram_spans(), self._copied))
-        copy_spans(self._ram, self._target, [*changed, *added])
+        added = list(_outside(self._ram.spans(), self._copied))
+        self._ram.copy(self._target, [*changed, *added])
         self._copied = sorted([*self._copied, *added])
 
     def _changed(self, pieces: list[Span]) -> list[Span]:
@@ -88,6 +119,6 @@ class RamCopy:
         with memoryview(self._mapping) as copy:
             for start, end in pieces:
                 current = buffer if end - start == _PIECE else bytearray(end - start)
-                if os.preadv(self._ram, [current], start) != len(current) or current != copy[start:end]:
+                if self._ram.read_into(current, start) != len(current) or current != copy[start:end]:
                     changed.append((start, end))
         return changed
