@@ -73,6 +73,8 @@ test-docker: test-packages .venv/installed-dev images
 
 bench: .venv/installed-dev images
 	$(call install_missing,$(BENCH_NEEDS))
+	$(BIN)/python -m tests.support.wheels
+	$(BIN)/python -m tests.bench.workload
 	$(AS_ROOT) $(BIN)/python -m tests.bench $(ARGS)
 
 soak: .venv/installed-dev images

@@ -71,6 +71,8 @@ class Stream:
         self._writable = asyncio.Event()
         self.closed = asyncio.Event()
         self.on_note: Callable[[Message], None] | None = None
+        self.on_data: Callable[[], None] | None = None
+        """For a reader that cannot spare the turn of the event loop that waking a task takes. It calls `read_now`."""
 
     def __enter__(self) -> "Stream":
         return self
@@ -91,6 +93,10 @@ class Stream:
                 return Kind.DATA, b""
             self._readable.clear()
             await self._readable.wait()
+        return self.read_now(limit)
+
+    def read_now(self, limit: int = MAX_PAYLOAD) -> tuple[Kind, bytes]:
+        """Only if it `has_data`."""
         kind, data = self._inbox.popleft()
         if len(data) > limit:
             self._inbox.appendleft((kind, data[limit:]))
@@ -120,6 +126,15 @@ class Stream:
                 raise LinkLostError if self._lost else StreamClosedError
             self._credit -= len(piece) + _FRAME_COST
             self._send(kind, piece)
+
+    def has_room(self, size: int) -> bool:
+        fits = size <= MAX_PAYLOAD and size + _FRAME_COST <= self._credit
+        return fits and self._link.transport.writable.is_set() and not self.closed.is_set()
+
+    def write_now(self, data: bytes) -> None:
+        """Only if it `has_room`, and no `write` is under way."""
+        self._credit -= len(data) + _FRAME_COST
+        self._send(Kind.DATA, data)
 
     def write_eof(self) -> None:
         self._send(Kind.EOF)
@@ -183,6 +198,8 @@ class Stream:
                 raise ProtocolError("data that is empty, beyond the window or after the end")
             self._inbox.append((frame.kind, frame.payload))
             self._readable.set()
+            if self.on_data:
+                self.on_data()
         elif frame.kind is Kind.CREDIT:
             self._credit += int.from_bytes(frame.payload[:5])
             if self._credit > WINDOW:

@@ -1,7 +1,6 @@
 """A user who hands out work in every way there is, with a ledger of all that the daemon has acknowledged."""
 
 import json
-import tarfile
 from collections import Counter
 
 import httpx2
@@ -32,10 +31,9 @@ class Delegator(Stepper):
         self.tasks, self.batches, self.images, self.sandboxes, self.pushed = [], [], [], [], set()
         self.runs_acknowledged, self.runs_asked = Counter(), Counter()
         person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
-        link = {"entry": {"type": tarfile.SYMTYPE, "linkname": "/wrk/agent"}}
-        person.cli("home set", stdin=tar_of({".local/bin/claude": link})).ok()
+        person.cli("home set", stdin=tar_of({".local/bin/claude": AGENT})).ok()
         person.cli("new parent --size small --spawn 100").ok()
-        person.ssh("parent", f"cat > /wrk/agent; chmod +x /wrk/agent; {MAKE_ORIGIN}", stdin=AGENT).ok()
+        person.ssh("parent", MAKE_ORIGIN).ok()
         person.cli("schedule set now --every 365d", stdin=f'[[task]]\nkey = "it"\nsize = "small"\ntask = "{ONCE}"').ok()
 
     def _at_rest(self):

@@ -1,9 +1,14 @@
-"""/wrk: sshfs, whose requests this process carries to the daemon. So the supervisor's loop must never touch /wrk."""
+"""/wrk: sshfs, whose requests this process carries to the daemon. So the supervisor's loop must never touch /wrk.
+
+Each part of each path is a request, and under emulation a turn of the event loop costs more than the whole trip to the
+host. So packets are passed on in the callback that receives them, and a task sends only those that had to wait.
+"""
 
 import asyncio
 import os
 import select
 import socket
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 from box_guest.streams import Stream, StreamClosedError
@@ -19,6 +24,27 @@ _OPTIONS = (
 )
 _MOUNT_TIMEOUT = 30
 _RETRY_INTERVAL = 1
+_MOST_GROWTH = 64
+"""How much longer a request can be than sshfs made it."""
+
+
+class _Packets(asyncio.Protocol):
+    """Cuts a stream of bytes into SFTP packets."""
+
+    def __init__(self, on_packet: Callable[[bytes], None]) -> None:
+        self._on_packet = on_packet
+        self._held = b""
+        self.ended = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        data, at = self._held + data, 0
+        while (end := at + 4 + int.from_bytes(data[at : at + 4])) <= len(data):
+            self._on_packet(data[at + 4 : end])
+            at = end
+        self._held = data[at:]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.ended.set()
 
 
 class Drive:
@@ -29,6 +55,8 @@ class Drive:
         self._work = asyncio.Event()
         self._answered = asyncio.Event()
         self._holding = False
+        self._idle_stream: Stream | None = None
+        """The stream to the daemon, while no request is waiting for it or partly written to it."""
         self.mount_attempted = asyncio.Event()
         """Set once the first attempt to mount has succeeded or failed."""
 
@@ -51,16 +79,31 @@ class Drive:
         with theirs:
             argv = ["sshfs", "hopd:/wrk", MOUNT_POINT, "-o", f"{_OPTIONS},uid={user.pw_uid},gid={user.pw_gid}"]
             processes.run_as_root(argv, stdin=theirs.fileno(), stdout=theirs.fileno())
-        reader, self._sshfs = await asyncio.open_connection(sock=ours)
+        loop = asyncio.get_running_loop()
+        self._sshfs, requests = await loop.create_connection(lambda: _Packets(self._on_request), sock=ours)
         with closing(self._sshfs):
             async with tasks.alongside(self._await_mount(), self._keep_served()):
-                while True:
-                    packet = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
-                    if packet[0] == sftp.INIT:
-                        self._reply_to_sshfs(self._session.greeting())
-                    else:
-                        self._unsent[self._session.accept(packet)] = None
-                        self._work.set()
+                await requests.ended.wait()
+        raise EOFError("sshfs has ended")
+
+    def _on_request(self, packet: bytes) -> None:
+        if packet[0] == sftp.INIT:
+            self._reply_to_sshfs(self._session.greeting())
+            return
+        number, stream = self._session.accept(packet), self._idle_stream
+        if self._unsent or self._holding or not (stream and stream.has_room(len(packet) + _MOST_GROWTH)):
+            self._unsent[number] = None
+            self._work.set()
+        elif request := self._request_for_server(number):
+            stream.write_now(request)
+            self._uplink.flush()
+
+    def _request_for_server(self, number: bytes) -> bytes:
+        """Empty if it could be answered without one."""
+        request, reply = self._session.send(number)
+        if reply:
+            self._reply_to_sshfs(reply)
+        return sftp.string(request) if request else b""
 
     async def _await_mount(self) -> None:
         def wait() -> None:
@@ -108,17 +151,24 @@ class Drive:
         while True:
             while not self._unsent or self._holding:
                 self._work.clear()
-                await self._work.wait()
+                self._idle_stream = stream
+                try:
+                    await self._work.wait()
+                finally:
+                    self._idle_stream = None
             del self._unsent[number := next(iter(self._unsent))]
-            request, reply = self._session.send(number)
-            if request:
-                await stream.write(sftp.string(request))
-            elif reply:
-                self._reply_to_sshfs(reply)
+            await stream.write(self._request_for_server(number))
 
     async def _pass_replies(self, stream: Stream) -> None:
-        while True:
-            self._reply_to_sshfs(self._session.reply(await _next_packet(stream)))
+        replies = _Packets(lambda packet: self._reply_to_sshfs(self._session.reply(packet)))
+
+        def on_data() -> None:
+            while stream.has_data:
+                replies.data_received(stream.read_now()[1])
+
+        stream.on_data = on_data
+        on_data()
+        await stream.closed.wait()
 
     async def hold(self) -> None:
         """Stops sending requests, and waits for those in flight, so that a link dropped now leaves none in doubt."""

@@ -7,6 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
+from typing import cast
 
 from box_guest import wire
 from box_guest.streams import Link, ProtocolError, Stream
@@ -47,6 +48,11 @@ class Uplink:
             self._up.set()
             self._introduced.set()
             self._introduced = asyncio.Event()
+
+    def flush(self) -> None:
+        """Sends what has been written now, rather than at the event loop's next turn."""
+        if self.link:
+            cast(Port, self.link.transport).flush()
 
     def replace(self, link: Link | None) -> None:
         if self.link:
@@ -104,7 +110,7 @@ class Port:
             self.writable.clear()
         if not self._flush_due:
             self._flush_due = True
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
 
     def pause_link(self) -> None:
         """Sends what is queued, then nothing more until the daemon sends. The machine is saved during the pause."""
@@ -117,7 +123,7 @@ class Port:
         os.close(self._descriptor)
         self._descriptor = -1
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._flush_due = False
         try:
             while self._outbox and self._bytes_until_pause != 0:
@@ -142,7 +148,7 @@ class Port:
 
     def _on_edge(self) -> None:
         self._edges.poll(0)
-        self._flush()
+        self.flush()
         self._read()
 
     def _read(self) -> None:
