@@ -2,6 +2,9 @@
 
 import itertools
 import time
+from pathlib import Path
+
+import psutil
 
 from tests.bench.figures import Ratio, alternately, timed
 
@@ -24,6 +27,18 @@ def _pause(person, box, before="true"):
     return max(later - earlier for earlier, later in itertools.pairwise(moments))
 
 
+def _memory_of(daemon, boxes):
+    """Their QEMUs' own pages, and each file that holds their RAM, once however many share it."""
+    own, files = 0, {}
+    for box in boxes:
+        qemu = psutil.Process(daemon.qemu_of(box))
+        own += qemu.memory_info().rss - qemu.memory_info().shared
+        memfds = [it for it in Path(f"/proc/{qemu.pid}/fd").iterdir() if "hopd-saved-memory" in it.readlink().name]
+        found = (memfds or [daemon.ram_of(box)])[0].stat()
+        files[found.st_dev, found.st_ino] = found.st_blocks * 512
+    return own + sum(files.values())
+
+
 def measure(daemon, person):
     person.ssh("holding", HOLD).ok()
     fresh, holding, written = alternately(
@@ -34,11 +49,11 @@ def measure(daemon, person):
     person.cli("rm fresh holding").ok()
 
     def copies(count):
-        """The time to make them, and the MB of RAM files and disk that they then take."""
+        """The time to make them, and the MB of memory and disk that they then take."""
         names, disk = [f"copy{number}" for number in range(count)], daemon.disk_used()
         took = timed(person.argv("cli", "fork written", *names))
         time.sleep(5)
-        ram = sum(daemon.ram_of(person.box(name)["id"]).stat().st_blocks * 512 for name in names)
+        ram = _memory_of(daemon, [person.box(name)["id"] for name in names])
         used = (ram + daemon.disk_used() - disk) / 1e6
         person.cli("rm", *names).ok()
         return took, used
