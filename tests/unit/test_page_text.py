@@ -20,6 +20,8 @@ LINK = '<a href="{}" target="_blank" rel="noopener noreferrer">{}</a>'
         ("<http://a.test@evil.test>", LINK.format(*["http://a.test@evil.test"] * 2) + " (evil.test)"),
         ("![chart](http://a.test/c.png)", LINK.format("http://a.test/c.png", "chart") + " (a.test)"),
         ("[![c](http://a.test/c)](http://b.test)", LINK.format("http://b.test", "c") + " (b.test)"),
+        ("[a <http://a.test>](http://b.test)", LINK.format("http://b.test", "a http://a.test") + " (b.test)"),
+        ("[a]() ![b]()", "a b"),
     ],
 )
 def test_a_reply_loads_nothing_and_shows_where_its_links_lead(reply, html):

@@ -30,22 +30,26 @@ def _host(address: str) -> str:
 
 
 def _tame(tokens: list[Token]) -> list[Token]:
-    """An image becomes a link to it, and a link with words of its own is followed by its host."""
-    tamed, address = list[Token](), ""
+    """An image becomes a link to it, and a link with words of its own is followed by its host.
+
+    Only its words are kept of a link inside another, and of one with no address, which would lead to the dashboard.
+    """
+    tamed, address, depth = list[Token](), "", 0
     for token in tokens:
         if token.type == "image":
             link = Token("link_open", "a", 1, attrs={"href": token.attrs["src"]})
             words = _words(token.content or "image")
-            tamed += [words] if address else _tame([link, words, Token("link_close", "a", -1)])
-            continue
-        tamed.append(token)
-        if token.type == "link_open":
-            address = str(token.attrs["href"])
-            token.attrs = {"href": address, "target": "_blank", "rel": "noopener noreferrer"}
-        elif token.type == "link_close":
+            tamed += [words] if depth else _tame([link, words, Token("link_close", "a", -1)])
+        elif token.type == "link_open":
+            if (depth := depth + 1) == 1 and (address := str(token.attrs["href"])):
+                token.attrs = {"href": address, "target": "_blank", "rel": "noopener noreferrer"}
+                tamed.append(token)
+        elif token.type != "link_close":
+            tamed.append(token)
+        elif (depth := depth - 1) == 0 and address:
+            tamed.append(token)
             if not tamed[-2].content.partition("://")[2].startswith(_host(address)) or token.info != "auto":
                 tamed.append(_words(f" ({_host(address)})"))
-            address = ""
     return tamed
 
 
