@@ -3,6 +3,7 @@
 import json
 import warnings
 from contextlib import AsyncExitStack, asynccontextmanager
+from unittest.mock import ANY
 
 import anyio
 import httpx2
@@ -176,7 +177,8 @@ async def test_a_surface_is_rendered_and_its_events_are_read(newcomer, daemon):
         assert (await model.call("surface_render", name="pick", html="B", box="maker"))["url"] != own["url"]
         async with model.expecting_a_change_in(uri):
             fetch(f"{own['url']}/events", "POST", headers, data={"data": '{"id": "a"}'})
-        assert await model.read(uri) == {"events": [{"seq": 0, "data": '{"id": "a"}'}], "next": 1, "truncated": False}
+        event = {"seq": 0, "data": '{"id": "a"}', "at": ANY, "version": 1}
+        assert await model.read(uri) == {"events": [event], "next": 1, "truncated": False, "version": 1}
         assert (await model.read(f"{uri}?from=1"))["events"] == (await model.read(f"{uri}?box=maker"))["events"] == []
 
 
