@@ -23,6 +23,7 @@ _MAX_UNREAD = 32 * 1024 * 1024
 FRAMES_A_SECOND = 30_000
 _STREAM_COST = 60
 _PAUSE_TIMEOUT = 30
+_GREETING_TIMEOUT = 3
 _HIGH_WATER = 512 * 1024
 
 
@@ -36,7 +37,7 @@ async def open_link(connection: socket.socket, on_stream: Callable[[Stream], Non
     loop = asyncio.get_running_loop()
     transport, protocol = await loop.create_connection(lambda: _LinkProtocol(on_stream), sock=connection)
     try:
-        await protocol.handshake_done.wait()
+        await protocol.shake_hands()
         if protocol.link is None:
             raise GuestTooOldError if protocol.too_old else LinkLostError
         yield protocol.link
@@ -66,7 +67,7 @@ async def paused_link(link: Link) -> AsyncIterator[None]:
 class _LinkProtocol(asyncio.Protocol):
     def __init__(self, on_stream: Callable[[Stream], None]) -> None:
         self.writable = asyncio.Event()
-        self.handshake_done = asyncio.Event()
+        self._handshake_done = asyncio.Event()
         self.link: Link | None = None
         self.too_old = False
         self.held: bytearray | None = None
@@ -79,6 +80,16 @@ class _LinkProtocol(asyncio.Protocol):
         self._transport.set_write_buffer_limits(_HIGH_WATER)
         self.writable.set()
         self._greet()
+
+    async def shake_hands(self) -> None:
+        """Greets again after ever longer waits, since a guest from an earlier release can drop its answer."""
+        timeout = _GREETING_TIMEOUT
+        while not self._handshake_done.is_set():
+            with anyio.move_on_after(timeout):
+                await self._handshake_done.wait()
+            if not self._handshake_done.is_set():
+                self._greet()
+                timeout *= 2
 
     def _greet(self) -> None:
         self._nonce = secrets.token_bytes(wire.NONCE_SIZE)
@@ -123,7 +134,7 @@ class _LinkProtocol(asyncio.Protocol):
         elif isinstance(event, wire.Greeting) and event.nonce == self._nonce:
             self.too_old = event.version != wire.PROTOCOL
             self.link = None if self.too_old else Link(self, self._nonce, self._on_stream, daemon=True)
-            self.handshake_done.set()
+            self._handshake_done.set()
 
     def pause_writing(self) -> None:
         self.writable.clear()
@@ -135,4 +146,4 @@ class _LinkProtocol(asyncio.Protocol):
         if self.link:
             self.link.drop()
         self.writable.set()
-        self.handshake_done.set()
+        self._handshake_done.set()

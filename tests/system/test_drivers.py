@@ -1,7 +1,9 @@
 """The conformance suite on the real drivers, and what their Linux must be like."""
 
+from dataclasses import replace
 from functools import partial
 
+import anyio
 import pytest
 
 from hopd.catalog.builds import Catalog
@@ -15,6 +17,7 @@ from tests.support.conformance import (  # noqa: F401  pytest collects the tests
 )
 from tests.support.daemon import IMAGE_DIR
 from tests.support.scenarios import COUNT_WHAT_IS_NOT_ZERO, ZERO_A_FILE
+from tests.support.waiting import PATIENCE
 
 pytestmark = pytest.mark.anyio
 
@@ -47,3 +50,13 @@ async def test_a_box_has_root_but_no_network_card_and_no_more_memory_than_its_si
         assert await run("sudo id -u; ls /sys/class/net") == "0\nlo\n"
         assert (await run("python3 -c 'kept = [b\"x\" * 2**24 for _ in range(60)]'; echo $?")).endswith("137\n")
         assert await run("echo alive") == "alive\n"
+
+
+async def test_a_guest_answers_each_of_many_daemons_at_its_first_greeting(bench, monkeypatch):
+    """With two CPUs, a VM's supervisor can read a greeting before Linux has noted that the port is connected."""
+    monkeypatch.setattr("hopd.link.connection._GREETING_TIMEOUT", 3600)
+    machine = bench.keep(await bench.driver.start(replace(bench.spec(), cpus=2)))
+    for _ in range(150):
+        with anyio.fail_after(PATIENCE):
+            async with shell(machine) as run:
+                assert "error" in await run.link.call({"op": "unknown"})

@@ -6,6 +6,7 @@ import pytest
 
 from box_guest import streams, wire
 from box_guest.streams import MAX_INCOMING_STREAMS, LinkLostError, ProtocolError
+from box_guest.supervisor.port import Port, Uplink
 from box_guest.wire import Frame, Kind
 from hopd.link.connection import open_link
 from tests.support.links import linked_pair
@@ -96,3 +97,42 @@ async def test_a_flood_of_frames_is_read_no_faster_than_its_pace():
                 await asyncio.sleep(0)
         assert len(link.streams) == MAX_INCOMING_STREAMS and not link.lost.is_set()
     guest.transport.abort()
+
+
+async def test_a_greeting_that_gets_no_answer_is_sent_again(monkeypatch):
+    monkeypatch.setattr("hopd.link.connection._GREETING_TIMEOUT", 0.01)
+    ours, theirs = socket.socketpair()
+    reader, guest = await asyncio.open_connection(sock=theirs)
+    greetings = []
+
+    async def answer_all_but_the_first():
+        decoder = wire.Decoder()
+        while data := await reader.read(1 << 20):
+            for event in decoder.feed(data):
+                if isinstance(event, wire.Greeting):
+                    greetings.append(event)
+                    guest.write(wire.encode_greeting(event) if len(greetings) > 1 else b"")
+
+    answering = asyncio.ensure_future(answer_all_but_the_first())
+    with anyio.fail_after(60):
+        async with open_link(ours, lambda stream: None) as link:
+            assert not link.lost.is_set() and len(set(greetings)) > 1
+    answering.cancel()
+    guest.transport.abort()
+
+
+async def test_a_guest_that_reads_an_eof_just_after_a_greeting_asks_for_another():
+    """A serial port can do that with its daemon still there. So can a socket that is shut one way."""
+    ours, theirs = socket.socketpair()
+    reader, daemon = await asyncio.open_connection(sock=ours)
+    daemon.write(wire.encode_greeting(wire.Greeting(b"12345678")))
+    port, decoder, nonces = Port(theirs.detach(), Uplink(lambda stream: None)), wire.Decoder(), []
+    with anyio.fail_after(60):
+        while len(nonces) < 3:
+            events = decoder.feed(await reader.read(1 << 20))
+            nonces += [it.nonce for it in events if isinstance(it, wire.Greeting)]
+            if len(nonces) == 2:
+                daemon.write_eof()
+    assert nonces == [wire.READY_NONCE, b"12345678", wire.READY_NONCE]
+    port.close()
+    daemon.transport.abort()

@@ -97,7 +97,7 @@ class Port:
         self._edges = select.epoll()
         self._edges.register(descriptor, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
         self._loop.add_reader(self._edges, self._on_edge)
-        self.write(wire.encode_greeting(wire.Greeting(wire.READY_NONCE)))
+        self._ask_for_greeting()
 
     def write(self, data: bytes) -> None:
         if len(data) < _COALESCE_BELOW and self._outbox and len(self._outbox[-1]) < _COALESCE_BELOW:
@@ -160,7 +160,12 @@ class Port:
             except OSError:
                 data = b""
             if not data:
+                just_greeted = self._uplink.link and not self._uplink.is_up
                 self._hang_up()
+                if just_greeted:
+                    # Linux can pass on a new daemon's bytes before it notes that the port is connected again. So this
+                    # may be the last daemon's EOF, with the new one still waiting for the answer.
+                    self._ask_for_greeting()
                 return
             for event in self._decoder.feed(data):
                 self._handle_event(event)
@@ -181,7 +186,10 @@ class Port:
                 self._uplink.link.take(event)
             except ProtocolError:
                 self._hang_up()
-                self.write(wire.encode_greeting(wire.Greeting(wire.READY_NONCE)))
+                self._ask_for_greeting()
+
+    def _ask_for_greeting(self) -> None:
+        self.write(wire.encode_greeting(wire.Greeting(wire.READY_NONCE)))
 
     def _hang_up(self) -> None:
         if self._uplink.link and self._uplink.link.transport is self:
