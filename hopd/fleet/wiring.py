@@ -154,7 +154,7 @@ class FleetRuntime:
         pool = Pool(settings, store, layout, image_index, *hosting, locks, tasks, clock, config.readiness.fingerprint)
         urls = AppUrls(config.public_url, settings.app_domain)
         ports = Ports(store, lifecycle, urls, events, machines.keeps_memory)
-        homes = HomeInstaller(store, machines, sealer)
+        homes = HomeInstaller(store, machines, secrets, sealer)
         creator = BoxCreator(
             settings, store, layout, image_index, *hosting, pool, ports, homes, secrets, activity, locks, clock
         )

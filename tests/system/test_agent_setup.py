@@ -193,6 +193,14 @@ def test_the_users_own_set_up_is_in_each_new_box(newcomer, api):
     assert newcomer.ssh("fresh", f"{GATEWAY_VARIABLES} | wc -l").ok() == "4\n"
 
 
+def test_a_task_whose_home_files_cannot_be_laid_says_why(newcomer):
+    newcomer.cli("home set", stdin=tar_of({".bashrc/file": "a folder where the image has a file"})).ok()
+    newcomer.cli("delegate --name job true").ok()
+    newcomer.cli("wait job")
+    box = newcomer.json("show job")
+    assert box["status"] == "failed" and ".bashrc/file: Cannot open: Not a directory" in box["message"]
+
+
 def test_codex_runs_a_repositorys_servers_only_if_it_is_trusted(me, api):
     files = {
         "AGENTS.md": "Use tabs.",

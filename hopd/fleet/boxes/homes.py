@@ -24,6 +24,7 @@ _TIMEOUT = 600
 class HomeInstaller:
     _store: Store
     _machines: Machines
+    _secrets: SecretStore
     _sealer: Sealer
 
     async def install(self, box: Box) -> None:
@@ -34,10 +35,11 @@ class HomeInstaller:
                 argv = ["box-guest", "home"]
                 done = await capture(self._machines, box, argv, stdin=packed, timeout=_TIMEOUT, repeatable=True)
                 if done.status != 0:
+                    # The cause goes in the message, which is all that a failed task keeps. tar gives it first.
+                    cause = self._secrets.mask(box.user_id, done.errors).partition("\n")[0][:300]
                     raise HopdError(
-                        f"the files of home set could not be put in {box.name}",
-                        "home set others, or home rm them",
-                        detail=done.errors,
+                        f"the files of home set could not be put in {box.name}: {cause or 'it did not say why'}",
+                        "mend that and try again, or home set others",
                     )
 
 
