@@ -47,8 +47,9 @@ def make_trouble(daemon, disk, dice, hurt, counts):
             run("mount", "-o", f"remount,size={psutil.disk_usage(disk).used + (32 << 20)}", disk)
             run("sh", "-c", 'head -c 200M /dev/zero > "$0"', disk / "filler")
             counts["times the disk was full"] += psutil.disk_usage(disk).free < 1 << 20
-            time.sleep(4)
-            hurt.update(folder.name for folder in daemon.state.glob("boxes/*"))
+            for _ in range(200):  # A box can be made, fail and be archived within a second.
+                time.sleep(0.02)
+                hurt.update(folder.name for folder in daemon.state.glob("boxes/*"))
             run("mount", "-o", f"remount,size={DISK}", disk).ok()
             (disk / "filler").unlink(missing_ok=True)
         assert daemon.process.poll() is None, "the daemon ended by itself"
