@@ -4,14 +4,17 @@ The box may send any SFTP at all, and no path in it is checked. OpenSSH's sftp-s
 is all there is to find.
 """
 
+import asyncio
 import os
 import signal
+import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import anyio
-from anyio.abc import ByteReceiveStream, ByteSendStream
+from anyio.abc import Process
 
 from box_guest.streams import Stream, StreamClosedError
 from hopd.linux import file_in_memory
@@ -28,6 +31,23 @@ async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -
         folder.mkdir()
         folder.chmod(0o755)
     chown_to_sandbox(folder)
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            process = await _start_server(folder, takes_writes, theirs)
+        try:
+            await _Relay(stream).run(ours)
+        finally:
+            # This server must exit before the next one starts, or its last writes could overwrite newer ones.
+            ours.close()
+            with anyio.move_on_after(_EXIT_TIMEOUT, shield=True) as waiting:
+                await process.aclose()
+            if waiting.cancelled_caught:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+async def _start_server(folder: Path, takes_writes: bool, connection: socket.socket) -> Process:
     server = find_program("sftp-server")
     with file_in_memory(f"dev:x:{confined_user()}:{confined_user()}::/wrk:/bin/false\n".encode()) as passwd:
         files = [
@@ -36,36 +56,70 @@ async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -
             *("--dir", "/dev", "--dev-bind", "/dev/null", "/dev/null"),
             *("--bind", str(folder), "/wrk"),
         ]
-        process = await anyio.open_process(
+        return await anyio.open_process(
             confine([server, "-u", "0", *([] if takes_writes else ["-P", "write,copy-data,mkdir,symlink"])], files),
+            stdin=connection.fileno(),
+            stdout=connection.fileno(),
             stderr=subprocess.DEVNULL,
             env={},
             pass_fds=[passwd.fileno()],
             start_new_session=True,
         )
-    assert process.stdin and process.stdout
-    try:
-        async with task_group() as group:
-            group.start_soon(_pass_requests, stream, process.stdin, group.cancel_scope)
-            await _pass_replies(process.stdout, stream)
-            group.cancel_scope.cancel()
-    finally:
-        # This server must exit before the next one starts, or its last writes could overwrite newer ones.
-        with anyio.move_on_after(_EXIT_TIMEOUT, shield=True) as waiting:
-            await process.aclose()
-        if waiting.cancelled_caught:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
 
 
-async def _pass_requests(stream: Stream, server: ByteSendStream, both: anyio.CancelScope) -> None:
-    with suppress(StreamClosedError, anyio.BrokenResourceError):
-        while data := await stream.read():
-            await server.send(data)
-    both.cancel()
+class _Relay(asyncio.Protocol):
+    """Joins a stream to the server's socket.
 
+    Each part of each path is a request, so bytes are passed on in the callback that receives them. Waking a task costs
+    more than the server takes to answer.
+    """
 
-async def _pass_replies(server: ByteReceiveStream, stream: Stream) -> None:
-    with suppress(StreamClosedError, anyio.BrokenResourceError):
-        async for data in server:
-            await stream.write(data)
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._server_is_full = False
+        self._waiting_replies: asyncio.Queue[bytes] = asyncio.Queue()
+        """At most one, since the socket is not read meanwhile. An empty one marks the end."""
+
+    async def run(self, connection: socket.socket) -> None:
+        """Returns when either end has closed."""
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=connection.dup())
+        try:
+            async with task_group() as group:
+                group.start_soon(self._send_waiting_replies, group.cancel_scope)
+                await self._stream.closed.wait()
+                group.cancel_scope.cancel()
+        finally:
+            self._server.abort()
+
+    async def _send_waiting_replies(self, relaying: anyio.CancelScope) -> None:
+        with suppress(StreamClosedError):
+            while data := await self._waiting_replies.get():
+                await self._stream.write(data)
+                self._server.resume_reading()
+        relaying.cancel()
+
+    def _pass_requests(self) -> None:
+        while self._stream.has_data and not (self._server_is_full or self._server.is_closing()):
+            self._server.write(self._stream.read_now()[1])
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._server = cast(asyncio.Transport, transport)
+        self._stream.on_data = self._pass_requests
+        self._pass_requests()
+
+    def data_received(self, data: bytes) -> None:
+        if self._stream.has_room(len(data)):
+            self._stream.write_now(data)
+        else:
+            self._server.pause_reading()
+            self._waiting_replies.put_nowait(data)
+
+    def pause_writing(self) -> None:
+        self._server_is_full = True
+
+    def resume_writing(self) -> None:
+        self._server_is_full = False
+        self._pass_requests()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._waiting_replies.put_nowait(b"")

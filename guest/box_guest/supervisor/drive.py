@@ -95,8 +95,7 @@ class Drive:
             self._unsent[number] = None
             self._work.set()
         elif request := self._request_for_server(number):
-            stream.write_now(request)
-            self._uplink.flush()
+            self._uplink.send_at_once(stream, request)
 
     def _request_for_server(self, number: bytes) -> bytes:
         """Empty if it could be answered without one."""

@@ -17,6 +17,7 @@ _HIGH_WATER = 512 * 1024
 _MAX_WRITE_SIZE = 32 * 1024
 _COALESCE_BELOW = 4096
 _READS_PER_TURN = 16
+_READ_EDGES = select.EPOLLIN | select.EPOLLET
 
 
 class Uplink:
@@ -49,10 +50,13 @@ class Uplink:
             self._introduced.set()
             self._introduced = asyncio.Event()
 
-    def flush(self) -> None:
-        """Sends what has been written now, rather than at the event loop's next turn."""
-        if self.link:
-            cast(Port, self.link.transport).flush()
+    def send_at_once(self, stream: Stream, data: bytes) -> None:
+        """Only if the stream `has_room`. It spares the turn of the event loop that gathers small writes."""
+        assert self.link
+        port = cast(Port, self.link.transport)
+        port.flush_due = True
+        stream.write_now(data)
+        port.flush()
 
     def replace(self, link: Link | None) -> None:
         if self.link:
@@ -85,17 +89,18 @@ class Port:
     def __init__(self, descriptor: int, uplink: Uplink) -> None:
         os.set_blocking(descriptor, False)
         self.writable = asyncio.Event()
+        self.flush_due = False
         self._descriptor = descriptor
         self._uplink = uplink
         self._decoder = wire.Decoder()
         self._outbox: deque[memoryview] = deque()
         self._queued = 0
-        self._flush_due = False
+        self._blocked = False
         self._bytes_until_pause: int | None = None
         self._loop = asyncio.get_running_loop()
         # Edge-triggered, because with no daemon connected the port always polls as readable, and the loop would spin.
         self._edges = select.epoll()
-        self._edges.register(descriptor, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
+        self._edges.register(descriptor, _READ_EDGES)
         self._loop.add_reader(self._edges, self._on_edge)
         self._ask_for_greeting()
 
@@ -108,8 +113,8 @@ class Port:
         self._queued += len(data)
         if self._queued > _HIGH_WATER:
             self.writable.clear()
-        if not self._flush_due:
-            self._flush_due = True
+        if not self.flush_due:
+            self.flush_due = True
             self._loop.call_soon(self.flush)
 
     def pause_link(self) -> None:
@@ -124,7 +129,7 @@ class Port:
         self._descriptor = -1
 
     def flush(self) -> None:
-        self._flush_due = False
+        self.flush_due = blocked = False
         try:
             while self._outbox and self._bytes_until_pause != 0:
                 pieces = (
@@ -140,9 +145,13 @@ class Port:
                 if sent:
                     self._outbox[0] = self._outbox[0][sent:]
         except BlockingIOError:
-            pass
+            blocked = True
         except OSError:
             self._hang_up()
+        # Room to write is watched for only when it is needed: otherwise every write would wake the loop again.
+        if blocked != self._blocked and not self._edges.closed:
+            self._blocked = blocked
+            self._edges.modify(self._descriptor, _READ_EDGES | select.EPOLLOUT * blocked)
         if self._queued <= _HIGH_WATER:
             self.writable.set()
 
