@@ -1,11 +1,15 @@
 """A box with root can speak SFTP to the daemon itself, with no sshfs to resolve its paths."""
 
+import os
+
 import anyio
 import pytest
 
 from box_guest.supervisor import sftp
+from box_guest.wire import MAX_PAYLOAD
 from hopd.link.drive import serve_drive
 from tests.support.links import stream_pair
+from tests.support.waiting import PATIENCE
 
 
 @pytest.mark.anyio
@@ -43,3 +47,35 @@ async def test_no_path_or_symlink_reaches_the_hosts_files(tmp_path):
         assert [path for path in outside if await opens(path)] == []
         assert [path for path in ("/planted", "/etc/passwd", "/dev/planted") if await opens(path, 0x0A)] == []
         near.close()
+
+
+@pytest.mark.anyio
+async def test_a_box_that_reads_no_replies_is_held_up_and_loses_none(tmp_path):
+    near, far = await stream_pair()
+    piece, count, sent = os.urandom(200_000), 100, []
+
+    async def ask(packet):
+        await near.write(sftp.string(packet))
+        return await near.receive_bytes()
+
+    async def write_and_read_back(handle):
+        for number in range(count):
+            place = number.to_bytes(4) + handle + (number * len(piece)).to_bytes(8)
+            await near.write(sftp.string(bytes([sftp.WRITE]) + place + sftp.string(piece)))
+            await near.write(sftp.string(bytes([sftp.READ]) + place + len(piece).to_bytes(4)))
+            sent.append(number)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(serve_drive, far, tmp_path / "drive")
+        await ask(sftp.HELLO)
+        opened = await ask(bytes([sftp.OPEN, 0, 0, 0, 1]) + sftp.string(b"/wrk/big") + (0x0B).to_bytes(4) + bytes(4))
+        group.start_soon(write_and_read_back, opened[5:])
+        with anyio.fail_after(PATIENCE):
+            while far.has_room(MAX_PAYLOAD):
+                await anyio.sleep(0.01)
+            assert len(sent) < count
+            for number in range(count):
+                assert (await near.receive_bytes())[:9] == bytes([sftp.STATUS]) + number.to_bytes(4) + bytes(4)
+                assert (await near.receive_bytes())[9:] == piece
+        near.close()
+    assert (tmp_path / "drive/big").read_bytes() == piece * count
