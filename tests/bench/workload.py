@@ -3,6 +3,7 @@
 `python -m tests.bench.workload` fetches the project and its wheels, since the bench itself has no network.
 """
 
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -44,7 +45,7 @@ def over_ssh(person, archive, job):
 def measure(daemon, person):
     archive, job = archive_and_job()
     person.ssh("box", "true").ok()
-    with plain_vm(daemon.folder, f"exec 2>&1; {job}") as port, port.makefile() as lines:
+    with plain_vm(daemon.folder, f"/bin/bash -c {shlex.quote(job)} 2>&1") as port, port.makefile() as lines:
 
         def plain():
             port.sendall(b"\n" + archive)
