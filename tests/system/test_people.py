@@ -116,7 +116,7 @@ def test_the_audit_names_who_did_what_and_holds_no_secret(admin, newcomer, daemo
     newcomer.ssh("box", "echo private command").ok()
     newcomer.cli("ps").ok()
     newcomer.cli("audit").refused(4, "only an admin")
-    fetch(f"{daemon.url}/boxes/box/stop", "POST", login_headers(daemon, newcomer))
+    assert fetch(f"{daemon.url}/boxes/box/stop", "POST", login_headers(daemon, newcomer)).status_code == 404
     deeds = admin.json("audit --user", newcomer.name)
     assert [(it["door"], it["action"], it["subject"], it["outcome"]) for it in deeds] == [
         ("ssh", "secret set", "TOKEN", "ok"),

@@ -130,7 +130,7 @@ async def stop(visit: Visit, form: Form) -> str:
     try:
         await visit.fleet.work.stop(visit.who, box)
     except NotFoundError:
-        raise TooLateError(f"nothing is running in {box.name} now") from None
+        raise NotFoundError(f"nothing is running in {box.name} now") from None
     return f"/boxes/{box.id}"
 
 
