@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from contextlib import closing
 
 import anyio
 import pytest
@@ -9,7 +10,7 @@ from box_guest.streams import MAX_INCOMING_STREAMS, LinkLostError, ProtocolError
 from box_guest.supervisor.port import Port, Uplink
 from box_guest.wire import Frame, Kind
 from hopd.link.connection import open_link
-from tests.support.links import linked_pair
+from tests.support.links import NONCE, linked_pair
 
 pytestmark = pytest.mark.anyio
 
@@ -121,18 +122,57 @@ async def test_a_greeting_that_gets_no_answer_is_sent_again(monkeypatch):
     guest.transport.abort()
 
 
-async def test_a_guest_that_reads_an_eof_just_after_a_greeting_asks_for_another():
-    """A serial port can do that with its daemon still there. So can a socket that is shut one way."""
-    ours, theirs = socket.socketpair()
-    reader, daemon = await asyncio.open_connection(sock=ours)
-    daemon.write(wire.encode_greeting(wire.Greeting(b"12345678")))
-    port, decoder, nonces = Port(theirs.detach(), Uplink(lambda stream: None)), wire.Decoder(), []
-    with anyio.fail_after(60):
-        while len(nonces) < 3:
-            events = decoder.feed(await reader.read(1 << 20))
-            nonces += [it.nonce for it in events if isinstance(it, wire.Greeting)]
-            if len(nonces) == 2:
-                daemon.write_eof()
-    assert nonces == [wire.READY_NONCE, b"12345678", wire.READY_NONCE]
-    port.close()
-    daemon.transport.abort()
+class SerialPort:
+    """The daemon's side of a guest's port. An empty packet reads as an EOF, and as on a serial port, more can follow."""
+
+    def __init__(self):
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)
+        self._decoder, self._events = wire.Decoder(), []
+        self.uplink = Uplink(lambda stream: stream.close({"served": True}))
+        self._port = Port(theirs.detach(), self.uplink, is_serial=True)
+
+    def send(self, data):
+        self._socket.send(data)
+
+    def stay_away(self):
+        self._socket.shutdown(socket.SHUT_WR)
+
+    async def receive(self):
+        while not self._events:
+            with anyio.fail_after(60):
+                data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 20)
+            self._events = [event for event in self._decoder.feed(data) if not isinstance(event, wire.OutOfSync)]
+        return self._events.pop(0)
+
+    def close(self):
+        self._port.close()
+        self._socket.close()
+
+
+@pytest.fixture
+async def serial_port():
+    with closing(SerialPort()) as port:
+        assert await port.receive() == wire.Greeting(wire.READY_NONCE)
+        yield port
+
+
+async def greet(serial_port):
+    serial_port.send(wire.encode_greeting(wire.Greeting(NONCE)))
+    assert await serial_port.receive() == wire.Greeting(NONCE)
+    serial_port.uplink.introduced()
+
+
+async def test_the_last_daemons_eof_does_not_end_the_next_daemons_link(serial_port):
+    await greet(serial_port)
+    serial_port.send(b"")
+    serial_port.send(wire.encode_frame(Frame(Kind.OPEN, 3), NONCE))
+    assert await serial_port.receive() == Frame(Kind.CLOSE, 3, b'{"served":true}')
+
+
+async def test_an_eof_that_lasts_ends_the_link_and_the_guest_says_so(serial_port, monkeypatch):
+    monkeypatch.setattr("box_guest.supervisor.port._STALE_EOF_PERIOD", 0.05)
+    await greet(serial_port)
+    serial_port.stay_away()
+    assert await serial_port.receive() == wire.Greeting(wire.READY_NONCE)
+    assert serial_port.uplink.link is None

@@ -18,6 +18,10 @@ _MAX_WRITE_SIZE = 32 * 1024
 _COALESCE_BELOW = 4096
 _READS_PER_TURN = 16
 _READ_EDGES = select.EPOLLIN | select.EPOLLET
+# Linux hears of a serial port's bytes and of its connections on separate queues. So it can pass on a new daemon's
+# greeting first, and only then report that the last daemon has left. For this many seconds after a greeting, an EOF
+# may be that old news, and is not believed.
+_STALE_EOF_PERIOD = 3
 
 
 class Uplink:
@@ -68,7 +72,7 @@ class Uplink:
 async def serve_link(where: str, uplink: Uplink) -> None:
     """`where` is a serial port's path, or the number of a listening socket that was inherited."""
     if not where.isdecimal():
-        Port(os.open(where, os.O_RDWR), uplink)
+        Port(os.open(where, os.O_RDWR), uplink, is_serial=True)
         await asyncio.Event().wait()
     listener, port = socket.socket(fileno=int(where)), None
     listener.setblocking(False)
@@ -86,12 +90,14 @@ async def serve_link(where: str, uplink: Uplink) -> None:
 class Port:
     """A serial port stays open while daemons come and go at its other end. A socket serves one and is closed."""
 
-    def __init__(self, descriptor: int, uplink: Uplink) -> None:
+    def __init__(self, descriptor: int, uplink: Uplink, *, is_serial: bool = False) -> None:
         os.set_blocking(descriptor, False)
         self.writable = asyncio.Event()
         self.flush_due = False
         self._descriptor = descriptor
         self._uplink = uplink
+        self._is_serial = is_serial
+        self._eof_is_stale_until = 0.0
         self._decoder = wire.Decoder()
         self._outbox: deque[memoryview] = deque()
         self._queued = 0
@@ -169,16 +175,22 @@ class Port:
             except OSError:
                 data = b""
             if not data:
-                just_greeted = self._uplink.link and not self._uplink.is_up
-                self._hang_up()
-                if just_greeted:
-                    # Linux can pass on a new daemon's bytes before it notes that the port is connected again. So this
-                    # may be the last daemon's EOF, with the new one still waiting for the answer.
-                    self._ask_for_greeting()
+                self._on_eof()
                 return
             for event in self._decoder.feed(data):
                 self._handle_event(event)
         self._loop.call_soon(self._read)
+
+    def _on_eof(self) -> None:
+        if not self._is_serial:
+            self._hang_up()
+        elif self._loop.time() < self._eof_is_stale_until:
+            # If the daemon has really left, the port will still say so then.
+            self._loop.call_at(self._eof_is_stale_until, self._read)
+        elif self._uplink.link:
+            self._hang_up()
+            # If a daemon is there after all, it must not be left holding a link on which nobody answers.
+            self._ask_for_greeting()
 
     def _handle_event(self, event: wire.Frame | wire.Greeting | wire.OutOfSync) -> None:
         if self._bytes_until_pause is not None:
@@ -186,6 +198,7 @@ class Port:
             self.write(b"")
         if isinstance(event, wire.Greeting):
             self._hang_up()
+            self._eof_is_stale_until = self._loop.time() + _STALE_EOF_PERIOD
             self.write(wire.encode_greeting(wire.Greeting(event.nonce)))
             self._uplink.replace(Link(self, event.nonce, self._uplink.on_stream, daemon=False))
         elif isinstance(event, wire.OutOfSync):
