@@ -71,7 +71,7 @@ def qemu_command(
 
 def _boot_options(spec: BoxSpec, hardware: Hardware) -> tuple[str, ...]:
     # The kernel is not told to be quiet: when a boot hangs, its last lines are the only evidence.
-    kernel = "console=ttyS0 panic=-1 reboot=t random.trust_cpu=on"
+    kernel = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=t random.trust_cpu=on"
     # Linux reserves its initrd before it reads initrdmem. Without memmap it would hand out those pages twice.
     size = (spec.folder / INITRD).stat().st_size
     kernel += f" initrdmem={_INITRD_ADDRESS:#x},{size} memmap={(size >> 20) + 1}M${_INITRD_ADDRESS:#x}"

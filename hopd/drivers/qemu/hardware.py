@@ -13,6 +13,12 @@ _DEVICES = (
     "virtserialport,chardev=link,name=link",
 )
 _TOOLS_DISK = "virtio-blk-device,drive=tools"
+_MACHINES = {
+    "kvm": "microvm,rtc=on",
+    # Neither the firmware nor Linux sets up the legacy interrupt controller. If the firmware is quick, that controller
+    # delivers the timer's first tick as vector 0, and the kernel dies of a "divide error".
+    "tcg": "microvm,rtc=on,pic=off",
+}
 _CPU_MODELS = {
     # Nested virtualisation and the performance counters are code in the host's kernel that no box needs to reach.
     "kvm": "host,vmx=off,svm=off,pmu=off",
@@ -34,7 +40,7 @@ class Hardware:
     def for_new_vm(cls, accel: str, qemu_series: str, has_tools: bool = False) -> "Hardware":
         devices = (*_DEVICES, *[_TOOLS_DISK] * has_tools)
         needs = (f"qemu-{qemu_series}", *(cpu_flags() if accel == "kvm" else ()))
-        return cls(accel=accel, machine="microvm,rtc=on", cpu=_CPU_MODELS[accel], devices=devices, needs=needs)
+        return cls(accel=accel, machine=_MACHINES[accel], cpu=_CPU_MODELS[accel], devices=devices, needs=needs)
 
     @classmethod
     def unrecorded(cls, accel: str, needs: tuple[str, ...]) -> "Hardware":
