@@ -77,6 +77,8 @@ def test_a_box_sleeps_and_forks_on_its_node_and_a_drained_node_gives_it_up_whole
 
 def test_a_run_loses_nothing_to_a_partition_or_a_new_daemon(me, cluster, daemon):
     home, jobs = start_counting(me, "steady")["node"], cluster.jobs("box")
+    # Nomad would kill a task that it still took for pending when the partition began.
+    assert [it["ClientStatus"] for it in cluster.ask("GET", f"job/{jobs[0]}/allocations")] == ["running"]
     me.cli("move steady", cluster.other(home).name).refused(4, "would end steady's run")
     with cluster.nodes[home].cut_off():
         assert f"its node {home} is lost" in me.await_box("steady", node_lost=True)["message"]

@@ -120,8 +120,7 @@ class Dispatcher:
     async def exit_status(self, task: TaskHandle) -> tuple[int | None, str] | None:
         """The task's exit status and Nomad's description, or None if it may still run, as it may on a lost node."""
         with suppress(DriverError):
-            listed = await self.nomad.request("GET", f"job/{task.job}/allocations") or ()
-            allocation = next((it for it in listed if it["ID"] == task.allocation), {"ClientStatus": "gone"})
+            allocation = _find_allocation(await self.nomad.request("GET", f"job/{task.job}/allocations"), task)
             status = allocation["ClientStatus"]
             if status in ("complete", "failed") or (
                 status in ("lost", "gone") and not self.node_watcher.is_lost(task.node)
@@ -163,6 +162,22 @@ class Dispatcher:
         if task.version != VERSION:
             raise DriverError(f"the node {task.node} has another release of hopd", "install the daemon's there")
 
+    async def wait_until_seen_running(self, task: TaskHandle) -> None:
+        """Waits until Nomad's servers know that the task runs, which its node tells them about a second late.
+
+        If a node is cut off before that, Nomad takes the task for lost, and kills it when the node is back.
+        """
+        index = "0"
+        with anyio.move_on_after(_CONNECT_TIMEOUT):
+            while True:
+                allocations, index = await self.nomad.blocking_query(index, f"job/{task.job}/allocations")
+                status = _find_allocation(allocations, task)["ClientStatus"]
+                if status == "running":
+                    return
+                if status != "pending":
+                    break
+        raise OutOfReachError(f"the node {task.node} did not tell Nomad that hopd's task runs", "try again")
+
     @asynccontextmanager
     async def file_job(self, node: str, *, allow_drained: bool = False) -> AsyncIterator[TaskHandle]:
         """Runs a job for file operations on the node until the block ends. Its name in Nomad has "chore" in it."""
@@ -186,6 +201,13 @@ class Dispatcher:
         for job in await self.nomad.request("GET", "jobs", prefix=prefix) or ():
             if not job["Stop"]:
                 await self.stop(job["ID"])
+
+
+def _find_allocation(allocations: list[dict[str, Any]] | None, task: TaskHandle) -> dict[str, Any]:
+    for allocation in allocations or ():
+        if allocation["ID"] == task.allocation:
+            return allocation
+    return {"ClientStatus": "gone"}
 
 
 def _no_room(needs: Requirements, failure: str) -> NoRoomError:

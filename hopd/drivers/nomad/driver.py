@@ -166,6 +166,7 @@ class NomadDriver:
                 await task.call("make", **files.request)
                 location.update(spec.folder, files=files, spare=None)
             self._drop_spare(spec.folder)
+            await self._dispatch.wait_until_seen_running(task)
             location.update(spec.folder, allocation=task.allocation, token=task.token)
             answer = await task.call("launch", **files.request, **arguments, accel=self._config.accel, restore=restore)
             location.update(spec.folder, memory=False)
