@@ -10,6 +10,7 @@ PACKAGES = {
     "debugfs": "e2fsprogs",
     "ldd": "libc-bin",
     "sftp-server": "openssh-sftp-server",
+    "timeout": "coreutils",
     "unshare": "util-linux",
     "mke2fs": "e2fsprogs",
     "nsenter": "util-linux",

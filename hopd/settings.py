@@ -151,7 +151,9 @@ class Settings(BaseModel):
     node_listen: Listen = Field("127.0.0.1:8423", description="With nomad: where the daemon listens for its nodes.")
     node_address: Listen | None = Field(None, description="What the nodes dial. By default, --node-listen.")
     accel: Literal["auto", "kvm", "tcg"] = Field("auto", description="KVM, emulation (tcg), or KVM where it works.")
-    boot_timeout: Duration = Field("3m", description="How long a box may take to start.")
+    boot_timeout: Duration = Field(
+        "3m", description="How long a box may take to start. Steps that copy data get at least 30m."
+    )
     idle_suspend: Duration = Field("5m", description="How long a box is idle before it is suspended; 0 is never.")
     warm: int = Field(1, ge=0, le=64, description="Ready boxes to keep for each image and size in use.")
     overcommit: float = Field(

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 from collections.abc import Callable
@@ -46,6 +47,7 @@ exec "$@" 3<&0 </dev/null
 # Under /run, so that runc's state is cleared by a reboot, as the containers are.
 _RUNC_STATE = "/run/hopd-runc"
 _CONSOLE_SIZE = 16 * 1024
+_LAUNCH_TIMEOUT = 120
 
 
 class ContainerMachine:
@@ -132,10 +134,22 @@ class ContainerDriver:
         runc = _runc(
             "run", "--detach", "--no-new-keyring", "--preserve-fds=1", "--pid-file=pid", container_name(spec.folder)
         )
+        time_limit = [find_program("timeout"), "--signal=KILL", str(_LAUNCH_TIMEOUT)]
         (spec.folder / "console").unlink(missing_ok=True)
         with listen_at(spec.folder / "link.sock") as link, open(spec.folder / "console", "ab") as console:
             launched = subprocess.run(
-                [find_program("unshare"), "--mount", "sh", "-c", _LAUNCH, "sh", str(root), str(tools), *runc],
+                [
+                    *time_limit,
+                    find_program("unshare"),
+                    "--mount",
+                    "sh",
+                    "-c",
+                    _LAUNCH,
+                    "sh",
+                    str(root),
+                    str(tools),
+                    *runc,
+                ],
                 stdin=link.fileno(),
                 stdout=console,
                 stderr=console,
@@ -143,6 +157,10 @@ class ContainerDriver:
                 env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
                 start_new_session=True,
                 umask=0o022,
+            )
+        if launched.returncode == -signal.SIGKILL:
+            raise DriverError(
+                f"runc did not start the container within {_LAUNCH_TIMEOUT}s", "try again", detail=_console(spec)
             )
         if launched.returncode != 0:
             raise DriverError("the container would not start", "mend what runc says below", detail=_console(spec))

@@ -142,8 +142,9 @@ class QemuMachine:
             try:
                 with self.ram.copying_to(target) as ram:
                     state = await self._copy_while_running(layer, ram, still)
-            except Exception:
-                await self.monitor.resume()
+            except BaseException:
+                with anyio.CancelScope(shield=True), suppress(DriverError):
+                    await self.monitor.resume()
                 raise
             for path in (layer, target / folder.MEMORY) if durable else (layer,):
                 await run_sync(sync, path)
@@ -171,7 +172,8 @@ class QemuMachine:
                     state = await self.ram.save_devices(self.monitor)
                     await run_sync(ram.catch_up)
                 finally:
-                    await self.monitor.resume()
+                    with anyio.CancelScope(shield=True):  # A save that is given up must not leave the guest stopped.
+                        await self.monitor.resume()
         return state
 
     async def console(self) -> str:

@@ -17,6 +17,7 @@ _COMMAND_TIMEOUT = 60
 MAX_STATE_SIZE = 16 * 1024 * 1024
 # How long the disk mirror may take to catch up with a busy guest before the guest is stopped to let it finish.
 _MIRROR_CONVERGE_TIMEOUT = 30
+_MIRROR_FINISH_TIMEOUT = 600
 _POLL_INTERVAL = 0.005
 _SKIP_SHARED_RAM = "x-ignore-shared"
 # A stream is 8 bytes of header, and then a section that names the machine's type and the capabilities in use.
@@ -140,7 +141,7 @@ class Monitor:
             ready = False
 
             async def next_event() -> None:
-                with _translate_errors("copy the disk", None):
+                with _translate_errors("copy the disk", _MIRROR_FINISH_TIMEOUT):
                     event: Any = await events.get()
                 if error := event["data"].get("error"):
                     raise DriverError(f"the box's disk could not be copied: {error}", "free some space on the host")
@@ -176,7 +177,7 @@ async def _poll_until(query: Callable[[], Awaitable[Any]], is_done: Callable[[An
 
 
 @contextmanager
-def _translate_errors(doing: str, timeout: float | None = _COMMAND_TIMEOUT) -> Iterator[None]:
+def _translate_errors(doing: str, timeout: float = _COMMAND_TIMEOUT) -> Iterator[None]:
     try:
         with anyio.fail_after(timeout):
             yield

@@ -22,6 +22,7 @@ from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.pool import Pool
 from hopd.fleet.boxes.ports import Ports, check_ports
 from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.deadlines import Step
 from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
 from hopd.settings import Settings
@@ -159,7 +160,8 @@ class BoxCreator:
                     await self._homes.install(box)
                 if options.pip:
                     progress(f"installing {' '.join(options.pip)}")
-                    await self._install(box, options.pip)
+                    with self._machines.deadlines.limit(Step.PACKAGES):
+                        await self._install(box, options.pip)
             for port in options.ports:
                 progress(f"port {port} is at {await self._ports.expose(who, box, port)}")
             async with self._store.transaction():

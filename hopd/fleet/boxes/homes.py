@@ -10,6 +10,7 @@ from hopd.fleet.accounts.principal import Action, Operations, Principal, operati
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.names import check_name
+from hopd.fleet.machines.deadlines import Step
 from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
 from hopd.store.queries import Store
@@ -17,7 +18,6 @@ from hopd.store.records import Box, Home
 from hopd.store.sealing import Sealer, home_place
 
 MAX_HOMES = 20
-_TIMEOUT = 600
 
 
 @dataclass
@@ -33,7 +33,8 @@ class HomeInstaller:
             if sealed := await self._store.homes.content(box.user_id, workspace):
                 packed = self._sealer.open(sealed, home_place(box.user_id, workspace))
                 argv = ["box-guest", "home"]
-                done = await capture(self._machines, box, argv, stdin=packed, timeout=_TIMEOUT, repeatable=True)
+                with self._machines.deadlines.limit(Step.HOME_FILES):
+                    done = await capture(self._machines, box, argv, stdin=packed, repeatable=True)
                 if done.status != 0:
                     # The cause goes in the message, which is all that a failed task keeps. tar gives it first.
                     cause = self._secrets.mask(box.user_id, done.errors).partition("\n")[0][:300]

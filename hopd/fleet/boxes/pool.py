@@ -23,6 +23,7 @@ from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.deadlines import Step, StepTimedOutError
 from hopd.fleet.machines.manager import Machines
 from hopd.settings import Settings
 from hopd.store.layout import Layout
@@ -143,7 +144,7 @@ class Pool:
         try:
             with host_faults("a template could not be saved"):
                 draft.mkdir()
-                await self._machines.of(box).save(draft, durable=True)
+                await self._machines.save(box, draft, durable=True)
                 draft.rename(folder)
                 sync(folder.parent)
         finally:
@@ -154,7 +155,12 @@ class Pool:
     async def _start_warm(self, saved: Path | None, box: Box) -> Box:
         await self.start_from(saved, box)
         try:
-            await (await self._machines.link(box)).call(_WARM_UP)
+            with self._machines.deadlines.limit(Step.WARM_UP):
+                link = await self._machines.link(box)
+                await link.call(_WARM_UP)
+        except StepTimedOutError:
+            await self._lifecycle.remove_locked(box)
+            raise
         except (StreamClosedError, HopdError):
             await self._lifecycle.remove_locked(box)
             raise UnavailableError("a new box ended at once", "try again; the daemon's log has the reason") from None

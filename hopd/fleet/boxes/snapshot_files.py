@@ -43,7 +43,7 @@ class SnapshotFiles:
             try:
                 with host_faults(f"{box.name} could not be copied"):
                     (folder := self._layout.snapshot(snapshot.id)).mkdir()
-                    await self._machines.of(box).save(folder, durable=durable)
+                    await self._machines.save(box, folder, durable=durable)
             except Exception:
                 await self.delete(snapshot)
                 raise

@@ -9,7 +9,6 @@ from pathlib import Path
 import anyio
 import structlog
 
-from box_guest.durations import parse_duration
 from box_guest.streams import Link, Message, Stream
 from hopd.catalog.builds import Catalog
 from hopd.drivers import BoxSpec, Cluster, Driver, Machine, OutOfReachError
@@ -21,6 +20,7 @@ from hopd.fleet.base.events import NODES, Events, Topic
 from hopd.fleet.base.names import SIZES
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.deadlines import Deadlines, Step, StepTimedOutError
 from hopd.fleet.machines.running_machine import BoxDownError, RunningMachine
 from hopd.fleet.machines.states import BoxStates
 from hopd.settings import Settings
@@ -63,7 +63,7 @@ class Machines:
         self.keeps_memory = self._driver.capabilities.keeps_memory
         self.cluster = self._driver if isinstance(self._driver, Cluster) else None
         self._states = BoxStates(self._store, self._background)
-        self._boot_timeout = parse_duration(self._settings.boot_timeout)
+        self.deadlines = Deadlines(self._settings)
         self._accepting = anyio.Event()
 
     def accept_streams(self, handler: StreamHandler) -> None:
@@ -105,7 +105,8 @@ class Machines:
                 await remove_tree(spec.folder)
                 spec.folder.mkdir()
             if saved:
-                await self._driver.clone(saved, spec)
+                with self.deadlines.limit(Step.COPY):
+                    await self._driver.clone(saved, spec)
 
     async def record_node(self, box: Box) -> Box:
         """Stores which node has the box's files now, and returns its record."""
@@ -138,9 +139,8 @@ class Machines:
             )
         if self.cluster and box.node and not self.cluster.node_of(spec.folder):
             raise UnavailableError(f"the record of {box.name}'s files on {box.node} is gone", f"put back {spec.folder}")
-        if box.ready and (
-            stray := await self._driver.adopt(spec)
-        ):  # A machine that was not found when the daemon started.
+        # The box may have a machine that was not found when the daemon started.
+        if box.ready and (stray := await self._find(box)):
             self._capacity.count(box)
             await self._states.move(box, State.STARTING)
             return await self._wait_until_up(self._supervise(box, stray))
@@ -178,7 +178,7 @@ class Machines:
                     await self._check_quota(box)
                     await self._states.move(box, State.STARTING)
                 self.spec(box).folder.mkdir(exist_ok=True)
-                if machine := await launch():
+                if machine := await self._launch_in_time(box, launch):
                     running = self._supervise(box, machine)
                     running.box = await self.record_node(box)
                     if await self._is_being_removed(box):  # rm came while there was no machine for it to stop.
@@ -195,12 +195,26 @@ class Machines:
                 await self._record_end(box, reason)
         return None
 
+    async def _launch_in_time(self, box: Box, launch: Callable[[], Awaitable[Machine | None]]) -> Machine | None:
+        try:
+            with self.deadlines.limit(Step.LAUNCH):
+                return await launch()
+        except StepTimedOutError:
+            # The machine may have started all the same, and must not be left running with nobody to look after it.
+            if machine := await self._find(box):
+                return machine
+            raise
+
+    async def _find(self, box: Box) -> Machine | None:
+        with self.deadlines.limit(Step.FIND):
+            return await self._driver.adopt(self.spec(box))
+
     async def _wait_until_up(self, running: RunningMachine) -> Link:
         try:
-            with anyio.fail_after(self._boot_timeout):
+            with anyio.fail_after(self.deadlines.boot_timeout):
                 return await self._link_unless_lost(running)
         except TimeoutError:
-            cause = f"it did not answer within {self._boot_timeout:g}s"
+            cause = f"it did not answer within {self.deadlines.boot_timeout:g}s"
             if running.has_been_up:
                 raise UnavailableError(cause, f"try again, or use restart {running.box.name}") from None
             hint = "try again; on a slow or busy host, raise the daemon's --boot-timeout"
@@ -238,6 +252,11 @@ class Machines:
             loss = "" if self.keeps_memory else ", which ends its processes"
             with host_faults(f"{box.name} could not be suspended"):
                 await running.suspend(f"suspended {why}{loss}", keeps_memory=self.keeps_memory)
+
+    async def save(self, box: Box, target: Path, *, durable: bool) -> None:
+        """Copies the running machine into an empty folder."""
+        with self.deadlines.limit(Step.SAVE):
+            await self.of(box).save(target, durable=durable)
 
     async def archive(self, box: Box) -> None:
         """Frees the machine and its disk, and keeps the box's records. Safe to repeat."""

@@ -166,6 +166,7 @@ class RunningMachine:
             except (TimeoutError, LinkLostError):
                 raise UnavailableError(f"{self.box.name} did not hold still", "try again") from None
             finally:
-                await self._request({"op": "release"})
+                with anyio.CancelScope(shield=True):  # A save that is given up must not leave the box's jobs frozen.
+                    await self._request({"op": "release"})
 
         await self._machine.save(target, still, durable)

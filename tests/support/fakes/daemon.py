@@ -209,6 +209,8 @@ class FakeDaemon:
         self.is_dead, self.clients, self.model_requests, self.failures = True, [], [], []
         self.effects, self.kill_at, self.on_effect = 0, None, lambda _: None
         """`kill_at` counts `effects`: the moments before and after each query, file job or call of the driver."""
+        self.hangs_in = None
+        """The name of a call of the driver that never returns."""
         self.model_reply = lambda _: None
         self.free_disk, self.spare_memory, self.database_is_full = 100 << 30, 8 << 30, False
         self.loop.set_exception_handler(lambda _, context: self.failures.append(context))
@@ -237,6 +239,8 @@ class FakeDaemon:
             error.sqlite_errorcode = sqlite3.SQLITE_FULL
             raise error
         self.on_effect(name)
+        if name == self.hangs_in:
+            await anyio.sleep_forever()
         yield
         await self._may_die()
 
