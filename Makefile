@@ -1,8 +1,9 @@
 # Every target does its own set-up. Pass flags with ARGS, as in: make run ARGS="--ssh-listen 0.0.0.0:2222"
 
 PYTHON ?= python3
-# Tests mostly wait for one process at a time, so files of them run side by side.
-WORKERS ?= 2
+# Tests often wait, so two workers for each core keep the cores busy. Each worker takes a whole file at a time.
+WORKERS ?= 4
+SIDE_BY_SIDE = --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 # Containers and network namespaces need root. The images stay the caller's, and root leaves nothing in the checkout.
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo env PYTHONDONTWRITEBYTECODE=1 PYTEST_ADDOPTS='-p no:cacheprovider' \
@@ -15,8 +16,8 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
 TEST_NEEDS := git:git git-lfs:git-lfs rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl \
-	systemd:systemd-analyze docker-registry:docker-registry musl:/lib/ld-musl-x86_64.so.1 dnsmasq-base:dnsmasq \
-	firefox-esr:firefox-esr
+	systemd:systemd-analyze docker-registry:docker-registry musl:/lib/ld-musl-x86_64.so.1 dnsmasq-base:dnsmasq
+EXTENDED_NEEDS := firefox-esr:firefox-esr
 BENCH_NEEDS := openssh-server:sshd
 
 # --no-remove makes apt stop rather than take a package away. Debian's runc conflicts with Docker's containerd.io, which
@@ -37,7 +38,8 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-remove --no-install-recommends $$missing
 endef
 
-.PHONY: run check test test-hosts test-cluster test-waits test-docker bench soak fuzz lint format images packages test-packages
+.PHONY: run check test test-all test-extended test-hosts test-cluster test-waits test-docker
+.PHONY: bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
@@ -45,13 +47,20 @@ run: .venv/installed
 
 # Needs no root, no images and, once .venv is there, no network.
 check: lint
-	$(BIN)/pytest --numprocesses $(WORKERS) tests/unit tests/quick $(ARGS)
+	$(BIN)/pytest --numprocesses 2 tests/unit tests/quick $(ARGS)
 
-test: test-packages lint images .venv/installed-dcode
+test: test-packages lint images
 	$(BIN)/python -m tests.support.debian_mirror
+	$(AS_ROOT) $(BIN)/pytest $(SIDE_BY_SIDE) -m 'not extended' $(ARGS)
+
+test-all: test test-extended
+
+# Installs, upgrades, other hosts' programs, and the tests that are repeated on VMs.
+test-extended: test-packages .venv/installed-dev .venv/installed-dcode images
+	$(call install_missing,$(EXTENDED_NEEDS))
 	$(BIN)/python -m tests.support.wheels
 	$(AS_ROOT) $(BIN)/python -m tests.support.debian_roots qemu-10
-	$(AS_ROOT) $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	$(AS_ROOT) $(BIN)/pytest $(SIDE_BY_SIDE) -m extended $(ARGS)
 
 # The main job on every kind of host that the README names, KVM included.
 test-hosts: test-packages .venv/installed-dev images
@@ -59,7 +68,7 @@ test-hosts: test-packages .venv/installed-dev images
 	$(AS_ROOT) $(BIN)/python -m tests.support.debian_roots qemu-10 qemu-11 kvm
 	$(AS_ROOT) env TEST_PATIENCE=1200 $(BIN)/pytest tests/hosts/long_*.py $(ARGS)
 
-# All of the cluster's tests. `test` runs only the short ones.
+# All of the cluster's tests. `test-all` runs only the short ones.
 test-cluster: test-packages .venv/installed-dev images
 	$(AS_ROOT) $(BIN)/pytest tests/cluster/test_*.py tests/cluster/long_*.py $(ARGS)
 

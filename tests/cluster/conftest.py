@@ -1,4 +1,4 @@
-"""`make test` runs test_*.py. `make test-cluster` runs long_*.py too."""
+"""`make test-all` runs test_*.py. `make test-cluster` runs long_*.py too."""
 
 from contextlib import contextmanager
 

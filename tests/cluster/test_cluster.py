@@ -13,7 +13,7 @@ from tests.system.test_drivers import (  # noqa: F401  The conformance suite.
     test_a_saved_copy_stands_alone_and_keeps_what_the_driver_declares,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.extended]
 
 ODD_FILES = """
 sudo rm -r /etc/issue /etc/apt; sudo mkdir /etc/apt

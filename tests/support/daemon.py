@@ -1,5 +1,6 @@
 """A real daemon, and people who reach it with the real ssh."""
 
+import io
 import json
 import os
 import re
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import anyio
 from hopd.drivers.container.driver import container_name
 from hopd.drivers.qemu.ram import RAM_PATH
 from hopd.host import users
+from hopd.host.ssh_config import ssh_config
 from hopd.settings import Settings
 from tests.support.waiting import PATIENCE, eventually
 
@@ -120,7 +122,7 @@ class Person(User):
         self.key = daemon.folder / f"{name}.key"
         self.config = daemon.folder / f"{name}.config"
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key).ok()
-        block = daemon.ssh_config().replace("~/.ssh/known_hosts ", "").replace("/IDENTITY", str(self.key))
+        block = daemon.ssh_config(self.key).replace("~/.ssh/known_hosts ", "")
         extra = ("BatchMode yes", "StrictHostKeyChecking yes", "IdentityAgent none", "LogLevel ERROR")
         self.config.write_text(block + "\n".join(extra) + "\n")
 
@@ -144,7 +146,6 @@ class Daemon:
         self.command = command
         self.templates = templates
         self._spawn = spawn
-        self._configs = {}
         self.env = {
             "PATH": os.environ["PATH"],
             "HOME": str(folder),
@@ -170,7 +171,7 @@ class Daemon:
         return run(*self.command, *words, env=self.env, cwd="/", **self._spawn, **extra)
 
     def start(self, subcommand="serve"):
-        if self.templates and self.command is HOPD:
+        if self.templates and self._can_use_templates():
             self.templates.give_to(self.state)
         with self._until_ready(), open(self.log_file, "ab") as log:
             self.process = subprocess.Popen(
@@ -183,6 +184,11 @@ class Daemon:
                 **self._spawn,
             )
         return self
+
+    def _can_use_templates(self):
+        """A daemon that runs other code or other images boots its own."""
+        is_usual = self.command[-1:] == HOPD and self.env["HOPD_IMAGE_DIR"] == str(IMAGE_DIR)
+        return is_usual and "container" not in self.flags and not (self.state / "hopd.db").exists()
 
     def restart_in_place(self):
         with self._until_ready():
@@ -206,10 +212,12 @@ class Daemon:
         self.process.send_signal(how)
         return self.process.wait(PATIENCE)
 
-    def ssh_config(self):
-        if (address := self.env["HOPD_SSH_LISTEN"]) not in self._configs:
-            self._configs[address] = self.hopd("ssh-config", "--identity", "/IDENTITY").ok()
-        return self._configs[address]
+    def ssh_config(self, identity):
+        """What `hopd ssh-config` prints, without the second that it takes to start."""
+        settings = Settings(state_dir=self.state, ssh_listen=self.env["HOPD_SSH_LISTEN"])
+        with redirect_stdout(io.StringIO()) as printed:
+            ssh_config(identity=identity, settings=settings)
+        return printed.getvalue()
 
     def operator(self):
         """Whoever has run `hopd quickstart`."""
@@ -283,8 +291,6 @@ def daemon_at_work(model_url, *flags, under=None, **options):
             assert daemon.stop() == 0
         assert "Traceback" not in daemon.log
         eventually(lambda: not daemon.machine_processes(), "every machine end", patience=20)
-        if daemon.templates and daemon.command is HOPD:
-            daemon.templates.take_from(daemon.state)
     finally:
         print(daemon.log[-6000:])
         if daemon.process:

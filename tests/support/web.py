@@ -13,6 +13,8 @@ from hopd.programs import find_program
 from tests.support.waiting import PATIENCE
 
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 740}
+# Made once, since loading the authorities takes ten times as long as a request.
+_TRUST = httpx2.create_ssl_context()
 # No name leads anywhere but loopback.
 _FLAGS = (
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND, "
@@ -48,7 +50,7 @@ def fetch(url, method="GET", headers=None, **options):
     parts = urlsplit(url)
     address = parts._replace(netloc=f"127.0.0.1:{parts.port}").geturl()
     headers = {"Host": parts.netloc, **(headers or {})}
-    return httpx2.request(method, address, headers=headers, trust_env=False, timeout=PATIENCE, **options)
+    return httpx2.request(method, address, headers=headers, verify=_TRUST, trust_env=False, timeout=PATIENCE, **options)
 
 
 def login_headers(daemon, person):

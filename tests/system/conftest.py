@@ -53,9 +53,8 @@ def own_daemon(api, templates):
     with ExitStack() as stack:
 
         def make(*flags, **options):
-            """A daemon that runs other code, or runs it elsewhere, boots its own templates."""
-            shared = {} if options else {"templates": templates}
-            return stack.enter_context(daemon_at_work(api.url, *flags, **shared | options))
+            options.setdefault("templates", templates)
+            return stack.enter_context(daemon_at_work(api.url, *flags, **options))
 
         yield make
 

@@ -11,7 +11,7 @@ from tests.support.scenarios import out_of_memory
 from tests.support.waiting import eventually
 
 TOKEN = "sk-ant-oat01-made-up-for-alice"
-BOX = "fixer:claude-code"
+BOX = "fixer:claude-code:small"
 DEPLOY_KEY = 'p@ss"wo\\rd/é\nsecond line of the key'
 DRIVER = "vm"
 
@@ -72,65 +72,10 @@ def test_the_agent_edits_runs_asks_and_finishes(owner, api, daemon):
         assert value.encode() not in daemon.stored_bytes()
 
 
+@pytest.mark.extended
 def test_in_a_small_box_the_agent_outlives_what_it_started(owner, api):
+    """test_agent_endurance.py has this for containers."""
     out_of_memory(owner, api)
-
-
-def test_a_run_outlives_its_client_and_stop_ends_all_its_children(owner, api):
-    script = api.script(
-        bash("box-guest ask 'Client gone?'"),
-        bash("setsid sleep 7001 >/dev/null 2>&1 & sudo sleep 7002 & box-guest ask 'Never answered?'"),
-    )
-    with owner.start("fixer", "box-guest agent", script):
-        ask = owner.await_ask("Client gone?")
-    owner.cli("answer", ask["id"], "yes, it's gone").ok()
-    owner.await_ask("Never answered?")
-    assert script.requests[-1].tool_results == ["yes, it's gone"]
-    eventually(lambda: owner.ssh("fixer", "pgrep -cx sleep").out == "2\n", "both children")
-
-    with owner.start("cli", "log fixer --follow") as follower:
-        assert follower.stdout.readline().startswith(b"run ")
-        assert "cancelled" in owner.cli("stop fixer").ok()
-        assert finished(follower).ok().splitlines()[-1].startswith("■ cancelled")
-    assert owner.ssh("fixer", "pgrep -a 'sleep|claude'").out == ""
-    assert owner.json("asks") == []
-    owner.ssh("fixer", "box-guest status done").ok()
-    assert (owner.box("fixer")["status"], owner.box("fixer")["exit_code"]) == ("cancelled", 130)
-
-
-@pytest.mark.parametrize("options", [(), ("--in-box",)])
-def test_an_api_key_pays_from_outside_the_box_or_inside(owner, api, daemon, options):
-    key = f"sk-ant-api03-made-up{len(options)}"
-    owner.set_secret("ANTHROPIC_API_KEY", key, "-w", "default", *options)
-    try:
-        script = api.script(bash("echo key=$ANTHROPIC_API_KEY"), say("ok"))
-        owner.ssh("fixer", "box-guest agent", script).ok()
-    finally:
-        owner.cli("secret rm -w default ANTHROPIC_API_KEY").ok()
-    assert script.requests[-1].tool_results == [f"key={key if options else ''}"]
-    assert script.requests[0].headers["x-api-key"] == key and "authorization" not in script.requests[0].headers
-    assert key.encode() not in daemon.stored_bytes()
-
-
-@pytest.mark.parametrize("name", ["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"])
-def test_a_rejected_credential_fails_without_retries(owner, api, name):
-    owner.set_secret(name, "sk-ant-rejected", "-w", "default")
-    before = len(api.requests)
-    try:
-        run = owner.ssh("fixer", "box-guest agent anything")
-    finally:
-        owner.cli("secret rm -w default", name).ok()
-    assert run.status == 1
-    assert f"rejected the credential — set a valid one with ssh cli@HOST secret set -w default {name}" in run.err
-    assert 1 <= len(api.requests) - before <= 3
-    assert owner.box("fixer")["status"] == "failed"
-
-
-def test_the_image_has_its_tools(owner):
-    versions = owner.ssh(
-        "fixer", "node -v && rg -V && gcc --version && python3 -m pip -V && npm config get prefix"
-    ).ok()
-    assert versions.startswith("v24.") and versions.endswith("/usr/local\n")
 
 
 def test_rm_removes_the_box_and_its_transcripts(owner, daemon):

@@ -137,3 +137,26 @@ def test_web_tools_follow_the_egress_policy(tmp_path):
         me.cli("egress set box open").ok()
         me.ssh("box", "box-guest agent", script).ok()
         assert "Found it." in script.requests[-1].tool_results[-1]
+
+
+def test_a_run_outlives_its_client_and_stop_ends_all_its_children(me, api):
+    me.ssh("stopped:claude", "true").ok()
+    script = api.script(
+        bash("box-guest ask 'Client gone?'"),
+        bash("setsid sleep 7001 >/dev/null 2>&1 & sudo sleep 7002 & box-guest ask 'Never answered?'"),
+    )
+    with me.start("stopped", "box-guest agent", script):
+        ask = me.await_ask("Client gone?")
+    me.cli("answer", ask["id"], "yes, it's gone").ok()
+    me.await_ask("Never answered?")
+    assert script.requests[-1].tool_results == ["yes, it's gone"]
+    eventually(lambda: me.ssh("stopped", "pgrep -cx sleep").out == "2\n", "both children")
+
+    with me.start("cli", "log stopped --follow") as follower:
+        assert follower.stdout.readline().startswith(b"run ")
+        assert "cancelled" in me.cli("stop stopped").ok()
+        assert finished(follower).ok().splitlines()[-1].startswith("■ cancelled")
+    assert me.ssh("stopped", "pgrep -a 'sleep|claude'").out == ""
+    assert me.json("asks") == []
+    me.ssh("stopped", "box-guest status done").ok()
+    assert (me.box("stopped")["status"], me.box("stopped")["exit_code"]) == ("cancelled", 130)

@@ -70,6 +70,7 @@ def test_ssh_and_scp_reach_only_its_children_and_a_wait_outlasts_the_daemon(me, 
     assert json.loads(waited.splitlines()[0])[0]["result"].strip() == "blue"
 
 
+@pytest.mark.extended
 def test_the_sdk_needs_no_arguments(me):
     needed = [
         it.name

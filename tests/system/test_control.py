@@ -95,6 +95,10 @@ def test_the_operator_is_told_what_is_wrong(daemon):
 
 
 def test_keys_are_private(own_daemon):
-    daemon = own_daemon().start()
+    daemon = own_daemon(templates=None).start()
     for name in ("sealing.key", "ssh_host_ed25519_key", "hopd.db"):
         assert stat.S_IMODE((daemon.state / name).stat().st_mode) == 0o600
+
+
+def test_ssh_config_prints_the_block_that_these_tests_log_in_with(daemon, alice):
+    assert daemon.hopd("ssh-config", "--identity", alice.key).ok() == daemon.ssh_config(alice.key)

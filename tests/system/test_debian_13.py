@@ -14,6 +14,8 @@ from tests.support.model_api import ModelApi, say
 from tests.support.scenarios import sleep_and_copies
 from tests.support.shared_memory import copies_share_memory
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture(scope="module")
 def hopd():

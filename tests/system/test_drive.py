@@ -6,11 +6,12 @@ import stat
 import pytest
 
 from tests.support.daemon import run
+from tests.support.drivers import BOTH_DRIVERS
 from tests.support.model_api import say
 from tests.support.writers import Writer
 
 
-@pytest.fixture(scope="module", params=["container", "vm"])
+@pytest.fixture(scope="module", params=BOTH_DRIVERS)
 def driver(request):
     return request.param
 
@@ -41,7 +42,7 @@ def test_ordinary_tools_work_there(alice):
 def test_an_agents_result_can_go_there(alice, api):
     alice.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     script = api.script(say("the result"))
-    alice.ssh("agent:claude", f"cd /wrk && box-guest agent --out /wrk/result.txt {script}").ok()
+    alice.ssh("agent:claude:small", f"cd /wrk && box-guest agent --out /wrk/result.txt {script}").ok()
     alice.cli("rm agent").ok()
     assert alice.ssh("one", "cat /wrk/result.txt").ok() == "the result\n" and "`/wrk`" in script.requests[0].text
 

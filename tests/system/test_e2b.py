@@ -53,6 +53,7 @@ def test_the_python_sdk(world):
     assert world.me.json("ps") == []
 
 
+@pytest.mark.extended
 def test_the_python_sdk_on_vms(tmp_path, templates):
     with pointed_here(tmp_path, "vm", templates) as world:
         python_cases(world, "-k", IN_A_VM)

@@ -109,3 +109,9 @@ def test_ordinary_file_tools_work_in_wrk(world):
         exec 3< /wrk/env/pyvenv.cfg; rm -r /wrk/env /wrk/synced; head -c4 <&3"""
     assert world.me.ssh("box", script).ok() == "2020-01-02\nhome"
     eventually(lambda: world.me.ssh("box", "ls -A /wrk").ok() == "", "the deleted file go")
+
+
+def test_the_agents_image_has_its_tools(world):
+    commands = "node -v && rg -V && gcc --version && python3 -m pip -V && npm config get prefix"
+    versions = world.me.ssh("box", commands).ok()
+    assert versions.startswith("v24.") and versions.endswith("/usr/local\n")

@@ -14,6 +14,8 @@ from tests.support.model_api import ModelApi
 from tests.support.receipts import settled
 from tests.support.web import hostile_surface
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture(scope="module")
 def world():

@@ -52,7 +52,10 @@ def test_this_version_has_a_fixture_with_every_kind_of_record(own_daemon, api):
         pytest.fail(f"{path.name} has just been made: commit it")
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+EARLIER_VERSIONS = [pytest.param(version, marks=pytest.mark.extended) for version in range(1, len(MIGRATIONS))]
+
+
+@pytest.mark.parametrize("version", [*EARLIER_VERSIONS, len(MIGRATIONS)])
 def test_a_kept_state_folder_opens_whole(own_daemon, version):
     daemon = own_daemon(*everything.FLAGS)
     daemon.state.mkdir()

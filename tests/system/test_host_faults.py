@@ -25,6 +25,7 @@ def finding(daemon, check):
     return next(it for it in json.loads(daemon.hopd("doctor", "--json").out) if it["check"] == check)
 
 
+@pytest.mark.extended
 def test_apparmors_refusal_comes_before_the_build_and_its_fix_leaves_the_systems_bubblewrap_alone(own_daemon, tmp_path):
     (tools := tmp_path / "bin").mkdir()
     (own := tmp_path / "lib").mkdir()

@@ -8,6 +8,8 @@ from tests.support.scenarios import any_image_is_a_box, owner_gets_in_whatever_i
 from tests.support.waiting import eventually
 from tests.support.web import fetch
 
+pytestmark = pytest.mark.extended
+
 COMPOSE = """services:
   web:
     image: {image}
@@ -17,8 +19,8 @@ COMPOSE = """services:
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    with daemon_with_a_registry(tmp_path_factory.mktemp("registry"), "vm") as it:
+def world(tmp_path_factory, templates):
+    with daemon_with_a_registry(tmp_path_factory.mktemp("registry"), "vm", templates=templates) as it:
         yield it
 
 

@@ -11,6 +11,8 @@ from tests.support.daemon import run
 from tests.support.nobody import as_nobody
 from tests.support.scenarios import main_job
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture
 def venv():

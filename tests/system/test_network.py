@@ -11,6 +11,7 @@ import pytest
 
 from hopd.egress.authority import Authority
 from tests.support.daemon import daemon_at_work, finished, run
+from tests.support.drivers import BOTH_DRIVERS, always_on_both_drivers
 from tests.support.internet import OWN, PRIVATE, PUBLIC, Greeter, Site, own_network, serving, with_hosts
 from tests.support.model_api import ModelApi
 
@@ -24,8 +25,13 @@ NAMES = {
 CURL = "curl -sS"
 
 
-@pytest.fixture(scope="module", params=["container", "vm"])
-def world(request, tmp_path_factory, templates):
+@pytest.fixture(scope="module", params=BOTH_DRIVERS)
+def driver(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def world(driver, tmp_path_factory, templates):
     folder = tmp_path_factory.mktemp("internet")
     authority = Authority(folder / "authority.pem")
     (folder / "hosts").write_text("".join(f"{address} {names}\n" for address, names in NAMES.items()))
@@ -33,7 +39,7 @@ def world(request, tmp_path_factory, templates):
     (folder / "www/hello").write_text("hello\n")
     flags = (
         "--driver",
-        request.param,
+        driver,
         "--egress-allow-private",
         "mirror.test",
         "--box-ca-file",
@@ -50,7 +56,7 @@ def world(request, tmp_path_factory, templates):
         )
         del daemon.env["HOPD_EGRESS"]
         me = daemon.start().person("alice")
-        me.ssh("net:claude", "true").ok()
+        me.ssh("net:claude:small", "true").ok()
         yield SimpleNamespace(folder=folder, plain=plain, secure=secure, api=api, daemon=daemon, me=me)
 
 
@@ -70,6 +76,7 @@ def outcomes(me):
     return {(it["host"], it["port"], it["outcome"]) for it in me.json("egress show net")["hosts"]}
 
 
+@always_on_both_drivers
 def test_by_default_the_public_internet_is_open_and_the_rest_is_not(me, world):
     public = ["http://site.test", "https://site.test", f"http://{PUBLIC}", "https://mirror.test"]
     closed = [f"http://{host}" for host in ("inside.test", "self.test", "loop.test", PRIVATE, OWN, "unknown.test")]
@@ -81,6 +88,7 @@ def test_by_default_the_public_internet_is_open_and_the_rest_is_not(me, world):
     assert "not a public address" in me.cli("egress show net").ok()
 
 
+@always_on_both_drivers
 def test_in_a_vm_a_closed_port_and_a_refused_host_refuse_the_connection(me, world):
     tries = "".join(
         f"(: <>/dev/tcp/{it}) 2>&1 | grep -c 'connect: Connection refused'\n"

@@ -119,8 +119,8 @@ def test_a_vm_in_internal_error_is_ended_and_ps_says_why(own_daemon):
     assert person.ssh("box", "cat file").ok() == "kept\n"
 
 
-def test_ram_is_not_written_back_and_still_has_room_on_a_disk_that_fills(api):
-    with own_disk("4g") as disk, daemon_at_work(api.url, under=disk) as daemon:
+def test_ram_is_not_written_back_and_still_has_room_on_a_disk_that_fills(api, templates):
+    with own_disk("4g") as disk, daemon_at_work(api.url, under=disk, templates=templates) as daemon:
         person = daemon.start().person("alice")
         person.ssh("box::small", f"head -c 200M /dev/urandom > /dev/shm/big; {LEAVE_MARKS}").ok()
         box_id = person.box("box")["id"]

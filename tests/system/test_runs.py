@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support.daemon import finished
+from tests.support.drivers import BOTH_DRIVERS
 from tests.support.stand_in import SUCCESS, install
 from tests.support.waiting import eventually
 
@@ -106,7 +107,7 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(owner):
     run_as_agent(owner, SUCCESS, "--out /etc/result.txt").refused(2, "/etc/result.txt")
 
 
-@pytest.mark.parametrize("kind", ["container", "vm"])
+@pytest.mark.parametrize("kind", BOTH_DRIVERS)
 def test_a_run_and_its_ask_survive_the_daemon_being_killed(own_daemon, kind):
     daemon = own_daemon("--driver", kind).start()
     person = daemon.person("alice")

@@ -219,6 +219,7 @@ def test_the_async_methods_need_no_thread(daemon, alice, backend):
     asyncio.run(main())
 
 
+@pytest.mark.extended
 def test_the_real_dcode_restores_a_snapshot_reattaches_and_leaves_no_box_for_ever(tmp_path):
     """It runs on the host, so it gets an empty environment, its own home, and only loopback."""
     with own_network(), ModelApi() as api, daemon_at_work(api.url, "--driver", "container") as daemon:

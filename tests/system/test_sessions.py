@@ -103,3 +103,14 @@ def test_codex_runs_behind_the_same_command_gateway_and_sessions(me, api):
 
     me.set_secret("OPENAI_API_KEY", "sk-rejected", "-w", "default")
     assert "rejected the credential" in me.ssh("other", "box-guest agent anything").err
+
+
+def test_a_session_goes_on_after_a_suspend(me, api):
+    me.ssh("talker:claude:small", "true").ok()
+    script = api.script(say("first"), say("second"))
+    session = me.cli("session start talker", script).ok().strip()
+    me.cli("wait talker").ok()
+    me.cli("suspend talker").ok()
+    me.cli("session send", session, "again").ok()
+    assert me.json("wait talker")[0]["result"] == "second"
+    me.cli("rm talker").ok()

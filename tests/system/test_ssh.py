@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from tests.support.daemon import finished, run, running
+from tests.support.drivers import BOTH_DRIVERS
 from tests.support.waiting import PATIENCE, eventually
 
 # Serves one connection: waits for its end, and sends it back reversed.
@@ -28,7 +29,7 @@ with server.accept()[0] as peer: peer.sendall(peer.makefile("rb").read()[::-1])
 DATA = os.urandom(2 << 20)
 
 
-@pytest.fixture(scope="module", params=["container", "vm"])
+@pytest.fixture(scope="module", params=BOTH_DRIVERS)
 def driver(request):
     return request.param
 

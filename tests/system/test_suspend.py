@@ -5,7 +5,6 @@ import time
 import pytest
 
 from tests.support.daemon import finished
-from tests.support.model_api import say
 from tests.support.stand_in import COUNT_UNTIL_ENOUGH, SUCCESS, finish_counting, install, start_run
 from tests.support.waiting import eventually
 from tests.support.writers import Writer
@@ -89,17 +88,6 @@ def test_a_box_that_slept_through_an_upgrade_gets_the_new_command_line(me):
     assert me.ssh("sleeper", f"{old}; box-guest info").status == 9
     me.cli("suspend sleeper").ok()
     assert "sleeper" in me.ssh("sleeper", "box-guest info").ok()
-
-
-def test_a_session_goes_on_after_a_suspend(me, api):
-    me.ssh("talker:claude:small", "true").ok()
-    script = api.script(say("first"), say("second"))
-    session = me.cli("session start talker", script).ok().strip()
-    me.cli("wait talker").ok()
-    me.cli("suspend talker").ok()
-    me.cli("session send", session, "again").ok()
-    assert me.json("wait talker")[0]["result"] == "second"
-    me.cli("rm talker").ok()
 
 
 def test_sigterm_suspends_all_and_the_next_start_wakes_those_that_were_working(me, daemon):

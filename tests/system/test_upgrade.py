@@ -8,6 +8,8 @@ from tests.support import wheels
 from tests.support.daemon import HOPD
 from tests.support.scenarios import LEAVE_MARKS, has_its_marks
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.mark.parametrize("release", wheels.RELEASES)
 def test_a_releases_suspended_snapshotted_and_running_vms_keep_their_processes(own_daemon, tmp_path, release):

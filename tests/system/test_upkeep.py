@@ -15,6 +15,7 @@ from hopd.store.layout import Layout
 from hopd.store.sealing import Sealer
 from tests.support import everything
 from tests.support.daemon import IMAGE_DIR, daemon_at_work, run
+from tests.support.drivers import BOTH_DRIVERS
 from tests.support.waiting import eventually
 from tests.support.web import fetch
 
@@ -91,7 +92,7 @@ def test_a_backup_can_do_without_its_key(full, own_daemon):
     assert person.json("secret ls") == [] and person.json("log task") == full.read["log task"]
 
 
-@pytest.mark.parametrize("driver", ["container", "vm"])
+@pytest.mark.parametrize("driver", BOTH_DRIVERS)
 def test_disks_are_backed_up_on_request_and_memory_never(own_daemon, driver):
     source = own_daemon("--driver", driver).start()
     person, file = source.person("owner"), source.folder / "backup.tar"

@@ -123,7 +123,7 @@ async def test_a_greeting_that_gets_no_answer_is_sent_again(monkeypatch):
 
 
 class SerialPort:
-    """The daemon's side of a guest's port. An empty packet reads as an EOF, and as on a serial port, more can follow."""
+    """The daemon's side of a guest's port. An empty packet reads as an EOF, after which more can follow."""
 
     def __init__(self):
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
