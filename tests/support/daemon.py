@@ -22,6 +22,7 @@ from hopd.drivers.qemu.ram import RAM_PATH
 from hopd.host import users
 from hopd.host.ssh_config import ssh_config
 from hopd.settings import Settings
+from tests.support.forked import ForkedHopd, run_forked
 from tests.support.waiting import PATIENCE, eventually
 
 IMAGE_DIR = Path(os.environ.get("HOPD_IMAGE_DIR") or Settings().image_dir)
@@ -137,6 +138,9 @@ class Person(User):
 
 
 class Daemon:
+    may_fork = False
+    """Whether a plain `hopd` is started as forked.py describes. The bench and the soak measure a fresh process."""
+
     def __init__(self, folder, model_url, *flags, command=HOPD, image_dir=IMAGE_DIR, templates=None, **spawn):
         self.folder = folder
         self.state = folder / "state"
@@ -167,23 +171,28 @@ class Daemon:
     def log(self):
         return self.log_file.read_text()
 
+    @property
+    def _forks(self):
+        return self.may_fork and self.command is HOPD and not self._spawn
+
     def hopd(self, *words, **extra):
+        if self._forks and not extra:
+            return Result(*run_forked([*HOPD, *words], self.env))
         return run(*self.command, *words, env=self.env, cwd="/", **self._spawn, **extra)
 
     def start(self, subcommand="serve"):
         if self.templates and self._can_use_templates():
             self.templates.give_to(self.state)
-        with self._until_ready(), open(self.log_file, "ab") as log:
-            self.process = subprocess.Popen(
-                [*self.command, subcommand, *self.flags],
-                env=self.env,
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                **self._spawn,
-            )
+        with self._until_ready():
+            self.process = self._launch([*self.command, subcommand, *self.flags])
         return self
+
+    def _launch(self, argv):
+        if self._forks:
+            return ForkedHopd(argv, self.env, self.log_file, self.log_file)
+        with open(self.log_file, "ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            return subprocess.Popen(argv, env=self.env, cwd="/", **streams, **self._spawn)
 
     def _can_use_templates(self):
         """A daemon that runs other code or other images boots its own."""
@@ -213,7 +222,7 @@ class Daemon:
         return self.process.wait(PATIENCE)
 
     def ssh_config(self, identity):
-        """What `hopd ssh-config` prints, without the second that it takes to start."""
+        """What `hopd ssh-config` prints, without the time that it takes to start."""
         settings = Settings(state_dir=self.state, ssh_listen=self.env["HOPD_SSH_LISTEN"])
         with redirect_stdout(io.StringIO()) as printed:
             ssh_config(identity=identity, settings=settings)

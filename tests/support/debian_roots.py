@@ -1,6 +1,6 @@
 """Debian 13 file systems, in which tests run hopd on a newer QEMU and Python than this machine may have.
 
-Making them is part of the set-up, and needs root: `make test` and `make test-hosts` run this module.
+Making them is part of the set-up, and needs root: `make test-all` and `make test-hosts` run this module.
 """
 
 import hashlib

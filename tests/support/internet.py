@@ -1,8 +1,6 @@
 """A small internet of the tests' own, in a network namespace with no way out."""
 
-import ctypes
 import json
-import os
 import shlex
 import socketserver
 import threading
@@ -10,24 +8,23 @@ from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.daemon import after_mounts, run
+from tests.support.namespaces import enter_network, enter_new_network
 
-_CLONE_NEWNET = 0x40000000
 PUBLIC, PRIVATE, OWN = "11.0.0.1", "10.9.0.1", "11.1.0.1"
 
 
 @contextmanager
 def own_network():
     """Moves this thread, and all that it starts, into the namespace."""
-    libc = ctypes.CDLL(None, use_errno=True)
     with open("/proc/thread-self/ns/net") as before:
-        assert libc.unshare(_CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+        enter_new_network()
         try:
             # A local route answers for an address without making it one of the host's own.
             routes = "".join(f"route add local {address} dev lo\n" for address in (PUBLIC, PRIVATE))
             run("ip", "-batch", "-", stdin=f"link set lo up\naddress add {OWN}/32 dev lo\n{routes}").ok()
             yield
         finally:
-            assert libc.setns(before.fileno(), _CLONE_NEWNET) == 0
+            enter_network(before)
 
 
 @contextmanager

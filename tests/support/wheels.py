@@ -1,6 +1,6 @@
 """Installs hopd as users do. Tests reach no package index, so the set-up first fetches what pip would pick from one.
 
-`make test` runs this module each time, so that "the newest" is today's.
+`make test-all` runs this module each time, so that "the newest" is today's.
 """
 
 import shutil
@@ -14,7 +14,7 @@ from tests.support.daemon import run
 CHECKOUT = Path(__file__).parents[2]
 NEWEST, FOR_RELEASES = Path(sys.prefix, "wheels/newest"), Path(sys.prefix, "wheels/for-releases")
 # Where a release needs another version than today's hopd does.
-RELEASES = {"270d932": ["asyncssh==2.24.1"]}
+RELEASES = {"2d93dae": ["asyncssh==2.24.1"], "270d932": ["asyncssh==2.24.1"], "d02121c": []}
 
 
 def fetch():
@@ -25,7 +25,7 @@ def fetch():
     # For this Python, and for Debian 13's.
     for python in ([], ["--python-version=3.13"]):
         subprocess.run([*download, *python, "--dest", NEWEST, *wanted], check=True)
-    for pins in RELEASES.values():
+    for pins in filter(None, RELEASES.values()):
         subprocess.run([*download, "--no-deps", "--dest", FOR_RELEASES, *pins], check=True)
 
 

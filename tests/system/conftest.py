@@ -3,12 +3,19 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.daemon import daemon_at_work
+from tests.support.daemon import Daemon, daemon_at_work
 from tests.support.model_api import ModelApi
 from tests.support.templates import SharedTemplates
 from tests.support.web import PHONE, chromium, logged_in
 
 _numbers = itertools.count()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forked_daemons():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Daemon, "may_fork", True)
+        yield
 
 
 @pytest.fixture(scope="session")

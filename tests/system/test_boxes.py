@@ -113,6 +113,7 @@ def images(tmp_path_factory):
     return folder
 
 
+@pytest.mark.extended
 def test_a_box_keeps_its_disk_and_its_build(own_daemon, images):
     daemon = own_daemon(image_dir=images).start()
     person = daemon.person("alice")
@@ -136,6 +137,7 @@ def test_a_box_keeps_its_disk_and_its_build(own_daemon, images):
     assert len(list((daemon.state / "boxes").iterdir())) == 1
 
 
+@pytest.mark.extended
 def test_a_box_that_dies_says_why_and_starts_again(alice, daemon):
     alice.ssh("mortal::small", "echo kept > file; sync").ok()
     crashed = alice.ssh("mortal", "echo c | sudo tee /proc/sysrq-trigger")
@@ -173,6 +175,7 @@ def test_a_login_that_finds_its_box_on_the_way_down_starts_it_again(own_daemon):
         assert finished(login).ok() == "kept\n"
 
 
+@pytest.mark.extended
 def test_a_kernel_that_patches_itself_while_another_cpu_is_busy_lives(alice):
     """It does so at every boot. This setting makes it do so on demand, in code that the scheduler runs."""
     flips = "for n in $(seq 600); do echo $((n % 2)) > /proc/sys/kernel/sched_schedstats || exit; done"

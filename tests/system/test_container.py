@@ -69,6 +69,7 @@ def test_a_box_is_not_started_by_another_driver(own_daemon):
     assert "serve with --driver container" in person.ssh("made", "true").err
 
 
+@pytest.mark.extended
 def test_its_limits_hold_under_cgroup_v2_too(own_daemon):
     """The host may have only v1, so runc is given the same configuration inside a VM, whose kernel has v2."""
     person = own_daemon().start().person("alice")

@@ -36,6 +36,7 @@ def test_forks_have_the_memory_and_disk_but_identities_of_their_own(me):
     me.cli("rm one two").ok()
 
 
+@pytest.mark.extended
 def test_a_source_that_is_printing_and_writing_hard_goes_on_undisturbed(me, daemon):
     writer = f"bash ~/writer forked 2>/tmp/forked.errors & {COUNT_UNTIL_ENOUGH}"
     checked = Writer(daemon, me, "source", "forked", start=False)
@@ -162,5 +163,6 @@ def test_a_pooled_box_is_nobodys_until_claimed_and_a_stale_template_is_rebuilt(o
     assert alice.ssh("first", "hostname").ok() == "first\n"
 
 
+@pytest.mark.extended
 def test_copies_share_a_large_memory_until_they_write_to_it(me, daemon):
     copies_share_memory(daemon, me, daemon.restart_in_place)

@@ -27,6 +27,7 @@ async def bench():
         yield it
 
 
+@pytest.mark.extended
 async def test_the_initrd_lies_clear_of_the_firmwares_memory_whatever_its_size(bench, monkeypatch):
     monkeypatch.setattr(driver, "make_initrd", lambda image: make_initrd(image).ljust((40 << 20) - 4, b"\0"))
     async with shell(bench.keep(await bench.driver.start(bench.spec()))) as run:
@@ -52,6 +53,7 @@ async def test_saved_memory_wakes_on_the_hardware_that_it_was_saved_on(bench, mo
         await machine.suspend()
 
 
+@pytest.mark.extended
 async def test_the_probe_waits_for_a_slow_boot_and_reports_a_hang_with_its_console(bench, monkeypatch):
     """It is run on emulation here, since not every host has KVM."""
     slow = "for _ in $(/busybox seq 25); do echo slow; /busybox sleep 1; done\nset -e"
@@ -83,6 +85,7 @@ async def test_the_probes_verdict_outlasts_a_reload_and_a_failure_ends_with_the_
         assert len(outcomes) == left
 
 
+@pytest.mark.extended
 def test_a_boot_that_hangs_shows_the_end_of_its_console(own_daemon):
     hanging = patched(f"import hopd.drivers.qemu.initrd as initrd; initrd.INIT_SCRIPT = {HANG!r}")
     daemon = own_daemon("--boot-timeout", "30s", command=hanging).start()
@@ -90,6 +93,7 @@ def test_a_boot_that_hangs_shows_the_end_of_its_console(own_daemon):
     assert failed.status == 125 and "did not answer" in failed.err and "the-last-words" in failed.err
 
 
+@pytest.mark.extended
 def test_a_vm_in_internal_error_is_ended_and_ps_says_why(own_daemon):
     """Emulation has no such errors of its own, but QEMU takes its run state from what it restores."""
     daemon = own_daemon("--accel", "tcg").start()
@@ -119,6 +123,7 @@ def test_a_vm_in_internal_error_is_ended_and_ps_says_why(own_daemon):
     assert person.ssh("box", "cat file").ok() == "kept\n"
 
 
+@pytest.mark.extended
 def test_ram_is_not_written_back_and_still_has_room_on_a_disk_that_fills(api, templates):
     with own_disk("4g") as disk, daemon_at_work(api.url, under=disk, templates=templates) as daemon:
         person = daemon.start().person("alice")
@@ -136,6 +141,7 @@ def test_ram_is_not_written_back_and_still_has_room_on_a_disk_that_fills(api, te
         assert has_its_marks(person, "box")
 
 
+@pytest.mark.extended
 def test_a_host_that_runs_out_of_memory_suspends_a_working_box_until_it_has_some(own_daemon, tmp_path):
     real = Path("/proc/meminfo").read_text()
 

@@ -17,6 +17,7 @@ def test_the_readmes_commands(tmp_path):
     assert first == "make run" and "hopd quickstart" in (Path(__file__).parents[2] / "Makefile").read_text()
     with own_network(), ModelApi() as api, daemon_at_work(api.url, "--driver", "container") as daemon:
         del daemon.env["HOPD_SSH_LISTEN"], daemon.env["HOPD_HTTP_LISTEN"]
+        daemon.may_fork = False
         person = daemon.start("quickstart").operator()
         # ssh reads the account's own ~/.ssh whatever $HOME is, so a wrapper points it at this reader's.
         person.config.write_text(person.config.read_text().replace("Host hopd", "Host *"))

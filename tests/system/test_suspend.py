@@ -68,6 +68,7 @@ def test_memory_and_disk_that_the_guest_frees_return_to_the_host(me, daemon):
     eventually(lambda: used("disk.qcow2") < disk - 150 and used("ram") <= used("memory") < memory - 100, "all shrink")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("damage", [lambda state: b"another CPU" + state, lambda state: state[: len(state) // 2]])
 def test_a_box_whose_memory_will_not_load_boots_from_its_disk_and_says_so(me, daemon, damage):
     install(me, "date +%N > unsynced; echo written; sleep 600", BOX)

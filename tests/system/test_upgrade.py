@@ -10,6 +10,8 @@ from tests.support.scenarios import LEAVE_MARKS, has_its_marks
 
 pytestmark = pytest.mark.extended
 
+WITHOUT_A_HARDWARE_RECORD = ("2d93dae", "270d932")
+
 
 @pytest.mark.parametrize("release", wheels.RELEASES)
 def test_a_releases_suspended_snapshotted_and_running_vms_keep_their_processes(own_daemon, tmp_path, release):
@@ -19,7 +21,8 @@ def test_a_releases_suspended_snapshotted_and_running_vms_keep_their_processes(o
     person.ssh("asleep::small", LEAVE_MARKS).ok()
     for command in ("snapshot save asleep golden", "fork asleep running", "suspend asleep"):
         person.cli(command).ok()
-    assert (daemon.state / "boxes" / person.box("asleep")["id"] / "devices").read_bytes()[3:9] == b" qemu-"
+    devices = (daemon.state / "boxes" / person.box("asleep")["id"] / "devices").read_bytes()
+    assert (devices[3:9] == b" qemu-") == (release in WITHOUT_A_HARDWARE_RECORD)
     daemon.stop(signal.SIGKILL)
 
     daemon.command = HOPD
