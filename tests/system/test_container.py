@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from hopd.catalog.image import Image
 from hopd.drivers import BoxSpec
 from hopd.drivers.container.bundle import MAX_PROCESSES, STAGE, runc_config

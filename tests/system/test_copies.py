@@ -71,7 +71,7 @@ def test_a_source_that_is_printing_and_writing_hard_goes_on_undisturbed(me, daem
 
 
 def test_attempts_are_delegated_to_forks_of_a_vm(me):
-    me.ssh(BOX, "echo warm > /dev/shm/cache").ok()
+    me.ssh(BOX, "mkdir -p .local; echo warm > /dev/shm/cache").ok()
     names = (
         me.cli("delegate --fork source --copies 2 --cwd .local --check test -s seen -- cp /dev/shm/cache seen")
         .ok()

@@ -92,6 +92,12 @@ def test_a_private_part_of_asyncssh_that_has_changed_is_named(monkeypatch, name)
         asyncssh_private.check_asyncssh()
 
 
+def test_an_asyncssh_without_its_queue_of_requests_is_named(monkeypatch):
+    monkeypatch.setattr("asyncssh.connection.SSHConnection.__init__", lambda self: None)
+    with pytest.raises(asyncssh_private.UnavailableError, match="_global_request_queue"):
+        asyncssh_private.check_asyncssh()
+
+
 def test_an_asyncssh_that_has_changed_stops_the_start(own_daemon):
     daemon = own_daemon(command=patched("import asyncssh; del asyncssh.channel.SSHChannel._discard_recv"))
     daemon.hopd("serve").refused(75, "asyncssh 2.", "_discard_recv")

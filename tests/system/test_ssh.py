@@ -26,6 +26,12 @@ server = socket.create_server(eval(sys.argv[1]), family=socket.AF_UNIX if "/" in
 print("listening")
 with server.accept()[0] as peer: peer.sendall(peer.makefile("rb").read()[::-1])
 ' """
+READ_SOCKET = """python3 -c '
+import socket, sys
+peer = socket.socket(socket.AF_UNIX)
+peer.connect(sys.argv[1])
+print(peer.makefile().read(), end="")
+' """
 DATA = os.urandom(2 << 20)
 
 
@@ -88,9 +94,14 @@ def test_a_remote_forward_starts_in_the_box(me, daemon):
     with host_server(b"by port") as first, host_server(b"by path") as second:
         # The daemon's own port is taken on the host, and free in the box.
         options = ["-R", f"{daemon.port}:127.0.0.1:{first}", "-R", f"/tmp/far.sock:127.0.0.1:{second}"]
-        command = f"cat </dev/tcp/127.0.0.1/{daemon.port}; echo; curl -s --http0.9 --unix-socket /tmp/far.sock x/"
+        command = f"cat </dev/tcp/127.0.0.1/{daemon.port}; echo; {READ_SOCKET} /tmp/far.sock"
         assert me.ssh("host", command, options=options).out == "by port\nby path"
     eventually(lambda: me.ssh("host", f"ss -Hltn sport = {daemon.port}; ls /tmp/far.sock").out == "", "both close")
+
+
+def test_a_command_starts_only_once_its_remote_forwards_listen(me):
+    options = [word for number in range(50) for word in ("-R", f"/tmp/early-{number}.sock:127.0.0.1:1")]
+    assert me.ssh("host", "echo /tmp/early-*.sock | wc -w", options=options).ok() == "50\n"
 
 
 def test_dash_n_can_be_the_first_login_and_rm_ends_it_with_the_reason(me):

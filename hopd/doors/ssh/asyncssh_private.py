@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
+import anyio
 import asyncssh
 from asyncssh.constants import MSG_CHANNEL_CLOSE, MSG_IGNORE
 from asyncssh.packet import SSHPacket
@@ -27,12 +28,15 @@ PRIVATE_METHODS = {
 }
 """Each that this module overrides or calls, with its parameters."""
 _PACKET_HANDLERS = getattr(asyncssh.SSHServerChannel, "_packet_handlers", {})
+_LOOK_EVERY = 0.005
 
 
 def check_asyncssh() -> None:
     changed = [name for name, parameters in PRIVATE_METHODS.items() if _parameters_of(name) != parameters]
     if MSG_CHANNEL_CLOSE not in _PACKET_HANDLERS:
         changed.append("SSHServerChannel._packet_handlers")
+    if "_global_request_queue" not in asyncssh.connection.SSHConnection.__init__.__code__.co_names:
+        changed.append("SSHConnection._global_request_queue")
     if "max_sessions" not in _parameters_of("SSHServerConnectionOptions.prepare").split():
         changed.append("the option max_sessions")
     if changed:
@@ -57,6 +61,18 @@ def omit_filler(connection: asyncssh.SSHServerConnection) -> None:
             send_packet(kind, *fields, **options)
 
     cast(Any, connection).send_packet = send_unless_filler
+
+
+async def wait_for_global_requests(connection: asyncssh.SSHServerConnection) -> None:
+    """Returns once each `-R` that the client has asked for so far listens, or has been refused.
+
+    A client sends them ahead of its command and does not wait for the answers, since sshd takes all in order. asyncssh
+    queues them apart from sessions, and has no event for that queue.
+    """
+    queue = connection._global_request_queue
+    newest = queue[-1] if queue else None
+    while any(request is newest for request in queue):
+        await anyio.sleep(_LOOK_EVERY)
 
 
 async def open_agent_channel(connection: asyncssh.SSHServerConnection, session: Callable[[], Any]) -> None:

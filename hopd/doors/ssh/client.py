@@ -15,7 +15,7 @@ from box_guest.text import line
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
 from hopd.doors.ssh import execution, git_fetch, shell
-from hopd.doors.ssh.asyncssh_private import create_session_channel, omit_filler
+from hopd.doors.ssh.asyncssh_private import create_session_channel, omit_filler, wait_for_global_requests
 from hopd.doors.ssh.connections import MAX_PER_USER, Connections
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
 from hopd.doors.ssh.pipe import Pipe
@@ -210,6 +210,7 @@ class Client(asyncssh.SSHServer):
         if isinstance(request, int):
             return request
         connection = await self._enter(lambda news: session.complain(news_text(news)))
+        await wait_for_global_requests(self._connection)
         agent = await self._forwards.agent_socket(connection.link) if session.wants_agent else None
         return await shell.run(connection, session, request, agent)
 
