@@ -21,6 +21,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+async def sync_file_system(path: Path) -> None:
+    """For a tree of files, which would be slower to sync one by one."""
+    synced = await anyio.run_process([find_program("sync"), "--file-system", str(path)], check=False)
+    if synced.returncode != 0:
+        cause = last_error_in(synced.stderr)
+        raise HopdError(f"the daemon's disk could not be written: {cause}", "check that disk, and try again")
+
+
+def make_folder(path: Path) -> None:
+    """With those above it, if they are missing. Each is on the disk when this returns."""
+    if not path.parent.exists():
+        make_folder(path.parent)
+    path.mkdir(exist_ok=True)
+    sync(path.parent)
+
+
 def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, replace: bool = True) -> None:
     """Without `replace`, a file that is already there wins, so that racing first starts agree on one key."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

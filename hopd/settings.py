@@ -155,6 +155,7 @@ class Settings(BaseModel):
         "3m", description="How long a box may take to start. Steps that copy data get at least 30m."
     )
     idle_suspend: Duration = Field("5m", description="How long a box is idle before it is suspended; 0 is never.")
+    trash_for: Duration = Field("7d", description="How long the trash keeps a removed box.")
     warm: int = Field(1, ge=0, le=64, description="Ready boxes to keep for each image and size in use.")
     overcommit: float = Field(
         2, gt=0, le=100, description="Running boxes' sizes may add up to this times the host's memory."

@@ -28,5 +28,9 @@ PLACEHOLDER = "hopd-placeholder"
 SCRATCH_FOLDER = "/dev/shm/hopd-runs"
 """Has a folder for each run, which the box's user can write to. It is in memory, so a run can start on a full disk."""
 MAX_DIFF = 32 * 1024 * 1024
-LFS_LEFTOVER = "it has new Git LFS files, which only a push can carry"
+MAX_OUTPUTS, MAX_OUTPUT_BYTES = 10_000, 32 * 1024 * 1024
+"""Of the files that a run makes in its home, outside any repository."""
+MAX_SAVED_REFS = 10_000
+SHARED_FOLDER = "/wrk"
+"""Other boxes write here too, so nothing in it is ever restored or undone."""
 NOTICE_EVENT = "hopd_notice"

@@ -32,6 +32,7 @@ from hopd.client._models import (
     SecretInfo,
     SessionInfo,
     SnapshotInfo,
+    TrashedBox,
 )
 from hopd.client._process import AsyncProcess
 from hopd.client._sessions import AsyncSession
@@ -69,4 +70,5 @@ __all__ = [
     "SessionInfo",
     "SnapshotInfo",
     "TimedOutError",
+    "TrashedBox",
 ]

@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from types import EllipsisType
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from hopd.client._control import Control, Option, check_seconds, duration, joined
-from hopd.client._errors import NotFoundError, SandboxUnavailableError, TimedOutError
+from hopd.client._errors import NotFoundError, PermissionDeniedError, SandboxUnavailableError, TimedOutError
 from hopd.client._files import AsyncFiles
 from hopd.client._models import BoxDetail, BoxInfo, Event, ExecResult, SnapshotInfo
 from hopd.client._portal import run_shielded
@@ -20,11 +20,32 @@ READY_TIMEOUT = 300
 _READY_RETRY_INTERVAL = 0.5
 
 
+class AttemptOptions(TypedDict, total=False):
+    """What a follow-up or a retry may change, from its attempt on. A `timeout` of 0 takes the limit away."""
+
+    fork: str | None
+    model: str | None
+    timeout: float | None
+    check: str | None
+    max_cost: float | None
+    batch_cost: float | None
+
+
+def attempt_flags(changes: AttemptOptions) -> dict[str, Any]:
+    if unknown := sorted(changes.keys() - AttemptOptions.__optional_keys__):
+        raise TypeError(f"an attempt has no option {unknown[0]!r}; it has {', '.join(AttemptOptions.__annotations__)}")
+    timeout = changes.get("timeout")
+    return {**changes, "timeout": "never" if timeout == 0 else duration(timeout, "timeout")}
+
+
 class AsyncBox:
     """One from `create`, `fork` or `delegate` is a context manager, which deletes the box at the end of the block."""
 
-    def __init__(self, control: Control, view: Mapping[str, Any], *, owned: bool = False) -> None:
+    def __init__(
+        self, control: Control, view: Mapping[str, Any], *, owned: bool = False, has_a_task: bool = False
+    ) -> None:
         self._owned = owned
+        self._has_a_task = has_a_task
         self._control = control
         self._info = BoxInfo._parse(view)
         self._files = AsyncFiles(control.connection, self.id)
@@ -45,7 +66,14 @@ class AsyncBox:
 
     async def __aexit__(self, *_: object) -> None:
         with suppress(NotFoundError):
-            await run_shielded(self.delete())
+            await run_shielded(self.delete() if self._has_a_task else self._discard())
+
+    async def _discard(self) -> None:
+        """A program may make thousands of boxes to throw away, and a week of those would fill the daemon's disk."""
+        try:
+            await self.delete(purge=True)
+        except PermissionDeniedError:  # A box may not purge its children.
+            await self.delete()
 
     @property
     def id(self) -> str:
@@ -94,9 +122,11 @@ class AsyncBox:
         """Like `exec`, but gives the output as it comes. Leaving the block kills a command that has not ended."""
         return start(self._control.connection, self.id, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout)
 
-    async def show(self) -> BoxDetail:
-        """All that is known of the box. Looking does not wake it."""
-        self._info = detail = BoxDetail._parse(await self._control.call("show", self.id))
+    async def show(self, *, attempt: int | None = None) -> BoxDetail:
+        """All that is known of the box, or of an earlier attempt at its task. Looking does not wake it."""
+        detail = BoxDetail._parse(await self._control.call("show", self.id, attempt=attempt))
+        if attempt is None:
+            self._info = detail
         return detail
 
     async def wait_until_ready(self, timeout: float = READY_TIMEOUT) -> None:
@@ -141,8 +171,9 @@ class AsyncBox:
     async def snapshot(self, name: str) -> SnapshotInfo:
         return SnapshotInfo._parse(await self._control.call("snapshot save", self.id, name))
 
-    async def delete(self) -> None:
-        await self._control.call("rm", self.id)
+    async def delete(self, *, purge: bool = False) -> None:
+        """Moves the box to the trash. With `purge` it is deleted for good."""
+        await self._control.call("rm", self.id, purge=purge)
 
     async def expose(self, port: int) -> str:
         """Returns the URL at which a web server in the box can be reached."""
@@ -157,24 +188,36 @@ class AsyncBox:
         self._info = detail = BoxDetail._parse(view)
         return detail
 
-    def log(self, *, run: int | None = None, start: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+    def log(
+        self, *, run: int | None = None, attempt: int | None = None, start: int = 0, follow: bool = False
+    ) -> AsyncGenerator[Event, None]:
         """The delegated or latest run's transcript. With `follow`, it goes on until the run ends."""
-        return self._control.events("log", self.id, start, follow, run=run)
+        return self._control.events("log", self.id, start, follow, run=run, attempt=attempt)
 
     def trace(self, *, run: int | None = None, start: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
         """What crossed the gateway, for the latest run that used it. Run 0 has the requests made outside any run."""
         return self._control.events("trace", self.id, start, follow, run=run)
 
-    async def diff(self, *, include_ignored: bool = False) -> bytes:
+    async def diff(self, *, include_ignored: bool = False, attempt: int | None = None) -> bytes:
         """A delegated run's changes, for `git apply`."""
-        return await self._control.call_raw("diff", self.id, all=include_ignored)
+        return await self._control.call_raw("diff", self.id, all=include_ignored, attempt=attempt)
+
+    async def output(self, path: str, *, attempt: int | None = None) -> bytes:
+        """A file that the task made in its home, outside any repository. The receipt lists them as `outputs`."""
+        return await self._control.call_raw(
+            "output", self.id, f"~/{path}" if path[:1] == "-" else path, attempt=attempt
+        )
 
     async def stop_run(self) -> None:
         await self._control.call("stop", self.id)
 
-    async def continue_run(self, text: str | None = None, *, fork: str | None = None) -> None:
+    async def continue_run(self, text: str | None = None, **changes: Unpack[AttemptOptions]) -> None:
         """Picks up an agent's conversation. An archived box is rebuilt, from the box `fork` if that is given."""
-        await self._control.call_with_text(text, "continue", self.id, fork=fork)
+        await self._control.call_with_text(text, "continue", self.id, **attempt_flags(changes))
+
+    async def retry(self, **changes: Unpack[AttemptOptions]) -> None:
+        """Runs the task again from its beginning, as a new attempt. The earlier ones are kept."""
+        await self._control.call("retry", self.id, **attempt_flags(changes))
 
     async def push(self, *, fork: str | None = None) -> None:
         """Has a finished task's work pushed to origin, as hopd/NAME. `wait` then says how that went."""

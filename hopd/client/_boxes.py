@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypedDict, Unpack
 
-from hopd.client._box import READY_TIMEOUT, AsyncBox
+from hopd.client._box import READY_TIMEOUT, AsyncBox, AttemptOptions, attempt_flags
 from hopd.client._control import Control, check_seconds, duration, format_command
 from hopd.client._errors import (
     ConnectionLostError,
     HopdError,
     InvalidRequestError,
+    NameTakenError,
     NotFoundError,
-    PermissionDeniedError,
     SandboxUnavailableError,
     TimedOutError,
 )
@@ -56,13 +56,12 @@ class BoxOptions(TypedDict, total=False):
     spawn: int | None
 
 
-def _new_command(name: str, options: BoxOptions) -> str:
+def _new_command(name: str, options: BoxOptions, *, announce: bool = False) -> str:
     if unknown := sorted(options.keys() - BoxOptions.__optional_keys__):
         raise TypeError(f"a box has no option {unknown[0]!r}; it has {', '.join(BoxOptions.__annotations__)}")
     flags: dict[str, Any] = {"label" if key == "labels" else key: value for key, value in options.items()}
-    return format_command(
-        "new", name, **flags | {key: duration(flags.get(key), key) for key in ("ttl", "delete_after")}
-    )
+    flags |= {key: duration(flags.get(key), key) for key in ("ttl", "delete_after")}
+    return format_command("new", name, **flags, announce=announce)
 
 
 class AsyncBoxes:
@@ -74,15 +73,20 @@ class AsyncBoxes:
     ) -> AsyncBox:
         """Returns once the box is ready. If that takes too long, or the call is cut off, it removes the box."""
         name = f"box-{secrets.token_hex(5)}" if name is None else name
-        line, timeout = _new_command(name, options), check_seconds(ready_timeout, "ready_timeout")
+        line, timeout = _new_command(name, options, announce=True), check_seconds(ready_timeout, "ready_timeout")
         name_is_ours = asyncio.Event()
 
-        def on_stderr(stderr_data: bytes) -> None:
-            if stderr_data.startswith(b"hopd: making "):  # Before this message, the name may belong to another box.
-                name_is_ours.set()
+        async def make() -> Any:
+            view = None
+            async for reply in self._control.replies(line):
+                if "making" in reply:  # Until the daemon says this, the name may belong to another box.
+                    name_is_ours.set()
+                else:
+                    view = reply
+            return view
 
         await self._control.connection.connect()
-        creation = asyncio.create_task(self._control.run(line, on_stderr=on_stderr))
+        creation = asyncio.create_task(make())
         try:
             if (await asyncio.wait([creation], timeout=timeout or None))[0]:
                 return AsyncBox(self._control, creation.result(), owned=True)
@@ -116,15 +120,15 @@ class AsyncBoxes:
         while not creation.done():
             if name_is_ours.is_set():
                 with suppress(NotFoundError):
-                    await (await self.get(name)).delete()
+                    await (await self.get(name))._discard()
                     return
             await asyncio.wait([creation], timeout=_RETRY_INTERVAL)
         if (failure := creation.exception()) is None:
-            await AsyncBox(self._control, creation.result()).delete()
+            await AsyncBox(self._control, creation.result())._discard()
         elif isinstance(failure, ConnectionLostError):  # After any other error, the daemon has removed the box.
             if not name_is_ours.is_set():
                 raise failure
-            await (await self.get(name)).delete()
+            await (await self.get(name))._discard()
 
     async def get(self, box: str) -> AsyncBox:
         """By name or id. It neither makes nor wakes one."""
@@ -143,8 +147,16 @@ class AsyncBoxes:
         """Returns the names of those that were at work."""
         return list((await self._control.call("stop", label=labels))["stopped"])
 
-    async def delete(self, *, labels: Mapping[str, str]) -> builtins.list[str]:
-        return list((await self._control.call("rm", label=labels))["removed"])
+    async def retry(
+        self, *, labels: Mapping[str, str], status: str | None = None, **changes: Unpack[AttemptOptions]
+    ) -> builtins.list[AsyncBox]:
+        """Runs again the tasks that have these labels, and that status if one is given. Returns their boxes."""
+        views = await self._control.call("retry", label=labels, status=status, **attempt_flags(changes))
+        return [AsyncBox(self._control, view) for view in views]
+
+    async def delete(self, *, labels: Mapping[str, str], purge: bool = False) -> builtins.list[str]:
+        """Moves the boxes to the trash, and returns their names. With `purge` they are deleted for good."""
+        return list((await self._control.call("rm", label=labels, purge=purge))["removed"])
 
     async def ensure(self, key: str, **options: Unpack[BoxOptions]) -> Ensured[AsyncBox]:
         """The one box of a conversation, running. It is deleted `delete_after` the latest call, or never for None.
@@ -161,9 +173,7 @@ class AsyncBoxes:
                 return await self._rejoin(await self.get(name), options)
             try:
                 box = AsyncBox(self._control, await self._control.run(command))
-            except PermissionDeniedError as refusal:
-                if "already a box" not in refusal.message:
-                    raise
+            except NameTakenError:
                 await asyncio.sleep(_RETRY_INTERVAL * attempt)
             else:
                 return Ensured(box, await _claim(box) or "reconnected")

@@ -14,6 +14,7 @@ from hopd.client._images import AsyncImages
 from hopd.client._models import Applied
 from hopd.client._sessions import AsyncSessions
 from hopd.client._target import Target
+from hopd.client._trash import AsyncTrash
 
 CONNECT_TIMEOUT = 30
 
@@ -37,6 +38,7 @@ class AsyncHopd:
         target, timeout = Target.of(host, key_file, known_hosts), check_seconds(connect_timeout, "connect_timeout")
         self._control = Control(Connection(target, timeout or float("inf")))
         self.boxes = AsyncBoxes(self._control)
+        self.trash = AsyncTrash(self._control)
         self.snapshots = AsyncSnapshots(self._control)
         self.secrets = AsyncSecrets(self._control)
         self.home = AsyncHome(self._control)
@@ -140,7 +142,7 @@ class AsyncHopd:
             batch_cost=batch_cost,
             spawn=spawn,
         )
-        return [AsyncBox(self._control, view, owned=True) for view in views]
+        return [AsyncBox(self._control, view, owned=True, has_a_task=True) for view in views]
 
     async def apply(self, file: str | bytes, *, dry_run: bool = False) -> list[Applied]:
         """Delegates the tasks of a TOML file, given as its content. A key that was applied before starts nothing."""
@@ -150,3 +152,9 @@ class AsyncHopd:
     async def digest(self, *, since: float | None = None, labels: Mapping[str, str] | None = None) -> dict[str, Any]:
         """As `digest --json` gives it, for the last day or that many seconds."""
         return dict(await self._control.call("digest", since=duration(since, "since"), label=labels))
+
+    async def usage(
+        self, *, since: float | None = None, month: str | None = None, by: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """As `usage --json` gives it, for the last 30 days, that many seconds, or a month such as 2026-11."""
+        return dict(await self._control.call("usage", since=duration(since, "since"), month=month, by=joined(by)))

@@ -52,6 +52,10 @@ class PermissionDeniedError(HopdError):
     http_status = 403
 
 
+class NameTakenError(PermissionDeniedError):
+    """Internal: there is already a box of that name."""
+
+
 class NotFoundError(HopdError):
     """There is no such box, snapshot, secret, question or session, or it is another user's."""
 
@@ -94,4 +98,5 @@ _BY_CODE: dict[str, type[HopdError]] = {
 
 
 def from_daemon(error: Mapping[str, str]) -> HopdError:
-    return _BY_CODE.get(error["code"], HopdError)(error["message"], error["hint"], error.get("detail", ""))
+    kind = NameTakenError if error.get("cause") == "name_taken" else _BY_CODE.get(error["code"], HopdError)
+    return kind(error["message"], error["hint"], error.get("detail", ""))

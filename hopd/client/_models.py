@@ -48,6 +48,8 @@ class BoxDetail(BoxInfo):
     """The URL of each exposed port."""
     run: dict[str, Any] | None
     """The latest run's receipt, as `show --json` gives it."""
+    attempts: list[dict[str, Any]] = field(default_factory=list, kw_only=True)
+    """Each attempt at its task, oldest first."""
 
     @classmethod
     def _parse(cls, data: Mapping[str, Any]) -> Self:
@@ -59,6 +61,22 @@ class Applied(BoxInfo):
     key: str
     created: bool
     """False if its key had been applied before."""
+    differs: bool = field(default=False, kw_only=True)
+    """Its key had been applied to a different task, which is the one that this box has."""
+
+
+@dataclass(frozen=True)
+class TrashedBox(_Record):
+    id: str
+    name: str
+    workspace: str
+    image: str
+    labels: dict[str, str]
+    has_disk: bool
+    bytes: int
+    removed_at: datetime
+    purge_at: datetime
+    """When it is deleted for good."""
 
 
 @dataclass(frozen=True)

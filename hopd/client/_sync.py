@@ -16,6 +16,7 @@ from hopd.client._models import BoxInfo, Chunk, Ensured
 from hopd.client._portal import run_blocking, shared_loop
 from hopd.client._process import AsyncProcess
 from hopd.client._sessions import AsyncSession, AsyncSessions
+from hopd.client._trash import AsyncTrash
 
 A = TypeVar("A")
 P = ParamSpec("P")
@@ -172,6 +173,8 @@ class Box(_Sync[AsyncBox]):
     log = _iterating(AsyncBox.log)
     trace = _iterating(AsyncBox.trace)
     diff = _blocking(AsyncBox.diff)
+    output = _blocking(AsyncBox.output)
+    retry = _blocking(AsyncBox.retry)
     stop_run = _blocking(AsyncBox.stop_run)
     continue_run = _blocking(AsyncBox.continue_run)
     push = _blocking(AsyncBox.push)
@@ -183,9 +186,16 @@ class Boxes(_Sync[AsyncBoxes]):
     get = _wrapping(Box, AsyncBoxes.get)
     list = _wrapping(_boxes, AsyncBoxes.list)
     wait = _blocking(AsyncBoxes.wait)
+    retry = _wrapping(_boxes, AsyncBoxes.retry)
     stop_runs = _blocking(AsyncBoxes.stop_runs)
     delete = _blocking(AsyncBoxes.delete)
     ensure = _wrapping(_ensured, AsyncBoxes.ensure)
+
+
+class Trash(_Sync[AsyncTrash]):
+    list = _blocking(AsyncTrash.list)
+    restore = _wrapping(Box, AsyncTrash.restore)
+    empty = _blocking(AsyncTrash.empty)
 
 
 class Snapshots(_Sync[AsyncSnapshots]):
@@ -244,6 +254,7 @@ class Hopd(_Sync[AsyncHopd]):
     ) -> None:
         super().__init__(AsyncHopd(host, key_file=key_file, known_hosts=known_hosts, connect_timeout=connect_timeout))
         self.boxes = Boxes(self._inner.boxes)
+        self.trash = Trash(self._inner.trash)
         self.snapshots = Snapshots(self._inner.snapshots)
         self.secrets = Secrets(self._inner.secrets)
         self.home = Home(self._inner.home)
@@ -263,4 +274,5 @@ class Hopd(_Sync[AsyncHopd]):
     version = _blocking(AsyncHopd.version)
     apply = _blocking(AsyncHopd.apply)
     digest = _blocking(AsyncHopd.digest)
+    usage = _blocking(AsyncHopd.usage)
     delegate = _wrapping(_boxes, AsyncHopd.delegate)

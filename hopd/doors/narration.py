@@ -9,7 +9,6 @@ from box_guest.agents.adapter import Adapter, Step
 from box_guest.durations import format_duration
 from hopd.doors.steps import Aside, read_steps
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.work.run_monitor import OUT_OF_MEMORY
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.status import join_messages
 from hopd.store.records import Run, Status
@@ -83,12 +82,8 @@ def outcome_line(run: Run, bill: Bill) -> str:
     spent = ", ".join(
         filter(None, (format_duration(run.ended_at - run.started_at), cost(bill.cost_usd, bill.unpriced)))
     )
-    reason = f": {text.line(said)}" if (said := join_messages(run.reason, run.last_message)) else ""
-    if run.denials:
-        reason += f"{';' if reason else ':'} denied {text.line(denials(run.denials), 300)}"
-    for notice in run.notices:
-        reason += f"{';' if reason else ':'} {text.line(notice)}" * (
-            notice.startswith(OUT_OF_MEMORY) and notice not in said
-        )
+    denied = f"denied {text.line(denials(run.denials), 300)}" if run.denials else ""
+    said = join_messages(text.line(join_messages(run.reason, run.last_message)), denied, run.memory_shortage)
+    reason = f": {said}" if said else ""
     when = "in" if run.outcome is Status.DONE else "after"
     return f"{_SIGNS.get(run.outcome, '✗')} {run.outcome} {when} {spent}{reason}\n"

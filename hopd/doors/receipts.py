@@ -6,7 +6,11 @@ from box_guest.durations import format_duration
 from hopd.doors import narration
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.views.models import BoxDetail, RunView
+from hopd.sizes import format_size
 from hopd.store.records import Run
+from hopd.store.task_records import AttemptKind
+
+_MOST_LISTED = 30
 
 
 def _tokens(counts: dict[str, int]) -> str:
@@ -28,6 +32,28 @@ def of_one_run(run: Run, own: Bill, whole: Bill) -> dict[str, object]:
     }
 
 
+def _outputs(box: BoxDetail, run: RunView) -> str:
+    listed = [f"{output.path} ({format_size(output.size)})" for output in run.outputs[:_MOST_LISTED]]
+    if len(run.outputs) > _MOST_LISTED:
+        listed.append("…")
+    return f"{', '.join(listed)}; read one with: output {box.name} PATH" if listed else ""
+
+
+def attempts_in_words(box: BoxDetail) -> dict[str, object]:
+    """A line for each attempt, unless there has been only one."""
+    lines: dict[str, object] = {}
+    for attempt in box.attempts if len(box.attempts) > 1 else ():
+        said = "" if attempt.kind is AttemptKind.FIX else " ".join(attempt.prompt[:60].split())
+        parts = [
+            f"{attempt.kind}, {attempt.status}",
+            narration.cost(attempt.cost_usd, []) if attempt.cost_usd else "",
+            attempt.ref or ("saved" if attempt.saved else ""),
+            said and f'"{said}"',
+        ]
+        lines[f"attempt {attempt.number}"] = "; ".join(filter(None, parts))
+    return lines
+
+
 def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
     check = run.check and f"{run.check.command}: {run.check.state}"
     return {
@@ -47,6 +73,7 @@ def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
         if run.files is None
         else ", ".join(f"{it['path']} ({it['change']})" for it in run.files[:30]) + " …" * (len(run.files) > 30)
         or "none changed",
+        "outputs": _outputs(box, run),
         "hosts": ", ".join(run.hosts),
         **{f"ask {it['id']}": f"{it['question']:.200} → {it['answer'] or '(no answer)':.200}" for it in run.asks},
         "check": check and check + (f" (log {box.name} --run {run.check.run})" if run.check and run.check.run else ""),

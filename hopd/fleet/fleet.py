@@ -11,6 +11,7 @@ from hopd.fleet.accounts.sandbox_keys import SandboxKeys
 from hopd.fleet.accounts.secret_service import SecretService
 from hopd.fleet.accounts.users import Users
 from hopd.fleet.accounts.web_logins import WebLogins
+from hopd.fleet.billing.ledger import Ledger
 from hopd.fleet.boxes.egress_policy import EgressPolicies
 from hopd.fleet.boxes.homes import Homes
 from hopd.fleet.boxes.images import Images
@@ -18,6 +19,7 @@ from hopd.fleet.boxes.ports import AppUrls, Ports
 from hopd.fleet.boxes.sandboxes import Sandboxes
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshots import Snapshots
+from hopd.fleet.boxes.trash_service import TrashService
 from hopd.fleet.guest_service import GuestService
 from hopd.fleet.inbox.answers import Inbox
 from hopd.fleet.inbox.notifications import Webhooks
@@ -28,6 +30,7 @@ from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
 from hopd.fleet.work.control import Work
 from hopd.fleet.work.delegations import Delegations
+from hopd.fleet.work.saved_work import SavedWork
 from hopd.fleet.work.schedules import Schedules
 from hopd.fleet.work.sessions import SessionService
 from hopd.settings import Address
@@ -65,6 +68,7 @@ class Fleet:
     webhooks: Webhooks
     inbox: Inbox
     boxes: BoxService
+    trash: TrashService
     snapshots: Snapshots
     sandboxes: Sandboxes
     images: Images
@@ -75,8 +79,10 @@ class Fleet:
     digests: Digests
     sessions: SessionService
     work: Work
+    saved: SavedWork
     reports: Reports
     logs: Logs
     surfaces: Surfaces
+    ledger: Ledger
     metrics: Metrics
     guest: GuestService

@@ -21,6 +21,7 @@ from hopd.fleet.boxes.disk_guard import DiskGuard
 from hopd.fleet.boxes.egress_policy import current_policy
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.inbox.notifications import Notifier
+from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.launch import RunRequest
 from hopd.fleet.work.runs import Runs
 from hopd.fleet.work.sessions import Sessions
@@ -43,6 +44,7 @@ class GuestService(Operations):
     _settings: Settings
     _store: Store
     _layout: Layout
+    _machines: Machines
     _runs: Runs
     _transcripts: Transcripts
     _sessions: Sessions
@@ -143,4 +145,4 @@ class GuestService(Operations):
         folder = self._layout.drive(box.user_id, box.workspace)
         takes_writes = self._disk_guard.takes_writes(folder)
         async with until(partial(self._disk_guard.wait_for_restart, folder, takes_writes)):
-            await serve_drive(stream, folder, takes_writes)
+            await serve_drive(stream, folder, self._machines.of(box).drive, takes_writes)

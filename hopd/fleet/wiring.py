@@ -32,6 +32,7 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.billing.budgets import Budgets
+from hopd.fleet.billing.ledger import Ledger
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.boxes.activity import Activities, Activity
 from hopd.fleet.boxes.auto_suspend import AutoSuspend
@@ -52,6 +53,8 @@ from hopd.fleet.boxes.scheduler import Scheduler
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.boxes.snapshots import Snapshots
+from hopd.fleet.boxes.trash import Trash
+from hopd.fleet.boxes.trash_service import TrashService
 from hopd.fleet.fleet import DaemonInfo, Fleet
 from hopd.fleet.gateway_client import BoxGatewayClient
 from hopd.fleet.guest_service import GuestService
@@ -61,31 +64,37 @@ from hopd.fleet.inbox.notifications import Notifier, Webhooks
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines, StreamHandler
 from hopd.fleet.metrics import Metrics
+from hopd.fleet.upgrades import Upgrades
 from hopd.fleet.user_removal import UserRemoval
 from hopd.fleet.views.daily_digest import DailyDigest
 from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
-from hopd.fleet.work.attempt import Attempt
 from hopd.fleet.work.control import Work
 from hopd.fleet.work.delegation_queue import DelegationQueue
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.fleet.work.delegations import Delegations
+from hopd.fleet.work.errand import ErrandUnderWay
 from hopd.fleet.work.launch import Launcher
 from hopd.fleet.work.outages import Outages
 from hopd.fleet.work.output_pace import OutputPace
 from hopd.fleet.work.preparation import Preparation
 from hopd.fleet.work.rebuilds import Rebuilds
+from hopd.fleet.work.reopening import Reopening
 from hopd.fleet.work.run_ending import RunEnding
 from hopd.fleet.work.run_monitor import RunMonitor
 from hopd.fleet.work.runs import Runs
+from hopd.fleet.work.save_files import SaveFiles
 from hopd.fleet.work.saved_work import SavedWork
+from hopd.fleet.work.saving import Saving
 from hopd.fleet.work.schedules import ScheduleRunner, Schedules
 from hopd.fleet.work.session_log import SessionLog
 from hopd.fleet.work.sessions import Sessions, SessionService
 from hopd.fleet.work.stalls import StallWatch
+from hopd.fleet.work.starts import Starts
 from hopd.fleet.work.stopping import WorkStopper
+from hopd.fleet.work.task_removal import TaskRemoval
 from hopd.fleet.work.traces import Traces
 from hopd.fleet.work.transcripts import Transcripts
 from hopd.fleet.work.turn_runner import TurnRunner
@@ -94,8 +103,9 @@ from hopd.settings import Address, Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Delegation
+from hopd.store.records import Box
 from hopd.store.sealing import Sealer
+from hopd.store.task_records import Errand
 from hopd.tasks import Background, background
 
 _CLUSTER_BOOTS = 32
@@ -140,7 +150,7 @@ class FleetRuntime:
         asks = Asks(store, typed, notifier, events, clock)
 
         # machines
-        capacity = Capacity(settings, nodes={} if isinstance(config.driver, Cluster) else None)
+        capacity = Capacity(settings, quotas, nodes={} if isinstance(config.driver, Cluster) else None)
         machines = Machines(
             settings, store, catalog, config.driver, capacity, quotas, events, tasks, clock, config.authorities
         )
@@ -157,6 +167,9 @@ class FleetRuntime:
         homes = HomeInstaller(store, machines, secrets, sealer)
         creator = BoxCreator(
             settings, store, layout, image_index, *hosting, pool, ports, homes, secrets, activity, locks, clock
+        )
+        trash = Trash(
+            store, machines, lifecycle, quotas, locks, events, tasks, clock, parse_duration(settings.trash_for)
         )
         snapshot_files = SnapshotFiles(store, layout, *hosting, clock)
         snapshots = Snapshots(store, layout, machines, lifecycle, creator, snapshot_files, locks, tasks)
@@ -178,22 +191,23 @@ class FleetRuntime:
         runs = Runs(store, layout, launcher, new_monitor, run_ending, secrets, events, tasks, clock)
         transcripts = Transcripts(store, layout, events)
         traces = Traces(store, layout, secrets, locks, events, clock, transcript_cap)
-        saved = SavedWork(layout, sealer)
-        workdirs = Workdirs(machines, secrets, saved)
-        preparation = Preparation(workdirs, homes, secrets)
-        new_attempt = partial(
-            Attempt, store, lifecycle, runs, StallWatch(store, machines, activity, runs, notifier), typed, clock
+        save_files = SaveFiles(layout, sealer)
+        workdirs = Workdirs(machines, secrets)
+        preparation = Preparation(store, workdirs, save_files, homes, secrets)
+        saving = Saving(store, workdirs, save_files, secrets, clock)
+        new_errand = partial(
+            ErrandUnderWay, store, lifecycle, runs, StallWatch(store, machines, activity, runs, notifier), typed, clock
         )
         # More boots at once than the host has cores for would only make each one slow enough to time out.
         boot_slots = anyio.Semaphore(_CLUSTER_BOOTS if machines.cluster else 2 * (os.cpu_count() or 1))
 
-        def new_runner(box: Box, delegation: Delegation, source: Path | None) -> DelegationRunner:
+        def new_runner(box: Box, errand: Errand, source: Path | None) -> DelegationRunner:
             return DelegationRunner(
-                *(store, machines, capacity, lifecycle, activity, preparation, workdirs, transcripts, asks, notifier),
-                *(typed, events, clock, boot_slots, new_attempt(box, delegation), source),
+                *(store, machines, capacity, lifecycle, activity, preparation, saving, workdirs, transcripts, asks),
+                *(notifier, typed, events, clock, boot_slots, new_errand(box, errand), source),
             )
 
-        queue = DelegationQueue(store, layout, *hosting, pool, snapshot_files, new_runner, events, tasks, clock)
+        queue = DelegationQueue(store, layout, *hosting, pool, new_runner, events, tasks, clock)
         session_log = SessionLog(store, layout)
         turns = TurnRunner(
             store, capacity, lifecycle, runs, workdirs, session_log, notifier, typed, locks, events, tasks
@@ -203,17 +217,24 @@ class FleetRuntime:
         delegations = Delegations(
             store, capacity, quotas, creator, snapshot_files, launcher, workdirs, secrets, typed, locks
         )
-        rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, saved)
+        starts = Starts(store, layout, machines, capacity, snapshot_files, clock)
+        quotas.reclaimers.append(starts.reclaim)
+        rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, starts)
+        reopening = Reopening(store, machines, lifecycle, activity, rebuilds, snapshot_files, save_files, typed, clock)
+        task_removal = TaskRemoval(store, machines, starts, clock)
         schedule_runner = ScheduleRunner(store, delegations, capacity, secrets, sealer, notifier, locks, events, clock)
         lifecycle.removal_hooks += [
             stopper.before_removal,
             runs.wait_for_outcomes,
-            queue.before_removal,
+            starts.release,
             traces.before_removal,
         ]
+        trash.on_entry += [stopper.before_trashing, task_removal.before_trashing]
+        trash.on_stop += [runs.wait_for_outcomes, task_removal.after_trashing]
+        trash.on_restore += [task_removal.after_restoring]
 
         # billing
-        budgets = Budgets(store, Prices(settings.prices_file), asks, runs, stopper, secrets, locks, tasks)
+        budgets = Budgets(store, Prices(settings.prices_file), asks, runs, stopper, secrets, locks, tasks, clock)
 
         # views
         digests = Digests(store, clock)
@@ -241,6 +262,7 @@ class FleetRuntime:
             webhooks=Webhooks(store, sealer, sender, notifier, clock),
             inbox=Inbox(store, asks),
             boxes=BoxService(store, machines, lifecycle, creator, nodes, secrets, clock),
+            trash=TrashService(store, trash, lifecycle, quotas),
             snapshots=snapshots,
             sandboxes=Sandboxes(
                 *(store, machines, lifecycle, creator, snapshots, image_index, egress, sandbox_keys, secrets, locks),
@@ -255,15 +277,16 @@ class FleetRuntime:
             schedules=Schedules(store, delegations, schedule_runner, sealer, clock),
             digests=digests,
             sessions=SessionService(store, sessions),
-            work=Work(
-                store, lifecycle, launcher, runs, sessions, stopper, workdirs, saved, rebuilds, typed, events, tasks
-            ),
+            work=Work(store, lifecycle, launcher, runs, sessions, stopper, workdirs, reopening, events, tasks),
+            saved=SavedWork(store, save_files),
             reports=Reports(store, urls, events),
             logs=Logs(store, launcher, transcripts, traces, session_log, events),
             surfaces=Surfaces(store, secrets, events, clock, config.public_url),
+            ledger=Ledger(store, clock),
             metrics=Metrics(store, layout, audit),
             guest=GuestService(
-                *(settings, store, layout, runs, transcripts, sessions, asks, notifier, secrets, activity, disk_guard),
+                *(settings, store, layout, machines, runs, transcripts, sessions, asks, notifier, secrets),
+                *(activity, disk_guard),
                 partial(BoxRelayClient, store, asks, secrets, activity, events, clock),
                 partial(BoxGatewayClient, store, budgets, traces, Outages(store, activity, clock), secrets, activity),
                 clock,
@@ -274,11 +297,14 @@ class FleetRuntime:
         self._start_up = (
             partial(database.report_changes, events.publish_writes),
             secrets.load,
+            Upgrades(store, layout, sealer, secrets, typed, save_files).finish,
             image_index.load,
             nodes.recover,
             partial(lifecycle.recover, settings.driver),
             snapshot_files.recover,
             runs.recover,
+            task_removal.recover,
+            trash.recover,
             pool.recover,
             turns.recover,
         )
@@ -288,12 +314,14 @@ class FleetRuntime:
             partial(delete_expired_forever, store, events, clock),
             asks.expire_forever,
             notifier.deliver_forever,
-            Scheduler(store, capacity, lifecycle, events, tasks, clock).run_forever,
+            Scheduler(store, capacity, lifecycle, trash, events, tasks, clock).run_forever,
+            trash.purge_forever,
             auto_suspend.run_forever,
             disk_guard.watch_forever,
             MemoryGuard(machines, capacity, lifecycle).watch_forever,
             image_files.clean_forever,
             queue.run_forever,
+            starts.drop_old_forever,
             schedule_runner.run_forever,
             DailyDigest(store, digests, notifier, events, clock).run_forever,
             UserRemoval(

@@ -3,7 +3,7 @@
 hopd.db, runs/, drives/   as in a state folder
 keys.sealed               the host key and the certificate authority, under the sealing key
 sealing.key               only on request
-boxes/, snapshots/        only on request: disks, and no memory
+boxes/, snapshots/        disks, and no memory: those with unsaved work, or on request all
 images/                   the builds that those disks stand on
 backup.json               last, so that a file which was cut short is known by its lack
 """

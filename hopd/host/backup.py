@@ -44,7 +44,7 @@ async def backup(
     with_key: Annotated[bool, Parameter(help="Include the key to the secrets.", show_default=False)] = False,
     settings: Configured,
 ) -> None:
-    """Save the records, transcripts, surfaces and /wrk. The daemon may be running."""
+    """Save the records, work, transcripts and /wrk. The daemon may be running."""
     layout, file = existing(settings), file.expanduser().absolute()
     check_state(layout)
     if successor_of(layout.sealing_key).exists():
@@ -59,8 +59,7 @@ async def backup(
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
             draft = _Draft(layout, Layout(Path(scratch)))
             draft.add_records(with_key)
-            if disks:
-                await draft.add_disks(settings.image_dir)
+            await draft.add_disks(settings.image_dir, everything=disks)
             draft.finish(file)
     for complaint in draft.left_out[:20]:
         sys.stderr.write(rendering.news_text(f"not saved whole: {complaint[-300:]}"))
@@ -109,10 +108,19 @@ class _Draft:
         ]
         self._add(live.root, [str(path.relative_to(live.root)) for path in files])
 
-    async def add_disks(self, image_dir: Path) -> None:
+    async def add_disks(self, image_dir: Path, *, everything: bool) -> None:
+        """Otherwise only those that hold the only copy of a task's work, with the images that they stand on."""
         async with open_database(self.scratch.database) as records:
-            boxes, snapshots = await Store(records).boxes.to_back_up(), await Store(records).snapshots.ready()
-            images = await Store(records).images.all()
+            store = Store(records)
+            boxes = await (store.boxes.to_back_up() if everything else store.boxes.with_the_only_copy_of_work())
+            snapshots = [it for it in await store.snapshots.ready() if everything or it.has_unsaved_work]
+            images = await store.images.all() if everything else []
+        if not everything:
+            # The disks that are listed by now stay on their nodes.
+            boxes = [box for box in boxes if box.id not in self.disks]
+            snapshots = [snapshot for snapshot in snapshots if snapshot.id not in self.disks]
+            if not (boxes or snapshots):
+                return
         async with AsyncExitStack() as stack:
             is_alone = False
             with suppress(UnavailableError):
@@ -156,7 +164,7 @@ class _Draft:
         return owner.driver in _DISK_FILES
 
     def _add_disk(self, owner: Box | Snapshot, folder: Path, kind: str) -> None:
-        print(f"copying the disk of {owner.name}", file=sys.stderr)
+        print(f"copying the disk of {_name_of(owner)}", file=sys.stderr)
         names = [path.name for pattern in _DISK_FILES[owner.driver] for path in folder.glob(pattern)]
         self._add(folder, names, f"{kind}/{owner.id}")
         if names and all((folder / name).exists() for name in names):  # Or it was removed meanwhile.
@@ -171,3 +179,7 @@ class _Draft:
         os.chmod(draft, 0o600)
         draft.replace(file)
         sync(file.parent)
+
+
+def _name_of(owner: Box | Snapshot) -> str:
+    return f"{owner.former_name}, in the trash" if isinstance(owner, Box) and owner.trashed_at else owner.name

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -17,6 +18,7 @@ import anyio
 from anyio.abc import Process
 
 from box_guest.streams import Stream, StreamClosedError
+from hopd.files import sync_file_system
 from hopd.linux import file_in_memory
 from hopd.programs import find_program
 from hopd.sandbox import chown_to_sandbox, confine, confined_user, files_of
@@ -25,7 +27,22 @@ from hopd.tasks import task_group
 _EXIT_TIMEOUT = 10
 
 
-async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -> None:
+@dataclass
+class DriveUse:
+    """Counts a drive's replies to one machine, so that the host's disk is not synced for a box that has not used it."""
+
+    _drives: Path
+    """The folder that holds the drives. A box can make its own drive's folder unreadable."""
+    replies: int = 0
+    _replies_on_disk: int = 0
+
+    async def write_out(self) -> None:
+        if (replies := self.replies) > self._replies_on_disk:
+            await sync_file_system(self._drives)
+            self._replies_on_disk = max(self._replies_on_disk, replies)
+
+
+async def serve_drive(stream: Stream, folder: Path, use: DriveUse, takes_writes: bool = True) -> None:
     """Serves SFTP on the stream. Without `takes_writes`, files can still be read and deleted."""
     if not folder.exists():
         folder.mkdir()
@@ -36,7 +53,7 @@ async def serve_drive(stream: Stream, folder: Path, takes_writes: bool = True) -
         with theirs:
             process = await _start_server(folder, takes_writes, theirs)
         try:
-            await _Relay(stream).run(ours)
+            await _Relay(stream, use).run(ours)
         finally:
             # This server must exit before the next one starts, or its last writes could overwrite newer ones.
             ours.close()
@@ -74,8 +91,9 @@ class _Relay(asyncio.Protocol):
     more than the server takes to answer.
     """
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, use: DriveUse) -> None:
         self._stream = stream
+        self._use = use
         self._server_is_full = False
         self._waiting_replies: asyncio.Queue[bytes] = asyncio.Queue()
         """At most one, since the socket is not read meanwhile. An empty one marks the end."""
@@ -108,6 +126,7 @@ class _Relay(asyncio.Protocol):
         self._pass_requests()
 
     def data_received(self, data: bytes) -> None:
+        self._use.replies += 1
         if self._stream.has_room(len(data)):
             self._stream.write_now(data)
         else:

@@ -4,11 +4,30 @@ import json
 import re
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
 from box_guest.streams import Message
 from box_guest.text import well_formed
 from hopd.errors import HopdError
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class Failure(BaseModel):
+    message: str
+    hint: str
+
+
+class _Report(BaseModel):
+    failure: Failure
+
+
+def reported_failure(line: str) -> Failure | None:
+    """Reads a line of a command's stderr, if `CommandError.report_to_the_daemon` wrote it."""
+    try:
+        return _Report.model_validate(load_json(line)).failure
+    except (ValueError, ValidationError, RecursionError):
+        return None
 
 
 def load_json(text: str) -> Any:

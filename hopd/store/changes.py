@@ -23,7 +23,8 @@ _SURFACE = "FROM surfaces WHERE id = {row}.surface_id"
 # For each table that something watches: a row's box and its user.
 _OWNERS = {
     "boxes": "{row}.id, {row}.user_id",
-    **dict.fromkeys(("runs", "asks", "usage", "delegations", "sessions", "contacts", "ports"), _of_box("{row}.box_id")),
+    **dict.fromkeys(("runs", "asks", "usage", "errands", "sessions", "contacts", "ports"), _of_box("{row}.box_id")),
+    "saves": _of_box("{row}.box_id"),
     "spans": _of_box("(SELECT box_id FROM sessions WHERE id = {row}.session_id)"),
     "surfaces": "{row}.box_id, {row}.user_id",
     "surface_events": f"(SELECT box_id {_SURFACE}), (SELECT user_id {_SURFACE})",
@@ -32,7 +33,7 @@ _OWNERS = {
     "logins": "NULL, (SELECT user_id FROM keys WHERE fingerprint = {row}.fingerprint)",
 }
 # Only what is set here can come due, or make room for a queued box.
-_SCHEDULED = "state, wake, suspend_at, delete_at, removing, node_lost"
+_SCHEDULED = "state, wake, suspend_at, delete_at, removing, trashed_at, node_lost"
 
 
 def triggers() -> Iterator[str]:
@@ -43,6 +44,7 @@ def triggers() -> Iterator[str]:
     yield _trigger(SCHEDULE, f"UPDATE OF {_SCHEDULED} ON boxes", SCHEDULE, "new.id, new.user_id")
     for table in ("boxes", "snapshots"):
         yield _trigger(f"{table}_disk", f"DELETE ON {table}", "disks", "NULL, old.user_id")
+    yield _trigger("trash", "UPDATE OF trashed_at ON boxes", "trash", "NULL, new.user_id")
     yield _trigger("egress", "UPDATE OF egress ON boxes", "egress", "new.id, new.user_id")
     yield _trigger("batch", "UPDATE OF max_cost ON batches", "batches", "NULL, new.user_id")
     for name, event in (("new_webhook", "INSERT"), ("webhook", "UPDATE OF sealed")):

@@ -127,8 +127,7 @@ def _records(kind: type[R], rows: list[sqlite3.Row]) -> list[R]:
 
 
 def _plain(value: object) -> object:
-    value = value.model_dump() if isinstance(value, BaseModel) else value
-    return json.dumps(value) if isinstance(value, list | dict) else value
+    return json.dumps(value, default=BaseModel.model_dump) if isinstance(value, list | dict | BaseModel) else value
 
 
 @asynccontextmanager

@@ -14,24 +14,22 @@ from hopd.store.schema import MIGRATIONS
 from hopd.store.sealing import (
     Place,
     Sealer,
-    diff_place,
+    file_place,
     home_place,
     schedule_place,
     text_place,
     webhook_place,
-    work_place,
 )
 
 _BY_BOX = "JOIN boxes ON boxes.id = box_id"
-# The columns that hold text as it was typed: the format that added each, and how it finds its box.
+# The columns that hold text as it was typed, and how each table finds its box. Not every format has every column.
 _TYPED_TEXT = (
-    (3, "delegations", "sealed_prompt", _BY_BOX),
-    (3, "delegations", "sealed_check", _BY_BOX),
-    (3, "runs", "sealed_result", _BY_BOX),
-    (3, "asks", "sealed_options", _BY_BOX),
-    (3, "asks", "sealed_answer", _BY_BOX),
-    (3, "spans", "sealed_text", f"JOIN sessions ON sessions.id = session_id {_BY_BOX}"),
-    (5, "delegations", "sealed_plan", _BY_BOX),
+    ("delegations", ("sealed_prompt", "sealed_check", "sealed_plan"), _BY_BOX),
+    ("tasks", ("sealed_text", "sealed_plan"), _BY_BOX),
+    ("attempts", ("sealed_prompt", "sealed_check"), _BY_BOX),
+    ("runs", ("sealed_result",), _BY_BOX),
+    ("asks", ("sealed_options", "sealed_answer"), _BY_BOX),
+    ("spans", ("sealed_text",), f"JOIN sessions ON sessions.id = session_id {_BY_BOX}"),
 )
 
 
@@ -83,14 +81,15 @@ def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Seale
     sql = "SELECT rowid, sealed, user_id, name FROM schedules"
     for row, content, user_id, name in connection.execute(sql).fetchall() if version > 4 else ():
         yield Sealed(schedule_place(user_id, name), content, Cell("schedules", "sealed", row))
-    for table, column, join in (it[1:] for it in _TYPED_TEXT if version >= it[0]):
-        sql = f"SELECT {table}.rowid, {column}, boxes.user_id, boxes.id FROM {table} {join} WHERE length({column})"
-        for row, content, user_id, box_id in connection.execute(sql).fetchall():
-            yield Sealed(text_place(user_id, box_id), content, Cell(table, column, row))
-    for user_id, box_id in connection.execute("SELECT user_id, box_id FROM delegations").fetchall():
-        for path, place in ((layout.diff(box_id), diff_place), (layout.work(box_id), work_place)):
-            if path.exists():
-                yield Sealed(place(user_id, box_id), path.read_bytes(), path)
+    for table, columns, join in _TYPED_TEXT:
+        present = {name for (name,) in connection.execute("SELECT name FROM pragma_table_info(?)", [table])}
+        for column in filter(present.__contains__, columns):
+            sql = f"SELECT {table}.rowid, {column}, boxes.user_id, boxes.id FROM {table} {join} WHERE length({column})"
+            for row, content, user_id, box_id in connection.execute(sql).fetchall():
+                yield Sealed(text_place(user_id, box_id), content, Cell(table, column, row))
+    for user_id, box_id in connection.execute("SELECT user_id, id FROM boxes").fetchall():
+        for path in layout.sealed_files(box_id):
+            yield Sealed(file_place(user_id, box_id, path), path.read_bytes(), path)
 
 
 def copy_database(layout: Layout, target: Path) -> None:

@@ -51,12 +51,16 @@ class Layout:
     def driver(self, name: str) -> Path:
         return self.root / "drivers" / name
 
+    @property
+    def all_drives(self) -> Path:
+        return self.root / "drives"
+
     def drive(self, user_id: int, workspace: str) -> Path:
         """A box can set any mode in here, setuid too. `drives` keeps everyone else out, so nobody gains by it."""
-        return self.root / "drives" / f"{user_id}.{workspace}"
+        return self.all_drives / f"{user_id}.{workspace}"
 
     def drives(self, user_id: int) -> list[Path]:
-        return sorted((self.root / "drives").glob(f"{user_id}.*"))
+        return sorted(self.all_drives.glob(f"{user_id}.*"))
 
     def box(self, box_id: str) -> Path:
         return self.root / "boxes" / box_id
@@ -81,11 +85,12 @@ class Layout:
     def runs(self, box_id: str) -> Path:
         return self.root / "runs" / box_id
 
-    def diff(self, box_id: str) -> Path:
-        return self.runs(box_id) / "diff.sealed"
+    def saves(self, box_id: str) -> Path:
+        return self.runs(box_id) / "saves"
 
-    def work(self, box_id: str) -> Path:
-        return self.runs(box_id) / "work.sealed"
+    def sealed_files(self, box_id: str) -> list[Path]:
+        """A box's saves. Until an upgrade has converted them, an earlier release's are beside their folder."""
+        return sorted([*self.runs(box_id).glob("*.sealed"), *self.saves(box_id).glob("*.sealed")])
 
     def run(self, box_id: str, number: int) -> Path:
         return self.runs(box_id) / str(number)

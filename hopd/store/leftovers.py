@@ -38,4 +38,5 @@ async def archived_before(database: Database, moment: float) -> list[Box]:
     """A removed user's are kept until they are purged."""
     ended = "coalesce((SELECT max(ended_at) FROM runs WHERE box_id = boxes.id), created_at)"
     present = "user_id IN (SELECT id FROM users WHERE removed_at IS NULL)"
-    return await database.select(Box, f"state = 'archived' AND {present} AND {ended} < ? ORDER BY created_at", moment)
+    where = f"state = 'archived' AND trashed_at IS NULL AND {present} AND {ended} < ?"
+    return await database.select(Box, f"{where} ORDER BY created_at", moment)

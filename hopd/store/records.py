@@ -1,4 +1,4 @@
-"""The rows of the database.
+"""The rows of the database, but for those of delegated tasks, which are in `task_records.py`.
 
 Text that a user typed is stored masked. Where masking has changed it, a `sealed_` column beside it has what was typed.
 """
@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-_FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 BUILDER = "image-builder"
 """The box in which a user's images are made. They serve every workspace, so no narrower scope reaches it."""
 NOBODY = 0
@@ -37,7 +37,7 @@ class User(Record):
     admin: bool
     created_at: float
     removed_at: float | None
-    quota: Annotated[Quota, _FROM_JSON] = Quota()
+    quota: Annotated[Quota, FROM_JSON] = Quota()
     purging: bool = False
 
 
@@ -57,7 +57,7 @@ class Secret(Record):
     name: str
     sealed: bytes
     in_box: bool
-    hosts: Annotated[list[str], _FROM_JSON] = []
+    hosts: Annotated[list[str], FROM_JSON] = []
     """Those whose requests are given it."""
     git_only: bool = False
     query: str | None = None
@@ -72,7 +72,7 @@ class Home(Record):
     user_id: int
     workspace: str
     """Empty for the whole account."""
-    files: Annotated[list[str], _FROM_JSON]
+    files: Annotated[list[str], FROM_JSON]
     size: int
     updated_at: float
 
@@ -152,10 +152,12 @@ class Box(Record):
     note: str = ""
     """The daemon's latest remark on the box, such as why it waits."""
     noted_at: float = 0
+    note_is_of_an_outage: bool = False
+    """The note says that the model's API is failing, and is taken away once the API answers again."""
     created_at: float
     off_reason: str = ""
-    labels: Annotated[dict[str, str], _FROM_JSON] = {}
-    env: Annotated[dict[str, str], _FROM_JSON] = {}
+    labels: Annotated[dict[str, str], FROM_JSON] = {}
+    env: Annotated[dict[str, str], FROM_JSON] = {}
     always_on: bool = False
     suspend_at: float | None = None
     delete_at: float | None = None
@@ -165,6 +167,13 @@ class Box(Record):
     ready: bool = False
     """Until it is, a box holds nobody's work, and a failure removes it."""
     removing: bool = False
+    """It is being deleted for good."""
+    trashed_at: float | None = None
+    """When it went into the trash. Its `name` is then its id, so that another box can have the name."""
+    former_name: str = ""
+    """The name that it had before it went into the trash."""
+    boots_from_disk: bool = False
+    """Its saved memory holds runs that were ended while it slept, so the next start must not bring that back."""
     node: str = ""
     """The machine of a cluster that has its disk. Empty for the daemon's own host."""
     node_lost: bool = False
@@ -174,7 +183,7 @@ class Box(Record):
     parent_id: str | None = None
     children_spent: float = 0
     """US dollars. Counted here, so that removing a child takes nothing off."""
-    sandbox: Annotated[Sandbox | None, _FROM_JSON] = None
+    sandbox: Annotated[Sandbox | None, FROM_JSON] = None
 
 
 class Snapshot(Record):
@@ -189,12 +198,17 @@ class Snapshot(Record):
     size: str
     driver: str
     egress: str
-    env: Annotated[dict[str, str], _FROM_JSON]
-    labels: Annotated[dict[str, str], _FROM_JSON] = {}
+    env: Annotated[dict[str, str], FROM_JSON]
+    labels: Annotated[dict[str, str], FROM_JSON] = {}
     """Its box's, which decide what scoped tokens reach it."""
     created_at: float
     ready: bool = False
-    """One that is being made or removed, or that only serves a fork, is cleared away after a crash."""
+    """One that is being made or removed, or that only serves a fork, is cleared away after a crash.
+
+    A task's start is not ready either, and is kept for as long as an errand names it.
+    """
+    has_unsaved_work: bool = False
+    """It is the disk that a retry took from a task, with work that no save has."""
 
 
 class Options(BaseModel):
@@ -221,8 +235,10 @@ class Run(Record):
     out: str | None = None
     started_at: float
     role: Role = "own"
+    attempt: int | None = None
+    """The number of the attempt that it is a step of, if it belongs to the box's task."""
     session_id: str | None = None
-    options: Annotated[Options, _FROM_JSON]
+    options: Annotated[Options, FROM_JSON]
     deadline: float | None = None
     paused_at: float | None = None
     """When a stopping daemon suspended its box. The next daemon puts `deadline` off by the time between."""
@@ -235,14 +251,18 @@ class Run(Record):
     """What the agent said of itself, which is not yet the outcome."""
     background: Literal["", "commands", "agents"] = ""
     """What the agent has running in the background."""
-    denials: Annotated[list[dict[str, str]], _FROM_JSON] = []
+    denials: Annotated[list[dict[str, str]], FROM_JSON] = []
     """The tool calls that a rule denied."""
-    notices: Annotated[list[str], _FROM_JSON] = []
+    notices: Annotated[list[str], FROM_JSON] = []
     """What weakened the run, such as hooks that were left out."""
     stalled: str = ""
     """Says so while the run has been silent for longer than its --stall."""
     outcome: Status | None = None
     reason: str = ""
+    cut_short: bool = False
+    """The box's machine ended under the run, so its outcome says nothing of the work."""
+    memory_shortage: str = ""
+    """If one of its processes was killed for lack of memory, this says so, with the size to try."""
     result: str | None = None
     sealed_result: bytes | None = None
     """Kept only for writing `out`."""
@@ -273,7 +293,7 @@ class Ask(Record):
     """Set when it is the daemon that asks, about a budget or the host of this digest."""
     kind: AskKind
     question: str
-    options: Annotated[list[str], _FROM_JSON]
+    options: Annotated[list[str], FROM_JSON]
     sealed_options: bytes | None = None
     state: AskState = AskState.OPEN
     blocking: bool = False
@@ -314,40 +334,6 @@ class Usage(Record):
     """None if the model has no known price."""
 
 
-class Phase(StrEnum):
-    QUEUED = "queued"
-    PREPARING = "preparing"
-    REOPENING = "reopening"
-    """In place of those two, for a further attempt in a box that is still there."""
-    RUNNING = "running"
-    SAVING = "saving"
-    PARKED = "parked"
-    """Until its usage limit is reset."""
-    CHECKING = "checking"
-    PUBLISHING = "publishing"
-    REVIEWING = "reviewing"
-    """Looking for what has changed since the save, or outside the folder."""
-    CLOSING = "closing"
-    FINISHED = "finished"
-
-
-class Plan(BaseModel):
-    """What a delegation does around its run."""
-
-    repo: str | None = None
-    ref: str | None = None
-    setup: str | None = None
-    retries: int = 0
-    push: bool = False
-    then: str | None = None
-    wait_for_limit: bool = False
-    answer_within: float | None = None
-    stall: float | None = None
-    source_box: str | None = None
-    source_snapshot: str | None = None
-    """The id of what its box was a copy of, for rebuilding it."""
-
-
 class Batch(Record):
     table = "batches"
     id: str
@@ -371,7 +357,7 @@ class Schedule(Record):
     table = "schedules"
     user_id: int
     name: str
-    timing: Annotated[Timing, _FROM_JSON]
+    timing: Annotated[Timing, FROM_JSON]
     sealed: bytes
     """Its task file."""
     tasks: int
@@ -379,59 +365,6 @@ class Schedule(Record):
     last_at: float | None = None
     failure: str = ""
     """Why it started nothing, the last time."""
-
-
-class Delegation(Record):
-    table = "delegations"
-    box_id: str
-    user_id: int
-    key: str | None
-    phase: Phase = Phase.QUEUED
-    attempt: int = 1
-    agent: str
-    keep: bool
-    cancelled: bool = False
-    snapshot_id: str | None
-    options: Annotated[Options, _FROM_JSON]
-    timeout: float | None
-    check_command: str | None
-    sealed_check: bytes | None = None
-    failure: str = ""
-    """Why a step of this attempt could not be done."""
-    plan: Annotated[Plan, _FROM_JSON] = Plan()
-    sealed_plan: bytes | None = None
-    batch_id: str | None = None
-    retries_used: int = 0
-    resume_at: float | None = None
-    rebuilding: bool = False
-    """Its box was archived, and does not have the saved work back yet."""
-    notice: str = ""
-    visited: Literal["", "before", "during", "after"] = ""
-    """When someone was in the box. What they wrote `during` its work is saved if it is in the working folder."""
-    stragglers: bool = False
-    """At the save, a process that the run had started was still there."""
-    repository: str | None = None
-    base_commit: str | None = None
-    head_commit: str | None = None
-    pushed_commit: str | None = None
-    fetched_commit: str | None = None
-    commits: Annotated[list[dict[str, str]], _FROM_JSON] = []
-    has_origin: bool | None = None
-    saved_at: float | None = None
-    push_of: int | None = None
-    """Set for an attempt that only pushes: the number of the attempt that did the work."""
-    checked_in: int | None = None
-    """The latest attempt that only pushes and found the work changed, so that it was checked again."""
-    unsaved: str = ""
-    """Why the diff does not hold all of the work, if it does not."""
-    files: Annotated[list[dict[str, str]] | None, _FROM_JSON] = None
-    task: str
-    prompt: str
-    """What this attempt is told: the task, or the words of a `continue`."""
-    sealed_prompt: bytes | None = None
-    outcome: Status | None = None
-    reason: str = ""
-    ended_at: float | None = None
 
 
 class Session(Record):
@@ -443,7 +376,7 @@ class Session(Record):
     paused: bool = False
     """By a rate limit. Its turns wait until the next one is sent."""
     reason: str = ""
-    options: Annotated[Options, _FROM_JSON]
+    options: Annotated[Options, FROM_JSON]
     created_at: float
 
 
@@ -475,7 +408,7 @@ class Token(Record):
     fingerprint: str | None = None
     """The key that it was issued to. The first release did not note it."""
     workspace: str | None = None
-    labels: Annotated[dict[str, str], _FROM_JSON] = {}
+    labels: Annotated[dict[str, str], FROM_JSON] = {}
     read_only: bool = False
     expires_at: float | None = None
 
@@ -541,7 +474,7 @@ class Webhook(Record):
     failure: str = ""
     format: NoticeFormat | None = None
     """None is as its host suggests."""
-    digest: Annotated[Timing | None, _FROM_JSON] = None
+    digest: Annotated[Timing | None, FROM_JSON] = None
     digest_at: float | None = None
     digest_since: float = 0
 

@@ -4,10 +4,12 @@ import time
 
 from hopd.store.database import Database
 from hopd.store.queries.base import AMONG
-from hopd.store.records import NOBODY, Ask, AskState, Box, Delegation, Notice, Phase, Run, Snapshot, Span, State, Status
+from hopd.store.records import NOBODY, Ask, AskState, Box, Notice, Run, Snapshot, Span, State, Status
+from hopd.store.task_records import Attempt, Errand, Phase
 
 _WITH_A_DISK = f"id {AMONG}"
 _CUT_SHORT = "it had not finished when the backup was made"
+_ONLY_ON_ITS_DISK = "some of its work was only on its disk, which the backup did not have"
 _LOST = 125
 
 
@@ -18,8 +20,13 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
         await database.delete(Box, "user_id = ? OR removing OR NOT ready", NOBODY)
         await database.delete(Snapshot, f"NOT (ready AND {_WITH_A_DISK})", disks)
         await database.delete(Notice, "1")
+        half_built = await database.column("SELECT box_id FROM errands WHERE rebuilding")
+        disks = [disk for disk in disks if disk not in half_built]
         bare = f"state != '{State.ARCHIVED}' AND NOT {_WITH_A_DISK}"
         note = "restored from a backup that did not have its disk"
+        # Such a disk is in every backup, unless an earlier release made that or the disk could not be copied.
+        has_lost_work = f"unsaved != '[]' AND box_id IN (SELECT id FROM boxes WHERE {bare})"
+        await database.update(Errand, has_lost_work, disks, outcome=Status.FAILED, reason=_ONLY_ON_ITS_DISK)
         await database.update(Box, bare, disks, state=State.ARCHIVED, note=note, noted_at=now)
         await database.update(
             Box,
@@ -31,9 +38,12 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
         await database.update(Box, "1", wake=False, suspend_at=None)
         # A deadline that passed meanwhile would delete the very thing that was being restored.
         await database.update(Box, "delete_at <= ?", now, delete_at=None)
+        await database.update(Box, "trashed_at IS NOT NULL", trashed_at=now)
         ending = {"outcome": Status.FAILED, "reason": _CUT_SHORT, "ended_at": now}
         await database.update(Run, "outcome IS NULL", exit_code=_LOST, **ending)
-        await database.update(Delegation, "phase != ?", Phase.FINISHED, phase=Phase.FINISHED, **ending)
+        await database.update(Attempt, "outcome IS NULL", **ending)
+        await database.update(Errand, "phase != ?", Phase.FINISHED, phase=Phase.FINISHED, **ending)
+        await database.update(Errand, "rebuilding", rebuilding=False)
         await database.update(Span, "pending", pending=False)
         await database.update(Ask, "state = ?", AskState.OPEN, state=AskState.WITHDRAWN, closed_at=now)
     return set(await database.column("SELECT id FROM boxes UNION SELECT id FROM snapshots"))

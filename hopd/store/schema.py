@@ -3,6 +3,8 @@
 A released step is never edited. A change is a new step at the end.
 """
 
+from hopd.store import schema_8
+
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
         """CREATE TABLE users (
@@ -422,4 +424,5 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE webhooks ADD COLUMN digest_at REAL",
         "ALTER TABLE webhooks ADD COLUMN digest_since REAL NOT NULL DEFAULT 0",
     ),
+    schema_8.STEP,
 )

@@ -31,12 +31,9 @@ def home_place(user_id: int, workspace: str) -> Place:
     return user_id, workspace, "home files"
 
 
-def diff_place(user_id: int, box_id: str) -> Place:
-    return user_id, box_id, "diff"
-
-
-def work_place(user_id: int, box_id: str) -> Place:
-    return user_id, box_id, "work"
+def file_place(user_id: int, box_id: str, path: Path) -> Place:
+    """Of a file of a box's saves."""
+    return user_id, box_id, path.stem
 
 
 def schedule_place(user_id: int, name: str) -> Place:

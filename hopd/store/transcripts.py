@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from hopd.files import sync
+from hopd.files import make_folder, sync
 
 _SEGMENTS_PER_CAP = 16
 _MARK = struct.Struct("!QQQQ?")
@@ -78,7 +78,7 @@ def read_page(folder: Path, start: int = 0) -> Page:
 
 class TranscriptWriter:
     def __init__(self, folder: Path, cap: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         self._folder = folder
         self._cap = cap
         self._mark = _read_mark(folder)

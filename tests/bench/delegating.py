@@ -19,7 +19,7 @@ def measure(daemon, person):
     yield Fact(
         f"{TASKS} delegations at once", f"{right} right, in {time.perf_counter() - started:.0f} s", "", right == TASKS
     )
-    person.cli("rm", *names).ok()
+    person.cli("rm --purge", *names).ok()
 
     process, ps = psutil.Process(daemon.process.pid), person.argv("cli", "ps")
     idle, busy, memory = [timed(ps) for _ in range(30)], [], [process.memory_info().rss]
@@ -34,7 +34,7 @@ def measure(daemon, person):
         took = datetime.fromisoformat(run["ended_at"]) - datetime.fromisoformat(run["started_at"])
         rates.append(FLOOD_MB / took.total_seconds())
         kept = max(kept, sum(path.stat().st_size for path in daemon.state.glob("runs/*/1/*.jsonl")))
-        person.cli("rm flood").ok()
+        person.cli("rm --purge flood").ok()
     rate, grown = statistics.median(rates), max(memory) - memory[0]
     yield Fact(f"a run that prints {FLOOD_MB} MB", f"{rate:.0f} MB/s", "at least 20 MB/s", rate >= 20)
     yield Fact(

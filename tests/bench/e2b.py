@@ -32,7 +32,7 @@ def measure(daemon, person):
         ours, theirs = alternately(15, partial(clocked, through_e2b), partial(clocked, through_hopd))
         yield Ratio("E2B: create and a first command", ours, "hopd's SDK", theirs, at_most=1.5)
         sandbox, box = made[-2:]
-        person.cli("rm", *(it["name"] for it in person.json("ps")[:-2])).ok()
+        person.cli("rm --purge", *(it["name"] for it in person.json("ps")[:-2])).ok()
         commands = (
             partial(sandbox.commands.run, "true"),
             partial(box.exec, "true"),

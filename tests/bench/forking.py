@@ -23,7 +23,7 @@ def _pause(person, box, before="true"):
             while fork.poll() is None:
                 client.stdout.readline()
                 moments.append(time.perf_counter())
-    person.cli("rm new").ok()
+    person.cli("rm --purge new").ok()
     return max(later - earlier for earlier, later in itertools.pairwise(moments))
 
 
@@ -46,7 +46,7 @@ def measure(daemon, person):
     )
     yield Ratio("a fork's pause, a process holds 1 GB", holding, "a fresh box", fresh, at_most=2)
     yield Ratio("a fork's pause, 1 GB just written", written, "a fresh box", fresh, at_most=2)
-    person.cli("rm fresh holding").ok()
+    person.cli("rm --purge fresh holding").ok()
 
     def copies(count):
         """The time to make them, and the MB of memory and disk that they then take."""
@@ -55,7 +55,7 @@ def measure(daemon, person):
         time.sleep(5)
         ram = _memory_of(daemon, [person.box(name)["id"] for name in names])
         used = (ram + daemon.disk_used() - disk) / 1e6
-        person.cli("rm", *names).ok()
+        person.cli("rm --purge", *names).ok()
         return took, used
 
     eight, one = (list(zip(*it, strict=True)) for it in alternately(3, lambda: copies(8), lambda: copies(1)))

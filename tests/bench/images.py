@@ -18,7 +18,7 @@ INSTALL = "for n in $(busybox seq 300); do busybox seq 2000 | busybox gzip > /ap
 
 def new_box(person, image):
     took = timed(person.argv(f"new:{image}", "true"))
-    person.cli("rm new").ok()
+    person.cli("rm --purge new").ok()
     return took
 
 
@@ -40,7 +40,7 @@ def measure(daemon, person):
     person.ssh("image-builder", "buildah version").ok()
     firsts, rebuilds = zip(*((build(it := next(numbers), 1), build(it, 2)) for _ in range(3)), strict=True)
     yield Ratio("a rebuild with its last layer changed", rebuilds, "the first build", firsts, at_most=0.33)
-    person.cli("rm image-builder").ok()
+    person.cli("rm --purge image-builder").ok()
 
     own, base = alternately(ROUNDS + 1, *(partial(new_box, person, image) for image in ("own", "base")))
     yield Ratio("new box from a user's image", own[1:], "from base", base[1:], at_most=1.1)

@@ -26,7 +26,10 @@ def multiply(daemon, box_id, numbers):
     """Copies one finished delegation's records."""
     with closing(sqlite3.connect(daemon.state / "hopd.db")) as database, database:
         database.row_factory = sqlite3.Row
-        for table, column in (("boxes", "id"), ("runs", "box_id"), ("delegations", "box_id")):
+        for table, column in (
+            ("boxes", "id"),
+            *((name, "box_id") for name in ("runs", "tasks", "attempts", "saves", "errands")),
+        ):
             row = dict(database.execute(f"SELECT * FROM {table} WHERE {column} = ?", [box_id]).fetchone())
             fresh = ({"id": f"_{it:012x}", "box_id": f"_{it:012x}", "name": f"task-{it}"} for it in numbers)
             copies = ([changes.get(key, value) for key, value in row.items()] for changes in fresh)

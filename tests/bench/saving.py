@@ -18,7 +18,7 @@ noting = timed("box-guest", "folder", "begin", json.dumps({"cwd": folder}))
 samples = []
 for number in range(21):
     print(number, file=open("d0/f0", "a"), flush=True)
-    save = timed("box-guest", "folder", "end", json.dumps({"cwd": folder, "box": "big", "conversation": []}))
+    save = timed("box-guest", "folder", "end", json.dumps({"cwd": folder, "branch": "hopd/big", "conversation": []}))
     samples.append((save, timed("git", "status")))
 print(json.dumps([noting, samples]))
 """

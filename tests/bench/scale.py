@@ -24,7 +24,7 @@ def measure(daemon, person):
 
     def cycle():
         person.ssh("cycled", "ls /wrk").ok()
-        person.cli("rm cycled").ok()
+        person.cli("rm --purge cycled").ok()
 
     cycle()
     before, disk = holdings(), daemon.disk_used()

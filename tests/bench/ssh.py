@@ -65,7 +65,7 @@ def measure(daemon, person):
 
         def from_the_pool():
             took = timed(person.argv("new", "echo", options=SAME))
-            person.cli("rm new").ok()
+            person.cli("rm --purge new").ok()
             daemon.await_log("a spare box is ready", next(spares))
             return took
 

@@ -17,7 +17,7 @@ def measure(daemon, person):
     def first_command(name, *before):
         took = timed(*(person.argv("cli", command) for command in before), person.argv(name, "true"))
         if name == "new":
-            person.cli("rm new").ok()
+            person.cli("rm --purge new").ok()
         return took
 
     def running():
@@ -53,7 +53,7 @@ def measure(daemon, person):
         names = [f"one-of-ten-{number}" for number in range(10)]
         with ThreadPoolExecutor(workers) as pool:
             took = clocked(lambda: list(pool.map(first_command, names)))
-        person.cli("rm", *names).ok()
+        person.cli("rm --purge", *names).ok()
         return took
 
     at_once, in_turn = alternately(3, lambda: ten(10), lambda: ten(1))

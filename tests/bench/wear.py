@@ -38,7 +38,7 @@ def measure(daemon, person):
     with person.start("box", "python3 dirty.py") as client:
         client.stdout.readline()
         box = _written_in_a_minute([daemon.process.pid, daemon.qemu_of(person.box("box")["id"])])
-    person.cli("rm box").ok()
+    person.cli("rm --purge box").ok()
     with running(sys.executable, "-c", _DIRTY, daemon.folder / "mapped") as process:
         process.stdout.readline()
         mapped = _written_in_a_minute([process.pid])

@@ -58,7 +58,7 @@ def me(alice, cluster):
     """Afterwards her boxes are removed, and nothing of them may be left in the cluster."""
     yield alice
     if names := [box["name"] for box in alice.json("ps")]:
-        alice.cli("rm", *names).ok()
+        alice.cli("rm --purge", *names).ok()
     cluster.await_nothing_left()
 
 

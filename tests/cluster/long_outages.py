@@ -31,6 +31,7 @@ def test_a_killed_node_is_lost_and_its_boxes_wait_for_it(me, cluster):
         assert "is lost" in me.ssh("asleep", "true").err
         assert "is lost" in me.cli("move asleep", cluster.other(node.name).name).err
         me.cli("rm doomed").ok()
+        me.cli("trash empty").ok()
         assert me.json("new doomed --size small")["node"] != node.name
         assert len(cluster.other(node.name).files()) == 1 and len(node.files()) >= 3
     finally:
@@ -45,7 +46,7 @@ def test_a_killed_node_is_lost_and_its_boxes_wait_for_it(me, cluster):
 def test_rm_during_a_partition_ends_the_box_when_the_node_is_back_under_another_daemon(me, cluster, daemon):
     node = worked_in(me, cluster, "cut")
     with node.cut_off():
-        me.cli("rm cut").ok()
+        me.cli("rm --purge cut").ok()
         eventually(lambda: cluster.await_node(node.name)["Status"] != "ready", "Nomad miss the node")
         daemon.stop(signal.SIGKILL)
         daemon.start()

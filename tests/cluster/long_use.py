@@ -61,7 +61,7 @@ def test_snapshots_and_delegated_forks_start_beside_their_source(me):
     me.cli("snapshot save source golden").ok()
     names = me.cli("delegate --fork source --copies 4 cat file").ok().split()
     assert [(box["result"], box["node"]) for box in me.json("wait", *names)] == [("work", home)] * 4
-    me.cli("rm source").ok()
+    me.cli("rm --purge source").ok()
     assert me.json("new later --snapshot golden")["node"] == home
     me.cli("snapshot rm golden").ok()
     assert me.ssh("later", "cat file").ok() == "work\n"
@@ -85,7 +85,7 @@ def test_a_spare_box_waits_on_a_node(controller, cluster):
         jobs = cluster.jobs("box")
         box = me.json("new second --size small")
         assert box["node"] in cluster.nodes and any(box["id"] in job for job in jobs)
-        me.cli("rm first second").ok()
+        me.cli("rm --purge first second").ok()
         daemon.await_log("a spare box is ready", 2)
         assert daemon.stop() == 0
         daemon.start()
@@ -151,7 +151,7 @@ def test_a_token_that_only_reads_nodes_runs_boxes_but_opens_no_drained_node(cont
             refused = me.cli("move stuck", cluster.other(home).name)
             assert refused.status == 75 and "token may not open it" in refused.err
         assert me.box("stuck")["node"] == home
-        me.cli("rm stuck").ok()
+        me.cli("rm --purge stuck").ok()
         cluster.await_nothing_left()
 
 
@@ -195,5 +195,5 @@ def test_a_restored_controller_finds_its_boxes_on_their_nodes(controller, cluste
         lost.hopd("restore", lost.folder / "backup.tar").ok()
         lost.start().hopd("ssh-config").ok()
         assert person.ssh("kept", "cat file").ok() == "before\nafter\n"
-        person.cli("rm kept").ok()
+        person.cli("rm --purge kept").ok()
         cluster.await_nothing_left()

@@ -94,6 +94,6 @@ def test_a_run_loses_nothing_to_a_partition_or_a_new_daemon(me, cluster, daemon)
 
 def test_a_users_image_is_built_on_a_node_and_runs_on_one(me):
     me.cli("image build own", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY Dockerfile /\nENV KIND=bird"})).ok()
-    me.cli("rm image-builder").ok()
+    me.cli("rm --purge image-builder").ok()
     assert me.ssh("mine:own:small", "echo $KIND; head -1 /Dockerfile").ok() == "bird\nFROM scratch\n"
     me.cli("image rm own").ok()

@@ -38,7 +38,7 @@ from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
 from hopd.fleet.base.repo_urls import folder_for
 from hopd.fleet.base.timetable import Timetable, parse_timing
-from hopd.fleet.work.saved_work import Description
+from hopd.fleet.work.save_format import Description
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.task_file import read_task_file
 from hopd.fleet.work.transcript_lines import prepare_line

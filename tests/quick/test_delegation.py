@@ -14,7 +14,7 @@ def test_a_task_runs_and_its_box_is_archived_with_its_diff(me, daemon):
     assert not daemon.layout.box(box["id"]).exists() and not daemon.host.running
     me.cli("resume job").refused(4, "is archived")
     me.ssh("job", "true").refused(125, "is archived")
-    me.cli("rm job").ok()
+    me.cli("rm --purge job").ok()
     assert not list(daemon.state.rglob(box["id"]))
 
 
@@ -50,12 +50,16 @@ def test_what_the_check_builds_is_not_in_the_diff(me):
 
 
 @pytest.mark.parametrize(
-    ("task", "why"),
-    [("touch stash", "in a stash"), ("touch unreadable", "could not be saved (unreadable: Permission denied)")],
+    ("task", "status", "why"),
+    [
+        ("touch stash", "done", "in a stash"),
+        ("touch unreadable", "failed", "could not be saved (unreadable: Permission denied)"),
+    ],
 )
-def test_a_box_whose_work_cannot_all_be_saved_is_kept(me, task, why):
+def test_a_box_whose_work_cannot_all_be_saved_is_kept(me, task, status, why):
     box = delegated(me, f"echo work > made; {task}")
-    assert (box["state"], box["status"]) == ("suspended", "done") and why in box["message"]
+    assert (box["state"], box["status"]) == ("suspended", status) and why in box["message"]
+    assert len(me.json("digest")["ready"]) == (status == "done")
     assert me.ssh(box["name"], "cat made").ok() == "work\n"
 
 
@@ -176,13 +180,16 @@ def test_a_task_whose_box_cannot_boot_fails_with_the_cause(own_daemon, keeps_mem
     assert (box["state"], box["status"], box["message"]) == ("archived", "failed", "the fake host is broken")
 
 
-def test_copies_of_a_fork_start_from_one_instant_and_leave_no_snapshot(me, daemon):
+def test_copies_of_a_fork_share_one_start_which_goes_with_the_last_of_them(me, daemon):
     me.ssh("source", "echo warm > /dev/shm/cache; echo disk > file").ok()
     names = me.cli("delegate --fork source --name try --copies 3 cat file /dev/shm/cache > seen").ok().split()
     me.ssh("source", "echo later > file").ok()
     assert [box["name"] for box in settled(me, *names)] == ["try-1", "try-2", "try-3"]
     assert all(me.cli("diff", name).ok().endswith("+disk\n+warm\n") for name in names)
-    me.eventually(lambda: not list(daemon.state.glob("snapshots/*")), "the snapshot go")
+    for name in names:
+        assert len(list(daemon.state.glob("snapshots/*"))) == 1
+        me.cli("rm", name).ok()
+    assert not list(daemon.state.glob("snapshots/*"))
 
 
 def test_a_rate_limit_keeps_the_box_and_continue_saves_and_checks_again(me):

@@ -70,14 +70,16 @@ def test_continue_rebuilds_an_archived_box_with_its_work_and_conversation(me, da
     assert (box["id"], box["status"], box["state"]) == (first["id"], "done", "archived")
     assert changed(box) == ["first", "second"] and "+base" in me.cli("diff job").ok()
     assert daemon.host.tasks_run.count("touch tool") == 2
-    me.eventually(lambda: not list(daemon.state.glob("snapshots/*")), "the copy go")
 
 
-def test_if_its_source_is_gone_another_is_named(me):
+def test_if_its_start_and_its_source_are_gone_another_is_named(me, daemon):
     for name in ("source", "spare"):
         me.ssh(f"{name}:claude", f"echo {name} > file").ok()
     delegated(me, "--agent --name job --fork source touch first")
     me.cli("rm source").ok()
+    daemon.loop.skipped += 8 * 86400
+    daemon.stop()
+    daemon.start().eventually(lambda: not list(daemon.state.glob("snapshots/*")), "the start go")
     me.cli("continue job more").refused(3, "is gone", "--fork BOX")
     me.cli("continue job --fork spare recite file").ok()
     assert settled(me, "job")[0]["result"].strip() == "spare"
@@ -169,11 +171,6 @@ def test_a_login_in_a_url_and_a_secret_in_a_step_are_never_stored_in_the_clear(m
     box = delegated(me, "--repo https://me:swordfish@forge.test/app --then 'echo hunter2hunter2' true")
     stored = daemon.stored_bytes()
     assert "swordfish" not in str(box) and b"swordfish" not in stored and b"hunter2hunter2" not in stored
-
-
-def test_the_checks_command_ends_only_at_an_option_that_was_released_with_it(me, daemon):
-    delegated(me, "--check echo --parallel 4 --push --keep -- true")
-    assert "echo --parallel 4 --push" in daemon.host.tasks_run
 
 
 @pytest.mark.parametrize("keep", ["", "--keep"])

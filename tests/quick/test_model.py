@@ -180,12 +180,14 @@ class Model:
             set(host.tasks_run) - {"sleep 3; touch built"}
         )
         with_disks = {box["id"] for box in found.values() if box["state"] != "archived"}
+        with_disks |= {box["id"] for box in self.me.json("trash ls") if box["has_disk"]}
         assert {path.name for path in self.daemon.state.glob("boxes/*")} == with_disks
-        assert not list(self.daemon.state.glob("snapshots/*"))
         for box in self.boxes:
             assert box.id not in found if box.removed else box.id in found or box.doomed
             if box.id in found:
                 self.check_box(box, found[box.id])
+        self.me.cli("rm", *found)
+        assert not list(self.daemon.state.glob("snapshots/*"))
 
     def check_box(self, box, view):
         host, diff = self.daemon.host, self.me.cli("diff", box.id).out

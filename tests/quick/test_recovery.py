@@ -144,10 +144,10 @@ def test_a_kill_at_any_step_of_a_command_leaves_the_box_whole_and_no_stray_files
     assert 3 < nth < 990
 
 
-def test_a_kill_at_any_step_of_rm_leaves_the_box_whole_or_gone(alice, daemon):
+def test_a_kill_at_any_step_of_a_purge_leaves_the_box_whole_or_gone(alice, daemon):
     for nth in range(1, 1000, 2):
         alice.ssh("box", "echo kept > file").ok()
-        acknowledged = kill_during(daemon, alice, "rm box", nth)
+        acknowledged = kill_during(daemon, alice, "rm --purge box", nth)
         if alice.box("box"):
             assert not acknowledged and alice.ssh("box", "cat file").ok() == "kept\n"
         else:

@@ -62,7 +62,7 @@ def test_an_attach_token_and_a_box_can_do_only_these():
     assert allowed(attach_scope("box")) == {
         *("boxes.find", "boxes.select", "boxes.preview", "boxes.connect", "boxes.execute", "work.check_can_run"),
         *("ports.find", "ports.connect", "ports.wait_until_unexposed"),
-        *("sandboxes.find", "sandboxes.keys", "sandboxes.ensure_running", "sandboxes.call"),
+        *("sandboxes.find", "sandboxes.keys", "sandboxes.ensure_running", "sandboxes.call", "sandboxes.write_out"),
     }
     guest = Principal.of_box(type("Box", (), {"id": "box", "user_id": 1, "name": "box"}))
     assert {it for it in allowed(guest.scope) if not it.startswith("guest.")} == {
@@ -86,7 +86,7 @@ def test_a_scope_of_one_box_lists_and_names_no_other(me, daemon):
     ] * 2
     for attempt in (
         lambda: fleet.boxes.find(who, "other"),
-        lambda: fleet.boxes.remove(who, [me.box("other")["id"]]),
+        lambda: fleet.boxes.select(who, [me.box("other")["id"]], {}),
         lambda: fleet.inbox.answer(who, hidden["id"], "yes"),
         lambda: fleet.sessions.stop(who, me.json("session ls")[1]["session"]),
         lambda: fleet.surfaces.with_id(who, me.json("surfaces")[0]["id"]),

@@ -156,7 +156,8 @@ def test_delete_after_holds_across_a_dead_client_and_a_dead_daemon(alice, daemon
     daemon.start().sleep(45)
     assert alice.box("doomed")
     daemon.sleep(6)
-    assert alice.box("doomed") is None and not list(daemon.state.glob("boxes/*"))
+    assert alice.box("doomed") is None and not daemon.host.running
+    assert [box["name"] for box in alice.json("trash ls")] == ["doomed"]
 
 
 def test_never_takes_a_deletion_back(alice, daemon):

@@ -92,7 +92,7 @@ def test_it_is_capped_and_goes_with_its_box(me, daemon):
     assert page["truncated"] and sum(len(it["data"]) for it in page["events"]) < 53_000 and "hopd_clipped" in str(page)
     assert me.json("trace box --from", page["next"] - 1)["events"] == page["events"][-1:]
     assert "no longer kept" in me.cli("trace box").ok()
-    me.cli("rm box").ok()
+    me.cli("rm --purge box").ok()
     assert not list(daemon.state.glob("runs/*"))
 
 

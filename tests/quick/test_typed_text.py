@@ -118,7 +118,8 @@ def test_a_task_that_an_older_release_queued_gets_back_only_one_line_values(me, 
     me.cli("delegate --name job true hunter2 -----BEGIN MADE-UP KEY-----").ok()
     daemon.stop()
     with closing(sqlite3.connect(daemon.layout.database)) as database, database:
-        database.execute("UPDATE delegations SET sealed_prompt = NULL")
+        database.execute("UPDATE attempts SET sealed_prompt = NULL")
+        database.execute("INSERT INTO pending_upgrades VALUES ('typed text')")
     daemon.free_disk = 100 << 30
     daemon.start()
     settled(me, "job")

@@ -71,7 +71,7 @@ def watch_memory(daemon):
 def orphans(daemon, workers):
     for worker in workers:
         if names := [box["name"] for box in worker.person.json("ps")]:
-            worker.person.cli("rm", *names).ok()
+            worker.person.cli("rm --purge", *names).ok()
     with suppress(AssertionError):
         eventually(lambda: not daemon.machine_processes(), "every machine end", patience=30)
     yield from (f"process {pid}" for pid in daemon.machine_processes())

@@ -64,7 +64,7 @@ class Worker(Stepper):
             made = json.loads(result.out)
             self.boxes[name] = {"id": (made[0] if isinstance(made, list) else made)["id"], "lines": list(lines)}
         else:
-            self._cli("rm", name)
+            self._cli("rm --purge", name)
         return result.status == 0
 
     def make(self, name):
@@ -106,7 +106,7 @@ class Worker(Stepper):
             return None
         del self.boxes[box := self._box()]
         self.surfaces.pop(box, None)
-        if done := self._cli("rm", box):
+        if done := self._cli("rm --purge", box):
             self.removed.append(box)
         return done
 
@@ -149,7 +149,7 @@ class Worker(Stepper):
                 if line not in found.out.replace("\0", " ").split()
             )
         seen = person.ssh("inspector::small", "env; cd /wrk; grep -r ^ .").out.splitlines()
-        person.cli("rm inspector").ok()
+        person.cli("rm --purge inspector").ok()
         yield from (f"the secret {name}" for name in self.secrets if f"{name}=value-of-{name}" not in seen)
         yield from (f"/wrk/{name}" for name in self.shared if f"./{name}:{name}" not in seen)
         for name in (name for name in self.tasks if name in listed):

@@ -238,6 +238,13 @@ class Daemon:
     def stranger(self, name):
         return Person(self, name)
 
+    def same_person(self, person):
+        """A user of the daemon whose backup this one was restored from."""
+        moved = self.stranger("moved")
+        shutil.copy(person.key, moved.key)
+        shutil.copy(f"{person.key}.pub", f"{moved.key}.pub")
+        return moved
+
     def person(self, name, *options):
         person = self.stranger(name)
         settings, admin = Settings(state_dir=self.state), options == ("--admin",)

@@ -1,17 +1,20 @@
 """Fills a daemon with every kind of record, and reads them all back as their owner would."""
 
+import re
+
+from hopd.store.schema import MIGRATIONS
 from tests.support.archives import tar_of
 from tests.support.model_api import bash, say
 from tests.support.web import fetch, login_headers
 
+THIS_VERSION = len(MIGRATIONS)
 
-def fill(daemon, person, api, web=True):
-    """Without `web`, it uses only what the first release had."""
+
+def fill(daemon, person, api):
     person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     person.set_secret("PLAIN", "a plain välue")
     person.set_secret("BOUND", "for-one-host", "-w", "team", "--host", "api.example.org")
-    if web:
-        person.cli("home set -w team", stdin=tar_of({".gitconfig": "[alias]\nst = status\n"})).ok()
+    person.cli("home set -w team", stdin=tar_of({".gitconfig": "[alias]\nst = status\n"})).ok()
     person.cli("new kept --image claude --label team=red --env MODE=test --always-on").ok()
     person.ssh(
         "kept", "echo shared > /wrk/file; ln -s /etc/passwd /wrk/link; echo own > file; curl -s example.org; true"
@@ -23,40 +26,49 @@ def fill(daemon, person, api, web=True):
     person.cli("answer", person.await_ask("Colour")["id"], "blue").ok()
     person.cli("wait task").ok()
     token = person.json("token new laptop")["token"]
-    if web:
-        url = person.ssh("kept", "box-guest surface report '<h1>Report</h1>'").ok().strip()
-        fetch(f"{url}/events", "POST", login_headers(daemon, person), data={"data": "1"})
-        for command in (
-            "expose kept 8000",
-            "notify set http://127.0.0.1:1/topic",
-            f"user quota {person.name} --boxes 9",
-        ):
-            person.cli(command).ok()
-        tasks = 'batch_cost = 5\n[[task]]\nkey = "branch"\ntask = "git init -q app; echo work > app/file"\n'
-        person.cli("apply", stdin=tasks).ok()
-        person.cli("wait branch").ok()
-        person.cli("image build tiny", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /"})).ok()
-        person.cli("rm image-builder").ok()
-        # So far off that it is never due in a test that opens this state.
-        person.cli("schedule set seldom --every 3650d", stdin=tasks).ok()
-        key = {"X-API-KEY": person.json("e2b --label ci=1 --ttl 3650d")["E2B_API_KEY"]}
-        sandbox = fetch(f"{daemon.url}/e2b/sandboxes", "POST", key, json={"metadata": {"a key": "kept"}}).json()
-        fetch(f"{daemon.url}/e2b/sandboxes/{sandbox['sandboxID']}/pause", "POST", key).raise_for_status()
-        person.cli("new lead --spawn 1").ok()
-        person.ssh("lead", "box-guest fleet new child").ok()
-        person.ssh("kept", "box-guest status needs-you look at this").ok()
+    url = person.ssh("kept", "box-guest surface report '<h1>Report</h1>'").ok().strip()
+    fetch(f"{url}/events", "POST", login_headers(daemon, person), data={"data": "1"})
+    for command in (
+        "expose kept 8000",
+        "notify set http://127.0.0.1:1/topic",
+        f"user quota {person.name} --boxes 9",
+    ):
+        person.cli(command).ok()
+    tasks = 'batch_cost = 5\n[[task]]\nkey = "branch"\ntask = "git init -q app; echo work > app/file"\n'
+    person.cli("apply", stdin=tasks).ok()
+    person.cli("wait branch").ok()
+    person.cli("image build tiny", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /"})).ok()
+    person.cli("rm --purge image-builder").ok()
+    # So far off that it is never due in a test that opens this state.
+    person.cli("schedule set seldom --every 3650d", stdin=tasks).ok()
+    key = {"X-API-KEY": person.json("e2b --label ci=1 --ttl 3650d")["E2B_API_KEY"]}
+    sandbox = fetch(f"{daemon.url}/e2b/sandboxes", "POST", key, json={"metadata": {"a key": "kept"}}).json()
+    fetch(f"{daemon.url}/e2b/sandboxes/{sandbox['sandboxID']}/pause", "POST", key).raise_for_status()
+    person.cli("new lead --spawn 1").ok()
+    person.ssh("lead", "box-guest fleet new child").ok()
+    person.ssh("kept", "box-guest status needs-you look at this").ok()
+    for command in (
+        "delegate --name twice -- 'git init -q app; echo $HOPBOX_RUN | tee app/file > report.md'",
+        "wait twice",
+        "retry twice",
+        "wait twice",
+        "delegate --name binned -- 'echo in the trash > note'",
+        "wait binned",
+        "rm binned",
+    ):
+        person.cli(command).ok()
     return token
 
 
-def read(daemon, person, web=True):
-    """All that does not depend on the host, or on whether a box is running."""
+def read(daemon, person, version=THIS_VERSION):
+    """All that does not depend on the host, or on whether a box is running. A `version` had only some of it."""
     (session,) = person.json("session ls")
     commands = ["secret ls", "token ls", "session ls", "log task", "diff task", "show task", "egress show kept"]
     found = {command: person.json(command) for command in commands}
     found["session log"] = person.json("session log", session["session"])
     found["kept"] = {key: person.box("kept")[key] for key in ("id", "labels", "result", "cost_usd")}
     del found["show task"]["node"]
-    if web:
+    if version > 1:
         (surface,) = person.json("surfaces")
         found["surface"] = fetch(f"{surface['url']}/content", headers=login_headers(daemon, person)).text.split(
             "</script>"
@@ -66,8 +78,15 @@ def read(daemon, person, web=True):
         found["images"] = [it["description"] for it in person.json("images") if "shared" in it]
         found["parents"] = sorted(filter(None, (it["parent"] for it in person.json("ps"))))
         found["schedules"] = person.json("schedule ls")
-        found["branch"] = person.ssh("branch", "git-upload-pack app", stdin="0000").out
+        listing = person.ssh("branch", "git-upload-pack app", stdin="0000").out
+        found["branch"] = listing if version > 7 else re.sub(r"\w+ refs/attempts/1\n", "", listing)
         found["ports"] = list(person.json("show kept")["ports"])
+    if version > 7:
+        found["attempts"] = person.json("show twice")["attempts"]
+        found["outputs"] = [person.cli("output twice report.md --attempt", number).ok() for number in "12"]
+        found["attempts' refs"] = person.ssh("twice", "git-upload-pack app", stdin="0000").out
+        found["trash"] = [box["id"] for box in person.json("trash ls")]
+        found["usage"] = person.json("usage --since 3650d --by box,model")["rows"]
     return found
 
 
@@ -75,4 +94,4 @@ def opens_mcp(daemon, token):
     return fetch(f"{daemon.url}/mcp", "POST", {"Authorization": f"Bearer {token}"}, json={}).status_code != 401
 
 
-FLAGS = ("--driver", "container", "--egress-allow-private", "127.0.0.1")
+FLAGS = ("--driver", "container", "--egress-allow-private", "127.0.0.1", "--trash-for", "3650d")

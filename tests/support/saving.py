@@ -53,7 +53,7 @@ class Home:
         self.cwd = json.loads(self.ask("begin", cwd=cwd).ok())["cwd"]
 
     def save(self):
-        return Saved(self, self.ask("end", cwd=self.cwd, box="job", conversation=[]))
+        return Saved(self, self.ask("end", cwd=self.cwd, branch="hopd/job", conversation=[]))
 
 
 def files_in(folder):
@@ -73,12 +73,12 @@ class Saved:
     def __init__(self, home, done):
         self._home, self.kept_because = home, done.err
         if done.status:
-            assert done.err.startswith("box-guest: ") and done.err.count("\n") == 1, done.err
+            self.kept_because = json.loads(done.err)["failure"]["message"]
             return
         self._line, _, rest = done.stdout.partition(b"\n")
         self.description = json.loads(self._line)
         self.parts = [rest[start:end] for start, end in pairwise(accumulate(self.description["sizes"], initial=0))]
-        self.kept_because, self.patch = "; ".join(self.description["leftovers"]), self.parts[0]
+        self.kept_because, self.patch = "; ".join(it["text"] for it in self.description["leftovers"]), self.parts[0]
         self.files = {it["path"]: it["change"] for it in self.description["files"]}
         self.branches = {it["folder"]: it for it in self.description["branches"]}
 
@@ -96,7 +96,7 @@ class Saved:
     def fetched(self):
         """The owner's repository, with the branch fetched and checked out."""
         copy, branch = self._copy_of_the_original("fetched"), self.branches[""]
-        pack = self.parts[4 + list(self.branches).index("")]
+        pack = self.parts[5 + 2 * list(self.branches).index("")]
         self._home.shell("git init -q; git index-pack --stdin --fix-thin", copy, stdin=pack).ok()
         refs = "".join(f"git update-ref refs/saved/{n} {oid}; " for n, oid in enumerate(branch["refs"].values()))
         self._home.shell(f"{refs}git checkout -qf --detach {branch['tip']}; git fsck --connectivity-only", copy).ok()

@@ -1,7 +1,11 @@
 """A shell script in the agent's place, for runs that must misbehave, flood or wait on cue."""
 
+from tests.support.archives import tar_of
+
 SUCCESS = """echo '{"type":"result","is_error":false,"result":"all good"}'"""
 COUNT_UNTIL_ENOUGH = "n=0; until [ -e /tmp/enough ]; do echo $((n++)); done"
+OBEY = f'bash -ec "$(tail -n +2)" >&2 && {SUCCESS}'
+"""Runs its task as a command."""
 
 
 def install(person, script, box="odd:claude"):
@@ -21,3 +25,10 @@ def finish_counting(person, box):
     person.await_box(box, status="done")
     *numbers, _result = person.json("log", box)["events"]
     assert numbers and all(int(event["data"]) == event["seq"] for event in numbers)
+
+
+def install_everywhere(person, script):
+    """In each box that the person makes from now on. Its runs have a conversation, so they can be followed up."""
+    beginning = """echo '{"type":"system","subtype":"init","session_id":"00000000-0000-4000-8000-000000000000"}'"""
+    person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    person.cli("home set", stdin=tar_of({".local/bin/claude": f"#!/bin/bash\n{beginning}\n{script}\n"})).ok()

@@ -38,11 +38,12 @@ COMMANDS = {
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
         image save {box} copy; image rm prize; new copy --image prize
-        wait --label prize=1; schedule set copy --every 1d; delegate --snapshot prize true""",
+        wait --label prize=1; schedule set copy --every 1d; delegate --snapshot prize true
+        retry {done}; retry --label prize=1; output {done} file; trash restore {binned}; trash empty {binned}""",
     DENIED: "user add victim; user ls; user rm victim --purge; user quota victim --boxes 0; audit; key add; "
-    "image pull copy x --shared; image build copy --shared",
+    "image pull copy x --shared; image build copy --shared; usage --by user",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
-        home ls; home set; version; digest; schedule ls
+        home ls; home set; version; digest; schedule ls; trash ls; trash empty; usage --by box
         secret set PRIZE; token new other; e2b; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
@@ -51,7 +52,9 @@ TOOLS = {
             f"box_{verb}": {"box": "{box}"}
             for verb in ("wait", "stop", "continue", "suspend", "resume", "attach", "rm", "push")
         },
-        "box_diff": {"box": "{done}"},
+        **{f"box_{verb}": {"box": "{done}"} for verb in ("diff", "attempts", "retry")},
+        "box_output": {"box": "{done}", "path": "file"},
+        "trash_restore": {"box": "{binned}"},
         "tasks_apply": {"file": FORKS},
         "schedule_set": {"name": "copy", "file": FORKS, "every": "1d"},
         "image_save": {"box": "{box}", "name": "copy"},
@@ -70,7 +73,10 @@ TOOLS = {
         "read_resource": {"uri": "hopbox://box/{box}/log"},
     },
     DENIED: {"image_pull": {"name": "base", "reference": "x"}, "image_build": {"name": "base", "repo": "/wrk/x"}},
-    OWN_ONLY: {"fleet_apply": {"boxes": []}, "session_list": {}, "fleet_digest": {}},
+    OWN_ONLY: {
+        "fleet_apply": {"boxes": []},
+        **{name: {} for name in ("session_list", "fleet_digest", "fleet_usage", "trash_list")},
+    },
 }
 RESOURCES = {
     HIDDEN: (
@@ -90,7 +96,7 @@ ROUTES = {
         POST /boxes/{box}/follow-up; POST /boxes/{box}/continue; POST /boxes/{box}/review; POST /boxes/{box}/push
         POST /boxes/{box}/fork; POST /boxes/{box}/suspend; POST /sessions/{session}/cancel; POST /sessions/{session}/end
         GET /batches/{batch}; GET /batches/{batch}/removal; POST /batches/{batch}/stop; POST /batches/{batch}/remove
-        POST /schedules/{name}/run; POST /tasks""",
+        POST /schedules/{name}/run; POST /tasks; POST /boxes/{box}/retry""",
     (200, 401): "GET /; GET /surfaces; GET /new; GET /schedules",
     (403, 401): "GET /metrics",
     (409, 409): "GET /login/{link}; POST /login/{link}",
@@ -111,17 +117,18 @@ CLASSES = {
     "look": """ps; show; log; trace; diff; wait; asks; digest; surfaces; images; drivers; version; mcp; egress show
         session ls; session log; snapshot ls; box_wait; box_diff; session_list; fleet_digest; read_resource
         hopbox://box; hopbox://session; hopbox://fleet; hopbox://asks; hopbox://guide
-        hopbox://version; hopbox://images""",
+        hopbox://version; hopbox://images; output; trash ls; usage; box_attempts; box_output; trash_list
+        fleet_usage""",
     "run": """new; rm; suspend; resume; restart; extend; move; fork; delegate; apply; stop; continue; answer; expose
         unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
         box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
-        session_stop; ask_answer; push; box_push""",
+        session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore""",
     "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
         user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm
-        schedule_set; schedule_run; schedule_rm; hopbox://home; hopbox://schedules""",
+        schedule_set; schedule_run; schedule_rm; hopbox://home; hopbox://schedules; trash empty""",
 }
 # For each scope: how the victim hands it out, the classes that it allows, and whether it reaches the victim's boxes.
 SCOPES = {
@@ -170,6 +177,8 @@ def class_of(name):
 def outcomes_for(scope, name, for_another_user):
     """None if it is not to be tried, since it would rightly change the victim's things."""
     _, classes, reaches = SCOPES[scope]
+    if "--by user" in name:
+        return {DENIED}
     if class_of(name) not in classes:
         return {DENIED} if reaches or for_another_user is OWN_ONLY else {DENIED, HIDDEN}
     if reaches:
@@ -207,7 +216,9 @@ def world():
             victim.cli(command).ok()
         victim.cli("schedule set prize --every 1d", stdin=f'[[task]]\nkey = "{MARK}"\ntask = "true"').ok()
         victim.cli("image build prize", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /"})).ok()
-        victim.cli("rm image-builder").ok()
+        victim.cli("rm --purge image-builder").ok()
+        binned = victim.json("new", MARK, "--label prize=1")["id"]
+        victim.cli("rm", binned).ok()
         victim.cli(f"notify set http://11.0.0.1/{MARK}").ok()
         victim.cli("new parent --spawn 5").ok()
         tokens = {name: victim.json("token new", name, it[0])["token"] for name, it in SCOPES.items() if it[0]}
@@ -217,6 +228,7 @@ def world():
             "sandbox": sandbox.json()["sandboxID"],
             "template": "saved",
             "box": victim.box("prize")["id"],
+            "binned": binned,
             "done": victim.box("done")["id"],
             "ask": ask["id"],
             "session": session,
@@ -236,6 +248,7 @@ def world():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
             return [
                 *map(victim.json, (*commands, "key ls", "notify show", "schedule ls", "images")),
+                [box["id"] for box in victim.json("trash ls")],
                 fetch(daemon.url, headers=login).status_code,
             ]
 

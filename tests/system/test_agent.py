@@ -78,11 +78,11 @@ def test_in_a_small_box_the_agent_outlives_what_it_started(owner, api):
     out_of_memory(owner, api)
 
 
-def test_rm_removes_the_box_and_its_transcripts(owner, daemon):
+def test_a_purge_removes_the_box_and_its_transcripts(owner, daemon):
     box_id = owner.box("fixer")["id"]
     refused = owner.ssh("fixer", "box-guest agent --effort extreme anything")
     assert refused.status == 2 and "'extreme'" in refused.err and "xhigh" in refused.err
-    assert owner.cli("rm fixer").ok() == "removed fixer\n"
+    assert owner.cli("rm --purge fixer").ok() == "removed fixer\n"
     owner.cli("log fixer").refused(3)
     assert not list(daemon.state.rglob(box_id))
     eventually(lambda: not daemon.machine_processes(box_id), "the VM end")

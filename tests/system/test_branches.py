@@ -153,10 +153,8 @@ def test_the_agent_is_given_its_failed_check_and_later_followed_up(me, laptop, a
     ] == [
         *("Third", "Commit what the run in job left uncommitted", "First", "cache", "t"),
     ]
-    assert (
-        not (laptop.folder / "artefact").exists()
-        and b"Third" not in (daemon.state / "runs" / box["id"] / "work.sealed").read_bytes()
-    )
+    assert not (laptop.folder / "artefact").exists()
+    assert b"Third" not in (daemon.state / "runs" / box["id"] / "saves/3-description.sealed").read_bytes()
 
 
 def test_codex_is_followed_up_too(me, api):

@@ -33,7 +33,7 @@ def test_drivers_says_which_is_in_use(alice):
 def test_a_tree_of_any_depth_is_removed(alice, daemon):
     alice.ssh("deep", "python3", stdin="import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')").ok()
     box_id = alice.box("deep")["id"]
-    alice.cli("rm deep").ok()
+    alice.cli("rm --purge deep").ok()
     assert not (daemon.state / "boxes" / box_id).exists()
 
 

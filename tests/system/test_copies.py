@@ -33,7 +33,7 @@ def test_forks_have_the_memory_and_disk_but_identities_of_their_own(me):
     assert [who[0] for who in facts] == ["source", "one", "two"] and len({fact for who in facts for fact in who}) == 9
     me.cli("fork source fresh two").refused(4, "already a box two")
     assert me.box("fresh") is None
-    me.cli("rm one two").ok()
+    me.cli("rm --purge one two").ok()
 
 
 @pytest.mark.extended
@@ -61,7 +61,7 @@ def test_a_source_that_is_printing_and_writing_hard_goes_on_undisturbed(me, daem
                 lambda: me.ssh("copy", "pgrep -f '[c]laude|[b]ox-guest ask|[w]riter'").status == 1, "the run end there"
             )
             me.ssh("copy", "ls /wrk/forked; sync").ok()
-            me.cli("rm copy").ok()
+            me.cli("rm --purge copy").ok()
         enough.set()
         reader.join()
         assert set(lines) == {1} and client.poll() is None
@@ -79,7 +79,7 @@ def test_attempts_are_delegated_to_forks_of_a_vm(me):
     )
     assert [(box["state"], box["status"]) for box in me.json("wait", *names)] == [("archived", "done")] * 2
     assert "+warm" in me.cli("diff", names[1]).ok()
-    me.cli("rm", *names).ok()
+    me.cli("rm --purge", *names).ok()
 
 
 def test_a_question_asked_by_hand_stays_with_the_source(me):
@@ -89,7 +89,7 @@ def test_a_question_asked_by_hand_stays_with_the_source(me):
     assert "stayed with the original" in me.ssh("copy", "until grep -qx 2 asked; do sleep 0.1; done; cat asked").ok()
     assert me.json("asks") == [ask]
     me.cli("answer", ask["id"], "yours").ok()
-    me.cli("rm copy").ok()
+    me.cli("rm --purge copy").ok()
 
 
 def test_children_outlive_their_ancestors_and_the_last_one_frees_the_space(me, daemon, newcomer):
@@ -98,20 +98,20 @@ def test_children_outlive_their_ancestors_and_the_last_one_frees_the_space(me, d
     digest = me.ssh("parent", "head -c 60M /dev/urandom > big; echo memory > /dev/shm/file; md5sum big").ok()
     assert me.json("snapshot save parent golden")["box"] == "parent"
     me.cli("snapshot save parent golden").refused(4, "already a snapshot")
-    me.cli("rm parent").ok()
+    me.cli("rm --purge parent").ok()
     me.cli("new child --snapshot golden -w elsewhere").refused(4, "workspace team")
     newcomer.cli("new child --snapshot golden").refused(3, "no snapshot")
     me.cli("new child --snapshot golden").ok()
     me.cli("snapshot rm golden").ok()
     me.cli("fork child grandchild").ok()
-    me.cli("rm child").ok()
+    me.cli("rm --purge child").ok()
 
     assert (
         me.json("snapshot ls") == [] and me.ssh("grandchild", "cat /dev/shm/file; echo $KEPT").ok() == "memory\nyes\n"
     )
     me.cli("restart grandchild").ok()
     assert me.ssh("grandchild", "md5sum big; ls /dev/shm").ok() == digest
-    me.cli("rm grandchild").ok()
+    me.cli("rm --purge grandchild").ok()
     assert daemon.disk_used() - before < 30 << 20
 
 
@@ -131,7 +131,7 @@ def test_a_daemon_killed_in_mid_fork_or_mid_suspend_loses_no_box(me, daemon):
                 daemon.stop(signal.SIGKILL)
                 finished(client)
             daemon.start()
-            me.cli("rm copy")
+            me.cli("rm --purge copy")
             so_far = me.json("log source")["next"]
             me.cli("resume source").ok()
             eventually(lambda before=so_far: me.json("log source")["next"] > before, "the run go on")

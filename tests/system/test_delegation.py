@@ -31,7 +31,7 @@ def test_a_shell_task_is_recorded_raw_and_its_box_archived(me, daemon):
     assert "a\\x00" in me.cli("log raw").ok() and b"hunter2" not in daemon.stored_bytes()
     me.cli("resume raw").refused(4, "is archived")
     me.ssh("raw", "true").refused(125, "is archived")
-    me.cli("rm raw").ok()
+    me.cli("rm --purge raw").ok()
     assert not list(daemon.state.rglob(box["id"]))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from box_guest.supervisor import sftp
 from box_guest.wire import MAX_PAYLOAD
-from hopd.link.drive import serve_drive
+from hopd.link.drive import DriveUse, serve_drive
 from tests.support.links import stream_pair
 from tests.support.waiting import PATIENCE
 
@@ -33,7 +33,7 @@ async def test_no_path_or_symlink_reaches_the_hosts_files(tmp_path):
         )
 
     async with anyio.create_task_group() as group:
-        group.start_soon(serve_drive, far, tmp_path / "drive")
+        group.start_soon(serve_drive, far, tmp_path / "drive", DriveUse(tmp_path))
         assert await ask(sftp.HELLO) == sftp.VERSION
         assert await opens("/wrk/own") and await opens("/wrk/new", 0x0A)
         outside = (
@@ -66,7 +66,7 @@ async def test_a_box_that_reads_no_replies_is_held_up_and_loses_none(tmp_path):
             sent.append(number)
 
     async with anyio.create_task_group() as group:
-        group.start_soon(serve_drive, far, tmp_path / "drive")
+        group.start_soon(serve_drive, far, tmp_path / "drive", DriveUse(tmp_path))
         await ask(sftp.HELLO)
         opened = await ask(bytes([sftp.OPEN, 0, 0, 0, 1]) + sftp.string(b"/wrk/big") + (0x0B).to_bytes(4) + bytes(4))
         group.start_soon(write_and_read_back, opened[5:])

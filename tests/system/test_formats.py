@@ -29,13 +29,13 @@ def keep(daemon, read, token, path):
             archive.add(daemon.state / name, name, filter=anonymous)
 
 
-def includes(found, expected):
+def without_new_fields(found, expected):
     """A later release may add fields."""
-    if isinstance(expected, dict):
-        return all(key in found and includes(found[key], value) for key, value in expected.items())
-    if isinstance(expected, list):
-        return len(found) == len(expected) and all(map(includes, found, expected))
-    return found == expected
+    if isinstance(expected, dict) and isinstance(found, dict):
+        return {key: without_new_fields(value, expected[key]) for key, value in found.items() if key in expected}
+    if isinstance(expected, list) and isinstance(found, list) and len(found) == len(expected):
+        return list(map(without_new_fields, found, expected))
+    return found
 
 
 def test_this_version_has_a_fixture_with_every_kind_of_record(own_daemon, api):
@@ -46,7 +46,8 @@ def test_this_version_has_a_fixture_with_every_kind_of_record(own_daemon, api):
     daemon.stop()
     with closing(sqlite3.connect(daemon.state / "hopd.db")) as database:
         tables = [name for (name,) in database.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")]
-        assert [name for name in tables if not database.execute(f"SELECT 1 FROM {name}").fetchone()] == []
+        empty = [name for name in tables if not database.execute(f"SELECT 1 FROM {name}").fetchone()]
+    assert empty == ["pending_upgrades"]  # A daemon empties that as it starts.
     if not (path := FIXTURES / f"state-{len(MIGRATIONS)}.tar.xz").exists():
         keep(daemon, read, token, path)
         pytest.fail(f"{path.name} has just been made: commit it")
@@ -62,7 +63,7 @@ def test_a_kept_state_folder_opens_whole(own_daemon, version):
     run("tar", "-xf", FIXTURES / f"state-{version}.tar.xz", "-C", daemon.state).ok()
     expected = json.loads((daemon.state / "read.json").read_text())
     owner = daemon.start().person("owner")
-    assert includes(everything.read(daemon, owner, web=version > 1), expected["read"])
+    assert without_new_fields(everything.read(daemon, owner, version), expected["read"]) == expected["read"]
     assert everything.opens_mcp(daemon, expected["token"]) and owner.json("snapshot ls")[0]["name"] == "golden"
     assert owner.ssh("fresh", "echo $PLAIN; cat /wrk/file").ok() == "a plain välue\nshared\n"
     owner.ssh("fresh", "box-guest surface new hello").ok()

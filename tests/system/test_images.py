@@ -63,7 +63,7 @@ def test_a_build_streams_caches_its_layers_and_replaces_the_image_for_new_boxes(
     me.cli("image rm app").ok()
     me.cli("restart old").ok()
     assert me.ssh("old:app", "cat /last").ok() == "1\n" and "no image" in me.cli("new other --image app").err
-    me.cli("rm old new").ok()
+    me.cli("rm --purge old new").ok()
     eventually(lambda: len(list(world.daemon.state.glob("user-images/*"))) == folders - 2, "their files go")
 
 

@@ -53,5 +53,5 @@ def test_containers_go_through_the_policy_and_outlive_a_suspend_and_a_fork(world
     me.cli("suspend dock").ok()
     me.cli("fork dock twin").ok()
     assert [me.ssh(box, "curl -s localhost:8080/README").ok() for box in ("dock", "twin")] == ["the project\n"] * 2
-    me.cli("rm twin").ok()
+    me.cli("rm --purge twin").ok()
     me.ssh("dock", "sudo kill -KILL $(cat /run/docker.pid) && docker ps").ok()  # It leaves its socket behind.

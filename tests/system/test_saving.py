@@ -184,7 +184,7 @@ def test_checking_out_a_submodule_is_not_work(home):
 
 
 def push(home, saved):
-    return home.ask("push", cwd=home.cwd, branch="hopd/job", tip=saved.branches[""]["tip"], pushed=None)
+    return home.ask("push", cwd=home.cwd, branch="hopd/job", tip=saved.branches[""]["tip"], pushed=None, check_out=True)
 
 
 def test_a_push_that_would_lack_a_submodules_work_fails(home):

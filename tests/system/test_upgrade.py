@@ -27,9 +27,16 @@ def test_a_releases_suspended_snapshotted_and_running_vms_keep_their_processes(o
 
     daemon.command = HOPD
     daemon.start()
-    for command in ("new restored --snapshot golden", "new again --snapshot golden", "fork running forked"):
+    for command in ("new restored --snapshot golden", "new again --snapshot golden"):
         person.cli(command).ok()
-    for box in ("asleep", "running", "restored", "again", "forked"):
+    with_their_processes = ["asleep", "restored", "again"]
+    if release in WITHOUT_A_HARDWARE_RECORD:
+        assert person.box("running")["state"] == "off"
+        assert person.ssh("running", "cat file").ok() == "disk\n"
+    else:
+        person.cli("fork running forked").ok()
+        with_their_processes += ["running", "forked"]
+    for box in with_their_processes:
         assert has_its_marks(person, box), box
         person.cli("suspend", box).ok()
         assert has_its_marks(person, box), box

@@ -1,7 +1,6 @@
 """backup, restore, rotate-key, gc, doctor, and what monitors and systemd are given."""
 
 import json
-import shutil
 import sqlite3
 import sys
 from contextlib import closing
@@ -50,14 +49,6 @@ def full(api):
         )
 
 
-def as_on(daemon, person):
-    """The same person, with the same known host key, at another daemon's port."""
-    moved = daemon.stranger("moved")
-    shutil.copy(person.key, moved.key)
-    shutil.copy(f"{person.key}.pub", f"{moved.key}.pub")
-    return moved
-
-
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
     return {path: path.read_bytes() for path in files if path.name != "daemon.lock"}
@@ -74,7 +65,7 @@ def test_a_live_daemons_backup_is_restored_on_a_clean_host(full, own_daemon):
     assert "4,096 bytes" in daemon.hopd("restore", full.plain, "--key", full.daemon.state / "sealing.key").ok()
     daemon.hopd("restore", full.keyed).refused(4, "already in use")
 
-    person = as_on(daemon.start(), full.person)
+    person = daemon.start().same_person(full.person)
     assert everything.read(daemon, person) == full.read and everything.opens_mcp(daemon, full.token)
     assert (daemon.state / "ssh_host_ed25519_key").read_bytes() == secrets[1]
     assert person.ssh("fresh", "echo $PLAIN >> /wrk/file; cat /wrk/file; readlink /wrk/link").ok() == (
@@ -88,7 +79,7 @@ def test_a_live_daemons_backup_is_restored_on_a_clean_host(full, own_daemon):
 def test_a_backup_can_do_without_its_key(full, own_daemon):
     daemon = own_daemon(*everything.FLAGS)
     daemon.hopd("restore", full.plain, "--without-secrets").ok()
-    person = as_on(daemon.start(), full.person)
+    person = daemon.start().same_person(full.person)
     assert person.json("secret ls") == [] and person.json("log task") == full.read["log task"]
 
 
@@ -104,13 +95,13 @@ def test_disks_are_backed_up_on_request_and_memory_never(own_daemon, driver):
     assert [box["state"] for box in person.json("ps")] == ["running", "suspended"]
     eventually(lambda: len(list(source.state.glob("snapshots/*"))) == 1, "the borrowed copy go")
     assert run("grep", "-c", "yromem-ni", file).out == "0\n"
-    person.cli("rm awake asleep").ok()
+    person.cli("rm --purge awake asleep").ok()
 
     target = own_daemon("--driver", driver)
     # Unpacking an image for containers takes long, so only the VMs' host starts with none.
     target.env["HOPD_IMAGE_DIR"] = str(target.folder / "images" if driver == "vm" else IMAGE_DIR)
     target.hopd("restore", file).ok()
-    person = as_on(target.start(), person)
+    person = target.start().same_person(person)
     assert person.ssh("awake", "cat file /etc/issue /dev/shm/file").out == "first\nsecond\n"
     if driver == "container":
         person.cli("new later --snapshot golden").ok()
@@ -133,8 +124,8 @@ def test_a_rotation_that_is_cut_short_anywhere_loses_nothing(full, own_daemon):
         assert opened() == before
         cuts += 1
     assert old_key in [path.read_bytes() for path in daemon.state.glob("sealing.key.until-*")]
-    assert cuts > 3 and len(before) == 10 and opened() == before
-    assert everything.read(daemon.start(), as_on(daemon, full.person)) == full.read
+    assert cuts > 3 and len(before) == 16 and opened() == before
+    assert everything.read(daemon.start(), daemon.same_person(full.person)) == full.read
     daemon.stop()
     layout.sealing_key.write_bytes(old_key)
     daemon.hopd("serve").refused(1, "does not open")
@@ -175,7 +166,7 @@ def test_gc_takes_only_what_nothing_needs(full, own_daemon):
     daemon = own_daemon(*everything.FLAGS)
     daemon.hopd("gc").refused(3, "no state")
     daemon.hopd("restore", full.keyed).ok()
-    person, images = as_on(daemon.start(), full.person), daemon.folder / "images"
+    person, images = daemon.start().same_person(full.person), daemon.folder / "images"
     person.cli("new alive").ok()
     used = (IMAGE_DIR / "base/current").readlink()
     litter = [daemon.state / "boxes/_0123456789ab", daemon.state / "drives/99.default", images / "base/old"]
@@ -184,12 +175,13 @@ def test_gc_takes_only_what_nothing_needs(full, own_daemon):
         (folder / "root.ext4").write_text("x")
     (images / "base/current").symlink_to("new")
     gc = ("gc", "--images", "--image-dir", images)
-    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 7
+    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 8
     assert all(folder.exists() for folder in litter)
     assert daemon.hopd(*gc).ok().count("removing") == 3 and not any(folder.exists() for folder in litter)
     assert everything.read(daemon, person) == full.read
     daemon.hopd("gc", "--archived", "0.001").ok()
     eventually(lambda: [box["name"] for box in person.json("ps")] == ["alive"], "the archived boxes go")
+    assert "branch" in [box["name"] for box in person.json("trash ls")]
 
 
 def test_the_doctor_names_the_isolation_and_each_fix(full, own_daemon):

@@ -93,7 +93,7 @@ class Adapter(Protocol):
     """Whether its lines are JSON events, the last of which says how it went."""
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        """How to start it, given a folder of the run's own. Raises ValueError for an option that it would misread."""
+        """How to start it, given a folder of the run's own. Raises CommandError for an option that it lacks."""
 
     def conversation_files(self, conversation: str) -> list[str]:
         """Patterns, from the home folder, for the files with which another box could go on with it."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
+from box_guest.commands.failure import CommandError
 
 _WAITING = (
     "\nYour shell tool hands control back while a command still runs. Keep polling `box-guest ask` until it ends.\n"
@@ -24,7 +25,7 @@ class Codex:
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         if assignment.tools is not None:
-            raise ValueError("Codex has no list of tools to choose from; leave out --tools")
+            raise CommandError("Codex has no list of tools to choose from", "leave out --tools")
         settings = {
             "model_provider": "hopd",
             "model_providers.hopd.name": "hopd",

@@ -23,8 +23,10 @@ def run(words: list[str]) -> int:
     path = os.path.expanduser(request.pop("path", "."))
     try:
         show(1, _TOOLS[request.pop("tool")](path, **request))
+    except CommandError as error:
+        return error.report_to_the_daemon()
     except (OSError, ValueError) as error:
-        raise CommandError(f"{path}: {getattr(error, 'strerror', None) or error}", "", 1) from None
+        return CommandError(f"{path}: {getattr(error, 'strerror', None) or error}", "", 1).report_to_the_daemon()
     return 0
 
 

@@ -1,7 +1,8 @@
 """usage: box-guest folder ACTION REQUEST
 
 Run by the daemon, to find a run's working folder and save what the run did there. REQUEST is JSON, and so is the first
-line of the reply. What follows that line, or comes on stdin, are the parts of a save, end to end.
+line of the reply. What follows that line, or comes on stdin, are the parts of a save, end to end. A failure
+ends stderr with a line of JSON.
 """
 
 import json
@@ -22,8 +23,14 @@ def run(words: list[str]) -> int:
     try:
         _ACTIONS[words[0]](**json.loads(words[1]))
     except OSError as error:
-        raise CommandError(f"{error.filename}: {error.strerror}", "", 1) from None
-    return 0
+        failure = CommandError(f"{error.filename}: {error.strerror}", "", 1)
+    except CommandError as error:
+        failure = error
+    else:
+        return 0
+    if words[0] == "push":  # Its output is for the owner.
+        raise failure
+    return failure.report_to_the_daemon()
 
 
 def _reply(description: "dict[str, Any]", *parts: bytes) -> None:
@@ -67,11 +74,11 @@ def _begin(cwd: str | None, clone: str | None = None) -> None:
     note_baseline(_describe(cwd, clone))
 
 
-def _end(cwd: str, box: str, conversation: list[str]) -> None:
+def _end(cwd: str, branch: str, conversation: list[str]) -> None:
     from box_guest.saving.baseline import read_baseline
     from box_guest.saving.save import Save
 
-    description, parts = Save(read_baseline(cwd)).run(box, conversation)
+    description, parts = Save(read_baseline(cwd)).run(branch, conversation)
     _reply(description, *parts)
 
 
@@ -88,31 +95,39 @@ def _reopen(cwd: str, adopt: bool) -> None:
     from box_guest.saving import baseline, next_attempt
 
     next_attempt.undo_the_check(before := baseline.read_baseline(cwd))
-    for folder in before.last.heads if adopt else ():
-        if os.path.lexists(os.path.join(before.root, folder, ".git")):
-            next_attempt.adopt_last_commit(before, folder)
+    if adopt:
+        next_attempt.adopt_last_commits(before)
     _reply({})
 
 
 def _restore(cwd: str, label: str) -> None:
-    from box_guest.saving import next_attempt
+    from box_guest.saving.restoring import restore
 
     description = json.loads(sys.stdin.buffer.readline())
     parts = [sys.stdin.buffer.read(size) for size in description["sizes"][2:]]  # The two patches are not sent.
-    next_attempt.restore(cwd, label, description, parts)
+    restore(cwd, label, description, parts)
     _reply({})
 
 
-def _push(cwd: str, branch: str, tip: str, pushed: str | None) -> None:
-    """This one is a run's task, and prints for the owner. It leaves the branch checked out, for --then."""
+def _serve(folder: str, size: int, command: str) -> None:
+    from box_guest.saving.lending import serve_with_a_lent_pack
+
+    sys.exit(serve_with_a_lent_pack(folder, size, command))
+
+
+def _push(cwd: str, branch: str, tip: str, pushed: str | None, check_out: bool) -> None:
+    """This one is a run's task, and prints for the owner. `check_out` leaves the branch checked out, for --then."""
     from box_guest.saving import baseline, next_attempt
     from box_guest.saving.git import GITLINK, Git
+    from box_guest.saving.repository import Repository
 
     before, ref = baseline.read_baseline(cwd), f"refs/heads/{branch}"
-    repository = next_attempt.adopt_last_commit(before, before.last.main or "", ref)
+    main = before.last.main or ""
+    repository = next_attempt.adopt_last_commit(before, main, ref) if check_out else Repository(before.place_of(main))
     if repository.setting("remote.origin.url") is None:
         raise CommandError("the repository has no remote called origin", "add one, or use --repo", 1)
-    for folder, (mode, _) in repository.git.entries_in(tip, filter(None, before.last.tips)).items():
+    inside = [folder for folder in before.last.tips if folder and not os.path.isabs(folder)]
+    for folder, (mode, _) in repository.git.entries_in(tip, inside).items():
         inner = Git(os.path.join(before.root, folder))
         if mode == GITLINK and inner.lines("rev-list", "-1", before.last.tips[folder][-1], "--not", "--remotes"):
             raise CommandError(f"the work in the submodule {folder} is on no remote", "fetch it from the box", 1)
@@ -136,5 +151,6 @@ _ACTIONS: "dict[str, Any]" = {
     "review": _review,
     "reopen": _reopen,
     "restore": _restore,
+    "serve": _serve,
     "push": _push,
 }

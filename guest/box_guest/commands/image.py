@@ -1,7 +1,7 @@
 """usage: box-guest image ACTION REQUEST
 
 Run by the daemon, to pull, build or save an image. Its files go to stdout as a tar, and progress to stderr. REQUEST is
-JSON. The last line of a failure is its message.
+JSON, and so is the last line on stderr after a failure.
 """
 
 import fnmatch
@@ -45,7 +45,9 @@ def run(words: list[str]) -> int:
                 open_to_the_user(root, settings["workdir"])
                 export(root, scratch, settings)
     except OSError as error:
-        raise CommandError(f"{error.filename or 'the image'}: {error.strerror}", "", 1) from None
+        return CommandError(f"{error.filename or 'the image'}: {error.strerror}", "", 1).report_to_the_daemon()
+    except CommandError as error:
+        return error.report_to_the_daemon()
     return 0
 
 

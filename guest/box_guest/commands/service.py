@@ -51,12 +51,7 @@ def run(words: list[str]) -> int:
 
 
 def _call(**request: object) -> "list[dict[str, Any]]":
-    try:
-        return list(call("services", **request)["services"])
-    except CommandError as error:
-        if error.exit_status == 2:  # An older supervisor has passed the call on to the daemon.
-            raise CommandError("this box has run since before services", "restart it first", 1) from None
-        raise
+    return list(call("services", **request)["services"])
 
 
 def _checked(name: str) -> str:

@@ -1,12 +1,16 @@
-"""What the folder was before the run, and what its latest save held. Both are kept beside the store's objects."""
+"""What the folder and the home were before the run, and what the latest save held. Both are kept in the store."""
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from box_guest import SHARED_FOLDER
 from box_guest.commands.failure import CommandError
+from box_guest.saving import migrations
 from box_guest.saving.files import STORE, Files, folders_of
-from box_guest.saving.git import Entry, Git
+from box_guest.saving.git import Entry
+from box_guest.saving.home import Listing, Signatures, is_within, list_home, open_other_repositories
 from box_guest.saving.processes import Moment, now
 from box_guest.saving.repository import Before, Repository
 
@@ -16,6 +20,8 @@ class LastSave:
     tree: str = ""
     signatures: dict[str, list[int] | None] = field(default_factory=dict)
     """Of the paths that differed from the baseline."""
+    home: Signatures = field(default_factory=dict)
+    """Of the files elsewhere in the home that differed from the baseline."""
     tips: dict[str, list[str]] = field(default_factory=dict)
     """For each repository, those of all its saves so far."""
     heads: dict[str, list[object]] = field(default_factory=dict)
@@ -30,7 +36,10 @@ class LastSave:
 
 @dataclass
 class Baseline:
-    """Paths are from `root`: the repository that the working folder is in, or else that folder."""
+    """Paths are from `root`: the repository that the working folder is in, or else that folder.
+
+    The paths of what is elsewhere in the home are whole, so joining either kind to `root` gives the right place.
+    """
 
     root: str
     tree: str
@@ -39,9 +48,19 @@ class Baseline:
     sparse: list[str]
     """The files of `tree` that a sparse checkout had left out."""
     moment: Moment
+    home: Listing
     label: str = ""
     """Says which rebuild noted it."""
+    earlier_work: list[str] = field(default_factory=list)
+    """In a shared folder: the files that earlier attempts changed, which the branch is to have too."""
     last: LastSave = field(default_factory=LastSave)
+
+    @property
+    def is_shared(self) -> bool:
+        return is_within(self.root, SHARED_FOLDER)
+
+    def place_of(self, folder: str) -> str:
+        return os.path.join(self.root, folder).rstrip("/")
 
     def write(self) -> None:
         with open(f"{STORE}/baseline.new", "w") as file:
@@ -85,33 +104,28 @@ def note_baseline(cwd: str, label: str = "") -> Baseline:
     tree = files.git.edit_tree(tree, sparse) if sparse else tree
     before = {folder: it.note() for folder, it in repositories.items()}
     folders = folders_of(files.git.fields("ls-files", "-z"))
-    (baseline := Baseline(root, tree, folders, before, list(sparse), moment, label)).write()
+    home = list_home(root)
+    for folder, repository in open_other_repositories(list(home.repositories), root).opened.items():
+        with suppress(CommandError):  # It matters only if the run changes it, and the save then says so.
+            before[folder] = repository.note()
+    baseline = Baseline(root, tree, folders, before, list(sparse), moment, home, label)
+    baseline.write()
     return baseline
 
 
 def read_baseline(cwd: str) -> Baseline:
-    if not os.path.exists(f"{STORE}/baseline"):
-        return _from_release_2(cwd)
-    with open(f"{STORE}/baseline") as file:
-        fields = json.load(file)
-    repositories = {folder: Before(**it) for folder, it in fields["repositories"].items()}
-    return Baseline(**fields | {"repositories": repositories, "last": LastSave(**fields["last"])})
-
-
-def _from_release_2(cwd: str) -> Baseline:
-    """For a run that release 270d932 began. That noted only the working folder's files, and each repository's tips."""
-    if not os.path.exists(f"{STORE}/before"):
+    if os.path.exists(f"{STORE}/baseline"):
+        with open(f"{STORE}/baseline") as file:
+            fields = json.load(file)
+    elif os.path.exists(f"{STORE}/before"):
+        fields = migrations.from_release_270d932(cwd)
+    else:
         raise CommandError("the folder could not be noted before the run, or that note is gone", "", 1)
-    with open(f"{STORE}/before") as file:
-        before = json.load(file)
-    (files := Files(cwd)).git.raw("read-tree", before["tree"])
-    repositories = {}
-    for place, tips in before["tips"].items():
-        if not (folder := os.path.relpath(os.path.join(cwd, place), cwd)).startswith(".."):
-            git = Git(os.path.join(cwd, folder))
-            base = git.lines("merge-base", "HEAD", *tips, allowed=(0, 1, 128)) if tips else []
-            repositories["" if folder == "." else folder] = Before(
-                head=next(iter(base), None), known=tips, excluded=tips, was_there=True
-            )
-    folders = folders_of(files.git.fields("ls-files", "-z"))
-    return Baseline(cwd, before["tree"], folders, repositories, [], ["", 0, 0])
+    is_old = "home" not in fields
+    if is_old:
+        migrations.add_the_home(fields)
+    fields["repositories"] = {folder: Before(**noted) for folder, noted in fields["repositories"].items()}
+    baseline = Baseline(**fields | {"home": Listing(**fields["home"]), "last": LastSave(**fields["last"])})
+    if is_old:
+        baseline.write()
+    return baseline

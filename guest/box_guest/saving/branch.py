@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from box_guest.saving.files import Files
 from box_guest.saving.git import GITLINK, Entry
 from box_guest.saving.repository import Before, Repository
 
-_MOST_TAGS = 50
-"""More new ones than this were fetched, not made."""
+_FEW_TAGS = 50
+"""More new tags than this on commits that only a remote has came with a fetch."""
 
 
 @dataclass
@@ -22,6 +23,8 @@ class Branch:
     entries: dict[str, Entry | None] = field(default_factory=dict)
     """Each path that the run touched, as the branch's last commit has it."""
     tip: str | None = None
+    flattened: set[str] = field(default_factory=set)
+    """Repositories inside this one that were added by accident, as by `git add -A`. The branch has their files."""
 
     def __post_init__(self) -> None:
         self.committed, self.staged = self.repository.committed(self.before), self.repository.newly_staged(self.before)
@@ -39,11 +42,20 @@ class Branch:
         return self.repository.ignored(paths, tracked)
 
     def submodules(self, folders: list[str]) -> set[str]:
+        """Picks them from the repositories inside this one, and notes as `flattened` those that only look like one.
+
+        A pointer to a commit is of no use to whoever fetches, unless `.gitmodules` says where that commit is.
+        """
         found = self.repository.git.entries_in(self.repository.head, folders)
         found |= {path: new for path, (_, new) in self.repository.staged.items() if new}
-        return {path for path in folders if found.get(path, ("",))[0] == GITLINK}
+        links = {path for path in folders if found.get(path, ("",))[0] == GITLINK}
+        if new := links - self.repository.git.entries_in(self.before.head, links).keys():
+            query = ("config", "--file", ".gitmodules", "-z", "--get-regexp", r"\.path$")
+            registered = {setting.partition("\n")[2] for setting in self.repository.git.fields(*query, allowed=(0, 1))}
+            self.flattened = new - registered
+        return links - self.flattened
 
-    def commit(self, changed: set[str], ignored: set[str], earlier_tip: str | None, box: str) -> None:
+    def commit(self, changed: set[str], ignored: set[str], earlier_tip: str | None, name: str) -> None:
         """Only what the run touched is added, so what was there before it, as a set-up leaves it, stays out."""
         repository, files = self.repository, Files(self.repository.folder)
         git, head = repository.git, repository.head
@@ -51,6 +63,7 @@ class Branch:
         known = git.entries_in(head, paths)
         links = {path for path, (_, new) in self.staged.items() if new and new[0] == GITLINK}
         links |= {path for path, entry in known.items() if entry[0] == GITLINK}
+        links -= self.flattened
         present = [path for path in paths - ignored if files.is_file(path) or (path in links and files.mode(path))]
         now = repository.scratch().hash_files(present, {path: known[path] for path in present if path in known})
         self.entries = {path: now.get(path) or repository.sparse.get(path) for path in paths}
@@ -62,20 +75,51 @@ class Branch:
             if earlier_tip and git.value("log", "-1", "--ignore-missing", "--format=%T %P", earlier_tip) == same:
                 self.tip = earlier_tip
             else:
-                message = f"Commit what the run in {box} left uncommitted"
+                message = f"Commit what the run in {name.rpartition('/')[2]} left uncommitted"
                 (self.tip,) = git.lines(
                     "commit-tree", "--no-gpg-sign", "-m", message, *(["-p", head] if head else []), tree
                 )
 
+    @cached_property
+    def on_remotes(self) -> dict[str, str]:
+        """The remote-tracking refs whose commits are safe: they were fetched, or pushed to outside this box."""
+        repository = self.repository
+
+        def is_safe(ref: str) -> bool:
+            if self.before.refs.get(ref) == repository.refs[ref] or repository.remote_outlives_the_box(ref):
+                return True
+            has_remote = repository.setting(f"remote.{ref.split('/')[2]}.url") is not None
+            return has_remote and not any("by push" in message for *_, message in repository.log_of(ref))
+
+        return {ref: oid for ref, oid in repository.refs.items() if ref.startswith("refs/remotes/") and is_safe(ref)}
+
+    @cached_property
+    def new_refs(self) -> dict[str, str]:
+        """The branches and tags that the run made or moved, other than by following a remote."""
+        moved = {
+            ref: oid
+            for ref, oid in self.repository.refs.items()
+            if ref.startswith(("refs/heads/", "refs/tags/")) and self.before.refs.get(ref) != oid
+        }
+        moved.pop(self.repository.branch or "", None)
+        if not (moved and self.on_remotes):
+            return moved
+        git, own = self.repository.git, filter(None, (self.tip, self.before.head))
+        span = [*self.on_remotes.values(), *(f"^{oid}" for oid in own)]
+        only_on_remotes = set(git.lines("rev-list", "--ignore-missing", "--stdin", stdin=span))
+        commits = git.lines("cat-file", "--batch-check=%(objectname)", stdin=(f"{oid}^{{}}" for oid in moved.values()))
+        followed = {ref for ref, commit in zip(moved, commits, strict=True) if commit in only_on_remotes}
+        tags = {ref for ref in followed if ref.startswith("refs/tags/")}
+        left_out = followed if len(tags) > _FEW_TAGS else followed - tags
+        return {ref: oid for ref, oid in moved.items() if ref not in left_out}
+
     @property
     def new_tags(self) -> dict[str, str]:
-        refs = self.repository.refs.items()
-        tags = {ref: oid for ref, oid in refs if ref.startswith("refs/tags/") and self.before.refs.get(ref) != oid}
-        return tags if len(tags) <= _MOST_TAGS else {}
+        return {ref: oid for ref, oid in self.new_refs.items() if ref.startswith("refs/tags/")}
 
     @property
     def has_work(self) -> bool:
-        return self.tip != self.before.head or bool(self.new_tags)
+        return self.tip != self.before.head or bool(self.new_refs)
 
     def filters(self) -> set[str]:
         """Those through which the branch's new files went. What a filter takes out is in no commit."""

@@ -11,13 +11,10 @@ from dataclasses import dataclass, field
 
 from box_guest import MAX_DIFF
 from box_guest.programs import own
+from box_guest.saving.disposable import CACHES, TOOLS_AT_HOME, walk
 from box_guest.saving.git import Entries, Entry, Git, split_fields
 
 STORE = os.environ.get("HOPBOX_CHANGES", "/var/tmp/hopd-changes")
-_CACHES = {"__pycache__", "node_modules", ".venv", ".tox", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
-_OF_A_VIRTUALENV = {"pyvenv.cfg", "CACHEDIR.TAG", ".gitignore", ".lock", "bin", "include", "lib", "lib64", "share"}
-_CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55"
-TOOLS_AT_HOME = {".cache", ".claude", ".claude.json", ".codex", ".npm", ".bash_history", ".sudo_as_admin_successful"}
 _ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 # Line ends stay as they are. `$Id$` and encodings are converted, since `git apply` converts before it compares.
 _ATTRIBUTES = "* -text -filter !diff\n"
@@ -56,11 +53,11 @@ class Files:
 
     def is_skipped(self, path: str) -> bool:
         steps = path.split("/")
-        return steps[0] in self._tools or not _CACHES.isdisjoint(steps)
+        return steps[0] in self._tools or not CACHES.isdisjoint(steps)
 
     def survey(self, folders: list[str]) -> Survey:
         """`folders` are those of the baseline."""
-        excludes = [f"--exclude={name}" for name in _CACHES] + [f"--exclude=/{name}" for name in self._tools]
+        excludes = [f"--exclude={name}" for name in CACHES] + [f"--exclude=/{name}" for name in self._tools]
         touched = self.git.start("diff-files", "--name-only", "-z")
         new = self.git.start("ls-files", "--others", "--directory", "-z", *excludes)
         found = Survey(repositories=[folder for folder in folders if self.mode(os.path.join(folder, ".git"))])
@@ -78,7 +75,7 @@ class Files:
         """`folders` are those that have files of the baseline. A cache is among them only if a repository tracks it."""
         found = Survey()
         for folder in folders:
-            if os.path.basename(folder) in _CACHES and stat.S_ISDIR(self.mode(folder)):
+            if os.path.basename(folder) in CACHES and stat.S_ISDIR(self.mode(folder)):
                 self._walk(folder, found)
         return found
 
@@ -86,19 +83,13 @@ class Files:
         def fail(error: OSError) -> None:
             raise error
 
-        for parent, folders, files in os.walk(os.path.join(self.root, top), onerror=fail):
+        for parent, has_git, names in walk(os.path.join(self.root, top), set(), fail):
             here = os.path.relpath(parent, self.root)
-            if ".git" in (*folders, *files):
+            if has_git:
                 found.repositories.append(here)
-            elif "pyvenv.cfg" not in files and "CACHEDIR.TAG" in files and _is_tagged_as_a_cache(parent):
-                folders[:] = []
-                continue
-            skipped = {".git", *_CACHES, *(_OF_A_VIRTUALENV if {"pyvenv.cfg", "bin"} <= {*files, *folders} else ())}
-            names = [name for name in (*folders, *files) if name not in skipped]
-            found.paths |= {
-                f"{here}/{name}" for name in names if not stat.S_ISDIR(os.lstat(f"{parent}/{name}").st_mode)
-            }
-            folders[:] = set(folders) & set(names)
+            for name in names:
+                os.lstat(f"{parent}/{name}")  # This fails in a folder that can be listed, but not entered.
+                found.paths.add(f"{here}/{name}")
 
     def mode(self, path: str) -> int:
         """0 if nothing is there, or only by way of a link. Raises for a folder that cannot be entered."""
@@ -136,11 +127,6 @@ class Files:
             if old == new
             else self.git.bounded("diff-tree", "-r", "--no-renames", "--binary", old, new, limit=limit)
         )
-
-
-def _is_tagged_as_a_cache(folder: str) -> bool:
-    with open(f"{folder}/CACHEDIR.TAG", "rb") as tag:
-        return tag.read(len(_CACHE_TAG)) == _CACHE_TAG
 
 
 def folders_of(paths: Iterable[str]) -> list[str]:

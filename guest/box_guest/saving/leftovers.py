@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-from box_guest import LFS_LEFTOVER
+from box_guest import MAX_SAVED_REFS
 from box_guest.saving.branch import Branch
 
 _ELSEWHERE = "it has work on another branch, in a stash or in another worktree"
@@ -27,20 +28,34 @@ _ROUTINE_SETTINGS = {
 }
 
 
-def leftovers(branch: Branch, saved_before: list[str], git_dirs: list[str]) -> Iterator[str]:
-    """`saved_before` are the tips of earlier saves, and `git_dirs` those of all the folder's repositories."""
+class Leftover(NamedTuple):
+    """Work that only the box's disk holds."""
+
+    text: str
+    kind: Literal["lfs", "other"] = "other"
+    """A push carries large files, so after one they are no longer left over."""
+
+
+def leftovers(branch: Branch, saved_before: list[str], git_dirs: list[str]) -> Iterator[Leftover]:
+    """`saved_before` are the tips of earlier saves, and `git_dirs` those of all the run's repositories."""
+    yield from map(Leftover, _outside_the_branch(branch, saved_before, git_dirs))
+    if _has_new_lfs_files(branch):
+        yield Leftover("it has new Git LFS files, which only a push can carry", "lfs")
+
+
+def _outside_the_branch(branch: Branch, saved_before: list[str], git_dirs: list[str]) -> Iterator[str]:
+    if len(branch.new_refs) > MAX_SAVED_REFS:
+        yield f"it made more than {MAX_SAVED_REFS:,} tags and branches"
     yield from _in_git_files(branch, git_dirs)
     yield from _in_commits(branch, saved_before)
     in_a_commit = {old for old, _ in branch.staged.values()}
     for path, (old, staged) in branch.staged.items():
         # A file that was moved with `git mv` and then edited is staged as an old commit has it.
         was_moved = old is None and staged in in_a_commit
-        if staged != branch.entries[path] and not was_moved:
+        if staged != branch.entries[path] and not was_moved and path not in branch.flattened:
             yield f"it has a change to {path} that is only staged"
     for name in sorted(branch.filters() - {"lfs"}):
         yield f"it has files of which the git filter {name} may have left something out"
-    if _has_new_lfs_files(branch):
-        yield LFS_LEFTOVER
     for setting in set(branch.repository.config) - set(branch.before.config):
         if setting.partition(".")[0] not in _ROUTINE_SETTINGS:
             yield f"it changed the git setting {setting.split()[0]}, which no branch can hold"
@@ -51,15 +66,10 @@ def _has_new_lfs_files(branch: Branch) -> bool:
     repository = branch.repository
     if not (branch.tip and os.path.isdir(f"{repository.common_dir}/lfs/objects")):
         return False
-    span = [branch.tip, *(f"^{oid}" for oid in (*branch.before.known, *_on_remotes(branch).values()))]
+    span = [branch.tip, *(f"^{oid}" for oid in (*branch.before.known, *branch.on_remotes.values()))]
     small = ("--objects", "--no-object-names", "--filter=combine:object:type=blob+blob:limit=1k")
     listed = repository.git.raw("rev-list", *small, "--ignore-missing", "--stdin", stdin="\n".join(span).encode())
     return b"\nversion https://git-lfs.github.com/spec/" in repository.git.raw("cat-file", "--batch", stdin=listed)
-
-
-def _on_remotes(branch: Branch) -> dict[str, str]:
-    refs = branch.repository.refs.items()
-    return {ref: oid for ref, oid in refs if ref.startswith("refs/remotes/") and _outlives_the_box(branch, ref)}
 
 
 def _in_git_files(branch: Branch, git_dirs: list[str]) -> Iterator[str]:
@@ -95,7 +105,7 @@ def _in_commits(branch: Branch, saved_before: list[str]) -> Iterator[str]:
     worktrees = repository.worktrees()
     if any(it[1:] and it[1:] != before.worktrees.get(place, [])[1:] for place, it in worktrees.items()):
         yield _ELSEWHERE
-    remote = _on_remotes(branch)
+    remote = branch.on_remotes
     moved = [oid for ref, oid in repository.refs.items() if before.refs.get(ref) != oid and ref not in remote]
     moved += [new for _, new, _ in repository.log_of("refs/stash")] if "refs/stash" in repository.refs else []
     safe = [branch.tip, *branch.new_tags.values(), *before.known, *saved_before, *remote.values()]
@@ -109,20 +119,6 @@ def _in_commits(branch: Branch, saved_before: list[str]) -> Iterator[str]:
         yield _ELSEWHERE
     elif unsaved(_left_behind(branch)):
         yield "it left a commit on no branch"
-
-
-def _outlives_the_box(branch: Branch, ref: str) -> bool:
-    """A remote has what was fetched from it. What was pushed to it is safe only if it is no folder of this box."""
-    repository = branch.repository
-    if branch.before.refs.get(ref) == repository.refs[ref]:
-        return True
-    url = repository.setting(f"remote.{ref.split('/')[2]}.url")
-    if url is None:
-        return False
-    is_local = url.startswith(("/", ".", "~", "file:")) or ":" not in url
-    if not is_local or url.removeprefix("file://").startswith("/wrk/"):
-        return True
-    return not any("by push" in message for *_, message in repository.log_of(ref))
 
 
 def _left_behind(branch: Branch) -> list[str]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from box_guest.commands.failure import CommandError
 from box_guest.programs import as_root, own
-from box_guest.saving.files import TOOLS_AT_HOME
+from box_guest.saving.disposable import TOOLS_AT_HOME
 
 Moment = list[str | float]
 """The id of a boot, the clock ticks since that boot, and the time of day."""

@@ -1,18 +1,20 @@
-"""One repository in a run's folder: what it was before the run, and the branch that holds the run's work."""
+"""One repository that a run may work in: what it holds now, and what it was before the run."""
 
 import glob
 import os
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from box_guest import FLEET_HOST, SHARED_FOLDER
 from box_guest.saving.files import STORE
 from box_guest.saving.git import GITLINK, Entry, Git
 
 PUSHED_TIPS = "hopd-pushed"
 """In `.git`, written by `bin/git-receive-pack`: commits that the owner has, since they pushed them."""
-_SMALL_HISTORY = 400 * 1024
-_FEW_COMMITS = 500
+_ANOTHER_BOX = re.compile(rf"(ssh://)?([^/@]*@)?(hopd|{re.escape(FLEET_HOST)})[:/].*")
 _BULK = ("objects", "lfs", "rr-cache")
 
 
@@ -25,7 +27,7 @@ class Before:
     known: list[str] = field(default_factory=list)
     """Commits that are no work of the run."""
     excluded: list[str] = field(default_factory=list)
-    """Commits that whoever fetches is taken to have, so that a long history is not stored."""
+    """Commits that a remote or the owner has, so that a long history need not be stored."""
     staged: dict[str, list[str] | None] = field(default_factory=dict)
     git_files: dict[str, list[int]] | None = None
     """None for a repository that the run made, in which every file is new."""
@@ -95,15 +97,30 @@ class Repository:
         return [(old, new, message) for old, (new, _, message) in zip(olds, entries, strict=False)]
 
     def git_files(self) -> dict[str, list[int]]:
-        """The size and time of each file in `.git`, by its path there, but for the stores of objects."""
-        found = {}
-        for parent, folders, files in os.walk(self.common_dir):
-            folders[:] = [name for name in folders if not (name in _BULK and "HEAD" in files)]
-            for name in files:
-                if os.path.lexists(path := f"{parent}/{name}"):
-                    about = os.lstat(path)
-                    found[path[len(self.common_dir) + 1 :]] = [about.st_size, about.st_mtime_ns]
-        return found
+        return git_files_in(self.common_dir)
+
+    @property
+    def has_its_whole_history(self) -> bool:
+        return not self.shallow_commits and not glob.glob(f"{glob.escape(self.common_dir)}/objects/pack/*.promisor")
+
+    @cached_property
+    def shallow_commits(self) -> list[str]:
+        """Where a shallow clone's history is cut off."""
+        return self._words_in("shallow")
+
+    def _words_in(self, name: str) -> list[str]:
+        if not os.path.exists(path := f"{self.common_dir}/{name}"):
+            return []
+        with open(path, errors="surrogateescape") as file:
+            return file.read().split()
+
+    def remote_outlives_the_box(self, ref: str) -> bool:
+        """For a remote-tracking ref. A folder of this box does not, and another box need not."""
+        url = self.setting(f"remote.{ref.split('/')[2]}.url")
+        if url is None or _ANOTHER_BOX.fullmatch(url):
+            return False
+        is_local = url.startswith(("/", ".", "~", "file:")) or ":" not in url
+        return not is_local or url.removeprefix("file://").startswith(f"{SHARED_FOLDER}/")
 
     def worktrees(self) -> dict[str, list[str]]:
         """For each other one, its HEAD and then its changes."""
@@ -132,7 +149,7 @@ class Repository:
             head=self.head,
             refs=self.refs,
             known=list(dict.fromkeys(filter(None, known))),
-            excluded=self.history_to_exclude(self.head, self._held_elsewhere()),
+            excluded=self._held_elsewhere(),
             staged={path: new and list(new) for path, (_, new) in self.staged.items()},
             git_files=self.git_files(),
             config=self.config,
@@ -141,36 +158,40 @@ class Repository:
             was_there=True,
         )
 
-    def as_it_was_made(self) -> Before:
-        """For one that the run made: it starts from what was cloned, or from nothing."""
+    def as_it_was_made(self, held_elsewhere: list[str]) -> Before:
+        """For one that the run made: it starts from what was cloned, or from nothing.
+
+        `held_elsewhere` is that of the box's other repositories, since this may be a clone of one of them.
+        """
         first = next(iter(self.log_of("HEAD")), None)
         if not (first and first[2].startswith("clone: ")):
             return Before()
-        packed = {ref: oid for ref, oid in self.refs.items() if not os.path.exists(f"{self.common_dir}/{ref}")}
-        cloned = {ref: oid for ref, oid in packed.items() if ref.startswith(("refs/tags/", "refs/remotes/"))}
-        excluded = self.history_to_exclude(first[1], [])
-        return Before(head=first[1], refs=cloned, known=[first[1], *cloned.values()], excluded=excluded)
+        head, cloned = first[1], self._refs_from_the_clone()
+        is_from_outside = self.remote_outlives_the_box("refs/remotes/origin/HEAD")
+        excluded = [head, *cloned.values()] if is_from_outside else held_elsewhere
+        return Before(head=head, refs=cloned, known=[head, *cloned.values()], excluded=excluded)
+
+    def _refs_from_the_clone(self) -> dict[str, str]:
+        """A clone packs the tags and branches of its origin, and the refs that are made later are loose.
+
+        That tells nothing once `git gc` has packed those too. The file then has local branches, or is newer than the
+        origin's HEAD, which a clone writes just after it.
+        """
+        packed, origins_head = f"{self.common_dir}/packed-refs", f"{self.common_dir}/refs/remotes/origin/HEAD"
+        if not (os.path.exists(packed) and os.path.exists(origins_head)):
+            return {}
+        has_local_branches = any(word.startswith("refs/heads/") for word in self._words_in("packed-refs"))
+        if has_local_branches or os.stat(packed).st_mtime_ns > os.stat(origins_head).st_mtime_ns:
+            return {}
+        return {ref: oid for ref, oid in self.refs.items() if not os.path.exists(f"{self.common_dir}/{ref}")}
 
     def _held_elsewhere(self) -> list[str]:
-        pushed = []
-        if os.path.exists(path := f"{self.common_dir}/{PUSHED_TIPS}"):
-            with open(path) as file:
-                pushed = file.read().split()
-        return [*pushed, *(oid for ref, oid in self.refs.items() if ref.startswith("refs/remotes/"))]
-
-    def history_to_exclude(self, head: str | None, elsewhere: list[str]) -> list[str]:
-        """As little as keeps the pack small, so that it can be fetched into as many repositories as may be."""
-        if head is None:
-            return []
-        is_whole = not os.path.exists(f"{self.common_dir}/shallow") and not glob.glob(
-            f"{glob.escape(self.common_dir)}/objects/pack/*.promisor"
+        on_remotes = (
+            oid
+            for ref, oid in self.refs.items()
+            if ref.startswith("refs/remotes/") and self.remote_outlives_the_box(ref)
         )
-        for excluded in ([], elsewhere) if is_whole else ():
-            span, listing = [head, *(f"^{oid}" for oid in excluded)], ("rev-list", "--ignore-missing", "--stdin")
-            is_short = len(self.git.lines(*listing, f"--max-count={_FEW_COMMITS}", stdin=span)) < _FEW_COMMITS
-            if is_short and int(self.git.lines(*listing, "--objects", "--disk-usage", stdin=span)[0]) <= _SMALL_HISTORY:
-                return excluded
-        return [head, *elsewhere]
+        return list(dict.fromkeys([*self._words_in(PUSHED_TIPS), *on_remotes]))
 
     def committed(self, before: Before) -> dict[str, tuple[Entry | None, Entry | None]]:
         if before.head == self.head:
@@ -196,18 +217,6 @@ class Repository:
     def scratch(self) -> Git:
         return self.git.with_index(f"{STORE}/scratch")
 
-    def pack(self, tips: list[str], excluded: list[str]) -> tuple[bytes, list[str]]:
-        """Also returns the commits that a repository must have, to take the pack."""
-        span = [*tips, *(f"^{oid}" for oid in excluded)]
-        listed = self.git.lines("rev-list", "--boundary", "--ignore-missing", "--stdin", stdin=span)
-        commits = self.git.lines("rev-parse", *(f"{tip}^{{}}" for tip in tips))
-        needed = list(
-            dict.fromkeys([*(it[1:] for it in listed if it[0] == "-"), *(it for it in commits if it not in listed)])
-        )
-        given = "".join(f"{line}\n" for line in [*tips, *(f"^{oid}" for oid in needed)]).encode()
-        options = ("--revs", "--thin", "--delta-base-offset", "--quiet", "--stdout", "--no-use-bitmap-index")
-        return self.git.bounded("pack-objects", *options, stdin=given), needed
-
     def log(self, tip: str, bases: list[str]) -> list[dict[str, str]]:
         """The latest commits that lead from the bases to the tip, oldest first."""
         options = ("-200", "--reverse", "--no-show-signature", "--encoding=UTF-8", "--format=%H%x00%an%x00%s")
@@ -221,3 +230,15 @@ class Repository:
         )
         rows = (line.decode(errors="replace").split("\0") for line in listed.split(b"\n"))
         return [{"id": it[0], "author": it[1][:200], "subject": it[2][:1000]} for it in rows if len(it) == 3]
+
+
+def git_files_in(git_dir: str) -> dict[str, list[int]]:
+    """The size and time of each file in a `.git`, by its path there, but for the stores of objects."""
+    found = {}
+    for parent, folders, files in os.walk(git_dir):
+        folders[:] = [name for name in folders if not (name in _BULK and "HEAD" in files)]
+        for name in files:
+            with suppress(FileNotFoundError):
+                about = os.lstat(f"{parent}/{name}")
+                found[f"{parent}/{name}"[len(git_dir) + 1 :]] = [about.st_size, about.st_mtime_ns]
+    return found

@@ -44,7 +44,9 @@ async def whoami(*, json: Json = False, caller: Caller) -> None:
         "admin": user.admin,
         "keys": keys,
         # `boxes` has always counted the archived too, which the quota does not.
-        "use": use.model_dump() | {"boxes": account.all_boxes, "live_boxes": use.boxes, "secrets": stored},
+        "use": use.model_dump()
+        | {"boxes": account.all_boxes, "live_boxes": use.boxes, "secrets": stored}
+        | account.kept,
         "limits": user.quota.model_dump() | {"secrets": MAX_SECRETS},
     }
     shown: dict[str, object] = {
@@ -52,6 +54,7 @@ async def whoami(*, json: Json = False, caller: Caller) -> None:
         "role": "admin" if user.admin else "user",
         "keys": ", ".join(keys),
         **against_quota(use, user.quota),
+        **{name: format_size(size) for name, size in account.kept.items()},
         "secrets": f"{stored} of {MAX_SECRETS}",
     }
     await caller.show(json, facts, rendering.fields(shown))

@@ -15,11 +15,13 @@ from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.timetable import Timetable, parse_timing
 from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.views.digest import SECTIONS, Digest, DigestEntry
-from hopd.fleet.views.models import view_schedule
+from hopd.fleet.views.models import AppliedView, view_schedule
 from hopd.fleet.work.delegations import Accepted
+from hopd.fleet.work.status import BAD_OUTCOMES
 from hopd.fleet.work.task_file import MAX_FILE, read_task_file
 
 _MOST_IN_A_SECTION = 15
+_MOST_NAMED = 20
 ScheduleName = Annotated[str, Parameter(help="The schedule's name.")]
 
 
@@ -32,9 +34,26 @@ async def _read_file(caller: Context) -> bytes:
 async def _show_applied(caller: Context, json: bool, applied: list[Accepted], *, dry_run: bool = False) -> None:
     views = await caller.fleet.reports.applied(caller.who, applied)
     caller.subject.extend(it.name for it in views if it.created and not dry_run)
-    new = "would be queued" if dry_run else "queued"
-    rows = ((it.name, new if it.created else f"applied before: {it.status}", it.key) for it in views)
+    rows = ((view.name, _what_became_of(view, dry_run), view.key) for view in views)
     await caller.show(json, views, rendering.table(("BOX", "IS", "KEY"), rows, caller.width))
+    skipped = [view for view in views if not view.created]
+    if failed := [view.name for view in skipped if view.status in BAD_OUTCOMES and not view.differs]:
+        command = f"retry {' '.join(failed)}" if len(failed) <= _MOST_NAMED else "retry --label K=V --status failed"
+        caller.tell(f"skipped {_some_of(failed)}, which failed before; to run that work again: {command}")
+    if different := [view.name for view in skipped if view.differs]:
+        advice = "to run the new one, give it a new key, or rm the box"
+        caller.tell(f"skipped {_some_of(different)}, whose key now names a different task; {advice}")
+
+
+def _what_became_of(view: AppliedView, dry_run: bool) -> str:
+    if view.created:
+        return "would be queued" if dry_run else "queued"
+    return f"applied before{', as a different task' if view.differs else ''}: {view.status}"
+
+
+def _some_of(names: list[str]) -> str:
+    listed = ", ".join(names[:_MOST_NAMED])
+    return listed if len(names) <= _MOST_NAMED else f"{listed} and {len(names) - _MOST_NAMED} more"
 
 
 @app.command
@@ -160,7 +179,10 @@ def _why_it_failed(entry: DigestEntry) -> list[str]:
 def _where_it_is(entry: DigestEntry) -> list[str]:
     files = "" if entry.files is None else f"{entry.files} file{'s' * (entry.files != 1)}: "
     summary = f"{files}{entry.message or entry.result or entry.task or ''}"
-    if entry.branch is None or entry.files == 0:
+    if entry.branch is None:
         return [summary, *([f"diff {entry.name}"] if entry.files else [])]
+    outputs = [f"outputs: {', '.join(entry.outputs)}"] if entry.outputs else []
+    if entry.files == 0:
+        return [summary, *outputs]
     fetch = f"git fetch {entry.name}@HOST:{entry.repository} {entry.branch}"
-    return [summary, f"pushed to origin as {entry.branch}" if entry.pushed else fetch]
+    return [summary, f"pushed to origin as {entry.branch}" if entry.pushed else fetch, *outputs]

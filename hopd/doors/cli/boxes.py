@@ -1,4 +1,4 @@
-"""Making, listing and removing boxes."""
+"""Making and listing boxes."""
 
 import time
 from typing import Annotated
@@ -7,8 +7,8 @@ from cyclopts import Parameter
 
 from box_guest.durations import format_duration
 from hopd.doors import rendering
-from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Labels, Spawn, Ttl, app
-from hopd.doors.receipts import receipt
+from hopd.doors.cli.caller import AlwaysOn, AttemptNumber, BoxName, Caller, DeleteAfter, Json, Spawn, Ttl, app
+from hopd.doors.receipts import attempts_in_words, receipt
 from hopd.egress.policy import Policy
 from hopd.fleet.base.names import DEFAULT_WORKSPACE, spell_login
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels
@@ -37,10 +37,18 @@ async def new(
     delete_after: DeleteAfter = None,
     always_on: AlwaysOn = False,
     spawn: Spawn = 0,
+    announce: Annotated[
+        bool, Parameter(help='First print {"making": NAME}, once the name is yours.', show_default=False)
+    ] = False,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """Make a box, with more options than a login has"""
+
+    async def on_name_held() -> None:
+        if announce:
+            await caller.terminal.print(rendering.as_json({"making": name}))
+
     options = BoxOptions(
         spell_login(name, workspace, image, size),
         egress=None if egress is None else Policy.parse(egress),
@@ -50,6 +58,7 @@ async def new(
         lifetime=Lifetime.parse(ttl, delete_after, always_on),
         ports=tuple(port or ()),
         spawn=spawn,
+        on_name_held=on_name_held,
     )
     if snapshot is None:
         box = await caller.fleet.boxes.create(caller.who, options, caller.tell)
@@ -97,9 +106,9 @@ async def ps(
 
 
 @app.command
-async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
+async def show(box: BoxName, /, *, attempt: AttemptNumber = None, json: Json = False, caller: Caller) -> None:
     """Show one box in full"""
-    it = await caller.fleet.reports.detail(caller.who, await caller.find(box))
+    it = await caller.fleet.reports.detail(caller.who, await caller.find(box), attempt)
     facts = it.model_dump(include={"id", "name", "image", "workspace", "size", "state", "status", "message", "egress"})
     facts |= {
         "node": it.node if caller.fleet.info.on_cluster else None,
@@ -110,21 +119,13 @@ async def show(box: BoxName, /, *, json: Json = False, caller: Caller) -> None:
         "suspends": "never" if it.always_on else it.suspend_at and f"in {format_duration(it.suspend_at - time.time())}",
         "deleted": it.delete_at and f"in {format_duration(it.delete_at - time.time())}",
         "task": it.task and it.task[:500],
+        "prompt": it.attempts[attempt - 1].prompt[:500] if attempt and attempt > 1 else None,
         "result": it.result and it.result[-500:],
         "exit code": it.exit_code,
         **{f"port {port}": url for port, url in it.ports.items()},
         **(receipt(it, it.run) if it.run else {}),
+        **attempts_in_words(it),
     }
     await caller.show(
         json, it, rendering.fields({key: value for key, value in facts.items() if value not in (None, "")})
     )
-
-
-@app.command
-async def rm(
-    *box: Annotated[str, Parameter(help="Names or ids.")], label: Labels = None, json: Json = False, caller: Caller
-) -> None:
-    """Remove boxes, with their disks and transcripts"""
-    names = await caller.fleet.boxes.remove(caller.who, [it.id for it in await caller.select("rm", box, label)])
-    caller.subject.extend(names * bool(label))
-    await caller.show(json, {"removed": names}, "".join(f"removed {name}\n" for name in names))

@@ -95,5 +95,8 @@ Tools = Annotated[str | None, Parameter(help="Only these tools, joined by commas
 TrustRepo = Annotated[bool, Parameter(help="Run the repository's hooks and MCP servers too.", show_default=False)]
 Cwd = Annotated[str | None, Parameter(help="Where to work. By default, the box's one repository, or its home.")]
 Spawn = Annotated[int, Parameter(help="How many boxes of its own it may have at once.")]
+AttemptNumber = Annotated[
+    int | None, Parameter(help="An earlier attempt's number, as show lists them.", validator=COUNT)
+]
 Start = Annotated[int, Parameter(name="--from", help="The first event's seq.", validator=COUNT)]
 Workspace = Annotated[str | None, Parameter(name=["--workspace", "-w"], help="A workspace, instead of the account.")]

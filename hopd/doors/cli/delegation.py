@@ -1,5 +1,6 @@
 """Handing out tasks, and reading what came of them."""
 
+import base64
 import time
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from box_guest.durations import duration_in_words, format_duration
 from box_guest.text import block, decode
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import (
+    AttemptNumber,
     BoxName,
     Caller,
     Context,
@@ -142,11 +144,12 @@ async def diff(
     /,
     *,
     all: Annotated[bool, Parameter(help="Include the files that git ignores.", show_default=False)] = False,
+    attempt: AttemptNumber = None,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """Print a delegated run's changes, for git apply"""
-    patch, ignored = caller.fleet.work.diff(caller.who, await caller.find(box))
+    patch, ignored = await caller.fleet.saved.diff(caller.who, await caller.find(box), attempt)
     if all:
         patch += ignored
     elif ignored:
@@ -159,14 +162,20 @@ async def diff(
 
 
 @app.command
-async def push(
+async def output(
     box: BoxName,
+    path: Annotated[str, Parameter(help="From the box's home, as show lists it.")],
     /,
     *,
-    fork: Annotated[str | None, Parameter(help="Rebuild an archived box from a copy of this one.")] = None,
+    attempt: AttemptNumber = None,
     json: Json = False,
     caller: Caller,
 ) -> None:
-    """Push a finished task's branch to origin"""
-    await caller.fleet.work.push(caller.who, found := await caller.find(box), caller.tell, fork)
-    await caller.show_box(json, found, f"{found.name} is pushing hopd/{found.name}; follow it with: wait {found.name}")
+    """Print a file that a task saved from its home"""
+    content = await caller.fleet.saved.output(caller.who, await caller.find(box), path, attempt)
+    if json:
+        await caller.show(json, {"base64": base64.b64encode(content).decode()}, "")
+    elif caller.terminal.width:
+        await caller.terminal.print(block(content.decode(errors="replace")))
+    else:
+        await caller.terminal.write(content)

@@ -11,6 +11,7 @@ from hopd.doors import rendering, usage
 from hopd.doors.cli import (  # noqa: F401  They register their commands.
     account,
     asks,
+    attempts,
     batches,
     boxes,
     copies,
@@ -24,6 +25,8 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
     secrets,
     sessions,
     sleep,
+    spending,
+    trash,
     web,
 )
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
@@ -53,7 +56,10 @@ _READ_ONLY = (
     "surfaces",
     "audit",
     "mcp",
+    "usage",
+    "output",
 )
+_REPLIES = ("answer", "continue", "session send")
 _ALIASES = {"ls": "ps", "--version": "version"}
 _INTRODUCTION = """\
 usage: ssh cli@HOST COMMAND [--json]
@@ -104,15 +110,19 @@ async def _run(caller: Context, tokens: list[str]) -> int:
 
 
 def _tokens(line: str) -> tuple[list[str], list[str]]:
-    """Where a command ends in a `text` parameter, the rest of the line becomes one token. Also returns notices."""
+    """Where a command ends in a `text` parameter, the rest of the line becomes one token, and so does a check.
+
+    Also returns notices.
+    """
     words = split_words(line)
     values = [word.value for word in words]
     chain, apps, _ = app.parse_commands(values)
     command = apps[-1].default_command
     parameters = inspect.signature(command).parameters if command else {}
-    if "text" not in parameters:
+    if "text" not in parameters and "check" not in parameters:
         return values, []
-    rest = TextCommand(line, words[len(chain) :], _options_of(chain), list(parameters).index("text"))
+    before_the_text = list(parameters).index("text") if "text" in parameters else None
+    rest = TextCommand(line, words[len(chain) :], _options_of(chain), before_the_text, " ".join(chain) in _REPLIES)
     return [*chain, *rest.tokens()], rest.notices
 
 

@@ -14,13 +14,6 @@ from box_guest.text import nearest
 from hopd.doors.words import Word, text_of
 from hopd.errors import UsageError
 
-_ENDS_A_CHECK = frozenset(
-    (
-        *("--", "--agent", "--keep", "--name", "--image", "--workspace", "--size", "--fork", "--copies", "--egress"),
-        *("--label", "--check", "--timeout", "--max-cost", "--cwd", "--model", "--effort", "--json"),
-    )
-)
-"""Never add to this: a check that has the new option among its own words works today."""
 _DURATIONS = ("--timeout", "--answer-within", "--stall")
 _AMOUNTS = ("--max-cost", "--batch-cost")
 _COMMANDS = ("--setup", "--then")
@@ -37,8 +30,10 @@ class TextCommand:
     _words: list[Word]
     _takes_value: Mapping[str, bool]
     """For each of its options."""
-    _wanted: int
-    """How many arguments come before the text."""
+    _wanted: int | None
+    """How many arguments come before the text. None if the command ends in no text, and only its check is free."""
+    _is_a_reply: bool = False
+    """A reply or an answer may begin with anything, even with what looks like an option."""
     notices: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -76,9 +71,7 @@ class TextCommand:
             return True
         if not (name[:1] == "-" and name.lstrip("-")[:1].isalpha()) or any(map(str.isspace, name)):
             return False
-        # A reply or an answer, whose command has no options to speak of, may begin with anything.
-        has_options = sum(self._takes_value.values()) > 1
-        return has_options or (name.startswith("--") and nearest(name, self._takes_value, 0.75) is not None)
+        return not self._is_a_reply or (name.startswith("--") and nearest(name, self._takes_value, 0.75) is not None)
 
     def _read_option(self, at: int) -> int:
         """Returns how many words it took."""
@@ -113,24 +106,28 @@ class TextCommand:
         return at < len(self._values) and self._values[at].partition("=")[0] not in (*self._takes_value, "--", "-")
 
     def _read_check(self, start: int) -> int:
-        later = self._values[start:] + ["--"] * ("--each" in self._options)  # With --each no task follows.
-        if "--" not in later:
-            hint = "put --each before --check" if "--each" in later else "put -- before the task"
-            raise UsageError("cannot tell where --check ends and the task begins", hint)
-        size = next(count for count, word in enumerate(later) if word in _ENDS_A_CHECK)
-        words = self._words[start : start + size]
-        check = text_of(self._line, words)
-        self._options.append(f"--check={check}")
-        self._has_bare_check = bool(words) and not (size == 1 and words[0].quoted)
-        if self._has_bare_check and later[size] != "--":
-            self.notices.append(
-                f"the check is `{check:.80}`, without {later[size]}; to include that, {_QUOTE_THE_CHECK}"
-            )
+        """Returns how many words the check has. Unless it is quoted as one, it runs up to `--`."""
+        words = self._words[start : start + self._size_of_check(start)]
         if inside := self._own_options(words):
-            self.notices.append(
-                f"{inside[0]} is read as part of the check; as delegate's option it goes before --check"
+            raise UsageError(
+                f"{inside[0]} could be part of the check, or an option of this command",
+                f"put {inside[0]} before --check; if it is the check's own, {_QUOTE_THE_CHECK}",
             )
-        return size
+        self._options.append(f"--check={text_of(self._line, words)}")
+        self._has_bare_check = bool(words) and not (len(words) == 1 and words[0].quoted)
+        return len(words)
+
+    def _size_of_check(self, start: int) -> int:
+        later, takes_text = self._values[start:], self._wanted is not None
+        is_one_word = len(later) == 1 or (bool(later) and self._words[start].quoted)
+        if is_one_word and later[0] != "--" and not (takes_text and self._text_follows(start + 1)):
+            return 1
+        if "--" in later:
+            return later.index("--")
+        if "--each" in self._options or not takes_text:  # No text can follow, so the check runs to the end.
+            return len(later) - 1 if later[-1:] == ["--json"] and not takes_text else len(later)
+        hint = "put --each before --check" if "--each" in later else "put -- before the task"
+        raise UsageError("cannot tell where --check ends and the task begins", hint)
 
     def _own_options(self, words: list[Word]) -> list[str]:
         names = (with_plain_dashes(it.value).partition("=")[0] for it in words if self._line[it.start] not in "'\"")

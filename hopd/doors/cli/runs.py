@@ -6,8 +6,9 @@ from cyclopts import Parameter
 
 from box_guest.text import block
 from hopd.doors import narration, rendering
-from hopd.doors.cli.caller import COUNT, BoxName, Caller, Follow, Json, Labels, Start, app
+from hopd.doors.cli.caller import COUNT, AttemptNumber, BoxName, Caller, Follow, Json, Labels, Start, app
 from hopd.doors.trace_story import tell_trace
+from hopd.errors import UsageError
 from hopd.fleet.views.models import view_events
 from hopd.store.records import Run
 
@@ -22,17 +23,22 @@ async def log(
     run: Annotated[
         int | None, Parameter(help="A run's number, instead of the delegated or latest.", validator=COUNT)
     ] = None,
+    attempt: AttemptNumber = None,
     start: Start = 0,
     follow: Follow = False,
     json: Json = False,
     caller: Caller,
 ) -> None:
     """Show a run's transcript"""
+    if run is not None and attempt is not None:
+        raise UsageError("--run and --attempt each choose the run", "give one of them")
     logs, out = caller.fleet.logs, caller.terminal.print
     found = await caller.find(box)
     if follow and run is None:
         await caller.fleet.work.wait_for_start(caller.who, found)
-    record = await logs.find_run(caller.who, found, run)
+    record = await (
+        logs.find_run(caller.who, found, run) if attempt is None else logs.run_of_attempt(caller.who, found, attempt)
+    )
     if not json and start == 0:
         await out(_heading(found.name, record))
     last_words = ""
@@ -111,23 +117,5 @@ async def stop(*box: BoxName, label: Labels = None, json: Json = False, caller: 
         facts["children"] = stopped.children
         told += "".join(f"stopped {name}\n" for name in stopped.children)
     await caller.show(json, facts, told or f"stopped {found.name}\n")
-    if stopped.notice:
-        caller.tell(stopped.notice)
-
-
-@app.command(name="continue")
-async def continue_(
-    box: BoxName,
-    text: Annotated[str | None, Parameter(help="What to tell the agent. With -, it is read from stdin.")] = None,
-    /,
-    *,
-    fork: Annotated[str | None, Parameter(help="Rebuild an archived box from a copy of this one.")] = None,
-    json: Json = False,
-    caller: Caller,
-) -> None:
-    """Pick up an agent's run where it ended"""
-    found = await caller.find(box)
-    await caller.fleet.work.continue_run(
-        caller.who, found, text and await caller.text(text, "the message"), caller.tell, fork
-    )
-    await caller.show_box(json, found, f"{found.name} goes on; follow it with: log {found.name} --follow")
+    if notice := stopped.notice("session stop"):
+        caller.tell(notice)

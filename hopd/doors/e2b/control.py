@@ -140,7 +140,7 @@ async def get_info(call: Call) -> Response:
 
 
 async def kill(call: Call) -> Response:
-    await call.fleet.boxes.remove(call.who, [(await call.sandbox()).id])
+    await call.fleet.trash.kill_sandbox(call.who, await call.sandbox())
     return Response(status_code=204)
 
 

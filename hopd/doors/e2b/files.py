@@ -120,4 +120,5 @@ async def upload(target: Target, exchange: Exchange) -> None:
             written += [await _finish(stream)] if stream else []
     finally:
         await parts.aclose()
+    await target.fleet.sandboxes.write_out(target.who, target.box)
     await exchange.reply(Response(b"[%s]" % b",".join(written), headers=GUARDS, media_type="application/json"))

@@ -11,6 +11,7 @@ from hopd.doors.mcp.toolbox import Caller, Toolbox
 from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
+from hopd.link.results import reported_failure
 from hopd.store.records import Box
 
 PATH = "/mcp/box"
@@ -46,11 +47,14 @@ async def run_command(caller: Caller, reference: str, command: str, timeout: flo
     return {"output": shown + _CUT * is_cut, "exit_code": done.status, "truncated": is_cut}
 
 
-async def _files(caller: Caller, tool: str, **request: object) -> str:
+async def _files(caller: Caller, tool: str, *, uploads: bool = False, **request: object) -> str:
     box, stdin = await caller.find(caller.who.scope.box_id or ""), json.dumps({"tool": tool, **request}).encode()
-    done = await caller.fleet.boxes.execute(caller.who, box, ["box-guest", "files"], stdin, _FILE_TIMEOUT, MAX_TEXT)
+    argv = ["box-guest", "files"]
+    done = await caller.fleet.boxes.execute(caller.who, box, argv, stdin, _FILE_TIMEOUT, MAX_TEXT, uploads=uploads)
     if done.status != 0:
-        raise HopdError(done.errors.strip().removeprefix("box-guest: ") or f"{tool} exited {done.status}")
+        if failure := reported_failure(done.errors.strip().rpartition("\n")[2]):
+            raise HopdError(failure.message, failure.hint)
+        raise HopdError(done.errors.strip() or f"{tool} exited {done.status}")
     return done.output.decode(errors="replace") + _CUT * done.cut
 
 
@@ -77,7 +81,7 @@ async def read_file(
 @TOOLS.tool()
 async def write_file(caller: Caller, path: str, content: str) -> str:
     """Writes a new file, and makes its folders. It refuses a file that exists: use edit_file for that."""
-    return await _files(caller, "write_file", path=path, content=content)
+    return await _files(caller, "write_file", uploads=True, path=path, content=content)
 
 
 @TOOLS.tool()
@@ -89,9 +93,8 @@ async def edit_file(
     replace_all: bool = False,
 ) -> str:
     """Replaces exact text in a file. Unless `replace_all` is set, it must occur exactly once."""
-    return await _files(
-        caller, "edit_file", path=path, old_string=old_string, new_string=new_string, replace_all=replace_all
-    )
+    change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
+    return await _files(caller, "edit_file", uploads=True, path=path, **change)
 
 
 @TOOLS.tool(from_boxes=True)

@@ -22,6 +22,7 @@ _ESSENTIAL = {"id", "name", "key", "created", "session", "box", "state", "status
     "ask",
     "removed",
     "stopped",
+    "differs",
 }
 
 

@@ -101,8 +101,25 @@ async def box_attach(caller: Caller, box: BoxName) -> object:
 
 @TOOLS.tool()
 async def box_rm(caller: Caller, box: BoxNames | None = None, labels: Labels = None) -> object:
-    """Removes boxes for good, with their disks, logs and diffs. Fetch any diff that you want first."""
-    return {"removed": await caller.fleet.boxes.remove(caller.who, [it.id for it in await select(caller, box, labels)])}
+    """Stops boxes and moves them to the trash, from which trash_restore brings one back for some days."""
+    boxes = await select(caller, box, labels)
+    await caller.fleet.trash.put(caller.who, boxes)
+    return {"removed": [it.name for it in boxes]}
+
+
+@TOOLS.tool()
+async def trash_list(caller: Caller) -> object:
+    """Lists the 100 boxes that were removed last, and can still be restored."""
+    return (await caller.fleet.trash.contents(caller.who))[:100]
+
+
+@TOOLS.tool(from_boxes=True)
+async def trash_restore(
+    caller: Caller, box: BoxName, name: Annotated[str | None, Field(description="Another name to give it.")] = None
+) -> object:
+    """Brings a removed box back, with its disk, its record and its saved work."""
+    restored = await caller.fleet.trash.restore(caller.who, box, name)
+    return brief(await caller.fleet.reports.view_one(caller.who, restored))
 
 
 @TOOLS.tool()

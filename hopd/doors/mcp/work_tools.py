@@ -23,7 +23,7 @@ from hopd.doors.mcp.fleet_toolbox import (
     TrustRepo,
     select,
 )
-from hopd.doors.mcp.paging import MAX_TEXT, brief, start_that_fits
+from hopd.doors.mcp.paging import MAX_TEXT, brief
 from hopd.doors.mcp.toolbox import Caller
 from hopd.errors import TimedOutError
 from hopd.fleet.base.durations import seconds
@@ -170,6 +170,22 @@ async def fleet_digest(caller: Caller, since: Duration = "24h", labels: Labels =
 
 
 @TOOLS.tool(from_boxes=True)
+async def fleet_usage(
+    caller: Caller,
+    since: Duration = None,
+    month: Annotated[str | None, Field(description="In place of `since`: a month, as YYYY-MM.")] = None,
+    by: Annotated[list[str] | None, Field(description="Any of day, model, box, project and label:KEY.")] = None,
+) -> object:
+    """Tokens and US dollars spent, removed boxes included. By default, in the last 30 days, for each model.
+
+    It gives the totals, and the first 100 rows.
+    """
+    spending = await caller.fleet.ledger.spending(caller.who, spelled(since), month, by or [])
+    del spending.rows[100:]
+    return brief(spending, 200)
+
+
+@TOOLS.tool(from_boxes=True)
 async def box_wait(
     caller: Caller, box: BoxNames | None = None, timeout: Duration = 50, labels: Labels = None
 ) -> object:
@@ -189,8 +205,11 @@ async def box_wait(
     receipts = await fleet.reports.receipts(caller.who, found)
     for run in (it.run for it in receipts if it.run):
         share = max(3, 200 // len(found))
+        run.outputs = run.outputs[:share]
         run.denials, run.commits = run.denials[:share], run.commits[-share:]
         run.files, run.hosts, run.asks = run.files and run.files[:share], run.hosts[:share], run.asks[-share:]
+    for receipt in receipts:
+        receipt.attempts = []  # box_attempts has them.
     return {"finished": finished, "boxes": brief(receipts, max(100, MAX_TEXT // 10 // len(found)))}
 
 
@@ -202,32 +221,6 @@ async def box_stop(caller: Caller, box: BoxName | None = None, labels: Labels = 
         return {"stopped": [it.name for it in await caller.fleet.work.stop_all(caller.who, [found, *others])]}
     stopped = await caller.fleet.work.stop(caller.who, found)
     view = brief(await caller.fleet.reports.view_one(caller.who, found))
-    return view | {"notice": stopped.notice.replace("session stop", "session_stop")} if stopped.notice else view
-
-
-@TOOLS.tool(from_boxes=True)
-async def box_continue(caller: Caller, box: BoxName, text: str | None = None, fork: str | None = None) -> object:
-    """Picks up the agent's conversation, perhaps with new text. An archived box is rebuilt, from `fork` if given."""
-    await caller.fleet.work.continue_run(caller.who, found := await caller.find(box), text, ignore_progress, fork)
-    return brief(await caller.fleet.reports.view_one(caller.who, found))
-
-
-@TOOLS.tool(from_boxes=True)
-async def box_diff(
-    caller: Caller,
-    box: BoxName,
-    offset: Annotated[int, Field(ge=0)] = 0,
-    all: Annotated[bool, Field(description="Include the files that git ignores.")] = False,
-) -> object:
-    """What a finished delegated run changed, as a patch. If `next` is not null, call again with it as the offset."""
-    main, ignored = caller.fleet.work.diff(caller.who, await caller.find(box))
-    patch = (main + ignored if all else main).decode(errors="replace")
-    end = offset + len(start_that_fits(patch[offset : offset + MAX_TEXT]))
-    return {"diff": patch[offset:end], "next": end if end < len(patch) else None}
-
-
-@TOOLS.tool(from_boxes=True)
-async def box_push(caller: Caller, box: BoxName, fork: str | None = None) -> object:
-    """Pushes a finished task's work to origin, as the branch hopd/BOX. Returns at once: follow it with box_wait."""
-    await caller.fleet.work.push(caller.who, found := await caller.find(box), ignore_progress, fork)
-    return brief(await caller.fleet.reports.view_one(caller.who, found))
+    if notice := stopped.notice("session_stop"):
+        view["notice"] = notice
+    return view

@@ -5,12 +5,14 @@ Any release may change these. So pyproject.toml has an upper bound, and the daem
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import anyio
 import asyncssh
 from asyncssh.constants import MSG_CHANNEL_CLOSE, MSG_IGNORE
 from asyncssh.packet import SSHPacket
+from asyncssh.sftp import SFTPServerHandler
 
 from hopd.errors import UnavailableError
 
@@ -29,6 +31,7 @@ PRIVATE_METHODS = {
 """Each that this module overrides or calls, with its parameters."""
 _PACKET_HANDLERS = getattr(asyncssh.SSHServerChannel, "_packet_handlers", {})
 _LOOK_EVERY = 0.005
+_SFTP_VERSION = 3
 
 
 def check_asyncssh() -> None:
@@ -78,6 +81,37 @@ async def wait_for_global_requests(connection: asyncssh.SSHServerConnection) -> 
 async def open_agent_channel(connection: asyncssh.SSHServerConnection, session: Callable[[], Any]) -> None:
     """The public way works only once asyncssh has made an agent's socket on the daemon's host."""
     await connection.create_agent_channel().open(session)
+
+
+async def serve_sftp(server: asyncssh.SFTPServer, session: "Session") -> None:
+    """Until the client has finished. The public way takes over every SFTP session, and a box serves its own."""
+    streams = cast(Any, _SessionAsStreams(session))
+    with suppress(EOFError):
+        await SFTPServerHandler(server, streams, streams, _SFTP_VERSION).run()
+
+
+class _SessionAsStreams:
+    """As much of an SSHReader and an SSHWriter as asyncssh's SFTP server uses."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session, self._unread = session, bytearray()
+        self.channel, self.logger = session.channel, session.channel.logger
+        self.get_extra_info, self.write = session.channel.get_extra_info, session.put
+
+    async def readexactly(self, size: int) -> bytes:
+        while len(self._unread) < size:
+            if not (more := await self._session.read()):
+                raise EOFError
+            self._unread += more
+        taken = bytes(self._unread[:size])
+        del self._unread[:size]
+        return taken
+
+    async def drain(self) -> None:
+        await self._session.write(b"")
+
+    def close(self) -> None:
+        """The session is closed by its owner, with an exit status."""
 
 
 def create_session_channel(connection: asyncssh.SSHServerConnection) -> asyncssh.SSHServerChannel[bytes]:

@@ -14,7 +14,7 @@ from box_guest.streams import Link, Message, StreamClosedError
 from box_guest.text import line
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
-from hopd.doors.ssh import execution, git_fetch, shell
+from hopd.doors.ssh import execution, git_fetch, saved_work, shell
 from hopd.doors.ssh.asyncssh_private import create_session_channel, omit_filler, wait_for_global_requests
 from hopd.doors.ssh.connections import MAX_PER_USER, Connections
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
@@ -28,7 +28,6 @@ from hopd.fleet.base.names import CONTROL_LOGIN, parse_login
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
-from hopd.store.records import State
 from hopd.tasks import until
 
 log = structlog.get_logger()
@@ -198,21 +197,25 @@ class Client(asyncssh.SSHServer):
             async with until(session.unread.wait):
                 return await run_control_command(self._fleet, who, command, SessionTerminal(session))
             return _BROKEN_PIPE
+        login = parse_login(self._login)
         if git_fetch.only_fetches(command := session.channel.get_command() or ""):
-            box = await self._fleet.boxes.find(who, parse_login(self._login).name)  # A fetch makes no box.
-            if box.state is State.ARCHIVED and (folder := git_fetch.fetched_folder(command)) is not None:
-                self._fleet.audit.note(who, "ssh", "fetch", box.name)
-                branch, pack = await self._fleet.work.branch(who, box, folder)
-                if await git_fetch.serve(session, box.name, branch, pack):
-                    await self._fleet.work.note_fetch(who, box, branch.tip)
-                return 0
-        request = await shell.read_request(self._fleet, who, parse_login(self._login), session)
+            return await saved_work.fetch(
+                self._fleet, who, await self._fleet.boxes.find(who, login.name), session, command
+            )
+        if session.channel.get_subsystem() and await saved_work.serve_outputs(self._fleet, who, login.name, session):
+            return 0
+        request = await shell.read_request(self._fleet, who, login, session)
         if isinstance(request, int):
             return request
         connection = await self._enter(lambda news: session.complain(news_text(news)))
         await wait_for_global_requests(self._connection)
-        agent = await self._forwards.agent_socket(connection.link) if session.wants_agent else None
-        return await shell.run(connection, session, request, agent)
+        env = {"SSH_AUTH_SOCK": await self._forwards.agent_socket(connection.link)} if session.wants_agent else {}
+        if self._tcp.from_box:
+            env["HOPBOX_FROM_A_BOX"] = "1"
+        ending = await shell.run(connection, session, request, {name: value for name, value in env.items() if value})
+        if session.has_sent_data and not session.terminal:  # It may have been a push or an upload.
+            await connection.write_out()
+        return ending
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         self._add_channel(forward := Forward(self._writable))

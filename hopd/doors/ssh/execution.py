@@ -70,11 +70,10 @@ async def _run(fleet: Fleet, who: Principal, session: Session) -> Message:
         link, env = connection.link, connection.env | request.env
         with suppress(LinkLostError):
             with await link.open({"op": "command", "argv": request.argv, "env": env, "tied": True}) as stream:
-                try:
-                    ending = await _relay(stream, session, early_input if request.stdin else None, request.timeout)
-                finally:
-                    stream.note(_KILL)  # The client may have left, and an older supervisor ignores "tied".
+                ending = await _relay(stream, session, early_input if request.stdin else None, request.timeout)
             if not connection.is_shutting_down:
+                if request.stdin:
+                    await connection.write_out()
                 return ending
         raise await connection.explain_loss()
 

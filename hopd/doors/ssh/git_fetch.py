@@ -1,17 +1,36 @@
-"""Serves `git fetch` from an archived box. That needs no git: a list of refs, and the one pack that the box made."""
+"""Serves `git fetch` from a task's saves. That needs no git: a list of refs, and the packs that the box made.
+
+It speaks version 0 of the protocol, which every client falls back to. A box that has a machine answers for its own
+refs, and the saved ones are added to its list. So each attempt can be fetched, whatever has become of the repository.
+"""
 
 import re
 import shlex
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from box_guest.pkt_lines import FLUSH, MAX_DATA, data_size, pkt_line
+from box_guest.streams import LinkLostError, Stream
+from box_guest.wire import Kind
+from hopd.doors.ssh import shell
 from hopd.doors.ssh.session import Session
-from hopd.errors import UsageError
-from hopd.fleet.work.saved_work import SavedBranch
+from hopd.errors import UnavailableError, UsageError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.boxes.service import Connection
+from hopd.fleet.fleet import Fleet
+from hopd.fleet.work.saved_work import SavedRepository
+from hopd.fleet.work.workdir import folder_command
+from hopd.store.records import Box
 
 _READS_ONLY = re.compile(r"git[- ]upload-(pack|archive) .*|git-lfs-transfer .* download", re.DOTALL)
+_OID = re.compile("[0-9a-f]{40,64}")
 _PACK, _MESSAGE = b"\x01", b"\x02"
 _MOST_LINES = 5_000_000
+_MOST_LISTED = 32 * 1024 * 1024
+"""The most bytes in a list of refs, or of wants."""
+# The box is asked for saved attempts too, which are at none of its refs.
+_ANY_OBJECT = {"GIT_CONFIG_PARAMETERS": "'uploadpack.allowanysha1inwant=true'"}
 
 
 def only_fetches(command: str) -> bool:
@@ -28,62 +47,174 @@ def fetched_folder(command: str) -> str | None:
 
 
 class _Lines:
-    def __init__(self, session: Session) -> None:
-        self._session, self._held = session, bytearray()
+    def __init__(self, read: Callable[[], Awaitable[bytes]]) -> None:
+        self._read = read
+        self.unread = bytearray()
 
     async def _take(self, size: int) -> bytes:
-        while len(self._held) < size and (more := await self._session.read()):
-            self._held += more
-        taken = bytes(self._held[:size])
-        del self._held[:size]
+        while len(self.unread) < size and (more := await self._read()):
+            self.unread += more
+        taken = bytes(self.unread[:size])
+        del self.unread[:size]
         return taken
 
-    async def next(self) -> list[str] | None:
-        """Its words: none for a flush, and None at the end."""
+    async def next(self) -> bytes | None:
+        """No bytes for a flush, and None at the end."""
         if not (header := await self._take(4)):
             return None
         try:
-            return (await self._take(data_size(header) or 0)).decode(errors="replace").split()
+            return await self._take(data_size(header) or 0)
         except ValueError as error:
             raise UsageError(str(error), "use git fetch") from None
 
+    async def up_to_a_flush(self) -> list[bytes] | None:
+        """None if the end comes first."""
+        lines, size = [], 0
+        while line := await self.next():
+            lines.append(line)
+            if (size := size + len(line)) > _MOST_LISTED:
+                raise UsageError(f"the list of refs is over {_MOST_LISTED >> 20} MiB", "delete some refs")
+        return None if line is None else lines
 
-async def serve(session: Session, box: str, branch: SavedBranch, pack: bytes) -> bool:
-    """Version 0 of the protocol, which every client falls back to. Returns whether the client now has the branch."""
-    own = f"refs/heads/hopd/{box}"
-    # With the commits that the pack builds on among its refs, a client that has them says so at once.
-    bases = {f"refs/hopd/base-{number}": oid for number, oid in enumerate(branch.needs, 1)}
-    refs = sorted((branch.refs | bases | {own: branch.tip}).items())
-    object_format = "sha1" if len(branch.tip) == 40 else "sha256"
-    offers = f"thin-pack ofs-delta side-band-64k shallow symref=HEAD:{own} object-format={object_format} agent=hopd"
-    listing = [f"{branch.tip} HEAD\0{offers}", *(f"{oid} {ref}" for ref, oid in refs)]
-    await session.write(b"".join(map(pkt_line, listing)) + FLUSH)
 
-    lines, wanted = _Lines(session), set[str]()
-    while words := await lines.next():
-        wanted |= set(words[1:2]) & {oid for _, oid in refs} if words[0] == "want" else set()
-        if words[0].startswith("deepen"):
-            await session.write(pkt_line(f"ERR hopd: {box} is archived, and has no history to cut; leave out --depth"))
-            return False
-    if not wanted:
-        return False
-    lacking, acknowledged = set(branch.needs), False
-    for _ in range(_MOST_LINES):
-        if (words := await lines.next()) is None:
-            return False
-        lacking -= set(words[1:2])
-        # For a pack that needs nothing any commit will do, and spares a warning that there are none in common.
-        if words[:1] == ["have"] and not (lacking or acknowledged) and re.fullmatch("[0-9a-f]{40,64}", words[-1]):
-            acknowledged = True
-            await session.write(pkt_line(f"ACK {words[-1]}"))
-        elif words[:1] != ["have"] and not acknowledged:
-            await session.write(pkt_line("NAK"))
-        if words == ["done"]:
-            break
-    if lacking:
-        advice = "if this fetch fails, first fetch that from origin, or from the box that was forked"
-        await session.write(pkt_line(_MESSAGE + f"hopd: this work builds on {min(lacking)}; {advice}\n".encode()))
-    for at in range(0, len(pack), MAX_DATA - 1):
-        await session.write(pkt_line(_PACK + pack[at : at + MAX_DATA - 1]))
-    await session.write(FLUSH)
-    return not lacking and branch.tip in wanted
+def _words(line: bytes) -> list[str]:
+    return line.decode(errors="replace").split()
+
+
+@dataclass
+class _Request:
+    """What a client asks for, before it says what it has."""
+
+    lines: list[bytes]
+    wanted: set[str] = field(default_factory=set)
+    options: set[str] = field(default_factory=set)
+    is_shallow: bool = False
+
+    def __post_init__(self) -> None:
+        for kind, *rest in filter(None, map(_words, self.lines)):
+            if kind == "want":
+                self.wanted.update(rest[:1])
+                self.options.update(rest[1:])
+            self.is_shallow |= kind.startswith("deepen")
+
+
+@dataclass
+class Fetch:
+    """One client's fetch from a repository that has saves."""
+
+    _fleet: Fleet
+    _who: Principal
+    _box: Box
+    _saved: SavedRepository
+    _session: Session
+
+    def __post_init__(self) -> None:
+        self._client = _Lines(self._session.read)
+
+    async def serve_saves(self) -> None:
+        saved, latest = self._saved, self._saved.latest
+        # With the commits that the pack builds on among its refs, a client that has them says so at once.
+        bases = {f"refs/hopd/base-{number}": oid for number, oid in enumerate(latest.needs, 1)}
+        refs = latest.refs | saved.attempts_refs | bases | {saved.own_ref: latest.tip}
+        offers = f"thin-pack ofs-delta side-band-64k shallow symref=HEAD:{saved.own_ref}"
+        first = f"{latest.tip} HEAD\0{offers} object-format={saved.object_format} agent=hopd"
+        listing = [first, *(f"{oid} {name}" for name, oid in sorted(refs.items()))]
+        await self._session.write(b"".join(map(pkt_line, listing)) + FLUSH)
+        request = _Request(await self._client.up_to_a_flush() or [])
+        if request.is_shallow:
+            await self._session.write(pkt_line("ERR hopd: saved work has no history to cut; leave out --depth"))
+        elif request.wanted:
+            await self._send_saved(request)
+
+    async def serve_with_the_box(self, connection: Connection, command: str) -> int | str:
+        """Returns the exit status."""
+        opening = {"op": "command", "command": command, "env": connection.env | _ANY_OBJECT}
+        try:
+            with await connection.link.open(opening) as stream:
+                if not (listing := await _Lines(lambda: _read_output(stream)).up_to_a_flush()):
+                    self._session.complain(
+                        f"hopd: {self._box.name} no longer has that repository; these are its saves\n"
+                    )
+                    await self.serve_saves()
+                    return 0
+                own = {words[0] for words in map(_words, listing) if words}
+                await self._session.write(b"".join(map(pkt_line, self._with_saved_refs(listing))) + FLUSH)
+                request = _Request(await self._client.up_to_a_flush() or [])
+                saved = {self._saved.latest.tip, *self._saved.latest.refs.values(), *self._saved.attempts_refs.values()}
+                if request.wanted <= saved and not (request.wanted <= own or request.is_shallow):
+                    stream.write_eof()
+                    await self._send_saved(request)
+                    return 0
+                read_so_far = b"".join(map(pkt_line, request.lines)) + FLUSH + self._client.unread
+                if not (only_saved := (request.wanted & saved) - own):
+                    return await shell.relay(stream, self._session, read_so_far)
+                stream.write_eof()
+            return await self._serve_both(connection, command, only_saved, read_so_far)
+        except LinkLostError:
+            raise await connection.explain_loss() from None
+
+    async def _serve_both(self, connection: Connection, command: str, saved: set[str], request: bytes) -> int | str:
+        """Lends the box the saved commits, which it may have lost or never had, and asks it again."""
+        pack, _ = await self._fleet.saved.pack(self._who, self._box, self._saved, saved)
+        argv = folder_command("serve", folder=self._saved.place, size=len(pack), command=command)
+        opening = {"op": "command", "command": shlex.join(argv), "env": connection.env | _ANY_OBJECT}
+        with await connection.link.open(opening) as stream:
+            await stream.write(pack)
+            if not await _Lines(lambda: _read_output(stream)).up_to_a_flush():
+                hint = "fetch refs/attempts/N and the box's own branches one after the other"
+                raise UnavailableError(f"{self._box.name} cannot add the saved attempts to this fetch", hint)
+            return await shell.relay(stream, self._session, request)
+
+    def _with_saved_refs(self, listing: list[bytes]) -> list[bytes]:
+        """The first line also has the box's offers. For a repository with no commit, it is no ref."""
+        first, _, offers = listing[0].partition(b"\0")
+        lines = [line for line in (first, *listing[1:]) if not line.endswith(b" capabilities^{}")]
+        shallow = [line for line in lines if line.startswith(b"shallow ")]
+        refs = {name: oid for oid, _, name in (line.strip().partition(b" ") for line in lines) if oid != b"shallow"}
+        refs.setdefault(self._saved.own_ref.encode(), self._saved.latest.tip.encode())
+        refs |= {name.encode(): oid.encode() for name, oid in self._saved.attempts_refs.items()}
+        merged = [b"%s %s" % (oid, name) for name, oid in refs.items()]
+        return [b"%s\0%s" % (merged[0], offers.replace(b"multi_ack ", b"")), *merged[1:], *shallow]
+
+    async def _send_saved(self, request: _Request) -> None:
+        pack, needs = await self._fleet.saved.pack(self._who, self._box, self._saved, request.wanted)
+        if (lacking := await self._negotiate(needs, "multi_ack_detailed" in request.options)) is None:
+            return
+        if lacking:
+            advice = "if this fetch fails, first fetch that from origin, or from where it was pushed from"
+            await self._session.write(
+                pkt_line(_MESSAGE + f"hopd: this work builds on {min(lacking)}; {advice}\n".encode())
+            )
+        for at in range(0, len(pack), MAX_DATA - 1):
+            await self._session.write(pkt_line(_PACK + pack[at : at + MAX_DATA - 1]))
+        await self._session.write(FLUSH)
+        if not lacking and self._saved.latest.tip in request.wanted:
+            await self._fleet.saved.note_fetch(self._who, self._box, self._saved.latest.tip)
+
+    async def _negotiate(self, needs: set[str], is_detailed: bool) -> set[str] | None:
+        """Listens to what the client has. Returns the needed commits that it did not name, or None if it left."""
+        lacking, common = set(needs), None
+        for _ in range(_MOST_LINES):
+            if (line := await self._client.next()) is None:
+                return None
+            match _words(line):
+                case ["have", oid] if _OID.fullmatch(oid):
+                    lacking.discard(oid)
+                    # For a pack that needs nothing any commit will do, and spares a warning that none is in common.
+                    if not (lacking or common):
+                        common = oid
+                        await self._session.write(pkt_line(f"ACK {oid} ready" if is_detailed else f"ACK {oid}"))
+                case ["done"]:
+                    if is_detailed or not common:
+                        await self._session.write(pkt_line(f"ACK {common}" if common else "NAK"))
+                    break
+                case [] if is_detailed or not common:
+                    await self._session.write(pkt_line("NAK"))
+        return lacking
+
+
+async def _read_output(stream: Stream) -> bytes:
+    """What the box says on stderr before it lists its refs is dropped, since the saves then take its place."""
+    while (piece := await stream.read_any())[1] and piece[0] is Kind.ERRORS:
+        pass
+    return piece[1]

@@ -17,6 +17,7 @@ class Pipe:
 
     def __init__(self, connection_writable: asyncio.Event) -> None:
         self.closed = asyncio.Event()
+        self.has_sent_data = False
         self._connection_writable = connection_writable
         self._inbox: deque[bytes] = deque()
         self._held = 0
@@ -38,6 +39,7 @@ class Pipe:
             event.set()
 
     def data_received(self, data: bytes, datatype: int | None) -> None:
+        self.has_sent_data = True
         self._inbox.append(data)
         self._held += len(data)
         self._readable.set()

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from box_guest.commands.failure import CommandError
-from box_guest.streams import Link, LinkLostError, Message, Stream, StreamClosedError
+from box_guest.streams import LinkLostError, Message, Stream, StreamClosedError
 from box_guest.text import line
 from box_guest.wire import Kind
 from hopd.doors.rendering import error_text
@@ -50,11 +50,12 @@ async def read_request(fleet: Fleet, who: Principal, login: Login, session: Sess
     return {"command": command}
 
 
-async def run(connection: Connection, session: Session, request: Message, agent: str | None) -> int | str:
-    env = _client_environment(session) | connection.env | ({"SSH_AUTH_SOCK": agent} if agent else {})
+async def run(connection: Connection, session: Session, request: Message, more_env: dict[str, str]) -> int | str:
+    env = _client_environment(session) | connection.env | more_env
     request = {"op": "command", "env": env, "terminal": session.terminal, **request}
     try:
-        ending = await _relay(connection.link, request, session)
+        with await connection.link.open(request) as stream:
+            ending = await relay(stream, session)
     except LinkLostError:
         raise await connection.explain_loss() from None
     if connection.is_shutting_down:
@@ -76,15 +77,15 @@ def _client_environment(session: Session) -> dict[str, str]:
     }
 
 
-async def _relay(link: Link, request: Message, session: Session) -> int | str:
-    with await link.open(request) as stream:
-        async with task_group() as group:
-            group.start_soon(_copy_in, session, stream)
-            session.pass_notes_to(stream.note)
-            while (piece := await stream.read_any())[1]:
-                await session.write(piece[1], errors=piece[0] is Kind.ERRORS)
-            ending = checked(await stream.result(), "run the command")
-            group.cancel_scope.cancel()
+async def relay(stream: Stream, session: Session, read_so_far: bytes = b"") -> int | str:
+    """Joins the session to a command in the box, and returns its exit status or its signal's name."""
+    async with task_group() as group:
+        group.start_soon(_copy_in, session, stream, read_so_far)
+        session.pass_notes_to(stream.note)
+        while (piece := await stream.read_any())[1]:
+            await session.write(piece[1], errors=piece[0] is Kind.ERRORS)
+        ending = checked(await stream.result(), "run the command")
+        group.cancel_scope.cancel()
     if isinstance(status := ending.get("exit"), int):
         return status
     if isinstance(signal := ending.get("signal"), str) and re.fullmatch("[A-Z0-9]{2,10}", signal):
@@ -92,8 +93,10 @@ async def _relay(link: Link, request: Message, session: Session) -> int | str:
     raise HopdError("the box did not say how the command ended")
 
 
-async def _copy_in(session: Session, stream: Stream) -> None:
+async def _copy_in(session: Session, stream: Stream, read_so_far: bytes) -> None:
     with suppress(StreamClosedError):
+        if read_so_far:
+            await stream.write(read_so_far)
         while data := await session.read():
             await stream.write(data)
         stream.write_eof()

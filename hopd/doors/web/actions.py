@@ -10,6 +10,7 @@ from hopd.doors.web.live import Visit
 from hopd.doors.web.wording import FormError, TooLateError
 from hopd.errors import NotFoundError, RefusedError
 from hopd.fleet.base.progress import ignore_progress
+from hopd.fleet.work.attempt_changes import Changes
 from hopd.fleet.work.task_options import TaskOptions
 from hopd.store.records import AskState, Box, Options
 
@@ -24,7 +25,8 @@ def _text(form: Form, what: str) -> str:
 
 async def _page_of(visit: Visit, boxes: list[Box]) -> str:
     delegation = await visit.fleet.delegations.of(visit.who, boxes[0]) if len(boxes) > 1 else None
-    return f"/batches/{delegation.batch_id}" if delegation and delegation.batch_id else f"/boxes/{boxes[0].id}"
+    batch_id = delegation.task.batch_id if delegation else None
+    return f"/batches/{batch_id}" if batch_id else f"/boxes/{boxes[0].id}"
 
 
 async def answer(visit: Visit, form: Form) -> str:
@@ -134,6 +136,12 @@ async def stop(visit: Visit, form: Form) -> str:
     return f"/boxes/{box.id}"
 
 
+async def retry(visit: Visit, form: Form) -> str:
+    box = await visit.box()
+    await visit.fleet.work.retry(visit.who, [box], [], Changes(), ignore_progress, are_named=True)
+    return f"/boxes/{box.id}"
+
+
 async def push(visit: Visit, form: Form) -> str:
     await visit.fleet.work.push(visit.who, box := await visit.box(), ignore_progress)
     return f"/boxes/{box.id}"
@@ -152,7 +160,9 @@ async def suspend(visit: Visit, form: Form) -> str:
 
 
 async def remove(visit: Visit, form: Form) -> str:
-    visit.subject += await visit.fleet.boxes.remove(visit.who, [visit["box"]])
+    box = await visit.box()
+    await visit.fleet.trash.put(visit.who, [box])
+    visit.subject.append(box.name)
     return "/"
 
 
@@ -164,7 +174,8 @@ async def stop_batch(visit: Visit, form: Form) -> str:
 
 async def remove_batch(visit: Visit, form: Form) -> str:
     boxes = await visit.fleet.delegations.batch(visit.who, visit["batch"])
-    visit.subject += await visit.fleet.boxes.remove(visit.who, [box.id for box in boxes])
+    await visit.fleet.trash.put(visit.who, boxes)
+    visit.subject += [box.name for box in boxes]
     return "/"
 
 

@@ -34,11 +34,13 @@ async def surface(visit: Visit) -> Response:
 async def patch(visit: Visit) -> Response:
     box = await visit.box()
     headers = GUARDS | {"Content-Disposition": f'attachment; filename="{box.name}.patch"'}
-    return Response(visit.fleet.work.diff(visit.who, box)[0], headers=headers, media_type="application/octet-stream")
+    content, _ = await visit.fleet.saved.diff(visit.who, box)
+    return Response(content, headers=headers, media_type="application/octet-stream")
 
 
 async def lines(visit: Visit) -> Response:
     """More of one changed file, for the page of changes to insert."""
     box, number, start = await visit.box(), visit.number("file") or 0, visit.number("from") or 0
-    file = await anyio.to_thread.run_sync(file_in, visit.fleet.work.diff(visit.who, box)[0], number, start)
+    content, _ = await visit.fleet.saved.diff(visit.who, box)
+    file = await anyio.to_thread.run_sync(file_in, content, number, start)
     return HTMLResponse(visit.parts.diff_lines(box, number, file), headers=GUARDS)

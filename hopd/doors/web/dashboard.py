@@ -57,6 +57,7 @@ ACTIONS: dict[str, Action] = {
     "/boxes/{box}/sessions": actions.start_session,
     "/boxes/{box}/follow-up": actions.follow_up,
     "/boxes/{box}/continue": actions.continue_run,
+    "/boxes/{box}/retry": actions.retry,
     "/boxes/{box}/review": actions.review,
     "/boxes/{box}/stop": actions.stop,
     "/boxes/{box}/push": actions.push,

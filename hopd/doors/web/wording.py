@@ -1,9 +1,7 @@
 """The fleet's errors as a page words them. Their hints are for a terminal, and their messages name flags."""
 
-import re
-
 from hopd.doors.web.replies import ForbiddenError, UnknownError
-from hopd.errors import HopdError, RefusedError, UsageError
+from hopd.errors import HopdError, OptionError, RefusedError, UsageError
 from hopd.settings import Address
 
 _FIELDS = {
@@ -25,10 +23,10 @@ class TooLateError(RefusedError):
 
 def for_a_page(error: HopdError, ssh: Address) -> HopdError:
     """A hint stays only if it is a whole command, which is then one that can be pasted."""
-    message = re.sub(r"--[a-z-]+", lambda flag: _FIELDS.get(flag[0], flag[0]), error.message)
-    if "ssh cli@HOST" in error.hint or isinstance(error, FormError | TooLateError | UnknownError | ForbiddenError):
-        hint = error.hint.replace("ssh cli@HOST", ssh.ssh("cli"))
-    else:
-        hint = _NEXT_STEPS.get(error.code, "")
-    error.message, error.hint = message, hint
+    if isinstance(error, OptionError) and error.option in _FIELDS:
+        error.message = f"{_FIELDS[error.option]} {error.problem}"
+    if error.next_command:
+        error.hint = error.next_command.worded(ssh.ssh("cli"))
+    elif not isinstance(error, FormError | TooLateError | UnknownError | ForbiddenError):
+        error.hint = _NEXT_STEPS.get(error.code, "")
     return error

@@ -20,7 +20,7 @@ from hopd.drivers.guest_package import guest_files
 from hopd.drivers.process import Process
 from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
 from hopd.drivers.sockets import connect_to, listen_at
-from hopd.files import last_error_in
+from hopd.files import last_error_in, sync_file_system
 from hopd.programs import find_program
 from hopd.sandbox import FIRST_BOX_ID
 
@@ -84,7 +84,7 @@ class ContainerMachine:
             with anyio.CancelScope(shield=True):
                 await anyio.run_process(_runc("resume", name), check=False)
         if durable:
-            await anyio.run_process([find_program("sync"), "--file-system", target])
+            await sync_file_system(target)
 
     async def console(self) -> str:
         return _console(self._spec)
@@ -167,6 +167,7 @@ class ContainerDriver:
 
     async def clone(self, saved: Path, spec: BoxSpec) -> None:
         await _copy_disk(saved, spec.folder)
+        await sync_file_system(spec.folder)
 
     def has_memory(self, spec: BoxSpec) -> bool:
         return False

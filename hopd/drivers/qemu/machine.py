@@ -19,7 +19,7 @@ from hopd.drivers.qemu import folder
 from hopd.drivers.qemu.command import CONSOLE_SIZE, backing_node
 from hopd.drivers.qemu.hardware import Hardware
 from hopd.drivers.qemu.monitor import Monitor
-from hopd.drivers.qemu.ram import Ram, RamOnDisk
+from hopd.drivers.qemu.ram import Ram
 from hopd.drivers.qemu.ram_copy import RamCopy
 from hopd.drivers.qemu.shared_ram import Origin, SharedRam
 from hopd.drivers.sockets import connect_to
@@ -61,11 +61,6 @@ class QemuMachine:
             return None
         try:
             await monitor.connect()
-            if (record := spec.folder / folder.HARDWARE).exists():
-                hardware = Hardware.decode(record.read_bytes())
-                ram = SharedRam if (spec.folder / folder.SHARES_RAM).exists() else Ram
-            else:
-                hardware, ram = await _unrecorded_hardware(monitor), RamOnDisk
         except BaseException as error:
             with anyio.CancelScope(shield=True):
                 await monitor.close()
@@ -75,6 +70,13 @@ class QemuMachine:
                 await Process(_pid_in(spec.folder)).kill()
             return None
         pid = _pid_in(spec.folder)
+        try:
+            hardware = Hardware.decode((spec.folder / folder.HARDWARE).read_bytes())
+        except (FileNotFoundError, ValueError):  # It could never be saved, and a second VM must not open its disk.
+            await monitor.close()
+            await Process(pid).kill()
+            return None
+        ram = SharedRam if (spec.folder / folder.SHARES_RAM).exists() else Ram
         return cls(spec, hardware, monitor, pid, ram(spec.folder, pid, spec.memory_mb << 20))
 
     async def connect(self) -> socket.socket:
@@ -205,13 +207,6 @@ def _limit_qemu_log(home: Path) -> None:
 
 def _pid_in(home: Path) -> int:
     return int(json.loads((home / "sandbox.json").read_bytes())["child-pid"])
-
-
-async def _unrecorded_hardware(monitor: Monitor) -> Hardware:
-    """The hardware of a VM that an older release started without recording it."""
-    accel = "kvm" if (await monitor.execute("query-kvm"))["enabled"] else "tcg"
-    series = "{major}.{minor}".format_map((await monitor.execute("query-version"))["qemu"])
-    return Hardware.unrecorded(accel, Hardware.for_new_vm(accel, series).needs)
 
 
 def _internal_error_in_log(home: Path) -> str:

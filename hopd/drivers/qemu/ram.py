@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
 from hopd.drivers.qemu.changed_pages import apply_changes
-from hopd.drivers.qemu.folder import CHANGES, MEMORY, delete_devices, delete_saved_memory
+from hopd.drivers.qemu.folder import CHANGES, MEMORY, delete_saved_memory
 from hopd.drivers.qemu.monitor import Monitor
 from hopd.drivers.qemu.ram_copy import RamCopy, SparseFile, copy_spans, data_spans
 from hopd.files import sync
@@ -98,21 +98,3 @@ class Ram:
         """
         with suppress(OSError, DriverError), self._open() as ram:
             reserve(self._folder / MEMORY, os.fstat(ram).st_blocks * 512)
-
-
-class RamOnDisk(Ram):
-    """The RAM of a VM that an older release started and that still runs. It is the `memory` file in its folder."""
-
-    @contextmanager
-    def _open(self, mode: int = os.O_RDONLY) -> Iterator[int]:
-        with open(self._folder / MEMORY, "rb") as file:
-            yield file.fileno()
-
-    def save(self) -> None:
-        sync(self._folder / MEMORY)
-
-    def drop_saved(self) -> None:
-        delete_devices(self._folder)
-
-    def reserve_disk(self) -> None:
-        pass

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hopd.errors import HopdError, RefusedError
+from hopd.errors import HopdError, NextCommand, RefusedError
 from hopd.fleet.accounts.api_tokens import digest
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.web_logins import COOKIE_LIFE, WebLogins
@@ -71,7 +71,7 @@ class Authenticator:
         """This does not use the link up, since a chat program may fetch it for a preview."""
         if who := await self._with_login(digest(link), "link"):
             return who
-        raise RefusedError("this link has been used, or has expired", "get a new one with: ssh cli@HOST login")
+        raise RefusedError("this link has been used, or has expired", NextCommand("get a new one with:", "login"))
 
     async def redeem_link(self, link: str) -> tuple[Principal, str]:
         """Also returns the value of the cookie that replaces it."""

@@ -27,6 +27,7 @@ class Action(Enum):
     READ = "read about boxes and their work"
     CREATE = "make boxes"
     MANAGE = "change or remove boxes"
+    PURGE = "delete boxes for good"
     SNAPSHOT = "make, use or remove snapshots"
     WORK = "start or stop work"
     EXECUTE = "run commands in boxes"
@@ -70,7 +71,7 @@ class Scope:
         return f"{place}\x1f{key}" if place else key
 
 
-USER = Scope(_RUNNING_BOXES | {Action.ACCOUNT})
+USER = Scope(_RUNNING_BOXES | {Action.ACCOUNT, Action.PURGE})
 ADMIN = Scope(USER.actions | {Action.MONITOR, Action.ADMINISTER})
 
 

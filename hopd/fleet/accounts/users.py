@@ -24,6 +24,8 @@ class Account:
     use: Quota
     all_boxes: int
     """With the archived ones, which `use` leaves out."""
+    kept: dict[str, int]
+    """The bytes of their starts, saves and trash."""
 
 
 @dataclass
@@ -128,7 +130,7 @@ class Users(Operations):
 
     async def _account(self, user: User) -> Account:
         keys, boxes = await self._store.keys.of(user.id), await self._store.boxes.count(user.id)
-        return Account(user, keys, await self._quotas.use(user.id), boxes)
+        return Account(user, keys, await self._quotas.use(user.id), boxes, await self._quotas.kept_for_later(user.id))
 
     @operation(Action.ACCOUNT)
     async def own_keys(self, who: Principal) -> list[Key]:

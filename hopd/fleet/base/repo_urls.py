@@ -2,7 +2,7 @@
 
 import re
 
-from hopd.errors import UsageError
+from hopd.errors import OptionError, UsageError
 
 _URL = re.compile(
     r"((?P<scheme>https?|ssh|git|file)://(?P<login>[^/@\s]*@)?(?P<host>[^/:\s]*)(:\d+)?/|\w[\w.-]*@[\w.-]+:|/)"
@@ -17,7 +17,7 @@ def _parse(url: str) -> re.Match[str]:
         hint = (
             "write it in full, as in https://forge.example/me/app; a repository on your own machine is pushed to a box"
         )
-        raise UsageError("--repo is not a repository's URL", hint)
+        raise OptionError("--repo", "is not a repository's URL", hint)
     return found
 
 

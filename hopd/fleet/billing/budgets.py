@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import partial
 from typing import Final, Literal
 
@@ -11,6 +12,7 @@ import anyio
 from hopd.egress.providers.provider import Charge, Provider, Tokens
 from hopd.errors import RefusedError
 from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.inbox.asks import Asks, Question
@@ -21,6 +23,15 @@ from hopd.store.records import Batch, Box, Usage
 from hopd.tasks import Background
 
 _STOP: Final = "stop"
+
+
+class _Payer(StrEnum):
+    BOX = "box"
+    BATCH = "batch"
+
+    def subject(self, limit: float | None) -> str:
+        """The key under which the question about this budget is stored, so that it is asked only once."""
+        return f"batch budget {limit}" if self is _Payer.BATCH else f"budget {limit}"
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,7 @@ class Budgets:
     _secrets: SecretStore
     _locks: Locks
     _background: Background
+    _clock: Clock
 
     async def batches_of(self, box: Box) -> list[str]:
         """The ids of those that the box's spending counts against: its own, and its parent's."""
@@ -71,6 +83,7 @@ class Budgets:
         )
         async with self._store.transaction():
             await self._store.usage.add(usage)
+            await self._store.ledger.add(box, usage, self._clock())
             for batch_id in batch_ids:
                 await self._store.batches.add_spending(batch_id, usage.cost_usd or 0)
             if box.parent_id:
@@ -90,9 +103,9 @@ class Budgets:
             spent = Bill.of(await self._store.usage.of_box(box.id)).known_cost + current.children_spent
             if spent < limit and unpriced is None:
                 return True
-            raised = await self._ask(box, "box", limit, spent, unpriced)
+            raised = await self._ask(box, _Payer.BOX, limit, spent, unpriced)
             if raised == _STOP:
-                self._background.start_with_retry(partial(self._stop_box, box, f"budget {limit}"))
+                self._background.start_with_retry(partial(self._stop_box, box, _Payer.BOX.subject(limit)))
                 return False
             await self._store.boxes.change_budget(box.id, limit, raised)
         return current is not None
@@ -107,11 +120,11 @@ class Budgets:
             async with self._locks.lock(("batch", batch.id)):
                 if await self._store.batches.of_box(box.id) != batch:
                     continue
-                raised = await self._ask(box, "batch", batch.max_cost or 0, batch.spent, unpriced)
+                raised = await self._ask(box, _Payer.BATCH, batch.max_cost or 0, batch.spent, unpriced)
                 async with self._store.transaction():
                     if raised == _STOP:
                         await self._store.batches.set_stopped(box.id, True)
-                        await self._store.asks.collect_the_daemons(box.id, f"batch budget {batch.max_cost}")
+                        await self._store.asks.collect_the_daemons(box.id, _Payer.BATCH.subject(batch.max_cost))
                     else:
                         await self._store.batches.change_budget(batch.id, raised)
         if batch and batch.stopped:
@@ -119,7 +132,7 @@ class Budgets:
         return not (batch and batch.stopped)
 
     async def _ask(
-        self, box: Box, whose: str, limit: float, spent: float, unpriced: str | None
+        self, box: Box, whose: _Payer, limit: float, spent: float, unpriced: str | None
     ) -> float | Literal["stop"] | None:
         """Returns the new limit, which is None for no budget."""
         if unpriced is None:
@@ -128,9 +141,8 @@ class Budgets:
         else:
             text = f"The model {unpriced!r} has no known price, so this {whose}'s budget of ${limit:g} cannot be kept."
             raised, offer = None, "go on with no budget"
-        subject = f"{'batch ' * (whose == 'batch')}budget {limit}"
         with suppress(RefusedError):
-            ask = await self._asks.pose(box, Question(text, "choice", [offer, _STOP], host=subject))
+            ask = await self._asks.pose(box, Question(text, "choice", [offer, _STOP], host=whose.subject(limit)))
             return _STOP if await self._asks.wait(box, ask.id) == _STOP else raised
         await anyio.sleep(1)  # The question was withdrawn, so nothing changes and it is asked again.
         return limit

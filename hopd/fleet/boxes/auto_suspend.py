@@ -141,8 +141,11 @@ class AutoSuspend:
                 log.error("could not suspend a box, so it is left running", box=box.id, cause=str(error))
 
         async def suspend_or_remove(box: Box) -> None:
-            current = await self._store.boxes.get(box.id)
-            if current is None or current.user_id == NOBODY or not current.ready:
+            if await self._store.trash.get(box.id):
+                await self._machines.stop_for_removal(box, keeps_disk=True)
+                return
+            current = await self._store.boxes.get_even_if_removed(box.id)
+            if current is None or current.removing or current.user_id == NOBODY or not current.ready:
                 await self._lifecycle.remove(box)
                 return
             with suppress(NotFoundError):

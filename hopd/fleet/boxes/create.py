@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from hopd.errors import HopdError, RefusedError, UnavailableError
+from hopd.errors import HopdError, NameTakenError, RefusedError, UnavailableError
 from hopd.fleet.accounts.child_limits import check_spawn
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.quotas import Quotas
@@ -25,6 +25,7 @@ from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.deadlines import Step
 from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.write_out import write_out
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
@@ -127,7 +128,7 @@ class BoxCreator:
 
     async def check_free(self, who: Principal, name: str) -> None:
         if await self._store.boxes.by_name_or_id(who.user_id, name):
-            raise RefusedError(f"there is already a box {name}", f"choose another name, or remove it: rm {name}")
+            raise NameTakenError(f"there is already a box {name}", f"choose another name, or remove it: rm {name}")
 
     async def create(
         self, who: Principal, options: BoxOptions, progress: Progress, source: Snapshot | None = None
@@ -144,9 +145,11 @@ class BoxCreator:
         self, who: Principal, box: Box, options: BoxOptions, source: Snapshot | None, progress: Progress
     ) -> Box:
         check_ports(list(options.ports))
-        self._capacity.check_disk()
+        await self._capacity.check_disk(box.user_id)
         await self._quotas.check_new(box)
         await self._quotas.check_disk(box.user_id)
+        if options.on_name_held:
+            await options.on_name_held()
         log.info("making a box", name=box.name, user=box.user_id, image=box.image)
         loss = "; it has the disk, but not the processes" if source and not self._machines.keeps_memory else ""
         progress(f"making {box.name} ({box.image}, {box.size}, workspace {box.workspace}){loss}")
@@ -162,6 +165,7 @@ class BoxCreator:
                     progress(f"installing {' '.join(options.pip)}")
                     with self._machines.deadlines.limit(Step.PACKAGES):
                         await self._install(box, options.pip)
+                        await write_out(self._machines.of(box))
             for port in options.ports:
                 progress(f"port {port} is at {await self._ports.expose(who, box, port)}")
             async with self._store.transaction():

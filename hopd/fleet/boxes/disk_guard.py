@@ -77,6 +77,8 @@ class DiskGuard:
             await anyio.sleep(max(_PAUSE, 4 * (anyio.current_time() - started)))
 
     async def _enforce(self, running: list[Box], free: int, lost: int, user_ids: set[int]) -> None:
+        if free < RESERVE:
+            await self._quotas.reclaim(None)
         sizes: dict[Path, int] = {}
         over_quota: set[Path] = set()
         for user_id in user_ids:
@@ -90,8 +92,13 @@ class DiskGuard:
                 fresh, over_quota = drives.keys() - self._over_quota, over_quota | drives.keys()
                 await self._restrict(theirs, fresh, f"your /wrk is over its quota of {format_size(quota.wrk)}")
             if quota.disk is not None and sum(disks.values()) > quota.disk:
+                await self._quotas.reclaim(user_id)
+                disks = await disk_used(await self._quotas.folders(user_id))
+            if quota.disk is not None and sum(disks.values()) > quota.disk:
                 why = f"your boxes are over their quota of {format_size(quota.disk)} of disk"
-                await self._restrict(theirs, {path for path in disks if self._growth(path, sizes) > _NOTABLE}, why)
+                await self._restrict(
+                    theirs, {path for path in disks.keys() & sizes.keys() if self._growth(path, sizes) > _NOTABLE}, why
+                )
         fastest = max(sizes, key=lambda path: self._growth(path, sizes), default=None)
         if free >= RESERVE:
             self._filling_host.clear()
@@ -122,6 +129,8 @@ class DiskGuard:
                 news = f"/wrk takes no writes, because {why}; delete files there"
             else:
                 continue
+            if advice := await self._quotas.trash_advice(box.user_id):
+                news += f"; {advice}"
             log.warning("held back a box", box=box.id, name=box.name, cause=why)
             await self._store.boxes.set_note(box.id, news, self._clock())
             await self._notifier.notify(box, Status.NEEDS_YOU, news)

@@ -13,6 +13,7 @@ from hopd.fleet.base.names import check_name
 from hopd.fleet.machines.deadlines import Step
 from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.write_out import write_out
 from hopd.store.queries import Store
 from hopd.store.records import Box, Home
 from hopd.store.sealing import Sealer, home_place
@@ -35,6 +36,8 @@ class HomeInstaller:
                 argv = ["box-guest", "home"]
                 with self._machines.deadlines.limit(Step.HOME_FILES):
                     done = await capture(self._machines, box, argv, stdin=packed, repeatable=True)
+                    if done.status == 0:
+                        await write_out(self._machines.of(box))
                 if done.status != 0:
                     # The cause goes in the message, which is all that a failed task keeps. tar gives it first.
                     cause = self._secrets.mask(box.user_id, done.errors).partition("\n")[0][:300]

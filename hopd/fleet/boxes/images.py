@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +29,14 @@ from hopd.fleet.boxes.image_files import ImageFiles, too_large
 from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.manager import Machines
+from hopd.link.results import Failure, reported_failure
 from hopd.store.queries import Store
 from hopd.store.records import BUILDER, Box, UserImage
 from hopd.tasks import task_group
 
 MAX_IMAGES = 100
 MAX_SOURCES = 4 << 30
-_LONGEST_LINE = 4096
+_LONGEST_LINE = 16384
 _REFERENCE = re.compile(r"((https?|docker)://)?[A-Za-z0-9\[][\w.:/@\[\]+-]{0,500}", re.ASCII)
 
 Reader = Callable[[], Awaitable[bytes]]
@@ -179,7 +181,9 @@ class Images(Operations):
         return self._index.describe_one(image)
 
     async def _receive(self, box: Box, stream: Stream, stdin: Reader, tar: Path, room: int, progress: Progress) -> None:
-        decoder, unfinished, failure = codecs.getincrementaldecoder("utf-8")("replace"), "", ""
+        decoder, unfinished = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        failure = Failure(message=f"the work failed in {box.name}", hint="")
+        mask = partial(self._secrets.mask, box.user_id)
         async with task_group() as group, await anyio.open_file(tar, "wb") as file:
             group.start_soon(_send, stdin, stream)
             while (piece := await stream.read_any())[1]:
@@ -189,18 +193,17 @@ class Images(Operations):
                     await file.write(piece[1])
                     continue
                 *lines, unfinished = re.split("[\r\n]", unfinished[-_LONGEST_LINE:] + decoder.decode(piece[1]))
-                for line in (self._secrets.mask(box.user_id, it)[:_LONGEST_LINE] for it in lines if it.strip()):
-                    if line.startswith("box-guest: "):
-                        failure = line.removeprefix("box-guest: ")
-                    else:
-                        progress(line)
+                for line in lines:
+                    if reported := reported_failure(line):
+                        failure = reported
+                    elif line.strip():
+                        progress(mask(line)[:_LONGEST_LINE])
                 await anyio.lowlevel.checkpoint()
             ending = await stream.result()
             group.cancel_scope.cancel()
         if ending.get("exit") != 0:
-            message, _, hint = failure.partition(" — ")
             kind = UsageError if ending.get("exit") == 2 else HopdError
-            raise kind(message or f"the work failed in {box.name}", hint or f"if it does again, try rm {BUILDER}")
+            raise kind(mask(failure.message), mask(failure.hint) or f"if it does again, try rm {BUILDER}")
 
 
 async def _send(stdin: Reader, stream: Stream) -> None:

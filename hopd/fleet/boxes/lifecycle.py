@@ -1,4 +1,4 @@
-"""Starting, suspending and removing a box, one step at a time under its lock.
+"""Starting, suspending and deleting a box, one step at a time under its lock. `trash.py` has what `rm` does.
 
 A method whose name ends in `_locked` is for a caller that holds the box's lock.
 """
@@ -47,13 +47,14 @@ class BoxLifecycle:
 
     def __post_init__(self) -> None:
         self.removal_hooks: list[Callable[[Box], Awaitable[None]]] = []
-        """Awaited once a removed box's machine is gone, and before its records are deleted."""
+        """Awaited once a deleted box's machine is gone, and before its records are."""
 
     async def with_lock(self, box: Box, work: Callable[[Box], Awaitable[T]]) -> T:
         """The work is given the box's record as it is once the lock is held."""
 
         async def fresh() -> T:
-            if current := await self._store.boxes.get(box.id):
+            # The lock is by name, and a box that comes back from the trash may have another.
+            if (current := await self._store.boxes.get(box.id)) and current.name == box.name:
                 return await work(current)
             raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
 
@@ -73,8 +74,15 @@ class BoxLifecycle:
     async def resume(self, box: Box, progress: Progress = ignore_progress) -> Link:
         return await self.with_lock(box, partial(self.start_locked, progress=progress))
 
+    async def check_not_half_built(self, box: Box) -> None:
+        """Such a machine is thrown away if it does not get as far as its work, with whatever was written in it."""
+        if await self._store.delegations.is_rebuilding(box.id):
+            raise UnavailableError(f"{box.name} is being rebuilt", "try again once its run has begun")
+
     @asynccontextmanager
-    async def visit(self, box: Box, progress: Progress = ignore_progress) -> AsyncIterator[Link]:
+    async def visit(
+        self, box: Box, progress: Progress = ignore_progress, *, only_reads: bool = False
+    ) -> AsyncIterator[Link]:
         """Every client gets into a box this way. The box is woken, and is neither suspended as idle nor archived.
 
         The visit is recorded before the client has the link, so that no later daemon frees a disk that it wrote to.
@@ -83,7 +91,9 @@ class BoxLifecycle:
             link = running.link if (running := self._machines.running.get(box.id)) else None
             if link is None or link.lost.is_set() or self._locks.lock(box_key(box)).locked():
                 link = await self.resume(box, progress)
-            await self._store.delegations.mark_visited(box.id)
+            await self.check_not_half_built(box)
+            if not only_reads:
+                await self._store.delegations.mark_visited(box.id)
             yield link
 
     async def suspend(self, box: Box, why: str) -> None:
@@ -102,6 +112,8 @@ class BoxLifecycle:
         self._activity[box.id].touch()
 
     async def remove(self, box: Box) -> None:
+        """Deletes the box for good."""
+
         async def remove() -> None:
             await self._begin_removal(box)  # Before taking the lock, so that whatever holds it fails and lets go.
             async with self._locks.lock(box_key(box)):
@@ -112,7 +124,7 @@ class BoxLifecycle:
     async def _begin_removal(self, box: Box) -> None:
         with suppress(UnavailableError):  # The mark may not fit on a full disk, and removal is how room is made.
             await self._store.boxes.mark_removing(box.id)
-        await self._machines.stop(box, f"{box.name} was removed")
+        await self._machines.stop_for_removal(box)
 
     async def remove_locked(self, box: Box) -> None:
         await self._begin_removal(box)

@@ -12,8 +12,20 @@ async def find_box(store: Store, who: Principal, reference: str) -> Box:
     box = await store.boxes.by_name_or_id(who.user_id, name)
     if box and who.reaches(box) and workspace in ("", box.workspace):
         return box
+    if await find_in_trash(store, who, name):
+        raise NotFoundError(f"there is no box {reference!r}", f"it is in the trash: trash restore {name}")
     names = [box.name for box in await store.boxes.matching(who.boxes)]
     raise NotFoundError(f"there is no box {reference!r}", suggest(reference, names, "ps lists your boxes"))
+
+
+async def visible_trash(store: Store, who: Principal) -> list[Box]:
+    """The caller's boxes in the trash, each under the name that it had. The one that was removed last comes first."""
+    return [box for box in await store.trash.of(who.user_id) if who.reaches(box)]
+
+
+async def find_in_trash(store: Store, who: Principal, reference: str) -> Box | None:
+    """By id or name. Of several boxes that had the name, it is the one that was removed last."""
+    return next((box for box in await visible_trash(store, who) if reference.lower() in (box.id, box.name)), None)
 
 
 async def find_source(store: Store, who: Principal, reference: str) -> Box:

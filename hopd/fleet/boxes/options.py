@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -10,7 +10,7 @@ from itertools import islice
 from box_guest.durations import duration_in_words
 from hopd.egress.policy import Policy
 from hopd.egress.providers import AGENT_CREDENTIALS
-from hopd.errors import UsageError
+from hopd.errors import OptionError, UsageError
 from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME
 from hopd.fleet.base.durations import is_never, seconds
 from hopd.fleet.base.names import Login
@@ -71,6 +71,8 @@ class BoxOptions:
     ports: tuple[int, ...] = ()
     spawn: int = 0
     sandbox: Sandbox | None = None
+    on_name_held: Callable[[], Awaitable[None]] | None = None
+    """Awaited once no other box can get the name, so that a client which gives up knows that it may remove it."""
 
 
 def _deadline(text: str | None, option: str) -> float | None:
@@ -88,7 +90,7 @@ def dollars(text: str | None, option: str) -> float | None:
         return None
     with suppress(ValueError):
         return float(re.sub(r"(?i)\A\s*(us)?\$|\A\s*usd|(\$|usd|dollars?)\s*\Z", "", text))
-    raise UsageError(f"{option} {text[:40]!r} is not an amount of US dollars", "write it as 5 or 2.50")
+    raise OptionError(option, f"{text[:40]!r} is not an amount of US dollars", "write it as 5 or 2.50")
 
 
 def parse_labels(pairs: Iterable[str]) -> dict[str, str]:

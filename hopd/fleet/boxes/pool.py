@@ -177,7 +177,8 @@ class Pool:
             await anyio.sleep(_REFILL_DELAY)
             await self._drop_stale_spares()
             while len(self._spares[kind]) < self._settings.warm and capacity.fits(kind.size) and self._is_current(kind):
-                capacity.check_disk()
+                if capacity.disk_is_full():
+                    break
                 template = await self.template(kind)
                 if not capacity.fits(kind.size):
                     break

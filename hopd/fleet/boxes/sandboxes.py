@@ -34,6 +34,7 @@ from hopd.fleet.boxes.lookup import visible_snapshots
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, valid_labels
 from hopd.fleet.boxes.snapshots import Snapshots
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.write_out import write_out
 from hopd.link.results import checked
 from hopd.store.queries import Store
 from hopd.store.records import Box, Sandbox, Snapshot, State
@@ -282,6 +283,11 @@ class Sandboxes(Operations):
         async with self._lifecycle.visit(box) as link:
             with await link.open(request) as stream:
                 yield stream
+
+    @operation(Action.EXECUTE)
+    async def write_out(self, who: Principal, box: Box) -> None:
+        """Call this before acknowledging an upload."""
+        await write_out(self._machines.of(box))
 
     @operation(Action.READ)
     async def metrics(self, who: Principal, box: Box) -> list[Sample]:

@@ -1,4 +1,4 @@
-"""Deletes, suspends and wakes boxes when their records say so. The records outlast any client or daemon."""
+"""Removes, suspends and wakes boxes when their records say so. The records outlast any client or daemon."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,6 +13,7 @@ from hopd.errors import HopdError, NotFoundError
 from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.trash import Trash
 from hopd.fleet.machines.capacity import Capacity
 from hopd.store.queries import Store
 from hopd.store.records import Box
@@ -28,6 +29,7 @@ class Scheduler:
     _store: Store
     _capacity: Capacity
     _lifecycle: BoxLifecycle
+    _trash: Trash
     _events: Events
     _background: Background
     _clock: Clock
@@ -40,7 +42,7 @@ class Scheduler:
         while True:
             changed, now = self._events.watch(Topic.schedule()), self._clock()
             for box in await boxes.due_for_deletion(now):
-                self._start(box, "delete", self._lifecycle.remove)
+                self._start(box, "remove", self._remove)
             for box in await boxes.due_for_suspension(now):
                 self._start(box, "suspend", partial(with_lock, work=self._suspend_if_due))
             for box in await boxes.due_to_wake():
@@ -66,6 +68,13 @@ class Scheduler:
         if (box.id, what) not in self._under_way and not self._capacity.closed:
             self._under_way.add((box.id, what))
             self._background.start(attempt)
+
+    async def _remove(self, box: Box) -> None:
+        """E2B's API promises that a sandbox is gone at the end of its time."""
+        if box.sandbox or box.removing:
+            await self._lifecycle.remove(box)
+        else:
+            await self._trash.put([box])
 
     async def _wake_if_due(self, box: Box) -> None:
         if box.wake:  # The end of its --ttl may have cleared this while the lock was awaited.

@@ -1,4 +1,4 @@
-"""What a user does with a box: entering it, running commands in it, suspending, restarting and removing it."""
+"""What a user does with a box: entering it, running commands in it, and suspending and restarting it."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -19,8 +19,9 @@ from hopd.fleet.boxes.options import BoxOptions, Lifetime
 from hopd.fleet.machines.exec import Captured, capture
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import RunningMachine
+from hopd.fleet.machines.write_out import write_out
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Connection:
 
     async def explain_loss(self) -> HopdError:
         return await self._machine.explain_loss()
+
+    async def write_out(self) -> None:
+        """Call this before telling a client that the box has taken its data."""
+        await write_out(self._machine)
 
 
 @dataclass
@@ -67,7 +72,8 @@ class BoxService(Operations):
         if bool(named := list(references)) == bool(labels):
             raise UsageError("name the boxes, or give --label KEY=VALUE", "use one of the two; ps lists your boxes")
         if named:
-            return [await self.find(who, reference) for reference in named]
+            boxes = [await self.find(who, reference) for reference in named]
+            return list({box.id: box for box in boxes}.values())
         if found := await self._store.boxes.matching(who.boxes.with_labels(labels)):
             return found
         raise NotFoundError("no box has that label", "ps --json lists your boxes, with their labels")
@@ -83,19 +89,30 @@ class BoxService(Operations):
     @operation(Action.EXECUTE)
     @asynccontextmanager
     async def connect(
-        self, who: Principal, box: Box, progress: Progress = ignore_progress
+        self, who: Principal, box: Box, progress: Progress = ignore_progress, *, only_reads: bool = False
     ) -> AsyncIterator[Connection]:
-        """Wakes the box, and holds it awake."""
-        async with self._lifecycle.visit(box, progress) as link:
+        """Wakes the box, and holds it awake. A visit that `only_reads` is no reason to keep a task's box."""
+        async with self._lifecycle.visit(box, progress, only_reads=only_reads) as link:
             yield Connection(box, link, self._secrets.environment(box), self._machines.of(box))
 
     @operation(Action.EXECUTE)
     async def execute(
-        self, who: Principal, box: Box, argv: list[str], stdin: bytes, timeout: float | None, limit: int
+        self,
+        who: Principal,
+        box: Box,
+        argv: list[str],
+        stdin: bytes,
+        timeout: float | None,
+        limit: int,
+        *,
+        uploads: bool = False,
     ) -> Captured:
-        """Wakes the box, and runs a command to its end."""
+        """Wakes the box, and runs a command to its end. What one that `uploads` has written is then on the disk."""
         async with self.connect(who, box) as connection:
-            return await capture(self._machines, box, argv, connection.env, stdin=stdin, timeout=timeout, limit=limit)
+            done = await capture(self._machines, box, argv, connection.env, stdin=stdin, timeout=timeout, limit=limit)
+            if uploads:
+                await connection.write_out()
+            return done
 
     @operation(Action.MANAGE)
     async def suspend(self, who: Principal, box: Box) -> None:
@@ -116,12 +133,3 @@ class BoxService(Operations):
     @operation(Action.MANAGE)
     async def move(self, who: Principal, box: Box, node: str, progress: Progress) -> None:
         await self._nodes.move(box, node, progress)
-
-    @operation(Action.MANAGE)
-    async def remove(self, who: Principal, references: Iterable[str]) -> list[str]:
-        """Returns their names. All are found first, so that one typo removes nothing."""
-        found = {box.id: box for box in [await self.find(who, reference) for reference in references]}
-        # The queued first, or each would be started in the place of the one that was just removed.
-        for box in sorted(found.values(), key=lambda box: box.state is not State.QUEUED):
-            await self._lifecycle.remove(box)
-        return [box.name for box in found.values()]

@@ -1,15 +1,16 @@
 """Saves a running box into a snapshot's folder, and deletes such folders. Forks and backups use these too."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from hopd.errors import host_faults
-from hopd.files import remove_tree
+from hopd.files import make_folder, remove_tree
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.names import new_box_id
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.create import INHERITED
-from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
 from hopd.store.layout import Layout
@@ -31,25 +32,30 @@ class SnapshotFiles:
         self, box: Box, name: str | None, progress: Progress, *, durable: bool = True, check_quota: bool = True
     ) -> Snapshot:
         """The snapshot is not marked ready, so the next daemon deletes it unless the caller has done that."""
-
-        async def take(box: Box) -> Snapshot:
-            self._capacity.check_disk()
-            if check_quota:
-                await self._quotas.check_disk(box.user_id)
-            await self._lifecycle.start_locked(box, progress)
-            own_id, inherited = new_box_id(), box.model_dump(include=INHERITED | {"user_id", "labels"})
-            snapshot = Snapshot(id=own_id, name=name or own_id, box=box.name, created_at=self._clock(), **inherited)
-            await self._store.snapshots.add(snapshot)
-            try:
-                with host_faults(f"{box.name} could not be copied"):
-                    (folder := self._layout.snapshot(snapshot.id)).mkdir()
-                    await self._machines.save(box, folder, durable=durable)
-            except Exception:
-                await self.delete(snapshot)
-                raise
-            return snapshot
-
+        take = partial(self.take_locked, name=name, progress=progress, durable=durable, check_quota=check_quota)
         return await self._lifecycle.with_lock(box, take)
+
+    async def take_locked(
+        self, box: Box, name: str | None, progress: Progress, *, durable: bool = True, check_quota: bool = True
+    ) -> Snapshot:
+        """For a caller that holds the box's lock."""
+        check_enterable(box)
+        await self._lifecycle.check_not_half_built(box)
+        await self._capacity.check_disk(box.user_id)
+        if check_quota:
+            await self._quotas.check_disk(box.user_id)
+        await self._lifecycle.start_locked(box, progress)
+        own_id, inherited = new_box_id(), box.model_dump(include=INHERITED | {"user_id", "labels"})
+        snapshot = Snapshot(id=own_id, name=name or own_id, box=box.name, created_at=self._clock(), **inherited)
+        await self._store.snapshots.add(snapshot)
+        try:
+            with host_faults(f"{box.name} could not be copied"):
+                make_folder(folder := self._layout.snapshot(snapshot.id))
+                await self._machines.save(box, folder, durable=durable)
+        except Exception:
+            await self.delete(snapshot)
+            raise
+        return snapshot
 
     async def delete(self, snapshot: Snapshot) -> None:
         if snapshot.ready:
@@ -61,7 +67,7 @@ class SnapshotFiles:
         await self._store.snapshots.delete(snapshot.id)
 
     async def delete_if_unneeded(self, snapshot_id: str | None) -> None:
-        """For a delegation's snapshot, which the other copies of the task may still be waiting to start from."""
+        """For a task's start, which other tasks may share."""
         for snapshot in await self._store.snapshots.unneeded(snapshot_id) if snapshot_id else ():
             await self.delete(snapshot)
 

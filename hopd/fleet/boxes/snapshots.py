@@ -136,7 +136,7 @@ class Snapshots(Operations):
     async def remove(self, who: Principal, name: str) -> None:
         async def remove() -> None:
             await self._wait_for_readers(snapshot := await find_snapshot(self._store, who, name))
-            await self._store.snapshots.disown(snapshot.id)  # Queued tasks may still have to start from it.
+            await self._store.snapshots.disown(snapshot.id)  # Tasks that have not ended may still need it.
             await self._files.delete_if_unneeded(snapshot.id)
 
         await self._locks.run_locked(_lock_key(who, name), remove)
@@ -145,12 +145,17 @@ class Snapshots(Operations):
     @asynccontextmanager
     async def lend_disk(self, who: Principal, box_id: str) -> AsyncIterator[Path]:
         """A folder that has the box's disk and does not change during the block: its own, or else a snapshot's."""
-        if box := await self._store.boxes.get(box_id):
+        boxes = self._store.boxes
+        while (box := await boxes.get_even_if_removed(box_id)) and not box.removing:
             async with self._locks.lock(box_key(box)):
-                if (box := await self._store.boxes.get(box_id)) and box_id not in self._machines.running:
-                    yield self._layout.box(box_id)
-                    return
-        if box is None:
+                current = await boxes.get_even_if_removed(box_id)
+                if current is None or current.name != box.name:  # It has gone into the trash, or come out.
+                    continue
+                if box_id in self._machines.running:
+                    break
+                yield self._layout.box(box_id)
+                return
+        if box is None or box.removing or await self._store.delegations.is_rebuilding(box_id):
             raise NotFoundError("the box was removed")
         snapshot = await self._files.take(box, None, ignore_progress, durable=False, check_quota=False)
         yield self._layout.snapshot(snapshot.id)

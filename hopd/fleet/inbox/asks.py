@@ -14,7 +14,8 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.store.queries import Store
-from hopd.store.records import Ask, AskKind, AskState, Box, Phase, Status
+from hopd.store.records import Ask, AskKind, AskState, Box, Status
+from hopd.store.task_records import Phase
 
 MAX_QUESTION = 8000
 MAX_OPTIONS = 32
@@ -72,7 +73,8 @@ class Asks:
         )
         async with self._store.transaction():
             delegation = await self._store.delegations.of(box.id)
-            if delegation and delegation.phase is not Phase.FINISHED and (within := delegation.plan.answer_within):
+            within = delegation.task.plan.answer_within if delegation else None
+            if within and delegation and delegation.errand.phase is not Phase.FINISHED:
                 ask = ask.model_copy(update={"unanswered_at": ask.created_at + within, "fallback": _fallback(question)})
             for earlier in await self._store.asks.uncollected_like(ask):
                 if self.exact_options(box, earlier) == options and not self._is_stale_approval(earlier):
@@ -105,7 +107,7 @@ class Asks:
     def exact_options(self, box: Box, ask: Ask) -> list[str]:
         if ask.sealed_options:
             return list(json.loads(self._typed.exact(box, "", ask.sealed_options)))
-        return [self._typed.exact(box, option, None) for option in ask.options]
+        return ask.options
 
     async def wait(self, box: Box, ask_id: str, deadline: float | None = None) -> str | None:
         """The answer as it was typed, or None if the time runs out first."""

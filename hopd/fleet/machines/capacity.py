@@ -9,6 +9,7 @@ import psutil
 
 from hopd.drivers import Node, NoRoomError, OutOfReachError
 from hopd.errors import UnavailableError
+from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.names import SIZES
 from hopd.host_memory import RESERVE, spare_memory
 from hopd.settings import Settings
@@ -25,6 +26,7 @@ def _memory_is_short() -> bool:
 @dataclass
 class Capacity:
     _settings: Settings
+    _quotas: Quotas
     evictors: list[Callable[[str], Awaitable[bool]]] = field(default_factory=list)
     """Each ends one machine if it can, on the node named if one is. The cheapest comes first."""
     closed: bool = False
@@ -107,10 +109,13 @@ class Capacity:
     def disk_is_full(self) -> bool:
         return shutil.disk_usage(self._settings.state_dir).free < _LEAST_FREE_DISK
 
-    def check_disk(self) -> None:
+    async def check_disk(self, user_id: int) -> None:
         """Refuses new boxes and snapshots when the disk is nearly full, to leave the rest for existing boxes."""
         if self.disk_is_full():
+            await self._quotas.reclaim(None)
+        if self.disk_is_full():
+            full = "the daemon's disk is full, or within 1 GiB of it"
+            advice = await self._quotas.trash_advice(user_id)
             raise UnavailableError(
-                "the daemon's disk is full, or within 1 GiB of it",
-                "remove boxes or snapshots, or free space there",
+                f"{full}; {advice}" if advice else full, "delete boxes with rm --purge, or free space on its host"
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from box_guest.streams import LinkLostError, Stream, StreamClosedError
+from box_guest.streams import Link, LinkLostError, Stream, StreamClosedError
 from box_guest.wire import Kind
 from hopd.errors import UnavailableError
 from hopd.fleet.machines.manager import Machines
@@ -13,7 +13,7 @@ from hopd.store.records import Box
 from hopd.tasks import task_group
 
 TIMED_OUT = 124
-_ERRORS_KEPT = 4000
+_OUTPUT_KEPT, _ERRORS_KEPT = 1024 * 1024, 4000
 
 
 @dataclass
@@ -33,21 +33,34 @@ async def capture(
     *,
     stdin: bytes = b"",
     timeout: float | None = None,
-    limit: int = 1024 * 1024,
+    limit: int = _OUTPUT_KEPT,
     repeatable: bool = False,
 ) -> Captured:
     """At the timeout the command's process group is killed. A `repeatable` command is run again if the link is lost."""
     while True:
-        link, captured = await machines.link(box), Captured(bytearray())
         try:
-            with await link.open({"op": "command", "argv": argv, "env": env or {}}) as stream:
-                with anyio.move_on_after(timeout):
-                    await _collect(stream, stdin, limit, captured)
-                stream.note({"signal": "KILL"})
-            return captured
+            return await capture_on(await machines.link(box), argv, env, stdin=stdin, timeout=timeout, limit=limit)
         except LinkLostError:
             if not repeatable:
                 raise UnavailableError(f"the link to {box.name} was lost", "run it again") from None
+
+
+async def capture_on(
+    link: Link,
+    argv: list[str],
+    env: dict[str, str] | None = None,
+    *,
+    stdin: bytes = b"",
+    timeout: float | None = None,
+    limit: int = _OUTPUT_KEPT,
+) -> Captured:
+    """Raises LinkLostError."""
+    captured = Captured(bytearray())
+    with await link.open({"op": "command", "argv": argv, "env": env or {}}) as stream:
+        with anyio.move_on_after(timeout):
+            await _collect(stream, stdin, limit, captured)
+        stream.note({"signal": "KILL"})
+    return captured
 
 
 async def _collect(stream: Stream, stdin: bytes, limit: int, captured: Captured) -> None:

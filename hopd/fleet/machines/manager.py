@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from box_guest.streams import Link, Message, Stream
 from hopd.catalog.builds import Catalog
 from hopd.drivers import BoxSpec, Cluster, Driver, Machine, OutOfReachError
 from hopd.errors import HopdError, UnavailableError, host_faults
-from hopd.files import remove_tree
+from hopd.files import make_folder, remove_tree
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import NODES, Events, Topic
@@ -21,8 +22,9 @@ from hopd.fleet.base.names import SIZES
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.deadlines import Deadlines, Step, StepTimedOutError
-from hopd.fleet.machines.running_machine import BoxDownError, RunningMachine
+from hopd.fleet.machines.running_machine import BoxDownError, Ending, RunningMachine
 from hopd.fleet.machines.states import BoxStates
+from hopd.link.drive import DriveUse
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
@@ -33,6 +35,7 @@ log = structlog.get_logger()
 
 StreamHandler = Callable[[Box, Stream], Awaitable[None]]
 _CONSOLE_LINES = 15
+_RELINK_TIMEOUT = 10
 _MEMORY_LOST = "its saved memory could not be loaded"
 
 
@@ -91,7 +94,7 @@ class Machines:
             return await self._capacity.reserve(box)
         spec = self.spec(box)
         with host_faults(f"{box.name} could not be placed"):
-            spec.folder.mkdir(exist_ok=True)
+            make_folder(spec.folder)
             node = self.cluster.node_of(saved or spec.folder)
             return await self._capacity.place(box, node, partial(self.cluster.place, spec, saved))
 
@@ -103,7 +106,7 @@ class Machines:
                 await self.reserve(box, saved)
             else:
                 await remove_tree(spec.folder)
-                spec.folder.mkdir()
+                make_folder(spec.folder)
             if saved:
                 with self.deadlines.limit(Step.COPY):
                     await self._driver.clone(saved, spec)
@@ -144,7 +147,8 @@ class Machines:
             self._capacity.count(box)
             await self._states.move(box, State.STARTING)
             return await self._wait_until_up(self._supervise(box, stray))
-        if self._driver.has_memory(spec) and not from_disk:
+        if self._driver.has_memory(spec) and not (from_disk or box.boots_from_disk):
+            cause = _MEMORY_LOST
             if running := await self._launch(box, partial(self._driver.restore, spec)):
                 # On a full disk QEMU pauses a healthy guest, so its silence must not cost it its memory.
                 running.has_been_up = self._capacity.disk_is_full()
@@ -154,11 +158,14 @@ class Machines:
                     if not running.ended.is_set() or await self._is_being_removed(box):
                         raise
                     log.warning("a restored box did not answer", box=box.id, cause=error.message)
-            news = f"{_MEMORY_LOST}, so it boots from its disk and its processes are lost"
+                    cause = f"it did not wake from its saved memory ({error.message})"
+            news = f"{cause}, so it boots from its disk and its processes are lost"
             await self._store.boxes.set_note(box.id, news, self._clock())
             progress(f"{box.name}: {news}")
         running = await self._launch(box, partial(self._driver.start, spec))
         assert running
+        if box.boots_from_disk:
+            await self._store.boxes.mark_booted(box.id)
         return await self._wait_until_up(running)
 
     async def _is_being_removed(self, box: Box) -> bool:
@@ -182,7 +189,7 @@ class Machines:
                     running = self._supervise(box, machine)
                     running.box = await self.record_node(box)
                     if await self._is_being_removed(box):  # rm came while there was no machine for it to stop.
-                        await running.stop(f"{box.name} was removed", gently=False)
+                        await self.stop_for_removal(box)
                     return running
         except HopdError as error:
             reason = error.message
@@ -247,6 +254,16 @@ class Machines:
         if running := self.running.get(box.id):
             await running.stop(reason, gently=gently)
 
+    async def stop_for_removal(self, box: Box, *, keeps_disk: bool = False) -> None:
+        """With `keeps_disk`, the guest first writes out what its processes have written."""
+        if not (running := self.running.get(box.id)):
+            return
+        if keeps_disk and running.has_been_up and not running.quiescing:
+            # A starting daemon has no link to the box yet.
+            with anyio.move_on_after(_RELINK_TIMEOUT), suppress(BoxDownError):
+                await running.wait_for_link()
+        await running.stop(f"{box.name} was removed", gently=keeps_disk, ending=Ending.REMOVAL)
+
     async def suspend(self, box: Box, why: str) -> None:
         if running := self.running.get(box.id):
             loss = "" if self.keeps_memory else ", which ends its processes"
@@ -292,7 +309,10 @@ class Machines:
 
     def _supervise(self, box: Box, machine: Machine) -> RunningMachine:
         on_link = partial(self._states.move, state=State.RUNNING)
-        running = RunningMachine(box, machine, self._events, self._clock, self._on_stream, on_link, self._identity)
+        drive = DriveUse(Layout(self._settings.state_dir).all_drives)
+        running = RunningMachine(
+            box, machine, self._events, self._clock, self._on_stream, on_link, self._identity, drive
+        )
         self.running[box.id] = running
         self._background.start(partial(self._watch, running))
         self._events.publish(Topic.machine(box.id))

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
 import anyio
@@ -18,6 +19,7 @@ from hopd.errors import HopdError, UnavailableError
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.link.connection import GuestTooOldError, open_link, paused_link
+from hopd.link.drive import DriveUse
 from hopd.store.records import Box
 from hopd.tasks import task_group
 
@@ -30,6 +32,14 @@ _RELINK_PAUSE = 0.25
 
 class BoxDownError(UnavailableError):
     """The box's machine has ended. The message says why."""
+
+
+class Ending(Enum):
+    """What ends a machine."""
+
+    SUSPENSION = auto()
+    REMOVAL = auto()
+    OTHER = auto()
 
 
 class Load(BaseModel):
@@ -47,9 +57,11 @@ class RunningMachine:
     _on_stream: Callable[[Box, Stream], None]
     _on_link: Callable[[Box], Awaitable[None]]
     _identity: Callable[[Box], Awaitable[Message]]
+    drive: DriveUse
     link: Link | None = None
     reason: str = ""
     """Why it ended, or is being ended."""
+    ending: Ending = Ending.OTHER
     has_been_up: bool = False
     """Such a machine may hold work, so it is not killed for being silent: it may be busy, or paused on a full disk."""
     suspending: bool = False
@@ -116,9 +128,9 @@ class RunningMachine:
         with anyio.move_on_after(0 if self.reason else _REASON_TIMEOUT):
             await self.ended.wait()
         reason = self.reason or "the link to the box was lost"
-        if reason.startswith("suspended"):
+        if self.ending is Ending.SUSPENSION:
             return UnavailableError(f"{self.box.name} was {reason}", "logging in wakes it")
-        return UnavailableError(reason, "logging in starts it again" if "removed" not in reason else "")
+        return UnavailableError(reason, "" if self.ending is Ending.REMOVAL else "logging in starts it again")
 
     async def console(self) -> str:
         return await self._machine.console()
@@ -132,8 +144,9 @@ class RunningMachine:
         except ValidationError:
             return None
 
-    async def stop(self, reason: str, *, gently: bool) -> None:
-        self.reason = self.reason or reason
+    async def stop(self, reason: str, *, gently: bool, ending: Ending = Ending.OTHER) -> None:
+        if not self.reason:
+            self.reason, self.ending = reason, ending
         if gently:
             self.quiescing = True
             await self._request({"op": "quiesce"})
@@ -142,15 +155,16 @@ class RunningMachine:
 
     async def suspend(self, reason: str, *, keeps_memory: bool) -> None:
         if not keeps_memory:
-            self.reason, self.quiescing = reason, True
+            self.reason, self.ending, self.quiescing = reason, Ending.SUSPENSION, True
         await self._request({"op": "hold", "freeze": False} if keeps_memory else {"op": "quiesce"})
-        self.reason, self.suspending = reason, True
+        self.reason, self.ending, self.suspending = reason, Ending.SUSPENSION, True
         self._linked.cancel()
         async with self._linking:
             try:
                 await self._machine.suspend()
             except BaseException:
-                self.reason, self.suspending, self.quiescing = "", False, False
+                self.reason, self.ending = "", Ending.OTHER
+                self.suspending = self.quiescing = False
                 raise
         await self.ended.wait()
 

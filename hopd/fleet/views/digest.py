@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
-from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.clock import Clock, Moment
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.views.models import BoxView, Moment, ScheduleView, view_box, view_branch, view_schedule
+from hopd.fleet.views.models import BoxView, ScheduleView, view_box, view_branch, view_schedule
 from hopd.fleet.work.status import BAD_OUTCOMES
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Status
 
 _BATCH = 200
+_OUTPUTS_LISTED = 5
 SECTIONS = {"needs_you": "Needs you", "failed": "Failed", "ready": "Ready", "working": "Still at work"}
 
 
@@ -22,6 +23,8 @@ class DigestEntry(BoxView):
     ask: str | None
     """The id of its oldest open question."""
     files: int | None
+    outputs: list[str]
+    """The paths of the first few."""
     check_output: str | None
     """The end of a failed check's."""
     branch: str | None
@@ -109,18 +112,19 @@ def _section(digest: Digest, facts: BoxFacts, entry: DigestEntry) -> list[Digest
 
 
 def _ended_at(facts: BoxFacts) -> float:
-    return max((it.ended_at or 0 for it in (facts.delegation, *facts.runs) if it), default=0)
+    return max((it.ended_at or 0 for it in (facts.errand, *facts.runs) if it), default=0)
 
 
 def _entry(facts: BoxFacts) -> DigestEntry:
-    it, check, run = facts.delegation, facts.latest("check"), facts.latest("delegated")
+    save, check, run = facts.save, facts.latest("check"), facts.latest("delegated")
     has_failed = check and run and check.number > run.number and check.outcome in BAD_OUTCOMES
     branch = view_branch(facts)
     return DigestEntry(
         **dict(view_box(facts)),
         **{name: branch[name] for name in ("branch", "repository", "pushed")},
-        batch=it and it.batch_id,
+        batch=facts.delegation and facts.delegation.task.batch_id,
         ask=facts.ask and facts.ask.id,
-        files=len(it.files) if it and it.files is not None else None,
+        files=len(save.files) if save and save.files is not None else None,
+        outputs=[output.path for output in save.outputs[:_OUTPUTS_LISTED]] if save else [],
         check_output=check.result if check and has_failed else None,
     )

@@ -7,6 +7,7 @@ from hopd.errors import NotFoundError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.work.history import find_attempt
 from hopd.fleet.work.launch import SHELL, Launcher
 from hopd.fleet.work.session_log import EventPage, SessionLog
 from hopd.fleet.work.traces import OUTSIDE_RUNS, Traces
@@ -43,6 +44,16 @@ class Logs(Operations):
         raise NotFoundError(
             f"{box.name} has no run {number}", f"it has {first} to {last}" if first < last else f"it has run {last}"
         )
+
+    @operation(Action.READ)
+    async def run_of_attempt(self, who: Principal, box: Box, number: int) -> Run:
+        """That of the task itself, or else the attempt's last step, such as a set-up that failed."""
+        await find_attempt(self._store, box, number)
+        if not (steps := await self._store.runs.of_attempt(box.id, number)):
+            raise NotFoundError(
+                f"attempt {number} of {box.name} has no run", f"show {box.name} --attempt {number} says why"
+            )
+        return next((run for run in steps if run.role == "delegated"), steps[-1])
 
     @operation(Action.READ)
     async def runs(self, who: Principal, box: Box) -> list[Run]:

@@ -1,14 +1,14 @@
 """The fleet as its owner sees it. The field names are the JSON of every door."""
 
 import socket
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, PlainSerializer
+from pydantic import BaseModel
 
-from hopd.fleet.base.clock import iso_time
+from hopd.fleet.base.clock import Moment
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.work.saved_work import from_home
+from hopd.fleet.work.save_format import from_home
 from hopd.fleet.work.session_log import EventPage
 from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.store.queries.reports import BoxFacts
@@ -26,13 +26,11 @@ from hopd.store.records import (
     Status,
     SurfaceKind,
 )
+from hopd.store.task_records import AttemptKind, Output
 from hopd.store.transcripts import Page
 
 _HOST = socket.gethostname()
 STEPS = ("clone", "setup", "push", "then")
-
-
-Moment = Annotated[float, PlainSerializer(iso_time)]
 
 
 class BoxView(BaseModel):
@@ -78,8 +76,35 @@ class StepView(BaseModel):
     output: str | None
 
 
+class AttemptView(BaseModel):
+    number: int
+    kind: AttemptKind
+    parent: int | None
+    """The attempt whose work and conversation it went on from."""
+    prompt: str
+    model: str | None
+    timeout: float | None
+    status: Status
+    reason: str
+    run: int | None
+    """The number of its run, for `log --run`."""
+    result: str | None
+    conversation: str | None
+    cost_usd: float | None
+    tokens: dict[str, int]
+    check: CheckView | None
+    saved: bool
+    base_commit: str | None
+    head_commit: str | None
+    ref: str | None
+    """Where `git fetch` has its result."""
+    created_at: Moment
+    ended_at: Moment | None
+
+
 class RunView(BaseModel):
     number: int
+    attempt: int | None
     reason: str
     last_message: str
     """What the box had said that it needed its owner for, when the run ended."""
@@ -90,6 +115,8 @@ class RunView(BaseModel):
     tokens: dict[str, int]
     unpriced_models: list[str]
     files: list[dict[str, str]] | None
+    outputs: list[Output]
+    """The files that it made in the home, outside any repository."""
     hosts: list[str]
     """All that the box has contacted, before the run too."""
     asks: list[dict[str, str | None]]
@@ -129,6 +156,7 @@ class BoxDetail(BoxView):
     """What its own boxes have spent, removed ones too. It counts against `max_cost`."""
     ports: dict[int, str]
     run: RunView | None
+    attempts: list[AttemptView] = []
     busy: bool
     """It has a run under way, an unfinished delegation, or a turn that is due."""
     batch: str | None
@@ -142,6 +170,8 @@ class BoxDetail(BoxView):
 class AppliedView(BoxView):
     key: str | None
     created: bool
+    differs: bool
+    """Its key was applied before to a different task, which is the one that this box has."""
 
 
 class ScheduleView(BaseModel):
@@ -228,7 +258,7 @@ def view_box(facts: BoxFacts) -> BoxView:
         status=status,
         message=message,
         log=bool(facts.runs),
-        task=facts.delegation.task if facts.delegation else run and run.task,
+        task=facts.delegation.task.text if facts.delegation else run and run.task,
         result=run and run.result,
         exit_code=run and run.exit_code,
         cost_usd=_bill(facts).cost_usd if run or facts.usages else None,
@@ -245,15 +275,16 @@ def by_family(boxes: list[BoxView]) -> list[tuple[BoxView, bool]]:
 
 
 def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports: dict[int, str]) -> BoxDetail:
-    run, delegation, bill, receipt = _main_run(facts), facts.delegation, _bill(facts), None
+    run, bill, receipt = _main_run(facts), _bill(facts), None
+    delegation, save = facts.delegation, facts.save
     if run:
         receipt = RunView(
             **run.model_dump(
-                include={"number", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
+                include={"number", "attempt", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
             ),
             **view_branch(facts),
-            commits=delegation.commits if delegation else [],
-            retries=delegation.retries_used if delegation else 0,
+            commits=save.commits if save else [],
+            retries=delegation.attempt.retries_used if delegation else 0,
             steps=[
                 StepView(step=it.role, run=it.number, outcome=it.outcome, output=it.result)
                 for it in facts.runs
@@ -263,12 +294,13 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
             cwd=run.options.cwd,
             tokens=bill.tokens._asdict(),
             unpriced_models=bill.unpriced,
-            files=delegation and delegation.files,
+            files=save and save.files,
+            outputs=save.outputs if save else [],
             hosts=sorted({contact.host for contact in contacts if contact.outcome == "contacted"}),
             asks=[
                 it.model_dump(include={"id", "question", "answer"}) for it in asks if delegation or it.run_id == run.id
             ],
-            check=_view_check(delegation.check_command if delegation else None, run, facts.latest("check")),
+            check=view_check(delegation.attempt.check_command if delegation else None, run, facts.latest("check")),
         )
     settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost", "spawn"})
     settings["children_cost_usd"] = round(facts.box.children_spent, 8)
@@ -281,19 +313,19 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
         run=receipt,
         failed=failed,
         busy=facts.busy,
-        batch=delegation and delegation.batch_id,
+        batch=delegation and delegation.task.batch_id,
     )
 
 
 def view_branch(facts: BoxFacts) -> dict[str, Any]:
-    it = facts.delegation
-    if not (it and it.head_commit):
+    delegation, save = facts.delegation, facts.save
+    if not (delegation and save and save.head_commit):
         return {**dict.fromkeys(("repository", "branch", "base_commit", "head_commit")), "pushed": False}
     return {
-        **it.model_dump(include={"base_commit", "head_commit"}),
-        "repository": from_home(it.repository or ""),
-        "branch": f"hopd/{facts.box.name}",
-        "pushed": it.pushed_commit == it.head_commit,
+        **save.model_dump(include={"base_commit", "head_commit"}),
+        "repository": from_home(save.repository or ""),
+        "branch": delegation.task.branch,
+        "pushed": delegation.errand.pushed_commit == save.head_commit,
     }
 
 
@@ -314,10 +346,10 @@ def view_removed(box: Box) -> BoxDetail:
     return view_detail(BoxFacts(box), [], [], {}).model_copy(update=gone)
 
 
-def _view_check(command: str | None, run: Run, check: Run | None) -> CheckView | None:
+def view_check(command: str | None, run: Run | None, check: Run | None) -> CheckView | None:
     if not command:
         return None
-    if check is None or check.number < run.number:
+    if run is None or check is None or check.number < run.number:
         return CheckView(command=command, state="not run")
     if check.outcome is None:
         return CheckView(command=command, state="running", run=check.number)

@@ -9,7 +9,9 @@ from hopd.fleet.accounts.principal import Action, Operations, Principal, operati
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.ports import AppUrls
 from hopd.fleet.views import models
+from hopd.fleet.views.attempts import as_of_attempt, view_attempts
 from hopd.fleet.work.delegations import Accepted
+from hopd.fleet.work.history import History, find_attempt
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Box, State, Status
@@ -96,7 +98,10 @@ class Reports(Operations):
         stored = {it.id: it for it in await self.view(who, [box for it in accepted for box in it.boxes])}
         return [
             models.AppliedView(
-                **dict(stored.get(box.id) or models.view_box(BoxFacts(box))), key=it.request.key, created=it.is_new
+                **dict(stored.get(box.id) or models.view_box(BoxFacts(box))),
+                key=it.request.key,
+                created=it.is_new,
+                differs=it.differs,
             )
             for it in accepted
             for box in it.boxes
@@ -109,12 +114,21 @@ class Reports(Operations):
         raise _removed(box)
 
     @operation(Action.READ)
-    async def detail(self, who: Principal, box: Box) -> models.BoxDetail:
+    async def detail(self, who: Principal, box: Box, attempt: int | None = None) -> models.BoxDetail:
+        """With `attempt`, the status, result, cost and run are that attempt's."""
         store = self._store
-        for facts in await store.reports.facts([box.id]):
+        async with store.transaction(write=False):
+            if not (found := await store.reports.facts([box.id])):
+                raise _removed(box)
+            facts, asks = found[0], await store.asks.of(box.id)
+            history = await History.read(store, box) if facts.delegation else History([], [], [])
+            attempts = view_attempts(history, facts.usages)
+            if attempt is not None:
+                facts = as_of_attempt(facts, history, await find_attempt(store, box, attempt))
+                asks = [ask for ask in asks if ask.run_id in {run.id for run in facts.runs}]
             ports = self._urls.by_port(await store.ports.of(box.id))
-            return models.view_detail(facts, await store.asks.of(box.id), await store.contacts.of(box.id), ports)
-        raise _removed(box)
+            detail = models.view_detail(facts, asks, await store.contacts.of(box.id), ports)
+        return detail.model_copy(update={"attempts": attempts})
 
     @operation(Action.READ)
     async def receipts(self, who: Principal, boxes: list[Box]) -> list[models.BoxDetail]:
@@ -159,14 +173,21 @@ def _urgency(facts: BoxFacts, status: Status) -> int:
 
 
 def _loss(facts: BoxFacts) -> str:
-    it, losses = facts.delegation, ["the work that is under way"] * facts.busy
-    is_safe = it and it.head_commit and it.head_commit in (it.pushed_commit, it.fetched_commit)
-    if it and (it.files or it.commits) and not is_safe:
-        count = len(it.files or ())
-        branch = f"the branch hopd/{facts.box.name}" if it.head_commit else "its patch"
-        losses.append(f"{branch}, with {count} changed file{'s' * (count != 1)}, which has not been fetched or pushed")
+    delegation, save = facts.delegation, facts.save
+    losses = ["the work that is under way"] if facts.busy else []
+    if delegation and save:
+        errand = delegation.errand
+        is_safe = save.head_commit and save.head_commit in (errand.pushed_commit, errand.fetched_commit)
+        if (save.files or save.commits) and not is_safe:
+            count = len(save.files or ())
+            branch = f"the branch {delegation.task.branch}" if save.head_commit else "its patch"
+            files = f"{count} changed {'file' if count == 1 else 'files'}"
+            losses.append(f"{branch}, with {files}, which has not been fetched or pushed")
+        if save.outputs and save.head_commit:
+            losses.append(f"its outputs, such as {save.outputs[0].path}")
     if facts.box.state not in (State.ARCHIVED, State.QUEUED):
-        losses.append(f"its disk ({it.unsaved})" if it and it.unsaved else "its disk")
+        unsaved = delegation.errand.why_unsaved if delegation else ""
+        losses.append(f"its disk ({unsaved})" if unsaved else "its disk")
     return "; ".join(losses)
 
 

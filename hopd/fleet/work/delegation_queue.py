@@ -14,13 +14,13 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.pool import Kind, Pool
-from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Delegation, Phase, State
+from hopd.store.records import Box, State
+from hopd.store.task_records import Errand, Phase
 from hopd.tasks import Background
 
 _RETRY_DELAY = 2
@@ -36,8 +36,7 @@ class DelegationQueue:
     _quotas: Quotas
     _lifecycle: BoxLifecycle
     _pool: Pool
-    _snapshot_files: SnapshotFiles
-    _new_runner: Callable[[Box, Delegation, Path | None], DelegationRunner]
+    _new_runner: Callable[[Box, Errand, Path | None], DelegationRunner]
     _events: Events
     _background: Background
     _clock: Clock
@@ -51,19 +50,19 @@ class DelegationQueue:
     async def run_forever(self) -> None:
         """Room is reserved strictly in the order of arrival. The boxes then start side by side."""
         while not self._capacity.closed:
-            changed = self._events.watch(Topic.rows("delegations"), Topic.rows("batches"), Topic.schedule())
+            changed = self._events.watch(Topic.rows("errands"), Topic.rows("batches"), Topic.schedule())
             self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
-            delegation = await self._store.delegations.next_to_run(self._started, self._over_quota)
-            box = await self._store.boxes.get(delegation.box_id) if delegation else None
-            if delegation is None or box is None or not await self._admit(box, delegation):
-                with anyio.move_on_after(_RETRY_DELAY if delegation or self._over_quota else None):
+            errand = await self._store.delegations.next_to_run(self._started, self._over_quota)
+            box = await self._store.boxes.get(errand.box_id) if errand else None
+            if errand is None or box is None or not await self._admit(box, errand):
+                with anyio.move_on_after(_RETRY_DELAY if errand or self._over_quota else None):
                     await changed.wait()
                 await anyio.sleep(_PAUSE)
 
-    async def _admit(self, box: Box, delegation: Delegation) -> bool:
+    async def _admit(self, box: Box, errand: Errand) -> bool:
         """Starts the delegation's runner if there is room. Returns whether the queue can go on to the next."""
-        source = self._layout.snapshot(delegation.snapshot_id) if delegation.snapshot_id else None
-        if box.state is State.QUEUED and not delegation.cancelled and not delegation.failure:
+        source = self._layout.snapshot(errand.start_id) if errand.start_id else None
+        if box.state is State.QUEUED and not errand.is_abandoned:
             if not await self._reserve(box, source):
                 return box.user_id in self._over_quota
             # Building the template boots a VM, which needs this memory. Reserve it again afterwards.
@@ -74,18 +73,18 @@ class DelegationQueue:
             except HopdError as error:
                 if self._capacity.closed or isinstance(error, NoRoomError):
                     return False
-                await self._store.delegations.update(box.id, failure=error.message)
+                await self._store.delegations.update_errand(errand, failure=error.message)
         if box.id in self._started:  # `cancel` has started its runner meanwhile.
             self._capacity.release(box)
         else:
             self._started.add(box.id)
-            self._background.start(partial(self._run, box, delegation, source))
+            self._background.start(partial(self._run, box, errand, source))
         return True
 
     async def _reserve(self, box: Box, source: Path | None) -> bool:
         """If there is no room, the box's note says why."""
         try:
-            self._capacity.check_disk()
+            await self._capacity.check_disk(box.user_id)
             await self._quotas.check_memory(box, self._started)
             await (self._place(box, source) if self._machines.cluster else self._capacity.reserve(box))
         except UnavailableError as error:
@@ -112,10 +111,9 @@ class DelegationQueue:
             if isinstance(error, NoRoomError) and not only_its_node:
                 raise
 
-    async def _run(self, box: Box, delegation: Delegation, source: Path | None) -> None:
+    async def _run(self, box: Box, errand: Errand, source: Path | None) -> None:
         try:
-            await self._new_runner(box, delegation, source).run()
-            await self._snapshot_files.delete_if_unneeded(delegation.snapshot_id)
+            await self._new_runner(box, errand, source).run()
         except Exception:
             await anyio.sleep(_RETRY_DELAY)  # The queue then starts another runner, from the stored phase.
             raise
@@ -123,7 +121,7 @@ class DelegationQueue:
             if box.id not in self._machines.running:
                 self._capacity.release(box)
             self._started.discard(box.id)
-            self._events.publish(Topic.rows("delegations"))
+            self._events.publish(Topic.rows("errands"))
 
     async def cancel(self, box: Box) -> bool:
         """False if the box has no delegation under way. The caller stops its runs."""
@@ -135,7 +133,3 @@ class DelegationQueue:
         if cancelled and box.id not in self._started:
             await self._admit(box, cancelled)
         return cancelled is not None
-
-    async def before_removal(self, box: Box) -> None:
-        if abandoned := await self._store.delegations.abandon(box.id):
-            await self._snapshot_files.delete_if_unneeded(abandoned.snapshot_id)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from hopd.egress.providers import AGENT_CREDENTIALS
 from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
@@ -29,7 +28,8 @@ from hopd.fleet.work.task_file import naming
 from hopd.fleet.work.task_options import BatchLimits, DelegationRequest
 from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
-from hopd.store.records import Batch, Box, Delegation, Snapshot, State
+from hopd.store.records import Batch, Box, Snapshot, State
+from hopd.store.task_records import Attempt, AttemptKind, Delegation, Errand, Task
 
 MAX_QUEUED = 1000
 _AGENT_IMAGE = "claude-code"
@@ -45,6 +45,8 @@ class Accepted:
     boxes: list[Box] = field(default_factory=list)
     is_new: bool = True
     source: Box | Snapshot | None = None
+    differs: bool = False
+    """Its key was applied before, to a different task."""
 
 
 def _stored_key(who: Principal, request: DelegationRequest) -> str | None:
@@ -89,7 +91,9 @@ class Delegations(Operations):
                 if earlier and not who.reaches(earlier):
                     raise RefusedError("that key is taken", "choose another")
                 if earlier:
-                    planned.append(Accepted(request, [earlier], is_new=False))
+                    planned.append(
+                        Accepted(request, [earlier], is_new=False, differs=await self._differs(earlier, request))
+                    )
                     continue
                 source = await self._source_of(who, request)
                 own = (
@@ -153,36 +157,70 @@ class Delegations(Operations):
                 "choose a smaller --size",
             )
         await self._quotas.check_new(box)
-        in_box = self._secrets.in_box_values(box) if request.max_cost or limits.max_cost else {}
-        if inside := [name for name in AGENT_CREDENTIALS if name in in_box]:
-            raise RefusedError(
-                f"a budget cannot be kept while {inside[0]} is in the box",
-                f"secret set {inside[0]} again, without --in-box",
-            )
+        if request.max_cost or limits.max_cost:
+            self._launcher.check_can_keep_a_budget(box)
 
-    def _record(self, box: Box, accepted: Accepted, **fields: str | None) -> Delegation:
-        request, source = accepted.request, accepted.source
-        task, check = self._typed.store(box, request.task), self._typed.store(box, request.check or "")
-        origin = {"source_box" if isinstance(source, Box) else "source_snapshot": source.id} if source else {}
-        exact = request.plan.model_copy(update=origin)
+    async def _record(self, box: Box, accepted: Accepted, start_id: str | None, **fields: str | None) -> None:
+        request, source, exact = accepted.request, accepted.source, accepted.request.plan
+        text, check = self._typed.store(box, request.task), self._typed.store(box, request.check or "")
         texts = {"repo": exact.repo and without_login(exact.repo), "setup": exact.setup, "then": exact.then}
         shown = exact.model_copy(update={key: it and self._secrets.mask(box.user_id, it) for key, it in texts.items()})
-        return Delegation(
+        task = Task(
             box_id=box.id,
             user_id=box.user_id,
             agent=self._launcher.check_can_run(box) if request.agent else SHELL,
-            check_command=check.masked or None,
-            sealed_check=check.sealed,
-            task=task.masked,
-            prompt=task.masked,
-            sealed_prompt=task.sealed,
             keep=request.keep,
-            options=request.options,
-            timeout=request.timeout,
+            branch=f"hopd/{box.name}",
+            text=text.masked,
+            sealed_text=text.sealed,
             plan=shown,
             sealed_plan=None if shown == exact else self._typed.seal(box, exact.model_dump_json()),
             **fields,
         )
+        attempt = Attempt(
+            box_id=box.id,
+            number=1,
+            kind=AttemptKind.FIRST,
+            parent=None,
+            prompt=text.masked,
+            sealed_prompt=text.sealed,
+            options=request.options,
+            timeout=request.timeout,
+            check_command=check.masked or None,
+            sealed_check=check.sealed,
+            created_at=box.created_at,
+        )
+        errand = Errand(
+            box_id=box.id,
+            user_id=box.user_id,
+            start_id=start_id,
+            source_box=source.id if isinstance(source, Box) else None,
+            source_snapshot=source.id if isinstance(source, Snapshot) else None,
+        )
+        await self._store.delegations.add(task, attempt, errand)
+
+    async def _differs(self, box: Box, request: DelegationRequest) -> bool:
+        """Whether the request asks for other work than the box's task was given. Its options for the run may differ."""
+        delegation = await self._store.delegations.of(box.id)
+        attempts = await self._store.delegations.attempts(box.id)
+        if delegation is None:
+            return False
+        task, plan, checks = delegation.task, request.plan, [attempt.check_command or "" for attempt in attempts]
+
+        def shown(text: str | None) -> str:
+            return self._secrets.mask(box.user_id, text or "")
+
+        before = (task.text, task.agent != SHELL, task.plan.repo, task.plan.ref, task.plan.setup, task.plan.then)
+        repo = shown(plan.repo and without_login(plan.repo))
+        now = (
+            shown(request.task),
+            request.agent,
+            repo or None,
+            plan.ref,
+            shown(plan.setup) or None,
+            shown(plan.then) or None,
+        )
+        return before != now or shown(request.check) not in checks
 
     @operation(Action.CREATE, Action.WORK)
     async def delegate(
@@ -239,6 +277,4 @@ class Delegations(Operations):
                 await self._quotas.check_new(box)
                 await self._store.boxes.add(box)
                 key = _stored_key(who, it.request) if box is it.boxes[0] else None
-                await self._store.delegations.add(
-                    self._record(box, it, key=key, snapshot_id=snapshot_id, batch_id=batch_id)
-                )
+                await self._record(box, it, snapshot_id, key=key, batch_id=batch_id)

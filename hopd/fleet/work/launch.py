@@ -14,9 +14,9 @@ from hopd.catalog.builds import Catalog
 from hopd.egress.policy import Policy
 from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV
 from hopd.egress.providers.provider import URL_IN_BOX
-from hopd.errors import RefusedError, UsageError
+from hopd.errors import NextCommand, RefusedError, UsageError
 from hopd.fleet.accounts.secrets import SecretStore
-from hopd.fleet.work.saved_work import HOME
+from hopd.fleet.work.save_format import HOME
 from hopd.store.records import Box, Options, Role
 
 CONTINUE_PROMPT = "Continue from where you stopped."
@@ -35,6 +35,7 @@ class RunRequest:
     agent: str | None = None
     """The adapter's name, if it is not the image's own."""
     role: Role = "own"
+    attempt: int | None = None
     session_id: str | None = None
     conversation: str | None = None
     timeout: float | None = None
@@ -66,10 +67,19 @@ class Launcher:
             raise RefusedError(f"the image {box.image} has no agent", "use a box that has one: NAME:claude-code@HOST")
         credentials = load_adapter(agent).credentials
         if self._secrets.payer(box.user_id, box.workspace, credentials) is None:
-            raise RefusedError("no agent credential", f"set one with ssh cli@HOST secret set {credentials[0]}")
+            raise RefusedError("no agent credential", NextCommand("set one with", f"secret set {credentials[0]}"))
         if options:
             self.message(box, agent, "", RunRequest("", "a task", options))
         return agent
+
+    def check_can_keep_a_budget(self, box: Box) -> None:
+        """A box that holds a model's credential could spend past the gateway."""
+        in_box = self._secrets.in_box_values(box)
+        if inside := [name for name in AGENT_CREDENTIALS if name in in_box]:
+            raise RefusedError(
+                f"a budget cannot be kept while {inside[0]} is in the box",
+                f"secret set {inside[0]} again, without --in-box",
+            )
 
     def message(self, box: Box, agent: str, run_id: str, request: RunRequest) -> Message:
         folder, adapter = f"/run/hopbox/{run_id}", load_adapter(agent)
@@ -87,8 +97,8 @@ class Launcher:
         )
         try:
             launch = adapter.launch(assignment, folder)
-        except ValueError as error:
-            raise UsageError(*str(error).split("; ", 1)) from None
+        except CommandError as error:
+            raise UsageError(error.message, error.hint) from None
         env = self._secrets.environment(box)
         # The caller's shell may be older than the latest change of credential, so its copies of those are dropped.
         dropped = (*AGENT_CREDENTIALS, *BOX_ENV)

@@ -12,7 +12,6 @@ from hopd.store.records import Box
 
 RIDDEN_OUT_FOR = 3600
 _LONGEST_PAUSE = 30
-_NOTE = "the model's API is "
 
 
 @dataclass
@@ -34,12 +33,13 @@ class Outages:
         is_first, lasted = run_id not in began, now - began.setdefault(run_id, now)
         if lasted > RIDDEN_OUT_FOR:
             return None
-        note = f"{_NOTE}{trouble}; retrying for up to {format_duration(RIDDEN_OUT_FOR - lasted // 60 * 60)}"
-        await self._store.boxes.set_note(box.id, note, self._clock())
+        left = format_duration(RIDDEN_OUT_FOR - lasted // 60 * 60)
+        note = f"the model's API is {trouble}; retrying for up to {left}"
+        await self._store.boxes.set_note(box.id, note, self._clock(), is_of_an_outage=True)
         return None if is_first else min(_LONGEST_PAUSE, max(1, lasted / 4))
 
     async def api_answered(self, box: Box, run_id: str) -> None:
         activity = self._activity[box.id]
         if activity.outages is None or run_id in activity.outages:
             activity.outages = {key: at for key, at in (activity.outages or {}).items() if key != run_id}
-            await self._store.boxes.clear_note(box.id, _NOTE)
+            await self._store.boxes.clear_outage_note(box.id)

@@ -1,21 +1,50 @@
-"""Brings an archived box back for `continue` or `push`: it is queued again, to be made of what it was made of."""
+"""Queues an archived box again, for a follow-up, a retry or a push, and chooses what its new machine is made of."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 from hopd.catalog.builds import Catalog
-from hopd.errors import HopdError, NotFoundError, RefusedError
-from hopd.fleet.accounts.principal import Principal
+from hopd.errors import NotFoundError, RefusedError, UnavailableError
+from hopd.fleet.accounts.principal import Action, Principal
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.image_index import ImageIndex
 from hopd.fleet.boxes.lookup import find_source, visible_snapshots
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.work.delegations import MAX_QUEUED
 from hopd.fleet.work.launch import SHELL
-from hopd.fleet.work.saved_work import SavedWork
+from hopd.fleet.work.starts import Starts
 from hopd.store.queries import Store
-from hopd.store.records import Box, Delegation, Snapshot, State
+from hopd.store.records import Box, Snapshot, State
+from hopd.store.task_records import Delegation, Errand, Phase
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    """A box that is to get a new machine."""
+
+    box: Box
+    delegation: Delegation
+    begin: Callable[[], Awaitable[Errand]]
+    """Records the new attempt, if there is one, and returns the errand. It is called in the transaction."""
+    fork: str | None = None
+    prefers_its_start: bool = True
+    """If not, as after a set-up that has never worked, its source is taken as it is now."""
+    can_do_without_its_source: bool = False
+    """Its save, and the remote that that names, have all of its repository."""
+
+
+@dataclass
+class _Choice:
+    made_of: dict[str, str]
+    shown: str
+    start_id: str | None = None
+    changes: dict[str, object] = field(default_factory=dict)
+    """For the errand."""
+    is_new: bool = False
+    """The snapshot has been taken for this."""
 
 
 @dataclass
@@ -26,60 +55,107 @@ class Rebuilds:
     _machines: Machines
     _quotas: Quotas
     _snapshot_files: SnapshotFiles
-    _saved: SavedWork
+    _starts: Starts
 
-    async def queue(
-        self, who: Principal, box: Box, begin: Callable[[], Awaitable[None]], fork: str | None, progress: Progress
-    ) -> None:
-        """`begin` records the new attempt, in the transaction that queues the box."""
-        delegation = await self._store.delegations.of(box.id)
-        if delegation is None or not self._saved.has_work(box):
-            hint = "its work is in show, log and diff; hand out a new task for more"
-            raise RefusedError(f"{box.name} is archived, without what it would take to rebuild it", hint)
-        await self._quotas.check_new(box)
-        await self._quotas.check_disk(box.user_id)
-        source = await (find_source(self._store, who, fork) if fork else self._origin(who, box, delegation))
-        agents = (SHELL, source and self._catalog.agent_of(source.image, source.build))
-        if source and (source.workspace != box.workspace or delegation.agent not in agents):
-            raise RefusedError(f"{source.name} has another workspace or agent than {box.name}", "choose another --fork")
-        snapshot = await self._snapshot_files.take(source, None, progress) if isinstance(source, Box) else source
-        made_of = snapshot.model_dump(include={"image", "build", "size", "driver"}) if snapshot else self._fresh(box)
-        plan = delegation.plan
-        if fork and source:
-            plan = plan.model_copy(update={"source_box": source.id, "source_snapshot": None})
+    @asynccontextmanager
+    async def queueing(self, who: Principal, rebuilds: list[Rebuild], progress: Progress) -> AsyncIterator[None]:
+        """Refuses what cannot be done before the block, and queues all or none of the boxes after it.
+
+        Each box must be archived by the end of the block.
+        """
+        who.require(Action.CREATE)
+        await self._quotas.check_disk(who.user_id)
+        if (queued := await self._store.delegations.count_queued(who.user_id)) + len(rebuilds) > MAX_QUEUED:
+            raise UnavailableError(f"you already have {queued} tasks queued", "wait for some of them")
+        copies: dict[str, Snapshot] = {}
         try:
+            choices = [await self._choose(who, rebuild, copies, progress) for rebuild in rebuilds]
+            yield
             async with self._store.transaction():
-                await self._quotas.check_new(box)
-                await begin()
-                await self._store.delegations.queue_rebuild(box.id, snapshot.id if snapshot else None, plan)
-                await self._machines.requeue(box, **made_of)
-        except HopdError:
-            await self._snapshot_files.delete_if_unneeded(snapshot.id if snapshot else None)
-            raise
-        progress(f"rebuilding {box.name} from {source.name if source else f'the image {box.image}'}")
+                for rebuild, choice in zip(rebuilds, choices, strict=True):
+                    await self._queue(rebuild, choice)
+        finally:
+            former_starts = (rebuild.delegation.errand.start_id for rebuild in rebuilds)
+            for snapshot_id in {*(copy.id for copy in copies.values()), *former_starts}:
+                await self._snapshot_files.delete_if_unneeded(snapshot_id)
+        for rebuild, choice in zip(rebuilds, choices, strict=True):
+            progress(f"rebuilding {rebuild.box.name} from {choice.shown}")
 
-    def _fresh(self, box: Box) -> dict[str, str]:
+    async def _queue(self, rebuild: Rebuild, choice: _Choice) -> None:
+        box = rebuild.box
+        errand = await rebuild.begin()
+        current = await self._store.boxes.get(box.id)
+        if current is None or current.state is not State.ARCHIVED:
+            raise RefusedError(f"{box.name} is still at work", f"wait {box.name}")
+        if choice.start_id and not await self._is_there(choice, errand):
+            raise UnavailableError(f"what {box.name} was to be made of has just been removed", "try again")
+        await self._quotas.check_new(box)
+        fresh = {"phase": Phase.QUEUED, "makes_a_machine": True, "rebuilding": True, "visited": "", "unsaved": []}
+        await self._store.delegations.begin_errand(
+            errand.model_copy(update=fresh | {"start_id": choice.start_id} | choice.changes)
+        )
+        await self._machines.requeue(box, **choice.made_of)
+
+    async def _is_there(self, choice: _Choice, errand: Errand) -> bool:
+        """A snapshot that nobody has named is being deleted, unless it is this task's start or has just been taken."""
+        snapshot = await self._store.snapshots.get(choice.start_id or "")
+        return snapshot is not None and (snapshot.ready or snapshot.id == errand.start_id or choice.is_new)
+
+    async def _choose(
+        self, who: Principal, rebuild: Rebuild, copies: dict[str, Snapshot], progress: Progress
+    ) -> _Choice:
+        """`copies` has the snapshot that has been taken of each source so far, so that tasks share them."""
+        box, errand = rebuild.box, rebuild.delegation.errand
+        if box.state is State.ARCHIVED:
+            await self._quotas.check_new(box)
+        start = None if rebuild.fork else await self._starts.of(errand)
+        source = await (find_source(self._store, who, rebuild.fork) if rebuild.fork else self._source(who, errand))
+        # The start holds all that its source did, so it is only for a caller who may copy that.
+        if start and (rebuild.prefers_its_start if source else who.reaches(start)):
+            return _Choice(_made_of(start), f"the copy of {start.box} that it began with", start.id)
+        if source is None:
+            return self._without_a_source(who, rebuild)
+        agent = self._catalog.agent_of(source.image, source.build)
+        if source.workspace != box.workspace or rebuild.delegation.task.agent not in (SHELL, agent):
+            raise RefusedError(f"{source.name} has another workspace or agent than {box.name}", "choose another --fork")
+        if isinstance(source, Snapshot):
+            return _Choice(_made_of(source), source.name, source.id)
+        if source.id not in copies:
+            copies[source.id] = await self._snapshot_files.take(source, None, progress)
+        notice = f"its machine is a copy of {source.name} as that is now"
+        changes: dict[str, object] = {"source_box": source.id, "source_snapshot": None, "notice": notice}
+        copy = copies[source.id]
+        return _Choice(_made_of(copy), f"{source.name}, as that is now", copy.id, changes, is_new=True)
+
+    async def _source(self, who: Principal, errand: Errand) -> Box | Snapshot | None:
+        """None if it has none, or that is gone or out of the caller's reach."""
+        if errand.source_snapshot:
+            visible = (await visible_snapshots(self._store, who)).values()
+            return next((snapshot for snapshot in visible if snapshot.id == errand.source_snapshot), None)
+        source = await self._store.boxes.get(errand.source_box) if errand.source_box else None
+        may_copy = source and (who.reaches(source) or source.id == who.scope.parent_id)
+        return source if source and may_copy and source.state not in (State.ARCHIVED, State.QUEUED) else None
+
+    def _without_a_source(self, who: Principal, rebuild: Rebuild) -> _Choice:
+        box, errand = rebuild.box, rebuild.delegation.errand
+        hint = "restore that from the trash, or name a box that has its repository with --fork BOX"
+        changes: dict[str, object] = {}
+        if errand.source_box or errand.source_snapshot:
+            gone = f"the {'box' if errand.source_box else 'snapshot'} that {box.name} was made of is gone"
+            if not rebuild.can_do_without_its_source:
+                raise NotFoundError(
+                    gone if who.scope.is_whole_fleet else f"{gone}, or is not for this credential", hint
+                )
+            changes["notice"] = f"{gone}, so its machine has only the image {box.image} and the saved work"
         image = self._images.choose(box.user_id, box.image)
         agents = {self._catalog.agent_of(box.image, build) for build in (box.build, image.build)}
         if image.workspace not in (None, box.workspace) or len(agents) > 1:
-            hint = f"name a box that has its repository: continue {box.name} --fork BOX TEXT"
+            hint = "name a box that has its repository with --fork BOX"
             raise RefusedError(f"the image {box.image} now has another workspace or agent than {box.name}", hint)
-        return {"build": image.build, "driver": self._machines.driver_name}
+        made_of = {"build": image.build, "driver": self._machines.driver_name}
+        shown = f"the image {box.image}, since what it was made of is gone" if changes else f"the image {box.image}"
+        return _Choice(made_of, shown, changes=changes)
 
-    async def _origin(self, who: Principal, box: Box, delegation: Delegation) -> Box | Snapshot | None:
-        plan, found = delegation.plan, None
-        if plan.source_box:
-            source = await self._store.boxes.get(plan.source_box)
-            may_copy = source and (who.reaches(source) or source.id == who.scope.parent_id)
-            if source and may_copy and source.state not in (State.ARCHIVED, State.QUEUED):
-                return source
-        elif plan.source_snapshot:
-            visible = (await visible_snapshots(self._store, who)).values()
-            found = next((it for it in visible if it.id == plan.source_snapshot), None)
-        if found is None and (plan.source_box or plan.source_snapshot):
-            raise NotFoundError(
-                f"the {'box' if plan.source_box else 'snapshot'} that {box.name} was made of is gone"
-                + ", or is not for this credential" * (not who.scope.is_whole_fleet),
-                f"name a box that has its repository: continue {box.name} --fork BOX TEXT",
-            )
-        return found
+
+def _made_of(snapshot: Snapshot) -> dict[str, str]:
+    return snapshot.model_dump(include={"image", "build", "size", "driver"})

@@ -17,7 +17,7 @@ from box_guest.agents.adapter import Report, text_of
 from box_guest.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.wire import MAX_PAYLOAD
 from hopd.errors import HopdError, UnavailableError
-from hopd.fleet.accounts.redaction import MASK_START, Redactor
+from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import Clock
@@ -44,8 +44,6 @@ MAX_RESULT = 1024 * 1024
 LOST = 125
 CANCELLED = 130
 RATE_LIMITED = 75
-CUT_SHORT = "the run was cut short"
-OUT_OF_MEMORY = "out of memory"
 _CONVERSATION = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 _MAX_REASON = 500
 _MOST_REMARKS = 50
@@ -59,6 +57,11 @@ class Verdict:
     outcome: Status
     exit_code: int
     reason: str = ""
+    cut_short: bool = False
+
+
+def _cut_short(how: str) -> Verdict:
+    return Verdict(Status.FAILED, LOST, f"the run was cut short: {how}", cut_short=True)
 
 
 NEVER_LAUNCHED = Verdict(Status.FAILED, LOST)
@@ -88,7 +91,7 @@ def _out_of_memory(size: str) -> str:
     has = SIZES[size].memory_mb
     larger = next((name for name, it in SIZES.items() if it.memory_mb > has), None)
     advice = f"try --size {larger}" if larger else "there is no larger size, so run less at once"
-    return f"{OUT_OF_MEMORY}: a process was killed at the {has >> 10} GiB of a {size} box; {advice}"
+    return f"out of memory: a process was killed at the {has >> 10} GiB of a {size} box; {advice}"
 
 
 @dataclass
@@ -178,7 +181,7 @@ class RunMonitor:
             except StreamClosedError:
                 continue
             except BoxDownError as error:
-                return Verdict(Status.FAILED, LOST, f"{CUT_SHORT}: {error.message}")
+                return _cut_short(error.message)
             except (OSError, UnavailableError) as error:
                 # The box keeps what has not been acknowledged, so a full disk only delays the record.
                 log.error("cannot write a transcript; trying again", run=self.run.id, error=str(error))
@@ -262,7 +265,7 @@ class RunMonitor:
         if report.result is not None:
             facts["result"] = self._clean(report.result, MAX_RESULT)
             if self.run.out:
-                is_exact = facts["result"] == report.result and MASK_START not in report.result
+                is_exact = facts["result"] == report.result
                 facts["sealed_result"] = None if is_exact else self._typed.seal(self.box, report.result)
         if report.ok is not None:
             reason = self._clean(report.reason, _MAX_REASON)
@@ -283,7 +286,9 @@ class RunMonitor:
         if self._lingered and self.run.background:
             notices.append("the agent's background commands had gone quiet, so the run did not wait for them")
         if "exit" in result and _Ending.model_validate(result).oom_kills > 0:
-            notices.append(shortage := _out_of_memory(self.box.size))
+            shortage = _out_of_memory(self.box.size)
+            notices.append(shortage)
+            await self._update(memory_shortage=shortage)
             if verdict.outcome in (Status.FAILED, Status.TIMED_OUT):
                 verdict = replace(verdict, reason=join_messages(shortage, verdict.reason))
         if notices:
@@ -293,12 +298,11 @@ class RunMonitor:
     def _judge(self, result: Message) -> Verdict:
         """Success takes a clean exit and a last report without an error. An interrupted agent exits 0 too."""
         if (running := self._machines.running.get(self.box.id)) and running.quiescing:
-            return Verdict(Status.FAILED, LOST, f"{CUT_SHORT}: {running.reason}")
+            return _cut_short(running.reason)
         if self._is_to_be_stopped:
             return self._stopped()
         if result.get("unknown"):
-            restarted = Verdict(Status.FAILED, LOST, f"{CUT_SHORT}: the box booted from its disk")
-            return restarted if self.run.launched else NEVER_LAUNCHED
+            return _cut_short("the box booted from its disk") if self.run.launched else NEVER_LAUNCHED
         end = _Ending.model_validate(result)
         code = 0 if self._lingered else end.exit
         if not self._adapter.prints_events:

@@ -87,6 +87,7 @@ class Runs:
             task=self._secrets.mask(box.user_id, request.task) if request.shown is None else request.shown,
             out=request.out,
             role=request.role,
+            attempt=request.attempt,
             session_id=request.session_id,
             options=request.options,
             notices=request.notices,
@@ -106,7 +107,7 @@ class Runs:
     async def recover(self) -> None:
         await self._store.runs.resume_deadlines(self._clock())
         for run in await self._store.runs.all_under_way():
-            if box := await self._store.boxes.get_even_if_removing(run.box_id):
+            if box := await self._store.boxes.get_even_if_removed(run.box_id):
                 self._monitor(box, run, None)
 
     def _monitor(self, box: Box, run: Run, launch: Message | None) -> None:

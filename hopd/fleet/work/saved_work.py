@@ -1,152 +1,156 @@
-"""What is kept of a delegated run's work once its disk is gone. It must be exact, so it is sealed, not masked.
+"""Gives an owner what the attempts at a task have made: their patches, branches and outputs. No machine is needed."""
 
-diff.sealed   the size of the first patch, in 8 bytes; that patch; and the patch of the ignored files
-work.sealed   the box's description, as a line of JSON; a tar of the files that no branch has; a tar of the agent's
-              conversation; and a pack for each branch
-"""
-
-import posixpath
-import re
+import stat
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Annotated, Self
 
 import anyio
-from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from hopd.errors import NotFoundError, host_faults
-from hopd.files import write_atomically
-from hopd.link.results import load_json
-from hopd.store.layout import Layout
-from hopd.store.records import Box
-from hopd.store.sealing import Sealer, diff_place, work_place
-
-HOME = "/home/dev"
-_PATCHES, _TARS = 2, 2
-_REF = re.compile(r"refs/(heads|tags)/[^\x00-\x20\x7f\ufffd]{1,250}")
-
-Oid = Annotated[str, Field(pattern="^([0-9a-f]{40}|[0-9a-f]{64})$")]
-Path = Annotated[str, Field(max_length=4096)]
+from hopd.errors import NotFoundError, UnavailableError, suggest
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.work.history import find_attempt
+from hopd.fleet.work.joined_packs import JoinedPack
+from hopd.fleet.work.save_files import SaveFiles
+from hopd.fleet.work.save_format import HOME, IGNORED_PATCH, PATCH, SavedBranch, SavedOutput, from_home
+from hopd.store.queries import Store
+from hopd.store.records import Box, State
 
 
-class Commit(BaseModel):
-    id: Oid
-    author: str
-    subject: str
+@dataclass(frozen=True)
+class SavedRepository:
+    """What the attempts at a task have saved of one repository."""
 
-
-class SavedBranch(BaseModel):
-    folder: Path
-    base: Oid | None
-    tip: Oid
-    refs: Annotated[
-        dict[str, Oid],
-        Field(max_length=100),
-        AfterValidator(lambda refs: {k: it for k, it in refs.items() if _REF.fullmatch(k)}),
-    ]
-    needs: list[Oid] = Field(max_length=1000)
-    """The commits that the pack builds on."""
-    commits: list[Commit] = Field([], max_length=1000)
-    """The latest of the run's own, oldest first."""
-    origin: str | None = None
-
-
-class ChangedFile(BaseModel):
-    path: str
-    change: str
-
-
-class Description(BaseModel):
-    """The box's own account of a save, as `box_guest.saving.save` gives it."""
-
-    root: Path
-    files: list[ChangedFile]
-    branches: list[SavedBranch]
-    main: str | None
-    leftovers: list[str]
-    stragglers: bool
-    sizes: list[Annotated[int, Field(ge=0)]]
-
-    @model_validator(mode="after")
-    def _has_a_size_for_each_part(self) -> Self:
-        if len(self.sizes) != _PATCHES + _TARS + len(self.branches):
-            raise ValueError("its sizes do not match its parts")
-        return self
-
-    @classmethod
-    def parse(cls, line: bytes) -> Self:
-        """Raises ValueError."""
-        try:
-            return cls.model_validate(load_json(line.decode()))
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
+    place: str
+    """Its whole path in the box."""
+    own_ref: str
+    """The task's branch."""
+    branches: dict[int, SavedBranch]
+    """By attempt, oldest first."""
 
     @property
-    def main_branch(self) -> SavedBranch | None:
-        return next((it for it in self.branches if it.folder == self.main), None)
+    def latest(self) -> SavedBranch:
+        return self.branches[max(self.branches)]
 
-    def folder_of(self, branch: SavedBranch) -> str:
-        return posixpath.normpath(f"{self.root}/{branch.folder}")
+    @property
+    def object_format(self) -> str:
+        return "sha1" if len(self.latest.tip) == 40 else "sha256"
 
-
-def from_home(folder: str) -> str:
-    """As it is written after the colon of BOX@HOST:."""
-    return "~" if folder == HOME else folder.removeprefix(f"{HOME}/")
+    @property
+    def attempts_refs(self) -> dict[str, str]:
+        """Each attempt's result, and each of its other branches and tags that the latest attempt does not have."""
+        refs = {}
+        for attempt, branch in self.branches.items():
+            refs[f"refs/attempts/{attempt}"] = branch.tip
+            for name, oid in branch.refs.items():
+                if name != self.own_ref and self.latest.refs.get(name) != oid:
+                    refs[f"refs/earlier/{attempt}/{name.removeprefix('refs/')}"] = oid
+        return refs
 
 
 @dataclass
-class SavedWork:
-    _layout: Layout
-    _sealer: Sealer
+class SavedWork(Operations):
+    _store: Store
+    _files: SaveFiles
 
-    def forget(self, box: Box) -> None:
-        for path in (self._layout.diff(box.id), self._layout.work(box.id)):
-            path.unlink(missing_ok=True)
+    @operation(Action.READ)
+    async def has_no_machine_to_ask(self, who: Principal, box: Box) -> bool:
+        """Whether the saves are all that there is of the box's work. A half-built machine has none of it."""
+        return box.state in (State.ARCHIVED, State.QUEUED) or await self._store.delegations.is_rebuilding(box.id)
 
-    async def write(self, box: Box, line: bytes, description: Description, parts: memoryview) -> None:
-        patches = sum(description.sizes[:_PATCHES])
+    async def _attempts_with_a_save(self, box: Box) -> list[int]:
+        saves = await self._store.delegations.saves(box.id)
+        return [save.attempt for save in saves if not save.has_failed and self._files.has(box, save.attempt)]
 
-        def write() -> None:
-            self._layout.runs(box.id).mkdir(exist_ok=True)
-            work, diff = b"%s\n%s" % (line, parts[patches:]), description.sizes[0].to_bytes(8) + parts[:patches]
-            write_atomically(self._layout.work(box.id), self._sealer.seal(work, work_place(box.user_id, box.id)))
-            write_atomically(self._layout.diff(box.id), self._sealer.seal(diff, diff_place(box.user_id, box.id)))
+    async def _choose(self, box: Box, attempt: int | None, what: str) -> int:
+        """That attempt, or else the one that was saved last. An earlier save never passes for one that failed."""
+        saves = await self._store.delegations.saves(box.id)
+        if attempt is not None:
+            await find_attempt(self._store, box, attempt)
+        save = next((save for save in reversed(saves) if attempt in (None, save.attempt)), None)
+        if save and not save.has_failed:
+            return save.attempt
+        whose = box.name if attempt is None else f"attempt {attempt} of {box.name}"
+        hint = f"one is saved when a delegated run ends; see show {box.name}"
+        if others := await self._attempts_with_a_save(box):
+            hint = f"--attempt {others[-1]} has an earlier one; see show {box.name}"
+        raise NotFoundError(f"{whose} has no saved {what}", hint)
 
-        with host_faults("its changes could not be saved"):
-            await anyio.to_thread.run_sync(write)
-
-    def diff(self, box: Box) -> tuple[bytes, bytes]:
+    @operation(Action.READ)
+    async def diff(self, who: Principal, box: Box, attempt: int | None = None) -> tuple[bytes, bytes]:
         """The patch of the files that git would not ignore, and the patch of those that it would."""
-        try:
-            content = self._sealer.open(self._layout.diff(box.id).read_bytes(), diff_place(box.user_id, box.id))
-        except FileNotFoundError:
-            raise NotFoundError(
-                f"{box.name} has no saved diff", f"one is saved when a delegated run ends; see show {box.name}"
-            ) from None
-        end = 8 + int.from_bytes(content[:8])
-        return content[8:end], content[end:]
+        save = await self._files.read(box, await self._choose(box, attempt, "diff"))
+        return bytes(save.parts[PATCH]), bytes(save.parts[IGNORED_PATCH])
 
-    def has_work(self, box: Box) -> bool:
-        return self._layout.work(box.id).exists()
+    @operation(Action.READ)
+    async def outputs(self, who: Principal, box: Box) -> dict[str, tuple[SavedOutput, int]]:
+        """Each path from the home that any attempt saved, with the latest attempt that has it."""
+        found: dict[str, tuple[SavedOutput, int]] = {}
+        for attempt in await self._attempts_with_a_save(box):
+            description = await self._files.describe(box, attempt)
+            found |= {output.path: (output, attempt) for output in description.outputs}
+        return found
 
-    async def work(self, box: Box) -> bytes:
-        try:
-            sealed = await anyio.to_thread.run_sync(self._layout.work(box.id).read_bytes)
-        except FileNotFoundError:
-            if self._layout.diff(box.id).exists():
-                raise NotFoundError(f"{box.name} was archived with only a patch", f"use diff {box.name}") from None
-            raise NotFoundError(f"{box.name} has no saved work", f"show {box.name} says why") from None
-        return self._sealer.open(sealed, work_place(box.user_id, box.id))
+    @operation(Action.READ)
+    async def contents_of_outputs(self, who: Principal, box: Box, attempt: int) -> dict[str, memoryview]:
+        """By their paths from the home. That of a link is its target."""
+        save = await self._files.read(box, attempt)
+        return {path: content for path, (_, content) in save.outputs().items()}
 
-    async def branch(self, box: Box, folder: str) -> tuple[SavedBranch, bytes]:
-        """With its pack. `folder` is as git sends it."""
-        line, _, parts = (await self.work(box)).partition(b"\n")
-        description = Description.parse(line)
-        asked = posixpath.normpath(posixpath.join(HOME, re.sub(r"\A/?~/?", "", folder)))
-        spans = list(pairwise(accumulate(description.sizes[_PATCHES:], initial=0)))[_TARS:]
-        for branch, (start, end) in zip(description.branches, spans, strict=True):
-            if description.folder_of(branch) in (asked, asked.removesuffix(".git").rstrip("/")):
-                return branch, parts[start:end]
-        others = ", ".join(from_home(description.folder_of(it)) for it in description.branches[:10])
+    @operation(Action.READ)
+    async def output(self, who: Principal, box: Box, path: str, attempt: int | None) -> bytes:
+        """One output's content: as that attempt left it, or else the latest attempt that has it."""
+        name = path.removeprefix(f"{HOME}/").removeprefix("~/").removeprefix("./")
+        latest = await self.outputs(who, box)
+        if name not in latest:
+            hint = suggest(name, latest, f"show {box.name} lists its outputs")
+            raise NotFoundError(f"{box.name} has no output {path[:200]!r}", hint)
+        chosen = latest[name][1] if attempt is None else await self._choose(box, attempt, "outputs")
+        outputs = (await self._files.read(box, chosen)).outputs()
+        if name not in outputs:
+            hint = f"attempt {latest[name][1]} has it"
+            raise NotFoundError(f"attempt {attempt} of {box.name} has no output {path[:200]!r}", hint)
+        output, content = outputs[name]
+        if stat.S_ISLNK(output.mode):
+            target = bytes(content[:200]).decode(errors="replace")
+            raise NotFoundError(f"{name[:200]!r} is a link to {target!r}", "name the file itself")
+        return bytes(content)
+
+    @operation(Action.READ)
+    async def repository(self, who: Principal, box: Box, folder: str) -> SavedRepository:
+        """`folder` is as git sends it. Raises NotFoundError if no attempt has saved a branch there."""
+        delegation = await self._store.delegations.of(box.id)
+        branches, description, place = {}, None, ""
+        for attempt in await self._attempts_with_a_save(box):
+            description = await self._files.describe(box, attempt)
+            if branch := description.branch_in(folder):
+                branches[attempt], place = branch, description.folder_of(branch)
+        if delegation and branches:
+            return SavedRepository(place, f"refs/heads/{delegation.task.branch}", branches)
+        if description is None:
+            raise NotFoundError(f"{box.name} has no saved work", f"show {box.name} says why")
+        if description.has_only_a_patch:
+            raise NotFoundError(f"{box.name} was archived with only a patch", f"use diff {box.name}")
+        others = ", ".join(from_home(description.folder_of(branch)) for branch in description.branches[:10])
         hint = f"it has one for {others}" if others else f"its work is in no repository; use diff {box.name}"
         raise NotFoundError(f"{box.name} has no saved branch for {folder[:200]!r}", hint)
+
+    @operation(Action.READ)
+    async def pack(
+        self, who: Principal, box: Box, repository: SavedRepository, wanted: set[str]
+    ) -> tuple[bytes, set[str]]:
+        """A pack that has the wanted refs' objects, and the commits that it builds on."""
+        joined, needs, left = JoinedPack(repository.object_format), set[str](), set(wanted)
+        for attempt, branch in reversed(repository.branches.items()):
+            if held := left & {branch.tip, *branch.refs.values()}:
+                save = await self._files.read(box, attempt)
+                await anyio.to_thread.run_sync(joined.add, *save.pack_of(branch))
+                needs.update(branch.needs)
+                left = {oid for oid in left - held if not joined.has(oid)}
+        return await anyio.to_thread.run_sync(joined.finish), needs
+
+    @operation(Action.READ)
+    async def note_fetch(self, who: Principal, box: Box, commit: str) -> None:
+        with suppress(UnavailableError):  # A full disk must not keep anyone from their work.
+            delegation = await self._store.delegations.of(box.id)
+            if delegation and delegation.save and delegation.save.head_commit == commit:
+                await self._store.delegations.mark_fetched(box.id, commit)

@@ -54,6 +54,7 @@ class Sessions:
             async with self._store.transaction():
                 if repeated := await self._repeated(box, key):
                     return repeated
+                await self._lifecycle.check_not_half_built(box)
                 await self._store.sessions.add(session, _ENDED_KEPT)
                 await self._store.delegations.mark_visited(box.id)
                 if prompt is not None:

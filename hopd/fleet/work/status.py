@@ -3,8 +3,10 @@
 import time
 from typing import NamedTuple
 
+from hopd.errors import UsageError, suggest
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Phase, Run, State, Status
+from hopd.store.records import Run, State, Status
+from hopd.store.task_records import Phase
 
 BAD_OUTCOMES = (Status.FAILED, Status.CANCELLED, Status.TIMED_OUT, Status.RATE_LIMITED)
 _QUESTION_WITHIN = 20_000
@@ -13,6 +15,15 @@ _QUESTION_WITHIN = 20_000
 class BoxStatus(NamedTuple):
     status: Status
     message: str = ""
+
+
+def parse_statuses(given: list[str]) -> list[Status]:
+    """Each word may be several, joined by commas."""
+    names = [name.strip().lower() for words in given for name in words.split(",")]
+    for name in names:
+        if name not in list(Status):
+            raise UsageError(f"there is no status {name[:40]!r}", suggest(name, Status, f"use {', '.join(Status)}"))
+    return [Status(name) for name in names]
 
 
 def status_of(facts: BoxFacts) -> BoxStatus:
@@ -25,8 +36,8 @@ def status_of(facts: BoxFacts) -> BoxStatus:
         status, message = Status.IDLE, box.note
     elif stalled := next((run.stalled for run in facts.runs if run.stalled and not run.outcome), None):
         status, message = Status.NEEDS_YOU, stalled
-    elif facts.delegation and facts.delegation.phase is Phase.PARKED:
-        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(facts.delegation.resume_at))
+    elif facts.errand and facts.errand.phase is Phase.PARKED:
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(facts.errand.resume_at))
         status, message = Status.RATE_LIMITED, f"usage limit reached; it goes on by itself at {when}"
     elif facts.busy:
         status, message = reported if reported is Status.NEEDS_YOU else Status.WORKING, remark or ""
@@ -45,14 +56,14 @@ def status_of(facts: BoxFacts) -> BoxStatus:
 
 def ending_of(facts: BoxFacts) -> BoxStatus | None:
     """How the box's latest work ended: its delegation, or a run that was no part of that."""
-    delegation = facts.delegation
+    errand = facts.errand
     ended = [run for run in facts.runs if run.outcome and run.role in ("own", "turn")]
-    if delegation and delegation.outcome and (end := delegation.ended_at):
+    if errand and errand.outcome and (end := errand.ended_at):
         # A failed delegation is superseded only by work that began after it, which its own agent cannot have started.
-        failed = delegation.outcome in BAD_OUTCOMES
+        failed = errand.outcome in BAD_OUTCOMES
         ended = [run for run in ended if (run.started_at if failed else run.ended_at or 0) > end]
         if not ended:
-            return BoxStatus(delegation.outcome, delegation.reason)
+            return BoxStatus(errand.outcome, errand.reason)
     if not ended:
         return None
     # Of runs that overlapped, the last to start and the last to end both count, and a failure wins.
@@ -86,7 +97,7 @@ def _latest_remark(facts: BoxFacts) -> str | None:
 def _last_moved_on(facts: BoxFacts) -> float:
     """When a run last started or ended, or the delegation ended."""
     moments = [run.ended_at or run.started_at for run in facts.runs]
-    return max([*moments, (facts.delegation and facts.delegation.ended_at) or 0])
+    return max([*moments, (facts.errand and facts.errand.ended_at) or 0])
 
 
 def join_messages(*messages: str | None) -> str:

@@ -9,7 +9,8 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.work.delegation_queue import DelegationQueue
 from hopd.fleet.work.runs import Runs
 from hopd.store.queries import Store
-from hopd.store.records import Box, Phase, Run
+from hopd.store.records import Box, Run
+from hopd.store.task_records import Phase
 from hopd.tasks import Background, task_group
 
 
@@ -22,12 +23,12 @@ class Stopped:
     children: list[str] = field(default_factory=list)
     """The names of those that were stopped with it."""
 
-    @property
-    def notice(self) -> str:
+    def notice(self, stop_session: str) -> str:
+        """`stop_session` is what the caller's door calls the command that ends a session."""
         if not self.turns_waiting:
             return ""
         turns, them = ("1 turn", "it") if self.turns_waiting == 1 else (f"{self.turns_waiting} turns", "them")
-        return f"the session goes on, with {turns} waiting; to drop {them}: session stop {self.session_id}"
+        return f"the session goes on, with {turns} waiting; to drop {them}: {stop_session} {self.session_id}"
 
 
 @dataclass
@@ -78,6 +79,13 @@ class WorkStopper:
         for child in await self.cancel_children(box):
             self._background.start(partial(self._runs.stop, child))
 
+    async def before_trashing(self, box: Box) -> None:
+        """Ends the box's session and its children's work, in the transaction that moves it to the trash."""
+        await self.before_removal(box)
+        if session := await self._store.sessions.active(box.id):
+            await self._store.sessions.end(session.id, "stopped", f"{box.name} was removed")
+            await self._store.sessions.drop_turns(session.id)
+
     async def _stop_own(self, box: Box) -> Stopped:
         sessions = self._store.sessions
         session = await sessions.active(box.id)
@@ -94,8 +102,8 @@ class WorkStopper:
         stopped_turn = turn if any(run.role == "turn" for run in runs) else None
         # The status is `working` until the delegation or the turn has recorded its end, so wait for that.
         async for _ in self._events.follow(Topic.box(box.id)):
-            delegation = await self._store.delegations.of(box.id)
-            closing = delegation and delegation.cancelled and delegation.phase is not Phase.FINISHED
+            errand = await self._store.delegations.errand(box.id)
+            closing = errand and errand.cancelled and errand.phase is not Phase.FINISHED
             if not closing and not (stopped_turn and await sessions.next_turn(stopped_turn.session_id) == stopped_turn):
                 break
         return Stopped(runs, session.id if session else None, pending - bool(stopped_turn) if turn else 0)

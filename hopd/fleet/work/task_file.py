@@ -57,9 +57,9 @@ def naming(where: str) -> Iterator[None]:
     try:
         yield
     except HopdError as error:
-        if not where:
-            raise
-        raise type(error)(f"{where}: {error.message}", error.hint, detail=error.detail) from None
+        if where:
+            error.message = f"{where}: {error.message}"
+        raise
 
 
 def read_task_file(data: bytes) -> TaskFile:

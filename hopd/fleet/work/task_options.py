@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from hopd.egress.policy import Policy
-from hopd.errors import UsageError
+from hopd.errors import OptionError, UsageError
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.repo_urls import check_ref, folder_for
 from hopd.fleet.boxes.options import dollars, parse_env, parse_labels
 from hopd.fleet.work.launch import parse_tools
-from hopd.store.records import Options, Plan
+from hopd.store.records import Options
+from hopd.store.task_records import Plan
 
 MAX_COPIES = 100
 MAX_TASK = 1024 * 1024
@@ -63,7 +64,7 @@ class BatchLimits:
     def parse(cls, parallel: int | None, batch_cost: Amount) -> "BatchLimits":
         if parallel is not None and not 1 <= parallel <= 10_000:
             raise UsageError("--parallel is 1 to 10,000", "correct it")
-        return cls(parallel, _budget(batch_cost, "--batch-cost"))
+        return cls(parallel, budget(batch_cost, "--batch-cost"))
 
 
 class TaskOptions(BaseModel):
@@ -115,7 +116,7 @@ class TaskOptions(BaseModel):
             labels=parse_labels(pairs_of(self.label)),
             env=parse_env(pairs_of(self.env)),
             timeout=seconds(spelled(self.timeout), "--timeout"),
-            max_cost=_budget(self.max_cost, "--max-cost"),
+            max_cost=budget(self.max_cost, "--max-cost"),
             spawn=self.spawn,
             options=self.agent_options(),
             plan=plan,
@@ -135,10 +136,10 @@ class TaskOptions(BaseModel):
         if not task.strip() or len(task) > MAX_TASK:
             raise UsageError("a task is 1 character to 1 MiB", "write it last, as in: delegate --agent fix the tests")
         if not 1 <= self.copies <= MAX_COPIES:
-            raise UsageError(f"--copies is 1 to {MAX_COPIES}", "correct it")
+            raise OptionError("--copies", f"is 1 to {MAX_COPIES}", "correct it")
         for option, command in {"--check": self.check, "--setup": self.setup, "--then": self.then}.items():
             if command is not None and not command.strip():
-                raise UsageError(f"{option} has no command", f"give one, or leave {option} out")
+                raise OptionError(option, "has no command", f"give one, or leave {option} out")
         if len(self.setup or "") + len(self.then or "") > _MAX_COMMAND:
             raise UsageError("--setup and --then are over 128 KiB", "put the commands in a script of the repository")
         for options, given in {
@@ -173,8 +174,8 @@ def _joined(names: str | list[str]) -> str:
     return names if isinstance(names, str) else ",".join(names)
 
 
-def _budget(amount: Amount, option: str) -> float | None:
+def budget(amount: Amount, option: str) -> float | None:
     found = dollars(amount, option) if isinstance(amount, str) else amount
     if found is not None and not 0 < found < 1e9:
-        raise UsageError(f"{option} is an amount above 0, in US dollars", "correct it")
+        raise OptionError(option, "is an amount above 0, in US dollars", "correct it")
     return found

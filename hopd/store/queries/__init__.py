@@ -15,6 +15,7 @@ from hopd.store.queries.boxes import BoxQueries, SnapshotQueries
 from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.queries.homes import HomeQueries
 from hopd.store.queries.images import ImageQueries
+from hopd.store.queries.ledger import LedgerQueries
 from hopd.store.queries.network import ContactQueries, PortQueries
 from hopd.store.queries.notices import NoticeQueries
 from hopd.store.queries.reports import ReportQueries
@@ -22,6 +23,8 @@ from hopd.store.queries.runs import RunQueries, UsageQueries
 from hopd.store.queries.sandboxes import SandboxQueries
 from hopd.store.queries.sessions import SessionQueries
 from hopd.store.queries.surfaces import SurfaceQueries
+from hopd.store.queries.trash import TrashQueries
+from hopd.store.queries.upgrades import UpgradeQueries
 from hopd.store.queries.work import WorkQueries
 
 
@@ -36,6 +39,7 @@ class Store:
         self.homes = HomeQueries(database)
         self.audit = AuditQueries(database)
         self.boxes = BoxQueries(database)
+        self.trash = TrashQueries(database)
         self.snapshots = SnapshotQueries(database)
         self.sandboxes = SandboxQueries(database)
         self.images = ImageQueries(database)
@@ -45,10 +49,12 @@ class Store:
         self.notices = NoticeQueries(database)
         self.runs = RunQueries(database)
         self.usage = UsageQueries(database)
+        self.ledger = LedgerQueries(database)
         self.delegations = DelegationQueries(database)
         self.batches = BatchQueries(database)
         self.schedules = ScheduleQueries(database)
         self.sessions = SessionQueries(database)
         self.work = WorkQueries(database)
         self.surfaces = SurfaceQueries(database)
+        self.upgrades = UpgradeQueries(database)
         self.reports = ReportQueries(database)

@@ -8,6 +8,8 @@ from hopd.store.records import BUILDER
 
 AMONG = "IN (SELECT value FROM json_each(?))"
 """Takes a list as one parameter."""
+PRESENT = "NOT removing AND trashed_at IS NULL"
+"""Holds for a box that is neither in the trash nor being deleted."""
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,17 @@ class BoxFilter:
     def with_labels(self, labels: Mapping[str, str]) -> "BoxFilter":
         return replace(self, also_labels=labels)
 
-    def _conditions(self) -> list[tuple[object, ...]]:
-        columns = {"user_id": self.user_id, "id": self.box_id, "workspace": self.workspace, "parent_id": self.parent_id}
+    def _conditions(self, id_column: str = "id", name_column: str = "name") -> list[tuple[object, ...]]:
+        columns = {
+            "user_id": self.user_id,
+            id_column: self.box_id,
+            "workspace": self.workspace,
+            "parent_id": self.parent_id,
+        }
         labels = [*self.labels.items(), *self.also_labels.items()]
         return [
             *((f"{column} = ?", value) for column, value in columns.items() if value is not None),
-            *[("name != ?", BUILDER)] * (self.workspace is not None),
+            *[(f"{name_column} != ?", BUILDER)] * (self.workspace is not None),
             *(("json_extract(labels, ?) = ?", f'$."{key}"', value) for key, value in labels),
         ]
 
@@ -41,12 +48,18 @@ class BoxFilter:
     @property
     def where(self) -> str:
         """For the table of boxes."""
-        return " AND ".join([*(str(sql) for sql, *_ in self._conditions()), "NOT removing"])
+        return " AND ".join([*(str(sql) for sql, *_ in self._conditions()), PRESENT])
 
     @property
     def in_box(self) -> str:
         """In place of `where`, for a table that has a `box_id`."""
         return f"box_id IN (SELECT id FROM boxes WHERE {self.where})"
+
+    @property
+    def of_spenders(self) -> tuple[str, list[object]]:
+        """The condition and its values, for the ledger's own record of each box."""
+        conditions = self._conditions(id_column="box_id", name_column="box")
+        return " AND ".join(str(sql) for sql, *_ in conditions), self.values
 
     @property
     def values(self) -> list[object]:

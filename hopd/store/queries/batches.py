@@ -4,7 +4,7 @@ from hopd.store.queries.accounts import PRESENT_USER
 from hopd.store.queries.base import BoxFilter, Queries
 from hopd.store.records import Batch, Box, Schedule
 
-_OF_BOX = "id = (SELECT batch_id FROM delegations WHERE box_id = ?)"
+_OF_BOX = "id = (SELECT batch_id FROM tasks WHERE box_id = ?)"
 _ONE = "user_id = ? AND name = ?"
 
 
@@ -15,7 +15,7 @@ class BatchQueries(Queries):
     async def add(self, batch: Batch) -> None:
         """Also drops the user's batches that have no box left."""
         await self._db.delete(
-            Batch, "user_id = ? AND NOT EXISTS (SELECT 1 FROM delegations WHERE batch_id = id)", batch.user_id
+            Batch, "user_id = ? AND NOT EXISTS (SELECT 1 FROM tasks WHERE batch_id = id)", batch.user_id
         )
         await self._db.insert(batch)
 
@@ -29,7 +29,7 @@ class BatchQueries(Queries):
         await self._db.update(Batch, _OF_BOX, box_id, stopped=stopped)
 
     async def boxes(self, visible: BoxFilter, batch_id: str) -> list[Box]:
-        theirs = "SELECT box_id FROM delegations WHERE batch_id = ?"
+        theirs = "SELECT box_id FROM tasks WHERE batch_id = ?"
         return await self._db.select(
             Box, f"id IN ({theirs}) AND {visible.where} ORDER BY rowid", batch_id, *visible.values
         )
@@ -41,7 +41,7 @@ class BatchQueries(Queries):
         return len(await self.boxes(visible, batch.id)) < len(await self.boxes(BoxFilter(batch.user_id), batch.id))
 
     async def unfinished_boxes(self, batch_id: str) -> list[Box]:
-        theirs = "SELECT box_id FROM delegations WHERE batch_id = ? AND phase != 'finished'"
+        theirs = "SELECT box_id FROM tasks JOIN errands USING (box_id) WHERE batch_id = ? AND phase != 'finished'"
         return await self._db.select(Box, f"id IN ({theirs}) AND NOT removing", batch_id)
 
 

@@ -2,33 +2,36 @@
 
 from collections.abc import Collection
 
-from hopd.store.queries.base import AMONG, BoxFilter, Queries
+from hopd.store.queries.base import AMONG, PRESENT, BoxFilter, Queries
+from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.records import NOBODY, Box, Sandbox, Snapshot, State, Status
 
 _UP = "state IN ('starting', 'running')"
-_WITH_A_DISK = "user_id = ? AND state != 'archived' AND NOT removing"
-_AWAITED = "SELECT snapshot_id FROM delegations WHERE phase = 'queued' AND snapshot_id IS NOT NULL"
+_WITH_A_DISK = f"user_id = ? AND state != 'archived' AND {PRESENT}"
+_STARTS = f"SELECT start_id FROM errands JOIN boxes ON boxes.id = box_id WHERE start_id IS NOT NULL AND {PRESENT}"
 
 
 class BoxQueries(Queries):
     async def get(self, box_id: str) -> Box | None:
-        """None too if it is being removed."""
-        return await self._db.first(Box, "id = ? AND NOT removing", box_id)
+        """None too if it is in the trash, or is being deleted."""
+        return await self._db.first(Box, f"id = ? AND {PRESENT}", box_id)
 
     async def egress(self, box_id: str) -> str | None:
         return next(iter(await self._db.column("SELECT egress FROM boxes WHERE id = ?", box_id)), None)
 
-    async def get_even_if_removing(self, box_id: str) -> Box | None:
+    async def get_even_if_removed(self, box_id: str) -> Box | None:
         return await self._db.first(Box, "id = ?", box_id)
 
     async def by_name_or_id(self, user_id: int, reference: str) -> Box | None:
-        return await self._db.first(Box, "user_id = ?1 AND (name = ?2 OR id = ?2)", user_id, reference)
+        return await self._db.first(
+            Box, "user_id = ?1 AND (name = ?2 OR id = ?2) AND trashed_at IS NULL", user_id, reference
+        )
 
     async def matching(self, visible: BoxFilter) -> list[Box]:
         return await self._db.select(Box, f"{visible.where} ORDER BY created_at", *visible.values)
 
     async def count(self, user_id: int) -> int:
-        return await self._db.count(Box, "user_id = ? AND NOT removing", user_id)
+        return await self._db.count(Box, f"user_id = ? AND {PRESENT}", user_id)
 
     async def ids(self, visible: BoxFilter) -> list[str]:
         return await self._db.column(
@@ -37,13 +40,13 @@ class BoxQueries(Queries):
 
     async def children(self, parent_id: str) -> list[Box]:
         """Those that are not archived."""
-        return await self._db.select(Box, "parent_id = ? AND state != 'archived' AND NOT removing", parent_id)
+        return await self._db.select(Box, f"parent_id = ? AND state != 'archived' AND {PRESENT}", parent_id)
 
     async def names(self, ids: Collection[str | None]) -> dict[str, str]:
         return dict(map(tuple, await self._db.rows(f"SELECT id, name FROM boxes WHERE id {AMONG}", list(ids))))
 
     async def owned_by(self, user_id: int) -> list[Box]:
-        """With those that are being removed."""
+        """With those that are in the trash, or are being deleted."""
         return await self._db.select(Box, "user_id = ?", user_id)
 
     async def up(self) -> list[Box]:
@@ -60,9 +63,19 @@ class BoxQueries(Queries):
         where = "ready AND NOT removing AND user_id != ? AND state NOT IN ('queued', 'archived')"
         return await self._db.select(Box, where, NOBODY)
 
+    async def with_the_only_copy_of_work(self) -> list[Box]:
+        """Tasks' boxes whose disks hold what no save does, as that of one does which was removed during its run."""
+        of_its_attempt = "box_id = errands.box_id AND attempt = errands.attempt"
+        has_run = f"EXISTS (SELECT 1 FROM runs WHERE {of_its_attempt} AND role = 'delegated')"
+        has_save = f"EXISTS (SELECT 1 FROM saves WHERE {of_its_attempt})"
+        ended_unsaved = f"phase = 'finished' AND {has_run} AND NOT {has_save}"
+        unsaved = set(await self._db.column(f"SELECT box_id FROM errands WHERE unsaved != '[]' OR ({ended_unsaved})"))
+        return [box for box in await self.to_back_up() if box.id in unsaved]
+
     async def kinds_in_use(self) -> list[tuple[str, str]]:
         """Images and sizes."""
-        sql = "SELECT DISTINCT image, size FROM boxes WHERE state IN ('running', 'suspended') AND user_id != ?"
+        in_use = f"state IN ('running', 'suspended') AND user_id != ? AND {PRESENT}"
+        sql = f"SELECT DISTINCT image, size FROM boxes WHERE {in_use}"
         return [(image, size) for image, size in await self._db.rows(sql, NOBODY)]
 
     async def ids_with_a_disk(self, user_id: int) -> list[str]:
@@ -73,13 +86,13 @@ class BoxQueries(Queries):
         return await self._db.column(sql, user_id, but, list(about_to_start))
 
     async def due_for_deletion(self, now: float) -> list[Box]:
-        return await self._db.select(Box, "delete_at <= ?", now)
+        return await self._db.select(Box, "delete_at <= ? AND trashed_at IS NULL", now)
 
     async def due_for_suspension(self, now: float) -> list[Box]:
-        return await self._db.select(Box, "suspend_at <= ? AND NOT removing", now)
+        return await self._db.select(Box, f"suspend_at <= ? AND {PRESENT}", now)
 
     async def due_to_wake(self) -> list[Box]:
-        return await self._db.select(Box, "wake AND state = 'suspended' AND NOT removing")
+        return await self._db.select(Box, f"wake AND state = 'suspended' AND {PRESENT}")
 
     async def next_deadline(self, now: float) -> float | None:
         sql = " UNION ".join(f"SELECT min({due}) FROM boxes WHERE {due} > ?1" for due in ("suspend_at", "delete_at"))
@@ -109,6 +122,12 @@ class BoxQueries(Queries):
     async def mark_removing(self, box_id: str) -> None:
         await self._set(box_id, removing=True)
 
+    async def forget_saved_memory(self, box_id: str) -> None:
+        await self._set(box_id, boots_from_disk=True)
+
+    async def mark_booted(self, box_id: str) -> None:
+        await self._set(box_id, boots_from_disk=False)
+
     async def set_wake(self, box_id: str, wake: bool) -> None:
         await self._db.update(Box, "id = ? AND wake != ?", box_id, wake, wake=wake)
 
@@ -127,6 +146,9 @@ class BoxQueries(Queries):
 
     async def set_egress(self, box_id: str, egress: str) -> None:
         await self._set(box_id, egress=egress)
+
+    async def set_budget(self, box_id: str, limit: float) -> None:
+        await self._set(box_id, max_cost=limit)
 
     async def change_budget(self, box_id: str, before: float, after: float | None) -> None:
         await self._db.update(Box, "id = ? AND max_cost = ?", box_id, before, max_cost=after)
@@ -154,15 +176,23 @@ class BoxQueries(Queries):
         """For an archived box that is to be made again: its image, build, size or driver."""
         await self._set(box_id, node="", node_lost=False, **made_of)
 
-    async def set_note(self, box_id: str, note: str, now: float) -> None:
-        await self._set(box_id, note=note, noted_at=now)
+    async def set_note(self, box_id: str, note: str, now: float, *, is_of_an_outage: bool = False) -> None:
+        await self._set(box_id, note=note, noted_at=now, note_is_of_an_outage=is_of_an_outage)
 
-    async def clear_note(self, box_id: str, start: str) -> None:
-        """If it starts so. What the box had said of itself is then shown again."""
-        await self._db.update(Box, "id = ? AND instr(note, ?) = 1", box_id, start, note="", noted_at=0)
+    async def clear_outage_note(self, box_id: str) -> None:
+        """Leaves any other note alone. What the box had said of itself is then shown again."""
+        cleared = {"note": "", "noted_at": 0, "note_is_of_an_outage": False}
+        await self._db.update(Box, "id = ? AND note_is_of_an_outage", box_id, **cleared)
 
 
 class SnapshotQueries(Queries):
+    async def get(self, snapshot_id: str) -> Snapshot | None:
+        return await self._db.first(Snapshot, "id = ?", snapshot_id)
+
+    async def starts(self, user_id: int) -> list[Snapshot]:
+        """Those that are kept only for the user's tasks."""
+        return await self._db.select(Snapshot, f"user_id = ? AND NOT ready AND id IN ({_STARTS})", user_id)
+
     async def ready(self, user_id: int | None = None) -> list[Snapshot]:
         return await self._db.select(Snapshot, "user_id = coalesce(?, user_id) AND ready ORDER BY created_at", user_id)
 
@@ -174,9 +204,9 @@ class SnapshotQueries(Queries):
         return await self._db.exists(Snapshot, "user_id = ? AND name = ?", user_id, name)
 
     async def unneeded(self, snapshot_id: str | None = None) -> list[Snapshot]:
-        """Those that no user has named, and that no queued delegation is to start from. Or that one, if it is such."""
+        """Those that no user has named, and that are no task's start. Or that one, if it is such."""
         return await self._db.select(
-            Snapshot, f"id = coalesce(?, id) AND NOT ready AND id NOT IN ({_AWAITED})", snapshot_id
+            Snapshot, f"id = coalesce(?, id) AND NOT ready AND id NOT IN ({_STARTS})", snapshot_id
         )
 
     async def add(self, snapshot: Snapshot) -> None:
@@ -184,10 +214,13 @@ class SnapshotQueries(Queries):
 
     async def disown(self, snapshot_id: str) -> None:
         """Frees its name, and leaves it to be deleted once it is unneeded."""
-        await self._db.update(Snapshot, "id = ?", snapshot_id, ready=False, name=snapshot_id)
+        async with self._db.transaction():
+            await self._db.update(Snapshot, "id = ?", snapshot_id, ready=False, name=snapshot_id)
+            await DelegationQueries(self._db).release_snapshot(snapshot_id)
 
-    async def publish(self, snapshot_id: str, name: str) -> Snapshot:
-        return (await self._db.update(Snapshot, "id = ?", snapshot_id, ready=True, name=name))[0]
+    async def publish(self, snapshot_id: str, name: str, *, has_unsaved_work: bool = False) -> Snapshot:
+        changes = {"ready": True, "name": name, "has_unsaved_work": has_unsaved_work}
+        return (await self._db.update(Snapshot, "id = ?", snapshot_id, **changes))[0]
 
     async def set_ready(self, snapshot_id: str, ready: bool) -> None:
         await self._db.update(Snapshot, "id = ?", snapshot_id, ready=ready)

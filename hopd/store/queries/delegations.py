@@ -1,93 +1,152 @@
-"""Delegated tasks."""
+"""Delegated tasks: their attempts and saves, and the queue of their errands."""
 
 from collections.abc import Collection
 
-from hopd.store.queries.base import AMONG, Queries
-from hopd.store.records import Box, Delegation, Phase, Plan
+from hopd.store.queries.base import AMONG, PRESENT, Queries
+from hopd.store.records import Box, Options, Status
+from hopd.store.task_records import Attempt, Delegation, Errand, Save, Task
 
 _UNFINISHED = "phase != 'finished'"
-_NOT_LAUNCHED = """NOT EXISTS (SELECT 1 FROM runs WHERE runs.box_id = delegations.box_id
-    AND role = 'delegated' AND runs.key = 'delegated ' || attempt AND launched)"""
-_BOX_STAYS = "box_id = (SELECT id FROM boxes WHERE id = ? AND NOT removing)"
+_NOT_LAUNCHED = """NOT EXISTS (SELECT 1 FROM runs WHERE runs.box_id = errands.box_id
+    AND role = 'delegated' AND runs.attempt = errands.attempt AND launched)"""
+_BOX_STAYS = f"box_id = (SELECT id FROM boxes WHERE id = ? AND {PRESENT})"
+_OF_THE_ERRAND = "number = (SELECT attempt FROM errands WHERE errands.box_id = attempts.box_id)"
+_LATEST_SAVE = "attempt = (SELECT max(attempt) FROM saves AS others WHERE others.box_id = saves.box_id)"
 
 
 class DelegationQueries(Queries):
     async def of(self, box_id: str) -> Delegation | None:
-        """None too if the box is being removed."""
-        return await self._db.first(Delegation, _BOX_STAYS, box_id)
+        """None too if the box has been removed."""
+        async with self._db.transaction(write=False):
+            return (await self.among([box_id]))[box_id] if await self.errand(box_id) else None
+
+    async def among(self, ids: list[str]) -> dict[str, Delegation]:
+        """By box id. Call it in a transaction."""
+        select, theirs = self._db.select, f"box_id {AMONG}"
+        if not (tasks := await select(Task, theirs, ids)):
+            return {}
+        errands = {errand.box_id: errand for errand in await select(Errand, theirs, ids)}
+        attempts = {attempt.box_id: attempt for attempt in await select(Attempt, f"{theirs} AND {_OF_THE_ERRAND}", ids)}
+        saves = {save.box_id: save for save in await select(Save, f"{theirs} AND {_LATEST_SAVE}", ids)}
+        return {
+            task.box_id: Delegation(task, errands[task.box_id], attempts[task.box_id], saves.get(task.box_id))
+            for task in tasks
+        }
+
+    async def errand(self, box_id: str) -> Errand | None:
+        """None too if the box has been removed."""
+        return await self._db.first(Errand, _BOX_STAYS, box_id)
+
+    async def attempts(self, box_id: str) -> list[Attempt]:
+        """Oldest first."""
+        return await self._db.select(Attempt, "box_id = ? ORDER BY number", box_id)
+
+    async def saves(self, box_id: str) -> list[Save]:
+        """Oldest first."""
+        return await self._db.select(Save, "box_id = ? ORDER BY attempt", box_id)
+
+    async def is_rebuilding(self, box_id: str) -> bool:
+        """Whether the box has a machine, or waits for one, that nobody may use."""
+        has_a_disk = "(SELECT state FROM boxes WHERE id = box_id) != 'archived'"
+        return await self._db.exists(Errand, f"box_id = ? AND rebuilding AND {has_a_disk}", box_id)
+
+    async def boxes_given_up(self) -> list[Box]:
+        """Those that still have a machine which nobody may use, and no errand to finish it."""
+        given_up = "SELECT 1 FROM errands WHERE box_id = boxes.id AND rebuilding AND phase = 'finished'"
+        return await self._db.select(Box, f"state != 'archived' AND EXISTS ({given_up})")
 
     async def box_with_key(self, user_id: int, key: str | None) -> Box | None:
-        return await self._db.first(
-            Box, "id = (SELECT box_id FROM delegations WHERE user_id = ? AND key = ?)", user_id, key
-        )
+        """A box in the trash has given up its key. If it is restored, two may have the key, and the newer counts."""
+        with_it = "id IN (SELECT box_id FROM tasks WHERE user_id = ? AND key = ?)"
+        return await self._db.first(Box, f"{with_it} AND {PRESENT} ORDER BY created_at DESC", user_id, key)
+
+    async def any_key(self, user_id: int, keys: Collection[str | None]) -> bool:
+        return await self._db.exists(Task, f"user_id = ? AND key {AMONG}", user_id, list(keys))
 
     async def count_queued(self, user_id: int) -> int:
-        return await self._db.count(Delegation, "phase = 'queued' AND user_id = ?", user_id)
+        return await self._db.count(Errand, f"{_UNFINISHED} AND phase = 'queued' AND user_id = ?", user_id)
 
-    async def next_to_run(self, in_hand: Collection[str], users_to_skip: Collection[int]) -> Delegation | None:
+    async def next_to_run(self, in_hand: Collection[str], users_to_skip: Collection[int]) -> Errand | None:
         """Those that have begun come first, and then the queue in its order."""
         staying = "NOT (SELECT removing FROM boxes WHERE id = box_id)"
         where = f"{_UNFINISHED} AND {staying} AND box_id NOT {AMONG} AND NOT (phase = 'queued' AND user_id {AMONG})"
-        begun = f"{_UNFINISHED} AND batch_id IS NOT NULL AND (phase != 'queued' OR box_id {AMONG})"
+        begun = f"{_UNFINISHED} AND (phase != 'queued' OR box_id {AMONG})"
         # A batch that has spent its budget still runs one task, which asks the owner for more.
-        full = f"""SELECT batch_id FROM delegations JOIN batches ON id = batch_id WHERE {begun} GROUP BY batch_id
-            HAVING count(*) >= parallel OR spent >= max_cost"""
-        where += f" AND (phase != 'queued' OR cancelled OR batch_id IS NULL OR batch_id NOT IN ({full}))"
+        full = f"""SELECT batch_id FROM errands CROSS JOIN tasks USING (box_id) JOIN batches ON id = batch_id
+            WHERE {begun} GROUP BY batch_id HAVING count(*) >= parallel OR spent >= max_cost"""
+        in_a_full_batch = f"EXISTS (SELECT 1 FROM tasks WHERE tasks.box_id = errands.box_id AND batch_id IN ({full}))"
+        where += f" AND (phase != 'queued' OR cancelled OR NOT {in_a_full_batch})"
         order = "ORDER BY phase = 'queued', rowid"
-        return await self._db.first(Delegation, f"{where} {order}", list(in_hand), list(users_to_skip), list(in_hand))
-
-    async def any_key(self, user_id: int, keys: Collection[str | None]) -> bool:
-        return await self._db.exists(Delegation, f"user_id = ? AND key {AMONG}", user_id, list(keys))
+        return await self._db.first(Errand, f"{where} {order}", list(in_hand), list(users_to_skip), list(in_hand))
 
     async def last_to_resume(self, start: float, end: float) -> float | None:
-        sql = f"SELECT max(resume_at) FROM delegations WHERE {_UNFINISHED} AND resume_at BETWEEN ? AND ?"
+        sql = f"SELECT max(resume_at) FROM errands WHERE {_UNFINISHED} AND resume_at BETWEEN ? AND ?"
         moment: float | None = (await self._db.column(sql, start, end))[0]
         return moment
 
     async def awaits_its_run(self, box_id: str) -> bool:
-        return await self._db.exists(Delegation, f"box_id = ? AND {_UNFINISHED} AND {_NOT_LAUNCHED}", box_id)
+        where = f"box_id = ? AND {_UNFINISHED} AND NOT only_pushes AND {_NOT_LAUNCHED}"
+        return await self._db.exists(Errand, where, box_id)
 
-    async def add(self, delegation: Delegation) -> None:
-        await self._db.insert(delegation)
+    async def add(self, *rows: Task | Attempt | Errand | Save) -> None:
+        for row in rows:
+            await self._db.insert(row)
 
-    async def update(self, box_id: str, **changes: object) -> Delegation | None:
-        """None if the box is being removed."""
-        return next(iter(await self._db.update(Delegation, _BOX_STAYS, box_id, **changes)), None)
+    async def begin_errand(self, errand: Errand) -> None:
+        """It takes the place of the task's last."""
+        await self._db.update(Errand, "box_id = ?", errand.box_id, **errand.model_dump(exclude={"box_id"}))
 
-    async def cancel(self, box_id: str) -> Delegation | None:
-        return next(
-            iter(await self._db.update(Delegation, f"box_id = ? AND {_UNFINISHED}", box_id, cancelled=True)), None
-        )
+    async def update_errand(self, errand: Errand, **changes: object) -> Errand | None:
+        """Changes nothing, and returns None, if the errand is over or its box has been removed."""
+        where = f"{_BOX_STAYS} AND number = ? AND {_UNFINISHED}"
+        return next(iter(await self._db.update(Errand, where, errand.box_id, errand.number, **changes)), None)
+
+    async def give_up_machine(self, errand: Errand) -> bool:
+        """Before a kept box is archived for a retry. False if another errand has begun, or someone has come in."""
+        where = "box_id = ? AND number = ? AND visited = ?"
+        return bool(await self._db.update(Errand, where, errand.box_id, errand.number, errand.visited, rebuilding=True))
+
+    async def set_folder(self, attempt: Attempt, options: Options, notice: str) -> None:
+        """The working folder is known only once the attempt's machine has been prepared."""
+        where = "box_id = ? AND number = ?"
+        await self._db.update(Attempt, where, attempt.box_id, attempt.number, options=options, notice=notice)
+
+    async def end_attempt(self, attempt: Attempt, outcome: Status, reason: str, now: float) -> None:
+        ending = {"outcome": outcome, "reason": reason, "ended_at": now}
+        await self._db.update(Attempt, "box_id = ? AND number = ?", attempt.box_id, attempt.number, **ending)
+
+    async def cancel(self, box_id: str) -> Errand | None:
+        return next(iter(await self._db.update(Errand, f"box_id = ? AND {_UNFINISHED}", box_id, cancelled=True)), None)
 
     async def mark_visited(self, box_id: str) -> None:
         """A visit `during` the work is the least: the next save has what it wrote in the working folder."""
         when = """CASE WHEN phase IN ('queued', 'preparing') THEN 'before'
             WHEN phase IN ('reopening', 'running', 'parked', 'finished') THEN 'during' ELSE 'after' END"""
         where = f"box_id = ? AND visited IN ('', 'during') AND visited != {when}"
-        await self._db.rows(f"UPDATE delegations SET visited = {when} WHERE {where}", box_id)
+        await self._db.rows(f"UPDATE errands SET visited = {when} WHERE {where}", box_id)
 
-    async def begin_attempt(self, box_id: str, prompt: str, sealed_prompt: bytes | None) -> bool:
-        """False unless the last attempt has finished."""
-        changes = "prompt = ?, sealed_prompt = ?, retries_used = 0, push_of = NULL, checked_in = NULL"
-        return await self._reopen(box_id, changes, prompt, sealed_prompt)
+    async def mark_fetched(self, box_id: str, commit: str) -> None:
+        await self._db.update(Errand, "box_id = ?", box_id, fetched_commit=commit)
 
-    async def begin_push(self, box_id: str, worked_in: int) -> bool:
-        return await self._reopen(box_id, "push_of = ?", worked_in)
+    async def release_start(self, box_id: str) -> str | None:
+        """For a box that has been removed. Returns the id of the snapshot that it no longer needs."""
+        async with self._db.transaction():
+            if (errand := await self._db.first(Errand, "box_id = ? AND start_id IS NOT NULL", box_id)) is None:
+                return None
+            await self._db.update(Errand, "box_id = ?", box_id, start_id=None)
+        return errand.start_id
 
-    async def _reopen(self, box_id: str, changes: str, *values: object) -> bool:
-        afresh = "cancelled = 0, failure = '', outcome = NULL, reason = '', ended_at = NULL"
-        visited = "visited = iif(visited = 'after', 'during', visited)"
-        changes = f"phase = 'reopening', attempt = attempt + 1, {changes}, {afresh}, {visited}"
-        sql = f"UPDATE delegations SET {changes} WHERE box_id = ? AND phase = 'finished' RETURNING 1"
-        return bool(await self._db.rows(sql, *values, box_id))
+    async def release_snapshot(self, snapshot_id: str) -> None:
+        """For one that its owner has removed. Only tasks that have not ended keep it."""
+        await self._db.update(Errand, "start_id = ? AND phase = 'finished'", snapshot_id, start_id=None)
 
-    async def queue_rebuild(self, box_id: str, snapshot_id: str | None, plan: Plan) -> None:
-        await self.update(box_id, phase=Phase.QUEUED, rebuilding=True, visited="", snapshot_id=snapshot_id, plan=plan)
-
-    async def resume_now(self, box_id: str, prompt: str, sealed_prompt: bytes | None) -> bool:
-        """False unless it is parked."""
-        changes = {"resume_at": 0, "prompt": prompt, "sealed_prompt": sealed_prompt}
-        return bool(await self._db.update(Delegation, "box_id = ? AND phase = 'parked'", box_id, **changes))
-
-    async def abandon(self, box_id: str) -> Delegation | None:
-        return next(iter(await self._db.update(Delegation, "box_id = ?", box_id, phase=Phase.FINISHED)), None)
+    async def release_idle_starts(self, idle_since: float, user_id: int | None) -> list[str]:
+        """Those of one user or of all that no task has worked from since then. Returns their ids."""
+        idle = f"""SELECT start_id FROM errands
+            WHERE start_id IS NOT NULL AND user_id = coalesce(?, user_id)
+                AND NOT EXISTS (SELECT 1 FROM snapshots WHERE id = start_id AND ready)
+            GROUP BY start_id HAVING NOT max({_UNFINISHED}) AND max(ended_at) <= ?"""
+        async with self._db.transaction():
+            if ids := await self._db.column(idle, user_id, idle_since):
+                await self._db.update(Errand, f"start_id {AMONG}", ids, start_id=None)
+        return ids

@@ -3,18 +3,20 @@
 from dataclasses import dataclass, field
 
 from hopd.store import search
-from hopd.store.queries.base import AMONG, BoxFilter, Queries
+from hopd.store.queries.base import AMONG, PRESENT, BoxFilter, Queries
 from hopd.store.queries.boxes import BoxQueries
+from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.queries.work import BUSY_BOXES, WorkQueries
-from hopd.store.records import NOBODY, Ask, Box, Delegation, Run, State, Usage
+from hopd.store.records import NOBODY, Ask, Box, Run, State, Usage
+from hopd.store.task_records import Delegation, Errand, Save
 
 # A box is settled once it is archived, and nothing can change its status from what its delegation ended as.
 _MAY_CHANGE = f"""{BUSY_BOXES} UNION ALL SELECT box_id FROM asks WHERE state = 'open'
-    UNION ALL SELECT box_id FROM delegations WHERE user_id = ? AND outcome = 'rate-limited'"""
+    UNION ALL SELECT box_id FROM errands WHERE user_id = ? AND outcome = 'rate-limited'"""
 _SETTLED = f"state = 'archived' AND id NOT IN ({_MAY_CHANGE})"
 _UNARCHIVED = ", ".join(f"'{state}'" for state in State if state is not State.ARCHIVED)
 _MATCHES = f"""(SELECT {search.FUNCTION}(?, labels, coalesce(outcome, ''), name || '.' || workspace, state, reason,
-    substr(task, 1, {search.LONGEST_TEXT})) FROM delegations WHERE box_id = boxes.id)"""
+    substr(text, 1, {search.LONGEST_TEXT})) FROM tasks JOIN errands USING (box_id) WHERE box_id = boxes.id)"""
 _LATEST_OF_ROLE = "number = (SELECT max(number) FROM runs AS it WHERE it.box_id = runs.box_id AND it.role = runs.role)"
 _LAST_TO_END = f"SELECT id FROM (SELECT id, max(ended_at) FROM runs WHERE box_id {AMONG} GROUP BY box_id)"
 
@@ -34,6 +36,14 @@ class BoxFacts:
     usages: list[Usage] = field(default_factory=list)
     parent: str | None = None
     """Its name."""
+
+    @property
+    def errand(self) -> Errand | None:
+        return self.delegation.errand if self.delegation else None
+
+    @property
+    def save(self) -> Save | None:
+        return self.delegation.save if self.delegation else None
 
     def latest(self, role: str | None = None) -> Run | None:
         return next((run for run in reversed(self.runs) if role in (None, run.role)), None)
@@ -67,8 +77,8 @@ class ReportQueries(Queries):
                 found[run.box_id].runs.append(run)
             for ask in await select(Ask, f"{theirs} AND state = 'open' ORDER BY created_at DESC", ids):
                 found[ask.box_id].ask = ask
-            for delegation in await select(Delegation, theirs, ids):
-                found[delegation.box_id].delegation = delegation
+            for box_id, delegation in (await DelegationQueries(self._db).among(ids)).items():
+                found[box_id].delegation = delegation
             for usage in await select(Usage, theirs, ids):
                 found[usage.box_id].usages.append(usage)
             active = f"SELECT box_id, id FROM sessions WHERE {theirs} AND state = 'active'"
@@ -93,20 +103,18 @@ class ReportQueries(Queries):
         ended = f"user_id = ? AND outcome {AMONG} AND ended_at >= ?"
         where = f"{ended} AND EXISTS (SELECT 1 FROM boxes WHERE id = box_id AND {visible.where} AND {_SETTLED})"
         values = visible.user_id, outcomes, moment, *visible.values, visible.user_id
-        latest = f"SELECT box_id FROM delegations WHERE {where} ORDER BY ended_at DESC LIMIT ?"
-        cost = "(SELECT total(cost_usd) FROM usage WHERE usage.box_id = delegations.box_id)"
-        ((count, dollars),) = await self._db.rows(
-            f"SELECT count(*), total({cost}) FROM delegations WHERE {where}", *values
-        )
+        latest = f"SELECT box_id FROM errands WHERE {where} ORDER BY ended_at DESC LIMIT ?"
+        cost = "(SELECT total(cost_usd) FROM usage WHERE usage.box_id = errands.box_id)"
+        ((count, dollars),) = await self._db.rows(f"SELECT count(*), total({cost}) FROM errands WHERE {where}", *values)
         return Settled(await self._db.column(latest, *values, limit), count, dollars)
 
     async def ids_at_work_since(self, visible: BoxFilter, moment: float) -> list[str]:
         """With those that wait for their owner."""
         ended = "SELECT box_id FROM {} WHERE ended_at >= ?"
         waits = """SELECT box_id FROM asks WHERE state = 'open'
-            UNION ALL SELECT box_id FROM delegations WHERE outcome = 'rate-limited'
+            UNION ALL SELECT box_id FROM errands WHERE outcome = 'rate-limited'
             UNION ALL SELECT box_id FROM sessions WHERE state = 'active'"""
-        recent = " UNION ALL ".join([BUSY_BOXES, waits, ended.format("runs"), ended.format("delegations")])
+        recent = " UNION ALL ".join([BUSY_BOXES, waits, ended.format("runs"), ended.format("errands")])
         where = f"{visible.where} AND (id IN ({recent}) OR (reported_status = 'needs-you' AND state != 'archived'))"
         return await self._db.column(f"SELECT id FROM boxes WHERE {where}", *visible.values, moment, moment)
 
@@ -125,7 +133,8 @@ class ReportQueries(Queries):
         return await self._db.count(Box, where, *values)
 
     async def totals(self) -> Totals:
-        states = await self._db.rows("SELECT state, count(*) FROM boxes WHERE user_id != ? GROUP BY 1", NOBODY)
+        by_state = f"SELECT state, count(*) FROM boxes WHERE user_id != ? AND {PRESENT} GROUP BY 1"
+        states = await self._db.rows(by_state, NOBODY)
         outcomes = await self._db.rows("SELECT coalesce(outcome, 'working'), count(*) FROM runs GROUP BY 1")
         sql = """SELECT (SELECT count(*) FROM asks WHERE state = 'open'), (SELECT count(*) FROM notices),
             (SELECT total(cost_usd) FROM usage), (SELECT count(*) FROM users WHERE removed_at IS NULL)"""

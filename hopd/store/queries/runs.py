@@ -24,6 +24,14 @@ class RunQueries(Queries):
         where = "box_id = ? AND number = coalesce(?, number) ORDER BY role = 'delegated' DESC, number DESC"
         return await self._db.first(Run, where, box_id, number)
 
+    async def of_task(self, box_id: str) -> list[Run]:
+        """The steps of all the attempts at the box's task, oldest first."""
+        return await self._db.select(Run, "box_id = ? AND attempt IS NOT NULL ORDER BY number", box_id)
+
+    async def of_attempt(self, box_id: str, attempt: int) -> list[Run]:
+        """Oldest first."""
+        return await self._db.select(Run, "box_id = ? AND attempt = ? ORDER BY number", box_id, attempt)
+
     async def number_range(self, box_id: str) -> tuple[int, int]:
         """Zeros if it has none."""
         sql = "SELECT coalesce(min(number), 0), coalesce(max(number), 0) FROM runs WHERE box_id = ?"

@@ -1,9 +1,9 @@
 """The boxes that were made through E2B's API, and the tokens that have been let into them."""
 
-from hopd.store.queries.base import BoxFilter, Queries
+from hopd.store.queries.base import PRESENT, BoxFilter, Queries
 from hopd.store.records import Box, SandboxGrant
 
-_SANDBOX = "sandbox IS NOT NULL AND ready AND NOT removing"
+_SANDBOX = f"sandbox IS NOT NULL AND ready AND {PRESENT}"
 
 
 class SandboxQueries(Queries):

@@ -8,7 +8,9 @@ _NEXT_SEQ = "(SELECT coalesce(max(seq) + 1, 0) FROM surface_events WHERE surface
 
 def _within(visible: BoxFilter) -> str:
     """A surface that has no box belongs to the whole fleet."""
-    return "user_id = ?" if visible.is_whole_fleet else visible.in_box
+    if visible.is_whole_fleet:
+        return "user_id = ? AND NOT EXISTS (SELECT 1 FROM boxes WHERE boxes.id = box_id AND trashed_at IS NOT NULL)"
+    return visible.in_box
 
 
 class SurfaceQueries(Queries):

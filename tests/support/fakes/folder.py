@@ -1,11 +1,13 @@
 """`box-guest folder` in a fake box, whose files are one flat folder.
 
 A file called `stash` stands for work that no branch can hold, `unreadable` fails the save, and one whose name starts
-with `outside` is outside the working folder. With a file called `repository`, the work also gets a branch.
+with `outside` is outside the working folder. One that starts with `~` is an output.
+With a file called `repository`, the work also gets a branch.
 """
 
 import hashlib
 import json
+from unittest.mock import patch
 
 from box_guest.commands.failure import CommandError
 
@@ -13,7 +15,12 @@ HOME = "/home/dev"
 
 
 async def run(shell, _, words):
-    return await getattr(_Folder(shell), words[0])(**json.loads(words[1])) or 0
+    try:
+        return await getattr(_Folder(shell), words[0])(**json.loads(words[1])) or 0
+    except CommandError as error:
+        with patch("sys.stderr") as stderr:
+            stderr.write = shell.err
+            return error.report_to_the_daemon()
 
 
 class _Folder:
@@ -22,7 +29,7 @@ class _Folder:
 
     @property
     def files(self):
-        return {path: it for path, it in self.guest.files().items() if not path.startswith((".", "outside"))}
+        return {path: it for path, it in self.guest.files().items() if not path.startswith((".", "outside", "~"))}
 
     def changes_since(self, note):
         before, now = json.loads(self.guest.read(note)), self.files
@@ -40,28 +47,34 @@ class _Folder:
         await self.describe(cwd)
         self.guest.write(".before", json.dumps(self.files))
 
-    async def end(self, cwd, box, conversation):
+    async def end(self, cwd, branch, conversation):
         stragglers = any(not child.done() for shell in self.guest.shells for child in shell.children)
         await self.shell.do_sleep(0.5)
         if "unreadable" in self.files:
             raise CommandError("unreadable: Permission denied", "", 1)
         changed, before = self.changes_since(".before"), json.loads(self.guest.read(".before"))
         self.guest.write(".saved", json.dumps(self.files))
-        patch = "".join(
+        diff = "".join(
             f"diff --git a/{path} b/{path}\n" + "".join(f"+{line}\n" for line in (content or "").splitlines())
             for path, content in changed.items()
         )
-        tip = hashlib.sha1(patch.encode()).hexdigest()
+        tip = hashlib.sha1(diff.encode()).hexdigest()
         branches = [{"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": [], "origin": "forge"}] * (
             "repository" in self.files
         )
-        parts = [patch, "", json.dumps(changed), self.guest.read(".conversation") or "", *[""] * len(branches)]
+        outputs = {path: it for path, it in self.guest.files().items() if path.startswith("~")}
+        parts = [diff, "", json.dumps(changed), self.guest.read(".conversation") or "", "".join(outputs.values())]
+        parts += ["", ""] * len(branches)
+        elsewhere = {"text": "it has work on another branch, in a stash or in another worktree", "kind": "other"}
         description = {
             "root": f"{HOME}/app",
             "files": [{"path": path, "change": "modified" if path in before else "added"} for path in changed],
             "branches": branches,
             "main": "" if branches else None,
-            "leftovers": ["it has work on another branch, in a stash or in another worktree"] * ("stash" in changed),
+            "leftovers": [elsewhere] * ("stash" in changed),
+            "outputs": [
+                {"path": path[1:], "size": len(it), "mode": 0o100644, "time": 0} for path, it in outputs.items()
+            ],
             "stragglers": stragglers,
             "sizes": [len(part.encode()) for part in parts],
         }
@@ -83,15 +96,18 @@ class _Folder:
         while more := await self.shell.read():
             data += more
         line, _, parts = data.partition(b"\n")
-        size = json.loads(line)["sizes"][2]
+        size, talk_size = json.loads(line)["sizes"][2:4]
         if self.guest.read(".label") != label:
             self.guest.write(".before", json.dumps(self.files))
             self.guest.write(".label", label)
-        for path, content in {**json.loads(parts[:size]), ".conversation": parts[size:].decode()}.items():
+        for path, content in {
+            **json.loads(parts[:size]),
+            ".conversation": parts[size : size + talk_size].decode(),
+        }.items():
             self.guest.write(path, content)
         self.reply({})
 
-    async def push(self, cwd, branch, tip, pushed):
+    async def push(self, cwd, branch, tip, pushed, check_out):
         if "rejected" in self.files:
             return 1
         return self.guest.host.pushes.append((branch, tip, pushed))

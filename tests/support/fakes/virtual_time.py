@@ -85,7 +85,7 @@ def run_everything_inline(monkeypatch, effect):
             output = b""
             if "--files0-from=-" in argv:
                 output = b"".join(b"%d\t%s\0" % (_size(path), path) for path in input.split(b"\0")[:-1])
-            else:
+            elif "--file-system" not in argv:
                 assert "-rf" in argv, f"the fakes do not know {argv}"
                 shutil.rmtree(argv[-1])
             return subprocess.CompletedProcess(argv, 0, output, b"")

@@ -25,13 +25,17 @@ async def talk(visit: Visit) -> View:
     elif run := shown:
         region = await _run(visit, page, run)
     else:
-        region = {"none": parts.no_run(page.detail, page.agent, page.delegation and cut(page.delegation.task))}
-    it = page.delegation
-    if it and it.attempt > 1 and not it.push_of and all(each.key != f"delegated {it.attempt}" for each in page.runs):
-        region["undelivered"] = parts.undelivered(cut(it.prompt), it.outcome is None)
+        region = {"none": parts.no_run(page.detail, page.agent, page.delegation and cut(page.delegation.task.text))}
+    attempt = page.delegation.attempt if page.delegation else None
+    if attempt and attempt.parent and attempt.prompt and not _has_a_run(page, attempt.number):
+        region["undelivered"] = parts.undelivered(cut(attempt.prompt), attempt.outcome is None)
     turn = {"turn": parts.turn(box, page.session, bool(shown))} if page.takes_a_follow_up else {}
     choices = {"choices": parts.choices(page.runs, page.sessions, shown)}
     return await page.view(visit, "talk", run, choices=choices, talk=region, turn=turn)
+
+
+def _has_a_run(page: BoxPage, attempt: int) -> bool:
+    return any(run.role == "delegated" and run.attempt == attempt for run in page.runs)
 
 
 async def _choose(visit: Visit, page: BoxPage) -> Run | Session | None:
@@ -57,8 +61,8 @@ async def _run(visit: Visit, page: BoxPage, run: Run) -> Region:
     status, words = run.outcome, narration.outcome_line(run, await visit.fleet.logs.bill(visit.who, box, run))
     # An agent's "done" is not the task's: the check, the save and the push come after it.
     if status is Status.DONE and page.delegation and detail.run and detail.run.number == run.number:
-        status = page.delegation.outcome
-        words = words if status is Status.DONE else f"✗ {status}: {page.delegation.reason}"
+        status = page.delegation.errand.outcome
+        words = words if status is Status.DONE else f"✗ {status}: {page.delegation.errand.reason}"
     return {
         "task": visit.parts.task(cut(run.task), run.agent == SHELL),
         **await conversation(visit, run.id, run.agent, read, f"?run={run.number}"),
@@ -91,19 +95,24 @@ async def _main_run(visit: Visit, page: BoxPage) -> Run | None:
 
 async def changes(visit: Visit) -> View:
     page, parts = await BoxPage.read(visit), visit.parts
-    box, it = page.box, page.delegation
-    if visit.memo.get("stage") != (stage := (it.attempt, it.phase, it.saved_at) if it else ()):
+    box, delegation = page.box, page.delegation
+    save = delegation.save if delegation else None
+    if visit.memo.get("saved") != (saved := save.attempt if save else 0):
         try:
-            patch, ignored = visit.fleet.work.diff(visit.who, box)
+            patch, ignored = await visit.fleet.saved.diff(visit.who, box)
             shown = parts.diff(box, *await anyio.to_thread.run_sync(split_patch, patch), bool(ignored))
         except NotFoundError:
             shown = None
-        visit.memo |= {"stage": stage, "diff": shown}
-    if it is None or visit.memo["diff"] is None:
-        return await page.view(visit, "diff", await _main_run(visit, page), talk={"diff": parts.no_diff(it)})
+        visit.memo |= {"saved": saved, "diff": shown}
+    if delegation is None or save is None or visit.memo["diff"] is None:
+        nothing = parts.no_diff(delegation.errand if delegation else None)
+        return await page.view(visit, "diff", await _main_run(visit, page), talk={"diff": nothing})
+    saved_at = save.saved_at or delegation.errand.ended_at
     region = {
-        "covers": parts.coverage(page.detail, it, await _has_worked_since(visit, page, it.saved_at or it.ended_at)),
-        "commits": parts.commits(it.commits),
+        "covers": parts.coverage(
+            page.detail, delegation.errand, saved_at, await _has_worked_since(visit, page, saved_at)
+        ),
+        "commits": parts.commits(save.commits),
         "diff": visit.memo["diff"],
     }
     turn = {"review": parts.review(box)} if page.takes_a_follow_up else {}

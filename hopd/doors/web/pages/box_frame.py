@@ -10,7 +10,8 @@ from hopd.doors.web.pages.lists import ask_cards
 from hopd.fleet.views.models import STEPS, BoxDetail
 from hopd.fleet.work.launch import SHELL
 from hopd.fleet.work.status import BAD_OUTCOMES
-from hopd.store.records import Box, Delegation, Run, Session, State, Status
+from hopd.store.records import Box, Run, Session, State, Status
+from hopd.store.task_records import Delegation
 
 _LINES_OF_A_FAILURE, _LONGEST_FAILURE = 25, 4000
 
@@ -44,7 +45,7 @@ class BoxPage:
     @property
     def takes_a_follow_up(self) -> bool:
         if self.box.state is State.ARCHIVED:
-            return self.delegation is not None and self.delegation.agent != SHELL
+            return self.delegation is not None and self.delegation.task.agent != SHELL
         return bool(self.session or (self.agent and not self.detail.busy))
 
     async def view(self, visit: Visit, tab: str, run: Run | None, **regions: Region) -> View:

@@ -1,5 +1,6 @@
 """Pages about many boxes: the digest, the list, batches and schedules, and those that start or remove boxes."""
 
+from box_guest.durations import duration_in_words
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import PAGE, ask_cards, pager, skipped
 from hopd.errors import UsageError
@@ -85,7 +86,8 @@ async def schedules(visit: Visit) -> View:
 
 async def _removal(visit: Visit, boxes: list[Box], address: str) -> View:
     losses = await visit.fleet.reports.at_stake(visit.who, boxes)
-    return View("removal", {"boxes": boxes, "losses": losses, "address": address}, {})
+    kept_for = duration_in_words(visit.fleet.trash.kept_for(visit.who))
+    return View("removal", {"boxes": boxes, "losses": losses, "address": address, "kept_for": kept_for}, {})
 
 
 async def box_removal(visit: Visit) -> View:

@@ -1,0 +1,129 @@
+"""Saves an attempt's work, and looks afterwards for what the save has missed."""
+
+from dataclasses import dataclass
+
+from box_guest.agents import load_adapter
+from hopd.errors import HopdError
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.work.errand import ErrandUnderWay
+from hopd.fleet.work.phases import what_to_review
+from hopd.fleet.work.save_files import SaveFiles
+from hopd.fleet.work.save_format import Description, WholeSave
+from hopd.fleet.work.workdir import Workdirs
+from hopd.store.queries import Store
+from hopd.store.records import Box
+from hopd.store.task_records import AttemptKind, Leftover, LeftoverKind, Output, Save
+
+_FILES_LISTED, _LEFTOVERS_LISTED = 1000, 10
+
+
+@dataclass
+class Saving:
+    _store: Store
+    _workdirs: Workdirs
+    _files: SaveFiles
+    _secrets: SecretStore
+    _clock: Clock
+
+    async def save(self, errand: ErrandUnderWay) -> None:
+        """Raises HopdError if the work is not saved. The caller then calls `record_failure`."""
+        facts = errand.facts
+        if facts.work is None:
+            return
+        if errand.record.only_pushes:
+            # What has changed in a shared folder since the task's own save is other people's work.
+            if not facts.works_in_a_shared_folder:
+                await self._save_changes_by_hand(errand)
+        elif facts.save is None:
+            whole = await self._take(errand)
+            await self._write(errand, errand.attempt.number, whole)
+            async with self._store.transaction():
+                await self._record(errand, self._summary(errand.box, errand.attempt.number, whole.description))
+
+    async def _save_changes_by_hand(self, errand: ErrandUnderWay) -> None:
+        """Before a push from a kept box. If someone has changed the work there, that becomes an attempt of its own."""
+        box, parent = errand.box, errand.attempt.number
+        whole = await self._take(errand)
+        if self._files.has(box, parent) and whole.adds_nothing_to(await self._files.read(box, parent)):
+            await errand.update(unsaved=self._summary(box, parent, whole.description).leftovers)
+            return
+        attempt = errand.history.next_attempt(AttemptKind.BY_HAND, parent, self._clock(), prompt="")
+        await self._write(errand, attempt.number, whole)
+        async with self._store.transaction():
+            await errand.update(attempt=attempt.number)
+            await self._store.delegations.add(attempt)
+            await self._record(errand, self._summary(box, attempt.number, whole.description))
+
+    async def _take(self, errand: ErrandUnderWay) -> WholeSave:
+        await errand.resume()
+        talked = errand.history.conversation_at(errand.attempt.number)
+        patterns = load_adapter(talked.agent).conversation_files(talked.conversation or "") if talked else []
+        return await self._workdirs.save(errand.box, errand.attempt.options.cwd, errand.task.branch, patterns)
+
+    async def _write(self, errand: ErrandUnderWay, attempt: int, whole: WholeSave) -> None:
+        earlier = max((save.attempt for save in errand.history.saves if not save.has_failed), default=None)
+        await self._files.write(errand.box, attempt, whole, earlier)
+
+    async def _record(self, errand: ErrandUnderWay, save: Save) -> None:
+        await errand.update(unsaved=save.leftovers)
+        await self._store.delegations.add(save)
+
+    async def record_failure(self, errand: ErrandUnderWay, error: HopdError) -> None:
+        """Call it in a transaction."""
+        leftovers = [Leftover(text=error.message, kind=LeftoverKind.EVERYTHING)]
+        if errand.facts.save:  # That is an earlier errand's, and pushing it would leave out what has changed since.
+            await errand.update(unsaved=leftovers, failure=error.message)
+        else:
+            failed = Save(box_id=errand.box.id, attempt=errand.attempt.number, saved_at=None, leftovers=leftovers)
+            await self._record(errand, failed)
+
+    def _summary(self, box: Box, attempt: int, description: Description) -> Save:
+        def shown(text: str, most: int) -> str:
+            return self._secrets.mask(box.user_id, text)[:most]
+
+        branch = description.main_branch
+        commits = branch.commits if branch else []
+        return Save(
+            box_id=box.id,
+            attempt=attempt,
+            saved_at=self._clock(),
+            files=[{"path": shown(it.path, 500), "change": it.change[:10]} for it in description.files[:_FILES_LISTED]],
+            outputs=[Output(path=shown(it.path, 500), size=it.size) for it in description.outputs[:_FILES_LISTED]],
+            commits=[
+                {"id": it.id, "author": shown(it.author, 100), "subject": shown(it.subject, 300)} for it in commits
+            ],
+            repository=description.folder_of(branch) if branch else None,
+            base_commit=branch.base if branch else None,
+            head_commit=branch.tip if branch else None,
+            has_origin=bool(branch.origin) if branch else None,
+            stragglers=description.stragglers,
+            leftovers=[
+                Leftover(text=shown(it.text, 300), kind=it.kind) for it in description.leftovers[:_LEFTOVERS_LISTED]
+            ],
+        )
+
+    async def review(self, errand: ErrandUnderWay) -> None:
+        """Notes what the check built, and keeps the box for what anyone else has written since the save."""
+        facts = errand.facts
+        if facts.save is None or facts.save.has_failed:  # There is nothing to compare with, and the box is kept.
+            return
+        wanted = what_to_review(facts)
+        await errand.resume()
+        found = await self._workdirs.review(
+            errand.box,
+            errand.attempt.options.cwd,
+            inside=wanted.inside,
+            by_the_check=facts.knows_what_the_check_built,
+            outside=wanted.outside,
+        )
+        if found.inside and facts.has_stragglers:
+            await keep_for(errand, f"its run left a process behind, and {found.inside} changed after the save")
+        if found.outside:
+            await keep_for(errand, f"it was used during its run, and {found.outside} changed outside its folder")
+
+
+async def keep_for(errand: ErrandUnderWay, reason: str) -> None:
+    """Records that the box's disk may hold work which no save does."""
+    if (leftover := Leftover(text=reason)) not in errand.record.unsaved:
+        await errand.update(unsaved=[*errand.record.unsaved, leftover])

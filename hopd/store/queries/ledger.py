@@ -1,0 +1,60 @@
+"""The ledger: one charge for each reply of a model, which nothing ever deletes.
+
+A trigger adds each charge to its day's total. A sum reads those, and single charges only for a part of a day.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hopd.store.queries.base import BoxFilter, Queries
+from hopd.store.records import Box, Usage
+
+DAY = 86400
+LABEL = "label:"
+_TOKENS = "input, output, cache_read, cache_write"
+_COLUMNS = {"day": "date(day * 86400, 'unixepoch')", "model": "model", "box": "box", "user": "user"}
+_WITHIN_A_PERIOD = f"""
+    SELECT day, box_id, model, is_priced, {_TOKENS}, cost_usd FROM daily_charges WHERE day >= ? AND day < ?
+    UNION ALL
+    SELECT CAST(at / {DAY} AS INTEGER), box_id, model, cost_usd IS NOT NULL, {_TOKENS}, coalesce(cost_usd, 0)
+    FROM charges WHERE at >= ? AND at < ?
+"""
+
+
+@dataclass(frozen=True)
+class Sum:
+    group: tuple[str | None, ...]
+    """The value of each key that was asked for."""
+    unpriced_model: str | None
+    """A model that has no known price is summed apart, and its `cost_usd` is 0."""
+    tokens: tuple[int, ...]
+    cost_usd: float
+
+
+class LedgerQueries(Queries):
+    async def add(self, box: Box, usage: Usage, now: float) -> None:
+        """The box may have been deleted while its request was under way."""
+        user = "coalesce((SELECT name FROM users WHERE id = ?2), '')"
+        spender = f"REPLACE INTO spenders VALUES (?1, ?2, {user}, ?3, ?4, ?5, ?6)"
+        await self._db.rows(spender, box.id, box.user_id, box.name, box.workspace, box.parent_id, box.labels)
+        tokens = (usage.input, usage.output, usage.cache_read, usage.cache_write)
+        charge = "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        await self._db.rows(charge, box.id, now, usage.model, *tokens, usage.cost_usd)
+
+    async def sums(self, visible: BoxFilter | None, start: float, end_day: int, keys: Sequence[str]) -> list[Sum]:
+        """From that moment until that day begins, which is counted from 1970 in UTC. With no filter, of all users.
+
+        Each key is `day`, `model`, `box`, `user` or `label:KEY`.
+        """
+        groups = ["json_extract(labels, ?)" if key.startswith(LABEL) else _COLUMNS[key] for key in keys]
+        label_paths = [f'$."{key.removeprefix(LABEL)}"' for key in keys if key.startswith(LABEL)]
+        first_whole_day = math.ceil(start / DAY)
+        where, values = visible.of_spenders if visible else ("1", [])
+        sql = f"""SELECT {", ".join([*groups, "iif(is_priced, NULL, model)"])},
+                sum(input), sum(output), sum(cache_read), sum(cache_write), total(cost_usd)
+            FROM ({_WITHIN_A_PERIOD}) CROSS JOIN spenders USING (box_id) WHERE {where}
+            GROUP BY {", ".join(str(number) for number in range(1, len(groups) + 2))}"""
+        period = (first_whole_day, end_day, start, first_whole_day * DAY)
+        rows = map(tuple, await self._db.rows(sql, *label_paths, *period, *values))
+        return [Sum(row[: len(keys)], row[len(keys)], row[len(keys) + 1 : -1], row[-1]) for row in rows]
