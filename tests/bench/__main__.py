@@ -29,6 +29,7 @@ PARTS = (
     "delegating",
     "saving",
     "records",
+    "ledger",
     "links",
 )
 if not set(sys.argv[1:]) <= set(PARTS):

@@ -1,7 +1,12 @@
 """Makes the pack of a repository's saved refs, and an index with which the daemon can join it to other packs."""
 
+import hashlib
+import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 from box_guest.saving.files import STORE
 from box_guest.saving.repository import Repository
@@ -23,26 +28,56 @@ class Pack:
     """Some of those are on no remote, and are too large to be in the pack."""
 
 
+class _History(NamedTuple):
+    """What becomes of the history that leads to a branch's base."""
+
+    excluded: list[str]
+    is_long_and_included: bool = False
+    needs_this_disk: bool = False
+
+
 def make_pack(repository: Repository, tips: list[str], base: str | None, held_elsewhere: list[str]) -> Pack:
     """The history that leads to `base` is left out where it is long, and a remote or the owner has it."""
-    excluded, needs_this_disk = _history_to_exclude(repository, base, held_elsewhere)
-    git = repository.git
-    span = [*tips, *(f"^{oid}" for oid in excluded)]
+    decided = _once(["history", repository.folder, base, held_elsewhere], _decide, repository, base, held_elsewhere)
+    history, git = _History(*json.loads(decided)), repository.git
+    span = [*tips, *(f"^{oid}" for oid in history.excluded)]
     listed = set(git.lines("rev-list", "--boundary", "--ignore-missing", "--stdin", stdin=span))
     peeled = git.lines("cat-file", "--batch-check=%(objectname) %(objecttype)", stdin=(f"{tip}^{{}}" for tip in tips))
     commits = {line.split()[0] for line in peeled if line.endswith(" commit")}
     needs = sorted({line[1:] for line in listed if line[0] == "-"} | (commits - listed))
     if len(needs) > 1:
         needs = git.lines("merge-base", "--independent", *needs)
-    given = "".join(f"{line}\n" for line in [*tips, *(f"^{oid}" for oid in needs)]).encode()
-    data = git.bounded("pack-objects", "--revs", "--thin", "--quiet", "--stdout", "--no-use-bitmap-index", stdin=given)
-    return Pack(data, _index_of(repository, data), needs, needs_this_disk)
+    if not (base and base in listed and history.is_long_and_included):
+        data = _pack_of(repository, tips, needs)
+        return Pack(data, _index_of(repository, data), needs, history.needs_this_disk)
+    # The history is packed once, and comes first. So each save has the same bytes for it, and only one stores them.
+    old = _once(["pack", base, needs], _pack_of, repository, [base], needs)
+    old_index = _once(["index", base, needs], _index_of, repository, old)
+    new = _pack_of(repository, tips, [base, *needs])
+    return Pack(*_joined(repository.object_format, old, old_index, new, _index_of(repository, new)), needs, False)
 
 
-def _history_to_exclude(repository: Repository, base: str | None, held_elsewhere: list[str]) -> tuple[list[str], bool]:
+def _once(key: list[object], make: Callable[..., bytes], *arguments: object) -> bytes:
+    """Keeps what `make` returns in the store, for the later saves of this machine."""
+    path = f"{STORE}/kept-{hashlib.sha256(json.dumps(key).encode()).hexdigest()}"
+    if not os.path.exists(path):
+        with open(f"{path}.new", "wb") as new:
+            new.write(make(*arguments))
+            new.flush()
+            os.fsync(new.fileno())
+        os.replace(f"{path}.new", path)
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _decide(repository: Repository, base: str | None, held_elsewhere: list[str]) -> bytes:
+    return json.dumps(_plan_history(repository, base, held_elsewhere)).encode()
+
+
+def _plan_history(repository: Repository, base: str | None, held_elsewhere: list[str]) -> _History:
     """A short history is kept whole, so that the branch can be fetched into an empty repository too."""
     if base is None:
-        return held_elsewhere, False
+        return _History(held_elsewhere)
     listing = ("rev-list", "--ignore-missing", "--missing=allow-any", "--stdin")
 
     def size_without(excluded: list[str]) -> int:
@@ -52,11 +87,37 @@ def _history_to_exclude(repository: Repository, base: str | None, held_elsewhere
     if repository.has_its_whole_history:
         is_short = len(repository.git.lines(*listing, f"--max-count={_FEW_COMMITS}", stdin=[base])) < _FEW_COMMITS
         if is_short and size_without([]) <= _SMALL_HISTORY:
-            return [], False
+            return _History([])
     excluded = [*held_elsewhere, *repository.shallow_commits]
-    if base in excluded or size_without(excluded) <= MOST_UNSHARED_HISTORY:
-        return excluded, False
-    return [base, *excluded], True
+    size = 0 if base in excluded else size_without(excluded)
+    if size > MOST_UNSHARED_HISTORY:
+        return _History([base, *excluded], needs_this_disk=True)
+    return _History(excluded, is_long_and_included=size > _SMALL_HISTORY)
+
+
+def _pack_of(repository: Repository, tips: list[str], bases: list[str]) -> bytes:
+    given = "".join(f"{line}\n" for line in [*tips, *(f"^{oid}" for oid in bases)]).encode()
+    # With several threads, the same objects would give other bytes each time.
+    options = ("--revs", "--thin", "--quiet", "--stdout", "--no-use-bitmap-index", "--threads=1")
+    return repository.git.bounded("pack-objects", *options, stdin=given)
+
+
+def _joined(object_format: str, old: bytes, old_index: bytes, new: bytes, new_index: bytes) -> tuple[bytes, bytes]:
+    """One pack and its index. A new object that the old pack has too, as after a revert, is left out."""
+    checksum = hashlib.new(object_format, usedforsecurity=False)
+    id_size = checksum.digest_size
+    row_size = id_size + 4
+    known = {old_index[at : at + id_size] for at in range(0, len(old_index), row_size)}
+    rows = [new_index[at : at + row_size] for at in range(0, len(new_index), row_size)]
+    offsets = [*(int.from_bytes(row[id_size:]) for row in rows), len(new) - id_size]
+    data, index = bytearray(old[:-id_size]), bytearray(old_index)
+    for row, (start, end) in zip(rows, pairwise(offsets), strict=True):
+        if row[:id_size] not in known:
+            index += row[:id_size] + len(data).to_bytes(4)
+            data += new[start:end]
+    data[8:12] = (len(index) // row_size).to_bytes(4)
+    checksum.update(data)
+    return bytes(data + checksum.digest()), bytes(index)
 
 
 def _index_of(repository: Repository, pack: bytes) -> bytes:
