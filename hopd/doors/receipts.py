@@ -32,8 +32,12 @@ def of_one_run(run: Run, own: Bill, whole: Bill) -> dict[str, object]:
     }
 
 
+def _size(size: int) -> str:
+    return format_size(size) if size >= 1024 else f"{size} byte{'s' * (size != 1)}"
+
+
 def _outputs(box: BoxDetail, run: RunView) -> str:
-    listed = [f"{output.path} ({format_size(output.size)})" for output in run.outputs[:_MOST_LISTED]]
+    listed = [f"{output.path} ({_size(output.size)})" for output in run.outputs[:_MOST_LISTED]]
     if len(run.outputs) > _MOST_LISTED:
         listed.append("…")
     return f"{', '.join(listed)}; read one with: output {box.name} PATH" if listed else ""
@@ -48,6 +52,7 @@ def attempts_in_words(box: BoxDetail) -> dict[str, object]:
             f"{attempt.kind}, {attempt.status}",
             narration.cost(attempt.cost_usd, []) if attempt.cost_usd else "",
             attempt.ref or ("saved" if attempt.saved else ""),
+            attempt.snapshot and f"its disk is the snapshot {attempt.snapshot}",
             said and f'"{said}"',
         ]
         lines[f"attempt {attempt.number}"] = "; ".join(filter(None, parts))

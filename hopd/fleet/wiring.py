@@ -76,6 +76,7 @@ from hopd.fleet.work.delegation_queue import DelegationQueue
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.fleet.work.delegations import Delegations
 from hopd.fleet.work.errand import ErrandUnderWay
+from hopd.fleet.work.kept_disks import KeptDisks
 from hopd.fleet.work.launch import Launcher
 from hopd.fleet.work.outages import Outages
 from hopd.fleet.work.output_pace import OutputPace
@@ -195,6 +196,7 @@ class FleetRuntime:
         workdirs = Workdirs(machines, secrets)
         preparation = Preparation(store, workdirs, save_files, homes, secrets)
         saving = Saving(store, workdirs, save_files, secrets, clock)
+        kept_disks = KeptDisks(store, snapshot_files)
         new_errand = partial(
             ErrandUnderWay, store, lifecycle, runs, StallWatch(store, machines, activity, runs, notifier), typed, clock
         )
@@ -203,8 +205,8 @@ class FleetRuntime:
 
         def new_runner(box: Box, errand: Errand, source: Path | None) -> DelegationRunner:
             return DelegationRunner(
-                *(store, machines, capacity, lifecycle, activity, preparation, saving, workdirs, transcripts, asks),
-                *(notifier, typed, events, clock, boot_slots, new_errand(box, errand), source),
+                *(store, machines, capacity, lifecycle, activity, preparation, saving, kept_disks, workdirs),
+                *(transcripts, asks, notifier, typed, events, clock, boot_slots, new_errand(box, errand), source),
             )
 
         queue = DelegationQueue(store, layout, *hosting, pool, new_runner, events, tasks, clock)
@@ -220,13 +222,14 @@ class FleetRuntime:
         starts = Starts(store, layout, machines, capacity, snapshot_files, clock)
         quotas.reclaimers.append(starts.reclaim)
         rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, starts)
-        reopening = Reopening(store, machines, lifecycle, activity, rebuilds, snapshot_files, save_files, typed, clock)
-        task_removal = TaskRemoval(store, machines, starts, clock)
+        reopening = Reopening(store, machines, lifecycle, activity, rebuilds, kept_disks, save_files, typed, clock)
+        task_removal = TaskRemoval(store, machines, clock)
         schedule_runner = ScheduleRunner(store, delegations, capacity, secrets, sealer, notifier, locks, events, clock)
         lifecycle.removal_hooks += [
             stopper.before_removal,
             runs.wait_for_outcomes,
             starts.release,
+            kept_disks.delete_all,
             traces.before_removal,
         ]
         trash.on_entry += [stopper.before_trashing, task_removal.before_trashing]

@@ -207,8 +207,11 @@ class Snapshot(Record):
 
     A task's start is not ready either, and is kept for as long as an errand names it.
     """
+    task_id: str | None = None
+    attempt: int | None = None
+    """With the id of the task's box, if this is the disk that one of its attempts left."""
     has_unsaved_work: bool = False
-    """It is the disk that a retry took from a task, with work that no save has."""
+    """That disk is known to hold work which no save does."""
 
 
 class Options(BaseModel):

@@ -149,6 +149,8 @@ _HISTORY = (
     "CREATE INDEX errands_by_end ON errands (user_id, outcome, ended_at)",
     "CREATE INDEX errands_by_start ON errands (start_id) WHERE start_id IS NOT NULL",
     "ALTER TABLE runs ADD COLUMN attempt INTEGER",
+    "ALTER TABLE snapshots ADD COLUMN task_id TEXT",
+    "ALTER TABLE snapshots ADD COLUMN attempt INTEGER",
     "ALTER TABLE snapshots ADD COLUMN has_unsaved_work INTEGER NOT NULL DEFAULT 0",
     "CREATE TABLE pending_upgrades (name TEXT PRIMARY KEY)",
 )

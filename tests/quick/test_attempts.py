@@ -189,6 +189,7 @@ def test_a_continue_that_races_rm_leaves_no_snapshot(me, daemon, removal):
             me.cli(removal, "job").ok()
             assert follow_up.result().status in (0, 3)
         daemon.sleep(5)
+        me.cli("trash empty").ok()
         assert not list(daemon.state.glob("snapshots/*")) and [it["name"] for it in me.json("ps")] == ["source"]
 
 

@@ -188,7 +188,7 @@ def test_copies_of_a_fork_share_one_start_which_goes_with_the_last_of_them(me, d
     assert all(me.cli("diff", name).ok().endswith("+disk\n+warm\n") for name in names)
     for name in names:
         assert len(list(daemon.state.glob("snapshots/*"))) == 1
-        me.cli("rm", name).ok()
+        me.cli("rm --purge", name).ok()
     assert not list(daemon.state.glob("snapshots/*"))
 
 
@@ -236,7 +236,7 @@ def test_removing_a_queued_fork_frees_its_snapshot_and_holds_up_nothing(alice, d
     alice.cli("new source --always-on").ok()
     alice.cli("delegate --fork source --name gone true").ok()
     alice.cli("delegate --name next true").ok()
-    alice.cli("rm gone source").ok()
+    alice.cli("rm --purge gone source").ok()
     assert settled(alice, "next")[0]["status"] == "done" and not list(daemon.state.glob("snapshots/*"))
 
 

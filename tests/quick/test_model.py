@@ -187,6 +187,7 @@ class Model:
             if box.id in found:
                 self.check_box(box, found[box.id])
         self.me.cli("rm", *found)
+        self.me.cli("trash empty").ok()
         assert not list(self.daemon.state.glob("snapshots/*"))
 
     def check_box(self, box, view):

@@ -66,7 +66,7 @@ def test_each_caller_sees_only_the_spending_that_they_reach(me, daemon):
     ("options", "phrase"),
     [
         ("--by modle", "did you mean model?"),
-        ("--by label:", "--label"),
+        ("--by label:", "label:KEY"),
         ("--month 2027-13", "YYYY-MM"),
         ("--month november", "YYYY-MM"),
         ("--month 2027-01 --since 1d", "give one of them"),

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from tests.support import stand_in
 from tests.support.daemon import finished
 from tests.support.model_api import bash, say, use
+from tests.support.receipts import delegated
 from tests.support.web import DESKTOP, PHONE, fetch
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -101,3 +102,11 @@ def test_a_long_transcript_comes_a_page_at_a_time(page, newcomer, daemon):
     expect(lines.last).to_contain_text(f"line {first - 1} ")
     page.goto(f"{daemon.url}/boxes/odd?until=100")
     expect(page.get_by_text("no longer kept")).to_be_visible()
+
+
+def test_a_failed_task_is_run_again_from_its_page(phone, newcomer, daemon):
+    delegated(newcomer, "--name again -", stdin="echo try >> /wrk/tries; test $(wc -l < /wrk/tries) = 2")
+    phone.goto(f"{daemon.url}/boxes/again")
+    phone.get_by_role("button", name="Retry").click()
+    newcomer.await_box("again", status="done")
+    expect(phone.get_by_role("button", name="Retry")).to_have_count(0)

@@ -233,3 +233,39 @@ def test_every_backup_has_the_disks_that_hold_the_only_copy_of_work(own_daemon):
     assert me.cli("output removed done").ok() == "half\n" and me.box("ordinary")["state"] == "archived"
     for name in ("kept", "first-try"):
         assert "first" in me.ssh(name, "git -C app stash show").ok()
+
+
+def test_what_only_a_kept_disk_held_outlives_a_follow_up_until_a_purge(me, laptop):
+    job(me, "echo aside > retries; git stash -q")
+    assert followed_up(me, "git stash drop")["state"] == "archived"
+    assert "its disk is the snapshot job-attempt-1" in me.cli("show job").ok()
+    me.cli("new first --snapshot job-attempt-1").ok()
+    assert me.ssh("first", "git -C app show stash:retries").ok() == "aside\n"
+    me.cli("rm --purge job").ok()
+    assert me.json("snapshot ls") == []
+
+
+def test_a_task_that_comes_out_of_the_trash_still_has_its_start(me, laptop):
+    me.ssh("source", "touch ~/from-the-source").ok()
+    job(me, commit("first"))
+    for command in ("rm --purge source", "rm job", "trash restore job"):
+        me.cli(command).ok()
+    assert followed_up(me, "test -e ~/from-the-source")["status"] == "done"
+
+
+def test_a_retry_that_never_ran_hides_no_conversation(me, laptop):
+    job(me, commit("first"), "--fork source --setup 'test ! -e /wrk/broken'")
+    me.ssh("source", "touch /wrk/broken").ok()
+    me.cli("retry job").ok()
+    (box,) = settled(me, "job")
+    assert (box["status"], box["result"], box["exit_code"]) == ("failed", None, None)
+    me.ssh("source", "rm /wrk/broken").ok()
+    followed_up(me, commit("second"))
+    assert subjects(laptop, "hopd/job") == ["second", "first"]
+
+
+def test_an_output_may_take_the_place_of_a_folder_of_them(me, laptop):
+    job(me, "mkdir ~/report; echo one > ~/report/part")
+    followed_up(me, "rm -r ~/report; echo two > ~/report")
+    assert laptop.shell(f"scp -q -F {me.config} job@hopd:report .; cat report").ok() == "two\n"
+    assert me.cli("output job report/part").ok() == "one\n"

@@ -135,6 +135,24 @@ async def test_a_night_is_planned_and_read(newcomer):
 
 
 @pytest.mark.anyio
+async def test_work_is_retried_read_and_brought_back_from_the_trash(newcomer):
+    async with connected(newcomer, "ssh") as model:
+        task = "echo try >> /wrk/tries; cp /wrk/tries report.md; test $(wc -l < report.md) = 2"
+        await model.call("box_delegate", task=task, name="job", labels={"night": "1"})
+        await model.call("box_wait", box="job")
+        assert [box["name"] for box in await model.call("box_retry", labels={"night": "1"}, status="failed")] == ["job"]
+        await model.call("box_wait", box="job")
+        await model.call("box_rm", box="job")
+        assert [box["name"] for box in await model.call("trash_list")] == ["job"]
+        await model.call("trash_restore", box="job", name="back")
+
+        attempts = await model.call("box_attempts", box="back")
+        assert [(it["kind"], it["status"]) for it in attempts] == [("first", "failed"), ("retry", "done")]
+        assert (await model.call("box_output", box="back", path="report.md", attempt=1))["text"] == "try\n"
+        assert (await model.call("fleet_usage", by=["label:night"]))["rows"] == []
+
+
+@pytest.mark.anyio
 async def test_the_other_tools(newcomer, alice, api):
     newcomer.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     async with connected(newcomer, "ssh") as model:

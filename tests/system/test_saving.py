@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 
 import pytest
 
@@ -202,6 +203,26 @@ def test_lfs_files_that_were_on_another_branch_are_not_new(home):
 
 def test_a_virtualenv_is_not_work_but_code_beside_it_is(home):
     assert list(after(home, "mkdir -p tool/bin; touch tool/{pyvenv.cfg,bin/python,main.py}").files) == ["tool/main.py"]
+
+
+def test_only_what_a_real_virtualenv_installed_is_left_out(home):
+    script = f"{sys.executable} -m venv tools; touch tools/{{gen.py,bin/deploy,lib/util.py,include/own.h}}"
+    assert set(after(home, script).files) == {
+        "tools/gen.py",
+        "tools/bin/deploy",
+        "tools/lib/util.py",
+        "tools/include/own.h",
+    }
+
+
+def test_a_long_history_that_no_remote_has_gives_the_same_bytes_in_each_save(home):
+    large = "head -c 600k /dev/urandom > large; git add .; git commit -qm large"
+    first = after(home, "git checkout -q old -- top", large)
+    home.shell("echo x >> pkg/a").ok()
+    second = home.save()
+    assert first.parts[5][12:600_000] == second.parts[5][12:600_000]
+    home.shell("git init -q ~/empty; git -C ~/empty index-pack --stdin --strict", stdin=second.parts[5]).ok()
+    assert_whole(home, second)
 
 
 def test_a_new_file_in_a_cache_that_is_tracked_is_work(home):

@@ -113,6 +113,24 @@ def test_the_usual_key_and_hashed_known_hosts_are_found(daemon, alice, tmp_path)
     assert (done.ok(), done.err) == ("[]\n", "")
 
 
+def test_a_task_is_retried_and_goes_to_the_trash_where_a_scratch_box_does_not(daemon, newcomer):
+    with Hopd(**address(daemon, newcomer)) as hopd:
+        with hopd.boxes.create() as scratch:
+            scratch.exec("true")
+        (task,) = hopd.delegate("echo try >> /wrk/tries; cp /wrk/tries report.md", name="job")
+        with task:
+            task.wait()
+            task.retry(check="true")
+            task.wait()
+        assert [box.name for box in hopd.trash.list()] == ["job"]
+
+        box = hopd.trash.restore("job", name="back")
+        assert [attempt["kind"] for attempt in box.show().attempts] == ["first", "retry"]
+        assert (box.output("report.md", attempt=1), box.output("report.md")) == (b"try\n", b"try\ntry\n")
+        box.delete()
+        assert hopd.trash.empty() == ["back"] and hopd.usage(by=["box"])["rows"] == []
+
+
 def test_a_box_is_its_users_alone_and_only_while_they_are_one(hopd, daemon, alice, newcomer):
     with Hopd(**address(daemon, newcomer)) as theirs:
         box = theirs.boxes.create()

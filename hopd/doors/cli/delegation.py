@@ -93,7 +93,9 @@ async def delegate(
 
 async def _task(caller: Context, text: str | None, agent: bool) -> str:
     if text is None:
-        raise UsageError("delegate needs a task", "write it last, as in: delegate --agent fix the tests")
+        raise UsageError(
+            "delegate needs a task", "write it last, as in: delegate --agent fix the tests; - reads it from stdin"
+        )
     task = await caller.text(text, "the task")
     # A script may have been saved on Windows, and bash would take each CR for part of a word.
     return task.replace("\r\n", "\n") if text == "-" and not agent else task

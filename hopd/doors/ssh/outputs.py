@@ -41,10 +41,18 @@ class OutputServer(asyncssh.SFTPServer):
         self._loaded: tuple[int, dict[str, memoryview]] = (0, {})
         """Only one attempt's are held at a time."""
         self._folders: dict[str, set[str]] = {}
-        for path in self._files:
+        latest_inside: dict[str, int] = {}
+        for name, (_, attempt) in self._files.items():
+            path = name
             while path != "/":
-                self._folders.setdefault(posixpath.dirname(path), set()).add(posixpath.basename(path))
-                path = posixpath.dirname(path)
+                path, entry = posixpath.split(path)
+                self._folders.setdefault(path, set()).add(entry)
+                latest_inside[path] = max(attempt, latest_inside.get(path, 0))
+        for path in self._files.keys() & self._folders.keys():  # One attempt had a file where another had a folder.
+            if self._files[path][1] > latest_inside[path]:
+                del self._folders[path]
+            else:
+                del self._files[path]
 
     def map_path(self, path: bytes) -> bytes:
         raise asyncssh.SFTPPermissionDenied(f"{self._box_name} has no machine, and its outputs can only be read")

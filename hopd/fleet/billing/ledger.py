@@ -78,7 +78,7 @@ def _parse_keys(given: Iterable[str]) -> list[str]:
     if len(keys) > _MOST_KEYS:
         raise UsageError(f"--by takes at most {_MOST_KEYS} keys", "name fewer")
     for key in keys:
-        if key.startswith(LABEL) and "=" not in key:
+        if key.startswith(LABEL) and key != LABEL and "=" not in key:
             parse_labels([f"{key.removeprefix(LABEL)}="])
         elif key not in _KEYS:
             hint = suggest(key, _KEYS, "use day, model, box, project, label:KEY or user, joined by commas")

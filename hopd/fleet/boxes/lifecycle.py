@@ -32,7 +32,8 @@ def check_enterable(box: Box) -> None:
         raise UnavailableError(f"{box.name} is queued", "it starts when there is room")
     if box.state is State.ARCHIVED:
         raise RefusedError(
-            f"{box.name} is archived", "git fetch, diff and log have its work, continue goes on, and rm frees the name"
+            f"{box.name} is archived",
+            "git fetch, diff, log and output have its work, continue goes on, and rm frees the name",
         )
 
 

@@ -13,7 +13,9 @@ async def find_box(store: Store, who: Principal, reference: str) -> Box:
     if box and who.reaches(box) and workspace in ("", box.workspace):
         return box
     if await find_in_trash(store, who, name):
-        raise NotFoundError(f"there is no box {reference!r}", f"it is in the trash: trash restore {name}")
+        raise NotFoundError(
+            f"there is no box {reference!r}", f"it is in the trash: trash restore {name}, or trash empty {name}"
+        )
     names = [box.name for box in await store.boxes.matching(who.boxes)]
     raise NotFoundError(f"there is no box {reference!r}", suggest(reference, names, "ps lists your boxes"))
 

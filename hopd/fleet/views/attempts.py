@@ -6,12 +6,13 @@ from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.views.models import AttemptView, view_check
 from hopd.fleet.work.history import History
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Status, Usage
+from hopd.store.records import Snapshot, Status, Usage
 from hopd.store.task_records import Attempt, Phase
 
 
-def view_attempts(history: History, usages: list[Usage]) -> list[AttemptView]:
-    return [_view(history, attempt, usages) for attempt in history.attempts]
+def view_attempts(history: History, usages: list[Usage], disks: list[Snapshot]) -> list[AttemptView]:
+    snapshots = {disk.attempt: disk.name for disk in disks}
+    return [_view(history, attempt, usages, snapshots.get(attempt.number)) for attempt in history.attempts]
 
 
 def _usages_of(history: History, attempt: Attempt, usages: list[Usage]) -> list[Usage]:
@@ -19,7 +20,7 @@ def _usages_of(history: History, attempt: Attempt, usages: list[Usage]) -> list[
     return [usage for usage in usages if usage.run_id in own_runs]
 
 
-def _view(history: History, attempt: Attempt, usages: list[Usage]) -> AttemptView:
+def _view(history: History, attempt: Attempt, usages: list[Usage], snapshot: str | None) -> AttemptView:
     work, save = history.work_of(attempt), history.save_of(attempt)
     check = next((run for run in reversed(history.steps_of(attempt)) if run.role == "check"), None)
     bill = Bill.of(_usages_of(history, attempt, usages))
@@ -39,6 +40,7 @@ def _view(history: History, attempt: Attempt, usages: list[Usage]) -> AttemptVie
         saved=save is not None and not save.has_failed,
         base_commit=save.base_commit if save else None,
         head_commit=head_commit,
+        snapshot=snapshot,
         ref=f"refs/attempts/{attempt.number}" if head_commit else None,
     )
 

@@ -98,6 +98,8 @@ class AttemptView(BaseModel):
     head_commit: str | None
     ref: str | None
     """Where `git fetch` has its result."""
+    snapshot: str | None
+    """The name of the snapshot of the disk that it left, if that may hold more than its save."""
     created_at: Moment
     ended_at: Moment | None
 
@@ -250,6 +252,9 @@ def _bill(facts: BoxFacts) -> Bill:
 
 def view_box(facts: BoxFacts) -> BoxView:
     box, run, (status, message) = facts.box, _main_run(facts), status_of(facts)
+    attempt = facts.delegation.attempt if facts.delegation else None
+    if run and attempt and attempt.number != run.attempt and attempt.kind is not AttemptKind.BY_HAND:
+        run = None  # The latest attempt has had no run, and must not show the result of an earlier one.
     return BoxView(
         **box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "labels", "created_at"}),
         node=box.node or ("" if box.driver == "nomad" else _HOST),
@@ -261,7 +266,7 @@ def view_box(facts: BoxFacts) -> BoxView:
         task=facts.delegation.task.text if facts.delegation else run and run.task,
         result=run and run.result,
         exit_code=run and run.exit_code,
-        cost_usd=_bill(facts).cost_usd if run or facts.usages else None,
+        cost_usd=_bill(facts).cost_usd if _main_run(facts) or facts.usages else None,
     )
 
 

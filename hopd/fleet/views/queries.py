@@ -122,7 +122,7 @@ class Reports(Operations):
                 raise _removed(box)
             facts, asks = found[0], await store.asks.of(box.id)
             history = await History.read(store, box) if facts.delegation else History([], [], [])
-            attempts = view_attempts(history, facts.usages)
+            attempts = view_attempts(history, facts.usages, await store.snapshots.of_task(box.id))
             if attempt is not None:
                 facts = as_of_attempt(facts, history, await find_attempt(store, box, attempt))
                 asks = [ask for ask in asks if ask.run_id in {run.id for run in facts.runs}]

@@ -16,7 +16,7 @@ from hopd.fleet.work.launch import CONTINUE_PROMPT, SHELL, Launcher, RunRequest
 from hopd.fleet.work.reopening import Reopening, check_needs_rebuilding, still_at_work
 from hopd.fleet.work.runs import Runs
 from hopd.fleet.work.sessions import Sessions
-from hopd.fleet.work.status import status_of
+from hopd.fleet.work.status import BAD_OUTCOMES, status_of
 from hopd.fleet.work.stopping import Stopped, WorkStopper
 from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
@@ -171,7 +171,9 @@ class Work(Operations):
         chosen = []
         for facts in await self._store.reports.facts([box.id for box in boxes]):
             box, task = facts.box, facts.delegation.task if facts.delegation else None
-            if statuses and status_of(facts).status not in statuses:
+            if statuses and (status := status_of(facts).status) not in statuses:
+                if status in BAD_OUTCOMES and Status.FAILED in statuses:
+                    progress(f"passing over {box.name}, which is {status}; --status {status} takes it too")
                 continue
             if not are_named and (task is None or facts.busy):
                 progress(f"passing over {box.name}, which {'is still at work' if task else 'has no delegated task'}")

@@ -15,6 +15,7 @@ from hopd.errors import HopdError, UnavailableError
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.inbox.asks import Asks
@@ -24,6 +25,7 @@ from hopd.fleet.machines.deadlines import Step
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.write_out import write_out
 from hopd.fleet.work.errand import ErrandOverError, ErrandUnderWay
+from hopd.fleet.work.kept_disks import KeptDisks
 from hopd.fleet.work.launch import CONTINUE_PROMPT, RunRequest
 from hopd.fleet.work.phases import keep_or_archive, next_phase, outcome_of
 from hopd.fleet.work.preparation import Preparation
@@ -54,6 +56,7 @@ class DelegationRunner:
     _activity: Activities
     _preparation: Preparation
     _saving: Saving
+    _kept_disks: KeptDisks
     _workdirs: Workdirs
     _transcripts: Transcripts
     _asks: Asks
@@ -198,8 +201,16 @@ class DelegationRunner:
         errand = self._errand
         if not errand.record.is_abandoned:
             await errand.resume()
+            await self._lifecycle.with_lock(self._box, self._keep_unsaved_work)
             adopt = errand.record.only_pushes or errand.attempt.kind is not AttemptKind.FIX
             await self._workdirs.reopen(self._box, errand.attempt.options.cwd, adopt=adopt)
+
+    async def _keep_unsaved_work(self, box: Box) -> None:
+        """The next attempt could destroy what only this disk holds of the last, as by dropping a stash."""
+        record, last = self._errand.record, self._errand.attempt.parent
+        is_at_risk = any(leftover.kind is not LeftoverKind.LFS for leftover in record.unsaved)
+        if last and is_at_risk and not record.only_pushes and not await self._kept_disks.has(box, last):
+            await self._kept_disks.keep_locked(box, last, ignore_progress, has_unsaved_work=True)
 
     async def _run_task(self) -> None:
         errand, attempt = self._errand, self._errand.attempt

@@ -25,6 +25,11 @@ class History:
     def latest(self) -> Attempt:
         return self.attempts[-1]
 
+    @property
+    def last_that_began(self) -> Attempt:
+        """The latest, but for retries that never reached their run, which would hide all the work before them."""
+        return next((attempt for attempt in reversed(self.attempts) if self._work_behind(attempt.number)), self.latest)
+
     def lineage(self, number: int) -> list[int]:
         """That attempt, its parent and so on, back to one that began from nothing."""
         parents = {attempt.number: attempt.parent for attempt in self.attempts}

@@ -138,7 +138,7 @@ class Rebuilds:
 
     def _without_a_source(self, who: Principal, rebuild: Rebuild) -> _Choice:
         box, errand = rebuild.box, rebuild.delegation.errand
-        hint = "restore that from the trash, or name a box that has its repository with --fork BOX"
+        hint = "if that is in the trash, restore it; or name a box that has its repository with --fork BOX"
         changes: dict[str, object] = {}
         if errand.source_box or errand.source_snapshot:
             gone = f"the {'box' if errand.source_box else 'snapshot'} that {box.name} was made of is gone"

@@ -1,6 +1,5 @@
 """Takes up a task that has ended: to follow it up, to run it again, or to push its work."""
 
-import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,19 +11,17 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
-from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.attempt_changes import Changes
 from hopd.fleet.work.delegation_runner import is_in_use
 from hopd.fleet.work.history import History
+from hopd.fleet.work.kept_disks import KeptDisks
 from hopd.fleet.work.launch import CONTINUE_PROMPT
 from hopd.fleet.work.rebuilds import Rebuild, Rebuilds
 from hopd.fleet.work.save_files import SaveFiles
 from hopd.store.queries import Store
 from hopd.store.records import Box, State, Status
 from hopd.store.task_records import Attempt, AttemptKind, Delegation, Errand, Phase
-
-_LONGEST_STEM = 24
 
 
 def still_at_work(box: Box) -> RefusedError:
@@ -45,7 +42,7 @@ class Reopening:
     _lifecycle: BoxLifecycle
     _activity: Activities
     _rebuilds: Rebuilds
-    _snapshot_files: SnapshotFiles
+    _kept_disks: KeptDisks
     _saves: SaveFiles
     _typed: TypedText
     _clock: Clock
@@ -88,11 +85,12 @@ class Reopening:
         if errand.phase is not Phase.FINISHED and not is_parked:
             raise still_at_work(box)
         check_needs_rebuilding(box, fork)
-        if history.conversation_at(latest.number) is None:
+        last = history.last_that_began if box.state is State.ARCHIVED else latest
+        if history.conversation_at(last.number) is None:
             raise NotFoundError(
                 f"{box.name} has no conversation to go on with", f"retry {box.name} runs its task again"
             )
-        parent = await self._save_to_restore(box, history) if box.state is State.ARCHIVED else latest.number
+        parent = await self._save_to_restore(box, history, last) if box.state is State.ARCHIVED else latest.number
         prompt, sealed = self._typed.store(box, text or self._undelivered_prompt(box, history) or CONTINUE_PROMPT)
         fields = changes.fields_after(box, delegation.task, latest, self._typed)
         attempt = history.next_attempt(
@@ -110,7 +108,9 @@ class Reopening:
     def _undelivered_prompt(self, box: Box, history: History) -> str | None:
         """The text of a follow-up that was stopped, or failed, before its run began."""
         latest = history.latest
-        return None if history.work_of(latest) else self._typed.exact(box, latest.prompt, latest.sealed_prompt)
+        if history.work_of(latest) or latest.kind is AttemptKind.RETRY:
+            return None
+        return self._typed.exact(box, latest.prompt, latest.sealed_prompt)
 
     async def _reopen_in_place(self, box: Box, errand: Errand) -> None:
         current = await self._store.boxes.get(box.id)
@@ -118,8 +118,8 @@ class Reopening:
             raise still_at_work(box)  # A retry is giving it a new machine.
         await self._store.delegations.begin_errand(errand)
 
-    async def _save_to_restore(self, box: Box, history: History) -> int:
-        for save in history.saves_behind(history.latest.number):
+    async def _save_to_restore(self, box: Box, history: History, last: Attempt) -> int:
+        for save in history.saves_behind(last.number):
             is_there = not save.has_failed and self._saves.has(box, save.attempt)
             if is_there and not (await self._saves.describe(box, save.attempt)).has_only_a_patch:
                 return save.attempt
@@ -153,7 +153,7 @@ class Reopening:
         if delegation.errand.phase is not Phase.FINISHED:
             raise still_at_work(box)
         check_needs_rebuilding(box, fork)
-        save = next(iter(history.saves_behind(history.latest.number)), None)
+        save = next(iter(history.saves_behind(history.last_that_began.number)), None)
         if save is None or save.head_commit is None:
             raise no_branch
         begin = partial(self._next_errand, box, delegation.errand, attempt=save.attempt, only_pushes=True)
@@ -212,13 +212,7 @@ class Reopening:
         has_unsaved_work = bool(errand.unsaved or lacks_a_save)
         may_hold_more = has_unsaved_work or delegation.task.keep or errand.visited or has_stragglers
         if may_hold_more and not errand.rebuilding:
-            snapshot = await self._snapshot_files.take_locked(box, None, progress)
-            name = f"{box.name[:_LONGEST_STEM]}-attempt-{history.latest.number}"
-            async with self._store.transaction():
-                if await self._store.snapshots.name_is_taken(box.user_id, name):
-                    name = f"{name}-{secrets.token_hex(2)}"
-                await self._store.snapshots.publish(snapshot.id, name, has_unsaved_work=has_unsaved_work)
-            progress(f"the disk of {box.name} is kept as the snapshot {name}; snapshot rm deletes that")
+            await self._kept_disks.keep_locked(box, history.latest.number, progress, has_unsaved_work=has_unsaved_work)
         # From here on nobody can enter this machine, and no follow-up can begin in it.
         if not await self._store.delegations.give_up_machine(errand):
             raise still_at_work(box)

@@ -72,7 +72,7 @@ class SavedWork(Operations):
         whose = box.name if attempt is None else f"attempt {attempt} of {box.name}"
         hint = f"one is saved when a delegated run ends; see show {box.name}"
         if others := await self._attempts_with_a_save(box):
-            hint = f"--attempt {others[-1]} has an earlier one; see show {box.name}"
+            hint = f"--attempt {others[-1]} has one; see show {box.name}"
         raise NotFoundError(f"{whose} has no saved {what}", hint)
 
     @operation(Action.READ)
@@ -102,7 +102,8 @@ class SavedWork(Operations):
         name = path.removeprefix(f"{HOME}/").removeprefix("~/").removeprefix("./")
         latest = await self.outputs(who, box)
         if name not in latest:
-            hint = suggest(name, latest, f"show {box.name} lists its outputs")
+            on_the_disk = "" if box.state is State.ARCHIVED else ", and scp reads any file of its disk"
+            hint = suggest(name, latest, f"show {box.name} lists its outputs{on_the_disk}")
             raise NotFoundError(f"{box.name} has no output {path[:200]!r}", hint)
         chosen = latest[name][1] if attempt is None else await self._choose(box, attempt, "outputs")
         outputs = (await self._files.read(box, chosen)).outputs()

@@ -38,7 +38,7 @@ class Starts:
         return None if cluster and self._capacity.is_lost(cluster.node_of(self._layout.snapshot(start.id))) else start
 
     async def release(self, box: Box) -> None:
-        """For a box that has been removed."""
+        """For a box that is being deleted."""
         await self._files.delete_if_unneeded(await self._store.delegations.release_start(box.id))
 
     async def reclaim(self, user_id: int | None) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.history import History
-from hopd.fleet.work.starts import Starts
 from hopd.store.queries import Store
 from hopd.store.records import Box, State, Status
 from hopd.store.task_records import Phase
@@ -17,7 +16,6 @@ _REMOVED = "it was removed"
 class TaskRemoval:
     _store: Store
     _machines: Machines
-    _starts: Starts
     _clock: Clock
 
     async def recover(self) -> None:
@@ -39,7 +37,6 @@ class TaskRemoval:
         """A half-built machine is never kept."""
         if await self._store.delegations.is_rebuilding(box.id):
             await self._machines.archive(box)
-        await self._starts.release(box)
 
     async def after_restoring(self, box: Box) -> None:
         """An attempt that was removed before its save gets that now, and goes no further."""

@@ -8,7 +8,7 @@ from hopd.store.records import NOBODY, Box, Sandbox, Snapshot, State, Status
 
 _UP = "state IN ('starting', 'running')"
 _WITH_A_DISK = f"user_id = ? AND state != 'archived' AND {PRESENT}"
-_STARTS = f"SELECT start_id FROM errands JOIN boxes ON boxes.id = box_id WHERE start_id IS NOT NULL AND {PRESENT}"
+_STARTS = "SELECT start_id FROM errands JOIN boxes ON boxes.id = box_id WHERE start_id IS NOT NULL AND NOT removing"
 
 
 class BoxQueries(Queries):
@@ -200,6 +200,10 @@ class SnapshotQueries(Queries):
         """With those that are not ready."""
         return await self._db.select(Snapshot, "user_id = ? ORDER BY created_at", user_id)
 
+    async def of_task(self, box_id: str) -> list[Snapshot]:
+        """The disks that its attempts left."""
+        return await self._db.select(Snapshot, "task_id = ? AND ready ORDER BY created_at", box_id)
+
     async def name_is_taken(self, user_id: int, name: str) -> bool:
         return await self._db.exists(Snapshot, "user_id = ? AND name = ?", user_id, name)
 
@@ -218,9 +222,8 @@ class SnapshotQueries(Queries):
             await self._db.update(Snapshot, "id = ?", snapshot_id, ready=False, name=snapshot_id)
             await DelegationQueries(self._db).release_snapshot(snapshot_id)
 
-    async def publish(self, snapshot_id: str, name: str, *, has_unsaved_work: bool = False) -> Snapshot:
-        changes = {"ready": True, "name": name, "has_unsaved_work": has_unsaved_work}
-        return (await self._db.update(Snapshot, "id = ?", snapshot_id, **changes))[0]
+    async def publish(self, snapshot_id: str, name: str, **changes: object) -> Snapshot:
+        return (await self._db.update(Snapshot, "id = ?", snapshot_id, ready=True, name=name, **changes))[0]
 
     async def set_ready(self, snapshot_id: str, ready: bool) -> None:
         await self._db.update(Snapshot, "id = ?", snapshot_id, ready=ready)
