@@ -129,7 +129,7 @@ def test_a_rotation_that_is_cut_short_anywhere_loses_nothing(full, own_daemon):
     daemon.stop()
     layout.sealing_key.write_bytes(old_key)
     daemon.hopd("serve").refused(1, "does not open")
-    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 10
+    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 16
     daemon.start()
 
 
