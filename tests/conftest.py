@@ -29,6 +29,8 @@ LONG_FILES = (
     "system/test_debian_13.py",
     "system/test_upgrade.py",
     "system/test_task_model.py",
+    "system/test_clean_check.py",
+    "system/test_pushing.py",
     "system/test_qemu.py",
     "system/test_mcp.py",
     "system/test_limits.py",

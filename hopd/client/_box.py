@@ -202,6 +202,12 @@ class AsyncBox:
         """A delegated run's changes, for `git apply`."""
         return await self._control.call_raw("diff", self.id, all=include_ignored, attempt=attempt)
 
+    async def diff_stat(self, *, include_ignored: bool = False, attempt: int | None = None) -> list[dict[str, Any]]:
+        """Each file of `diff`, with its `path`, the lines `added` and `removed`, and whether it `is_binary`."""
+        return list(
+            (await self._control.call("diff", self.id, stat=True, all=include_ignored, attempt=attempt))["files"]
+        )
+
     async def output(self, path: str, *, attempt: int | None = None) -> bytes:
         """A file that the task made in its home, outside any repository. The receipt lists them as `outputs`."""
         return await self._control.call_raw(
@@ -219,9 +225,12 @@ class AsyncBox:
         """Runs the task again from its beginning, as a new attempt. The earlier ones are kept."""
         await self._control.call("retry", self.id, **attempt_flags(changes))
 
-    async def push(self, *, fork: str | None = None) -> None:
-        """Has a finished task's work pushed to origin, as hopd/NAME. `wait` then says how that went."""
-        await self._control.call("push", self.id, fork=fork)
+    async def push(self, *, fork: str | None = None, no_verify: bool = False) -> None:
+        """Has a finished task's work pushed to origin, as hopd/NAME. `wait` then says how that went.
+
+        With `no_verify`, neither a secret nor the repository's hook holds it back.
+        """
+        await self._control.call("push", self.id, fork=fork, no_verify=no_verify)
 
     async def start_session(
         self,

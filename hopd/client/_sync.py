@@ -173,6 +173,7 @@ class Box(_Sync[AsyncBox]):
     log = _iterating(AsyncBox.log)
     trace = _iterating(AsyncBox.trace)
     diff = _blocking(AsyncBox.diff)
+    diff_stat = _blocking(AsyncBox.diff_stat)
     output = _blocking(AsyncBox.output)
     retry = _blocking(AsyncBox.retry)
     stop_run = _blocking(AsyncBox.stop_run)

@@ -5,12 +5,13 @@ import time
 from box_guest.durations import format_duration
 from hopd.doors import narration
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.views.models import BoxDetail, RunView
+from hopd.fleet.views.models import BoxDetail, CheckView, RunView
 from hopd.sizes import format_size
 from hopd.store.records import Run
 from hopd.store.task_records import AttemptKind
 
 _MOST_LISTED = 30
+_STEP_NAMES = {"prepare": "clean setup", "refresh": "setup again", "base": "on the base"}
 
 
 def _tokens(counts: dict[str, int]) -> str:
@@ -59,8 +60,44 @@ def attempts_in_words(box: BoxDetail) -> dict[str, object]:
     return lines
 
 
+def _some(listed: list[str], count: int) -> str:
+    shown = listed[:_MOST_LISTED]
+    return ", ".join(shown) + f" and {count - len(shown):,} more" * (count > len(shown))
+
+
+def _with_a_remark(names: list[str], remark: str) -> str:
+    return f"{', '.join(names)}: {remark}" if names else ""
+
+
+def _files(run: RunView) -> str:
+    listed = [f"{it['path']} ({it['change']})" for it in run.files or ()]
+    return _some(listed, max(len(listed), run.file_count)) or "none changed"
+
+
+def ask_in_words(ask: dict[str, str | None]) -> str:
+    answer = f"(no answer in time; assumed: {ask['assumed']})" if ask["assumed"] else ask["answer"] or "(no answer)"
+    return f"{ask['question']:.200} → {answer:.200}"
+
+
+def how_it_was_checked(check: CheckView) -> str:
+    """What follows the check's state."""
+    if check.state in ("not run", "running"):
+        return ""
+    place = " in place" if check.in_place else " in a clean machine"
+    remarks = [f"{place}{f', at {check.commit[:12]}' if check.commit else ''}", *check.notices]
+    if check.base_fails is not None:
+        remarks.append("the base fails too" if check.base_fails else "it passes on the base")
+    return "; ".join(remarks)
+
+
+def check_in_words(box: BoxDetail, run: RunView) -> str | None:
+    if (check := run.check) is None:
+        return "not checked" if box.attempts else None
+    log = f" (log {box.name} --run {check.run})" if check.run else ""
+    return f"{check.command}: {check.state}{how_it_was_checked(check)}{log}"
+
+
 def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
-    check = run.check and f"{run.check.command}: {run.check.state}"
     return {
         "needs you": run.last_message,
         "denied": narration.denials(run.denials),
@@ -74,14 +111,18 @@ def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
         "tokens": _tokens(run.tokens),
         "cost": narration.cost(box.cost_usd, run.unpriced_models),
         "budget": box.max_cost and f"${box.max_cost:g}",
-        "files": None
-        if run.files is None
-        else ", ".join(f"{it['path']} ({it['change']})" for it in run.files[:30]) + " …" * (len(run.files) > 30)
-        or "none changed",
+        "files": None if run.files is None else _files(run),
+        "left out": _with_a_remark(run.left_out, "uncommitted before the run, and so not in the branch"),
+        "also changed": _with_a_remark(run.other_repositories, "each has a branch of its own"),
         "outputs": _outputs(box, run),
         "hosts": ", ".join(run.hosts),
-        **{f"ask {it['id']}": f"{it['question']:.200} → {it['answer'] or '(no answer)':.200}" for it in run.asks},
-        "check": check and check + (f" (log {box.name} --run {run.check.run})" if run.check and run.check.run else ""),
+        **{f"ask {it['id']}": ask_in_words(it) for it in run.asks},
+        "it asks": run.question,
+        "check": check_in_words(box, run),
+        "check's files": run.check and _some(run.check.changed_files, len(run.check.changed_files)),
         "retries": run.retries or None,
-        **{it.step: f"{it.outcome or 'running'} (log {box.name} --run {it.run})" for it in run.steps},
+        **{
+            _STEP_NAMES.get(it.step, it.step): f"{it.outcome or 'running'} (log {box.name} --run {it.run})"
+            for it in run.steps
+        },
     }

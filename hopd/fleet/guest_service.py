@@ -58,6 +58,13 @@ class GuestService(Operations):
     _clock: Clock
 
     @operation(Action.GUEST)
+    async def served_by(self, who: Principal, machine: Box) -> Box:
+        """The box whose task a clean machine works for."""
+        if box := await self._store.boxes.get(machine.serves or ""):
+            return box
+        raise HopdError("the task of this machine was removed")
+
+    @operation(Action.GUEST)
     async def start_run(self, who: Principal, box: Box, request: RunRequest) -> Run:
         return await self._runs.start(box, request)
 

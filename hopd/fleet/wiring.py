@@ -31,6 +31,7 @@ from hopd.fleet.accounts.web_logins import WebLogins
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events
 from hopd.fleet.base.locks import Locks
+from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.billing.budgets import Budgets
 from hopd.fleet.billing.ledger import Ledger
 from hopd.fleet.billing.prices import Prices
@@ -71,16 +72,20 @@ from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
+from hopd.fleet.work.checking import Checking
+from hopd.fleet.work.clean_machines import CleanMachines
 from hopd.fleet.work.control import Work
 from hopd.fleet.work.delegation_queue import DelegationQueue
 from hopd.fleet.work.delegation_runner import DelegationRunner
 from hopd.fleet.work.delegations import Delegations
 from hopd.fleet.work.errand import ErrandUnderWay
+from hopd.fleet.work.handover import Handover
 from hopd.fleet.work.kept_disks import KeptDisks
 from hopd.fleet.work.launch import Launcher
 from hopd.fleet.work.outages import Outages
 from hopd.fleet.work.output_pace import OutputPace
 from hopd.fleet.work.preparation import Preparation
+from hopd.fleet.work.publishing import Publishing
 from hopd.fleet.work.rebuilds import Rebuilds
 from hopd.fleet.work.reopening import Reopening
 from hopd.fleet.work.run_ending import RunEnding
@@ -194,7 +199,8 @@ class FleetRuntime:
         traces = Traces(store, layout, secrets, locks, events, clock, transcript_cap)
         save_files = SaveFiles(layout, sealer)
         workdirs = Workdirs(machines, secrets)
-        preparation = Preparation(store, workdirs, save_files, homes, secrets)
+        starts = Starts(store, layout, machines, capacity, snapshot_files, clock)
+        preparation = Preparation(store, workdirs, save_files, homes, secrets, starts)
         saving = Saving(store, workdirs, save_files, secrets, clock)
         kept_disks = KeptDisks(store, snapshot_files)
         new_errand = partial(
@@ -202,11 +208,18 @@ class FleetRuntime:
         )
         # More boots at once than the host has cores for would only make each one slow enough to time out.
         boot_slots = anyio.Semaphore(_CLUSTER_BOOTS if machines.cluster else 2 * (os.cpu_count() or 1))
+        clean = CleanMachines(
+            store, layout, machines, capacity, lifecycle, pool, activity, starts, preparation, boot_slots, clock
+        )
+        handover = Handover(lifecycle, workdirs, save_files)
+        checking = Checking(store, clean, handover, save_files, locks, clock)
+        publishing = Publishing(machines, clean, checking, handover, workdirs, save_files)
 
         def new_runner(box: Box, errand: Errand, source: Path | None) -> DelegationRunner:
             return DelegationRunner(
-                *(store, machines, capacity, lifecycle, activity, preparation, saving, kept_disks, workdirs),
-                *(transcripts, asks, notifier, typed, events, clock, boot_slots, new_errand(box, errand), source),
+                *(store, machines, capacity, lifecycle, activity, preparation, saving, checking, publishing, clean),
+                *(starts, kept_disks, workdirs, transcripts, asks, notifier, typed, events, clock, boot_slots),
+                *(new_errand(box, errand), source),
             )
 
         queue = DelegationQueue(store, layout, *hosting, pool, new_runner, events, tasks, clock)
@@ -219,21 +232,22 @@ class FleetRuntime:
         delegations = Delegations(
             store, capacity, quotas, creator, snapshot_files, launcher, workdirs, secrets, typed, locks
         )
-        starts = Starts(store, layout, machines, capacity, snapshot_files, clock)
         quotas.reclaimers.append(starts.reclaim)
         rebuilds = Rebuilds(store, catalog, image_index, machines, quotas, snapshot_files, starts)
         reopening = Reopening(store, machines, lifecycle, activity, rebuilds, kept_disks, save_files, typed, clock)
         task_removal = TaskRemoval(store, machines, clock)
+        work = Work(store, lifecycle, launcher, runs, sessions, stopper, workdirs, reopening, events, tasks)
         schedule_runner = ScheduleRunner(store, delegations, capacity, secrets, sealer, notifier, locks, events, clock)
         lifecycle.removal_hooks += [
             stopper.before_removal,
+            clean.discard,
             runs.wait_for_outcomes,
             starts.release,
             kept_disks.delete_all,
             traces.before_removal,
         ]
         trash.on_entry += [stopper.before_trashing, task_removal.before_trashing]
-        trash.on_stop += [runs.wait_for_outcomes, task_removal.after_trashing]
+        trash.on_stop += [clean.discard, runs.wait_for_outcomes, task_removal.after_trashing]
         trash.on_restore += [task_removal.after_restoring]
 
         # billing
@@ -263,7 +277,7 @@ class FleetRuntime:
             secrets=SecretService(store, secrets, sealer, clock),
             homes=Homes(store, secrets, sealer, clock),
             webhooks=Webhooks(store, sealer, sender, notifier, clock),
-            inbox=Inbox(store, asks),
+            inbox=Inbox(store, asks, partial(work.continue_run, progress=ignore_progress)),
             boxes=BoxService(store, machines, lifecycle, creator, nodes, secrets, clock),
             trash=TrashService(store, trash, lifecycle, quotas),
             snapshots=snapshots,
@@ -280,7 +294,7 @@ class FleetRuntime:
             schedules=Schedules(store, delegations, schedule_runner, sealer, clock),
             digests=digests,
             sessions=SessionService(store, sessions),
-            work=Work(store, lifecycle, launcher, runs, sessions, stopper, workdirs, reopening, events, tasks),
+            work=work,
             saved=SavedWork(store, save_files),
             reports=Reports(store, urls, events),
             logs=Logs(store, launcher, transcripts, traces, session_log, events),
@@ -307,6 +321,7 @@ class FleetRuntime:
             snapshot_files.recover,
             runs.recover,
             task_removal.recover,
+            clean.recover,
             trash.recover,
             pool.recover,
             turns.recover,

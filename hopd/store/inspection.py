@@ -68,9 +68,10 @@ def version_of(connection: sqlite3.Connection) -> int:
 def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Sealed]:
     if (version := version_of(connection)) == 0:
         return
-    rows = connection.execute("SELECT rowid, sealed, user_id, workspace, name FROM secrets").fetchall()
-    for row, content, user_id, workspace, name in rows:
-        yield Sealed((user_id, workspace, name), content, Cell("secrets", "sealed", row))
+    for table in ("secrets", "retired_secrets") if version > 8 else ("secrets",):
+        rows = connection.execute(f"SELECT rowid, sealed, user_id, workspace, name FROM {table}").fetchall()
+        for row, content, user_id, workspace, name in rows:
+            yield Sealed((user_id, workspace, name), content, Cell(table, "sealed", row))
     for user_id, content in (
         connection.execute("SELECT user_id, sealed FROM webhooks").fetchall() if version > 1 else ()
     ):

@@ -65,6 +65,17 @@ class Secret(Record):
     updated_at: float
 
 
+class RetiredSecret(Record):
+    """A value that has been replaced or removed. A box may still hold it, so it is still masked and looked for."""
+
+    table = "retired_secrets"
+    user_id: int
+    workspace: str
+    name: str
+    sealed: bytes
+    in_box: bool
+
+
 class Home(Record):
     """Files for the home folder of each new box. Their content is in a table of its own."""
 
@@ -133,6 +144,9 @@ class Sandbox(BaseModel):
     resumes_from_disk: bool = False
 
 
+Purpose = Literal["check", "base", "push"]
+
+
 class Box(Record):
     table = "boxes"
     id: str
@@ -184,6 +198,11 @@ class Box(Record):
     children_spent: float = 0
     """US dollars. Counted here, so that removing a child takes nothing off."""
     sandbox: Annotated[Sandbox | None, FROM_JSON] = None
+    serves: str | None = None
+    """Set for a clean machine, which no user sees: the id of the box whose task it checks or pushes."""
+    purpose: Purpose | None = None
+    errand: int | None = None
+    """The number of the errand that it was made for."""
 
 
 class Snapshot(Record):
@@ -224,7 +243,10 @@ class Options(BaseModel):
     trust_repo: bool = False
 
 
-Role = Literal["own", "turn", "clone", "setup", "delegated", "check", "push", "then"]
+Role = Literal[
+    "own", "turn", "clone", "setup", "delegated", "prepare", "refresh", "check", "base", "hook", "push", "then"
+]
+"""In a clean machine, `prepare` is a clone or a first set-up, and `refresh` is the set-up again, on the branch."""
 
 
 class Run(Record):
@@ -241,6 +263,8 @@ class Run(Record):
     attempt: int | None = None
     """The number of the attempt that it is a step of, if it belongs to the box's task."""
     session_id: str | None = None
+    machine_id: str | None = None
+    """The clean machine that it runs in, if that is not its box's own."""
     options: Annotated[Options, FROM_JSON]
     deadline: float | None = None
     paused_at: float | None = None
@@ -268,7 +292,7 @@ class Run(Record):
     """If one of its processes was killed for lack of memory, this says so, with the size to try."""
     result: str | None = None
     sealed_result: bytes | None = None
-    """Kept only for writing `out`."""
+    """Kept only for writing `out`, and for handing the end of a failed check's output to the agent."""
     last_message: str = ""
     """What the box said that it needed its owner for, if that still stood when the run ended."""
     exit_code: int | None = None
@@ -311,6 +335,18 @@ class Ask(Record):
     default_answer: str | None = None
     """What its asker said that it would take at `expires_at`. It is only for showing."""
     closed_at: float | None = None
+    is_closing: bool = False
+    """It is the last message of a task that changed nothing. Its answer becomes a follow-up."""
+
+    @property
+    def assumed(self) -> str | None:
+        """What the box went on with, if its owner did not answer in time."""
+        if self.state is AskState.EXPIRED:
+            return self.default_answer or "no answer"
+        is_late = self.unanswered_at is not None and (self.closed_at or 0) >= self.unanswered_at
+        if is_late and self.answer is not None and self.answer == self.fallback:
+            return "its own judgement" if self.kind != "approve" and self.host is None else self.answer
+        return None
 
 
 class Contact(Record):

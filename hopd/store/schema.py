@@ -3,7 +3,7 @@
 A released step is never edited. A change is a new step at the end.
 """
 
-from hopd.store import schema_8
+from hopd.store import schema_8, schema_9
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -425,4 +425,5 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE webhooks ADD COLUMN digest_since REAL NOT NULL DEFAULT 0",
     ),
     schema_8.STEP,
+    schema_9.STEP,
 )

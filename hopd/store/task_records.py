@@ -19,6 +19,7 @@ class Plan(BaseModel):
     repo: str | None = None
     ref: str | None = None
     setup: str | None = None
+    check_in_place: bool = False
     retries: int = 0
     push: bool = False
     then: str | None = None
@@ -76,6 +77,10 @@ class Attempt(Record):
     outcome: Status | None = None
     reason: str = ""
     ended_at: float | None = None
+    base_fails: bool | None = None
+    """Whether a check that failed also fails without the work. None if that was not tried."""
+    base_key: str | None = None
+    """Attempts with the same key share that verdict."""
 
 
 class LeftoverKind(StrEnum):
@@ -83,6 +88,11 @@ class LeftoverKind(StrEnum):
     """Large files, which a push carries and a save cannot."""
     EVERYTHING = "everything"
     """The save failed."""
+    UNFINISHED = "unfinished"
+    """A merge, a rebase or a conflict. The branch may have its markers."""
+    WORKTREE = "worktree"
+    ASIDE = "aside"
+    """In a stash, on another branch or on none."""
     OTHER = "other"
 
 
@@ -119,10 +129,27 @@ class Save(Record):
     stragglers: bool = False
     """A process that the run had started was still there."""
     leftovers: Annotated[list[Leftover], FROM_JSON] = []
+    file_count: int = 0
+    """Of all that its patch changes, where `files` lists only the first."""
+    check_files: Annotated[list[str], FROM_JSON] = []
+    """Those of them that are tests, or define the check."""
+    left_out: Annotated[list[str], FROM_JSON] = []
+    """What was there uncommitted before the run, and is kept out of the branch although the run touched it."""
+    other_repositories: Annotated[list[str], FROM_JSON] = []
+    """Those that have work too."""
+    may_have_a_hook: bool = True
 
     @property
     def has_failed(self) -> bool:
         return self.files is None
+
+    @property
+    def branch_is_empty(self) -> bool:
+        return not (self.has_failed or self.file_count or self.commits)
+
+    @property
+    def changed_nothing(self) -> bool:
+        return self.branch_is_empty and not (self.outputs or self.other_repositories)
 
 
 class Phase(StrEnum):
@@ -155,6 +182,8 @@ class Errand(Record):
     """Goes up with each new errand, so that nothing which was begun for an earlier one can change this one."""
     attempt: int = 1
     only_pushes: bool = False
+    no_verify: bool = False
+    """Its push is made whatever a hook says, and whatever secrets it holds."""
     phase: Phase = Phase.QUEUED
     cancelled: bool = False
     failure: str = ""
@@ -169,6 +198,10 @@ class Errand(Record):
     """Says so if the new machine is not made of what the first one was."""
     start_id: str | None = None
     """The snapshot that the task's machines are copies of. It is kept for some days after the task has ended."""
+    prepared_id: str | None = None
+    """A snapshot of the present machine after its clone and set-up, of which its clean machines are copies."""
+    setup_runs_once: bool = False
+    """The set-up has failed when it was run a second time, with or without the work."""
     source_box: str | None = None
     source_snapshot: str | None = None
     """What the start was taken from, for when the start is gone."""
@@ -179,6 +212,8 @@ class Errand(Record):
     pushed_commit: str | None = None
     fetched_commit: str | None = None
     outcome: Status | None = None
+    changed_nothing: bool = False
+    """It is done, and has no work to show for that."""
     reason: str = ""
     ended_at: float | None = None
 
@@ -194,7 +229,7 @@ class Errand(Record):
     def followed_by(self, **changes: object) -> "Errand":
         """The next errand. It keeps what is known of the box and the branch, and by default has the same machine."""
         lasting = {"box_id", "user_id", "attempt", "start_id", "source_box", "source_snapshot"}
-        lasting |= {"visited", "unsaved", "pushed_commit", "fetched_commit"}
+        lasting |= {"visited", "unsaved", "pushed_commit", "fetched_commit", "prepared_id", "setup_runs_once"}
         fresh = {"number": self.number + 1, "phase": Phase.REOPENING, "makes_a_machine": False}
         return Errand.model_validate(self.model_dump(include=lasting) | fresh | changes)
 

@@ -27,6 +27,7 @@ PARTS = (
     "wear",
     "scale",
     "delegating",
+    "checking",
     "saving",
     "records",
     "ledger",

@@ -60,14 +60,15 @@ def test_a_subagent_or_a_busy_command_is_waited_for(me, daemon, waiting, restart
         daemon.kill()
         daemon.start()
     (box,) = settled(me, "job")
-    assert (box["status"], box["result"], box["run"]["notices"]) == ("done", "finished", [])
+    result = "finished" if "local_agent" in waiting else "waiting\n\nfinished"
+    assert (box["status"], box["result"], box["run"]["notices"]) == ("done", result, [])
 
 
 def test_a_question_in_the_background_is_waited_for(me, daemon):
     me.cli("delegate --agent --name job pause local_bash; box-guest ask Ready; resume; say finished").ok()
     daemon.sleep(200)
     me.cli("answer", me.await_ask("Ready")["id"], "yes").ok()
-    assert settled(me, "job")[0]["result"] == "finished"
+    assert settled(me, "job")[0]["result"].endswith("finished")
 
 
 def test_a_server_that_is_left_running_does_not_hold_the_run(me, daemon):

@@ -35,9 +35,9 @@ def test_a_failed_check_goes_back_to_the_agent_and_what_it_built_is_not_work(me)
 
 
 def test_retries_run_out(me, daemon):
-    box = delegated(me, "--agent --retries 2 --push --check exit 3 -- touch repository")
+    box = delegated(me, "--agent --retries 2 --setup=true --push --check exit 3 -- touch repository")
     assert box["message"] == "its check failed, after 2 retries: it exited 3" and box["state"] == "archived"
-    assert daemon.host.tasks_run.count("exit 3") == 3 and daemon.host.pushes == []
+    assert daemon.host.tasks_run.count("exit 3") == 4 and daemon.host.pushes == []
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_retries_run_out(me, daemon):
     ],
 )
 def test_each_step_follows_only_a_good_one(me, daemon, words, pushes, has_run_then, message):
-    box = delegated(me, "--name job --push --then 'echo $HOPBOX_BRANCH'", words)
+    box = delegated(me, "--name job --setup=true --push --then 'echo $HOPBOX_BRANCH'", words)
     assert (box["message"], len(daemon.host.pushes), box["run"]["pushed"]) == (message, pushes, bool(pushes))
     assert ("echo $HOPBOX_BRANCH" in daemon.host.tasks_run) == has_run_then
     assert not pushes or daemon.host.pushes == [("hopd/job", box["run"]["head_commit"], None)]
@@ -69,7 +69,7 @@ def test_continue_rebuilds_an_archived_box_with_its_work_and_conversation(me, da
     (box,) = settled(me, "job")
     assert (box["id"], box["status"], box["state"]) == (first["id"], "done", "archived")
     assert changed(box) == ["first", "second"] and "+base" in me.cli("diff job").ok()
-    assert daemon.host.tasks_run.count("touch tool") == 2
+    assert daemon.host.tasks_run.count("touch tool") == 4  # For each machine of the task, and for each check.
 
 
 def test_if_its_start_and_its_source_are_gone_another_is_named(me, daemon):
@@ -145,7 +145,8 @@ def test_no_crash_repeats_a_step_or_loses_work(own_daemon):
         (box,) = settled(me, "job")
         assert (box["status"], box["state"]) == ("done", "archived") and patience > 60
     assert changed(box) == ["fixed", "repository", "second"] and len(daemon.host.pushes) == 2
-    assert [daemon.host.tasks_run.count(it) for it in ("touch tool", "echo then", "touch second")] == [2, 2, 1]
+    assert [daemon.host.tasks_run.count(it) for it in ("echo then", "touch second")] == [2, 1]
+    assert not [*daemon.state.glob("boxes/*"), *daemon.state.glob("snapshots/*")]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +204,7 @@ def test_work_that_changed_since_its_check_is_checked_again_when_it_is_pushed(me
     me.ssh("job", "touch fixed").ok()
     for _ in range(2):
         me.cli("push job").ok()
-        assert settled(me, "job")[0]["status"] == "done" and daemon.host.tasks_run.count("test -e fixed") == 2
+        assert settled(me, "job")[0]["status"] == "done" and daemon.host.tasks_run.count("test -e fixed") == 3
 
 
 def test_a_follow_up_that_never_ran_is_what_continue_sends(me, daemon):

@@ -170,7 +170,7 @@ def test_any_secret_loses_only_its_own_assignment(me, pasted, stored):
 @pytest.mark.parametrize(
     ("name", "value", "phrases"),
     [
-        ("ANTHROPIC_AUTH_TOKEN", "token", ["enters your boxes", "CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY"]),
+        ("ANTHROPIC_AUTH_TOKEN", "token", ["pays for no run", "CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY"]),
         ("MY_KEY", "sk-ant-api03-x", ["enters your boxes"]),
         ("OPENAI_API_KEY", "sk-ant-oat01-x", ["looks like a value for CLAUDE_CODE_OAUTH_TOKEN"]),
         ("GH", "Bearer ghp_x", ["starts with Bearer"]),

@@ -78,8 +78,9 @@ def test_a_question_times_out_in_a_sleeping_box(me):
 
 
 def test_a_run_times_out_in_a_sleeping_box(me):
-    me.cli("delegate --name job --timeout 100 box-guest ask Anyone").ok()
-    me.await_box("job", state="suspended")
+    me.cli("delegate --name job --timeout 100 sleep 1000").ok()
+    me.await_box("job", state="running", log=True)
+    me.cli("suspend job").ok()
     assert settled(me, "job")[0]["status"] == "timed-out"
 
 

@@ -79,10 +79,11 @@ def test_a_box_cannot_stand_in_for_its_own_check(me):
     assert settled(me, "h")[0]["status"] == "failed"
 
 
-def test_later_work_supersedes_a_failure(me):
-    delegated(me, "--name h --agent --keep exit 1")
+@pytest.mark.parametrize("task", ["exit 1", "--check false -- touch work"])
+def test_no_other_run_hides_the_failure_of_a_task(me, task):
+    message = delegated(me, "--name h --agent --keep", task)["message"]
     me.ssh("h", "box-guest agent true").ok()
-    assert shown(me, "h") == ("done", "") and me.cli("wait h").status == 0
+    assert shown(me, "h") == ("failed", message) and me.cli("wait h").status == 1
 
 
 @pytest.mark.parametrize("report", REPORTS)

@@ -91,7 +91,7 @@ def test_the_digest_sorts_the_night(me, daemon):
     assert me.cli("digest").ok() == "Nothing has run in the last 1 day.\n"
     delegated(me, "--name old true")
     daemon.loop.skipped += 2 * 86400
-    delegated(me, "--agent --name good --label night=1 touch repository; model; say Fixed it")
+    good = delegated(me, "--agent --name good --label night=1 touch repository; model; say Fixed it")
     delegated(me, "--name bad --check echo 2 tests failed; exit 1 -- true")
     me.cli("delegate --name busy sleep 600").ok()
     me.cli("delegate --name curious box-guest ask Colour").ok()
@@ -104,8 +104,10 @@ def test_the_digest_sorts_the_night(me, daemon):
         "Failed (1)",
         "  bad  failed: its check failed: it exited 1",
         "      2 tests failed",
+        "      the base fails too",
         "Ready (1)",
         "  good  1 file: Fixed it",
+        f"      not checked, at {good['run']['head_commit'][:12]}",
         "      git fetch good@HOST:app hopd/good",
         "Still at work (1)",
         "  busy  sleep 600",

@@ -12,6 +12,7 @@ THIS_VERSION = len(MIGRATIONS)
 
 def fill(daemon, person, api):
     person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    person.set_secret("PLAIN", "an earlier value")
     person.set_secret("PLAIN", "a plain välue")
     person.set_secret("BOUND", "for-one-host", "-w", "team", "--host", "api.example.org")
     person.cli("home set -w team", stdin=tar_of({".gitconfig": "[alias]\nst = status\n"})).ok()

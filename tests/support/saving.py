@@ -52,8 +52,8 @@ class Home:
         shutil.copytree(self.app, self.original, symlinks=True)
         self.cwd = json.loads(self.ask("begin", cwd=cwd).ok())["cwd"]
 
-    def save(self):
-        return Saved(self, self.ask("end", cwd=self.cwd, branch="hopd/job", conversation=[]))
+    def save(self, subject=""):
+        return Saved(self, self.ask("end", cwd=self.cwd, branch="hopd/job", conversation=[], subject=subject))
 
 
 def files_in(folder):

@@ -3,7 +3,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support import stand_in
 from tests.support.daemon import Daemon, daemon_at_work
+from tests.support.laptop import Laptop
 from tests.support.model_api import ModelApi
 from tests.support.templates import SharedTemplates
 from tests.support.web import PHONE, chromium, logged_in
@@ -52,6 +54,22 @@ def alice(daemon):
 def newcomer(daemon):
     """A user with no boxes and no secrets."""
     return daemon.person(f"user{next(_numbers)}")
+
+
+@pytest.fixture
+def with_a_stand_in(newcomer):
+    """A user whose agent runs the text of its task as a command."""
+    stand_in.install_everywhere(newcomer, stand_in.OBEY)
+    yield newcomer
+    newcomer.cli("rm --purge", *(box["name"] for box in newcomer.json("ps")))
+
+
+@pytest.fixture
+def project(tmp_path, with_a_stand_in):
+    """That user's laptop. Its repository is in the box `source` too."""
+    start = "git init -q; echo 0 > retries; git add .; git commit -qm Start"
+    (it := Laptop(tmp_path, with_a_stand_in)).shell(f"{start}; git push -q ssh://source+claude@hopd/~/app main").ok()
+    return it
 
 
 @pytest.fixture

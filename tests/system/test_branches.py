@@ -40,7 +40,7 @@ def test_an_archived_box_is_fetched_and_pulled_without_a_machine(me, laptop, dae
         fetched = laptop.shell(f"git fetch -q job@hopd:app {ref}; git rev-parse FETCH_HEAD")
         assert (fetched.ok().strip(), fetched.err) == (box["run"]["head_commit"], "")
     log = laptop.shell("git log --format='%an: %s' main..FETCH_HEAD").ok().splitlines()
-    assert log[0].endswith("left uncommitted") and log[1:] == ["Ada: Retry once"]
+    assert ": Add " in log[0] and log[1:] == ["Ada: Retry once"]
     assert (
         laptop.shell("git pull -q --no-rebase --no-edit ssh://job@hopd/~/app; cat pkg/retries; ls").ok().split()[0]
         == "1"
@@ -95,7 +95,7 @@ def test_a_run_below_the_root_gives_a_patch_for_the_root(me, laptop):
 def test_a_file_that_is_written_after_the_save_keeps_the_box(me):
     writer = "(until test -e /tmp/checking; do sleep 0.1; done; touch late) >/dev/null 2>&1 &"
     check = "touch /tmp/checking; until test -e late; do sleep 0.1; done"
-    box = delegated(me, "--check", check, "-- -", stdin=writer)
+    box = delegated(me, "--check-in-place --check", check, "-- -", stdin=writer)
     assert box["state"] == "suspended" and "late changed after the save" in box["message"]
 
 
@@ -151,7 +151,7 @@ def test_the_agent_is_given_its_failed_check_and_later_followed_up(me, laptop, a
     assert laptop.shell("git pull -q --ff-only job@hopd:app; git log --format=%s -3; cat seen; ls").ok().split("\n")[
         :5
     ] == [
-        *("Third", "Commit what the run in job left uncommitted", "First", "cache", "t"),
+        *("Third", str(script), "First", "cache", "t"),
     ]
     assert not (laptop.folder / "artefact").exists()
     assert b"Third" not in (daemon.state / "runs" / box["id"] / "saves/3-description.sealed").read_bytes()

@@ -4,47 +4,22 @@ import json
 
 import pytest
 
-from tests.support import stand_in
 from tests.support.daemon import finished, run, running
-from tests.support.laptop import Laptop
 from tests.support.receipts import delegated, settled
+from tests.support.tasks import commit, followed_up, job, subjects
 
-PROJECT = "git init -q; echo 0 > retries; git add .; git commit -qm Start"
 LARGE_COMMIT = "head -c 600k /dev/urandom > large; git add .; git commit -qm Large"
 EVERY_REF = "'+refs/*:refs/got/*'"
 
 
-def commit(name):
-    return f"echo {name} > {name}; git add {name}; git commit -qm {name}"
+@pytest.fixture
+def me(with_a_stand_in):
+    return with_a_stand_in
 
 
 @pytest.fixture
-def me(newcomer):
-    stand_in.install_everywhere(newcomer, stand_in.OBEY)
-    yield newcomer
-    newcomer.cli("rm --purge", *(box["name"] for box in newcomer.json("ps")))
-
-
-@pytest.fixture
-def laptop(tmp_path, me):
-    """Its project is in the box `source` too."""
-    (it := Laptop(tmp_path, me)).shell(f"{PROJECT}; git push -q ssh://source+claude@hopd/~/app main").ok()
-    return it
-
-
-def job(me, task, options="--fork source"):
-    return delegated(me, "--agent --name job", options, "-", stdin=task)
-
-
-def followed_up(me, task):
-    me.cli("continue job -", stdin=task).ok()
-    return settled(me, "job")[0]
-
-
-def subjects(laptop, ref, folder="app"):
-    """Those of the commits that a fetch of the ref brings, and the laptop's own branch lacks."""
-    fetch = f"git fetch -q job@hopd:{folder} {ref}; git fsck --no-dangling"
-    return laptop.shell(f"{fetch}; git log --format=%s FETCH_HEAD --not --branches").ok().splitlines()
+def laptop(project):
+    return project
 
 
 def test_each_attempt_is_fetched_whatever_branch_the_next_one_takes(me, laptop):

@@ -48,5 +48,5 @@ def test_the_readmes_commands(tmp_path):
             assert "Added retries\n✓ done" in finished(agent).ok()
         assert (tmp_path / "fixed").read_text() == "yes\n" and (tmp_path / "tested").exists()
         assert [box["name"] for box in person.json("ps")] == ["fixer"] and "git fetch job-2@" in printed
-        assert "needs-you" in printed and printed.count("passed") == 3 and "http://localhost:8422/login/" in printed
+        assert "needs-you" in printed and printed.count("passed") == 5 and "http://localhost:8422/login/" in printed
         assert [line for line in printed.splitlines() if len(line) > 80] == []

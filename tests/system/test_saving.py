@@ -15,7 +15,6 @@ PROJECT = r"""git init -q; mkdir pkg docs; seq 9 > pkg/a; seq 5 > pkg/b; echo c 
 SUBMODULE = """git init -q $ELSEWHERE; (cd $ELSEWHERE; echo s > s; echo u > untouched; git add .; git commit -qm s)
     git submodule add -q $ELSEWHERE sub; git commit -qm submodule"""
 LFS = "git lfs install --local; git lfs track a; echo large > a; git add .; git commit -qm large"
-ORIGIN = "git init -q --bare ~/origin; git remote add origin ~/origin"
 IDENT = "echo '*.c ident' > .gitattributes; printf '$Id$\nint a;\n' > x.c; git add .; git commit -qm c; rm x.c"
 
 
@@ -87,6 +86,7 @@ def test_an_ordinary_run_is_saved_whole(home, script):
     assert_whole(home, after(home, script))
 
 
+STASH_IN_CONFLICT = "echo x >> top; git stash -q; echo y >> top; git commit -qam y; ! git stash pop -q"
 LEFT_BEHIND = {
     "detached worktree": ("git worktree add -qd $ELSEWHERE; git -C $ELSEWHERE commit -qm x --allow-empty", "worktree"),
     "dirty worktree": ("git worktree add -qd $ELSEWHERE; echo x > $ELSEWHERE/new", "worktree"),
@@ -103,6 +103,8 @@ LEFT_BEHIND = {
     "note": ("git notes add -m remember", "another branch"),
     "conflict": ("git switch -q old; echo x >> top; git commit -qam x; ! git merge -q main", "unfinished"),
     "half a rebase": ("git switch -q old; echo x >> top; git commit -qam x; ! git rebase -q main", "unfinished"),
+    "stash in conflict": (STASH_IN_CONFLICT, "conflict in top"),
+    "conflict added": (f"{STASH_IN_CONFLICT}; git add -A; git stash drop -q", "conflict in top"),
     "hook": ("echo 'exit 1' > .git/hooks/pre-push", ".git/hooks/pre-push"),
     "file in .git": ("echo plan > .git/NOTES", ".git/NOTES"),
     "alias": ("git config alias.st status", "alias.st"),
@@ -127,7 +129,7 @@ def test_what_no_save_can_hold_is_named(home, script, why):
 def test_the_branch_has_the_runs_own_commits_and_one_more(home):
     saved = after(home, "echo x >> top; git commit -qam 'Fix it' --author 'Ada <ada@box.test>'; echo y > new")
     log = home.shell("git log --format='%an: %s' main..", saved.fetched()).ok()
-    assert log == "Dev: Commit what the run in job left uncommitted\nAda: Fix it\n"
+    assert log == "Dev: Add new\nAda: Fix it\n"
     assert home.shell("git status --short; git log -1 --format=%s").ok() == "?? new\nFix it\n"
 
 
@@ -182,19 +184,6 @@ def test_work_in_a_submodule_gets_a_branch_of_its_own(home, last):
 def test_checking_out_a_submodule_is_not_work(home):
     saved = after(home, "git submodule update -q --init; echo x >> sub/s", f"{SUBMODULE}; git submodule deinit -q sub")
     assert saved.files == {"sub/s": "modified"} and not saved.kept_because
-
-
-def push(home, saved):
-    return home.ask("push", cwd=home.cwd, branch="hopd/job", tip=saved.branches[""]["tip"], pushed=None, check_out=True)
-
-
-def test_a_push_that_would_lack_a_submodules_work_fails(home):
-    assert "submodule sub" in push(home, after(home, "echo x >> sub/s", f"{SUBMODULE}; {ORIGIN}")).err
-
-
-def test_a_push_with_new_lfs_files_leaves_its_branch_checked_out(home):
-    push(home, after(home, "echo larger > a", f"{LFS}; {ORIGIN}")).ok()
-    assert home.shell("git status --short --branch").ok() == "## hopd/job...origin/hopd/job\n"
 
 
 def test_lfs_files_that_were_on_another_branch_are_not_new(home):

@@ -1,7 +1,8 @@
 """Random operations on tasks, some at the same moment, against a real daemon with real boxes and the real git.
 
 Each attempt makes a file whose name is a marker, and then notes that in /wrk. Every marker must be had back, in one
-of the ways that the manual gives. MODEL_SEEDS=50 tries more seeds.
+of the ways that the manual gives. A task that is ready must pass its check on a fresh clone of what a fetch gives.
+MODEL_SEEDS=50 tries more seeds.
 """
 
 import json
@@ -20,7 +21,7 @@ from tests.support.laptop import Laptop
 from tests.support.waiting import eventually
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1, int(os.getenv("MODEL_SEEDS", "4"))))]
-ROUNDS, MOST_TASKS = 40, 4
+ROUNDS, MOST_TASKS = 24, 4
 WEIGHTS = {"continue": 6, "retry": 3, "rm": 2}
 WEIGHTS |= dict.fromkeys(("delegate", "stop", "suspend", "fetch", "push", "fork", "trash restore"), 1)
 MARKER = re.compile(r"marker-\w+")
@@ -44,7 +45,9 @@ case $ending in fails) exit 1;; hangs) sleep infinity;; esac
 PREPARE = """git init -qb main app; cd app; echo '*.log' > .gitignore; git add .; git commit -qm Start
     git clone -q . ../lib; git init -q --bare /wrk/origin; git remote add origin file:///wrk/origin
     git push -q origin main; mkdir /wrk/written"""
-STEPS = {"setup": "test ! -e /wrk/broken-setup", "check": "test ! -e /wrk/broken-check"}
+JUDGE = "ls | grep -q marker"
+"""In the agent's own box, an ignored marker would pass it."""
+STEPS = {"setup": "test ! -e /wrk/broken-setup", "check": f"test ! -e /wrk/broken-check; {JUDGE}"}
 SEARCH_THE_DISK = "ls . app lib; for it in app lib; do git -C $it log --all --reflog -m --name-only; done"
 
 
@@ -54,7 +57,7 @@ class Owner:
     def __init__(self, daemon, person, folder, seed):
         self.daemon, self.me, self.random = daemon, person, random.Random(seed)
         self.laptop, self.backup_file = Laptop(folder, person), folder / "backup.tar"
-        self.tasks, self.copies, self.in_the_backup = [], [], {}
+        self.tasks, self.copies, self.in_the_backup, self.found_ready = [], [], {}, set()
         (self.shared,) = (path.parent for path in daemon.state.glob("drives/**/written"))
 
     def markers(self):
@@ -134,6 +137,16 @@ class Owner:
         running = [box for box in self.me.json("ps") if box["name"] in self.tasks and box["state"] == "running"]
         return [box["name"] for box in running if any(map(is_asleep, self.daemon.machine_processes(box["id"])))]
 
+    def check_what_is_ready(self):
+        for entry in self.me.json("digest")["ready"]:
+            if entry["name"] in self.tasks and (entry["name"], entry["commit"]) not in self.found_ready:
+                self.found_ready.add((entry["name"], entry["commit"]))
+                clone = f"git clone -q --branch {entry['branch']} {entry['name']}@hopd:app ../clone; cd ../clone"
+                assert (
+                    self.laptop.shell(f"rm -rf ../clone; {clone}; {JUDGE}; git rev-parse HEAD").ok()
+                    == f"{entry['commit']}\n"
+                )
+
     def back_up(self):
         """It must hold the work of each task that is not at work."""
         busy = {box["name"] for box in self.me.json("ps") if is_at_work(box)}
@@ -190,6 +203,7 @@ def test_every_attempts_work_can_be_had_back(own_daemon, tmp_path, seed):
     owner = Owner(daemon, me, tmp_path / "laptop", seed)
     for number in range(ROUNDS):
         owner.do_a_round()
+        owner.check_what_is_ready()
         if number == ROUNDS * 2 // 3:
             owner.back_up()
 

@@ -35,10 +35,14 @@ class Assignment:
     """Where `box-guest launch` puts what it prepares."""
     spawn: int = 0
     """How many boxes of its own the box may have."""
+    stops_at_a_failure: bool = False
+    """For a script of several commands, such as a check: any that fails is the end of it."""
+    how_it_is_judged: str = ""
+    """What becomes of a delegated task's work, for the end of the brief."""
 
     @property
     def brief(self) -> str:
-        return _BRIEF + _FLEET_BRIEF.format(spawn=self.spawn) * bool(self.spawn)
+        return _BRIEF + _FLEET_BRIEF.format(spawn=self.spawn) * bool(self.spawn) + self.how_it_is_judged
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Report:
     rate_limited: bool = False
     at_work: bool = False
     """It has begun a turn, so an earlier `ok` was not its last word."""
+    used_a_tool: bool = False
     background: Literal["", "commands", "agents"] | None = None
     """What it has running in the background. It begins another turn when that ends."""
     denials: list[dict[str, str]] = field(default_factory=list)

@@ -109,6 +109,8 @@ class ClaudeCode:
         if kind == "rate_limit_event" and limit.get("status") == "rejected":
             moment = limit.get("resetsAt")
             return Report(resets_at=moment) if isinstance(moment, int | float) and 0 < moment < 1e10 else None
+        if kind == "user" and any(step.call for step in self.steps(event)):
+            return Report(used_a_tool=True)
         if kind != "result":
             return None
         # `subtype` says "success" even for a failed API call.

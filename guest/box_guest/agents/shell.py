@@ -1,8 +1,26 @@
 """No agent at all: the task is a shell command, and its output is only text."""
 
+import re
 from collections.abc import Iterator
 
 from box_guest.agents.adapter import Assignment, Event, Launch, Report, Step
+
+_READS_ONLY_THE_START = re.compile(
+    r"\byes\b[^\n]*\||\|&?\s*(head\b|[ef]?grep\b[^|\n]*\s(-\w*[qml]|--quiet|--silent|--max-count)|rg\b|sed\b|awk\b|read\b)"
+)
+# Under pipefail, a writer that such a reader has cut off fails its pipeline, and turns an `if` round. So there the
+# statuses are looked at before the next command instead. 141 is that of a writer which was cut off.
+_FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS = """set -T; trap '
+    hopd_statuses=("${PIPESTATUS[@]}")
+    for hopd_status in "${hopd_statuses[@]}"; do
+        (( hopd_statuses[-1] != 0 || hopd_status == 0 || hopd_status == 141 )) || exit "$hopd_status"
+    done' DEBUG"""
+
+
+def _stopping_at_a_failure(script: str) -> str:
+    """A program for bash that runs the script in the file `$0`."""
+    pipes = _FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS if _READS_ONLY_THE_START.search(script) else "set -o pipefail"
+    return f'set -e; {pipes}; eval "$(<"$0")\n\nexit"'
 
 
 class Shell:
@@ -10,7 +28,9 @@ class Shell:
     prints_events = False
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        return Launch(["sh", "-c", 'exec bash "$0" 2>&1', f"{folder}/task"], "", files={"task": assignment.task})
+        options = ["-c", _stopping_at_a_failure(assignment.task)] if assignment.stops_at_a_failure else []
+        argv = ["sh", "-c", 'exec bash "$@" 2>&1', "sh", *options, f"{folder}/task"]
+        return Launch(argv, "", files={"task": assignment.task})
 
     def conversation_files(self, conversation: str) -> list[str]:
         return []

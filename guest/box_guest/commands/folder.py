@@ -28,7 +28,7 @@ def run(words: list[str]) -> int:
         failure = error
     else:
         return 0
-    if words[0] == "push":  # Its output is for the owner.
+    if words[0] in ("hook", "push"):  # These are runs, whose output is for the owner.
         raise failure
     return failure.report_to_the_daemon()
 
@@ -38,7 +38,7 @@ def _reply(description: "dict[str, Any]", *parts: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def _describe(cwd: str | None, clone: str | None = None) -> str:
+def _describe(cwd: str | None, clone: str | None = None, pushes: bool = False) -> str:
     """By default it is `clone`, the one repository in the home folder, the image's WORKDIR, or else the home."""
     home, notice = os.path.expanduser("~"), ""
     if cwd:
@@ -56,8 +56,20 @@ def _describe(cwd: str | None, clone: str | None = None) -> str:
                 f"the home has several repositories ({names}), so the work is in the home itself; choose one with --cwd"
             )
     os.chdir(folder)
-    _reply({"cwd": os.getcwd(), "notice": notice})
+    _reply({"cwd": os.getcwd(), "notice": notice, "cannot_push": _why_it_cannot_push() if pushes else ""})
     return os.getcwd()
+
+
+def _why_it_cannot_push() -> str:
+    from box_guest.saving.baseline import root_of
+    from box_guest.saving.repository import Repository, is_on_this_disk
+
+    root = root_of(os.getcwd())
+    if not os.path.lexists(f"{root}/.git"):
+        return f"{root} is in no repository"
+    if (url := Repository(root).push_url()) is None:
+        return f"{root} has no remote called origin"
+    return f"the origin of {root} is on the box's own disk" if is_on_this_disk(url) else ""
 
 
 def _image_workdir() -> str | None:
@@ -68,17 +80,17 @@ def _image_workdir() -> str | None:
         return None
 
 
-def _begin(cwd: str | None, clone: str | None = None) -> None:
+def _begin(cwd: str | None, clone: str | None = None, pushes: bool = False) -> None:
     from box_guest.saving.baseline import note_baseline
 
-    note_baseline(_describe(cwd, clone))
+    note_baseline(_describe(cwd, clone, pushes))
 
 
-def _end(cwd: str, branch: str, conversation: list[str]) -> None:
+def _end(cwd: str, branch: str, conversation: list[str], subject: str = "") -> None:
     from box_guest.saving.baseline import read_baseline
     from box_guest.saving.save import Save
 
-    description, parts = Save(read_baseline(cwd)).run(branch, conversation)
+    description, parts = Save(read_baseline(cwd)).run(branch, subject, conversation)
     _reply(description, *parts)
 
 
@@ -103,9 +115,67 @@ def _reopen(cwd: str, adopt: bool) -> None:
 def _restore(cwd: str, label: str) -> None:
     from box_guest.saving.restoring import restore
 
+    restore(cwd, label, *_read_save())
+    _reply({})
+
+
+def _read_save() -> "tuple[dict[str, Any], list[bytes]]":
+    """Its two patches are not sent."""
     description = json.loads(sys.stdin.buffer.readline())
-    parts = [sys.stdin.buffer.read(size) for size in description["sizes"][2:]]  # The two patches are not sent.
-    restore(cwd, label, description, parts)
+    return description, [sys.stdin.buffer.read(size) for size in description["sizes"][2:]]
+
+
+def _identity() -> None:
+    """Takes the user's name and address from the git settings on stdin, unless this machine has been given some."""
+    from box_guest.saving.git import Git
+
+    git, settings = Git(os.path.expanduser("~")), sys.stdin.buffer.read()
+    if (git.value("config", "user.email") or "").endswith(".hopd.invalid"):
+        for key in ("user.name", "user.email"):
+            if value := git.raw("config", "--file=-", key, stdin=settings, allowed=(0, 1, 128)).strip():
+                git.raw("config", "--global", "--", key, os.fsdecode(value))
+    _reply({})
+
+
+def _check_out(cwd: str, branch: str, at_the_base: bool, keeps_files: bool) -> None:
+    from box_guest.saving import clean_machine
+
+    clean_machine.check_out(cwd, *_read_save(), branch, at_the_base=at_the_base, keeps_files=keeps_files)
+    if at_the_base:
+        clean_machine.keep_writes_off_the_shared_folder()
+    _reply({})
+
+
+def _return_to(place: str, branch: str, commit: str) -> None:
+    from box_guest.saving.clean_machine import return_to
+
+    return_to(place, branch, commit)
+    _reply({})
+
+
+def _outputs() -> None:
+    from box_guest.saving.restoring import put_back_outputs
+
+    description, (_loose, _conversation, contents, *_packs) = _read_save()
+    put_back_outputs(description, contents)
+    _reply({})
+
+
+def _send_large_files(place: str, span: list[str]) -> None:
+    from box_guest.saving import large_files
+    from box_guest.saving.repository import Repository
+
+    large_files.send(Repository(place), span)
+
+
+def _receive_large_files(place: str, object_format: str) -> None:
+    from box_guest.saving import large_files
+    from box_guest.saving.git import Git
+    from box_guest.saving.repository import Repository
+
+    if not os.path.lexists(f"{place}/.git"):  # The run made it.
+        Git("/").raw("init", "--quiet", f"--object-format={object_format}", place)
+    large_files.receive(Repository(place))
     _reply({})
 
 
@@ -115,33 +185,52 @@ def _serve(folder: str, size: int, command: str) -> None:
     sys.exit(serve_with_a_lent_pack(folder, size, command))
 
 
-def _push(cwd: str, branch: str, tip: str, pushed: str | None, check_out: bool) -> None:
-    """This one is a run's task, and prints for the owner. `check_out` leaves the branch checked out, for --then."""
-    from box_guest.saving import baseline, next_attempt
-    from box_guest.saving.git import GITLINK, Git
+def _hook(place: str, tip: str, base: str | None) -> None:
+    from box_guest.saving.publishing import run_pre_commit_hook
     from box_guest.saving.repository import Repository
 
-    before, ref = baseline.read_baseline(cwd), f"refs/heads/{branch}"
-    main = before.last.main or ""
-    repository = next_attempt.adopt_last_commit(before, main, ref) if check_out else Repository(before.place_of(main))
-    if repository.setting("remote.origin.url") is None:
-        raise CommandError("the repository has no remote called origin", "add one, or use --repo", 1)
-    inside = [folder for folder in before.last.tips if folder and not os.path.isabs(folder)]
-    for folder, (mode, _) in repository.git.entries_in(tip, inside).items():
-        inner = Git(os.path.join(before.root, folder))
-        if mode == GITLINK and inner.lines("rev-list", "-1", before.last.tips[folder][-1], "--not", "--remotes"):
-            raise CommandError(f"the work in the submodule {folder} is on no remote", "fetch it from the box", 1)
-    for key, value in (("remote", "origin"), ("merge", ref)):
-        repository.git.raw("config", f"branch.{branch}.{key}", value)
-    os.chdir(repository.folder)
-    os.environ["GIT_TERMINAL_PROMPT"] = "0"
-    # After a rebase it replaces its own earlier push, but never anyone else's.
-    lease = (
-        [f"--force-with-lease={ref}:{pushed}"]
-        if pushed and not repository.git.succeeds("merge-base", "--is-ancestor", pushed, tip)
-        else []
-    )
-    os.execvp("git", ["git", "push", *lease, "origin", f"{tip}:{ref}"])
+    sys.exit(run_pre_commit_hook(Repository(place), tip, base))
+
+
+def _scan(place: str, url: str | None, is_shared: bool, tip: str, base: str | None) -> None:
+    """What to look for comes on stdin."""
+    from box_guest.saving import publishing, secret_scan
+    from box_guest.saving.repository import Repository
+
+    repository = Repository(place)
+    destination = publishing.destination_of(repository, url, is_shared=is_shared)
+    _reply(secret_scan.find_secret(repository, destination, tip, base, json.load(sys.stdin)) or {})
+
+
+def _push(
+    place: str,
+    url: str | None,
+    is_shared: bool,
+    tip: str,
+    branch: str,
+    pushed: str | None,
+    inner: list[str],
+    no_verify: bool,
+) -> None:
+    from box_guest.saving import publishing
+    from box_guest.saving.repository import Repository
+
+    repository = Repository(place)
+    destination = publishing.destination_of(repository, url, is_shared=is_shared)
+    publishing.check_submodules_are_pushed(repository, tip, inner)
+    publishing.push(repository, destination, branch, tip, pushed, no_verify=no_verify)
+
+
+def _pushed(place: str, branch: str, tip: str, adopts_in: str | None) -> None:
+    """`adopts_in` is the working folder, in the run's own machine. The branch is then checked out too."""
+    from box_guest.saving import baseline, next_attempt, publishing
+    from box_guest.saving.repository import Repository
+
+    if adopts_in:
+        before = baseline.read_baseline(adopts_in)
+        next_attempt.adopt_last_commit(before, before.last.main or "", f"refs/heads/{branch}")
+    publishing.note_the_push(Repository(place), branch, tip)
+    _reply({})
 
 
 _ACTIONS: "dict[str, Any]" = {
@@ -152,5 +241,14 @@ _ACTIONS: "dict[str, Any]" = {
     "reopen": _reopen,
     "restore": _restore,
     "serve": _serve,
+    "identity": _identity,
+    "check-out": _check_out,
+    "return-to": _return_to,
+    "outputs": _outputs,
+    "send-large-files": _send_large_files,
+    "receive-large-files": _receive_large_files,
+    "hook": _hook,
+    "scan": _scan,
     "push": _push,
+    "pushed": _pushed,
 }

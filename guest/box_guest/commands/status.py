@@ -1,12 +1,13 @@
 """usage: box-guest status STATUS [MESSAGE]
 
-Sets what the box's owner sees in ps. STATUS is working, needs-you, done or idle.
+Sets what the box's owner sees in ps. STATUS is working, needs-you, done, failed or idle. A run that ends with
+failed as its status has failed, and MESSAGE is the reason.
 """
 
 from box_guest.commands.calls import call
 from box_guest.commands.failure import CommandError
 
-STATUSES = ("working", "needs-you", "done", "idle")
+STATUSES = ("working", "needs-you", "done", "failed", "idle")
 
 
 def run(words: list[str]) -> int:

@@ -4,8 +4,11 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from box_guest.saving.commit_message import commit_message
 from box_guest.saving.files import Files
 from box_guest.saving.git import GITLINK, Entry
+from box_guest.saving.inherited import Inherited, Noted
+from box_guest.saving.merge_base import merge_base
 from box_guest.saving.repository import Before, Repository
 
 _FEW_TAGS = 50
@@ -18,8 +21,9 @@ class Branch:
 
     repository: Repository
     before: Before
-    committed: dict[str, tuple[Entry | None, Entry | None]] = field(init=False)
-    staged: dict[str, tuple[Entry | None, Entry | None]] = field(init=False)
+    earlier_tips: list[str]
+    """Those of the earlier saves, oldest first."""
+    noted: Noted | None
     entries: dict[str, Entry | None] = field(default_factory=dict)
     """Each path that the run touched, as the branch's last commit has it."""
     tip: str | None = None
@@ -27,7 +31,17 @@ class Branch:
     """Repositories inside this one that were added by accident, as by `git add -A`. The branch has their files."""
 
     def __post_init__(self) -> None:
-        self.committed, self.staged = self.repository.committed(self.before), self.repository.newly_staged(self.before)
+        repository, before = self.repository, self.before
+        self.merge_base = merge_base(repository, before)
+        settled = dict.fromkeys(filter(None, [before.head, self.merge_base, *self.earlier_tips[-1:]]))
+        self.inherited = Inherited(repository, before, self.noted, list(settled))
+        self.head = self.inherited.take_out_of(repository.head, [*before.known, *self.on_remotes.values()])
+        """The last of the run's own commits."""
+        self.committed = repository.committed(before, self.head)
+        staged = repository.newly_staged(before)
+        left_out = self.inherited.untracked(set(staged))
+        left_out |= {path for path, (old, _) in self.inherited.changes(set(staged)).items() if staged[path][1] == old}
+        self.staged = {path: change for path, change in staged.items() if path not in left_out}
 
     def ignored(self, paths: set[str]) -> set[str]:
         def tracked(matching: set[str]) -> set[str]:
@@ -46,7 +60,7 @@ class Branch:
 
         A pointer to a commit is of no use to whoever fetches, unless `.gitmodules` says where that commit is.
         """
-        found = self.repository.git.entries_in(self.repository.head, folders)
+        found = self.repository.git.entries_in(self.head, folders)
         found |= {path: new for path, (_, new) in self.repository.staged.items() if new}
         links = {path for path in folders if found.get(path, ("",))[0] == GITLINK}
         if new := links - self.repository.git.entries_in(self.before.head, links).keys():
@@ -55,11 +69,13 @@ class Branch:
             self.flattened = new - registered
         return links - self.flattened
 
-    def commit(self, changed: set[str], ignored: set[str], earlier_tip: str | None, name: str) -> None:
+    def commit(self, changed: set[str], ignored: set[str], subject: str) -> None:
         """Only what the run touched is added, so what was there before it, as a set-up leaves it, stays out."""
         repository, files = self.repository, Files(self.repository.folder)
-        git, head = repository.git, repository.head
-        paths = (changed - ignored) | self.committed.keys() | self.staged.keys()
+        git, head = repository.git, self.head
+        untracked = self.inherited.untracked(changed - ignored - self.committed.keys())
+        self.inherited.left_out |= untracked
+        paths = (changed - ignored - untracked) | self.committed.keys() | self.staged.keys()
         known = git.entries_in(head, paths)
         links = {path for path, (_, new) in self.staged.items() if new and new[0] == GITLINK}
         links |= {path for path, entry in known.items() if entry[0] == GITLINK}
@@ -72,13 +88,15 @@ class Branch:
         if uncommitted:
             tree = git.edit_tree(head and git.lines("rev-parse", f"{head}^{{tree}}")[0], uncommitted)
             same = f"{tree} {head or ''}"
-            if earlier_tip and git.value("log", "-1", "--ignore-missing", "--format=%T %P", earlier_tip) == same:
-                self.tip = earlier_tip
-            else:
-                message = f"Commit what the run in {name.rpartition('/')[2]} left uncommitted"
-                (self.tip,) = git.lines(
-                    "commit-tree", "--no-gpg-sign", "-m", message, *(["-p", head] if head else []), tree
-                )
+            for earlier_tip in self.earlier_tips[-1:]:
+                if git.value("log", "-1", "--ignore-missing", "--format=%T %P", earlier_tip) == same:
+                    self.tip = earlier_tip
+                    return
+            # The task's words describe this commit only if the run has made none of its own.
+            is_all_the_work = head in (self.before.head, self.merge_base, *self.earlier_tips)
+            message = commit_message(subject if is_all_the_work else "", uncommitted, known)
+            parents = ["-p", head] if head else []
+            (self.tip,) = git.lines("commit-tree", "--no-gpg-sign", *parents, tree, stdin=[message.rstrip()])
 
     @cached_property
     def on_remotes(self) -> dict[str, str]:
@@ -97,7 +115,7 @@ class Branch:
     def new_refs(self) -> dict[str, str]:
         """The branches and tags that the run made or moved, other than by following a remote."""
         moved = {
-            ref: oid
+            ref: self.inherited.replacements.get(oid) or oid
             for ref, oid in self.repository.refs.items()
             if ref.startswith(("refs/heads/", "refs/tags/")) and self.before.refs.get(ref) != oid
         }

@@ -113,10 +113,12 @@ class Files:
         found = self.git.with_index(f"{STORE}/scratch").hash_files(filter(self.is_file, paths), {})
         return {path: found.get(path) for path in paths}
 
+    def delete(self, paths: Iterable[str]) -> None:
+        for path in filter(self.is_file, paths):
+            os.unlink(os.path.join(self.root, path))
+
     def put_back(self, entries: Entries) -> None:
-        for path in entries:
-            if self.is_file(path):
-                os.unlink(os.path.join(self.root, path))
+        self.delete(entries)
         scratch = self.git.with_index(f"{STORE}/scratch")
         scratch.set_entries({path: entry for path, entry in entries.items() if entry})
         scratch.raw("checkout-index", "--all", "--force")

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from box_guest import MAX_SAVED_REFS
 from box_guest.saving.branch import Branch
+from box_guest.saving.large_files import large_files_in
 
-_ELSEWHERE = "it has work on another branch, in a stash or in another worktree"
 # What git writes by itself in ordinary use, or what is checked below by its meaning.
 _ACCOUNTED_FOR = re.compile(
     r"(|ORIG_|FETCH_|REBASE_)HEAD|AUTO_MERGE|(COMMIT|TAG)_EDITMSG|(MERGE|SQUASH)_MSG|MERGE_RR|index|sharedindex\.\w+"
@@ -32,22 +32,50 @@ class Leftover(NamedTuple):
     """Work that only the box's disk holds."""
 
     text: str
-    kind: Literal["lfs", "other"] = "other"
-    """A push carries large files, so after one they are no longer left over."""
+    kind: Literal["lfs", "unfinished", "worktree", "aside", "other"] = "other"
+    """The daemon's `LeftoverKind` says what each means."""
 
 
-def leftovers(branch: Branch, saved_before: list[str], git_dirs: list[str]) -> Iterator[Leftover]:
-    """`saved_before` are the tips of earlier saves, and `git_dirs` those of all the run's repositories."""
-    yield from map(Leftover, _outside_the_branch(branch, saved_before, git_dirs))
-    if _has_new_lfs_files(branch):
+def leftovers(branch: Branch, git_dirs: list[str]) -> Iterator[Leftover]:
+    """`git_dirs` are those of all the run's repositories."""
+    yield from _unfinished(branch)
+    yield from _in_commits(branch)
+    yield from map(Leftover, _outside_the_branch(branch, git_dirs))
+    if branch.tip and large_files_in(branch.repository, new_commits(branch)):
         yield Leftover("it has new Git LFS files, which only a push can carry", "lfs")
 
 
-def _outside_the_branch(branch: Branch, saved_before: list[str], git_dirs: list[str]) -> Iterator[str]:
+def new_commits(branch: Branch) -> list[str]:
+    return [branch.tip or "", *(f"^{oid}" for oid in (*branch.before.known, *branch.on_remotes.values()))]
+
+
+def _unfinished(branch: Branch) -> Iterator[Leftover]:
+    repository, before = branch.repository, branch.before.git_files or {}
+    own = os.path.relpath(repository.git_dir, repository.common_dir)
+    changed = {os.path.relpath(name, own) for name, now in repository.git_files().items() if before.get(name) != now}
+    if any(map(_UNFINISHED.fullmatch, changed)):
+        yield Leftover("it left a merge, rebase or bisection unfinished", "unfinished")
+    elif "AUTO_MERGE" in changed or branch.staged:
+        # A stash that does not apply leaves no other trace than these, and `git add` takes the first away.
+        unmerged = [line.partition("\t")[2] for line in repository.git.fields("ls-files", "--unmerged", "-z")]
+        marked = _with_new_conflict_markers(branch) if "AUTO_MERGE" in changed else []
+        for path in [*unmerged, *marked][:1]:
+            yield Leftover(f"it left a conflict in {path} unresolved", "unfinished")
+
+
+def _with_new_conflict_markers(branch: Branch) -> list[str]:
+    if not (branch.head and branch.tip):
+        return []
+    search = ("diff-tree", "-r", "--name-only", "-z", "--diff-filter=AM", "-G^(<<<<<<<|>>>>>>>) ")
+    touched = branch.repository.git.fields(*search, branch.head, branch.tip)
+    still_there = ("--literal-pathspecs", "grep", "-lz", "^<<<<<<< ", branch.tip, "--", *touched[:100])
+    return [name.partition(":")[2] for name in branch.repository.git.fields(*still_there, allowed=(0, 1)) if touched]
+
+
+def _outside_the_branch(branch: Branch, git_dirs: list[str]) -> Iterator[str]:
     if len(branch.new_refs) > MAX_SAVED_REFS:
         yield f"it made more than {MAX_SAVED_REFS:,} tags and branches"
     yield from _in_git_files(branch, git_dirs)
-    yield from _in_commits(branch, saved_before)
     in_a_commit = {old for old, _ in branch.staged.values()}
     for path, (old, staged) in branch.staged.items():
         # A file that was moved with `git mv` and then edited is staged as an old commit has it.
@@ -61,32 +89,15 @@ def _outside_the_branch(branch: Branch, saved_before: list[str], git_dirs: list[
             yield f"it changed the git setting {setting.split()[0]}, which no branch can hold"
 
 
-def _has_new_lfs_files(branch: Branch) -> bool:
-    """In any of its new commits, and not only the last."""
-    repository = branch.repository
-    if not (branch.tip and os.path.isdir(f"{repository.common_dir}/lfs/objects")):
-        return False
-    span = [branch.tip, *(f"^{oid}" for oid in (*branch.before.known, *branch.on_remotes.values()))]
-    small = ("--objects", "--no-object-names", "--filter=combine:object:type=blob+blob:limit=1k")
-    listed = repository.git.raw("rev-list", *small, "--ignore-missing", "--stdin", stdin="\n".join(span).encode())
-    return b"\nversion https://git-lfs.github.com/spec/" in repository.git.raw("cat-file", "--batch", stdin=listed)
-
-
 def _in_git_files(branch: Branch, git_dirs: list[str]) -> Iterator[str]:
     folder, before = branch.repository.common_dir, branch.before.git_files or {}
     for name, signature in branch.repository.git_files().items():
         path = f"{folder}/{name}"
         if before.get(name) == signature:
             continue
-        own = (
-            name.split("/", 2)[2]
-            if path.startswith(f"{branch.repository.git_dir}/") and name.startswith("worktrees/")
-            else name
-        )
-        if _UNFINISHED.fullmatch(own):
-            yield "it left a merge, rebase or bisection unfinished"
-        elif not (
-            _ACCOUNTED_FOR.fullmatch(name)
+        if not (
+            _UNFINISHED.fullmatch(name)
+            or _ACCOUNTED_FOR.fullmatch(name)
             or (name.startswith("modules/") and any(path.startswith(f"{it}/") for it in git_dirs if it != folder))
             or (name.startswith("hooks/") and _was_installed(path))
         ):
@@ -100,25 +111,30 @@ def _was_installed(hook: str) -> bool:
         return bool(_INSTALLED_HOOK.search(file.read(4096)))
 
 
-def _in_commits(branch: Branch, saved_before: list[str]) -> Iterator[str]:
-    repository, before = branch.repository, branch.before
-    worktrees = repository.worktrees()
-    if any(it[1:] and it[1:] != before.worktrees.get(place, [])[1:] for place, it in worktrees.items()):
-        yield _ELSEWHERE
-    remote = branch.on_remotes
-    moved = [oid for ref, oid in repository.refs.items() if before.refs.get(ref) != oid and ref not in remote]
-    moved += [new for _, new, _ in repository.log_of("refs/stash")] if "refs/stash" in repository.refs else []
-    safe = [branch.tip, *branch.new_tags.values(), *before.known, *saved_before, *remote.values()]
+def _in_commits(branch: Branch) -> Iterator[Leftover]:
+    repository, before, remote = branch.repository, branch.before, branch.on_remotes
+    safe = {branch.tip, *branch.new_tags.values(), *before.known, *branch.earlier_tips, *remote.values()}
+    safe |= {repository.head, *branch.inherited.replacements}
 
     def unsaved(tips: list[str]) -> bool:
         span = [*tips, *(f"^{oid}" for oid in safe if oid)]
-        tips_left = set(tips) - set(safe)
-        return bool(tips_left and repository.git.lines("rev-list", "-1", "--ignore-missing", "--stdin", stdin=span))
+        return bool(
+            set(tips) - safe and repository.git.lines("rev-list", "-1", "--ignore-missing", "--stdin", stdin=span)
+        )
 
-    if unsaved([*moved, *(it[0] for it in worktrees.values())]):
-        yield _ELSEWHERE
+    for place, (head, *changes) in repository.worktrees().items():
+        if (changes and changes != before.worktrees.get(place, [])[1:]) or unsaved([head]):
+            yield Leftover(f"it has work in the worktree {place}", "worktree")
+            safe.add(head)
+    if "refs/stash" in repository.refs and unsaved([new for _, new, _ in repository.log_of("refs/stash")]):
+        yield Leftover("it has work in a stash", "aside")
+    moved = {ref: oid for ref, oid in repository.refs.items() if before.refs.get(ref) != oid and ref not in remote}
+    moved.pop("refs/stash", None)
+    if unsaved(list(moved.values())):
+        ref = next(ref for ref, oid in moved.items() if unsaved([oid]))
+        yield Leftover(f"it has work on another branch, {ref.removeprefix('refs/heads/')}", "aside")
     elif unsaved(_left_behind(branch)):
-        yield "it left a commit on no branch"
+        yield Leftover("it left a commit on no branch", "aside")
 
 
 def _left_behind(branch: Branch) -> list[str]:

@@ -35,6 +35,15 @@ class Before:
     worktrees: dict[str, list[str]] = field(default_factory=dict)
     head_log_size: int = 0
     was_there: bool = False
+    branch: str | None = None
+    untracked: list[str] = field(default_factory=list)
+    """The files that git neither tracked nor ignored."""
+    merge_base: str | None = None
+    """That of the save which this machine was given."""
+    origin: str | None = None
+    push_url: str | None = None
+    had_a_hook: bool = True
+    """An earlier release did not note it."""
 
 
 class Repository:
@@ -88,6 +97,17 @@ class Repository:
     def setting(self, key: str) -> str | None:
         return next((it.partition("\n")[2] for it in self.config if it.partition("\n")[0] == key), None)
 
+    def push_url(self) -> str | None:
+        if self.setting("remote.origin.url") is None:
+            return None
+        return self.git.lines("remote", "get-url", "--push", "origin")[0]
+
+    def pre_commit_hook(self) -> str | None:
+        """Its whole path. `Git` turns hooks off by a setting of its own, which comes last."""
+        *configured, _off = self.git.lines("config", "--type=path", "--get-all", "core.hooksPath")
+        path = os.path.join(self.folder, configured[-1] if configured else f"{self.common_dir}/hooks", "pre-commit")
+        return path if os.path.isfile(path) and os.access(path, os.X_OK) else None
+
     def log_of(self, ref: str) -> list[tuple[str, str, str]]:
         """Its reflog, oldest first: the old commit, the new one, and the message."""
         if not (self.head and self.git.succeeds("reflog", "exists", ref)):
@@ -117,10 +137,7 @@ class Repository:
     def remote_outlives_the_box(self, ref: str) -> bool:
         """For a remote-tracking ref. A folder of this box does not, and another box need not."""
         url = self.setting(f"remote.{ref.split('/')[2]}.url")
-        if url is None or _ANOTHER_BOX.fullmatch(url):
-            return False
-        is_local = url.startswith(("/", ".", "~", "file:")) or ":" not in url
-        return not is_local or url.removeprefix("file://").startswith(f"{SHARED_FOLDER}/")
+        return not (url is None or _ANOTHER_BOX.fullmatch(url) or is_on_this_disk(url))
 
     def worktrees(self) -> dict[str, list[str]]:
         """For each other one, its HEAD and then its changes."""
@@ -156,6 +173,13 @@ class Repository:
             worktrees=worktrees,
             head_log_size=len(self.log_of("HEAD")),
             was_there=True,
+            branch=self.branch,
+            untracked=[
+                path.rstrip("/") for path in self.git.fields("ls-files", "--others", "--exclude-standard", "-z")
+            ],
+            origin=self.setting("remote.origin.url"),
+            push_url=self.push_url(),
+            had_a_hook=self.pre_commit_hook() is not None,
         )
 
     def as_it_was_made(self, held_elsewhere: list[str]) -> Before:
@@ -193,11 +217,11 @@ class Repository:
         )
         return list(dict.fromkeys([*self._words_in(PUSHED_TIPS), *on_remotes]))
 
-    def committed(self, before: Before) -> dict[str, tuple[Entry | None, Entry | None]]:
-        if before.head == self.head:
+    def committed(self, before: Before, head: str | None) -> dict[str, tuple[Entry | None, Entry | None]]:
+        if before.head == head:
             return {}
         empty = self.git.lines("mktree")[0]
-        return self.git.changes("diff-tree", before.head or empty, self.head or empty)
+        return self.git.changes("diff-tree", before.head or empty, head or empty)
 
     def newly_staged(self, before: Before) -> dict[str, tuple[Entry | None, Entry | None]]:
         return {path: it for path, it in self.staged.items() if before.staged.get(path, ()) != (it[1] and list(it[1]))}
@@ -242,3 +266,8 @@ def git_files_in(git_dir: str) -> dict[str, list[int]]:
                 about = os.lstat(f"{parent}/{name}")
                 found[f"{parent}/{name}"[len(git_dir) + 1 :]] = [about.st_size, about.st_mtime_ns]
     return found
+
+
+def is_on_this_disk(url: str) -> bool:
+    is_local = url.startswith(("/", ".", "~", "file:")) or ":" not in url
+    return is_local and not url.removeprefix("file://").startswith(f"{SHARED_FOLDER}/")

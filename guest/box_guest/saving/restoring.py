@@ -35,12 +35,12 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
     if baseline is None or baseline.label != label:
         for branch, pack in branches:
             if branch["was_there"] and branch["base"]:
-                git = _take_pack(root, branch, pack)
+                git = take_pack(root, branch, pack)
                 if git.value("rev-parse", "--quiet", "--verify", "HEAD") != branch["base"]:
                     _check_out(git, "--detach", branch["base"])
         baseline = note_baseline(os.path.realpath(root), label)
     for branch, pack in branches:
-        _restore_branch(baseline, branch, _take_pack(root, branch, pack))
+        _restore_branch(baseline, branch, take_pack(root, branch, pack))
     baseline.last.main = description["main"]
     if baseline.is_shared:
         _go_on_in_a_shared_folder(baseline, description, saved)
@@ -48,14 +48,18 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
         Files(root).put_back(dict.fromkeys(description["deleted"]))
         _unpack(loose, root)
     _unpack(conversation, home.home_folder())
-    start = 0
-    for output in description["outputs"]:
-        home.put_back_output(output["path"], output["mode"], output["time"], outputs[start : start + output["size"]])
-        start += output["size"]
+    put_back_outputs(description, outputs)
     os.makedirs(cwd, exist_ok=True)
     for branch, _ in branches:
         baseline.last.heads[branch["folder"]] = Repository(baseline.place_of(branch["folder"])).state()
     baseline.write()
+
+
+def put_back_outputs(description: dict[str, Any], contents: bytes) -> None:
+    start = 0
+    for output in description["outputs"]:
+        home.put_back_output(output["path"], output["mode"], output["time"], contents[start : start + output["size"]])
+        start += output["size"]
 
 
 def _is_shared(place: str) -> bool:
@@ -82,6 +86,7 @@ def _build_on(baseline: Baseline, branch: SavedBranch) -> None:
     before = baseline.repositories.setdefault(branch["folder"], Before())
     before.head, before.was_there = branch["base"], branch["was_there"]
     before.excluded, before.known = branch["needs"], [*before.known, *branch["needs"]]
+    before.branch, before.merge_base = branch.get("began_on"), branch.get("merge_base")
     baseline.last.tips[branch["folder"]] = [branch["tip"]]
 
 
@@ -96,6 +101,8 @@ def _go_on_in_a_shared_folder(
             if not Git(place).succeeds("cat-file", "-e", branch["tip"]):
                 Git(place).raw("index-pack", "--stdin", "--fix-thin", stdin=pack, allowed=(0, 128))
             baseline.last.tips[branch["folder"]] = [branch["tip"]]
+            if before := baseline.repositories.get(branch["folder"]):
+                before.push_url = branch.get("push_url") or before.push_url
 
 
 def _unpack(tar: bytes, folder: str) -> None:
@@ -113,7 +120,7 @@ def _put_back_the_set_up(baseline: Baseline, folder: str, work: set[str]) -> Non
     files.put_back({path: before.get(path) for path in paths})
 
 
-def _take_pack(root: str, branch: SavedBranch, pack: bytes) -> Git:
+def take_pack(root: str, branch: SavedBranch, pack: bytes) -> Git:
     os.makedirs(folder := os.path.join(root, branch["folder"]).rstrip("/"), exist_ok=True)
     git = Git(folder)
     if not os.path.lexists(f"{folder}/.git"):
@@ -132,6 +139,10 @@ def _take_pack(root: str, branch: SavedBranch, pack: bytes) -> Git:
 
 def _check_out(git: Git, *what: str) -> None:
     git.raw("checkout", "--quiet", "--force", *what)
+    update_submodules(git)
+
+
+def update_submodules(git: Git) -> None:
     if os.path.exists(f"{git.folder}/.gitmodules"):
         # One that is at a commit of the run's own fails here, and gets its pack next.
         git.succeeds("submodule", "update", "--init", "--recursive")

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,8 @@ from box_guest.saving.files import Files
 from box_guest.saving.git import GITLINK, Entry, TooLargeError
 from box_guest.saving.leftovers import Leftover, leftovers
 from box_guest.saving.packs import MOST_UNSHARED_HISTORY, Pack, make_pack
+from box_guest.saving.patch_base import at_the_base_of
+from box_guest.saving.repository import Repository
 from box_guest.saving.tars import make_tar
 
 _MOST_LISTED, _MOST_LEFTOVERS = 1000, 10
@@ -34,12 +37,21 @@ class Save:
         self._others = home.open_other_repositories(self._home.changed_repositories(baseline.home), baseline.root)
         held_elsewhere = [oid for before in baseline.repositories.values() for oid in before.excluded]
         self._branches = {
-            folder: Branch(repository, baseline.repositories.get(folder) or repository.as_it_was_made(held_elsewhere))
+            folder: Branch(
+                repository,
+                baseline.repositories.get(folder) or repository.as_it_was_made(held_elsewhere),
+                baseline.last.tips.get(folder, []),
+                None if os.path.isabs(folder) else partial(self._noted_in, folder),
+            )
             for folder, repository in (repositories | self._others.opened).items()
         }
         self._left: list[Leftover] = []
 
-    def run(self, branch_name: str, conversation: list[str]) -> tuple[dict[str, Any], list[bytes]]:
+    def _noted_in(self, folder: str, paths: set[str]) -> dict[str, Entry]:
+        found = self._files.git.entries_in(self._baseline.tree, (os.path.join(folder, path) for path in paths))
+        return {path.removeprefix(os.path.join(folder, "")): entry for path, entry in found.items()}
+
+    def run(self, branch_name: str, subject: str, conversation: list[str]) -> tuple[dict[str, Any], list[bytes]]:
         """Returns the description, and the parts whose sizes it gives.
 
         Those are the patch, the patch of the ignored files, a tar of the folder's files that no branch has, a tar of
@@ -51,7 +63,7 @@ class Save:
         changed_at_home = self._home.changed_files(baseline.home)
         changed = {*changes, *changed_at_home, *baseline.earlier_work}
         ignored = self.ignored(changed | tracked)
-        whole = self._commit(changed, ignored, branch_name)
+        whole = self._commit(changed, ignored, subject)
         saved = {folder: it for folder, it in self._branches.items() if it.tip and (it.has_work or not folder)}
         branches = [self._describe(folder, branch, branch_name) for folder, branch in saved.items()]
         in_the_folder = [folder for folder in saved if not os.path.isabs(folder)]
@@ -60,12 +72,17 @@ class Save:
         baseline.last.main = in_the_folder[0] if "" in saved or len(in_the_folder) == 1 else None
         self._remember(saved, whole, branch_name)
 
-        patch, ignored_patch = self._patches(before, after, changes, ignored)
         in_a_branch = _paths_in(saved)
+        inherited = (os.path.join(folder, path) for folder, it in saved.items() for path in it.inherited.left_out)
+        left_out = set(inherited) - in_a_branch - ignored
+        for folder in in_the_folder:
+            before = at_the_base_of(saved[folder], folder, self._files, before, after)
+        shown, apart = self._files.git.changes("diff-tree", before, after), ignored | left_out
+        patch, ignored_patch = self._patches(before, after, shown, apart)
         loose = {
             path: new
             for path, (_, new) in changes.items()
-            if path not in in_a_branch and (ignored_patch is not None or path not in ignored)
+            if path not in in_a_branch and (ignored_patch is not None or path not in apart)
         }
         unbranched = [path for path, new in loose.items() if new] + self._changed_exclude_files(saved)
         outputs = home.read_outputs(self._outputs(changes, changed_at_home))
@@ -74,12 +91,13 @@ class Save:
         parts = [patch, ignored_patch or b"", make_tar(baseline.root, unbranched), make_tar(home.home_folder(), talk)]
         parts.append(b"".join(outputs.contents))
         parts += [part for _, pack in branches for part in (pack.data, pack.index)]
-        listed = sorted(changes, key=lambda path: (path in ignored, path))[:_MOST_LISTED]
+        listed = sorted(shown, key=lambda path: (path in apart, path))[:_MOST_LISTED]
+        verbs = dict.fromkeys(ignored, "ignored") | dict.fromkeys(left_out, "left out")
         description = {
             "root": baseline.root,
-            "files": [
-                {"path": path, "change": "ignored" if path in ignored else _verb(*changes[path])} for path in listed
-            ],
+            "files": [{"path": path, "change": verbs.get(path) or _verb(*shown[path])} for path in listed],
+            "left_out": sorted(left_out)[:_MOST_LISTED],
+            "repositories": self._survey.repositories,
             "deleted": [path for path, new in loose.items() if not new],
             "changed": sorted(changes.keys() | baseline.earlier_work) if baseline.is_shared else [],
             "branches": [described for described, _ in branches],
@@ -178,7 +196,7 @@ class Save:
             found |= {os.path.join(folder, path) for path in self._branches[folder].ignored(own)}
         return found
 
-    def _commit(self, changed: set[str], ignored: set[str], branch_name: str) -> set[str]:
+    def _commit(self, changed: set[str], ignored: set[str], subject: str) -> set[str]:
         """Returns the repositories whose branches hold all their work, but perhaps for LFS files."""
         whole, git_dirs = set(), [it.repository.git_dir for it in self._branches.values()]
         repositories = {*self._survey.repositories, *self._home.repositories}
@@ -191,10 +209,9 @@ class Save:
             nested = own - _outside(own, inner)
             inside = ((it, self._branches.get(os.path.join(folder, it))) for it in submodules)
             own |= {path for path, it in inside if it and it.repository.head != it.before.head}
-            tips = self._baseline.last.tips.get(folder, [])
             also_ignored = branch.ignored(nested)
-            branch.commit(own, _below(folder, ignored) | also_ignored, next(reversed(tips), None), branch_name)
-            found = list(leftovers(branch, tips, git_dirs))
+            branch.commit(own, _below(folder, ignored) | also_ignored, subject)
+            found = list(leftovers(branch, git_dirs))
             self._note_leftovers(folder, found)
             if all(leftover.kind == "lfs" for leftover in found):
                 whole.add(folder)
@@ -205,10 +222,10 @@ class Save:
         self._left += [leftover._replace(text=leftover.text + place) for leftover in found]
 
     def _describe(self, folder: str, branch: Branch, branch_name: str) -> tuple[dict[str, Any], Pack]:
-        repository = branch.repository
+        repository, before = branch.repository, branch.before
         refs = dict(islice(branch.new_refs.items(), MAX_SAVED_REFS))
-        if repository.branch and repository.head:
-            refs[repository.branch] = repository.head
+        if repository.branch and branch.head:
+            refs[repository.branch] = branch.head
         refs[f"refs/heads/{branch_name}"] = branch.tip or ""
         pack = make_pack(repository, list(dict.fromkeys(refs.values())), branch.before.head, branch.before.excluded)
         if pack.needs_this_disk and branch.has_work:
@@ -221,9 +238,14 @@ class Save:
             "checked_out": repository.branch,
             "refs": refs,
             "needs": pack.needs,
-            "commits": repository.log(branch.tip or "", [*pack.needs, *filter(None, [branch.before.head])]),
-            "was_there": branch.before.was_there,
-            "origin": repository.setting("remote.origin.url"),
+            "merge_base": branch.merge_base,
+            "commits": repository.log(branch.tip or "", [*pack.needs, *filter(None, [before.head, branch.merge_base])]),
+            "was_there": before.was_there,
+            "began_on": before.branch,
+            # A run may change where origin leads. That counts only for a repository that began without one.
+            "origin": before.origin or repository.setting("remote.origin.url"),
+            "push_url": before.push_url or repository.push_url(),
+            "may_have_a_hook": before.had_a_hook,
         }
         return description, pack
 
@@ -231,6 +253,11 @@ class Save:
         """Also gives each repository the branch, so that a box that is kept can be fetched from in the same way."""
         last, ref = self._baseline.last, f"refs/heads/{branch_name}"
         last.heads = {folder: it.repository.state() for folder, it in saved.items() if folder in whole}
+        for folder, it in saved.items():
+            is_behind = it.repository.branch == ref and it.repository.head != it.tip
+            if is_behind and folder in whole and not self._baseline.is_shared:
+                it.repository.git.raw("reset", "--quiet", it.tip or "", "--")
+                last.heads[folder] = Repository(it.repository.folder).state()
         for folder, it in saved.items():
             last.tips[folder] = [*(tip for tip in last.tips.get(folder, []) if tip != it.tip), it.tip or ""]
         self._baseline.write()

@@ -70,8 +70,18 @@ async def retry(
 
 
 @app.command
-async def push(box: BoxName, /, *, fork: Fork = None, json: Json = False, caller: Caller) -> None:
+async def push(
+    box: BoxName,
+    /,
+    *,
+    fork: Fork = None,
+    no_verify: Annotated[
+        bool, Parameter(help="Push what a secret or a hook holds back.", show_default=False, negative=())
+    ] = False,
+    json: Json = False,
+    caller: Caller,
+) -> None:
     """Push a finished task's branch to origin"""
     found = await caller.find(box)
-    branch = await caller.fleet.work.push(caller.who, found, caller.tell, fork)
+    branch = await caller.fleet.work.push(caller.who, found, caller.tell, fork, no_verify=no_verify)
     await caller.show_box(json, found, f"{found.name} is pushing {branch}; follow it with: wait {found.name}")

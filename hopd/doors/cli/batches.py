@@ -14,7 +14,7 @@ from hopd.errors import UsageError
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.timetable import Timetable, parse_timing
 from hopd.fleet.boxes.options import parse_labels
-from hopd.fleet.views.digest import SECTIONS, Digest, DigestEntry
+from hopd.fleet.views.digest import SECTIONS, Digest, DigestEntry, verdict_in_words
 from hopd.fleet.views.models import AppliedView, view_schedule
 from hopd.fleet.work.delegations import Accepted
 from hopd.fleet.work.status import BAD_OUTCOMES
@@ -144,13 +144,14 @@ async def digest(
 
 def _tell(it: Digest, period: str, width: int) -> str:
     told = []
-    tellers = (_what_it_needs, _why_it_failed, _where_it_is, _what_it_does)
+    tellers = (_what_it_needs, _why_it_failed, _where_it_is, _what_it_said, _what_it_does)
     for (name, title), details in zip(SECTIONS.items(), tellers, strict=True):
         entries = getattr(it, name)
         shown = entries[-_MOST_IN_A_SECTION:]
         told += [f"{title} ({len(entries)})"] * bool(entries)
         for entry in shown:
             first, *more = details(entry)
+            more += [f"assumed {it.assumed:.40} for: {it.question:.80}" for it in entry.assumed]
             told.append(
                 line(f"  {entry.name:{max(len(it.name) for it in shown)}}  {' '.join(first[:1000].split())}", width)
             )
@@ -173,16 +174,24 @@ def _what_it_does(entry: DigestEntry) -> list[str]:
 
 def _why_it_failed(entry: DigestEntry) -> list[str]:
     last_lines = (entry.check_output or "").strip().splitlines()[-1:]
-    return [f"{entry.status}: {entry.message}", *(line(it.strip(), 74) for it in last_lines)]
+    on_the_base = ["the base fails too"] * entry.base_fails
+    return [f"{entry.status}: {entry.message}", *(line(it.strip(), 74) for it in last_lines), *on_the_base]
+
+
+def _what_it_said(entry: DigestEntry) -> list[str]:
+    return [entry.result or entry.task or "", *filter(None, [entry.message])]
 
 
 def _where_it_is(entry: DigestEntry) -> list[str]:
-    files = "" if entry.files is None else f"{entry.files} file{'s' * (entry.files != 1)}: "
-    summary = f"{files}{entry.message or entry.result or entry.task or ''}"
+    files = "" if entry.files is None else f"{entry.files:,} file{'s' * (entry.files != 1)}: "
+    lines = [f"{files}{entry.result or entry.message or entry.task or ''}", verdict_in_words(entry)]
+    if entry.result and entry.message:
+        lines.append(entry.message)
+    if entry.question:
+        lines.append(f"it asks: {entry.question}")
     if entry.branch is None:
-        return [summary, *([f"diff {entry.name}"] if entry.files else [])]
-    outputs = [f"outputs: {', '.join(entry.outputs)}"] if entry.outputs else []
-    if entry.files == 0:
-        return [summary, *outputs]
-    fetch = f"git fetch {entry.name}@HOST:{entry.repository} {entry.branch}"
-    return [summary, f"pushed to origin as {entry.branch}" if entry.pushed else fetch, *outputs]
+        return [*lines, *([f"diff {entry.name}"] if entry.files else [])]
+    if entry.files:
+        fetch = f"git fetch {entry.name}@HOST:{entry.repository} {entry.branch}"
+        lines.append(f"pushed to origin as {entry.branch}" if entry.pushed else fetch)
+    return [*lines, *([f"outputs: {', '.join(entry.outputs)}"] if entry.outputs else [])]

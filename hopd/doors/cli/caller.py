@@ -6,11 +6,12 @@ from typing import Annotated, Protocol
 
 from cyclopts import Parameter, validators
 
-from box_guest.text import decode, line
+from box_guest.text import line
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
 from hopd.errors import UsageError
 from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.base.exact_text import exact_text
 from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
@@ -66,7 +67,9 @@ class Context:
         if given != "-":
             return given
         data = await self.terminal.read_input(what, _MOST_INPUT)
-        return decode(data)
+        if len(data) > _MOST_INPUT:
+            raise UsageError(f"{what} is too long", "keep it under 1 MiB")
+        return exact_text(data, what)
 
     def tell(self, news: str) -> None:
         self.terminal.complain(rendering.news_text(news))

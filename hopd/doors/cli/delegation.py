@@ -4,10 +4,11 @@ import base64
 import time
 from typing import Annotated
 
+import anyio
 from cyclopts import Parameter
 
 from box_guest.durations import duration_in_words, format_duration
-from box_guest.text import block, decode
+from box_guest.text import block, line
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import (
     AttemptNumber,
@@ -26,7 +27,9 @@ from hopd.doors.cli.caller import (
 )
 from hopd.errors import UsageError
 from hopd.fleet.base.durations import seconds
+from hopd.fleet.base.exact_text import exact_text
 from hopd.fleet.views.models import BoxDetail
+from hopd.fleet.work.patch_files import PatchedFile, files_of
 from hopd.fleet.work.task_file import MAX_FILE, MAX_TASKS
 from hopd.fleet.work.task_options import BatchLimits, TaskOptions
 from hopd.store.records import Status
@@ -58,6 +61,9 @@ async def delegate(
     egress: Annotated[str | None, Parameter(help="open, none, ask, or hosts with commas.")] = None,
     label: Annotated[list[str] | None, Parameter(help="KEY=VALUE, for ps --label. May repeat.")] = None,
     check: Annotated[str | None, Parameter(help="A command that judges the work. Put -- before the task.")] = None,
+    check_in_place: Annotated[
+        bool, Parameter(help="Check in the task's own box, not in a clean machine.", show_default=False)
+    ] = False,
     retries: Annotated[int, Parameter(help="Hand a failed check back to the agent, this many times.")] = 0,
     push: Annotated[bool, Parameter(help="Push good work to origin, as hopd/NAME.", show_default=False)] = False,
     then: Annotated[str | None, Parameter(help="A command to run last, if all went well.")] = None,
@@ -105,8 +111,9 @@ async def _lines(caller: Context, text: str | None) -> list[str]:
     if text not in (None, "-"):
         raise UsageError("--each reads its tasks from stdin, and takes no other", "give each task a line there")
     data = await caller.terminal.read_input("the tasks", MAX_FILE)
-    lines = [line.strip() for line in decode(data).replace("\r", "\n").split("\n") if line.strip()]
-    if not 0 < len(lines) <= MAX_TASKS or len(data) > MAX_FILE:
+    given = exact_text(data, "the tasks") if len(data) <= MAX_FILE else ""
+    lines = [line.strip() for line in given.replace("\r", "\n").split("\n") if line.strip()]
+    if not 0 < len(lines) <= MAX_TASKS:
         raise UsageError(
             f"--each takes 1 to {MAX_TASKS:,} lines, of 1 MiB in all", "give them on stdin, as in < tasks.txt"
         )
@@ -127,7 +134,11 @@ async def wait(
     details = await caller.fleet.reports.receipts(caller.who, found)
     headings = ("NAME", "STATUS", "TOOK", "COST", "FILES", "CHECK", "RESULT")
     await caller.show(json, details, rendering.table(headings, map(_compared, details), caller.width))
-    return int(any(it.failed or it.status is Status.WORKING for it in details))
+    return int(any(it.failed or it.status is Status.WORKING or _ended_by_asking(it) for it in details))
+
+
+def _ended_by_asking(box: BoxDetail) -> bool:
+    return box.changed_nothing and box.status is Status.NEEDS_YOU
 
 
 def _compared(box: BoxDetail) -> tuple[object, ...]:
@@ -136,8 +147,8 @@ def _compared(box: BoxDetail) -> tuple[object, ...]:
         return box.name, box.status, "", "", "", "", said
     took = format_duration((run.ended_at or time.time()) - run.started_at)
     cost = "unknown" if run.unpriced_models else narration.cost(box.cost_usd, [])
-    files = "" if run.files is None else len(run.files)
-    return box.name, box.status, took, cost, files, run.check.state if run.check else "", said
+    files = "" if run.files is None else run.file_count
+    return box.name, box.status, took, cost, files, run.check.state if run.check else "not checked", said
 
 
 @app.command
@@ -146,6 +157,7 @@ async def diff(
     /,
     *,
     all: Annotated[bool, Parameter(help="Include the files that git ignores.", show_default=False)] = False,
+    stat: Annotated[bool, Parameter(help="Only the files, with their counts of lines.", show_default=False)] = False,
     attempt: AttemptNumber = None,
     json: Json = False,
     caller: Caller,
@@ -155,12 +167,25 @@ async def diff(
     if all:
         patch += ignored
     elif ignored:
-        caller.tell("files that git ignores were changed too; --all includes them")
-    if json or caller.terminal.width:
+        caller.tell("files that git ignores, or that were there untracked, were changed too; --all includes them")
+    if stat:
+        files = await anyio.to_thread.run_sync(files_of, patch)
+        await caller.show(json, {"files": [file._asdict() for file in files]}, _counts_of_lines(files))
+    elif json or caller.terminal.width:
         readable = patch.decode(errors="replace")
         await caller.show(json, {"diff": readable}, block(readable))
     else:
         await caller.terminal.write(patch)
+
+
+def _counts_of_lines(files: list[PatchedFile]) -> str:
+    def counts(added: int, removed: int) -> str:
+        return f"{f'+{added}':>7} {f'-{removed}':>7}"
+
+    rows = [f"{'binary':>15}" if it.is_binary else counts(it.added, it.removed) for it in files]
+    total = counts(sum(it.added for it in files), sum(it.removed for it in files))
+    listing = "".join(f"{row}  {line(file.path, 1000)}\n" for row, file in zip(rows, files, strict=True))
+    return f"{listing}{total}  in {len(files):,} file{'s' * (len(files) != 1)}\n"
 
 
 @app.command

@@ -1,10 +1,11 @@
 """The daemon's half of each `box-guest` command. Any of them may be repeated after a lost link."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from box_guest.streams import Message, Stream
 from hopd.doors import narration, rendering
 from hopd.doors.guest import requests
+from hopd.errors import RefusedError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.fleet import Fleet
@@ -21,6 +22,8 @@ class Calls:
     fleet: Fleet
     who: Principal
     box: Box
+    machine: Box
+    """Where the call comes from: the box itself, or a clean machine of its task."""
     stream: Stream
 
     async def answer(self, call: requests.Call) -> Message:
@@ -32,6 +35,8 @@ class Calls:
                 return await self._follow_agent(call)
             case requests.Ask():
                 return await self._ask(call)
+            case requests.StartSession() if self.machine.serves:
+                raise RefusedError("a session would outlast this machine", "use box-guest agent")
             case requests.StartSession():
                 options = Options(**call.model_dump(include=set(Options.model_fields)))
                 return {"session": (await guest.start_session(who, box, options, call.prompt, call.key)).id}
@@ -64,6 +69,8 @@ class Calls:
     async def _start_agent(self, call: requests.StartAgent) -> Message:
         options = Options(**call.model_dump(include=set(Options.model_fields)))
         request = RunRequest(call.key, call.task, options, env=call.env, out=call.out)
+        if self.machine.serves:
+            request = replace(request, machine=self.machine)
         run = await self.fleet.guest.start_run(self.who, self.box, request)
         control, name = self.fleet.info.ssh.ssh(CONTROL_LOGIN), self.box.name
         ways = f"Follow: {control} log {name} --follow  Stop: {control} stop {name}"

@@ -101,8 +101,11 @@ class GuestDoor:
                 await stream.send({})
             await ssh.serve_box(FromBox(parent, pace, partial(self._allowance, box)), stream)
 
-    async def _dispatch(self, box: Box, stream: Stream, request: requests.Request, held: AsyncExitStack) -> None:
-        guest, who = self._fleet.guest, Principal.of_box(box)
+    async def _dispatch(self, machine: Box, stream: Stream, request: requests.Request, held: AsyncExitStack) -> None:
+        """A task's clean machine acts as the task's box, and shares its allowances. Only its drive is its own."""
+        guest = self._fleet.guest
+        box = await guest.served_by(Principal.of_box(machine), machine) if machine.serves else machine
+        who = Principal.of_box(box)
         if isinstance(request, requests.Connect) and request.host == FLEET_HOST:
             await self._serve_fleet(box, stream, request)
             return
@@ -127,10 +130,10 @@ class GuestDoor:
                 records = await self._relay.look_up(request.name, request.kind, guest.relay_client(who, box))
                 await stream.send({"records": records and [record.hex() for record in records]})
             elif not isinstance(request, requests.Service):
-                await stream.send({"reply": await Calls(self._fleet, who, box, stream).answer(request)})
+                await stream.send({"reply": await Calls(self._fleet, who, box, machine, stream).answer(request)})
             elif request.op == "gateway":
                 slots = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)
                 await self._gateway.serve(stream, guest.gateway_client(who, box, slots))
             else:
-                async with self._allowance(box, "drive", 1):
-                    await guest.serve_drive(who, box, stream)
+                async with self._allowance(machine, "drive", 1):
+                    await guest.serve_drive(Principal.of_box(machine), machine, stream)

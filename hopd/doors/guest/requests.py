@@ -78,7 +78,7 @@ class Collect(BaseModel):
 
 class SetStatus(BaseModel):
     op: Literal["status"]
-    status: Literal["working", "needs-you", "done", "idle"]
+    status: Literal["working", "needs-you", "done", "failed", "idle"]
     message: Text
 
 

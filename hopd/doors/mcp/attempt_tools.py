@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import anyio
 from pydantic import Field
 
 from hopd.doors.mcp.fleet_toolbox import TOOLS, BoxName, BoxNames, Duration, Labels, select
@@ -9,6 +10,7 @@ from hopd.doors.mcp.paging import MAX_TEXT, brief, start_that_fits
 from hopd.doors.mcp.toolbox import Caller
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.work.attempt_changes import Changes
+from hopd.fleet.work.patch_files import files_of
 from hopd.fleet.work.status import parse_statuses
 
 Attempt = Annotated[int | None, Field(ge=1, lt=2**31, description="An earlier attempt's number, from box_attempts.")]
@@ -77,11 +79,16 @@ async def box_diff(
     box: BoxName,
     offset: Offset = 0,
     all: Annotated[bool, Field(description="Include the files that git ignores.")] = False,
+    stat: Annotated[bool, Field(description="Only the files, with the lines added and removed.")] = False,
     attempt: Attempt = None,
 ) -> object:
     """What a finished delegated run changed, as a patch. If `next` is not null, call again with it as the offset."""
     main, ignored = await caller.fleet.saved.diff(caller.who, await caller.find(box), attempt)
-    return _page("diff", main + ignored if all else main, offset)
+    patch = main + ignored if all else main
+    if stat:
+        files = await anyio.to_thread.run_sync(files_of, patch)
+        patch = "".join(f"+{file.added} -{file.removed} {file.path}\n" for file in files).encode()
+    return _page("diff", patch, offset)
 
 
 @TOOLS.tool(from_boxes=True)

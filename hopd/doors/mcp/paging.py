@@ -16,6 +16,7 @@ _ESSENTIAL = {"id", "name", "key", "created", "session", "box", "state", "status
     "needs_you",
     "failed",
     "ready",
+    "unchanged",
     "working",
     "cost_usd",
     "branch",

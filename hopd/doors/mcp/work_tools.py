@@ -53,6 +53,7 @@ async def box_delegate(
     egress: Egress = None,
     labels: dict[str, str] | None = None,
     check: Annotated[str | None, Field(description="A shell command that judges the work, such as make test.")] = None,
+    check_in_place: Annotated[bool, Field(description="Check in the task's own box, not a clean machine.")] = False,
     timeout: Duration = None,
     max_cost: Annotated[
         float | None, Field(description="US dollars. At this much, the box asks before going on.")
@@ -80,7 +81,7 @@ async def box_delegate(
 ) -> object:
     """Runs a task unattended, in a new box. Returns a list of the boxes at once: follow it with box_wait."""
     given = {key: value for key, value in locals().items() if key in TaskOptions.model_fields}
-    options = TaskOptions.model_validate(given | {"label": labels, "check": check or None})
+    options = TaskOptions.model_validate(given | {"label": labels})
     lines = [line.strip() for line in task.split("\n") if line.strip()][: MAX_TASKS + 1]
     requests = options.each(lines) if each and lines else [options.request(task)]
     accepted = await caller.fleet.delegations.delegate(

@@ -1,6 +1,5 @@
 """A saved diff, file by file, with numbered lines. A page gets its first lines, and asks for the others."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from hopd.errors import NotFoundError
+from hopd.fleet.work.patch_files import path_of, pieces_of
 
 _LINES_AT_ONCE, _FILES_OPEN, _MOST_FILES = 600, 20, 1000
 _LONGEST_LINE = 1000
@@ -34,19 +34,6 @@ class FileChange:
     """Where the lines that are not given start."""
 
 
-def _pieces(patch: bytes) -> list[bytes]:
-    return (b"\n" + patch).split(b"\ndiff --git ")[1:]
-
-
-def _path(piece: bytes) -> str:
-    """Both halves of the first line name the same file, since renames are not looked for."""
-    names = piece[:20_000].partition(b"\n")[0]
-    name = names[len(names) // 2 + 1 :]
-    if re.fullmatch(rb'"([^\\]|\\[abtnvfr"\\]|\\[0-3][0-7]{2})*"', name):  # Git quotes as C does.
-        name = codecs.escape_decode(name[1:-1])[0]
-    return name.decode(errors="replace").removeprefix("b/")[:_LONGEST_LINE]
-
-
 def _lines(body: bytes) -> Iterator[Line]:
     old = new = 0
     for found in re.finditer(rb"\n([^\n]+)", body):
@@ -64,12 +51,14 @@ def _change(piece: bytes, start: int, count: int) -> FileChange:
     body, notes = marker + rest, re.findall(rb"\n(new file|deleted file|new mode \d+|GIT binary)", head)
     note, length = b", ".join(notes[:3]).decode().replace("GIT ", ""), body.rstrip(b"\n").count(b"\n")
     lines = list(islice(_lines(body), start, start + count))
-    return FileChange(_path(piece), body.count(b"\n+"), body.count(b"\n-"), note, length, lines, start + count)
+    return FileChange(
+        path_of(piece)[:_LONGEST_LINE], body.count(b"\n+"), body.count(b"\n-"), note, length, lines, start + count
+    )
 
 
 def split_patch(patch: bytes) -> tuple[list[FileChange], int]:
     """Also returns how many files were left out."""
-    pieces, files, room = _pieces(patch), list[FileChange](), _LINES_AT_ONCE
+    pieces, files, room = pieces_of(patch), list[FileChange](), _LINES_AT_ONCE
     for piece in pieces[:_MOST_FILES]:
         files.append(_change(piece, 0, room if len(files) < _FILES_OPEN else 0))
         room -= len(files[-1].lines)
@@ -78,6 +67,6 @@ def split_patch(patch: bytes) -> tuple[list[FileChange], int]:
 
 def file_in(patch: bytes, number: int, start: int) -> FileChange:
     """`number` counts the patch's files from 0."""
-    for piece in _pieces(patch)[number : number + 1]:
+    for piece in pieces_of(patch)[number : number + 1]:
         return _change(piece, start, _LINES_AT_ONCE)
     raise NotFoundError("that file is not among the changes")

@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from box_guest import text
 from box_guest.durations import format_duration
-from hopd.doors import narration
+from hopd.doors import narration, receipts
 from hopd.doors.web.markdown import to_html
 from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.base.clock import iso_time
@@ -79,6 +79,8 @@ def _templates() -> jinja2.Environment:
         "duration": format_duration,
         "markdown": to_html,
         "quoted": shlex.quote,
+        "ask_in_words": receipts.ask_in_words,
+        "how_it_was_checked": receipts.how_it_was_checked,
     }
     content = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))
     templates.globals["release"] = hashlib.sha256(content).hexdigest()[:10]

@@ -7,6 +7,9 @@ from hopd.egress.providers.provider import Provider
 PROVIDERS = (ANTHROPIC, OPENAI)
 
 AGENT_CREDENTIALS = tuple(name for provider in PROVIDERS for name in provider.credentials)
+WITHHELD = tuple(name for provider in PROVIDERS for name in provider.withheld)
+MODEL_CREDENTIALS = (*AGENT_CREDENTIALS, *WITHHELD)
+"""All that stay out of boxes, whether or not they can pay for a run."""
 BOX_ENV = {name: value for provider in PROVIDERS for name, value in provider.box_env.items()}
 
 

@@ -136,6 +136,11 @@ ANTHROPIC = Provider(
     billed_requests=re.compile("POST /v1/messages"),
     free_requests=re.compile(r"POST /v1/messages/count_tokens|GET /v1/models(/\w[\w.-]*)?"),
     credentials=("ANTHROPIC_API_KEY", _OAUTH_TOKEN),
+    withheld=(
+        *("ANTHROPIC_AWS_API_KEY", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_IDENTITY_TOKEN", "AWS_BEARER_TOKEN_BEDROCK"),
+        *("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_FOUNDRY_API_KEY", "ANTHROPIC_FOUNDRY_AUTH_TOKEN"),
+        *("CLAUDE_CODE_OAUTH_REFRESH_TOKEN", "CLAUDE_CODE_SESSION_ACCESS_TOKEN"),
+    ),
     credential_start="sk-ant-",
     authorize=_authorize,
     read_usage=_read_usage,

@@ -99,6 +99,7 @@ OPENAI = Provider(
     box_env={"OPENAI_BASE_URL": f"{URL_IN_BOX}/v1"},
     billed_requests=re.compile("POST /v1/responses(/compact)?"),
     credentials=("OPENAI_API_KEY",),
+    withheld=("CODEX_API_KEY", "CODEX_ACCESS_TOKEN", "OPENAI_IDENTITY_TOKEN"),
     credential_start="sk-proj-",
     authorize=bearer,
     read_usage=_read_usage,

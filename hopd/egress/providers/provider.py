@@ -86,6 +86,8 @@ class Provider:
     """Both match a method, a space and a path. No other request is forwarded."""
     credentials: tuple[str, ...]
     """The secrets that can pay, in the order in which its own CLI prefers them. The last is the one to recommend."""
+    withheld: tuple[str, ...]
+    """The other variables by which its CLI takes a credential. The gateway cannot use them, and they stay outside."""
     credential_start: str
     """How its keys and tokens begin."""
     authorize: Callable[[Headers, Credential], Headers]

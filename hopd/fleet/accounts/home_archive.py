@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from box_guest.text import decode
-from hopd.egress.providers import AGENT_CREDENTIALS
+from hopd.egress.providers import AGENT_CREDENTIALS, MODEL_CREDENTIALS
 from hopd.errors import RefusedError, UsageError
 
 MAX_SIZE = 32 * 1024 * 1024
@@ -21,7 +21,7 @@ MAX_SIZE = 32 * 1024 * 1024
 MAX_ENTRIES = 20_000
 _EXAMPLE = "tar -C ~ -ch .claude/skills .gitconfig | ssh cli@HOST home set"
 _CREDENTIAL_FILES = (".credentials.json", ".codex/auth.json")
-_CREDENTIAL_FIELDS = ("primaryApiKey", "claudeAiOauth", "ANTHROPIC_AUTH_TOKEN", *AGENT_CREDENTIALS)
+_CREDENTIAL_FIELDS = ("primaryApiKey", "claudeAiOauth", *MODEL_CREDENTIALS)
 _CREDENTIAL = re.compile(rb"sk-(ant-[a-z]{3}\d\d|proj|svcacct)-[\w-]{60}")
 _AGENT_SETTINGS = re.compile(r"\.claude\.json.*|\.claude/(backups/.*|settings(\.local)?\.json)")
 _MACOS_LITTER = re.compile(r"(.*/)?(\._[^/]*|\.DS_Store)", re.DOTALL)

@@ -3,7 +3,7 @@
 import re
 
 from box_guest.text import decode
-from hopd.egress.providers import AGENT_CREDENTIALS, PROVIDERS
+from hopd.egress.providers import AGENT_CREDENTIALS, PROVIDERS, WITHHELD
 from hopd.errors import UsageError
 
 MAX_VALUE = 64 * 1024
@@ -54,9 +54,11 @@ def warnings_for(name: str, value: bytes, *, in_box: bool) -> list[str]:
         return [f"that looks like a value for {kind}, and the API would reject it as {name}"] * (kind != name)
     warnings = []
     starts = tuple(provider.credential_start.encode() for provider in PROVIDERS)
+    payers = f"{', '.join(AGENT_CREDENTIALS[:-1])} and {AGENT_CREDENTIALS[-1]}"
     if in_box and (_LOOKS_LIKE_AN_AGENTS.fullmatch(name) or value.startswith(starts)):
-        outside = f"{', '.join(AGENT_CREDENTIALS[:-1])} and {AGENT_CREDENTIALS[-1]}"
-        warnings.append(f"the real value of {name} enters your boxes, and pays for no run; only {outside} stay outside")
+        warnings.append(f"the real value of {name} enters your boxes, and pays for no run; only {payers} do")
+    elif name in WITHHELD and not in_box:
+        warnings.append(f"{name} pays for no run, as only {payers} do; --host gives it to one host's requests")
     if value.lower().startswith(b"bearer "):
         warnings.append(
             "the value starts with Bearer, which is stored with it; set it again if you meant just the token"

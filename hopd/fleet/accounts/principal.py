@@ -28,6 +28,7 @@ class Action(Enum):
     CREATE = "make boxes"
     MANAGE = "change or remove boxes"
     PURGE = "delete boxes for good"
+    OVERRIDE = "push what a secret or a hook holds back"
     SNAPSHOT = "make, use or remove snapshots"
     WORK = "start or stop work"
     EXECUTE = "run commands in boxes"
@@ -71,7 +72,7 @@ class Scope:
         return f"{place}\x1f{key}" if place else key
 
 
-USER = Scope(_RUNNING_BOXES | {Action.ACCOUNT, Action.PURGE})
+USER = Scope(_RUNNING_BOXES | {Action.ACCOUNT, Action.PURGE, Action.OVERRIDE})
 ADMIN = Scope(USER.actions | {Action.MONITOR, Action.ADMINISTER})
 
 

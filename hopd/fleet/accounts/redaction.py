@@ -1,21 +1,19 @@
 """Masks secrets in what the daemon keeps. It stops accidents, not an agent that encodes a value on purpose."""
 
-import json
 import re
 from collections.abc import Iterable
 from typing import Any
 
-SHORTEST = 4
-"""A shorter value would match all over ordinary text."""
+from hopd.fleet.accounts.secret_forms import forms_to_mask
+
 MASK_START = "[secret:"
-_SHORTEST_LINE = 8
 _TAGS = ("type", "subtype", "role")
 _KEYWORD = re.compile("[a-z_]{1,24}")
 
 
 class Redactor:
     def __init__(self, secrets: Iterable[tuple[str, bytes]] = ()) -> None:
-        masks = {form: mask(name) for name, value in secrets for form in _forms(value)}
+        masks = {form: mask(name) for name, value in secrets for form in forms_to_mask(value)}
         self._masks = list(masks.items())
         self.longest = max((len(form) for form in masks), default=0)
 
@@ -54,14 +52,3 @@ class Redactor:
 
 def mask(name: str) -> str:
     return f"{MASK_START}{name}]"
-
-
-def _forms(value: bytes) -> set[str]:
-    text = value.decode(errors="replace")
-    # Tools number or indent the lines of what they show, so each line of a long value counts too.
-    forms = {text, text.strip(), *(line for line in map(str.strip, text.splitlines()) if len(line) >= _SHORTEST_LINE)}
-    forms = {form for form in forms if len(form) >= SHORTEST}
-    for _depth in range(2):
-        escaped = {json.dumps(form, ensure_ascii=ascii_only)[1:-1] for form in forms for ascii_only in (True, False)}
-        forms |= escaped | {form.replace("/", "\\/") for form in escaped}
-    return forms

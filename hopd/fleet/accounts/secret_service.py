@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hopd.egress.policy import parse_pattern
-from hopd.egress.providers import AGENT_CREDENTIALS, alternatives_to
+from hopd.egress.providers import MODEL_CREDENTIALS, alternatives_to
 from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.accounts.pasted_secrets import clean_value, warnings_for
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
-from hopd.fleet.accounts.redaction import SHORTEST
+from hopd.fleet.accounts.secret_forms import SHORTEST
 from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME, SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.names import check_name
@@ -77,7 +77,7 @@ class SecretService(Operations):
             workspace=place[1],
             name=name,
             sealed=self._sealer.seal(value, place),
-            in_box=in_box or not (patterns or name in AGENT_CREDENTIALS),
+            in_box=in_box or not (patterns or name in MODEL_CREDENTIALS),
             hosts=patterns,
             git_only=git_only,
             query=query,
@@ -116,7 +116,7 @@ def check_secret_name(name: str) -> str:
         )
     if name in RESERVED_VARIABLES:
         raise UsageError(f"{name} is set by hopd in every box", "choose another name")
-    if name not in AGENT_CREDENTIALS and name.upper() in AGENT_CREDENTIALS:
+    if name not in MODEL_CREDENTIALS and name.upper() in MODEL_CREDENTIALS:
         raise UsageError(f"under the name {name} the credential would enter the box", f"write {name.upper()}")
     return name
 

@@ -5,11 +5,12 @@ import re
 
 from box_guest import FLEET_HOST, JAVA_AUTHORITIES, PLACEHOLDER, TRUST_ENV
 from hopd.egress.policy import matches
-from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, alternatives_to
+from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS, alternatives_to
 from hopd.egress.providers.provider import Credential
 from hopd.fleet.accounts.redaction import Redactor
+from hopd.fleet.accounts.secret_forms import forms_to_hold_back
 from hopd.store.queries import Store
-from hopd.store.records import Box, Secret
+from hopd.store.records import Box, RetiredSecret, Secret
 from hopd.store.sealing import Sealer
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
@@ -26,19 +27,24 @@ class SecretStore:
         # Each user's secrets are needed for every command and every line of output. Only the daemon changes them.
         self._cached: dict[int, list[Secret]] = {}
         self._redactors: dict[int, Redactor] = {}
-        self._retired: dict[int, list[Secret]] = {}
+        self._retired: dict[int, list[RetiredSecret]] = {}
 
     async def load(self) -> None:
         """Fails if the sealing key is the wrong one."""
         for secret in await self._store.secrets.all():
             self._open(secret)
             self._cached.setdefault(secret.user_id, []).append(secret)
+        for retired in await self._store.secrets.retired():
+            self._retired.setdefault(retired.user_id, []).append(retired)
 
     async def reload(self, user_id: int) -> None:
+        """Call it in the transaction that has changed the user's secrets."""
         fresh = await self._store.secrets.of(user_id)
-        # A replaced value is still masked, since a running command holds it and may yet print it.
-        retired = self._retired.get(user_id, []) + [secret for secret in self.of(user_id) if secret not in fresh]
-        self._retired[user_id], self._cached[user_id] = retired[-_RETIRED_KEPT:], fresh
+        values = {(secret.workspace, secret.name, self._open(secret)) for secret in fresh}
+        for secret in self.of(user_id):
+            if (secret.workspace, secret.name, self._open(secret)) not in values:
+                await self._store.secrets.retire(secret, _RETIRED_KEPT)
+        self._retired[user_id], self._cached[user_id] = await self._store.secrets.retired(user_id), fresh
         self._redactors.pop(user_id, None)
 
     def forget(self, user_id: int) -> None:
@@ -64,7 +70,7 @@ class SecretStore:
 
     def agent_credentials(self, user_id: int) -> list[bytes]:
         """The values of those that are meant to stay out of boxes."""
-        return [self._open(it) for it in self.of(user_id) if it.name in AGENT_CREDENTIALS and not it.in_box]
+        return [self._open(it) for it in self.of(user_id) if it.name in MODEL_CREDENTIALS and not it.in_box]
 
     def in_box_values(self, box: Box) -> dict[str, bytes]:
         found = self.in_workspace(box.user_id, box.workspace)
@@ -111,16 +117,23 @@ class SecretStore:
         bound = self._bound_to(box, host) if host else []
         return bound[0].name if bound and not any(it.git_only for it in bound) else None
 
+    def _known(self, user_id: int) -> list[Secret | RetiredSecret]:
+        return [*self._retired.get(user_id, []), *self.of(user_id)]
+
+    def to_hold_back(self, box: Box) -> dict[str, str]:
+        """What no push from the box may hold: the forms of each value that it was given, with their secrets' names."""
+        given = (it for it in self._known(box.user_id) if it.in_box and it.workspace in ("", box.workspace))
+        return {form: secret.name for secret in given for form in forms_to_hold_back(self._open(secret))}
+
     def mask(self, user_id: int, text: str) -> str:
         return self.redactor(user_id).text(text)
 
     def redactor(self, user_id: int) -> Redactor:
         if user_id not in self._redactors:
-            known = [*self._retired.get(user_id, []), *self.of(user_id)]
-            self._redactors[user_id] = Redactor((secret.name, self._open(secret)) for secret in known)
+            self._redactors[user_id] = Redactor((secret.name, self._open(secret)) for secret in self._known(user_id))
         return self._redactors[user_id]
 
-    def _open(self, secret: Secret) -> bytes:
+    def _open(self, secret: Secret | RetiredSecret) -> bytes:
         return self._sealer.open(secret.sealed, (secret.user_id, secret.workspace, secret.name))
 
 

@@ -1,5 +1,7 @@
 """The files that a user has laid over the home folder of each new box: skills, MCP servers, dotfiles."""
 
+import io
+import tarfile
 from dataclasses import dataclass
 
 import anyio
@@ -19,6 +21,7 @@ from hopd.store.records import Box, Home
 from hopd.store.sealing import Sealer, home_place
 
 MAX_HOMES = 20
+_GIT_SETTINGS = (".config/git/config", ".gitconfig")
 
 
 @dataclass
@@ -45,6 +48,22 @@ class HomeInstaller:
                         f"the files of home set could not be put in {box.name}: {cause or 'it did not say why'}",
                         "mend that and try again, or home set others",
                     )
+
+    async def git_settings(self, box: Box) -> bytes:
+        """The content of git's own files among them, in the order in which git would read them."""
+        files: dict[str, bytes] = {}
+        for home in sorted(await self._store.homes.of(box.user_id), key=lambda home: home.workspace):
+            names = [name for name in _GIT_SETTINGS if name in home.files and home.workspace in ("", box.workspace)]
+            if names and (sealed := await self._store.homes.content(box.user_id, home.workspace)):
+                packed = self._sealer.open(sealed, home_place(box.user_id, home.workspace))
+                files |= await anyio.to_thread.run_sync(_read_files, packed, names)
+        return b"\n".join(files[name] for name in _GIT_SETTINGS if name in files)
+
+
+def _read_files(packed: bytes, names: list[str]) -> dict[str, bytes]:
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        files = {it.name: archive.extractfile(it) for it in archive if it.name in names and it.isfile()}
+        return {name: file.read() for name, file in files.items() if file}
 
 
 @dataclass

@@ -147,14 +147,19 @@ class BoxLifecycle:
                     f"serve with --driver {box.driver} and stop that daemon, before changing drivers",
                 )
 
-        async def recover(box: Box) -> None:
-            await self._machines.adopt(box)
-            if box.removing or not box.ready:
-                try:
+        async def remove(box: Box) -> None:
+            try:
+                async with self._locks.lock(box_key(box)):
                     await self.remove_locked(box)
-                except HopdError as error:  # One box that cannot be removed must not keep the daemon from starting.
-                    log.error("could not remove a box", box=box.id, cause=str(error))
+            except HopdError as error:  # One box that cannot be removed must not keep the daemon from starting.
+                log.error("could not remove a box", box=box.id, cause=str(error))
 
+        unsettled = await self._store.boxes.left_unsettled()
         async with task_group() as group:
-            for box in await self._store.boxes.left_unsettled():
-                group.start_soon(recover, box)
+            for box in unsettled:
+                group.start_soon(self._machines.adopt, box)
+        # Only now, since a box's removal takes its clean machines with it.
+        async with task_group() as group:
+            for box in unsettled:
+                if box.removing or not box.ready:
+                    group.start_soon(remove, box)

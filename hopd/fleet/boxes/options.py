@@ -9,7 +9,7 @@ from itertools import islice
 
 from box_guest.durations import duration_in_words
 from hopd.egress.policy import Policy
-from hopd.egress.providers import AGENT_CREDENTIALS
+from hopd.egress.providers import MODEL_CREDENTIALS
 from hopd.errors import OptionError, UsageError
 from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME
 from hopd.fleet.base.durations import is_never, seconds
@@ -108,7 +108,7 @@ def valid_labels(pairs: Mapping[str, str]) -> dict[str, str]:
 def parse_env(pairs: Iterable[str]) -> dict[str, str]:
     env = _parse_pairs(pairs, "--env", VARIABLE_NAME, _LONGEST_VARIABLE)
     for name in env:
-        if name in AGENT_CREDENTIALS:
+        if name in MODEL_CREDENTIALS:
             raise UsageError(f"--env would store {name} unsealed", f"use secret set {name}")
         if name in RESERVED_VARIABLES:
             raise UsageError(f"{name} is set by hopd in every box", "leave it out")

@@ -1,7 +1,6 @@
 """Saves a running box into a snapshot's folder, and deletes such folders. Forks and backups use these too."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from hopd.errors import host_faults
 from hopd.files import make_folder, remove_tree
@@ -28,19 +27,24 @@ class SnapshotFiles:
     _lifecycle: BoxLifecycle
     _clock: Clock
 
-    async def take(
-        self, box: Box, name: str | None, progress: Progress, *, durable: bool = True, check_quota: bool = True
-    ) -> Snapshot:
+    async def take(self, box: Box, name: str | None, progress: Progress, **how: bool) -> Snapshot:
         """The snapshot is not marked ready, so the next daemon deletes it unless the caller has done that."""
-        take = partial(self.take_locked, name=name, progress=progress, durable=durable, check_quota=check_quota)
-        return await self._lifecycle.with_lock(box, take)
+        return await self._lifecycle.with_lock(box, lambda current: self.take_locked(current, name, progress, **how))
 
     async def take_locked(
-        self, box: Box, name: str | None, progress: Progress, *, durable: bool = True, check_quota: bool = True
+        self,
+        box: Box,
+        name: str | None,
+        progress: Progress,
+        *,
+        durable: bool = True,
+        check_quota: bool = True,
+        even_half_built: bool = False,
     ) -> Snapshot:
         """For a caller that holds the box's lock."""
         check_enterable(box)
-        await self._lifecycle.check_not_half_built(box)
+        if not even_half_built:
+            await self._lifecycle.check_not_half_built(box)
         await self._capacity.check_disk(box.user_id)
         if check_quota:
             await self._quotas.check_disk(box.user_id)

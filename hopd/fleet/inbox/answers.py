@@ -1,12 +1,13 @@
 """An owner's side of the questions: listing and answering them."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from hopd.errors import NotFoundError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.inbox.asks import Asks
 from hopd.store.queries import Store
-from hopd.store.records import Ask, AskState
+from hopd.store.records import Ask, AskState, Box
 
 MAX_ANSWER = 64 * 1024
 _WHY_CLOSED = {AskState.EXPIRED: "timed out", AskState.WITHDRAWN: "was withdrawn"}
@@ -16,6 +17,7 @@ _WHY_CLOSED = {AskState.EXPIRED: "timed out", AskState.WITHDRAWN: "was withdrawn
 class Inbox(Operations):
     _store: Store
     _asks: Asks
+    _follow_up: Callable[[Principal, Box, str], Awaitable[None]]
 
     @operation(Action.READ)
     async def open(self, who: Principal) -> list[Ask]:
@@ -40,6 +42,10 @@ class Inbox(Operations):
                 answer = dict(enumerate(options)).get(-1 if option is None else option) or match_answer(
                     ask, options, text
                 )
+                if ask.is_closing and (owner := await self._store.users.get(box.user_id)):
+                    # Whoever may answer steers the agent anyway, and is given nothing else of the owner's by this.
+                    await self._follow_up(Principal.of_user(owner, None), box, answer)
+                    return await self._asks.record_closing_answer(box, ask, answer)
                 if answered := await self._asks.record_answer(box, ask, answer):
                     return answered
         why = _WHY_CLOSED.get(ask.state) or f"was already answered {ask.answer!r:.80}"

@@ -39,6 +39,7 @@ class Question:
     default: str | None = None
     host: str | None = None
     """Only the daemon sets it, so a box can neither forge nor join a question about its egress."""
+    is_closing: bool = False
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Asks:
             options=[it.masked for it in stored],
             sealed_options=self._typed.seal(box, json.dumps(options)) if any(it.sealed for it in stored) else None,
             blocking=question.host is None,
+            is_closing=question.is_closing,
             created_at=self._clock(),
             expires_at=question.deadline,
             default_answer=question.default and self._typed.store(box, question.default).masked[:MAX_OPTION],
@@ -138,6 +140,10 @@ class Asks:
         """None if the question is no longer open."""
         stored = self._typed.store(box, answer)
         return next(iter(await self._close(lambda now: self._store.asks.answer(ask.id, *stored, now))), None)
+
+    async def record_closing_answer(self, box: Box, ask: Ask, answer: str) -> Ask:
+        masked = self._typed.store(box, answer).masked
+        return next(iter(await self._store.asks.answer_closing(ask.id, masked, self._clock())), ask)
 
     async def _close(self, close: Callable[[float], Awaitable[list[Ask]]]) -> list[Ask]:
         """Also marks their boxes to be woken, since a box sleeps while it waits for an answer."""

@@ -80,3 +80,25 @@ async def _collect(stream: Stream, stdin: bytes, limit: int, captured: Captured)
         ending = await stream.result()
         captured.status = status if isinstance(status := ending.get("exit"), int) else 255
         group.cancel_scope.cancel()
+
+
+async def pipe(
+    machines: Machines, source: Box, sending: list[str], target: Box, receiving: list[str], *, timeout: float
+) -> bool:
+    """Gives one box's command the output of another's, as it comes. Returns whether both succeeded."""
+    links = await machines.link(source), await machines.link(target)
+    with (
+        suppress(StreamClosedError),
+        anyio.move_on_after(timeout),
+        await links[0].open({"op": "command", "argv": sending, "env": {}}) as sender,
+        await links[1].open({"op": "command", "argv": receiving, "env": {}}) as receiver,
+    ):
+        sender.write_eof()
+        while (piece := await sender.read_any())[1]:
+            if piece[0] is not Kind.ERRORS:
+                await receiver.write(piece[1])
+        receiver.write_eof()
+        while (await receiver.read_any())[1]:
+            pass
+        return (await sender.result()).get("exit") == (await receiver.result()).get("exit") == 0
+    return False

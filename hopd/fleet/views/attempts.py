@@ -36,7 +36,7 @@ def _view(history: History, attempt: Attempt, usages: list[Usage], snapshot: str
         conversation=work.conversation if work else None,
         cost_usd=bill.cost_usd,
         tokens=bill.tokens._asdict(),
-        check=view_check(attempt.check_command, work, check),
+        check=view_check(attempt, save, work, check),
         saved=save is not None and not save.has_failed,
         base_commit=save.base_commit if save else None,
         head_commit=head_commit,
@@ -52,7 +52,7 @@ def as_of_attempt(facts: BoxFacts, history: History, attempt: Attempt) -> BoxFac
     is_under_way = attempt.outcome is None
     if not is_under_way:
         ending = attempt.model_dump(include={"outcome", "reason", "ended_at"})
-        errand = errand.model_copy(update={"phase": Phase.FINISHED, **ending})
+        errand = errand.model_copy(update={"phase": Phase.FINISHED, "changed_nothing": False, **ending})
     facts = replace(
         facts,
         runs=history.steps_of(attempt),

@@ -9,7 +9,7 @@ from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.inbox.notifications import Notifier
-from hopd.fleet.views.digest import SECTIONS, Brief, Digests
+from hopd.fleet.views.digest import SECTIONS, Brief, Digests, verdict_in_words
 from hopd.store.queries import Store
 from hopd.store.records import Webhook
 
@@ -52,7 +52,8 @@ def _lines(brief: Brief) -> list[str]:
         lines += [f"{title} ({count})"] * bool(count)
         for it in entries:
             said = " ".join((it.message or it.result or it.task or "")[:1000].split())
-            lines.append(f"  {it.name}: {said:.{_LONGEST_LINE}}")
+            verdict = f" ({verdict_in_words(it):.{_LONGEST_LINE}})" if name == "ready" else ""
+            lines.append(f"  {it.name}: {said:.{_LONGEST_LINE}}{verdict}")
         lines += [f"  and {count - len(entries)} more"] * (count > len(entries))
     lines += [f"The schedule {it.name} started nothing" for it in brief.failed_schedules[:_MOST_IN_A_SECTION]]
     return lines and [*lines, f"Cost: ${brief.cost_usd:.2f}"]

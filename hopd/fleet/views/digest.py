@@ -2,21 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel
 
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock, Moment
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.views.models import BoxView, ScheduleView, view_box, view_branch, view_schedule
+from hopd.fleet.views.models import (
+    Assumption,
+    BoxView,
+    ScheduleView,
+    question_of,
+    view_box,
+    view_branch,
+    view_latest_check,
+    view_schedule,
+)
 from hopd.fleet.work.status import BAD_OUTCOMES
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Status
 
 _BATCH = 200
-_OUTPUTS_LISTED = 5
-SECTIONS = {"needs_you": "Needs you", "failed": "Failed", "ready": "Ready", "working": "Still at work"}
+_FEW = 5
+SECTIONS = {
+    "needs_you": "Needs you",
+    "failed": "Failed",
+    "ready": "Ready",
+    "unchanged": "Changed nothing",
+    "working": "Still at work",
+}
 
 
 class DigestEntry(BoxView):
@@ -27,6 +43,17 @@ class DigestEntry(BoxView):
     """The paths of the first few."""
     check_output: str | None
     """The end of a failed check's."""
+    base_fails: bool
+    """That check fails without the work too."""
+    check: Literal["passed", "passed in place", "not checked"] | None
+    """None unless it is done."""
+    check_files: list[str]
+    """The first few tests, and files that define the check, that it has changed."""
+    commit: str | None
+    """The one that a fetch gives, and that the check ran on."""
+    question: str | None
+    """The one with which the agent's last message ends."""
+    assumed: list[Assumption]
     branch: str | None
     repository: str | None
     pushed: bool
@@ -38,6 +65,7 @@ class Digest(BaseModel):
     needs_you: list[DigestEntry] = []
     failed: list[DigestEntry] = []
     ready: list[DigestEntry] = []
+    unchanged: list[DigestEntry] = []
     working: list[DigestEntry] = []
     failed_schedules: list[ScheduleView] = []
     cost_usd: float = 0
@@ -72,8 +100,9 @@ class Digests(Operations):
                     usages += facts.usages
             found.counts = {name: len(entries) for name, entries in sections.items()}
             found.cost_usd, found.unpriced_models = (bill := Bill.of(usages)).known_cost, bill.unpriced
-            for name, outcomes in (("failed", list(BAD_OUTCOMES)), ("ready", [Status.DONE])):
-                settled = await reports.settled_since(who.boxes, since, [*outcomes], limit)
+            for name, outcomes in (("failed", BAD_OUTCOMES), ("ready", [Status.DONE]), ("unchanged", [Status.DONE])):
+                is_empty = name == "unchanged"
+                settled = await reports.settled_since(who.boxes, since, [*outcomes], limit, changed_nothing=is_empty)
                 sections[name] += map(_entry, await reports.facts(settled.latest_ids))
                 found.counts[name] += settled.count
                 found.cost_usd += settled.cost_usd
@@ -108,7 +137,17 @@ def _section(digest: Digest, facts: BoxFacts, entry: DigestEntry) -> list[Digest
         return digest.needs_you
     if facts.busy:
         return digest.working
-    return digest.failed if entry.status in BAD_OUTCOMES else digest.ready if entry.status is Status.DONE else None
+    if entry.status is not Status.DONE:
+        return digest.failed if entry.status in BAD_OUTCOMES else None
+    return digest.unchanged if facts.errand and facts.errand.changed_nothing else digest.ready
+
+
+def verdict_in_words(entry: DigestEntry) -> str:
+    """For one that is ready."""
+    verdict = "not checked" if entry.check == "not checked" else f"its check {entry.check}"
+    commit = f", at {entry.commit[:12]}" if entry.commit else ""
+    changed = f"; it changed {', '.join(entry.check_files)}" if entry.check_files else ""
+    return f"{verdict}{commit}{changed}"
 
 
 def _ended_at(facts: BoxFacts) -> float:
@@ -116,15 +155,24 @@ def _ended_at(facts: BoxFacts) -> float:
 
 
 def _entry(facts: BoxFacts) -> DigestEntry:
-    save, check, run = facts.save, facts.latest("check"), facts.latest("delegated")
-    has_failed = check and run and check.number > run.number and check.outcome in BAD_OUTCOMES
-    branch = view_branch(facts)
+    save, run, view, branch = facts.save, facts.latest("delegated"), view_box(facts), view_branch(facts)
+    judged = next((it for it in reversed(facts.runs) if it.role in ("refresh", "check")), None)
+    has_failed = judged and run and judged.number > run.number and judged.outcome in BAD_OUTCOMES
+    check = view_latest_check(facts)
+    verdict = ("passed in place" if check.in_place else "passed") if check and check.passed else "not checked"
+    lapsed = [ask for ask in facts.lapsed if facts.delegation or ask.run_id in [it.id for it in facts.runs]]
     return DigestEntry(
-        **dict(view_box(facts)),
+        **dict(view),
         **{name: branch[name] for name in ("branch", "repository", "pushed")},
         batch=facts.delegation and facts.delegation.task.batch_id,
         ask=facts.ask and facts.ask.id,
-        files=len(save.files) if save and save.files is not None else None,
-        outputs=[output.path for output in save.outputs[:_OUTPUTS_LISTED]] if save else [],
-        check_output=check.result if check and has_failed else None,
+        files=save.file_count if save and not save.has_failed else None,
+        outputs=[output.path for output in save.outputs[:_FEW]] if save else [],
+        check_output=judged.result if judged and has_failed else None,
+        base_fails=bool(check and check.base_fails),
+        check=verdict if view.status is Status.DONE else None,
+        check_files=check.changed_files[:_FEW] if check else [],
+        commit=branch["head_commit"],
+        question=question_of(facts),
+        assumed=[Assumption(question=ask.question, assumed=ask.assumed or "") for ask in lapsed[-_FEW:]],
     )

@@ -10,7 +10,7 @@ from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.work.save_format import from_home
 from hopd.fleet.work.session_log import EventPage
-from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
+from hopd.fleet.work.status import BAD_OUTCOMES, closing_question, ending_of, status_of
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import (
     Ask,
@@ -26,11 +26,11 @@ from hopd.store.records import (
     Status,
     SurfaceKind,
 )
-from hopd.store.task_records import AttemptKind, Output
+from hopd.store.task_records import Attempt, AttemptKind, Output, Save
 from hopd.store.transcripts import Page
 
 _HOST = socket.gethostname()
-STEPS = ("clone", "setup", "push", "then")
+STEPS = ("clone", "setup", "prepare", "refresh", "base", "hook", "push", "then")
 
 
 class BoxView(BaseModel):
@@ -65,10 +65,26 @@ class CheckView(BaseModel):
     exit_code: int | None = None
     output: str | None = None
     run: int | None = None
+    commit: str | None = None
+    """The one that it ran on."""
+    in_place: bool = False
+    """It ran in the task's own box, and not in a clean machine."""
+    base_fails: bool | None = None
+    """Whether it fails without the work too. That is tried only if it has failed."""
+    changed_files: list[str] = []
+    """The tests, and the files that define the check, that the work has changed."""
+    notices: list[str] = []
+
+
+class Assumption(BaseModel):
+    """A question that its owner did not answer in time."""
+
+    question: str
+    assumed: str
 
 
 class StepView(BaseModel):
-    """The latest clone, set-up, push or --then."""
+    """The latest run of one of the steps around the task and its check, such as the set-up or the push."""
 
     step: str
     run: int
@@ -117,6 +133,15 @@ class RunView(BaseModel):
     tokens: dict[str, int]
     unpriced_models: list[str]
     files: list[dict[str, str]] | None
+    """The first 1,000."""
+    file_count: int
+    """Of all the files in its `diff`."""
+    left_out: list[str]
+    """What was there uncommitted before the run, and is kept out of the branch although the run touched it."""
+    other_repositories: list[str]
+    """Those that have work too, which is neither checked nor pushed."""
+    question: str | None
+    """The one with which the agent's last message ends."""
     outputs: list[Output]
     """The files that it made in the home, outside any repository."""
     hosts: list[str]
@@ -165,6 +190,8 @@ class BoxDetail(BoxView):
     """The same for all the boxes of one command."""
     failed: bool
     """Its latest work ended badly. `status` says so too, unless a question is open."""
+    changed_nothing: bool = False
+    """Its task is done, and has no work to show for that."""
     removed: bool = False
     """Only `wait` reports a box that is gone."""
 
@@ -293,7 +320,7 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
             steps=[
                 StepView(step=it.role, run=it.number, outcome=it.outcome, output=it.result)
                 for it in facts.runs
-                if it.role in STEPS
+                if it.role in STEPS and (it.role in ("clone", "setup", "push", "then") or it.number > run.number)
             ],
             resets_at=run.resets_at if run.rate_limited else None,
             cwd=run.options.cwd,
@@ -303,9 +330,15 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
             outputs=save.outputs if save else [],
             hosts=sorted({contact.host for contact in contacts if contact.outcome == "contacted"}),
             asks=[
-                it.model_dump(include={"id", "question", "answer"}) for it in asks if delegation or it.run_id == run.id
+                it.model_dump(include={"id", "question", "answer"}) | {"assumed": it.assumed}
+                for it in asks
+                if delegation or it.run_id == run.id
             ],
-            check=view_check(delegation.attempt.check_command if delegation else None, run, facts.latest("check")),
+            check=view_latest_check(facts),
+            file_count=save.file_count if save else 0,
+            left_out=save.left_out if save else [],
+            other_repositories=save.other_repositories if save else [],
+            question=question_of(facts),
         )
     settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost", "spawn"})
     settings["children_cost_usd"] = round(facts.box.children_spent, 8)
@@ -317,6 +350,7 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
         ports=ports,
         run=receipt,
         failed=failed,
+        changed_nothing=bool(facts.errand and facts.errand.changed_nothing),
         busy=facts.busy,
         batch=delegation and delegation.task.batch_id,
     )
@@ -351,18 +385,36 @@ def view_removed(box: Box) -> BoxDetail:
     return view_detail(BoxFacts(box), [], [], {}).model_copy(update=gone)
 
 
-def view_check(command: str | None, run: Run | None, check: Run | None) -> CheckView | None:
-    if not command:
+def view_check(attempt: Attempt, save: Save | None, work: Run | None, check: Run | None) -> CheckView | None:
+    if not attempt.check_command:
         return None
-    if run is None or check is None or check.number < run.number:
-        return CheckView(command=command, state="not run")
-    if check.outcome is None:
-        return CheckView(command=command, state="running", run=check.number)
-    passed = None if check.outcome is Status.CANCELLED else check.outcome is Status.DONE
-    state: CheckState = "cancelled" if passed is None else "passed" if passed else "failed"
-    return CheckView(
-        command=command, state=state, passed=passed, exit_code=check.exit_code, output=check.result, run=check.number
+    own_save = save if save and save.attempt == attempt.number else None
+    view = CheckView(
+        command=attempt.check_command, state="not run", changed_files=own_save.check_files if own_save else []
     )
+    if work is None or check is None or check.attempt != attempt.number:
+        return view
+    view.run, view.in_place, view.notices = check.number, check.machine_id is None, check.notices
+    view.commit = own_save.head_commit if own_save else None
+    if check.outcome is None:
+        view.state = "running"
+        return view
+    view.passed = None if check.outcome is Status.CANCELLED else check.outcome is Status.DONE
+    view.state = "cancelled" if view.passed is None else "passed" if view.passed else "failed"
+    view.exit_code, view.output, view.base_fails = check.exit_code, check.result, attempt.base_fails
+    return view
+
+
+def view_latest_check(facts: BoxFacts) -> CheckView | None:
+    if facts.delegation is None:
+        return None
+    return view_check(facts.delegation.attempt, facts.save, facts.latest("delegated"), facts.latest("check"))
+
+
+def question_of(facts: BoxFacts) -> str | None:
+    """That of a task's agent, once it is done."""
+    run = facts.latest("delegated")
+    return closing_question(run.result or "") if run and run.conversation and run.outcome is Status.DONE else None
 
 
 def view_session(session: Session, box_name: str, waiting: int) -> SessionView:

@@ -179,7 +179,7 @@ def _loss(facts: BoxFacts) -> str:
         errand = delegation.errand
         is_safe = save.head_commit and save.head_commit in (errand.pushed_commit, errand.fetched_commit)
         if (save.files or save.commits) and not is_safe:
-            count = len(save.files or ())
+            count = max(save.file_count, len(save.files or ()))
             branch = f"the branch {delegation.task.branch}" if save.head_commit else "its patch"
             files = f"{count} changed {'file' if count == 1 else 'files'}"
             losses.append(f"{branch}, with {files}, which has not been fetched or pushed")

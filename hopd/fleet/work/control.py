@@ -187,11 +187,16 @@ class Work(Operations):
         return chosen
 
     @operation(Action.WORK)
-    async def push(self, who: Principal, box: Box, progress: Progress, fork: str | None = None) -> str:
+    async def push(
+        self, who: Principal, box: Box, progress: Progress, fork: str | None = None, *, no_verify: bool = False
+    ) -> str:
         """Has a finished task's work pushed, as it is now, and returns the name of its branch.
 
-        The box does the pushing, so an archived one is rebuilt.
+        An archived box is rebuilt for it. With `no_verify`, neither a secret nor a hook holds the push back.
         """
+        if no_verify:
+            who.require(Action.OVERRIDE)
         if box.state is not State.ARCHIVED:
             check_enterable(box)
-        return await self._background.run_to_completion(partial(self._reopening.push, who, box, fork, progress))
+        push = partial(self._reopening.push, who, box, fork, progress, no_verify=no_verify)
+        return await self._background.run_to_completion(push)

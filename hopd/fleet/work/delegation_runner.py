@@ -4,7 +4,6 @@
 """
 
 import random
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,33 +17,33 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
-from hopd.fleet.inbox.asks import Asks
+from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.deadlines import Step
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.write_out import write_out
-from hopd.fleet.work.errand import ErrandOverError, ErrandUnderWay
+from hopd.fleet.work.checking import Checking
+from hopd.fleet.work.clean_machines import CleanMachines
+from hopd.fleet.work.errand import ErrandOverError, ErrandUnderWay, is_in_use
+from hopd.fleet.work.exact_end import MOST_BYTES, MOST_LINES
 from hopd.fleet.work.kept_disks import KeptDisks
 from hopd.fleet.work.launch import CONTINUE_PROMPT, RunRequest
-from hopd.fleet.work.phases import keep_or_archive, next_phase, outcome_of
+from hopd.fleet.work.phases import changed_nothing, keep_or_archive, next_phase, outcome_of
 from hopd.fleet.work.preparation import Preparation
+from hopd.fleet.work.prompts import asking_for_a_fix, how_it_is_judged
+from hopd.fleet.work.publishing import Publishing
 from hopd.fleet.work.saving import Saving, keep_for
-from hopd.fleet.work.status import join_messages
+from hopd.fleet.work.starts import Starts
+from hopd.fleet.work.status import closing_question, join_messages
 from hopd.fleet.work.transcripts import Transcripts
-from hopd.fleet.work.workdir import Workdirs, folder_command
+from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box, State, Status
 from hopd.store.task_records import Attempt, AttemptKind, LeftoverKind, Phase
+from hopd.tasks import task_group
 
-_CHECK_LINES, _CHECK_CHARACTERS = 300, 20_000
 _LONGEST_PARKING = 3600
-
-
-async def is_in_use(store: Store, activity: Activities, box: Box) -> bool:
-    """Whether someone is in the box, or it has work of its own that is no part of its task."""
-    has_other_work = await store.sessions.active(box.id) or await store.runs.under_way(box.id)
-    return bool(has_other_work or activity[box.id].under_way["client"])
 
 
 @dataclass
@@ -56,6 +55,10 @@ class DelegationRunner:
     _activity: Activities
     _preparation: Preparation
     _saving: Saving
+    _checking: Checking
+    _publishing: Publishing
+    _clean: CleanMachines
+    _starts: Starts
     _kept_disks: KeptDisks
     _workdirs: Workdirs
     _transcripts: Transcripts
@@ -86,6 +89,10 @@ class DelegationRunner:
                         await self._record_failure(failure)
                         await errand.refresh()
                     await self._advance()
+        if (
+            errand.record.phase is not Phase.FINISHED
+        ):  # The box has been removed, perhaps while a machine was being made.
+            await self._clean.discard_for(self._box, errand.record.number)
 
     async def _try_step(self) -> HopdError | None:
         try:
@@ -99,6 +106,8 @@ class DelegationRunner:
 
     async def _do_step(self) -> None:
         errand = self._errand
+        if errand.record.phase in (Phase.REOPENING, Phase.PARKED, Phase.REVIEWING, Phase.CLOSING):
+            await self._clean.discard_and_return_the_room(self._box)
         match errand.record.phase:
             case Phase.QUEUED:
                 await self._create_box()
@@ -109,13 +118,13 @@ class DelegationRunner:
             case Phase.RUNNING:
                 await self._run_task()
             case Phase.SAVING:
-                await self._saving.save(errand)
+                await self._save()
             case Phase.PARKED:
                 await self._wait_for_limit()
             case Phase.CHECKING:
-                await self._run_check()
+                await self._checking.check(errand)
             case Phase.PUBLISHING:
-                await self._publish()
+                await self._publishing.publish(errand)
             case Phase.REVIEWING:
                 await self._saving.review(errand)
             case Phase.CLOSING:
@@ -168,17 +177,14 @@ class DelegationRunner:
         return self._errand.history.next_attempt(AttemptKind.RESUME, last.number, self._clock(), **fields)
 
     def _attempt_at_a_fix(self) -> Attempt:
-        last, facts = self._errand.attempt, self._errand.facts
-        check = facts.runs["check"]
-        output = self._transcripts.tail(self._box, check, _CHECK_LINES)[-_CHECK_CHARACTERS:]
-        files = (
-            "The files that it built have been removed" if facts.knows_what_the_check_built else "Remove what it built"
+        errand, last, failed = self._errand, self._errand.attempt, self._errand.facts.judgement
+        assert failed
+        command = (
+            errand.exact(last.check_command, last.sealed_check) if failed.role == "check" else errand.exact_plan.setup
         )
-        prompt, sealed = self._typed.store(
-            self._box,
-            f"Your work was checked with `{last.check_command}`, which failed: {check.reason}. Fix the cause, and do"
-            f" not weaken the check. {files}. The end of its output:\n\n{output}",
-        )
+        masked_output = self._transcripts.tail(self._box, failed, MOST_LINES)[-MOST_BYTES:]
+        output = errand.exact(masked_output, failed.sealed_result or None)
+        prompt, sealed = self._typed.store(self._box, asking_for_a_fix(errand.facts, failed, command or "", output))
         fields = {"prompt": prompt, "sealed_prompt": sealed, "retries_used": last.retries_used + 1}
         return self._errand.history.next_attempt(AttemptKind.FIX, last.number, self._clock(), **fields)
 
@@ -225,6 +231,7 @@ class DelegationRunner:
             timeout=attempt.timeout,
             shown=attempt.prompt,
             notices=[notice for notice in (attempt.notice, errand.record.notice) if notice],
+            how_it_is_judged=how_it_is_judged(errand.facts),
         )
         await errand.run(request)
 
@@ -255,38 +262,18 @@ class DelegationRunner:
             with anyio.move_on_after(min(left, LONGEST_WAIT)):
                 await changed.wait()
 
-    async def _run_check(self) -> None:
-        """The check comes after the save, so that what it builds is not taken for the task's work."""
-        errand, attempt = self._errand, self._errand.attempt
-        if attempt.check_command and errand.facts.succeeded("delegated"):
-            command = errand.exact(attempt.check_command, attempt.sealed_check)
-            await errand.run_command("check", command, attempt.check_command, attempt.options.cwd)
-
-    async def _publish(self) -> None:
-        errand, task = self._errand, self._errand.task
-        is_good = errand.facts.succeeded("check" if errand.attempt.check_command else "delegated")
-        if errand.record.only_pushes or (is_good and task.plan.push):
-            await self._push()
-            if not errand.facts.succeeded("push"):
-                return
-        if is_good and (then := errand.exact_plan.then):
-            cwd = errand.attempt.options.cwd
-            await errand.run_command("then", then, task.plan.then or "", cwd, HOPBOX_BRANCH=task.branch)
-
-    async def _push(self) -> None:
+    async def _save(self) -> None:
+        """The check's machine is made meanwhile."""
         errand, facts = self._errand, self._errand.facts
-        cwd, branch = errand.attempt.options.cwd, errand.task.branch
-        if facts.save is None or facts.save.head_commit is None:
-            raise HopdError(errand.record.why_unsaved or "its work is in no one repository")
-        # By the time of a later push, others may be at work in a shared folder.
-        check_out = not (errand.record.only_pushes and facts.works_in_a_shared_folder)
-        tip, pushed = facts.save.head_commit, errand.record.pushed_commit
-        argv = folder_command("push", cwd=cwd, branch=branch, tip=tip, pushed=pushed, check_out=check_out)
-        await errand.run_command("push", shlex.join(argv), f"push {branch}", cwd)
-        if errand.facts.succeeded("push"):
-            # The push has carried the large files, which a saved branch cannot.
-            unsaved = [leftover for leftover in errand.record.unsaved if leftover.kind is not LeftoverKind.LFS]
-            await errand.update(pushed_commit=tip, unsaved=unsaved)
+        async with task_group() as group:
+            if facts.has_a_clean_check and facts.succeeded("delegated") and not errand.record.only_pushes:
+                group.start_soon(self._clean.make_ahead, errand)
+            try:
+                await self._saving.save(errand)
+                return
+            except HopdError as error:  # Raised in here, it would cancel the making of that machine half way.
+                failure = error
+        raise failure
 
     async def _archive_or_keep(self, box: Box) -> None:
         await self._errand.refresh()
@@ -305,6 +292,7 @@ class DelegationRunner:
                         await self._lifecycle.suspend_locked(box, "when its task ended")
                 return
         await self._machines.archive(box)
+        await self._starts.release_prepared(box)
         await self._asks.withdraw_of_box(box, only_the_daemons=False)
 
     async def _record_outcome(self) -> None:
@@ -314,5 +302,15 @@ class DelegationRunner:
             await self._store.delegations.end_attempt(errand.attempt, outcome, reason, now)
         kept = self._kept_because and f"kept, because {self._kept_because}"
         reason = join_messages(reason, work.last_message if work else None, kept)
-        await errand.update(phase=Phase.FINISHED, outcome=outcome, reason=reason, ended_at=now)
-        await self._notifier.notify(self._box, outcome, reason or (work and work.result) or "")
+        is_empty = outcome is Status.DONE and changed_nothing(errand.facts)
+        await errand.update(
+            phase=Phase.FINISHED, outcome=outcome, changed_nothing=is_empty, reason=reason, ended_at=now
+        )
+        question = work and work.conversation and closing_question(work.result or "")
+        if is_empty and question:
+            await self._asks.pose(self._box, Question(question, "text", [], is_closing=True))
+        else:
+            words = reason or (work and work.result) or ""
+            await self._notifier.notify(
+                self._box, outcome, f"{words:.1000}\nIt changed nothing." if is_empty else words
+            )

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import anyio
 
+from box_guest import SHARED_FOLDER
+from hopd.catalog.user_builds import UserBuild
 from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
@@ -35,6 +37,7 @@ MAX_QUEUED = 1000
 _AGENT_IMAGE = "claude-code"
 _DESCRIBE_TIMEOUT = 10
 _NO_LIMITS = BatchLimits()
+_GIVE_A_REMOTE = "give --repo, or --fork a box whose repository has an origin; git fetch needs neither"
 
 
 @dataclass
@@ -108,6 +111,8 @@ class Delegations(Operations):
                     Accepted(request, [await self._draft(who, request, name, source) for name in names], source=source)
                 )
                 await self._check_box(planned[-1].boxes[0], request, limits)
+                if request.plan.push and source is None:
+                    self._check_may_have_a_repository(planned[-1].boxes[0], request)
         if taken:
             await self._quotas.check_disk(who.user_id)
             await check_new_children(self._store, next(it.boxes[0] for it in planned if it.is_new), len(taken))
@@ -159,6 +164,12 @@ class Delegations(Operations):
         await self._quotas.check_new(box)
         if request.max_cost or limits.max_cost:
             self._launcher.check_can_keep_a_budget(box)
+
+    def _check_may_have_a_repository(self, box: Box, request: DelegationRequest) -> None:
+        """What only a machine can tell is found out there, still before the run."""
+        plan, is_shared = request.plan, (request.options.cwd or "").startswith(SHARED_FOLDER)
+        if not (plan.repo or plan.setup or is_shared or UserBuild.parse(box.build)):
+            raise UsageError("--push needs a repository with a remote, and the task has none", _GIVE_A_REMOTE)
 
     async def _record(self, box: Box, accepted: Accepted, start_id: str | None, **fields: str | None) -> None:
         request, source, exact = accepted.request, accepted.source, accepted.request.plan
@@ -240,6 +251,7 @@ class Delegations(Operations):
                     if isinstance(it.source, Box) and it.source.id not in copies:
                         copies[it.source.id] = (await self._snapshot_files.take(it.source, None, progress)).id
                         await self._tell_of_its_folder(it.source, it.request, progress)
+                await self._check_sources_can_push(planned)
                 async with self._store.transaction():
                     await self._add(who, [it for it in planned if it.is_new], copies, limits)
                     if also_record:
@@ -260,6 +272,26 @@ class Delegations(Operations):
             with anyio.move_on_after(_DESCRIBE_TIMEOUT), suppress(HopdError):
                 if notice := (await self._workdirs.describe(source, None)).notice:
                     progress(notice)
+
+    async def _check_sources_can_push(self, planned: list[Accepted]) -> None:
+        """A clone or a set-up may yet bring the remote."""
+        asked = set()
+        for it in planned:
+            plan, cwd = it.request.plan, it.request.options.cwd
+            if (
+                not (plan.push and isinstance(it.source, Box))
+                or plan.repo
+                or plan.setup
+                or (it.source.id, cwd) in asked
+            ):
+                continue
+            asked.add((it.source.id, cwd))
+            reason = ""
+            with anyio.move_on_after(_DESCRIBE_TIMEOUT), suppress(HopdError):
+                reason = (await self._workdirs.describe(it.source, cwd, pushes=True)).cannot_push
+            if reason:
+                with naming(it.request.where):
+                    raise UsageError(f"--push has nowhere to push to: in {it.source.name}, {reason}", _GIVE_A_REMOTE)
 
     async def _add(self, who: Principal, planned: list[Accepted], copies: dict[str, str], limits: BatchLimits) -> None:
         count = sum(len(it.boxes) for it in planned)

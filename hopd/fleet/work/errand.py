@@ -1,7 +1,7 @@
 """An errand under way: its records, and the runs that it starts. Each run is started once, whatever crashes."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import anyio
@@ -10,7 +10,9 @@ from hopd.drivers import NoRoomError, OutOfReachError
 from hopd.errors import NotFoundError
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import Clock
+from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.fleet.work.history import History
 from hopd.fleet.work.launch import SHELL, RunRequest
 from hopd.fleet.work.phases import Facts
@@ -22,9 +24,32 @@ from hopd.store.task_records import Attempt, Errand, Phase, Plan, Task
 from hopd.tasks import task_group
 
 _STEP_TIMEOUT = 3600
-_ROOM_RETRY = 2
-_DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "push")
+ROOM_RETRY = 2
+_DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "hook", "push")
 """The other steps are done once for each attempt, however often it is pushed."""
+
+
+async def is_in_use(store: Store, activity: Activities, box: Box) -> bool:
+    """Whether someone is in the box, or it has work of its own that is no part of its task."""
+    has_own_runs = any(run.machine_id is None for run in await store.runs.under_way(box.id))
+    return bool(has_own_runs or await store.sessions.active(box.id) or activity[box.id].under_way["client"])
+
+
+@dataclass(frozen=True)
+class Command:
+    """A step that is a shell command, such as the check."""
+
+    role: Role
+    text: str
+    shown: str
+    cwd: str | None
+    machine: Box | None = None
+    """A clean machine, which is running. None is the task's own."""
+    step: str = ""
+    """Tells apart the commands of one role in one clean machine."""
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
 
 
 class ErrandOverError(NotFoundError):
@@ -71,7 +96,7 @@ class ErrandUnderWay:
         steps = {
             run.role: run
             for run in self.history.steps_of(self.attempt)
-            if run.role not in _DONE_FOR_EACH_ERRAND or run.key == self._key(run.role)
+            if run.role not in _DONE_FOR_EACH_ERRAND or run.key.split()[1:2] == [str(self.record.number)]
         }
         return Facts(self.task, self.attempt, self.record, self.history.save_of(self.attempt), steps)
 
@@ -102,23 +127,47 @@ class ErrandUnderWay:
                 await self._store.boxes.set_note(self.box.id, error.message, self._clock())
             except NoRoomError:
                 await self.refresh()
-            await anyio.sleep(_ROOM_RETRY)
+            await anyio.sleep(ROOM_RETRY)
 
-    async def run_command(self, role: Role, command: str, shown: str, cwd: str | None, **env: str) -> Run | None:
-        """A step that is a shell command, such as the check."""
-        options = self.attempt.options.model_copy(update={"cwd": cwd})
-        timeout = self.attempt.timeout or _STEP_TIMEOUT
-        return await self.run(
-            RunRequest("", command, options, env=env, agent=SHELL, role=role, timeout=timeout, shown=shown)
+    def roles_run_in(self, machine: Box) -> set[Role]:
+        """Since that clean machine was made ready."""
+        return {run.role for run in self.history.runs if run.machine_id == machine.id} - {"prepare"}
+
+    async def run_command(self, command: Command) -> Run | None:
+        """Raises BoxDownError if a clean machine ends under it."""
+        machine = command.machine
+        request = RunRequest(
+            f"{self._key(command.role)} {machine.id} {command.step}".strip() if machine else "",
+            command.text,
+            self.attempt.options.model_copy(update={"cwd": command.cwd}),
+            env=command.env,
+            agent=SHELL,
+            role=command.role,
+            timeout=self.attempt.timeout or _STEP_TIMEOUT,
+            shown=command.shown,
+            notices=command.notices,
+            machine=machine,
+            files=command.files,
         )
+        run = await self.run(request)
+        if machine and run and run.cut_short:
+            raise BoxDownError(run.reason)
+        return run
 
     async def run(self, request: RunRequest) -> Run | None:
-        """Starts the run of that step, unless it has been started before, and waits for its end."""
+        """Starts the run of that step, unless it has been started before, and waits for its end.
+
+        In the task's own machine a step is known by its role. In a clean one it is known by the request's key.
+        """
         await self.refresh()
-        run = self.facts.runs.get(request.role)
+        if request.machine:
+            run = next((run for run in self.history.runs if run.key == request.key), None)
+        else:
+            run = self.facts.runs.get(request.role)
         if not (run and (run.launched or run.outcome)) and not self.record.is_abandoned:
-            await self.resume()
-            own = replace(request, key=self._key(request.role), attempt=self.attempt.number)
+            if not request.machine:
+                await self.resume()
+            own = replace(request, key=request.key or self._key(request.role), attempt=self.attempt.number)
             run = await self._runs.start(self.box, own)
         if run is None:
             return None

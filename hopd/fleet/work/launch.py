@@ -12,7 +12,7 @@ from box_guest.commands.tools import split_tools
 from box_guest.streams import Message
 from hopd.catalog.builds import Catalog
 from hopd.egress.policy import Policy
-from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV
+from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS
 from hopd.egress.providers.provider import URL_IN_BOX
 from hopd.errors import NextCommand, RefusedError, UsageError
 from hopd.fleet.accounts.secrets import SecretStore
@@ -42,6 +42,11 @@ class RunRequest:
     shown: str | None = None
     """The task as it was masked when it was typed. A secret in it may have been replaced since."""
     notices: list[str] = field(default_factory=list)
+    machine: Box | None = None
+    """The clean machine to run it in, in place of the box's own."""
+    how_it_is_judged: str = ""
+    files: dict[str, str] = field(default_factory=dict)
+    """Each is written to a file, whose path is then in the variable of that name."""
 
 
 def parse_tools(text: str | None) -> list[str] | None:
@@ -75,7 +80,7 @@ class Launcher:
     def check_can_keep_a_budget(self, box: Box) -> None:
         """A box that holds a model's credential could spend past the gateway."""
         in_box = self._secrets.in_box_values(box)
-        if inside := [name for name in AGENT_CREDENTIALS if name in in_box]:
+        if inside := [name for name in MODEL_CREDENTIALS if name in in_box]:
             raise RefusedError(
                 f"a budget cannot be kept while {inside[0]} is in the box",
                 f"secret set {inside[0]} again, without --in-box",
@@ -93,6 +98,8 @@ class Launcher:
             egress_is_open=Policy.parse(box.egress).mode == "open",
             scratch=f"{SCRATCH_FOLDER}/{run_id}",
             spawn=box.spawn,
+            stops_at_a_failure=request.role not in ("own", "turn", "delegated"),
+            how_it_is_judged=request.how_it_is_judged,
             **given,
         )
         try:
@@ -103,7 +110,7 @@ class Launcher:
         # The caller's shell may be older than the latest change of credential, so its copies of those are dropped.
         dropped = (*AGENT_CREDENTIALS, *BOX_ENV)
         callers = {name: value for name, value in request.env.items() if name not in dropped and value != env.get(name)}
-        if agent != SHELL or request.role == "check":
+        if agent != SHELL or request.role in ("check", "base", "hook"):
             # With these, the SDKs in a project's own tests would call the gateway, and spend the owner's money.
             env = {name: value for name, value in env.items() if name not in BOX_ENV and value != PLACEHOLDER}
         plan = {
@@ -116,7 +123,7 @@ class Launcher:
         launch = replace(
             launch,
             argv=[f"{HOME_FOLDER}/box_guest/bin/box-guest", "launch", folder, *launch.argv],
-            env=env | callers | {"HOPBOX_RUN": run_id},
-            files=launch.files | {"plan.json": json.dumps(plan)},
+            env=env | callers | {name: f"{folder}/{name}" for name in request.files} | {"HOPBOX_RUN": run_id},
+            files=launch.files | request.files | {"plan.json": json.dumps(plan)},
         )
         return asdict(launch) | {"folder": folder, "cwd": assignment.cwd}

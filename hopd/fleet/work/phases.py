@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from box_guest import SHARED_FOLDER
+from hopd.fleet.work.launch import SHELL
 from hopd.store.records import Role, Run, Status
-from hopd.store.task_records import Attempt, Errand, Phase, Save, Task
+from hopd.store.task_records import Attempt, Errand, LeftoverKind, Phase, Save, Task
 
 _STEP_NAMES: dict[Role, str] = {"check": "check", "push": "push", "then": "--then"}
 _VISITS = {"before": "it was used before its run began", "after": "it was used after its diff was saved"}
@@ -24,7 +25,7 @@ class Facts:
     save: Save | None = None
     """The attempt's own."""
     runs: Mapping[Role, Run] = field(default_factory=dict)
-    """The attempt's latest of each step. A clone, a set-up and a push count only if they are this errand's."""
+    """The attempt's latest of each step. A clone, a set-up, a hook and a push count only if they are this errand's."""
 
     @property
     def work(self) -> Run | None:
@@ -32,6 +33,60 @@ class Facts:
 
     def succeeded(self, role: Role) -> bool:
         return role in self.runs and self.runs[role].outcome is Status.DONE
+
+    def has_ended(self, role: Role, *, even_if_cut_short: bool = False) -> bool:
+        run = self.runs.get(role)
+        return run is not None and run.outcome is not None and (even_if_cut_short or not run.cut_short)
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether one of its runs is."""
+        return any(run.outcome is None for run in self.runs.values())
+
+    @property
+    def checks_in_place(self) -> bool:
+        return self.task.plan.check_in_place or self.works_in_a_shared_folder
+
+    @property
+    def has_a_clean_check(self) -> bool:
+        return bool(self.attempt.check_command) and not self.checks_in_place
+
+    @property
+    def needs_clean_machines(self) -> bool:
+        pushes = self.task.plan.push or self.errand.only_pushes
+        return self.has_a_clean_check or (pushes and not self.works_in_a_shared_folder)
+
+    @property
+    def obstacle(self) -> str:
+        """Why the save cannot be taken for the result of a run that succeeded. It is empty if it can."""
+        if self.save is None:
+            return ""
+        # What is in a shared folder outlives the box, with or without a save.
+        if self.save.has_failed and not self.works_in_a_shared_folder:
+            return "its work was not saved"
+        kinds = {LeftoverKind.UNFINISHED, LeftoverKind.WORKTREE}
+        if self.save.branch_is_empty:
+            kinds.add(LeftoverKind.ASIDE)
+        return next((leftover.text for leftover in self.save.leftovers if leftover.kind in kinds), "")
+
+    @property
+    def can_be_checked(self) -> bool:
+        return self.succeeded("delegated") and not self.obstacle
+
+    @property
+    def is_good(self) -> bool:
+        return self.can_be_checked and (self.succeeded("check") or not self.attempt.check_command)
+
+    @property
+    def has_nothing_to_push(self) -> bool:
+        return self.save is not None and self.save.branch_is_empty
+
+    @property
+    def judgement(self) -> Run | None:
+        """The check, or the set-up that failed on the branch before the check could run."""
+        refresh = self.runs.get("refresh")
+        has_failed = refresh and refresh.outcome not in (None, Status.DONE) and not self.errand.setup_runs_once
+        return self.runs.get("check") or (refresh if has_failed else None)
 
     @property
     def works_in_a_shared_folder(self) -> bool:
@@ -70,7 +125,7 @@ def next_phase(facts: Facts) -> Phase:
         case Phase.SAVING | Phase.CHECKING if plan.push or plan.then or errand.only_pushes:
             return Phase.PUBLISHING
         case Phase.SAVING | Phase.PARKED | Phase.CHECKING | Phase.PUBLISHING:
-            return Phase.REVIEWING if any(what_to_review(facts)) else Phase.CLOSING
+            return Phase.REVIEWING if any(what_to_review(facts)) or _will_be_fixed(facts) else Phase.CLOSING
         case Phase.REVIEWING:
             return Phase.REOPENING if _will_be_fixed(facts) else Phase.CLOSING
         case Phase.CLOSING | Phase.FINISHED:
@@ -84,11 +139,12 @@ def _waits_for_its_limit(facts: Facts) -> bool:
 
 def _is_to_be_checked(facts: Facts) -> bool:
     """A push checks only work that has been changed by hand, which is then an attempt that has not ended."""
-    return bool(facts.attempt.check_command) and not (facts.errand.only_pushes and facts.attempt.outcome)
+    is_wanted = bool(facts.attempt.check_command) and facts.can_be_checked
+    return is_wanted and not (facts.errand.only_pushes and facts.attempt.outcome)
 
 
 def _will_be_fixed(facts: Facts) -> bool:
-    check = facts.runs.get("check")
+    check = facts.judgement
     has_failed = check is not None and check.outcome in (Status.FAILED, Status.TIMED_OUT) and not check.cut_short
     has_retries = facts.attempt.retries_used < facts.task.plan.retries
     return has_failed and has_retries and not (facts.errand.only_pushes or facts.errand.is_abandoned)
@@ -106,7 +162,7 @@ def what_to_review(facts: Facts) -> Review:
     if facts.work is None or errand.rebuilding:
         return Review(inside=False, outside=False)
     may_go_on = bool(task.keep or errand.unsaved or errand.visited or _will_be_fixed(facts))
-    has_built = any(role in facts.runs for role in _STEP_NAMES)
+    has_built = any(run.machine_id is None for role, run in facts.runs.items() if role in (*_STEP_NAMES, "hook"))
     return Review(
         inside=facts.has_stragglers or (has_built and may_go_on), outside=errand.visited == "during" and not task.keep
     )
@@ -133,7 +189,8 @@ def keep_or_archive(facts: Facts, *, is_in_use: bool, was_used_since: bool) -> K
     if was_used_since:
         return Keeping(True, _VISITS["after"])
     is_the_same_disk = not (errand.only_pushes and errand.makes_a_machine)
-    if is_the_same_disk and any(run.cut_short for role, run in facts.runs.items() if role not in ("clone", "setup")):
+    own_steps = (run for role, run in facts.runs.items() if role not in ("clone", "setup") and run.machine_id is None)
+    if is_the_same_disk and any(run.cut_short for run in own_steps):
         return Keeping(True, "it can be continued" if work and work.conversation else "it had not finished")
     if errand.visited in _VISITS:
         return Keeping(True, _VISITS[errand.visited])
@@ -157,17 +214,27 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
         return Status.CANCELLED, facts.attempt.reason or work.reason
     if work.outcome is not Status.DONE:
         return work.outcome, work.reason
-    for role, is_wanted in zip(_STEP_NAMES, (facts.attempt.check_command, plan.push, plan.then), strict=True):
-        if is_wanted and (ending := _bad_ending(facts, role)):
-            return ending
-    # What is in a shared folder outlives the box, with or without a save.
-    if facts.save and facts.save.has_failed and not facts.works_in_a_shared_folder:
-        return Status.FAILED, "its work was not saved"
+    if facts.obstacle:
+        return Status.FAILED, facts.obstacle
+    if facts.attempt.check_command and (ending := _bad_ending(facts, "check")):
+        return ending
+    if plan.push and facts.has_nothing_to_push:
+        return Status.DONE, "its branch has no change, so nothing was pushed"
+    if plan.push and (ending := _bad_ending(facts, "push")):
+        return ending
+    if plan.then and (ending := _bad_ending(facts, "then")):
+        return ending
     return work.outcome, work.reason
 
 
+def changed_nothing(facts: Facts) -> bool:
+    """For a task that is done. A command that was not to be pushed need not have changed anything."""
+    was_meant_to = facts.task.agent != SHELL or facts.task.plan.push
+    return was_meant_to and facts.save is not None and facts.save.changed_nothing
+
+
 def _bad_ending(facts: Facts, role: Role) -> tuple[Status, str] | None:
-    errand, name, step = facts.errand, _STEP_NAMES[role], facts.runs.get(role)
+    errand, name, step = facts.errand, _STEP_NAMES[role], facts.judgement if role == "check" else facts.runs.get(role)
     if step is None and errand.cancelled:
         return Status.CANCELLED, f"stopped before its {name}"
     if step is None:
@@ -176,6 +243,10 @@ def _bad_ending(facts: Facts, role: Role) -> tuple[Status, str] | None:
         return Status.CANCELLED, f"stopped during its {name}"
     if step.outcome is Status.DONE:
         return None
+    if step.cut_short and step.machine_id:
+        return Status.FAILED, f"the machine for its {name} failed: {step.reason}"
+    if step.role == "refresh":
+        name = "set-up, run again on the branch,"
     retries = facts.attempt.retries_used if role == "check" else 0
     after = f", after {retries} {'retry' if retries == 1 else 'retries'}" if retries else ""
     return Status.FAILED, f"its {name} failed{after}: {step.reason}"

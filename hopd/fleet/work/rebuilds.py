@@ -75,11 +75,31 @@ class Rebuilds:
                 for rebuild, choice in zip(rebuilds, choices, strict=True):
                     await self._queue(rebuild, choice)
         finally:
-            former_starts = (rebuild.delegation.errand.start_id for rebuild in rebuilds)
+            errands = [rebuild.delegation.errand for rebuild in rebuilds]
+            former_starts = (start_id for errand in errands for start_id in (errand.start_id, errand.prepared_id))
             for snapshot_id in {*(copy.id for copy in copies.values()), *former_starts}:
                 await self._snapshot_files.delete_if_unneeded(snapshot_id)
         for rebuild, choice in zip(rebuilds, choices, strict=True):
             progress(f"rebuilding {rebuild.box.name} from {choice.shown}")
+
+    @asynccontextmanager
+    async def renewing_start(
+        self, who: Principal, box: Box, errand: Errand, progress: Progress, is_needed: bool = True
+    ) -> AsyncIterator[dict[str, object]]:
+        """For a kept box that has lost its start, and may need clean machines. Yields the errand's changes."""
+        has_one = errand.start_id or errand.prepared_id
+        source = await self._source(who, errand) if is_needed and not has_one else None
+        if not isinstance(source, Box):
+            yield {"start_id": source.id} if source else {}
+            return
+        progress(
+            f"the copy that {box.name} began with is gone, so its clean machines are of {source.name} as it is now"
+        )
+        copy = await self._snapshot_files.take(source, None, progress)
+        try:
+            yield {"start_id": copy.id}
+        finally:
+            await self._snapshot_files.delete_if_unneeded(copy.id)
 
     async def _queue(self, rebuild: Rebuild, choice: _Choice) -> None:
         box = rebuild.box
@@ -92,7 +112,7 @@ class Rebuilds:
         await self._quotas.check_new(box)
         fresh = {"phase": Phase.QUEUED, "makes_a_machine": True, "rebuilding": True, "visited": "", "unsaved": []}
         await self._store.delegations.begin_errand(
-            errand.model_copy(update=fresh | {"start_id": choice.start_id} | choice.changes)
+            errand.model_copy(update=fresh | {"start_id": choice.start_id, "prepared_id": None} | choice.changes)
         )
         await self._machines.requeue(box, **choice.made_of)
 

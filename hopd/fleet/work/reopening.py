@@ -13,7 +13,7 @@ from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.attempt_changes import Changes
-from hopd.fleet.work.delegation_runner import is_in_use
+from hopd.fleet.work.errand import is_in_use
 from hopd.fleet.work.history import History
 from hopd.fleet.work.kept_disks import KeptDisks
 from hopd.fleet.work.launch import CONTINUE_PROMPT
@@ -71,6 +71,7 @@ class Reopening:
         async def begin() -> Errand:
             errand = await self._next_errand(box, seen, attempt=attempt.number, **fields)
             await self._store.delegations.add(attempt)
+            await self._store.asks.withdraw_closing(box.id, self._clock())
             await changes.set_budgets(self._store, who, box)
             return errand
 
@@ -100,8 +101,12 @@ class Reopening:
             begin = self._begin_attempt(who, box, errand, attempt, changes, restores=parent)
             await self._rebuild(who, box, delegation, begin, parent, fork, progress)
             return
-        async with self._store.transaction():
-            await self._reopen_in_place(box, await self._begin_attempt(who, box, errand, attempt, changes)())
+        needs_a_start = bool(attempt.check_command or delegation.task.plan.push)
+        async with (
+            self._rebuilds.renewing_start(who, box, errand, progress, needs_a_start) as start,
+            self._store.transaction(),
+        ):
+            await self._reopen_in_place(box, await self._begin_attempt(who, box, errand, attempt, changes, **start)())
             if is_parked and (work := history.work_of(latest)):
                 await self._store.delegations.end_attempt(latest, Status.RATE_LIMITED, work.reason, self._clock())
 
@@ -142,7 +147,7 @@ class Reopening:
         async with self._rebuilds.queueing(who, [rebuild], progress):
             pass
 
-    async def push(self, who: Principal, box: Box, fork: str | None, progress: Progress) -> str:
+    async def push(self, who: Principal, box: Box, fork: str | None, progress: Progress, *, no_verify: bool) -> str:
         """Returns the name of the branch."""
         if await self._store.work.is_busy(box.id):
             raise still_at_work(box)
@@ -156,10 +161,17 @@ class Reopening:
         save = next(iter(history.saves_behind(history.last_that_began.number)), None)
         if save is None or save.head_commit is None:
             raise no_branch
-        begin = partial(self._next_errand, box, delegation.errand, attempt=save.attempt, only_pushes=True)
+        begin = partial(
+            self._next_errand, box, delegation.errand, attempt=save.attempt, only_pushes=True, no_verify=no_verify
+        )
         if box.state is not State.ARCHIVED:
-            async with self._store.transaction():
-                await self._reopen_in_place(box, await begin())
+            async with (
+                self._rebuilds.renewing_start(who, box, delegation.errand, progress) as start,
+                self._store.transaction(),
+            ):
+                await self._reopen_in_place(box, await begin(**start))
+        elif save.branch_is_empty:
+            raise RefusedError(f"{box.name} changed nothing, so there is nothing to push", f"show {box.name} says why")
         elif save.has_origin is False:
             raise RefusedError("its repository has no remote called origin", f"use git fetch {box.name}@HOST:FOLDER")
         else:

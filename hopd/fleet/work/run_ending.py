@@ -41,18 +41,27 @@ class RunEnding:
     _typed: TypedText
     _clock: Clock
 
-    async def record(self, box: Box, run: Run, verdict: Verdict, ended_at: float | None) -> None:
-        """`ended_at` is given for a run that ended while no daemon was watching."""
+    async def record(self, box: Box, run: Run, verdict: Verdict, ended_at: float | None, exact_end: str | None) -> None:
+        """`ended_at` is given for a run that ended while no daemon was watching.
+
+        `exact_end` is the end of a check's output with nothing masked, if the daemon saw that.
+        """
+        if verdict.outcome is Status.DONE and (admission := await self._reported(box, run, Status.FAILED)) is not None:
+            who = "it" if run.agent == SHELL else "the agent"
+            verdict = Verdict(Status.FAILED, 1, f"{who} gave up{admission and f': {admission}'}")
         if verdict.outcome is Status.DONE and run.out and not await self._write_out(box, run, run.out):
             reason = f"the agent finished, but {run.out} could not be written; log has the result"
             verdict = Verdict(Status.FAILED, 1, reason)
         await anyio.to_thread.run_sync(sync_transcript, folder := self._layout.run(box.id, run.number))
         changes: dict[str, object] = {**asdict(verdict), "sealed_result": None}
+        if exact_end and verdict.outcome is not Status.DONE:
+            changes["sealed_result"] = self._typed.seal(box, exact_end)
         if run.agent == SHELL:
             last = read_page(folder, max(0, count_lines(folder) - _LAST_LINES)).lines
             changes["result"] = "\n".join(last)[-_LAST_CHARACTERS:]
         async with self._store.transaction():
-            changes |= {"ended_at": ended_at or self._clock(), "last_message": await self._unmet_need(box, run)}
+            unmet_need = await self._reported(box, run, Status.NEEDS_YOU) or ""
+            changes |= {"ended_at": ended_at or self._clock(), "last_message": unmet_need}
             run = await self._store.runs.update(run.id, **changes) or run
             await self._asks.withdraw_of_run(run.id)
             if run.role == "own":  # A delegation or a session sends its own notice, since it has more to do first.
@@ -62,12 +71,12 @@ class RunEnding:
                 await self._asks.withdraw_of_box(box, only_the_daemons=True)
         log.info("run ended", box=box.id, name=box.name, run=run.number, outcome=verdict.outcome.value)
 
-    async def _unmet_need(self, box: Box, run: Run) -> str:
-        """The message of a `box-guest status needs-you` that was made during the run, and not taken back."""
+    async def _reported(self, box: Box, run: Run, status: Status) -> str | None:
+        """The message of a `box-guest status` with that status, if that came during the run and was not taken back."""
         current = await self._store.boxes.get(box.id)
-        if current and current.reported_status is Status.NEEDS_YOU and current.reported_at > run.started_at:
+        if current and current.reported_status is status and current.reported_at > run.started_at:
             return current.reported_message
-        return ""
+        return None
 
     async def _write_out(self, box: Box, run: Run, path: str) -> bool:
         try:
@@ -76,11 +85,12 @@ class RunEnding:
             return False
         argv, content = ["sh", "-c", _WRITE_RESULT, "sh", path], result.encode() + b"\n" * (not result.endswith("\n"))
         with suppress(BoxDownError):
-            done = await capture(self._machines, box, argv, stdin=content, timeout=_BOX_TIMEOUT, repeatable=True)
+            machine = box.model_copy(update={"id": run.machine_id or box.id})
+            done = await capture(self._machines, machine, argv, stdin=content, timeout=_BOX_TIMEOUT, repeatable=True)
             return done.status == 0
         return False
 
-    async def release_job(self, box: Box, run: Run) -> None:
+    async def release_job(self, machine: Box, run: Run) -> None:
         """Tells the box that it need not keep the run's output and exit status any longer."""
         with anyio.move_on_after(_BOX_TIMEOUT), suppress(StreamClosedError, BoxDownError):
-            await (await self._machines.link(box)).call({"op": "job.forget", "id": run.id})
+            await (await self._machines.link(machine)).call({"op": "job.forget", "id": run.id})

@@ -26,16 +26,19 @@ from hopd.fleet.base.names import SIZES
 from hopd.fleet.machines.exec import TIMED_OUT
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import BoxDownError
+from hopd.fleet.work.agent_result import AgentResult
+from hopd.fleet.work.exact_end import ExactEnd
 from hopd.fleet.work.lingering import wait_until_finished
 from hopd.fleet.work.output_pace import OutputPace
 from hopd.fleet.work.status import join_messages
+from hopd.fleet.work.time_limits import deadline_of
 from hopd.fleet.work.transcript_lines import LineCutter, prepare_line
 from hopd.link.results import checked
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Run, Status
 from hopd.store.transcripts import TranscriptWriter
-from hopd.tasks import task_group
+from hopd.tasks import task_group, until
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -108,6 +111,8 @@ class RunMonitor:
     """The most bytes that are kept of a transcript."""
     box: Box
     run: Run
+    machine: Box
+    """The box itself, or the clean machine that the run is in."""
 
     def __post_init__(self) -> None:
         self.ended_unwatched_at: float | None = None
@@ -119,11 +124,18 @@ class RunMonitor:
         self._reported = anyio.Event()
         self._lingered = False
         self._deadline_passed = False
+        self._deadline = self.run.deadline
         self._last_seen = self.run.started_at
+        self._exact_end = ExactEnd() if self.run.role in ("check", "refresh") else None
+        self._result = AgentResult(self.run)
         if self.run.stopping:
             self._stop.set()
         if self.run.reported_ok is not None:
             self._reported.set()
+
+    @property
+    def exact_end(self) -> str | None:
+        return self._exact_end.text if self._exact_end else None
 
     def stop(self) -> None:
         self._stop.set()
@@ -139,19 +151,30 @@ class RunMonitor:
 
     async def _enforce_stop(self, scope: anyio.CancelScope) -> None:
         """Waits for a stop or the run's deadline. Then it has the box woken, and limits how long that may take."""
-        with anyio.move_on_after(self.run.deadline and self.run.deadline - self._clock()):
+        async with until(self._wait_for_deadline):
             await self._stop.wait()
         self._deadline_passed = not self._stop.is_set()
         self._stop.set()
-        async for _ in self._events.follow(Topic.machine(self.box.id)):
-            if (running := self._machines.running.get(self.box.id)) and not running.suspending:
+        async for _ in self._events.follow(Topic.machine(self.machine.id)):
+            if (running := self._machines.running.get(self.machine.id)) and not running.suspending:
                 break
-            await self._store.boxes.set_wake(self.box.id, True)
+            await self._store.boxes.set_wake(self.machine.id, True)
         scope.deadline = anyio.current_time() + _STOP_TIMEOUT
+
+    async def _wait_for_deadline(self) -> None:
+        if self.run.deadline is None:
+            await anyio.sleep_forever()
+        while True:
+            changed, asks = self._events.watch(Topic.rows("asks", self.box.id)), await self._store.asks.of(self.box.id)
+            self._deadline = deadline_of(self.run, asks, self._clock())
+            with anyio.move_on_after(self._deadline and self._deadline - self._clock()) as waiting:
+                await changed.wait()
+            if waiting.cancel_called:
+                return
 
     @property
     def _is_to_be_stopped(self) -> bool:
-        ended_in_time = self.ended_unwatched_at and self.ended_unwatched_at <= (self.run.deadline or 0)
+        ended_in_time = self.ended_unwatched_at and self.ended_unwatched_at <= (self._deadline or 0)
         return self._stop.is_set() and not (self._deadline_passed and ended_in_time)
 
     def _stopped(self) -> Verdict:
@@ -162,7 +185,7 @@ class RunMonitor:
     async def _follow(self, launch: Message | None) -> Verdict:
         while True:
             try:
-                link = await self._machines.link(self.box)
+                link = await self._machines.link(self.machine)
                 writer = TranscriptWriter(self._layout.run(self.box.id, self.run.number), self._cap)
                 request = {"op": "job.join", "id": self.run.id, "offset": writer.position[0], "launch": launch}
                 with await link.open(request) as stream:
@@ -193,6 +216,8 @@ class RunMonitor:
 
     async def _copy_output(self, stream: Stream, writer: TranscriptWriter) -> None:
         cutter = LineCutter(*writer.position)
+        if self._exact_end:
+            self._exact_end.go_back_to(writer.position[0])
         async with task_group() as group:
             group.start_soon(self._pass_on_stop, stream)
             group.start_soon(self._end_lingering, stream)
@@ -202,6 +227,8 @@ class RunMonitor:
                 # All that has arrived is taken at once, so that a daemon which has fallen behind catches up.
                 while stream.has_data and len(data) < MAX_PAYLOAD:
                     data += await stream.read()
+                if self._exact_end:
+                    self._exact_end.add(data)
                 redactor = self._secrets.redactor(self.box.user_id)
                 if not self._adapter.prints_events:
                     self.last_output = anyio.current_time()
@@ -224,7 +251,7 @@ class RunMonitor:
 
     async def _end_lingering(self, stream: Stream) -> None:
         await self._reported.wait()
-        await wait_until_finished(self._store, self._machines, self.box, lambda: self.run)
+        await wait_until_finished(self._store, self._machines, self.machine, lambda: self.run)
         self._lingered = True
         stream.note({"kill": "leader"})
 
@@ -240,6 +267,7 @@ class RunMonitor:
             if not self._adapter.is_heartbeat(event):
                 self.last_output = anyio.current_time()
             if report := self._adapter.report(event):
+                report = self._result.with_its_summary(report)
                 facts |= self._facts_in(report)
                 denials += [
                     {key: self._clean(text, 200) for key, text in it.items()} for it in report.denials[:_MOST_REMARKS]
@@ -297,7 +325,7 @@ class RunMonitor:
 
     def _judge(self, result: Message) -> Verdict:
         """Success takes a clean exit and a last report without an error. An interrupted agent exits 0 too."""
-        if (running := self._machines.running.get(self.box.id)) and running.quiescing:
+        if (running := self._machines.running.get(self.machine.id)) and running.quiescing:
             return _cut_short(running.reason)
         if self._is_to_be_stopped:
             return self._stopped()

@@ -33,7 +33,7 @@ class Runs:
     _store: Store
     _layout: Layout
     _launcher: Launcher
-    _new_monitor: Callable[[Box, Run], RunMonitor]
+    _new_monitor: Callable[[Box, Run, Box], RunMonitor]
     _ending: RunEnding
     _secrets: SecretStore
     _events: Events
@@ -64,7 +64,7 @@ class Runs:
                 )
             await self._add(run)
         log.info("run started", box=box.id, name=box.name, run=run.number)
-        self._monitor(box, run, launch)
+        self._monitor(box, run, request.machine or box, launch)
         return run
 
     async def record_failure(self, box: Box, request: RunRequest, error: HopdError) -> Run:
@@ -89,6 +89,7 @@ class Runs:
             role=request.role,
             attempt=request.attempt,
             session_id=request.session_id,
+            machine_id=request.machine.id if request.machine else None,
             options=request.options,
             notices=request.notices,
             started_at=now,
@@ -108,10 +109,12 @@ class Runs:
         await self._store.runs.resume_deadlines(self._clock())
         for run in await self._store.runs.all_under_way():
             if box := await self._store.boxes.get_even_if_removed(run.box_id):
-                self._monitor(box, run, None)
+                # A clean machine may have been swept away. Its run then ends as any does whose machine is gone.
+                machine = box.model_copy(update={"id": run.machine_id or box.id})
+                self._monitor(box, run, machine, None)
 
-    def _monitor(self, box: Box, run: Run, launch: Message | None) -> None:
-        monitor = self._monitors[run.id] = self._new_monitor(box, run)
+    def _monitor(self, box: Box, run: Run, machine: Box, launch: Message | None) -> None:
+        monitor = self._monitors[run.id] = self._new_monitor(box, run, machine)
 
         async def monitor_to_the_end() -> None:
             try:
@@ -132,8 +135,9 @@ class Runs:
             try:
                 if verdict is NEVER_LAUNCHED:
                     return await self._store.runs.delete(monitor.run.id)
-                await self._ending.record(monitor.box, monitor.run, verdict, monitor.ended_unwatched_at)
-                return self._background.start(partial(self._ending.release_job, monitor.box, monitor.run))
+                ended_at = monitor.ended_unwatched_at
+                await self._ending.record(monitor.box, monitor.run, verdict, ended_at, monitor.exact_end)
+                return self._background.start(partial(self._ending.release_job, monitor.machine, monitor.run))
             except (OSError, UnavailableError) as error:
                 log.error("cannot record an outcome; trying again", run=monitor.run.id, error=str(error))
                 await anyio.sleep(DISK_RETRY)
@@ -160,7 +164,8 @@ class Runs:
 
     async def wait_for_outcomes(self, box: Box | None = None) -> None:
         """Of the runs of a box whose machine has ended, or of all boxes."""
-        await self._wait_for([key for key, it in self._monitors.items() if box is None or it.box.id == box.id])
+        its_own = (key for key, it in self._monitors.items() if box is None or box.id in (it.box.id, it.machine.id))
+        await self._wait_for(list(its_own))
 
     async def _wait_for(self, run_ids: list[str]) -> None:
         for run_id in run_ids:

@@ -50,6 +50,11 @@ class SavedBranch(BaseModel):
     commits: list[Commit] = Field([], max_length=1000)
     """The latest of the run's own, oldest first."""
     origin: str | None = None
+    push_url: str | None = None
+    """Both are as they were when the task began."""
+    merge_base: Oid | None = None
+    """What the work builds on now. It is `base`, unless the run has merged or rebased."""
+    may_have_a_hook: bool = True
 
 
 class ChangedFile(BaseModel):
@@ -75,6 +80,7 @@ class Description(BaseModel):
     leftovers: list[Leftover]
     stragglers: bool
     sizes: list[Size]
+    left_out: list[str] = []
     has_only_a_patch: bool = False
     """The first releases saved nothing else, so no box can be rebuilt from it."""
 

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
+import anyio
+
 from box_guest.agents import load_adapter
 from hopd.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
+from hopd.fleet.work.check_files import files_behind_the_check
 from hopd.fleet.work.errand import ErrandUnderWay
+from hopd.fleet.work.patch_files import files_of
 from hopd.fleet.work.phases import what_to_review
+from hopd.fleet.work.prompts import commit_subject
 from hopd.fleet.work.save_files import SaveFiles
-from hopd.fleet.work.save_format import Description, WholeSave
+from hopd.fleet.work.save_format import PATCH, WholeSave, from_home
 from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
-from hopd.store.records import Box
 from hopd.store.task_records import AttemptKind, Leftover, LeftoverKind, Output, Save
 
 _FILES_LISTED, _LEFTOVERS_LISTED = 1000, 10
@@ -38,28 +42,31 @@ class Saving:
         elif facts.save is None:
             whole = await self._take(errand)
             await self._write(errand, errand.attempt.number, whole)
+            summary = await self._summary(errand, errand.attempt.number, whole)
             async with self._store.transaction():
-                await self._record(errand, self._summary(errand.box, errand.attempt.number, whole.description))
+                await self._record(errand, summary)
 
     async def _save_changes_by_hand(self, errand: ErrandUnderWay) -> None:
         """Before a push from a kept box. If someone has changed the work there, that becomes an attempt of its own."""
         box, parent = errand.box, errand.attempt.number
         whole = await self._take(errand)
         if self._files.has(box, parent) and whole.adds_nothing_to(await self._files.read(box, parent)):
-            await errand.update(unsaved=self._summary(box, parent, whole.description).leftovers)
+            await errand.update(unsaved=(await self._summary(errand, parent, whole)).leftovers)
             return
         attempt = errand.history.next_attempt(AttemptKind.BY_HAND, parent, self._clock(), prompt="")
         await self._write(errand, attempt.number, whole)
+        summary = await self._summary(errand, attempt.number, whole)
         async with self._store.transaction():
             await errand.update(attempt=attempt.number)
             await self._store.delegations.add(attempt)
-            await self._record(errand, self._summary(box, attempt.number, whole.description))
+            await self._record(errand, summary)
 
     async def _take(self, errand: ErrandUnderWay) -> WholeSave:
         await errand.resume()
         talked = errand.history.conversation_at(errand.attempt.number)
         patterns = load_adapter(talked.agent).conversation_files(talked.conversation or "") if talked else []
-        return await self._workdirs.save(errand.box, errand.attempt.options.cwd, errand.task.branch, patterns)
+        subject = commit_subject(errand.facts, errand.history)
+        return await self._workdirs.save(errand.box, errand.attempt.options.cwd, errand.task.branch, subject, patterns)
 
     async def _write(self, errand: ErrandUnderWay, attempt: int, whole: WholeSave) -> None:
         earlier = max((save.attempt for save in errand.history.saves if not save.has_failed), default=None)
@@ -78,12 +85,17 @@ class Saving:
             failed = Save(box_id=errand.box.id, attempt=errand.attempt.number, saved_at=None, leftovers=leftovers)
             await self._record(errand, failed)
 
-    def _summary(self, box: Box, attempt: int, description: Description) -> Save:
+    async def _summary(self, errand: ErrandUnderWay, attempt: int, whole: WholeSave) -> Save:
+        box, description, check = errand.box, whole.description, errand.attempt.check_command
+        paths = [file.path for file in await anyio.to_thread.run_sync(files_of, bytes(whole.parts[PATCH]))]
+        check_files = await anyio.to_thread.run_sync(files_behind_the_check, check, paths) if check else []
+
         def shown(text: str, most: int) -> str:
             return self._secrets.mask(box.user_id, text)[:most]
 
         branch = description.main_branch
         commits = branch.commits if branch else []
+        others = [it for it in description.branches if it is not branch]
         return Save(
             box_id=box.id,
             attempt=attempt,
@@ -94,9 +106,14 @@ class Saving:
                 {"id": it.id, "author": shown(it.author, 100), "subject": shown(it.subject, 300)} for it in commits
             ],
             repository=description.folder_of(branch) if branch else None,
-            base_commit=branch.base if branch else None,
+            base_commit=branch.merge_base or branch.base if branch else None,
             head_commit=branch.tip if branch else None,
             has_origin=bool(branch.origin) if branch else None,
+            file_count=len(paths),
+            check_files=[shown(path, 500) for path in check_files[:_FILES_LISTED]],
+            left_out=[shown(path, 500) for path in description.left_out[:_LEFTOVERS_LISTED]],
+            other_repositories=[shown(from_home(description.folder_of(it)), 500) for it in others[:_LEFTOVERS_LISTED]],
+            may_have_a_hook=branch is not None and branch.may_have_a_hook,
             stragglers=description.stragglers,
             leftovers=[
                 Leftover(text=shown(it.text, 300), kind=it.kind) for it in description.leftovers[:_LEFTOVERS_LISTED]
@@ -108,7 +125,8 @@ class Saving:
         facts = errand.facts
         if facts.save is None or facts.save.has_failed:  # There is nothing to compare with, and the box is kept.
             return
-        wanted = what_to_review(facts)
+        if not any(wanted := what_to_review(facts)):
+            return
         await errand.resume()
         found = await self._workdirs.review(
             errand.box,

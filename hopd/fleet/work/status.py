@@ -55,15 +55,13 @@ def status_of(facts: BoxFacts) -> BoxStatus:
 
 
 def ending_of(facts: BoxFacts) -> BoxStatus | None:
-    """How the box's latest work ended: its delegation, or a run that was no part of that."""
+    """How the box's task ended, or else its latest run. No other run changes how a task went."""
     errand = facts.errand
     ended = [run for run in facts.runs if run.outcome and run.role in ("own", "turn")]
-    if errand and errand.outcome and (end := errand.ended_at):
-        # A failed delegation is superseded only by work that began after it, which its own agent cannot have started.
-        failed = errand.outcome in BAD_OUTCOMES
-        ended = [run for run in ended if (run.started_at if failed else run.ended_at or 0) > end]
-        if not ended:
-            return BoxStatus(errand.outcome, errand.reason)
+    if errand and errand.outcome:
+        turn = next((run for run in ended[-1:] if run.session_id and run.session_id == facts.active_session), None)
+        reply = turn and errand.outcome is Status.DONE and ending_of_run(turn, can_reply=True)
+        return reply if reply and reply.status is Status.NEEDS_YOU else BoxStatus(errand.outcome, errand.reason)
     if not ended:
         return None
     # Of runs that overlapped, the last to start and the last to end both count, and a failure wins.
@@ -75,7 +73,7 @@ def ending_of(facts: BoxFacts) -> BoxStatus | None:
 def ending_of_run(run: Run, *, can_reply: bool = False) -> BoxStatus:
     """`can_reply` says that the run's session is still active."""
     outcome = run.outcome or Status.FAILED
-    if run.role == "turn" and outcome is Status.DONE and (question := _closing_question(run.result or "")):
+    if run.role == "turn" and outcome is Status.DONE and (question := closing_question(run.result or "")):
         if can_reply:
             return BoxStatus(Status.NEEDS_YOU, join_messages(run.last_message, question))
         return BoxStatus(Status.IDLE, run.last_message)
@@ -109,7 +107,7 @@ def join_messages(*messages: str | None) -> str:
     return joined
 
 
-def _closing_question(result: str) -> str | None:
+def closing_question(result: str) -> str | None:
     """The last line that asks something, if only a list of choices follows it."""
     for line in reversed(result[-_QUESTION_WITHIN:].strip().splitlines()[-20:]):
         words = line.strip()

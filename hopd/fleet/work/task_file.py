@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from box_guest.text import decode
 from hopd.errors import HopdError, UsageError, suggest
+from hopd.fleet.base.exact_text import exact_text
 from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.work.task_options import Amount, BatchLimits, DelegationRequest, TaskOptions, pairs_of
 
@@ -19,6 +19,13 @@ MAX_TASKS = 1000
 _LONGEST_NAME = 40
 _BATCH_KEYS = ("parallel", "batch_cost")
 M = TypeVar("M", bound=BaseModel)
+
+
+class _WrittenNumber(float):
+    """Remembers how it was written, since 3.10 in a variable or a label is not 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 class _File(BaseModel):
@@ -93,16 +100,18 @@ def read_task_file(data: bytes) -> TaskFile:
 def _parse(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_FILE:
         raise UsageError("a task file is at most 1 MiB", "split it")
+    text = exact_text(data, "the task file")
     try:
-        return tomllib.loads(decode(data, "strict"))
-    except UnicodeError:
-        raise UsageError("the task file is not UTF-8 text", "save it as UTF-8") from None
+        return tomllib.loads(text, parse_float=_WrittenNumber)
     except (ValueError, RecursionError) as error:
         hint = 'write text in straight quotes, as in task = "…", or in triple quotes if it has several lines'
         raise UsageError(f"the task file is not valid TOML: {error}", hint) from None
 
 
 def _validated(kind: type[M], fields: dict[str, Any], where: str) -> M:
+    for pairs in (fields.get(name) for name in ("env", "label", "labels")):
+        if isinstance(pairs, dict):
+            pairs |= {key: value.text for key, value in pairs.items() if isinstance(value, _WrittenNumber)}
     try:
         return kind.model_validate(fields)
     except ValidationError as failure:

@@ -82,6 +82,7 @@ class TaskOptions(BaseModel):
     label: Pairs = Field(None, validation_alias=AliasChoices("label", "labels"))
     env: Pairs = None
     check: str | None = None
+    check_in_place: bool = False
     timeout: Amount = None
     max_cost: Amount = None
     cwd: str | None = None
@@ -104,6 +105,7 @@ class TaskOptions(BaseModel):
         self._check(task)
         plan = Plan(
             **self.model_dump(include={"repo", "ref", "setup", "retries", "push", "then", "wait_for_limit"}),
+            check_in_place=self.check_in_place,
             answer_within=seconds(spelled(self.answer_within), "--answer-within"),
             stall=_AGENT_STALL if self.stall is None and self.agent else seconds(spelled(self.stall), "--stall"),
         )

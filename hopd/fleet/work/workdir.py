@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from box_guest import MAX_DIFF, MAX_OUTPUT_BYTES
 from hopd.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
-from hopd.fleet.machines.exec import Captured, capture
+from hopd.fleet.machines.exec import Captured, capture, pipe
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.work.save_format import IGNORED_PATCH, PATCH, Description, WholeSave
 from hopd.link.results import load_json, reported_failure
@@ -29,6 +29,13 @@ class WorkdirError(HopdError):
 class Workdir(BaseModel):
     cwd: str = Field(max_length=4096)
     notice: str = Field("", max_length=4096)
+    cannot_push: str = Field("", max_length=5000)
+    """Why not, if that was asked."""
+
+
+class FoundSecret(BaseModel):
+    secret: str = ""
+    place: str = ""
 
 
 class Findings(BaseModel):
@@ -67,15 +74,18 @@ class Workdirs:
         except (ValueError, RecursionError):
             raise WorkdirError(f"{failure}: {self._error_in(box, done)}", hint) from None
 
-    async def describe(self, box: Box, cwd: str | None, *, clone: str | None = None, begin: bool = False) -> Workdir:
+    async def describe(
+        self, box: Box, cwd: str | None, *, clone: str | None = None, begin: bool = False, pushes: bool = False
+    ) -> Workdir:
         """With `begin` the box also notes the folder's contents, to compare with. If that fails, `save` says so."""
-        done = await self._run_in_box(box, folder_command("begin" if begin else "describe", cwd=cwd, clone=clone))
+        argv = folder_command("begin" if begin else "describe", cwd=cwd, clone=clone, pushes=pushes)
+        done = await self._run_in_box(box, argv)
         found = self._reply(box, done, Workdir, "the working folder cannot be used", "check --cwd")
-        return found.model_copy(update={"notice": self._clean(box, found.notice)})
+        return found.model_copy(update={key: self._clean(box, text) for key, text in found if key != "cwd"})
 
-    async def save(self, box: Box, cwd: str | None, branch: str, conversation: list[str]) -> WholeSave:
-        """Raises WorkdirError."""
-        argv = folder_command("end", cwd=cwd, branch=branch, conversation=conversation)
+    async def save(self, box: Box, cwd: str | None, branch: str, subject: str, conversation: list[str]) -> WholeSave:
+        """`subject` is for the commit of what the run left uncommitted. Raises WorkdirError."""
+        argv = folder_command("end", cwd=cwd, branch=branch, subject=subject, conversation=conversation)
         done = await self._run_in_box(box, argv, limit=_MAX_SAVE)
         end = done.output.find(b"\n", 0, _MAX_DESCRIPTION) + 1
         line, parts = bytes(done.output[: max(0, end - 1)]), memoryview(done.output)[end:]
@@ -111,3 +121,24 @@ class Workdirs:
         argv = folder_command("restore", cwd=cwd, label=label)
         done = await self._run_in_box(box, argv, stdin=save.for_restoring())
         self._reply(box, done, Findings, "its work could not be brought back", "name another box with --fork")
+
+    async def do(self, box: Box, action: str, failure: str, /, *, stdin: bytes = b"", **request: object) -> None:
+        """An action that has no answer, and is safe to repeat. `failure` begins the message if it fails."""
+        done = await self._run_in_box(box, folder_command(action, **request), stdin=stdin)
+        self._reply(box, done, Findings, failure)
+
+    async def find_secret(self, box: Box, request: dict[str, object]) -> FoundSecret | None:
+        """In what a push would send."""
+        if not (forms := self._secrets.to_hold_back(box)):
+            return None
+        done = await self._run_in_box(box, folder_command("scan", **request), stdin=json.dumps(forms).encode())
+        found = self._reply(box, done, FoundSecret, "it could not be searched for secrets")
+        return FoundSecret(secret=found.secret[:128], place=self._clean(box, found.place)) if found.secret else None
+
+    async def copy_large_files(self, source: Box, target: Box, place: str, span: list[str]) -> None:
+        """Those of Git LFS that the commits in the span point to."""
+        sending = folder_command("send-large-files", place=place, span=span)
+        object_format = "sha1" if len(span[0]) == 40 else "sha256"
+        receiving = folder_command("receive-large-files", place=place, object_format=object_format)
+        if not await pipe(self._machines, source, sending, target, receiving, timeout=_TIMEOUT):
+            raise WorkdirError("its large files could not be copied to a clean machine")

@@ -1,7 +1,7 @@
 """Users, their credentials and secrets, and the audit."""
 
 from hopd.store.queries.base import AMONG, Queries
-from hopd.store.records import NOBODY, AuditEntry, Key, Quota, Secret, Token, User, WebLogin
+from hopd.store.records import NOBODY, AuditEntry, Key, Quota, RetiredSecret, Secret, Token, User, WebLogin
 
 _PRESENT = "removed_at IS NULL"
 PRESENT_USER = f"user_id IN (SELECT id FROM users WHERE {_PRESENT})"
@@ -134,6 +134,16 @@ class SecretQueries(Queries):
 
     async def of(self, user_id: int) -> list[Secret]:
         return await self._db.select(Secret, "user_id = ? ORDER BY workspace, name", user_id)
+
+    async def retired(self, user_id: int | None = None) -> list[RetiredSecret]:
+        """Of one user, or of all."""
+        return await self._db.select(RetiredSecret, "user_id = coalesce(?, user_id) ORDER BY rowid", user_id)
+
+    async def retire(self, secret: Secret, kept: int) -> None:
+        """Only the user's latest are kept."""
+        await self._db.insert(RetiredSecret(**secret.model_dump(include=set(RetiredSecret.model_fields))))
+        older = "SELECT rowid FROM retired_secrets WHERE user_id = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?"
+        await self._db.delete(RetiredSecret, f"rowid IN ({older})", secret.user_id, kept)
 
     async def put(self, secret: Secret) -> None:
         await self._db.insert(secret, replace=True)

@@ -78,6 +78,13 @@ class AskQueries(Queries):
             AskState.WITHDRAWN, now, "box_id = ? AND (host IS NOT NULL OR NOT ?)", box_id, only_the_daemons
         )
 
+    async def withdraw_closing(self, box_id: str, now: float) -> None:
+        await self._close(AskState.WITHDRAWN, now, "box_id = ? AND is_closing", box_id)
+
+    async def answer_closing(self, ask_id: str, answer: str, now: float) -> list[Ask]:
+        """Its follow-up has the answer already, and has withdrawn the question as any new attempt does."""
+        return await self._db.update(Ask, "id = ?", ask_id, state=AskState.COLLECTED, answer=answer, closed_at=now)
+
     async def _collect(self, where: str, *values: object) -> None:
         await self._db.update(Ask, f"state = 'answered' AND {where}", *values, state=AskState.COLLECTED)
 

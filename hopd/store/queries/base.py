@@ -10,6 +10,8 @@ AMONG = "IN (SELECT value FROM json_each(?))"
 """Takes a list as one parameter."""
 PRESENT = "NOT removing AND trashed_at IS NULL"
 """Holds for a box that is neither in the trash nor being deleted."""
+LISTED = f"{PRESENT} AND serves IS NULL"
+"""Holds for such a box, unless it is a task's clean machine."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class BoxFilter:
     @property
     def where(self) -> str:
         """For the table of boxes."""
-        return " AND ".join([*(str(sql) for sql, *_ in self._conditions()), PRESENT])
+        return " AND ".join([*(str(sql) for sql, *_ in self._conditions()), LISTED])
 
     @property
     def in_box(self) -> str:

@@ -2,13 +2,16 @@
 
 from collections.abc import Collection
 
-from hopd.store.queries.base import AMONG, PRESENT, BoxFilter, Queries
+from hopd.store.queries.base import AMONG, LISTED, PRESENT, BoxFilter, Queries
 from hopd.store.queries.delegations import DelegationQueries
-from hopd.store.records import NOBODY, Box, Sandbox, Snapshot, State, Status
+from hopd.store.records import NOBODY, Box, Purpose, Sandbox, Snapshot, State, Status
 
 _UP = "state IN ('starting', 'running')"
-_WITH_A_DISK = f"user_id = ? AND state != 'archived' AND {PRESENT}"
-_STARTS = "SELECT start_id FROM errands JOIN boxes ON boxes.id = box_id WHERE start_id IS NOT NULL AND NOT removing"
+_WITH_A_DISK = f"user_id = ? AND state != 'archived' AND {LISTED}"
+_STARTS = " UNION ALL ".join(
+    f"SELECT {column} FROM errands JOIN boxes ON boxes.id = box_id WHERE {column} IS NOT NULL AND NOT removing"
+    for column in ("start_id", "prepared_id")
+)
 
 
 class BoxQueries(Queries):
@@ -24,14 +27,14 @@ class BoxQueries(Queries):
 
     async def by_name_or_id(self, user_id: int, reference: str) -> Box | None:
         return await self._db.first(
-            Box, "user_id = ?1 AND (name = ?2 OR id = ?2) AND trashed_at IS NULL", user_id, reference
+            Box, "user_id = ?1 AND (name = ?2 OR id = ?2) AND trashed_at IS NULL AND serves IS NULL", user_id, reference
         )
 
     async def matching(self, visible: BoxFilter) -> list[Box]:
         return await self._db.select(Box, f"{visible.where} ORDER BY created_at", *visible.values)
 
     async def count(self, user_id: int) -> int:
-        return await self._db.count(Box, f"user_id = ? AND {PRESENT}", user_id)
+        return await self._db.count(Box, f"user_id = ? AND {LISTED}", user_id)
 
     async def ids(self, visible: BoxFilter) -> list[str]:
         return await self._db.column(
@@ -41,6 +44,14 @@ class BoxQueries(Queries):
     async def children(self, parent_id: str) -> list[Box]:
         """Those that are not archived."""
         return await self._db.select(Box, f"parent_id = ? AND state != 'archived' AND {PRESENT}", parent_id)
+
+    async def serving(self, box_id: str, purpose: Purpose | None = None) -> list[Box]:
+        """The clean machines of that box's task."""
+        return await self._db.select(Box, "serves = ? AND purpose = coalesce(?, purpose)", box_id, purpose)
+
+    async def clean_machines_left_over(self) -> list[Box]:
+        in_use = "SELECT 1 FROM errands WHERE box_id = serves AND number = errand AND phase != 'finished'"
+        return await self._db.select(Box, f"serves IS NOT NULL AND NOT EXISTS ({in_use})")
 
     async def names(self, ids: Collection[str | None]) -> dict[str, str]:
         return dict(map(tuple, await self._db.rows(f"SELECT id, name FROM boxes WHERE id {AMONG}", list(ids))))
@@ -60,7 +71,7 @@ class BoxQueries(Queries):
         return await self._db.select(Box, f"{_UP} OR removing OR NOT ready")
 
     async def to_back_up(self) -> list[Box]:
-        where = "ready AND NOT removing AND user_id != ? AND state NOT IN ('queued', 'archived')"
+        where = "ready AND NOT removing AND serves IS NULL AND user_id != ? AND state NOT IN ('queued', 'archived')"
         return await self._db.select(Box, where, NOBODY)
 
     async def with_the_only_copy_of_work(self) -> list[Box]:

@@ -128,13 +128,21 @@ class DelegationQueries(Queries):
     async def mark_fetched(self, box_id: str, commit: str) -> None:
         await self._db.update(Errand, "box_id = ?", box_id, fetched_commit=commit)
 
-    async def release_start(self, box_id: str) -> str | None:
-        """For a box that has been removed. Returns the id of the snapshot that it no longer needs."""
+    async def base_verdict(self, key: str, since: float) -> bool | None:
+        sql = "SELECT base_fails FROM attempts WHERE base_key = ? AND base_fails IS NOT NULL AND created_at > ? LIMIT 1"
+        return next(map(bool, await self._db.column(sql, key, since)), None)
+
+    async def set_base_verdict(self, attempt: Attempt, key: str, fails: bool | None) -> None:
+        where = "box_id = ? AND number = ?"
+        await self._db.update(Attempt, where, attempt.box_id, attempt.number, base_key=key, base_fails=fails)
+
+    async def release_starts(self, box_id: str, *columns: str) -> list[str]:
+        """Of `start_id` and `prepared_id`. Returns the ids of the snapshots that the task no longer needs."""
         async with self._db.transaction():
-            if (errand := await self._db.first(Errand, "box_id = ? AND start_id IS NOT NULL", box_id)) is None:
-                return None
-            await self._db.update(Errand, "box_id = ?", box_id, start_id=None)
-        return errand.start_id
+            errand = await self._db.first(Errand, "box_id = ?", box_id)
+            if ids := [getattr(errand, column) for column in columns if errand and getattr(errand, column)]:
+                await self._db.update(Errand, "box_id = ?", box_id, **dict.fromkeys(columns))
+        return ids
 
     async def release_snapshot(self, snapshot_id: str) -> None:
         """For one that its owner has removed. Only tasks that have not ended keep it."""
@@ -142,11 +150,14 @@ class DelegationQueries(Queries):
 
     async def release_idle_starts(self, idle_since: float, user_id: int | None) -> list[str]:
         """Those of one user or of all that no task has worked from since then. Returns their ids."""
-        idle = f"""SELECT start_id FROM errands
-            WHERE start_id IS NOT NULL AND user_id = coalesce(?, user_id)
-                AND NOT EXISTS (SELECT 1 FROM snapshots WHERE id = start_id AND ready)
-            GROUP BY start_id HAVING NOT max({_UNFINISHED}) AND max(ended_at) <= ?"""
-        async with self._db.transaction():
-            if ids := await self._db.column(idle, user_id, idle_since):
-                await self._db.update(Errand, f"start_id {AMONG}", ids, start_id=None)
-        return ids
+        released = []
+        for column in ("start_id", "prepared_id"):
+            idle = f"""SELECT {column} FROM errands
+                WHERE {column} IS NOT NULL AND user_id = coalesce(?, user_id)
+                    AND NOT EXISTS (SELECT 1 FROM snapshots WHERE id = {column} AND ready)
+                GROUP BY {column} HAVING NOT max({_UNFINISHED}) AND max(ended_at) <= ?"""
+            async with self._db.transaction():
+                if ids := await self._db.column(idle, user_id, idle_since):
+                    await self._db.update(Errand, f"{column} {AMONG}", ids, **{column: None})
+            released += ids
+        return released

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from hopd.store import search
-from hopd.store.queries.base import AMONG, PRESENT, BoxFilter, Queries
+from hopd.store.queries.base import AMONG, LISTED, BoxFilter, Queries
 from hopd.store.queries.boxes import BoxQueries
 from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.queries.work import BUSY_BOXES, WorkQueries
-from hopd.store.records import NOBODY, Ask, Box, Run, State, Usage
+from hopd.store.records import NOBODY, Ask, AskState, Box, Run, State, Usage
 from hopd.store.task_records import Delegation, Errand, Save
 
 # A box is settled once it is archived, and nothing can change its status from what its delegation ended as.
@@ -31,6 +31,8 @@ class BoxFacts:
     """Those under way, the latest of each role and the last to end, oldest first."""
     ask: Ask | None = None
     """The oldest that is open."""
+    lapsed: list[Ask] = field(default_factory=list)
+    """Those that its owner did not answer in time."""
     delegation: Delegation | None = None
     active_session: str | None = None
     usages: list[Usage] = field(default_factory=list)
@@ -75,8 +77,12 @@ class ReportQueries(Queries):
             wanted = f"{_LATEST_OF_ROLE} OR outcome IS NULL OR id IN ({_LAST_TO_END})"
             for run in await select(Run, f"{theirs} AND ({wanted}) ORDER BY number", ids, ids):
                 found[run.box_id].runs.append(run)
-            for ask in await select(Ask, f"{theirs} AND state = 'open' ORDER BY created_at DESC", ids):
-                found[ask.box_id].ask = ask
+            open_or_lapsed = "state IN ('open', 'expired') OR closed_at >= unanswered_at"
+            for ask in await select(Ask, f"{theirs} AND ({open_or_lapsed}) ORDER BY created_at", ids):
+                if ask.state is AskState.OPEN:
+                    found[ask.box_id].ask = found[ask.box_id].ask or ask
+                elif ask.assumed:
+                    found[ask.box_id].lapsed.append(ask)
             for box_id, delegation in (await DelegationQueries(self._db).among(ids)).items():
                 found[box_id].delegation = delegation
             for usage in await select(Usage, theirs, ids):
@@ -98,11 +104,13 @@ class ReportQueries(Queries):
         sql = f"{select} state IN ({_UNARCHIVED}) UNION {select} +state = 'archived' AND id IN ({_MAY_CHANGE})"
         return await self._db.column(sql, *visible.values, *visible.values, visible.user_id)
 
-    async def settled_since(self, visible: BoxFilter, moment: float, outcomes: list[str], limit: int) -> Settled:
+    async def settled_since(
+        self, visible: BoxFilter, moment: float, outcomes: list[str], limit: int, *, changed_nothing: bool
+    ) -> Settled:
         """The settled boxes whose delegations have ended so since then."""
-        ended = f"user_id = ? AND outcome {AMONG} AND ended_at >= ?"
+        ended = f"user_id = ? AND outcome {AMONG} AND ended_at >= ? AND changed_nothing = ?"
         where = f"{ended} AND EXISTS (SELECT 1 FROM boxes WHERE id = box_id AND {visible.where} AND {_SETTLED})"
-        values = visible.user_id, outcomes, moment, *visible.values, visible.user_id
+        values = visible.user_id, outcomes, moment, changed_nothing, *visible.values, visible.user_id
         latest = f"SELECT box_id FROM errands WHERE {where} ORDER BY ended_at DESC LIMIT ?"
         cost = "(SELECT total(cost_usd) FROM usage WHERE usage.box_id = errands.box_id)"
         ((count, dollars),) = await self._db.rows(f"SELECT count(*), total({cost}) FROM errands WHERE {where}", *values)
@@ -133,7 +141,7 @@ class ReportQueries(Queries):
         return await self._db.count(Box, where, *values)
 
     async def totals(self) -> Totals:
-        by_state = f"SELECT state, count(*) FROM boxes WHERE user_id != ? AND {PRESENT} GROUP BY 1"
+        by_state = f"SELECT state, count(*) FROM boxes WHERE user_id != ? AND {LISTED} GROUP BY 1"
         states = await self._db.rows(by_state, NOBODY)
         outcomes = await self._db.rows("SELECT coalesce(outcome, 'working'), count(*) FROM runs GROUP BY 1")
         sql = """SELECT (SELECT count(*) FROM asks WHERE state = 'open'), (SELECT count(*) FROM notices),

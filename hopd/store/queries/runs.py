@@ -71,7 +71,7 @@ class RunQueries(Queries):
         return next(iter(await self._db.update(Run, "id = ?", run_id, **changes)), None)
 
     async def pause_deadlines(self, now: float) -> None:
-        asleep = "box_id IN (SELECT id FROM boxes WHERE state = 'suspended' AND wake)"
+        asleep = "coalesce(machine_id, box_id) IN (SELECT id FROM boxes WHERE state = 'suspended' AND wake)"
         await self._db.update(Run, f"outcome IS NULL AND deadline > ? AND {asleep}", now, paused_at=now)
 
     async def resume_deadlines(self, now: float) -> None:

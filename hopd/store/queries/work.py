@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from hopd.store.queries.base import AMONG, PRESENT, Queries
+from hopd.store.queries.base import AMONG, LISTED, Queries
 from hopd.store.records import Box
 from hopd.store.task_records import Errand
 
@@ -35,5 +35,5 @@ class WorkQueries(Queries):
         return bool(runs) and all(runs) and not await self._db.rows(step, box_id)
 
     async def busy_or_up(self, user_id: int) -> list[Box]:
-        where = f"user_id = ? AND {PRESENT} AND (state IN ('starting', 'running') OR id IN ({BUSY_BOXES}))"
+        where = f"user_id = ? AND {LISTED} AND (state IN ('starting', 'running') OR id IN ({BUSY_BOXES}))"
         return await self._db.select(Box, where, user_id)

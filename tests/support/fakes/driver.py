@@ -20,7 +20,7 @@ class FakeHost:
     """What outlives a daemon: the running machines, and the memory of the suspended ones."""
 
     def __init__(self, effect=lambda _: nullcontext()):
-        self.launches, self.pushes = [], []
+        self.launches, self.pushes, self.subjects = [], [], []
         self.effect = effect
         self.running = {}
         self.saved = {}

@@ -1,7 +1,9 @@
 """`box-guest folder` in a fake box, whose files are one flat folder.
 
 A file called `stash` stands for work that no branch can hold, `unreadable` fails the save, and one whose name starts
-with `outside` is outside the working folder. One that starts with `~` is an output.
+with `outside` is outside the working folder. One that starts with `~` is an output, and no clean machine
+gets one that starts with `ignored`. A file called `conflict` or `worktree` stands for those, `hook` for a pre-commit
+hook that refuses, and `remoteless` for a repository with no origin.
 With a file called `repository`, the work also gets a branch.
 """
 
@@ -12,11 +14,16 @@ from unittest.mock import patch
 from box_guest.commands.failure import CommandError
 
 HOME = "/home/dev"
+_LEFTOVERS = {
+    "stash": {"text": "it has work in a stash", "kind": "aside"},
+    "worktree": {"text": "it has work in the worktree /tmp/w", "kind": "worktree"},
+    "conflict": {"text": "it left a conflict in a unresolved", "kind": "unfinished"},
+}
 
 
 async def run(shell, _, words):
     try:
-        return await getattr(_Folder(shell), words[0])(**json.loads(words[1])) or 0
+        return await getattr(_Folder(shell), words[0].replace("-", "_"))(**json.loads(words[1])) or 0
     except CommandError as error:
         with patch("sys.stderr") as stderr:
             stderr.write = shell.err
@@ -38,16 +45,18 @@ class _Folder:
     def reply(self, description, *parts):
         self.shell.out(json.dumps(description) + "\n" + "".join(parts))
 
-    async def describe(self, cwd, clone=None):
+    async def describe(self, cwd, clone=None, pushes=False):
         if cwd not in (None, HOME, *self.files):
             raise CommandError(f"{cwd}: No such file or directory", "", 1)
-        self.reply({"cwd": cwd or HOME})
+        cannot_push = "app has no remote called origin" if pushes and "remoteless" in self.files else ""
+        self.reply({"cwd": cwd or HOME, "cannot_push": cannot_push})
 
-    async def begin(self, cwd, clone=None):
-        await self.describe(cwd)
+    async def begin(self, cwd, clone=None, pushes=False):
+        await self.describe(cwd, pushes=pushes)
         self.guest.write(".before", json.dumps(self.files))
 
-    async def end(self, cwd, branch, conversation):
+    async def end(self, cwd, branch, subject, conversation):
+        self.guest.host.subjects.append(subject)
         stragglers = any(not child.done() for shell in self.guest.shells for child in shell.children)
         await self.shell.do_sleep(0.5)
         if "unreadable" in self.files:
@@ -55,23 +64,21 @@ class _Folder:
         changed, before = self.changes_since(".before"), json.loads(self.guest.read(".before"))
         self.guest.write(".saved", json.dumps(self.files))
         diff = "".join(
-            f"diff --git a/{path} b/{path}\n" + "".join(f"+{line}\n" for line in (content or "").splitlines())
+            f"diff --git a/{path} b/{path}\n@@\n" + "".join(f"+{line}\n" for line in (content or "").splitlines())
             for path, content in changed.items()
         )
         tip = hashlib.sha1(diff.encode()).hexdigest()
-        branches = [{"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": [], "origin": "forge"}] * (
-            "repository" in self.files
-        )
+        branch = {"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": [], "origin": "forge"}
+        branches = [branch | {"may_have_a_hook": "hook" in before}] * ("repository" in self.files)
         outputs = {path: it for path, it in self.guest.files().items() if path.startswith("~")}
         parts = [diff, "", json.dumps(changed), self.guest.read(".conversation") or "", "".join(outputs.values())]
         parts += ["", ""] * len(branches)
-        elsewhere = {"text": "it has work on another branch, in a stash or in another worktree", "kind": "other"}
         description = {
             "root": f"{HOME}/app",
             "files": [{"path": path, "change": "modified" if path in before else "added"} for path in changed],
             "branches": branches,
             "main": "" if branches else None,
-            "leftovers": [elsewhere] * ("stash" in changed),
+            "leftovers": [leftover for name, leftover in _LEFTOVERS.items() if changed.get(name) is not None],
             "outputs": [
                 {"path": path[1:], "size": len(it), "mode": 0o100644, "time": 0} for path, it in outputs.items()
             ],
@@ -91,23 +98,55 @@ class _Folder:
             self.guest.write(path, json.loads(self.guest.read(".saved")).get(path))
         self.reply({})
 
-    async def restore(self, cwd, label):
+    async def read_all(self):
         data = b""
         while more := await self.shell.read():
             data += more
-        line, _, parts = data.partition(b"\n")
-        size, talk_size = json.loads(line)["sizes"][2:4]
-        if self.guest.read(".label") != label:
-            self.guest.write(".before", json.dumps(self.files))
-            self.guest.write(".label", label)
-        for path, content in {
-            **json.loads(parts[:size]),
-            ".conversation": parts[size : size + talk_size].decode(),
-        }.items():
+        return data
+
+    async def read_save(self):
+        """Its changed files, its conversation and its outputs."""
+        line, _, parts = (await self.read_all()).partition(b"\n")
+        description = json.loads(line)
+        size, talk_size = description["sizes"][2:4]
+        outputs, start = {}, size + talk_size
+        for output in description["outputs"]:
+            outputs[f"~{output['path']}"] = parts[start : (start := start + output["size"])].decode()
+        return json.loads(parts[:size]), parts[size : size + talk_size].decode(), outputs
+
+    def write(self, files):
+        for path, content in files.items():
             self.guest.write(path, content)
         self.reply({})
 
-    async def push(self, cwd, branch, tip, pushed, check_out):
+    async def restore(self, cwd, label):
+        changed, conversation, _ = await self.read_save()
+        if self.guest.read(".label") != label:
+            self.guest.write(".before", json.dumps(self.files))
+            self.guest.write(".label", label)
+        self.write(changed | {".conversation": conversation})
+
+    async def check_out(self, cwd, branch, at_the_base, keeps_files):
+        changed, _, _ = await self.read_save()
+        self.write({path: it for path, it in changed.items() if not (at_the_base or path.startswith("ignored"))})
+
+    async def outputs(self):
+        self.write((await self.read_save())[2])
+
+    async def identity(self, **_):
+        self.reply({})
+
+    return_to = pushed = identity
+
+    async def hook(self, place, tip, base):
+        return 1
+
+    async def scan(self, **_):
+        forms = json.loads(await self.read_all())
+        hits = ((name, path) for path, content in self.files.items() for form, name in forms.items() if form in content)
+        self.reply(next(({"secret": name, "place": path} for name, path in hits), {}))
+
+    async def push(self, branch, tip, pushed, **_):
         if "rejected" in self.files:
             return 1
         return self.guest.host.pushes.append((branch, tip, pushed))

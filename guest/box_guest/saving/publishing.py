@@ -1,0 +1,85 @@
+"""The steps that take a saved branch to its remote: the repository's own hook, and then the push."""
+
+import os
+import subprocess
+
+from box_guest.commands.failure import CommandError
+from box_guest.saving.git import GITLINK, Git
+from box_guest.saving.repository import Repository, is_on_this_disk
+
+_ALIAS = "https://the-origin-of-the-task.invalid/repository"
+
+
+def run_pre_commit_hook(repository: Repository, tip: str, base: str | None) -> int:
+    """Shows it the branch's files as staged. With `base`, HEAD is there meanwhile, so that it sees the whole change."""
+    git, index = repository.git, f"/var/tmp/hopd-index-{os.getpid()}"
+    if (hook := repository.pre_commit_hook()) is None:
+        return 0
+    scratch = git.with_index(index)
+    scratch.raw("read-tree", tip)
+    scratch.succeeds("update-index", "-q", "--refresh")
+    if base:
+        git.raw("update-ref", "HEAD", base)
+    try:
+        # Through a shell, as git does for a script that names no interpreter.
+        argv = ["sh", "-c", '"$0"', hook]
+        return subprocess.call(
+            argv, cwd=repository.folder, env=os.environ | {"GIT_INDEX_FILE": index, "GIT_EDITOR": ":"}
+        )
+    finally:
+        os.unlink(index)
+        if base:
+            git.raw("update-ref", "HEAD", tip)
+
+
+def destination_of(repository: Repository, url: str | None, *, is_shared: bool) -> str:
+    """`url` is where origin led when the task began. A run may have changed that in a shared folder, but not here."""
+    present = repository.push_url()
+    if present is None and url is None:
+        raise CommandError("the repository has no remote called origin", "add one, or use --repo", 1)
+    if not is_shared and is_on_this_disk(present or url or ""):
+        raise CommandError("origin is on the box's own disk, where a push would be lost", "use git fetch", 1)
+    if url and is_shared and present != url:
+        # Git rewrites an address only once, so no rule of the run's can be applied to this one.
+        os.environ |= {
+            "GIT_CONFIG_COUNT": "1",
+            "GIT_CONFIG_KEY_0": f"url.{url}.insteadOf",
+            "GIT_CONFIG_VALUE_0": _ALIAS,
+        }
+        return _ALIAS
+    return url if url and present is None else "origin"
+
+
+def push(
+    repository: Repository, destination: str, branch: str, tip: str, pushed: str | None, *, no_verify: bool
+) -> None:
+    """Becomes git. `pushed` is the task's last push, which this may replace after a rebase, but nobody else's."""
+    ref = f"refs/heads/{branch}"
+    os.chdir(repository.folder)
+    os.environ["GIT_TERMINAL_PROMPT"] = "0"
+    # Large files are otherwise sent by a hook.
+    if os.path.isdir(f"{repository.common_dir}/lfs/objects") and subprocess.call(
+        ["git", "lfs", "push", destination, tip]
+    ):
+        raise CommandError("its large files could not be pushed", "", 1)
+    options = ["--no-verify"] * no_verify
+    if pushed and not repository.git.succeeds("merge-base", "--is-ancestor", pushed, tip):
+        options.append(f"--force-with-lease={ref}:{pushed}")
+    os.execvp("git", ["git", "push", *options, "--", destination, f"{tip}:{ref}"])
+
+
+def check_submodules_are_pushed(repository: Repository, tip: str, changed: list[str]) -> None:
+    """`changed` are the repositories inside this one that have work."""
+    for folder, (mode, commit) in repository.git.entries_in(tip, changed).items():
+        if mode == GITLINK:
+            inner = Git(os.path.join(repository.folder, folder))
+            inner.succeeds("fetch", "--quiet", "--all")
+            if inner.lines("rev-list", "-1", commit, "--not", "--remotes"):
+                raise CommandError(f"the work in the submodule {folder} is on no remote", "fetch it from the box", 1)
+
+
+def note_the_push(repository: Repository, branch: str, tip: str) -> None:
+    """Leaves the repository as if the push had been made from it, which is what a command such as `gh` expects."""
+    repository.git.succeeds("update-ref", "-m", "update by push", f"refs/remotes/origin/{branch}", tip)
+    for key, value in (("remote", "origin"), ("merge", f"refs/heads/{branch}")):
+        repository.git.raw("config", f"branch.{branch}.{key}", value)

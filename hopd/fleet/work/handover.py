@@ -1,0 +1,65 @@
+"""What a clean machine is given of an attempt's work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hopd.drivers import NoRoomError
+from hopd.errors import HopdError
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.work.errand import ErrandUnderWay
+from hopd.fleet.work.save_files import SaveFiles
+from hopd.fleet.work.save_format import SavedBranch, WholeSave
+from hopd.fleet.work.workdir import Workdirs
+from hopd.store.records import Box
+from hopd.store.task_records import LeftoverKind
+
+
+@dataclass
+class Handover:
+    _lifecycle: BoxLifecycle
+    _workdirs: Workdirs
+    _saves: SaveFiles
+
+    async def _save(self, errand: ErrandUnderWay) -> WholeSave:
+        return await self._saves.read(errand.box, errand.attempt.number)
+
+    async def check_out(self, errand: ErrandUnderWay, machine: Box, *, at_the_base: bool = False) -> None:
+        """Its commits, or for work that is in no repository its files."""
+        save = await self._save(errand)
+        request: dict[str, Any] = {
+            "cwd": errand.attempt.options.cwd,
+            "branch": errand.task.branch,
+            "at_the_base": at_the_base,
+        }
+        # Without a second set-up, nothing would make the files of the first again.
+        request["keeps_files"] = errand.record.setup_runs_once or machine.purpose == "push"
+        if not at_the_base and any(leftover.kind is LeftoverKind.LFS for leftover in errand.record.unsaved):
+            for branch in save.description.branches:
+                if not branch.folder.startswith("/"):
+                    await self._send_large_files(errand, machine, save.description.folder_of(branch), branch)
+        await self._workdirs.do(
+            machine, "check-out", "a clean machine could not take its work", stdin=save.for_restoring(), **request
+        )
+
+    async def _send_large_files(self, errand: ErrandUnderWay, machine: Box, place: str, branch: SavedBranch) -> None:
+        try:
+            await self._lifecycle.resume(errand.box)
+        except NoRoomError:
+            raise HopdError("there is no room for both its own machine and the one that needs its LFS files") from None
+        span = [branch.tip, *(f"^{commit}" for commit in filter(None, [branch.base, branch.merge_base]))]
+        await self._workdirs.copy_large_files(errand.box, machine, place, span)
+
+    async def return_to_the_tip(self, errand: ErrandUnderWay, machine: Box) -> None:
+        if (save := errand.facts.save) and save.head_commit:
+            request: dict[str, Any] = {
+                "place": save.repository,
+                "branch": errand.task.branch,
+                "commit": save.head_commit,
+            }
+            await self._workdirs.do(machine, "return-to", "its commit could not be checked out", **request)
+
+    async def add_outputs(self, errand: ErrandUnderWay, machine: Box) -> None:
+        """Only once the check is over."""
+        if errand.facts.save and errand.facts.save.outputs:
+            stdin = (await self._save(errand)).for_restoring()
+            await self._workdirs.do(machine, "outputs", "its outputs could not be copied", stdin=stdin)
