@@ -5,13 +5,14 @@ import time
 from box_guest.durations import format_duration
 from hopd.doors import narration
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.views.models import BoxDetail, CheckView, RunView
+from hopd.fleet.views.models import BoxDetail, RunView
+from hopd.fleet.views.results import CheckView
 from hopd.sizes import format_size
 from hopd.store.records import Run
 from hopd.store.task_records import AttemptKind
 
 _MOST_LISTED = 30
-_STEP_NAMES = {"prepare": "clean setup", "refresh": "setup again", "base": "on the base"}
+_STEP_NAMES = {"prepare": "clean setup", "refresh": "setup again", "base": "trial of the base"}
 
 
 def _tokens(counts: dict[str, int]) -> str:
@@ -119,7 +120,7 @@ def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
         **{f"ask {it['id']}": ask_in_words(it) for it in run.asks},
         "it asks": run.question,
         "check": check_in_words(box, run),
-        "check's files": run.check and _some(run.check.changed_files, len(run.check.changed_files)),
+        "tests changed": run.check and _some(run.check.changed_files, len(run.check.changed_files)),
         "retries": run.retries or None,
         **{
             _STEP_NAMES.get(it.step, it.step): f"{it.outcome or 'running'} (log {box.name} --run {it.run})"

@@ -17,8 +17,10 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
     """Returns the ids of the boxes and snapshots that are left. No work is resumed: the original may have done it."""
     now = time.time()
     async with database.transaction():
-        await database.delete(Box, "user_id = ? OR removing OR NOT ready", NOBODY)
+        await database.delete(Box, "user_id = ? OR removing OR NOT ready OR serves IS NOT NULL", NOBODY)
         await database.delete(Snapshot, f"NOT (ready AND {_WITH_A_DISK})", disks)
+        for start in ("start_id", "prepared_id"):
+            await database.update(Errand, f"{start} NOT IN (SELECT id FROM snapshots)", **{start: None})
         await database.delete(Notice, "1")
         half_built = await database.column("SELECT box_id FROM errands WHERE rebuilding")
         disks = [disk for disk in disks if disk not in half_built]

@@ -145,7 +145,7 @@ class Save(Record):
 
     @property
     def branch_is_empty(self) -> bool:
-        return not (self.has_failed or self.file_count or self.commits)
+        return not (self.has_failed or self.file_count)
 
     @property
     def changed_nothing(self) -> bool:

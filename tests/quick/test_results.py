@@ -24,6 +24,8 @@ def sections(me):
         ("--agent say I could not fix this", "unchanged"),
         ("--agent --check true -- say There was nothing to do", "unchanged"),
         ("--agent touch work; say The tests failed before", "ready"),
+        ("--agent --retries 2 --check false -- say Which file?", "needs_you"),
+        ("--agent --check false -- say I could not fix this", "failed"),
         ("--agent touch work; say Shall I go on?", "ready"),
         ("--agent touch work; box-guest status failed too hard", "failed"),
         ("--agent touch work; box-guest status failed; box-guest status done", "ready"),
@@ -193,3 +195,12 @@ def test_the_subject_is_what_the_owner_last_asked_for(me, daemon):
     settled(me, "job")
     assert daemon.host.subjects[:2] == ["Fix the flaky test"] * 2
     assert daemon.host.subjects[2] == "Rename" + " that" * 13 + "…"
+
+
+def test_only_the_owners_own_credential_overrides_what_holds_a_push_back(alice, daemon):
+    alice.set_secret("TOKEN", "made-up-0123456789")
+    box = delegated(alice, "--name job --label team=a --setup=true --push echo $TOKEN > repository")
+    assert "the secret TOKEN" in box["message"]
+    alice.as_token("--label team=a").cli("push job --no-verify").refused(4, "holds back")
+    alice.cli("push job --no-verify").ok()
+    assert settled(alice, "job")[0]["status"] == "done" and len(daemon.host.pushes) == 1

@@ -64,6 +64,12 @@ def test_what_the_source_had_not_committed_is_gone_but_for_what_it_installed(me)
         "source", "cd app; mkdir -p node_modules env/bin; touch helper node_modules/a env/pyvenv.cfg env/bin/tool"
     ).ok()
     assert checked(me, "touch work", "test ! -e helper; ls node_modules/a env/bin/tool")["status"] == "done"
+    assert "removed first, such as /home/dev/app/helper" in me.cli("digest").ok()
+
+
+@pytest.mark.parametrize(("check", "status"), [("grep -x 1 retries", "failed"), ("grep -x 2 retries", "done")])
+def test_the_set_up_cannot_write_over_the_work(me, check, status):
+    assert checked(me, "echo 2 > retries", check, "--setup 'echo 1 > retries'")["status"] == status
 
 
 def test_the_set_up_runs_again_for_a_new_dependency_and_cannot_move_the_commit(me):

@@ -95,7 +95,7 @@ def test_work_that_is_not_finished_is_kept_and_not_pushed(me, task, reason):
     [
         ("env > debug.txt", "debug.txt"),
         ("env > old; git add old; git commit -qm a; git rm -q old; touch work", "old"),
-        ('git commit -q --allow-empty -m "Use $TOKEN"', "the commit"),
+        ('git commit -q --allow-empty -m "Use $TOKEN"; touch work', "the commit"),
         ("touch $TOKEN; git add .; git commit -qm a", "the name of a file"),
         ("git lfs track big; env > big", "the large file"),
     ],
@@ -136,6 +136,28 @@ def test_what_the_pre_commit_hook_refuses_waits_for_the_owner(me, task):
     assert pushed_later(me, "--no-verify")["status"] == "done" and on_origin(me, "show hopd/job:work") == "FIXME"
     box = followed_up(me, "echo mended > work")
     assert (box["message"], on_origin(me, "show hopd/job:work")) == ("", "mended")
+
+
+def test_a_hook_that_a_rebuilt_machine_lacks_still_holds_the_push_back(me):
+    me.ssh("source", f"cd app; {REFUSING_HOOK}").ok()
+    pushing(me, "echo FIXME > work")
+    me.ssh("source", "rm app/.git/hooks/pre-commit").ok()
+    assert "pre-commit hook" in pushed_later(me, "--fork source")["message"] and not on_origin(me)
+
+
+def test_it_replaces_a_push_of_its_own_that_it_never_saw_end_and_nobody_elses(me):
+    job(me, "echo $HOPBOX_RUN > work", "--fork source --keep")
+    me.ssh("job", "git -C app push -q origin hopd/job").ok()
+    me.cli("retry job").ok()
+    settled(me, "job")
+    assert pushed_later(me)["run"]["head_commit"] == on_origin(me, "rev-parse hopd/job")
+    me.ssh("source", f"cd app; {commit('theirs')}; git push -qf origin HEAD:hopd/job").ok()
+    assert "commits that are not this task's" in pushed_later(me)["message"]
+
+
+def test_a_follow_up_that_undoes_all_the_work_has_changed_nothing(me):
+    job(me, "touch work")
+    assert followed_up(me, "rm work")["changed_nothing"]
 
 
 def test_a_push_that_would_lack_a_submodules_work_fails(me):

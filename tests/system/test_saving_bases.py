@@ -97,6 +97,15 @@ def test_what_a_newer_main_brought_is_not_the_work(home, update):
     assert home.save().patch == saved.patch
 
 
+@pytest.mark.parametrize(
+    "update",
+    ["git commit -qm work new; git pull -q --rebase --autostash", "git commit -qam work; git pull -q --no-rebase"],
+)
+def test_the_change_of_the_set_up_stays_out_when_main_changes_that_file_too(home, update):
+    saved = after(home, f"touch new; git add new; ({MAIN_MOVES}); {update} origin main", "echo set-up >> code")
+    assert saved.files == {"new": "added"} and in_the_branch(home, saved) == {"new"} and not saved.kept_because
+
+
 def test_a_resolution_that_drops_the_work_of_main_is_in_the_patch(home):
     saved = after(home, f"{WORK}; git commit -qam work; ({MAIN_MOVES}); git pull -q --no-rebase -s ours origin main")
     in_the_branch(home, saved)

@@ -127,6 +127,9 @@ def test_a_task_is_retried_and_goes_to_the_trash_where_a_scratch_box_does_not(da
         box = hopd.trash.restore("job", name="back")
         assert [attempt["kind"] for attempt in box.show().attempts] == ["first", "retry"]
         assert (box.output("report.md", attempt=1), box.output("report.md")) == (b"try\n", b"try\ntry\n")
+        assert box.diff_stat() == [{"path": "report.md", "added": 2, "removed": 0, "is_binary": False}]
+        with pytest.raises(InvalidRequestError, match="--check has no command"):
+            hopd.delegate("true", check="")
         box.delete()
         assert hopd.trash.empty() == ["back"] and hopd.usage(by=["box"])["rows"] == []
 

@@ -10,7 +10,9 @@ import os
 import sys
 
 from box_guest import IMAGE_SETTINGS
+from box_guest.commands import folder_results
 from box_guest.commands.failure import CommandError
+from box_guest.commands.folder_io import read_save, reply
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,10 +20,11 @@ if TYPE_CHECKING:
 
 
 def run(words: list[str]) -> int:
-    if len(words) != 2 or words[0] not in _ACTIONS:
+    actions = _ACTIONS | folder_results.ACTIONS
+    if len(words) != 2 or words[0] not in actions:
         raise CommandError("folder is for the daemon", "see box-guest help")
     try:
-        _ACTIONS[words[0]](**json.loads(words[1]))
+        actions[words[0]](**json.loads(words[1]))
     except OSError as error:
         failure = CommandError(f"{error.filename}: {error.strerror}", "", 1)
     except CommandError as error:
@@ -31,11 +34,6 @@ def run(words: list[str]) -> int:
     if words[0] in ("hook", "push"):  # These are runs, whose output is for the owner.
         raise failure
     return failure.report_to_the_daemon()
-
-
-def _reply(description: "dict[str, Any]", *parts: bytes) -> None:
-    sys.stdout.buffer.writelines([json.dumps(description).encode(), b"\n", *parts])
-    sys.stdout.buffer.flush()
 
 
 def _describe(cwd: str | None, clone: str | None = None, pushes: bool = False) -> str:
@@ -56,7 +54,7 @@ def _describe(cwd: str | None, clone: str | None = None, pushes: bool = False) -
                 f"the home has several repositories ({names}), so the work is in the home itself; choose one with --cwd"
             )
     os.chdir(folder)
-    _reply({"cwd": os.getcwd(), "notice": notice, "cannot_push": _why_it_cannot_push() if pushes else ""})
+    reply({"cwd": os.getcwd(), "notice": notice, "cannot_push": _why_it_cannot_push() if pushes else ""})
     return os.getcwd()
 
 
@@ -91,7 +89,7 @@ def _end(cwd: str, branch: str, conversation: list[str], subject: str = "") -> N
     from box_guest.saving.save import Save
 
     description, parts = Save(read_baseline(cwd)).run(branch, subject, conversation)
-    _reply(description, *parts)
+    reply(description, *parts)
 
 
 def _review(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:
@@ -100,7 +98,7 @@ def _review(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:
     before = baseline.read_baseline(cwd)
     changed = next_attempt.changed_since_the_save(before, by_the_check=by_the_check) if inside else []
     elsewhere = processes.written_outside(before.root, before.moment) if outside else None
-    _reply({"inside": next(iter(changed), None), "outside": elsewhere})
+    reply({"inside": next(iter(changed), None), "outside": elsewhere})
 
 
 def _reopen(cwd: str, adopt: bool) -> None:
@@ -109,20 +107,14 @@ def _reopen(cwd: str, adopt: bool) -> None:
     next_attempt.undo_the_check(before := baseline.read_baseline(cwd))
     if adopt:
         next_attempt.adopt_last_commits(before)
-    _reply({})
+    reply({})
 
 
 def _restore(cwd: str, label: str) -> None:
     from box_guest.saving.restoring import restore
 
-    restore(cwd, label, *_read_save())
-    _reply({})
-
-
-def _read_save() -> "tuple[dict[str, Any], list[bytes]]":
-    """Its two patches are not sent."""
-    description = json.loads(sys.stdin.buffer.readline())
-    return description, [sys.stdin.buffer.read(size) for size in description["sizes"][2:]]
+    restore(cwd, label, *read_save())
+    reply({})
 
 
 def _identity() -> None:
@@ -134,103 +126,13 @@ def _identity() -> None:
         for key in ("user.name", "user.email"):
             if value := git.raw("config", "--file=-", key, stdin=settings, allowed=(0, 1, 128)).strip():
                 git.raw("config", "--global", "--", key, os.fsdecode(value))
-    _reply({})
-
-
-def _check_out(cwd: str, branch: str, at_the_base: bool, keeps_files: bool) -> None:
-    from box_guest.saving import clean_machine
-
-    clean_machine.check_out(cwd, *_read_save(), branch, at_the_base=at_the_base, keeps_files=keeps_files)
-    if at_the_base:
-        clean_machine.keep_writes_off_the_shared_folder()
-    _reply({})
-
-
-def _return_to(place: str, branch: str, commit: str) -> None:
-    from box_guest.saving.clean_machine import return_to
-
-    return_to(place, branch, commit)
-    _reply({})
-
-
-def _outputs() -> None:
-    from box_guest.saving.restoring import put_back_outputs
-
-    description, (_loose, _conversation, contents, *_packs) = _read_save()
-    put_back_outputs(description, contents)
-    _reply({})
-
-
-def _send_large_files(place: str, span: list[str]) -> None:
-    from box_guest.saving import large_files
-    from box_guest.saving.repository import Repository
-
-    large_files.send(Repository(place), span)
-
-
-def _receive_large_files(place: str, object_format: str) -> None:
-    from box_guest.saving import large_files
-    from box_guest.saving.git import Git
-    from box_guest.saving.repository import Repository
-
-    if not os.path.lexists(f"{place}/.git"):  # The run made it.
-        Git("/").raw("init", "--quiet", f"--object-format={object_format}", place)
-    large_files.receive(Repository(place))
-    _reply({})
+    reply({})
 
 
 def _serve(folder: str, size: int, command: str) -> None:
     from box_guest.saving.lending import serve_with_a_lent_pack
 
     sys.exit(serve_with_a_lent_pack(folder, size, command))
-
-
-def _hook(place: str, tip: str, base: str | None) -> None:
-    from box_guest.saving.publishing import run_pre_commit_hook
-    from box_guest.saving.repository import Repository
-
-    sys.exit(run_pre_commit_hook(Repository(place), tip, base))
-
-
-def _scan(place: str, url: str | None, is_shared: bool, tip: str, base: str | None) -> None:
-    """What to look for comes on stdin."""
-    from box_guest.saving import publishing, secret_scan
-    from box_guest.saving.repository import Repository
-
-    repository = Repository(place)
-    destination = publishing.destination_of(repository, url, is_shared=is_shared)
-    _reply(secret_scan.find_secret(repository, destination, tip, base, json.load(sys.stdin)) or {})
-
-
-def _push(
-    place: str,
-    url: str | None,
-    is_shared: bool,
-    tip: str,
-    branch: str,
-    pushed: str | None,
-    inner: list[str],
-    no_verify: bool,
-) -> None:
-    from box_guest.saving import publishing
-    from box_guest.saving.repository import Repository
-
-    repository = Repository(place)
-    destination = publishing.destination_of(repository, url, is_shared=is_shared)
-    publishing.check_submodules_are_pushed(repository, tip, inner)
-    publishing.push(repository, destination, branch, tip, pushed, no_verify=no_verify)
-
-
-def _pushed(place: str, branch: str, tip: str, adopts_in: str | None) -> None:
-    """`adopts_in` is the working folder, in the run's own machine. The branch is then checked out too."""
-    from box_guest.saving import baseline, next_attempt, publishing
-    from box_guest.saving.repository import Repository
-
-    if adopts_in:
-        before = baseline.read_baseline(adopts_in)
-        next_attempt.adopt_last_commit(before, before.last.main or "", f"refs/heads/{branch}")
-    publishing.note_the_push(Repository(place), branch, tip)
-    _reply({})
 
 
 _ACTIONS: "dict[str, Any]" = {
@@ -242,13 +144,4 @@ _ACTIONS: "dict[str, Any]" = {
     "restore": _restore,
     "serve": _serve,
     "identity": _identity,
-    "check-out": _check_out,
-    "return-to": _return_to,
-    "outputs": _outputs,
-    "send-large-files": _send_large_files,
-    "receive-large-files": _receive_large_files,
-    "hook": _hook,
-    "scan": _scan,
-    "push": _push,
-    "pushed": _pushed,
 }

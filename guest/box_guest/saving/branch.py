@@ -34,13 +34,13 @@ class Branch:
         repository, before = self.repository, self.before
         self.merge_base = merge_base(repository, before)
         settled = dict.fromkeys(filter(None, [before.head, self.merge_base, *self.earlier_tips[-1:]]))
-        self.inherited = Inherited(repository, before, self.noted, list(settled))
+        self.inherited = Inherited(repository, before, self.noted, self.merge_base, list(settled))
         self.head = self.inherited.take_out_of(repository.head, [*before.known, *self.on_remotes.values()])
         """The last of the run's own commits."""
         self.committed = repository.committed(before, self.head)
         staged = repository.newly_staged(before)
         left_out = self.inherited.untracked(set(staged))
-        left_out |= {path for path, (old, _) in self.inherited.changes(set(staged)).items() if staged[path][1] == old}
+        left_out |= {path for path, pairs in self.inherited.changes(set(staged)).items() if staged[path][1] in pairs}
         self.staged = {path: change for path, change in staged.items() if path not in left_out}
 
     def ignored(self, paths: set[str]) -> set[str]:
@@ -83,6 +83,10 @@ class Branch:
         present = [path for path in paths - ignored if files.is_file(path) or (path in links and files.mode(path))]
         now = repository.scratch().hash_files(present, {path: known[path] for path in present if path in known})
         self.entries = {path: now.get(path) or repository.sparse.get(path) for path in paths}
+        if self.committed:  # Otherwise each of the files differs from what it was before the run.
+            differing = {path for path, entry in self.entries.items() if entry != known.get(path)}
+            for path, pairs in self.inherited.changes(differing).items():
+                self.entries[path] = pairs.get(self.entries[path], self.entries[path])
         uncommitted = {path: entry for path, entry in self.entries.items() if entry != known.get(path)}
         self.tip = head
         if uncommitted:
@@ -138,6 +142,15 @@ class Branch:
     @property
     def has_work(self) -> bool:
         return self.tip != self.before.head or bool(self.new_refs)
+
+    @property
+    def changes_the_tree(self) -> bool:
+        """Commits that undo each other do not."""
+        if self.tip == self.merge_base or not (self.tip and self.merge_base):
+            return self.tip != self.merge_base
+        return (
+            len(set(self.repository.git.lines("rev-parse", f"{self.tip}^{{tree}}", f"{self.merge_base}^{{tree}}"))) > 1
+        )
 
     def filters(self) -> set[str]:
         """Those through which the branch's new files went. What a filter takes out is in no commit."""

@@ -15,6 +15,7 @@ from box_guest.saving.git import GITLINK, Git
 from box_guest.saving.home import home_folder
 from box_guest.saving.restoring import SavedBranch, take_pack, update_submodules
 
+_REMOVED = "/var/tmp/hopd-removed"
 _SCRATCH_DRIVE = "/dev/shm/hopd-wrk"
 
 
@@ -22,6 +23,8 @@ def check_out(
     cwd: str, description: dict[str, Any], parts: list[bytes], name: str, *, at_the_base: bool, keeps_files: bool
 ) -> None:
     """`parts` are those of the save, without its patches. With `keeps_files`, what no commit has stays as it is."""
+    with open(_REMOVED, "w"):
+        pass
     root, (loose, _conversation, _outputs, *packs_and_indexes) = description["root"], parts
     # The save is the word of a machine that the run did touch, so it cannot turn a repository into loose files.
     own_root = root_of(cwd)
@@ -65,9 +68,18 @@ def _switch(git: Git, name: str, commit: str, *, keeps_files: bool) -> None:
     update_submodules(git)
     if not keeps_files and git.folder != home_folder():
         # What has been installed stays, even in a repository that has forgotten to ignore it.
-        marks = git.fields("ls-files", "--others", "--exclude-standard", "-z", "--", "*/pyvenv.cfg")
+        untracked = git.fields("ls-files", "--others", "--exclude-standard", "-z")
+        marks = (path for path in untracked if path.endswith("/pyvenv.cfg"))
         virtualenvs = ("/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", os.path.dirname(mark)) for mark in marks)
         git.raw("clean", "-fdq", *(f"--exclude={pattern}" for pattern in (*CACHES, *virtualenvs)))
+        with open(_REMOVED, "a", errors="surrogateescape") as file:
+            file.writelines(f"{git.folder}/{path}\0" for path in untracked)
+
+
+def missing_files() -> list[str]:
+    """Those that `check_out` removed, and that no set-up has made again. A check may fail for lack of them."""
+    with open(_REMOVED, errors="surrogateescape") as file:
+        return [path for path in file.read().split("\0") if path and not os.path.lexists(path)]
 
 
 def _add_loose_files(description: dict[str, Any], tar: bytes) -> None:
@@ -81,12 +93,18 @@ def _add_loose_files(description: dict[str, Any], tar: bytes) -> None:
         subprocess.run([own("tar"), "-xzC", root, *excludes], input=tar, check=True)
 
 
-def return_to(place: str, name: str, commit: str) -> None:
-    """After the set-up, which may have moved HEAD, as `git pull` does."""
+def return_to(place: str, name: str, commit: str, base: str | None) -> None:
+    """After the set-up, which may have moved HEAD, as `git pull` does, or written over a file of the work."""
     git = Git(place)
     if git.value("rev-parse", "--quiet", "--verify", "HEAD") != commit:
         git.raw("checkout", "--quiet", "--force", "-B", name, commit)
         update_submodules(git)
+        return
+    changes = git.changes("diff-tree", base or git.lines("mktree")[0], commit)
+    work = {path for path, (_, new) in changes.items() if new}
+    if paths := [path for path in git.fields("diff-index", "--name-only", "-z", commit) if path in work]:
+        restore = ("--literal-pathspecs", "checkout", commit, "--pathspec-from-file=-", "--pathspec-file-nul")
+        git.fields(*restore, stdin=paths)
 
 
 def keep_writes_off_the_shared_folder() -> None:

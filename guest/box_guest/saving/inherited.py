@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from box_guest.saving.git import GITLINK, Entry, split_fields
+from box_guest.saving.files import STORE
+from box_guest.saving.git import GITLINK, Entry, Git, split_fields
 from box_guest.saving.repository import Before, Repository
 
 Noted = Callable[[set[str]], dict[str, Entry]]
@@ -22,6 +23,7 @@ class Inherited:
     _before: Before
     _noted: Noted | None
     """None for a repository outside the working folder, whose files are not in the baseline."""
+    _merge_base: str | None
     _settled: list[str]
     """Commits whose files are no longer in question: the base, and what earlier attempts saved."""
     replacements: dict[str, str | None] = field(default_factory=dict)
@@ -36,21 +38,39 @@ class Inherited:
             found -= self._repository.git.entries_in(commit, found).keys()
         return found
 
-    def changes(self, paths: set[str]) -> dict[str, tuple[Entry | None, Entry]]:
-        """For each of those that had an uncommitted change: the entry with that change, and the one without."""
+    def changes(self, paths: set[str]) -> dict[str, dict[Entry | None, Entry]]:
+        """For each of those that had an uncommitted change: the entry with that change, and the one without.
+
+        If the base has moved and changed the file too, there is a second pair, for the change on top of the new base.
+        """
         if not (paths and self._noted and self._before.was_there):
             return {}
         git, noted = self._repository.git, self._noted(paths)
-        committed = git.entries_in(self._before.head, paths)
-        found = {
-            path: (noted.get(path), old)
-            for path, old in committed.items()
-            if old[0] != GITLINK and noted.get(path) != old
-        }
+        committed = {path: old for path, old in git.entries_in(self._before.head, paths).items() if old[0] != GITLINK}
+        found = {path: {noted.get(path): old} for path, old in committed.items() if noted.get(path) != old}
+        for path, newer in git.entries_in(self._merge_base, found).items():
+            if (
+                newer != committed[path]
+                and path in noted
+                and (both := self._merged(newer, committed[path], noted[path]))
+            ):
+                found[path][both] = newer
         for commit in self._settled if found else ():
             theirs = git.entries_in(commit, found)
-            found = {path: change for path, change in found.items() if theirs.get(path) != change[0]}
-        return found
+            for path, pairs in found.items():
+                pairs.pop(theirs.get(path), None)
+        return {path: pairs for path, pairs in found.items() if pairs}
+
+    def _merged(self, *versions: Entry) -> Entry | None:
+        """Of ours, the common one and theirs. None if they conflict."""
+        git = Git(self._repository.folder, env={"GIT_ALTERNATE_OBJECT_DIRECTORIES": f"{STORE}/objects"})
+        files = [f"{STORE}/version-{number}" for number in range(len(versions))]
+        for path, (_, oid) in zip(files, versions, strict=True):
+            with open(path, "wb") as file:
+                file.write(git.raw("cat-file", "blob", oid, allowed=(0, 128)))
+        if not git.succeeds("merge-file", "--quiet", *files):
+            return None
+        return versions[0][0], git.lines("hash-object", "--no-filters", files[0])[0]
 
     def take_out_of(self, head: str | None, others: Iterable[str]) -> str | None:
         """Returns the head without them. `others` are commits that are not the run's to change."""
@@ -67,7 +87,7 @@ class Inherited:
         for commit, parents in commits.items() if untracked or changes else ():
             entries = git.entries_in(commit, untracked | changes.keys())
             edits: dict[str, Entry | None] = dict.fromkeys(untracked & entries.keys())
-            edits |= {path: old for path, (inherited, old) in changes.items() if entries.get(path) == inherited}
+            edits |= {path: pairs[entries.get(path)] for path, pairs in changes.items() if entries.get(path) in pairs}
             if edits or not self.replacements.keys().isdisjoint(parents):
                 self.left_out |= edits.keys()
                 self.replacements[commit] = self._make_again(commit, parents, edits)

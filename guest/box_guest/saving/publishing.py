@@ -10,10 +10,15 @@ from box_guest.saving.repository import Repository, is_on_this_disk
 _ALIAS = "https://the-origin-of-the-task.invalid/repository"
 
 
-def run_pre_commit_hook(repository: Repository, tip: str, base: str | None) -> int:
-    """Shows it the branch's files as staged. With `base`, HEAD is there meanwhile, so that it sees the whole change."""
+def run_pre_commit_hook(repository: Repository, tip: str, base: str | None, *, is_known: bool) -> int:
+    """Shows it the branch's files as staged. With `base`, HEAD is there meanwhile, so that it sees the whole change.
+
+    `is_known` says that the task began with a hook, whose absence here must not pass for its consent.
+    """
     git, index = repository.git, f"/var/tmp/hopd-index-{os.getpid()}"
     if (hook := repository.pre_commit_hook()) is None:
+        if is_known:
+            raise CommandError("the task began with a pre-commit hook, which this machine does not have", "", 1)
         return 0
     scratch = git.with_index(index)
     scratch.raw("read-tree", tip)
@@ -51,9 +56,9 @@ def destination_of(repository: Repository, url: str | None, *, is_shared: bool) 
 
 
 def push(
-    repository: Repository, destination: str, branch: str, tip: str, pushed: str | None, *, no_verify: bool
+    repository: Repository, destination: str, branch: str, tip: str, own_tips: list[str | None], *, no_verify: bool
 ) -> None:
-    """Becomes git. `pushed` is the task's last push, which this may replace after a rebase, but nobody else's."""
+    """Becomes git. It may replace one of the task's `own_tips`, as after a rebase, but nobody else's work."""
     ref = f"refs/heads/{branch}"
     os.chdir(repository.folder)
     os.environ["GIT_TERMINAL_PROMPT"] = "0"
@@ -63,8 +68,13 @@ def push(
     ):
         raise CommandError("its large files could not be pushed", "", 1)
     options = ["--no-verify"] * no_verify
-    if pushed and not repository.git.succeeds("merge-base", "--is-ancestor", pushed, tip):
-        options.append(f"--force-with-lease={ref}:{pushed}")
+    listed = subprocess.run(["git", "ls-remote", "--", destination, ref], stdout=subprocess.PIPE, text=True).stdout
+    for theirs in listed.split()[:1]:
+        if theirs in own_tips:
+            options.append(f"--force-with-lease={ref}:{theirs}")
+        elif not repository.git.succeeds("merge-base", "--is-ancestor", theirs, tip):
+            hint = "delete it there, or have the agent merge it with continue"
+            raise CommandError(f"origin's {branch} has commits that are not this task's", hint, 1)
     os.execvp("git", ["git", "push", *options, "--", destination, f"{tip}:{ref}"])
 
 

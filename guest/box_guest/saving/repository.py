@@ -42,7 +42,7 @@ class Before:
     """That of the save which this machine was given."""
     origin: str | None = None
     push_url: str | None = None
-    had_a_hook: bool = True
+    had_a_hook: bool | None = None
     """An earlier release did not note it."""
 
 

@@ -86,6 +86,7 @@ def _build_on(baseline: Baseline, branch: SavedBranch) -> None:
     before = baseline.repositories.setdefault(branch["folder"], Before())
     before.head, before.was_there = branch["base"], branch["was_there"]
     before.excluded, before.known = branch["needs"], [*before.known, *branch["needs"]]
+    before.had_a_hook = branch.get("had_a_hook") or before.had_a_hook
     before.branch, before.merge_base = branch.get("began_on"), branch.get("merge_base")
     baseline.last.tips[branch["folder"]] = [branch["tip"]]
 

@@ -245,7 +245,8 @@ class Save:
             # A run may change where origin leads. That counts only for a repository that began without one.
             "origin": before.origin or repository.setting("remote.origin.url"),
             "push_url": before.push_url or repository.push_url(),
-            "may_have_a_hook": before.had_a_hook,
+            "had_a_hook": before.had_a_hook if before.was_there else False,
+            "changes_the_tree": branch.changes_the_tree,
         }
         return description, pack
 

@@ -1,5 +1,6 @@
 """Task files, their schedules, and the digest of what came of them."""
 
+import textwrap
 import time
 from typing import Annotated
 
@@ -22,6 +23,7 @@ from hopd.fleet.work.task_file import MAX_FILE, read_task_file
 
 _MOST_IN_A_SECTION = 15
 _MOST_NAMED = 20
+_REASON_WIDTH, _MOST_LINES_OF_A_REASON = 64, 4
 ScheduleName = Annotated[str, Parameter(help="The schedule's name.")]
 
 
@@ -151,6 +153,7 @@ def _tell(it: Digest, period: str, width: int) -> str:
         told += [f"{title} ({len(entries)})"] * bool(entries)
         for entry in shown:
             first, *more = details(entry)
+            more += entry.notices
             more += [f"assumed {it.assumed:.40} for: {it.question:.80}" for it in entry.assumed]
             told.append(
                 line(f"  {entry.name:{max(len(it.name) for it in shown)}}  {' '.join(first[:1000].split())}", width)
@@ -175,7 +178,8 @@ def _what_it_does(entry: DigestEntry) -> list[str]:
 def _why_it_failed(entry: DigestEntry) -> list[str]:
     last_lines = (entry.check_output or "").strip().splitlines()[-1:]
     on_the_base = ["the base fails too"] * entry.base_fails
-    return [f"{entry.status}: {entry.message}", *(line(it.strip(), 74) for it in last_lines), *on_the_base]
+    reason = textwrap.wrap(f"{entry.status}: {entry.message[:1000]}", _REASON_WIDTH, break_long_words=False)
+    return [*reason[:_MOST_LINES_OF_A_REASON], *(line(it.strip(), 74) for it in last_lines), *on_the_base]
 
 
 def _what_it_said(entry: DigestEntry) -> list[str]:

@@ -65,6 +65,7 @@ class Quotas:
             *self._layout.images(user_id),
             *(self._layout.snapshot(it.id) for it in snapshots),
             *map(self._layout.box, boxes),
+            *map(self._layout.box, await self._store.boxes.ids_of_clean_machines(user_id)),
             *map(self._layout.box, await self._store.trash.ids_with_a_disk(user_id)),
         ]
 

@@ -132,5 +132,6 @@ class DiskGuard:
             if advice := await self._quotas.trash_advice(box.user_id):
                 news += f"; {advice}"
             log.warning("held back a box", box=box.id, name=box.name, cause=why)
-            await self._store.boxes.set_note(box.id, news, self._clock())
-            await self._notifier.notify(box, Status.NEEDS_YOU, news)
+            seen = (await self._store.boxes.get(box.serves) if box.serves else None) or box
+            await self._store.boxes.set_note(seen.id, news, self._clock())
+            await self._notifier.notify(seen, Status.NEEDS_YOU, news)

@@ -10,15 +10,13 @@ from hopd.fleet.accounts.principal import Action, Operations, Principal, operati
 from hopd.fleet.base.clock import Clock, Moment
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.views.models import (
-    Assumption,
     BoxView,
     ScheduleView,
-    question_of,
     view_box,
     view_branch,
-    view_latest_check,
     view_schedule,
 )
+from hopd.fleet.views.results import Assumption, question_of, view_latest_check
 from hopd.fleet.work.status import BAD_OUTCOMES
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
@@ -54,6 +52,8 @@ class DigestEntry(BoxView):
     question: str | None
     """The one with which the agent's last message ends."""
     assumed: list[Assumption]
+    notices: list[str]
+    """What to know of its check, or of its branch."""
     branch: str | None
     repository: str | None
     pushed: bool
@@ -160,6 +160,8 @@ def _entry(facts: BoxFacts) -> DigestEntry:
     has_failed = judged and run and judged.number > run.number and judged.outcome in BAD_OUTCOMES
     check = view_latest_check(facts)
     verdict = ("passed in place" if check.in_place else "passed") if check and check.passed else "not checked"
+    changed = [it["path"] for it in save.files or () if it["change"] == "left out"][:_FEW] if save else []
+    left_out = [f"it changed {', '.join(changed)}, which was there untracked and is not in the branch"] * bool(changed)
     lapsed = [ask for ask in facts.lapsed if facts.delegation or ask.run_id in [it.id for it in facts.runs]]
     return DigestEntry(
         **dict(view),
@@ -173,6 +175,7 @@ def _entry(facts: BoxFacts) -> DigestEntry:
         check=verdict if view.status is Status.DONE else None,
         check_files=check.changed_files[:_FEW] if check else [],
         commit=branch["head_commit"],
+        notices=[*(check.notices if check else ()), *left_out],
         question=question_of(facts),
         assumed=[Assumption(question=ask.question, assumed=ask.assumed or "") for ask in lapsed[-_FEW:]],
     )

@@ -1,16 +1,17 @@
 """The fleet as its owner sees it. The field names are the JSON of every door."""
 
 import socket
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
 from hopd.fleet.base.clock import Moment
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.views.results import CheckView, question_of, view_latest_check
 from hopd.fleet.work.save_format import from_home
 from hopd.fleet.work.session_log import EventPage
-from hopd.fleet.work.status import BAD_OUTCOMES, closing_question, ending_of, status_of
+from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import (
     Ask,
@@ -26,7 +27,7 @@ from hopd.store.records import (
     Status,
     SurfaceKind,
 )
-from hopd.store.task_records import Attempt, AttemptKind, Output, Save
+from hopd.store.task_records import AttemptKind, Output
 from hopd.store.transcripts import Page
 
 _HOST = socket.gethostname()
@@ -53,34 +54,6 @@ class BoxView(BaseModel):
     node_lost: bool
     parent: str | None
     """The name of the box that made it."""
-
-
-CheckState = Literal["not run", "running", "passed", "failed", "cancelled"]
-
-
-class CheckView(BaseModel):
-    command: str
-    state: CheckState
-    passed: bool | None = None
-    exit_code: int | None = None
-    output: str | None = None
-    run: int | None = None
-    commit: str | None = None
-    """The one that it ran on."""
-    in_place: bool = False
-    """It ran in the task's own box, and not in a clean machine."""
-    base_fails: bool | None = None
-    """Whether it fails without the work too. That is tried only if it has failed."""
-    changed_files: list[str] = []
-    """The tests, and the files that define the check, that the work has changed."""
-    notices: list[str] = []
-
-
-class Assumption(BaseModel):
-    """A question that its owner did not answer in time."""
-
-    question: str
-    assumed: str
 
 
 class StepView(BaseModel):
@@ -320,7 +293,7 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
             steps=[
                 StepView(step=it.role, run=it.number, outcome=it.outcome, output=it.result)
                 for it in facts.runs
-                if it.role in STEPS and (it.role in ("clone", "setup", "push", "then") or it.number > run.number)
+                if it.role in STEPS and (it.role in ("clone", "setup") or it.number > run.number)
             ],
             resets_at=run.resets_at if run.rate_limited else None,
             cwd=run.options.cwd,
@@ -383,38 +356,6 @@ def view_removed(box: Box) -> BoxDetail:
         "failed": True,
     }
     return view_detail(BoxFacts(box), [], [], {}).model_copy(update=gone)
-
-
-def view_check(attempt: Attempt, save: Save | None, work: Run | None, check: Run | None) -> CheckView | None:
-    if not attempt.check_command:
-        return None
-    own_save = save if save and save.attempt == attempt.number else None
-    view = CheckView(
-        command=attempt.check_command, state="not run", changed_files=own_save.check_files if own_save else []
-    )
-    if work is None or check is None or check.attempt != attempt.number:
-        return view
-    view.run, view.in_place, view.notices = check.number, check.machine_id is None, check.notices
-    view.commit = own_save.head_commit if own_save else None
-    if check.outcome is None:
-        view.state = "running"
-        return view
-    view.passed = None if check.outcome is Status.CANCELLED else check.outcome is Status.DONE
-    view.state = "cancelled" if view.passed is None else "passed" if view.passed else "failed"
-    view.exit_code, view.output, view.base_fails = check.exit_code, check.result, attempt.base_fails
-    return view
-
-
-def view_latest_check(facts: BoxFacts) -> CheckView | None:
-    if facts.delegation is None:
-        return None
-    return view_check(facts.delegation.attempt, facts.save, facts.latest("delegated"), facts.latest("check"))
-
-
-def question_of(facts: BoxFacts) -> str | None:
-    """That of a task's agent, once it is done."""
-    run = facts.latest("delegated")
-    return closing_question(run.result or "") if run and run.conversation and run.outcome is Status.DONE else None
 
 
 def view_session(session: Session, box_name: str, waiting: int) -> SessionView:

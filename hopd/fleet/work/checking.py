@@ -21,7 +21,7 @@ from hopd.store.queries import Store
 from hopd.store.records import Box, Role, Run, Status
 
 _BASE_VERDICT_LASTS = 86400
-_RUNS_ONCE = "the set-up fails when it is run a second time, so the check has what that prepared at the task's start"
+_RUNS_ONCE = "the set-up fails when it is run a second time, so it was not tried on the branch"
 _NO_START = "the copy that the task began with is gone, so the check's machine has only the image and the set-up"
 
 
@@ -55,13 +55,13 @@ class Checking:
             return None
         machine = await self._clean.get(errand, "check")
         if not errand.roles_run_in(machine):
-            await self._handover.check_out(errand, machine)
+            errand.missing_file = await self._handover.check_out(errand, machine)
         if not errand.exact_plan.setup or errand.record.setup_runs_once:
             return machine
         refresh = await self._set_up_again(errand, "refresh", machine)
         if refresh and refresh.outcome is Status.DONE:
             if errand.roles_run_in(machine) == {"refresh"}:
-                await self._handover.return_to_the_tip(errand, machine)
+                errand.missing_file = await self._handover.return_to_the_tip(errand, machine)
             return machine
         await self._clean.discard(errand.box, "check")
         if not (refresh and refresh.outcome is Status.FAILED and await self._set_up_fails_on_the_base(errand)):
@@ -83,7 +83,8 @@ class Checking:
         has_lost_its_start = (record.source_box or record.source_snapshot) and not (
             record.start_id or record.prepared_id
         )
-        notices = {_RUNS_ONCE: record.setup_runs_once, _NO_START: has_lost_its_start} if machine else {}
+        removed = f"what git neither tracks nor ignores was removed first, such as {errand.missing_file}"
+        notices = {_RUNS_ONCE: record.setup_runs_once, _NO_START: has_lost_its_start, removed: errand.missing_file}
         return Command(
             role,
             errand.exact(attempt.check_command, attempt.sealed_check),
@@ -92,7 +93,7 @@ class Checking:
             machine,
             env={"HOPBOX_BASE": (save and save.base_commit) or ""},
             files={"HOPBOX_CHANGED": "".join(f"{file.path}\n" for file in changed)},
-            notices=[notice for notice, applies in notices.items() if applies],
+            notices=[notice for notice, applies in notices.items() if machine and applies],
         )
 
     async def _at_the_base(self, errand: ErrandUnderWay) -> Box:

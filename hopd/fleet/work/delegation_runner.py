@@ -35,7 +35,7 @@ from hopd.fleet.work.prompts import asking_for_a_fix, how_it_is_judged
 from hopd.fleet.work.publishing import Publishing
 from hopd.fleet.work.saving import Saving, keep_for
 from hopd.fleet.work.starts import Starts
-from hopd.fleet.work.status import closing_question, join_messages
+from hopd.fleet.work.status import join_messages
 from hopd.fleet.work.transcripts import Transcripts
 from hopd.fleet.work.workdir import Workdirs
 from hopd.store.queries import Store
@@ -306,8 +306,7 @@ class DelegationRunner:
         await errand.update(
             phase=Phase.FINISHED, outcome=outcome, changed_nothing=is_empty, reason=reason, ended_at=now
         )
-        question = work and work.conversation and closing_question(work.result or "")
-        if is_empty and question:
+        if is_empty and (question := errand.facts.question):
             await self._asks.pose(self._box, Question(question, "text", [], is_closing=True))
         else:
             words = reason or (work and work.result) or ""

@@ -66,6 +66,8 @@ class ErrandUnderWay:
     _clock: Clock
     box: Box
     record: Errand
+    missing_file: str = ""
+    """One that the check's machine lacks, because it was in no commit. It is only for a notice."""
 
     async def refresh(self) -> None:
         """Reads all the records again. It has to be called once, before they are used."""

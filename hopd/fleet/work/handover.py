@@ -23,8 +23,8 @@ class Handover:
     async def _save(self, errand: ErrandUnderWay) -> WholeSave:
         return await self._saves.read(errand.box, errand.attempt.number)
 
-    async def check_out(self, errand: ErrandUnderWay, machine: Box, *, at_the_base: bool = False) -> None:
-        """Its commits, or for work that is in no repository its files."""
+    async def check_out(self, errand: ErrandUnderWay, machine: Box, *, at_the_base: bool = False) -> str:
+        """Its commits, or for work that is in no repository its files. Returns an untracked file that this removed."""
         save = await self._save(errand)
         request: dict[str, Any] = {
             "cwd": errand.attempt.options.cwd,
@@ -37,7 +37,7 @@ class Handover:
             for branch in save.description.branches:
                 if not branch.folder.startswith("/"):
                     await self._send_large_files(errand, machine, save.description.folder_of(branch), branch)
-        await self._workdirs.do(
+        return await self._workdirs.do(
             machine, "check-out", "a clean machine could not take its work", stdin=save.for_restoring(), **request
         )
 
@@ -49,14 +49,13 @@ class Handover:
         span = [branch.tip, *(f"^{commit}" for commit in filter(None, [branch.base, branch.merge_base]))]
         await self._workdirs.copy_large_files(errand.box, machine, place, span)
 
-    async def return_to_the_tip(self, errand: ErrandUnderWay, machine: Box) -> None:
-        if (save := errand.facts.save) and save.head_commit:
-            request: dict[str, Any] = {
-                "place": save.repository,
-                "branch": errand.task.branch,
-                "commit": save.head_commit,
-            }
-            await self._workdirs.do(machine, "return-to", "its commit could not be checked out", **request)
+    async def return_to_the_tip(self, errand: ErrandUnderWay, machine: Box) -> str:
+        """Returns a file that `check_out` removed, and that the set-up has not made again."""
+        if not ((save := errand.facts.save) and save.head_commit):
+            return ""
+        request: dict[str, Any] = {"place": save.repository, "commit": save.head_commit, "base": save.base_commit}
+        failure = "its commit could not be checked out"
+        return await self._workdirs.do(machine, "return-to", failure, branch=errand.task.branch, **request)
 
     async def add_outputs(self, errand: ErrandUnderWay, machine: Box) -> None:
         """Only once the check is over."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from box_guest import SHARED_FOLDER
 from hopd.fleet.work.launch import SHELL
+from hopd.fleet.work.status import closing_question
 from hopd.store.records import Role, Run, Status
 from hopd.store.task_records import Attempt, Errand, LeftoverKind, Phase, Save, Task
 
@@ -71,7 +72,13 @@ class Facts:
 
     @property
     def can_be_checked(self) -> bool:
-        return self.succeeded("delegated") and not self.obstacle
+        return self.succeeded("delegated") and not (self.obstacle or self.question)
+
+    @property
+    def question(self) -> str | None:
+        """The one that an agent ended with, in place of doing anything."""
+        has_only_talked = self.work and self.work.conversation and self.save and self.save.changed_nothing
+        return closing_question(self.work.result or "") if self.work and has_only_talked else None
 
     @property
     def is_good(self) -> bool:
@@ -216,6 +223,8 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
         return work.outcome, work.reason
     if facts.obstacle:
         return Status.FAILED, facts.obstacle
+    if facts.question:
+        return Status.DONE, ""
     if facts.attempt.check_command and (ending := _bad_ending(facts, "check")):
         return ending
     if plan.push and facts.has_nothing_to_push:
@@ -249,4 +258,5 @@ def _bad_ending(facts: Facts, role: Role) -> tuple[Status, str] | None:
         name = "set-up, run again on the branch,"
     retries = facts.attempt.retries_used if role == "check" else 0
     after = f", after {retries} {'retry' if retries == 1 else 'retries'}" if retries else ""
-    return Status.FAILED, f"its {name} failed{after}: {step.reason}"
+    last_lines = (step.result or "").strip().splitlines()[-1:] if role == "push" else []
+    return Status.FAILED, "; ".join([f"its {name} failed{after}: {step.reason}", *(line[:300] for line in last_lines)])

@@ -20,6 +20,7 @@ from hopd.fleet.work.workdir import Workdirs, folder_command
 from hopd.store.records import Box, Status
 from hopd.store.task_records import LeftoverKind, Save
 
+_MOST_TIPS = 200
 _LONGEST_VARIABLE = 30_000
 
 
@@ -64,7 +65,9 @@ class Publishing:
         is_shared = errand.facts.works_in_a_shared_folder
         machine = None if is_shared else await self._at_the_tip(errand)
         base = None if is_shared else save.base_commit
-        argv = folder_command("hook", place=save.repository, tip=save.head_commit, base=base)
+        branch = (await self._saves.describe(errand.box, save.attempt)).main_branch
+        is_known = bool(branch and branch.had_a_hook)
+        argv = folder_command("hook", place=save.repository, tip=save.head_commit, base=base, is_known=is_known)
         run = await errand.run_command(Command("hook", shlex.join(argv), "pre-commit", save.repository, machine))
         if run and run.outcome is not Status.DONE:
             name = errand.box.name
@@ -89,7 +92,12 @@ class Publishing:
             if not errand.record.no_verify:
                 await self._look_for_secrets(errand, machine, where | {"base": save.base_commit})
         inner = [it.folder for it in description.branches if it.folder and not it.folder.startswith("/")]
-        how = {"pushed": errand.record.pushed_commit, "inner": inner, "no_verify": errand.record.no_verify}
+        own_tips = [earlier.head_commit for earlier in errand.history.saves[-_MOST_TIPS:]]
+        how = {
+            "own_tips": [errand.record.pushed_commit, *own_tips],
+            "inner": inner,
+            "no_verify": errand.record.no_verify,
+        }
         argv = folder_command("push", **where, **how, branch=errand.task.branch)
         shown = f"push {errand.task.branch}"
         await errand.run_command(Command("push", shlex.join(argv), shown, save.repository, machine))
@@ -130,7 +138,7 @@ def _save_to_push(errand: ErrandUnderWay) -> Save:
     save, record = errand.facts.save, errand.record
     if save is None or save.head_commit is None:
         raise HopdError(record.why_unsaved or "its work is in no one repository")
-    if save.branch_is_empty:
+    if save.branch_is_empty and not save.commits:
         raise HopdError("it changed nothing")
     for leftover in record.unsaved:
         if leftover.kind is LeftoverKind.UNFINISHED:

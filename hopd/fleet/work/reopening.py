@@ -170,7 +170,7 @@ class Reopening:
                 self._store.transaction(),
             ):
                 await self._reopen_in_place(box, await begin(**start))
-        elif save.branch_is_empty:
+        elif save.branch_is_empty and not save.commits:
             raise RefusedError(f"{box.name} changed nothing, so there is nothing to push", f"show {box.name} says why")
         elif save.has_origin is False:
             raise RefusedError("its repository has no remote called origin", f"use git fetch {box.name}@HOST:FOLDER")

@@ -54,7 +54,9 @@ class SavedBranch(BaseModel):
     """Both are as they were when the task began."""
     merge_base: Oid | None = None
     """What the work builds on now. It is `base`, unless the run has merged or rebased."""
-    may_have_a_hook: bool = True
+    had_a_hook: bool | None = None
+    """A pre-commit hook, when the task began. An earlier release did not say."""
+    changes_the_tree: bool = False
 
 
 class ChangedFile(BaseModel):

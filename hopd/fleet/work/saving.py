@@ -109,11 +109,12 @@ class Saving:
             base_commit=branch.merge_base or branch.base if branch else None,
             head_commit=branch.tip if branch else None,
             has_origin=bool(branch.origin) if branch else None,
-            file_count=len(paths),
+            # The patch has nothing of a submodule that is not checked out.
+            file_count=len(paths) or int(branch is not None and branch.changes_the_tree),
             check_files=[shown(path, 500) for path in check_files[:_FILES_LISTED]],
             left_out=[shown(path, 500) for path in description.left_out[:_LEFTOVERS_LISTED]],
             other_repositories=[shown(from_home(description.folder_of(it)), 500) for it in others[:_LEFTOVERS_LISTED]],
-            may_have_a_hook=branch is not None and branch.may_have_a_hook,
+            may_have_a_hook=branch is not None and branch.had_a_hook is not False,
             stragglers=description.stragglers,
             leftovers=[
                 Leftover(text=shown(it.text, 300), kind=it.kind) for it in description.leftovers[:_LEFTOVERS_LISTED]

@@ -122,10 +122,10 @@ class Workdirs:
         done = await self._run_in_box(box, argv, stdin=save.for_restoring())
         self._reply(box, done, Findings, "its work could not be brought back", "name another box with --fork")
 
-    async def do(self, box: Box, action: str, failure: str, /, *, stdin: bytes = b"", **request: object) -> None:
-        """An action that has no answer, and is safe to repeat. `failure` begins the message if it fails."""
+    async def do(self, box: Box, action: str, failure: str, /, *, stdin: bytes = b"", **request: object) -> str:
+        """Safe to repeat. `failure` begins the message if it fails. Returns the file that the action names, if any."""
         done = await self._run_in_box(box, folder_command(action, **request), stdin=stdin)
-        self._reply(box, done, Findings, failure)
+        return self._clean(box, self._reply(box, done, Findings, failure).inside or "")
 
     async def find_secret(self, box: Box, request: dict[str, object]) -> FoundSecret | None:
         """In what a push would send."""

@@ -92,6 +92,9 @@ class BoxQueries(Queries):
     async def ids_with_a_disk(self, user_id: int) -> list[str]:
         return await self._db.column(f"SELECT id FROM boxes WHERE {_WITH_A_DISK} ORDER BY created_at", user_id)
 
+    async def ids_of_clean_machines(self, user_id: int) -> list[str]:
+        return await self._db.column("SELECT id FROM boxes WHERE serves IS NOT NULL AND user_id = ?", user_id)
+
     async def sizes_up(self, user_id: int, about_to_start: Collection[str], but: str) -> list[str]:
         sql = f"SELECT size FROM boxes WHERE user_id = ? AND id != ? AND ({_UP} OR (state = 'queued' AND id {AMONG}))"
         return await self._db.column(sql, user_id, but, list(about_to_start))

@@ -69,7 +69,7 @@ class _Folder:
         )
         tip = hashlib.sha1(diff.encode()).hexdigest()
         branch = {"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": [], "origin": "forge"}
-        branches = [branch | {"may_have_a_hook": "hook" in before}] * ("repository" in self.files)
+        branches = [branch | {"had_a_hook": "hook" in before}] * ("repository" in self.files)
         outputs = {path: it for path, it in self.guest.files().items() if path.startswith("~")}
         parts = [diff, "", json.dumps(changed), self.guest.read(".conversation") or "", "".join(outputs.values())]
         parts += ["", ""] * len(branches)
@@ -138,7 +138,7 @@ class _Folder:
 
     return_to = pushed = identity
 
-    async def hook(self, place, tip, base):
+    async def hook(self, **_):
         return 1
 
     async def scan(self, **_):
@@ -146,7 +146,7 @@ class _Folder:
         hits = ((name, path) for path, content in self.files.items() for form, name in forms.items() if form in content)
         self.reply(next(({"secret": name, "place": path} for name, path in hits), {}))
 
-    async def push(self, branch, tip, pushed, **_):
+    async def push(self, branch, tip, own_tips, **_):
         if "rejected" in self.files:
             return 1
-        return self.guest.host.pushes.append((branch, tip, pushed))
+        return self.guest.host.pushes.append((branch, tip, own_tips[0]))

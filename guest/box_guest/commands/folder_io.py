@@ -1,0 +1,19 @@
+"""What the actions of `box-guest folder` read and write."""
+
+import json
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def reply(description: "dict[str, Any]", *parts: bytes) -> None:
+    sys.stdout.buffer.writelines([json.dumps(description).encode(), b"\n", *parts])
+    sys.stdout.buffer.flush()
+
+
+def read_save() -> "tuple[dict[str, Any], list[bytes]]":
+    """Its two patches are not sent."""
+    description = json.loads(sys.stdin.buffer.readline())
+    return description, [sys.stdin.buffer.read(size) for size in description["sizes"][2:]]
