@@ -1,24 +1,36 @@
 """Posts to a user's URL, under the same guards as a box's connections. Redirects are not followed."""
 
-import base64
+import json
+import re
 import ssl
-from dataclasses import dataclass
+import time
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from email.utils import parsedate_to_datetime
 from urllib.parse import quote, unquote, urlsplit
 
 import anyio
-import h11
-from anyio.streams.tls import TLSStream
+import httpx2
 
+from box_guest.text import line
 from hopd.egress.dialer import Dialer
-from hopd.egress.http import Headers, HttpPeer
+from hopd.egress.guarded_http import GuardedTransport
 from hopd.egress.policy import as_address, normal_host
-from hopd.egress.streams import Peekable
 from hopd.egress.tls import client_context
 from hopd.errors import RefusedError, UnavailableError, UsageError
 
 _POST_TIMEOUT = 30
 _MAX_URL_LENGTH = 2000
 _RETRYABLE_STATUSES = (408, 425, 429)
+_MOST_READ, _LONGEST_REASON = 4096, 200
+
+
+class TryLaterError(UnavailableError):
+    """The service has said how long to wait before the next post."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 @dataclass(frozen=True)
@@ -36,68 +48,86 @@ class Target:
             if parts.scheme not in ("http", "https") or parts.port == 0 or len(url) > _MAX_URL_LENGTH:
                 raise ValueError
             secure, path = parts.scheme == "https", (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
-            return cls(
+            target = cls(
                 secure,
                 normal_host(parts.hostname or ""),
                 parts.port or (443 if secure else 80),
                 quote(path, safe="%/?=&:@!$'()*+,;"),
                 "" if parts.username is None else f"{unquote(parts.username)}:{unquote(parts.password or '')}",
             )
-        except ValueError:
+            httpx2.Request("POST", target.url)  # This refuses now what it would refuse at each post.
+        except (ValueError, httpx2.InvalidURL):
             raise UsageError("that is not a web address", "give one such as https://ntfy.sh/YOUR-TOPIC") from None
+        return target
 
     @property
-    def authority(self) -> str:
+    def url(self) -> str:
+        """The address to post to, without its login."""
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.port == (443 if self.secure else 80) else f"{host}:{self.port}"
+        return f"{'https' if self.secure else 'http'}://{host}:{self.port}{self.path}"
+
+    def with_parameter(self, name: str, value: str) -> "Target":
+        path = httpx2.URL(self.url).copy_set_param(name, value).raw_path.decode()
+        return replace(self, path=path)
 
 
 class WebhookSender:
     def __init__(self, dialer: Dialer, extra_authorities: str = "") -> None:
         self._dialer = dialer
-        self._client_tls = client_context(extra_authorities)
+        self._transport = GuardedTransport(dialer, client_context(extra_authorities))
 
     async def check(self, target: Target) -> None:
         """Refuses now what `post` would refuse later. It dials nothing."""
         literal = as_address(target.host)
         self._dialer.permitted(target.host, [literal] if literal else await self._dialer.resolve(target.host))
 
-    async def post(self, target: Target, headers: Headers, body: bytes) -> None:
+    async def post(self, target: Target, headers: dict[str, str], body: bytes) -> None:
         """Raises UnavailableError if it is worth trying again, and RefusedError if it is not."""
+        request = httpx2.Request("POST", target.url, headers=httpx2.Headers(headers, encoding="utf-8"), content=body)
+        if target.login:
+            name, _, password = target.login.partition(":")
+            request = next(httpx2.BasicAuth(name, password).auth_flow(request))
         try:
             with anyio.fail_after(_POST_TIMEOUT):
-                status = await self._exchange(target, headers, body)
+                # This goes to the transport itself, because a client would log the URL, which is a secret.
+                async with aclosing(await self._transport.handle_async_request(request)) as reply:
+                    if reply.is_success:
+                        return
+                    reason = await _reason_in(reply)
         except ssl.SSLCertVerificationError as error:
             raise UnavailableError(f"its certificate did not verify: {error.verify_message}") from None
-        except (OSError, h11.ProtocolError, anyio.BrokenResourceError, anyio.EndOfStream):
+        except (OSError, httpx2.TransportError, anyio.BrokenResourceError, anyio.EndOfStream):
             raise UnavailableError("it did not answer") from None
-        if status // 100 != 2:
-            raise (UnavailableError if status >= 500 or status in _RETRYABLE_STATUSES else RefusedError)(
-                f"it answered {status}"
-            )
+        message = f"it answered {reply.status_code}"
+        # A server's error page may quote the path, which is all that guards an ntfy topic.
+        if reason and target.path.partition("?")[0] not in reason:
+            message += f": {reason}"
+        if not (reply.is_server_error or reply.status_code in _RETRYABLE_STATUSES):
+            raise RefusedError(message)
+        raise TryLaterError(message, _seconds_to_wait(reply.headers.get("Retry-After", "")))
 
-    async def _exchange(self, target: Target, headers: Headers, body: bytes) -> int:
-        route = await self._dialer.dial(target.host, target.port)
-        try:
-            stream, path = route.stream, target.path
-            if target.secure:
-                stream = Peekable(
-                    await TLSStream.wrap(
-                        stream, hostname=target.host, ssl_context=self._client_tls, standard_compatible=False
-                    )
-                )
-            elif route.proxy_headers is not None:
-                path, headers = f"http://{target.authority}{path}", [*headers, *route.proxy_headers]
-            headers = [(b"Host", target.authority.encode()), (b"Content-Length", b"%d" % len(body)), *headers]
-            if target.login:
-                headers.append((b"Authorization", b"Basic " + base64.b64encode(target.login.encode())))
-            server = HttpPeer(stream, h11.CLIENT)
-            for event in (h11.Request(method="POST", target=path, headers=headers), h11.Data(body), h11.EndOfMessage()):
-                await server.send(event)
-            while isinstance(reply := await server.next_event(), h11.InformationalResponse):
-                pass
-            if not isinstance(reply, h11.Response):
-                raise ConnectionResetError
-            return reply.status_code
-        finally:
-            await anyio.aclose_forcefully(route.stream)
+
+async def _reason_in(reply: httpx2.Response) -> str:
+    """Returns the service's own words. ntfy and Discord give them in JSON, and Slack as plain text."""
+    start = b""
+    with suppress(httpx2.TransportError):
+        async with aclosing(reply.aiter_raw(_MOST_READ)) as chunks:
+            start = await anext(chunks, b"")
+    content_type = reply.headers.get("Content-Type", "")
+    if "html" in content_type:
+        return ""
+    reason = start.decode(errors="replace")
+    if "json" in content_type:
+        with suppress(ValueError, RecursionError, AttributeError):
+            fields = json.loads(start)
+            reason = str(fields.get("error") or fields.get("message") or reason)
+    return line(" ".join(reason.split()), _LONGEST_REASON)
+
+
+def _seconds_to_wait(retry_after: str) -> float:
+    """Reads a Retry-After header, which is a number of seconds or a date. Returns 0 for anything else."""
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0

@@ -68,7 +68,7 @@ def command_lines(data):
 
 
 def words(data):
-    for parse in (parse_login, lambda text: parse_size(text, ""), lambda text: Target.parse(text).authority.encode()):
+    for parse in (parse_login, lambda text: parse_size(text, ""), lambda text: Target.parse(text).url.encode()):
         with suppress(HopdError):
             parse(_text(data))
     with suppress(ValueError):

@@ -23,7 +23,9 @@ class Hook(BaseHTTPRequestHandler):
         self.server.answering.wait(PATIENCE)
         self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
         self.send_header("Location", f"http://{PRIVATE}/")
+        self.send_header("Content-Type", "application/json")
         self.end_headers()
+        self.wfile.write(b'{"code": 42908, "error": "limit reached: daily message quota reached"}')
 
     def log_message(self, *_):
         pass
@@ -93,3 +95,14 @@ def test_a_hook_is_held_to_the_egress_guards(hook):
     assert hook.next().body == hook.next().body
     person.cli("notify rm").ok()
     person.cli("notify show").refused(3, "no webhook")
+
+
+def test_a_refusal_gives_its_reason_and_discord_is_asked_to_confirm(hook):
+    person = hook.daemon.person("dana")
+    person.cli("notify set --format discord", f"https://{PUBLIC}/api/webhooks/1/secret?thread_id=2").ok()
+    hook.statuses += [429]
+    person.cli("notify test").refused(75, "answered 429: limit reached: daily message quota reached")
+    post = hook.next()
+    assert post.path == "/api/webhooks/1/secret?thread_id=2&wait=true" and post.headers["User-Agent"].startswith(
+        "hopd/"
+    )

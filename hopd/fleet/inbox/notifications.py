@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 
 import anyio
 
 from box_guest.text import block
-from hopd.egress.webhooks import Target, WebhookSender
+from hopd.egress.webhooks import Target, TryLaterError, WebhookSender
 from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock
@@ -22,7 +23,8 @@ _WAITING_PER_BOX = 40
 # ntfy turns a message of over 4,096 bytes into an attachment.
 _LONGEST_TEXT = 3000
 _NOTICE_LIFE = 86400
-_PAUSE, _LONGEST_PAUSE = 1, 300
+_PAUSE, _LONGEST_PAUSE = 1.0, 300.0
+_USER_AGENT = f"hopd/{version('hopd')}"
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Notifier:
                 pause = _PAUSE
             except UnavailableError as error:
                 failure, pause = error.message, min(2 * pause, _LONGEST_PAUSE)
+                if isinstance(error, TryLaterError):
+                    pause = max(pause, min(error.seconds, _NOTICE_LIFE))
             except (RefusedError, NotFoundError) as error:
                 failure, pause = error.message, _PAUSE
             async with self._store.transaction():
@@ -112,8 +116,10 @@ class Notifier:
         target, webhook = await self.webhook(it.user_id)
         path = f"/asks/{it.ask_id}" if it.ask_id else f"/boxes/{it.box_id}" if it.box_id else "/"
         headers, body = FORMATS[webhook.format or "ntfy"](it, self._public_url + path)
-        encoded = [(name.encode(), value.encode()) for name, value in (headers | {"User-Agent": "hopd"}).items()]
-        await self._sender.post(target, encoded, body)
+        if webhook.format == "discord":
+            # Without this, Discord answers 204 even for a message that it drops.
+            target = target.with_parameter("wait", "true")
+        await self._sender.post(target, headers | {"User-Agent": _USER_AGENT}, body)
 
 
 @dataclass
@@ -156,4 +162,5 @@ class Webhooks(Operations):
                 Notice(user_id=who.user_id, title="hopd", text="Notifications work.", created_at=self._clock())
             )
         except HopdError as error:
-            raise type(error)(f"{target.host} took no notice: {error.message}", "check the URL") from None
+            kind = UnavailableError if isinstance(error, UnavailableError) else type(error)
+            raise kind(f"{target.host} took no notice: {error.message}", "check the URL") from None
