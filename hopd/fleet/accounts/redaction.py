@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import ahocorasick
+
 from hopd.fleet.accounts.secret_forms import forms_to_mask
 
 MASK_START = "[secret:"
+_START_LENGTH = 12
 _TAGS = ("type", "subtype", "role")
 _KEYWORD = re.compile("[a-z_]{1,24}")
 
@@ -14,17 +17,28 @@ _KEYWORD = re.compile("[a-z_]{1,24}")
 class Redactor:
     def __init__(self, secrets: Iterable[tuple[str, bytes]] = ()) -> None:
         masks = {form: mask(name) for name, value in secrets for form in forms_to_mask(value)}
-        self._masks = list(masks.items())
         self.longest = max((len(form) for form in masks), default=0)
+        # Long secrets have thousands of forms. One pass finds how any of them starts, and only that is then compared.
+        self._starts = ahocorasick.Automaton()
+        for form, shown in masks.items():
+            start = form[:_START_LENGTH]
+            if start not in self._starts:
+                self._starts.add_word(start, (len(start), []))
+            self._starts.get(start)[1].append((form, shown))
+        self._starts.make_automaton()
 
     def text(self, text: str) -> str:
         """All matches are found before any is replaced, so values that overlap leave no part showing."""
+        if not self.longest:
+            return text
         spans = []
-        for form, shown in self._masks:
-            at = text.find(form)
-            while at >= 0:
-                spans.append((at, -len(form), shown))
-                at = text.find(form, at + len(form))
+        end_of_last: dict[str, int] = {}
+        for last_index, (length, candidates) in self._starts.iter(text):
+            at = last_index + 1 - length
+            for form, shown in candidates:
+                if at >= end_of_last.get(form, 0) and text.startswith(form, at):
+                    spans.append((at, -len(form), shown))
+                    end_of_last[form] = at + len(form)
         pieces, done = [], 0
         for start, minus_length, shown in sorted(spans):
             if start >= done:
