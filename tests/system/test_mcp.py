@@ -264,3 +264,27 @@ def test_the_real_claude_code_orchestrates(tmp_path):
         assert '"result": "42"' in run(claude, "-p", *options, stdin=str(script), env=env, cwd=tmp_path).ok()
         page = script.requests[-1].tool_results[-2]
         assert '{"output": "1\\n2\\n' in page and '"truncated": true' in page and 29_000 < len(page) <= 30_000
+
+
+@pytest.mark.anyio
+async def test_tools_say_what_they_do_and_an_unknown_one_is_an_error_of_the_protocol(newcomer):
+    async with connected(newcomer, "ssh") as model:
+        tools = (await model.client.list_tools()).tools
+        hints = {tool.name: (tool.annotations.read_only_hint, tool.annotations.destructive_hint) for tool in tools}
+        assert [hints[name] for name in ("box_diff", "box_new", "box_rm")] == [
+            (True, False),
+            (False, False),
+            (False, True),
+        ]
+        with pytest.raises(MCPError, match="did you mean box_new"):
+            await model.client.call_tool("box_neww", {})
+
+
+def test_a_page_of_another_origin_cannot_call_it(newcomer, daemon):
+    token = {"Authorization": f"Bearer {newcomer.json('token new client')['token']}"}
+
+    def status(**headers):
+        return fetch(f"{daemon.url}/mcp", "POST", token | headers, json={}).status_code
+
+    assert status(Origin="http://evil.example") == status(Origin="null") == 403
+    assert status(Origin=daemon.url) == status() != 403

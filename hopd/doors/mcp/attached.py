@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from hopd.doors.mcp.paging import MAX_TEXT, start_that_fits
-from hopd.doors.mcp.toolbox import Caller, Toolbox
+from hopd.doors.mcp.toolbox import Caller, Effect, Toolbox
 from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
@@ -58,19 +58,19 @@ async def _files(caller: Caller, tool: str, *, uploads: bool = False, **request:
     return done.output.decode(errors="replace") + _CUT * done.cut
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def execute(caller: Caller, command: str, timeout: Timeout = 1800) -> object:
     """Runs a bash command in the box, from the home folder. Returns its output, stderr included, and its exit code."""
     return await run_command(caller, caller.who.scope.box_id or "", command, timeout)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def ls(caller: Caller, path: str = ".") -> str:
     """Lists a folder. The names of folders end in a slash."""
     return await _files(caller, "ls", path=path)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def read_file(
     caller: Caller, path: str, offset: Annotated[int, Field(ge=0)] = 0, limit: Annotated[int, Field(gt=0)] = 2000
 ) -> str:
@@ -78,13 +78,13 @@ async def read_file(
     return await _files(caller, "read_file", path=path, offset=offset, limit=limit)
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def write_file(caller: Caller, path: str, content: str) -> str:
     """Writes a new file, and makes its folders. It refuses a file that exists: use edit_file for that."""
     return await _files(caller, "write_file", uploads=True, path=path, content=content)
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def edit_file(
     caller: Caller,
     path: str,
@@ -97,13 +97,13 @@ async def edit_file(
     return await _files(caller, "edit_file", uploads=True, path=path, **change)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def glob(caller: Caller, pattern: str) -> str:
     """Finds paths by a pattern such as **/*.py."""
     return await _files(caller, "glob", pattern=pattern)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def grep(caller: Caller, pattern: str, path: str = ".") -> str:
     """Finds the lines that match an extended regular expression, in a file or below a folder."""
     return await _files(caller, "grep", pattern=pattern, path=path)

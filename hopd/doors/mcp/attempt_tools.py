@@ -7,7 +7,7 @@ from pydantic import Field
 
 from hopd.doors.mcp.fleet_toolbox import TOOLS, BoxName, BoxNames, Duration, Labels, select
 from hopd.doors.mcp.paging import MAX_TEXT, brief, start_that_fits
-from hopd.doors.mcp.toolbox import Caller
+from hopd.doors.mcp.toolbox import Caller, Effect
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.work.attempt_changes import Changes
 from hopd.fleet.work.patch_files import files_of
@@ -26,7 +26,7 @@ def _page(name: str, content: bytes, offset: int) -> dict[str, object]:
     return {name: text[offset:end], "next": end if end < len(text) else None}
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.ADDS, from_boxes=True)
 async def box_continue(
     caller: Caller,
     box: BoxName,
@@ -44,7 +44,7 @@ async def box_continue(
     return brief(await caller.fleet.reports.view_one(caller.who, found))
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.ADDS, from_boxes=True)
 async def box_retry(
     caller: Caller,
     box: BoxNames | None = None,
@@ -66,14 +66,14 @@ async def box_retry(
     return brief(await caller.fleet.reports.view(caller.who, retried), 200)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def box_attempts(caller: Caller, box: BoxName) -> object:
     """Lists the latest 20 attempts at a box's task, each with its prompt, result, cost, check and commit."""
     detail = await caller.fleet.reports.detail(caller.who, await caller.find(box))
     return brief(detail.attempts[-_MOST_ATTEMPTS:], 200)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def box_diff(
     caller: Caller,
     box: BoxName,
@@ -91,13 +91,13 @@ async def box_diff(
     return _page("diff", patch, offset)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def box_output(caller: Caller, box: BoxName, path: str, offset: Offset = 0, attempt: Attempt = None) -> object:
     """Reads, as text, one of the `outputs` of a receipt. If `next` is not null, call again with it as the offset."""
     return _page("text", await caller.fleet.saved.output(caller.who, await caller.find(box), path, attempt), offset)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def box_push(caller: Caller, box: BoxName, fork: str | None = None) -> object:
     """Pushes a finished task's work to origin, as the branch hopd/BOX. Returns at once: follow it with box_wait."""
     await caller.fleet.work.push(caller.who, found := await caller.find(box), ignore_progress, fork)

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from hopd.doors.mcp.fleet_toolbox import TOOLS, BoxName
-from hopd.doors.mcp.toolbox import Caller
+from hopd.doors.mcp.toolbox import Caller, Effect
 from hopd.errors import HopdError
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.images import NewImage, no_input
@@ -25,13 +25,13 @@ async def _with_its_output(work: Callable[[Progress], Awaitable[object]]) -> obj
         raise type(error)("\n".join([*lines, error.message]), error.hint) from None
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def image_pull(caller: Caller, name: str, reference: str, agent_cli: AgentCli = None) -> object:
     """Makes an image for boxes from one in an OCI registry, such as python:3.13. hopbox://images lists them."""
     return await _with_its_output(partial(caller.fleet.images.pull, caller.who, NewImage(name, agent_cli), reference))
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def image_build(
     caller: Caller,
     name: str,
@@ -45,14 +45,14 @@ async def image_build(
     return await _with_its_output(partial(caller.fleet.images.build, caller.who, new, file, repo, ref, no_input))
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def image_save(caller: Caller, box: BoxName, name: str, agent_cli: AgentCli = None) -> object:
     """Makes an image of a box's disk, for new boxes in the same workspace."""
     found, new = await caller.find(box), NewImage(name, agent_cli)
     return await _with_its_output(partial(caller.fleet.images.save, caller.who, found, new))
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def image_rm(caller: Caller, name: str) -> object:
     """Removes one of your user's own images. Its boxes go on."""
     await caller.fleet.images.remove(caller.who, name, may_be_shared=False)

@@ -21,7 +21,7 @@ from hopd.doors.mcp.fleet_toolbox import (
     select,
 )
 from hopd.doors.mcp.paging import brief
-from hopd.doors.mcp.toolbox import Caller
+from hopd.doors.mcp.toolbox import Caller, Effect
 from hopd.egress.policy import Policy
 from hopd.fleet.base.names import spell_login
 from hopd.fleet.base.progress import ignore_progress
@@ -29,7 +29,7 @@ from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labe
 from hopd.fleet.work.task_options import TaskOptions, pairs_of, spelled
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.ADDS)
 async def box_new(
     caller: Caller,
     box: Annotated[str, Field(description="The new box's name.")],
@@ -65,41 +65,41 @@ async def box_new(
     return await caller.fleet.reports.detail(caller.who, made)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def box_exec(caller: Caller, box: BoxName, command: str, timeout: attached.Timeout = 1800) -> object:
     """Runs a bash command in a box, waking it if need be. Returns its output, stderr included, and its exit code."""
     return await attached.run_command(caller, box, command, timeout)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def box_suspend(caller: Caller, box: BoxName) -> object:
     """Puts a box to sleep. Idle boxes do that by themselves, and any use wakes them."""
     await caller.fleet.boxes.suspend(caller.who, found := await caller.find(box))
     return brief(await caller.fleet.reports.view_one(caller.who, found))
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.ADDS, from_boxes=True)
 async def box_resume(caller: Caller, box: BoxName) -> object:
     """Wakes a box."""
     await caller.fleet.boxes.resume(caller.who, found := await caller.find(box))
     return brief(await caller.fleet.reports.view_one(caller.who, found))
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.ADDS)
 async def box_fork(caller: Caller, box: BoxName, names: Annotated[list[str], Field(max_length=100)]) -> object:
     """Copies a box as it is now, once for each name. To run a task in copies, use box_delegate's `fork` instead."""
     made = await caller.fleet.snapshots.fork(caller.who, box, names, ignore_progress)
     return await caller.fleet.reports.view(caller.who, made)
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.ADDS)
 async def box_attach(caller: Caller, box: BoxName) -> object:
     """Gives the URL and token of an MCP server for that box alone, with a shell and file tools."""
     async with caller.fleet.boxes.connect(caller.who, found := await caller.find(box)):
         return await attached.attach(caller.fleet, caller.who, found)
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def box_rm(caller: Caller, box: BoxNames | None = None, labels: Labels = None) -> object:
     """Stops boxes and moves them to the trash, from which trash_restore brings one back for some days."""
     boxes = await select(caller, box, labels)
@@ -107,13 +107,13 @@ async def box_rm(caller: Caller, box: BoxNames | None = None, labels: Labels = N
     return {"removed": [it.name for it in boxes]}
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.READS)
 async def trash_list(caller: Caller) -> object:
     """Lists the 100 boxes that were removed last, and can still be restored."""
     return (await caller.fleet.trash.contents(caller.who))[:100]
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.ADDS, from_boxes=True)
 async def trash_restore(
     caller: Caller, box: BoxName, name: Annotated[str | None, Field(description="Another name to give it.")] = None
 ) -> object:
@@ -122,7 +122,7 @@ async def trash_restore(
     return brief(await caller.fleet.reports.view_one(caller.who, restored))
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.ADDS)
 async def session_start(
     caller: Caller,
     box: BoxName,
@@ -138,32 +138,32 @@ async def session_start(
     return {"session": (await caller.fleet.sessions.start(caller.who, await caller.find(box), options, prompt)).id}
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.ADDS)
 async def session_send(caller: Caller, session: str, text: str) -> object:
     """Gives a session its next turn, which waits for those before it. Returns at once: follow it with box_wait."""
     return {"session": (await caller.fleet.sessions.send(caller.who, session, text)).id}
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def session_list(caller: Caller) -> object:
     """Lists your latest sessions."""
     return brief((await caller.fleet.reports.sessions(caller.who))[-100:], 200)
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def session_stop(caller: Caller, session: str) -> object:
     """Ends a session and its turn. The box and the events stay."""
     return {"session": (await caller.fleet.sessions.stop(caller.who, session)).id}
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def ask_answer(caller: Caller, id: str, answer: str) -> object:
     """Answers an open question from hopbox://asks: with an option, yes or no for an approval, or any text."""
     ask = await caller.fleet.inbox.answer(caller.who, id, answer)
     return brief({"id": ask.id, "answer": ask.answer})
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def surface_render(caller: Caller, name: str, html: str, box: BoxName | None = None) -> object:
     """Shows your user a page, at the URL returned. The same name again updates it, in open viewers too.
 
@@ -175,7 +175,7 @@ async def surface_render(caller: Caller, name: str, html: str, box: BoxName | No
     return await caller.fleet.surfaces.publish(caller.who, found, name, html.encode(errors="replace"))
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def read_resource(caller: Caller, uri: str) -> object:
     """Reads hopbox://guide, hopbox://fleet, hopbox://asks, hopbox://home, hopbox://version, hopbox://box/BOX/log,
     hopbox://box/BOX/trace, hopbox://session/ID/events or hopbox://surface/NAME/events?box=BOX.

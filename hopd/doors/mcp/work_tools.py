@@ -24,7 +24,7 @@ from hopd.doors.mcp.fleet_toolbox import (
     select,
 )
 from hopd.doors.mcp.paging import MAX_TEXT, brief
-from hopd.doors.mcp.toolbox import Caller
+from hopd.doors.mcp.toolbox import Caller, Effect
 from hopd.errors import TimedOutError
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.progress import ignore_progress
@@ -36,7 +36,7 @@ from hopd.fleet.work.task_options import BatchLimits, TaskOptions, pairs_of, spe
 from hopd.tasks import until
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.ADDS)
 async def box_delegate(
     caller: Caller,
     task: Annotated[str, Field(description="Complete instructions for an agent, or else a shell command.")],
@@ -99,7 +99,7 @@ class Wanted(BaseModel):
     keep: bool = False
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.ADDS, from_boxes=True)
 async def fleet_apply(caller: Caller, boxes: Annotated[list[Wanted], Field(max_length=100)]) -> object:
     """Delegates many tasks. A key that was applied before starts nothing and gives its box, so it is safe to repeat."""
     requests = {
@@ -122,7 +122,7 @@ async def fleet_apply(caller: Caller, boxes: Annotated[list[Wanted], Field(max_l
     return applied
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.ADDS, from_boxes=True)
 async def tasks_apply(caller: Caller, file: TaskFileText, dry_run: bool = False) -> object:
     """Delegates the tasks of a TOML file, which hopbox://guide describes. A key applied before starts nothing."""
     tasks, delegations = read_task_file(file.encode(errors="replace")), caller.fleet.delegations
@@ -133,7 +133,7 @@ async def tasks_apply(caller: Caller, file: TaskFileText, dry_run: bool = False)
     return brief(await caller.fleet.reports.applied(caller.who, accepted), 200)
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def schedule_set(
     caller: Caller,
     name: str,
@@ -148,21 +148,21 @@ async def schedule_set(
     return view_schedule(await caller.fleet.schedules.set(caller.who, name, timing, file.encode(errors="replace")))
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.ADDS)
 async def schedule_run(caller: Caller, name: str) -> object:
     """Applies a schedule's file now."""
     accepted = await caller.fleet.schedules.run(caller.who, name, ignore_progress)
     return brief(await caller.fleet.reports.applied(caller.who, accepted), 200)
 
 
-@TOOLS.tool()
+@TOOLS.tool(Effect.MAY_DESTROY)
 async def schedule_rm(caller: Caller, name: str) -> object:
     """Removes a schedule. Its boxes stay."""
     await caller.fleet.schedules.remove(caller.who, name)
     return {"removed": [name.lower()]}
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def fleet_digest(caller: Caller, since: Duration = "24h", labels: Labels = None) -> object:
     """What needs your user, what failed and why, what is ready and on which branch, and the cost."""
     period = seconds(spelled(since), "since") or time.time()
@@ -170,7 +170,7 @@ async def fleet_digest(caller: Caller, since: Duration = "24h", labels: Labels =
     return brief(found, 300)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def fleet_usage(
     caller: Caller,
     since: Duration = None,
@@ -186,7 +186,7 @@ async def fleet_usage(
     return brief(spending, 200)
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.READS, from_boxes=True)
 async def box_wait(
     caller: Caller, box: BoxNames | None = None, timeout: Duration = 50, labels: Labels = None
 ) -> object:
@@ -214,7 +214,7 @@ async def box_wait(
     return {"finished": finished, "boxes": brief(receipts, max(100, MAX_TEXT // 10 // len(found)))}
 
 
-@TOOLS.tool(from_boxes=True)
+@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
 async def box_stop(caller: Caller, box: BoxName | None = None, labels: Labels = None) -> object:
     """Ends a box's run and all that it started. What a delegated run had done is kept, for box_diff."""
     found, *others = await select(caller, box, labels)

@@ -67,10 +67,27 @@ def bad_token() -> UnknownError:
 
 def check_origin(request: HTTPConnection, own_url: str) -> None:
     """A surface's origin is "null" and an app's is its own host, so neither passes."""
-    own = urlsplit(own_url.lower())
-    hosts = (own.netloc.removesuffix(":443" if own.scheme == "https" else ":80"), request.headers.get("host"))
-    if request.headers.get("origin") not in [f"{own.scheme}://{host}" for host in hosts]:
-        raise ForbiddenError("this request came from another page", "if it did not, correct the daemon's --public-url")
+    as_addressed = f"{urlsplit(own_url).scheme}://{request.headers.get('host')}"
+    if request.headers.get("origin") not in (_origin_of(own_url), as_addressed):
+        raise _from_another_page()
+
+
+def check_origin_if_any(request: HTTPConnection, own_url: str) -> None:
+    """For an endpoint that programs call. Only a browser sends an origin, and that must be the daemon's own.
+
+    The Host header does not count here, since a page whose name has been rebound to this address would match it.
+    """
+    if request.headers.get("origin") not in (None, _origin_of(own_url)):
+        raise _from_another_page()
+
+
+def _origin_of(url: str) -> str:
+    parts = urlsplit(url.lower())
+    return f"{parts.scheme}://{parts.netloc.removesuffix(':443' if parts.scheme == 'https' else ':80')}"
+
+
+def _from_another_page() -> ForbiddenError:
+    return ForbiddenError("this request came from another page", "if it did not, correct the daemon's --public-url")
 
 
 async def revoked(fleet: Fleet, who: Principal, check: Callable[[], Awaitable[object]]) -> None:

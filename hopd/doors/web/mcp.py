@@ -50,6 +50,7 @@ class McpDoor:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            gate.check_origin_if_any(HTTPConnection(scope), self._fleet.info.public_url)
             caller = await self._caller(scope)
             if (box_id := caller.who.scope.box_id) and (await caller.find(box_id)).state is State.ARCHIVED:
                 raise SandboxUnavailableError("this box is archived", "attach another")
