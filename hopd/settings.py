@@ -1,6 +1,8 @@
 """The operator's settings. Each is a flag, a HOPD_* variable and a key in hopd.toml, in that order of precedence."""
 
 import os
+import re
+import shlex
 import socket
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
@@ -42,6 +44,13 @@ class Address(NamedTuple):
 
     def ssh(self, login: str) -> str:
         return f"ssh {'' if self.port == 22 else f'-p {self.port} '}{login}@{self.public_name}"
+
+    def git_fetch(self, login: str, folder: str, branch: str) -> str:
+        """Returns the command, quoted for a shell."""
+        url = self.git_url(login, folder)
+        # A shell leaves a tilde alone inside a word, so that needs no quotes.
+        is_plain = re.fullmatch(r"[\w@:/~.+-]+", url)
+        return f"git fetch {url if is_plain else shlex.quote(url)} {branch}"
 
     def git_url(self, login: str, folder: str) -> str:
         """`folder` is absolute, or is from the box's home. Git's short form cannot name a port."""

@@ -7,6 +7,7 @@ from hopd.doors import narration
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.views.models import BoxDetail, RunView
 from hopd.fleet.views.results import CheckView
+from hopd.settings import Address
 from hopd.sizes import format_size
 from hopd.store.records import Run
 from hopd.store.task_records import AttemptKind
@@ -98,14 +99,14 @@ def check_in_words(box: BoxDetail, run: RunView) -> str | None:
     return f"{check.command}: {check.state}{how_it_was_checked(check)}{log}"
 
 
-def receipt(box: BoxDetail, run: RunView) -> dict[str, object]:
+def receipt(box: BoxDetail, run: RunView, address: Address) -> dict[str, object]:
     return {
         "needs you": run.last_message,
         "denied": narration.denials(run.denials),
         "notices": "; ".join(run.notices),
         "folder": run.cwd,
-        "branch": run.branch
-        and f"{run.branch}, {'pushed to origin, and ' * run.pushed}at {box.name}@HOST:{run.repository}",
+        "branch": f"{run.branch}, pushed to origin" if run.pushed else run.branch,
+        "fetch": run.branch and address.git_fetch(box.name, run.repository or "~", run.branch),
         "base": run.base_commit,
         "head": run.head_commit,
         "took": format_duration((run.ended_at or time.time()) - run.started_at),

@@ -108,7 +108,7 @@ def test_the_digest_sorts_the_night(me, daemon):
         "Ready (1)",
         "  good  1 file: Fixed it",
         f"      not checked, at {good['run']['head_commit'][:12]}",
-        "      git fetch good@HOST:app hopd/good",
+        "      git fetch good@localhost:app hopd/good",
         "Still at work (1)",
         "  busy  sleep 600",
         "Cost: $0.0004",

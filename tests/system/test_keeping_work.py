@@ -1,6 +1,7 @@
 """Work that would be lost where two features meet can be had back, with the real git, scp and sftp."""
 
 import json
+import re
 
 import pytest
 
@@ -244,3 +245,14 @@ def test_an_output_may_take_the_place_of_a_folder_of_them(me, laptop):
     followed_up(me, "rm -r ~/report; echo two > ~/report")
     assert laptop.shell(f"scp -q -F {me.config} job@hopd:report .; cat report").ok() == "two\n"
     assert me.cli("output job report/part").ok() == "one\n"
+
+
+def test_the_fetch_that_the_digest_and_the_receipt_print_can_be_pasted(me, laptop, daemon):
+    job(me, commit("first"))
+    without_the_port = me.config.read_text().replace("Host hopd", "Host localhost").replace("Port ", "# ")
+    (config := laptop.folder / "config").write_text(without_the_port)
+    laptop.env["GIT_SSH_COMMAND"] = f"ssh -F {config}"
+    for command in ("digest", "show job"):
+        printed = me.cli(command).ok()
+        fetch = re.search("git fetch .*", printed)[0]
+        assert laptop.shell(f"{fetch}; git log -1 --format=%s FETCH_HEAD").ok() == "first\n"

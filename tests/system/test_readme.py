@@ -47,6 +47,8 @@ def test_the_readmes_commands(tmp_path):
                 printed += run("bash", "-o", "pipefail", "-c", line, cwd=tmp_path, env=env).ok()
             assert "Added retries\n✓ done" in finished(agent).ok()
         assert (tmp_path / "fixed").read_text() == "yes\n" and (tmp_path / "tested").exists()
-        assert [box["name"] for box in person.json("ps")] == ["fixer"] and "git fetch job-2@" in printed
+        assert [box["name"] for box in person.json("ps")] == [
+            "fixer"
+        ] and "git fetch ssh://job-2@localhost:2222/~/app hopd/job-2" in printed
         assert "needs-you" in printed and printed.count("passed") == 5 and "http://localhost:8422/login/" in printed
         assert [line for line in printed.splitlines() if len(line) > 80] == []

@@ -2,6 +2,8 @@
 
 import textwrap
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -20,6 +22,7 @@ from hopd.fleet.views.models import AppliedView, view_schedule
 from hopd.fleet.work.delegations import Accepted
 from hopd.fleet.work.status import BAD_OUTCOMES
 from hopd.fleet.work.task_file import MAX_FILE, read_task_file
+from hopd.settings import Address
 
 _MOST_IN_A_SECTION = 15
 _MOST_NAMED = 20
@@ -141,12 +144,14 @@ async def digest(
     """Show what needs you, failed and is ready"""
     period = seconds(since, "--since") or time.time()
     found = await caller.fleet.digests.digest(caller.who, period, parse_labels(label or ()))
-    await caller.show(json, found, _tell(found, duration_in_words(period), caller.width))
+    await caller.show(json, found, _tell(found, duration_in_words(period), caller.width, caller.address))
 
 
-def _tell(it: Digest, period: str, width: int) -> str:
+def _tell(it: Digest, period: str, width: int, address: Address) -> str:
     told = []
-    tellers = (_what_it_needs, _why_it_failed, _where_it_is, _what_it_said, _what_it_does)
+    where_it_is = partial(_where_it_is, address=address)
+    tellers: tuple[Callable[[DigestEntry], list[str]], ...]
+    tellers = (_what_it_needs, _why_it_failed, where_it_is, _what_it_said, _what_it_does)
     for (name, title), details in zip(SECTIONS.items(), tellers, strict=True):
         entries = getattr(it, name)
         shown = entries[-_MOST_IN_A_SECTION:]
@@ -186,7 +191,7 @@ def _what_it_said(entry: DigestEntry) -> list[str]:
     return [entry.result or entry.task or "", *filter(None, [entry.message])]
 
 
-def _where_it_is(entry: DigestEntry) -> list[str]:
+def _where_it_is(entry: DigestEntry, address: Address) -> list[str]:
     files = "" if entry.files is None else f"{entry.files:,} file{'s' * (entry.files != 1)}: "
     lines = [f"{files}{entry.result or entry.message or entry.task or ''}", verdict_in_words(entry)]
     if entry.result and entry.message:
@@ -196,6 +201,6 @@ def _where_it_is(entry: DigestEntry) -> list[str]:
     if entry.branch is None:
         return [*lines, *([f"diff {entry.name}"] if entry.files else [])]
     if entry.files:
-        fetch = f"git fetch {entry.name}@HOST:{entry.repository} {entry.branch}"
+        fetch = address.git_fetch(entry.name, entry.repository or "~", entry.branch)
         lines.append(f"pushed to origin as {entry.branch}" if entry.pushed else fetch)
     return [*lines, *([f"outputs: {', '.join(entry.outputs)}"] if entry.outputs else [])]

@@ -64,7 +64,7 @@ async def new(
         box = await caller.fleet.boxes.create(caller.who, options, caller.tell)
     else:
         box = await caller.fleet.snapshots.create_box(caller.who, snapshot, options, caller.tell)
-    await caller.show_box(json, box, f"{box.name} is ready: ssh {box.name}@HOST")
+    await caller.show_box(json, box, f"{box.name} is ready: {caller.address.ssh(box.name)}")
     if options.lifetime.ttl or options.lifetime.delete_after:
         caller.tell(f"{box.name} {options.lifetime.in_words()}")
 
@@ -100,7 +100,9 @@ async def ps(
         )
     if not boxes:
         caller.terminal.complain(
-            "No box has that label.\n" if label else "No boxes yet. Logging in makes one: ssh NAME@HOST\n"
+            "No box has that label.\n"
+            if label
+            else f"No boxes yet. Logging in makes one: {caller.address.ssh('NAME')}\n"
         )
     return None
 
@@ -123,7 +125,7 @@ async def show(box: BoxName, /, *, attempt: AttemptNumber = None, json: Json = F
         "result": it.result and it.result[-500:],
         "exit code": it.exit_code,
         **{f"port {port}": url for port, url in it.ports.items()},
-        **(receipt(it, it.run) if it.run else {}),
+        **(receipt(it, it.run, caller.address) if it.run else {}),
         **attempts_in_words(it),
     }
     await caller.show(

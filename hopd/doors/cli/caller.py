@@ -14,8 +14,10 @@ from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.exact_text import exact_text
 from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.fleet import Fleet
+from hopd.settings import Address
 from hopd.store.records import Box
 
+_FROM_A_BOX = Address("hopd", 22)
 _MOST_INPUT = 5 * 1024 * 1024
 PROGRAM = "ssh cli@HOST"
 app = make_app(PROGRAM, "Manages your boxes.")
@@ -55,6 +57,11 @@ class Context:
     @property
     def width(self) -> int:
         return self.terminal.width or rendering.USUAL_WIDTH
+
+    @property
+    def address(self) -> Address:
+        """Where this caller reaches the daemon, for hints that can be pasted."""
+        return _FROM_A_BOX if self.who.scope.parent_id else self.fleet.info.ssh
 
     async def show(self, json: bool, value: object, text: str) -> None:
         await self.terminal.print(rendering.as_json(value) if json else text)

@@ -17,7 +17,7 @@ async def fork(
     """Copy a running box, memory and disk"""
     made = await caller.fleet.snapshots.fork(caller.who, box, list(name), caller.tell)
     views = await caller.fleet.reports.view(caller.who, made)
-    await caller.show(json, views, "".join(f"{it.name} is ready: ssh {it.name}@HOST\n" for it in made))
+    await caller.show(json, views, "".join(f"{it.name} is ready: {caller.address.ssh(it.name)}\n" for it in made))
 
 
 snapshot = make_app("snapshot", "Keeps copies of boxes, for new --snapshot.")

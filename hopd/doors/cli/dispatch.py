@@ -30,15 +30,17 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
     web,
 )
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
-from hopd.doors.cli.free_text import TextCommand
+from hopd.doors.cli.free_text import TextCommand, check_count_of_options
 from hopd.doors.words import split_words
-from hopd.errors import HopdError
+from hopd.errors import HopdError, UsageError
 from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.fleet import Fleet
 from hopd.tasks import until
 
 INTERRUPTED = 130
+_MOST_WORDS = 2500
 _READ_ONLY = (
     "ls",
     "ps",
@@ -81,6 +83,8 @@ async def run_control_command(fleet: Fleet, who: Principal, line: str, terminal:
             for notice in notices:
                 caller.tell(notice)
     except HopdError as error:
+        if error.next_command:
+            error.hint = error.next_command.worded(Context(fleet, who, terminal).address.ssh(CONTROL_LOGIN))
         if "--json" in tokens[: [*tokens, "--"].index("--")]:
             await terminal.print(rendering.as_json({"error": error.as_json()}))
         terminal.complain(rendering.error_text(error))
@@ -95,6 +99,7 @@ async def _run(caller: Context, tokens: list[str]) -> int:
     if tokens[0] == "help":
         tokens = [*tokens[1:], "--help"]
     tokens = [_ALIASES.get(tokens[0], tokens[0]), *tokens[1:]]
+    _check_size(tokens)
     printed = io.StringIO()
     console = Console(file=printed, width=caller.width, color_system=None)
     command, arguments, injected = usage.parse(app, tokens, console, PROGRAM)
@@ -107,6 +112,12 @@ async def _run(caller: Context, tokens: list[str]) -> int:
     read_only = chain[-1] in _READ_ONLY
     async with caller.fleet.audit.recording(caller.who, "ssh", " ".join(chain), caller.subject, read_only=read_only):
         return await command(*arguments.args, **arguments.kwargs, caller=caller) or 0
+
+
+def _check_size(tokens: list[str]) -> None:
+    check_count_of_options(sum(token.startswith("-") for token in tokens))
+    if len(tokens) > _MOST_WORDS:
+        raise UsageError(f"a command may have {_MOST_WORDS:,} words", "choose boxes with --label, or name fewer")
 
 
 def _tokens(line: str) -> tuple[list[str], list[str]]:

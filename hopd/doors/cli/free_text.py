@@ -17,9 +17,16 @@ from hopd.errors import UsageError
 _DURATIONS = ("--timeout", "--answer-within", "--stall")
 _AMOUNTS = ("--max-cost", "--batch-cost")
 _COMMANDS = ("--setup", "--then")
+_MOST_OPTIONS = 200
 _MOST_TOOL_WORDS = 256
 _HELP = ("--help", "-h")
 _QUOTE_THE_CHECK = "quote the check twice, as in --check \"'make test'\""
+
+
+def check_count_of_options(count: int) -> None:
+    """Parsing takes a time that grows faster than the number of options, and it holds up the whole daemon."""
+    if count > _MOST_OPTIONS:
+        raise UsageError(f"a command may have {_MOST_OPTIONS} options", "give fewer")
 
 
 @dataclass
@@ -55,6 +62,7 @@ class TextCommand:
                 at += 1
             elif self._is_option(value, is_complete):
                 at += self._read_option(at)
+                check_count_of_options(len(self._options))
             elif not is_complete:
                 positions.append(value)
                 at += 1

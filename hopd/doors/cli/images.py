@@ -82,5 +82,6 @@ async def rm(
 
 
 async def _show(caller: Context, json: bool, made: dict[str, Any]) -> None:
-    news = f"made the image {made['name']} ({format_size(made['size'])}); for a box of it: ssh NAME:{made['name']}@HOST"
+    login = caller.address.ssh(f"NAME:{made['name']}")
+    news = f"made the image {made['name']} ({format_size(made['size'])}); for a box of it: {login}"
     await caller.show(json, made, f"{news}\n")

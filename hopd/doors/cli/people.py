@@ -59,11 +59,11 @@ async def remove_key(
     json: Json = False,
     caller: Caller,
 ) -> None:
-    """Remove a key, with its connections and tokens"""
+    """Remove keys, with their connections and tokens"""
     if not fingerprint:
         raise UsageError("key rm needs a key", "give its fingerprint, from key ls")
-    removed = await caller.fleet.users.remove_own_key(caller.who, " ".join(fingerprint))
-    await caller.show(json, {"removed": [removed.fingerprint]}, f"removed {removed.fingerprint}\n")
+    removed = [key.fingerprint for key in await caller.fleet.users.remove_own_keys(caller.who, fingerprint)]
+    await caller.show(json, {"removed": removed}, "".join(f"removed {one}\n" for one in removed))
 
 
 @user.command

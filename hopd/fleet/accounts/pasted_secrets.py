@@ -7,7 +7,10 @@ from hopd.egress.providers import AGENT_CREDENTIALS, PROVIDERS, WITHHELD
 from hopd.errors import UsageError
 
 MAX_VALUE = 64 * 1024
-_ASSIGNMENT = re.compile(r"""\s*(?:export\s+|set\s+|\$env:)?([A-Za-z_]\w*)\s*=\s*(["']?)(\S+?)\2;?\s*""", re.ASCII)
+_ASSIGNMENT = re.compile(
+    r"""\s*(?:export\s+|set\s+|\$env:)?([A-Za-z_]\w*)\s*=\s*(["'])?((?(2)(?:(?!\2).)+|\S+?))(?(2)\2);?\s*""", re.ASCII
+)
+"""Its groups are the name, the quote if there is one, and the value. Only a quoted value may hold spaces."""
 _HEADER = re.compile(r"\s*(?:(?:authorization|x-api-key)\s*:\s*)?(?:bearer\s+)?", re.IGNORECASE)
 _LOOKS_LIKE_AN_AGENTS = re.compile(r"(ANTHROPIC|CLAUDE|OPENAI|CODEX)\w*_(KEY|TOKEN)", re.IGNORECASE)
 _KINDS = {b"sk-ant-oat": "CLAUDE_CODE_OAUTH_TOKEN", b"sk-ant-api": "ANTHROPIC_API_KEY", b"sk-proj-": "OPENAI_API_KEY"}

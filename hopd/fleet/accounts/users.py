@@ -1,5 +1,6 @@
 """Users and their keys: what admins do to anyone's account, and what users do to their own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -147,24 +148,34 @@ class Users(Operations):
             await self._add_keys(who.user_id, keys)
 
     @operation(Action.ACCOUNT)
-    async def remove_own_key(self, who: Principal, reference: str) -> Key:
-        """By its comment, or its fingerprint or the start of that. Its tokens and web logins go with it."""
+    async def remove_own_keys(self, who: Principal, words: Sequence[str]) -> list[Key]:
+        """Removes all the keys that are named, with their tokens and web logins, or else none of them.
+
+        The words together may be one key's comment. Otherwise each is a comment, a fingerprint or the start of one.
+        """
         async with self._store.transaction():
             keys = await self.own_keys(who)
-            start = f"SHA256:{reference.removeprefix('SHA256:')}"
-            found = [
-                key for key in keys if reference and (comment_of(key) == reference or key.fingerprint.startswith(start))
-            ]
-            if not found:
-                raise NotFoundError(f"you have no key {reference!r:.80}", "key ls lists them")
-            if len(found) > 1:
-                raise UsageError(f"{len(found)} of your keys match that", "give its fingerprint, from key ls")
-            if len(keys) == 1:
-                raise RefusedError("that is your only key", "first add another, with key add")
-            await self._store.keys.delete(found[0].fingerprint)
-            # The first release did not note a token's key, so any such token may have been this key's.
+            is_one_comment = any(comment_of(key) == " ".join(words) for key in keys)
+            references = [" ".join(words)] if is_one_comment else words
+            chosen = {key.fingerprint: key for key in (_find_key(keys, reference) for reference in references)}
+            if len(chosen) == len(keys):
+                which = "that is your only key" if len(keys) == 1 else "those are all of your keys"
+                raise RefusedError(which, "first add another, with key add")
+            for fingerprint in chosen:
+                await self._store.keys.delete(fingerprint)
+            # The first release did not note a token's key, so any such token may have been one of these keys'.
             await self._store.tokens.delete_keyless(who.user_id)
-        return found[0]
+        return list(chosen.values())
+
+
+def _find_key(keys: list[Key], reference: str) -> Key:
+    start = f"SHA256:{reference.removeprefix('SHA256:')}"
+    found = [key for key in keys if reference and (comment_of(key) == reference or key.fingerprint.startswith(start))]
+    if not found:
+        raise NotFoundError(f"you have no key {reference!r:.80}", "key ls lists them")
+    if len(found) > 1:
+        raise UsageError(f"{len(found)} of your keys match {reference!r:.80}", "give its fingerprint, from key ls")
+    return found[0]
 
 
 def comment_of(key: Key) -> str:

@@ -18,6 +18,11 @@ MAX_FILE = 1024 * 1024
 MAX_TASKS = 1000
 _LONGEST_NAME = 40
 _BATCH_KEYS = ("parallel", "batch_cost")
+# tomllib's memory grows with the square of a key's parts.
+_MOST_KEY_PARTS = 16
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?m)^[ \t]*+\[{{0,2}}+{_KEY_PART}(?:\.{_KEY_PART}){{{_MOST_KEY_PARTS},}}+[=\]]")
+_ODD_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f\u3000", " " * 5, "\u200b\u2060\ufeff")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -100,12 +105,31 @@ def read_task_file(data: bytes) -> TaskFile:
 def _parse(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_FILE:
         raise UsageError("a task file is at most 1 MiB", "split it")
-    text = exact_text(data, "the task file")
+    text = _as_toml(exact_text(data, "the task file"))
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise UsageError(f"line {line} of the task file has a key of over {_MOST_KEY_PARTS} parts", "shorten it")
     try:
         return tomllib.loads(text, parse_float=_WrittenNumber)
     except (ValueError, RecursionError) as error:
-        hint = 'write text in straight quotes, as in task = "…", or in triple quotes if it has several lines'
-        raise UsageError(f"the task file is not valid TOML: {error}", hint) from None
+        raise UsageError(f"the task file is not valid TOML: {error}", _likely_cause(text)) from None
+
+
+def _as_toml(text: str) -> str:
+    """Undoes what an old editor or a chat leaves around a file. TOML allows neither, so no valid file is changed."""
+    text = re.sub(r"\r(?!\n)", "\n", text)
+    if fenced := re.fullmatch(r"(\s*)```\w*[ \t\r]*(\n.*\n)[ \t]*```\s*", text, re.DOTALL):
+        return fenced[1] + fenced[2]  # Each line keeps its number.
+    return text
+
+
+def _likely_cause(text: str) -> str:
+    """Returns the hint for a file that does not parse."""
+    try:
+        tomllib.loads(text.translate(_ODD_SPACES))
+    except (ValueError, RecursionError):
+        return 'write text in straight quotes, as in task = "…", or in triple quotes if it has several lines'
+    return "there is a no-break or invisible space there, as from a web page; type that space again"
 
 
 def _validated(kind: type[M], fields: dict[str, Any], where: str) -> M:
