@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
-from box_guest.durations import parse_duration
-from box_guest.text import decode
+from box_guest.protocol.durations import parse_duration
+from box_guest.protocol.text import decode
+from hopd.core.errors import HopdError, UsageError, suggest
 from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.policy import Policy, as_address, normal_host
-from hopd.errors import HopdError, UsageError, suggest
 
 T = TypeVar("T")
 # The SDK's variables share the prefix.

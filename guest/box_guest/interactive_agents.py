@@ -3,7 +3,7 @@
 import json
 import os
 
-from box_guest import GATEWAY_PORT, PLACEHOLDER, TOOLS
+from box_guest.protocol import GATEWAY_PORT, PLACEHOLDER, TOOLS
 
 _CODEX_DEFAULTS = "/etc/codex/config.toml"
 

@@ -2,7 +2,7 @@
 
 import os
 
-from box_guest import TOOLS
+from box_guest.protocol import TOOLS
 
 HAS_TOOLS = os.path.isdir(f"{TOOLS}/bin")
 """Boxes from before the tools disk have none, nor do those of a driver that knows nothing of it."""

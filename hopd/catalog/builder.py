@@ -23,9 +23,9 @@ from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import AGENTS, FINISH_SCRIPT, TOOLS, TOOLS_SCRIPT, Npm, Recipe, tools_recipe
 from hopd.catalog.requirements import KEYRING, check_can_build, unpacking_folder
 from hopd.catalog.unpacking import DISK_SIZE
-from hopd.errors import HopdError
-from hopd.files import sync
-from hopd.programs import find_program
+from hopd.core.errors import HopdError
+from hopd.system.files import sync
+from hopd.system.programs import find_program
 
 _FETCH_BOOT_PACKAGES = """
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"

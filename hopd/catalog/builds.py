@@ -15,7 +15,7 @@ from typing import Any, Literal
 from hopd.catalog.image import Image as Image
 from hopd.catalog.recipes import TOOLS, Recipe, load_recipes
 from hopd.catalog.user_builds import UserBuild
-from hopd.errors import NotFoundError, UnavailableError, suggest
+from hopd.core.errors import NotFoundError, UnavailableError, suggest
 
 
 class Catalog:

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from hopd.errors import HopdError
+from hopd.core.errors import HopdError
 
 PREFIX = Path("/opt/conda-forge")
 _OLDEST_GLIBC = "2.36"

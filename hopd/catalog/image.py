@@ -33,6 +33,6 @@ class Image:
 
     @property
     def tools(self) -> "Image | None":
-        """hopd's own programs, to be mounted read-only at `box_guest.TOOLS`. Builds of earlier releases have none."""
+        """hopd's own programs, which a box mounts read-only at `TOOLS`. Builds of earlier releases have none."""
         folder = self.tools_folder or self.folder / "tools"
         return Image("tools", self.build, folder.resolve()) if self.tools_folder or folder.is_dir() else None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from hopd.errors import UsageError
+from hopd.core.errors import UsageError
 
 _HERE = Path(__file__).parent
 # A wheel carries the recipes beside this file; a checkout has them at its top.

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hopd.catalog.recipes import Recipe
-from hopd.errors import UnavailableError
-from hopd.programs import find_program
-from hopd.sandbox_check import apparmor_restricts_user_namespaces, fix_for_user_namespaces
-from hopd.sizes import format_size
+from hopd.core.errors import UnavailableError
+from hopd.core.sizes import format_size
+from hopd.system.confinement_check import apparmor_restricts_user_namespaces, fix_for_user_namespaces
+from hopd.system.programs import find_program
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 # Debian signs a release with its own key and with that of the release before.

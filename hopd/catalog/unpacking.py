@@ -7,9 +7,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from hopd.errors import HopdError
-from hopd.programs import find_program
-from hopd.sandbox import FIRST_BOX_ID, chown_to_sandbox, confine, find_bubblewrap, system_files
+from hopd.core.errors import HopdError
+from hopd.system.confinement import FIRST_BOX_ID, chown_to_sandbox, confine, find_bubblewrap, system_files
+from hopd.system.programs import find_program
 
 DISK_SIZE = "20G"
 _RESERVE = 2 << 30

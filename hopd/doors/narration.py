@@ -3,14 +3,14 @@
 import textwrap
 from collections.abc import Iterator
 
-from box_guest import text
 from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Adapter, Step
-from box_guest.durations import format_duration
+from box_guest.protocol import text
+from box_guest.protocol.durations import format_duration
 from hopd.doors.steps import Aside, read_steps
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.work.session_log import EventPage
-from hopd.fleet.work.status import join_messages
+from hopd.fleet.runs.session_log import EventPage
+from hopd.fleet.runs.status import join_messages
 from hopd.store.records import Run, Status
 from hopd.store.transcripts import Page
 

@@ -2,13 +2,13 @@
 
 import time
 
-from box_guest.durations import format_duration
+from box_guest.protocol.durations import format_duration
+from hopd.core.sizes import format_size
 from hopd.doors import narration
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.views.models import BoxDetail, RunView
 from hopd.fleet.views.results import CheckView
 from hopd.settings import Address
-from hopd.sizes import format_size
 from hopd.store.records import Run
 from hopd.store.task_records import AttemptKind
 

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 from rich.cells import cell_len, set_cell_size
 
-from box_guest import text
-from box_guest.durations import format_duration
-from hopd.errors import HopdError
+from box_guest.protocol import text
+from box_guest.protocol.durations import format_duration
+from hopd.core.errors import HopdError
 from hopd.fleet.accounts.ssh_keys import PublicKey
 from hopd.store.records import User
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from box_guest import NOTICE_EVENT
 from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
-from hopd.bounds import has_too_many_parts
-from hopd.fleet.work.session_log import ERROR_EVENT
-from hopd.fleet.work.transcript_lines import CLIP_MARK
+from box_guest.protocol import NOTICE_EVENT
+from hopd.core.limits import has_too_many_parts
+from hopd.fleet.runs.session_log import ERROR_EVENT
+from hopd.fleet.runs.transcript_lines import CLIP_MARK
 from hopd.link.results import load_json
 
 

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterator
 from itertools import groupby
 
-from box_guest import text
 from box_guest.agents.adapter import Event, fields_of, text_of
+from box_guest.protocol import text
 from hopd.doors import narration
 from hopd.link.results import load_json
 from hopd.store.transcripts import Page

@@ -7,7 +7,7 @@ from typing import Any
 import cyclopts
 from rich.console import Console
 
-from hopd.errors import UsageError, suggest
+from hopd.core.errors import UsageError, suggest
 
 
 def make_app(name: str, help: str, **options: Any) -> cyclopts.App:

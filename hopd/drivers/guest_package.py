@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import box_guest
-from box_guest import HOME_FOLDER
+from box_guest.protocol import HOME_FOLDER
 
 START = f"{HOME_FOLDER}/box_guest/bin/start"
 

@@ -5,7 +5,7 @@ import os
 import signal
 from contextlib import suppress
 
-from hopd.linux import pidfd_open, pidfd_send_signal
+from hopd.system.linux import pidfd_open, pidfd_send_signal
 
 
 class Process:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from hopd.catalog.image import Image
-from hopd.errors import UnavailableError
+from hopd.core.errors import UnavailableError
 
 
 class DriverError(UnavailableError):

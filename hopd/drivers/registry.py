@@ -4,8 +4,8 @@ from dataclasses import asdict
 from importlib.metadata import entry_points
 from typing import Any
 
+from hopd.core.errors import HopdError, UsageError, suggest
 from hopd.drivers.protocol import Driver, DriverConfig, Readiness
-from hopd.errors import HopdError, UsageError, suggest
 
 
 def driver_names() -> list[str]:

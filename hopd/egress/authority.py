@@ -12,10 +12,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from hopd.core.errors import HopdError, UsageError
 from hopd.egress.policy import as_address
-from hopd.errors import HopdError, UsageError
-from hopd.files import write_atomically
-from hopd.linux import file_in_memory
+from hopd.system.files import write_atomically
+from hopd.system.linux import file_in_memory
 
 _PEM = serialization.Encoding.PEM
 _CA_KEY_USAGE = x509.KeyUsage(False, False, False, False, False, True, True, False, False)

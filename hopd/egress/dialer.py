@@ -11,11 +11,11 @@ import anyio
 import h11
 from anyio.abc import ByteStream
 
+from hopd.core.errors import RefusedError, UnavailableError, UsageError
 from hopd.egress.addresses import PrivateAllowlist, is_public, own_addresses
 from hopd.egress.http import Headers, HttpPeer
 from hopd.egress.policy import IPAddress, as_address
 from hopd.egress.streams import Peekable
-from hopd.errors import RefusedError, UnavailableError, UsageError
 
 _CONNECT_TIMEOUT = 10
 _MAX_ADDRESSES = 4

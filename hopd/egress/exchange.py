@@ -10,7 +10,7 @@ import anyio
 import h11
 import httpx2
 
-from box_guest import PLACEHOLDER
+from box_guest.protocol import PLACEHOLDER
 from hopd.egress.http import HOP_BY_HOP, Headers, HttpServer
 from hopd.egress.meter import Meter
 from hopd.egress.model_requests import ModelRequest

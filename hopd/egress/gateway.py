@@ -15,14 +15,14 @@ import anyio
 import h11
 import httpx2
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
+from hopd.core.concurrency import until
 from hopd.egress.exchange import Exchange, GatewayClient, refuse
 from hopd.egress.http import BodyTooLargeError, HttpServer
 from hopd.egress.model_requests import ModelRequest, read_request
 from hopd.egress.providers import PROVIDERS, provider_for
 from hopd.egress.request_body import RequestBody
 from hopd.egress.streams import BoxStream, Peekable
-from hopd.tasks import until
 
 MAX_REQUESTS_AT_ONCE = 16
 

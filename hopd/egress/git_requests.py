@@ -7,7 +7,7 @@ from typing import Literal
 
 import h11
 
-from box_guest.pkt_lines import FLUSH, data_size, pkt_line
+from box_guest.protocol.pkt_lines import FLUSH, data_size, pkt_line
 
 Kind = Literal["git", "push", "lfs batch"]
 

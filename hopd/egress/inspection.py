@@ -9,13 +9,13 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 import h11
 
-from box_guest import REGISTRY_USER
+from box_guest.protocol import REGISTRY_USER
+from hopd.core.concurrency import task_group
+from hopd.core.errors import RefusedError
 from hopd.egress.git_requests import kind_of, read_push
 from hopd.egress.http import Headers, HttpPeer, HttpServer
 from hopd.egress.policy import normal_host
 from hopd.egress.streams import Peekable, speaks_first, splice
-from hopd.errors import RefusedError
-from hopd.tasks import task_group
 
 Swaps = Mapping[bytes, bytes]
 """From each placeholder to its secret."""

@@ -7,8 +7,8 @@ import dns.asyncresolver
 import dns.exception
 import dns.resolver
 
+from hopd.core.errors import RefusedError, UnavailableError
 from hopd.egress.policy import normal_host
-from hopd.errors import RefusedError, UnavailableError
 
 RecordKind = Literal["MX", "SRV", "TXT"]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from box_guest.agents.adapter import fields_of, items_of, text_of
-from box_guest.text import well_formed
-from hopd.bounds import MAX_PARTS, has_too_many_parts
+from box_guest.protocol.text import well_formed
+from hopd.core.limits import MAX_PARTS, has_too_many_parts
 from hopd.egress.providers.provider import Part, Provider
 
 

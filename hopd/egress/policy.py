@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from box_guest.text import nearest
-from hopd.errors import UsageError
+from box_guest.protocol.text import nearest
+from hopd.core.errors import UsageError
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 

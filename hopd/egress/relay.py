@@ -9,7 +9,9 @@ import anyio
 import h11
 from anyio.streams.tls import TLSStream
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
+from hopd.core.concurrency import until
+from hopd.core.errors import RefusedError, UnavailableError
 from hopd.egress import sniffing
 from hopd.egress.authority import Authority
 from hopd.egress.dialer import Dialer, Route
@@ -18,8 +20,6 @@ from hopd.egress.lookups import RecordKind, host_of, look_up
 from hopd.egress.policy import Policy, as_address, normal_host
 from hopd.egress.streams import BoxStream, Peekable, speaks_first, splice
 from hopd.egress.tls import client_context
-from hopd.errors import RefusedError, UnavailableError
-from hopd.tasks import until
 
 _MAX_SNIFF_READS = 32
 _WEB_PORTS, _DNS_PORT = (80, 443), 53

@@ -5,8 +5,8 @@ from contextlib import suppress
 import anyio
 from anyio.abc import ByteStream
 
-from box_guest.streams import Stream
-from hopd.tasks import task_group
+from box_guest.protocol.streams import Stream
+from hopd.core.concurrency import task_group
 
 _READ_SIZE = 256 * 1024
 

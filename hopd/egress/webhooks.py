@@ -12,12 +12,12 @@ from urllib.parse import quote, unquote, urlsplit
 import anyio
 import httpx2
 
-from box_guest.text import line
+from box_guest.protocol.text import line
+from hopd.core.errors import RefusedError, UnavailableError, UsageError
 from hopd.egress.dialer import Dialer
 from hopd.egress.guarded_http import GuardedTransport
 from hopd.egress.policy import as_address, normal_host
 from hopd.egress.tls import client_context
-from hopd.errors import RefusedError, UnavailableError, UsageError
 
 _POST_TIMEOUT = 30
 _MAX_URL_LENGTH = 2000

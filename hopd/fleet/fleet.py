@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from hopd.core.concurrency import Background
 from hopd.fleet.accounts.api_tokens import ApiTokens
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.authentication import Authenticator
@@ -14,27 +15,26 @@ from hopd.fleet.accounts.web_logins import WebLogins
 from hopd.fleet.billing.ledger import Ledger
 from hopd.fleet.boxes.egress_policy import EgressPolicies
 from hopd.fleet.boxes.homes import Homes
-from hopd.fleet.boxes.images import Images
 from hopd.fleet.boxes.ports import AppUrls, Ports
 from hopd.fleet.boxes.sandboxes import Sandboxes
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshots import Snapshots
 from hopd.fleet.boxes.trash_service import TrashService
 from hopd.fleet.guest_service import GuestService
+from hopd.fleet.images.service import Images
 from hopd.fleet.inbox.answers import Inbox
 from hopd.fleet.inbox.notifications import Webhooks
 from hopd.fleet.metrics import Metrics
+from hopd.fleet.runs.sessions import SessionService
+from hopd.fleet.saves.saved_work import SavedWork
+from hopd.fleet.tasks.control import Work
+from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.schedules import Schedules
 from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
-from hopd.fleet.work.control import Work
-from hopd.fleet.work.delegations import Delegations
-from hopd.fleet.work.saved_work import SavedWork
-from hopd.fleet.work.schedules import Schedules
-from hopd.fleet.work.sessions import SessionService
 from hopd.settings import Address
-from hopd.tasks import Background
 
 
 @dataclass(frozen=True, kw_only=True)

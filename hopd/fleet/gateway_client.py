@@ -13,8 +13,8 @@ from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.billing.budgets import Budgets
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.egress_policy import current_policy
-from hopd.fleet.work.outages import Outages
-from hopd.fleet.work.traces import Traces
+from hopd.fleet.runs.outages import Outages
+from hopd.fleet.runs.traces import Traces
 from hopd.store.queries import Store
 from hopd.store.records import Box
 

@@ -7,33 +7,33 @@ from importlib.metadata import version
 
 import anyio
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError
 from hopd.egress.exchange import GatewayClient
 from hopd.egress.relay import RelayClient
-from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.names import SIZES
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.boxes.activity import Activities
-from hopd.fleet.boxes.disk_guard import DiskGuard
 from hopd.fleet.boxes.egress_policy import current_policy
+from hopd.fleet.guards.disk_guard import DiskGuard
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.manager import Machines
-from hopd.fleet.work.launch import RunRequest
-from hopd.fleet.work.runs import Runs
-from hopd.fleet.work.sessions import Sessions
-from hopd.fleet.work.status import current_report
-from hopd.fleet.work.transcripts import Transcripts
+from hopd.fleet.runs.launch import RunRequest
+from hopd.fleet.runs.service import Runs
+from hopd.fleet.runs.sessions import Sessions
+from hopd.fleet.runs.status import current_report
+from hopd.fleet.runs.transcripts import Transcripts
 from hopd.link.drive import serve_drive
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box, Contact, Options, Run, Session, Status
 from hopd.store.transcripts import Page
-from hopd.tasks import until
 
 _MAX_MESSAGE = 500
 _BETWEEN_NOTICES = 60

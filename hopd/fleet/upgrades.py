@@ -10,17 +10,17 @@ from typing import Any
 
 import structlog
 
-from hopd.errors import HopdError
-from hopd.files import sync
+from hopd.core.errors import HopdError
 from hopd.fleet.accounts.redaction import MASK_START, mask
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.accounts.typed_text import TypedText
-from hopd.fleet.work.save_files import SaveFiles
-from hopd.fleet.work.save_format import HOME, Description, WholeSave
+from hopd.fleet.saves.save_files import SaveFiles
+from hopd.fleet.saves.save_format import HOME, Description, WholeSave
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box
 from hopd.store.sealing import Sealer, file_place
+from hopd.system.files import sync
 
 log = structlog.get_logger()
 

@@ -7,19 +7,19 @@ from functools import partial
 import anyio
 import structlog
 
-from hopd.errors import HopdError, NotFoundError
-from hopd.files import remove_tree
+from hopd.core.concurrency import Background, task_group
+from hopd.core.errors import HopdError, NotFoundError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.inbox.asks import Asks
-from hopd.fleet.work.sessions import Sessions
-from hopd.fleet.work.stopping import WorkStopper
+from hopd.fleet.runs.sessions import Sessions
+from hopd.fleet.tasks.stopping import WorkStopper
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, User
-from hopd.tasks import Background, task_group
+from hopd.system.files import remove_tree
 
 log = structlog.get_logger()
 

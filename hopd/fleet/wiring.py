@@ -13,11 +13,12 @@ from typing import Any
 
 import anyio
 
-from box_guest.durations import parse_duration
+from box_guest.protocol.durations import parse_duration
 from hopd.catalog.builds import Catalog
+from hopd.core.concurrency import Background, background
+from hopd.core.errors import DiskFullError
 from hopd.drivers import Cluster, Driver, Readiness
 from hopd.egress.webhooks import WebhookSender
-from hopd.errors import DiskFullError
 from hopd.fleet.accounts.api_tokens import ApiTokens, delete_expired_forever
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.authentication import Authenticator
@@ -36,35 +37,68 @@ from hopd.fleet.billing.budgets import Budgets
 from hopd.fleet.billing.ledger import Ledger
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.boxes.activity import Activities, Activity
-from hopd.fleet.boxes.auto_suspend import AutoSuspend
 from hopd.fleet.boxes.create import BoxCreator
-from hopd.fleet.boxes.disk_guard import DiskGuard
 from hopd.fleet.boxes.egress_policy import BoxRelayClient, EgressPolicies
 from hopd.fleet.boxes.homes import HomeInstaller, Homes
-from hopd.fleet.boxes.image_files import ImageFiles
 from hopd.fleet.boxes.image_index import ImageIndex
-from hopd.fleet.boxes.images import Images
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
-from hopd.fleet.boxes.memory_guard import MemoryGuard
 from hopd.fleet.boxes.nodes import Nodes
 from hopd.fleet.boxes.pool import Pool
 from hopd.fleet.boxes.ports import AppUrls, Ports
 from hopd.fleet.boxes.sandboxes import Sandboxes
-from hopd.fleet.boxes.scheduler import Scheduler
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.boxes.snapshots import Snapshots
 from hopd.fleet.boxes.trash import Trash
 from hopd.fleet.boxes.trash_service import TrashService
+from hopd.fleet.errands.checking import Checking
+from hopd.fleet.errands.clean_machines import CleanMachines
+from hopd.fleet.errands.delegation_queue import DelegationQueue
+from hopd.fleet.errands.delegation_runner import DelegationRunner
+from hopd.fleet.errands.errand import ErrandUnderWay
+from hopd.fleet.errands.handover import Handover
+from hopd.fleet.errands.preparation import Preparation
+from hopd.fleet.errands.publishing import Publishing
+from hopd.fleet.errands.saving import Saving
+from hopd.fleet.errands.starts import Starts
 from hopd.fleet.fleet import DaemonInfo, Fleet
 from hopd.fleet.gateway_client import BoxGatewayClient
+from hopd.fleet.guards.auto_suspend import AutoSuspend
+from hopd.fleet.guards.disk_guard import DiskGuard
+from hopd.fleet.guards.memory_guard import MemoryGuard
+from hopd.fleet.guards.scheduler import Scheduler
 from hopd.fleet.guest_service import GuestService
+from hopd.fleet.images.image_files import ImageFiles
+from hopd.fleet.images.service import Images
 from hopd.fleet.inbox.answers import Inbox
 from hopd.fleet.inbox.asks import Asks
 from hopd.fleet.inbox.notifications import Notifier, Webhooks
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines, StreamHandler
 from hopd.fleet.metrics import Metrics
+from hopd.fleet.runs.launch import Launcher
+from hopd.fleet.runs.outages import Outages
+from hopd.fleet.runs.output_pace import OutputPace
+from hopd.fleet.runs.run_ending import RunEnding
+from hopd.fleet.runs.run_monitor import RunMonitor
+from hopd.fleet.runs.service import Runs
+from hopd.fleet.runs.session_log import SessionLog
+from hopd.fleet.runs.sessions import Sessions, SessionService
+from hopd.fleet.runs.stalls import StallWatch
+from hopd.fleet.runs.traces import Traces
+from hopd.fleet.runs.transcripts import Transcripts
+from hopd.fleet.runs.turn_runner import TurnRunner
+from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.saves.kept_disks import KeptDisks
+from hopd.fleet.saves.save_files import SaveFiles
+from hopd.fleet.saves.saved_work import SavedWork
+from hopd.fleet.tasks.control import Work
+from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.rebuilds import Rebuilds
+from hopd.fleet.tasks.reopening import Reopening
+from hopd.fleet.tasks.schedules import ScheduleRunner, Schedules
+from hopd.fleet.tasks.stopping import WorkStopper
+from hopd.fleet.tasks.task_removal import TaskRemoval
 from hopd.fleet.upgrades import Upgrades
 from hopd.fleet.user_removal import UserRemoval
 from hopd.fleet.views.daily_digest import DailyDigest
@@ -72,39 +106,6 @@ from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
-from hopd.fleet.work.checking import Checking
-from hopd.fleet.work.clean_machines import CleanMachines
-from hopd.fleet.work.control import Work
-from hopd.fleet.work.delegation_queue import DelegationQueue
-from hopd.fleet.work.delegation_runner import DelegationRunner
-from hopd.fleet.work.delegations import Delegations
-from hopd.fleet.work.errand import ErrandUnderWay
-from hopd.fleet.work.handover import Handover
-from hopd.fleet.work.kept_disks import KeptDisks
-from hopd.fleet.work.launch import Launcher
-from hopd.fleet.work.outages import Outages
-from hopd.fleet.work.output_pace import OutputPace
-from hopd.fleet.work.preparation import Preparation
-from hopd.fleet.work.publishing import Publishing
-from hopd.fleet.work.rebuilds import Rebuilds
-from hopd.fleet.work.reopening import Reopening
-from hopd.fleet.work.run_ending import RunEnding
-from hopd.fleet.work.run_monitor import RunMonitor
-from hopd.fleet.work.runs import Runs
-from hopd.fleet.work.save_files import SaveFiles
-from hopd.fleet.work.saved_work import SavedWork
-from hopd.fleet.work.saving import Saving
-from hopd.fleet.work.schedules import ScheduleRunner, Schedules
-from hopd.fleet.work.session_log import SessionLog
-from hopd.fleet.work.sessions import Sessions, SessionService
-from hopd.fleet.work.stalls import StallWatch
-from hopd.fleet.work.starts import Starts
-from hopd.fleet.work.stopping import WorkStopper
-from hopd.fleet.work.task_removal import TaskRemoval
-from hopd.fleet.work.traces import Traces
-from hopd.fleet.work.transcripts import Transcripts
-from hopd.fleet.work.turn_runner import TurnRunner
-from hopd.fleet.work.workdir import Workdirs
 from hopd.settings import Address, Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
@@ -112,7 +113,6 @@ from hopd.store.queries import Store
 from hopd.store.records import Box
 from hopd.store.sealing import Sealer
 from hopd.store.task_records import Errand
-from hopd.tasks import Background, background
 
 _CLUSTER_BOOTS = 32
 _LOST_NODE_TIMEOUT = 5

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from hopd.errors import HopdError
-from hopd.programs import find_program
-from hopd.sandbox import with_dac_override
+from hopd.core.errors import HopdError
 from hopd.store.records import NOBODY
+from hopd.system.confinement import with_dac_override
+from hopd.system.programs import find_program
 
 MANIFEST, KEYS = "backup.json", "keys.sealed"
 KEYS_PLACE = (NOBODY, "", "of the backup")

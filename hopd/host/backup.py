@@ -14,21 +14,21 @@ from cyclopts import Parameter
 
 from hopd.catalog.recipes import TOOLS
 from hopd.catalog.user_builds import UserBuild
+from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageError
+from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.drivers.nomad import location
-from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
-from hopd.files import sync
 from hopd.host import archive
 from hopd.host.lending import NotLentError, borrow_disk
 from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, existing, operating
-from hopd.sizes import format_size
 from hopd.store.database import open_database
 from hopd.store.inspection import check_state, copy_database
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot, State
 from hopd.store.sealing import Sealer, successor_of
+from hopd.system.files import sync
 
 # What of a box's folder is its disk. The rest is memory, which can hold secrets, or is made again at each start.
 _DISK_FILES = {"vm": ("*.qcow2",), "container": ("disk",)}

@@ -10,18 +10,18 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.durations import format_duration
+from box_guest.protocol.durations import format_duration
 from hopd.catalog import builder
 from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import load_recipes, tools_recipe
 from hopd.catalog.requirements import check_can_build
+from hopd.core.errors import HopdError
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
-from hopd.errors import HopdError
 from hopd.host.parameters import Configured, Json
-from hopd.sandbox_check import check_sandbox
 from hopd.settings import Settings
 from hopd.store.layout import Layout
+from hopd.system.confinement_check import check_sandbox
 
 _PROGRESS_INTERVAL = 10
 

@@ -13,26 +13,26 @@ from pathlib import Path
 import psutil
 from cryptography import x509
 
-from box_guest.text import line
+from box_guest.protocol.text import line
 from hopd.catalog.requirements import check_can_build
+from hopd.core.errors import HopdError
+from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.drivers import Cluster
 from hopd.drivers.sockets import connect_to
-from hopd.errors import HopdError
 from hopd.fleet.base.names import DEFAULT_IMAGE
-from hopd.fleet.boxes.disk_guard import RESERVE
+from hopd.fleet.guards.disk_guard import RESERVE
 from hopd.host import preflight
 from hopd.host.catalog import catalog_of
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured, Json
-from hopd.programs import find_program
-from hopd.sandbox import OWN_BUBBLEWRAP
-from hopd.sandbox_check import check_sandbox, copy_bubblewrap
 from hopd.settings import Settings, is_unguarded
-from hopd.sizes import format_size
 from hopd.store.inspection import check_integrity, check_state, count_users
 from hopd.store.layout import Layout
 from hopd.store.sealing import successor_of
+from hopd.system.confinement import OWN_BUBBLEWRAP
+from hopd.system.confinement_check import check_sandbox, copy_bubblewrap
+from hopd.system.programs import find_program
 
 _SOON = 14
 

@@ -15,12 +15,12 @@ import anyio
 from anyio.abc import SocketListener, SocketStream, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from hopd.core.concurrency import background
+from hopd.core.errors import HopdError, UnavailableError
 from hopd.drivers.sockets import connect_to, listen_at
-from hopd.errors import HopdError, UnavailableError
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.store.layout import Layout
 from hopd.store.records import Box
-from hopd.tasks import background
 
 if TYPE_CHECKING:
     from hopd.fleet.fleet import Fleet

@@ -5,7 +5,7 @@ import os
 import socket
 from contextlib import ExitStack
 
-from hopd.errors import UnavailableError
+from hopd.core.errors import UnavailableError
 from hopd.settings import Address, Settings
 
 _HANDED_ON = "_HOPD_LISTENERS"

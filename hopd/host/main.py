@@ -11,8 +11,8 @@ from typing import Any
 import anyio
 from rich.console import Console
 
+from hopd.core.errors import HopdError, UsageError
 from hopd.doors import rendering, usage
-from hopd.errors import HopdError, UsageError
 from hopd.host import backup, catalog, doctor, quickstart, restore, serve, ssh_config, systemd, upkeep, users
 from hopd.settings import Settings, config_file, load_settings
 

@@ -7,11 +7,11 @@ from hopd.drivers import Driver, DriverConfig
 from hopd.drivers.registry import load_driver
 from hopd.egress.authority import read_certificates
 from hopd.fleet.billing.prices import Prices
-from hopd.programs import find_program
-from hopd.sandbox_check import check_sandbox
 from hopd.settings import Address, Settings
 from hopd.store.inspection import check_state
 from hopd.store.layout import Layout
+from hopd.system.confinement_check import check_sandbox
+from hopd.system.programs import find_program
 
 PROGRAMS = ("bwrap", "sftp-server", "setpriv", "tar", "du")
 

@@ -19,7 +19,7 @@ from cyclopts import Parameter
 
 from hopd.catalog.recipes import Recipe
 from hopd.catalog.requirements import check_can_build
-from hopd.errors import HopdError
+from hopd.core.errors import HopdError
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.base.names import DEFAULT_IMAGE
 from hopd.host import catalog
@@ -29,8 +29,8 @@ from hopd.host.parameters import Configured
 from hopd.host.preflight import check_can_serve, configured_driver
 from hopd.host.serve import run_daemon
 from hopd.host.users import open_users, read_key_file
-from hopd.programs import find_program
 from hopd.settings import Address, Settings
+from hopd.system.programs import find_program
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
 _FIRST_IMAGES = (DEFAULT_IMAGE, "claude-code")

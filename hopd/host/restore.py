@@ -9,18 +9,18 @@ from typing import Annotated
 import anyio
 from cyclopts import Parameter
 
-from hopd.errors import HopdError, RefusedError, UsageError
-from hopd.files import remove_tree, sync, write_atomically
+from hopd.core.errors import HopdError, RefusedError, UsageError
 from hopd.host import archive
 from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, check_owner, operating
-from hopd.programs import find_program
-from hopd.sandbox import confined_user
 from hopd.store.inspection import check_integrity
 from hopd.store.layout import WORK, Layout
 from hopd.store.restoring import settle_records
 from hopd.store.rotation import drop_unopenable
 from hopd.store.sealing import Sealer
+from hopd.system.confinement import confined_user
+from hopd.system.files import remove_tree, sync, write_atomically
+from hopd.system.programs import find_program
 
 
 async def restore(

@@ -6,11 +6,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from hopd.doors.ssh.host_key import load_host_key
-from hopd.files import write_atomically
 from hopd.fleet.base.names import CONTROL_LOGIN, check_name
 from hopd.host.parameters import Configured
 from hopd.settings import Address
 from hopd.store.layout import Layout
+from hopd.system.files import write_atomically
 
 
 def ssh_config(

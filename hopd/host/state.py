@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 
-from hopd.errors import NotFoundError, RefusedError, UnavailableError
+from hopd.core.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.settings import Settings

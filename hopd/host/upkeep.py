@@ -7,14 +7,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from hopd.core.sizes import format_size
 from hopd.doors import rendering
-from hopd.files import disk_used, remove_tree
 from hopd.fleet.base.durations import seconds
 from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, check_owner, existing, operating
-from hopd.sizes import format_size
 from hopd.store import leftovers, rotation
 from hopd.store.queries import Store
+from hopd.system.files import disk_used, remove_tree
 
 
 async def rotate_key(

@@ -9,9 +9,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from hopd.core.errors import UsageError
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.accounts.quotas import Quotas

@@ -10,9 +10,9 @@ from typing import cast
 import anyio
 import structlog
 
-from box_guest import wire
-from box_guest.streams import Link, LinkLostError, ProtocolError, Stream
-from hopd.bounds import TokenBucket
+from box_guest.protocol import wire
+from box_guest.protocol.streams import Link, LinkLostError, ProtocolError, Stream
+from hopd.core.limits import TokenBucket
 
 log = structlog.get_logger()
 

@@ -17,12 +17,12 @@ from typing import cast
 import anyio
 from anyio.abc import Process
 
-from box_guest.streams import Stream, StreamClosedError
-from hopd.files import sync_file_system
-from hopd.linux import file_in_memory
-from hopd.programs import find_program
-from hopd.sandbox import chown_to_sandbox, confine, confined_user, files_of
-from hopd.tasks import task_group
+from box_guest.protocol.streams import Stream, StreamClosedError
+from hopd.core.concurrency import task_group
+from hopd.system.confinement import chown_to_sandbox, confine, confined_user, files_of
+from hopd.system.files import sync_file_system
+from hopd.system.linux import file_in_memory
+from hopd.system.programs import find_program
 
 _EXIT_TIMEOUT = 10
 

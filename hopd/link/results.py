@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from box_guest.streams import Message
-from box_guest.text import well_formed
-from hopd.errors import HopdError
+from box_guest.protocol.streams import Message
+from box_guest.protocol.text import well_formed
+from hopd.core.errors import HopdError
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 

@@ -11,7 +11,7 @@ import aiosqlite
 import anyio
 from pydantic import BaseModel
 
-from hopd.errors import DiskFullError, HopdError
+from hopd.core.errors import DiskFullError, HopdError
 from hopd.store import changes, search
 from hopd.store.records import Record
 from hopd.store.schema import MIGRATIONS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from hopd.errors import HopdError
+from hopd.core.errors import HopdError
 from hopd.store.database import too_new, unusable
 from hopd.store.layout import Layout
 from hopd.store.schema import MIGRATIONS

@@ -5,11 +5,11 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
-from hopd.errors import HopdError
-from hopd.files import sync, write_atomically
+from hopd.core.errors import HopdError
 from hopd.store.inspection import Cell, Sealed, all_sealed, check_state, reading
 from hopd.store.layout import Layout
 from hopd.store.sealing import Sealer, successor_of
+from hopd.system.files import sync, write_atomically
 
 
 def rotate_key(layout: Layout) -> tuple[int, Path]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from hopd.errors import HopdError
-from hopd.files import write_atomically
+from hopd.core.errors import HopdError
+from hopd.system.files import write_atomically
 
 _FORMAT = b"\x01"
 _KEY_SIZE = 32

@@ -112,7 +112,7 @@ class Output(BaseModel):
 
 
 class Save(Record):
-    """What is shown of an attempt's saved work, with its secrets masked. `fleet/work/save_files.py` has the work."""
+    """What is shown of an attempt's saved work, with its secrets masked. `fleet/saves/save_files.py` has the work."""
 
     table = "saves"
     box_id: str

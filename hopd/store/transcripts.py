@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from hopd.files import make_folder, sync
+from hopd.system.files import make_folder, sync
 
 _SEGMENTS_PER_CAP = 16
 _MARK = struct.Struct("!QQQQ?")

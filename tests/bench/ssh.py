@@ -8,7 +8,7 @@ import statistics
 from contextlib import contextmanager
 from functools import partial
 
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 from tests.bench.figures import Fact, Ratio, alternately, timed
 from tests.support.daemon import run, running
 from tests.support.internet import PUBLIC, Site, serving

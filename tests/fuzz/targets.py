@@ -9,16 +9,18 @@ from contextlib import suppress
 import anyio
 import h11
 
-from box_guest import wire
 from box_guest.agents import load_adapter
 from box_guest.commands.browse import checked_url
-from box_guest.commands.failure import CommandError
-from box_guest.durations import format_duration, parse_duration
 from box_guest.images.devcontainer import Devcontainer
-from box_guest.pkt_lines import pkt_line
-from box_guest.streams import ProtocolError
+from box_guest.protocol import wire
+from box_guest.protocol.durations import format_duration, parse_duration
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.pkt_lines import pkt_line
+from box_guest.protocol.streams import ProtocolError
 from box_guest.supervisor.network import FakeDns, Query
-from hopd.bounds import json_excess
+from hopd.core.errors import HopdError
+from hopd.core.limits import json_excess
+from hopd.core.sizes import parse_size
 from hopd.doors import narration
 from hopd.doors.cli import dispatch
 from hopd.doors.e2b import multipart, rpc
@@ -32,17 +34,15 @@ from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy
 from hopd.egress.providers import PROVIDERS
 from hopd.egress.webhooks import Target
-from hopd.errors import HopdError
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
 from hopd.fleet.base.repo_urls import folder_for
 from hopd.fleet.base.timetable import Timetable, parse_timing
-from hopd.fleet.work.save_format import Description
-from hopd.fleet.work.session_log import EventPage
-from hopd.fleet.work.task_file import read_task_file
-from hopd.fleet.work.transcript_lines import prepare_line
-from hopd.sizes import parse_size
+from hopd.fleet.runs.session_log import EventPage
+from hopd.fleet.runs.transcript_lines import prepare_line
+from hopd.fleet.saves.save_format import Description
+from hopd.fleet.tasks.task_file import read_task_file
 from tests.support.links import NONCE, linked_pair
 
 

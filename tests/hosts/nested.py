@@ -13,7 +13,7 @@ from pathlib import Path
 from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import tools_recipe
 from hopd.drivers.container.rootfs import unpacked
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 from tests.support import wheels
 from tests.support.daemon import IMAGE_DIR, Person, run, running
 from tests.support.debian_roots import inside, root_of

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from hopd.errors import UnavailableError
+from hopd.core.errors import UnavailableError
 from hopd.fleet.base.events import Events, Topic
 from tests.support.receipts import delegated
 

@@ -35,7 +35,7 @@ def test_plain_json_has_the_words_and_the_link(me, daemon):
 @pytest.mark.parametrize("restart", [False, True])
 def test_with_a_digest_endings_wait_for_it_and_an_empty_day_has_none(me, daemon, restart, monkeypatch):
     # Otherwise two days would be half a million polls.
-    monkeypatch.setattr("hopd.fleet.boxes.memory_guard._POLL_INTERVAL", 600)
+    monkeypatch.setattr("hopd.fleet.guards.memory_guard._POLL_INTERVAL", 600)
     monkeypatch.setattr("hopd.store.database._OUTSIDE_WRITE_INTERVAL", 600)
     me.cli("notify set https://ntfy.example/topic --digest 07:30 --tz UTC").ok()
     delegated(me, "--name good true")

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 import pytest
 
-from hopd.errors import NotFoundError, RefusedError
+from hopd.core.errors import NotFoundError, RefusedError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, Scope, attach_scope
 from hopd.fleet.fleet import Fleet
 

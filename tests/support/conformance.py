@@ -8,7 +8,7 @@ import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from box_guest.wire import Kind
+from box_guest.protocol.wire import Kind
 from hopd.drivers import BoxSpec, Cluster, DriverConfig
 from hopd.link.connection import open_link, paused_link
 

@@ -14,7 +14,7 @@ from box_guest.browser.install import PACKAGES
 from hopd.catalog import apt
 from hopd.catalog.builds import Catalog
 from hopd.catalog.requirements import KEYRING
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 from tests.support.daemon import IMAGE_DIR
 
 MIRROR = Path(sys.prefix) / "debian-mirror"

@@ -12,7 +12,7 @@ from pathlib import Path
 from hopd.catalog import apt
 from hopd.catalog.builds import Catalog
 from hopd.catalog.requirements import KEYRING
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 from tests.support.daemon import IMAGE_DIR
 from tests.support.debian_mirror import usual_mirror
 

@@ -8,7 +8,7 @@ from selenium import webdriver
 from selenium.common import exceptions
 from selenium.webdriver.common.by import By
 
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 from tests.support.programs import program_from_conda
 from tests.support.waiting import eventually
 

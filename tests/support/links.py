@@ -2,8 +2,8 @@
 
 import asyncio
 
-from box_guest import wire
-from box_guest.streams import Link
+from box_guest.protocol import wire
+from box_guest.protocol.streams import Link
 
 NONCE = b"12345678"
 

@@ -9,7 +9,7 @@ import wsproto
 from playwright.sync_api import expect, sync_playwright
 from wsproto import events
 
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 from tests.support.waiting import PATIENCE
 
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 740}

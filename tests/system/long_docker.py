@@ -4,7 +4,7 @@ import subprocess
 
 from hopd.catalog import apt
 from hopd.catalog.requirements import KEYRING
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 from tests.support.registry import HOST, daemon_with_a_registry, layer, member
 from tests.support.waiting import eventually
 from tests.support.web import fetch

@@ -9,7 +9,7 @@ from hopd.catalog import builder
 from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import load_recipes
 from hopd.catalog.requirements import KEYRING
-from hopd.errors import HopdError
+from hopd.core.errors import HopdError
 from tests.support.daemon import IMAGE_DIR, after_mounts, run
 
 

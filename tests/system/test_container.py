@@ -8,7 +8,7 @@ import pytest
 from hopd.catalog.image import Image
 from hopd.drivers import BoxSpec
 from hopd.drivers.container.bundle import MAX_PROCESSES, STAGE, runc_config
-from hopd.programs import find_program
+from hopd.system.programs import find_program
 
 
 def test_its_root_is_nobody_on_the_host_and_is_filtered(alice, daemon):

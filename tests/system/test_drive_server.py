@@ -5,8 +5,8 @@ import os
 import anyio
 import pytest
 
+from box_guest.protocol.wire import MAX_PAYLOAD
 from box_guest.supervisor import sftp
-from box_guest.wire import MAX_PAYLOAD
 from hopd.link.drive import DriveUse, serve_drive
 from tests.support.links import stream_pair
 from tests.support.waiting import PATIENCE

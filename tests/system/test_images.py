@@ -6,8 +6,8 @@ import pytest
 
 from hopd.catalog.unpacking import unpack_for_containers, write_disk
 from hopd.client import AsyncHopd
-from hopd.errors import HopdError
-from hopd.sandbox import FIRST_BOX_ID
+from hopd.core.errors import HopdError
+from hopd.system.confinement import FIRST_BOX_ID
 from tests.support.archives import tar_of
 from tests.support.daemon import run
 from tests.support.model_api import bash, say

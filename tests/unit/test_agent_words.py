@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from box_guest.commands import agent
-from box_guest.commands.failure import CommandError
 from box_guest.commands.instructions import read_outer_imports
+from box_guest.protocol.failure import CommandError
 from hopd.doors.ssh.bare_words import protect_task
 
 

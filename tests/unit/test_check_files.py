@@ -1,6 +1,6 @@
 import pytest
 
-from hopd.fleet.work.check_files import files_behind_the_check
+from hopd.fleet.saves.check_files import files_behind_the_check
 
 TESTS = ["tests/a.py", "src/a.test.ts", "pkg/a_test.go", "test_a.py", "test.js", "src/conftest.py", "src/ATest.java"]
 OTHERS = ["src/latest.py", "src/contest.js", "Makefile", "package.json", "pyproject.toml", "ci/check.sh", "README.md"]

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from box_guest.supervisor.network import FakeDns, Query
+from hopd.core.errors import RefusedError, UnavailableError, UsageError
 from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.dialer import Dialer
 from hopd.egress.inspection import Inspection
@@ -19,7 +20,6 @@ from hopd.egress.policy import Policy, matches, normal_host
 from hopd.egress.providers import ANTHROPIC, OPENAI
 from hopd.egress.sniffing import sniff
 from hopd.egress.streams import BoxStream, Peekable
-from hopd.errors import RefusedError, UnavailableError, UsageError
 from tests.support.links import stream_pair
 
 pytestmark = pytest.mark.anyio

@@ -4,7 +4,7 @@ import anyio
 import h11
 import pytest
 
-from box_guest.pkt_lines import FLUSH, pkt_line
+from box_guest.protocol.pkt_lines import FLUSH, pkt_line
 from hopd.egress.git_requests import kind_of, read_push
 
 PUSH = ("Content-Type", "application/x-git-receive-pack-request")

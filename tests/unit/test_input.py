@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from box_guest.durations import format_duration, parse_duration
-from hopd.errors import RefusedError, UsageError
+from box_guest.protocol.durations import format_duration, parse_duration
+from hopd.core.errors import RefusedError, UsageError
 from hopd.fleet.accounts.secret_service import clean_value
 from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import Login, parse_login

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hopd.fleet.work.phases import Facts, keep_or_archive, next_phase, outcome_of
+from hopd.fleet.errands.phases import Facts, keep_or_archive, next_phase, outcome_of
 from hopd.store.records import Options, Run, Status
 from hopd.store.task_records import Attempt, Errand, Leftover, Plan, Save, Task
 

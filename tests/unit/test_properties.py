@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hopd.bounds import MAX_DEPTH, TokenBucket, json_excess
-from hopd.errors import UsageError
+from hopd.core.errors import UsageError
+from hopd.core.limits import MAX_DEPTH, TokenBucket, json_excess
+from hopd.core.sizes import format_size, parse_size
 from hopd.fleet.base.names import SIZES, Login, is_box_id, parse_login
 from hopd.fleet.machines.states import TRANSITIONS, BoxStates
-from hopd.sizes import format_size, parse_size
 from hopd.store.database import open_database
 from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box, State

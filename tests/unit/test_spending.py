@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from box_guest.agents import load_adapter
+from hopd.core.errors import UsageError
 from hopd.egress.meter import Meter
 from hopd.egress.providers import ANTHROPIC, OPENAI
 from hopd.egress.providers.provider import Charge, Tokens
-from hopd.errors import UsageError
 from hopd.fleet.billing.prices import Prices
 
 USAGE = {"input_tokens": 10, "output_tokens": 1, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 30}

@@ -1,6 +1,6 @@
 import pytest
 
-from hopd.errors import HopdError
+from hopd.core.errors import HopdError
 from hopd.store.database import open_database
 from hopd.store.schema import MIGRATIONS
 from hopd.store.sealing import Sealer

@@ -5,10 +5,10 @@ from contextlib import closing
 import anyio
 import pytest
 
-from box_guest import streams, wire
-from box_guest.streams import MAX_INCOMING_STREAMS, LinkLostError, ProtocolError
+from box_guest.protocol import streams, wire
+from box_guest.protocol.streams import MAX_INCOMING_STREAMS, LinkLostError, ProtocolError
+from box_guest.protocol.wire import Frame, Kind
 from box_guest.supervisor.port import Port, Uplink
-from box_guest.wire import Frame, Kind
 from hopd.link.connection import open_link
 from tests.support.links import NONCE, linked_pair
 

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hopd.fleet.accounts.redaction import Redactor
-from hopd.fleet.work.transcript_lines import LineCutter, prepare_line
+from hopd.fleet.runs.transcript_lines import LineCutter, prepare_line
 from hopd.store.transcripts import TranscriptWriter, read_page
 
 CAP = 4096

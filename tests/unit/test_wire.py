@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from box_guest import wire
-from box_guest.wire import Decoder, Frame, Greeting, Kind, OutOfSync, encode_frame, encode_greeting
+from box_guest.protocol import wire
+from box_guest.protocol.wire import Decoder, Frame, Greeting, Kind, OutOfSync, encode_frame, encode_greeting
 
 OLD, NEW = b"old-link", b"new-link"
 A_GREETING_IN_A_PAYLOAD = encode_greeting(Greeting(b"a-forgery"[:8]))[-64:]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from box_guest import HOME_FOLDER
+from box_guest.protocol import HOME_FOLDER
 
 _BRIEF = (Path(__file__).parent / "brief.md").read_text("utf-8")
 _FLEET_BRIEF = (Path(__file__).parent / "fleet_brief.md").read_text("utf-8")

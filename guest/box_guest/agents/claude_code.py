@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from box_guest import HOME_FOLDER, PLACEHOLDER
 from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
-from box_guest.commands.tools import MCP_PREFIX
+from box_guest.protocol import HOME_FOLDER, PLACEHOLDER
+from box_guest.protocol.tools import MCP_PREFIX
 
 _ENV = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 
 _WAITING = (
     "\nYour shell tool hands control back while a command still runs. Keep polling `box-guest ask` until it ends.\n"

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from box_guest.browser import install
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 
 Message = dict[str, Any]
 # The box is the sandbox. Chromium's own needs user namespaces, which a container does not have.

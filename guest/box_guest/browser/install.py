@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from box_guest import EXTRA_AUTHORITIES
-from box_guest.commands.failure import CommandError
+from box_guest.protocol import EXTRA_AUTHORITIES
+from box_guest.protocol.failure import CommandError
 
 CACHE = Path.home() / ".cache/box-guest"
 PACKAGES = ("chromium-headless-shell", "fonts-dejavu-core", "libnss3-tools")

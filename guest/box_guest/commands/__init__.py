@@ -2,7 +2,7 @@
 
 import sys
 
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 
 HELP = """\
 usage: box-guest COMMAND [OPTIONS]
@@ -39,7 +39,7 @@ def main() -> int:
             return 0
         status: int = command.run(words)
     except CommandError as error:
-        from box_guest.text import line
+        from box_guest.protocol.text import line
 
         sys.stderr.write(f"box-guest: {line(str(error))}\n")
         # `ask` uses exit status 1 for "no", so its failures exit 2.

@@ -16,11 +16,11 @@ import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
 import os
 import sys
 
-from box_guest.commands import options
 from box_guest.commands.calls import call, show
-from box_guest.commands.failure import CommandError
-from box_guest.commands.tools import read_tools, refuse_stray_list, split_tools
-from box_guest.text import decode
+from box_guest.protocol import options
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.text import decode
+from box_guest.protocol.tools import read_tools, refuse_stray_list, split_tools
 
 MAX_TASK = 1024 * 1024
 OPTIONS = {

@@ -14,10 +14,10 @@ Any other failure exits 2.
 
 import os
 
-from box_guest.commands import options
 from box_guest.commands.calls import call, show
-from box_guest.commands.failure import CommandError
-from box_guest.durations import SPELLINGS, format_duration, parse_duration
+from box_guest.protocol import options
+from box_guest.protocol.durations import SPELLINGS, format_duration, parse_duration
+from box_guest.protocol.failure import CommandError
 
 _KINDS = {"--options": "choice", "--text": "text", "--approve": "approve"}
 

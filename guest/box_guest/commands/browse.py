@@ -19,12 +19,12 @@ from urllib.parse import urlsplit
 from box_guest.browser.devtools import RefusedError, start_chromium
 from box_guest.browser.install import CACHE
 from box_guest.browser.page import Page
-from box_guest.commands import options
 from box_guest.commands.calls import call, show
-from box_guest.commands.failure import CommandError
 from box_guest.commands.surface import publish
-from box_guest.durations import format_duration, parse_duration
-from box_guest.text import block, line
+from box_guest.protocol import options
+from box_guest.protocol.durations import format_duration, parse_duration
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.text import block, line
 
 OPTIONS = {"--full": options.switch, "--timeout": options.value}
 _TEXT_LIMIT = 20_000

@@ -7,8 +7,8 @@ import _socket
 import marshal
 import os
 
-from box_guest import CALL_SOCKET
-from box_guest.commands.failure import CommandError
+from box_guest.protocol import CALL_SOCKET
+from box_guest.protocol.failure import CommandError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import re
 from shlex import quote
 
 from box_guest.commands.instructions import read_outer_imports
-from box_guest.text import decode
+from box_guest.protocol.text import decode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

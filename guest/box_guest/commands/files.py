@@ -12,8 +12,8 @@ import sys
 from collections.abc import Callable
 
 from box_guest.commands.calls import show
-from box_guest.commands.failure import CommandError
 from box_guest.programs import own
+from box_guest.protocol.failure import CommandError
 
 _MAX_LINE_LENGTH = 2000
 

@@ -10,9 +10,9 @@ Runs one of hopd's control commands on this box's own boxes, if it was made with
 import os
 import time
 
-from box_guest import FLEET_SSH_CONFIG
-from box_guest.commands.failure import CommandError
 from box_guest.programs import own
+from box_guest.protocol import FLEET_SSH_CONFIG
+from box_guest.protocol.failure import CommandError
 
 _SSH_FAILED = 255
 _RETRY_PAUSE = 2

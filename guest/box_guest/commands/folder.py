@@ -9,10 +9,10 @@ import json
 import os
 import sys
 
-from box_guest import IMAGE_SETTINGS
 from box_guest.commands import folder_results
-from box_guest.commands.failure import CommandError
 from box_guest.commands.folder_io import read_save, reply
+from box_guest.protocol import IMAGE_SETTINGS
+from box_guest.protocol.failure import CommandError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ import subprocess
 import sys
 import tempfile
 
-from box_guest import HOME_FOLDER, REGISTRY_USER
-from box_guest.commands.failure import CommandError
 from box_guest.images.buildah import Buildah
 from box_guest.images.devcontainer import Devcontainer
 from box_guest.images.export import export, open_to_the_user
 from box_guest.programs import as_root, own
+from box_guest.protocol import HOME_FOLDER, REGISTRY_USER
+from box_guest.protocol.failure import CommandError
 
 _USUAL_FILES = (".devcontainer/devcontainer.json", ".devcontainer.json", "Dockerfile", "Containerfile")
 

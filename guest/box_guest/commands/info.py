@@ -4,7 +4,7 @@ Shows this box's name, image, workspace and limits, and box-guest's version.
 """
 
 from box_guest.commands.calls import call
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 
 
 def run(words: list[str]) -> int:

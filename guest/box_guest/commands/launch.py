@@ -9,11 +9,11 @@ import json
 import os
 from shlex import quote
 
-from box_guest import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS
 from box_guest.commands.calls import show
-from box_guest.commands.failure import CommandError
 from box_guest.commands.login_env import login_environment
 from box_guest.programs import own
+from box_guest.protocol import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS
+from box_guest.protocol.failure import CommandError
 
 _KILL_FIRST = "echo 1000 2>/dev/null > /proc/self/oom_score_adj"
 """When memory runs out, the kernel then picks the agent's commands before the agent."""

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 
-from box_guest.commands.failure import CommandError
-from box_guest.pkt_lines import DELIMITER, FLUSH, MAX_DATA, data_size, pkt_line
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.pkt_lines import DELIMITER, FLUSH, MAX_DATA, data_size, pkt_line
 from box_guest.saving.git import Git
 
 

@@ -4,8 +4,8 @@ import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
 import os
 import select
 
-from box_guest import HOME_FOLDER, TOOLS
 from box_guest.programs import own
+from box_guest.protocol import HOME_FOLDER, TOOLS
 
 _TIMEOUT = 60
 _OF_THAT_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")

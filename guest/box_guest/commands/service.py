@@ -15,10 +15,10 @@ import shutil
 import sys
 from contextlib import suppress
 
-from box_guest import SERVICE_LOGS
 from box_guest.commands.calls import call, show
-from box_guest.commands.failure import CommandError
-from box_guest.text import line
+from box_guest.protocol import SERVICE_LOGS
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.text import line
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ stdin.
 
 import os
 
-from box_guest.commands import options
 from box_guest.commands.agent import read_task
 from box_guest.commands.calls import call, show
-from box_guest.commands.failure import CommandError
-from box_guest.commands.tools import read_tools, refuse_stray_list, split_tools
+from box_guest.protocol import options
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.tools import read_tools, refuse_stray_list, split_tools
 
 OPTIONS = {"--model": options.value, "--effort": options.value, "--tools": read_tools, "--trust-repo": options.switch}
 

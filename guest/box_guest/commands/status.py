@@ -5,7 +5,7 @@ failed as its status has failed, and MESSAGE is the reason.
 """
 
 from box_guest.commands.calls import call
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 
 STATUSES = ("working", "needs-you", "done", "failed", "idle")
 

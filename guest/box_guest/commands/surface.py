@@ -22,10 +22,10 @@ import os
 import sys
 from binascii import b2a_base64
 
-from box_guest.commands import options
 from box_guest.commands.calls import call, show
-from box_guest.commands.failure import CommandError
-from box_guest.text import decode
+from box_guest.protocol import options
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.text import decode
 
 MAX_HTML = 2 * 1024 * 1024
 _EVENT_OPTIONS = {

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from box_guest import HOME_FOLDER, SYSTEM_AUTHORITIES, TRUST_ENV
-from box_guest.commands.failure import CommandError
+from box_guest.protocol import HOME_FOLDER, SYSTEM_AUTHORITIES, TRUST_ENV
+from box_guest.protocol.failure import CommandError
 
 _REGISTRIES = 'unqualified-search-registries = ["docker.io"]\ncredential-helpers = ["hopd"]\n'
 _AUTHORITIES_IN_A_STEP = "/run/hopd-authorities.crt"

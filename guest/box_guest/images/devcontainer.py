@@ -7,8 +7,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from box_guest.commands.failure import CommandError
-from box_guest.text import decode
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.text import decode
 
 _MAX_SIZE = 1024 * 1024
 _HOME = "/home/dev"

@@ -6,9 +6,9 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
-from box_guest import IMAGE_SETTINGS
-from box_guest.commands.failure import CommandError
 from box_guest.programs import own
+from box_guest.protocol import IMAGE_SETTINGS
+from box_guest.protocol.failure import CommandError
 
 _MOUNT_POINTS = ("dev", "proc", "run", "sys", "wrk")
 _LEFT_OUT = (

@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from box_guest import SHARED_FOLDER
-from box_guest.commands.failure import CommandError
+from box_guest.protocol import SHARED_FOLDER
+from box_guest.protocol.failure import CommandError
 from box_guest.saving import migrations
 from box_guest.saving.files import STORE, Files, folders_of
 from box_guest.saving.git import Entry

@@ -5,9 +5,9 @@ import re
 import subprocess
 from typing import Any
 
-from box_guest import SHARED_FOLDER
-from box_guest.commands.failure import CommandError
 from box_guest.programs import as_root, own
+from box_guest.protocol import SHARED_FOLDER
+from box_guest.protocol.failure import CommandError
 from box_guest.saving.baseline import root_of
 from box_guest.saving.disposable import CACHES
 from box_guest.saving.files import Files

@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from box_guest import MAX_DIFF
 from box_guest.programs import own
+from box_guest.protocol import MAX_DIFF
 from box_guest.saving.disposable import CACHES, TOOLS_AT_HOME, walk
 from box_guest.saving.git import Entries, Entry, Git, split_fields
 

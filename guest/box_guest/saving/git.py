@@ -4,9 +4,9 @@ import os
 import subprocess
 from collections.abc import Iterable, Mapping
 
-from box_guest import MAX_DIFF, TOOLS
-from box_guest.commands.failure import CommandError
 from box_guest.programs import HAS_TOOLS
+from box_guest.protocol import MAX_DIFF, TOOLS
+from box_guest.protocol.failure import CommandError
 
 Entry = tuple[str, str]
 """A mode and an object id."""

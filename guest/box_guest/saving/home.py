@@ -8,8 +8,8 @@ import stat
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from box_guest import MAX_OUTPUT_BYTES, MAX_OUTPUTS
-from box_guest.commands.failure import CommandError
+from box_guest.protocol import MAX_OUTPUT_BYTES, MAX_OUTPUTS
+from box_guest.protocol.failure import CommandError
 from box_guest.saving import disposable
 from box_guest.saving.repository import Repository, git_files_in
 

@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterable
 
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 from box_guest.saving.repository import Repository
 
 _POINTER = re.compile(rb"\nversion https://git-lfs\.github\.com/spec/v1\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from box_guest import MAX_SAVED_REFS
+from box_guest.protocol import MAX_SAVED_REFS
 from box_guest.saving.branch import Branch
 from box_guest.saving.large_files import large_files_in
 

@@ -5,8 +5,8 @@ import subprocess
 import time
 from contextlib import suppress
 
-from box_guest.commands.failure import CommandError
 from box_guest.programs import as_root, own
+from box_guest.protocol.failure import CommandError
 from box_guest.saving.disposable import TOOLS_AT_HOME
 
 Moment = list[str | float]

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 from box_guest.saving.git import GITLINK, Git
 from box_guest.saving.repository import Repository, is_on_this_disk
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from box_guest import FLEET_HOST, SHARED_FOLDER
+from box_guest.protocol import FLEET_HOST, SHARED_FOLDER
 from box_guest.saving.files import STORE
 from box_guest.saving.git import GITLINK, Entry, Git
 

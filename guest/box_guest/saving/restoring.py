@@ -7,9 +7,9 @@ import os
 import subprocess
 from typing import Any
 
-from box_guest import SHARED_FOLDER
-from box_guest.commands.failure import CommandError
 from box_guest.programs import own
+from box_guest.protocol import SHARED_FOLDER
+from box_guest.protocol.failure import CommandError
 from box_guest.saving import home
 from box_guest.saving.baseline import Baseline, note_baseline, read_baseline
 from box_guest.saving.files import STORE, Files

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from box_guest import MAX_DIFF, MAX_SAVED_REFS
+from box_guest.protocol import MAX_DIFF, MAX_SAVED_REFS
 from box_guest.saving import home, processes
 from box_guest.saving.baseline import Baseline, open_repositories, sparse_entries
 from box_guest.saving.branch import Branch

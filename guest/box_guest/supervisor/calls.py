@@ -10,8 +10,8 @@ import os
 from contextlib import closing, suppress
 from functools import partial
 
-from box_guest import CALL_SOCKET
-from box_guest.streams import LinkLostError, Message
+from box_guest.protocol import CALL_SOCKET
+from box_guest.protocol.streams import LinkLostError, Message
 from box_guest.supervisor import tasks
 from box_guest.supervisor.port import Uplink
 from box_guest.supervisor.services import Services

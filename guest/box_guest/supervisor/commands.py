@@ -5,13 +5,13 @@ import os
 import signal
 from contextlib import ExitStack, closing, suppress
 
-from box_guest import TOOLS
 from box_guest.programs import HAS_TOOLS
-from box_guest.streams import Message, Stream
+from box_guest.protocol import TOOLS
+from box_guest.protocol.streams import Message, Stream
+from box_guest.protocol.wire import Kind
 from box_guest.supervisor import image, processes, tasks, terminals
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.supervisor.envd import sandbox
-from box_guest.wire import Kind
 
 # The daemon names it by the path that it has in a box with no tools disk.
 _STAND_INS = {"/usr/lib/openssh/sftp-server": f"{TOOLS}/libexec/sftp-server"} if HAS_TOOLS else {}

@@ -5,7 +5,7 @@ import fcntl
 import os
 from contextlib import suppress
 
-from box_guest.wire import MAX_PAYLOAD
+from box_guest.protocol.wire import MAX_PAYLOAD
 
 _BULK_READ_SIZE = 4 * MAX_PAYLOAD
 

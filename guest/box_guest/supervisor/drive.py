@@ -11,7 +11,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from box_guest.streams import Stream, StreamClosedError
+from box_guest.protocol.streams import Stream, StreamClosedError
 from box_guest.supervisor import image, processes, sftp, tasks
 from box_guest.supervisor.port import Uplink
 

@@ -7,7 +7,7 @@ import socket
 from contextlib import ExitStack, suppress
 from shutil import rmtree
 
-from box_guest.streams import Message, Stream
+from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import image, relay, tasks
 
 _MAX_WAITING = 128

@@ -5,9 +5,9 @@ import socket
 import time
 from contextlib import suppress
 
-from box_guest import HOME_FOLDER
 from box_guest.programs import HAS_TOOLS
-from box_guest.streams import Message
+from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol.streams import Message
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.trust import install_authorities
 

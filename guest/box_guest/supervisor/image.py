@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import cache
 from shlex import quote
 
-from box_guest import FLEET_SSH_CONFIG, HOME_FOLDER, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
 from box_guest.programs import HAS_TOOLS, own
+from box_guest.protocol import FLEET_SSH_CONFIG, HOME_FOLDER, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
 from box_guest.supervisor.files import read_text, replace_text
 
 USER = "dev"

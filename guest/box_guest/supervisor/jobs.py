@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from box_guest.streams import Message, Stream
+from box_guest.protocol.streams import Message, Stream
+from box_guest.protocol.wire import MAX_PAYLOAD
 from box_guest.supervisor import memory, processes, subreaper, tasks
 from box_guest.supervisor.descriptors import Descriptor
-from box_guest.wire import MAX_PAYLOAD
 
 # The daemon acknowledges whole lines, so this must exceed the longest line that it waits for.
 _MAX_UNACKNOWLEDGED = 32 * 1024 * 1024

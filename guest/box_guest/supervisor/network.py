@@ -9,7 +9,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from box_guest.streams import LinkLostError, Stream, StreamClosedError
+from box_guest.protocol.streams import LinkLostError, Stream, StreamClosedError
 from box_guest.supervisor import relay, tasks
 from box_guest.supervisor.held_syns import Flow, HeldSyns
 from box_guest.supervisor.port import Uplink

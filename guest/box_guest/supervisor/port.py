@@ -9,8 +9,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import cast
 
-from box_guest import wire
-from box_guest.streams import Link, ProtocolError, Stream
+from box_guest.protocol import wire
+from box_guest.protocol.streams import Link, ProtocolError, Stream
 
 _HIGH_WATER = 512 * 1024
 # A serial port accepts at most this much of one buffer, and writev stops at the first buffer that is cut short.

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from box_guest.streams import Message
+from box_guest.protocol.streams import Message
 from box_guest.supervisor.image import account, environment
 
 _SETGROUPS, _SETRESUID, _SETRESGID = 116, 117, 119  # On x86-64.

@@ -6,10 +6,10 @@ import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from box_guest.streams import LinkLostError, Message, Stream
+from box_guest.protocol.streams import LinkLostError, Message, Stream
+from box_guest.protocol.wire import MAX_PAYLOAD
 from box_guest.supervisor import tasks
 from box_guest.supervisor.port import Uplink
-from box_guest.wire import MAX_PAYLOAD
 
 
 async def accept_all(listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]) -> None:

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from box_guest import HOME_FOLDER
-from box_guest.streams import Message, Stream
+from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import identity, system
 from box_guest.supervisor.drive import Drive
 from box_guest.supervisor.files import read_text

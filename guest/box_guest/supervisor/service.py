@@ -7,8 +7,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from box_guest import GATEWAY_PORT
-from box_guest.streams import Message, Stream
+from box_guest.protocol import GATEWAY_PORT
+from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import calls, commands, forwards, image, network, processes, relay, routing, system, tasks
 from box_guest.supervisor.drive import Drive
 from box_guest.supervisor.envd import sandbox

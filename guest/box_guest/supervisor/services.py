@@ -8,8 +8,8 @@ import time
 from contextlib import closing, suppress
 from itertools import count
 
-from box_guest import SERVICE_LOGS, SERVICES
-from box_guest.streams import LinkLostError, Message, StreamClosedError
+from box_guest.protocol import SERVICE_LOGS, SERVICES
+from box_guest.protocol.streams import LinkLostError, Message, StreamClosedError
 from box_guest.supervisor import processes, subreaper, tasks
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.supervisor.files import read_text, replace_text

@@ -7,9 +7,10 @@ import signal
 import termios
 from contextlib import suppress
 
-from box_guest import HOME_FOLDER, interactive_agents
+from box_guest import interactive_agents
 from box_guest.programs import own
-from box_guest.streams import Message, Stream
+from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.identity import GIT_IDENTITY
 from box_guest.supervisor.image import account
@@ -44,13 +45,9 @@ def compile_commands() -> None:
     package = f"{HOME_FOLDER}/box_guest"
     command = f"{package}/bin/box-guest"
     replace_text(command, read_text(command).replace("#!/usr/bin/python3", f"#!{own('python3')}"), 0o755)
-    names = [
-        "programs.py",
-        "text.py",
-        "durations.py",
-        "interactive_agents.py",
-        *(f"{folder}/{name}" for folder in ("commands", "saving") for name in os.listdir(f"{package}/{folder}")),
-    ]
+    names = ["programs.py", "interactive_agents.py"]
+    for folder in ("commands", "protocol", "saving"):
+        names += [f"{folder}/{name}" for name in os.listdir(f"{package}/{folder}")]
     for name in names:
         if name.endswith(".py"):
             SourceFileLoader(name, f"{package}/{name}").get_code(name)

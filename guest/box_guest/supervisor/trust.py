@@ -4,7 +4,7 @@ import binascii
 import os
 import struct
 
-from box_guest import EXTRA_AUTHORITIES, JAVA_AUTHORITIES, SYSTEM_AUTHORITIES
+from box_guest.protocol import EXTRA_AUTHORITIES, JAVA_AUTHORITIES, SYSTEM_AUTHORITIES
 from box_guest.supervisor.files import read_text, replace_text
 
 _TRUSTED_ENTRY = 2

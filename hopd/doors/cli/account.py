@@ -1,10 +1,10 @@
 """Who you are, and what this daemon offers."""
 
-from box_guest.text import line
+from box_guest.protocol.text import line
+from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, app
 from hopd.fleet.accounts.secret_service import MAX_SECRETS
-from hopd.sizes import format_size
 from hopd.store.records import Quota
 
 QUOTA_WORDS = {"boxes": "boxes", "memory": "memory", "disk": "disk", "wrk": "/wrk"}

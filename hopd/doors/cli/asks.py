@@ -6,8 +6,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.durations import format_duration
-from box_guest.text import block, line
+from box_guest.protocol.durations import format_duration
+from box_guest.protocol.text import block, line
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Follow, Json, app
 from hopd.fleet.views.models import AskView

@@ -5,8 +5,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from hopd.doors.cli.caller import BoxName, Caller, Json, Labels, app
-from hopd.fleet.work.attempt_changes import Changes
-from hopd.fleet.work.status import parse_statuses
+from hopd.fleet.runs.status import parse_statuses
+from hopd.fleet.tasks.attempt_changes import Changes
 
 Fork = Annotated[str | None, Parameter(help="Rebuild an archived box from a copy of this one.")]
 NewModel = Annotated[str | None, Parameter(help="Another model, from this attempt on.")]

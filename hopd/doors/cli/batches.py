@@ -8,20 +8,20 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.durations import duration_in_words, format_duration
-from box_guest.text import line
+from box_guest.protocol.durations import duration_in_words, format_duration
+from box_guest.protocol.text import line
+from hopd.core.errors import UsageError
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import Caller, Context, Json, Labels, app
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.timetable import Timetable, parse_timing
 from hopd.fleet.boxes.options import parse_labels
+from hopd.fleet.runs.status import BAD_OUTCOMES
+from hopd.fleet.tasks.delegations import Accepted
+from hopd.fleet.tasks.task_file import MAX_FILE, read_task_file
 from hopd.fleet.views.digest import SECTIONS, Digest, DigestEntry, verdict_in_words
 from hopd.fleet.views.models import AppliedView, view_schedule
-from hopd.fleet.work.delegations import Accepted
-from hopd.fleet.work.status import BAD_OUTCOMES
-from hopd.fleet.work.task_file import MAX_FILE, read_task_file
 from hopd.settings import Address
 
 _MOST_IN_A_SECTION = 15

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.durations import format_duration
+from box_guest.protocol.durations import format_duration
 from hopd.doors import rendering
 from hopd.doors.cli.caller import AlwaysOn, AttemptNumber, BoxName, Caller, DeleteAfter, Json, Spawn, Ttl, app
 from hopd.doors.receipts import attempts_in_words, receipt

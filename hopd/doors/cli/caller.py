@@ -6,10 +6,10 @@ from typing import Annotated, Protocol
 
 from cyclopts import Parameter, validators
 
-from box_guest.text import line
+from box_guest.protocol.text import line
+from hopd.core.errors import UsageError
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.exact_text import exact_text
 from hopd.fleet.boxes.options import parse_labels

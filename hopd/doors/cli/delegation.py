@@ -7,8 +7,9 @@ from typing import Annotated
 import anyio
 from cyclopts import Parameter
 
-from box_guest.durations import duration_in_words, format_duration
-from box_guest.text import block, line
+from box_guest.protocol.durations import duration_in_words, format_duration
+from box_guest.protocol.text import block, line
+from hopd.core.errors import UsageError
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import (
     AttemptNumber,
@@ -25,13 +26,12 @@ from hopd.doors.cli.caller import (
     TrustRepo,
     app,
 )
-from hopd.errors import UsageError
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.exact_text import exact_text
+from hopd.fleet.saves.patch_files import PatchedFile, files_of
+from hopd.fleet.tasks.task_file import MAX_FILE, MAX_TASKS
+from hopd.fleet.tasks.task_options import BatchLimits, TaskOptions
 from hopd.fleet.views.models import BoxDetail
-from hopd.fleet.work.patch_files import PatchedFile, files_of
-from hopd.fleet.work.task_file import MAX_FILE, MAX_TASKS
-from hopd.fleet.work.task_options import BatchLimits, TaskOptions
 from hopd.store.records import Status
 
 

@@ -6,7 +6,9 @@ from functools import cache
 
 from rich.console import Console
 
-from box_guest import text
+from box_guest.protocol import text
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError, UsageError
 from hopd.doors import rendering, usage
 from hopd.doors.cli import (  # noqa: F401  They register their commands.
     account,
@@ -32,12 +34,10 @@ from hopd.doors.cli import (  # noqa: F401  They register their commands.
 from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
 from hopd.doors.cli.free_text import TextCommand, check_count_of_options
 from hopd.doors.words import split_words
-from hopd.errors import HopdError, UsageError
 from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.fleet import Fleet
-from hopd.tasks import until
 
 INTERRUPTED = 130
 _MOST_WORDS = 2500

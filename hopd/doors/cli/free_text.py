@@ -6,13 +6,13 @@ What cannot be meant is refused. What has two meanings is read in the documented
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from box_guest.commands.failure import CommandError
-from box_guest.commands.options import with_plain_dashes
-from box_guest.commands.tools import read_tools
-from box_guest.durations import SPELLINGS
-from box_guest.text import nearest
+from box_guest.protocol.durations import SPELLINGS
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.options import with_plain_dashes
+from box_guest.protocol.text import nearest
+from box_guest.protocol.tools import read_tools
+from hopd.core.errors import UsageError
 from hopd.doors.words import Word, text_of
-from hopd.errors import UsageError
 
 _DURATIONS = ("--timeout", "--answer-within", "--stall")
 _AMOUNTS = ("--max-cost", "--batch-cost")

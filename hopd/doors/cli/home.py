@@ -1,12 +1,12 @@
 """The files that each new box gets in its home folder."""
 
+from hopd.core.errors import UsageError
+from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, Workspace, app
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.accounts.home_archive import MAX_SIZE
 from hopd.fleet.views.models import view_home
-from hopd.sizes import format_size
 from hopd.store.records import Home
 
 home = make_app("home", "Lays your own files over the home of each new box.")

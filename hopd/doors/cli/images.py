@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from hopd.core.errors import UsageError
+from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.doors.cli.caller import BoxName, Caller, Context, Json, app
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
-from hopd.fleet.boxes.images import NewImage
-from hopd.sizes import format_size
+from hopd.fleet.images.service import NewImage
 
 image = make_app("image", "Makes images of your own, for boxes to start from.")
 app.command(image)

@@ -4,17 +4,17 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from hopd.core.errors import UsageError
+from hopd.core.sizes import parse_size
 from hopd.doors import rendering
 from hopd.doors.cli.account import QUOTA_WORDS, against_quota
 from hopd.doors.cli.caller import Caller, Context, Json, app
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.accounts.principal import Action
 from hopd.fleet.accounts.ssh_keys import LARGEST_FILE, PublicKey, read_public_keys
 from hopd.fleet.accounts.users import comment_of
 from hopd.fleet.base.clock import iso_time
 from hopd.fleet.base.names import check_name
-from hopd.sizes import parse_size
 
 key = make_app("key", "Manages the keys that you log in with.")
 user = make_app("user", "Manages who may log in. It is for admins.")

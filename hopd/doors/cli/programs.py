@@ -9,14 +9,14 @@ from typing import Annotated
 import anyio
 from cyclopts import Parameter
 
-from box_guest.durations import duration_in_words, format_duration
+from box_guest.protocol.durations import duration_in_words, format_duration
+from hopd.core.errors import UsageError
 from hopd.doors import rendering
 from hopd.doors.cli.caller import BoxName, Caller, Json, app
 from hopd.doors.e2b import API_PATH
 from hopd.doors.mcp import attached
 from hopd.doors.mcp.stdio import serve_stdio
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.accounts.api_tokens import TokenLimits
 from hopd.fleet.base.clock import iso_time
 from hopd.fleet.base.durations import seconds

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.text import block
+from box_guest.protocol.text import block
+from hopd.core.errors import UsageError
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import COUNT, AttemptNumber, BoxName, Caller, Follow, Json, Labels, Start, app
 from hopd.doors.trace_story import tell_trace
-from hopd.errors import UsageError
 from hopd.fleet.views.models import view_events
 from hopd.store.records import Run
 

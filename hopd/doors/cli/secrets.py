@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from hopd.core.errors import UsageError
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, Workspace, app
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.accounts.pasted_secrets import MAX_VALUE
 from hopd.fleet.accounts.secret_service import SecretInfo, check_secret_name
 

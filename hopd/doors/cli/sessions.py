@@ -7,8 +7,8 @@ from cyclopts import Parameter
 from hopd.doors import narration, rendering
 from hopd.doors.cli.caller import BoxName, Caller, Cwd, Effort, Follow, Json, Model, Start, Tools, TrustRepo, app
 from hopd.doors.usage import make_app
+from hopd.fleet.runs.launch import SHELL, parse_tools
 from hopd.fleet.views.models import view_events
-from hopd.fleet.work.launch import SHELL, parse_tools
 from hopd.store.records import Options
 
 session = make_app("session", "Holds conversations with the boxes' agents.")

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from hopd.core.errors import UsageError
 from hopd.doors.cli.caller import AlwaysOn, BoxName, Caller, DeleteAfter, Json, Ttl, app
-from hopd.errors import UsageError
 from hopd.fleet.boxes.options import Lifetime
 from hopd.store.records import State
 

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.text import line
+from box_guest.protocol.text import line
+from hopd.core.errors import UsageError
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, app
-from hopd.errors import UsageError
 from hopd.fleet.billing.ledger import Spending, Spent
 
 # A spreadsheet runs a cell that starts with one of these signs. In many countries it also starts a cell at a semicolon.

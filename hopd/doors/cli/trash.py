@@ -5,11 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.durations import duration_in_words, format_duration
+from box_guest.protocol.durations import duration_in_words, format_duration
+from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Json, Labels, app
 from hopd.doors.usage import make_app
-from hopd.sizes import format_size
 
 
 @app.command

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from box_guest.durations import format_duration
+from box_guest.protocol.durations import format_duration
+from hopd.core.errors import UsageError
 from hopd.doors import rendering
 from hopd.doors.cli.caller import Caller, Context, Json, app
 from hopd.doors.usage import make_app
-from hopd.errors import UsageError
 from hopd.fleet.accounts.web_logins import LINK_LIFE
 from hopd.fleet.base.timetable import Timetable, daily_at
 from hopd.store.records import NoticeFormat

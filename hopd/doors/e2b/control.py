@@ -10,10 +10,10 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from hopd.core.errors import HopdError, UsageError
 from hopd.doors.e2b import models
 from hopd.doors.e2b.errors import ConflictError, UnsupportedError, error_response
 from hopd.doors.web.replies import UnknownError, read_body
-from hopd.errors import HopdError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.boxes.sandboxes import SandboxRequest, details, is_paused
 from hopd.fleet.fleet import Fleet

@@ -11,15 +11,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from box_guest.streams import ProtocolError, Stream, StreamClosedError
-from hopd.bounds import TokenBucket
+from box_guest.protocol.streams import ProtocolError, Stream, StreamClosedError
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError, NotFoundError, UsageError
+from hopd.core.limits import TokenBucket
 from hopd.doors.e2b.errors import EnvdError
-from hopd.errors import HopdError, NotFoundError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.sandbox_keys import url_signature
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
-from hopd.tasks import until
 
 _ENVD_PORT = "49983"
 _REVOCATION_PAUSE = 0.5

@@ -2,10 +2,10 @@
 
 from starlette.responses import JSONResponse, Response
 
-from box_guest.streams import Message
-from box_guest.text import well_formed
+from box_guest.protocol.streams import Message
+from box_guest.protocol.text import well_formed
+from hopd.core.errors import HopdError, RefusedError
 from hopd.doors.web.replies import GUARDS, UnknownError
-from hopd.errors import HopdError, RefusedError
 from hopd.fleet.accounts.quotas import OverQuotaError, TooManyBoxesError
 
 _BY_CODE = {"usage": 400, "refused": 403, "not_found": 404, "unavailable": 503, "timed_out": 504}

@@ -9,12 +9,12 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import Response
 
-from box_guest.streams import Stream, StreamClosedError
+from box_guest.protocol.streams import Stream, StreamClosedError
+from hopd.core.concurrency import until
 from hopd.doors.e2b.envd import Exchange, Target
 from hopd.doors.e2b.errors import EnvdError, check_result
 from hopd.doors.e2b.multipart import FileStart, file_parts
 from hopd.doors.web.replies import GUARDS
-from hopd.tasks import until
 
 MAX_FILES = 10_000
 _METADATA = "x-metadata-"

@@ -12,11 +12,11 @@ import anyio
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from box_guest.streams import MAX_MESSAGE, Stream, StreamClosedError
+from box_guest.protocol.streams import MAX_MESSAGE, Stream, StreamClosedError
+from hopd.core.concurrency import task_group, until
 from hopd.doors.e2b.envd import Exchange, Target
 from hopd.doors.e2b.errors import RPC_STATUSES, EnvdError, check_result
 from hopd.doors.web.replies import GUARDS, read_body
-from hopd.tasks import task_group, until
 
 _METHODS = {
     "process.Process": "List Connect Start Update StreamInput SendInput SendSignal CloseStdin",

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from box_guest.streams import Message, Stream
+from box_guest.protocol.streams import Message, Stream
+from hopd.core.errors import RefusedError
 from hopd.doors import narration, rendering
 from hopd.doors.guest import requests
-from hopd.errors import RefusedError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.inbox.asks import Question
-from hopd.fleet.work.launch import RunRequest
-from hopd.fleet.work.run_monitor import LOST
+from hopd.fleet.runs.launch import RunRequest
+from hopd.fleet.runs.run_monitor import LOST
 from hopd.store.records import Box, Options, Status
 
 _PRINT_SIZE = 256 * 1024

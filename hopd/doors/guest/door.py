@@ -10,19 +10,19 @@ import anyio
 import structlog
 from pydantic import ValidationError
 
-from box_guest import FLEET_HOST
-from box_guest.streams import MAX_INCOMING_STREAMS, ProtocolError, Stream, StreamClosedError, decode_message
-from hopd.bounds import TokenBucket, json_excess
+from box_guest.protocol import FLEET_HOST
+from box_guest.protocol.streams import MAX_INCOMING_STREAMS, ProtocolError, Stream, StreamClosedError, decode_message
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError, UnavailableError, UsageError, internal_error
+from hopd.core.limits import TokenBucket, json_excess
 from hopd.doors.guest import requests
 from hopd.doors.guest.calls import Calls
 from hopd.doors.ssh.transport import Acceptor, FromBox
 from hopd.egress.gateway import MAX_REQUESTS_AT_ONCE, Gateway
 from hopd.egress.relay import Relay
-from hopd.errors import HopdError, UnavailableError, UsageError, internal_error
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
-from hopd.tasks import until
 
 log = structlog.get_logger()
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Base64Bytes, BaseModel, BeforeValidator, Field, TypeAdapter
 
-from box_guest.text import well_formed
+from box_guest.protocol.text import well_formed
 from hopd.egress.lookups import RecordKind
 from hopd.store.records import AskKind, SurfaceKind
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from hopd.core.errors import HopdError
 from hopd.doors.mcp.paging import MAX_TEXT, start_that_fits
 from hopd.doors.mcp.toolbox import Caller, Effect, Toolbox
-from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 from hopd.link.results import reported_failure

@@ -9,9 +9,9 @@ from hopd.doors.mcp.fleet_toolbox import TOOLS, BoxName, BoxNames, Duration, Lab
 from hopd.doors.mcp.paging import MAX_TEXT, brief, start_that_fits
 from hopd.doors.mcp.toolbox import Caller, Effect
 from hopd.fleet.base.progress import ignore_progress
-from hopd.fleet.work.attempt_changes import Changes
-from hopd.fleet.work.patch_files import files_of
-from hopd.fleet.work.status import parse_statuses
+from hopd.fleet.runs.status import parse_statuses
+from hopd.fleet.saves.patch_files import files_of
+from hopd.fleet.tasks.attempt_changes import Changes
 
 Attempt = Annotated[int | None, Field(ge=1, lt=2**31, description="An earlier attempt's number, from box_attempts.")]
 Offset = Annotated[int, Field(ge=0)]

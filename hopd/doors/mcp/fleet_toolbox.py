@@ -6,7 +6,7 @@ from pydantic import Field
 
 from hopd.doors.mcp.toolbox import Caller, Toolbox
 from hopd.fleet.boxes.options import parse_labels
-from hopd.fleet.work.task_options import pairs_of
+from hopd.fleet.tasks.task_options import pairs_of
 from hopd.store.records import Box
 
 TOOLS = Toolbox()

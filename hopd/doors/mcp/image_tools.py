@@ -7,11 +7,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from hopd.core.errors import HopdError
 from hopd.doors.mcp.fleet_toolbox import TOOLS, BoxName
 from hopd.doors.mcp.toolbox import Caller, Effect
-from hopd.errors import HopdError
 from hopd.fleet.base.progress import Progress
-from hopd.fleet.boxes.images import NewImage, no_input
+from hopd.fleet.images.service import NewImage, no_input
 
 AgentCli = Annotated[str | None, Field(description="claude-code, which is the default, or codex.")]
 

@@ -6,9 +6,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import mcp_types as types
 
+from hopd.core.errors import NotFoundError, UsageError
 from hopd.doors.mcp.paging import as_many_as_fit, brief, one_page
 from hopd.doors.mcp.toolbox import UNTRUSTED, Caller
-from hopd.errors import NotFoundError, UsageError
 from hopd.fleet.views.models import view_events, view_home, view_schedule
 from hopd.fleet.views.surfaces import Version
 from hopd.store.records import Box, State

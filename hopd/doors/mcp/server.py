@@ -13,11 +13,11 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ResourceUpdated
 from mcp.shared.exceptions import MCPError
 
+from hopd.core.concurrency import Background, background, task_group
+from hopd.core.errors import HopdError
 from hopd.doors.mcp import attached, attempt_tools, image_tools, resources, tools, work_tools  # noqa: F401  They add tools.
 from hopd.doors.mcp.fleet_toolbox import TOOLS
 from hopd.doors.mcp.toolbox import UNTRUSTED, Caller, Toolbox
-from hopd.errors import HopdError
-from hopd.tasks import Background, background, task_group
 
 Context = ServerRequestContext[Any, Any]
 Identify = Callable[[Context], Awaitable[Caller]]

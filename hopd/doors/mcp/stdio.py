@@ -6,10 +6,10 @@ from typing import Any, cast
 
 from mcp.server.stdio import stdio_server
 
-from hopd.bounds import json_excess
+from hopd.core.errors import UsageError
+from hopd.core.limits import json_excess
 from hopd.doors.mcp.server import fleet_server
 from hopd.doors.mcp.toolbox import Caller
-from hopd.errors import UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 

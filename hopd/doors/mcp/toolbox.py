@@ -12,8 +12,8 @@ from mcp.shared.exceptions import MCPError
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
+from hopd.core.errors import HopdError, NotFoundError, UsageError, internal_error, suggest
 from hopd.doors.mcp.paging import brief, shortened
-from hopd.errors import HopdError, NotFoundError, UsageError, internal_error, suggest
 from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet

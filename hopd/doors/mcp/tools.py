@@ -26,7 +26,7 @@ from hopd.egress.policy import Policy
 from hopd.fleet.base.names import spell_login
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels
-from hopd.fleet.work.task_options import TaskOptions, pairs_of, spelled
+from hopd.fleet.tasks.task_options import TaskOptions, pairs_of, spelled
 
 
 @TOOLS.tool(Effect.ADDS)

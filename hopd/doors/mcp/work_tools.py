@@ -7,6 +7,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hopd.core.concurrency import until
+from hopd.core.errors import TimedOutError
 from hopd.doors.mcp.fleet_toolbox import (
     TOOLS,
     BoxName,
@@ -25,15 +27,13 @@ from hopd.doors.mcp.fleet_toolbox import (
 )
 from hopd.doors.mcp.paging import MAX_TEXT, brief
 from hopd.doors.mcp.toolbox import Caller, Effect
-from hopd.errors import TimedOutError
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.base.timetable import parse_timing
 from hopd.fleet.boxes.options import parse_labels
+from hopd.fleet.tasks.task_file import MAX_TASKS, read_task_file
+from hopd.fleet.tasks.task_options import BatchLimits, TaskOptions, pairs_of, spelled
 from hopd.fleet.views.models import view_schedule
-from hopd.fleet.work.task_file import MAX_TASKS, read_task_file
-from hopd.fleet.work.task_options import BatchLimits, TaskOptions, pairs_of, spelled
-from hopd.tasks import until
 
 
 @TOOLS.tool(Effect.ADDS)

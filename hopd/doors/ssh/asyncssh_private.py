@@ -14,7 +14,7 @@ from asyncssh.constants import MSG_CHANNEL_CLOSE, MSG_IGNORE
 from asyncssh.packet import SSHPacket
 from asyncssh.sftp import SFTPServerHandler
 
-from hopd.errors import UnavailableError
+from hopd.core.errors import UnavailableError
 
 if TYPE_CHECKING:
     from hopd.doors.ssh.session import Session

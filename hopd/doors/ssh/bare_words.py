@@ -8,7 +8,8 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from box_guest.commands import agent, options, session
+from box_guest.commands import agent, session
+from box_guest.protocol import options
 from hopd.doors.words import QUOTED, split_words, text_of
 
 _COMMAND = re.compile(r"\s*box-guest[ \t]+(agent|session[ \t]+start)(?=\s|\Z)")

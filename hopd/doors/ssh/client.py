@@ -10,8 +10,10 @@ import anyio
 import asyncssh
 import structlog
 
-from box_guest.streams import Link, Message, StreamClosedError
-from box_guest.text import line
+from box_guest.protocol.streams import Link, Message, StreamClosedError
+from box_guest.protocol.text import line
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageError, internal_error
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
 from hopd.doors.ssh import execution, git_fetch, saved_work, shell
@@ -22,13 +24,11 @@ from hopd.doors.ssh.pipe import Pipe
 from hopd.doors.ssh.session import Session
 from hopd.doors.ssh.terminal import SessionTerminal
 from hopd.doors.ssh.transport import TcpConnection
-from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError, internal_error
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN, parse_login
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
-from hopd.tasks import until
 
 log = structlog.get_logger()
 

@@ -12,16 +12,16 @@ from typing import Annotated
 import anyio
 from pydantic import BaseModel, BeforeValidator, Field
 
-from box_guest.streams import LinkLostError, Message, Stream, StreamClosedError
-from box_guest.text import well_formed
-from box_guest.wire import Kind
+from box_guest.protocol.streams import LinkLostError, Message, Stream, StreamClosedError
+from box_guest.protocol.text import well_formed
+from box_guest.protocol.wire import Kind
+from hopd.core.concurrency import task_group
+from hopd.core.errors import HopdError, UsageError
 from hopd.doors.ssh.session import Session
-from hopd.errors import HopdError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.machines.exec import TIMED_OUT
 from hopd.link.results import checked
-from hopd.tasks import task_group
 
 COMMAND = "sdk-exec"
 _ENDING = "ending@hopd"

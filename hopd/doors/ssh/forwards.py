@@ -9,13 +9,13 @@ from typing import Annotated
 import asyncssh
 from pydantic import BaseModel, Field, ValidationError
 
-from box_guest.streams import Link, Message, ProtocolError, Stream, StreamClosedError
-from box_guest.text import line
+from box_guest.protocol.streams import Link, Message, ProtocolError, Stream, StreamClosedError
+from box_guest.protocol.text import line
+from hopd.core.concurrency import Background, until
+from hopd.core.errors import HopdError
 from hopd.doors.ssh.asyncssh_private import open_agent_channel
 from hopd.doors.ssh.pipe import Pipe
-from hopd.errors import HopdError
 from hopd.link.results import checked
-from hopd.tasks import Background, until
 
 _MAX_ANNOUNCEMENT = 8192
 _MAX_CONNECTIONS = 512

@@ -10,17 +10,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from box_guest.pkt_lines import FLUSH, MAX_DATA, data_size, pkt_line
-from box_guest.streams import LinkLostError, Stream
-from box_guest.wire import Kind
+from box_guest.protocol.pkt_lines import FLUSH, MAX_DATA, data_size, pkt_line
+from box_guest.protocol.streams import LinkLostError, Stream
+from box_guest.protocol.wire import Kind
+from hopd.core.errors import UnavailableError, UsageError
 from hopd.doors.ssh import shell
 from hopd.doors.ssh.session import Session
-from hopd.errors import UnavailableError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
-from hopd.fleet.work.saved_work import SavedRepository
-from hopd.fleet.work.workdir import folder_command
+from hopd.fleet.runs.workdir import folder_command
+from hopd.fleet.saves.saved_work import SavedRepository
 from hopd.store.records import Box
 
 _READS_ONLY = re.compile(r"git[- ]upload-(pack|archive) .*|git-lfs-transfer .* download", re.DOTALL)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import asyncssh
 
-from hopd.errors import HopdError
-from hopd.files import write_atomically
+from hopd.core.errors import HopdError
+from hopd.system.files import write_atomically
 
 
 def load_host_key(path: Path) -> asyncssh.SSHKey:

@@ -10,8 +10,8 @@ import anyio
 import asyncssh
 from asyncssh import SFTPAttrs, SFTPName
 
-from hopd.errors import HopdError
-from hopd.fleet.work.save_format import HOME, SavedOutput
+from hopd.core.errors import HopdError
+from hopd.fleet.saves.save_format import HOME, SavedOutput
 
 _MOST_LINKS = 40
 _WRITING = asyncssh.FXF_WRITE | asyncssh.FXF_APPEND | asyncssh.FXF_CREAT | asyncssh.FXF_TRUNC

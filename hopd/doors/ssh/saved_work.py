@@ -3,12 +3,12 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
+from hopd.core.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.doors.rendering import news_text
 from hopd.doors.ssh import git_fetch, shell
 from hopd.doors.ssh.asyncssh_private import serve_sftp
 from hopd.doors.ssh.outputs import OutputServer
 from hopd.doors.ssh.session import Session
-from hopd.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box, State

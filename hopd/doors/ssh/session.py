@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import asyncssh
 
-from box_guest.streams import Message
+from box_guest.protocol.streams import Message
 from hopd.doors.ssh.pipe import Pipe
 
 

@@ -4,20 +4,20 @@ import fnmatch
 import re
 from contextlib import suppress
 
-from box_guest.commands.failure import CommandError
-from box_guest.streams import LinkLostError, Message, Stream, StreamClosedError
-from box_guest.text import line
-from box_guest.wire import Kind
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.streams import LinkLostError, Message, Stream, StreamClosedError
+from box_guest.protocol.text import line
+from box_guest.protocol.wire import Kind
+from hopd.core.concurrency import task_group
+from hopd.core.errors import HopdError, RefusedError, UsageError
 from hopd.doors.rendering import error_text
 from hopd.doors.ssh.bare_words import protect_task
 from hopd.doors.ssh.session import Session
-from hopd.errors import HopdError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import Login
 from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
 from hopd.link.results import checked
-from hopd.tasks import task_group
 
 # The client's variables that Debian's sshd accepts.
 _CLIENT_VARIABLES = ("LANG", "LC_*", "COLORTERM", "NO_COLOR")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import anyio
 from anyio.abc import UNIXSocketStream
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
 from hopd.doors.ssh.connections import Connections
 from hopd.egress.streams import BoxStream, splice
 from hopd.fleet.accounts.principal import Principal

@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from hopd.core.errors import NotFoundError, RefusedError
 from hopd.doors.web.forms import Form, number_in
 from hopd.doors.web.live import Visit
 from hopd.doors.web.wording import FormError, TooLateError
-from hopd.errors import NotFoundError, RefusedError
 from hopd.fleet.base.progress import ignore_progress
-from hopd.fleet.work.attempt_changes import Changes
-from hopd.fleet.work.task_options import TaskOptions
+from hopd.fleet.tasks.attempt_changes import Changes
+from hopd.fleet.tasks.task_options import TaskOptions
 from hopd.store.records import AskState, Box, Options
 
 _WHY_CLOSED = {AskState.EXPIRED: "this question has timed out", AskState.WITHDRAWN: "this question was withdrawn"}

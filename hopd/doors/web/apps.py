@@ -15,7 +15,9 @@ from starlette.requests import HTTPConnection
 from starlette.responses import RedirectResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError, RefusedError, TimedOutError, UnavailableError
 from hopd.doors.web import gate, proxy
 from hopd.doors.web.live import Visit
 from hopd.doors.web.replies import (
@@ -27,12 +29,10 @@ from hopd.doors.web.replies import (
     error_reply,
     wants_a_page,
 )
-from hopd.errors import HopdError, RefusedError, TimedOutError, UnavailableError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.boxes.ports import NotListeningError, sandbox_in
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
-from hopd.tasks import until
 
 _ENTRANCE = "/.hopd/enter"
 _TICKET_LIFE = 60

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 
+from hopd.core.errors import HopdError, NotFoundError
 from hopd.doors.web import actions, apps, contents, gate, live, monitoring
 from hopd.doors.web.forms import Form, Sends, read_form
 from hopd.doors.web.live import Page, Visit
@@ -21,7 +22,6 @@ from hopd.doors.web.pages import surfaces as surface_pages
 from hopd.doors.web.proxy import target_of
 from hopd.doors.web.replies import GUARDS, STATIC, UnknownError, error_reply, render, wants_a_page
 from hopd.doors.web.wording import for_a_page
-from hopd.errors import HopdError, NotFoundError
 from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.fleet import Fleet
 

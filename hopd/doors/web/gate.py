@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
+from hopd.core.errors import HopdError, NextCommand
 from hopd.doors.web.replies import ForbiddenError, UnknownError
-from hopd.errors import HopdError, NextCommand
 from hopd.fleet.accounts.api_tokens import E2B_PREFIX, PREFIX
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.web_logins import COOKIE_LIFE

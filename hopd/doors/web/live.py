@@ -10,13 +10,13 @@ from markupsafe import Markup
 from starlette.requests import HTTPConnection
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError, UsageError
 from hopd.doors.web import gate
 from hopd.doors.web.replies import parts
-from hopd.errors import HopdError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
-from hopd.tasks import until
 
 _PAUSE = 0.25
 _GONE = 4000

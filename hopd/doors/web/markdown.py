@@ -8,7 +8,7 @@ from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 from markupsafe import Markup
 
-from box_guest import text
+from box_guest.protocol import text
 
 _SCHEMES = ("http://", "https://", "mailto:")
 

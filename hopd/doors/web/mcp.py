@@ -10,17 +10,17 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
+from hopd.core.concurrency import until
+from hopd.core.errors import HopdError
 from hopd.doors.mcp import attached
 from hopd.doors.mcp.server import Context, box_server, fleet_server
 from hopd.doors.mcp.stdio import MAX_MESSAGE
 from hopd.doors.mcp.toolbox import Caller
 from hopd.doors.web import gate
 from hopd.doors.web.replies import SandboxUnavailableError, json_error
-from hopd.errors import HopdError
 from hopd.fleet.accounts.api_tokens import digest
 from hopd.fleet.fleet import Fleet
 from hopd.store.records import State
-from hopd.tasks import until
 
 
 class McpDoor:

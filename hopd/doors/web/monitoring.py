@@ -7,9 +7,9 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from hopd.core.errors import RefusedError
 from hopd.doors.web import gate
 from hopd.doors.web.replies import GUARDS, ForbiddenError
-from hopd.errors import RefusedError
 from hopd.fleet.fleet import Fleet
 from hopd.fleet.metrics import Metric
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from hopd.errors import NotFoundError
-from hopd.fleet.work.patch_files import path_of, pieces_of
+from hopd.core.errors import NotFoundError
+from hopd.fleet.saves.patch_files import path_of, pieces_of
 
 _LINES_AT_ONCE, _FILES_OPEN, _MOST_FILES = 600, 20, 1000
 _LONGEST_LINE = 1000

@@ -10,12 +10,12 @@ from starlette.types import Message, Receive, Scope, Send
 from wsproto import events
 from wsproto.utilities import ProtocolError
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
+from hopd.core.concurrency import until
 from hopd.doors.web.headers import as_from_localhost, away_from_localhost, towards_box, towards_browser
 from hopd.doors.web.replies import BadGatewayError
 from hopd.egress.http import Headers, HttpPeer
 from hopd.egress.streams import BoxStream, Peekable
-from hopd.tasks import until
 
 MAX_SOCKET_MESSAGE = 16 * 1024 * 1024
 _HANDSHAKE_TIMEOUT = 60

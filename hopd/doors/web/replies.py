@@ -13,11 +13,11 @@ from markupsafe import Markup
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from box_guest import text
-from box_guest.durations import format_duration
+from box_guest.protocol import text
+from box_guest.protocol.durations import format_duration
+from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.doors import narration, receipts
 from hopd.doors.web.markdown import to_html
-from hopd.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.base.clock import iso_time
 from hopd.fleet.fleet import DaemonInfo
 from hopd.settings import Address

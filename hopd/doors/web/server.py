@@ -15,14 +15,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from hopd.core.concurrency import task_group
+from hopd.core.errors import UsageError
 from hopd.doors.e2b.door import E2bDoor
 from hopd.doors.web import apps
 from hopd.doors.web.dashboard import dashboard
 from hopd.doors.web.mcp import McpDoor
-from hopd.errors import UsageError
 from hopd.fleet.fleet import Fleet
 from hopd.settings import Settings
-from hopd.tasks import task_group
 
 log = structlog.get_logger()
 

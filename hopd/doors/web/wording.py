@@ -1,7 +1,7 @@
 """The fleet's errors as a page words them. Their hints are for a terminal, and their messages name flags."""
 
+from hopd.core.errors import HopdError, OptionError, RefusedError, UsageError
 from hopd.doors.web.replies import ForbiddenError, UnknownError
-from hopd.errors import HopdError, OptionError, RefusedError, UsageError
 from hopd.settings import Address
 
 _FIELDS = {

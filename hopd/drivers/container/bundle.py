@@ -4,10 +4,10 @@ import errno
 import os
 from typing import Any
 
-from box_guest import TOOLS
+from box_guest.protocol import TOOLS
 from hopd.drivers.guest_package import START
 from hopd.drivers.protocol import BoxSpec
-from hopd.sandbox import FIRST_BOX_ID
+from hopd.system.confinement import FIRST_BOX_ID
 
 STAGE = "/run/hopd-stage"
 """Empty on the host. In each box's mount namespace it holds the image, the overlay root, the tools and box-guest."""

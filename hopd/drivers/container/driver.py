@@ -20,9 +20,9 @@ from hopd.drivers.guest_package import guest_files
 from hopd.drivers.process import Process
 from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
 from hopd.drivers.sockets import connect_to, listen_at
-from hopd.files import last_error_in, sync_file_system
-from hopd.programs import find_program
-from hopd.sandbox import FIRST_BOX_ID
+from hopd.system.confinement import FIRST_BOX_ID
+from hopd.system.files import last_error_in, sync_file_system
+from hopd.system.programs import find_program
 
 # Run in a mount namespace of its own, so that the host never has a mount to clean up. The container's root cannot
 # pass through the state folder, hence the stage. Paths are relative, since overlay options cannot quote a comma.

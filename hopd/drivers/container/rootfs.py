@@ -10,8 +10,8 @@ from pathlib import Path
 from hopd.catalog.image import Image
 from hopd.catalog.unpacking import unpack_for_containers
 from hopd.drivers.protocol import DriverError
-from hopd.programs import find_program
-from hopd.sandbox import FIRST_BOX_ID
+from hopd.system.confinement import FIRST_BOX_ID
+from hopd.system.programs import find_program
 
 
 def unpacked(image: Image) -> Path:

@@ -10,12 +10,12 @@ import anyio
 import structlog
 from pydantic import BaseModel, ValidationError
 
+from hopd.core.concurrency import Background
 from hopd.drivers.cluster import NoRoomError
 from hopd.drivers.nomad.dispatch import Dispatcher
 from hopd.drivers.nomad.location import Files
 from hopd.drivers.protocol import DriverError
-from hopd.files import write_atomically
-from hopd.tasks import Background
+from hopd.system.files import write_atomically
 
 log = structlog.get_logger()
 _RETRY_INTERVAL = 5

@@ -12,7 +12,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from hopd.drivers.nomad.tunnel import DAEMON_NAME
 from hopd.drivers.protocol import DriverError
-from hopd.files import write_atomically
+from hopd.system.files import write_atomically
 
 # Certificates never expire, so a node's clock cannot matter. The daemon revokes one by forgetting its job.
 _NOT_BEFORE, _NOT_AFTER = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)

@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from hopd.core.concurrency import until
 from hopd.drivers.cluster import NoRoomError, OutOfReachError
 from hopd.drivers.nomad.api import DeniedError, Nomad
 from hopd.drivers.nomad.credentials import Credentials
@@ -18,7 +19,6 @@ from hopd.drivers.nomad.node_watcher import NodeWatcher
 from hopd.drivers.nomad.task_server import TaskHandle, TaskServer
 from hopd.drivers.nomad.tunnel import VERSION
 from hopd.drivers.protocol import DriverError
-from hopd.tasks import until
 
 _PLACEMENT_TIMEOUT = 60
 _CONNECT_TIMEOUT = 90

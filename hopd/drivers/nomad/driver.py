@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from hopd.catalog.image import Image
+from hopd.core.concurrency import background
+from hopd.core.errors import NotFoundError, suggest
 from hopd.drivers.cluster import NoRoomError, Survey
 from hopd.drivers.nomad import location
 from hopd.drivers.nomad.api import NomadAccess, open_nomad
@@ -23,9 +25,7 @@ from hopd.drivers.nomad.task_server import TaskHandle, TaskServer
 from hopd.drivers.nomad.transfer import ImageUploader, transfer_box
 from hopd.drivers.protocol import BoxSpec, DriverConfig, DriverError, Readiness
 from hopd.drivers.registry import load_driver
-from hopd.errors import NotFoundError, suggest
-from hopd.files import write_atomically
-from hopd.tasks import background
+from hopd.system.files import write_atomically
 
 
 class NomadDriver:

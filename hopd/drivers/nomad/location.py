@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hopd.drivers.protocol import DriverError
-from hopd.files import write_atomically
+from hopd.system.files import write_atomically
 
 _FILE = "whereabouts.json"
 JOB_PREFIX = "job-prefix"

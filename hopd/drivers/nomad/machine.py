@@ -9,7 +9,8 @@ from pathlib import Path
 
 import anyio
 
-from box_guest.streams import StreamClosedError
+from box_guest.protocol.streams import StreamClosedError
+from hopd.core.concurrency import Background, until
 from hopd.drivers.cluster import OutOfReachError
 from hopd.drivers.nomad import location
 from hopd.drivers.nomad.cleanup import CleanupQueue
@@ -18,7 +19,6 @@ from hopd.drivers.nomad.location import Files
 from hopd.drivers.nomad.task_server import TaskHandle
 from hopd.drivers.nomad.tunnel import splice
 from hopd.drivers.protocol import DriverError
-from hopd.tasks import Background, until
 
 _CALL_TIMEOUT = 15
 _MAX_SIGNAL_SIZE = 100

@@ -13,12 +13,12 @@ from typing import Annotated
 import anyio
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from box_guest.streams import Link, ProtocolError, Stream, StreamClosedError
-from box_guest.text import well_formed
+from box_guest.protocol.streams import Link, ProtocolError, Stream, StreamClosedError
+from box_guest.protocol.text import well_formed
+from hopd.core.concurrency import Background
 from hopd.drivers.cluster import OutOfReachError
 from hopd.drivers.nomad.tunnel import VERSION, Tunnel
 from hopd.drivers.protocol import DriverError
-from hopd.tasks import Background
 
 _HELLO_TIMEOUT = 30
 _ShortText = Annotated[str, AfterValidator(lambda text: well_formed(text[:500]))]

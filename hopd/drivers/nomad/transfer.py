@@ -6,13 +6,13 @@ from pathlib import Path
 import anyio
 from anyio.to_thread import run_sync
 
-from box_guest.streams import StreamClosedError
+from box_guest.protocol.streams import StreamClosedError
 from hopd.catalog.image import Image
 from hopd.drivers.nomad.blocks import digest_of, records_of
 from hopd.drivers.nomad.location import Files
 from hopd.drivers.nomad.task_server import TaskHandle
 from hopd.drivers.protocol import DriverError
-from hopd.files import write_atomically
+from hopd.system.files import write_atomically
 
 
 class ImageUploader:

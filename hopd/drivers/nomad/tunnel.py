@@ -9,9 +9,9 @@ from typing import cast
 
 import anyio
 
-from box_guest import wire
-from box_guest.streams import Link, ProtocolError, Stream, StreamClosedError
-from hopd.linux import file_in_memory
+from box_guest.protocol import wire
+from box_guest.protocol.streams import Link, ProtocolError, Stream, StreamClosedError
+from hopd.system.linux import file_in_memory
 
 VERSION = 1
 DAEMON_NAME = "hopd-daemon"

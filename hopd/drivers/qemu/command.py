@@ -10,8 +10,8 @@ from hopd.drivers.protocol import BoxSpec
 from hopd.drivers.qemu.folder import DISK, INITRD, layers
 from hopd.drivers.qemu.hardware import Hardware
 from hopd.drivers.qemu.ram import RAM_PATH
-from hopd.programs import find_program
-from hopd.sandbox import confine, private_tmpfs, system_files
+from hopd.system.confinement import confine, private_tmpfs, system_files
+from hopd.system.programs import find_program
 
 CONSOLE_SIZE = 64 * 1024
 # With -initrd, QEMU puts the file at the very top of RAM, over the ACPI tables that newer firmware keeps there. This

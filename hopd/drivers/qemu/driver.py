@@ -12,6 +12,7 @@ import anyio
 import structlog
 
 from hopd.catalog.image import Image
+from hopd.core.sizes import format_size
 from hopd.drivers.cluster import NoRoomError
 from hopd.drivers.protocol import BoxSpec, Capabilities, DriverConfig, DriverError, Readiness
 from hopd.drivers.qemu import command, folder, kvm
@@ -21,10 +22,9 @@ from hopd.drivers.qemu.initrd import INIT_SCRIPT, make_initrd
 from hopd.drivers.qemu.machine import QemuMachine, read_qemu_log
 from hopd.drivers.qemu.shared_ram import Origins
 from hopd.drivers.sockets import listen_at
-from hopd.files import write_atomically
-from hopd.host_memory import spare_memory
-from hopd.programs import find_program
-from hopd.sizes import format_size
+from hopd.system.files import write_atomically
+from hopd.system.memory import spare_memory
+from hopd.system.programs import find_program
 
 log = structlog.get_logger()
 

@@ -21,9 +21,9 @@ from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
 from hopd.drivers.qemu.hardware import Hardware
-from hopd.files import last_error_in, sync, write_atomically
-from hopd.programs import find_program
-from hopd.sandbox import chown_to_sandbox
+from hopd.system.confinement import chown_to_sandbox
+from hopd.system.files import last_error_in, sync, write_atomically
+from hopd.system.programs import find_program
 
 DISK, MEMORY, DEVICES, HARDWARE, INITRD = "disk.qcow2", "memory", "devices", "hardware.json", "initrd"
 CHANGES, SHARES_RAM = "changes", "shares-ram"

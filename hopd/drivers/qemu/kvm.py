@@ -8,11 +8,11 @@ from pathlib import Path
 
 import anyio
 
+from hopd.core.concurrency import task_group
 from hopd.drivers.protocol import DriverError
 from hopd.drivers.qemu.hardware import cpu_flags
 from hopd.drivers.qemu.machine import QemuMachine
-from hopd.files import write_atomically
-from hopd.tasks import task_group
+from hopd.system.files import write_atomically
 
 SILENCE_LIMIT = 60
 """Seconds. A boot that works prints far more often than this, even on KVM inside an emulated machine."""

@@ -13,6 +13,7 @@ import anyio
 import structlog
 from anyio.to_thread import run_sync
 
+from hopd.core.concurrency import task_group, until
 from hopd.drivers.process import Process
 from hopd.drivers.protocol import BoxSpec, DriverError
 from hopd.drivers.qemu import folder
@@ -23,8 +24,7 @@ from hopd.drivers.qemu.ram import Ram
 from hopd.drivers.qemu.ram_copy import RamCopy
 from hopd.drivers.qemu.shared_ram import Origin, SharedRam
 from hopd.drivers.sockets import connect_to
-from hopd.files import sync
-from hopd.tasks import task_group, until
+from hopd.system.files import sync
 
 log = structlog.get_logger()
 

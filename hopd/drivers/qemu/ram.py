@@ -15,7 +15,7 @@ from hopd.drivers.qemu.changed_pages import apply_changes
 from hopd.drivers.qemu.folder import CHANGES, MEMORY, delete_saved_memory
 from hopd.drivers.qemu.monitor import Monitor
 from hopd.drivers.qemu.ram_copy import RamCopy, SparseFile, copy_spans, data_spans
-from hopd.files import sync
+from hopd.system.files import sync
 
 RAM_PATH = "/ram/memory"
 """The RAM file's path inside QEMU's sandbox."""

@@ -23,8 +23,8 @@ from hopd.drivers.qemu.folder import CHANGES, MEMORY, delete_devices
 from hopd.drivers.qemu.monitor import MAX_STATE_SIZE, Monitor
 from hopd.drivers.qemu.ram import Ram, misplaced, reserve
 from hopd.drivers.qemu.ram_copy import RamCopy, Span, copy_spans, data_spans, pieces_of
-from hopd.files import sync
-from hopd.linux import seal, sealable_memfd
+from hopd.system.files import sync
+from hopd.system.linux import seal, sealable_memfd
 
 _SHARE_FROM = 512 << 20
 _MEMFD_NAME = "hopd-saved-memory"

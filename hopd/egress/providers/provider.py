@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from box_guest import GATEWAY_PORT
+from box_guest.protocol import GATEWAY_PORT
 from hopd.egress.http import Headers
 
 URL_IN_BOX = f"http://127.0.0.1:{GATEWAY_PORT}"

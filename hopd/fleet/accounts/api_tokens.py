@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from hopd.errors import NotFoundError, RefusedError, suggest
+from hopd.core.errors import NotFoundError, RefusedError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from hopd.errors import HopdError, UnavailableError
+from hopd.core.errors import HopdError, UnavailableError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.clock import Clock
 from hopd.store.queries import Store

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hopd.errors import HopdError, NextCommand, RefusedError
+from hopd.core.errors import HopdError, NextCommand, RefusedError
 from hopd.fleet.accounts.api_tokens import digest
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.web_logins import COOKIE_LIFE, WebLogins

@@ -1,7 +1,7 @@
 """The limits that a box puts on its children. Call these in the transaction that makes the change."""
 
+from hopd.core.errors import RefusedError, UsageError
 from hopd.egress.policy import Policy
-from hopd.errors import RefusedError, UsageError
 from hopd.store.queries import Store
 from hopd.store.records import Box
 

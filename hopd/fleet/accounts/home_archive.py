@@ -12,9 +12,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from box_guest.text import decode
+from box_guest.protocol.text import decode
+from hopd.core.errors import RefusedError, UsageError
 from hopd.egress.providers import AGENT_CREDENTIALS, MODEL_CREDENTIALS
-from hopd.errors import RefusedError, UsageError
 
 MAX_SIZE = 32 * 1024 * 1024
 """Of the tar, and of its contents."""

@@ -2,9 +2,9 @@
 
 import re
 
-from box_guest.text import decode
+from box_guest.protocol.text import decode
+from hopd.core.errors import UsageError
 from hopd.egress.providers import AGENT_CREDENTIALS, PROVIDERS, WITHHELD
-from hopd.errors import UsageError
 
 MAX_VALUE = 64 * 1024
 _ASSIGNMENT = re.compile(

@@ -11,7 +11,7 @@ from enum import Enum
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from hopd.errors import NotFoundError, RefusedError
+from hopd.core.errors import NotFoundError, RefusedError
 from hopd.store.queries.base import BoxFilter
 from hopd.store.records import BUILDER, NOBODY, Box, Snapshot, Surface, Token, User
 

@@ -4,16 +4,16 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hopd.core.errors import RefusedError
+from hopd.core.sizes import format_size
 from hopd.drivers import NoRoomError
-from hopd.errors import RefusedError
-from hopd.files import disk_used
 from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.base.names import SIZES
-from hopd.sizes import format_size
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
 from hopd.store.records import Box, Quota
+from hopd.system.files import disk_used
 
 _ASK = "or ask an admin to raise it"
 

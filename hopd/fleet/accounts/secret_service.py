@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hopd.core.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.egress.policy import parse_pattern
 from hopd.egress.providers import MODEL_CREDENTIALS, alternatives_to
-from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.accounts.pasted_secrets import clean_value, warnings_for
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secret_forms import SHORTEST

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from box_guest import FLEET_HOST, JAVA_AUTHORITIES, PLACEHOLDER, TRUST_ENV
+from box_guest.protocol import FLEET_HOST, JAVA_AUTHORITIES, PLACEHOLDER, TRUST_ENV
 from hopd.egress.policy import matches
 from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS, alternatives_to
 from hopd.egress.providers.provider import Credential

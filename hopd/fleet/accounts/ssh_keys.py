@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import asyncssh
 
-from box_guest.text import decode
-from hopd.errors import UsageError
+from box_guest.protocol.text import decode
+from hopd.core.errors import UsageError
 
 LARGEST_FILE = 1024 * 1024
 _BLOCK = re.compile(r"---- BEGIN SSH2 PUBLIC KEY ----.*?---- END SSH2 PUBLIC KEY ----", re.DOTALL)

@@ -7,7 +7,7 @@ original is sealed and stored beside it.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hopd.errors import HopdError
+from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.store.records import Box
 from hopd.store.sealing import Sealer, text_place

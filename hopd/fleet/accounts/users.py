@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
+from hopd.core.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.quotas import Quotas

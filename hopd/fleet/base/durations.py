@@ -1,7 +1,7 @@
 """Lengths of time, as a user writes them for an option."""
 
-from box_guest.durations import parse_duration
-from hopd.errors import UsageError
+from box_guest.protocol.durations import parse_duration
+from hopd.core.errors import UsageError
 
 
 def is_never(text: str | None) -> bool:

@@ -1,7 +1,7 @@
 """Text that a user sends as bytes, and in which nothing may be replaced."""
 
-from box_guest.text import decode
-from hopd.errors import UsageError
+from box_guest.protocol.text import decode
+from hopd.core.errors import UsageError
 
 
 def exact_text(data: bytes, what: str) -> str:

@@ -6,8 +6,8 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from hopd.core.concurrency import Background
 from hopd.store.records import Box
-from hopd.tasks import Background
 
 T = TypeVar("T")
 

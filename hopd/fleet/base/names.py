@@ -4,7 +4,7 @@ import re
 import secrets
 from dataclasses import dataclass
 
-from hopd.errors import UsageError, suggest
+from hopd.core.errors import UsageError, suggest
 
 CONTROL_LOGIN = "cli"
 DEFAULT_WORKSPACE = "default"

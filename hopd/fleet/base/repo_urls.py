@@ -2,7 +2,7 @@
 
 import re
 
-from hopd.errors import OptionError, UsageError
+from hopd.core.errors import OptionError, UsageError
 
 _URL = re.compile(
     r"((?P<scheme>https?|ssh|git|file)://(?P<login>[^/@\s]*@)?(?P<host>[^/:\s]*)(:\d+)?/|\w[\w.-]*@[\w.-]+:|/)"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo, available_timezones
 
-from box_guest.durations import duration_in_words
-from hopd.errors import UsageError, suggest
+from box_guest.protocol.durations import duration_in_words
+from hopd.core.errors import UsageError, suggest
 from hopd.fleet.base.durations import seconds
 from hopd.store.records import Timing
 

@@ -9,18 +9,18 @@ from typing import Final, Literal
 
 import anyio
 
+from hopd.core.concurrency import Background
+from hopd.core.errors import RefusedError
 from hopd.egress.providers.provider import Charge, Provider, Tokens
-from hopd.errors import RefusedError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.inbox.asks import Asks, Question
-from hopd.fleet.work.runs import Runs
-from hopd.fleet.work.stopping import WorkStopper
+from hopd.fleet.runs.service import Runs
+from hopd.fleet.tasks.stopping import WorkStopper
 from hopd.store.queries import Store
 from hopd.store.records import Batch, Box, Usage
-from hopd.tasks import Background
 
 _STOP: Final = "stop"
 

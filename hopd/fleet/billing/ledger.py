@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 from pydantic import BaseModel, ConfigDict
 
+from hopd.core.errors import UsageError, suggest
 from hopd.egress.providers.provider import Tokens
-from hopd.errors import UsageError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock, Moment
 from hopd.fleet.base.durations import seconds

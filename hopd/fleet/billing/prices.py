@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from hopd.core.errors import UsageError
 from hopd.egress.providers.provider import Charge, Provider, Tokens
-from hopd.errors import UsageError
 from hopd.settings import read_toml
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]

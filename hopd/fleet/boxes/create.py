@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import structlog
 
-from hopd.errors import HopdError, NameTakenError, RefusedError, UnavailableError
+from hopd.core.errors import HopdError, NameTakenError, RefusedError, UnavailableError
 from hopd.fleet.accounts.child_limits import check_spawn
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.quotas import Quotas

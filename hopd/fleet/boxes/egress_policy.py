@@ -3,9 +3,9 @@
 import hashlib
 from dataclasses import dataclass
 
+from hopd.core.errors import RefusedError, UnavailableError
 from hopd.egress.inspection import QuerySwaps, Swaps
 from hopd.egress.policy import Policy, matches
-from hopd.errors import RefusedError, UnavailableError
 from hopd.fleet.accounts.child_limits import check_childs_egress
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore

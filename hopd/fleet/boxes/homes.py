@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from hopd.errors import HopdError, NotFoundError, RefusedError
+from hopd.core.errors import HopdError, NotFoundError, RefusedError
 from hopd.fleet.accounts.home_archive import read_home_archive
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import tools_recipe
 from hopd.catalog.user_builds import UserBuild
+from hopd.core.errors import NotFoundError, RefusedError, suggest
 from hopd.drivers import Capabilities
-from hopd.errors import NotFoundError, RefusedError, suggest
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import UserImage

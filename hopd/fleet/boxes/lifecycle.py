@@ -11,9 +11,9 @@ from typing import TypeVar
 
 import structlog
 
-from box_guest.streams import Link
-from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
-from hopd.files import remove_tree
+from box_guest.protocol.streams import Link
+from hopd.core.concurrency import Background, task_group
+from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.base.locks import Locks, box_key
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.boxes.activity import Activities
@@ -21,7 +21,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, State
-from hopd.tasks import Background, task_group
+from hopd.system.files import remove_tree
 
 log = structlog.get_logger()
 T = TypeVar("T")

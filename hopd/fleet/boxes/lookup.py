@@ -1,6 +1,6 @@
 """Finds a box or a snapshot by the name or id that a caller gives."""
 
-from hopd.errors import NotFoundError, suggest
+from hopd.core.errors import NotFoundError, suggest
 from hopd.fleet.accounts.principal import Action, Principal
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot

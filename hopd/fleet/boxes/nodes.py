@@ -6,8 +6,9 @@ from functools import partial
 
 import structlog
 
+from hopd.core.concurrency import Background
+from hopd.core.errors import HopdError, NotFoundError, RefusedError, host_faults
 from hopd.drivers import Cluster, NoRoomError
-from hopd.errors import HopdError, NotFoundError, RefusedError, host_faults
 from hopd.fleet.base.events import NODES, Events, Topic
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
@@ -15,7 +16,6 @@ from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
 from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box
-from hopd.tasks import Background
 
 log = structlog.get_logger()
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import anyio
 import structlog
 
-from box_guest.streams import StreamClosedError
+from box_guest.protocol.streams import StreamClosedError
 from hopd.catalog.user_builds import UserBuild
+from hopd.core.concurrency import Background
+from hopd.core.errors import HopdError, UnavailableError, host_faults
 from hopd.drivers.guest_package import guest_release
-from hopd.errors import HopdError, UnavailableError, host_faults
-from hopd.files import remove_tree, sync
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.locks import Locks, box_key
@@ -29,7 +29,7 @@ from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box
-from hopd.tasks import Background
+from hopd.system.files import remove_tree, sync
 
 log = structlog.get_logger()
 

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from box_guest import GATEWAY_PORT
-from box_guest.streams import ProtocolError, Stream, StreamClosedError
-from hopd.errors import NotFoundError, RefusedError, UnavailableError, UsageError
+from box_guest.protocol import GATEWAY_PORT
+from box_guest.protocol.streams import ProtocolError, Stream, StreamClosedError
+from hopd.core.errors import NotFoundError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.names import SANDBOX_NAME

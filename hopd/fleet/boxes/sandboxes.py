@@ -14,11 +14,11 @@ from functools import partial
 import anyio
 from pydantic import BaseModel, Field, ValidationError
 
-from box_guest import PLACEHOLDER
-from box_guest.streams import Link, LinkLostError, Message, ProtocolError, Stream
+from box_guest.protocol import PLACEHOLDER
+from box_guest.protocol.streams import Link, LinkLostError, Message, ProtocolError, Stream
+from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.egress.policy import Policy
 from hopd.egress.providers import BOX_ENV
-from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.sandbox_keys import KeyKind, SandboxKeys
 from hopd.fleet.accounts.secrets import SecretStore

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from box_guest.streams import Link
-from hopd.errors import HopdError, NotFoundError, UsageError
+from box_guest.protocol.streams import Link
+from hopd.core.errors import HopdError, NotFoundError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from hopd.errors import host_faults
-from hopd.files import make_folder, remove_tree
+from hopd.core.errors import host_faults
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.names import new_box_id
@@ -15,6 +14,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot
+from hopd.system.files import make_folder, remove_tree
 
 
 @dataclass

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import anyio
 
-from hopd.errors import HopdError, NotFoundError, RefusedError, UsageError
+from hopd.core.concurrency import Background, task_group
+from hopd.core.errors import HopdError, NotFoundError, RefusedError, UsageError
 from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.locks import Locks, box_key
@@ -23,7 +24,6 @@ from hopd.fleet.machines.manager import Machines
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot
-from hopd.tasks import Background, task_group
 
 
 def _lock_key(who: Principal, name: str) -> Hashable:

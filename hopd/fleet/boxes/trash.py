@@ -11,7 +11,8 @@ from functools import partial
 import anyio
 import structlog
 
-from hopd.errors import HopdError, NameTakenError, NotFoundError
+from hopd.core.concurrency import Background, task_group
+from hopd.core.errors import HopdError, NameTakenError, NotFoundError
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
@@ -20,7 +21,6 @@ from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.manager import Machines
 from hopd.store.queries import Store
 from hopd.store.records import Box, State
-from hopd.tasks import Background, task_group
 
 log = structlog.get_logger()
 

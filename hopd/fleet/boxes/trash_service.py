@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from hopd.errors import NotFoundError, RefusedError, suggest
+from hopd.core.errors import NotFoundError, RefusedError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Moment

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from hopd.errors import NotFoundError, RefusedError, UsageError
+from hopd.core.errors import NotFoundError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.inbox.asks import Asks
 from hopd.store.queries import Store

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from hopd.errors import RefusedError, UsageError
+from hopd.core.errors import RefusedError, UsageError
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic

@@ -6,9 +6,10 @@ from importlib.metadata import version
 
 import anyio
 
-from box_guest.text import block
+from box_guest.protocol.text import block
+from hopd.core.concurrency import Background
+from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.egress.webhooks import Target, TryLaterError, WebhookSender
-from hopd.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
@@ -17,7 +18,6 @@ from hopd.fleet.inbox.notice_formats import FORMATS, suggested_format
 from hopd.store.queries import Store
 from hopd.store.records import Ask, Box, Notice, NoticeFormat, Status, Timing, Webhook
 from hopd.store.sealing import Sealer, webhook_place
-from hopd.tasks import Background
 
 _WAITING_PER_BOX = 40
 # ntfy turns a message of over 4,096 bytes into an attachment.

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import anyio
 import psutil
 
+from hopd.core.errors import UnavailableError
 from hopd.drivers import Node, NoRoomError, OutOfReachError
-from hopd.errors import UnavailableError
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.names import SIZES
-from hopd.host_memory import RESERVE, spare_memory
 from hopd.settings import Settings
 from hopd.store.records import NOBODY, Box
+from hopd.system.memory import RESERVE, spare_memory
 
 _LEAST_FREE_DISK = 1024**3
 

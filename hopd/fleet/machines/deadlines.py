@@ -6,8 +6,8 @@ from enum import Enum
 
 import anyio
 
-from box_guest.durations import format_duration, parse_duration
-from hopd.errors import UnavailableError
+from box_guest.protocol.durations import format_duration, parse_duration
+from hopd.core.errors import UnavailableError
 from hopd.settings import Settings
 
 _BULK_TIMEOUT = 30 * 60

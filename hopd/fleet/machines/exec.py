@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import anyio
 
-from box_guest.streams import Link, LinkLostError, Stream, StreamClosedError
-from box_guest.wire import Kind
-from hopd.errors import UnavailableError
+from box_guest.protocol.streams import Link, LinkLostError, Stream, StreamClosedError
+from box_guest.protocol.wire import Kind
+from hopd.core.concurrency import task_group
+from hopd.core.errors import UnavailableError
 from hopd.fleet.machines.manager import Machines
 from hopd.store.records import Box
-from hopd.tasks import task_group
 
 TIMED_OUT = 124
 _OUTPUT_KEPT, _ERRORS_KEPT = 1024 * 1024, 4000

@@ -10,11 +10,11 @@ from pathlib import Path
 import anyio
 import structlog
 
-from box_guest.streams import Link, Message, Stream
+from box_guest.protocol.streams import Link, Message, Stream
 from hopd.catalog.builds import Catalog
+from hopd.core.concurrency import Background, until
+from hopd.core.errors import HopdError, UnavailableError, host_faults
 from hopd.drivers import BoxSpec, Cluster, Driver, Machine, OutOfReachError
-from hopd.errors import HopdError, UnavailableError, host_faults
-from hopd.files import make_folder, remove_tree
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import NODES, Events, Topic
@@ -29,7 +29,7 @@ from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box, State
-from hopd.tasks import Background, until
+from hopd.system.files import make_folder, remove_tree
 
 log = structlog.get_logger()
 

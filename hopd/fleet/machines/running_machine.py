@@ -12,16 +12,16 @@ from pathlib import Path
 import anyio
 from pydantic import BaseModel, ValidationError
 
-from box_guest.streams import Link, LinkLostError, Message, Stream
+from box_guest.protocol.streams import Link, LinkLostError, Message, Stream
+from hopd.core.concurrency import task_group
+from hopd.core.errors import HopdError, UnavailableError
 from hopd.drivers import Machine
 from hopd.drivers.guest_package import guest_files, guest_release
-from hopd.errors import HopdError, UnavailableError
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.link.connection import GuestTooOldError, open_link, paused_link
 from hopd.link.drive import DriveUse
 from hopd.store.records import Box
-from hopd.tasks import task_group
 
 _GUEST_TIMEOUT = 45
 _MEASURE_TIMEOUT = 5

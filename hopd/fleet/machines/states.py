@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
-from hopd.errors import DiskFullError
+from hopd.core.concurrency import Background
+from hopd.core.errors import DiskFullError
 from hopd.store.queries import Store
 from hopd.store.records import Box, State
-from hopd.tasks import Background
 
 TRANSITIONS: dict[State, frozenset[State]] = {
     State.QUEUED: frozenset({State.STARTING, State.ARCHIVED}),

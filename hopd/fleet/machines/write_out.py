@@ -1,7 +1,7 @@
 """Puts on the host's disk what a box has written, so that a power cut cannot undo what is about to be acknowledged."""
 
-from box_guest.streams import LinkLostError
-from hopd.errors import UnavailableError
+from box_guest.protocol.streams import LinkLostError
+from hopd.core.errors import UnavailableError
 from hopd.fleet.machines.exec import capture_on
 from hopd.fleet.machines.running_machine import RunningMachine
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.saves.history import History
 from hopd.fleet.views.models import AttemptView
 from hopd.fleet.views.results import view_check
-from hopd.fleet.work.history import History
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Snapshot, Status, Usage
 from hopd.store.task_records import Attempt, Phase

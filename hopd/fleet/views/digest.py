@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock, Moment
 from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.runs.status import BAD_OUTCOMES
 from hopd.fleet.views.models import (
     BoxView,
     ScheduleView,
@@ -17,7 +18,6 @@ from hopd.fleet.views.models import (
     view_schedule,
 )
 from hopd.fleet.views.results import Assumption, question_of, view_latest_check
-from hopd.fleet.work.status import BAD_OUTCOMES
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Status

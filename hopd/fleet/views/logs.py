@@ -3,15 +3,15 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from hopd.errors import NotFoundError
+from hopd.core.errors import NotFoundError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.work.history import find_attempt
-from hopd.fleet.work.launch import SHELL, Launcher
-from hopd.fleet.work.session_log import EventPage, SessionLog
-from hopd.fleet.work.traces import OUTSIDE_RUNS, Traces
-from hopd.fleet.work.transcripts import Transcripts
+from hopd.fleet.runs.launch import SHELL, Launcher
+from hopd.fleet.runs.session_log import EventPage, SessionLog
+from hopd.fleet.runs.traces import OUTSIDE_RUNS, Traces
+from hopd.fleet.runs.transcripts import Transcripts
+from hopd.fleet.saves.history import find_attempt
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
 from hopd.store.records import Box, Run, Session, Span, State

@@ -8,10 +8,10 @@ from pydantic import BaseModel
 from hopd.fleet.base.clock import Moment
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.billing.budgets import Bill
+from hopd.fleet.runs.session_log import EventPage
+from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of, status_of
+from hopd.fleet.saves.save_format import from_home
 from hopd.fleet.views.results import CheckView, question_of, view_latest_check
-from hopd.fleet.work.save_format import from_home
-from hopd.fleet.work.session_log import EventPage
-from hopd.fleet.work.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import (
     Ask,

@@ -4,14 +4,14 @@ import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from hopd.errors import NotFoundError
+from hopd.core.errors import NotFoundError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.ports import AppUrls
+from hopd.fleet.saves.history import History, find_attempt
+from hopd.fleet.tasks.delegations import Accepted
 from hopd.fleet.views import models
 from hopd.fleet.views.attempts import as_of_attempt, view_attempts
-from hopd.fleet.work.delegations import Accepted
-from hopd.fleet.work.history import History, find_attempt
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Box, State, Status

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from hopd.fleet.work.status import closing_question
+from hopd.fleet.runs.status import closing_question
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Run, Status
 from hopd.store.task_records import Attempt, Save

@@ -5,8 +5,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from hopd.bounds import json_excess
-from hopd.errors import NotFoundError, RefusedError, UsageError, suggest
+from hopd.core.errors import NotFoundError, RefusedError, UsageError, suggest
+from hopd.core.limits import json_excess
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock, iso_time

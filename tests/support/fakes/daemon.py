@@ -14,16 +14,16 @@ import asyncssh
 import httpx2
 import structlog
 
-from box_guest.streams import LinkLostError
-from box_guest.wire import Kind
+from box_guest.protocol.streams import LinkLostError
+from box_guest.protocol.wire import Kind
 from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import load_recipes
+from hopd.core.errors import HopdError
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.guest.door import GuestDoor
 from hopd.doors.rendering import error_text, news_text
 from hopd.drivers import Readiness
 from hopd.egress.gateway import Gateway
-from hopd.errors import HopdError
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
@@ -217,7 +217,7 @@ class FakeDaemon:
         run_everything_inline(monkeypatch, self._effect)
         monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=self.free_disk))
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=HOST_MEMORY))
-        for module in ("machines.capacity", "boxes.memory_guard"):
+        for module in ("machines.capacity", "guards.memory_guard"):
             monkeypatch.setattr(f"hopd.fleet.{module}.spare_memory", lambda: self.spare_memory)
         self.layout.create()
         for recipe in _recipes().values():

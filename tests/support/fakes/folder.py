@@ -11,7 +11,7 @@ import hashlib
 import json
 from unittest.mock import patch
 
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 
 HOME = "/home/dev"
 _LEFTOVERS = {

@@ -4,9 +4,9 @@ import asyncio
 import json
 from contextlib import suppress
 
-from box_guest.streams import StreamClosedError
+from box_guest.protocol.streams import StreamClosedError
+from box_guest.protocol.wire import Kind
 from box_guest.supervisor.port import Port, Uplink
-from box_guest.wire import Kind
 from hopd.drivers.guest_package import guest_release
 from tests.support.fakes.agent import run_agent
 from tests.support.fakes.shell import Shell

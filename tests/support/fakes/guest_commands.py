@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from box_guest import commands
 from box_guest.commands import ask, status
-from box_guest.commands.failure import CommandError
+from box_guest.protocol.failure import CommandError
 from box_guest.supervisor.calls import _forward_call
 from tests.support.fakes import folder
 from tests.support.fakes.folder import HOME

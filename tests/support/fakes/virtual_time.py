@@ -95,7 +95,7 @@ def run_everything_inline(monkeypatch, effect):
     monkeypatch.setattr(anyio.to_thread, "run_sync", run_sync)
     monkeypatch.setattr(anyio, "run_process", run_process)
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr("hopd.files.with_dac_override", list)
+    monkeypatch.setattr("hopd.system.files.with_dac_override", list)
 
 
 def _size(folder):

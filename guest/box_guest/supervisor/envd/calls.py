@@ -5,7 +5,7 @@ import os
 import pwd
 from dataclasses import dataclass
 
-from box_guest.streams import Message, Stream
+from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import image
 from box_guest.supervisor.envd import sandbox
 

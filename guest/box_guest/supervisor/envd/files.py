@@ -16,7 +16,7 @@ from io import FileIO
 from itertools import islice
 from shutil import rmtree
 
-from box_guest.streams import Message
+from box_guest.protocol.streams import Message
 from box_guest.supervisor.envd.calls import Call, CallError
 from box_guest.supervisor.processes import run_as_root
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from box_guest.streams import Message, ProtocolError, Stream
+from box_guest.protocol.streams import Message, ProtocolError, Stream
 from box_guest.supervisor.envd import files, sandbox
 from box_guest.supervisor.envd.calls import Call, CallError
 from box_guest.supervisor.envd.metrics import Metrics

@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 
-from box_guest.streams import Message
+from box_guest.protocol.streams import Message
 from box_guest.supervisor import system, tasks
 from box_guest.supervisor.envd.calls import Call
 from box_guest.supervisor.files import read_text

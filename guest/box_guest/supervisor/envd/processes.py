@@ -7,13 +7,13 @@ import signal
 from contextlib import ExitStack, suppress
 
 from box_guest.programs import own
-from box_guest.streams import Message, Stream
+from box_guest.protocol.streams import Message, Stream
+from box_guest.protocol.wire import Kind
 from box_guest.supervisor import image, processes, tasks, terminals
 from box_guest.supervisor.commands import open_streams
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.supervisor.envd import sandbox
 from box_guest.supervisor.envd.calls import Call, CallError
-from box_guest.wire import Kind
 
 MAX_PROCESSES = 1000
 _SIGNALS = {"SIGNAL_SIGTERM": signal.SIGTERM, "SIGNAL_SIGKILL": signal.SIGKILL, 15: signal.SIGTERM, 9: signal.SIGKILL}

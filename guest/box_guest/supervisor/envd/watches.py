@@ -7,7 +7,7 @@ import struct
 from collections import deque
 from contextlib import suppress
 
-from box_guest.streams import Message
+from box_guest.protocol.streams import Message
 from box_guest.supervisor import tasks
 from box_guest.supervisor.envd.calls import Call, CallError
 from box_guest.supervisor.envd.files import check_folder, describe, walk

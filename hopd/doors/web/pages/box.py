@@ -4,15 +4,15 @@ import re
 
 import anyio
 
+from hopd.core.errors import NotFoundError
 from hopd.doors import narration
 from hopd.doors.trace_story import tell_trace
 from hopd.doors.web.conversation import Events, conversation, cut
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.box_frame import BoxPage
 from hopd.doors.web.patches import split_patch
-from hopd.errors import NotFoundError
+from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.views.models import STEPS
-from hopd.fleet.work.launch import SHELL
 from hopd.store.records import Box, Run, Session, Status
 
 

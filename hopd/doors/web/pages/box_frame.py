@@ -7,9 +7,9 @@ from markupsafe import Markup
 from hopd.doors import receipts
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import ask_cards
+from hopd.fleet.runs.launch import SHELL
+from hopd.fleet.runs.status import BAD_OUTCOMES
 from hopd.fleet.views.models import STEPS, BoxDetail
-from hopd.fleet.work.launch import SHELL
-from hopd.fleet.work.status import BAD_OUTCOMES
 from hopd.store.records import Box, Run, Session, State, Status
 from hopd.store.task_records import Delegation
 

@@ -1,12 +1,12 @@
 """Pages about many boxes: the digest, the list, batches and schedules, and those that start or remove boxes."""
 
-from box_guest.durations import duration_in_words
+from box_guest.protocol.durations import duration_in_words
+from hopd.core.errors import UsageError
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import PAGE, ask_cards, pager, skipped
-from hopd.errors import UsageError
+from hopd.fleet.tasks.task_options import MAX_COPIES
 from hopd.fleet.views.digest import SECTIONS
 from hopd.fleet.views.models import view_schedule
-from hopd.fleet.work.task_options import MAX_COPIES
 from hopd.store.records import Box, State
 
 _DIGEST_PERIOD = 24 * 3600

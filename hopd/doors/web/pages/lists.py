@@ -3,8 +3,8 @@
 from contextlib import suppress
 from urllib.parse import urlencode
 
+from hopd.core.errors import NotFoundError
 from hopd.doors.web.live import Region, Visit
-from hopd.errors import NotFoundError
 from hopd.fleet.views.models import view_ask
 from hopd.store.records import Ask
 

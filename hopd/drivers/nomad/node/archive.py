@@ -16,10 +16,10 @@ from pathlib import Path
 import anyio
 from anyio.abc import Process
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
 from hopd.drivers.protocol import DriverError
-from hopd.programs import find_program
-from hopd.sandbox import chown_to_sandbox, find_bubblewrap, system_files
+from hopd.system.confinement import chown_to_sandbox, find_bubblewrap, system_files
+from hopd.system.programs import find_program
 
 _CONTAINER_DISK = "disk"
 _VM_FILES = re.compile(r"disk\.qcow2|layer\d{1,4}\.qcow2|memory|devices|initrd")

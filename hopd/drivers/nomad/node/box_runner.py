@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from box_guest.streams import Message, Stream, StreamClosedError
+from box_guest.protocol.streams import Message, Stream, StreamClosedError
 from hopd.drivers.nomad.node.store import Store
 from hopd.drivers.nomad.tunnel import splice
 from hopd.drivers.protocol import DriverError, Machine

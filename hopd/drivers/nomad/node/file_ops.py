@@ -2,10 +2,10 @@
 
 import math
 
-from box_guest.streams import Message, Stream
+from box_guest.protocol.streams import Message, Stream
 from hopd.drivers.nomad.node import archive, images
 from hopd.drivers.nomad.node.store import BusyError, Store
-from hopd.files import remove_tree, sync
+from hopd.system.files import remove_tree, sync
 
 
 class FileOps:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from anyio.to_thread import run_sync
 
-from box_guest.streams import Stream
+from box_guest.protocol.streams import Stream
 from hopd.drivers.nomad.blocks import BLOCK, HEADER
 from hopd.drivers.protocol import DriverError
-from hopd.files import remove_tree, sync
+from hopd.system.files import remove_tree, sync
 
 _NAME = re.compile(rb"root\.tar|(tools/)?(root\.ext4|boot(/\w[\w.+-]*){1,2})")
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from box_guest.streams import Message, Stream, StreamClosedError
+from box_guest.protocol.streams import Message, Stream, StreamClosedError
+from hopd.core.errors import HopdError
 from hopd.drivers.nomad.node.box_runner import BoxRunner
 from hopd.drivers.nomad.node.file_ops import FileOps
 from hopd.drivers.nomad.node.store import Store
 from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, DAEMON_NAME, FOLDER_VARIABLE, VERSION, Tunnel, dialling_context
-from hopd.errors import HopdError
 
 _CONNECT_TIMEOUT = 30
 _MIN_RETRY_DELAY, _MAX_RETRY_DELAY = 0.05, 2

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import anyio
 
-from box_guest.streams import Message
+from box_guest.protocol.streams import Message
 from hopd.catalog.image import Image
 from hopd.drivers.protocol import BoxSpec, Driver, DriverConfig, DriverError
 from hopd.drivers.registry import load_driver

@@ -1,0 +1,1 @@
+"""Carries a task through its phases: a machine, the run, the save, the check and the push."""

@@ -1,0 +1,135 @@
+"""Starts delegated tasks in their order of arrival, as there is room for their boxes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from hopd.core.concurrency import Background
+from hopd.core.errors import HopdError, UnavailableError
+from hopd.drivers import NoRoomError, OutOfReachError
+from hopd.fleet.accounts.quotas import OverQuotaError, Quotas
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.boxes.pool import Kind, Pool
+from hopd.fleet.errands.delegation_runner import DelegationRunner
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.manager import Machines
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, State
+from hopd.store.task_records import Errand, Phase
+
+_RETRY_DELAY = 2
+_PAUSE = 0.05
+
+
+@dataclass
+class DelegationQueue:
+    _store: Store
+    _layout: Layout
+    _machines: Machines
+    _capacity: Capacity
+    _quotas: Quotas
+    _lifecycle: BoxLifecycle
+    _pool: Pool
+    _new_runner: Callable[[Box, Errand, Path | None], DelegationRunner]
+    _events: Events
+    _background: Background
+    _clock: Clock
+
+    def __post_init__(self) -> None:
+        self._started: set[str] = set()
+        """The boxes whose delegations have a runner."""
+        self._over_quota: dict[int, float] = {}
+        """Until when each user's tasks are passed over, so that they hold up nobody else's."""
+
+    async def run_forever(self) -> None:
+        """Room is reserved strictly in the order of arrival. The boxes then start side by side."""
+        while not self._capacity.closed:
+            changed = self._events.watch(Topic.rows("errands"), Topic.rows("batches"), Topic.schedule())
+            self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
+            errand = await self._store.delegations.next_to_run(self._started, self._over_quota)
+            box = await self._store.boxes.get(errand.box_id) if errand else None
+            if errand is None or box is None or not await self._admit(box, errand):
+                with anyio.move_on_after(_RETRY_DELAY if errand or self._over_quota else None):
+                    await changed.wait()
+                await anyio.sleep(_PAUSE)
+
+    async def _admit(self, box: Box, errand: Errand) -> bool:
+        """Starts the delegation's runner if there is room. Returns whether the queue can go on to the next."""
+        source = self._layout.snapshot(errand.start_id) if errand.start_id else None
+        if box.state is State.QUEUED and not errand.is_abandoned:
+            if not await self._reserve(box, source):
+                return box.user_id in self._over_quota
+            # Building the template boots a VM, which needs this memory. Reserve it again afterwards.
+            self._capacity.release(box)
+            try:
+                source = source or await self._pool.template(Kind.of(box))
+                self._capacity.count(box)
+            except HopdError as error:
+                if self._capacity.closed or isinstance(error, NoRoomError):
+                    return False
+                await self._store.delegations.update_errand(errand, failure=error.message)
+        if box.id in self._started:  # `cancel` has started its runner meanwhile.
+            self._capacity.release(box)
+        else:
+            self._started.add(box.id)
+            self._background.start(partial(self._run, box, errand, source))
+        return True
+
+    async def _reserve(self, box: Box, source: Path | None) -> bool:
+        """If there is no room, the box's note says why."""
+        try:
+            await self._capacity.check_disk(box.user_id)
+            await self._quotas.check_memory(box, self._started)
+            await (self._place(box, source) if self._machines.cluster else self._capacity.reserve(box))
+        except UnavailableError as error:
+            if box.note != error.message:
+                await self._store.boxes.set_note(box.id, error.message, self._clock())
+            if isinstance(error, OverQuotaError):
+                self._over_quota[box.user_id] = anyio.current_time() + _RETRY_DELAY
+            return False
+        if box.note:
+            await self._store.boxes.set_note(box.id, "", 0)
+        return True
+
+    async def _place(self, box: Box, source: Path | None) -> None:
+        """Only a lack of room holds up the queue. Any other error is left for the runner, which meets it again."""
+
+        async def place(box: Box) -> None:
+            if box.state is State.QUEUED:
+                await self._machines.reserve(box, source)
+
+        try:
+            await self._lifecycle.with_lock(box, place)
+        except HopdError as error:
+            only_its_node = source and isinstance(error, OutOfReachError)
+            if isinstance(error, NoRoomError) and not only_its_node:
+                raise
+
+    async def _run(self, box: Box, errand: Errand, source: Path | None) -> None:
+        try:
+            await self._new_runner(box, errand, source).run()
+        except Exception:
+            await anyio.sleep(_RETRY_DELAY)  # The queue then starts another runner, from the stored phase.
+            raise
+        finally:
+            if box.id not in self._machines.running:
+                self._capacity.release(box)
+            self._started.discard(box.id)
+            self._events.publish(Topic.rows("errands"))
+
+    async def cancel(self, box: Box) -> bool:
+        """False if the box has no delegation under way. The caller stops its runs."""
+        async with self._store.transaction():
+            cancelled = await self._store.delegations.cancel(box.id)
+            if cancelled and cancelled.phase is not Phase.PARKED:
+                # If the box was suspended between two steps, it has to be awake for the rest.
+                await self._store.boxes.set_wake(box.id, True)
+        if cancelled and box.id not in self._started:
+            await self._admit(box, cancelled)
+        return cancelled is not None

@@ -1,0 +1,185 @@
+"""An errand under way: its records, and the runs that it starts. Each run is started once, whatever crashes."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import anyio
+
+from hopd.core.concurrency import task_group
+from hopd.core.errors import NotFoundError
+from hopd.drivers import NoRoomError, OutOfReachError
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.boxes.activity import Activities
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.errands.phases import Facts
+from hopd.fleet.machines.running_machine import BoxDownError
+from hopd.fleet.runs.launch import SHELL, RunRequest
+from hopd.fleet.runs.service import Runs
+from hopd.fleet.runs.stalls import StallWatch
+from hopd.fleet.saves.history import History
+from hopd.store.queries import Store
+from hopd.store.records import Box, Role, Run
+from hopd.store.task_records import Attempt, Errand, Phase, Plan, Task
+
+_STEP_TIMEOUT = 3600
+ROOM_RETRY = 2
+_DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "hook", "push")
+"""The other steps are done once for each attempt, however often it is pushed."""
+
+
+async def is_in_use(store: Store, activity: Activities, box: Box) -> bool:
+    """Whether someone is in the box, or it has work of its own that is no part of its task."""
+    has_own_runs = any(run.machine_id is None for run in await store.runs.under_way(box.id))
+    return bool(has_own_runs or await store.sessions.active(box.id) or activity[box.id].under_way["client"])
+
+
+@dataclass(frozen=True)
+class Command:
+    """A step that is a shell command, such as the check."""
+
+    role: Role
+    text: str
+    shown: str
+    cwd: str | None
+    machine: Box | None = None
+    """A clean machine, which is running. None is the task's own."""
+    step: str = ""
+    """Tells apart the commands of one role in one clean machine."""
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+
+class ErrandOverError(NotFoundError):
+    """The box has been removed, or another errand has taken this one's place."""
+
+
+@dataclass
+class ErrandUnderWay:
+    _store: Store
+    _lifecycle: BoxLifecycle
+    _runs: Runs
+    _stalls: StallWatch
+    _typed: TypedText
+    _clock: Clock
+    box: Box
+    record: Errand
+    missing_file: str = ""
+    """One that the check's machine lacks, because it was in no commit. It is only for a notice."""
+
+    async def refresh(self) -> None:
+        """Reads all the records again. It has to be called once, before they are used."""
+        async with self._store.transaction(write=False):
+            delegation = await self._store.delegations.of(self.box.id)
+            errand = delegation and delegation.errand
+            if not (delegation and errand) or errand.number != self.record.number or errand.phase is Phase.FINISHED:
+                raise ErrandOverError(f"{self.box.name} was removed")
+            self.task: Task = delegation.task
+            self.attempt: Attempt = delegation.attempt
+            self.record = errand
+            self.history = await History.read(self._store, self.box)
+
+    async def update(self, **changes: object) -> None:
+        if (changed := await self._store.delegations.update_errand(self.record, **changes)) is None:
+            raise ErrandOverError(f"{self.box.name} was removed")
+        self.record = changed
+
+    async def go_on_with(self, attempt: Attempt, phase: Phase) -> None:
+        """Begins the next attempt, in the same machine. Call it in a transaction."""
+        await self._store.delegations.add(attempt)
+        await self.update(number=self.record.number + 1, attempt=attempt.number, phase=phase, resume_at=None)
+        await self.update(makes_a_machine=False, restores=None, notice="")
+
+    @property
+    def facts(self) -> Facts:
+        """As of the last `refresh`."""
+        steps = {
+            run.role: run
+            for run in self.history.steps_of(self.attempt)
+            if run.role not in _DONE_FOR_EACH_ERRAND or run.key.split()[1:2] == [str(self.record.number)]
+        }
+        return Facts(self.task, self.attempt, self.record, self.history.save_of(self.attempt), steps)
+
+    def _key(self, role: Role) -> str:
+        return f"{role} {self.record.number}"
+
+    def exact(self, masked: str | None, sealed: bytes | None) -> str:
+        return self._typed.exact(self.box, masked or "", sealed)
+
+    @property
+    def exact_plan(self) -> Plan:
+        sealed = self.task.sealed_plan
+        return self.task.plan if sealed is None else Plan.model_validate_json(self.exact("", sealed))
+
+    async def resume(self) -> None:
+        await self.when_there_is_room(partial(self._lifecycle.resume, self.box))
+
+    async def when_there_is_room(self, work: Callable[[], Awaitable[object]]) -> None:
+        """A lost node may never come back, so a stop ends the wait for one."""
+        while True:
+            try:
+                await work()
+                return
+            except OutOfReachError as error:
+                await self.refresh()
+                if self.record.cancelled:
+                    raise
+                await self._store.boxes.set_note(self.box.id, error.message, self._clock())
+            except NoRoomError:
+                await self.refresh()
+            await anyio.sleep(ROOM_RETRY)
+
+    def roles_run_in(self, machine: Box) -> set[Role]:
+        """Since that clean machine was made ready."""
+        return {run.role for run in self.history.runs if run.machine_id == machine.id} - {"prepare"}
+
+    async def run_command(self, command: Command) -> Run | None:
+        """Raises BoxDownError if a clean machine ends under it."""
+        machine = command.machine
+        request = RunRequest(
+            f"{self._key(command.role)} {machine.id} {command.step}".strip() if machine else "",
+            command.text,
+            self.attempt.options.model_copy(update={"cwd": command.cwd}),
+            env=command.env,
+            agent=SHELL,
+            role=command.role,
+            timeout=self.attempt.timeout or _STEP_TIMEOUT,
+            shown=command.shown,
+            notices=command.notices,
+            machine=machine,
+            files=command.files,
+        )
+        run = await self.run(request)
+        if machine and run and run.cut_short:
+            raise BoxDownError(run.reason)
+        return run
+
+    async def run(self, request: RunRequest) -> Run | None:
+        """Starts the run of that step, unless it has been started before, and waits for its end.
+
+        In the task's own machine a step is known by its role. In a clean one it is known by the request's key.
+        """
+        await self.refresh()
+        if request.machine:
+            run = next((run for run in self.history.runs if run.key == request.key), None)
+        else:
+            run = self.facts.runs.get(request.role)
+        if not (run and (run.launched or run.outcome)) and not self.record.is_abandoned:
+            if not request.machine:
+                await self.resume()
+            own = replace(request, key=request.key or self._key(request.role), attempt=self.attempt.number)
+            run = await self._runs.start(self.box, own)
+        if run is None:
+            return None
+        await self.refresh()
+        if self.record.cancelled:  # The stop may have come before there was a run, or just before a crash.
+            await self._runs.stop(self.box, run.id)
+        async with task_group() as group:
+            if run.role == "delegated" and self.task.plan.stall:
+                group.start_soon(self._stalls.watch, self.box, run, self.task.plan.stall)
+            run = await self._runs.ended(self.box, run)
+            group.cancel_scope.cancel()
+        await self.refresh()
+        return run

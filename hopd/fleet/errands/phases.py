@@ -1,0 +1,262 @@
+"""The rules of an errand: which phase comes next, whether the disk is kept, and how it all went.
+
+Each is a function of the task's records alone, so a daemon that starts after a crash decides as the last one would.
+"""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from box_guest.protocol import SHARED_FOLDER
+from hopd.fleet.runs.launch import SHELL
+from hopd.fleet.runs.status import closing_question
+from hopd.store.records import Role, Run, Status
+from hopd.store.task_records import Attempt, Errand, LeftoverKind, Phase, Save, Task
+
+_STEP_NAMES: dict[Role, str] = {"check": "check", "push": "push", "then": "--then"}
+_VISITS = {"before": "it was used before its run began", "after": "it was used after its diff was saved"}
+
+
+@dataclass(frozen=True)
+class Facts:
+    task: Task
+    attempt: Attempt
+    errand: Errand
+    save: Save | None = None
+    """The attempt's own."""
+    runs: Mapping[Role, Run] = field(default_factory=dict)
+    """The attempt's latest of each step. A clone, a set-up, a hook and a push count only if they are this errand's."""
+
+    @property
+    def work(self) -> Run | None:
+        return self.runs.get("delegated")
+
+    def succeeded(self, role: Role) -> bool:
+        return role in self.runs and self.runs[role].outcome is Status.DONE
+
+    def has_ended(self, role: Role, *, even_if_cut_short: bool = False) -> bool:
+        run = self.runs.get(role)
+        return run is not None and run.outcome is not None and (even_if_cut_short or not run.cut_short)
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether one of its runs is."""
+        return any(run.outcome is None for run in self.runs.values())
+
+    @property
+    def checks_in_place(self) -> bool:
+        return self.task.plan.check_in_place or self.works_in_a_shared_folder
+
+    @property
+    def has_a_clean_check(self) -> bool:
+        return bool(self.attempt.check_command) and not self.checks_in_place
+
+    @property
+    def needs_clean_machines(self) -> bool:
+        pushes = self.task.plan.push or self.errand.only_pushes
+        return self.has_a_clean_check or (pushes and not self.works_in_a_shared_folder)
+
+    @property
+    def obstacle(self) -> str:
+        """Why the save cannot be taken for the result of a run that succeeded. It is empty if it can."""
+        if self.save is None:
+            return ""
+        # What is in a shared folder outlives the box, with or without a save.
+        if self.save.has_failed and not self.works_in_a_shared_folder:
+            return "its work was not saved"
+        kinds = {LeftoverKind.UNFINISHED, LeftoverKind.WORKTREE}
+        if self.save.branch_is_empty:
+            kinds.add(LeftoverKind.ASIDE)
+        return next((leftover.text for leftover in self.save.leftovers if leftover.kind in kinds), "")
+
+    @property
+    def can_be_checked(self) -> bool:
+        return self.succeeded("delegated") and not (self.obstacle or self.question)
+
+    @property
+    def question(self) -> str | None:
+        """The one that an agent ended with, in place of doing anything."""
+        has_only_talked = self.work and self.work.conversation and self.save and self.save.changed_nothing
+        return closing_question(self.work.result or "") if self.work and has_only_talked else None
+
+    @property
+    def is_good(self) -> bool:
+        return self.can_be_checked and (self.succeeded("check") or not self.attempt.check_command)
+
+    @property
+    def has_nothing_to_push(self) -> bool:
+        return self.save is not None and self.save.branch_is_empty
+
+    @property
+    def judgement(self) -> Run | None:
+        """The check, or the set-up that failed on the branch before the check could run."""
+        refresh = self.runs.get("refresh")
+        has_failed = refresh and refresh.outcome not in (None, Status.DONE) and not self.errand.setup_runs_once
+        return self.runs.get("check") or (refresh if has_failed else None)
+
+    @property
+    def works_in_a_shared_folder(self) -> bool:
+        return posixpath.join(self.attempt.options.cwd or "", "").startswith(f"{SHARED_FOLDER}/")
+
+    @property
+    def has_stragglers(self) -> bool:
+        return self.save is not None and self.save.stragglers
+
+    @property
+    def knows_what_the_check_built(self) -> bool:
+        """It does not if anyone else may have written meanwhile."""
+        return not (self.has_stragglers or self.errand.visited == "after" or self.works_in_a_shared_folder)
+
+
+def next_phase(facts: Facts) -> Phase:
+    """What follows the errand's present phase. Going back to REOPENING or RUNNING begins another attempt."""
+    errand, plan = facts.errand, facts.task.plan
+    match errand.phase:
+        case Phase.QUEUED:
+            return Phase.PREPARING
+        case Phase.PREPARING if errand.rebuilding:  # The machine did not get as far as the work.
+            return Phase.CLOSING
+        case Phase.PREPARING if errand.only_pushes:  # The machine has just been given the save, so it needs no other.
+            return Phase.PUBLISHING
+        case Phase.PREPARING | Phase.REOPENING:
+            return Phase.SAVING if errand.only_pushes else Phase.RUNNING
+        case Phase.RUNNING:
+            return Phase.SAVING
+        case Phase.SAVING if _waits_for_its_limit(facts):
+            return Phase.PARKED
+        case Phase.PARKED if not errand.is_abandoned:
+            return Phase.RUNNING
+        case Phase.SAVING if _is_to_be_checked(facts):
+            return Phase.CHECKING
+        case Phase.SAVING | Phase.CHECKING if plan.push or plan.then or errand.only_pushes:
+            return Phase.PUBLISHING
+        case Phase.SAVING | Phase.PARKED | Phase.CHECKING | Phase.PUBLISHING:
+            return Phase.REVIEWING if any(what_to_review(facts)) or _will_be_fixed(facts) else Phase.CLOSING
+        case Phase.REVIEWING:
+            return Phase.REOPENING if _will_be_fixed(facts) else Phase.CLOSING
+        case Phase.CLOSING | Phase.FINISHED:
+            return Phase.FINISHED
+
+
+def _waits_for_its_limit(facts: Facts) -> bool:
+    may_wait = facts.task.plan.wait_for_limit and not (facts.errand.only_pushes or facts.errand.is_abandoned)
+    return may_wait and facts.work is not None and facts.work.outcome is Status.RATE_LIMITED
+
+
+def _is_to_be_checked(facts: Facts) -> bool:
+    """A push checks only work that has been changed by hand, which is then an attempt that has not ended."""
+    is_wanted = bool(facts.attempt.check_command) and facts.can_be_checked
+    return is_wanted and not (facts.errand.only_pushes and facts.attempt.outcome)
+
+
+def _will_be_fixed(facts: Facts) -> bool:
+    check = facts.judgement
+    has_failed = check is not None and check.outcome in (Status.FAILED, Status.TIMED_OUT) and not check.cut_short
+    has_retries = facts.attempt.retries_used < facts.task.plan.retries
+    return has_failed and has_retries and not (facts.errand.only_pushes or facts.errand.is_abandoned)
+
+
+class Review(NamedTuple):
+    inside: bool
+    """Whether the folder and the home are compared with their save."""
+    outside: bool
+    """Whether the rest of the disk is searched for what a visitor wrote."""
+
+
+def what_to_review(facts: Facts) -> Review:
+    task, errand = facts.task, facts.errand
+    if facts.work is None or errand.rebuilding:
+        return Review(inside=False, outside=False)
+    may_go_on = bool(task.keep or errand.unsaved or errand.visited or _will_be_fixed(facts))
+    has_built = any(run.machine_id is None for role, run in facts.runs.items() if role in (*_STEP_NAMES, "hook"))
+    return Review(
+        inside=facts.has_stragglers or (has_built and may_go_on), outside=errand.visited == "during" and not task.keep
+    )
+
+
+class Keeping(NamedTuple):
+    keeps: bool
+    because: str = ""
+    """Empty if the owner would expect it, as after --keep."""
+
+
+def keep_or_archive(facts: Facts, *, is_in_use: bool, was_used_since: bool) -> Keeping:
+    """Whether the box keeps its disk when the errand ends.
+
+    `was_used_since` says that a run which is no part of the task has ended after the task's own.
+    """
+    errand, work = facts.errand, facts.work
+    if errand.rebuilding:  # Nobody could enter it, and the saves have all the work.
+        return Keeping(False)
+    if errand.unsaved:
+        return Keeping(True, errand.why_unsaved)
+    if is_in_use:
+        return Keeping(True, "it is in use")
+    if was_used_since:
+        return Keeping(True, _VISITS["after"])
+    is_the_same_disk = not (errand.only_pushes and errand.makes_a_machine)
+    own_steps = (run for role, run in facts.runs.items() if role not in ("clone", "setup") and run.machine_id is None)
+    if is_the_same_disk and any(run.cut_short for run in own_steps):
+        return Keeping(True, "it can be continued" if work and work.conversation else "it had not finished")
+    if errand.visited in _VISITS:
+        return Keeping(True, _VISITS[errand.visited])
+    if work is None:  # An errand that never got its run leaves the box as it found it.
+        return Keeping(facts.task.keep or not errand.makes_a_machine)
+    return Keeping(facts.task.keep or (is_the_same_disk and work.outcome is Status.RATE_LIMITED))
+
+
+def outcome_of(facts: Facts) -> tuple[Status, str]:
+    """With the reason for it."""
+    errand, work, plan = facts.errand, facts.work, facts.task.plan
+    if work is None or work.outcome is None:
+        if errand.cancelled:
+            return Status.CANCELLED, "stopped before it began"
+        return Status.FAILED, errand.failure or "it could not be started"
+    if errand.only_pushes and (ending := _bad_ending(facts, "push")):
+        return ending
+    if work.outcome is Status.RATE_LIMITED and errand.cancelled:
+        return Status.CANCELLED, "stopped while it waited for its usage limit"
+    if work.cut_short and errand.cancelled:  # It was removed in mid-run, and has been restored.
+        return Status.CANCELLED, facts.attempt.reason or work.reason
+    if work.outcome is not Status.DONE:
+        return work.outcome, work.reason
+    if facts.obstacle:
+        return Status.FAILED, facts.obstacle
+    if facts.question:
+        return Status.DONE, ""
+    if facts.attempt.check_command and (ending := _bad_ending(facts, "check")):
+        return ending
+    if plan.push and facts.has_nothing_to_push:
+        return Status.DONE, "its branch has no change, so nothing was pushed"
+    if plan.push and (ending := _bad_ending(facts, "push")):
+        return ending
+    if plan.then and (ending := _bad_ending(facts, "then")):
+        return ending
+    return work.outcome, work.reason
+
+
+def changed_nothing(facts: Facts) -> bool:
+    """For a task that is done. A command that was not to be pushed need not have changed anything."""
+    was_meant_to = facts.task.agent != SHELL or facts.task.plan.push
+    return was_meant_to and facts.save is not None and facts.save.changed_nothing
+
+
+def _bad_ending(facts: Facts, role: Role) -> tuple[Status, str] | None:
+    errand, name, step = facts.errand, _STEP_NAMES[role], facts.judgement if role == "check" else facts.runs.get(role)
+    if step is None and errand.cancelled:
+        return Status.CANCELLED, f"stopped before its {name}"
+    if step is None:
+        return Status.FAILED, f"its {name} did not run{errand.failure and f': {errand.failure}'}"
+    if step.outcome is Status.CANCELLED:
+        return Status.CANCELLED, f"stopped during its {name}"
+    if step.outcome is Status.DONE:
+        return None
+    if step.cut_short and step.machine_id:
+        return Status.FAILED, f"the machine for its {name} failed: {step.reason}"
+    if step.role == "refresh":
+        name = "set-up, run again on the branch,"
+    retries = facts.attempt.retries_used if role == "check" else 0
+    after = f", after {retries} {'retry' if retries == 1 else 'retries'}" if retries else ""
+    last_lines = (step.result or "").strip().splitlines()[-1:] if role == "push" else []
+    return Status.FAILED, "; ".join([f"its {name} failed{after}: {step.reason}", *(line[:300] for line in last_lines)])

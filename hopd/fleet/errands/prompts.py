@@ -1,0 +1,69 @@
+"""What hopd itself says to a task's agent, and about its work."""
+
+from hopd.fleet.errands.phases import Facts
+from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL
+from hopd.fleet.saves.history import History
+from hopd.store.records import Run
+from hopd.store.task_records import AttemptKind
+
+_LONGEST_SUBJECT = 72
+_LONGEST_CHECK = 2000
+_TYPED_BY_THE_OWNER = (AttemptKind.FIRST, AttemptKind.RETRY, AttemptKind.FOLLOW_UP)
+_THE_RESULT = """
+## Your result
+
+Your result is what you leave checked out in your working folder: your commits, and one more that hopd makes of
+whatever is uncommitted. Files that git ignores are no part of it, nor are those that were there untracked before you
+began. Work in another worktree, on another branch or in a stash does not count, and a merge or rebase must be finished.
+"""
+_A_CLEAN_MACHINE = (
+    "That machine is a copy of yours as it was before you began, which gets your commits and nothing else: no ignored"
+    " file, no package that you installed, no process and no change outside the repository."
+)
+_THE_SET_UP = " The set-up runs there again first, so declare a new dependency where that installs from."
+
+
+def how_it_is_judged(facts: Facts) -> str:
+    """For the end of the agent's brief."""
+    if not (check := facts.attempt.check_command):
+        return _THE_RESULT
+    command = f"`{check[:_LONGEST_CHECK]}`"
+    if facts.checks_in_place:
+        return f"{_THE_RESULT}\nIt is then checked with {command}, in this box.\n"
+    return f"{_THE_RESULT}\nIt is then checked with {command}, in a new machine. {_how_that_differs(facts)}\n"
+
+
+def _how_that_differs(facts: Facts) -> str:
+    return _A_CLEAN_MACHINE + _THE_SET_UP * bool(facts.task.plan.setup and not facts.errand.setup_runs_once)
+
+
+def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> str:
+    """`failed` is the check, or the set-up that ran before it. `command` and `output` are its own, unmasked."""
+    if failed.role == "check":
+        sentences = [f"Your work was checked with `{command}`, which failed: {failed.reason}."]
+    else:
+        sentences = [f"Before your work was checked, the set-up `{command}` failed on it: {failed.reason}."]
+    sentences.append("Fix the cause, and do not weaken the check.")
+    if not facts.checks_in_place:
+        sentences += ["It ran in a new machine.", _how_that_differs(facts)]
+    elif facts.knows_what_the_check_built:
+        sentences.append("The files that it built have been removed.")
+    else:
+        sentences.append("Remove what it built.")
+    if facts.attempt.base_fails:
+        sentences.append("It fails without your work too.")
+    return f"{' '.join(sentences)} The end of its output:\n\n{output}"
+
+
+def commit_subject(facts: Facts, history: History) -> str:
+    """The first line of what the owner last asked the agent for. A shell command describes no change."""
+    attempts = (history.attempts[number - 1] for number in history.lineage(facts.attempt.number))
+    prompts = (it.prompt for it in attempts if it.kind in _TYPED_BY_THE_OWNER and it.prompt != CONTINUE_PROMPT)
+    if facts.task.agent == SHELL or facts.errand.only_pushes:
+        return ""
+    first_line = next(prompts, "").strip().partition("\n")[0][:1000]
+    words = " ".join("".join(filter(str.isprintable, first_line.replace("\t", " "))).lstrip("#").split())
+    sentence = words.partition(". ")[0].rstrip(".:")
+    if len(sentence) > _LONGEST_SUBJECT:
+        sentence = sentence[:_LONGEST_SUBJECT].rsplit(" ", 1)[0][: _LONGEST_SUBJECT - 1] + "…"
+    return sentence[:1].upper() + sentence[1:] if sentence.partition(" ")[0].isalpha() else sentence

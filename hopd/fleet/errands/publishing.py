@@ -1,0 +1,146 @@
+"""Pushes a task's branch, unless that would publish a secret or its repository's hook refuses. Then runs --then.
+
+The push is made from a clean machine, so nothing that the run did to its remotes, hooks or settings has a say in it.
+"""
+
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from hopd.core.errors import HopdError
+from hopd.fleet.errands.checking import Checking
+from hopd.fleet.errands.clean_machines import CleanMachines
+from hopd.fleet.errands.errand import Command, ErrandUnderWay
+from hopd.fleet.errands.handover import Handover
+from hopd.fleet.machines.manager import Machines
+from hopd.fleet.runs.workdir import Workdirs, folder_command
+from hopd.fleet.saves.save_files import SaveFiles
+from hopd.store.records import Box, Status
+from hopd.store.task_records import LeftoverKind, Save
+
+_MOST_TIPS = 200
+_LONGEST_VARIABLE = 30_000
+
+
+@dataclass
+class Publishing:
+    _machines: Machines
+    _clean: CleanMachines
+    _checking: Checking
+    _handover: Handover
+    _workdirs: Workdirs
+    _saves: SaveFiles
+
+    async def publish(self, errand: ErrandUnderWay) -> None:
+        facts = errand.facts
+        if errand.record.only_pushes or (facts.is_good and errand.task.plan.push):
+            if facts.has_nothing_to_push and not errand.record.only_pushes:
+                return
+            await self._push(errand)
+            if not errand.facts.succeeded("push"):
+                return
+        if facts.is_good and errand.exact_plan.then and not errand.facts.has_ended("then", even_if_cut_short=True):
+            await self._run_then(errand)
+
+    async def _push(self, errand: ErrandUnderWay) -> None:
+        save = _save_to_push(errand)
+        if not errand.facts.has_ended("push"):
+            if save.may_have_a_hook and not (errand.record.no_verify or errand.facts.succeeded("hook")):
+                await self._clean.again_if_one_fails(errand, partial(self._ask_the_hook, errand, save))
+            await self._clean.again_if_one_fails(errand, partial(self._send, errand, save))
+        if not errand.facts.succeeded("push"):
+            return
+        # The push has carried the large files, which a saved branch cannot.
+        unsaved = [leftover for leftover in errand.record.unsaved if leftover.kind is not LeftoverKind.LFS]
+        await errand.update(pushed_commit=save.head_commit, unsaved=unsaved)
+        await self._clean.discard(errand.box, "push")
+        if (errand.task.keep or unsaved or errand.record.visited) and errand.box.id in self._machines.running:
+            with suppress(HopdError):  # It is only a convenience for whoever works in the kept box.
+                await self._note_the_push(errand, save, None)
+
+    async def _ask_the_hook(self, errand: ErrandUnderWay, save: Save) -> None:
+        """It runs the branch's code, so it runs where the check does. In a shared folder, HEAD is not moved for it."""
+        is_shared = errand.facts.works_in_a_shared_folder
+        machine = None if is_shared else await self._at_the_tip(errand)
+        base = None if is_shared else save.base_commit
+        branch = (await self._saves.describe(errand.box, save.attempt)).main_branch
+        is_known = bool(branch and branch.had_a_hook)
+        argv = folder_command("hook", place=save.repository, tip=save.head_commit, base=base, is_known=is_known)
+        run = await errand.run_command(Command("hook", shlex.join(argv), "pre-commit", save.repository, machine))
+        if run and run.outcome is not Status.DONE:
+            name = errand.box.name
+            ways = f"log {name} --run {run.number} says why, and push {name} --no-verify pushes it all the same"
+            raise HopdError(f"the repository's pre-commit hook refused the change; {ways}")
+
+    async def _at_the_tip(self, errand: ErrandUnderWay) -> Box:
+        if (machine := await self._checking.at_the_tip(errand)) is None:
+            raise HopdError("its set-up fails on the branch")
+        return machine
+
+    async def _send(self, errand: ErrandUnderWay, save: Save) -> None:
+        if errand.record.is_abandoned and not errand.facts.is_under_way:
+            return
+        description = await self._saves.describe(errand.box, save.attempt)
+        is_shared, branch = errand.facts.works_in_a_shared_folder, description.main_branch
+        machine = None if is_shared else await self._clean.get(errand, "push")
+        url = branch and (branch.push_url or branch.origin)
+        where = {"place": save.repository, "url": url, "is_shared": is_shared, "tip": save.head_commit}
+        if not errand.facts.is_under_way:
+            await (self._handover.check_out(errand, machine) if machine else errand.resume())
+            if not errand.record.no_verify:
+                await self._look_for_secrets(errand, machine, where | {"base": save.base_commit})
+        inner = [it.folder for it in description.branches if it.folder and not it.folder.startswith("/")]
+        own_tips = [earlier.head_commit for earlier in errand.history.saves[-_MOST_TIPS:]]
+        how = {
+            "own_tips": [errand.record.pushed_commit, *own_tips],
+            "inner": inner,
+            "no_verify": errand.record.no_verify,
+        }
+        argv = folder_command("push", **where, **how, branch=errand.task.branch)
+        shown = f"push {errand.task.branch}"
+        await errand.run_command(Command("push", shlex.join(argv), shown, save.repository, machine))
+
+    async def _look_for_secrets(self, errand: ErrandUnderWay, machine: Box | None, request: dict[str, object]) -> None:
+        if found := await self._workdirs.find_secret(machine or errand.box, request):
+            name = errand.box.name
+            ways = f"continue {name} can take it out of the commits, and push {name} --no-verify pushes it all the same"
+            raise HopdError(f"it would publish the secret {found.secret}, which is in {found.place}; {ways}")
+
+    async def _note_the_push(self, errand: ErrandUnderWay, save: Save, machine: Box | None) -> None:
+        # By the time of a later push, others may be at work in a shared folder.
+        adopts = machine is None and not (errand.record.only_pushes and errand.facts.works_in_a_shared_folder)
+        request: dict[str, Any] = {"place": save.repository, "branch": errand.task.branch, "tip": save.head_commit}
+        request["adopts_in"] = errand.attempt.options.cwd if adopts else None
+        await self._workdirs.do(machine or errand.box, "pushed", "its branch could not be checked out", **request)
+
+    async def _run_then(self, errand: ErrandUnderWay) -> None:
+        """In the check's machine, if it has one. It may do what cannot be done twice, so it is never repeated."""
+        facts, task = errand.facts, errand.task
+        if errand.record.is_abandoned and not facts.is_under_way:
+            return
+        machine = await self._at_the_tip(errand) if facts.has_a_clean_check else None
+        if machine is None:
+            await self._clean.discard_and_return_the_room(errand.box)
+        if "then" not in facts.runs:
+            await (self._handover.add_outputs(errand, machine) if machine else errand.resume())
+            if facts.save and facts.succeeded("push"):
+                await self._note_the_push(errand, facts.save, machine)
+        texts = {"HOPBOX_TASK": task.text, "HOPBOX_RESULT": (facts.work and facts.work.result) or ""}
+        env = {name: text[:_LONGEST_VARIABLE].replace("\0", "") for name, text in texts.items()}
+        env |= {"HOPBOX_BRANCH": task.branch, "HOPBOX_ATTEMPT": str(errand.attempt.number)}
+        then, cwd = errand.exact_plan.then or "", errand.attempt.options.cwd
+        await errand.run_command(Command("then", then, task.plan.then or "", cwd, machine, env=env))
+
+
+def _save_to_push(errand: ErrandUnderWay) -> Save:
+    save, record = errand.facts.save, errand.record
+    if save is None or save.head_commit is None:
+        raise HopdError(record.why_unsaved or "its work is in no one repository")
+    if save.branch_is_empty and not save.commits:
+        raise HopdError("it changed nothing")
+    for leftover in record.unsaved:
+        if leftover.kind is LeftoverKind.UNFINISHED:
+            raise HopdError(leftover.text)
+    return save

@@ -1,0 +1,86 @@
+"""A task's start: the snapshot that its machine was a copy of, which is kept so that a later attempt begins the same.
+
+A task with a clone or a set-up also has a prepared start, taken after those, for as long as it has that machine.
+No save depends on a start. So an idle one is dropped after a week, and before anything is refused for lack of disk.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+
+from hopd.core.errors import UnavailableError
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.progress import ignore_progress
+from hopd.fleet.boxes.snapshot_files import SnapshotFiles
+from hopd.fleet.errands.errand import ErrandUnderWay
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.manager import Machines
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, Snapshot
+from hopd.store.task_records import Errand, Plan
+
+KEPT_FOR = 7 * 86400
+_LOOK_EVERY = 3600
+
+
+@dataclass
+class Starts:
+    _store: Store
+    _layout: Layout
+    _machines: Machines
+    _capacity: Capacity
+    _files: SnapshotFiles
+    _clock: Clock
+
+    async def of(self, errand: Errand) -> Snapshot | None:
+        """None if it has none, or no machine can be made of it now. Use it in the same transaction."""
+        return await self._usable(errand.start_id)
+
+    async def for_a_clean_machine(self, errand: Errand, plan: Plan) -> tuple[Snapshot | None, bool]:
+        """None stands for the box's image. Also returns whether a copy of it needs no clone and no set-up."""
+        if prepared := await self._usable(errand.prepared_id):
+            return prepared, True
+        return await self._usable(errand.start_id), not (plan.repo or plan.setup)
+
+    async def take_prepared(self, errand: ErrandUnderWay) -> None:
+        """If there is no room for it, each clean machine is cloned and set up for itself."""
+        with suppress(UnavailableError):
+            snapshot = await self._files.take(
+                errand.box, None, ignore_progress, check_quota=False, even_half_built=True
+            )
+            try:
+                await errand.update(prepared_id=snapshot.id)
+            finally:
+                await self._files.delete_if_unneeded(snapshot.id)
+
+    async def _usable(self, snapshot_id: str | None) -> Snapshot | None:
+        start = await self._store.snapshots.get(snapshot_id) if snapshot_id else None
+        if start is None or start.driver != self._machines.driver_name:
+            return None
+        cluster = self._machines.cluster
+        return None if cluster and self._capacity.is_lost(cluster.node_of(self._layout.snapshot(start.id))) else start
+
+    async def release(self, box: Box) -> None:
+        """For a box that is being deleted."""
+        for start_id in await self._store.delegations.release_starts(box.id, "start_id", "prepared_id"):
+            await self._files.delete_if_unneeded(start_id)
+
+    async def release_prepared(self, box: Box) -> None:
+        """For a box that has been archived. Its next machine is prepared anew."""
+        for start_id in await self._store.delegations.release_starts(box.id, "prepared_id"):
+            await self._files.delete_if_unneeded(start_id)
+
+    async def reclaim(self, user_id: int | None) -> None:
+        """Drops all that are idle: one user's, or everyone's."""
+        await self._drop(self._clock(), user_id)
+
+    async def drop_old_forever(self) -> None:
+        while True:
+            await self._drop(self._clock() - KEPT_FOR, None)
+            await anyio.sleep(_LOOK_EVERY)
+
+    async def _drop(self, idle_since: float, user_id: int | None) -> None:
+        for start_id in await self._store.delegations.release_idle_starts(idle_since, user_id):
+            await self._files.delete_if_unneeded(start_id)

@@ -1,0 +1,1 @@
+"""The images that users pull, build and save."""

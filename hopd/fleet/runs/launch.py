@@ -1,0 +1,129 @@
+"""Turns a request for a run into the message that has a box start it."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from box_guest.agents import load_adapter
+from box_guest.agents.adapter import Assignment
+from box_guest.protocol import HOME_FOLDER, PLACEHOLDER, SCRATCH_FOLDER
+from box_guest.protocol.failure import CommandError
+from box_guest.protocol.streams import Message
+from box_guest.protocol.tools import split_tools
+from hopd.catalog.builds import Catalog
+from hopd.core.errors import NextCommand, RefusedError, UsageError
+from hopd.egress.policy import Policy
+from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS
+from hopd.egress.providers.provider import URL_IN_BOX
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.saves.save_format import HOME
+from hopd.store.records import Box, Options, Role
+
+CONTINUE_PROMPT = "Continue from where you stopped."
+SHELL = "shell"
+_MAX_TOOLS_TEXT = 8192
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    key: str
+    """The same key again gives the same run."""
+    task: str
+    options: Options
+    env: dict[str, str] = field(default_factory=dict)
+    out: str | None = None
+    agent: str | None = None
+    """The adapter's name, if it is not the image's own."""
+    role: Role = "own"
+    attempt: int | None = None
+    session_id: str | None = None
+    conversation: str | None = None
+    timeout: float | None = None
+    shown: str | None = None
+    """The task as it was masked when it was typed. A secret in it may have been replaced since."""
+    notices: list[str] = field(default_factory=list)
+    machine: Box | None = None
+    """The clean machine to run it in, in place of the box's own."""
+    how_it_is_judged: str = ""
+    files: dict[str, str] = field(default_factory=dict)
+    """Each is written to a file, whose path is then in the variable of that name."""
+
+
+def parse_tools(text: str | None) -> list[str] | None:
+    if text is not None and len(text) > _MAX_TOOLS_TEXT:
+        raise UsageError(f"the list of tools is over {_MAX_TOOLS_TEXT} characters", "name fewer")
+    try:
+        return None if text is None else split_tools(text)
+    except CommandError as error:
+        raise UsageError(error.message, error.hint) from None
+
+
+@dataclass
+class Launcher:
+    _catalog: Catalog
+    _secrets: SecretStore
+
+    def image_agent(self, box: Box) -> str | None:
+        return self._catalog.agent_of(box.image, box.build)
+
+    def check_can_run(self, box: Box, options: Options | None = None) -> str:
+        """Returns the name of the box's agent. The box need not exist yet."""
+        if (agent := self.image_agent(box)) is None:
+            raise RefusedError(f"the image {box.image} has no agent", "use a box that has one: NAME:claude-code@HOST")
+        credentials = load_adapter(agent).credentials
+        if self._secrets.payer(box.user_id, box.workspace, credentials) is None:
+            raise RefusedError("no agent credential", NextCommand("set one with", f"secret set {credentials[0]}"))
+        if options:
+            self.message(box, agent, "", RunRequest("", "a task", options))
+        return agent
+
+    def check_can_keep_a_budget(self, box: Box) -> None:
+        """A box that holds a model's credential could spend past the gateway."""
+        in_box = self._secrets.in_box_values(box)
+        if inside := [name for name in MODEL_CREDENTIALS if name in in_box]:
+            raise RefusedError(
+                f"a budget cannot be kept while {inside[0]} is in the box",
+                f"secret set {inside[0]} again, without --in-box",
+            )
+
+    def message(self, box: Box, agent: str, run_id: str, request: RunRequest) -> Message:
+        folder, adapter = f"/run/hopbox/{run_id}", load_adapter(agent)
+        payer = self._secrets.payer(box.user_id, box.workspace, adapter.credentials)
+        given: dict[str, Any] = request.options.model_dump() | {"cwd": request.options.cwd or HOME}
+        assignment = Assignment(
+            request.task,
+            conversation=request.conversation,
+            gateway=f"{URL_IN_BOX}/{run_id}",
+            credential=payer.name if payer else next(iter(adapter.credentials), ""),
+            egress_is_open=Policy.parse(box.egress).mode == "open",
+            scratch=f"{SCRATCH_FOLDER}/{run_id}",
+            spawn=box.spawn,
+            stops_at_a_failure=request.role not in ("own", "turn", "delegated"),
+            how_it_is_judged=request.how_it_is_judged,
+            **given,
+        )
+        try:
+            launch = adapter.launch(assignment, folder)
+        except CommandError as error:
+            raise UsageError(error.message, error.hint) from None
+        env = self._secrets.environment(box)
+        # The caller's shell may be older than the latest change of credential, so its copies of those are dropped.
+        dropped = (*AGENT_CREDENTIALS, *BOX_ENV)
+        callers = {name: value for name, value in request.env.items() if name not in dropped and value != env.get(name)}
+        if agent != SHELL or request.role in ("check", "base", "hook"):
+            # With these, the SDKs in a project's own tests would call the gateway, and spend the owner's money.
+            env = {name: value for name, value in env.items() if name not in BOX_ENV and value != PLACEHOLDER}
+        plan = {
+            "agent": agent,
+            "own_env": launch.env,
+            "callers_variables": list(callers),
+            "trust_repo": assignment.trust_repo,
+            "resumes": request.conversation is not None,
+        }
+        launch = replace(
+            launch,
+            argv=[f"{HOME_FOLDER}/box_guest/bin/box-guest", "launch", folder, *launch.argv],
+            env=env | callers | {name: f"{folder}/{name}" for name in request.files} | {"HOPBOX_RUN": run_id},
+            files=launch.files | request.files | {"plan.json": json.dumps(plan)},
+        )
+        return asdict(launch) | {"folder": folder, "cwd": assignment.cwd}

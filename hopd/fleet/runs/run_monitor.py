@@ -1,0 +1,353 @@
+"""Follows one run in its box: keeps its output, and decides how it ended."""
+
+import math
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import anyio
+import structlog
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+
+from box_guest.agents import load_adapter
+from box_guest.agents.adapter import Report, text_of
+from box_guest.protocol import NOTICE_EVENT
+from box_guest.protocol.streams import Message, ProtocolError, Stream, StreamClosedError
+from box_guest.protocol.wire import MAX_PAYLOAD
+from hopd.core.concurrency import task_group, until
+from hopd.core.errors import HopdError, UnavailableError
+from hopd.fleet.accounts.redaction import Redactor
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.names import SIZES
+from hopd.fleet.machines.exec import TIMED_OUT
+from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.running_machine import BoxDownError
+from hopd.fleet.runs.agent_result import AgentResult
+from hopd.fleet.runs.exact_end import ExactEnd
+from hopd.fleet.runs.lingering import wait_until_finished
+from hopd.fleet.runs.output_pace import OutputPace
+from hopd.fleet.runs.status import join_messages
+from hopd.fleet.runs.time_limits import deadline_of
+from hopd.fleet.runs.transcript_lines import LineCutter, prepare_line
+from hopd.link.results import checked
+from hopd.store.layout import Layout
+from hopd.store.queries import Store
+from hopd.store.records import Box, Run, Status
+from hopd.store.transcripts import TranscriptWriter
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+MAX_RESULT = 1024 * 1024
+LOST = 125
+CANCELLED = 130
+RATE_LIMITED = 75
+_CONVERSATION = re.compile(r"\w[\w-]{0,99}", re.ASCII)
+_MAX_REASON = 500
+_MOST_REMARKS = 50
+"""Of denials, and of notices."""
+_STOP_TIMEOUT = 30
+DISK_RETRY = 5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Status
+    exit_code: int
+    reason: str = ""
+    cut_short: bool = False
+
+
+def _cut_short(how: str) -> Verdict:
+    return Verdict(Status.FAILED, LOST, f"the run was cut short: {how}", cut_short=True)
+
+
+NEVER_LAUNCHED = Verdict(Status.FAILED, LOST)
+"""A daemon was killed between recording the run and starting it. Whoever asked for it is still asking."""
+
+
+class _Ending(BaseModel):
+    exit: int = Field(ge=0, le=255)
+    errors: str
+    oom_kills: int = 0
+
+
+class _Joined(BaseModel):
+    ended_at: FiniteFloat | None = None
+    """By the box's clock, if the job had already ended. A supervisor of release 270d932 does not say."""
+
+
+def _added(kept: list[T], more: list[T]) -> list[T]:
+    """Without repeats, since lines may be read again after a crash."""
+    found = list(kept)
+    for item in more:
+        found += [item] * (len(found) < _MOST_REMARKS and item not in found)
+    return found
+
+
+def _out_of_memory(size: str) -> str:
+    has = SIZES[size].memory_mb
+    larger = next((name for name, it in SIZES.items() if it.memory_mb > has), None)
+    advice = f"try --size {larger}" if larger else "there is no larger size, so run less at once"
+    return f"out of memory: a process was killed at the {has >> 10} GiB of a {size} box; {advice}"
+
+
+@dataclass
+class RunMonitor:
+    _store: Store
+    _layout: Layout
+    _machines: Machines
+    _secrets: SecretStore
+    _typed: TypedText
+    _events: Events
+    _clock: Clock
+    _pace: OutputPace
+    _cap: int
+    """The most bytes that are kept of a transcript."""
+    box: Box
+    run: Run
+    machine: Box
+    """The box itself, or the clean machine that the run is in."""
+
+    def __post_init__(self) -> None:
+        self.ended_unwatched_at: float | None = None
+        """When the run ended, if that was while it had no link to a daemon."""
+        self.last_output = -math.inf
+        """By the event loop's clock. An agent's heartbeat does not count."""
+        self._adapter = load_adapter(self.run.agent)
+        self._stop = anyio.Event()
+        self._reported = anyio.Event()
+        self._lingered = False
+        self._deadline_passed = False
+        self._deadline = self.run.deadline
+        self._last_seen = self.run.started_at
+        self._exact_end = ExactEnd() if self.run.role in ("check", "refresh") else None
+        self._result = AgentResult(self.run)
+        if self.run.stopping:
+            self._stop.set()
+        if self.run.reported_ok is not None:
+            self._reported.set()
+
+    @property
+    def exact_end(self) -> str | None:
+        return self._exact_end.text if self._exact_end else None
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    async def watch(self, launch: Message | None) -> Verdict:
+        """Rejoins the run on each new link, from where the transcript ends."""
+        async with task_group() as group:
+            group.start_soon(self._enforce_stop, group.cancel_scope)
+            verdict = await self._follow(launch)
+            group.cancel_scope.cancel()
+            return verdict
+        return replace(self._stopped(), reason="the box did not confirm the stop; rm ends it for certain")
+
+    async def _enforce_stop(self, scope: anyio.CancelScope) -> None:
+        """Waits for a stop or the run's deadline. Then it has the box woken, and limits how long that may take."""
+        async with until(self._wait_for_deadline):
+            await self._stop.wait()
+        self._deadline_passed = not self._stop.is_set()
+        self._stop.set()
+        async for _ in self._events.follow(Topic.machine(self.machine.id)):
+            if (running := self._machines.running.get(self.machine.id)) and not running.suspending:
+                break
+            await self._store.boxes.set_wake(self.machine.id, True)
+        scope.deadline = anyio.current_time() + _STOP_TIMEOUT
+
+    async def _wait_for_deadline(self) -> None:
+        if self.run.deadline is None:
+            await anyio.sleep_forever()
+        while True:
+            changed, asks = self._events.watch(Topic.rows("asks", self.box.id)), await self._store.asks.of(self.box.id)
+            self._deadline = deadline_of(self.run, asks, self._clock())
+            with anyio.move_on_after(self._deadline and self._deadline - self._clock()) as waiting:
+                await changed.wait()
+            if waiting.cancel_called:
+                return
+
+    @property
+    def _is_to_be_stopped(self) -> bool:
+        ended_in_time = self.ended_unwatched_at and self.ended_unwatched_at <= (self._deadline or 0)
+        return self._stop.is_set() and not (self._deadline_passed and ended_in_time)
+
+    def _stopped(self) -> Verdict:
+        if self._deadline_passed:
+            return Verdict(Status.TIMED_OUT, TIMED_OUT, "it ran past its --timeout")
+        return Verdict(Status.CANCELLED, CANCELLED, "stopped on request")
+
+    async def _follow(self, launch: Message | None) -> Verdict:
+        while True:
+            try:
+                link = await self._machines.link(self.machine)
+                writer = TranscriptWriter(self._layout.run(self.box.id, self.run.number), self._cap)
+                request = {"op": "job.join", "id": self.run.id, "offset": writer.position[0], "launch": launch}
+                with await link.open(request) as stream:
+                    if (joined := await stream.receive(_MAX_REASON)) is not None:
+                        launch = None
+                        if ended_at := _Joined.model_validate(joined).ended_at:
+                            # The box's word is taken only for the time during which the daemon could not see.
+                            self.ended_unwatched_at = min(max(ended_at, self._last_seen), self._clock())
+                        if not self.run.launched:
+                            await self._update(launched=True)
+                        try:
+                            await self._copy_output(stream, writer)
+                        finally:
+                            self._last_seen = self.ended_unwatched_at or self._clock()
+                    return await self._conclude(checked(await stream.result(), "start the agent"))
+            except StreamClosedError:
+                continue
+            except BoxDownError as error:
+                return _cut_short(error.message)
+            except (OSError, UnavailableError) as error:
+                # The box keeps what has not been acknowledged, so a full disk only delays the record.
+                log.error("cannot write a transcript; trying again", run=self.run.id, error=str(error))
+                await anyio.sleep(DISK_RETRY)
+            except HopdError as error:
+                return Verdict(Status.FAILED, LOST, self._clean(error.message, _MAX_REASON))
+            except (ProtocolError, ValidationError):
+                return Verdict(Status.FAILED, LOST, "the box lost track of the run")
+
+    async def _copy_output(self, stream: Stream, writer: TranscriptWriter) -> None:
+        cutter = LineCutter(*writer.position)
+        if self._exact_end:
+            self._exact_end.go_back_to(writer.position[0])
+        async with task_group() as group:
+            group.start_soon(self._pass_on_stop, stream)
+            group.start_soon(self._end_lingering, stream)
+            while True:
+                data = await stream.read()
+                await self._pace.wait_to_write(len(data))
+                # All that has arrived is taken at once, so that a daemon which has fallen behind catches up.
+                while stream.has_data and len(data) < MAX_PAYLOAD:
+                    data += await stream.read()
+                if self._exact_end:
+                    self._exact_end.add(data)
+                redactor = self._secrets.redactor(self.box.user_id)
+                if not self._adapter.prints_events:
+                    self.last_output = anyio.current_time()
+                lines = None if self._adapter.prints_events else cutter.feed_block(data, redactor, self._cap)
+                if lines is None:
+                    lines = await self._take_lines(cutter.feed(data), redactor)
+                if cutter.offset != writer.position[0]:
+                    writer.append(lines, cutter.offset, cutter.mid_line)
+                    stream.note({"acknowledge": cutter.offset})
+                    self._events.publish(Topic.run(self.run.id), Topic.output(self.box.id))
+                if not data:
+                    break
+                await anyio.lowlevel.checkpoint()
+            group.cancel_scope.cancel()
+
+    async def _pass_on_stop(self, stream: Stream) -> None:
+        await self._stop.wait()
+        if self._is_to_be_stopped:
+            stream.note({"kill": "all"})
+
+    async def _end_lingering(self, stream: Stream) -> None:
+        await self._reported.wait()
+        await wait_until_finished(self._store, self._machines, self.machine, lambda: self.run)
+        self._lingered = True
+        stream.note({"kill": "leader"})
+
+    async def _take_lines(self, cut: Iterable[tuple[bytes, bool]], redactor: Redactor) -> bytes:
+        """Returns the lines to store. What they report goes into the run's record, which is never truncated."""
+        lines: list[bytes] = []
+        facts: dict[str, object] = {}
+        denials: list[dict[str, str]] = []
+        notices: list[str] = []
+        for raw, whole in cut:
+            line, event = prepare_line(raw, whole, redactor, self._cap, events=self._adapter.prints_events)
+            lines.append(line)
+            if not self._adapter.is_heartbeat(event):
+                self.last_output = anyio.current_time()
+            if report := self._adapter.report(event):
+                report = self._result.with_its_summary(report)
+                facts |= self._facts_in(report)
+                denials += [
+                    {key: self._clean(text, 200) for key, text in it.items()} for it in report.denials[:_MOST_REMARKS]
+                ]
+            if event.get("type") == NOTICE_EVENT:
+                notices.append(self._clean(text_of(event.get("message")), _MAX_REASON))
+        if denials or notices:
+            facts |= {"denials": _added(self.run.denials, denials), "notices": _added(self.run.notices, notices)}
+        if facts:
+            await self._update(**facts)
+        if facts.get("reported_ok") is not None:
+            self._reported.set()
+        return b"".join(lines)
+
+    def _facts_in(self, report: Report) -> dict[str, object]:
+        facts: dict[str, object] = {"resets_at": report.resets_at} if report.resets_at else {}
+        if report.at_work:
+            facts["reported_ok"] = None
+        if report.background is not None:
+            facts["background"] = report.background
+        if report.conversation and _CONVERSATION.fullmatch(report.conversation):
+            facts["conversation"] = report.conversation
+        if report.result is not None:
+            facts["result"] = self._clean(report.result, MAX_RESULT)
+            if self.run.out:
+                is_exact = facts["result"] == report.result
+                facts["sealed_result"] = None if is_exact else self._typed.seal(self.box, report.result)
+        if report.ok is not None:
+            reason = self._clean(report.reason, _MAX_REASON)
+            payer = self._secrets.payer(self.box.user_id, self.box.workspace, self._adapter.credentials)
+            if report.credential_rejected and payer:
+                scope = f"-w {payer.workspace} " if payer.workspace else ""
+                fix = f"set a valid one with ssh cli@HOST secret set {scope}{payer.name}"
+                reason = f"the model's API rejected the credential — {fix}"
+            facts |= {"reported_ok": report.ok, "reason": reason, "rate_limited": report.rate_limited}
+        return facts
+
+    async def _update(self, **changes: object) -> None:
+        self.run = await self._store.runs.update(self.run.id, **changes) or self.run
+        self._events.publish(Topic.run(self.run.id))
+
+    async def _conclude(self, result: Message) -> Verdict:
+        verdict, notices = self._judge(result), []
+        if self._lingered and self.run.background:
+            notices.append("the agent's background commands had gone quiet, so the run did not wait for them")
+        if "exit" in result and _Ending.model_validate(result).oom_kills > 0:
+            shortage = _out_of_memory(self.box.size)
+            notices.append(shortage)
+            await self._update(memory_shortage=shortage)
+            if verdict.outcome in (Status.FAILED, Status.TIMED_OUT):
+                verdict = replace(verdict, reason=join_messages(shortage, verdict.reason))
+        if notices:
+            await self._update(notices=_added(notices, self.run.notices))
+        return verdict
+
+    def _judge(self, result: Message) -> Verdict:
+        """Success takes a clean exit and a last report without an error. An interrupted agent exits 0 too."""
+        if (running := self._machines.running.get(self.machine.id)) and running.quiescing:
+            return _cut_short(running.reason)
+        if self._is_to_be_stopped:
+            return self._stopped()
+        if result.get("unknown"):
+            return _cut_short("the box booted from its disk") if self.run.launched else NEVER_LAUNCHED
+        end = _Ending.model_validate(result)
+        code = 0 if self._lingered else end.exit
+        if not self._adapter.prints_events:
+            return Verdict(Status.FAILED, code, f"it exited {code}") if code else Verdict(Status.DONE, 0)
+        if code == 0 and self.run.reported_ok:
+            return Verdict(Status.DONE, 0)
+        if self.run.rate_limited:
+            when = self.run.resets_at and time.strftime("after %Y-%m-%d %H:%M UTC", time.gmtime(self.run.resets_at))
+            return Verdict(
+                Status.RATE_LIMITED, RATE_LIMITED, f"usage limit reached; continue {self.box.name} {when or 'later'}"
+            )
+        last_error = self._clean(end.errors, MAX_RESULT).strip().rpartition("\n")[2][:_MAX_REASON]
+        how = f"was killed by signal {code - 128}" if code > 128 else f"exited {code}"
+        fallback = f"the agent {how}{'' if self.run.reported_ok else ' without a result'}"
+        return Verdict(
+            Status.FAILED, code or 1, self.run.reason or (f"{fallback}: {last_error}" if last_error else fallback)
+        )
+
+    def _clean(self, text: str, most: int) -> str:
+        return self._secrets.mask(self.box.user_id, text)[:most]

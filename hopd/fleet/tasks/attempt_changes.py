@@ -1,0 +1,76 @@
+"""What `continue` and `retry` may change of a task, from their attempt on."""
+
+import math
+from dataclasses import dataclass
+
+from hopd.core.errors import OptionError, RefusedError, UsageError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.base.durations import is_never, seconds
+from hopd.fleet.runs.launch import SHELL
+from hopd.fleet.tasks.task_options import Amount, budget, spelled
+from hopd.store.queries import Store
+from hopd.store.records import Box, Options
+from hopd.store.task_records import Attempt, Task
+
+
+@dataclass(frozen=True)
+class Changes:
+    """None leaves a thing as it is."""
+
+    model: str | None = None
+    timeout: float | None = None
+    """Infinite for `never`, which takes the limit away."""
+    check: str | None = None
+    max_cost: float | None = None
+    batch_cost: float | None = None
+
+    @classmethod
+    def parse(
+        cls, model: str | None, timeout: Amount, check: str | None, max_cost: Amount, batch_cost: Amount
+    ) -> "Changes":
+        if model is not None and (not model.strip() or "\0" in model):
+            raise OptionError("--model", "needs a model's name", "give one, or leave --model out")
+        if check is not None and not check.strip():
+            raise OptionError("--check", "has no command", "give one, or leave --check out")
+        limit = math.inf if is_never(spelled(timeout)) else seconds(spelled(timeout), "--timeout")
+        return cls(model, limit, check, budget(max_cost, "--max-cost"), budget(batch_cost, "--batch-cost"))
+
+    @property
+    def sets_a_budget(self) -> bool:
+        return self.max_cost is not None or self.batch_cost is not None
+
+    def applied_to(self, options: Options) -> Options:
+        return options.model_copy(update={"model": self.model or options.model})
+
+    def timeout_after(self, before: float | None) -> float | None:
+        return None if self.timeout == math.inf else self.timeout or before
+
+    def fields_after(self, box: Box, task: Task, last: Attempt, typed: TypedText) -> dict[str, object]:
+        """Those of the next attempt."""
+        if self.model and task.agent == SHELL:
+            raise UsageError(f"--model is for an agent, and the task of {box.name} is a command", "leave it out")
+        fields: dict[str, object] = {
+            "options": self.applied_to(last.options),
+            "timeout": self.timeout_after(last.timeout),
+        }
+        if self.check is not None:
+            fields["check_command"], fields["sealed_check"] = typed.store(box, self.check)
+        return fields
+
+    async def check_budgets(self, store: Store, who: Principal, box: Box) -> None:
+        if self.batch_cost is None:
+            return
+        if await store.batches.of_box(box.id) is None:
+            raise UsageError(f"{box.name} is in no batch", "give --max-cost instead of --batch-cost")
+        if await store.batches.shares_a_budget_beyond(who.boxes, box.id):
+            raise RefusedError(f"the batch of {box.name} has boxes that are not for this credential", "ask its owner")
+
+    async def set_budgets(self, store: Store, who: Principal, box: Box) -> None:
+        """Also lets a batch that was stopped at its budget ask its owner again."""
+        if self.max_cost is not None:
+            await store.boxes.set_budget(box.id, self.max_cost)
+        if not await store.batches.shares_a_budget_beyond(who.boxes, box.id):
+            await store.batches.set_stopped(box.id, False)
+            if self.batch_cost is not None and (batch := await store.batches.of_box(box.id)):
+                await store.batches.change_budget(batch.id, self.batch_cost)

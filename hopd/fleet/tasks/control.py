@@ -1,0 +1,202 @@
+"""What an owner does with a box's work, whether that is a run, a delegation or a session."""
+
+import secrets
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+
+from hopd.core.concurrency import Background
+from hopd.core.errors import NotFoundError, TimedOutError, UsageError
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.progress import Progress
+from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
+from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL, Launcher, RunRequest
+from hopd.fleet.runs.service import Runs
+from hopd.fleet.runs.sessions import Sessions
+from hopd.fleet.runs.status import BAD_OUTCOMES, status_of
+from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.tasks.attempt_changes import Changes
+from hopd.fleet.tasks.reopening import Reopening, check_needs_rebuilding, still_at_work
+from hopd.fleet.tasks.stopping import Stopped, WorkStopper
+from hopd.store.queries import Store
+from hopd.store.records import Box, Options, Run, State, Status
+
+_WAIT_PAUSE = 0.05
+_NO_CHANGES = Changes()
+
+
+@dataclass
+class Work(Operations):
+    _store: Store
+    _lifecycle: BoxLifecycle
+    _launcher: Launcher
+    _runs: Runs
+    _sessions: Sessions
+    _stopper: WorkStopper
+    _workdirs: Workdirs
+    _reopening: Reopening
+    _events: Events
+    _background: Background
+
+    @operation(Action.FIND)
+    def check_can_run(self, who: Principal, box: Box) -> None:
+        """Raises RefusedError unless the box, which need not exist yet, has an agent and a credential for it."""
+        self._launcher.check_can_run(box)
+
+    @operation(Action.READ)
+    async def wait(self, who: Principal, boxes: list[Box], timeout: float | None = None) -> None:
+        """Until none of the boxes is busy. One that is removed meanwhile is not. Raises TimedOutError."""
+        with anyio.move_on_after(timeout):
+            async for _ in self._events.follow(*(Topic.box(box.id) for box in boxes), pause=_WAIT_PAUSE):
+                if not await self._store.work.busy_among([box.id for box in boxes]):
+                    return
+        raise TimedOutError("they are still at work", "wait again")
+
+    @operation(Action.READ)
+    async def wait_for_start(self, who: Principal, box: Box) -> None:
+        """Until a delegated task has its run, or will never have one."""
+        async for _ in self._events.follow(Topic.box(box.id)):
+            if not await self._store.delegations.awaits_its_run(box.id):
+                return
+
+    @operation(Action.WORK)
+    async def stop(self, who: Principal, box: Box) -> Stopped:
+        return await self._stopper.stop(box)
+
+    @operation(Action.WORK)
+    async def stop_all(self, who: Principal, boxes: list[Box]) -> list[Box]:
+        """Returns those that were at work."""
+        return await self._stopper.stop_all(boxes)
+
+    @operation(Action.WORK)
+    async def continue_run(
+        self,
+        who: Principal,
+        box: Box,
+        text: str | None,
+        progress: Progress,
+        fork: str | None = None,
+        changes: Changes = _NO_CHANGES,
+    ) -> None:
+        """Picks up the conversation of the box's latest agent run. An archived box is rebuilt, from `fork` if given."""
+        if box.state is not State.ARCHIVED:
+            check_enterable(box)
+        check_needs_rebuilding(box, fork)
+        run = await self._run_to_continue(box)
+        if run and run.outcome is None:
+            raise still_at_work(box)
+        has_a_task = await self._store.delegations.errand(box.id) is not None
+        if has_a_task and (box.state is State.ARCHIVED or run is None or run.role == "delegated"):
+            await self._check_changes(who, box, changes, has_an_agent=bool(run and run.conversation))
+            follow_up = partial(self._reopening.follow_up, who, box, text, changes, fork, progress)
+            await self._background.run_to_completion(follow_up)
+        elif run and run.conversation:
+            check_enterable(box)
+            await self._check_changes(who, box, changes, has_an_agent=True)
+            await self._continue_own(who, box, run, text or CONTINUE_PROMPT, changes, progress)
+        else:
+            raise NotFoundError(f"{box.name} has no conversation to go on with", "start one with box-guest agent")
+
+    async def _check_changes(self, who: Principal, box: Box, changes: Changes, *, has_an_agent: bool) -> None:
+        if has_an_agent:
+            self._launcher.check_can_run(box)
+        if changes.sets_a_budget:
+            self._launcher.check_can_keep_a_budget(box)
+        await changes.check_budgets(self._store, who, box)
+
+    async def _continue_own(
+        self, who: Principal, box: Box, run: Run, prompt: str, changes: Changes, progress: Progress
+    ) -> None:
+        """For a conversation that is no part of a delegated task."""
+        if changes.check is not None:
+            raise UsageError(
+                f"--check is for a delegated task, and this conversation of {box.name} is none", "leave it out"
+            )
+        if run.session_id and (changes.model or changes.timeout):
+            raise UsageError("a session keeps its model, and has no time limit", "leave out --model and --timeout")
+        await changes.set_budgets(self._store, who, box)
+        if run.session_id:
+            await self._sessions.send(box, run.session_id, prompt)
+            return
+        request = RunRequest(
+            secrets.token_hex(12),
+            prompt,
+            changes.applied_to(run.options),
+            out=run.out,
+            conversation=run.conversation,
+            timeout=changes.timeout_after(None),
+        )
+        async with self._lifecycle.visit(box, progress):
+            await self._workdirs.describe(box, run.options.cwd)  # Refuses a folder that is gone.
+            await self._runs.start(box, request)
+
+    async def _run_to_continue(self, box: Box) -> Run | None:
+        """The latest by an agent. A session that has ended is passed over, if there is an earlier conversation."""
+        runs = self._store.runs
+        run = await runs.latest_by_an_agent(box.id, SHELL)
+        if run and run.session_id and run.outcome and not await self._store.sessions.active(box.id):
+            earlier = [await runs.latest_with_a_conversation(box.id, role) for role in ("delegated", "own")]
+            return max(filter(None, earlier), key=lambda it: it.number, default=run)
+        return run
+
+    @operation(Action.WORK)
+    async def follow_up(self, who: Principal, box: Box, text: str, progress: Progress) -> None:
+        """Gives the box's agent more to do: in its session, else in its latest conversation, else in a new session."""
+        if session := await self._store.sessions.active(box.id):
+            return await self._sessions.send(box, session.id, text)
+        run = await self._run_to_continue(box)
+        if box.state is State.ARCHIVED or (run and run.role != "turn" and (run.conversation or not run.outcome)):
+            return await self.continue_run(who, box, text, progress)
+        await self._sessions.start(box, run.options if run else Options(), text)
+        return None
+
+    @operation(Action.WORK, Action.CREATE)
+    async def retry(
+        self,
+        who: Principal,
+        boxes: list[Box],
+        statuses: list[Status],
+        changes: Changes,
+        progress: Progress,
+        *,
+        are_named: bool,
+        fork: str | None = None,
+    ) -> list[Box]:
+        """Runs each task that has one of the statuses, if any are given, again from its beginning. Returns those.
+
+        Boxes that were chosen by a label are passed over if they have no task, or are at work.
+        """
+        chosen = []
+        for facts in await self._store.reports.facts([box.id for box in boxes]):
+            box, task = facts.box, facts.delegation.task if facts.delegation else None
+            if statuses and (status := status_of(facts).status) not in statuses:
+                if status in BAD_OUTCOMES and Status.FAILED in statuses:
+                    progress(f"passing over {box.name}, which is {status}; --status {status} takes it too")
+                continue
+            if not are_named and (task is None or facts.busy):
+                progress(f"passing over {box.name}, which {'is still at work' if task else 'has no delegated task'}")
+                continue
+            await self._check_changes(who, box, changes, has_an_agent=task is not None and task.agent != SHELL)
+            chosen.append(box)
+        if chosen:
+            await self._background.run_to_completion(
+                partial(self._reopening.retry, who, chosen, changes, fork, progress)
+            )
+        return chosen
+
+    @operation(Action.WORK)
+    async def push(
+        self, who: Principal, box: Box, progress: Progress, fork: str | None = None, *, no_verify: bool = False
+    ) -> str:
+        """Has a finished task's work pushed, as it is now, and returns the name of its branch.
+
+        An archived box is rebuilt for it. With `no_verify`, neither a secret nor a hook holds the push back.
+        """
+        if no_verify:
+            who.require(Action.OVERRIDE)
+        if box.state is not State.ARCHIVED:
+            check_enterable(box)
+        push = partial(self._reopening.push, who, box, fork, progress, no_verify=no_verify)
+        return await self._background.run_to_completion(push)

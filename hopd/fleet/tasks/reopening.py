@@ -1,0 +1,231 @@
+"""Takes up a task that has ended: to follow it up, to run it again, or to push its work."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from hopd.core.errors import NotFoundError, RefusedError, UsageError
+from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.base.progress import Progress
+from hopd.fleet.boxes.activity import Activities
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.errands.errand import is_in_use
+from hopd.fleet.machines.manager import Machines
+from hopd.fleet.runs.launch import CONTINUE_PROMPT
+from hopd.fleet.saves.history import History
+from hopd.fleet.saves.kept_disks import KeptDisks
+from hopd.fleet.saves.save_files import SaveFiles
+from hopd.fleet.tasks.attempt_changes import Changes
+from hopd.fleet.tasks.rebuilds import Rebuild, Rebuilds
+from hopd.store.queries import Store
+from hopd.store.records import Box, State, Status
+from hopd.store.task_records import Attempt, AttemptKind, Delegation, Errand, Phase
+
+
+def still_at_work(box: Box) -> RefusedError:
+    return RefusedError(f"{box.name} is still at work", f"wait {box.name}")
+
+
+def check_needs_rebuilding(box: Box, fork: str | None) -> None:
+    if fork and box.state is not State.ARCHIVED:
+        raise UsageError(f"{box.name} is not archived, so nothing has to be rebuilt", "leave out --fork")
+
+
+@dataclass
+class Reopening:
+    """The caller sees that each method runs to its end, even if its client leaves."""
+
+    _store: Store
+    _machines: Machines
+    _lifecycle: BoxLifecycle
+    _activity: Activities
+    _rebuilds: Rebuilds
+    _kept_disks: KeptDisks
+    _saves: SaveFiles
+    _typed: TypedText
+    _clock: Clock
+
+    async def _read(self, box: Box) -> tuple[Box, Delegation, History]:
+        """The box and its task as of one instant."""
+        async with self._store.transaction(write=False):
+            if (current := await self._store.boxes.get(box.id)) is None:
+                raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
+            if (delegation := await self._store.delegations.of(box.id)) is None:
+                raise NotFoundError(f"{box.name} has no delegated task", "hand one out with delegate")
+            return current, delegation, await History.read(self._store, box)
+
+    async def _next_errand(self, box: Box, seen: Errand, **changes: object) -> Errand:
+        """In a transaction. Refuses if another command has taken up the task since `seen` was read."""
+        if (errand := await self._store.delegations.errand(box.id)) is None:
+            raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
+        if (errand.number, errand.phase, errand.cancelled) != (seen.number, seen.phase, seen.cancelled):
+            raise still_at_work(box)
+        # What a visitor wrote after the last save will be in the next.
+        return errand.followed_by(visited="during" if errand.visited == "after" else errand.visited, **changes)
+
+    def _begin_attempt(
+        self, who: Principal, box: Box, seen: Errand, attempt: Attempt, changes: Changes, **fields: object
+    ) -> Callable[[], Awaitable[Errand]]:
+        async def begin() -> Errand:
+            errand = await self._next_errand(box, seen, attempt=attempt.number, **fields)
+            await self._store.delegations.add(attempt)
+            await self._store.asks.withdraw_closing(box.id, self._clock())
+            await changes.set_budgets(self._store, who, box)
+            return errand
+
+        return begin
+
+    async def follow_up(
+        self, who: Principal, box: Box, text: str | None, changes: Changes, fork: str | None, progress: Progress
+    ) -> None:
+        box, delegation, history = await self._read(box)
+        errand, latest = delegation.errand, history.latest
+        is_parked = errand.phase is Phase.PARKED and not errand.is_abandoned
+        if errand.phase is not Phase.FINISHED and not is_parked:
+            raise still_at_work(box)
+        check_needs_rebuilding(box, fork)
+        last = history.last_that_began if box.state is State.ARCHIVED else latest
+        if history.conversation_at(last.number) is None:
+            raise NotFoundError(
+                f"{box.name} has no conversation to go on with", f"retry {box.name} runs its task again"
+            )
+        parent = await self._save_to_restore(box, history, last) if box.state is State.ARCHIVED else latest.number
+        prompt, sealed = self._typed.store(box, text or self._undelivered_prompt(box, history) or CONTINUE_PROMPT)
+        fields = changes.fields_after(box, delegation.task, latest, self._typed)
+        attempt = history.next_attempt(
+            AttemptKind.FOLLOW_UP, parent, self._clock(), prompt=prompt, sealed_prompt=sealed, **fields
+        )
+        if box.state is State.ARCHIVED:
+            begin = self._begin_attempt(who, box, errand, attempt, changes, restores=parent)
+            await self._rebuild(who, box, delegation, begin, parent, fork, progress)
+            return
+        needs_a_start = bool(attempt.check_command or delegation.task.plan.push)
+        async with (
+            self._rebuilds.renewing_start(who, box, errand, progress, needs_a_start) as start,
+            self._store.transaction(),
+        ):
+            await self._reopen_in_place(box, await self._begin_attempt(who, box, errand, attempt, changes, **start)())
+            if is_parked and (work := history.work_of(latest)):
+                await self._store.delegations.end_attempt(latest, Status.RATE_LIMITED, work.reason, self._clock())
+
+    def _undelivered_prompt(self, box: Box, history: History) -> str | None:
+        """The text of a follow-up that was stopped, or failed, before its run began."""
+        latest = history.latest
+        if history.work_of(latest) or latest.kind is AttemptKind.RETRY:
+            return None
+        return self._typed.exact(box, latest.prompt, latest.sealed_prompt)
+
+    async def _reopen_in_place(self, box: Box, errand: Errand) -> None:
+        current = await self._store.boxes.get(box.id)
+        if current is None or current.state is State.ARCHIVED or await self._store.delegations.is_rebuilding(box.id):
+            raise still_at_work(box)  # A retry is giving it a new machine.
+        await self._store.delegations.begin_errand(errand)
+
+    async def _save_to_restore(self, box: Box, history: History, last: Attempt) -> int:
+        for save in history.saves_behind(last.number):
+            is_there = not save.has_failed and self._saves.has(box, save.attempt)
+            if is_there and not (await self._saves.describe(box, save.attempt)).has_only_a_patch:
+                return save.attempt
+        hint = f"its work is in show, log and diff; retry {box.name} runs its task again"
+        raise RefusedError(f"{box.name} is archived, without what it would take to rebuild it", hint)
+
+    async def _rebuild(
+        self,
+        who: Principal,
+        box: Box,
+        delegation: Delegation,
+        begin: Callable[[], Awaitable[Errand]],
+        restores: int,
+        fork: str | None,
+        progress: Progress,
+    ) -> None:
+        branch = (await self._saves.describe(box, restores)).main_branch
+        is_whole = branch is not None and (bool(branch.origin) or not branch.needs)
+        rebuild = Rebuild(box, delegation, begin, fork, can_do_without_its_source=is_whole)
+        async with self._rebuilds.queueing(who, [rebuild], progress):
+            pass
+
+    async def push(self, who: Principal, box: Box, fork: str | None, progress: Progress, *, no_verify: bool) -> str:
+        """Returns the name of the branch."""
+        if await self._store.work.is_busy(box.id):
+            raise still_at_work(box)
+        no_branch = NotFoundError(f"{box.name} has no saved branch", "one is saved when a task in a repository ends")
+        if await self._store.delegations.errand(box.id) is None:
+            raise no_branch
+        box, delegation, history = await self._read(box)
+        if delegation.errand.phase is not Phase.FINISHED:
+            raise still_at_work(box)
+        check_needs_rebuilding(box, fork)
+        save = next(iter(history.saves_behind(history.last_that_began.number)), None)
+        if save is None or save.head_commit is None:
+            raise no_branch
+        begin = partial(
+            self._next_errand, box, delegation.errand, attempt=save.attempt, only_pushes=True, no_verify=no_verify
+        )
+        if box.state is not State.ARCHIVED:
+            async with (
+                self._rebuilds.renewing_start(who, box, delegation.errand, progress) as start,
+                self._store.transaction(),
+            ):
+                await self._reopen_in_place(box, await begin(**start))
+        elif save.branch_is_empty and not save.commits:
+            raise RefusedError(f"{box.name} changed nothing, so there is nothing to push", f"show {box.name} says why")
+        elif save.has_origin is False:
+            raise RefusedError("its repository has no remote called origin", f"use git fetch {box.name}@HOST:FOLDER")
+        else:
+            await self._rebuild(
+                who, box, delegation, partial(begin, restores=save.attempt), save.attempt, fork, progress
+            )
+        return delegation.task.branch
+
+    async def retry(
+        self, who: Principal, boxes: list[Box], changes: Changes, fork: str | None, progress: Progress
+    ) -> None:
+        """All are queued or none is."""
+        rebuilds = [await self._plan_retry(who, box, changes, fork) for box in boxes]
+        async with self._rebuilds.queueing(who, rebuilds, progress):
+            for rebuild in rebuilds:
+                if rebuild.box.state is not State.ARCHIVED:
+                    await self._lifecycle.with_lock(rebuild.box, partial(self._give_up_disk, rebuild, progress))
+
+    async def _plan_retry(self, who: Principal, box: Box, changes: Changes, fork: str | None) -> Rebuild:
+        box, delegation, history = await self._read(box)
+        task, errand = delegation.task, delegation.errand
+        if errand.phase is not Phase.FINISHED:
+            raise still_at_work(box)
+        await self._check_not_in_use(box)
+        self._typed.exact(box, task.text, task.sealed_text)  # Refuses a text whose key has been lost.
+        fields = changes.fields_after(box, task, history.latest, self._typed)
+        attempt = history.next_attempt(
+            AttemptKind.RETRY, None, self._clock(), prompt=task.text, sealed_prompt=task.sealed_text, **fields
+        )
+        has_ever_begun = any(run.role == "delegated" for run in history.runs)
+        begin = self._begin_attempt(who, box, errand, attempt, changes)
+        return Rebuild(box, delegation, begin, fork, prefers_its_start=has_ever_begun)
+
+    async def _check_not_in_use(self, box: Box) -> None:
+        if await is_in_use(self._store, self._activity, box):
+            hint = "a retry gives it a new machine, so first log out and end its session"
+            raise RefusedError(f"{box.name} is in use", hint)
+
+    async def _give_up_disk(self, rebuild: Rebuild, progress: Progress, box: Box) -> None:
+        """Under the box's lock. A disk that may hold anything which no save does becomes a snapshot first."""
+        _, delegation, history = await self._read(box)
+        errand = delegation.errand
+        if errand.number != rebuild.delegation.errand.number:
+            raise still_at_work(box)
+        if box.state is State.ARCHIVED:
+            return
+        await self._check_not_in_use(box)
+        has_stragglers = delegation.save is not None and delegation.save.stragglers
+        lacks_a_save = history.work_of(delegation.attempt) and not history.save_of(delegation.attempt)
+        has_unsaved_work = bool(errand.unsaved or lacks_a_save)
+        may_hold_more = has_unsaved_work or delegation.task.keep or errand.visited or has_stragglers
+        if may_hold_more and not errand.rebuilding:
+            await self._kept_disks.keep_locked(box, history.latest.number, progress, has_unsaved_work=has_unsaved_work)
+        # From here on nobody can enter this machine, and no follow-up can begin in it.
+        if not await self._store.delegations.give_up_machine(errand):
+            raise still_at_work(box)
+        await self._machines.archive(box)

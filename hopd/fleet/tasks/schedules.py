@@ -1,0 +1,146 @@
+"""Task files that are applied again and again. A time that was missed is made up for once."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+
+from hopd.core.concurrency import task_group
+from hopd.core.errors import HopdError, NotFoundError, RefusedError, suggest
+from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.clock import LONGEST_WAIT, Clock
+from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.locks import Locks
+from hopd.fleet.base.names import check_name
+from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.base.timetable import Timetable
+from hopd.fleet.inbox.notifications import Notifier
+from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.tasks.delegations import Accepted, Delegations
+from hopd.fleet.tasks.task_file import TaskFile, read_task_file
+from hopd.store.queries import Store
+from hopd.store.records import Schedule, Timing
+from hopd.store.sealing import Sealer, schedule_place
+
+MAX_SCHEDULES = 100
+
+
+@dataclass
+class ScheduleRunner:
+    _store: Store
+    _delegations: Delegations
+    _capacity: Capacity
+    _secrets: SecretStore
+    _sealer: Sealer
+    _notifier: Notifier
+    _locks: Locks
+    _events: Events
+    _clock: Clock
+
+    async def run_forever(self) -> None:
+        while not self._capacity.closed:
+            changed = self._events.watch(Topic.rows("schedules"))
+            async with task_group() as group:
+                for schedule in await self._store.schedules.due(self._clock()):
+                    group.start_soon(self._apply_due, schedule)
+            soonest = await self._store.schedules.next_due()
+            with anyio.move_on_after(soonest and min(soonest - self._clock(), LONGEST_WAIT)):
+                await changed.wait()
+
+    async def _apply_due(self, schedule: Schedule) -> None:
+        """Its next time is stored together with its tasks, so that no crash starts them twice or not at all."""
+        timetable, now, schedules = Timetable(schedule.timing), self._clock(), self._store.schedules
+        advance = partial(schedules.advance, schedule, timetable.next_after(now, schedule.next_at))
+        user = await self._store.users.get(schedule.user_id)
+        try:
+            if user is None:
+                raise NotFoundError("its owner is gone")
+            await self.apply(Principal.of_user(user, None), schedule, ignore_progress, advance)
+        except HopdError as error:
+            if self._capacity.closed:
+                return
+            failure = self._secrets.mask(schedule.user_id, str(error))[:500]
+            async with self._store.transaction():
+                await advance()
+                await schedules.record(schedule, now, failure)
+                await self._notifier.notify_user(
+                    schedule.user_id, f"the schedule {schedule.name} started nothing", failure
+                )
+
+    async def apply(
+        self,
+        who: Principal,
+        schedule: Schedule,
+        progress: Progress,
+        advance: Callable[[], Awaitable[None]] | None = None,
+    ) -> list[Accepted]:
+        file = read_task_file(self._sealer.open(schedule.sealed, schedule_place(schedule.user_id, schedule.name)))
+
+        async def record() -> None:
+            await self._store.schedules.record(schedule, self._clock(), "")
+            if advance:
+                await advance()
+
+        async def apply() -> list[Accepted]:
+            requests = file.stamped(await self._free_stamp(who, schedule, file))
+            return await self._delegations.delegate(who, requests, progress, file.limits, record)
+
+        return await self._locks.run_locked(("schedules", who.user_id), apply)
+
+    async def _free_stamp(self, who: Principal, schedule: Schedule, file: TaskFile) -> str:
+        """The minute, and the second too if that minute has been used."""
+        while True:
+            moment = Timetable(schedule.timing).local(self._clock())
+            for stamp in (f"{moment:%Y%m%d-%H%M}", f"{moment:%Y%m%d-%H%M%S}"):
+                if not await self._store.delegations.any_key(who.user_id, [it.key for it in file.stamped(stamp)]):
+                    return stamp
+            await anyio.sleep(1)
+
+
+@dataclass
+class Schedules(Operations):
+    _store: Store
+    _delegations: Delegations
+    _runner: ScheduleRunner
+    _sealer: Sealer
+    _clock: Clock
+
+    @operation(Action.ACCOUNT, Action.CREATE, Action.WORK)
+    async def set(self, who: Principal, name: str, timing: Timing, data: bytes) -> Schedule:
+        """The file is tried now, so that a mistake shows before the night."""
+        name, file, now = check_name(name, "schedule"), read_task_file(data), self._clock()
+        await self._delegations.plan(who, file.stamped("00000000-000000"), file.limits)
+        schedule = Schedule(
+            user_id=who.user_id,
+            name=name,
+            timing=timing,
+            sealed=self._sealer.seal(data, schedule_place(who.user_id, name)),
+            tasks=len(file.requests),
+            next_at=Timetable(timing).next_after(now, now),
+        )
+        async with self._store.transaction():
+            if sum(it.name != name for it in await self._store.schedules.of(who.user_id)) >= MAX_SCHEDULES:
+                raise RefusedError(f"a user may have {MAX_SCHEDULES} schedules", "remove one with schedule rm")
+            await self._store.schedules.put(schedule)
+        return schedule
+
+    @operation(Action.ACCOUNT)
+    async def all(self, who: Principal) -> list[Schedule]:
+        return await self._store.schedules.of(who.user_id)
+
+    @operation(Action.ACCOUNT, Action.CREATE, Action.WORK)
+    async def run(self, who: Principal, name: str, progress: Progress) -> list[Accepted]:
+        """Now, beside its usual times."""
+        return await self._runner.apply(who, await self._find(who, name), progress)
+
+    @operation(Action.ACCOUNT)
+    async def remove(self, who: Principal, name: str) -> None:
+        await self._store.schedules.delete(await self._find(who, name))
+
+    async def _find(self, who: Principal, name: str) -> Schedule:
+        found = {it.name: it for it in await self._store.schedules.of(who.user_id)}
+        if name.lower() not in found:
+            raise NotFoundError(f"there is no schedule {name[:60]!r}", suggest(name, found, "schedule ls lists them"))
+        return found[name.lower()]

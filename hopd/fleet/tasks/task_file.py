@@ -1,0 +1,151 @@
+"""The TOML file of `apply` and `schedule`."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from hopd.core.errors import HopdError, UsageError, suggest
+from hopd.fleet.base.exact_text import exact_text
+from hopd.fleet.base.names import CONTROL_LOGIN
+from hopd.fleet.tasks.task_options import Amount, BatchLimits, DelegationRequest, TaskOptions, pairs_of
+
+MAX_FILE = 1024 * 1024
+MAX_TASKS = 1000
+_LONGEST_NAME = 40
+_BATCH_KEYS = ("parallel", "batch_cost")
+# tomllib's memory grows with the square of a key's parts.
+_MOST_KEY_PARTS = 16
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?m)^[ \t]*+\[{{0,2}}+{_KEY_PART}(?:\.{_KEY_PART}){{{_MOST_KEY_PARTS},}}+[=\]]")
+_ODD_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f\u3000", " " * 5, "\u200b\u2060\ufeff")
+M = TypeVar("M", bound=BaseModel)
+
+
+class _WrittenNumber(float):
+    """Remembers how it was written, since 3.10 in a variable or a label is not 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    parallel: int | None = None
+    batch_cost: Amount = None
+    defaults: dict[str, Any] = {}
+    task: list[dict[str, Any]] = []
+
+
+class _Task(TaskOptions):
+    key: str = Field(min_length=1, max_length=200)
+    task: str
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    requests: list[DelegationRequest]
+    limits: BatchLimits
+
+    def stamped(self, stamp: str) -> list[DelegationRequest]:
+        """With that added to each key and name, which is cut to leave room for it and for a copy's number."""
+
+        def name(stem: str | None) -> str | None:
+            return stem and f"{stem[: _LONGEST_NAME - len(stamp) - 5]}-{stamp}"
+
+        return [
+            replace(it, key=f"{it.key}-{stamp}", name=None, name_if_free=name(it.name or it.name_if_free))
+            for it in self.requests
+        ]
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Says which of many tasks an error is about."""
+    try:
+        yield
+    except HopdError as error:
+        if where:
+            error.message = f"{where}: {error.message}"
+        raise
+
+
+def read_task_file(data: bytes) -> TaskFile:
+    document = _parse(data)
+    defaults = document.get("defaults")
+    if isinstance(defaults, dict):
+        document = {key: defaults.pop(key) for key in _BATCH_KEYS if key in defaults} | document
+    file = _validated(_File, document, "the file")
+    if not 0 < len(file.task) <= MAX_TASKS:
+        raise UsageError(
+            f"a file has 1 to {MAX_TASKS:,} tasks", 'start each with [[task]], and give it key = "…" and task = "…"'
+        )
+    shared = _validated(TaskOptions, file.defaults, "[defaults]")
+    requests: dict[str, DelegationRequest] = {}
+    for number, fields in enumerate(file.task, 1):
+        where = f"task {number}" + (f" ({fields['key']!r:.60})" if "key" in fields else "")
+        own = _validated(_Task, fields, where)
+        changes = own.model_dump(exclude_unset=True, exclude={"key", "task"})
+        changes |= {name: pairs_of(getattr(shared, name)) + pairs_of(getattr(own, name)) for name in ("label", "env")}
+        if own.key in requests:
+            raise UsageError(f"{where}: an earlier task has that key", "give each its own")
+        with naming(where):
+            request = shared.model_copy(update=changes).request(own.task)
+        can_be_a_name = re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", own.key, re.ASCII) and own.key.lower() != CONTROL_LOGIN
+        requests[own.key] = replace(
+            request, key=own.key, name_if_free=own.key.lower() if can_be_a_name else None, where=where
+        )
+    return TaskFile(list(requests.values()), BatchLimits.parse(file.parallel, file.batch_cost))
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_FILE:
+        raise UsageError("a task file is at most 1 MiB", "split it")
+    text = _as_toml(exact_text(data, "the task file"))
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise UsageError(f"line {line} of the task file has a key of over {_MOST_KEY_PARTS} parts", "shorten it")
+    try:
+        return tomllib.loads(text, parse_float=_WrittenNumber)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"the task file is not valid TOML: {error}", _likely_cause(text)) from None
+
+
+def _as_toml(text: str) -> str:
+    """Undoes what an old editor or a chat leaves around a file. TOML allows neither, so no valid file is changed."""
+    text = re.sub(r"\r(?!\n)", "\n", text)
+    if fenced := re.fullmatch(r"(\s*)```\w*[ \t\r]*(\n.*\n)[ \t]*```\s*", text, re.DOTALL):
+        return fenced[1] + fenced[2]  # Each line keeps its number.
+    return text
+
+
+def _likely_cause(text: str) -> str:
+    """Returns the hint for a file that does not parse."""
+    try:
+        tomllib.loads(text.translate(_ODD_SPACES))
+    except (ValueError, RecursionError):
+        return 'write text in straight quotes, as in task = "…", or in triple quotes if it has several lines'
+    return "there is a no-break or invisible space there, as from a web page; type that space again"
+
+
+def _validated(kind: type[M], fields: dict[str, Any], where: str) -> M:
+    for pairs in (fields.get(name) for name in ("env", "label", "labels")):
+        if isinstance(pairs, dict):
+            pairs |= {key: value.text for key, value in pairs.items() if isinstance(value, _WrittenNumber)}
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as failure:
+        error = min(failure.errors(), key=lambda it: it["type"] != "extra_forbidden")
+    key = str(error["loc"][0])[:60]
+    if error["type"] == "extra_forbidden":
+        hint = suggest(key, kind.model_fields, "options of delegate go under [defaults] or [[task]], with _ for -")
+        hint = "put it at the top of the file" if key in _BATCH_KEYS else hint
+        raise UsageError(f"{where}: there is no key {key!r}", hint)
+    if error["type"] == "missing":
+        raise UsageError(f"{where} has no {key}", f'add {key} = "…"')
+    hint = "start each task with [[task]], in double brackets" if kind is _File and key == "task" else "correct it"
+    raise UsageError(f"{where}: {key}: {error['msg'].lower()}", hint)

@@ -1,0 +1,50 @@
+"""What becomes of a task when its box is removed, and when the box is restored from the trash."""
+
+from dataclasses import dataclass
+
+from hopd.fleet.base.clock import Clock
+from hopd.fleet.machines.manager import Machines
+from hopd.fleet.saves.history import History
+from hopd.store.queries import Store
+from hopd.store.records import Box, State, Status
+from hopd.store.task_records import Phase
+
+_REMOVED = "it was removed"
+
+
+@dataclass
+class TaskRemoval:
+    _store: Store
+    _machines: Machines
+    _clock: Clock
+
+    async def recover(self) -> None:
+        """Archives each box whose disk a retry had given up when the last daemon ended."""
+        for box in await self._store.delegations.boxes_given_up():
+            await self._machines.archive(box)
+
+    async def before_trashing(self, box: Box) -> None:
+        """Ends the errand where it stands. Whatever it had not saved stays on the disk."""
+        delegation, now = await self._store.delegations.of(box.id), self._clock()
+        if delegation is None or delegation.errand.phase is Phase.FINISHED:
+            return
+        if delegation.attempt.outcome is None:
+            await self._store.delegations.end_attempt(delegation.attempt, Status.CANCELLED, _REMOVED, now)
+        ending = {"phase": Phase.FINISHED, "outcome": Status.CANCELLED, "reason": _REMOVED, "ended_at": now}
+        await self._store.delegations.update_errand(delegation.errand, cancelled=True, **ending)
+
+    async def after_trashing(self, box: Box) -> None:
+        """A half-built machine is never kept."""
+        if await self._store.delegations.is_rebuilding(box.id):
+            await self._machines.archive(box)
+
+    async def after_restoring(self, box: Box) -> None:
+        """An attempt that was removed before its save gets that now, and goes no further."""
+        delegation = await self._store.delegations.of(box.id)
+        if delegation is None or box.state is State.ARCHIVED:
+            return
+        history = await History.read(self._store, box)
+        if history.work_of(delegation.attempt) and not history.save_of(delegation.attempt):
+            await self._store.delegations.begin_errand(
+                delegation.errand.followed_by(phase=Phase.SAVING, cancelled=True)
+            )

@@ -1,1 +1,0 @@
-"""Runs, delegations and sessions, and each box's `status`."""

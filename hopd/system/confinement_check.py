@@ -1,0 +1,58 @@
+"""Whether bubblewrap works here, and what to do if it does not."""
+
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from hopd.core.errors import UnavailableError
+from hopd.system.confinement import OWN_BUBBLEWRAP, confine, system_files, with_dac_override
+from hopd.system.programs import find_program
+
+_PROFILE = "/etc/apparmor.d/hopd-bwrap"
+
+
+def check_sandbox() -> None:
+    """Tries both `confine` and `with_dac_override`. From 25.04, Ubuntu's stock profile allows only the first."""
+    with tempfile.TemporaryDirectory() as folder:
+        (closed := Path(folder, "closed")).touch(mode=0)
+        for argv in (confine(["/bin/true"], system_files()), with_dac_override([find_program("cat"), str(closed)])):
+            trial = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+            if trial.returncode != 0:
+                raise UnavailableError(f"bubblewrap cannot run here ({trial.stderr.strip()})", _fix())
+
+
+def _fix() -> str:
+    if fix := fix_for_user_namespaces():
+        return fix
+    if apparmor_restricts_user_namespaces():
+        # A profile for /usr/bin/bwrap would clash with Ubuntu's own, and could break Flatpak.
+        profile = f"abi <abi/4.0>, profile hopd-bwrap {OWN_BUBBLEWRAP} flags=(unconfined) {{ userns, }}"
+        return (
+            "AppArmor restricts it, so give hopd a copy with a profile of its own: "
+            f"{copy_bubblewrap()} && echo '{profile}' | sudo tee {_PROFILE} && sudo apparmor_parser -r {_PROFILE}"
+        )
+    return "it needs to make namespaces and mounts; in a container, run hopd privileged or on the host instead"
+
+
+def copy_bubblewrap() -> str:
+    return f"sudo install -D {find_program('bwrap')} {OWN_BUBBLEWRAP}"
+
+
+def fix_for_user_namespaces() -> str | None:
+    """A hint for turning user namespaces on, or None if no sysctl has turned them off."""
+    for name, value in (("user.max_user_namespaces", 63000), ("kernel.unprivileged_userns_clone", 1)):
+        if _sysctl(name) == "0":
+            setting = f"echo {name}={value} | sudo tee -a /etc/sysctl.d/hopd.conf"
+            return f"allow user namespaces: {setting} && sudo sysctl --system"
+    return None
+
+
+def apparmor_restricts_user_namespaces() -> bool:
+    return _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1"
+
+
+def _sysctl(name: str) -> str:
+    with suppress(OSError):
+        return Path("/proc/sys", *name.split(".")).read_text().strip()
+    return ""
