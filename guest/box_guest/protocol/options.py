@@ -1,4 +1,4 @@
-"""Options around free text. ssh drops quotes, so the text is whatever words lie between the options."""
+"""Parses options around free text. ssh drops quotes, so the text is whatever words lie between the options."""
 
 from box_guest.protocol.failure import CommandError
 
@@ -7,37 +7,48 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     Reader = Callable[[list[str]], tuple[str, int]]
-    """Takes the words after an option, and returns its value and how many of them that used."""
+    """A function that takes the words after an option, and returns the option's value and the number of words used."""
 
 _MAX_TRAILING_WORDS = 64
 
 
 def switch(_: list[str]) -> tuple[str, int]:
+    """Reads an option that takes no value."""
     return "", 0
 
 
 def value(words: list[str]) -> tuple[str, int]:
+    """Reads an option whose value is one word."""
     return words[0], 1
 
 
 class Parsed:
+    """The options of a command line, and the place of its text."""
+
     def __init__(self) -> None:
         self.options: dict[str, str] = {}
         self.start = 0
         self.end = 0
         """The text is words[start:end]."""
         self.literal = False
-        """The text came after `--`."""
+        """Whether the text came after `--`."""
         self.notice = ""
+        """A remark for the user, if the text starts with a word that looks like an option."""
 
 
 def parse(words: list[str], readers: "Mapping[str, Reader]") -> Parsed:
-    """Options may come before the text or at its very end. After `--` all is text."""
+    """Separates the options from the text. `readers` maps each option's name to the function that reads its value.
+
+    Options may come before the text or at its very end. If the text starts with `--`, everything after that is text.
+    """
     parsed = Parsed()
-    parsed.start, parsed.end = _read_options(words, 0, readers, parsed.options), len(words)
+    parsed.start = _read_options(words, 0, readers, parsed.options)
+    parsed.end = len(words)
     if words[parsed.start : parsed.start + 1] == ["--"]:
-        parsed.start, parsed.literal = parsed.start + 1, True
+        parsed.start += 1
+        parsed.literal = True
         return parsed
+    # The text ends at the first place from which all the remaining words can be read as options.
     for end in range(max(parsed.start + 1, len(words) - _MAX_TRAILING_WORDS), len(words)):
         trailing: dict[str, str] = {}
         try:
@@ -54,39 +65,51 @@ def parse(words: list[str], readers: "Mapping[str, Reader]") -> Parsed:
 
 
 def text_start(words: list[str], readers: "Mapping[str, Reader]") -> int:
-    at = _read_options(words, 0, readers, {})
-    return at + (words[at : at + 1] == ["--"])
+    """Returns the index of the text's first word, which follows the leading options and any `--`."""
+    index = _read_options(words, 0, readers, {})
+    if words[index : index + 1] == ["--"]:
+        return index + 1
+    return index
 
 
-def _read_options(words: list[str], at: int, readers: "Mapping[str, Reader]", into: dict[str, str]) -> int:
-    while at < len(words):
-        name, equals, attached = words[at].partition("=")
+def _read_options(words: list[str], index: int, readers: "Mapping[str, Reader]", into: dict[str, str]) -> int:
+    """Reads the options that start at `index` into `into`. Returns the index of the first word after them."""
+    while index < len(words):
+        name, equals, attached = words[index].partition("=")
         if name not in readers:
             break
-        rest = [attached, *words[at + 1 :]] if equals else words[at + 1 :]
+        rest = [attached, *words[index + 1 :]] if equals else words[index + 1 :]
         if readers[name] is switch:
             if equals:
                 raise CommandError(f"{name} takes no value", f"write {name} alone")
-        elif not rest or (not equals and (rest[0] == "--" or rest[0] in readers)):
+        elif not equals and (not rest or rest[0] == "--" or rest[0] in readers):
             raise CommandError(f"{name} needs a value", "give one, or put -- before text that only mentions it")
         into[name], used = readers[name](rest)
-        at += used + (not equals)
-    return at
+        # In `--name=value`, the name shares a word with the start of the value.
+        index += used if equals else used + 1
+    return index
 
 
 def with_plain_dashes(word: str) -> str:
-    """Editors and phones turn the two hyphens of an option into one long dash."""
+    """Replaces a leading typographic dash with `--`. Editors and phones turn an option's two hyphens into one dash."""
     rest = word.lstrip("-\u2010\u2011\u2012\u2013\u2014\u2015\u2212")
-    return word if word[: len(word) - len(rest)].isascii() else f"--{rest}"
+    dashes = word[: len(word) - len(rest)]
+    return word if dashes.isascii() else f"--{rest}"
+
+
+def _looks_like_an_option(word: str) -> bool:
+    return word.startswith("-") and word.lstrip("-")[:1].isalpha() and " " not in word
 
 
 def _check_for_typos(text: list[str], readers: "Mapping[str, Reader]", parsed: Parsed) -> None:
-    """Looks where an option could stand: at the start of the text and at its end."""
-    for at in {0, max(0, len(text) - 2), len(text) - 1} if text else ():
-        name = with_plain_dashes(text[at]).partition("=")[0]
-        if name in readers and not text[at].startswith(name):
-            raise CommandError(f"{text[at]} starts with a typographic dash", f"write {name}")
-        if not name.startswith("-") or not name.lstrip("-")[:1].isalpha() or " " in name or name in readers:
+    """Refuses a mistyped option in the places where an option could stand: the text's first word and its last two."""
+    if not text:
+        return
+    for index in {0, max(0, len(text) - 2), len(text) - 1}:
+        name = with_plain_dashes(text[index]).partition("=")[0]
+        if name in readers and not text[index].startswith(name):
+            raise CommandError(f"{text[index]} starts with a typographic dash", f"write {name}")
+        if name in readers or not _looks_like_an_option(name):
             continue
         from box_guest.protocol.text import nearest
 
@@ -94,5 +117,5 @@ def _check_for_typos(text: list[str], readers: "Mapping[str, Reader]", parsed: P
         if match or (len(text) == 1 and name.startswith("--")):
             guess = f"did you mean --{match}?" if match else f"the options are {', '.join(readers)}."
             raise CommandError(f"there is no option {name}", f"{guess} If it is text, put -- before the text")
-        if at == 0 and name.startswith("--"):
+        if index == 0 and name.startswith("--"):
             parsed.notice = f"{name} is not an option here, so it is read as text"

@@ -15,7 +15,7 @@ from box_guest.protocol.wire import MAX_PAYLOAD, Frame, Kind, encode_frame
 WINDOW = 512 * 1024
 MAX_MESSAGE = 8 * 1024 * 1024
 MAX_INCOMING_STREAMS = 512
-# Charged for every frame, so that a flood of tiny ones is bounded too.
+# Every frame uses this much of the window on top of its payload, so that a flood of tiny frames is bounded too.
 _FRAME_COST = 128
 
 Message = dict[str, Any]
@@ -35,7 +35,7 @@ class LinkLostError(StreamClosedError):
 
 class Transport(Protocol):
     writable: asyncio.Event
-    """Cleared while the transport's write buffer is full."""
+    """An event that is clear while the transport's write buffer is full."""
 
     def write(self, data: bytes) -> None: ...
 
@@ -55,7 +55,10 @@ def decode_message(data: bytes) -> Message:
 
 
 class Stream:
-    """One task at a time may read. What arrived before a close or a lost link can still be read after it."""
+    """A two-way stream of bytes on the link.
+
+    Only one asyncio task may read at a time. Data that arrived before a close or a lost link can still be read.
+    """
 
     def __init__(self, link: "Link", number: int) -> None:
         self._link = link
@@ -72,7 +75,10 @@ class Stream:
         self.closed = asyncio.Event()
         self.on_note: Callable[[Message], None] | None = None
         self.on_data: Callable[[], None] | None = None
-        """For a reader that cannot spare the turn of the event loop that waking a task takes. It calls `read_now`."""
+        """A callback that runs as soon as data arrives, and should call `read_now`.
+
+        It is for a reader that cannot spare the turn of the event loop that it takes to wake an asyncio task.
+        """
 
     def __enter__(self) -> "Stream":
         return self
@@ -85,7 +91,7 @@ class Stream:
         return bool(self._inbox)
 
     async def read_any(self, limit: int = MAX_PAYLOAD) -> tuple[Kind, bytes]:
-        """The kind and bytes of the next DATA or ERRORS frame. The bytes are empty at the end of the stream."""
+        """Returns the kind and bytes of the next DATA or ERRORS frame. The bytes are empty at the end of the stream."""
         while not self._inbox:
             if self._lost:
                 raise LinkLostError
@@ -96,7 +102,7 @@ class Stream:
         return self.read_now(limit)
 
     def read_now(self, limit: int = MAX_PAYLOAD) -> tuple[Kind, bytes]:
-        """Only if it `has_data`."""
+        """Returns the kind and bytes of the next frame without waiting. Call this only if `has_data` is true."""
         kind, data = self._inbox.popleft()
         if len(data) > limit:
             self._inbox.appendleft((kind, data[limit:]))
@@ -128,11 +134,12 @@ class Stream:
             self._send(kind, piece)
 
     def has_room(self, size: int) -> bool:
+        """Returns whether `size` bytes can be sent in one frame without waiting."""
         fits = size <= MAX_PAYLOAD and size + _FRAME_COST <= self._credit
         return fits and self._link.transport.writable.is_set() and not self.closed.is_set()
 
     def write_now(self, data: bytes) -> None:
-        """Only if it `has_room`, and no `write` is under way."""
+        """Sends one frame without waiting. Call this only if `has_room` is true and no `write` is under way."""
         self._credit -= len(data) + _FRAME_COST
         self._send(Kind.DATA, data)
 
@@ -144,21 +151,27 @@ class Stream:
         await self.write(len(data).to_bytes(4) + data)
 
     async def receive(self, limit: int = MAX_MESSAGE) -> Message | None:
-        """The next message, or None if the stream has ended."""
+        """Returns the next message, or None if the stream has ended."""
         data = await self.receive_bytes(limit)
         return None if data is None else decode_message(data)
 
     async def receive_bytes(self, limit: int = MAX_MESSAGE) -> bytes | None:
+        """Returns the next message without decoding it, or None if the stream has ended."""
         size = await self.receive_size(limit)
         return None if size is None else await self.read_exactly(size)
 
     async def receive_size(self, limit: int = MAX_MESSAGE) -> int | None:
+        """Reads the length that comes before the next message. Returns None if the stream has ended."""
         header = await self.read_exactly(4)
-        if header is not None and int.from_bytes(header) > limit:
-            raise ProtocolError(f"a message of {int.from_bytes(header)} bytes is over the limit of {limit}")
-        return None if header is None else int.from_bytes(header)
+        if header is None:
+            return None
+        size = int.from_bytes(header)
+        if size > limit:
+            raise ProtocolError(f"a message of {size} bytes is over the limit of {limit}")
+        return size
 
     async def read_exactly(self, size: int) -> bytes | None:
+        """Returns the next `size` bytes, or None if the stream ends before that many have arrived."""
         data = bytearray()
         while len(data) < size:
             piece = await self.read(size - len(data))
@@ -168,6 +181,7 @@ class Stream:
         return bytes(data)
 
     def note(self, message: Message) -> None:
+        """Sends a small message to the other end's `on_note`. It overtakes any data that has not been read yet."""
         self._send(Kind.NOTE, encode_message(message))
 
     def close(self, result: Message | None = None) -> None:
@@ -175,7 +189,7 @@ class Stream:
         self._end()
 
     async def result(self) -> Message:
-        """Waits for the other end to close the stream, and returns what it said."""
+        """Waits for the other end to close the stream, and returns the result that it sent."""
         await self.closed.wait()
         if self._lost:
             raise LinkLostError
@@ -186,7 +200,8 @@ class Stream:
             self._link.send(Frame(kind, self._number, payload))
 
     def _end(self, lost: bool = False) -> None:
-        self._lost |= lost
+        if lost:
+            self._lost = True
         self._link.streams.pop(self._number, None)
         for event in (self.closed, self._readable, self._writable):
             event.set()
@@ -226,13 +241,15 @@ class Link:
         self.lost = asyncio.Event()
         self._nonce = nonce
         self._on_stream = on_stream
-        self._last_local_number, self._last_remote_number = (1, 0) if daemon else (0, 1)
+        self._last_local_number = 1 if daemon else 0
+        self._last_remote_number = 0 if daemon else 1
 
     async def open(self, request: Message) -> Stream:
         if self.lost.is_set():
             raise LinkLostError
         self._last_local_number += 2
-        stream = self.streams[self._last_local_number] = Stream(self, self._last_local_number)
+        stream = Stream(self, self._last_local_number)
+        self.streams[self._last_local_number] = stream
         self.send(Frame(Kind.OPEN, self._last_local_number))
         try:
             await stream.send(request)
@@ -244,6 +261,7 @@ class Link:
         return stream
 
     async def call(self, request: Message) -> Message:
+        """Opens a stream with `request`, and returns the result with which the other end closes it."""
         with await self.open(request) as stream:
             return await stream.result()
 
@@ -251,7 +269,7 @@ class Link:
         self.transport.write(encode_frame(frame, self._nonce))
 
     def take(self, frame: Frame) -> None:
-        """Raises ProtocolError, after which the link must be dropped."""
+        """Handles a frame from the other end. If this raises ProtocolError, the link must be dropped."""
         if frame.kind is not Kind.OPEN:
             # Frames for an unknown stream are ignored, since they may have been sent before it was closed.
             if stream := self.streams.get(frame.stream):
@@ -260,14 +278,17 @@ class Link:
         if frame.stream <= self._last_remote_number or frame.stream % 2 != self._last_remote_number % 2:
             raise ProtocolError("a stream number out of turn")
         self._last_remote_number = frame.stream
-        stream = self.streams[frame.stream] = Stream(self, frame.stream)
-        if sum(number % 2 == frame.stream % 2 for number in self.streams) > MAX_INCOMING_STREAMS:
+        stream = Stream(self, frame.stream)
+        self.streams[frame.stream] = stream
+        incoming_count = sum(1 for number in self.streams if number % 2 == frame.stream % 2)
+        if incoming_count > MAX_INCOMING_STREAMS:
             message = f"this box already has {MAX_INCOMING_STREAMS} connections open"
             stream.close({"error": {"code": "unavailable", "message": message, "hint": "close some and try again"}})
         else:
             self._on_stream(stream)
 
     def drop(self) -> None:
+        """Marks the link as lost, and ends all of its streams."""
         self.lost.set()
         for stream in list(self.streams.values()):
             stream._end(lost=True)

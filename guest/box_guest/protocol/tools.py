@@ -1,4 +1,4 @@
-"""The value of `--tools`, whose quotes ssh may have dropped."""
+"""Parses the value of `--tools`, whose quotes ssh may have dropped."""
 
 from box_guest.protocol.failure import CommandError
 
@@ -9,27 +9,36 @@ TOOLS = (
     *("TaskCreate", "TaskGet", "TaskList", "TaskUpdate"),
 )
 MCP_PREFIX = "mcp__"
-"""Starts the name of an MCP server's tools, `mcp__SERVER`, or of one of them, `mcp__SERVER__TOOL`."""
+"""The prefix of MCP tools' names. `mcp__SERVER` names all of a server's tools, and `mcp__SERVER__TOOL` names one."""
 
 
 def split_tools(text: str) -> list[str]:
-    """Names, each perhaps with a rule as in `Bash(git *)`. The agent would drop an unknown one without a word."""
-    tools, depth = [""], 0
+    """Splits a list into the names of tools, each of which may have a rule, as in `Bash(git *)`.
+
+    An unknown name is refused, because the agent would drop it silently.
+    """
+    tools = [""]
+    depth = 0
     for character in text:
-        depth += {"(": 1, ")": -1}.get(character, 0)
+        if character == "(":
+            depth += 1
+        elif character == ")":
+            depth -= 1
         if depth == 0 and (character == "," or character.isspace()):
             tools.append("")
         else:
             tools[-1] += character
     if depth:
         raise CommandError(f"the brackets in the tool list {text!r} do not match", "quote the list twice for ssh")
-    for tool in filter(None, tools):
+    tools = [tool for tool in tools if tool]
+    for tool in tools:
         if not _is_tool(tool):
             raise CommandError.unknown("tool", tool, TOOLS)
-    return list(filter(None, tools))
+    return tools
 
 
 def read_tools(words: list[str]) -> tuple[str, int]:
+    """Reads the list that follows `--tools`. Returns the tools, joined by commas, and the number of words used."""
     used = 1
     while used < len(words) and (words[used - 1].endswith(",") or _unclosed(" ".join(words[:used]))):
         used += 1
@@ -38,7 +47,7 @@ def read_tools(words: list[str]) -> tuple[str, int]:
             used += 1
         # `--tools Bash Read the file` has two readings, unless what follows is clearly a whole task or an option.
         rest = words[used:]
-        if used > 1 and rest and not (rest[0].startswith("--") or rest[0] == "-" or " " in rest[0]):
+        if used > 1 and rest and not _is_option_or_whole_task(rest[0]):
             raise CommandError(
                 f"cannot tell whether {words[used - 1]!r} is a tool or starts the task",
                 f"join the tools with commas, as in --tools {','.join(words[:used])}, or put -- before the task",
@@ -48,13 +57,18 @@ def read_tools(words: list[str]) -> tuple[str, int]:
 
 def refuse_stray_list(task: list[str]) -> None:
     """Refuses a --tools list that was parsed as part of the task, which would leave the agent every default tool."""
-    for at, word in enumerate(task):
-        following = " ".join(task[at : at + 2]).removeprefix("--tools")[1:]
+    for index, word in enumerate(task):
+        # The slice drops the `=` or the space after the option's name.
+        following = " ".join(task[index : index + 2]).removeprefix("--tools")[1:]
         if word.partition("=")[0] == "--tools" and following.startswith(TOOLS):
             raise CommandError(
                 "cannot tell where the tools end and the task goes on",
                 "join the tools with commas and put --tools first, or put -- before the task",
             )
+
+
+def _is_option_or_whole_task(word: str) -> bool:
+    return word.startswith("--") or word == "-" or " " in word
 
 
 def _unclosed(text: str) -> bool:

@@ -75,28 +75,32 @@ class Decoder:
     def feed(self, data: bytes) -> list[Frame | Greeting | OutOfSync]:
         data = self._held + data
         events: list[Frame | Greeting | OutOfSync] = []
-        at = 0
+        position = 0
         while True:
             if self._nonce is None:
-                found = data.find(_MAGIC, at)
-                if found < 0 or found + _GREETING.size > len(data):
-                    at = max(at, len(data) - _GREETING.size)
+                greeting_start = data.find(_MAGIC, position)
+                if greeting_start < 0 or greeting_start + _GREETING.size > len(data):
+                    # Keep the tail, which may be the first part of a greeting.
+                    position = max(position, len(data) - _GREETING.size)
                     break
-                _, version, nonce = _GREETING.unpack_from(data, found)
+                _, version, nonce = _GREETING.unpack_from(data, greeting_start)
                 events.append(Greeting(nonce, version))
-                self._nonce, at = nonce, found + _GREETING.size
-            if len(data) - at < _HEADER.size:
+                self._nonce = nonce
+                position = greeting_start + _GREETING.size
+            if len(data) - position < _HEADER.size:
                 break
-            kind, stream, length = _HEADER.unpack_from(data, at)
-            end = at + _HEADER.size + length
+            kind, stream, length = _HEADER.unpack_from(data, position)
+            payload_start = position + _HEADER.size
+            payload_end = payload_start + length
             if kind in _KINDS and length <= MAX_PAYLOAD:
-                if len(data) < end + NONCE_SIZE:
+                frame_end = payload_end + NONCE_SIZE
+                if len(data) < frame_end:
                     break
-                if data[end : end + NONCE_SIZE] == self._nonce:
-                    events.append(Frame(_KINDS[kind], stream, data[at + _HEADER.size : end]))
-                    at = end + NONCE_SIZE
+                if data[payload_end:frame_end] == self._nonce:
+                    events.append(Frame(_KINDS[kind], stream, data[payload_start:payload_end]))
+                    position = frame_end
                     continue
             events.append(OutOfSync())
             self._nonce = None
-        self._held = data[at:]
+        self._held = data[position:]
         return events
