@@ -1,4 +1,4 @@
-"""Carries the calls of `box-guest` commands to the daemon, but for those about services.
+"""Carries the calls of `box-guest` commands to the daemon. Calls about services are answered in the box instead.
 
 A call that loses its link is made again on the next one, with the latest `resume` that the daemon sent merged in.
 So a command waits through a daemon restart without noticing, and every call must be safe to repeat.
@@ -27,13 +27,16 @@ async def _serve(
     uplink: Uplink, services: Services, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     with closing(writer), suppress(ConnectionError, EOFError):
-        request = marshal.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+        size = int.from_bytes(await reader.readexactly(4))
+        request = marshal.loads(await reader.readexactly(size))
         if request["op"] != "services":
+            # The read ends when the caller hangs up, and that cancels the call.
             return await tasks.race(_forward_call(uplink, request, writer), reader.read(1))
         try:
             reply = {"reply": await services.answer(request)}
         except OSError as error:
-            reply = {"error": {"code": "failed", "message": error.strerror or str(error), "hint": "remove something"}}
+            hint = "remove a service, or free some disk space"
+            reply = {"error": {"code": "failed", "message": error.strerror or str(error), "hint": hint}}
         return await _send(writer, reply)
 
 
@@ -44,10 +47,12 @@ async def _send(writer: asyncio.StreamWriter, message: Message) -> None:
 
 
 async def _forward_call(uplink: Uplink, request: Message, writer: asyncio.StreamWriter) -> None:
-    send_to_caller, copies = partial(_send, writer), uplink.copies
+    """Sends a call to the daemon, again after each lost link, and passes the daemon's messages to the caller."""
+    send_to_caller = partial(_send, writer)
+    copies_at_start = uplink.copies
     while True:
         link = await uplink.wait()
-        if uplink.copies != copies:
+        if uplink.copies != copies_at_start:
             reason = "this box is now a copy, and the call stayed with the original"
             return await send_to_caller(
                 {"error": {"code": "failed", "message": reason, "hint": "run the command again"}}

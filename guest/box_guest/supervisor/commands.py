@@ -1,4 +1,4 @@
-"""Commands and shells, run as sshd runs them."""
+"""Runs commands and shells in the way that sshd does."""
 
 import asyncio
 import os
@@ -13,58 +13,76 @@ from box_guest.supervisor import image, processes, tasks, terminals
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.supervisor.envd import sandbox
 
-# The daemon names it by the path that it has in a box with no tools disk.
+# The daemon asks for sftp-server by the path that it has in a box with no tools disk.
 _STAND_INS = {"/usr/lib/openssh/sftp-server": f"{TOOLS}/libexec/sftp-server"} if HAS_TOOLS else {}
 _TRANSFERS = ("git-", "scp ", "rsync --server ")
-"""Their paths are from the home, whatever the image's WORKDIR is."""
+"""Prefixes of the commands that transfer files. Their paths are relative to the home, whatever the WORKDIR is."""
 
 
 def open_streams(
     kept: ExitStack, terminal: Message | None
 ) -> tuple[Descriptor, dict[Kind, Descriptor], tuple[int, int, int]]:
-    """Our ends of a process's input and outputs, which `kept` closes, and its own three, which the caller must."""
+    """Opens a terminal or three pipes for a new process.
+
+    Returns the supervisor's end of the input, its ends of the outputs, and the process's own three descriptors.
+    `kept` closes the supervisor's ends, and the caller must close the process's.
+    """
 
     def keep(number: int) -> Descriptor:
         return kept.enter_context(closing(Descriptor(number)))
 
     if terminal:
         master, slave = terminals.open_terminal(terminal["size"], terminal["modes"])
-        return (ours := keep(master)), {Kind.DATA: ours}, (slave, slave, slave)
-    (in_read, in_write), (out_read, out_write), (err_read, err_write) = os.pipe(), os.pipe(), os.pipe()
-    return keep(in_write), {Kind.DATA: keep(out_read), Kind.ERRORS: keep(err_read)}, (in_read, out_write, err_write)
+        master_end = keep(master)
+        return master_end, {Kind.DATA: master_end}, (slave, slave, slave)
+    in_read, in_write = os.pipe()
+    out_read, out_write = os.pipe()
+    err_read, err_write = os.pipe()
+    stdin = keep(in_write)
+    outputs = {Kind.DATA: keep(out_read), Kind.ERRORS: keep(err_read)}
+    return stdin, outputs, (in_read, out_write, err_write)
 
 
 async def run_command(stream: Stream, request: Message) -> Message:
-    """A command outlives its stream, as under sshd: it only loses its pipes, or is hung up on with its terminal.
+    """Runs a command or a login shell, joins it to the stream, and closes the stream with its exit status.
+
+    A command outlives its stream, as under sshd: it only loses its pipes, or gets a hangup from its terminal.
 
     With `tied`, its process group is killed if the stream ends first, which also happens when the link is lost.
     """
     user = image.account()
-    shell, env, terminal = user.pw_shell, request["env"] | sandbox.variables(), request.get("terminal")
-    name = os.path.basename(shell)
+    env = request["env"] | sandbox.variables()
+    terminal = request.get("terminal")
     if request.get("argv"):
-        program, argv, cwd = _STAND_INS.get(request["argv"][0]), request["argv"], None
+        argv = request["argv"]
+        program = _STAND_INS.get(argv[0])
+        cwd = None
     else:
-        program, argv = shell, [f"-{name}"] if request.get("command") is None else [name, "-c", request["command"]]
-        cwd = None if (request.get("command") or "").startswith(_TRANSFERS) else image.workdir()
+        program = user.pw_shell
+        shell_name = os.path.basename(user.pw_shell)
+        command = request.get("command")
+        # A dash before its name makes the shell a login shell.
+        argv = [f"-{shell_name}"] if command is None else [shell_name, "-c", command]
+        is_transfer = command and command.startswith(_TRANSFERS)
+        cwd = None if is_transfer else image.workdir()
 
     with ExitStack() as kept:
-        stdin, outputs, theirs = open_streams(kept, terminal)
+        stdin, outputs, child_ends = open_streams(kept, terminal)
         if terminal:
-            env |= {"TERM": terminal["type"], "SSH_TTY": os.ttyname(theirs[0])}
+            env |= {"TERM": terminal["type"], "SSH_TTY": os.ttyname(child_ends[0])}
         try:
             pid = processes.spawn(
                 argv,
                 env,
-                theirs,
+                child_ends,
                 program=program,
                 cwd=cwd,
                 cwd_is_optional=True,
-                before=terminal and terminals.set_controlling_terminal,
+                before=terminals.set_controlling_terminal if terminal else None,
             )
         finally:
-            for number in set(theirs):
-                os.close(number)
+            for descriptor in set(child_ends):
+                os.close(descriptor)
         exited = processes.exit_of(pid)
         if terminal:
             exited.add_done_callback(lambda _: stdin.finish())
@@ -97,7 +115,7 @@ async def run_command(stream: Stream, request: Message) -> Message:
 
 async def _copy_in(stream: Stream, stdin: Descriptor, close: bool) -> None:
     while data := await stream.read():
-        with suppress(OSError):  # What the command will not read is dropped.
+        with suppress(OSError):  # Input that the command will not read is dropped.
             await stdin.write(data)
     if close:
         stdin.close()

@@ -11,28 +11,32 @@ _BULK_READ_SIZE = 4 * MAX_PAYLOAD
 
 
 class Descriptor:
+    """A file descriptor with asynchronous reads and writes. Its `number` is -1 once it is closed."""
+
     def __init__(self, number: int) -> None:
         os.set_blocking(number, False)
         self.number = number
         self._finishing = False
-        self._left = 0
-        self._size = MAX_PAYLOAD
-        self._ready, self._writable = asyncio.Event(), asyncio.Event()
+        self._bytes_left = 0
+        """How much more may be read after `finish`."""
+        self._read_size = MAX_PAYLOAD
+        self._ready = asyncio.Event()
+        self._writable = asyncio.Event()
 
     async def read(self) -> bytes:
-        """Returns b"" at the end of the input."""
+        """Waits for data and returns it. Returns b"" at the end of the input."""
         loop = asyncio.get_running_loop()
-        while self.number >= 0 and not (self._finishing and self._left <= 0):
+        while self.number >= 0 and not (self._finishing and self._bytes_left <= 0):
             try:
-                data = os.read(self.number, self._size)
+                data = os.read(self.number, self._read_size)
             except BlockingIOError:
                 if self._finishing:
                     break
             except OSError:  # A pty raises EIO when its other side has closed.
                 break
             else:
-                self._left -= len(data)
-                if len(data) == self._size < _BULK_READ_SIZE:
+                self._bytes_left -= len(data)
+                if len(data) == self._read_size and self._read_size < _BULK_READ_SIZE:
                     self._grow_pipe()
                 return data
             self._ready.clear()
@@ -46,20 +50,22 @@ class Descriptor:
 
     def _grow_pipe(self) -> None:
         """Enlarges a busy pipe and its reads, since each turn of the event loop costs a millisecond under emulation."""
-        self._size = _BULK_READ_SIZE
+        self._read_size = _BULK_READ_SIZE
         with suppress(OSError):
             fcntl.fcntl(self.number, fcntl.F_SETPIPE_SZ, 2 * _BULK_READ_SIZE)
 
     def finish(self) -> None:
         """Makes `read` end after the data that is buffered now, even if a child keeps the other side open."""
-        self._finishing, self._left = True, 1024 * 1024
+        self._finishing = True
+        self._bytes_left = 1024 * 1024
         self._ready.set()
 
     async def write(self, data: bytes) -> None:
         loop = asyncio.get_running_loop()
         while data:
             try:
-                data = data[os.write(self.number, data) :]
+                written = os.write(self.number, data)
+                data = data[written:]
             except BlockingIOError:
                 self._writable.clear()
                 loop.add_writer(self.number, self._writable.set)

@@ -1,7 +1,10 @@
-"""/wrk: sshfs, whose requests this process carries to the daemon. So the supervisor's loop must never touch /wrk.
+"""Mounts /wrk with sshfs, and carries sshfs's requests to the daemon.
+
+The supervisor's event loop must never touch /wrk, because it would wait for a request that only it can carry.
 
 Each part of each path is a request, and under emulation a turn of the event loop costs more than the whole trip to the
-host. So packets are passed on in the callback that receives them, and a task sends only those that had to wait.
+host. So packets are passed on in the callback that receives them, and an asyncio task sends only those that had to
+wait.
 """
 
 import asyncio
@@ -17,7 +20,7 @@ from box_guest.supervisor.port import Uplink
 
 MOUNT_POINT = "/wrk"
 # Nothing is cached, so that what one box writes the next can read at once. Each write waits for its answer:
-# otherwise only `close` would tell of a full disk, and shells ignore what that says.
+# otherwise only `close` would report a full disk, and shells ignore its errors.
 _OPTIONS = (
     "passive,sshfs_sync,no_check_root,allow_other,no_contain_symlinks,dir_cache=no,"
     "attr_timeout=0,entry_timeout=0,negative_timeout=0,nosuid,nodev"
@@ -25,7 +28,7 @@ _OPTIONS = (
 _MOUNT_TIMEOUT = 30
 _RETRY_INTERVAL = 1
 _MOST_GROWTH = 64
-"""How much longer a request can be than sshfs made it."""
+"""The most bytes that a request from sshfs can gain when it is rewritten for the server."""
 
 
 class _Packets(asyncio.Protocol):
@@ -37,28 +40,36 @@ class _Packets(asyncio.Protocol):
         self.ended = asyncio.Event()
 
     def data_received(self, data: bytes) -> None:
-        data, at = self._held + data, 0
-        while (end := at + 4 + int.from_bytes(data[at : at + 4])) <= len(data):
-            self._on_packet(data[at + 4 : end])
-            at = end
-        self._held = data[at:]
+        data = self._held + data
+        start = 0
+        while True:
+            end = start + 4 + int.from_bytes(data[start : start + 4])
+            if end > len(data):
+                break
+            self._on_packet(data[start + 4 : end])
+            start = end
+        self._held = data[start:]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended.set()
 
 
 class Drive:
+    """Keeps /wrk mounted, and relays SFTP packets between sshfs and the daemon across lost links."""
+
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
         self._session = sftp.Session()
         self._unsent: dict[bytes, None] = {}
+        """The numbers of the requests that wait to be sent, as an ordered set."""
         self._work = asyncio.Event()
         self._answered = asyncio.Event()
         self._holding = False
+        """Whether requests are being kept back, between `hold` and `release`."""
         self._idle_stream: Stream | None = None
         """The stream to the daemon, while no request is waiting for it or partly written to it."""
         self.mount_attempted = asyncio.Event()
-        """Set once the first attempt to mount has succeeded or failed."""
+        """An event that is set once the first attempt to mount has succeeded or failed."""
 
     async def keep_mounted(self) -> None:
         while True:
@@ -71,16 +82,18 @@ class Drive:
             await processes.run_as_root(["umount", "--lazy", "--no-canonicalize", MOUNT_POINT])
 
     async def _mount(self) -> None:
+        """Starts sshfs and serves it until it ends. Then raises EOFError."""
         user = image.account()
         with suppress(OSError):
             os.mkdir(MOUNT_POINT)
-        self._session, self._unsent = sftp.Session(), {}
-        ours, theirs = socket.socketpair()
-        with theirs:
+        self._session = sftp.Session()
+        self._unsent = {}
+        supervisor_end, sshfs_end = socket.socketpair()
+        with sshfs_end:
             argv = ["sshfs", "hopd:/wrk", MOUNT_POINT, "-o", f"{_OPTIONS},uid={user.pw_uid},gid={user.pw_gid}"]
-            processes.run_as_root(argv, stdin=theirs.fileno(), stdout=theirs.fileno())
+            processes.run_as_root(argv, stdin=sshfs_end.fileno(), stdout=sshfs_end.fileno())
         loop = asyncio.get_running_loop()
-        self._sshfs, requests = await loop.create_connection(lambda: _Packets(self._on_request), sock=ours)
+        self._sshfs, requests = await loop.create_connection(lambda: _Packets(self._on_request), sock=supervisor_end)
         with closing(self._sshfs):
             async with tasks.alongside(self._await_mount(), self._keep_served()):
                 await requests.ended.wait()
@@ -90,21 +103,28 @@ class Drive:
         if packet[0] == sftp.INIT:
             self._reply_to_sshfs(self._session.greeting())
             return
-        number, stream = self._session.accept(packet), self._idle_stream
-        if self._unsent or self._holding or not (stream and stream.has_room(len(packet) + _MOST_GROWTH)):
+        number = self._session.accept(packet)
+        stream = self._idle_stream
+        must_queue = self._unsent or self._holding
+        if must_queue or stream is None or not stream.has_room(len(packet) + _MOST_GROWTH):
             self._unsent[number] = None
             self._work.set()
         elif request := self._request_for_server(number):
             self._uplink.send_at_once(stream, request)
 
     def _request_for_server(self, number: bytes) -> bytes:
-        """Empty if it could be answered without one."""
+        """Returns the framed packet to send for a pending request.
+
+        If the request can be answered without the server, this replies to sshfs itself and returns b"".
+        """
         request, reply = self._session.send(number)
         if reply:
             self._reply_to_sshfs(reply)
         return sftp.string(request) if request else b""
 
     async def _await_mount(self) -> None:
+        """Sets `mount_attempted` once /wrk is in the mount table, or the table has not changed for too long."""
+
         def wait() -> None:
             with open("/proc/self/mounts") as mounts:
                 changes = select.poll()
@@ -139,12 +159,14 @@ class Drive:
                 await asyncio.sleep(_RETRY_INTERVAL)
 
     async def _reopen(self, stream: Stream) -> None:
+        """Greets the stream's new SFTP server, and reopens every open file and folder on it."""
         conversation = self._session.reopen()
         with suppress(StopIteration):
             request = next(conversation)
             while True:
                 await stream.write(sftp.string(request))
-                request = conversation.send(await _next_packet(stream))
+                reply = await _next_packet(stream)
+                request = conversation.send(reply)
 
     async def _send_requests(self, stream: Stream) -> None:
         while True:
@@ -155,7 +177,8 @@ class Drive:
                     await self._work.wait()
                 finally:
                     self._idle_stream = None
-            del self._unsent[number := next(iter(self._unsent))]
+            number = next(iter(self._unsent))
+            del self._unsent[number]
             await stream.write(self._request_for_server(number))
 
     async def _pass_replies(self, stream: Stream) -> None:
@@ -163,7 +186,8 @@ class Drive:
 
         def on_data() -> None:
             while stream.has_data:
-                replies.data_received(stream.read_now()[1])
+                _, data = stream.read_now()
+                replies.data_received(data)
 
         stream.on_data = on_data
         on_data()
@@ -180,6 +204,7 @@ class Drive:
         self._session.mark_as_fork()
 
     def release(self) -> None:
+        """Resumes sending requests after `hold`."""
         self._holding = False
         self._work.set()
 

@@ -14,7 +14,8 @@ _MAX_WAITING = 128
 
 
 async def connect(stream: Stream, request: Message) -> Message:
-    # In a thread, since this process itself serves DNS and /wrk, and blocking on either would deadlock.
+    """Connects to a TCP port or a Unix socket from inside the box, and joins the connection to the stream."""
+    # Dial in a thread, since this process itself serves DNS and /wrk, and blocking on either would deadlock.
     with await asyncio.to_thread(_dial, request) as connection:
         await stream.send({})
         await relay.splice(stream, connection)
@@ -40,7 +41,10 @@ def _from_home(path: str) -> str:
 
 
 class Listeners:
-    """A listener lasts as long as its stream, on which it announces each connection for the daemon to claim."""
+    """Listens in the box for remote forwards and for a forwarded SSH agent.
+
+    A listener lasts as long as its stream, on which it announces each connection for the daemon to claim.
+    """
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -57,9 +61,11 @@ class Listeners:
                 if len(announced) >= _MAX_WAITING:
                     connection.close()
                     continue
-                announced.add(number := next(self._numbers))
+                number = next(self._numbers)
+                announced.add(number)
                 self._waiting[number] = connection
-                await stream.send({"connection": number, "peer": peer[:2] if isinstance(peer, tuple) else ["", 0]})
+                peer_address = peer[:2] if isinstance(peer, tuple) else ["", 0]
+                await stream.send({"connection": number, "peer": peer_address})
 
         bound = ExitStack()
         try:
@@ -75,14 +81,19 @@ class Listeners:
         return {}
 
     async def accept(self, stream: Stream, request: Message) -> Message:
+        """Joins a connection that `listen` has announced to the stream with which the daemon claims it."""
         with self._waiting.pop(request["connection"]) as connection:
             await relay.splice(stream, connection)
         return {}
 
 
 def _bind(request: Message, bound: ExitStack) -> list[socket.socket]:
+    """Listens on the request's port or path. With neither, it makes a new socket for an SSH agent.
+
+    Closing `bound` closes the sockets and removes their files.
+    """
     if "port" in request:
-        # Loopback only, whatever was asked for, as sshd does without GatewayPorts.
+        # Listen only on loopback, whatever was asked for, as sshd does without GatewayPorts.
         listeners = [bound.enter_context(socket.create_server(("127.0.0.1", request["port"])))]
         with suppress(OSError):
             address = ("::1", listeners[0].getsockname()[1])
@@ -92,7 +103,8 @@ def _bind(request: Message, bound: ExitStack) -> list[socket.socket]:
     if "path" in request:
         path = _from_home(request["path"])
     else:
-        os.mkdir(folder := f"/tmp/ssh-{os.urandom(6).hex()}", 0o700)
+        folder = f"/tmp/ssh-{os.urandom(6).hex()}"
+        os.mkdir(folder, 0o700)
         bound.callback(rmtree, folder, ignore_errors=True)
         os.chown(folder, user.pw_uid, user.pw_gid)
         path = f"{folder}/agent"

@@ -1,7 +1,8 @@
 """Lets a connection to a closed port be refused, though the supervisor accepts every connection.
 
-A rule turns each outgoing SYN into a packet for a raw socket here. Once the daemon has dialled, the SYN is sent on,
-with a TTL that the rule lets by, or else is answered with a reset.
+A rule in routing.py turns each outgoing SYN into a packet for a raw socket here, and the SYN is held while the daemon
+dials. If the daemon connects, the SYN is sent on, with a TTL that the rule lets by. If not, it is answered with a
+reset.
 """
 
 import asyncio
@@ -23,7 +24,8 @@ _BUFFER = 4 << 20
 
 class HeldSyns:
     def __init__(self, raw: socket.socket, is_open: Callable[[Flow], Awaitable[bool]]) -> None:
-        self._raw, self._is_open = raw, is_open
+        self._raw = raw
+        self._is_open = is_open
         self._deciding: set[Flow] = set()
         raw.setblocking(False)
         raw.setsockopt(socket.IPPROTO_IP, socket.IP_HDRINCL, 1)
@@ -33,9 +35,12 @@ class HeldSyns:
     def _receive(self) -> None:
         with suppress(OSError, struct.error):
             while packet := self._raw.recv(2048):
-                segment = packet[4 * (packet[0] & 15) :]
+                ip_header_size = 4 * (packet[0] & 15)
+                segment = packet[ip_header_size:]
                 client_port, port = struct.unpack_from("!HH16x", segment)
-                if (flow := (client_port, packet[12:16], port)) not in self._deciding:  # Or it is a repeat.
+                address = packet[12:16]  # The rule has moved the destination into the source field.
+                flow = (client_port, address, port)
+                if flow not in self._deciding:  # Otherwise the client has only repeated its SYN.
                     self._deciding.add(flow)
                     tasks.start(self._decide(flow, segment))
 
@@ -45,17 +50,24 @@ class HeldSyns:
             if await self._is_open(flow):
                 self._send(_OWN, address, syn)
             else:
-                following = (int.from_bytes(syn[4:8]) + 1) % 2**32
-                self._send(
-                    address, _OWN, struct.pack("!HH4xIBB6x", port, client_port, following, 5 << 4, _RESET_AND_ACK)
-                )
+                sequence_number = int.from_bytes(syn[4:8])
+                acknowledged = (sequence_number + 1) % 2**32
+                reset = struct.pack("!HH4xIBB6x", port, client_port, acknowledged, 5 << 4, _RESET_AND_ACK)
+                self._send(address, _OWN, reset)
         finally:
             self._deciding.remove(flow)
 
     def _send(self, source: bytes, target: bytes, segment: bytes) -> None:
-        """The kernel fills in the IP header's length and checksum."""
-        summed = source + target + struct.pack("!HH", socket.IPPROTO_TCP, len(segment)) + segment[:16] + segment[18:]
-        checksum = -int.from_bytes(summed + bytes(len(summed) % 2)) % 0xFFFF
-        header = struct.pack("!B7xBB2x", 0x45, RELEASED_TTL, socket.IPPROTO_TCP) + source + target
-        with suppress(OSError):  # The client sends its SYN again.
-            self._raw.sendto(header + segment[:16] + checksum.to_bytes(2) + segment[18:], (socket.inet_ntoa(target), 0))
+        """Sends a TCP segment with a new TCP checksum. The kernel fills in the IP header's length and checksum."""
+        before_checksum = segment[:16]
+        after_checksum = segment[18:]
+        pseudo_header = source + target + struct.pack("!HH", socket.IPPROTO_TCP, len(segment))
+        summed = pseudo_header + before_checksum + after_checksum
+        if len(summed) % 2:
+            summed += b"\0"
+        # Modulo 0xFFFF, a number equals the ones' complement sum of its 16-bit words.
+        checksum = -int.from_bytes(summed) % 0xFFFF
+        ip_header = struct.pack("!B7xBB2x", 0x45, RELEASED_TTL, socket.IPPROTO_TCP) + source + target
+        packet = ip_header + before_checksum + checksum.to_bytes(2) + after_checksum
+        with suppress(OSError):  # If this fails, the client sends its SYN again.
+            self._raw.sendto(packet, (socket.inet_ntoa(target), 0))

@@ -1,6 +1,6 @@
 """Makes any image into a box: gives it the user, the shell and the few files that commands take for granted.
 
-Each step may fail, as on a full disk, and the owner can still log in.
+Any step may fail, as on a full disk. Failures are ignored, so that the owner can still log in.
 """
 
 import json
@@ -24,43 +24,68 @@ _EXPECTED_PROGRAMS = ("/bin/sh", "/bin/bash", "/usr/bin/env")
 
 @cache
 def _settings() -> tuple[dict[str, str], str]:
-    """A user's image's ENV and WORKDIR."""
+    """Returns the ENV and WORKDIR of a user's image, without any variable that a process could not be given."""
     try:
-        found = json.loads(read_text(IMAGE_SETTINGS) or "{}")
-        env = {name: str(it) for name, it in found.get("env", {}).items() if name and "\0" not in f"{name}{it}"}
-        return {name: it for name, it in env.items() if "=" not in name}, str(found.get("workdir") or "")
+        settings = json.loads(read_text(IMAGE_SETTINGS) or "{}")
+        env = {}
+        for name, value in settings.get("env", {}).items():
+            if name and "=" not in name and "\0" not in f"{name}{value}":
+                env[name] = str(value)
+        return env, str(settings.get("workdir") or "")
     except (OSError, ValueError, AttributeError):
         return {}, ""
 
 
 def workdir() -> str | None:
-    return folder if os.path.isdir(folder := _settings()[1]) else None
+    """Returns the image's WORKDIR, or None if it has none or the folder does not exist."""
+    _, folder = _settings()
+    return folder if os.path.isdir(folder) else None
 
 
 def environment(home: str) -> dict[str, str]:
-    """hopd's tools come last on the PATH, and so stand in only for what the image lacks."""
-    env = _settings()[0]
+    """Returns the variables that the user's processes start with.
+
+    hopd's tools come last on the PATH, and so stand in only for what the image lacks.
+    """
+    env, _ = _settings()
     folders = [f"{home}/.local/bin", *env.get("PATH", "").split(":"), *_SYSTEM_PATH.split(":")]
-    folders += [_OWN_COMMANDS, f"{TOOLS}/bin"] * HAS_TOOLS
-    return {"LANG": "C.UTF-8", **env, "PATH": ":".join(dict.fromkeys(filter(None, folders)))}
+    if HAS_TOOLS:
+        folders += [_OWN_COMMANDS, f"{TOOLS}/bin"]
+    distinct_folders = dict.fromkeys(folder for folder in folders if folder)
+    return {"LANG": "C.UTF-8", **env, "PATH": ":".join(distinct_folders)}
 
 
 def account(name: str = USER) -> pwd.struct_passwd:
-    """Raises KeyError for an unknown user, but the box's own is there whatever has become of /etc/passwd."""
+    """Returns a user's passwd entry, with hopd's bash as the shell if the entry's own cannot be used.
+
+    Raises KeyError for an unknown user. The box's own user is always known, whatever has become of /etc/passwd.
+    """
     try:
-        name, _, user, group, _, home, shell = pwd.getpwnam(name)
+        name, _, uid, gid, _, home, shell = pwd.getpwnam(name)
     except KeyError:
         if name != USER:
             raise
-        name, user, group, home, shell = USER, _ID, _ID, f"/home/{USER}", ""
+        uid = gid = _ID
+        home = f"/home/{USER}"
+        shell = ""
     if not os.access(shell, os.X_OK) or shell.endswith(("nologin", "false")):
         shell = own("bash")
-    return pwd.struct_passwd((name, "x", user, group, "", home, shell))
+    return pwd.struct_passwd((name, "x", uid, gid, "", home, shell))
 
 
 def adapt() -> None:
-    steps = (_link_commands, _add_programs, _add_account, _add_sudo_rules, _add_folders, _add_files, _add_profile)
-    for step in (*steps, _add_ssh_config):
+    """Adds whatever the image lacks to work as a box. This runs at every boot."""
+    steps = (
+        _link_commands,
+        _add_programs,
+        _add_account,
+        _add_sudo_rules,
+        _add_folders,
+        _add_files,
+        _add_profile,
+        _add_ssh_config,
+    )
+    for step in steps:
         with suppress(OSError):
             step()
 
@@ -79,18 +104,27 @@ def _link_commands() -> None:
 
 
 def _add_programs() -> None:
-    for path in _EXPECTED_PROGRAMS if HAS_TOOLS else ():
-        _link(own(os.path.basename(path)), path)
+    if HAS_TOOLS:
+        for path in _EXPECTED_PROGRAMS:
+            _link(own(os.path.basename(path)), path)
 
 
 def add_line(path: str, line: str, mode: int = 0o644) -> None:
-    """It goes first, so that where the image has a user with the same id, files are shown as this one's."""
-    if f"\n{line.partition(':')[0]}:" not in f"\n{(text := read_text(path))}":
+    """Adds an entry to a file such as /etc/passwd, unless the file already has an entry of that name.
+
+    The entry goes first. If the image has a user with the same id, files are then shown as the new user's.
+    """
+    name = line.partition(":")[0]
+    text = read_text(path)
+    if f"\n{name}:" not in f"\n{text}":
         replace_text(path, f"{line}\n{text}", mode)
 
 
 def _add_account() -> None:
-    """It shares its id with any user that the image made, and so can write to that user's files."""
+    """Adds the box's user, and also root if the image lacks that.
+
+    The box's user shares its id with any user that the image made, and so can write to that user's files.
+    """
     os.makedirs("/etc", exist_ok=True)
     if f"\n{USER}:" not in f"\n{read_text('/etc/passwd')}":
         for name, number, home in (("root", 0, "/root"), (USER, _ID, f"/home/{USER}")):
@@ -100,19 +134,23 @@ def _add_account() -> None:
 
 
 def ensure_file(path: str, text: str, mode: int = 0o644) -> None:
+    """Writes the file and creates its folder, unless the file already holds `text`."""
     if read_text(path) != text:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         replace_text(path, text, mode)
 
 
 def _add_sudo_rules() -> None:
-    """Also for a sudo that is installed later."""
+    """Lets the box's user run sudo with no password. An image with no sudo gets the rules too, for a later install."""
     rules = f'{USER} ALL=(ALL:ALL) NOPASSWD: ALL\nDefaults env_keep += "{" ".join(TRUST_ENV)} JAVA_TOOL_OPTIONS"\n'
     ensure_file("/etc/sudoers.d/hopd", rules, 0o440)
 
 
 def _add_ssh_config() -> None:
-    """Most distributions' ssh_config includes this folder. An image with no ssh gets the one line that does."""
+    """Installs the SSH settings with which a box reaches the daemon as the host `hopd`.
+
+    Most distributions' ssh_config includes ssh_config.d. An image with no ssh gets an ssh_config that does only that.
+    """
     ensure_file("/etc/ssh/ssh_config.d/hopd.conf", read_text(FLEET_SSH_CONFIG))
     if not os.path.exists("/etc/ssh/ssh_config"):
         replace_text("/etc/ssh/ssh_config", "Include /etc/ssh/ssh_config.d/*.conf\n")
@@ -129,7 +167,8 @@ def _add_folders() -> None:
 
 
 def _add_files() -> None:
-    if "localhost" not in (hosts := read_text("/etc/hosts")):
+    hosts = read_text("/etc/hosts")
+    if "localhost" not in hosts:
         replace_text("/etc/hosts", f"127.0.0.1 localhost\n::1 localhost\n{hosts}")
     if HAS_TOOLS and not os.path.exists(SYSTEM_AUTHORITIES):
         os.makedirs(os.path.dirname(SYSTEM_AUTHORITIES), exist_ok=True)
@@ -137,7 +176,7 @@ def _add_files() -> None:
 
 
 def _add_profile() -> None:
-    """Most images' /etc/profile sets a PATH of its own."""
-    path, line = "/etc/profile.d/00-hopd.sh", f"export PATH={quote(environment(account().pw_dir)['PATH'])}\n"
+    """Restores the box's PATH in the login shells of a user's image, since most images' /etc/profile sets its own."""
+    search_path = environment(account().pw_dir)["PATH"]
     if os.path.exists(IMAGE_SETTINGS):
-        ensure_file(path, line)
+        ensure_file("/etc/profile.d/00-hopd.sh", f"export PATH={quote(search_path)}\n")

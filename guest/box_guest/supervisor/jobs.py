@@ -1,4 +1,4 @@
-"""Processes that outlive links: an agent's run.
+"""Jobs, which are processes that outlive links. An agent's run is a job.
 
 A job's output stays here until the daemon acknowledges it by offset. The daemon joins a job by its id, again after
 every lost link, and tells the supervisor to forget it once the outcome is on record.
@@ -25,6 +25,8 @@ _MOST_FROZEN = 100_000
 
 
 class Job:
+    """One job's processes and output. Its leader is the process that it starts with, and all run under a subreaper."""
+
     def __init__(self, launch: Message) -> None:
         self.folder = launch["folder"]
         self._earlier_oom_kills = memory.oom_kills()
@@ -32,24 +34,30 @@ class Job:
         for name, content in {**launch["files"], "stdin": launch["stdin"]}.items():
             with open(f"{self.folder}/{name}", "w", errors="replace") as file:
                 file.write(content)
-        (out_read, out_write), (err_read, err_write), (report_read, report_write) = os.pipe(), os.pipe(), os.pipe()
-        # A file, not a pipe: the agent gives up on a pipe that is slow to fill.
+        out_read, out_write = os.pipe()
+        err_read, err_write = os.pipe()
+        report_read, report_write = os.pipe()
+        # Standard input is a file, because the agent gives up on a pipe that is slow to fill.
         streams = (os.open(f"{self.folder}/stdin", os.O_RDONLY), out_write, err_write)
         self._subreaper = subreaper.fork_subreaper(
             lambda: processes.spawn(launch["argv"], launch["env"], streams, cwd=launch["cwd"]), streams, report_write
         )
         self._all_gone = processes.exit_of(self._subreaper)
-        for number in (*streams, report_write):
-            os.close(number)
+        for descriptor in (*streams, report_write):
+            os.close(descriptor)
 
         self.ended_at: float | None = None
         self._leader = 0
         self._frozen: dict[int, None] = {}
+        """The pids that `freeze` has stopped, as an ordered set."""
         self._output = bytearray()
+        """The output that the daemon has not acknowledged. It starts at the offset `_acknowledged`."""
         self._acknowledged = 0
         self._errors = b""
         self._fatal_warning = launch["fatal_warning"].encode()
-        self._warned = b""
+        """Text that stops the job and fails it, if it appears on stderr."""
+        self._warning_line = b""
+        """The fatal warning and the rest of its line, once the job has printed it."""
         self._stopping: asyncio.Task[None] | None = None
         self._ending: Message | None = None
         self._changed = asyncio.Event()
@@ -58,6 +66,7 @@ class Job:
         tasks.start(self._watch(Descriptor(out_read), Descriptor(err_read), Descriptor(report_read)))
 
     async def _watch(self, output: Descriptor, errors: Descriptor, report: Descriptor) -> None:
+        """Collects the job's output until its leader exits, and then records how the job ended."""
         with closing(output), closing(errors), closing(report):
             readers = asyncio.gather(self._collect_output(output), self._collect_errors(errors))
             lines = b""
@@ -72,8 +81,9 @@ class Job:
         if self._stopping:
             await self._stopping
         code = subreaper.exit_status_in(lines)
-        if self._warned:
-            code, self._errors = 2, self._warned
+        if self._warning_line:
+            code = 2
+            self._errors = self._warning_line
         self._ending = {
             "exit": code,
             "errors": self._errors.decode(errors="replace"),
@@ -94,12 +104,14 @@ class Job:
         while data := await errors.read():
             self._errors = (self._errors + data)[-_ERRORS_KEPT:]
             if self._fatal_warning and self._fatal_warning in self._errors:
-                self._warned = self._errors[self._errors.index(self._fatal_warning) :].partition(b"\n")[0]
+                warning_start = self._errors.index(self._fatal_warning)
+                self._warning_line = self._errors[warning_start:].partition(b"\n")[0]
                 self._fatal_warning = b""
                 self.on_note({"kill": "all"})
             await asyncio.sleep(0)
 
     def on_note(self, note: Message) -> None:
+        """Acts on a note from the daemon, which acknowledges output, stops the whole job, or kills only its leader."""
         if "acknowledge" in note and note["acknowledge"] > self._acknowledged:
             del self._output[: note["acknowledge"] - self._acknowledged]
             self._acknowledged = note["acknowledge"]
@@ -121,10 +133,15 @@ class Job:
 
     @property
     def leader(self) -> int | None:
+        """The leader's pid, or None once it has exited."""
         return None if self._exited.is_set() else self._leader
 
     def freeze(self) -> None:
-        """In rounds, since a process can fork before it is stopped. One that was stopped already is left so."""
+        """Stops all of the job's processes with SIGSTOP.
+
+        It works in rounds, since a process can fork before it is stopped. A process that was already stopped is not
+        recorded, so `thaw` leaves it stopped.
+        """
         while not self._all_gone.done() and len(self._frozen) < _MOST_FROZEN:
             moving = [pid for pid in subreaper.descendants(self._subreaper, stopped=False) if pid not in self._frozen]
             if not moving:
@@ -133,11 +150,13 @@ class Job:
             self._frozen |= dict.fromkeys(moving)
 
     def thaw(self) -> None:
-        # Children first, so that no parent wakes to find one stopped.
+        """Continues the processes that `freeze` stopped."""
+        # Children go first, so that no parent wakes to find a child stopped.
         subreaper.send_signal(list(reversed(self._frozen)), signal.SIGCONT)
         self._frozen = {}
 
     def abandon(self) -> None:
+        """Kills the job's processes, and discards its output and its folder."""
         subreaper.send_signal(list(self._frozen), signal.SIGKILL)
         tasks.start(subreaper.kill_all_under(self._subreaper, self._all_gone))
         self._output.clear()
@@ -145,9 +164,11 @@ class Job:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     async def send(self, stream: Stream, offset: int) -> None:
+        """Sends the output from `offset` on, and closes the stream with the outcome once the job has ended."""
         while True:
             start = offset - self._acknowledged
-            if data := bytes(self._output[start : start + MAX_PAYLOAD]):
+            data = bytes(self._output[start : start + MAX_PAYLOAD])
+            if data:
                 await stream.write(data)
                 offset += len(data)
             elif self._ending:
@@ -166,12 +187,13 @@ class Jobs:
         return iter(self._jobs.values())
 
     def abandon_all(self) -> None:
-        """In a copy of a box, where they are the original's."""
+        """Abandons every job. A copy of a box does this, because the jobs belong to the original."""
         while self._jobs:
-            self._jobs.popitem()[1].abandon()
+            _, job = self._jobs.popitem()
+            job.abandon()
 
     async def join(self, stream: Stream, request: Message) -> Message:
-        """Starts the job too, if it is new and the request says how."""
+        """Sends a job's output and outcome to the daemon. A new job is started first, if the request says how."""
         if request["id"] not in self._jobs:
             if not request.get("launch"):
                 return {"unknown": True}
@@ -179,13 +201,13 @@ class Jobs:
         job = self._jobs[request["id"]]
         stream.on_note = job.on_note
         job.on_note({"acknowledge": request["offset"]})
-        # This tells the daemon that its notes are now heard, and when the job ended if it did so unwatched.
+        # This message tells the daemon that its notes are being heard. If the job ended unwatched, it also says when.
         await stream.send({"ended_at": job.ended_at})
         await tasks.race(job.send(stream, request["offset"]), stream.closed.wait())
         return {}
 
     async def forget(self, _: Stream, request: Message) -> Message:
         if job := self._jobs.pop(request["id"], None):
-            job.thaw()  # What it left running may be frozen for a fork.
+            job.thaw()  # Processes that the job left running may be frozen for a fork.
             shutil.rmtree(job.folder, ignore_errors=True)
         return {}

@@ -2,7 +2,8 @@
 
 from box_guest.supervisor.files import read_text
 
-# A container has the first under cgroup v2 and the second under v1. There the last would be the whole host's.
+# A container has the first file under cgroup v2, and the second under v1. /proc/vmstat comes last, because in a
+# container it counts the whole host's kills.
 _COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
 
 

@@ -31,18 +31,20 @@ class Uplink:
         self.on_stream = on_stream
         self.link: Link | None = None
         self.copies = 0
-        """Counts the times that this supervisor has woken up as a fork, in a box with another machine id."""
-        self._up, self._introduced = asyncio.Event(), asyncio.Event()
+        """The number of times that this supervisor has woken up as a fork, in a box with another machine id."""
+        self._up = asyncio.Event()
+        self._introduced = asyncio.Event()
 
     @property
     def is_up(self) -> bool:
         return self._up.is_set()
 
     def next_introduction(self) -> asyncio.Event:
-        """It is set when the daemon next says which box this is."""
+        """Returns an event that is set when the daemon next says which box this is."""
         return self._introduced
 
     async def wait(self) -> Link:
+        """Waits until there is a usable link, and returns it."""
         while self.link is None or not self._up.is_set():
             await self._up.wait()
         return self.link
@@ -55,14 +57,18 @@ class Uplink:
             self._introduced = asyncio.Event()
 
     def send_at_once(self, stream: Stream, data: bytes) -> None:
-        """Only if the stream `has_room`. It spares the turn of the event loop that gathers small writes."""
+        """Writes to the stream and flushes the port. Call this only if the stream's `has_room` is true.
+
+        This saves the turn of the event loop in which small writes are gathered.
+        """
         assert self.link
         port = cast(Port, self.link.transport)
-        port.flush_due = True
+        port.flush_due = True  # This keeps the write from scheduling a flush of its own.
         stream.write_now(data)
         port.flush()
 
     def replace(self, link: Link | None) -> None:
+        """Drops the current link and takes `link` in its place. The new link is not usable until `introduced`."""
         if self.link:
             self.link.drop()
         self.link = link
@@ -70,16 +76,17 @@ class Uplink:
 
 
 async def serve_link(where: str, uplink: Uplink) -> None:
-    """`where` is a serial port's path, or the number of a listening socket that was inherited."""
+    """Serves the link for ever. `where` is a serial port's path, or the number of an inherited listening socket."""
     if not where.isdecimal():
         Port(os.open(where, os.O_RDWR), uplink, is_serial=True)
         await asyncio.Event().wait()
-    listener, port = socket.socket(fileno=int(where)), None
+    listener = socket.socket(fileno=int(where))
+    port = None
     listener.setblocking(False)
     while True:
         try:
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-        except OSError:  # Out of descriptors, for now.
+        except OSError:  # The process is out of descriptors for the moment.
             await asyncio.sleep(0.5)
             continue
         if port:
@@ -88,7 +95,10 @@ async def serve_link(where: str, uplink: Uplink) -> None:
 
 
 class Port:
-    """A serial port stays open while daemons come and go at its other end. A socket serves one and is closed."""
+    """The link's transport, which reads and writes frames on a serial port or a socket.
+
+    A serial port stays open while daemons come and go at its other end. A socket serves one daemon and is then closed.
+    """
 
     def __init__(self, descriptor: int, uplink: Uplink, *, is_serial: bool = False) -> None:
         os.set_blocking(descriptor, False)
@@ -103,8 +113,9 @@ class Port:
         self._queued = 0
         self._blocked = False
         self._bytes_until_pause: int | None = None
+        """How many more bytes may be sent before the link falls silent, or None if no pause was asked for."""
         self._loop = asyncio.get_running_loop()
-        # Edge-triggered, because with no daemon connected the port always polls as readable, and the loop would spin.
+        # Polling is edge-triggered. With no daemon connected the port always polls as readable, so the loop would spin.
         self._edges = select.epoll()
         self._edges.register(descriptor, _READ_EDGES)
         self._loop.add_reader(self._edges, self._on_edge)
@@ -115,7 +126,8 @@ class Port:
             self._outbox[-1] = memoryview(b"".join((self._outbox[-1], data)))
         else:
             whole = memoryview(data)
-            self._outbox.extend(whole[at : at + _MAX_WRITE_SIZE] for at in range(0, len(data), _MAX_WRITE_SIZE))
+            for start in range(0, len(data), _MAX_WRITE_SIZE):
+                self._outbox.append(whole[start : start + _MAX_WRITE_SIZE])
         self._queued += len(data)
         if self._queued > _HIGH_WATER:
             self.writable.clear()
@@ -135,17 +147,19 @@ class Port:
         self._descriptor = -1
 
     def flush(self) -> None:
-        self.flush_due = blocked = False
+        """Writes queued data until there is none left, the port is full, or a pause begins."""
+        self.flush_due = False
+        blocked = False
         try:
             while self._outbox and self._bytes_until_pause != 0:
-                pieces = (
-                    [self._outbox[0][: self._bytes_until_pause]]
-                    if self._bytes_until_pause
-                    else list(islice(self._outbox, 64))
-                )
+                if self._bytes_until_pause:
+                    pieces = [self._outbox[0][: self._bytes_until_pause]]
+                else:
+                    pieces = list(islice(self._outbox, 64))
                 sent = os.writev(self._descriptor, pieces)
                 self._queued -= sent
-                self._bytes_until_pause = self._bytes_until_pause and self._bytes_until_pause - sent
+                if self._bytes_until_pause:
+                    self._bytes_until_pause -= sent
                 while sent and sent >= len(self._outbox[0]):
                     sent -= len(self._outbox.popleft())
                 if sent:
@@ -157,7 +171,8 @@ class Port:
         # Room to write is watched for only when it is needed: otherwise every write would wake the loop again.
         if blocked != self._blocked and not self._edges.closed:
             self._blocked = blocked
-            self._edges.modify(self._descriptor, _READ_EDGES | select.EPOLLOUT * blocked)
+            events = (_READ_EDGES | select.EPOLLOUT) if blocked else _READ_EDGES
+            self._edges.modify(self._descriptor, events)
         if self._queued <= _HIGH_WATER:
             self.writable.set()
 
@@ -194,6 +209,7 @@ class Port:
 
     def _handle_event(self, event: wire.Frame | wire.Greeting | wire.OutOfSync) -> None:
         if self._bytes_until_pause is not None:
+            # Anything from the daemon ends a pause. The empty write schedules a flush of what was held back.
             self._bytes_until_pause = None
             self.write(b"")
         if isinstance(event, wire.Greeting):
@@ -214,6 +230,7 @@ class Port:
         self.write(wire.encode_greeting(wire.Greeting(wire.READY_NONCE)))
 
     def _hang_up(self) -> None:
+        """Drops the current link and its queued data, if that link runs on this port."""
         if self._uplink.link and self._uplink.link.transport is self:
             self._uplink.replace(None)
             self._outbox.clear()

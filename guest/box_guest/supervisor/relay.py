@@ -13,7 +13,9 @@ from box_guest.supervisor.port import Uplink
 
 
 async def accept_all(listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]) -> None:
-    async def own(connection: socket.socket) -> None:
+    """Accepts connections for ever, and serves each one in an asyncio task of its own."""
+
+    async def serve_and_close(connection: socket.socket) -> None:
         with connection:
             await serve(connection)
 
@@ -21,14 +23,16 @@ async def accept_all(listener: socket.socket, serve: Callable[[socket.socket], A
         listener.setblocking(False)
         while True:
             try:
-                tasks.start(own((await asyncio.get_running_loop().sock_accept(listener))[0]))
-            except OSError:  # Out of descriptors, for now.
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+                tasks.start(serve_and_close(connection))
+            except OSError:  # The process is out of descriptors for the moment.
                 await asyncio.sleep(0.5)
 
 
 async def forward_to_daemon(uplink: Uplink, request: Message, connection: socket.socket) -> None:
-    """While the link is down, the connection is held."""
-    with await (await uplink.wait()).open(request) as stream:
+    """Opens a stream with `request`, and joins the connection to it. While the link is down, the connection is held."""
+    link = await uplink.wait()
+    with await link.open(request) as stream:
         await splice(stream, connection)
 
 
@@ -38,7 +42,7 @@ async def splice(stream: Stream, connection: socket.socket) -> None:
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    async def up() -> None:
+    async def copy_to_stream() -> None:
         try:
             while data := await loop.sock_recv(connection, MAX_PAYLOAD):
                 await stream.write(data)
@@ -47,7 +51,7 @@ async def splice(stream: Stream, connection: socket.socket) -> None:
         except OSError:
             stream.close()
 
-    async with tasks.alongside(up()) as (sending,):
+    async with tasks.alongside(copy_to_stream()) as (sending,):
         with suppress(OSError):
             try:
                 while data := await stream.read():

@@ -7,9 +7,13 @@ from contextlib import suppress
 
 from box_guest.supervisor.files import read_text, replace_text
 
-OWN_ADDRESS, RESOLVER, REDIRECT_PORT = "198.18.0.1", "127.0.0.53", 7412
-HELD_PROTOCOL, RELEASED_TTL = 253, 77
-"""The first is reserved for experiments. `held_syns.py` says what they are for."""
+OWN_ADDRESS = "198.18.0.1"
+RESOLVER = "127.0.0.53"
+REDIRECT_PORT = 7412
+HELD_PROTOCOL = 253
+"""The IP protocol number that takes a held SYN to the raw socket of `held_syns.py`. It is reserved for experiments."""
+RELEASED_TTL = 77
+"""The TTL that marks a SYN which `held_syns.py` has released, so that it is not held again."""
 
 _ROUTES = f"link set lo up\naddress add {OWN_ADDRESS}/32 dev lo\nroute add default dev lo src {OWN_ADDRESS}\n"
 # The default route is the only one through `lo`. Any other leads to a network inside the box, such as Docker's.
@@ -36,13 +40,19 @@ table ip hopd {{
     }}
 }}
 """
-_NET_ADMIN, _PR_CAPBSET_DROP, _CAPABILITY_VERSION = 12, 24, 0x20080522
+_NET_ADMIN = 12
+_PR_CAPBSET_DROP = 24
+_CAPABILITY_VERSION = 0x20080522
 
 
 def set_up(is_container: bool) -> socket.socket | None:
-    """Returns the socket at which held SYNs arrive. Linux lets no container rewrite packets, so one has none."""
+    """Installs the routes and rules, and returns the socket at which held SYNs arrive.
+
+    In a container it returns None, because Linux lets no container rewrite packets.
+    """
     subprocess.run(["ip", "-batch", "-"], input=_ROUTES.encode())
-    subprocess.run(["nft", "-f", "-"], input=(_RULES if is_container else _RULES + _HOLD_SYNS).encode())
+    rules = _RULES if is_container else _RULES + _HOLD_SYNS
+    subprocess.run(["nft", "-f", "-"], input=rules.encode())
     with suppress(OSError):
         if not read_text("/etc/resolv.conf"):
             replace_text("/etc/resolv.conf", f"nameserver {RESOLVER}\n")
@@ -53,9 +63,12 @@ def set_up(is_container: bool) -> socket.socket | None:
 
 
 def _drop_net_admin() -> None:
-    """It exposes much of the host's kernel. Call this before any thread is started."""
-    libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint * 6)()
+    """Drops CAP_NET_ADMIN, which exposes much of the host's kernel. Call this before any thread is started."""
+    libc = ctypes.CDLL(None)
+    header = (ctypes.c_uint * 2)(_CAPABILITY_VERSION, 0)
+    sets = (ctypes.c_uint * 6)()
     has_failed = libc.prctl(_PR_CAPBSET_DROP, _NET_ADMIN, 0, 0, 0) or libc.capget(header, sets)
+    # The first three words are the low halves of the effective, permitted and inheritable sets.
     for index in range(3):
         sets[index] &= ~(1 << _NET_ADMIN)
     if has_failed or libc.capset(header, sets):

@@ -1,4 +1,4 @@
-"""The supervisor's part in a save, and in the restore that may follow in another box."""
+"""The supervisor's part in saving a machine's state, and in the restore that may follow in another box."""
 
 import asyncio
 from contextlib import suppress
@@ -22,10 +22,14 @@ class SaveHandlers:
         self._machine_id = ""
 
     async def introduce(self, stream: Stream, request: Message) -> Message:
-        """The daemon's first request on every link."""
+        """Handles the daemon's first request on every link, which says which box this is and what time it is.
+
+        A changed machine id means that this box is a copy, so it gives up the original's jobs and pending writes.
+        """
         identity.set_clock(request["time"])
         identity.reseed(bytes.fromhex(request["entropy"]))
-        if self._machine_id not in ("", request["machine_id"]):
+        is_copy = self._machine_id not in ("", request["machine_id"])
+        if is_copy:
             self._uplink.copies += 1
             self._drive.mark_as_fork()
             self._jobs.abandon_all()
@@ -44,20 +48,24 @@ class SaveHandlers:
         await system.sync_disk()
         # If the daemon disconnected during the sync, nothing would release the jobs and the drive.
         if not stream.closed.is_set():
-            for job in self._jobs if request["freeze"] else ():
-                job.freeze()
+            if request["freeze"]:
+                for job in self._jobs:
+                    job.freeze()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_DRIVE_HOLD_TIMEOUT):
                     await self._drive.hold()
         return {}
 
     async def pause_link(self, stream: Stream, _: Message) -> Message:
+        """Answers the request, and then keeps the link silent so that the machine can be saved."""
         stream.close()
-        if self._uplink.link and isinstance(port := self._uplink.link.transport, Port):
-            port.pause_link()
+        link = self._uplink.link
+        if link and isinstance(link.transport, Port):
+            link.transport.pause_link()
         return {}
 
     async def release(self, *_: object) -> Message:
+        """Undoes `hold`: resumes /wrk and thaws the jobs."""
         self._drive.release()
         for job in self._jobs:
             job.thaw()

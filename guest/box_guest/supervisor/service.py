@@ -26,7 +26,8 @@ class Supervisor:
         self._uplink = Uplink(self._on_stream)
         self._drive = Drive(self._uplink)
         self._services = Services(self._uplink)
-        jobs, listeners = Jobs(), forwards.Listeners()
+        jobs = Jobs()
+        listeners = forwards.Listeners()
         saving = SaveHandlers(self._uplink, self._drive, jobs)
         self._handlers: dict[str, Handler] = {
             "introduce": saving.introduce,
@@ -46,13 +47,18 @@ class Supervisor:
         }
 
     async def run(self, port: str) -> None:
+        """Prepares the box, and then serves the link for ever.
+
+        `port` is a serial port's path in a VM, and the number of an inherited socket in a container.
+        """
         # The kernel drops signals that PID 1 has no handler for, so this keeps SIGINT from ending the box.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if port.isdecimal():
+        is_container = port.isdecimal()
+        if is_container:
             os.set_inheritable(int(port), False)
         image.adapt()
         sandbox.restore()
-        held_syns = routing.set_up(is_container=port.isdecimal())
+        held_syns = routing.set_up(is_container)
         processes.reap_children()
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGPWR, lambda: tasks.start(system.power_off(self._services))
@@ -62,7 +68,8 @@ class Supervisor:
         system.prepare()
         network.Network(self._uplink).serve(held_syns)
         gateway = socket.create_server(("127.0.0.1", GATEWAY_PORT))
-        tasks.start(relay.accept_all(gateway, partial(relay.forward_to_daemon, self._uplink, {"op": "gateway"})))
+        forward_to_gateway = partial(relay.forward_to_daemon, self._uplink, {"op": "gateway"})
+        tasks.start(relay.accept_all(gateway, forward_to_gateway))
         async with await calls.listen(self._uplink, self._services):
             await self._drive.mount_attempted.wait()
             self._services.start_all()
@@ -73,10 +80,13 @@ class Supervisor:
 
     async def _serve(self, stream: Stream) -> None:
         with stream:
-            if (request := await stream.receive()) is None:
+            request = await stream.receive()
+            if request is None:
                 return
             try:
-                stream.close(await self._handlers[request["op"]](stream, request))
+                handler = self._handlers[request["op"]]
+                result = await handler(stream, request)
+                stream.close(result)
             except (OSError, ValueError, KeyError, OverflowError) as error:
                 message = getattr(error, "strerror", None) or str(error)
                 stream.close({"error": {"code": "failed", "message": message[:500], "hint": ""}})

@@ -16,6 +16,7 @@ from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.port import Uplink
 
 _HALF_A_LOG = 1024 * 1024
+"""The size at which a log is rotated. One earlier file is kept."""
 _LONGEST_PAUSE = 60
 _GRACE = 10
 MAX_SERVICES = 32
@@ -23,7 +24,9 @@ MAX_SERVICES = 32
 
 class Service:
     def __init__(self, name: str, definition: Message, uplink: Uplink) -> None:
-        self.name, self._definition, self._uplink = name, definition, uplink
+        self.name = name
+        self._definition = definition
+        self._uplink = uplink
         self._state: Message = {"state": "starting", "pid": None, "restarts": 0, "last_exit": None}
         self._stopping = asyncio.Event()
         self._task = tasks.start(self._keep_up())
@@ -40,41 +43,55 @@ class Service:
         await self._task
 
     async def _keep_up(self) -> None:
+        """Runs the service until it is stopped. The pause before a restart doubles while it keeps exiting early."""
         pause = 0.5
         for restarts in count():
             env: dict[str, str] = {}
             await tasks.race(self._ask_for_environment(env), self._stopping.wait())
             if self._stopping.is_set():
                 return
-            started, self._state["restarts"] = time.monotonic(), restarts
+            started = time.monotonic()
+            self._state["restarts"] = restarts
             code = await self._run(env)
-            pause = 1 if time.monotonic() - started > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
+            ran_for = time.monotonic() - started
+            pause = 1 if ran_for > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
             self._state |= {"state": "waiting", "pid": None, "last_exit": code}
             if not self._stopping.is_set():
-                self._log(f"hopd: it exited {code}, and starts again in {pause:g}s\n".encode())
+                self._log(f"hopd: the service exited {code}, and starts again in {pause:g}s\n".encode())
             await tasks.race(asyncio.sleep(pause), self._stopping.wait())
 
     async def _ask_for_environment(self, env: dict[str, str]) -> None:
-        """It is asked for at each start, so secrets are current and on no disk. A box with no owner gets none."""
+        """Fills `env` with the service's variables, asking the daemon until it gives them.
+
+        They are asked for at each start, so that secrets are current and on no disk. A box with no owner gets none.
+        """
         while not env:
             introduced = self._uplink.next_introduction()
             with suppress(LinkLostError, StreamClosedError):
-                with await (await self._uplink.wait()).open({"op": "environment"}) as stream:
+                link = await self._uplink.wait()
+                with await link.open({"op": "environment"}) as stream:
                     reply = await stream.receive()
-                    env |= reply["reply"] if reply else {}
+                    if reply:
+                        env |= reply["reply"]
             if not env:
                 await tasks.race(introduced.wait(), asyncio.sleep(_GRACE))
 
     async def _run(self, env: dict[str, str]) -> int:
-        (out_read, out_write), (report_read, report_write), (nothing, unused) = os.pipe(), os.pipe(), os.pipe()
-        streams, it = (nothing, out_write, os.dup(out_write)), self._definition
-        env |= {"PATH": it["path"]} if it.get("path") else {}
-        above = subreaper.fork_subreaper(
-            lambda: processes.spawn(it["argv"], env, streams, cwd=it.get("cwd")), streams, report_write
+        """Runs the command until it exits or the service is stopped, ends what is left, and returns the exit status."""
+        out_read, out_write = os.pipe()
+        report_read, report_write = os.pipe()
+        in_read, in_write = os.pipe()  # Nothing is written to this pipe, so the command's input is empty.
+        streams = (in_read, out_write, os.dup(out_write))
+        definition = self._definition
+        if definition.get("path"):
+            env["PATH"] = definition["path"]
+        subreaper_pid = subreaper.fork_subreaper(
+            lambda: processes.spawn(definition["argv"], env, streams, cwd=definition.get("cwd")), streams, report_write
         )
-        all_gone, lines = processes.exit_of(above), b""
-        for number in (*streams, unused, report_write):
-            os.close(number)
+        all_gone = processes.exit_of(subreaper_pid)
+        for descriptor in (*streams, in_write, report_write):
+            os.close(descriptor)
+        lines = b""
 
         async def watch() -> None:
             nonlocal lines
@@ -83,11 +100,12 @@ class Service:
                 self._state |= {"state": "running", "pid": int(lines.split()[0])}
 
         with closing(Descriptor(out_read)) as output, closing(Descriptor(report_read)) as report:
-            copying, watching = tasks.start(self._copy_to_log(output)), tasks.start(watch())
+            copying = tasks.start(self._copy_to_log(output))
+            watching = tasks.start(watch())
             await tasks.race(asyncio.wait([watching]), self._stopping.wait())
-            subreaper.send_signal(subreaper.descendants(above), signal.SIGTERM)
+            subreaper.send_signal(subreaper.descendants(subreaper_pid), signal.SIGTERM)
             await asyncio.wait([all_gone], timeout=_GRACE)
-            await subreaper.kill_all_under(above, all_gone)
+            await subreaper.kill_all_under(subreaper_pid, all_gone)
             output.finish()
             await asyncio.wait([copying, watching])
         return subreaper.exit_status_in(lines)
@@ -100,7 +118,8 @@ class Service:
     def _log(self, data: bytes) -> None:
         with suppress(OSError):  # A full disk must not stop the service.
             os.makedirs(SERVICE_LOGS, exist_ok=True)
-            with open(path := f"{SERVICE_LOGS}/{self.name}.log", "ab") as log:
+            path = f"{SERVICE_LOGS}/{self.name}.log"
+            with open(path, "ab") as log:
                 log.write(data)
                 if log.tell() > _HALF_A_LOG:
                     os.replace(path, f"{path}.1")
@@ -113,17 +132,23 @@ class Services:
         self._changing = asyncio.Lock()
 
     def start_all(self) -> None:
-        for file in sorted(os.listdir(SERVICES)) if os.path.isdir(SERVICES) else ():
+        if not os.path.isdir(SERVICES):
+            return
+        for file in sorted(os.listdir(SERVICES)):
             with suppress(OSError, ValueError, TypeError, KeyError):
-                name, definition = file.removesuffix(".json"), json.loads(read_text(f"{SERVICES}/{file}"))
-                if name != file and definition["argv"]:
+                name = file.removesuffix(".json")
+                definition = json.loads(read_text(f"{SERVICES}/{file}"))
+                if file.endswith(".json") and definition["argv"]:
                     self._services[name] = Service(name, definition, self._uplink)
 
     async def stop_all(self) -> None:
         await asyncio.gather(*(service.stop() for service in self._services.values()))
 
     async def answer(self, request: Message) -> Message:
-        """With a `name`, that service is replaced by `definition`, or removed. Raises OSError."""
+        """Answers a call from `box-guest service` with the list of services. Raises OSError.
+
+        If the request has a `name`, that service is first replaced by the `definition`, or removed if there is none.
+        """
         if name := request.get("name"):
             async with self._changing:
                 await self._replace(name, request.get("definition"))
@@ -144,6 +169,7 @@ class Services:
             del self._services[name]
         if definition:
             self._services[name] = Service(name, definition, self._uplink)
-        for log in () if definition else (f"{name}.log", f"{name}.log.1"):
-            with suppress(FileNotFoundError):
-                os.unlink(f"{SERVICE_LOGS}/{log}")
+        else:
+            for log in (f"{name}.log", f"{name}.log.1"):
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{SERVICE_LOGS}/{log}")

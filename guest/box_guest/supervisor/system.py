@@ -22,24 +22,26 @@ _OPEN_FILES = 65536
 
 
 def prepare() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    """Readies the box at boot: raises the limit on open files, configures git and the agents, and compiles commands."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for limits in ((hard, hard), (_OPEN_FILES, _OPEN_FILES)):
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     # A full disk must not keep the box from starting, or nobody could clear it.
     with suppress(OSError):
-        if GIT_IDENTITY not in (settings := read_text("/etc/gitconfig")):
+        settings = read_text("/etc/gitconfig")
+        if GIT_IDENTITY not in settings:
             replace_text("/etc/gitconfig", f"[include]\n\tpath = {GIT_IDENTITY}\n{settings}")
     with suppress(OSError):
         user = account()
         interactive_agents.set_up_codex(user.pw_dir)
-        if changed := interactive_agents.set_up_claude(user.pw_dir):
-            os.chown(changed, user.pw_uid, user.pw_gid)
+        if changed_file := interactive_agents.set_up_claude(user.pw_dir):
+            os.chown(changed_file, user.pw_uid, user.pw_gid)
     compile_commands()
 
 
 def compile_commands() -> None:
-    """Points the commands at hopd's own Python, and caches their bytecode, which the box's user could not."""
+    """Points the commands at hopd's own Python, and caches their bytecode, since the box's user cannot write it."""
     from importlib.machinery import SourceFileLoader
 
     package = f"{HOME_FOLDER}/box_guest"
@@ -56,17 +58,24 @@ def compile_commands() -> None:
 async def refresh(_: Stream, request: Message) -> Message:
     """Updates box-guest's files in a box that was suspended across an upgrade. The supervisor is not restarted."""
     for name, content in request["files"].items():
-        os.makedirs(os.path.dirname(path := f"{HOME_FOLDER}/{name}"), exist_ok=True)
+        path = f"{HOME_FOLDER}/{name}"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         replace_text(path, content, 0o755)
     compile_commands()
     return {}
 
 
 def measure(agents: set[int | None]) -> Message:
-    """Total CPU time, ended processes included, less the supervisor's and the agents' own; and the process count."""
+    """Returns the CPU seconds that the box has used, and the number of the user's processes.
+
+    The time includes processes that have ended. It leaves out what the supervisor and the processes in `agents` have
+    used themselves, but not what their children have used.
+    """
     ticks = 0
     for pid, fields in process_table().items():
-        ticks += sum(map(int, fields[13:15] if pid == 1 or pid in agents else fields[11:15]))
+        # Fields 11 and 12 are the process's own user and system time. 13 and 14 are those of the children it reaped.
+        times = fields[13:15] if pid == 1 or pid in agents else fields[11:15]
+        ticks += sum(map(int, times))
     return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "processes": len(_users_processes())}
 
 
@@ -84,13 +93,16 @@ async def quiesce(services: Services, *_: object) -> Message:
 
 
 def _users_processes() -> list[int]:
-    """Every process outside the supervisor's session. That spares sshfs, which must deliver their last writes."""
-    found = []
+    """Returns the pid of every process outside the supervisor's Unix session.
+
+    That leaves out sshfs, which must stay to deliver the last writes of the others.
+    """
+    pids = []
     for pid in descendants(1):
         with suppress(OSError):
             if os.getsid(pid) != os.getsid(0):
-                found.append(pid)
-    return found
+                pids.append(pid)
+    return pids
 
 
 async def sync_disk() -> None:

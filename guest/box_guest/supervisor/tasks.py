@@ -1,4 +1,4 @@
-"""Tasks whose failure must not end the supervisor, since the box would end with it."""
+"""Runs asyncio tasks whose failure must not end the supervisor, since the box would end with it."""
 
 import asyncio
 import traceback
@@ -10,6 +10,7 @@ _running: set[asyncio.Task[Any]] = set()
 
 
 def start(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    """Runs a coroutine in the background. If it fails, the error is printed, unless it is only a closed connection."""
     task = asyncio.create_task(work)
     _running.add(task)
     task.add_done_callback(_finished)

@@ -5,6 +5,14 @@ import os
 import struct
 import termios
 
+# These are indexes into the list that termios.tcgetattr returns.
+_INPUT_FLAGS = 0
+_OUTPUT_FLAGS = 1
+_LOCAL_FLAGS = 3
+_INPUT_SPEED = 4
+_OUTPUT_SPEED = 5
+_CONTROL_CHARACTERS = 6
+
 _CHARACTERS = {
     1: "VINTR",
     2: "VQUIT",
@@ -21,11 +29,11 @@ _CHARACTERS = {
     14: "VLNEXT",
     18: "VDISCARD",
 }
-# For each of termios's input, output and local flags: the first opcode, and the names that follow from it.
+# Each row holds a field of termios, the SSH opcode of its first flag, and the flags in the order of their opcodes.
 _FLAG_RUNS = (
-    (0, 30, "IGNPAR PARMRK INPCK ISTRIP INLCR IGNCR ICRNL IUCLC IXON IXANY IXOFF IMAXBEL IUTF8"),
-    (1, 70, "OPOST OLCUC ONLCR OCRNL ONOCR ONLRET"),
-    (3, 50, "ISIG ICANON XCASE ECHO ECHOE ECHOK ECHONL NOFLSH TOSTOP IEXTEN ECHOCTL ECHOKE PENDIN"),
+    (_INPUT_FLAGS, 30, "IGNPAR PARMRK INPCK ISTRIP INLCR IGNCR ICRNL IUCLC IXON IXANY IXOFF IMAXBEL IUTF8"),
+    (_OUTPUT_FLAGS, 70, "OPOST OLCUC ONLCR OCRNL ONOCR ONLRET"),
+    (_LOCAL_FLAGS, 50, "ISIG ICANON XCASE ECHO ECHOE ECHOK ECHONL NOFLSH TOSTOP IEXTEN ECHOCTL ECHOKE PENDIN"),
 )
 _IUTF8 = 0o40000  # Python's termios lacks it.
 _FLAGS = {
@@ -33,23 +41,29 @@ _FLAGS = {
     for field, first, names in _FLAG_RUNS
     for opcode, name in enumerate(names.split(), first)
 }
-_SPEEDS = {128: 4, 129: 5}
+_SPEEDS = {128: _INPUT_SPEED, 129: _OUTPUT_SPEED}
 
 
 def open_terminal(size: list[int], modes: list[list[int]]) -> tuple[int, int]:
-    ours, theirs = os.openpty()
-    settings = termios.tcgetattr(theirs)
+    """Opens a pseudo-terminal, and returns its master and slave. `modes` holds pairs of an SSH opcode and a value."""
+    master, slave = os.openpty()
+    settings = termios.tcgetattr(slave)
     for opcode, value in modes:
         if opcode in _CHARACTERS:
-            settings[6][getattr(termios, _CHARACTERS[opcode])] = bytes([value if value < 255 else 0])
+            index = getattr(termios, _CHARACTERS[opcode])
+            # SSH disables a character with 255, and Linux with 0.
+            settings[_CONTROL_CHARACTERS][index] = bytes([value if value < 255 else 0])
         elif opcode in _FLAGS:
             field, bit = _FLAGS[opcode]
-            settings[field] = settings[field] | bit if value else settings[field] & ~bit
+            if value:
+                settings[field] |= bit
+            else:
+                settings[field] &= ~bit
         elif opcode in _SPEEDS:
             settings[_SPEEDS[opcode]] = getattr(termios, f"B{value or 38400}", termios.B38400)
-    termios.tcsetattr(theirs, termios.TCSANOW, settings)
-    resize(ours, size)
-    return ours, theirs
+    termios.tcsetattr(slave, termios.TCSANOW, settings)
+    resize(master, size)
+    return master, slave
 
 
 def resize(terminal: int, size: list[int]) -> None:
@@ -58,5 +72,5 @@ def resize(terminal: int, size: list[int]) -> None:
 
 
 def set_controlling_terminal() -> None:
-    """Makes standard input the controlling terminal. The caller must lead a new session."""
+    """Makes standard input the controlling terminal. The caller must lead a new Unix session."""
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)

@@ -11,7 +11,10 @@ _TRUSTED_ENTRY = 2
 
 
 def install_authorities(certificates: str) -> None:
-    """Edits the bundle itself, since update-ca-certificates takes many seconds under emulation."""
+    """Makes the box trust `certificates`, in place of those that the last call installed.
+
+    This edits the system's bundle directly, since update-ca-certificates takes many seconds under emulation.
+    """
     before = read_text(EXTRA_AUTHORITIES)
     if before != certificates:
         bundle = read_text(SYSTEM_AUTHORITIES).replace(before, "").replace(certificates, "")
@@ -24,10 +27,14 @@ def install_authorities(certificates: str) -> None:
 
 
 def _java_keystore(bundle: str) -> bytes:
-    """In the JKS format. Its closing digest is checked only by a reader that is given a password."""
-    found = [binascii.a2b_base64(it.partition("-")[0].encode()) for it in bundle.split("BEGIN CERTIFICATE-----")[1:]]
-    entries = (
-        struct.pack("!IH8sQH5sI", _TRUSTED_ENTRY, 8, b"%08d" % number, 0, 5, b"X.509", len(der)) + der
-        for number, der in enumerate(found)
-    )
-    return struct.pack("!III", 0xFEEDFEED, 2, len(found)) + b"".join(entries) + bytes(20)
+    """Converts a bundle of PEM certificates to a keystore in Java's JKS format.
+
+    The closing digest is left as zeros, because only a reader that is given a password checks it.
+    """
+    entries = []
+    for number, block in enumerate(bundle.split("BEGIN CERTIFICATE-----")[1:]):
+        encoded = block.partition("-")[0]
+        der = binascii.a2b_base64(encoded.encode())
+        alias = b"%08d" % number
+        entries.append(struct.pack("!IH8sQH5sI", _TRUSTED_ENTRY, 8, alias, 0, 5, b"X.509", len(der)) + der)
+    return struct.pack("!III", 0xFEEDFEED, 2, len(entries)) + b"".join(entries) + bytes(20)

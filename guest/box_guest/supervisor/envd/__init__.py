@@ -1,4 +1,4 @@
-"""What E2B's SDKs expect inside a sandbox, where E2B runs a program called envd.
+"""Stands in for envd, the program that E2B runs inside each sandbox and that its SDKs talk to.
 
 Messages have the JSON form of E2B's own, so the daemon passes them on unread.
 """

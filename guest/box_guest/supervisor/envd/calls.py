@@ -22,7 +22,7 @@ _CODES = {
 
 
 class CallError(Exception):
-    """`code` is one of Connect RPC's, or "no_space"."""
+    """The failure of a call. `code` is one of Connect RPC's error codes, or "no_space"."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -30,14 +30,16 @@ class CallError(Exception):
 
     @classmethod
     def of(cls, error: OSError) -> "CallError":
-        return cls(_CODES.get(error.errno or 0, "internal"), ": ".join(filter(None, (error.filename, error.strerror))))
+        code = _CODES.get(error.errno or 0, "internal")
+        message = ": ".join(part for part in (error.filename, error.strerror) if part)
+        return cls(code, message)
 
 
 @dataclass
 class Call:
     stream: Stream
     user_name: str
-    """Empty for the default one."""
+    """The user that the call acts for. If it is empty, the sandbox's default user is meant."""
     env: dict[str, str]
     timeout: float | None
 
@@ -48,11 +50,16 @@ class Call:
         except KeyError:
             raise CallError("unauthenticated", f"invalid username: {self.user_name!r}") from None
 
-    def path(self, given: str) -> str:
-        """A relative one is from the user's home."""
-        return os.path.normpath(os.path.join(self.user.pw_dir, given[2:] if f"{given}/"[:2] == "~/" else given))
+    def path(self, requested: str) -> str:
+        """Returns the absolute form of a path. A relative path, or one under `~`, starts from the user's home."""
+        home = self.user.pw_dir
+        if f"{requested}/".startswith("~/"):
+            requested = requested[2:]
+        return os.path.normpath(os.path.join(home, requested))
 
     async def request(self) -> Message:
-        if (message := await self.stream.receive()) is None:
+        """Reads the call's request message from the stream."""
+        message = await self.stream.receive()
+        if message is None:
             raise CallError("invalid_argument", "the request has no message")
         return message

@@ -1,4 +1,4 @@
-"""Hands each call to its method. What a method returns is its one reply, and one that streams sends its own."""
+"""Hands each call to its method. A method returns its one reply, or None if it sends any replies itself."""
 
 from collections.abc import Awaitable, Callable
 
@@ -12,7 +12,9 @@ from box_guest.supervisor.envd.watches import Watchers
 
 class Envd:
     def __init__(self) -> None:
-        processes, watchers, self._metrics = Processes(), Watchers(), Metrics()
+        processes = Processes()
+        watchers = Watchers()
+        self._metrics = Metrics()
         self._methods: dict[str, Callable[[Call], Awaitable[Message | None]]] = {
             "set up": self._set_up,
             "metrics": self._metrics.read,
@@ -44,7 +46,9 @@ class Envd:
     async def serve(self, stream: Stream, request: Message) -> Message:
         call = Call(stream, request.get("user", ""), request.get("env", {}), request.get("timeout"))
         try:
-            if (reply := await self._methods[request["method"]](call)) is not None:
+            method = self._methods[request["method"]]
+            reply = await method(call)
+            if reply is not None:
                 await stream.send(reply)
             return {}
         except CallError as error:

@@ -10,25 +10,35 @@ from box_guest.supervisor import system, tasks
 from box_guest.supervisor.envd.calls import Call
 from box_guest.supervisor.files import read_text
 
-_INTERVAL, _KEPT = 5, 720
+_INTERVAL = 5
+_SAMPLES_KEPT = 720
 _SHORTEST_INTERVAL = 1
 
 
 def _memory() -> tuple[int, int]:
-    """What processes hold, and the cache. In a container, /proc/meminfo is the host's."""
-    group = read_text("/sys/fs/cgroup/memory.stat") or read_text("/sys/fs/cgroup/memory/memory.stat")
-    lines = (group or read_text("/proc/meminfo")).splitlines()
-    found = {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, lines)}
-    if group:
-        return found.get("anon", found.get("rss", 0)), found.get("file", found.get("cache", 0))
-    return (found["MemTotal"] - found["MemAvailable"]) << 10, found["Cached"] << 10
+    """Returns the bytes of memory that processes hold, and the bytes in the page cache.
+
+    The cgroup's figures are used if there are any, because in a container /proc/meminfo describes the host.
+    """
+    cgroup_stat = read_text("/sys/fs/cgroup/memory.stat") or read_text("/sys/fs/cgroup/memory/memory.stat")
+    figures = {}
+    for line in (cgroup_stat or read_text("/proc/meminfo")).splitlines():
+        name, value, *_ = line.split()
+        figures[name.rstrip(":")] = int(value)
+    if cgroup_stat:
+        # cgroup v2 calls these `anon` and `file`, and v1 calls them `rss` and `cache`.
+        used = figures.get("anon", figures.get("rss", 0))
+        cache = figures.get("file", figures.get("cache", 0))
+        return used, cache
+    used_kib = figures["MemTotal"] - figures["MemAvailable"]
+    return used_kib * 1024, figures["Cached"] * 1024
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._samples: deque[Message] = deque(maxlen=_KEPT)
+        self._samples: deque[Message] = deque(maxlen=_SAMPLES_KEPT)
         self._last: tuple[float, float] | None = None
-        """When the CPU was last read, and its total then."""
+        """The time of the last reading of the CPU, and the total CPU seconds at that time."""
 
     def start(self) -> None:
         if self._last is None:
@@ -41,11 +51,21 @@ class Metrics:
             self._sample()
 
     def _sample(self) -> None:
-        (then, before), (used, cache), disk = self._last or (0, 0), _memory(), os.statvfs("/")
-        self._last = now, total = time.monotonic(), system.measure(set())["cpu"]
+        last_time, last_cpu = self._last or (0, 0)
+        used, cache = _memory()
+        disk = os.statvfs("/")
+        now = time.monotonic()
+        cpu = system.measure(set())["cpu"]
+        self._last = (now, cpu)
         self._samples.append(
-            {"at": time.time(), "cores": max(0, total - before) / (now - then), "memory": used, "cache": cache}
-            | {"disk": (disk.f_blocks - disk.f_bfree) * disk.f_frsize, "disk_total": disk.f_blocks * disk.f_frsize}
+            {
+                "at": time.time(),
+                "cores": max(0, cpu - last_cpu) / (now - last_time),
+                "memory": used,
+                "cache": cache,
+                "disk": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+                "disk_total": disk.f_blocks * disk.f_frsize,
+            }
         )
 
     async def read(self, _: Call) -> Message:

@@ -1,7 +1,8 @@
 """Gives a box the user and the variables that E2B's programs expect.
 
-`user` is a second name for the box's own, and /home/user a second mount of its home. A link would not do, since
-programs compare paths. The variables are kept here rather than by the daemon, so that every copy of the box has them.
+`user` is a second name for the box's own user, and /home/user is a second mount of its home. A symlink would not do,
+since programs compare paths. The variables are kept in the box rather than by the daemon, so that every copy of the box
+has them.
 """
 
 import ctypes
@@ -21,18 +22,19 @@ _MS_BIND = 4096
 
 @cache
 def variables() -> dict[str, str]:
+    """Returns the environment variables that `set_up` stored. A box that is not a sandbox has none."""
     with suppress(OSError, ValueError):
         return dict(json.loads(read_text(_VARIABLES) or "{}"))
     return {}
 
 
 def _passwd_line() -> str:
-    own = image.account()
-    return f"{USER}:x:{own.pw_uid}:{own.pw_gid}:hopd:{_HOME}:/bin/bash"
+    box_user = image.account()
+    return f"{USER}:x:{box_user.pw_uid}:{box_user.pw_gid}:hopd:{_HOME}:/bin/bash"
 
 
 def set_up(env: dict[str, str]) -> None:
-    """An image that has a `user` of its own keeps it."""
+    """Stores the variables, and adds the account `user` with its home. An image that has its own `user` keeps it."""
     image.ensure_file(_VARIABLES, json.dumps(variables() | env), 0o600)
     variables.cache_clear()
     image.ensure_file("/etc/sudoers.d/hopd-sandbox", f"{USER} ALL=(ALL:ALL) NOPASSWD: ALL\n", 0o440)
@@ -43,15 +45,20 @@ def set_up(env: dict[str, str]) -> None:
 
 
 def restore() -> None:
-    """At boot."""
+    """Mounts /home/user again at boot, if this box has been set up as a sandbox."""
     with suppress(OSError):
         if os.path.exists(_VARIABLES):
             _mount_home()
 
 
 def _mount_home() -> None:
-    if _passwd_line() in read_text("/etc/passwd"):
-        os.makedirs(_HOME, exist_ok=True)
-        home, libc = image.account().pw_dir, ctypes.CDLL(None, use_errno=True)
-        if not os.path.samefile(home, _HOME) and libc.mount(home.encode(), _HOME.encode(), None, _MS_BIND, None):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), _HOME)
+    """Mounts the box's home at /home/user, unless it is already there or `user` is the image's own account."""
+    if _passwd_line() not in read_text("/etc/passwd"):
+        return
+    os.makedirs(_HOME, exist_ok=True)
+    home = image.account().pw_dir
+    if os.path.samefile(home, _HOME):
+        return
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mount(home.encode(), _HOME.encode(), None, _MS_BIND, None) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), _HOME)

@@ -15,7 +15,10 @@ from box_guest.supervisor.envd.files import check_folder, describe, walk
 MAX_WATCHERS = 64
 EVENTS_KEPT = 10_000
 _TYPES = {0x100: "CREATE", 0x80: "CREATE", 0x2: "WRITE", 0x200: "REMOVE", 0x40: "RENAME", 0x4: "CHMOD"}
-_IS_FOLDER, _IGNORED = 0x40000000, 0x8000
+"""E2B's event type for each inotify bit: IN_CREATE, IN_MOVED_TO, IN_MODIFY, IN_DELETE, IN_MOVED_FROM and IN_ATTRIB."""
+_WATCH_MASK = sum(_TYPES)
+_IS_FOLDER = 0x40000000
+_IGNORED = 0x8000
 _HEADER = struct.Struct("iIII")
 _DEEPEST = 200
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -33,15 +36,19 @@ class Watcher:
     def __init__(self, root: str, request: Message) -> None:
         self.events: deque[Message] = deque(maxlen=EVENTS_KEPT)
         self.arrived = asyncio.Event()
-        self._root, self._recursive, self._with_entry = root, request.get("recursive"), request.get("includeEntry")
+        self._root = root
+        self._recursive = request.get("recursive")
+        self._with_entry = request.get("includeEntry")
         self._folders: dict[int, str] = {}
+        """The path of each watched folder, by inotify's watch descriptor."""
         self._reading = asyncio.Lock()
-        self._number = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+        self._descriptor = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
 
     @classmethod
     async def start(cls, call: Call) -> "Watcher":
         request = await call.request()
-        await asyncio.to_thread(check_folder, root := call.path(request.get("path", "")))
+        root = call.path(request.get("path", ""))
+        await asyncio.to_thread(check_folder, root)
         if f"{root}/".startswith("/wrk/") and not request.get("allowNetworkMounts"):
             raise CallError("invalid_argument", "/wrk shows only this sandbox's own changes; set allow_network_mounts")
         watcher = cls(root, request)
@@ -55,66 +62,78 @@ class Watcher:
         return watcher
 
     async def stop(self) -> None:
-        async with self._reading:  # So that no thread is using the descriptor.
+        async with self._reading:  # The lock ensures that no thread is using the descriptor.
             self._task.cancel()
             await asyncio.wait([self._task])
-            os.close(self._number)
+            os.close(self._descriptor)
 
     async def _run(self) -> None:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
         while True:
-            loop.add_reader(self._number, readable.set)
+            loop.add_reader(self._descriptor, readable.set)
             try:
                 await readable.wait()
             finally:
-                loop.remove_reader(self._number)
+                loop.remove_reader(self._descriptor)
             readable.clear()
             await self.catch_up()
 
     async def catch_up(self) -> None:
+        """Adds the events that the kernel has queued to `events`."""
         async with self._reading:
             self.events.extend(await asyncio.to_thread(self._read))
         self.arrived.set()
 
     def _add(self, folder: str) -> list[os.DirEntry[str]]:
-        """Returns what is in it already, if the watch is recursive."""
+        """Watches a folder. A recursive watcher also watches the folders under it, and returns every entry there."""
 
         def watch(path: str) -> None:
-            self._folders[_checked(_libc.inotify_add_watch(self._number, os.fsencode(path), sum(_TYPES)))] = path
+            watch_descriptor = _checked(_libc.inotify_add_watch(self._descriptor, os.fsencode(path), _WATCH_MASK))
+            self._folders[watch_descriptor] = path
 
         watch(folder)
-        found = []
-        for entry in walk(folder, _DEEPEST) if self._recursive else ():
-            found.append(entry)
+        if not self._recursive:
+            return []
+        entries = []
+        for entry in walk(folder, _DEEPEST):
+            entries.append(entry)
             if entry.is_dir(follow_symlinks=False):
                 with suppress(FileNotFoundError):
                     watch(entry.path)
-        return found
+        return entries
 
     def _read(self) -> list[Message]:
         try:
-            data, at, events = os.read(self._number, 1024 * 1024), 0, []
+            data = os.read(self._descriptor, 1024 * 1024)
         except BlockingIOError:
             return []
-        while at < len(data):
-            watch, mask, _, size = _HEADER.unpack_from(data, at)
-            at += _HEADER.size + size
-            name, kind = os.fsdecode(data[at - size : at].rstrip(b"\0")), _TYPES.get(mask & ~_IS_FOLDER)
+        events = []
+        position = 0
+        while position < len(data):
+            watch, mask, _, name_size = _HEADER.unpack_from(data, position)
+            name_start = position + _HEADER.size
+            position = name_start + name_size
+            name = os.fsdecode(data[name_start:position].rstrip(b"\0"))
+            kind = _TYPES.get(mask & ~_IS_FOLDER)
             if mask & _IGNORED:
                 self._folders.pop(watch, None)
             elif kind and name and watch in self._folders:
-                events.append(self._event(path := os.path.join(self._folders[watch], name), kind))
+                path = os.path.join(self._folders[watch], name)
+                events.append(self._event(path, kind))
                 if kind == "CREATE" and mask & _IS_FOLDER and self._recursive:
                     events += self._events_in_new(path)
         return events
 
     def _events_in_new(self, folder: str) -> list[Message]:
-        """What was done in a folder before it was watched."""
+        """Watches a new folder, and returns events for what was put in it before the watch began."""
         events = []
         with suppress(OSError):
             for entry in self._add(folder):
                 was_written = entry.is_file(follow_symlinks=False) and entry.stat().st_size > 0
-                events += [self._event(entry.path, kind) for kind in ("CREATE", "WRITE")[: 1 + was_written]]
+                events.append(self._event(entry.path, "CREATE"))
+                if was_written:
+                    events.append(self._event(entry.path, "WRITE"))
         return events
 
     def _event(self, path: str, kind: str) -> Message:
@@ -133,34 +152,47 @@ class Watchers:
     async def create(self, call: Call) -> Message:
         if len(self._by_id) >= MAX_WATCHERS:
             raise CallError("resource_exhausted", f"this sandbox already has {MAX_WATCHERS} watchers; stop some")
-        self._by_id[own_id := os.urandom(8).hex()] = await Watcher.start(call)
-        return {"watcherId": own_id}
+        watcher = await Watcher.start(call)
+        watcher_id = os.urandom(8).hex()
+        self._by_id[watcher_id] = watcher
+        return {"watcherId": watcher_id}
 
     async def _id_in(self, call: Call) -> str:
-        if (own_id := (await call.request()).get("watcherId", "")) not in self._by_id:
-            raise CallError("not_found", f"watcher {own_id} not found")
-        return str(own_id)
+        """Reads the call's request, and returns the id of the watcher that it names. Refuses an unknown id."""
+        request = await call.request()
+        watcher_id = request.get("watcherId", "")
+        if watcher_id not in self._by_id:
+            raise CallError("not_found", f"watcher {watcher_id} not found")
+        return str(watcher_id)
 
     async def new_events(self, call: Call) -> Message:
-        await (watcher := self._by_id[await self._id_in(call)]).catch_up()
+        watcher_id = await self._id_in(call)
+        watcher = self._by_id[watcher_id]
+        await watcher.catch_up()
         events = list(watcher.events)
         watcher.events.clear()
         return {"events": events}
 
     async def remove(self, call: Call) -> Message:
-        await self._by_id.pop(await self._id_in(call)).stop()
+        watcher_id = await self._id_in(call)
+        await self._by_id.pop(watcher_id).stop()
         return {}
 
     async def follow(self, call: Call) -> None:
+        """Creates a watcher, and sends its events on the call's stream until the stream is closed."""
+
         async def send_all() -> None:
             await call.stream.send({"start": {}})
-            while await watcher.arrived.wait():
+            while True:
+                await watcher.arrived.wait()
                 watcher.arrived.clear()
                 while watcher.events:
                     await call.stream.send({"filesystem": watcher.events.popleft()})
 
-        watcher = self._by_id[own_id := (await self.create(call))["watcherId"]]
+        created = await self.create(call)
+        watcher_id = created["watcherId"]
+        watcher = self._by_id[watcher_id]
         try:
             await tasks.race(send_all(), call.stream.closed.wait())
         finally:
-            await self._by_id.pop(own_id).stop()
+            await self._by_id.pop(watcher_id).stop()
