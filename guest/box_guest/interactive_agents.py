@@ -1,4 +1,4 @@
-"""Lets `claude` and `codex`, typed in a box, start at their prompt and pay through the gateway."""
+"""Configures `claude` and `codex` for use by hand in a box: they skip their first-run questions and use the gateway."""
 
 import json
 import os
@@ -8,13 +8,13 @@ from box_guest.protocol import GATEWAY_PORT, PLACEHOLDER, TOOLS
 _CODEX_DEFAULTS = "/etc/codex/config.toml"
 
 
-def _has(command: str) -> bool:
+def _is_installed(command: str) -> bool:
     return any(os.path.exists(f"{folder}/bin/{command}") for folder in ("/usr/local", TOOLS))
 
 
 def set_up_claude(home: str) -> str | None:
-    """Adds to what the user has in Claude Code's own state file. Returns its path if that changed it."""
-    if not _has("claude"):
+    """Adds hopd's settings to the user's in Claude Code's state file. Returns the file's path if it has changed."""
+    if not _is_installed("claude"):
         return None
     path = f"{home}/.claude.json"
     try:
@@ -25,9 +25,9 @@ def set_up_claude(home: str) -> str | None:
         state = json.loads(before) | {"hasCompletedOnboarding": True}
         approved = state.setdefault("customApiKeyResponses", {}).setdefault("approved", [])
         approved += [] if PLACEHOLDER in approved else [PLACEHOLDER]
-        # A repository below the home folder is still asked about, as on a laptop.
+        # Claude Code still asks whether to trust a repository below the home folder, as it does on a laptop.
         state.setdefault("projects", {}).setdefault(home, {})["hasTrustDialogAccepted"] = True
-        # Its maker's other hosts would be sent the placeholder, or raise questions under the `ask` policy.
+        # Requests to Anthropic's other hosts would carry the placeholder, or raise questions under the `ask` policy.
         state.setdefault("env", {}).setdefault("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")
     except (ValueError, TypeError, AttributeError):
         return None  # Claude Code says what is wrong with the file.
@@ -41,8 +41,8 @@ def set_up_claude(home: str) -> str | None:
 
 
 def set_up_codex(home: str) -> None:
-    """Writes the system's defaults, which the user's own ~/.codex/config.toml overrides."""
-    if _has("codex") and not os.path.exists(_CODEX_DEFAULTS):
+    """Writes Codex's system-wide defaults, which the user's own ~/.codex/config.toml overrides."""
+    if _is_installed("codex") and not os.path.exists(_CODEX_DEFAULTS):
         os.makedirs(os.path.dirname(_CODEX_DEFAULTS), exist_ok=True)
         settings = {
             "model_provider": "hopd",
@@ -50,13 +50,13 @@ def set_up_codex(home: str) -> None:
             "model_providers.hopd.base_url": f"http://127.0.0.1:{GATEWAY_PORT}/v1",
             "model_providers.hopd.wire_api": "responses",
             f"projects.{json.dumps(home)}.trust_level": "trusted",
-            "sandbox_mode": "danger-full-access",  # The box is the sandbox.
+            "sandbox_mode": "danger-full-access",  # The box already isolates Codex.
             # The gateway refuses a request that offers this tool, unless the box's egress is open.
             "web_search": "disabled",
             "check_for_update_on_startup": False,
             "analytics.enabled": False,
             "features.plugins": False,
-            # Its background server needs an install of another kind.
+            # Codex's background server needs Codex to be installed in another way.
             "features.daemon_auto_start": False,
         }
         with open(_CODEX_DEFAULTS, "w") as file:
