@@ -145,6 +145,7 @@ class Exchange:
             return pause
 
     async def _pass_reply(self, response: httpx2.Response, credential: Credential, meter: Meter) -> float | None:
+        meter.set_content_type(response.headers.get("content-type", ""))
         chunks = response.aiter_bytes()
         # The API may accept a request and only then say that it is overloaded. So a run's reply waits for its content.
         greeting = await _greeting(chunks, meter) if self._run_id else b""

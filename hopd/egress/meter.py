@@ -17,15 +17,21 @@ class Meter:
         self.complete = False
         self._read_usage = provider.read_usage
         self._held = bytearray()
-        self._streamed: bool | None = None
+        self._streamed = False
         self._usage: dict[str, object] = {}
         self._output_is_final = False
         self._deltas = 0
 
+    def set_content_type(self, content_type: str) -> None:
+        """Takes the reply's Content-Type header, which must be given before any of the body is fed.
+
+        A reply of the type text/event-stream is read event by event. Any other is read as one JSON document.
+        """
+        media_type = content_type.partition(";")[0].strip().lower()
+        self._streamed = media_type == "text/event-stream"
+
     def feed(self, data: bytes) -> None:
         self._held += data[: _LONGEST_LINE - len(self._held)]
-        if self._streamed is None and self._held.strip():
-            self._streamed = not self._held.lstrip().startswith(b"{")
         if self._streamed and b"\n" in data:
             *lines, self._held = self._held.split(b"\n")
             for line in lines:

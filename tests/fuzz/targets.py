@@ -103,8 +103,11 @@ def model_traffic(data):
     json_excess(data)
     for provider in PROVIDERS:
         read_request(provider, data)
-        (meter := Meter(provider)).feed(data)
-        meter.finish(0)
+        for content_type in ("text/event-stream", "application/json"):
+            meter = Meter(provider)
+            meter.set_content_type(content_type)
+            meter.feed(data)
+            meter.finish(0)
 
 
 def transcripts(data):

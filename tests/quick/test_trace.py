@@ -29,6 +29,14 @@ def said(person, *options):
     return [(it["from"], it["text"]) for it in traced(person, *options) if it["type"] == "text"]
 
 
+def test_a_reply_is_read_as_an_event_stream_if_its_header_says_so(me, daemon):
+    event = {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "streamed"}}
+    headers = {"Content-Type": "Text/Event-Stream; charset=utf-8"}
+    daemon.model_reply = lambda _: httpx2.Response(200, headers=headers, content=f"data: {json.dumps(event)}\n\n")
+    me.post("box", chat("hello"))
+    assert said(me) == [("box", "hello"), ("model", "streamed")]
+
+
 @pytest.mark.parametrize("restart", [False, True])
 def test_only_what_is_new_is_stored_but_a_repeat_is_new(me, daemon, restart):
     me.post("box", chat("yes"))

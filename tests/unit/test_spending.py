@@ -19,8 +19,9 @@ EVENTS = [
 ]
 
 
-def metered(text, size=1000):
+def metered(text, size=1000, content_type="text/event-stream"):
     meter, data = Meter(ANTHROPIC), text.encode()
+    meter.set_content_type(content_type)
     for at in range(0, len(data), size):
         meter.feed(data[at : at + size])
     return meter.finish(request_size=4000)[1][0].tokens
@@ -33,7 +34,22 @@ def stream(events):
 @given(st.integers(1, 200))
 def test_tokens_are_counted_however_the_reply_is_split(size):
     assert metered(stream(EVENTS), size) == Tokens(10, 77, 20, 30)
-    assert metered(json.dumps({"usage": USAGE}, indent=1), size) == Tokens(10, 1, 20, 30)
+    assert metered(json.dumps({"usage": USAGE}, indent=1), size, "application/json") == Tokens(10, 1, 20, 30)
+
+
+@pytest.mark.parametrize(
+    "content_type",
+    ["text/event-stream", "Text/Event-Stream", "text/event-stream;charset=utf-8", "TEXT/EVENT-STREAM ; a=b"],
+)
+def test_a_reply_whose_type_is_an_event_stream_is_read_as_one_however_it_begins(content_type):
+    assert metered("{}\n" + stream(EVENTS), content_type=content_type) == Tokens(10, 77, 20, 30)
+
+
+@pytest.mark.parametrize(
+    "content_type", ["application/json", "Application/JSON; charset=utf-8", "text/plain; was=text/event-stream", ""]
+)
+def test_a_reply_of_any_other_type_is_read_as_json_however_it_begins(content_type):
+    assert metered("\ufeff" + json.dumps({"usage": USAGE}), content_type=content_type) == Tokens(10, 1, 20, 30)
 
 
 def test_hanging_up_before_the_count_does_not_make_a_reply_free():
