@@ -1,1 +1,1 @@
-"""What leaves a box."""
+"""Everything that leaves a box: the egress policy, the TCP relay, the model gateway and webhooks."""

@@ -18,11 +18,22 @@ from hopd.system.files import write_atomically
 from hopd.system.linux import file_in_memory
 
 _PEM = serialization.Encoding.PEM
-_CA_KEY_USAGE = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+_CA_KEY_USAGE = x509.KeyUsage(
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    key_cert_sign=True,
+    crl_sign=True,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 class Authority:
     def __init__(self, path: Path) -> None:
+        """Loads the authority's key and certificate from `path`. Creates them if the file does not exist."""
         if not path.exists():
             write_atomically(path, _new_authority(), replace=False)
         try:
@@ -31,16 +42,17 @@ class Authority:
         except ValueError:
             key = None
         if not isinstance(key, ec.EllipticCurvePrivateKey):
-            raise HopdError(f"{path} is damaged", "delete it; boxes are given the new one")
+            raise HopdError(f"{path} is damaged", "delete it; hopd then makes a new one and gives it to boxes")
         self._key = key
         self.certificate = self._certificate.public_bytes(_PEM).decode()
         self._contexts = lru_cache(256)(self._make_context)
 
     def context(self, host: str) -> ssl.SSLContext:
-        """A server context with a certificate for that host."""
+        """Returns a TLS server context with a certificate for that host."""
         return self._contexts(host, date.today())
 
     def _make_context(self, host: str, _day: date) -> ssl.SSLContext:
+        """Issues a certificate for the host. `_day` is only part of the cache's key, so that each day has a new one."""
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.IPAddress(ipaddress.ip_address(host)) if as_address(host) else x509.DNSName(host)
         certificate = (
@@ -52,24 +64,26 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        with file_in_memory(_bundle(key, certificate)) as file:  # ssl reads only files.
+        with file_in_memory(_bundle(key, certificate)) as file:  # The ssl module loads keys only from files.
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
 
 def read_certificates(path: Path) -> str:
-    """The certificates in a PEM or DER file, and nothing else that it holds, such as a key."""
+    """Returns the certificates in a PEM or DER file, as PEM. Anything else in the file, such as a key, is left out."""
     data = path.read_bytes()
     try:
         is_der = data[:2] == b"\x30\x82"
-        found = [x509.load_der_x509_certificate(data)] if is_der else x509.load_pem_x509_certificates(data)
+        certificates = [x509.load_der_x509_certificate(data)] if is_der else x509.load_pem_x509_certificates(data)
     except ValueError:
         raise UsageError(f"{path} holds no certificate", "give --box-ca-file a PEM or DER file") from None
-    return "".join(certificate.public_bytes(_PEM).decode() for certificate in found)
+    return "".join(certificate.public_bytes(_PEM).decode() for certificate in certificates)
 
 
 def _new_authority() -> bytes:
-    key, name = ec.generate_private_key(ec.SECP256R1()), _common_name(f"hopd {os.urandom(4).hex()}")
+    """Returns a new private key and its self-signed CA certificate, as PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = _common_name(f"hopd {os.urandom(4).hex()}")
     certificate = (
         _certificate_builder(name, name, key, timedelta(days=30 * 365))
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)

@@ -23,26 +23,35 @@ _PROXY_TIMEOUT = 30
 
 
 async def resolve(host: str) -> list[IPAddress]:
-    """Empty if the name is unknown."""
+    """Returns the addresses of a host name, or an empty list if the name is unknown."""
     try:
-        found = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        entries = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except OSError:
         return []
-    return [address for *_, (text, *_) in found if (address := as_address(text))]
+    addresses = []
+    for *_, socket_address in entries:
+        if address := as_address(socket_address[0]):
+            addresses.append(address)
+    return addresses
 
 
 @dataclass(frozen=True)
 class Route:
+    """An open connection that leads to a host, directly or through the operator's proxy."""
+
     stream: Peekable
     proxy_headers: Headers | None = None
-    """Set when the stream leads to a proxy that expects plain HTTP requests, rather than to the host."""
+    """The headers to add to each request, if the stream leads to a proxy that expects plain HTTP requests.
+
+    It is None if the stream leads to the host itself, or is a tunnel to it.
+    """
 
 
 @dataclass
 class Dialer:
     allowlist: PrivateAllowlist
     proxies: Mapping[str, str] = field(default_factory=dict)
-    """As urllib reads them from the environment."""
+    """The proxy's URL for each scheme, as urllib reads them from the environment."""
     resolve: Callable[[str], Awaitable[list[IPAddress]]] = resolve
     connect: Callable[[str, int], Awaitable[ByteStream]] = anyio.connect_tcp
     own_addresses: Callable[[], set[IPAddress]] = own_addresses
@@ -59,6 +68,7 @@ class Dialer:
                 raise UsageError(f"boxes cannot use the proxy for {scheme}", f"set {name} to an http:// URL")
 
     def permitted(self, host: str, addresses: list[IPAddress]) -> list[IPAddress]:
+        """Returns the addresses that a box may connect to. Raises RefusedError if there are some and none passes."""
         own = self.own_addresses()
         passed = [address for address in addresses if is_public(address, own) or self.allowlist.allows(host, address)]
         if addresses and not passed:
@@ -66,16 +76,20 @@ class Dialer:
         return passed
 
     async def dial(self, host: str, port: int) -> Route:
+        """Connects to the host. Raises RefusedError if that is not allowed, and UnavailableError if it fails."""
         literal = as_address(host)
-        found = [literal] if literal else await self.resolve(host)
-        addresses = self.permitted(host, found)
+        resolved = [literal] if literal else await self.resolve(host)
+        addresses = self.permitted(host, resolved)
         proxy = self._proxy("http" if port == 80 else "https")
         # A proxy resolves the name again, so use it only if every address of the name passed the check.
-        if proxy and addresses == found and "." in host.replace(":", ".") and not self._bypasses(host, port):
-            return await self._dial_proxy(proxy, f"[{host}]:{port}" if ":" in host else f"{host}:{port}", port == 80)
+        all_passed = addresses == resolved
+        is_single_label = "." not in host and ":" not in host
+        if proxy and all_passed and not is_single_label and not self._bypasses(host, port):
+            target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            return await self._dial_proxy(proxy, target, plain=port == 80)
         failure = "no such host"
-        # IPv4 first: many hosts have an IPv6 address and no route for it.
-        for address in sorted(addresses, key=lambda it: it.version)[:_MAX_ADDRESSES]:
+        # IPv4 is tried first, because many hosts have an IPv6 address and no route for it.
+        for address in sorted(addresses, key=lambda address: address.version)[:_MAX_ADDRESSES]:
             try:
                 with anyio.fail_after(_CONNECT_TIMEOUT):
                     return Route(Peekable(await self.connect(str(address), port)))
@@ -85,12 +99,16 @@ class Dialer:
 
     def _proxy(self, scheme: str) -> SplitResult | None:
         url = self.proxies.get(scheme) or self.proxies.get("all")
-        return urlsplit(url if "://" in url else f"http://{url}") if url else None
+        if not url:
+            return None
+        return urlsplit(url if "://" in url else f"http://{url}")
 
     def _bypasses(self, host: str, port: int) -> bool:
+        """Returns whether NO_PROXY says to reach this host directly."""
         return bool(proxy_bypass_environment(f"{host}:{port}", self.proxies))
 
     async def _dial_proxy(self, proxy: SplitResult, target: str, plain: bool) -> Route:
+        """Connects to the proxy. Unless the connection is for `plain` HTTP, also opens a tunnel to `target`."""
         login = f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}".encode()
         headers = [(b"proxy-authorization", b"Basic " + base64.b64encode(login))] if proxy.username else []
         try:
@@ -106,6 +124,7 @@ class Dialer:
 
 
 async def _tunnel(stream: Peekable, target: str, headers: Headers) -> Route:
+    """Asks the proxy at the other end of the stream for a CONNECT tunnel to `target`."""
     proxy = HttpPeer(stream, h11.CLIENT)
     await proxy.send(h11.Request(method="CONNECT", target=target, headers=[(b"host", target.encode()), *headers]))
     await proxy.send(h11.EndOfMessage())

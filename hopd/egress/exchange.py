@@ -18,40 +18,49 @@ from hopd.egress.providers.provider import Charge, Credential, Json, Part, Provi
 from hopd.egress.request_body import RequestBody
 
 _TIMEOUT = httpx2.Timeout(600, connect=30, pool=None).as_dict()
-_PASSED_UP = re.compile(
+_FORWARDED_REQUEST_HEADERS = re.compile(
     rb"accept|content-type|user-agent|x-app|originator|session[_-]id|(anthropic|x-codex|x-stainless|x-claude-code)-[\w-]+"
 )
-_HELD_BACK = HOP_BY_HOP | {b"content-length", b"content-encoding", b"set-cookie", b"location"}
+_DROPPED_REPLY_HEADERS = HOP_BY_HOP | {b"content-length", b"content-encoding", b"set-cookie", b"location"}
 _MAX_ERROR_BODY = 1024 * 1024
 _MAX_GREETING = 1024 * 1024
 # Without this header an agent retries a rejected key for three minutes.
-_NO_RETRY = [(b"x-should-retry", b"false")]
+_NO_RETRY_HEADER = (b"x-should-retry", b"false")
+_NO_RETRY = [_NO_RETRY_HEADER]
 
 
 class RequestTrace(Protocol):
+    """A request's entry in its box's trace, which stays open until the reply is over."""
+
     async def end(self, reply: list[Part], ending: Json) -> None: ...
 
 
 class GatewayClient(Protocol):
-    """The box that is calling."""
+    """What the gateway needs from the fleet, for the box that is calling."""
 
     def credential(self, names: tuple[str, ...]) -> Credential | None:
-        """The one of these secrets that pays. It is looked up for each request, so that a change applies at once."""
+        """Returns the credential that pays, from among the secrets with these names.
+
+        It is looked up for each request, so that a change applies at once.
+        """
 
     async def egress_is_open(self) -> bool: ...
 
     def requesting(self) -> AbstractAsyncContextManager[None]:
-        """Entered for each request. It waits while the box has too many."""
+        """Returns a context to enter for each request. Entering waits while the box has too many under way."""
 
     async def trace(self, run_id: str, request: ModelRequest) -> RequestTrace: ...
 
     async def may_spend(self, provider: Provider, model: str) -> bool:
-        """It may wait, while the owner is asked to raise a budget."""
+        """Returns whether the box's budgets allow a request. This may wait while the owner is asked to raise one."""
 
     async def spent(self, run_id: str, provider: Provider, model: str, charges: list[Charge]) -> None: ...
 
     async def api_failed(self, run_id: str, trouble: str) -> float | None:
-        """The seconds to wait before another attempt. With None, the failure is passed on to the box."""
+        """Reports that the API failed, and returns the seconds to wait before another attempt.
+
+        If it returns None, the failure is passed on to the box.
+        """
 
     async def api_answered(self, run_id: str) -> None: ...
 
@@ -59,11 +68,14 @@ class GatewayClient(Protocol):
 async def refuse(
     http: HttpServer, provider: Provider, status: int, kind: str, message: str, headers: Headers = _NO_RETRY
 ) -> None:
+    """Answers a request with an error of hopd's own, in the shape that the provider's clients expect."""
     await http.reply_json(status, provider.error_body(kind, f"hopd: {message}"), headers)
 
 
 @dataclass
 class Exchange:
+    """Forwards one request, tries again while the API is failing, and records the reply and its cost."""
+
     _upstream: httpx2.AsyncClient
     _http: HttpServer
     _client: GatewayClient
@@ -72,14 +84,15 @@ class Exchange:
     _body: RequestBody
     _url: str
     _run_id: str
-    _asked: ModelRequest
+    _model_request: ModelRequest
     _trace: RequestTrace | None
-    """None for a request that costs nothing."""
+    """The request's entry in the trace, or None for a request that costs nothing."""
 
     def __post_init__(self) -> None:
         self._meter: Meter | None = None
-        """Set while an attempt is one that the API charges for."""
+        """The meter of the current attempt, or None unless that attempt is one that the API charges for."""
         self._ending: Json = {"status": None, "error": "the box hung up"}
+        """The status and the error that the trace will record if the exchange ends now."""
 
     async def forward(self) -> None:
         try:
@@ -87,7 +100,7 @@ class Exchange:
                 while pause := await self._attempt():
                     await anyio.sleep(pause)
         finally:
-            # Also for a box that hangs up before the reply begins, since the API goes on and charges for it.
+            # A request is recorded even if the box hangs up before the reply begins, since the API still charges.
             with anyio.CancelScope(shield=True):
                 await self._record()
         if self._meter and self._meter.complete:
@@ -98,27 +111,31 @@ class Exchange:
         await refuse(self._http, self._provider, status, kind, message, headers)
 
     async def _is_allowed(self) -> bool:
-        client, provider, asked = self._client, self._provider, self._asked
+        """Returns whether the request may be forwarded. If it may not, the box has been sent the refusal."""
+        client = self._client
+        provider = self._provider
+        request = self._model_request
         if client.credential(provider.credentials) is None:
             message = f"no agent credential — set one with ssh cli@HOST secret set {provider.credentials[-1]}"
             await self._refuse(401, "authentication_error", message)
-        elif asked.problem:
-            await self._refuse(400, "invalid_request_error", asked.problem)
-        elif asked.reaches_out and not await client.egress_is_open():
-            message = f"{asked.reaches_out} would reach the network, and this box's egress is not open"
+        elif request.problem:
+            await self._refuse(400, "invalid_request_error", request.problem)
+        elif request.reaches_out and not await client.egress_is_open():
+            message = f"{request.reaches_out} would reach the network, and this box's egress is not open"
             await self._refuse(400, "invalid_request_error", message)
-        elif self._trace and not await client.may_spend(provider, asked.model):
+        elif self._trace and not await client.may_spend(provider, request.model):
             await self._refuse(400, "invalid_request_error", "the budget is used up, and was not raised")
         else:
             return True
         return False
 
     async def _attempt(self) -> float | None:
-        """Returns the seconds to wait before another, or None once the box has had its answer."""
-        if (credential := self._client.credential(self._provider.credentials)) is None:
+        """Sends the request once. Returns the seconds to wait before another try, or None if the box has its answer."""
+        credential = self._client.credential(self._provider.credentials)
+        if credential is None:
             await self._refuse(401, "authentication_error", "the credential was removed")
             return None
-        headers = [(name, value) for name, value in self._request.headers if _PASSED_UP.fullmatch(name)]
+        headers = [(name, value) for name, value in self._request.headers if _FORWARDED_REQUEST_HEADERS.fullmatch(name)]
         headers += [(b"accept-encoding", b"identity"), (b"content-length", b"%d" % self._body.size)]
         request = httpx2.Request(
             self._request.method.decode(),
@@ -127,7 +144,8 @@ class Exchange:
             content=self._body if self._body.is_large else self._body.read(),
             extensions={"timeout": _TIMEOUT},
         )
-        meter = self._meter = Meter(self._provider)
+        meter = Meter(self._provider)
+        self._meter = meter
         try:
             response = await self._upstream.send(request, stream=True)
             try:
@@ -139,16 +157,19 @@ class Exchange:
                 with anyio.CancelScope(shield=True):
                     await response.aclose()
         except httpx2.HTTPError as error:
-            self._meter, trouble = None, f"out of reach ({type(error).__name__})"
-            if not (pause := await self._client.api_failed(self._run_id, trouble)):
+            self._meter = None
+            trouble = f"out of reach ({type(error).__name__})"
+            pause = await self._client.api_failed(self._run_id, trouble)
+            if not pause:
                 await self._refuse(502, "api_error", f"the model's API is {trouble}; check the daemon's URL for it", [])
             return pause
 
     async def _pass_reply(self, response: httpx2.Response, credential: Credential, meter: Meter) -> float | None:
+        """Passes a successful reply on to the box, or returns the seconds to wait before another attempt."""
         meter.set_content_type(response.headers.get("content-type", ""))
         chunks = response.aiter_bytes()
         # The API may accept a request and only then say that it is overloaded. So a run's reply waits for its content.
-        greeting = await _greeting(chunks, meter) if self._run_id else b""
+        greeting = await _read_greeting(chunks, meter) if self._run_id else b""
         if meter.reply.trouble and not meter.reply.has_begun:
             if pause := await self._client.api_failed(self._run_id, f"failing ({meter.reply.trouble})"):
                 self._meter = None
@@ -164,24 +185,28 @@ class Exchange:
             async for data in chunks:
                 meter.feed(data)
                 await self._http.send(h11.Data(data=data))
-            meter.complete, self._ending["error"] = True, meter.reply.trouble or None
+            meter.complete = True
+            self._ending["error"] = meter.reply.trouble or None
         return None
 
     async def _pass_error(self, response: httpx2.Response, credential: Credential) -> float | None:
-        status, headers, body = response.status_code, _headers_of(response, credential), b""
-        if status < 500 or _NO_RETRY[0] in headers:
+        """Passes an error reply on to the box, or returns the seconds to wait before another attempt."""
+        status = response.status_code
+        headers = _headers_of(response, credential)
+        if status < 500 or _NO_RETRY_HEADER in headers:
             await self._client.api_answered(self._run_id)
-        elif pause := await self._client.api_failed(
-            self._run_id, f"{'overloaded' if status in (503, 529) else 'failing'} ({status})"
-        ):
-            return pause
+        else:
+            condition = "overloaded" if status in (503, 529) else "failing"
+            if pause := await self._client.api_failed(self._run_id, f"{condition} ({status})"):
+                return pause
+        body = b""
         async for data in response.aiter_bytes():
             body += data
             if len(body) > _MAX_ERROR_BODY:
                 body = b""
                 break
         if status in (401, 403):
-            headers = [header for header in headers if header[0] != _NO_RETRY[0][0]] + _NO_RETRY
+            headers = [(name, value) for name, value in headers if name != b"x-should-retry"] + _NO_RETRY
         body = _scrubbed(body, credential)
         self._ending = {"status": status, "error": body.decode(errors="replace")}
         await self._http.reply(status, headers, body)
@@ -190,11 +215,13 @@ class Exchange:
     async def _record(self) -> None:
         if self._trace:
             parts, charges = self._meter.finish(self._body.size) if self._meter else ([], [])
-            await self._client.spent(self._run_id, self._provider, self._asked.model, charges)
-            await self._trace.end(parts, self._ending | {"tokens": charges[0].tokens._asdict() if charges else None})
+            await self._client.spent(self._run_id, self._provider, self._model_request.model, charges)
+            tokens = charges[0].tokens._asdict() if charges else None
+            await self._trace.end(parts, self._ending | {"tokens": tokens})
 
 
-async def _greeting(chunks: AsyncIterator[bytes], meter: Meter) -> bytes:
+async def _read_greeting(chunks: AsyncIterator[bytes], meter: Meter) -> bytes:
+    """Reads and returns the start of a reply: up to its first content, an error, or the limit on what is held back."""
     held = bytearray()
     async for data in chunks:
         meter.feed(data)
@@ -205,10 +232,15 @@ async def _greeting(chunks: AsyncIterator[bytes], meter: Meter) -> bytes:
 
 
 def _scrubbed(data: bytes, credential: Credential) -> bytes:
-    """An error may quote the key that it rejects."""
+    """Replaces the credential with the placeholder, since an error may quote the key that it rejects."""
     return data.replace(credential.value, PLACEHOLDER.encode())
 
 
 def _headers_of(response: httpx2.Response, credential: Credential) -> Headers:
+    """Returns the reply's headers as the box is to get them."""
     raw = response.headers.raw
-    return [(name.lower(), _scrubbed(value, credential)) for name, value in raw if name.lower() not in _HELD_BACK]
+    return [
+        (name.lower(), _scrubbed(value, credential))
+        for name, value in raw
+        if name.lower() not in _DROPPED_REPLY_HEADERS
+    ]

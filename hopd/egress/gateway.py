@@ -31,14 +31,17 @@ _TARGET = re.compile(r"(/(?P<run>r[0-9a-f]{16}))?(?P<path>/[^?]*)(?P<query>(\?[\
 
 class Gateway:
     def __init__(self, upstream: httpx2.AsyncClient, urls: Mapping[str, str], spool_folder: Path) -> None:
-        """`urls` has each provider's URL, under its `url_setting`."""
+        """Sets up the gateway. `urls` maps each provider's `url_setting` to its URL."""
         self._upstream = upstream
-        self._urls = {it.url_setting: urls[it.url_setting].rstrip("/").removesuffix("/v1") for it in PROVIDERS}
+        self._urls = {
+            provider.url_setting: urls[provider.url_setting].rstrip("/").removesuffix("/v1") for provider in PROVIDERS
+        }
         self._spool_folder = spool_folder
         # Decoding takes several times a request's size in memory, so large ones take turns.
         self._large_turn = anyio.Lock()
 
     async def serve(self, stream: Stream, client: GatewayClient) -> None:
+        """Answers the HTTP requests that a box sends on one stream, in turn."""
         http = HttpServer(Peekable(BoxStream(stream)))
         with suppress(h11.ProtocolError):
             while request := await http.next_request():
@@ -48,8 +51,9 @@ class Gateway:
 
     async def _answer(self, http: HttpServer, request: h11.Request, body: RequestBody, client: GatewayClient) -> None:
         target = _TARGET.fullmatch(request.target.decode())
-        line = f"{request.method.decode()} {target and target['path']}"
-        provider = provider_for(line)
+        path = target["path"] if target else None
+        method_and_path = f"{request.method.decode()} {path}"
+        provider = provider_for(method_and_path)
         fail = partial(refuse, http, provider or PROVIDERS[0])
         try:
             await body.receive(http)
@@ -59,15 +63,21 @@ class Gateway:
             return await fail(503, "api_error", "the host's disk is full", [])
         if not (target and provider):
             return await fail(404, "not_found_error", "only the model API's own paths are forwarded")
-        run_id, url = target["run"] or "", self._urls[provider.url_setting] + target["path"] + target["query"]
+        run_id = target["run"] or ""
+        url = self._urls[provider.url_setting] + target["path"] + target["query"]
 
         def read() -> ModelRequest:
             return read_request(provider, body.read())
 
         async with self._large_turn if body.is_large else nullcontext():
-            asked = await anyio.to_thread.run_sync(read) if body.is_large else read()
-            trace = await client.trace(run_id, asked) if provider.billed_requests.fullmatch(line) else None
-            asked = replace(asked, parts=[])
+            model_request = await anyio.to_thread.run_sync(read) if body.is_large else read()
+            is_billed = provider.billed_requests.fullmatch(method_and_path)
+            trace = await client.trace(run_id, model_request) if is_billed else None
+            # Only the trace needs the decoded parts, so they are not held in memory during the exchange.
+            model_request = replace(model_request, parts=[])
         async with until(http.hung_up):
-            await Exchange(self._upstream, http, client, provider, request, body, url, run_id, asked, trace).forward()
+            exchange = Exchange(
+                self._upstream, http, client, provider, request, body, url, run_id, model_request, trace
+            )
+            await exchange.forward()
         return None

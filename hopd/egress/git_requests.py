@@ -11,11 +11,11 @@ from box_guest.protocol.pkt_lines import FLUSH, data_size, pkt_line
 
 Kind = Literal["git", "push", "lfs batch"]
 
-_STEP = r"/(?!\.*(?:/|\Z)|-/)[\w.~+@-]+"
-_REPOSITORY = rf"(?:{_STEP})+"
+_PATH_SEGMENT = r"/(?!\.*(?:/|\Z)|-/)[\w.~+@-]+"
+_REPOSITORY = rf"(?:{_PATH_SEGMENT})+"
 _OBJECT = r"/info/lfs/objects/[0-9a-f]{64}(?:/\d+)?"
 _LFS_JSON = b"application/vnd.git-lfs+json"
-# Each is a method and a target, the type that its body must have, and what it is.
+# Each entry has a pattern for the method and target, the Content-Type that is required if any, and the request's kind.
 _SHAPES: tuple[tuple[str, bytes, Kind], ...] = (
     (rf"GET {_REPOSITORY}/info/refs\?service=git-(upload|receive)-pack", b"", "git"),
     (rf"POST {_REPOSITORY}/git-upload-pack", b"application/x-git-upload-pack-request", "git"),
@@ -32,12 +32,10 @@ _MAX_UPDATES_SIZE = 256 * 1024
 
 
 def kind_of(request: h11.Request) -> Kind | None:
-    """None for any request that git or git-lfs would not make."""
+    """Returns which kind of git or LFS request this is, or None for one that git and git-lfs would not make."""
     line = f"{request.method.decode()} {request.target.decode()}"
     types = [value.partition(b";")[0].strip() for name, value in request.headers if name == b"content-type"]
-    if _API.search(line) or any(
-        b"method" in name or name.startswith((b"x-original", b"x-rewrite", b"upgrade")) for name, _ in request.headers
-    ):
+    if _API.search(line) or any(_may_change_the_request(name) for name, _ in request.headers):
         return None
     for shape, content_type, kind in _SHAPES:
         if re.fullmatch(shape, line, re.ASCII) and (not content_type or types == [content_type]):
@@ -45,16 +43,24 @@ def kind_of(request: h11.Request) -> Kind | None:
     return None
 
 
+def _may_change_the_request(header_name: bytes) -> bool:
+    """Returns whether the header could make a server use another method, path or protocol than the request shows."""
+    return b"method" in header_name or header_name.startswith((b"x-original", b"x-rewrite", b"upgrade"))
+
+
 @dataclass
 class Push:
+    """What the start of a push says: the refs that it would change, and whether it is allowed."""
+
     start: bytes = b""
-    """All of the body that has been read."""
+    """The bytes of the body that have been read so far."""
     refs: list[bytes] = field(default_factory=list)
     capabilities: list[bytes] = field(default_factory=list)
     refusal: str = ""
+    """The reason for refusing the push. It is empty if the push is allowed."""
 
     def report(self) -> bytes:
-        """The refusal in git's own protocol, so that git prints it beside each ref."""
+        """Returns the refusal in git's own protocol, so that git prints it beside each ref."""
         lines = [
             pkt_line("unpack ok"),
             *(pkt_line(b"ng %s hopd: %s\n" % (ref, self.refusal.encode())) for ref in self.refs),
@@ -65,29 +71,36 @@ class Push:
 
 
 async def read_push(request: h11.Request, body: AsyncIterator[bytes]) -> Push:
-    """Reads as far as the end of its ref updates. Raises ValueError if they cannot be read for certain."""
+    """Reads a push as far as the end of its ref updates. Raises ValueError if they cannot be read for certain."""
     if any(name == b"content-encoding" for name, _ in request.headers):
-        raise ValueError("it is compressed")
-    push, at = Push(), 0
+        raise ValueError("the request is compressed")
+    push = Push()
+    offset = 0
 
     async def take(size: int) -> bytes:
-        nonlocal at
-        while len(push.start) < at + size:
-            if at + size > _MAX_UPDATES_SIZE or (more := await anext(body, None)) is None:
-                raise ValueError("its list of refs is cut off, or over 256 KiB")
+        nonlocal offset
+        end = offset + size
+        while len(push.start) < end:
+            more = await anext(body, None) if end <= _MAX_UPDATES_SIZE else None
+            if more is None:
+                raise ValueError("the request's list of refs is cut off, or over 256 KiB")
             push.start += more
-        at += size
-        return push.start[at - size : at]
+        data = push.start[offset:end]
+        offset = end
+        return data
 
     while (header := await take(4)) != FLUSH:
-        line, _, capabilities = (await take(data_size(header) or 0)).partition(b"\0")
+        packet = await take(data_size(header) or 0)
+        line, _, capabilities = packet.partition(b"\0")
         push.capabilities += capabilities.split()
         if update := _UPDATE.fullmatch(line):
-            push.refs.append(update[2][:1000])
-            if not (_OWN_BRANCH.fullmatch(update[2]) and update[1].strip(b"0")):
+            new_commit, ref = update.groups()
+            push.refs.append(ref[:1000])
+            is_deletion = not new_commit.strip(b"0")
+            if is_deletion or not _OWN_BRANCH.fullmatch(ref):
                 push.refusal = "this credential may only make or move hopd/* branches"
         elif not re.fullmatch(rb"shallow [0-9a-f]{40,64}\n?", line):
-            raise ValueError("it is signed, or is no push")
-    if b"push-options" in push.capabilities:  # With them a forge can be told to merge.
+            raise ValueError("the request is a signed push, or is not a push")
+    if b"push-options" in push.capabilities:  # With push options, a forge can be told to merge.
         push.refusal = "this credential may not send push options"
     return push

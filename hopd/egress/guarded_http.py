@@ -28,12 +28,14 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
         route = await self._dialer.dial(host, port)
         try:
             stream: ByteStream = route.stream
-            target, headers = url.raw_path, request.headers.raw
+            target = url.raw_path
+            headers = request.headers.raw
             if is_secure:
                 stream = await TLSStream.wrap(stream, hostname=host, ssl_context=self._tls, standard_compatible=False)
             elif route.proxy_headers is not None:
                 # The stream leads to a proxy, which needs the whole URL.
-                target, headers = b"http://" + url.netloc + url.raw_path, [*headers, *route.proxy_headers]
+                target = b"http://" + url.netloc + url.raw_path
+                headers = [*headers, *route.proxy_headers]
             address = httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=port, target=target)
             connection = httpcore2.AsyncHTTP11Connection(address.origin, _NetworkStream(stream))
             with _as_transport_errors():
@@ -75,6 +77,8 @@ class _NetworkStream(httpcore2.AsyncNetworkStream):
 
 
 class _Body(httpx2.AsyncByteStream):
+    """A reply's body. Closing it closes the connection too."""
+
     def __init__(self, reply: httpcore2.Response, connection: ByteStream) -> None:
         self._reply = reply
         self._connection = connection

@@ -1,4 +1,4 @@
-"""Either side of HTTP/1.1, on a stream. Whatever is not HTTP raises h11.ProtocolError."""
+"""The client's and the server's side of HTTP/1.1, on a stream. Input that is not HTTP raises h11.ProtocolError."""
 
 import json
 from collections.abc import AsyncGenerator
@@ -20,6 +20,8 @@ class BodyTooLargeError(Exception):
 
 
 class HttpPeer:
+    """One end of an HTTP connection, which sends and receives h11's events."""
+
     def __init__(self, stream: Peekable, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
         self._http = h11.Connection(role)
@@ -37,7 +39,7 @@ class HttpPeer:
             await self.stream.send(data)
 
     def next_exchange(self) -> bool:
-        """Makes ready for another request, if the connection can carry one."""
+        """Gets ready for another request, and returns whether the connection can carry one."""
         if self._http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
             self.return_unread_data()
             self._http = h11.Connection(self._http.our_role)
@@ -53,7 +55,10 @@ class HttpServer(HttpPeer):
         super().__init__(stream, h11.SERVER)
 
     async def next_request(self) -> h11.Request | None:
-        event = await self.next_event() if self.next_exchange() else None
+        """Returns the head of the next request, or None if the connection will carry no more."""
+        if not self.next_exchange():
+            return None
+        event = await self.next_event()
         return event if isinstance(event, h11.Request) else None
 
     async def body(self) -> AsyncGenerator[bytes, None]:
@@ -63,7 +68,7 @@ class HttpServer(HttpPeer):
             yield event.data
 
     async def hung_up(self) -> None:
-        """Returns if the client disconnects. For use while its reply is being prepared."""
+        """Returns if the client disconnects. Use it while the reply to that client is being prepared."""
         if await self.stream.peek_more():
             await anyio.sleep_forever()
 

@@ -18,30 +18,37 @@ from hopd.egress.policy import normal_host
 from hopd.egress.streams import Peekable, speaks_first, splice
 
 Swaps = Mapping[bytes, bytes]
-"""From each placeholder to its secret."""
+"""Maps each placeholder to its secret."""
 QuerySwaps = Mapping[tuple[bytes, bytes], bytes]
-"""From a URL's parameter, and the placeholder that is its whole value, to the secret."""
+"""Maps a URL parameter's name, and the placeholder that is its whole value, to the secret."""
 
 _MAX_LFS_REPLY = 16 * 1024 * 1024
+_SHORTEST_SCRUBBED_SECRET = 8
 _GIT_USER = b"x-access-token"
-"""GitHub wants this name with a token. Other forges take any."""
+"""The user name to send with a token. GitHub wants this one, and other forges take any."""
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """Relays the HTTP requests of one connection, all of which must be for `host`."""
+
     host: str
     swaps: Callable[[], Swaps] = dict
-    """Called for each request, so that removing a secret takes effect at once."""
+    """Returns the host's secrets. It is called for each request, so that removing a secret takes effect at once."""
     git_swaps: Callable[[], Swaps] = dict
-    """The secrets that only git's and LFS's requests get."""
+    """Returns the secrets that only git's and LFS's requests get."""
     query_swaps: Callable[[], QuerySwaps] = dict
+    """Returns the secrets that go in a parameter of the URL."""
     proxy_headers: Headers | None = None
+    """The headers to add to each request if the server is the operator's proxy, or else None."""
 
     async def run(self, box: Peekable, server: Peekable) -> None:
-        downstream, upstream = HttpServer(box), HttpPeer(server, h11.CLIENT)
+        downstream = HttpServer(box)
+        upstream = HttpPeer(server, h11.CLIENT)
         # If the server sends anything between requests, it is closing an idle connection.
         while downstream.next_exchange() and upstream.next_exchange() and await speaks_first(box, server):
-            if (request := await downstream.next_request()) is None:
+            request = await downstream.next_request()
+            if request is None:
                 return
             if await self._exchange(request, downstream, upstream):
                 downstream.return_unread_data()
@@ -50,35 +57,45 @@ class Inspection:
                 return
 
     async def _exchange(self, request: h11.Request, downstream: HttpServer, upstream: HttpPeer) -> bool:
-        """Returns whether the connection has switched to another protocol."""
-        swaps, git_swaps, body_start = self.swaps(), self.git_swaps(), b""
+        """Relays one request and its reply. Returns whether the connection has switched to another protocol."""
+        swaps = self.swaps()
+        git_swaps = self.git_swaps()
         kind = kind_of(request) if swaps or git_swaps else None
-        headers, offered = self._checked(request, swaps), dict(request.headers).get(b"authorization")
-        if kind and (login := _git_login(offered, git_swaps)):
-            headers = [*_without(headers, b"authorization", b"expect"), (b"Authorization", _basic(login[1]))]
-            swaps, offered = {**swaps, login[0]: login[1].partition(b":")[2]}, _basic(b"%s:%s" % (_GIT_USER, login[0]))
-            if kind == "push" and (body_start := await _check_push(request, downstream)) == b"":
-                return False
+        headers = self._checked(request, swaps)
+        box_authorization = dict(request.headers).get(b"authorization")
+        body_start = b""
+
+        git_login = _git_login(box_authorization, git_swaps) if kind else None
+        if git_login:
+            placeholder, login = git_login
+            headers = [*_without(headers, b"authorization", b"expect"), (b"Authorization", _basic(login))]
+            # If the reply repeats the password or the whole header, the box gets the placeholder's form of it.
+            password = login.partition(b":")[2]
+            swaps = {**swaps, placeholder: password}
+            box_authorization = _basic(b"%s:%s" % (_GIT_USER, placeholder))
+            if kind == "push":
+                body_start = await _check_push(request, downstream)
+                if body_start == b"":
+                    return False
         if kind == "lfs batch":
             headers = _without(headers, b"accept-encoding")
-        sent = next((value for name, value in headers if name.lower() == b"authorization"), None)
-        backwards = {sent: offered} if sent and offered and sent != offered else {}
-        backwards |= {secret: placeholder for placeholder, secret in swaps.items() if len(secret) >= 8}
-        in_queries = {key: quote(secret, safe="").encode() for key, secret in self.query_swaps().items()}
-        backwards |= {secret: placeholder for (_, placeholder), secret in in_queries.items() if len(secret) >= 8}
-        target = _swap_in_query(request.target, in_queries)
-        target = target if self.proxy_headers is None else b"http://" + self._own_name + target
+
+        query_swaps = {key: quote(secret, safe="").encode() for key, secret in self.query_swaps().items()}
+        reply_swaps = _swaps_for_reply(headers, box_authorization, swaps, query_swaps)
+        target = _swap_in_query(request.target, query_swaps)
+        if self.proxy_headers is not None:
+            target = b"http://" + self._host_in_url + target
         await upstream.send(h11.Request(method=request.method, target=target, headers=headers))
         if body_start:
             await upstream.send(h11.Data(data=body_start))
         async with task_group() as group:
             group.start_soon(_pass_body, downstream, upstream)
-            switched = await _pass_reply(upstream, downstream, backwards, scrub_body=kind == "lfs batch")
+            switched = await _pass_reply(upstream, downstream, reply_swaps, scrub_body=kind == "lfs batch")
             group.cancel_scope.cancel()
         return switched
 
     @property
-    def _own_name(self) -> bytes:
+    def _host_in_url(self) -> bytes:
         return b"[%s]" % self.host.encode() if ":" in self.host else self.host.encode()
 
     def _checked(self, request: h11.Request, swaps: Swaps) -> Headers:
@@ -86,33 +103,61 @@ class Inspection:
 
         The Host header must match, since one address can serve many sites.
         """
-        named = dict(request.headers).get(b"host")
-        if named is not None and not self._is_our_host(named):
-            raise RefusedError(f"a request named another host, {named.decode(errors='replace')[:100]}")
+        host_header = dict(request.headers).get(b"host")
+        if host_header is not None and not self._is_our_host(host_header):
+            raise RefusedError(f"a request named another host, {host_header.decode(errors='replace')[:100]}")
         if not request.target.startswith((b"/", b"*")) or request.method in (b"CONNECT", b"TRACE"):
             raise RefusedError("a request was for a proxy, or would have been echoed")
         headers = [(name, _swap(value, swaps)) for name, value in request.headers.raw_items()]
-        return headers + [(b"Host", self._own_name)] * (named is None) + (self.proxy_headers or [])
+        if host_header is None:
+            headers.append((b"Host", self._host_in_url))
+        return headers + (self.proxy_headers or [])
 
-    def _is_our_host(self, named: bytes) -> bool:
+    def _is_our_host(self, host_header: bytes) -> bool:
         try:
-            parts = urlsplit(f"//{named.decode('ascii')}")
-            plain = parts.netloc == named.decode() and parts.username is None and parts.port != 0
-            return plain and normal_host(parts.hostname or "") == self.host
+            parts = urlsplit(f"//{host_header.decode('ascii')}")
+            is_only_host_and_port = parts.netloc == host_header.decode() and parts.username is None and parts.port != 0
+            return is_only_host_and_port and normal_host(parts.hostname or "") == self.host
         except ValueError:
             return False
 
 
-def _git_login(offered: bytes | None, git_swaps: Swaps) -> tuple[bytes, bytes] | None:
-    """The placeholder and the USER:PASSWORD for a request that has that placeholder, or no login of its own."""
+def _swaps_for_reply(
+    sent_headers: Headers, box_authorization: bytes | None, swaps: Swaps, query_swaps: QuerySwaps
+) -> Swaps:
+    """Returns the replacements that turn a request's secrets back into placeholders, should the reply repeat them."""
+    reply_swaps = {}
+    sent_authorization = next((value for name, value in sent_headers if name.lower() == b"authorization"), None)
+    if sent_authorization and box_authorization and sent_authorization != box_authorization:
+        reply_swaps[sent_authorization] = box_authorization
+    for placeholder, secret in swaps.items():
+        if len(secret) >= _SHORTEST_SCRUBBED_SECRET:
+            reply_swaps[secret] = placeholder
+    for (_, placeholder), secret in query_swaps.items():
+        if len(secret) >= _SHORTEST_SCRUBBED_SECRET:
+            reply_swaps[secret] = placeholder
+    return reply_swaps
+
+
+def _git_login(authorization: bytes | None, git_swaps: Swaps) -> tuple[bytes, bytes] | None:
+    """Picks the git-only secret for a request, and returns its placeholder and the USER:PASSWORD to send.
+
+    A request gets a secret if its Authorization header has that secret's placeholder, or if it has no such header.
+    """
     for placeholder, secret in git_swaps.items():
-        if offered is None or _swap(offered, {placeholder: b""}) != offered:
-            return placeholder, secret if b":" in secret else b"%s:%s" % (_GIT_USER, secret)
+        if authorization is None or _has_placeholder(authorization, placeholder):
+            login = secret if b":" in secret else b"%s:%s" % (_GIT_USER, secret)
+            return placeholder, login
     return None
 
 
+def _has_placeholder(header_value: bytes, placeholder: bytes) -> bool:
+    """Returns whether the placeholder is in the value, as it is or inside a Basic login."""
+    return _swap(header_value, {placeholder: b""}) != header_value
+
+
 async def _check_push(request: h11.Request, downstream: HttpServer) -> bytes:
-    """Returns what it has read of the body, or nothing if it has refused the push."""
+    """Checks a push's ref updates. Returns the part of the body that it read, or b"" if it has sent a refusal."""
     body = downstream.body()
     try:
         push = await read_push(request, body)
@@ -138,21 +183,27 @@ def _without(headers: Headers, *names: bytes) -> Headers:
 
 
 def _swap(value: bytes, swaps: Swaps) -> bytes:
+    """Makes the replacements in a header's value. A Basic login is decoded first, and encoded again afterwards."""
     scheme, _, encoded = value.partition(b" ")
     if swaps and scheme.lower() == b"basic":
         with suppress(binascii.Error):
             login = base64.b64decode(encoded.strip(), validate=True)
-            if (swapped := _replace(login, swaps)) != login:
+            swapped = _replace(login, swaps)
+            if swapped != login:
                 user, _, secret = swapped.partition(b":")
-                swapped = secret if user == REGISTRY_USER.encode() and b":" in secret else swapped
+                if user == REGISTRY_USER.encode() and b":" in secret:
+                    swapped = secret  # The secret is a whole USER:PASSWORD, so it replaces the user's name too.
                 return scheme + b" " + base64.b64encode(swapped)
     return _replace(value, swaps)
 
 
 def _swap_in_query(target: bytes, swaps: QuerySwaps) -> bytes:
     path, mark, query = target.partition(b"?")
-    pairs = (pair.partition(b"=") for pair in query.split(b"&"))
-    return path + mark + b"&".join(key + sign + swaps.get((unquote_to_bytes(key), it), it) for key, sign, it in pairs)
+    parameters = []
+    for parameter in query.split(b"&"):
+        name, equals, value = parameter.partition(b"=")
+        parameters.append(name + equals + swaps.get((unquote_to_bytes(name), value), value))
+    return path + mark + b"&".join(parameters)
 
 
 def _replace(data: bytes, swaps: Swaps) -> bytes:
@@ -167,13 +218,13 @@ async def _pass_body(source: HttpPeer, target: HttpPeer) -> None:
     await target.send(h11.EndOfMessage())
 
 
-async def _pass_reply(upstream: HttpPeer, downstream: HttpServer, backwards: Swaps, *, scrub_body: bool) -> bool:
-    """Returns whether the connection has switched to another protocol, such as WebSocket."""
+async def _pass_reply(upstream: HttpPeer, downstream: HttpServer, reply_swaps: Swaps, *, scrub_body: bool) -> bool:
+    """Relays one reply. Returns whether the connection has switched to another protocol, such as WebSocket."""
     while isinstance(reply := await upstream.next_event(), h11.InformationalResponse | h11.Response):
-        headers = [(name, _swap(value, backwards)) for name, value in reply.headers.raw_items()]
+        headers = [(name, _swap(value, reply_swaps)) for name, value in reply.headers.raw_items()]
         if scrub_body and isinstance(reply, h11.Response):
             # An LFS server may answer with the very header that it was sent, for the client to send again.
-            body = _replace(await _whole_body(upstream), backwards)
+            body = _replace(await _whole_body(upstream), reply_swaps)
             await downstream.reply(reply.status_code, _without(headers, b"content-length", b"transfer-encoding"), body)
             break
         await downstream.send(type(reply)(status_code=reply.status_code, reason=reply.reason, headers=headers))

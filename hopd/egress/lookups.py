@@ -1,4 +1,7 @@
-"""Looks up the DNS records that a box cannot make up for itself. Addresses it does make up."""
+"""Looks up MX, SRV and TXT records for a box.
+
+The box's resolver makes up addresses itself, but cannot make up these.
+"""
 
 import re
 from typing import Literal
@@ -14,11 +17,11 @@ RecordKind = Literal["MX", "SRV", "TXT"]
 
 _TIMEOUT = 8
 _MAX_SIZE = 3500
-"""A box's resolver answers in one UDP packet."""
+"""The most bytes of records in an answer. A box's resolver answers in one UDP packet."""
 
 
 def host_of(name: str) -> str:
-    """The host whose policy decides. For `_mongodb._tcp.db.example` that is `db.example`."""
+    """Returns the host that the policy must admit for a query. For `_mongodb._tcp.db.example` that is `db.example`."""
     try:
         return normal_host(re.sub(r"\A(_[a-z0-9-]{1,15}\.){1,2}", "", name))
     except ValueError as error:
@@ -26,7 +29,7 @@ def host_of(name: str) -> str:
 
 
 async def look_up(name: str, kind: RecordKind) -> list[bytes] | None:
-    """Each record's data, as on the wire. None if there is no such name."""
+    """Returns each record's data in DNS wire format, or None if there is no such name."""
     try:
         answer = await dns.asyncresolver.Resolver().resolve(
             f"{name}.", kind, raise_on_no_answer=False, lifetime=_TIMEOUT
@@ -37,5 +40,5 @@ async def look_up(name: str, kind: RecordKind) -> list[bytes] | None:
         raise UnavailableError("the host's resolver gave no answer") from None
     records = [record.to_wire() or b"" for record in answer.rrset or ()]
     if sum(len(record) + 12 for record in records) > _MAX_SIZE:
-        raise UnavailableError("its records are too many")
+        raise UnavailableError("the name's DNS records are too large for one answer")
     return records

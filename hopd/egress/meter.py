@@ -15,12 +15,14 @@ class Meter:
     def __init__(self, provider: Provider) -> None:
         self.reply = provider.new_reply()
         self.complete = False
+        """Whether the whole body has been passed on to the box. The exchange sets this."""
         self._read_usage = provider.read_usage
         self._held = bytearray()
+        """The bytes that are not parsed yet: a stream's unfinished line, or all of a reply that is not streamed."""
         self._streamed = False
         self._usage: dict[str, object] = {}
         self._output_is_final = False
-        self._deltas = 0
+        self._delta_characters = 0
 
     def set_content_type(self, content_type: str) -> None:
         """Takes the reply's Content-Type header, which must be given before any of the body is fed.
@@ -36,31 +38,40 @@ class Meter:
             *lines, self._held = self._held.split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
-                    self._read(line[5:])
+                    self._read_event(line[len(b"data:") :])
 
-    def _read(self, text: bytearray) -> None:
+    def _read_event(self, text: bytearray) -> None:
         with suppress(ValueError, RecursionError):
             event = fields_of(json.loads(text))
             self.reply.feed(event)
-            delta = event.get("delta")
-            self._deltas += (
-                sum(map(len, map(str, delta.values()))) if isinstance(delta, dict) else len(str(delta or ""))
-            )
-            whole = fields_of(event.get("message") or event.get("response") or event)
-            if usage := fields_of(whole.get("usage")):
-                usage = {"service_tier": whole.get("service_tier")} | usage
+            self._delta_characters += _characters_in(event.get("delta"))
+            message = fields_of(event.get("message") or event.get("response") or event)
+            if usage := fields_of(message.get("usage")):
+                usage = {"service_tier": message.get("service_tier")} | usage
                 self._usage |= {key: value for key, value in usage.items() if value is not None}
-                self._output_is_final |= event.get("type") != "message_start"
+                if event.get("type") != "message_start":
+                    self._output_is_final = True
 
     def finish(self, request_size: int) -> tuple[list[Part], list[Charge]]:
-        """A reply that was cut off before its count is paid for all the same, so it is estimated."""
+        """Returns the reply's parts and its charges.
+
+        A reply that was cut off before its count of tokens is paid for all the same, so the count is estimated.
+        """
         if not self._streamed:
-            self._read(self._held)
+            self._read_event(self._held)
         parts = self.reply.parts()
         if self._usage:
             main, *extra = self._read_usage(self._usage, parts)
         else:
-            main, extra = Charge(Tokens(request_size // _BYTES_PER_TOKEN)), []
+            main = Charge(Tokens(input=request_size // _BYTES_PER_TOKEN))
+            extra = []
         if not self._output_is_final:
-            main = replace(main, tokens=main.tokens._replace(output=self._deltas // _BYTES_PER_TOKEN))
+            estimated_output = self._delta_characters // _BYTES_PER_TOKEN
+            main = replace(main, tokens=main.tokens._replace(output=estimated_output))
         return parts, [main, *extra]
+
+
+def _characters_in(delta: object) -> int:
+    if isinstance(delta, dict):
+        return sum(len(str(value)) for value in delta.values())
+    return len(str(delta or ""))

@@ -14,27 +14,33 @@ from hopd.egress.providers.provider import Part, Provider
 class ModelRequest:
     model: str = ""
     reaches_out: str = ""
-    """What in it would be a way round an egress policy."""
+    """A description of what in the request would make the API use the network, or empty if nothing would.
+
+    Such a request would be a way round an egress policy.
+    """
     problem: str = ""
+    """The reason why the request cannot be forwarded, or empty if there is none."""
     session: str = ""
+    """The client's own identifier for the agent's session."""
     parts: list[Part] = field(default_factory=list)
     size: int = 0
+    """The size of the body in bytes."""
 
 
 def read_request(provider: Provider, body: bytes) -> ModelRequest:
     if has_too_many_parts(body):
         return ModelRequest(problem=f"the request has over {MAX_PARTS:,} parts")
-    outward = []
+    network_uses = []
 
     def on_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)
         if len(fields) != len(pairs):
             raise ValueError("the API might read the other of two equal keys")
         if provider.fetches_url(fields):
-            outward.append("an image or document given by URL")
+            network_uses.append("an image or document given by URL")
         for tool in map(fields_of, items_of(fields.get("tools"))):
             if tool.get("type") is not None and not text_of(tool["type"]).startswith(provider.client_tools):
-                outward.append(f"the tool {well_formed(text_of(tool['type'])[:60])}")
+                network_uses.append(f"the tool {well_formed(text_of(tool['type'])[:60])}")
         return fields
 
     try:
@@ -44,6 +50,12 @@ def read_request(provider: Provider, body: bytes) -> ModelRequest:
         return ModelRequest(problem="the request is not plain JSON")
     if request.get("background"):
         return ModelRequest(problem="a request in the background cannot be metered")
-    outward += ["a remote MCP server"] * bool(request.get("mcp_servers"))
-    model = well_formed(text_of(request.get("model"))[:100])
-    return ModelRequest(model, outward[0] if outward else "", "", provider.read_session(request), parts, len(body))
+    if request.get("mcp_servers"):
+        network_uses.append("a remote MCP server")
+    return ModelRequest(
+        model=well_formed(text_of(request.get("model"))[:100]),
+        reaches_out=network_uses[0] if network_uses else "",
+        session=provider.read_session(request),
+        parts=parts,
+        size=len(body),
+    )

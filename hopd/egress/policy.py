@@ -1,4 +1,4 @@
-"""Which hosts a box may ask for. Whether an address is safe to dial is addresses.py's business."""
+"""Decides which hosts a box may ask for. `addresses.py` decides whether an address is safe to dial."""
 
 import ipaddress
 import re
@@ -18,7 +18,10 @@ _MAX_PATTERNS = 500
 
 
 def as_address(host: str) -> IPAddress | None:
-    """Reads every spelling that a resolver would, such as 0x7f.1 and 2130706433."""
+    """Returns the IP address that `host` spells, or None if it is not an address.
+
+    It reads every spelling that a resolver would, such as 0x7f.1 and 2130706433.
+    """
     with suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]").partition("%")[0])
     with suppress(OSError, ValueError):
@@ -27,33 +30,36 @@ def as_address(host: str) -> IPAddress | None:
 
 
 def normal_host(host: str) -> str:
-    """The one spelling in which a host is compared, shown and dialled. Raises ValueError."""
+    """Returns the one spelling in which a host is compared, shown and dialled. Raises ValueError for a bad host."""
     name = host.lower().removesuffix(".")
     if address := as_address(name):
         return str(address)
-    name = name if name.isascii() else name.encode("idna").decode()
+    if not name.isascii():
+        name = name.encode("idna").decode()
     if not _NAME.fullmatch(name):
         raise ValueError(f"{host[:80]!r} is not a host name")
     return str(as_address(name) or name)
 
 
 def parse_pattern(text: str) -> str:
-    """A host, or `*.` and a name for all the hosts below it."""
-    wild = text.startswith("*.")
+    """Checks and normalises a host pattern: a host, or `*.` and a name for all the hosts below that name."""
+    is_wildcard = text.startswith("*.")
     try:
         host = normal_host(text.removeprefix("*."))
-        if wild and as_address(host):
+        if is_wildcard and as_address(host):
             raise ValueError
     except ValueError:
         raise UsageError(
             f"{text[:80]!r} is not a host", "write hosts as github.com or *.example.org, with no scheme, port or path"
         ) from None
-    return f"*.{host}" if wild else host
+    return f"*.{host}" if is_wildcard else host
 
 
 def matches(host: str, patterns: tuple[str, ...] | list[str]) -> bool:
-    below = () if as_address(host) else [pattern[1:] for pattern in patterns if pattern[0] == "*"]
-    return host in patterns or host.endswith(tuple(below))
+    if as_address(host):
+        return host in patterns
+    suffixes = tuple(pattern[1:] for pattern in patterns if pattern[0] == "*")
+    return host in patterns or host.endswith(suffixes)
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ class Policy:
 
     @classmethod
     def parse(cls, text: str) -> "Policy":
-        match words := text.lower().replace(",", " ").split():
+        words = text.lower().replace(",", " ").split()
+        match words:
             case ["open" | "none" | "ask" as mode]:
                 return cls(mode)
         usage = "a policy is open, none, ask, or hosts with commas"
@@ -74,23 +81,31 @@ class Policy:
             hint = f"did you mean {guess}?" if guess else f"{usage}; for a host of that name, write {words[0]},"
             raise UsageError(f"there is no policy {words[0]!r}", hint)
         hosts = tuple(dict.fromkeys(map(parse_pattern, words)))
-        if set(hosts) & set(_KEYWORDS):  # Such as "open.", which would be stored as the policy open.
+        if set(hosts) & set(_KEYWORDS):  # A host such as "open." would be stored as the policy open.
             raise UsageError(f"{text[:80]!r} is not a policy", usage)
         return cls("hosts", hosts)
 
     def is_within(self, limit: "Policy") -> bool:
-        """Whether it admits nothing that `limit` would not, and nothing unasked that `limit` would ask about."""
+        """Returns whether this policy is no wider than `limit`.
+
+        It must admit nothing that `limit` would refuse, and nothing unasked that `limit` would ask about.
+        """
         if self.mode == limit.mode == "hosts":
             return all(matches(pattern, limit.hosts) for pattern in self.hosts)
         return self.mode in ("none", limit.mode) or limit.mode == "open"
 
     def narrowed_to(self, limit: "Policy") -> "Policy":
-        """The widest policy that is within both."""
-        if self.is_within(limit) or limit.is_within(self):
-            return self if self.is_within(limit) else limit
-        common = [it for it in (*self.hosts, *limit.hosts) if matches(it, self.hosts) and matches(it, limit.hosts)]
+        """Returns the widest policy that is within both this one and `limit`."""
+        if self.is_within(limit):
+            return self
+        if limit.is_within(self):
+            return limit
+        patterns = (*self.hosts, *limit.hosts)
+        common = [pattern for pattern in patterns if matches(pattern, self.hosts) and matches(pattern, limit.hosts)]
         return Policy("hosts", tuple(dict.fromkeys(common))) if common else Policy("none")
 
     def __str__(self) -> str:
         listed = ",".join(self.hosts)
-        return f"{listed}," if listed.isalpha() else listed or self.mode
+        if listed.isalpha():
+            return f"{listed},"  # Without the comma, `parse` would take a lone word for a misspelt keyword.
+        return listed or self.mode

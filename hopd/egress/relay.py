@@ -22,7 +22,8 @@ from hopd.egress.streams import BoxStream, Peekable, speaks_first, splice
 from hopd.egress.tls import client_context
 
 _MAX_SNIFF_READS = 32
-_WEB_PORTS, _DNS_PORT = (80, 443), 53
+_WEB_PORTS = (80, 443)
+_DNS_PORT = 53
 _TLS_SHUTDOWN_TIMEOUT = 1
 _HANDSHAKE_TIMEOUT = 60
 # How long data that a box has already sent may take to be delivered after the box closes the stream.
@@ -30,21 +31,23 @@ _LINGER_TIMEOUT = 30
 
 
 class RelayClient(Protocol):
-    """The box that is connecting."""
+    """What the relay needs from the fleet, for the box that is connecting."""
 
     async def admit(self, host: str) -> Policy:
-        """The policy that admits the host, perhaps after asking the owner. Raises RefusedError."""
+        """Returns the policy that admits the host, perhaps after asking the owner. Raises RefusedError otherwise."""
 
     async def revoked(self, host: str, admitted_by: Policy) -> None:
         """Returns when a change of policy means that the connection must end."""
 
-    async def record(self, host: str, port: int, failure: RefusedError | UnavailableError | None) -> None: ...
+    async def record(self, host: str, port: int, failure: RefusedError | UnavailableError | None) -> None:
+        """Records that the box has contacted the host, or why it could not."""
 
     def swaps(self, host: str, *, git_only: bool = False) -> Swaps: ...
 
     def query_swaps(self, host: str) -> QuerySwaps: ...
 
-    async def may_have_to_ask(self) -> bool: ...
+    async def may_have_to_ask(self) -> bool:
+        """Returns whether `admit` might wait for the owner's answer."""
 
 
 class Relay:
@@ -55,21 +58,27 @@ class Relay:
         self._client_tls.set_alpn_protocols(["http/1.1"])
 
     async def look_up(self, name: str, kind: RecordKind, client: RelayClient) -> list[bytes] | None:
-        """A query can leak data, so it needs the policy's leave as a connection does."""
+        """Looks up DNS records for a box. Returns None if the name is refused or does not exist.
+
+        A query can leak data, so the policy must admit its host, as for a connection.
+        """
         try:
-            await client.admit(host := host_of(name))
+            host = host_of(name)
+            await client.admit(host)
         except RefusedError:
             return None
         await client.record(host, _DNS_PORT, None)
         return await look_up(name, kind)
 
-    async def serve(self, stream: Stream, asked: str, port: int, client: RelayClient, confirm: bool = False) -> None:
-        """Raises a HopdError if the connection should be reset.
+    async def serve(
+        self, stream: Stream, requested_host: str, port: int, client: RelayClient, confirm: bool = False
+    ) -> None:
+        """Connects a box's stream to a host, and relays it. Raises a HopdError if the connection should be reset.
 
         With `confirm`, the box waits for a message before it lets its client connect, and refuses it if none comes.
         """
         try:
-            host = normal_host(asked)
+            host = normal_host(requested_host)
         except ValueError as error:
             raise RefusedError(str(error)) from None
         try:
@@ -83,7 +92,8 @@ class Relay:
     async def _connect(self, stream: Stream, host: str, port: int, client: RelayClient, confirm: bool) -> None:
         if literal := as_address(host):  # Refuse a private address now, rather than ask the owner about it first.
             self._dialer.permitted(host, [literal])
-        if confirm and await client.may_have_to_ask():  # A client would give up connecting before its owner answered.
+        if confirm and await client.may_have_to_ask():
+            # Confirm at once, because the program in the box would give up connecting before the owner answered.
             await stream.send({})
             confirm = False
         policy = None
@@ -113,7 +123,9 @@ class Relay:
     async def _forward(
         self, box: Peekable, route: Route, host: str, port: int, policy: Policy, client: RelayClient
     ) -> None:
-        server, restricted = route.stream, policy.mode != "open"
+        """Relays an open connection, looking inside it only as far as the policy and the host's secrets require."""
+        server = route.stream
+        restricted = policy.mode != "open"
         if route.proxy_headers is not None:
             return await Inspection(host, proxy_headers=route.proxy_headers).run(box, server)
         has_secrets = client.swaps(host) or client.swaps(host, git_only=True)
@@ -122,23 +134,26 @@ class Relay:
         opening = await _sniff_protocol(box, server, port)
         if opening.protocol == "tls":
             if restricted and not _sni_matches(opening.server_name, host):
-                raise RefusedError(f"its TLS named another host, {(opening.server_name or 'none')[:100]}")
+                raise RefusedError(
+                    f"the box's TLS handshake named another host, {(opening.server_name or 'none')[:100]}"
+                )
             if has_secrets:
                 return await self._intercept_tls(box, server, host, client)
         elif restricted and opening.protocol == "http":
             return await Inspection(host).run(box, server)
         elif restricted and opening.protocol == "other" and port in _WEB_PORTS and box.ahead:
-            raise RefusedError("it spoke neither TLS nor HTTP on a web port")
+            raise RefusedError("the box spoke neither TLS nor HTTP on a web port")
         return await splice(box, server)
 
     async def _intercept_tls(self, box: Peekable, server: Peekable, host: str, client: RelayClient) -> None:
+        """Opens one TLS connection to the host and another to the box, so that requests can be given their secrets."""
         with anyio.fail_after(_HANDSHAKE_TIMEOUT):
             try:
                 upstream = await TLSStream.wrap(
                     server, hostname=host, ssl_context=self._client_tls, standard_compatible=False
                 )
             except ssl.SSLCertVerificationError as error:
-                raise RefusedError(f"its certificate did not verify: {error.verify_message}") from None
+                raise RefusedError(f"the host's certificate did not verify: {error.verify_message}") from None
             context = self._authority.context(host)
             downstream = await TLSStream.wrap(box, server_side=True, ssl_context=context, standard_compatible=False)
         inspection = Inspection(
@@ -157,14 +172,20 @@ class Relay:
 
 
 def _sni_matches(server_name: str | None, host: str) -> bool:
+    """Returns whether a TLS hello names the host. A hello with no name passes only if the host is an IP address."""
     try:
-        return normal_host(server_name) == host if server_name else as_address(host) is not None
+        if server_name:
+            return normal_host(server_name) == host
+        return as_address(host) is not None
     except ValueError:
         return False
 
 
 async def _sniff_protocol(box: Peekable, server: Peekable, port: int) -> sniffing.Opening:
-    """A server that speaks first, as SMTP's does, is neither TLS nor HTTP, and has no name to check."""
+    """Peeks at the box's first bytes, and returns the protocol that they begin.
+
+    A server that speaks first, as SMTP's does, is neither TLS nor HTTP, and has no name to check.
+    """
     if not await speaks_first(box, server) and port not in _WEB_PORTS:
         return sniffing.Opening("other")
     with anyio.move_on_after(_HANDSHAKE_TIMEOUT), suppress(ValueError):
@@ -175,4 +196,4 @@ async def _sniff_protocol(box: Peekable, server: Peekable, port: int) -> sniffin
                 break
             if not await box.peek_more():
                 return sniffing.Opening("other")
-    raise RefusedError("its first bytes were malformed, or never ended")
+    raise RefusedError("the first bytes that the box sent were malformed, or never ended")

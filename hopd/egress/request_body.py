@@ -8,19 +8,19 @@ from tempfile import SpooledTemporaryFile
 from hopd.egress.http import BodyTooLargeError, HttpServer
 
 MAX_REQUEST = 32 * 1024 * 1024
-_IN_MEMORY = 512 * 1024
-_PIECE = 128 * 1024
+_MAX_IN_MEMORY = 512 * 1024
+_CHUNK_SIZE = 128 * 1024
 
 
 class RequestBody:
     def __init__(self, folder: Path) -> None:
         self.size = 0
         # The file has no name, so nothing of it outlasts the request or the daemon.
-        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=str(folder))  # noqa: SIM115
+        self._file = SpooledTemporaryFile(_MAX_IN_MEMORY, dir=str(folder))  # noqa: SIM115
 
     @property
     def is_large(self) -> bool:
-        return self.size > _IN_MEMORY
+        return self.size > _MAX_IN_MEMORY
 
     async def receive(self, http: HttpServer) -> None:
         async for data in http.body():
@@ -36,9 +36,9 @@ class RequestBody:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         self._file.seek(0)
-        while data := self._file.read(_PIECE):
+        while data := self._file.read(_CHUNK_SIZE):
             yield data
 
     def close(self) -> None:
-        with suppress(OSError):  # On a full disk it tries once more to write what it holds.
+        with suppress(OSError):  # Closing tries once more to write the buffer, which fails on a full disk.
             self._file.close()

@@ -33,6 +33,8 @@ class BoxStream(ByteStream):
 
 
 class Peekable(ByteStream):
+    """A stream whose next bytes can be looked at before they are received."""
+
     def __init__(self, inner: ByteStream) -> None:
         self.ahead = b""
         """Bytes that have been peeked at and not yet received."""
@@ -50,7 +52,8 @@ class Peekable(ByteStream):
     async def receive(self, max_bytes: int = _READ_SIZE) -> bytes:
         if not self.ahead:
             return await self._inner.receive(max_bytes)
-        data, self.ahead = self.ahead[:max_bytes], self.ahead[max_bytes:]
+        data = self.ahead[:max_bytes]
+        self.ahead = self.ahead[max_bytes:]
         return data
 
     async def send(self, item: bytes) -> None:
@@ -64,7 +67,7 @@ class Peekable(ByteStream):
 
 
 async def speaks_first(one: Peekable, other: Peekable) -> bool:
-    """Waits until either has sent something or ended, and says whether `one` has sent something."""
+    """Waits until either stream has sent something or ended. Returns whether `one` has sent something."""
 
     async def listen(stream: Peekable, scope: anyio.CancelScope) -> None:
         await stream.peek_more()
@@ -80,14 +83,14 @@ async def speaks_first(one: Peekable, other: Peekable) -> bool:
 async def splice(one: ByteStream, other: ByteStream) -> None:
     """Copies both ways until both have ended, passing on each half-close."""
 
-    async def copy(source: ByteStream, target: ByteStream, both: anyio.CancelScope) -> None:
+    async def copy(source: ByteStream, target: ByteStream, scope: anyio.CancelScope) -> None:
         with suppress(anyio.EndOfStream):
             while True:
                 await target.send(await source.receive(_READ_SIZE))
         try:
             await target.send_eof()
         except NotImplementedError:  # TLS has no half-close.
-            both.cancel()
+            scope.cancel()
 
     async with task_group() as group:
         group.start_soon(copy, one, other, group.cancel_scope)

@@ -4,7 +4,10 @@ import ssl
 
 
 def client_context(extra_authorities: str = "") -> ssl.SSLContext:
-    """Trusts `extra_authorities`, and the host's CAs or those that SSL_CERT_FILE or SSL_CERT_DIR name."""
+    """Returns a TLS client context that trusts `extra_authorities` as well as the usual CAs.
+
+    The usual ones are the host's, or those that SSL_CERT_FILE or SSL_CERT_DIR name.
+    """
     context = without_strict_checks(ssl.create_default_context())
     if extra_authorities:
         context.load_verify_locations(cadata=extra_authorities)

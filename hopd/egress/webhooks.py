@@ -22,7 +22,8 @@ from hopd.egress.tls import client_context
 _POST_TIMEOUT = 30
 _MAX_URL_LENGTH = 2000
 _RETRYABLE_STATUSES = (408, 425, 429)
-_MOST_READ, _LONGEST_REASON = 4096, 200
+_MOST_READ = 4096
+_LONGEST_REASON = 200
 
 
 class TryLaterError(UnavailableError):
@@ -35,11 +36,15 @@ class TryLaterError(UnavailableError):
 
 @dataclass(frozen=True)
 class Target:
+    """A webhook's URL, checked and split into its parts."""
+
     secure: bool
     host: str
     port: int
     path: str
+    """The path with its query, percent-encoded."""
     login: str
+    """The URL's USER:PASSWORD, or empty if it has none."""
 
     @classmethod
     def parse(cls, url: str) -> "Target":
@@ -47,15 +52,18 @@ class Target:
             parts = urlsplit(url)
             if parts.scheme not in ("http", "https") or parts.port == 0 or len(url) > _MAX_URL_LENGTH:
                 raise ValueError
-            secure, path = parts.scheme == "https", (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
+            secure = parts.scheme == "https"
+            path = parts.path or "/"
+            if parts.query:
+                path += f"?{parts.query}"
             target = cls(
-                secure,
-                normal_host(parts.hostname or ""),
-                parts.port or (443 if secure else 80),
-                quote(path, safe="%/?=&:@!$'()*+,;"),
-                "" if parts.username is None else f"{unquote(parts.username)}:{unquote(parts.password or '')}",
+                secure=secure,
+                host=normal_host(parts.hostname or ""),
+                port=parts.port or (443 if secure else 80),
+                path=quote(path, safe="%/?=&:@!$'()*+,;"),
+                login="" if parts.username is None else f"{unquote(parts.username)}:{unquote(parts.password or '')}",
             )
-            httpx2.Request("POST", target.url)  # This refuses now what it would refuse at each post.
+            httpx2.Request("POST", target.url)  # A URL that httpx would refuse at each post is refused here.
         except (ValueError, httpx2.InvalidURL):
             raise UsageError("that is not a web address", "give one such as https://ntfy.sh/YOUR-TOPIC") from None
         return target
@@ -77,28 +85,29 @@ class WebhookSender:
         self._transport = GuardedTransport(dialer, client_context(extra_authorities))
 
     async def check(self, target: Target) -> None:
-        """Refuses now what `post` would refuse later. It dials nothing."""
+        """Raises RefusedError if `post` would refuse the target's address. It makes no connection."""
         literal = as_address(target.host)
-        self._dialer.permitted(target.host, [literal] if literal else await self._dialer.resolve(target.host))
+        addresses = [literal] if literal else await self._dialer.resolve(target.host)
+        self._dialer.permitted(target.host, addresses)
 
     async def post(self, target: Target, headers: dict[str, str], body: bytes) -> None:
-        """Raises UnavailableError if it is worth trying again, and RefusedError if it is not."""
+        """Posts the body once. Raises UnavailableError if another try may succeed, and RefusedError if not."""
         request = httpx2.Request("POST", target.url, headers=httpx2.Headers(headers, encoding="utf-8"), content=body)
         if target.login:
             name, _, password = target.login.partition(":")
             request = next(httpx2.BasicAuth(name, password).auth_flow(request))
         try:
             with anyio.fail_after(_POST_TIMEOUT):
-                # This goes to the transport itself, because a client would log the URL, which is a secret.
+                # The request goes straight to the transport, because a client would log the URL, which is a secret.
                 async with aclosing(await self._transport.handle_async_request(request)) as reply:
                     if reply.is_success:
                         return
                     reason = await _reason_in(reply)
         except ssl.SSLCertVerificationError as error:
-            raise UnavailableError(f"its certificate did not verify: {error.verify_message}") from None
+            raise UnavailableError(f"the webhook's certificate did not verify: {error.verify_message}") from None
         except (OSError, httpx2.TransportError, anyio.BrokenResourceError, anyio.EndOfStream):
-            raise UnavailableError("it did not answer") from None
-        message = f"it answered {reply.status_code}"
+            raise UnavailableError("the webhook did not answer") from None
+        message = f"the webhook answered {reply.status_code}"
         # A server's error page may quote the path, which is all that guards an ntfy topic.
         if reason and target.path.partition("?")[0] not in reason:
             message += f": {reason}"
@@ -108,7 +117,7 @@ class WebhookSender:
 
 
 async def _reason_in(reply: httpx2.Response) -> str:
-    """Returns the service's own words. ntfy and Discord give them in JSON, and Slack as plain text."""
+    """Returns the service's own reason for an error. ntfy and Discord give it in JSON, and Slack as plain text."""
     start = b""
     with suppress(httpx2.TransportError):
         async with aclosing(reply.aiter_raw(_MOST_READ)) as chunks:

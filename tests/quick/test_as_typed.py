@@ -50,7 +50,7 @@ def test_several_keys_are_removed_at_once_or_none_is(me):
 
 
 def test_a_webhook_is_left_alone_for_as_long_as_it_asks(me, daemon, notices):
-    daemon.webhooks.failure = TryLaterError("it answered 429: slow down", 1000)
+    daemon.webhooks.failure = TryLaterError("the webhook answered 429: slow down", 1000)
     delegated(me, "true")
     assert notices() == [] and "slow down" in me.cli("notify show").ok()
     daemon.webhooks.failure = None

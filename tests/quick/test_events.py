@@ -72,9 +72,9 @@ def test_each_ending_sends_one_notice(me, notices):
 
 
 def test_a_notice_waits_out_a_dead_webhook_and_a_restart(me, daemon, notices):
-    daemon.webhooks.failure = UnavailableError("it answered 503")
+    daemon.webhooks.failure = UnavailableError("the webhook answered 503")
     delegated(me, "--name job echo out")
-    assert notices() == [] and me.json("notify show")["failure"] == "it answered 503"
+    assert notices() == [] and me.json("notify show")["failure"] == "the webhook answered 503"
     daemon.kill()
     daemon.webhooks.failure = None
     daemon.start()
@@ -82,7 +82,7 @@ def test_a_notice_waits_out_a_dead_webhook_and_a_restart(me, daemon, notices):
 
 
 def test_a_question_that_has_been_answered_is_not_posted_late(me, daemon, notices):
-    daemon.webhooks.failure = UnavailableError("it answered 503")
+    daemon.webhooks.failure = UnavailableError("the webhook answered 503")
     with me.start("box", "box-guest ask Quick"):
         me.cli("answer", me.await_ask("Quick")["id"], "yes").ok()
     daemon.webhooks.failure = None

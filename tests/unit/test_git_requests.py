@@ -74,5 +74,5 @@ def test_a_push_may_only_make_or_move_hopds_branches(updates, is_allowed):
     ],
 )
 def test_a_push_that_cannot_be_read_for_certain_is_refused(line, options):
-    with pytest.raises(ValueError, match=r"^its? "):
+    with pytest.raises(ValueError, match=r"^the request('s)? "):
         push_of(line, **options)

@@ -30,9 +30,10 @@ def _authorize(headers: Headers, credential: Credential) -> Headers:
     # The credential may have changed kind since the agent started, so the beta flag follows the real one.
     offered = b",".join(value for name, value in headers if name == b"anthropic-beta").replace(b" ", b"")
     betas = [beta for beta in offered.split(b",") if beta not in (b"", _OAUTH_BETA)]
-    headers = [header for header in headers if header[0] != b"anthropic-beta"]
+    headers = [(name, value) for name, value in headers if name != b"anthropic-beta"]
     if credential.name == _OAUTH_TOKEN:
-        headers, betas = bearer(headers, credential), [*betas, _OAUTH_BETA]
+        headers = bearer(headers, credential)
+        betas.append(_OAUTH_BETA)
     else:
         headers.append((b"x-api-key", credential.value))
     return [*headers, (b"anthropic-beta", b",".join(betas))] if betas else headers
@@ -40,27 +41,38 @@ def _authorize(headers: Headers, credential: Credential) -> Headers:
 
 def _charge(usage: Json, terms: dict[str, str]) -> Charge:
     tokens = Tokens(*(token_count(usage, name) for name in _TOKEN_FIELDS))
-    for_an_hour = min(
-        tokens.cache_write, token_count(fields_of(usage.get("cache_creation")), "ephemeral_1h_input_tokens")
+    cached_for_an_hour = token_count(fields_of(usage.get("cache_creation")), "ephemeral_1h_input_tokens")
+    return Charge(
+        tokens,
+        hour_cache_write=min(tokens.cache_write, cached_for_an_hour),
+        web_searches=token_count(fields_of(usage.get("server_tool_use")), "web_search_requests"),
+        model=text_of(usage.get("model"))[:100],
+        terms=terms,
     )
-    searches = token_count(fields_of(usage.get("server_tool_use")), "web_search_requests")
-    return Charge(tokens, for_an_hour, searches, text_of(usage.get("model"))[:100], terms)
 
 
 def _read_usage(usage: Json, _: list[Part]) -> list[Charge]:
-    """The totals cover the model that replied. Compaction, an advisor, and a model that gave up midway cost extra."""
-    terms, steps = terms_of(usage), [fields_of(it) for it in items_of(usage.get("iterations"))]
+    """Returns the charges for a reply.
+
+    The totals in `usage` cover the model that replied. Compaction, an advisor, and a model that gave up midway cost
+    extra.
+    """
+    terms = terms_of(usage)
+    steps = [fields_of(step) for step in items_of(usage.get("iterations"))]
     main = _charge(usage, terms)
     fallback = next((step for step in steps if step.get("type") == "fallback_message"), None)
     if fallback:
         main = replace(main, model=_charge(fallback, terms).model)
-    extra = [
-        step
-        for step in steps
-        if step.get("type") not in ("message", "fallback_message")
-        or (fallback and step.get("type") == "message" and token_count(step, "output_tokens"))
-    ]
-    return [main, *(_charge(step, terms) for step in extra)]
+    extra = [_charge(step, terms) for step in steps if _costs_extra(step, has_fallback=bool(fallback))]
+    return [main, *extra]
+
+
+def _costs_extra(step: Json, *, has_fallback: bool) -> bool:
+    """Returns whether one of a reply's `iterations` is charged for on top of the reply's totals."""
+    if step.get("type") == "message":
+        # If a fallback model replied, this step belongs to the model that gave up.
+        return has_fallback and token_count(step, "output_tokens") > 0
+    return step.get("type") != "fallback_message"
 
 
 def _part(role: str, block: Json) -> Part:
@@ -85,26 +97,29 @@ def _content(role: str, content: object) -> Iterator[Part]:
 
 def _read_parts(request: Json) -> Iterator[Part]:
     yield from _content("system", request.get("system"))
-    yield from (parts.tool(fields_of(it)) for it in items_of(request.get("tools")))
+    for tool in items_of(request.get("tools")):
+        yield parts.tool(fields_of(tool))
     for message in map(fields_of, items_of(request.get("messages"))):
         yield from _content(text_of(message.get("role")), message.get("content"))
 
 
 class _Reply:
     def __init__(self) -> None:
-        self.has_begun, self.trouble = False, ""
+        self.has_begun = False
+        self.trouble = ""
         self._blocks: dict[str, Json] = {}
         self._deltas: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
 
     def feed(self, event: Json) -> None:
-        kind, index = event.get("type"), str(event.get("index"))
-        if kind == "error" and (error := fields_of(event.get("error")).get("type")) in (
-            "overloaded_error",
-            "api_error",
-        ):
-            self.trouble = error
-            return
-        self.has_begun |= kind not in ("message_start", "ping")
+        kind = event.get("type")
+        index = str(event.get("index"))
+        if kind == "error":
+            error_type = fields_of(event.get("error")).get("type")
+            if error_type in ("overloaded_error", "api_error"):
+                self.trouble = error_type
+                return
+        if kind not in ("message_start", "ping"):
+            self.has_begun = True
         if kind == "content_block_start":
             self._blocks[index] = fields_of(event.get("content_block"))
         elif kind == "content_block_delta":
@@ -112,12 +127,15 @@ class _Reply:
                 if name in ("text", "thinking", "partial_json", "content"):
                     self._deltas[index, name].append(text_of(piece))
         else:
-            self._blocks |= {str(at): fields_of(it) for at, it in enumerate(items_of(event.get("content")))}
+            # A reply that is not streamed has all of its blocks in `content`.
+            for position, block in enumerate(items_of(event.get("content"))):
+                self._blocks[str(position)] = fields_of(block)
 
     def parts(self) -> list[Part]:
         blocks = {index: dict(block) for index, block in self._blocks.items()}
         for (index, name), pieces in self._deltas.items():
-            block, joined = blocks.setdefault(index, {}), "".join(pieces)
+            block = blocks.setdefault(index, {})
+            joined = "".join(pieces)
             if name != "partial_json":
                 block[name] = text_of(block.get(name)) + joined
             elif joined:
@@ -137,9 +155,15 @@ ANTHROPIC = Provider(
     free_requests=re.compile(r"POST /v1/messages/count_tokens|GET /v1/models(/\w[\w.-]*)?"),
     credentials=("ANTHROPIC_API_KEY", _OAUTH_TOKEN),
     withheld=(
-        *("ANTHROPIC_AWS_API_KEY", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_IDENTITY_TOKEN", "AWS_BEARER_TOKEN_BEDROCK"),
-        *("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_FOUNDRY_API_KEY", "ANTHROPIC_FOUNDRY_AUTH_TOKEN"),
-        *("CLAUDE_CODE_OAUTH_REFRESH_TOKEN", "CLAUDE_CODE_SESSION_ACCESS_TOKEN"),
+        "ANTHROPIC_AWS_API_KEY",
+        "ANTHROPIC_CUSTOM_HEADERS",
+        "ANTHROPIC_IDENTITY_TOKEN",
+        "AWS_BEARER_TOKEN_BEDROCK",
+        "ANTHROPIC_AUTH_TOKEN",
+        "ANTHROPIC_FOUNDRY_API_KEY",
+        "ANTHROPIC_FOUNDRY_AUTH_TOKEN",
+        "CLAUDE_CODE_OAUTH_REFRESH_TOKEN",
+        "CLAUDE_CODE_SESSION_ACCESS_TOKEN",
     ),
     credential_start="sk-ant-",
     authorize=_authorize,

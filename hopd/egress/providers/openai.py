@@ -19,20 +19,22 @@ from hopd.egress.providers.provider import (
 
 
 def _read_usage(usage: Json, reply: list[Part]) -> list[Charge]:
-    """The input tokens include those that were read from the cache or written to it."""
+    """Returns the charge for a reply. OpenAI's `input_tokens` include those read from the cache or written to it."""
     details = fields_of(usage.get("input_tokens_details"))
-    read, written = token_count(details, "cached_tokens"), token_count(details, "cache_write_tokens")
-    fresh = max(0, token_count(usage, "input_tokens") - read - written)
-    searches = sum(fields_of(part.get("content")).get("type") == "web_search_call" for part in reply)
-    tokens = Tokens(fresh, token_count(usage, "output_tokens"), read, written)
+    cache_read = token_count(details, "cached_tokens")
+    cache_write = token_count(details, "cache_write_tokens")
+    uncached = max(0, token_count(usage, "input_tokens") - cache_read - cache_write)
+    searches = sum(1 for part in reply if fields_of(part.get("content")).get("type") == "web_search_call")
+    tokens = Tokens(uncached, token_count(usage, "output_tokens"), cache_read, cache_write)
     return [Charge(tokens, web_searches=searches, terms=terms_of(usage))]
 
 
-def _item(item: Json) -> Iterator[Part]:
+def _parts_of_item(item: Json) -> Iterator[Part]:
     role = text_of(item.get("role")) or "assistant"
     match item.get("type", "message"):
         case "message":
-            if isinstance(content := item.get("content"), str):
+            content = item.get("content")
+            if isinstance(content, str):
                 yield parts.text(role, content)
             for block in map(fields_of, items_of(content)):
                 is_text = block.get("type") in ("input_text", "output_text")
@@ -47,45 +49,52 @@ def _item(item: Json) -> Iterator[Part]:
         case "function_call_output" | "custom_tool_call_output":
             yield parts.tool_result(item.get("call_id"), item.get("output"))
         case "additional_tools":
-            yield from (parts.tool(fields_of(it)) for it in items_of(item.get("tools")))
+            for tool in items_of(item.get("tools")):
+                yield parts.tool(fields_of(tool))
         case _:
-            yield parts.other(role, {key: it for key, it in item.items() if key not in ("id", "status")})
+            yield parts.other(role, {key: value for key, value in item.items() if key not in ("id", "status")})
 
 
 def _read_parts(request: Json) -> Iterator[Part]:
     if request.get("instructions"):
         yield parts.text("system", request["instructions"])
-    yield from (parts.tool(fields_of(it)) for it in items_of(request.get("tools")))
+    for tool in items_of(request.get("tools")):
+        yield parts.tool(fields_of(tool))
     if isinstance(request.get("input"), str):
         yield parts.text("user", request["input"])
     for item in items_of(request.get("input")):
-        yield from _item(fields_of(item))
+        yield from _parts_of_item(fields_of(item))
 
 
 class _Reply:
     def __init__(self) -> None:
-        self.has_begun, self.trouble = False, ""
+        self.has_begun = False
+        self.trouble = ""
         self._items: list[object] = []
         self._unfinished: list[str] = []
+        """The pieces of text that have arrived for an item that is not done yet."""
 
     def feed(self, event: Json) -> None:
-        kind, response = event.get("type"), fields_of(event.get("response") or event)
+        kind = event.get("type")
+        response = fields_of(event.get("response") or event)
         code = fields_of(response.get("error") or response).get("code")
         if kind in ("error", "response.failed") and code in ("server_error", "server_is_overloaded"):
             self.trouble = code
             return
-        self.has_begun |= kind not in ("response.created", "response.in_progress")
+        if kind not in ("response.created", "response.in_progress"):
+            self.has_begun = True
         if kind == "response.output_text.delta":
             self._unfinished.append(text_of(event.get("delta")))
         elif kind == "response.output_item.done":
             self._items.append(event.get("item"))
             self._unfinished = []
         elif output := items_of(response.get("output")):
-            self._items, self._unfinished = output, []
+            self._items = output
+            self._unfinished = []
 
     def parts(self) -> list[Part]:
         cut_off = [parts.text("assistant", "".join(self._unfinished))] if self._unfinished else []
-        return [part for item in self._items for part in _item(fields_of(item))] + cut_off
+        return [part for item in self._items for part in _parts_of_item(fields_of(item))] + cut_off
 
 
 def _fetches_url(part: Json) -> bool:

@@ -1,4 +1,4 @@
-"""The parts of a conversation, as a trace has them."""
+"""Builds the parts of a conversation, in the form that a trace stores."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ from box_guest.agents.adapter import fields_of, text_of
 from hopd.egress.providers.provider import Json, Part
 
 _NOT_SHOWN = ("cache_control", "signature", "encrypted_content")
-"""Fields that move from one request to the next, or that only the API can read."""
+"""The fields that a trace leaves out, because they move from one request to the next or only the API can read them."""
 
 
 def text(role: str, words: object) -> Part:
@@ -20,19 +20,29 @@ def thinking(words: object) -> Part:
 
 def tool(definition: Json) -> Part:
     name = text_of(definition.get("name") or definition.get("type"))
-    return {"type": "tool", "name": name, "definition": {k: it for k, it in definition.items() if k not in _NOT_SHOWN}}
+    shown = {key: value for key, value in definition.items() if key not in _NOT_SHOWN}
+    return {"type": "tool", "name": name, "definition": shown}
 
 
-def tool_call(call_id: object, name: object, given: object) -> Part:
-    return {"type": "tool_call", "role": "assistant", "id": text_of(call_id), "name": text_of(name), "input": given}
+def tool_call(call_id: object, name: object, arguments: object) -> Part:
+    return {"type": "tool_call", "role": "assistant", "id": text_of(call_id), "name": text_of(name), "input": arguments}
 
 
 def tool_result(call_id: object, content: object, *, failed: bool = False) -> Part:
     blocks = content if isinstance(content, list) else [content]
-    words = [it if isinstance(it, str) else fields_of(it).get("text") for it in blocks]
-    part = {"type": "tool_result", "id": text_of(call_id), "text": "\n".join(filter(None, map(text_of, words)))}
-    rest = [_without_bulk(it) for it, said in zip(blocks, words, strict=True) if it and not isinstance(said, str)]
-    return part | ({"failed": True} if failed else {}) | ({"attached": rest} if rest else {})
+    texts = []
+    attached = []
+    for block in blocks:
+        block_text = block if isinstance(block, str) else fields_of(block).get("text")
+        texts.append(text_of(block_text))
+        if block and not isinstance(block_text, str):
+            attached.append(_without_bulk(block))
+    part: Part = {"type": "tool_result", "id": text_of(call_id), "text": "\n".join(filter(None, texts))}
+    if failed:
+        part["failed"] = True
+    if attached:
+        part["attached"] = attached
+    return part
 
 
 def other(role: str, block: object) -> Part:
@@ -40,7 +50,7 @@ def other(role: str, block: object) -> Part:
 
 
 def _without_bulk(value: Any) -> Any:
-    """An image or a document is given by its size alone."""
+    """Returns a copy in which the data of each image or document is replaced by a note of its size."""
     if isinstance(value, list):
         return [_without_bulk(item) for item in value]
     if isinstance(value, str) and value.startswith("data:") and ";base64," in value[:100]:
@@ -53,7 +63,7 @@ def _without_bulk(value: Any) -> Any:
 
 
 def decoded(arguments: object) -> object:
-    """A tool call's arguments, which come as JSON in a string. Those that were cut off stay a string."""
+    """Decodes a tool call's arguments, which come as JSON in a string. Arguments that were cut off stay a string."""
     try:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):

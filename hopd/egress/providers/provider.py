@@ -30,25 +30,25 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Charge:
-    """What one model is paid for, of one request."""
+    """What one model used in answering one request, from which the price is worked out."""
 
     tokens: Tokens = field(default_factory=Tokens)
     hour_cache_write: int = 0
-    """The share of `cache_write` that is kept for an hour."""
+    """How many of the `cache_write` tokens are cached for an hour."""
     web_searches: int = 0
     model: str = ""
-    """Set if it is not the one that the request named."""
+    """The model that is paid, if it is not the one that the request named. Otherwise it is empty."""
     terms: dict[str, str] = field(default_factory=dict)
-    """Those of `speed`, `service_tier` and `inference_geo` that the API reported."""
+    """The values of `speed`, `service_tier` and `inference_geo`, as far as the API reported them."""
 
 
 class Reply(Protocol):
     """Puts a model's reply together from its events. A reply that is not streamed is one event."""
 
     has_begun: bool
-    """It holds more than a greeting, so it can no longer be swapped for another attempt's."""
+    """Whether content has followed the opening events, so that the reply cannot be swapped for another attempt's."""
     trouble: str
-    """The error with which the API broke it off, if that is one that passes, such as overload."""
+    """The error with which the API broke off the reply, if it is a temporary one such as overload."""
 
     def feed(self, event: Json) -> None: ...
 
@@ -56,50 +56,62 @@ class Reply(Protocol):
 
 
 def token_count(usage: Json, name: str) -> int:
+    """Returns a count from a reply's usage, or 0 if it is missing or not a plausible number."""
     value = usage.get(name)
     return value if isinstance(value, int) and 0 <= value < 2**40 else 0
 
 
 def terms_of(usage: Json) -> dict[str, str]:
-    return {name: it for name in ("speed", "service_tier", "inference_geo") if isinstance(it := usage.get(name), str)}
+    """Returns the fields of a reply's usage that affect the price of its tokens."""
+    names = ("speed", "service_tier", "inference_geo")
+    return {name: usage[name] for name in names if isinstance(usage.get(name), str)}
 
 
 def bearer(headers: Headers, credential: Credential) -> Headers:
+    """Returns the headers with the credential added as a bearer token."""
     return [*headers, (b"authorization", b"Bearer " + credential.value)]
 
 
 def _error_body(kind: str, message: str) -> Json:
-    """Both Anthropic's and OpenAI's clients read the message from this shape."""
+    """Returns an error's body in a shape from which both Anthropic's and OpenAI's clients read the message."""
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provider:
     name: str
-    """Its id in the genai-prices package."""
+    """The provider's id in the genai-prices package."""
     url_setting: str
-    """The field of `Settings` that holds its URL."""
+    """The name of the field of `Settings` that holds the API's URL."""
     box_env: dict[str, str]
-    """Points its clients in a box at the gateway."""
+    """The environment variables that point the API's clients in a box at the gateway."""
     billed_requests: re.Pattern[str]
+    """A pattern for the requests that cost money. It is matched against a method, a space and a path."""
     free_requests: re.Pattern[str] | None = None
-    """Both match a method, a space and a path. No other request is forwarded."""
+    """A pattern of the same form for the free requests. A request that matches neither is not forwarded."""
     credentials: tuple[str, ...]
-    """The secrets that can pay, in the order in which its own CLI prefers them. The last is the one to recommend."""
+    """The names of the secrets that can pay, in the order in which the provider's own CLI prefers them.
+
+    The last is the one to recommend.
+    """
     withheld: tuple[str, ...]
-    """The other variables by which its CLI takes a credential. The gateway cannot use them, and they stay outside."""
+    """The other variables from which that CLI takes a credential.
+
+    The gateway cannot use them, and they stay out of boxes.
+    """
     credential_start: str
-    """How its keys and tokens begin."""
+    """The prefix of the provider's keys and tokens."""
     authorize: Callable[[Headers, Credential], Headers]
+    """Returns a request's headers with the credential added."""
     read_usage: Callable[[Json, list[Part]], list[Charge]]
-    """From a reply's `usage` and its parts. The first charge is for the reply itself."""
+    """Returns the charges, given a reply's `usage` and its parts. The first charge is for the reply itself."""
     read_parts: Callable[[Json], Iterator[Part]]
-    """All that a request shows to the model."""
+    """Yields everything that a request shows to the model."""
     read_session: Callable[[Json], str]
-    """What in a request tells one of its client's sessions from another."""
+    """Returns the value in a request that tells one of an agent's sessions from another."""
     new_reply: Callable[[], Reply]
     client_tools: tuple[str, ...]
-    """How the types of the tools that the client runs begin. Any other type is taken to run on the API's side."""
+    """The prefixes of the types of tool that the client runs. Any other type is taken to run on the API's side."""
     fetches_url: Callable[[Json], bool]
-    """Whether an object in a request has the API fetch an image or a document."""
+    """Returns whether an object in a request makes the API fetch an image or a document."""
     error_body: Callable[[str, str], Json] = _error_body
