@@ -39,6 +39,7 @@ class User(Record):
     removed_at: float | None
     quota: Annotated[Quota, FROM_JSON] = Quota()
     purging: bool = False
+    """Whether the user has been removed, and all of their data is to be deleted."""
 
 
 class Key(Record):
@@ -53,15 +54,18 @@ class Secret(Record):
     table = "secrets"
     user_id: int
     workspace: str
-    """Empty for the whole account."""
+    """The workspace that the secret belongs to, or empty if it is for the whole account."""
     name: str
     sealed: bytes
+    """The secret's value, sealed."""
     in_box: bool
+    """Whether boxes get the real value. If not, they get a placeholder."""
     hosts: Annotated[list[str], FROM_JSON] = []
-    """Those whose requests are given it."""
+    """Host patterns. The relay adds this secret to requests for these hosts."""
     git_only: bool = False
+    """Whether the secret is added only to git's and LFS's requests, and may push only hopd/* branches."""
     query: str | None = None
-    """The parameter of a URL in which its placeholder is replaced too."""
+    """The name of a URL parameter in which the secret's placeholder is also replaced, if any."""
     updated_at: float
 
 
@@ -82,7 +86,7 @@ class Home(Record):
     table = "homes"
     user_id: int
     workspace: str
-    """Empty for the whole account."""
+    """The workspace whose boxes get the files, or empty if they are for the whole account."""
     files: Annotated[list[str], FROM_JSON]
     size: int
     updated_at: float
@@ -94,8 +98,9 @@ class UserImage(Record):
     user_id: int
     name: str
     shared: bool
+    """Whether every user may use the image."""
     workspace: str | None = None
-    """Set for one that was saved from a box."""
+    """The workspace of the box that the image was saved from, or None if it was not saved from a box."""
     agent: str
     origin: str
     size: int = 0
@@ -132,15 +137,15 @@ class Sandbox(BaseModel):
     template: str
     metadata: dict[str, str] = {}
     network: dict[str, Any] = {}
-    """The rules as they were given, for showing. The box's `egress` is what applies."""
+    """The network rules as the client gave them. They are only shown: the box's `egress` is what applies."""
     timeout: float
-    """The latest that was given, in seconds."""
+    """The timeout that the client gave most recently, in seconds."""
     ends_at: float = 0
     auto_pause: bool = False
     auto_pause_memory: bool = True
     auto_resume: bool = False
     retention: int | None = None
-    """How many seconds it is kept once it is paused. None is for ever."""
+    """The number of seconds for which the sandbox is kept once it is paused, or None to keep it for ever."""
     resumes_from_disk: bool = False
 
 
@@ -160,49 +165,67 @@ class Box(Record):
     egress: str
     state: State = State.OFF
     reported_status: Status = Status.IDLE
-    """What the box last said of itself. Its status is not stored: `status_of` works it out, partly from this."""
+    """The status that the box last reported for itself.
+
+    The status that users see is not stored: `status_of` works it out, partly from this.
+    """
     reported_message: str = ""
     reported_at: float = 0
     note: str = ""
-    """The daemon's latest remark on the box, such as why it waits."""
+    """The daemon's latest remark about the box, such as why the box is waiting."""
     noted_at: float = 0
     note_is_of_an_outage: bool = False
-    """The note says that the model's API is failing, and is taken away once the API answers again."""
+    """Whether `note` says that the model's API is failing. Such a note is removed once the API answers again."""
     created_at: float
     off_reason: str = ""
     labels: Annotated[dict[str, str], FROM_JSON] = {}
     env: Annotated[dict[str, str], FROM_JSON] = {}
     always_on: bool = False
+    """Whether the box is exempt from being suspended when it is idle."""
     suspend_at: float | None = None
     delete_at: float | None = None
     max_cost: float | None = None
+    """The box's budget in US dollars, or None if it has none."""
     wake: bool = False
-    """If it is suspended, it has work to go on with."""
+    """Whether the box, if it is suspended, has work to go on with and so should be woken."""
     ready: bool = False
-    """Until it is, a box holds nobody's work, and a failure removes it."""
+    """Whether the box has been fully made. Until then it holds nobody's work, and a failure removes it."""
     removing: bool = False
-    """It is being deleted for good."""
+    """Whether the box is being deleted for good."""
     trashed_at: float | None = None
-    """When it went into the trash. Its `name` is then its id, so that another box can have the name."""
+    """The time when the box went into the trash, or None if it is not there.
+
+    While it is there, its `name` is its id, so that another box can have the name.
+    """
     former_name: str = ""
-    """The name that it had before it went into the trash."""
+    """The name that the box had before it went into the trash."""
     boots_from_disk: bool = False
-    """Its saved memory holds runs that were ended while it slept, so the next start must not bring that back."""
+    """Whether the next start must boot from the disk, and not restore the saved memory.
+
+    It is set when that memory holds runs that were ended while the box was suspended.
+    """
     node: str = ""
-    """The machine of a cluster that has its disk. Empty for the daemon's own host."""
+    """The name of the cluster node that has the box's disk, or empty for the daemon's own host."""
     node_lost: bool = False
-    """If so, `state` is only the last that was known."""
+    """Whether the box's node is out of reach. If it is, `state` is only the last state that was known."""
     spawn: int = 0
-    """How many children it may have at once."""
+    """The number of child boxes that this box may have at once."""
     parent_id: str | None = None
     children_spent: float = 0
-    """US dollars. Counted here, so that removing a child takes nothing off."""
+    """The US dollars that the box's children have spent.
+
+    The total is kept here so that removing a child does not lower it.
+    """
     sandbox: Annotated[Sandbox | None, FROM_JSON] = None
     serves: str | None = None
-    """Set for a clean machine, which no user sees: the id of the box whose task it checks or pushes."""
+    """The id of the box whose task this box checks or pushes.
+
+    It is set only for a clean machine, which no user sees.
+    """
     purpose: Purpose | None = None
+    """What this clean machine is for, or None for an ordinary box."""
     errand: int | None = None
-    """The number of the errand that it was made for."""
+    """The number of the errand that this clean machine was made for, or None for an ordinary box."""
 
 
 class Snapshot(Record):
@@ -219,18 +242,20 @@ class Snapshot(Record):
     egress: str
     env: Annotated[dict[str, str], FROM_JSON]
     labels: Annotated[dict[str, str], FROM_JSON] = {}
-    """Its box's, which decide what scoped tokens reach it."""
+    """The labels of the box that the snapshot was taken from. They decide which scoped tokens reach it."""
     created_at: float
     ready: bool = False
-    """One that is being made or removed, or that only serves a fork, is cleared away after a crash.
+    """Whether the snapshot is complete and available to its owner.
 
-    A task's start is not ready either, and is kept for as long as an errand names it.
+    It is false for one that is being made or removed, or that only serves a fork, and those are cleared away after a
+    crash. It is also false for a task's start, which is kept for as long as an errand names it.
     """
     task_id: str | None = None
+    """The id of a task's box, if this snapshot is the disk that one of the task's attempts left."""
     attempt: int | None = None
-    """With the id of the task's box, if this is the disk that one of its attempts left."""
+    """The number of the attempt that left this disk, if `task_id` is set."""
     has_unsaved_work: bool = False
-    """That disk is known to hold work which no save does."""
+    """Whether the disk that the attempt left is known to hold work that is in no save."""
 
 
 class Options(BaseModel):
@@ -257,44 +282,55 @@ class Run(Record):
     key: str
     agent: str
     task: str
+    """The prompt or command as it is shown, with secrets masked."""
     out: str | None = None
     started_at: float
     role: Role = "own"
     attempt: int | None = None
-    """The number of the attempt that it is a step of, if it belongs to the box's task."""
+    """The number of the attempt that this run is a step of, or None if it is not part of the box's task."""
     session_id: str | None = None
     machine_id: str | None = None
-    """The clean machine that it runs in, if that is not its box's own."""
+    """The id of the clean machine that the run is in, or None if it is in its box's own machine."""
     options: Annotated[Options, FROM_JSON]
     deadline: float | None = None
     paused_at: float | None = None
-    """When a stopping daemon suspended its box. The next daemon puts `deadline` off by the time between."""
+    """The time when a stopping daemon suspended the run's box.
+
+    The next daemon postpones `deadline` by the time that has passed since.
+    """
     conversation: str | None = None
     resets_at: float | None = None
+    """The time when the agent's usage limit is reset, if the agent reported one."""
     rate_limited: bool = False
     launched: bool = False
     stopping: bool = False
     reported_ok: bool | None = None
-    """What the agent said of itself, which is not yet the outcome."""
+    """Whether the agent reported success, or None if it has not reported. This is not yet the run's outcome."""
     background: Literal["", "commands", "agents"] = ""
-    """What the agent has running in the background."""
+    """The kind of work that the agent has running in the background, or empty if it has none."""
     denials: Annotated[list[dict[str, str]], FROM_JSON] = []
-    """The tool calls that a rule denied."""
+    """The agent's tool calls that a rule denied."""
     notices: Annotated[list[str], FROM_JSON] = []
-    """What weakened the run, such as hooks that were left out."""
+    """Messages about anything that weakened the run, such as hooks that were left out."""
     stalled: str = ""
-    """Says so while the run has been silent for longer than its --stall."""
+    """A message saying that the run has been silent for longer than its --stall, or empty if it has not."""
     outcome: Status | None = None
     reason: str = ""
     cut_short: bool = False
-    """The box's machine ended under the run, so its outcome says nothing of the work."""
+    """Whether the box's machine ended during the run. If it did, the outcome says nothing about the work."""
     memory_shortage: str = ""
-    """If one of its processes was killed for lack of memory, this says so, with the size to try."""
+    """A message saying that one of the run's processes was killed for lack of memory, with the box size to try.
+
+    It is empty if none was.
+    """
     result: str | None = None
     sealed_result: bytes | None = None
-    """Kept only for writing `out`, and for handing the end of a failed check's output to the agent."""
+    """The unmasked result, sealed.
+
+    It is kept only for writing `out`, and for handing the end of a failed check's output to the agent.
+    """
     last_message: str = ""
-    """What the box said that it needed its owner for, if that still stood when the run ended."""
+    """The message in which the box said that it needed its owner, if that still stood when the run ended."""
     exit_code: int | None = None
     ended_at: float | None = None
 
@@ -302,7 +338,7 @@ class Run(Record):
 class AskState(StrEnum):
     OPEN = "open"
     ANSWERED = "answered"
-    """The answer waits for an asker to take it."""
+    """The question has an answer, which no asker has collected yet."""
     COLLECTED = "collected"
     EXPIRED = "expired"
     WITHDRAWN = "withdrawn"
@@ -317,26 +353,34 @@ class Ask(Record):
     box_id: str
     run_id: str | None
     host: str | None = None
-    """Set when it is the daemon that asks, about a budget or the host of this digest."""
+    """The subject of a question that the daemon asks, or None if the box is asking.
+
+    It is the SHA-256 digest of a host that the box wants to reach, or a key that names a budget.
+    """
     kind: AskKind
     question: str
     options: Annotated[list[str], FROM_JSON]
     sealed_options: bytes | None = None
     state: AskState = AskState.OPEN
     blocking: bool = False
-    """The box has not called its model since it asked, so its agent waits for the answer rather than working on."""
+    """Whether the agent is taken to be waiting for the answer, and not working on.
+
+    It is true as long as the box has not called its model since it asked.
+    """
     answer: str | None = None
     sealed_answer: bytes | None = None
     created_at: float
     expires_at: float | None = None
+    """The time when the asker stops waiting for an answer, or None if it has no deadline."""
     unanswered_at: float | None = None
-    """When its --answer-within runs out. It is then given `fallback`, or else expires, for the asker's own default."""
+    """The time when the task's --answer-within runs out for this question."""
     fallback: str | None = None
+    """The answer that is given at `unanswered_at`. If None, the question expires and the asker uses its default."""
     default_answer: str | None = None
-    """What its asker said that it would take at `expires_at`. It is only for showing."""
+    """The answer that the asker said it would assume at `expires_at`. It is only shown, and never applied."""
     closed_at: float | None = None
     is_closing: bool = False
-    """It is the last message of a task that changed nothing. Its answer becomes a follow-up."""
+    """Whether the question is the last message of a task that changed nothing. Its answer becomes a follow-up."""
 
     @property
     def assumed(self) -> str | None:
@@ -363,14 +407,14 @@ class Usage(Record):
     table = "usage"
     box_id: str
     run_id: str
-    """Empty for requests outside any run."""
+    """The id of the run that made the requests, or empty for requests outside any run."""
     model: str
     input: int
     output: int
     cache_read: int
     cache_write: int
     cost_usd: float | None
-    """None if the model has no known price."""
+    """The cost in US dollars, or None if the model has no known price."""
 
 
 class Batch(Record):
@@ -378,18 +422,23 @@ class Batch(Record):
     id: str
     user_id: int
     parallel: int | None
+    """The most tasks of the batch that may run at once, or None for no limit."""
     max_cost: float | None
     spent: float = 0
-    """Counted here, so that removing a box takes nothing off."""
+    """The US dollars that the batch has spent. The total is kept here so that removing a box does not lower it."""
     stopped: bool = False
+    """Whether the batch's budget was used up and not raised."""
 
 
 class Timing(BaseModel):
     every: float | None
+    """The period in seconds, or None if `at` is used instead."""
     at: str | None
+    """The time of day, as HH:MM."""
     days: list[int]
-    """Monday is 0."""
+    """The days of the week, as numbers. Monday is 0."""
     tz: str | None
+    """The name of the time zone, or None for the host's."""
 
 
 class Schedule(Record):
@@ -398,12 +447,13 @@ class Schedule(Record):
     name: str
     timing: Annotated[Timing, FROM_JSON]
     sealed: bytes
-    """Its task file."""
+    """The schedule's task file, sealed."""
     tasks: int
+    """The number of tasks in that file."""
     next_at: float
     last_at: float | None = None
     failure: str = ""
-    """Why it started nothing, the last time."""
+    """The reason why the schedule started nothing the last time it was due, or empty if it did not fail."""
 
 
 class Session(Record):
@@ -413,7 +463,7 @@ class Session(Record):
     key: str
     state: Literal["active", "stopped", "failed"] = "active"
     paused: bool = False
-    """By a rate limit. Its turns wait until the next one is sent."""
+    """Whether a rate limit has paused the session. Its pending turns then wait until another turn is sent."""
     reason: str = ""
     options: Annotated[Options, FROM_JSON]
     created_at: float
@@ -427,11 +477,12 @@ class Span(Record):
     seq: int
     kind: Literal["user", "error", "run"]
     pending: bool = False
-    """A user's turn whose run has not ended yet."""
+    """Whether this is a user's turn whose run has not ended yet."""
     dropped: bool = False
-    """A user's turn that was cancelled while it waited."""
+    """Whether this is a user's turn that was cancelled while it waited."""
     run_number: int | None = None
     first_line: int = 0
+    """The number of the line in the run's transcript at which a span of the kind `run` begins."""
     text: str = ""
     sealed_text: bytes | None = None
 
@@ -442,10 +493,13 @@ class Token(Record):
     user_id: int
     name: str
     box_id: str | None
-    """The one box that it opens, if it is not for the whole fleet."""
+    """The id of the one box that the token opens, or None if the token is not tied to a box."""
     created_at: float
     fingerprint: str | None = None
-    """The key that it was issued to. The first release did not note it."""
+    """The fingerprint of the key that the token was issued to.
+
+    It can be None for a token from the first release, which did not record it.
+    """
     workspace: str | None = None
     labels: Annotated[dict[str, str], FROM_JSON] = {}
     read_only: bool = False
@@ -458,7 +512,7 @@ class SandboxGrant(Record):
     table = "sandbox_grants"
     box_id: str
     token: str
-    """Its digest."""
+    """The digest of the token."""
 
 
 class WebLogin(Record):
@@ -482,7 +536,7 @@ class Surface(Record):
     caption: str
     updated_at: float
     version: int = 1
-    """Goes up each time that it is published."""
+    """A number that goes up each time the surface is published."""
 
 
 class SurfaceEvent(Record):
@@ -490,14 +544,15 @@ class SurfaceEvent(Record):
     seq: int
     data: str
     at: float | None
+    """The time of the event, or None if an earlier release stored it."""
     version: int | None
-    """Of the page that sent it. Both are None for an event that an earlier release stored."""
+    """The version of the page that sent the event, or None if an earlier release stored it."""
 
 
 class Port(Record):
     table = "ports"
     label: str
-    """The first part of its host name."""
+    """The first part of the host name at which the port is served."""
     box_id: str
     port: int
 
@@ -509,13 +564,17 @@ class Webhook(Record):
     table = "webhooks"
     user_id: int
     sealed: bytes
-    """Its URL, which is all that guards an ntfy topic."""
+    """The webhook's URL, sealed, because the URL is all that guards an ntfy topic."""
     failure: str = ""
+    """The reason why the latest post failed, or empty if it did not."""
     format: NoticeFormat | None = None
-    """None is as its host suggests."""
+    """The format of the posts. If None, the format is chosen from the webhook URL's host name."""
     digest: Annotated[Timing | None, FROM_JSON] = None
+    """The timing of the daily digest, or None if the user has not asked for one."""
     digest_at: float | None = None
+    """The time when the next digest is due."""
     digest_since: float = 0
+    """The start of the period that the next digest covers."""
 
 
 class Notice(Record):
@@ -534,7 +593,7 @@ class AuditEntry(Record):
     table = "audit"
     at: float
     user: str
-    """A name rather than an id, since the record outlasts a purge."""
+    """The user's name. It is not an id, because the entry outlasts a purge of the user."""
     key: str | None
     door: str
     action: str
