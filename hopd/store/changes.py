@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 REPORT = "report_change"
-"""The function that the triggers call."""
+"""The name of the SQL function that the triggers call."""
 SCHEDULE = "schedule"
-"""Reported in place of a table when a box's state or deadlines change, or it is to be woken."""
+"""The name that is reported in place of a table's when a box's state or deadlines change, or it is to be woken."""
 
 
 class Change(NamedTuple):
@@ -16,11 +16,12 @@ class Change(NamedTuple):
 
 
 def _of_box(box_id: str) -> str:
+    """Returns SQL for a box's id and its user's id, given an SQL expression for the box's id."""
     return f"{box_id}, (SELECT user_id FROM boxes WHERE id = {box_id})"
 
 
 _SURFACE = "FROM surfaces WHERE id = {row}.surface_id"
-# For each table that something watches: a row's box and its user.
+# For each table that something watches, this has the SQL for a row's box id and user id.
 _OWNERS = {
     "boxes": "{row}.id, {row}.user_id",
     **dict.fromkeys(("runs", "asks", "usage", "errands", "sessions", "contacts", "ports"), _of_box("{row}.box_id")),
@@ -32,12 +33,15 @@ _OWNERS = {
     **dict.fromkeys(("keys", "tokens", "notices", "schedules"), "NULL, {row}.user_id"),
     "logins": "NULL, (SELECT user_id FROM keys WHERE fingerprint = {row}.fingerprint)",
 }
-# Only what is set here can come due, or make room for a queued box.
+# Only a change to one of these columns can make something come due, or make room for a queued box.
 _SCHEDULED = "state, wake, suspend_at, delete_at, removing, trashed_at, node_lost"
 
 
 def triggers() -> Iterator[str]:
-    """They are temporary: only the connection that makes them has them, and the file is unchanged."""
+    """Yields the statements that create the triggers.
+
+    The triggers are temporary: only the connection that makes them has them, and the file is unchanged.
+    """
     for table, owners in _OWNERS.items():
         for event, row in (("INSERT", "new"), ("UPDATE", "new"), ("DELETE", "old")):
             yield _trigger(f"{table}_{event}", f"{event} ON {table}", table, owners.format(row=row))

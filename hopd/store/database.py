@@ -21,7 +21,7 @@ _OUTSIDE_WRITE_INTERVAL = 1
 
 
 class Database:
-    """SQL text comes only from hopd's source. Values always travel as parameters."""
+    """A connection to the database. SQL text comes only from hopd's source, and values always travel as parameters."""
 
     def __init__(self, connection: aiosqlite.Connection) -> None:
         self._connection = connection
@@ -32,13 +32,14 @@ class Database:
     async def rows(self, sql: str, *values: object) -> list[sqlite3.Row]:
         async with self._locked():
             try:
-                return list(await self._connection.execute_fetchall(sql, [_plain(value) for value in values]))
+                return list(await self._connection.execute_fetchall(sql, [_as_parameter(value) for value in values]))
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
                     raise DiskFullError from error
                 raise
 
     async def column(self, sql: str, *values: object) -> list[Any]:
+        """Runs a statement that returns one column, and returns that column's values."""
         return [value for (value,) in await self.rows(sql, *values)]
 
     async def count(self, kind: type[Record], where: str, *values: object) -> int:
@@ -55,11 +56,12 @@ class Database:
 
     async def insert(self, record: Record, *, replace: bool = False) -> None:
         fields = record.model_dump()
-        verb, marks = "REPLACE" if replace else "INSERT", ", ".join("?" * len(fields))
+        verb = "REPLACE" if replace else "INSERT"
+        marks = ", ".join("?" * len(fields))
         await self.rows(f"{verb} INTO {record.table} ({', '.join(fields)}) VALUES ({marks})", *fields.values())
 
     async def update(self, kind: type[R], where: str, /, *values: object, **changes: object) -> list[R]:
-        """Returns the rows that it changed, so a condition in `where` makes it a compare-and-set."""
+        """Sets columns, and returns the rows that it changed. A condition in `where` makes it a compare-and-set."""
         settings = ", ".join(f"{column} = ?" for column in changes)
         rows = await self.rows(
             f"UPDATE {kind.table} SET {settings} WHERE {where} RETURNING *", *changes.values(), *values
@@ -71,8 +73,8 @@ class Database:
 
     @asynccontextmanager
     async def transaction(self, *, write: bool = True) -> AsyncIterator[None]:
-        """All of this task's calls in the block take effect together. Other tasks wait."""
-        if self._holds_lock():  # Within another, it is simply part of that one.
+        """Makes all of this asyncio task's calls in the block take effect together. Other asyncio tasks wait."""
+        if self._holds_lock():  # A transaction within another is simply part of the outer one.
             yield
             return
         async with self._locked():
@@ -85,19 +87,27 @@ class Database:
                     await self._connection.rollback()
 
     async def report_changes(self, on_changes: Callable[[Iterable[changes.Change]], None]) -> None:
-        """From now on it is told what this connection has written, once each statement or transaction is over."""
+        """Starts calling `on_changes` with what this connection has written, after each statement or transaction."""
         self._on_changes = on_changes
-        await self._connection.create_function(
-            changes.REPORT, 3, lambda *it: self._changes.setdefault(changes.Change(*it))
-        )
+
+        def note_change(table: str, box_id: str | None, user_id: int | None) -> None:
+            self._changes.setdefault(changes.Change(table, box_id, user_id))
+
+        await self._connection.create_function(changes.REPORT, 3, note_change)
         for statement in changes.triggers():
             await self.rows(statement)
 
     async def watch_outside_writes(self, on_write: Callable[[], None]) -> None:
-        """`hopd user` and its kin write from another process, of which SQLite tells only when it is asked."""
-        seen = None
+        """Calls `on_write` once at the start, and then whenever another connection has written to the database.
+
+        Commands such as `hopd user` write from another process. SQLite reports that only when it is asked, so this
+        polls.
+        """
+        last_version = None
         while True:
-            if seen != (seen := (await self.rows("SELECT * FROM pragma_data_version"))[0][0]):
+            version = (await self.rows("SELECT * FROM pragma_data_version"))[0][0]
+            if version != last_version:
+                last_version = version
                 on_write()
             await anyio.sleep(_OUTSIDE_WRITE_INTERVAL)
 
@@ -106,7 +116,7 @@ class Database:
 
     @asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
-        """One task at a time uses the connection, so that none sees or joins another's transaction."""
+        """Gives the connection to one asyncio task at a time, so that none sees or joins another's transaction."""
         if self._holds_lock():
             yield
             return
@@ -117,21 +127,24 @@ class Database:
                     yield
             finally:
                 if self._changes:
-                    made, self._changes = self._changes, {}
-                    self._on_changes(made)
+                    unreported = self._changes
+                    self._changes = {}
+                    self._on_changes(unreported)
 
 
 def _records(kind: type[R], rows: list[sqlite3.Row]) -> list[R]:
-    columns = rows[0].keys() if rows else []  # dict(row) would search them for each name.
+    # Zipping is faster than dict(row), which would search the columns for each name.
+    columns = rows[0].keys() if rows else []
     return [kind.model_validate(dict(zip(columns, row, strict=True))) for row in rows]
 
 
-def _plain(value: object) -> object:
+def _as_parameter(value: object) -> object:
     return json.dumps(value, default=BaseModel.model_dump) if isinstance(value, list | dict | BaseModel) else value
 
 
 @asynccontextmanager
 async def open_database(path: Path, migrations: tuple[tuple[str, ...], ...] = MIGRATIONS) -> AsyncIterator[Database]:
+    """Opens the database, creating it if necessary, and brings its schema up to date."""
     if not path.exists():
         path.touch(mode=0o600)
     connection = await aiosqlite.connect(path, isolation_level=None, timeout=30)

@@ -41,16 +41,18 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Sealed:
-    """A sealed value in a table, or a file."""
+    """A sealed value, which is in a table or in a file."""
 
     place: Place
+    """The owner and name that the value is bound to, which are needed to open it."""
     content: bytes
     home: Cell | Path
+    """The cell or the file in which the value is stored."""
 
 
 @contextmanager
 def reading(layout: Layout) -> Iterator[sqlite3.Connection]:
-    """Refuses what a newer release wrote."""
+    """Opens the database for reading only. Refuses one that a newer release wrote."""
     try:
         with closing(sqlite3.connect(f"{layout.database.as_uri()}?mode=rw", uri=True, timeout=30)) as connection:
             connection.execute("PRAGMA query_only = ON")
@@ -66,48 +68,55 @@ def version_of(connection: sqlite3.Connection) -> int:
 
 
 def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Sealed]:
-    if (version := version_of(connection)) == 0:
+    """Yields every sealed value in the state folder, for any version of the schema up to this release's."""
+    version = version_of(connection)
+    if version == 0:
         return
-    for table in ("secrets", "retired_secrets") if version > 8 else ("secrets",):
+    secret_tables = ("secrets", "retired_secrets") if version > 8 else ("secrets",)
+    for table in secret_tables:
         rows = connection.execute(f"SELECT rowid, sealed, user_id, workspace, name FROM {table}").fetchall()
-        for row, content, user_id, workspace, name in rows:
-            yield Sealed((user_id, workspace, name), content, Cell(table, "sealed", row))
-    for user_id, content in (
-        connection.execute("SELECT user_id, sealed FROM webhooks").fetchall() if version > 1 else ()
-    ):
-        yield Sealed(webhook_place(user_id), content, Cell("webhooks", "sealed", user_id))
-    sql = "SELECT rowid, sealed, user_id, workspace FROM home_contents"
-    for row, content, user_id, workspace in connection.execute(sql).fetchall() if version > 3 else ():
-        yield Sealed(home_place(user_id, workspace), content, Cell("home_contents", "sealed", row))
-    sql = "SELECT rowid, sealed, user_id, name FROM schedules"
-    for row, content, user_id, name in connection.execute(sql).fetchall() if version > 4 else ():
-        yield Sealed(schedule_place(user_id, name), content, Cell("schedules", "sealed", row))
+        for rowid, content, user_id, workspace, name in rows:
+            yield Sealed((user_id, workspace, name), content, Cell(table, "sealed", rowid))
+    if version > 1:
+        for user_id, content in connection.execute("SELECT user_id, sealed FROM webhooks").fetchall():
+            yield Sealed(webhook_place(user_id), content, Cell("webhooks", "sealed", user_id))
+    if version > 3:
+        sql = "SELECT rowid, sealed, user_id, workspace FROM home_contents"
+        for rowid, content, user_id, workspace in connection.execute(sql).fetchall():
+            yield Sealed(home_place(user_id, workspace), content, Cell("home_contents", "sealed", rowid))
+    if version > 4:
+        sql = "SELECT rowid, sealed, user_id, name FROM schedules"
+        for rowid, content, user_id, name in connection.execute(sql).fetchall():
+            yield Sealed(schedule_place(user_id, name), content, Cell("schedules", "sealed", rowid))
     for table, columns, join in _TYPED_TEXT:
         present = {name for (name,) in connection.execute("SELECT name FROM pragma_table_info(?)", [table])}
-        for column in filter(present.__contains__, columns):
+        for column in columns:
+            if column not in present:
+                continue
             sql = f"SELECT {table}.rowid, {column}, boxes.user_id, boxes.id FROM {table} {join} WHERE length({column})"
-            for row, content, user_id, box_id in connection.execute(sql).fetchall():
-                yield Sealed(text_place(user_id, box_id), content, Cell(table, column, row))
+            for rowid, content, user_id, box_id in connection.execute(sql).fetchall():
+                yield Sealed(text_place(user_id, box_id), content, Cell(table, column, rowid))
     for user_id, box_id in connection.execute("SELECT user_id, id FROM boxes").fetchall():
         for path in layout.sealed_files(box_id):
             yield Sealed(file_place(user_id, box_id, path), path.read_bytes(), path)
 
 
 def copy_database(layout: Layout, target: Path) -> None:
-    """As of one instant, even while a daemon writes to it."""
+    """Copies the database as it is at one instant, even while a daemon writes to it."""
     with reading(layout) as source, closing(sqlite3.connect(target)) as copy:
         source.backup(copy)
 
 
 def check_integrity(layout: Layout, name: Path) -> None:
-    """`name` is what the error calls the database."""
+    """Raises a HopdError if SQLite finds the database corrupt. `name` is what the error calls the database."""
     with reading(layout) as connection:
-        if (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+        verdict = connection.execute("PRAGMA quick_check").fetchone()[0]
+        if verdict != "ok":
             raise unusable(name, verdict)
 
 
 def count_users(layout: Layout) -> tuple[int, int]:
-    """Those who may log in, and the admins among them."""
+    """Returns the number of users who may log in, and the number of admins among them."""
     if format_of(layout) == 0:
         return 0, 0
     with reading(layout) as connection:
@@ -118,7 +127,10 @@ def count_users(layout: Layout) -> tuple[int, int]:
 
 
 def format_of(layout: Layout) -> int:
-    """0 for a new folder. One that has lost its records is refused: fresh ones would orphan all its files."""
+    """Returns the version of the folder's schema, or 0 for a new folder.
+
+    A folder that has lost its database is refused, because a fresh database would orphan all its files.
+    """
     version = 0
     if layout.database.exists():
         with reading(layout) as connection:
@@ -131,7 +143,10 @@ def format_of(layout: Layout) -> int:
 
 
 def check_state(layout: Layout) -> None:
-    """Raises unless this release can open it with the key that it has. A key that has sealed nothing is not missed."""
+    """Raises a HopdError unless this release can open the state folder with the sealing key that is there.
+
+    If nothing has been sealed, the key may be missing.
+    """
     if format_of(layout) == 0:
         return
     failure = None

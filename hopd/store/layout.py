@@ -56,7 +56,11 @@ class Layout:
         return self.root / "drives"
 
     def drive(self, user_id: int, workspace: str) -> Path:
-        """A box can set any mode in here, setuid too. `drives` keeps everyone else out, so nobody gains by it."""
+        """Returns the folder of a workspace's /wrk drive.
+
+        A box can set any mode on the files in there, setuid too. The `drives` folder keeps everyone else out, so nobody
+        gains by that.
+        """
         return self.all_drives / f"{user_id}.{workspace}"
 
     def drives(self, user_id: int) -> list[Path]:
@@ -89,7 +93,10 @@ class Layout:
         return self.runs(box_id) / "saves"
 
     def sealed_files(self, box_id: str) -> list[Path]:
-        """A box's saves. Until an upgrade has converted them, an earlier release's are beside their folder."""
+        """Returns the files of a box's saves.
+
+        Until an upgrade has converted them, an earlier release's saves are beside the `saves` folder and not in it.
+        """
         return sorted([*self.runs(box_id).glob("*.sealed"), *self.saves(box_id).glob("*.sealed")])
 
     def run(self, box_id: str, number: int) -> Path:
@@ -99,7 +106,7 @@ class Layout:
         return self.run(box_id, number) / "trace"
 
     def traces(self, box_id: str) -> dict[int, Path]:
-        """By the run's number."""
+        """Returns the folder of each of a box's traces, keyed by the run's number."""
         return {int(path.parent.name): path for path in self.runs(box_id).glob("*/trace")}
 
     def seen_parts(self, box_id: str) -> Path:

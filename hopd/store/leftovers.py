@@ -1,4 +1,7 @@
-"""Finds what no record needs. Folders are listed before records are read, since a record always comes first."""
+"""Finds the files that no record needs, and the archived boxes that are old enough to remove.
+
+Folders are listed before records are read, because a record is always written before its folder is made.
+"""
 
 from pathlib import Path
 
@@ -15,27 +18,32 @@ _OWNERS = {
 
 
 async def orphans(layout: Layout, database: Database) -> list[Path]:
-    found = []
+    """Returns the folders whose box, snapshot or user has no record."""
+    orphaned = []
     for name, sql in _OWNERS.items():
         folders = sorted((layout.root / name).iterdir())
         owners = {str(owner) for (owner,) in await database.rows(sql)}
-        found += [folder for folder in folders if folder.name.partition(".")[0] not in owners]
-    return found
+        orphaned += [folder for folder in folders if folder.name.partition(".")[0] not in owners]
+    return orphaned
 
 
 async def unused_builds(image_dir: Path, database: Database) -> list[Path]:
+    """Returns the builds of images and tools that are not current, and that no box or snapshot needs."""
     builds = [disk.parent for disk in sorted(image_dir.glob("*/[!.]*/root.ext4")) if not disk.parent.is_symlink()]
     current = {link.resolve() for link in image_dir.glob("*/current")}
     sql = "SELECT image, build FROM boxes WHERE state != 'archived' UNION SELECT image, build FROM snapshots"
     used = current | {(image_dir / image / build).resolve() for image, build in await database.rows(sql)}
-    # The build of a user's image ends with that of its tools, and a recipe's links to them.
+    # The name of a build of a user's image ends with its tools' build. A recipe's build has a link to its tools.
     tools = {(image_dir / "tools" / build.name.rpartition(".")[2]).resolve() for build in used}
     tools |= {(build / "tools").resolve() for build in used}
     return [build for build in builds if build.resolve() not in used | tools]
 
 
 async def archived_before(database: Database, moment: float) -> list[Box]:
-    """A removed user's are kept until they are purged."""
+    """Returns the archived boxes whose last run ended before that moment, or that were made before it and had none.
+
+    A removed user's boxes are left out, since they are kept until the user is purged.
+    """
     ended = "coalesce((SELECT max(ended_at) FROM runs WHERE box_id = boxes.id), created_at)"
     present = "user_id IN (SELECT id FROM users WHERE removed_at IS NULL)"
     where = f"state = 'archived' AND trashed_at IS NULL AND {present} AND {ended} < ?"

@@ -1,4 +1,4 @@
-"""The rows of the database, but for those of delegated tasks, which are in `task_records.py`.
+"""The rows of the database, except those of delegated tasks, which are in `task_records.py`.
 
 Text that a user typed is stored masked. Where masking has changed it, a `sealed_` column beside it has what was typed.
 """
@@ -11,9 +11,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 BUILDER = "image-builder"
-"""The box in which a user's images are made. They serve every workspace, so no narrower scope reaches it."""
+"""The name of the box in which a user's images are made.
+
+Images serve every workspace, so no narrower scope than the account reaches this box.
+"""
 NOBODY = 0
-"""The owner of a box in the warm pool."""
+"""The id of the user who owns the boxes in the warm pool."""
 
 
 class Record(BaseModel):
@@ -22,7 +25,7 @@ class Record(BaseModel):
 
 
 class Quota(BaseModel):
-    """None is no limit. Sizes are in bytes."""
+    """A user's limits. None means no limit, and sizes are in bytes."""
 
     boxes: int | None = None
     memory: int | None = None
@@ -70,7 +73,10 @@ class Secret(Record):
 
 
 class RetiredSecret(Record):
-    """A value that has been replaced or removed. A box may still hold it, so it is still masked and looked for."""
+    """A secret's value that has been replaced or removed.
+
+    A box may still hold the value, so hopd still masks it and looks for it.
+    """
 
     table = "retired_secrets"
     user_id: int
@@ -108,7 +114,7 @@ class UserImage(Record):
 
 
 class State(StrEnum):
-    """A box's machine."""
+    """The state of a box's machine."""
 
     QUEUED = "queued"
     STARTING = "starting"
@@ -119,7 +125,7 @@ class State(StrEnum):
 
 
 class Status(StrEnum):
-    """A box's work."""
+    """The status of a box's work."""
 
     IDLE = "idle"
     WORKING = "working"
@@ -132,7 +138,7 @@ class Status(StrEnum):
 
 
 class Sandbox(BaseModel):
-    """What a box that was made through E2B's API has besides."""
+    """The extra settings of a box that was made through E2B's API."""
 
     template: str
     metadata: dict[str, str] = {}
@@ -259,7 +265,7 @@ class Snapshot(Record):
 
 
 class Options(BaseModel):
-    """What is kept of how an agent was started, for starting it the same way again."""
+    """The options that an agent was started with, which are kept for starting it the same way again."""
 
     cwd: str | None = None
     tools: list[str] | None = None
@@ -271,7 +277,10 @@ class Options(BaseModel):
 Role = Literal[
     "own", "turn", "clone", "setup", "delegated", "prepare", "refresh", "check", "base", "hook", "push", "then"
 ]
-"""In a clean machine, `prepare` is a clone or a first set-up, and `refresh` is the set-up again, on the branch."""
+"""What a run is for.
+
+In a clean machine, `prepare` is a clone or a first set-up, and `refresh` is the set-up again, on the branch.
+"""
 
 
 class Run(Record):
@@ -348,6 +357,8 @@ AskKind = Literal["choice", "text", "approve"]
 
 
 class Ask(Record):
+    """A question for a box's owner, from the box or from the daemon."""
+
     table = "asks"
     id: str
     box_id: str
@@ -384,16 +395,19 @@ class Ask(Record):
 
     @property
     def assumed(self) -> str | None:
-        """What the box went on with, if its owner did not answer in time."""
+        """Returns the answer that the box went on with if its owner did not answer in time, and otherwise None."""
         if self.state is AskState.EXPIRED:
             return self.default_answer or "no answer"
         is_late = self.unanswered_at is not None and (self.closed_at or 0) >= self.unanswered_at
         if is_late and self.answer is not None and self.answer == self.fallback:
-            return "its own judgement" if self.kind != "approve" and self.host is None else self.answer
+            is_left_to_the_agent = self.kind != "approve" and self.host is None
+            return "its own judgement" if is_left_to_the_agent else self.answer
         return None
 
 
 class Contact(Record):
+    """The latest attempt by a box to reach a host and port that had this outcome."""
+
     table = "contacts"
     box_id: str
     host: str
@@ -404,6 +418,8 @@ class Contact(Record):
 
 
 class Usage(Record):
+    """The tokens that one run has used of one model, and their cost."""
+
     table = "usage"
     box_id: str
     run_id: str
@@ -470,7 +486,10 @@ class Session(Record):
 
 
 class Span(Record):
-    """A stretch of a session's events, from `seq` up to the next span: one of hopd's own, or lines of a run."""
+    """A stretch of a session's events, from `seq` up to the next span.
+
+    It is either one event of hopd's own, or lines of a run's transcript.
+    """
 
     table = "spans"
     session_id: str
@@ -507,7 +526,10 @@ class Token(Record):
 
 
 class SandboxGrant(Record):
-    """That a token has been given a sandbox's access tokens. They are derived from this row, and end with it."""
+    """Records that a token has been given a sandbox's access tokens.
+
+    Those are derived from this row, and end with it.
+    """
 
     table = "sandbox_grants"
     box_id: str
@@ -578,6 +600,8 @@ class Webhook(Record):
 
 
 class Notice(Record):
+    """A notification that is waiting to be posted to a user's webhook."""
+
     table = "notices"
     id: int | None = None
     user_id: int

@@ -10,11 +10,15 @@ from hopd.store.task_records import Attempt, Errand, Phase
 _WITH_A_DISK = f"id {AMONG}"
 _CUT_SHORT = "it had not finished when the backup was made"
 _ONLY_ON_ITS_DISK = "some of its work was only on its disk, which the backup did not have"
-_LOST = 125
+_LOST_EXIT_CODE = 125
 
 
 async def settle_records(database: Database, disks: list[str]) -> set[str]:
-    """Returns the ids of the boxes and snapshots that are left. No work is resumed: the original may have done it."""
+    """Updates a restored database, and returns the ids of the boxes and snapshots that are left.
+
+    `disks` has the ids of those whose disks are in the backup. No work is resumed, because the original daemon may have
+    done it.
+    """
     now = time.time()
     async with database.transaction():
         await database.delete(Box, "user_id = ? OR removing OR NOT ready OR serves IS NOT NULL", NOBODY)
@@ -24,12 +28,13 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
         await database.delete(Notice, "1")
         half_built = await database.column("SELECT box_id FROM errands WHERE rebuilding")
         disks = [disk for disk in disks if disk not in half_built]
-        bare = f"state != '{State.ARCHIVED}' AND NOT {_WITH_A_DISK}"
+        without_a_disk = f"state != '{State.ARCHIVED}' AND NOT {_WITH_A_DISK}"
         note = "restored from a backup that did not have its disk"
-        # Such a disk is in every backup, unless an earlier release made that or the disk could not be copied.
-        has_lost_work = f"unsaved != '[]' AND box_id IN (SELECT id FROM boxes WHERE {bare})"
+        # A disk with unsaved work is in every backup, unless an earlier release made the backup or the disk could not
+        # be copied.
+        has_lost_work = f"unsaved != '[]' AND box_id IN (SELECT id FROM boxes WHERE {without_a_disk})"
         await database.update(Errand, has_lost_work, disks, outcome=Status.FAILED, reason=_ONLY_ON_ITS_DISK)
-        await database.update(Box, bare, disks, state=State.ARCHIVED, note=note, noted_at=now)
+        await database.update(Box, without_a_disk, disks, state=State.ARCHIVED, note=note, noted_at=now)
         await database.update(
             Box,
             f"state != '{State.ARCHIVED}' AND {_WITH_A_DISK}",
@@ -42,7 +47,7 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
         await database.update(Box, "delete_at <= ?", now, delete_at=None)
         await database.update(Box, "trashed_at IS NOT NULL", trashed_at=now)
         ending = {"outcome": Status.FAILED, "reason": _CUT_SHORT, "ended_at": now}
-        await database.update(Run, "outcome IS NULL", exit_code=_LOST, **ending)
+        await database.update(Run, "outcome IS NULL", exit_code=_LOST_EXIT_CODE, **ending)
         await database.update(Attempt, "outcome IS NULL", **ending)
         await database.update(Errand, "phase != ?", Phase.FINISHED, phase=Phase.FINISHED, **ending)
         await database.update(Errand, "rebuilding", rebuilding=False)

@@ -1,4 +1,7 @@
-"""Changes the sealing key. It can be cut short anywhere: until the last step both keys are there, and either opens."""
+"""Changes the sealing key.
+
+A rotation can be cut short anywhere: until the last step both keys are there, and a value under either can be opened.
+"""
 
 import sqlite3
 from contextlib import closing
@@ -13,11 +16,16 @@ from hopd.system.files import sync, write_atomically
 
 
 def rotate_key(layout: Layout) -> tuple[int, Path]:
-    """Returns how many values it sealed anew, and where the old key is. No daemon may be running."""
+    """Seals everything under a new key. No daemon may be running.
+
+    Returns how many values were sealed anew, and the path where the old key is kept.
+    """
     check_state(layout)
+    # These two calls only create the key files that are missing. The sealer below then has both keys.
     Sealer(layout.sealing_key, create=True)
     Sealer(successor_of(layout.sealing_key), create=True)
-    sealer, count = Sealer(layout.sealing_key, create=False), 0
+    sealer = Sealer(layout.sealing_key, create=False)
+    count = 0
     with closing(sqlite3.connect(layout.database, timeout=30)) as connection:
         with connection:
             for item in all_sealed(layout, connection):
@@ -27,7 +35,7 @@ def rotate_key(layout: Layout) -> tuple[int, Path]:
                     write_atomically(item.home, content)
                 else:
                     _write(connection, item.home, content)
-        # So that no copy under the old key is left in a free page or the log.
+        # Rewrite the file and empty the log, so that no copy under the old key is left in a free page or in the log.
         connection.execute("VACUUM")
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     retired = layout.sealing_key.with_suffix(datetime.now().strftime(".key.until-%Y%m%dT%H%M%S.%f"))
@@ -38,9 +46,12 @@ def rotate_key(layout: Layout) -> tuple[int, Path]:
 
 
 def drop_unopenable(layout: Layout) -> list[Sealed]:
-    """For a key that is lost. What still opens is kept."""
+    """Drops the sealed values that cannot be opened because their key is lost, and returns where they were.
+
+    Values that still open are kept.
+    """
     with reading(layout):
-        pass
+        pass  # Opening the database refuses one that is unusable or too new, before anything is changed.
     try:
         sealer = Sealer(layout.sealing_key, create=True)
     except HopdError:
@@ -58,7 +69,8 @@ def drop_unopenable(layout: Layout) -> list[Sealed]:
                     item.home.unlink()
                 elif item.home.column == "sealed":
                     connection.execute(f"DELETE FROM {item.home.table} WHERE rowid = ?", (item.home.rowid,))
-                else:  # Emptied rather than made NULL, so that the masked text is never run in its place.
+                else:
+                    # The cell is emptied rather than made NULL, so that the masked text is never run in its place.
                     _write(connection, item.home, b"")
     return dropped
 

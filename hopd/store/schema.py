@@ -14,7 +14,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             created_at REAL NOT NULL,
             removed_at REAL
         )""",
-        "INSERT INTO users VALUES (0, '', 0, 0, 0)",  # Holds the boxes that belong to nobody, and cannot log in.
+        # User 0 holds the boxes that belong to nobody, and cannot log in.
+        "INSERT INTO users VALUES (0, '', 0, 0, 0)",
         "CREATE UNIQUE INDEX users_by_name ON users (name) WHERE removed_at IS NULL",
         """CREATE TABLE keys (
             fingerprint TEXT PRIMARY KEY,
@@ -193,7 +194,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
         "ALTER TABLE boxes ADD COLUMN node TEXT NOT NULL DEFAULT ''",
         "ALTER TABLE tokens ADD COLUMN fingerprint TEXT REFERENCES keys ON DELETE CASCADE",
-        # A token that was issued before this step goes with its user's key, if there is no doubt which that is.
+        # A token that was issued before this step is tied to its user's key, if the user has exactly one.
         """UPDATE tokens SET fingerprint =
             (SELECT iif(count(*) = 1, max(fingerprint), NULL) FROM keys WHERE keys.user_id = tokens.user_id)""",
         "ALTER TABLE users ADD COLUMN quota TEXT NOT NULL DEFAULT '{}'",
@@ -297,7 +298,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
                 SELECT id FROM runs WHERE box_id = boxes.id AND role IN ('delegated', 'check') ORDER BY number DESC
             )
         ) AS it WHERE it.id = box_id AND phase = 'finished'""",
-        # A status that does not follow from the box's runs and delegation stands, as the box's own report.
+        # If a box's status does not follow from its runs and its delegation, it is kept as the box's own report.
         """UPDATE boxes SET reported_at = (julianday('now') - 2440587.5) * 86400
         WHERE state != 'queued' AND (reported_status, reported_message) NOT IN (
             SELECT outcome, reason FROM delegations WHERE box_id = boxes.id AND outcome IS NOT NULL
@@ -329,7 +330,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (user_id, workspace),
             FOREIGN KEY (user_id, workspace) REFERENCES homes ON DELETE CASCADE
         )""",
-        # Without its files, as after `hopd rotate-key --lost`, a home is nothing.
+        # A home is useless without its files, so it is deleted with them, as by `hopd rotate-key --lost`.
         """CREATE TRIGGER home_goes_with_its_contents AFTER DELETE ON home_contents BEGIN
             DELETE FROM homes WHERE user_id = old.user_id AND workspace = old.workspace;
         END""",

@@ -165,7 +165,8 @@ _HISTORY_FROM_DELEGATIONS = (
     """INSERT INTO tasks SELECT box_id, boxes.user_id, key, batch_id, agent, keep, 'hopd/' || name,
         task, iif(prompt = task, sealed_prompt, NULL), plan, sealed_plan
     FROM delegations JOIN boxes ON boxes.id = box_id""",
-    # Each count that was an attempt, with its new number. A push that checked changed work again was one too.
+    # This table has each of the old counts that was an attempt, with the attempt's new number. A push that checked
+    # changed work again was an attempt too.
     f"""CREATE TEMP TABLE counts AS SELECT box_id, count, max(is_by_hand) AND NOT max(has_a_run) AS is_by_hand,
         row_number() OVER (PARTITION BY box_id ORDER BY count) AS number
     FROM (
@@ -198,7 +199,7 @@ _HISTORY_FROM_DELEGATIONS = (
         WHERE box_id = it.box_id AND attempt = it.number AND role = 'delegated' ORDER BY number DESC)
     LEFT JOIN runs AS checked ON checked.id = (SELECT id FROM runs
         WHERE box_id = it.box_id AND attempt = it.number AND role = 'check' ORDER BY number DESC)""",
-    # The one save is that of the latest attempt that has got past its own.
+    # A delegation had only one save. It is given to the latest attempt that has got past its saving phase.
     f"""INSERT INTO saves SELECT box_id,
         (SELECT coalesce(max(number), 1) FROM counts WHERE counts.box_id = delegations.box_id
             AND (count < delegations.attempt OR phase NOT IN ('queued', 'preparing', 'reopening', 'running', 'saving'))

@@ -28,7 +28,8 @@ _CLEAN_MACHINES = (
     "ALTER TABLE errands ADD COLUMN setup_runs_once INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE errands ADD COLUMN no_verify INTEGER NOT NULL DEFAULT 0",
     "CREATE INDEX errands_by_prepared_start ON errands (prepared_id) WHERE prepared_id IS NOT NULL",
-    # A fork that is at work no longer has the start that a clean check would be made of.
+    # An unfinished task in a fork no longer has the start that a clean machine would be made from, so it checks in
+    # place.
     """UPDATE tasks SET plan = json_set(plan, '$.check_in_place', json('true')) WHERE box_id IN (
         SELECT box_id FROM errands
         WHERE phase != 'finished' AND start_id IS NULL AND coalesce(source_box, source_snapshot) IS NOT NULL

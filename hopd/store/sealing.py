@@ -17,9 +17,11 @@ _KEY_SIZE = 32
 _NONCE_SIZE = 12
 
 Place = tuple[int, str, str]
+"""What a sealed value is bound to: a user's id and two names. For a secret, they are its workspace and its name."""
 
 
 def successor_of(key_file: Path) -> Path:
+    """Returns the path at which the new key waits during a rotation."""
     return key_file.with_name(f"{key_file.name}.new")
 
 
@@ -32,7 +34,7 @@ def home_place(user_id: int, workspace: str) -> Place:
 
 
 def file_place(user_id: int, box_id: str, path: Path) -> Place:
-    """Of a file of a box's saves."""
+    """Returns the place of a file of a box's saves."""
     return user_id, box_id, path.stem
 
 
@@ -41,13 +43,16 @@ def schedule_place(user_id: int, name: str) -> Place:
 
 
 def text_place(user_id: int, box_id: str) -> Place:
-    """Of a task, check, turn, option, answer or result."""
+    """Returns the place of a box's unmasked text: a task, check, turn, option, answer or result."""
     return user_id, box_id, "text"
 
 
 class Sealer:
     def __init__(self, key_file: Path, *, create: bool) -> None:
-        """`create` must be false once anything is sealed: a new key would hide that the old one is lost."""
+        """Loads the key. With `create`, makes one if there is none.
+
+        `create` must be false once anything is sealed, because a new key would hide that the old one is lost.
+        """
         self._hint = f"put back the {key_file} that the secrets were stored with; if it is lost: hopd rotate-key --lost"
         if not key_file.exists():
             if not create:
@@ -56,13 +61,15 @@ class Sealer:
         key = key_file.read_bytes()
         if len(key) != _KEY_SIZE:
             raise HopdError("the sealing key is damaged", self._hint)
-        self._ciphers, self._signing_key = [AESGCM(key)], hmac.digest(key, b"signing", "sha256")
-        # During a rotation there are two, and what is sealed may be under either.
-        if (successor := successor_of(key_file)).exists():
+        self._ciphers = [AESGCM(key)]
+        self._signing_key = hmac.digest(key, b"signing", "sha256")
+        # During a rotation there are two keys, and a value may be under either. The new one comes first, and seals.
+        successor = successor_of(key_file)
+        if successor.exists():
             self._ciphers.insert(0, Sealer(successor, create=False)._ciphers[0])
 
     def sign(self, text: str) -> str:
-        """A value that only this daemon can work out from the text. It changes when the key is rotated."""
+        """Returns a value that only this daemon can work out from the text. It changes when the key is rotated."""
         return hmac.digest(self._signing_key, text.encode(), "sha256").hex()
 
     def seal(self, value: bytes, place: Place) -> bytes:
@@ -70,7 +77,8 @@ class Sealer:
         return _FORMAT + nonce + self._ciphers[0].encrypt(nonce, value, json.dumps(place).encode())
 
     def open(self, sealed: bytes, place: Place) -> bytes:
-        nonce, body = sealed[1 : 1 + _NONCE_SIZE], sealed[1 + _NONCE_SIZE :]
+        nonce = sealed[1 : 1 + _NONCE_SIZE]
+        body = sealed[1 + _NONCE_SIZE :]
         for cipher in self._ciphers:
             with suppress(InvalidTag, ValueError):
                 return cipher.decrypt(nonce, body, json.dumps(place).encode())

@@ -1,9 +1,10 @@
-"""Whether a box matches what someone has typed. The database calls this too, so that there is one rule."""
+"""Decides whether a box matches a search. The database calls the same function, so that there is one rule."""
 
 import json
 import unicodedata
 
 FUNCTION = "box_matches"
+"""The name by which SQL calls `box_matches`."""
 LONGEST_TEXT = 2000
 
 
@@ -12,7 +13,11 @@ def _folded(text: str) -> str:
 
 
 def box_matches(search: str, labels: str, status: str, *texts: str | None) -> bool:
-    """Each word must be somewhere in the box's labels, its status as a page spells it, or the start of a text."""
-    pairs = map("=".join, json.loads(labels).items())
-    found = _folded(" ".join([*pairs, status, status.replace("-", " "), *(it[:LONGEST_TEXT] for it in texts if it)]))
-    return all(word in found for word in _folded(search).split())
+    """Returns whether every word of the search occurs in the box's labels, its status or one of the texts.
+
+    The status also matches as a page spells it, with spaces. Only the start of a long text is searched.
+    """
+    label_pairs = map("=".join, json.loads(labels).items())
+    text_starts = [text[:LONGEST_TEXT] for text in texts if text]
+    searched = _folded(" ".join([*label_pairs, status, status.replace("-", " "), *text_starts]))
+    return all(word in searched for word in _folded(search).split())

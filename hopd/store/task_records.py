@@ -14,7 +14,7 @@ from hopd.store.records import FROM_JSON, Options, Record, Status
 
 
 class Plan(BaseModel):
-    """What a task does around its run."""
+    """The steps and settings around a task's run, such as its clone, its set-up and its push."""
 
     repo: str | None = None
     ref: str | None = None
@@ -37,7 +37,7 @@ class Task(Record):
     agent: str
     keep: bool
     branch: str
-    """The name of its branch, which stays the same if the box is restored under another name."""
+    """The name of the task's branch, which stays the same if the box is restored under another name."""
     text: str
     sealed_text: bytes | None = None
     plan: Annotated[Plan, FROM_JSON] = Plan()
@@ -47,7 +47,7 @@ class Task(Record):
 class AttemptKind(StrEnum):
     FIRST = "first"
     RETRY = "retry"
-    """The task again from its beginning, in a new machine and a new conversation."""
+    """The task was started again from its beginning, in a new machine and a new conversation."""
     FOLLOW_UP = "follow-up"
     FIX = "fix"
     """A failed check was handed back to the agent, under --retries."""
@@ -63,7 +63,7 @@ class Attempt(Record):
     number: int
     kind: AttemptKind
     parent: int | None
-    """The attempt whose work and conversation it goes on from."""
+    """The number of the attempt whose work and conversation this one goes on from."""
     prompt: str
     sealed_prompt: bytes | None = None
     options: Annotated[Options, FROM_JSON]
@@ -72,7 +72,7 @@ class Attempt(Record):
     sealed_check: bytes | None = None
     retries_used: int = 0
     notice: str = ""
-    """What the box said of its working folder, such as that the home has several repositories."""
+    """The box's remark about the working folder, such as that the home has several repositories."""
     created_at: float
     outcome: Status | None = None
     reason: str = ""
@@ -80,19 +80,19 @@ class Attempt(Record):
     base_fails: bool | None = None
     """Whether a check that failed also fails without the work. None if that was not tried."""
     base_key: str | None = None
-    """Attempts with the same key share that verdict."""
+    """A key for the starting point and the check. Attempts with the same key share their `base_fails`."""
 
 
 class LeftoverKind(StrEnum):
     LFS = "lfs"
-    """Large files, which a push carries and a save cannot."""
+    """The work has large files, which a push carries and a save cannot."""
     EVERYTHING = "everything"
-    """The save failed."""
+    """The save failed, so all of the work is left over."""
     UNFINISHED = "unfinished"
-    """A merge, a rebase or a conflict. The branch may have its markers."""
+    """A merge, a rebase or a conflict is unfinished. The branch may have conflict markers."""
     WORKTREE = "worktree"
     ASIDE = "aside"
-    """In a stash, on another branch or on none."""
+    """The work is in a stash, on another branch or on no branch."""
     OTHER = "other"
 
 
@@ -107,19 +107,19 @@ class Output(BaseModel):
     """A file that a run made in its home, outside any repository."""
 
     path: str
-    """From the home."""
+    """The file's path, relative to the home folder."""
     size: int
 
 
 class Save(Record):
-    """What is shown of an attempt's saved work, with its secrets masked. `fleet/saves/save_files.py` has the work."""
+    """A summary of an attempt's saved work, with secrets masked. `fleet/saves/save_files.py` stores the work itself."""
 
     table = "saves"
     box_id: str
     attempt: int
     saved_at: float | None
     files: Annotated[list[dict[str, str]] | None, FROM_JSON] = None
-    """None if the save failed."""
+    """The path and the kind of change of each changed file, up to a limit. It is None if the save failed."""
     outputs: Annotated[list[Output], FROM_JSON] = []
     commits: Annotated[list[dict[str, str]], FROM_JSON] = []
     repository: str | None = None
@@ -127,16 +127,16 @@ class Save(Record):
     head_commit: str | None = None
     has_origin: bool | None = None
     stragglers: bool = False
-    """A process that the run had started was still there."""
+    """Whether a process that the run had started was still running at the time of the save."""
     leftovers: Annotated[list[Leftover], FROM_JSON] = []
     file_count: int = 0
-    """Of all that its patch changes, where `files` lists only the first."""
+    """The number of files that the patch changes. `files` lists only the first of them."""
     check_files: Annotated[list[str], FROM_JSON] = []
-    """Those of them that are tests, or define the check."""
+    """The changed files that are tests, or that define the check."""
     left_out: Annotated[list[str], FROM_JSON] = []
-    """What was there uncommitted before the run, and is kept out of the branch although the run touched it."""
+    """The files that were uncommitted before the run, and are kept out of the branch although the run touched them."""
     other_repositories: Annotated[list[str], FROM_JSON] = []
-    """Those that have work too."""
+    """The folders of the repositories, other than the main one, that also have work."""
     may_have_a_hook: bool = True
 
     @property
@@ -156,15 +156,15 @@ class Phase(StrEnum):
     QUEUED = "queued"
     PREPARING = "preparing"
     REOPENING = "reopening"
-    """In place of those two, in a box that is still there."""
+    """Takes the place of QUEUED and PREPARING when the box is still there."""
     RUNNING = "running"
     SAVING = "saving"
     PARKED = "parked"
-    """Until its usage limit is reset."""
+    """The task is waiting for its usage limit to be reset."""
     CHECKING = "checking"
     PUBLISHING = "publishing"
     REVIEWING = "reviewing"
-    """Looking for what has changed since the save, or outside the folder."""
+    """The runner is looking for what has changed since the save, or outside the working folder."""
     CLOSING = "closing"
     FINISHED = "finished"
 
@@ -179,47 +179,57 @@ class Errand(Record):
     box_id: str
     user_id: int
     number: int = 1
-    """Goes up with each new errand, so that nothing which was begun for an earlier one can change this one."""
+    """A number that goes up with each new errand, so that nothing begun for an earlier errand can change this one."""
     attempt: int = 1
     only_pushes: bool = False
     no_verify: bool = False
-    """Its push is made whatever a hook says, and whatever secrets it holds."""
+    """Whether the push is made whatever a hook says, and whatever secrets the work holds."""
     phase: Phase = Phase.QUEUED
     cancelled: bool = False
     failure: str = ""
-    """Why a step could not be done."""
+    """The reason why a step could not be done, or empty if none has failed."""
     resume_at: float | None = None
     makes_a_machine: bool = True
     rebuilding: bool = False
-    """The new machine is not ready for a later attempt yet. Nobody may enter it, and it is never kept."""
+    """Whether the new machine for a later attempt is not ready yet.
+
+    Nobody may enter such a machine, and it is never kept.
+    """
     restores: int | None = None
-    """The attempt whose save the new machine is given."""
+    """The number of the attempt whose save the new machine is given."""
     notice: str = ""
-    """Says so if the new machine is not made of what the first one was."""
+    """A message saying that the new machine is not made from what the first one was, or else empty."""
     start_id: str | None = None
-    """The snapshot that the task's machines are copies of. It is kept for some days after the task has ended."""
+    """The id of the task's start: the snapshot that its machines are copies of.
+
+    The snapshot is kept for some days after the task has ended.
+    """
     prepared_id: str | None = None
-    """A snapshot of the present machine after its clone and set-up, of which its clean machines are copies."""
+    """The id of a snapshot of the present machine after its clone and set-up. Clean machines are copies of it."""
     setup_runs_once: bool = False
-    """The set-up has failed when it was run a second time, with or without the work."""
+    """Whether the set-up cannot be repeated: it failed when it was run a second time, with and without the work."""
     source_box: str | None = None
+    """The box that the start was taken from, if any. It is used when the start is gone."""
     source_snapshot: str | None = None
-    """What the start was taken from, for when the start is gone."""
+    """The snapshot that the start was taken from, if any. It is used when the start is gone."""
     visited: Visit = ""
-    """When someone was in the box. What they wrote `during` its work is saved, if it is in the working folder."""
+    """When someone was in the box, relative to the task's work, or empty if nobody was.
+
+    What they wrote `during` the work is saved, if it is in the working folder.
+    """
     unsaved: Annotated[list[Leftover], FROM_JSON] = []
-    """What only the box's disk holds now."""
+    """The work that only the box's disk holds at present."""
     pushed_commit: str | None = None
     fetched_commit: str | None = None
     outcome: Status | None = None
     changed_nothing: bool = False
-    """It is done, and has no work to show for that."""
+    """Whether the task is done, but has no work to show."""
     reason: str = ""
     ended_at: float | None = None
 
     @property
     def is_abandoned(self) -> bool:
-        """If so no run is started, but what has been done is still saved."""
+        """Whether the errand was cancelled or a step failed. No run is then started, but what was done is saved."""
         return self.cancelled or bool(self.failure)
 
     @property
@@ -227,20 +237,35 @@ class Errand(Record):
         return "; ".join(leftover.text for leftover in self.unsaved)
 
     def followed_by(self, **changes: object) -> "Errand":
-        """The next errand. It keeps what is known of the box and the branch, and by default has the same machine."""
-        lasting = {"box_id", "user_id", "attempt", "start_id", "source_box", "source_snapshot"}
-        lasting |= {"visited", "unsaved", "pushed_commit", "fetched_commit", "prepared_id", "setup_runs_once"}
+        """Returns the next errand.
+
+        The new errand keeps what is known of the box and the branch, and by default has the same machine.
+        """
+        lasting = {
+            "box_id",
+            "user_id",
+            "attempt",
+            "start_id",
+            "source_box",
+            "source_snapshot",
+            "visited",
+            "unsaved",
+            "pushed_commit",
+            "fetched_commit",
+            "prepared_id",
+            "setup_runs_once",
+        }
         fresh = {"number": self.number + 1, "phase": Phase.REOPENING, "makes_a_machine": False}
         return Errand.model_validate(self.model_dump(include=lasting) | fresh | changes)
 
 
 @dataclass(frozen=True)
 class Delegation:
-    """A task as it stands."""
+    """A task, together with the records that say how it stands."""
 
     task: Task
     errand: Errand
     attempt: Attempt
-    """The errand's."""
+    """The attempt that the errand is for."""
     save: Save | None
-    """The latest, which may be an earlier attempt's."""
+    """The task's latest save, which may be an earlier attempt's."""

@@ -23,19 +23,26 @@ _MARK = struct.Struct("!QQQQ?")
 
 class _Mark(NamedTuple):
     next: int = 0
+    """The number that the next line will get."""
     segment: int = 0
+    """The newest segment, given by the number of its first line."""
     segment_size: int = 0
+    """The number of bytes of that segment that are complete."""
     offset: int = 0
+    """The offset in the box's output to go on from."""
     mid_line: bool = False
+    """Whether that offset is inside a line that was cut short."""
 
 
 @dataclass(frozen=True)
 class Page:
     first: int
+    """The number of the first line in `lines`."""
     lines: list[str]
     next: int
+    """The number of the line to read from next."""
     truncated: bool
-    """The run's first lines are gone."""
+    """Whether the run's first lines have been deleted to make room."""
 
 
 def _segment_path(folder: Path, first: int) -> Path:
@@ -43,6 +50,7 @@ def _segment_path(folder: Path, first: int) -> Path:
 
 
 def _segments(folder: Path) -> list[int]:
+    """Returns the number of each segment's first line, in order."""
     return sorted(int(path.stem) for path in folder.glob("*.jsonl"))
 
 
@@ -58,6 +66,7 @@ def count_lines(folder: Path) -> int:
 
 
 def last_written(folder: Path) -> int:
+    """Returns when the transcript was last written, in nanoseconds since 1970, or 0 if it never was."""
     try:
         return (folder / "mark").stat().st_mtime_ns
     except FileNotFoundError:
@@ -65,19 +74,23 @@ def last_written(folder: Path) -> int:
 
 
 def read_page(folder: Path, start: int = 0) -> Page:
+    """Returns the lines from number `start` onwards, as far as they are still kept."""
     mark = _read_mark(folder)
     segments = [first for first in _segments(folder) if first < mark.next]
-    head = segments[0] if segments else mark.next
-    first = max(start, head)
+    oldest_kept = segments[0] if segments else mark.next
+    first = max(start, oldest_kept)
     lines: list[str] = []
-    for segment in segments[bisect_right(segments, first) - 1 :] if first < mark.next else ():
-        found = _segment_path(folder, segment).read_bytes().decode(errors="replace").split("\n")[:-1]
-        lines += found[max(0, first - segment) : mark.next - segment]
-    return Page(first, lines, first + len(lines) if lines else min(first, mark.next), head > 0)
+    if first < mark.next:
+        for segment in segments[bisect_right(segments, first) - 1 :]:
+            segment_lines = _segment_path(folder, segment).read_bytes().decode(errors="replace").split("\n")[:-1]
+            lines += segment_lines[max(0, first - segment) : mark.next - segment]
+    next_line = first + len(lines) if lines else min(first, mark.next)
+    return Page(first, lines, next_line, truncated=oldest_kept > 0)
 
 
 class TranscriptWriter:
     def __init__(self, folder: Path, cap: int) -> None:
+        """Opens a transcript of at most `cap` bytes, and drops any lines that were written after its mark."""
         make_folder(folder)
         self._folder = folder
         self._cap = cap
@@ -98,21 +111,26 @@ class TranscriptWriter:
         return self._mark.offset, self._mark.mid_line
 
     def append(self, lines: bytes, offset: int, mid_line: bool = False) -> None:
-        """`lines` are whole, and none is longer than the cap."""
-        number, segment = self._mark.next, self._mark.segment
-        share = self._cap // _SEGMENTS_PER_CAP
-        at = 0
-        while at < len(lines):
-            end = lines.rfind(b"\n", at, at + max(0, share - self._sizes.get(segment, 0))) + 1
-            if not end:
-                segment = number
-                end = lines.rfind(b"\n", at, at + share) + 1 or lines.index(b"\n", at) + 1
+        """Appends lines, and records the new position. The lines must be whole, and none longer than the cap."""
+        next_line = self._mark.next
+        segment = self._mark.segment
+        segment_cap = self._cap // _SEGMENTS_PER_CAP
+        start = 0
+        while start < len(lines):
+            room = max(0, segment_cap - self._sizes.get(segment, 0))
+            end = lines.rfind(b"\n", start, start + room) + 1
+            if not end:  # No whole line fits, so begin a new segment.
+                segment = next_line
+                end = lines.rfind(b"\n", start, start + segment_cap) + 1
+            if not end:  # The line is longer than a segment, and gets one to itself.
+                end = lines.index(b"\n", start) + 1
             with open(_segment_path(self._folder, segment), "ab") as file:
-                file.write(lines[at:end])
-            self._sizes[segment] = self._sizes.get(segment, 0) + end - at
-            number, at = number + lines.count(b"\n", at, end), end
+                file.write(lines[start:end])
+            self._sizes[segment] = self._sizes.get(segment, 0) + end - start
+            next_line += lines.count(b"\n", start, end)
+            start = end
 
-        self._mark = _Mark(number, segment, self._sizes.get(segment, 0), offset, mid_line)
+        self._mark = _Mark(next_line, segment, self._sizes.get(segment, 0), offset, mid_line)
         descriptor = os.open(self._folder / "mark", os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             os.pwrite(descriptor, _MARK.pack(*self._mark), 0)

@@ -29,6 +29,8 @@ from hopd.store.queries.work import WorkQueries
 
 
 class Store:
+    """All the groups of queries, over one database."""
+
     def __init__(self, database: Database) -> None:
         self.transaction = database.transaction
         self.users = UserQueries(database)

@@ -5,11 +5,12 @@ from hopd.store.records import NOBODY, AuditEntry, Key, Quota, RetiredSecret, Se
 
 _PRESENT = "removed_at IS NULL"
 PRESENT_USER = f"user_id IN (SELECT id FROM users WHERE {_PRESENT})"
+"""An SQL condition that holds for a row whose user has not been removed."""
 
 
 class UserQueries(Queries):
     async def get(self, user_id: int) -> User | None:
-        """Removed or not."""
+        """Returns the user, even one who has been removed."""
         return await self._db.first(User, "id = ?", user_id)
 
     async def named(self, name: str) -> User | None:
@@ -20,15 +21,20 @@ class UserQueries(Queries):
         return await self._db.first(User, where, fingerprint)
 
     async def present(self) -> list[User]:
+        """Returns the users who have not been removed."""
         return await self._db.select(User, f"{_PRESENT} ORDER BY name")
 
     async def removed(self) -> list[User]:
-        """Those whose data is still kept."""
+        """Returns the removed users whose data is still kept."""
         return await self._db.select(User, f"NOT {_PRESENT} AND id != ? ORDER BY name", NOBODY)
 
     async def removed_with_a_key(self, name: str, fingerprints: list[str]) -> User | None:
-        theirs = f"id IN (SELECT user_id FROM keys WHERE fingerprint {AMONG})"
-        return await self._db.first(User, f"NOT purging AND name = ? AND {theirs}", name, fingerprints)
+        """Returns the removed user of that name who has one of these keys, unless that user is being purged.
+
+        The caller must know that no present user has the name, because the query does not check that.
+        """
+        has_a_key = f"id IN (SELECT user_id FROM keys WHERE fingerprint {AMONG})"
+        return await self._db.first(User, f"NOT purging AND name = ? AND {has_a_key}", name, fingerprints)
 
     async def has_another_admin(self, user_id: int) -> bool:
         return await self._db.exists(User, f"{_PRESENT} AND admin AND id != ?", user_id)
@@ -67,7 +73,7 @@ class KeyQueries(Queries):
         return await self._db.select(Key, "user_id = ? ORDER BY created_at", user_id)
 
     async def holders(self) -> set[tuple[str, int]]:
-        """Each key that may log in, with its user's id."""
+        """Returns the fingerprint of each key that may log in, with its user's id."""
         rows = await self._db.rows(f"SELECT fingerprint, user_id FROM keys WHERE {PRESENT_USER}")
         return {(fingerprint, user_id) for fingerprint, user_id in rows}
 
@@ -105,6 +111,7 @@ class TokenQueries(Queries):
         await self._db.delete(Token, "expires_at <= ?", now)
 
     async def delete_keyless(self, user_id: int) -> None:
+        """Deletes the user's tokens that do not record which key they were issued to."""
         await self._db.delete(Token, "user_id = ? AND fingerprint IS NULL", user_id)
 
 
@@ -113,7 +120,7 @@ class LoginQueries(Queries):
         return await self._db.first(WebLogin, "digest = ? AND kind = ? AND expires_at > ?", digest, kind, now)
 
     async def add(self, login: WebLogin, now: float, kept_per_key: int) -> None:
-        """Also drops those that have expired, and the key's oldest."""
+        """Adds a login. Also deletes the expired logins, and the key's oldest of this kind beyond `kept_per_key`."""
         old = "SELECT digest FROM logins WHERE fingerprint = ? AND kind = ? ORDER BY expires_at DESC LIMIT -1 OFFSET ?"
         async with self._db.transaction():
             await self._db.insert(login)
@@ -136,11 +143,11 @@ class SecretQueries(Queries):
         return await self._db.select(Secret, "user_id = ? ORDER BY workspace, name", user_id)
 
     async def retired(self, user_id: int | None = None) -> list[RetiredSecret]:
-        """Of one user, or of all."""
+        """Returns the retired secrets of one user, or of all users if `user_id` is None."""
         return await self._db.select(RetiredSecret, "user_id = coalesce(?, user_id) ORDER BY rowid", user_id)
 
     async def retire(self, secret: Secret, kept: int) -> None:
-        """Only the user's latest are kept."""
+        """Stores the secret's value as a retired one. Only the user's latest `kept` retired secrets are kept."""
         await self._db.insert(RetiredSecret(**secret.model_dump(include=set(RetiredSecret.model_fields))))
         older = "SELECT rowid FROM retired_secrets WHERE user_id = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?"
         await self._db.delete(RetiredSecret, f"rowid IN ({older})", secret.user_id, kept)
@@ -159,11 +166,12 @@ class AuditQueries(Queries):
         await self._db.insert(entry)
 
     async def trim(self, user: str, kept: int) -> None:
+        """Deletes all but the user's latest `kept` entries."""
         oldest = "SELECT id FROM audit WHERE user = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2"
         await self._db.delete(AuditEntry, f"user = ?1 AND id <= ({oldest})", user, kept)
 
     async def latest(self, user: str | None, limit: int) -> list[AuditEntry]:
-        """Oldest first."""
-        return (await self._db.select(AuditEntry, "user = coalesce(?, user) ORDER BY id DESC LIMIT ?", user, limit))[
-            ::-1
-        ]
+        """Returns the latest entries of one user, or of all users, with the oldest of them first."""
+        where = "user = coalesce(?, user) ORDER BY id DESC LIMIT ?"
+        newest_first = await self._db.select(AuditEntry, where, user, limit)
+        return newest_first[::-1]

@@ -13,7 +13,7 @@ class BatchQueries(Queries):
         return await self._db.first(Batch, _OF_BOX, box_id)
 
     async def add(self, batch: Batch) -> None:
-        """Also drops the user's batches that have no box left."""
+        """Adds a batch, and deletes the user's batches that have no box left."""
         await self._db.delete(
             Batch, "user_id = ? AND NOT EXISTS (SELECT 1 FROM tasks WHERE batch_id = id)", batch.user_id
         )
@@ -29,20 +29,23 @@ class BatchQueries(Queries):
         await self._db.update(Batch, _OF_BOX, box_id, stopped=stopped)
 
     async def boxes(self, visible: BoxFilter, batch_id: str) -> list[Box]:
-        theirs = "SELECT box_id FROM tasks WHERE batch_id = ?"
+        box_ids = "SELECT box_id FROM tasks WHERE batch_id = ?"
         return await self._db.select(
-            Box, f"id IN ({theirs}) AND {visible.where} ORDER BY rowid", batch_id, *visible.values
+            Box, f"id IN ({box_ids}) AND {visible.where} ORDER BY rowid", batch_id, *visible.values
         )
 
     async def shares_a_budget_beyond(self, visible: BoxFilter, box_id: str) -> bool:
-        """Whether the box's batch has a budget, and a box that the filter leaves out."""
-        if (batch := await self.of_box(box_id)) is None or batch.max_cost is None:
+        """Returns whether the box's batch has a budget, and also a box that the filter leaves out."""
+        batch = await self.of_box(box_id)
+        if batch is None or batch.max_cost is None:
             return False
-        return len(await self.boxes(visible, batch.id)) < len(await self.boxes(BoxFilter(batch.user_id), batch.id))
+        visible_boxes = await self.boxes(visible, batch.id)
+        all_boxes = await self.boxes(BoxFilter(batch.user_id), batch.id)
+        return len(visible_boxes) < len(all_boxes)
 
     async def unfinished_boxes(self, batch_id: str) -> list[Box]:
-        theirs = "SELECT box_id FROM tasks JOIN errands USING (box_id) WHERE batch_id = ? AND phase != 'finished'"
-        return await self._db.select(Box, f"id IN ({theirs}) AND NOT removing", batch_id)
+        box_ids = "SELECT box_id FROM tasks JOIN errands USING (box_id) WHERE batch_id = ? AND phase != 'finished'"
+        return await self._db.select(Box, f"id IN ({box_ids}) AND NOT removing", batch_id)
 
 
 class ScheduleQueries(Queries):
@@ -60,11 +63,12 @@ class ScheduleQueries(Queries):
         await self._db.insert(schedule, replace=True)
 
     async def advance(self, schedule: Schedule, next_at: float) -> None:
-        """Unless it has been set anew meanwhile."""
+        """Sets when the schedule is next due, unless the schedule has been set anew since it was read."""
         where = f"{_ONE} AND next_at = ?"
         await self._db.update(Schedule, where, schedule.user_id, schedule.name, schedule.next_at, next_at=next_at)
 
     async def record(self, schedule: Schedule, now: float, failure: str) -> None:
+        """Records that the schedule has come due, and why it started nothing if it failed."""
         await self._db.update(Schedule, _ONE, schedule.user_id, schedule.name, last_at=now, failure=failure)
 
     async def delete(self, schedule: Schedule) -> None:

@@ -1,4 +1,4 @@
-"""Boxes and snapshots. Every write to a box's row by a running daemon is one of these."""
+"""Queries about boxes and snapshots. Every write to a box's row by a running daemon is here or in `trash.py`."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,7 @@ _STARTS = " UNION ALL ".join(
 
 class BoxQueries(Queries):
     async def get(self, box_id: str) -> Box | None:
-        """None too if it is in the trash, or is being deleted."""
+        """Returns the box, or None if it does not exist, is in the trash or is being deleted."""
         return await self._db.first(Box, f"id = ? AND {PRESENT}", box_id)
 
     async def egress(self, box_id: str) -> str | None:
@@ -42,14 +42,15 @@ class BoxQueries(Queries):
         )
 
     async def children(self, parent_id: str) -> list[Box]:
-        """Those that are not archived."""
+        """Returns the box's children that are neither archived nor removed."""
         return await self._db.select(Box, f"parent_id = ? AND state != 'archived' AND {PRESENT}", parent_id)
 
     async def serving(self, box_id: str, purpose: Purpose | None = None) -> list[Box]:
-        """The clean machines of that box's task."""
+        """Returns the clean machines of that box's task, or only those with this purpose."""
         return await self._db.select(Box, "serves = ? AND purpose = coalesce(?, purpose)", box_id, purpose)
 
     async def clean_machines_left_over(self) -> list[Box]:
+        """Returns the clean machines whose errand is over."""
         in_use = "SELECT 1 FROM errands WHERE box_id = serves AND number = errand AND phase != 'finished'"
         return await self._db.select(Box, f"serves IS NOT NULL AND NOT EXISTS ({in_use})")
 
@@ -57,17 +58,18 @@ class BoxQueries(Queries):
         return dict(map(tuple, await self._db.rows(f"SELECT id, name FROM boxes WHERE id {AMONG}", list(ids))))
 
     async def owned_by(self, user_id: int) -> list[Box]:
-        """With those that are in the trash, or are being deleted."""
+        """Returns all of the user's boxes, including those that are in the trash or are being deleted."""
         return await self._db.select(Box, "user_id = ?", user_id)
 
     async def up(self) -> list[Box]:
+        """Returns the boxes that are starting or running."""
         return await self._db.select(Box, _UP)
 
     async def unarchived(self) -> list[Box]:
         return await self._db.select(Box, "state != 'archived'")
 
     async def left_unsettled(self) -> list[Box]:
-        """Those that a daemon was running, making or removing when it ended."""
+        """Returns the boxes that a daemon was running, making or removing when it ended."""
         return await self._db.select(Box, f"{_UP} OR removing OR NOT ready")
 
     async def to_back_up(self) -> list[Box]:
@@ -75,7 +77,10 @@ class BoxQueries(Queries):
         return await self._db.select(Box, where, NOBODY)
 
     async def with_the_only_copy_of_work(self) -> list[Box]:
-        """Tasks' boxes whose disks hold what no save does, as that of one does which was removed during its run."""
+        """Returns the tasks' boxes whose disks hold work that is in no save.
+
+        One example is a box that was removed during its run.
+        """
         of_its_attempt = "box_id = errands.box_id AND attempt = errands.attempt"
         has_run = f"EXISTS (SELECT 1 FROM runs WHERE {of_its_attempt} AND role = 'delegated')"
         has_save = f"EXISTS (SELECT 1 FROM saves WHERE {of_its_attempt})"
@@ -84,7 +89,7 @@ class BoxQueries(Queries):
         return [box for box in await self.to_back_up() if box.id in unsaved]
 
     async def kinds_in_use(self) -> list[tuple[str, str]]:
-        """Images and sizes."""
+        """Returns each pair of image and size that a user's running or suspended box has."""
         in_use = f"state IN ('running', 'suspended') AND user_id != ? AND {PRESENT}"
         sql = f"SELECT DISTINCT image, size FROM boxes WHERE {in_use}"
         return [(image, size) for image, size in await self._db.rows(sql, NOBODY)]
@@ -96,6 +101,10 @@ class BoxQueries(Queries):
         return await self._db.column("SELECT id FROM boxes WHERE serves IS NOT NULL AND user_id = ?", user_id)
 
     async def sizes_up(self, user_id: int, about_to_start: Collection[str], but: str) -> list[str]:
+        """Returns the size of each of the user's boxes that is starting or running, except the box `but`.
+
+        A queued box counts too, if its id is in `about_to_start`.
+        """
         sql = f"SELECT size FROM boxes WHERE user_id = ? AND id != ? AND ({_UP} OR (state = 'queued' AND id {AMONG}))"
         return await self._db.column(sql, user_id, but, list(about_to_start))
 
@@ -109,6 +118,7 @@ class BoxQueries(Queries):
         return await self._db.select(Box, f"wake AND state = 'suspended' AND {PRESENT}")
 
     async def next_deadline(self, now: float) -> float | None:
+        """Returns the earliest time after `now` at which a box is to be suspended or deleted, if there is one."""
         sql = " UNION ".join(f"SELECT min({due}) FROM boxes WHERE {due} > ?1" for due in ("suspend_at", "delete_at"))
         return min(filter(None, await self._db.column(sql, now)), default=None)
 
@@ -122,12 +132,17 @@ class BoxQueries(Queries):
         return next(iter(await self._db.update(Box, "id = ?", box_id, **changes)), None)
 
     async def set_state(self, box_id: str, before: list[State], state: State, off_reason: str) -> None:
-        """Changes nothing unless the box is in one of the states `before`. A running box need not be woken."""
-        changes = {"state": state, "off_reason": off_reason} | ({"wake": False} if state is State.RUNNING else {})
+        """Sets the box's state, but only if it is in one of the states `before`.
+
+        A box that is running need not be woken, so that state also clears `wake`.
+        """
+        changes: dict[str, object] = {"state": state, "off_reason": off_reason}
+        if state is State.RUNNING:
+            changes["wake"] = False
         await self._db.update(Box, f"id = ? AND state {AMONG}", box_id, before, **changes)
 
     async def claim(self, spare_id: str, wanted: Box) -> Box | None:
-        """Gives a box from the pool all of a new box's record, but for what belongs to its machine."""
+        """Gives a box from the pool all of a new box's record, except the fields that belong to its machine."""
         return await self._set(spare_id, **wanted.model_dump(exclude={"id", "state", "node", "node_lost"}))
 
     async def mark_ready(self, box_id: str) -> Box | None:
@@ -149,7 +164,7 @@ class BoxQueries(Queries):
         await self._set(box_id, suspend_at=suspend_at, always_on=always_on)
 
     async def clear_suspension(self, box_id: str, suspend_at: float) -> None:
-        """Unless another deadline has been set meanwhile."""
+        """Clears the deadline `suspend_at`, and `always_on`, unless another deadline has been set meanwhile."""
         await self._db.update(Box, "id = ? AND suspend_at = ?", box_id, suspend_at, suspend_at=None, always_on=False)
 
     async def set_deletion(self, box_id: str, delete_at: float | None) -> None:
@@ -165,6 +180,7 @@ class BoxQueries(Queries):
         await self._set(box_id, max_cost=limit)
 
     async def change_budget(self, box_id: str, before: float, after: float | None) -> None:
+        """Sets the box's budget to `after`, but only if it is still `before`."""
         await self._db.update(Box, "id = ? AND max_cost = ?", box_id, before, max_cost=after)
 
     async def cap_childrens_budgets(self, parent_id: str, limit: float) -> None:
@@ -180,6 +196,7 @@ class BoxQueries(Queries):
         return await self._set(box_id, node=node, node_lost=lost)
 
     async def mark_lost_nodes(self, present: list[str]) -> None:
+        """Sets every box's `node_lost`, given the nodes that are present."""
         lost = "(node != '' AND state != 'archived' AND node NOT IN (SELECT value FROM json_each(?1)))"
         await self._db.rows(f"UPDATE boxes SET node_lost = {lost} WHERE node_lost != {lost}", present)
 
@@ -187,14 +204,14 @@ class BoxQueries(Queries):
         await self._set(box_id, reported_status=status, reported_message=message, reported_at=now)
 
     async def set_made_of(self, box_id: str, **made_of: str) -> None:
-        """For an archived box that is to be made again: its image, build, size or driver."""
+        """Sets the image, build, size or driver of an archived box that is to be made again, and forgets its node."""
         await self._set(box_id, node="", node_lost=False, **made_of)
 
     async def set_note(self, box_id: str, note: str, now: float, *, is_of_an_outage: bool = False) -> None:
         await self._set(box_id, note=note, noted_at=now, note_is_of_an_outage=is_of_an_outage)
 
     async def clear_outage_note(self, box_id: str) -> None:
-        """Leaves any other note alone. What the box had said of itself is then shown again."""
+        """Clears the box's note if it is about an outage, so that the box's own report is shown again."""
         cleared = {"note": "", "noted_at": 0, "note_is_of_an_outage": False}
         await self._db.update(Box, "id = ? AND note_is_of_an_outage", box_id, **cleared)
 
@@ -204,25 +221,28 @@ class SnapshotQueries(Queries):
         return await self._db.first(Snapshot, "id = ?", snapshot_id)
 
     async def starts(self, user_id: int) -> list[Snapshot]:
-        """Those that are kept only for the user's tasks."""
+        """Returns the snapshots that are kept only as the starts of the user's tasks."""
         return await self._db.select(Snapshot, f"user_id = ? AND NOT ready AND id IN ({_STARTS})", user_id)
 
     async def ready(self, user_id: int | None = None) -> list[Snapshot]:
         return await self._db.select(Snapshot, "user_id = coalesce(?, user_id) AND ready ORDER BY created_at", user_id)
 
     async def owned_by(self, user_id: int) -> list[Snapshot]:
-        """With those that are not ready."""
+        """Returns all of the user's snapshots, including those that are not ready."""
         return await self._db.select(Snapshot, "user_id = ? ORDER BY created_at", user_id)
 
     async def of_task(self, box_id: str) -> list[Snapshot]:
-        """The disks that its attempts left."""
+        """Returns the snapshots of the disks that the task's attempts left."""
         return await self._db.select(Snapshot, "task_id = ? AND ready ORDER BY created_at", box_id)
 
     async def name_is_taken(self, user_id: int, name: str) -> bool:
         return await self._db.exists(Snapshot, "user_id = ? AND name = ?", user_id, name)
 
     async def unneeded(self, snapshot_id: str | None = None) -> list[Snapshot]:
-        """Those that no user has named, and that are no task's start. Or that one, if it is such."""
+        """Returns the snapshots that no user has named, and that are no task's start.
+
+        With `snapshot_id`, only that snapshot is considered.
+        """
         return await self._db.select(
             Snapshot, f"id = coalesce(?, id) AND NOT ready AND id NOT IN ({_STARTS})", snapshot_id
         )
@@ -231,7 +251,7 @@ class SnapshotQueries(Queries):
         await self._db.insert(snapshot)
 
     async def disown(self, snapshot_id: str) -> None:
-        """Frees its name, and leaves it to be deleted once it is unneeded."""
+        """Frees the snapshot's name, and leaves the snapshot to be deleted once it is unneeded."""
         async with self._db.transaction():
             await self._db.update(Snapshot, "id = ?", snapshot_id, ready=False, name=snapshot_id)
             await DelegationQueries(self._db).release_snapshot(snapshot_id)

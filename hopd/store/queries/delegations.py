@@ -6,6 +6,7 @@ from hopd.store.queries.base import AMONG, PRESENT, Queries
 from hopd.store.records import Box, Options, Status
 from hopd.store.task_records import Attempt, Delegation, Errand, Save, Task
 
+_OF_BOXES = f"box_id {AMONG}"
 _UNFINISHED = "phase != 'finished'"
 _NOT_LAUNCHED = """NOT EXISTS (SELECT 1 FROM runs WHERE runs.box_id = errands.box_id
     AND role = 'delegated' AND runs.attempt = errands.attempt AND launched)"""
@@ -16,49 +17,58 @@ _LATEST_SAVE = "attempt = (SELECT max(attempt) FROM saves AS others WHERE others
 
 class DelegationQueries(Queries):
     async def of(self, box_id: str) -> Delegation | None:
-        """None too if the box has been removed."""
+        """Returns the box's delegation, or None if the box has no task or has been removed."""
         async with self._db.transaction(write=False):
-            return (await self.among([box_id]))[box_id] if await self.errand(box_id) else None
+            if not await self.errand(box_id):
+                return None
+            delegations = await self.among([box_id])
+            return delegations[box_id]
 
     async def among(self, ids: list[str]) -> dict[str, Delegation]:
-        """By box id. Call it in a transaction."""
-        select, theirs = self._db.select, f"box_id {AMONG}"
-        if not (tasks := await select(Task, theirs, ids)):
+        """Returns the delegations of these boxes, keyed by box id. Call it in a transaction."""
+        select = self._db.select
+        tasks = await select(Task, _OF_BOXES, ids)
+        if not tasks:
             return {}
-        errands = {errand.box_id: errand for errand in await select(Errand, theirs, ids)}
-        attempts = {attempt.box_id: attempt for attempt in await select(Attempt, f"{theirs} AND {_OF_THE_ERRAND}", ids)}
-        saves = {save.box_id: save for save in await select(Save, f"{theirs} AND {_LATEST_SAVE}", ids)}
+        errands = {errand.box_id: errand for errand in await select(Errand, _OF_BOXES, ids)}
+        attempts = {
+            attempt.box_id: attempt for attempt in await select(Attempt, f"{_OF_BOXES} AND {_OF_THE_ERRAND}", ids)
+        }
+        saves = {save.box_id: save for save in await select(Save, f"{_OF_BOXES} AND {_LATEST_SAVE}", ids)}
         return {
             task.box_id: Delegation(task, errands[task.box_id], attempts[task.box_id], saves.get(task.box_id))
             for task in tasks
         }
 
     async def errand(self, box_id: str) -> Errand | None:
-        """None too if the box has been removed."""
+        """Returns the errand of the box's task, or None if the box has no task or has been removed."""
         return await self._db.first(Errand, _BOX_STAYS, box_id)
 
     async def attempts(self, box_id: str) -> list[Attempt]:
-        """Oldest first."""
+        """Returns the task's attempts, oldest first."""
         return await self._db.select(Attempt, "box_id = ? ORDER BY number", box_id)
 
     async def saves(self, box_id: str) -> list[Save]:
-        """Oldest first."""
+        """Returns the task's saves, oldest first."""
         return await self._db.select(Save, "box_id = ? ORDER BY attempt", box_id)
 
     async def is_rebuilding(self, box_id: str) -> bool:
-        """Whether the box has a machine, or waits for one, that nobody may use."""
+        """Returns whether the box has, or waits for, a half-built machine that nobody may use."""
         has_a_disk = "(SELECT state FROM boxes WHERE id = box_id) != 'archived'"
         return await self._db.exists(Errand, f"box_id = ? AND rebuilding AND {has_a_disk}", box_id)
 
     async def boxes_given_up(self) -> list[Box]:
-        """Those that still have a machine which nobody may use, and no errand to finish it."""
+        """Returns the boxes that still have a half-built machine, and no errand that will finish it."""
         given_up = "SELECT 1 FROM errands WHERE box_id = boxes.id AND rebuilding AND phase = 'finished'"
         return await self._db.select(Box, f"state != 'archived' AND EXISTS ({given_up})")
 
     async def box_with_key(self, user_id: int, key: str | None) -> Box | None:
-        """A box in the trash has given up its key. If it is restored, two may have the key, and the newer counts."""
-        with_it = "id IN (SELECT box_id FROM tasks WHERE user_id = ? AND key = ?)"
-        return await self._db.first(Box, f"{with_it} AND {PRESENT} ORDER BY created_at DESC", user_id, key)
+        """Returns the box whose task has this key.
+
+        A box in the trash has given up its key. If it is restored, two boxes may have the key, and the newer counts.
+        """
+        has_the_key = "id IN (SELECT box_id FROM tasks WHERE user_id = ? AND key = ?)"
+        return await self._db.first(Box, f"{has_the_key} AND {PRESENT} ORDER BY created_at DESC", user_id, key)
 
     async def any_key(self, user_id: int, keys: Collection[str | None]) -> bool:
         return await self._db.exists(Task, f"user_id = ? AND key {AMONG}", user_id, list(keys))
@@ -67,7 +77,11 @@ class DelegationQueries(Queries):
         return await self._db.count(Errand, f"{_UNFINISHED} AND phase = 'queued' AND user_id = ?", user_id)
 
     async def next_to_run(self, in_hand: Collection[str], users_to_skip: Collection[int]) -> Errand | None:
-        """Those that have begun come first, and then the queue in its order."""
+        """Returns the next errand that needs a runner: one that has begun if there is any, or else the first queued.
+
+        `in_hand` has the ids of the boxes that have a runner already. The queued errands of `users_to_skip` are passed
+        over, and so are those of a full batch, unless they have been cancelled.
+        """
         staying = "NOT (SELECT removing FROM boxes WHERE id = box_id)"
         where = f"{_UNFINISHED} AND {staying} AND box_id NOT {AMONG} AND NOT (phase = 'queued' AND user_id {AMONG})"
         begun = f"{_UNFINISHED} AND (phase != 'queued' OR box_id {AMONG})"
@@ -80,11 +94,13 @@ class DelegationQueries(Queries):
         return await self._db.first(Errand, f"{where} {order}", list(in_hand), list(users_to_skip), list(in_hand))
 
     async def last_to_resume(self, start: float, end: float) -> float | None:
+        """Returns the latest time between `start` and `end` at which an unfinished errand is to resume, if any."""
         sql = f"SELECT max(resume_at) FROM errands WHERE {_UNFINISHED} AND resume_at BETWEEN ? AND ?"
         moment: float | None = (await self._db.column(sql, start, end))[0]
         return moment
 
     async def awaits_its_run(self, box_id: str) -> bool:
+        """Returns whether the box has an unfinished attempt whose run has not been launched yet."""
         where = f"box_id = ? AND {_UNFINISHED} AND NOT only_pushes AND {_NOT_LAUNCHED}"
         return await self._db.exists(Errand, where, box_id)
 
@@ -93,21 +109,27 @@ class DelegationQueries(Queries):
             await self._db.insert(row)
 
     async def begin_errand(self, errand: Errand) -> None:
-        """It takes the place of the task's last."""
+        """Stores a new errand in place of the task's last one."""
         await self._db.update(Errand, "box_id = ?", errand.box_id, **errand.model_dump(exclude={"box_id"}))
 
     async def update_errand(self, errand: Errand, **changes: object) -> Errand | None:
-        """Changes nothing, and returns None, if the errand is over or its box has been removed."""
+        """Updates the errand and returns it.
+
+        Changes nothing, and returns None, if the errand is over or its box has been removed.
+        """
         where = f"{_BOX_STAYS} AND number = ? AND {_UNFINISHED}"
         return next(iter(await self._db.update(Errand, where, errand.box_id, errand.number, **changes)), None)
 
     async def give_up_machine(self, errand: Errand) -> bool:
-        """Before a kept box is archived for a retry. False if another errand has begun, or someone has come in."""
+        """Marks a kept box as rebuilding, before it is archived for a retry.
+
+        Changes nothing, and returns False, if another errand has begun or someone has entered the box.
+        """
         where = "box_id = ? AND number = ? AND visited = ?"
         return bool(await self._db.update(Errand, where, errand.box_id, errand.number, errand.visited, rebuilding=True))
 
     async def set_folder(self, attempt: Attempt, options: Options, notice: str) -> None:
-        """The working folder is known only once the attempt's machine has been prepared."""
+        """Stores the attempt's working folder, which is known only once its machine has been prepared."""
         where = "box_id = ? AND number = ?"
         await self._db.update(Attempt, where, attempt.box_id, attempt.number, options=options, notice=notice)
 
@@ -119,7 +141,11 @@ class DelegationQueries(Queries):
         return next(iter(await self._db.update(Errand, f"box_id = ? AND {_UNFINISHED}", box_id, cancelled=True)), None)
 
     async def mark_visited(self, box_id: str) -> None:
-        """A visit `during` the work is the least: the next save has what it wrote in the working folder."""
+        """Records that someone has entered the box, and whether that is before, during or after the task's work.
+
+        A visit `during` the work matters least, because the next save has what it wrote in the working folder. So a
+        later visit can replace only that kind.
+        """
         when = """CASE WHEN phase IN ('queued', 'preparing') THEN 'before'
             WHEN phase IN ('reopening', 'running', 'parked', 'finished') THEN 'during' ELSE 'after' END"""
         where = f"box_id = ? AND visited IN ('', 'during') AND visited != {when}"
@@ -129,6 +155,10 @@ class DelegationQueries(Queries):
         await self._db.update(Errand, "box_id = ?", box_id, fetched_commit=commit)
 
     async def base_verdict(self, key: str, since: float) -> bool | None:
+        """Returns whether the check fails without the work, as found by an attempt with this key since that time.
+
+        Returns None if no such attempt has found out.
+        """
         sql = "SELECT base_fails FROM attempts WHERE base_key = ? AND base_fails IS NOT NULL AND created_at > ? LIMIT 1"
         return next(map(bool, await self._db.column(sql, key, since)), None)
 
@@ -137,19 +167,28 @@ class DelegationQueries(Queries):
         await self._db.update(Attempt, where, attempt.box_id, attempt.number, base_key=key, base_fails=fails)
 
     async def release_starts(self, box_id: str, *columns: str) -> list[str]:
-        """Of `start_id` and `prepared_id`. Returns the ids of the snapshots that the task no longer needs."""
+        """Clears the errand's `start_id`, its `prepared_id` or both, as `columns` says.
+
+        Returns the ids of the snapshots that the task no longer needs.
+        """
         async with self._db.transaction():
             errand = await self._db.first(Errand, "box_id = ?", box_id)
-            if ids := [getattr(errand, column) for column in columns if errand and getattr(errand, column)]:
+            if errand is None:
+                return []
+            ids = [getattr(errand, column) for column in columns if getattr(errand, column)]
+            if ids:
                 await self._db.update(Errand, "box_id = ?", box_id, **dict.fromkeys(columns))
         return ids
 
     async def release_snapshot(self, snapshot_id: str) -> None:
-        """For one that its owner has removed. Only tasks that have not ended keep it."""
+        """Detaches a snapshot that its owner has removed from the finished tasks. Unfinished tasks keep it."""
         await self._db.update(Errand, "start_id = ? AND phase = 'finished'", snapshot_id, start_id=None)
 
     async def release_idle_starts(self, idle_since: float, user_id: int | None) -> list[str]:
-        """Those of one user or of all that no task has worked from since then. Returns their ids."""
+        """Releases the starts that no task has worked from since `idle_since`, and returns their ids.
+
+        It covers one user's starts, or every user's if `user_id` is None.
+        """
         released = []
         for column in ("start_id", "prepared_id"):
             idle = f"""SELECT {column} FROM errands

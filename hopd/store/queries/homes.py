@@ -1,4 +1,4 @@
-"""The files of `home set`."""
+"""The files that `home set` stores for the home folders of new boxes."""
 
 from hopd.store.queries.base import Queries
 from hopd.store.records import Home
@@ -11,9 +11,8 @@ class HomeQueries(Queries):
         return await self._db.select(Home, "user_id = ? ORDER BY workspace", user_id)
 
     async def content(self, user_id: int, workspace: str) -> bytes | None:
-        return next(
-            iter(await self._db.column(f"SELECT sealed FROM home_contents WHERE {_ONE}", user_id, workspace)), None
-        )
+        contents = await self._db.column(f"SELECT sealed FROM home_contents WHERE {_ONE}", user_id, workspace)
+        return next(iter(contents), None)
 
     async def put(self, home: Home, sealed: bytes) -> None:
         await self.delete(home.user_id, home.workspace)

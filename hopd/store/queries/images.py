@@ -15,12 +15,12 @@ class ImageQueries(Queries):
         await self._db.delete(UserImage, "id = ?", image.id)
 
     async def builds_awaited(self) -> list[tuple[str, str]]:
-        """The image and build of each box that may yet be copied from its template."""
+        """Returns the image and build of each box that may yet be copied from its template."""
         rows = await self._db.rows("SELECT DISTINCT image, build FROM boxes WHERE state = 'queued' OR NOT ready")
-        return [(row[0], row[1]) for row in rows]
+        return [(image, build) for image, build in rows]
 
     async def builds_in_use(self) -> list[str]:
-        """By boxes that have a disk or wait for one, and by snapshots."""
+        """Returns the builds that are used by snapshots, and by boxes that have a disk or wait for one."""
         return await self._db.column(
             "SELECT build FROM boxes WHERE state != 'archived' UNION SELECT build FROM snapshots"
         )

@@ -1,6 +1,7 @@
-"""The ledger: one charge for each reply of a model, which nothing ever deletes.
+"""The ledger, which has one charge for each reply of a model. Nothing ever deletes a charge.
 
-A trigger adds each charge to its day's total. A sum reads those, and single charges only for a part of a day.
+A trigger adds each charge to its day's total. A sum reads those totals, and reads single charges only for a part of a
+day.
 """
 
 import math
@@ -24,17 +25,20 @@ _WITHIN_A_PERIOD = f"""
 
 @dataclass(frozen=True)
 class Sum:
+    """The total of one group of charges."""
+
     group: tuple[str | None, ...]
     """The value of each key that was asked for."""
     unpriced_model: str | None
-    """A model that has no known price is summed apart, and its `cost_usd` is 0."""
+    """The model's name, if it has no known price. Such a model is summed apart, and its `cost_usd` is 0."""
     tokens: tuple[int, ...]
+    """The numbers of input, output, cache-read and cache-write tokens."""
     cost_usd: float
 
 
 class LedgerQueries(Queries):
     async def add(self, box: Box, usage: Usage, now: float) -> None:
-        """The box may have been deleted while its request was under way."""
+        """Adds a charge. This works even if the box was deleted while its request was under way."""
         user = "coalesce((SELECT name FROM users WHERE id = ?2), '')"
         spender = f"REPLACE INTO spenders VALUES (?1, ?2, {user}, ?3, ?4, ?5, ?6)"
         await self._db.rows(spender, box.id, box.user_id, box.name, box.workspace, box.parent_id, box.labels)
@@ -43,18 +47,25 @@ class LedgerQueries(Queries):
         await self._db.rows(charge, box.id, now, usage.model, *tokens, usage.cost_usd)
 
     async def sums(self, visible: BoxFilter | None, start: float, end_day: int, keys: Sequence[str]) -> list[Sum]:
-        """From that moment until that day begins, which is counted from 1970 in UTC. With no filter, of all users.
+        """Sums the charges from the moment `start` until the day `end_day` begins, grouped by `keys`.
 
-        Each key is `day`, `model`, `box`, `user` or `label:KEY`.
+        Days are counted from 1970, in UTC. Each key is `day`, `model`, `box`, `user` or `label:KEY`. With no filter,
+        the sums cover all users.
         """
         groups = ["json_extract(labels, ?)" if key.startswith(LABEL) else _COLUMNS[key] for key in keys]
         label_paths = [f'$."{key.removeprefix(LABEL)}"' for key in keys if key.startswith(LABEL)]
         first_whole_day = math.ceil(start / DAY)
         where, values = visible.of_spenders if visible else ("1", [])
-        sql = f"""SELECT {", ".join([*groups, "iif(is_priced, NULL, model)"])},
+        group_columns = ", ".join([*groups, "iif(is_priced, NULL, model)"])
+        group_positions = ", ".join(str(number) for number in range(1, len(groups) + 2))
+        sql = f"""SELECT {group_columns},
                 sum(input), sum(output), sum(cache_read), sum(cache_write), total(cost_usd)
             FROM ({_WITHIN_A_PERIOD}) CROSS JOIN spenders USING (box_id) WHERE {where}
-            GROUP BY {", ".join(str(number) for number in range(1, len(groups) + 2))}"""
+            GROUP BY {group_positions}"""
         period = (first_whole_day, end_day, start, first_whole_day * DAY)
-        rows = map(tuple, await self._db.rows(sql, *label_paths, *period, *values))
-        return [Sum(row[: len(keys)], row[len(keys)], row[len(keys) + 1 : -1], row[-1]) for row in rows]
+        sums = []
+        for row in await self._db.rows(sql, *label_paths, *period, *values):
+            group = tuple(row[: len(keys)])
+            unpriced_model, *tokens, cost_usd = row[len(keys) :]
+            sums.append(Sum(group, unpriced_model, tuple(tokens), cost_usd))
+        return sums

@@ -1,4 +1,4 @@
-"""Webhooks, and the notices that wait for them."""
+"""Webhooks, and the notices that are waiting to be posted to them."""
 
 from hopd.store.queries.accounts import PRESENT_USER
 from hopd.store.queries.base import Queries
@@ -12,18 +12,19 @@ class NoticeQueries(Queries):
         return await self._db.first(Webhook, f"user_id = ? AND {PRESENT_USER}", user_id)
 
     async def set_webhook(self, webhook: Webhook) -> None:
-        """A REPLACE would delete the notices that wait."""
+        """Updates the user's webhook, or adds it. A REPLACE would delete the notices that are waiting."""
         async with self._db.transaction():
             if not await self._db.update(Webhook, "user_id = ?", webhook.user_id, **webhook.model_dump()):
                 await self._db.insert(webhook)
 
     async def with_digests(self) -> list[Webhook]:
-        """The soonest first."""
+        """Returns the webhooks that get a daily digest, with the one that is due soonest first."""
         return await self._db.select(Webhook, f"digest_at IS NOT NULL AND {PRESENT_USER} ORDER BY digest_at")
 
     async def advance_digest(self, webhook: Webhook, now: float, next_at: float) -> bool:
-        """False if it has been set anew meanwhile."""
-        where, values = "user_id = ? AND digest_at = ?", (webhook.user_id, webhook.digest_at)
+        """Sets when the next digest is due. Returns False, and changes nothing, if that has been set anew meanwhile."""
+        where = "user_id = ? AND digest_at = ?"
+        values = (webhook.user_id, webhook.digest_at)
         return bool(await self._db.update(Webhook, where, *values, digest_at=next_at, digest_since=now))
 
     async def set_failure(self, user_id: int, failure: str) -> None:
@@ -33,6 +34,7 @@ class NoticeQueries(Queries):
         await self._db.delete(Webhook, "user_id = ?", user_id)
 
     async def add(self, notice: Notice, kept_per_box: int) -> None:
+        """Adds a notice, and trims the box's notices to `kept_per_box`, preferring questions and then the newest."""
         old = f"id IN (SELECT id FROM notices WHERE box_id = ? ORDER BY {_QUESTIONS_FIRST}, id DESC LIMIT -1 OFFSET ?)"
         async with self._db.transaction():
             await self._db.insert(notice)

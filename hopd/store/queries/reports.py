@@ -17,7 +17,8 @@ _SETTLED = f"state = 'archived' AND id NOT IN ({_MAY_CHANGE})"
 _UNARCHIVED = ", ".join(f"'{state}'" for state in State if state is not State.ARCHIVED)
 _MATCHES = f"""(SELECT {search.FUNCTION}(?, labels, coalesce(outcome, ''), name || '.' || workspace, state, reason,
     substr(text, 1, {search.LONGEST_TEXT})) FROM tasks JOIN errands USING (box_id) WHERE box_id = boxes.id)"""
-_LATEST_OF_ROLE = "number = (SELECT max(number) FROM runs AS it WHERE it.box_id = runs.box_id AND it.role = runs.role)"
+_LATEST_OF_ROLE = """number = (SELECT max(number) FROM runs AS others
+    WHERE others.box_id = runs.box_id AND others.role = runs.role)"""
 _LAST_TO_END = f"SELECT id FROM (SELECT id, max(ended_at) FROM runs WHERE box_id {AMONG} GROUP BY box_id)"
 
 
@@ -28,16 +29,16 @@ class BoxFacts:
     box: Box
     busy: bool = False
     runs: list[Run] = field(default_factory=list)
-    """Those under way, the latest of each role and the last to end, oldest first."""
+    """The runs that are under way, the latest run of each role and the last run to end, oldest first."""
     ask: Ask | None = None
-    """The oldest that is open."""
+    """The box's oldest open question."""
     lapsed: list[Ask] = field(default_factory=list)
-    """Those that its owner did not answer in time."""
+    """The questions that the box's owner did not answer in time."""
     delegation: Delegation | None = None
     active_session: str | None = None
     usages: list[Usage] = field(default_factory=list)
     parent: str | None = None
-    """Its name."""
+    """The name of the box's parent."""
 
     @property
     def errand(self) -> Errand | None:
@@ -53,6 +54,8 @@ class BoxFacts:
 
 @dataclass(frozen=True)
 class Settled:
+    """A summary of some settled boxes: the ids of the latest few, and the number and cost of them all."""
+
     latest_ids: list[str]
     count: int
     cost_usd: float
@@ -70,36 +73,42 @@ class Totals:
 
 class ReportQueries(Queries):
     async def facts(self, ids: list[str]) -> list[BoxFacts]:
-        """Oldest box first."""
-        select, theirs = self._db.select, f"box_id {AMONG}"
+        """Returns the facts of these boxes, oldest box first."""
+        select = self._db.select
+        of_boxes = f"box_id {AMONG}"
         async with self._db.transaction(write=False):
-            found = {box.id: BoxFacts(box) for box in await select(Box, f"id {AMONG} ORDER BY created_at, rowid", ids)}
+            boxes = await select(Box, f"id {AMONG} ORDER BY created_at, rowid", ids)
+            by_id = {box.id: BoxFacts(box) for box in boxes}
             wanted = f"{_LATEST_OF_ROLE} OR outcome IS NULL OR id IN ({_LAST_TO_END})"
-            for run in await select(Run, f"{theirs} AND ({wanted}) ORDER BY number", ids, ids):
-                found[run.box_id].runs.append(run)
+            for run in await select(Run, f"{of_boxes} AND ({wanted}) ORDER BY number", ids, ids):
+                by_id[run.box_id].runs.append(run)
             open_or_lapsed = "state IN ('open', 'expired') OR closed_at >= unanswered_at"
-            for ask in await select(Ask, f"{theirs} AND ({open_or_lapsed}) ORDER BY created_at", ids):
+            for ask in await select(Ask, f"{of_boxes} AND ({open_or_lapsed}) ORDER BY created_at", ids):
                 if ask.state is AskState.OPEN:
-                    found[ask.box_id].ask = found[ask.box_id].ask or ask
+                    by_id[ask.box_id].ask = by_id[ask.box_id].ask or ask
                 elif ask.assumed:
-                    found[ask.box_id].lapsed.append(ask)
+                    by_id[ask.box_id].lapsed.append(ask)
             for box_id, delegation in (await DelegationQueries(self._db).among(ids)).items():
-                found[box_id].delegation = delegation
-            for usage in await select(Usage, theirs, ids):
-                found[usage.box_id].usages.append(usage)
-            active = f"SELECT box_id, id FROM sessions WHERE {theirs} AND state = 'active'"
+                by_id[box_id].delegation = delegation
+            for usage in await select(Usage, of_boxes, ids):
+                by_id[usage.box_id].usages.append(usage)
+            active = f"SELECT box_id, id FROM sessions WHERE {of_boxes} AND state = 'active'"
             for box_id, session_id in await self._db.rows(active, ids):
-                found[box_id].active_session = session_id
+                by_id[box_id].active_session = session_id
             for box_id in await WorkQueries(self._db).busy_among(ids):
-                found[box_id].busy = True
-            children = [it for it in found.values() if it.box.parent_id]
-            parents = await BoxQueries(self._db).names([it.box.parent_id for it in children]) if children else {}
+                by_id[box_id].busy = True
+            children = [facts for facts in by_id.values() if facts.box.parent_id]
+            parent_ids = [child.box.parent_id for child in children]
+            parents = await BoxQueries(self._db).names(parent_ids) if children else {}
             for child in children:
                 child.parent = parents[child.box.parent_id or ""]
-        return list(found.values())
+        return list(by_id.values())
 
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
-        """Two selections, so that each can use an index and neither reads the archive."""
+        """Returns the ids of the boxes that are not settled.
+
+        The query is two selections, so that each can use an index and neither reads all the archived boxes.
+        """
         select = f"SELECT id FROM boxes WHERE {visible.where} AND"
         sql = f"{select} state IN ({_UNARCHIVED}) UNION {select} +state = 'archived' AND id IN ({_MAY_CHANGE})"
         return await self._db.column(sql, *visible.values, *visible.values, visible.user_id)
@@ -107,7 +116,7 @@ class ReportQueries(Queries):
     async def settled_since(
         self, visible: BoxFilter, moment: float, outcomes: list[str], limit: int, *, changed_nothing: bool
     ) -> Settled:
-        """The settled boxes whose delegations have ended so since then."""
+        """Sums up the settled boxes whose delegations have ended since that moment, with one of these outcomes."""
         ended = f"user_id = ? AND outcome {AMONG} AND ended_at >= ? AND changed_nothing = ?"
         where = f"{ended} AND EXISTS (SELECT 1 FROM boxes WHERE id = box_id AND {visible.where} AND {_SETTLED})"
         values = visible.user_id, outcomes, moment, changed_nothing, *visible.values, visible.user_id
@@ -117,7 +126,7 @@ class ReportQueries(Queries):
         return Settled(await self._db.column(latest, *values, limit), count, dollars)
 
     async def ids_at_work_since(self, visible: BoxFilter, moment: float) -> list[str]:
-        """With those that wait for their owner."""
+        """Returns the ids of the boxes that have been at work since that moment, or that wait for their owner."""
         ended = "SELECT box_id FROM {} WHERE ended_at >= ?"
         waits = """SELECT box_id FROM asks WHERE state = 'open'
             UNION ALL SELECT box_id FROM errands WHERE outcome = 'rate-limited'
@@ -127,11 +136,15 @@ class ReportQueries(Queries):
         return await self._db.column(f"SELECT id FROM boxes WHERE {where}", *visible.values, moment, moment)
 
     def _settled_matching(self, visible: BoxFilter, words: str) -> tuple[str, list[object]]:
-        where = f"{visible.where} AND {_SETTLED}" + f" AND {_MATCHES}" * bool(words)
-        return where, [*visible.values, visible.user_id, *filter(None, [words])]
+        where = f"{visible.where} AND {_SETTLED}"
+        values = [*visible.values, visible.user_id]
+        if words:
+            where += f" AND {_MATCHES}"
+            values.append(words)
+        return where, values
 
     async def settled(self, visible: BoxFilter, words: str, limit: int) -> list[tuple[float, str]]:
-        """The newest that match those words: when each was made, and its id."""
+        """Returns the creation time and the id of the newest settled boxes that match those words."""
         where, values = self._settled_matching(visible, words)
         sql = f"SELECT created_at, id FROM boxes WHERE {where} ORDER BY created_at DESC, rowid DESC LIMIT ?"
         return [(created_at, box_id) for created_at, box_id in await self._db.rows(sql, *values, limit)]
@@ -146,7 +159,8 @@ class ReportQueries(Queries):
         outcomes = await self._db.rows("SELECT coalesce(outcome, 'working'), count(*) FROM runs GROUP BY 1")
         sql = """SELECT (SELECT count(*) FROM asks WHERE state = 'open'), (SELECT count(*) FROM notices),
             (SELECT total(cost_usd) FROM usage), (SELECT count(*) FROM users WHERE removed_at IS NULL)"""
-        return Totals(dict(map(tuple, states)), dict(map(tuple, outcomes)), *(await self._db.rows(sql))[0])
+        open_asks, waiting_notices, cost_usd, users = (await self._db.rows(sql))[0]
+        return Totals(dict(map(tuple, states)), dict(map(tuple, outcomes)), open_asks, waiting_notices, cost_usd, users)
 
     async def ping(self) -> None:
         await self._db.rows("SELECT 1 FROM users LIMIT 1")

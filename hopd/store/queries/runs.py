@@ -20,26 +20,29 @@ class RunQueries(Queries):
         return await self._db.first(Run, "box_id = ? AND role = ? AND key = ?", box_id, role, key)
 
     async def numbered(self, box_id: str, number: int | None) -> Run | None:
-        """With no number, the latest delegated run, or else the latest."""
+        """Returns the run with that number.
+
+        With no number, returns the latest delegated run, or else the latest run.
+        """
         where = "box_id = ? AND number = coalesce(?, number) ORDER BY role = 'delegated' DESC, number DESC"
         return await self._db.first(Run, where, box_id, number)
 
     async def of_task(self, box_id: str) -> list[Run]:
-        """The steps of all the attempts at the box's task, oldest first."""
+        """Returns the runs of all the attempts at the box's task, oldest first."""
         return await self._db.select(Run, "box_id = ? AND attempt IS NOT NULL ORDER BY number", box_id)
 
     async def of_attempt(self, box_id: str, attempt: int) -> list[Run]:
-        """Oldest first."""
+        """Returns the runs of one attempt, oldest first."""
         return await self._db.select(Run, "box_id = ? AND attempt = ? ORDER BY number", box_id, attempt)
 
     async def number_range(self, box_id: str) -> tuple[int, int]:
-        """Zeros if it has none."""
+        """Returns the lowest and the highest number among the box's runs, or zeros if it has none."""
         sql = "SELECT coalesce(min(number), 0), coalesce(max(number), 0) FROM runs WHERE box_id = ?"
         first, last = (await self._db.rows(sql, box_id))[0]
         return first, last
 
     async def outside_sessions(self, box_id: str) -> list[Run]:
-        """The latest first."""
+        """Returns the box's runs that belong to no session, the latest first."""
         return await self._db.select(Run, "box_id = ? AND session_id IS NULL ORDER BY number DESC", box_id)
 
     async def latest_of_session(self, session_id: str, box_id: str) -> Run | None:
@@ -52,7 +55,7 @@ class RunQueries(Queries):
         return await self._db.select(Run, "outcome IS NULL")
 
     async def latest_by_an_agent(self, box_id: str, shell: str) -> Run | None:
-        """Not counting a turn that could not be started."""
+        """Returns the box's latest run whose agent is not `shell`. A turn that could not be started does not count."""
         where = "box_id = ? AND agent != ? AND (launched OR outcome IS NULL) ORDER BY number DESC"
         return await self._db.first(Run, where, box_id, shell)
 
@@ -61,7 +64,7 @@ class RunQueries(Queries):
         return await self._db.first(Run, where, box_id, role, session_id)
 
     async def owner_ran_one_after(self, box_id: str, moment: float) -> bool:
-        """Whether a run that was no part of the box's delegation ended after that."""
+        """Returns whether a run that was no part of the box's delegation ended after that moment."""
         return await self._db.exists(Run, "box_id = ? AND role IN ('own', 'turn') AND ended_at > ?", box_id, moment)
 
     async def add(self, run: Run) -> None:
@@ -71,10 +74,12 @@ class RunQueries(Queries):
         return next(iter(await self._db.update(Run, "id = ?", run_id, **changes)), None)
 
     async def pause_deadlines(self, now: float) -> None:
+        """Stops the clock for the deadlines of the runs whose machines are suspended and are to be woken."""
         asleep = "coalesce(machine_id, box_id) IN (SELECT id FROM boxes WHERE state = 'suspended' AND wake)"
         await self._db.update(Run, f"outcome IS NULL AND deadline > ? AND {asleep}", now, paused_at=now)
 
     async def resume_deadlines(self, now: float) -> None:
+        """Postpones each paused deadline by the time for which it was paused."""
         later = "deadline = deadline + max(0, ? - paused_at), paused_at = NULL"
         await self._db.rows(f"UPDATE runs SET {later} WHERE outcome IS NULL AND paused_at IS NOT NULL", now)
 
@@ -86,11 +91,13 @@ class RunQueries(Queries):
         await self._db.delete(Run, "id = ?", run_id)
 
     async def delete_old(self, box_id: str, through: int) -> list[int]:
-        """Returns their numbers. A delegation's runs and an active session's are kept."""
-        spare = "role = 'own' OR session_id IN (SELECT id FROM sessions WHERE state != 'active')"
-        sql = (
-            f"DELETE FROM runs WHERE box_id = ? AND number <= ? AND outcome IS NOT NULL AND ({spare}) RETURNING number"
-        )
+        """Deletes the box's ended runs up to the number `through`, and returns their numbers.
+
+        A delegation's runs and an active session's are kept.
+        """
+        deletable = "role = 'own' OR session_id IN (SELECT id FROM sessions WHERE state != 'active')"
+        where = f"box_id = ? AND number <= ? AND outcome IS NOT NULL AND ({deletable})"
+        sql = f"DELETE FROM runs WHERE {where} RETURNING number"
         return await self._db.column(sql, box_id, through)
 
 
@@ -102,6 +109,6 @@ class UsageQueries(Queries):
         return await self._db.select(Usage, "box_id = ? AND run_id = ?", box_id, run_id)
 
     async def add(self, usage: Usage) -> None:
-        """To what that run has already used of that model."""
+        """Adds this usage to what the run has already used of that model."""
         with suppress(sqlite3.IntegrityError):  # The box has just been removed.
             await self._db.rows(_ADD_USAGE, *usage.model_dump().values())

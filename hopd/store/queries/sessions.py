@@ -14,7 +14,7 @@ class SessionQueries(Queries):
         return await self._db.first(Session, f"id = ? AND {visible.in_box}", session_id, *visible.values)
 
     async def matching(self, visible: BoxFilter) -> list[Session]:
-        """Oldest first."""
+        """Returns the sessions of the boxes that the filter selects, oldest first."""
         return await self._db.select(Session, f"{visible.in_box} ORDER BY created_at", *visible.values)
 
     async def with_key(self, box_id: str, key: str | None) -> Session | None:
@@ -38,7 +38,7 @@ class SessionQueries(Queries):
         await self._db.update(Session, "id = ? AND state = 'active'", session_id, state=state, reason=reason)
 
     async def next_turn(self, session_id: str) -> Span | None:
-        """The one that is being taken, or is about to be. None while the session is paused."""
+        """Returns the turn that is being taken, or is about to be. Returns None while the session is paused."""
         not_paused = "NOT (SELECT paused FROM sessions WHERE id = session_id)"
         return await self._db.first(Span, f"session_id = ? AND pending AND {not_paused} ORDER BY seq", session_id)
 
@@ -54,13 +54,14 @@ class SessionQueries(Queries):
 
     async def drop_turns(self, session_id: str, *, but: Span | None = None) -> None:
         where = "session_id = ? AND pending AND seq IS NOT ?"
-        await self._db.update(Span, where, session_id, but and but.seq, **_DROPPED)
+        kept_seq = but.seq if but else None
+        await self._db.update(Span, where, session_id, kept_seq, **_DROPPED)
 
     async def drop_turn(self, session_id: str, seq: int) -> bool:
         return bool(await self._db.update(Span, "session_id = ? AND seq = ? AND pending", session_id, seq, **_DROPPED))
 
     async def untaken_turns(self, session_id: str) -> list[Span]:
-        """Those that are pending, or were dropped."""
+        """Returns the session's turns that are pending, or were dropped."""
         return await self._db.select(Span, "session_id = ? AND (pending OR dropped) ORDER BY seq", session_id)
 
     async def spans(self, session_id: str) -> list[Span]:

@@ -7,7 +7,10 @@ _NEXT_SEQ = "(SELECT coalesce(max(seq) + 1, 0) FROM surface_events WHERE surface
 
 
 def _within(visible: BoxFilter) -> str:
-    """A surface that has no box belongs to the whole fleet."""
+    """Returns the SQL condition for the surfaces that a filter reaches.
+
+    A surface that has no box is reached only by a filter for the whole fleet.
+    """
     if visible.is_whole_fleet:
         return "user_id = ? AND NOT EXISTS (SELECT 1 FROM boxes WHERE boxes.id = box_id AND trashed_at IS NOT NULL)"
     return visible.in_box
@@ -18,17 +21,20 @@ class SurfaceQueries(Queries):
         return await self._db.first(Surface, f"{_within(visible)} AND id = ?", *visible.values, surface_id)
 
     async def matching(self, visible: BoxFilter, limit: int = -1, skip: int = 0) -> list[Surface]:
-        """The latest first."""
+        """Returns the surfaces that the filter reaches, the latest first."""
         return await self._db.select(
             Surface, f"{_within(visible)} ORDER BY updated_at DESC LIMIT ? OFFSET ?", *visible.values, limit, skip
         )
 
     async def published_by(self, user_id: int, box_id: str | None) -> list[Surface]:
-        """With no box, those that the user published from outside any."""
+        """Returns the surfaces that a box published.
+
+        With no box, returns those that the user published from outside.
+        """
         return await self._db.select(Surface, "user_id = ? AND box_id IS ?", user_id, box_id)
 
     async def put(self, surface: Surface, content: bytes) -> None:
-        """A REPLACE would delete its events."""
+        """Updates or adds a surface, with its content. A REPLACE of the surface's row would delete its events."""
         if not await self._db.update(Surface, "id = ?", surface.id, **surface.model_dump(exclude={"id"})):
             await self._db.insert(surface)
         await self._db.rows("REPLACE INTO surface_contents VALUES (?, ?)", surface.id, content)
@@ -52,7 +58,7 @@ class SurfaceQueries(Queries):
         return await self._db.select(SurfaceEvent, where, surface_id, start, version, limit)
 
     async def event_range(self, surface_id: str) -> tuple[int, int]:
-        """The first seq that is kept, and the next."""
+        """Returns the seq of the first event that is kept, and the seq that the next event will get."""
         sql = "SELECT coalesce(min(seq), 0), coalesce(max(seq) + 1, 0) FROM surface_events WHERE surface_id = ?"
         first, end = (await self._db.rows(sql, surface_id))[0]
         return first, end

@@ -7,7 +7,7 @@ _TRASHED = "trashed_at IS NOT NULL AND NOT removing"
 
 
 class TrashQueries(Queries):
-    """Each box is returned under the name that it had before it was removed."""
+    """Queries about the trash. Each box is returned under the name that it had before it was removed."""
 
     async def _select(self, where: str, *values: object) -> list[Box]:
         boxes = await self._db.select(Box, f"{_TRASHED} AND {where}", *values)
@@ -17,7 +17,7 @@ class TrashQueries(Queries):
         return next(iter(await self._select("id = ?", box_id)), None)
 
     async def of(self, user_id: int) -> list[Box]:
-        """The user's boxes in the trash. The one that was removed last comes first."""
+        """Returns the user's boxes in the trash. The one that was removed last comes first."""
         return await self._select("user_id = ? ORDER BY trashed_at DESC, rowid DESC", user_id)
 
     async def ids_with_a_disk(self, user_id: int) -> list[str]:
@@ -25,10 +25,11 @@ class TrashQueries(Queries):
         return await self._db.column(sql, user_id)
 
     async def with_a_machine(self) -> list[Box]:
-        """Those that a daemon had not finished putting away when it ended."""
+        """Returns the boxes in the trash that a daemon had not finished putting away when it ended."""
         return await self._select("state IN ('queued', 'starting', 'running')")
 
     async def there_since(self, moment: float) -> list[Box]:
+        """Returns the boxes that went into the trash at or before that moment."""
         return await self._select("trashed_at <= ?", moment)
 
     async def earliest(self) -> float | None:
@@ -36,14 +37,17 @@ class TrashQueries(Queries):
         return moment
 
     async def put(self, box_id: str, now: float) -> None:
-        """Frees the box's name, revokes its own tokens, and makes its children ordinary boxes."""
+        """Moves a box to the trash. That frees its name, revokes its tokens, and makes its children ordinary boxes."""
         changes = "trashed_at = ?, former_name = name, name = id, wake = 0"
         await self._db.rows(f"UPDATE boxes SET {changes} WHERE id = ?", now, box_id)
         await self._db.update(Box, "parent_id = ?", box_id, parent_id=None)
         await self._db.delete(Token, "box_id = ?", box_id)
 
     async def take_out(self, box_id: str, name: str, now: float) -> Box:
-        """A deadline that has passed meanwhile is cleared, since it would remove the box again at once."""
+        """Restores a box under that name.
+
+        A deadline for deletion that has passed meanwhile is cleared, since it would remove the box again at once.
+        """
         await self._db.update(Box, "id = ? AND delete_at <= ?", box_id, now, delete_at=None)
         (box,) = await self._db.update(Box, "id = ?", box_id, trashed_at=None, former_name="", name=name)
         return box

@@ -1,10 +1,14 @@
-"""What an upgrade has left to do that SQL cannot, because it needs the sealing key. See `fleet/upgrades.py`."""
+"""Queries for the steps of an upgrade that SQL cannot do, because they need the sealing key.
+
+`fleet/upgrades.py` carries those steps out.
+"""
 
 from dataclasses import dataclass
 
 from hopd.store.queries.base import Queries
 
-# Each table, its masked column and its sealed one, how a row finds its box, and which rows may still be sent to a box.
+# Each entry has a table, its masked column, its sealed column, the SQL for a row's box id, and a condition for the rows
+# that may still be sent to a box.
 _TYPED_TEXT = (
     ("tasks", "text", "sealed_text", "box_id", "1"),
     ("attempts", "prompt", "sealed_prompt", "box_id", "1"),
@@ -18,13 +22,15 @@ _TYPED_TEXT = (
 
 @dataclass(frozen=True)
 class UnsealedText:
+    """A masked text that has no sealed original beside it."""
+
     table: str
     sealed_column: str
     rowid: int
     box_id: str
     masked: str
     is_a_list: bool
-    """If so, `masked` is a list of texts as JSON."""
+    """Whether `masked` is a list of texts as JSON, and not one text."""
 
 
 class UpgradeQueries(Queries):
@@ -35,13 +41,14 @@ class UpgradeQueries(Queries):
         await self._db.rows("DELETE FROM pending_upgrades WHERE name = ?", name)
 
     async def unsealed_texts(self, mask_start: str) -> list[UnsealedText]:
-        """Those that have a mask, and no sealed original."""
-        found = []
-        for table, masked, sealed, box_id, is_wanted in _TYPED_TEXT:
+        """Returns the texts that contain a mask, and have no sealed original."""
+        texts = []
+        for table, masked, sealed, box_id_sql, is_wanted in _TYPED_TEXT:
             where = f"{sealed} IS NULL AND instr({masked}, ?) AND {is_wanted}"
-            for row in await self._db.rows(f"SELECT rowid, {box_id}, {masked} FROM {table} WHERE {where}", mask_start):
-                found.append(UnsealedText(table, sealed, row[0], row[1], row[2], is_a_list=masked == "options"))
-        return found
+            sql = f"SELECT rowid, {box_id_sql}, {masked} FROM {table} WHERE {where}"
+            for rowid, box_id, text in await self._db.rows(sql, mask_start):
+                texts.append(UnsealedText(table, sealed, rowid, box_id, text, is_a_list=masked == "options"))
+        return texts
 
     async def seal_text(self, text: UnsealedText, sealed: bytes) -> None:
         await self._db.rows(f"UPDATE {text.table} SET {text.sealed_column} = ? WHERE rowid = ?", sealed, text.rowid)

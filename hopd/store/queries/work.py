@@ -1,4 +1,4 @@
-"""Which boxes are busy. This is the one definition of it."""
+"""Decides which boxes are busy. This is the only definition of being busy."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,7 @@ BUSY_BOXES = """
     UNION ALL SELECT box_id FROM errands WHERE phase != 'finished'
     UNION ALL SELECT box_id FROM spans JOIN sessions ON id = session_id WHERE pending AND NOT paused
 """
-"""A box is busy while it has a run under way, an unfinished delegation, or a turn that is due."""
+"""SQL for the ids of the busy boxes: those with a run under way, an unfinished delegation, or a turn that is due."""
 
 
 class WorkQueries(Queries):
@@ -22,17 +22,20 @@ class WorkQueries(Queries):
         return bool(await self.busy_among([box_id]))
 
     async def is_parked(self, box_id: str) -> bool:
+        """Returns whether the box's task is waiting out a usage limit, and the box has no run under way."""
         others = "SELECT 1 FROM runs WHERE box_id = ?1 AND outcome IS NULL"
         return await self._db.exists(Errand, f"box_id = ?1 AND phase = 'parked' AND NOT EXISTS ({others})", box_id)
 
     async def only_awaits_answers(self, box_id: str) -> bool:
-        """Whether a busy box could sleep: each of its runs is blocked on a question, and no save or check is due."""
+        """Returns whether a busy box could sleep: every run is blocked on a question, and no save or check is due."""
         blocked = "SELECT 1 FROM asks WHERE box_id = ?1 AND run_id = runs.id AND state = 'open' AND blocking"
-        runs = await self._db.column(
+        runs_are_blocked = await self._db.column(
             f"SELECT EXISTS ({blocked}) FROM runs WHERE box_id = ?1 AND outcome IS NULL", box_id
         )
-        step = "SELECT 1 FROM errands WHERE box_id = ? AND phase NOT IN ('running', 'finished')"
-        return bool(runs) and all(runs) and not await self._db.rows(step, box_id)
+        if not runs_are_blocked or not all(runs_are_blocked):
+            return False
+        other_step = "SELECT 1 FROM errands WHERE box_id = ? AND phase NOT IN ('running', 'finished')"
+        return not await self._db.rows(other_step, box_id)
 
     async def busy_or_up(self, user_id: int) -> list[Box]:
         where = f"user_id = ? AND {LISTED} AND (state IN ('starting', 'running') OR id IN ({BUSY_BOXES}))"
