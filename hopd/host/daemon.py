@@ -5,7 +5,8 @@ import os
 import resource
 import signal
 import sys
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from urllib.request import getproxies_environment
 
 import anyio
@@ -32,12 +33,17 @@ from hopd.host.lending import lend_disks
 from hopd.host.listeners import Listeners
 from hopd.host.logs import configure_log
 from hopd.host.preflight import check_can_serve, configured_driver, driver_config
-from hopd.host.serve import WhileServing
 from hopd.host.state import alone_in
 from hopd.settings import Address, Settings, is_unguarded
 from hopd.store.layout import Layout
 
 log = structlog.get_logger()
+
+WhileServing = Callable[[Address, str], AbstractAsyncContextManager[None]]
+"""Makes a context that the daemon enters once it is ready, and leaves when it is told to stop or restart.
+
+The arguments are the address that ssh connects to and the host key's fingerprint.
+"""
 
 
 async def run(settings: Settings, while_serving: WhileServing | None) -> None:

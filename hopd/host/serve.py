@@ -1,13 +1,12 @@
 """hopd serve"""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
 
 from hopd.host.parameters import Configured
-from hopd.settings import Address, Settings
+from hopd.settings import Settings
 
-WhileServing = Callable[[Address, str], AbstractAsyncContextManager[None]]
-"""Entered once the daemon is ready, with the address that ssh connects to and the host key's fingerprint."""
+if TYPE_CHECKING:
+    from hopd.host.daemon import WhileServing
 
 
 async def serve(*, settings: Configured) -> None:
@@ -15,7 +14,8 @@ async def serve(*, settings: Configured) -> None:
     await run_daemon(settings)
 
 
-async def run_daemon(settings: Settings, while_serving: WhileServing | None = None) -> None:
-    from hopd.host import daemon  # It takes seconds to import, which the other commands need not pay.
+async def run_daemon(settings: Settings, while_serving: "WhileServing | None" = None) -> None:
+    # The daemon takes seconds to import, so it is imported here, where `--help` and the other commands never come.
+    from hopd.host import daemon
 
     await daemon.run(settings, while_serving)
