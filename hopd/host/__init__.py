@@ -1,6 +1,6 @@
-"""The operator's `hopd` command. It wires everything together."""
+"""The operator's `hopd` command, which wires all the other packages together."""
 
 import warnings
 
-# Importing asyncssh sets off a page of these, which an operator can do nothing about.
+# Importing asyncssh prints a page of deprecation warnings, which an operator can do nothing about.
 warnings.filterwarnings("ignore", message=".* deprecated", module=r"asyncssh\.")

@@ -1,11 +1,14 @@
-"""A backup's file: a plain tar, which GNU tar writes and reads, since it keeps holes and follows no box's symlink.
+"""Writes and unpacks a backup file, which is a plain tar.
 
-hopd.db, runs/, drives/   as in a state folder
-keys.sealed               the host key and the certificate authority, under the sealing key
-sealing.key               only on request
-boxes/, snapshots/        disks, and no memory: those with unsaved work, or on request all
-images/                   the builds that those disks stand on
-backup.json               last, so that a file which was cut short is known by its lack
+GNU tar does the work, because it keeps the holes in sparse files and follows no symlink that a box has made.
+A backup contains:
+
+    hopd.db, runs/, drives/   laid out as in a state folder
+    keys.sealed               the host key and the certificate authority, encrypted with the sealing key
+    sealing.key               the sealing key, only with --with-key
+    boxes/, snapshots/        the disks that hold unsaved work, or all disks with --disks; never memory
+    images/                   the image builds that those disks are based on
+    backup.json               the manifest, which is written last so that a truncated backup lacks it
 """
 
 import subprocess
@@ -19,47 +22,59 @@ from hopd.store.records import NOBODY
 from hopd.system.confinement import with_dac_override
 from hopd.system.programs import find_program
 
-MANIFEST, KEYS = "backup.json", "keys.sealed"
+MANIFEST = "backup.json"
+KEYS = "keys.sealed"
 KEYS_PLACE = (NOBODY, "", "of the backup")
-_EXACT = ("--numeric-owner", "--xattrs", "--xattrs-include=*", "--force-local")
+"""The place that `keys.sealed` is sealed for. The sealer opens a value only for the same place."""
+_COMMON_FLAGS = ("--numeric-owner", "--xattrs", "--xattrs-include=*", "--force-local")
 _CHANGED_MEANWHILE = 1
+"""The exit status of tar when a file changed while tar was reading it."""
 
 
 class Manifest(BaseModel):
     format: int = 1
     release: str
     disks: list[str]
-    """The ids of the boxes and snapshots whose disks it has."""
+    """The ids of the boxes and snapshots whose disks the backup has."""
 
 
 def append(archive: Path, source: Path, names: Iterable[str], under: str = "") -> list[str]:
-    """Returns what could not be read whole. `under` is a folder of hopd's own naming."""
-    argv = [find_program("tar"), "--append", "--file", str(archive), "--format=posix", "--sparse", *_EXACT]
+    """Adds the named files of `source` to the archive, and returns tar's complaints about those not read whole.
+
+    `under` is the folder of the archive to put them in. It goes into tar's expression unescaped, so it must be a name
+    that hopd chose.
+    """
+    argv = [find_program("tar"), "--append", "--file", str(archive), "--format=posix", "--sparse", *_COMMON_FLAGS]
     argv += [
         "--ignore-failed-read",
         "--warning=no-file-changed",
         "--warning=no-file-removed",
         "--warning=no-file-ignored",
     ]
-    argv += [f"--transform=s,^,{under}/,S"] if under else []
+    if under:
+        argv.append(f"--transform=s,^,{under}/,S")
     argv += ["--directory", str(source), "--null", "--verbatim-files-from", "--files-from=-"]
-    done = subprocess.run(
-        with_dac_override(argv), input="".join(f"{name}\0" for name in names).encode(), capture_output=True, env={}
-    )
-    complaints = done.stderr.decode(errors="replace").splitlines()
-    if done.returncode not in (0, _CHANGED_MEANWHILE):
+    file_list = "".join(f"{name}\0" for name in names).encode()
+    result = subprocess.run(with_dac_override(argv), input=file_list, capture_output=True, env={})
+    complaints = result.stderr.decode(errors="replace").splitlines()
+    if result.returncode not in (0, _CHANGED_MEANWHILE):
         raise HopdError("the backup could not be written", "check its disk", detail="\n".join(complaints[-5:]))
     return [line for line in complaints if "No such file or directory" not in line]
 
 
 def extract(archive: Path, target: Path) -> int:
-    """Returns how many files lay too deep to be made, which is a box's own doing and must spoil nothing else."""
-    argv = [find_program("tar"), "--extract", "--file", str(archive), "--preserve-permissions", *_EXACT]
-    done = subprocess.run([*argv, "--directory", str(target)], capture_output=True, env={})
-    complaints = done.stderr.decode(errors="replace").splitlines()
+    """Unpacks the archive into `target`, and returns how many files were left out because their paths are too long.
+
+    A box can make such paths, so they must not fail the rest of the restore.
+    """
+    argv = [find_program("tar"), "--extract", "--file", str(archive), "--preserve-permissions", *_COMMON_FLAGS]
+    result = subprocess.run([*argv, "--directory", str(target)], capture_output=True, env={})
+    complaints = result.stderr.decode(errors="replace").splitlines()
     too_deep = sum(line.endswith("File name too long") for line in complaints)
-    only_those = too_deep and too_deep == len(complaints) - 1  # The last line says that there were some.
-    if (done.returncode != 0 and not only_those) or not (target / MANIFEST).exists():
+    # The last line of tar's output only says that there were errors.
+    only_long_paths_failed = too_deep > 0 and too_deep == len(complaints) - 1
+    failed = result.returncode != 0 and not only_long_paths_failed
+    if failed or not (target / MANIFEST).exists():
         raise HopdError(
             f"{archive} is not a whole backup, or could not be unpacked",
             "check the file, and the space on this disk; nothing has been restored",

@@ -1,4 +1,4 @@
-"""hopd backup"""
+"""The `hopd backup` command. `archive.py` describes the file that it writes."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from hopd.drivers.nomad import location
 from hopd.host import archive
 from hopd.host.lending import NotLentError, borrow_disk
 from hopd.host.parameters import Configured
-from hopd.host.state import alone_in, existing, operating
+from hopd.host.state import alone_in, audited_flags, existing, operating
 from hopd.store.database import open_database
 from hopd.store.inspection import check_state, copy_database
 from hopd.store.layout import Layout
@@ -30,7 +30,8 @@ from hopd.store.records import Box, Snapshot, State
 from hopd.store.sealing import Sealer, successor_of
 from hopd.system.files import sync
 
-# What of a box's folder is its disk. The rest is memory, which can hold secrets, or is made again at each start.
+# For each driver, the files in a box's folder that make up its disk. The other files are not backed up: they are
+# either memory, which can hold secrets, or are made again at each start.
 _DISK_FILES = {"vm": ("*.qcow2",), "container": ("disk",)}
 
 
@@ -45,17 +46,14 @@ async def backup(
     settings: Configured,
 ) -> None:
     """Save the records, work, transcripts and /wrk. The daemon may be running."""
-    layout, file = existing(settings), file.expanduser().absolute()
+    layout = existing(settings)
+    file = file.expanduser().absolute()
     check_state(layout)
     if successor_of(layout.sealing_key).exists():
         raise RefusedError("a rotation of the key was cut short", "finish it first: hopd rotate-key")
-    if (
-        (file.exists() and not file.is_file())
-        or not file.parent.is_dir()
-        or file.resolve().is_relative_to(layout.root.resolve())
-    ):
+    if not _is_valid_destination(file, layout):
         raise UsageError(f"cannot write a backup as {file}", "name a file in a folder outside the state folder")
-    async with operating(layout, "backup", *["disks=True"] * disks, *["with_key=True"] * with_key, migrate=False):
+    async with operating(layout, "backup", *audited_flags(disks=disks, with_key=with_key), migrate=False):
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
             draft = _Draft(layout, Layout(Path(scratch)))
             draft.add_records(with_key)
@@ -63,40 +61,65 @@ async def backup(
             draft.finish(file)
     for complaint in draft.left_out[:20]:
         sys.stderr.write(rendering.news_text(f"not saved whole: {complaint[-300:]}"))
-    key = "it holds the sealing key, so guard it" if with_key else f"restoring its secrets needs {layout.sealing_key}"
-    print(f"saved {file} ({format_size(file.stat().st_size)}); {key}")
+    advice = (
+        "it holds the sealing key, so guard it" if with_key else f"restoring its secrets needs {layout.sealing_key}"
+    )
+    print(f"saved {file} ({format_size(file.stat().st_size)}); {advice}")
     if draft.failures:
         raise HopdError(
             "the backup lacks some disks", "restart those boxes, and try again", detail="\n".join(draft.failures)
         )
 
 
+def _is_valid_destination(file: Path, layout: Layout) -> bool:
+    """Returns whether `file` is a new or regular file, in an existing folder outside the state folder."""
+    if file.exists() and not file.is_file():
+        return False
+    return file.parent.is_dir() and not file.resolve().is_relative_to(layout.root.resolve())
+
+
 @dataclass
 class _Draft:
+    """A backup that is being written in a scratch folder. `finish` moves it to its destination."""
+
     live: Layout
     scratch: Layout
     disks: list[str] = field(default_factory=list)
+    """The ids of the boxes and snapshots whose disks have been copied, or are recorded as being on a cluster's node."""
     builds: set[tuple[str, str]] = field(default_factory=set)
+    """The image and the build that each of those disks is based on."""
     failures: list[str] = field(default_factory=list)
+    """A message for each disk that the daemon could not lend. Any of these fails the command."""
     left_out: list[str] = field(default_factory=list)
+    """A warning for each file or disk that was not saved whole."""
+
+    @property
+    def _tar(self) -> Path:
+        return self.scratch.root / "draft"
 
     def _add(self, source: Path, names: list[str], under: str = "") -> None:
-        self.left_out += archive.append(self.scratch.root / "draft", source, names, under) if names else []
+        if names:
+            self.left_out += archive.append(self._tar, source, names, under)
 
     def add_records(self, with_key: bool) -> None:
-        """The database comes first, so that every run which it has as ended has its whole transcript."""
-        live, scratch = self.live, self.scratch
+        """Adds the database, the keys, the transcripts and the /wrk folders.
+
+        The database is copied first, so that every run which it records as ended has its whole transcript.
+        """
+        live = self.live
+        scratch = self.scratch
         copy_database(live, scratch.database)
         keys = {path.name: path.read_text() for path in (live.host_key, live.authority) if path.exists()}
         sealed = Sealer(live.sealing_key, create=True).seal(json.dumps(keys).encode(), archive.KEYS_PLACE)
         (scratch.root / archive.KEYS).write_bytes(sealed)
         self._add(scratch.root, [scratch.database.name, archive.KEYS])
-        for record in (*live.root.glob("boxes/*"), *live.root.glob("snapshots/*")):
-            # The disks of a cluster stay on its nodes, where a restored daemon finds them.
-            if location.copy_for_backup(record, scratch.root / (name := record.relative_to(live.root))):
-                self._add(scratch.root, [str(name)])
-                self.disks.append(record.name)
-        # A transcript's mark goes before its lines, which may then run past it but never fall short.
+        for folder in (*live.root.glob("boxes/*"), *live.root.glob("snapshots/*")):
+            # A cluster's disks stay on its nodes, where a restored daemon finds them. Only their location is saved.
+            relative = folder.relative_to(live.root)
+            if location.copy_for_backup(folder, scratch.root / relative):
+                self._add(scratch.root, [str(relative)])
+                self.disks.append(folder.name)
+        # A transcript's mark is copied before its lines, so the lines may run past the mark but never fall short of it.
         pieces = (path for path in live.root.glob("runs/*/*/**/*") if not path.is_dir())
         transcripts = sorted(pieces, key=lambda path: (path.parent, path.name != "mark"))
         files = [
@@ -104,82 +127,112 @@ class _Draft:
             *live.root.glob("runs/*/*.sealed"),
             live.root / "drives",
             *live.root.glob(f"drivers/nomad/{location.JOB_PREFIX}"),
-            *[live.sealing_key] * with_key,
         ]
+        if with_key:
+            files.append(live.sealing_key)
         self._add(live.root, [str(path.relative_to(live.root)) for path in files])
 
     async def add_disks(self, image_dir: Path, *, everything: bool) -> None:
-        """Otherwise only those that hold the only copy of a task's work, with the images that they stand on."""
+        """Adds the disks of boxes and snapshots, with the images that they are based on.
+
+        Without `everything`, it adds only the disks that hold the only copy of a task's work.
+        """
         async with open_database(self.scratch.database) as records:
             store = Store(records)
-            boxes = await (store.boxes.to_back_up() if everything else store.boxes.with_the_only_copy_of_work())
-            snapshots = [it for it in await store.snapshots.ready() if everything or it.has_unsaved_work]
-            images = await store.images.all() if everything else []
+            if everything:
+                boxes = await store.boxes.to_back_up()
+                snapshots = await store.snapshots.ready()
+                images = await store.images.all()
+            else:
+                boxes = await store.boxes.with_the_only_copy_of_work()
+                snapshots = [snapshot for snapshot in await store.snapshots.ready() if snapshot.has_unsaved_work]
+                images = []
         if not everything:
-            # The disks that are listed by now stay on their nodes.
+            # The disks that `add_records` has already listed stay on their nodes.
             boxes = [box for box in boxes if box.id not in self.disks]
             snapshots = [snapshot for snapshot in snapshots if snapshot.id not in self.disks]
             if not (boxes or snapshots):
                 return
+        await self._add_box_disks(boxes)
+        for snapshot in snapshots:
+            if self._note_if_elsewhere(snapshot):
+                continue
+            self._add_disk(snapshot, self.live.snapshot(snapshot.id), "snapshots")
+        self._add_images(image_dir, [image.id for image in images])
+
+    async def _add_box_disks(self, boxes: list[Box]) -> None:
+        """Borrows each disk from the daemon. If no daemon is running, keeps one from starting and reads the disks."""
         async with AsyncExitStack() as stack:
             is_alone = False
             with suppress(UnavailableError):
                 stack.enter_context(alone_in(self.live, ""))
                 is_alone = True
-            for box in (box for box in boxes if self._knows_disk(box)):
+            for box in boxes:
+                if self._note_if_elsewhere(box):
+                    continue
                 if is_alone and box.state in (State.STARTING, State.RUNNING):
                     raise UnavailableError(f"{box.name} may be running with no daemon", "start the daemon first")
+                disk = nullcontext(self.live.box(box.id)) if is_alone else borrow_disk(self.live, box)
                 try:
-                    async with (
-                        nullcontext(self.live.box(box.id)) if is_alone else borrow_disk(self.live, box) as folder
-                    ):
+                    async with disk as folder:
                         if folder:
                             self._add_disk(box, folder, "boxes")
                 except NotLentError as error:  # One box must not cost everyone their backup.
                     self.failures.append(error.message)
-        for snapshot in filter(self._knows_disk, snapshots):
-            self._add_disk(snapshot, self.live.snapshot(snapshot.id), "snapshots")
-        self._add_images(image_dir, [it.id for it in images])
 
-    def _add_images(self, image_dir: Path, users_images: list[str]) -> None:
-        """Without what the container driver has unpacked, which it makes again."""
+    def _add_images(self, image_dir: Path, user_image_ids: list[str]) -> None:
+        """Adds the builds that the saved disks are based on, and the users' images with these ids.
+
+        What the container driver has unpacked is left out, because the driver unpacks it again.
+        """
         folders = set()
-        for name, build in self.builds:
-            if own := UserBuild.parse(build):
-                users_images.append(own.image_id)
-                folders |= {f"{TOOLS}/{own.tools}", f"{TOOLS}/{own.tools}/{own.agent}"}
+        for image, build in self.builds:
+            if user_build := UserBuild.parse(build):
+                user_image_ids.append(user_build.image_id)
+                folders.add(f"{TOOLS}/{user_build.tools}")
+                folders.add(f"{TOOLS}/{user_build.tools}/{user_build.agent}")
             else:
-                link = image_dir / name / build / TOOLS
-                folders |= {f"{name}/{build}", *([f"{TOOLS}/{link.readlink().name}"] if link.is_symlink() else [])}
-        files = (f"{folder}/{name}" for folder in sorted(folders) for name in ("root.ext4", "boot", TOOLS))
-        self._add(image_dir, [it for it in files if (image_dir / it).exists() or it.endswith("ext4")], "images")
-        disks = (path for it in sorted(set(users_images)) for path in self.live.image(it).glob("root.*"))
+                folders.add(f"{image}/{build}")
+                tools_link = image_dir / image / build / TOOLS
+                if tools_link.is_symlink():
+                    folders.add(f"{TOOLS}/{tools_link.readlink().name}")
+        candidates = (f"{folder}/{name}" for folder in sorted(folders) for name in ("root.ext4", "boot", TOOLS))
+        files = [file for file in candidates if (image_dir / file).exists() or file.endswith("ext4")]
+        self._add(image_dir, files, "images")
+        disks = (path for image_id in sorted(set(user_image_ids)) for path in self.live.image(image_id).glob("root.*"))
         self._add(self.live.root, [str(path.relative_to(self.live.root)) for path in disks])
 
-    def _knows_disk(self, owner: Box | Snapshot) -> bool:
-        if owner.id in self.disks:  # It is on a node, which gets its image from the daemon.
+    def _note_if_elsewhere(self, owner: Box | Snapshot) -> bool:
+        """Returns whether the disk stays with a driver whose files cannot be copied, and if so notes it as left out."""
+        if owner.id in self.disks:
+            # The disk is on a cluster's node. The node gets its image from the daemon, so the backup needs that image.
             self.builds.add((owner.image, owner.build))
-        if owner.driver not in _DISK_FILES:
-            self.left_out.append(f"the disk of {owner.name}, which stays with the {owner.driver} driver")
-        return owner.driver in _DISK_FILES
+        if owner.driver in _DISK_FILES:
+            return False
+        self.left_out.append(f"the disk of {owner.name}, which stays with the {owner.driver} driver")
+        return True
 
     def _add_disk(self, owner: Box | Snapshot, folder: Path, kind: str) -> None:
         print(f"copying the disk of {_name_of(owner)}", file=sys.stderr)
         names = [path.name for pattern in _DISK_FILES[owner.driver] for path in folder.glob(pattern)]
         self._add(folder, names, f"{kind}/{owner.id}")
-        if names and all((folder / name).exists() for name in names):  # Or it was removed meanwhile.
+        # If a file is missing, the box or snapshot was removed during the backup.
+        if names and all((folder / name).exists() for name in names):
             self.disks.append(owner.id)
             self.builds.add((owner.image, owner.build))
 
     def finish(self, file: Path) -> None:
+        """Adds the manifest, and moves the complete backup to `file`."""
         manifest = archive.Manifest(release=version("hopd"), disks=self.disks)
         (self.scratch.root / archive.MANIFEST).write_text(manifest.model_dump_json())
         self._add(self.scratch.root, [archive.MANIFEST])
-        sync(draft := self.scratch.root / "draft")
-        os.chmod(draft, 0o600)
-        draft.replace(file)
+        sync(self._tar)
+        os.chmod(self._tar, 0o600)
+        self._tar.replace(file)
         sync(file.parent)
 
 
 def _name_of(owner: Box | Snapshot) -> str:
-    return f"{owner.former_name}, in the trash" if isinstance(owner, Box) and owner.trashed_at else owner.name
+    if isinstance(owner, Box) and owner.trashed_at:
+        return f"{owner.former_name}, in the trash"
+    return owner.name

@@ -1,4 +1,4 @@
-"""hopd catalog"""
+"""The `hopd catalog` commands."""
 
 import sys
 import time
@@ -48,13 +48,15 @@ def build(
     """Build the images whose recipes have changed. Existing boxes keep the builds they have."""
     catalog = catalog_of(settings)
     recipes = [catalog.recipe(name) for name in image or catalog.recipes]
-    if wanted := [recipe for recipe in recipes if force or catalog.state(recipe) != "built"]:
-        check_can_build(wanted, catalog.folder)
+    to_build = [recipe for recipe in recipes if force or catalog.state(recipe) != "built"]
+    if to_build:
+        check_can_build(to_build, catalog.folder)
         try:
             check_sandbox()
         except HopdError as error:  # The images may be for another host, so this does not stop the build.
             sys.stderr.write(rendering.news_text(f"before this host can serve, mend this: {error}"))
-    for recipe in [tools_recipe()] * bool(wanted) + recipes:
+        recipes.insert(0, tools_recipe())
+    for recipe in recipes:
         with _progress(recipe.name) as say:
             mirrors = builder.Mirrors(settings.debian_mirror, settings.conda_mirror)
             if builder.build(catalog, recipe, mirrors, say, force):
@@ -65,7 +67,7 @@ def build(
 
 @contextmanager
 def _progress(name: str) -> Iterator[Callable[[str], None]]:
-    """Prints each step, and repeats a long one so that the build is never silent for long."""
+    """Yields a function that prints a step. A slow step is repeated, so that the build is never silent for long."""
     started = time.monotonic()
     steps: SimpleQueue[str | None] = SimpleQueue()
 
@@ -73,14 +75,16 @@ def _progress(name: str) -> Iterator[Callable[[str], None]]:
         step: str | None = "starting"
         while True:
             try:
-                news = step = steps.get(timeout=_PROGRESS_INTERVAL)
+                step = steps.get(timeout=_PROGRESS_INTERVAL)
+                news = step
             except Empty:
                 news = f"still {step}"
             if news is None:
                 return
             print(f"{name}: {news} [{format_duration(time.monotonic() - started)}]", file=sys.stderr, flush=True)
 
-    (reporter := Thread(target=report)).start()
+    reporter = Thread(target=report)
+    reporter.start()
     try:
         yield steps.put
     finally:

@@ -47,6 +47,7 @@ The arguments are the address that ssh connects to and the host key's fingerprin
 
 
 async def run(settings: Settings, while_serving: WhileServing | None) -> None:
+    """Runs the daemon until a signal stops it. On SIGUSR2 the process executes itself anew, and keeps its sockets."""
     _prepare_process()
     configure_log(settings.log_format)
     listeners = Listeners()
@@ -58,7 +59,9 @@ async def run(settings: Settings, while_serving: WhileServing | None) -> None:
 
 
 async def _run(settings: Settings, listeners: Listeners, while_serving: WhileServing | None) -> signal.Signals:
-    layout, catalog = Layout(settings.state_dir), catalog_of(settings)
+    """Starts every part of the daemon, serves until a signal arrives, and returns that signal."""
+    layout = Layout(settings.state_dir)
+    catalog = catalog_of(settings)
     driver = configured_driver(settings)
     check_can_serve(settings, driver)
     dialer = Dialer(PrivateAllowlist(settings.egress_allow_private), getproxies_environment())
@@ -71,18 +74,18 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
             anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
         )
         stack.enter_context(alone_in(layout, "stop it, or give this one its own --state-dir"))
-        listener, http_listener = map(stack.enter_context, listeners.listen(settings))
-        http = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
-        http_host = f"[{http.public_name}]" if ":" in http.public_name else http.public_name
-        public_url = (settings.public_url or f"http{'s' * bool(tls)}://{http_host}:{http.port}").rstrip("/")
-        address = Address(Address.parse(settings.ssh_listen).host, listener.getsockname()[1])
+        ssh_listener, http_listener = map(stack.enter_context, listeners.listen(settings))
+        http_address = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
+        public_url = _public_url(settings, http_address, has_tls=tls is not None)
+        ssh_address = Address(Address.parse(settings.ssh_listen).host, ssh_listener.getsockname()[1])
         images = [image for recipe in catalog.recipes.values() if (image := catalog.current(recipe))]
         if isinstance(driver, Cluster):
             await stack.enter_async_context(driver.serving())
         readiness = await driver.prepare(images[0] if images else None)
 
-        verifying, limits = without_strict_checks(httpx2.create_ssl_context()), httpx2.Limits(max_connections=None)
-        upstream = await stack.enter_async_context(httpx2.AsyncClient(verify=verifying, limits=limits))
+        upstream_tls = without_strict_checks(httpx2.create_ssl_context())
+        limits = httpx2.Limits(max_connections=None)
+        upstream = await stack.enter_async_context(httpx2.AsyncClient(verify=upstream_tls, limits=limits))
         authority = Authority(layout.authority)
         drivers = describe_drivers(driver_config(settings), settings.driver, readiness)
         config = FleetConfig(
@@ -93,16 +96,18 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
             drivers=drivers,
             authorities=authority.certificate + extra_authorities,
             public_url=public_url,
-            ssh=address,
+            ssh=ssh_address,
             webhook_sender=WebhookSender(dialer, extra_authorities),
         )
         runtime = await stack.enter_async_context(open_fleet(config))
         gateway = Gateway(upstream, settings.model_dump(), settings.state_dir)
         relay = Relay(dialer, authority, extra_authorities)
-        guest_door = GuestDoor(fleet := runtime.fleet, gateway, relay)
+        fleet = runtime.fleet
+        guest_door = GuestDoor(fleet, gateway, relay)
         await runtime.start(guest_door.serve)
         host_key = load_host_key(layout.host_key)
-        guest_door.lead_to(await stack.enter_async_context(serve_ssh(fleet, listener, host_key)))
+        ssh_door = await stack.enter_async_context(serve_ssh(fleet, ssh_listener, host_key))
+        guest_door.lead_to(ssh_door)
         await stack.enter_async_context(serve_http(fleet, http_listener, tls))
 
         await stack.enter_async_context(lend_disks(fleet, layout))
@@ -116,12 +121,13 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
             log.warning("nobody can log in yet; run: hopd user add NAME --key ~/.ssh/id_ed25519.pub --admin")
         log.info(
             "ready",
-            ssh=f"{address.host}:{address.port}",
-            http=f"{http.host}:{http.port}",
+            ssh=f"{ssh_address.host}:{ssh_address.port}",
+            http=f"{http_address.host}:{http_address.port}",
             isolation=readiness.isolation,
             host_key=host_key.get_fingerprint(),
         )
-        async with while_serving(address, host_key.get_fingerprint()) if while_serving else nullcontext():
+        serving = while_serving(ssh_address, host_key.get_fingerprint()) if while_serving else nullcontext()
+        async with serving:
             received = await anext(signals)
         if received != signal.SIGUSR2:
             log.info("stopping", boxes=runtime.running_boxes)
@@ -129,10 +135,20 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
     return received
 
 
+def _public_url(settings: Settings, http_address: Address, *, has_tls: bool) -> str:
+    """Returns the configured public URL, or else one made from the address that the HTTP door listens on."""
+    name = http_address.public_name
+    host = f"[{name}]" if ":" in name else name
+    scheme = "https" if has_tls else "http"
+    url = settings.public_url or f"{scheme}://{host}:{http_address.port}"
+    return url.rstrip("/")
+
+
 def _prepare_process() -> None:
     os.umask(0o077)
-    gc.freeze()  # The modules stay for good, and each full collection would stall the daemon to look through them.
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # The imported modules are never freed, and each full collection would stall the daemon to look through them.
+    gc.freeze()
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     # A core dump would hold secrets.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

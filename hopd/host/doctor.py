@@ -1,4 +1,7 @@
-"""hopd doctor"""
+"""The `hopd doctor` command.
+
+Each check returns a description of what it found, or raises an error whose hint is the fix.
+"""
 
 import filecmp
 import os
@@ -9,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal, TypedDict
 
 import psutil
 from cryptography import x509
@@ -34,18 +38,28 @@ from hopd.system.confinement import OWN_BUBBLEWRAP
 from hopd.system.confinement_check import check_sandbox, copy_bubblewrap
 from hopd.system.programs import find_program
 
-_SOON = 14
+_CERTIFICATE_WARNING_DAYS = 14
+
+
+_Check = Callable[[Settings], Awaitable[str]]
+
+
+class _Finding(TypedDict):
+    check: str
+    verdict: Literal["ok", "caution", "fault"]
+    found: str
+    fix: str
 
 
 class CautionError(HopdError):
-    """hopd works, but not as well as it could."""
+    """A finding that does not fail the command: hopd works, but not as well as it could."""
 
 
 async def doctor(*, json: Json = False, settings: Configured) -> None:
     """Check this host, and give the fix for each fault. It names the isolation in force, and changes nothing."""
-    checks: dict[str, Callable[[Settings], Awaitable[str]]] = {
+    checks: dict[str, _Check] = {
         "programs": _programs,
-        "sandbox": _sandbox,
+        "sandbox": _confinement,
         "build": _build,
         "images": _images,
         "isolation": _isolation,
@@ -58,20 +72,33 @@ async def doctor(*, json: Json = False, settings: Configured) -> None:
     }
     findings = []
     for name, check in checks.items():
-        try:
-            verdict, found, fix = "ok", await check(settings), ""
-        except HopdError as error:
-            verdict, found, fix = "caution" if isinstance(error, CautionError) else "fault", error.message, error.hint
-        except OSError as error:
-            verdict, found, fix = "fault", f"{error.filename}: {error.strerror}", "check the path and its owner"
-        findings.append({"check": name, "verdict": verdict, "found": found, "fix": fix})
+        finding = await _run_check(name, check, settings)
+        findings.append(finding)
         if not json:
-            for label, words in ((f"{verdict:8}{name:11}", found), (f"{'fix: ':>19}", fix))[: 1 + bool(fix)]:
-                print(rendering.wrapped(label, line(words), rendering.USUAL_WIDTH), end="", flush=True)
+            _print_line(f"{finding['verdict']:8}{name:11}", finding["found"])
+            if finding["fix"]:
+                _print_line(f"{'fix: ':>19}", finding["fix"])
     if json:
         sys.stdout.write(rendering.as_json(findings))
-    if faults := sum(it["verdict"] == "fault" for it in findings):
-        raise HopdError(f"{faults} of the checks failed", "apply the fixes, and run hopd doctor again")
+    faults = [finding for finding in findings if finding["verdict"] == "fault"]
+    if faults:
+        raise HopdError(f"{len(faults)} of the checks failed", "apply the fixes, and run hopd doctor again")
+
+
+async def _run_check(name: str, check: _Check, settings: Settings) -> _Finding:
+    try:
+        return _Finding(check=name, verdict="ok", found=await check(settings), fix="")
+    except CautionError as error:
+        return _Finding(check=name, verdict="caution", found=error.message, fix=error.hint)
+    except HopdError as error:
+        return _Finding(check=name, verdict="fault", found=error.message, fix=error.hint)
+    except OSError as error:
+        problem = f"{error.filename}: {error.strerror}"
+        return _Finding(check=name, verdict="fault", found=problem, fix="check the path and its owner")
+
+
+def _print_line(label: str, text: str) -> None:
+    print(rendering.wrapped(label, line(text), rendering.USUAL_WIDTH), end="", flush=True)
 
 
 async def _programs(_: Settings) -> str:
@@ -79,7 +106,7 @@ async def _programs(_: Settings) -> str:
     return ", ".join(preflight.PROGRAMS)
 
 
-async def _sandbox(_: Settings) -> str:
+async def _confinement(_: Settings) -> str:
     check_sandbox()
     if OWN_BUBBLEWRAP.exists() and not filecmp.cmp(OWN_BUBBLEWRAP, find_program("bwrap")):
         raise CautionError(f"{OWN_BUBBLEWRAP} has missed an update of bubblewrap", copy_bubblewrap())
@@ -88,11 +115,11 @@ async def _sandbox(_: Settings) -> str:
 
 async def _build(settings: Settings) -> str:
     catalog = catalog_of(settings)
-    wanted = [recipe for recipe in catalog.recipes.values() if catalog.state(recipe) != "built"]
+    unbuilt = [recipe for recipe in catalog.recipes.values() if catalog.state(recipe) != "built"]
     try:
-        check_can_build(wanted or [catalog.recipe(DEFAULT_IMAGE)], catalog.folder)
+        check_can_build(unbuilt or [catalog.recipe(DEFAULT_IMAGE)], catalog.folder)
     except HopdError as error:
-        if wanted:
+        if unbuilt:
             raise
         raise CautionError(f"this user could not build the images again: {error.message}", error.hint) from None
     return "this host has the programs, keys, namespaces and room that building the images needs"
@@ -101,19 +128,22 @@ async def _build(settings: Settings) -> str:
 async def _images(settings: Settings) -> str:
     catalog = catalog_of(settings)
     states = {name: catalog.state(recipe) for name, recipe in catalog.recipes.items()}
-    found = ", ".join(f"{name} is {state}" for name, state in states.items())
+    summary = ", ".join(f"{name} is {state}" for name, state in states.items())
+    if set(states.values()) == {"not built"}:
+        raise HopdError(summary, "hopd catalog build")
     if set(states.values()) != {"built"}:
-        raise (HopdError if set(states.values()) == {"not built"} else CautionError)(found, "hopd catalog build")
-    return found
+        raise CautionError(summary, "hopd catalog build")
+    return summary
 
 
 async def _isolation(settings: Settings) -> str:
     catalog = catalog_of(settings)
-    image = next(filter(None, map(catalog.current, catalog.recipes.values())), None)
+    current_builds = (catalog.current(recipe) for recipe in catalog.recipes.values())
+    image = next((build for build in current_builds if build), None)
     with tempfile.TemporaryDirectory() as folder:
         driver = preflight.configured_driver(settings, Path(folder))
         driver.check_host()
-        if isinstance(driver, Cluster):  # Preparing it would disturb a daemon that is running.
+        if isinstance(driver, Cluster):  # Preparing a cluster would disturb a daemon that is running.
             return f"{driver.capabilities.isolation}; the daemon tries the cluster when it starts"
         readiness = await driver.prepare(image)
     if readiness.notice:
@@ -122,7 +152,8 @@ async def _isolation(settings: Settings) -> str:
 
 
 async def _state(settings: Settings) -> str:
-    check_state(layout := Layout(settings.state_dir))
+    layout = Layout(settings.state_dir)
+    check_state(layout)
     if not layout.database.exists():
         return f"{layout.root} will be made at the first start"
     check_integrity(layout, layout.database)
@@ -149,12 +180,12 @@ async def _disk(settings: Settings) -> str:
     if not os.access(nearest, os.W_OK):
         raise HopdError(f"this user cannot write to {nearest}", "run as its owner, or choose another --state-dir")
     free = shutil.disk_usage(nearest).free
-    found = (
-        f"{format_size(free)} of disk is free, and the host has {format_size(psutil.virtual_memory().total)} of memory"
-    )
+    memory = psutil.virtual_memory().total
+    summary = f"{format_size(free)} of disk is free, and the host has {format_size(memory)} of memory"
     if free < 2 * RESERVE:
-        raise (HopdError if free < RESERVE else CautionError)(found, "free some space; hopd gc --dry-run may find some")
-    return found
+        error_type = HopdError if free < RESERVE else CautionError
+        raise error_type(summary, "free some space; hopd gc --dry-run may find some")
+    return summary
 
 
 async def _daemon(settings: Settings) -> str:
@@ -167,12 +198,13 @@ async def _daemon(settings: Settings) -> str:
 async def _web(settings: Settings) -> str:
     if preflight.check_tls(settings) and settings.tls_cert:
         end = x509.load_pem_x509_certificate(settings.tls_cert.read_bytes()).not_valid_after_utc
-        if (days := (end - datetime.now(UTC)).days) < _SOON:
-            raise (HopdError if days < 0 else CautionError)(
-                f"the certificate ends on {end:%Y-%m-%d}", "renew it, and send the daemon SIGUSR2"
-            )
+        days_left = (end - datetime.now(UTC)).days
+        if days_left < _CERTIFICATE_WARNING_DAYS:
+            error_type = HopdError if days_left < 0 else CautionError
+            raise error_type(f"the certificate ends on {end:%Y-%m-%d}", "renew it, and send the daemon SIGUSR2")
         return f"TLS, with a certificate until {end:%Y-%m-%d}"
-    if is_unguarded(url := settings.public_url or f"http://{settings.http_listen}"):
+    url = settings.public_url or f"http://{settings.http_listen}"
+    if is_unguarded(url):
         raise CautionError(f"{url} is plain HTTP, where logins can be overheard", "use --tls-cert, or a reverse proxy")
     return url
 

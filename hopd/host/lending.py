@@ -1,6 +1,8 @@
 """How `hopd backup` gets a box's disk from a live daemon, as of one instant.
 
-It sends the box's id on a socket in the state folder, and is told a folder, which stays still until it hangs up.
+The command connects to a socket in the state folder, and sends the box's id. The daemon replies with one line of JSON:
+`{"folder": ...}`, `{"error": ...}`, or `{}` if the box has been removed. The disk in that folder does not change until
+the command says that it is done, or hangs up.
 """
 
 import json
@@ -25,44 +27,47 @@ from hopd.store.records import Box
 if TYPE_CHECKING:
     from hopd.fleet.fleet import Fleet
 
-_GONE = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.IncompleteRead)
+_PEER_GONE = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.IncompleteRead)
 
 
 class NotLentError(HopdError):
-    pass
+    """The daemon could not lend one box's disk."""
 
 
 @asynccontextmanager
 async def lend_disks(fleet: "Fleet", layout: Layout) -> AsyncIterator[None]:
+    """Serves the daemon's side of the socket for as long as the block runs."""
+
     async def accept(listener: SocketListener) -> None:
         while True:
-            tasks.start(partial(_lend, fleet, await listener.accept()))
+            stream = await listener.accept()
+            workers.start(partial(_lend, fleet, stream))
 
-    async with await SocketListener.from_socket(listen_at(layout.control)) as listener, background() as tasks:
-        tasks.start_with_retry(partial(accept, listener))
+    async with await SocketListener.from_socket(listen_at(layout.control)) as listener, background() as workers:
+        workers.start_with_retry(partial(accept, listener))
         yield
     layout.control.unlink(missing_ok=True)
 
 
 async def _lend(fleet: "Fleet", stream: SocketStream) -> None:
-    async def tell(**reply: str) -> None:
-        with suppress(*_GONE):
+    async def reply_and_wait(reply: dict[str, str]) -> None:
+        with suppress(*_PEER_GONE):
             await stream.send(json.dumps(reply).encode() + b"\n")
             await stream.receive()
 
     async with stream:
-        with suppress(*_GONE):
+        with suppress(*_PEER_GONE):
             try:
-                async with fleet.snapshots.lend_disk(OPERATOR, (await stream.receive()).decode()) as folder:
-                    await tell(folder=os.fspath(folder))
+                box_id = (await stream.receive()).decode()
+                async with fleet.snapshots.lend_disk(OPERATOR, box_id) as folder:
+                    await reply_and_wait({"folder": os.fspath(folder)})
             except HopdError as error:
-                await tell(**({} if error.code == "not_found" else {"error": error.message}))
+                await reply_and_wait({} if error.code == "not_found" else {"error": error.message})
 
 
 @asynccontextmanager
 async def borrow_disk(layout: Layout, box: Box) -> AsyncIterator[Path | None]:
-    """None if the box has been removed."""
-    lost = UnavailableError("the daemon went away during the backup", "start it again")
+    """Yields a folder that holds the box's disk, unchanged during the block, or None if the box has been removed."""
     try:
         connection = connect_to(layout.control)
     except OSError:
@@ -75,5 +80,5 @@ async def borrow_disk(layout: Layout, box: Box) -> AsyncIterator[Path | None]:
                 raise NotLentError(f"{box.name} could not be copied: {reply['error']}")
             yield Path(reply["folder"]) if reply else None
             await stream.send(b"done")  # This fails if the daemon has gone, and so has not kept the folder unchanged.
-        except _GONE:
-            raise lost from None
+        except _PEER_GONE:
+            raise UnavailableError("the daemon went away during the backup", "start it again") from None

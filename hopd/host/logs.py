@@ -8,22 +8,22 @@ from contextlib import suppress
 import structlog
 
 
-def configure_log(form: str) -> None:
-    # The fancier formatters of tracebacks print local variables, and so secrets.
-    processors: list[structlog.typing.Processor] = (
-        [
+def configure_log(log_format: str) -> None:
+    # Tracebacks are formatted plainly, because structlog's richer formatters print local variables, and so secrets.
+    processors: list[structlog.typing.Processor]
+    if log_format == "json":
+        processors = [
             structlog.processors.TimeStamper("iso"),
             structlog.processors.format_exc_info,
             structlog.processors.JSONRenderer(sort_keys=True),
         ]
-        if form == "json"
-        else [
+    else:
+        processors = [
             structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
             structlog.dev.ConsoleRenderer(
                 colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, repr_native_str=False
             ),
         ]
-    )
     structlog.configure(
         processors=[structlog.processors.add_log_level, *processors],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
@@ -33,7 +33,7 @@ def configure_log(form: str) -> None:
 
 
 class _Stderr:
-    """A closed terminal or a full disk must not fail the work that was being logged."""
+    """Writes to stderr and ignores errors, so that a closed terminal or a full disk cannot fail the logged work."""
 
     def write(self, text: str) -> None:
         with suppress(OSError):

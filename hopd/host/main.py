@@ -1,4 +1,4 @@
-"""The entry point. Every setting is a flag of every command."""
+"""The entry point of the `hopd` command. Every subcommand accepts every setting as a flag."""
 
 import inspect
 import os
@@ -28,10 +28,9 @@ def settings_help() -> str:
     ]
     for name, field in Settings.model_fields.items():
         default = getattr(defaults, name)
-        lines += [
-            f"  --{name.replace('_', '-')} {'VALUE' if default in (None, ()) else default}",
-            f"      {field.description}",
-        ]
+        shown_value = "VALUE" if default in (None, ()) else default
+        lines.append(f"  --{name.replace('_', '-')} {shown_value}")
+        lines.append(f"      {field.description}")
     return "\n".join(lines)
 
 
@@ -57,25 +56,31 @@ def overview() -> str:
 
 
 def split_settings(words: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """The settings' flags, and the words that are left for the command."""
+    """Returns the settings given on the command line, by name, and the words that are left for the command."""
     flags: dict[str, str] = {}
-    rest, remaining = [], iter(words)
+    rest = []
+    remaining = iter(words)
     for word in remaining:
         flag, equals, value = word.partition("=")
         if flag not in _FLAGS:
             rest.append(word)
             continue
-        value = value if equals else next(remaining, "--")
+        if not equals:
+            value = next(remaining, "--")
         if value.startswith("--"):
             raise UsageError(f"{flag} needs a value", "see hopd serve --help")
         name = _FLAGS[flag]
-        flags[name] = f"{flags[name]},{value}" if name in flags and name == "egress_allow_private" else value
+        if name == "egress_allow_private" and name in flags:  # Repeats of this flag add up. For others, the last wins.
+            flags[name] += f",{value}"
+        else:
+            flags[name] = value
     return flags, rest
 
 
 def run(words: list[str]) -> None:
     flags, rest = split_settings(words)
-    rest = [*rest[1:], "--help"] if rest[:1] == ["help"] else rest
+    if rest[:1] == ["help"]:
+        rest = [*rest[1:], "--help"]
     if rest in ([], ["--help"], ["-h"]):
         print(overview())
         return

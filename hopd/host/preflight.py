@@ -32,7 +32,7 @@ def configured_driver(settings: Settings, folder: Path | None = None) -> Driver:
 
 
 def check_can_serve(settings: Settings, driver: Driver) -> None:
-    """It is quick, and changes nothing."""
+    """Raises an error if the daemon could not start on this host. The checks are quick, and change nothing."""
     driver.check_host()
     check_programs()
     check_sandbox()
@@ -42,7 +42,8 @@ def check_can_serve(settings: Settings, driver: Driver) -> None:
 
 
 def check_programs() -> None:
-    from hopd.doors.ssh.asyncssh_private import check_asyncssh  # Slow to import, which other commands need not pay.
+    # This import is slow, and the commands that run no checks should not wait for it.
+    from hopd.doors.ssh.asyncssh_private import check_asyncssh
 
     for name in PROGRAMS:
         find_program(name)
@@ -58,7 +59,8 @@ def check_files(settings: Settings) -> None:
 
 
 def check_tls(settings: Settings) -> ssl.SSLContext | None:
-    from hopd.doors.web.server import load_tls  # Slow to import, which other commands need not pay.
+    # This import is slow, and the commands that run no checks should not wait for it.
+    from hopd.doors.web.server import load_tls
 
     with settings.blaming("tls_cert", "tls_key"):
         return load_tls(settings)

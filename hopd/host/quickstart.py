@@ -1,4 +1,4 @@
-"""hopd quickstart"""
+"""The `hopd quickstart` command."""
 
 import getpass
 import os
@@ -34,7 +34,7 @@ from hopd.system.programs import find_program
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
 _FIRST_IMAGES = (DEFAULT_IMAGE, "claude-code")
-"""Those that the welcome and the README use. The daemon serves while the others are built."""
+"""The images that the welcome message and the README use. The daemon serves while the others are built."""
 _WELCOME = """
 hopd is ready. In another terminal, with a token from `claude setup-token`:
 
@@ -53,32 +53,48 @@ async def quickstart(
     settings: Configured,
 ) -> None:
     """Build the images, enrol your key, and serve. The key becomes an admin's."""
-    public = key.expanduser() if key else _own_key()
-    keys = read_key_file(str(public))
+    key_file = key.expanduser() if key else _own_key()
+    keys = read_key_file(str(key_file))
     check_can_serve(settings, configured_driver(settings))
     if unbuilt := _unbuilt(settings):
         check_addresses_are_free(settings)
         check_can_build(unbuilt, settings.image_dir)
     async with open_users(settings, "quickstart") as users:
         if await users.with_key(OPERATOR, keys[0].fingerprint) is None:
-            name = re.sub("[^a-z0-9_-]", "-", getpass.getuser().lower()).lstrip("_-")[:40] or "admin"
+            name = _admin_name()
             await users.add(OPERATOR, name, keys, admin=True)
-            print(f"enrolled {public} as the admin {name}", file=sys.stderr)
+            print(f"enrolled {key_file} as the admin {name}", file=sys.stderr)
 
     await anyio.to_thread.run_sync(partial(catalog.build, *_FIRST_IMAGES, settings=settings))
 
-    # ssh looks in the account's home, whatever $HOME says.
-    usual = [Path(pwd.getpwuid(os.getuid()).pw_dir, ".ssh", f"{name}.pub") for name in _DEFAULT_KEYS]
-    ssh = "ssh" if public in usual else f"ssh -i {shlex.quote(str(public.absolute()).removesuffix('.pub'))}"
+    ssh = _ssh_command(key_file)
 
     @asynccontextmanager
     async def welcome(address: Address, fingerprint: str) -> AsyncIterator[None]:
-        control, box = (ssh + address.ssh(login).removeprefix("ssh") for login in ("cli", "fixer:claude-code"))
+        control = ssh + address.ssh("cli").removeprefix("ssh")
+        box = ssh + address.ssh("fixer:claude-code").removeprefix("ssh")
         print(_WELCOME.format(control=control, box=box, fingerprint=fingerprint), flush=True)
-        async with _building_the_rest(settings) if _unbuilt(settings) else nullcontext():
+        building = _building_the_rest(settings) if _unbuilt(settings) else nullcontext()
+        async with building:
             yield
 
     await run_daemon(settings, welcome)
+
+
+def _admin_name() -> str:
+    """Returns the name of the Unix account, made into a valid name for a hopd user."""
+    name = re.sub("[^a-z0-9_-]", "-", getpass.getuser().lower())
+    return name.lstrip("_-")[:40] or "admin"
+
+
+def _ssh_command(key_file: Path) -> str:
+    """Returns "ssh", followed by `-i` and the private key if ssh would not find that key by itself."""
+    # ssh looks in the account's home, whatever $HOME says.
+    home = pwd.getpwuid(os.getuid()).pw_dir
+    if key_file in [Path(home, ".ssh", f"{name}.pub") for name in _DEFAULT_KEYS]:
+        return "ssh"
+    private_key = str(key_file.absolute()).removesuffix(".pub")
+    return f"ssh -i {shlex.quote(private_key)}"
 
 
 def _unbuilt(settings: Settings) -> list[Recipe]:
@@ -88,11 +104,16 @@ def _unbuilt(settings: Settings) -> list[Recipe]:
 
 @asynccontextmanager
 async def _building_the_rest(settings: Settings) -> AsyncIterator[None]:
-    """In a process of its own, which gives way to boxes, and which is interrupted when the daemon ends."""
+    """Builds the remaining images while the block runs, and interrupts the build when the block ends.
+
+    The build is a separate process of low priority, so that it gives way to boxes.
+    """
     names = [recipe.name for recipe in _unbuilt(settings)]
     print(f"Meanwhile, the other images are being built: {', '.join(names)}.", file=sys.stderr, flush=True)
-    given = settings.model_dump(include={"image_dir", "recipes", "debian_mirror", "conda_mirror"}, exclude_none=True)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    build_settings = settings.model_dump(
+        include={"image_dir", "recipes", "debian_mirror", "conda_mirror"}, exclude_none=True
+    )
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in build_settings.items()]
     argv = [find_program("nice"), sys.executable, "-m", "hopd", "catalog", "build", *names, *flags]
     building = await anyio.open_process(argv, stdin=subprocess.DEVNULL, stdout=1, stderr=2, start_new_session=True)
     async with building:
@@ -105,6 +126,7 @@ async def _building_the_rest(settings: Settings) -> AsyncIterator[None]:
 
 
 def _own_key() -> Path:
+    """Returns the path of the user's public key in ~/.ssh. Makes a key pair if there is none."""
     folder = Path.home() / ".ssh"
     for name in _DEFAULT_KEYS:
         if (folder / f"{name}.pub").exists():
@@ -113,8 +135,8 @@ def _own_key() -> Path:
     if private.exists():
         raise HopdError(f"{private} has no public half", f"make it: ssh-keygen -y -f {private} > {private}.pub")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    made = subprocess.run([find_program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", private])
-    if made.returncode != 0:
+    keygen = subprocess.run([find_program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", private])
+    if keygen.returncode != 0:
         raise HopdError("ssh-keygen could not make a key", "make one yourself, and name it with --key")
     print(f"made the key {private}", file=sys.stderr)
     return private.with_suffix(".pub")

@@ -1,4 +1,4 @@
-"""hopd restore"""
+"""The `hopd restore` command."""
 
 import json
 import os
@@ -34,13 +34,16 @@ async def restore(
     settings: Configured,
 ) -> None:
     """Fill an empty state folder from a backup."""
-    layout, file = Layout(settings.state_dir), file.expanduser().absolute()
+    layout = Layout(settings.state_dir)
+    file = file.expanduser().absolute()
     if layout.database.exists():
         raise RefusedError(f"{layout.root} is already in use", "move it away, or name an empty --state-dir")
     if not file.is_file():
         raise UsageError(f"there is no file {file}", "name one that hopd backup made")
     layout.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft, unfinished = Layout(layout.root / "restoring"), layout.root / "restoring.begun"
+    draft = Layout(layout.root / "restoring")
+    # This marker exists while files are being moved in, so that a restore which was cut short can be run again.
+    unfinished = layout.root / "restoring.begun"
     check_owner(layout)
     with alone_in(layout, "stop it first"):
         if not unfinished.exists() and layout.holds_work():
@@ -61,52 +64,71 @@ async def restore(
 
 
 async def _prepare(draft: Layout, key: Path, without_secrets: bool) -> None:
+    """Checks the unpacked backup, and turns it into a state folder that a daemon can start from."""
     manifest = archive.Manifest.model_validate_json((draft.root / archive.MANIFEST).read_bytes())
     if manifest.format > 1:
         raise HopdError(f"that backup is from hopd {manifest.release}, a newer release", "upgrade hopd")
     check_integrity(draft, Path("the backup's database"))
+    _restore_keys(draft, key, without_secrets)
+    async with operating(draft, "restore") as database:
+        kept_ids = await settle_records(database, manifest.disks)
+    for name in ("runs", "boxes", "snapshots"):
+        for folder in draft.root.glob(f"{name}/*"):
+            if folder.name not in kept_ids:
+                await remove_tree(folder)
+    if os.geteuid() == 0:  # The backup may be of a daemon that ran as someone else.
+        await _give_to_confined_user(draft)
+
+
+def _restore_keys(draft: Layout, key: Path, without_secrets: bool) -> None:
+    """Writes out the sealing key, the host key and the certificate authority.
+
+    If the sealing key is missing or wrong and `without_secrets` is set, drops all that it sealed instead.
+    """
     if not draft.sealing_key.exists() and key.expanduser().exists():
         write_atomically(draft.sealing_key, key.expanduser().read_bytes())
     try:
-        keys = Sealer(draft.sealing_key, create=False).open(
-            (draft.root / archive.KEYS).read_bytes(), archive.KEYS_PLACE
-        )
+        sealer = Sealer(draft.sealing_key, create=False)
+        keys = sealer.open((draft.root / archive.KEYS).read_bytes(), archive.KEYS_PLACE)
     except HopdError:
         if not without_secrets:
             raise RefusedError(
                 "the key that this backup was made with is not here", "name it with --key, or use --without-secrets"
             ) from None
-        print(f"dropped {len(drop_unopenable(draft))} secrets, webhooks and diffs; the host key will be a new one")
+        dropped = drop_unopenable(draft)
+        print(f"dropped {len(dropped)} secrets, webhooks and diffs; the host key will be a new one")
     else:
         for path in (draft.host_key, draft.authority):
             if content := json.loads(keys).get(path.name):
                 write_atomically(path, content.encode())
-    async with operating(draft, "restore") as database:
-        kept = await settle_records(database, manifest.disks)
-    for folder in (it for name in ("runs", "boxes", "snapshots") for it in draft.root.glob(f"{name}/*")):
-        if folder.name not in kept:
-            await remove_tree(folder)
-    if os.geteuid() == 0:  # The backup may be of a daemon that ran as someone else.
-        confined = [
-            *draft.root.glob("drives/*"),
-            *draft.root.glob("boxes/*/*.qcow2"),
-            *draft.root.glob("snapshots/*/*.qcow2"),
-        ]
-        for path in confined:
-            await anyio.run_process([find_program("chown"), "-RhP", f"{confined_user()}:{confined_user()}", path])
+
+
+async def _give_to_confined_user(draft: Layout) -> None:
+    """Changes the owner of the files that confined programs use: the /wrk folders and the disks of VMs."""
+    paths = [
+        *draft.root.glob("drives/*"),
+        *draft.root.glob("boxes/*/*.qcow2"),
+        *draft.root.glob("snapshots/*/*.qcow2"),
+    ]
+    for path in paths:
+        await anyio.run_process([find_program("chown"), "-RhP", f"{confined_user()}:{confined_user()}", path])
 
 
 def _install_images(source: Path, image_dir: Path) -> None:
+    """Moves in the builds that `image_dir` lacks. Each has a hidden name until all of it has arrived."""
     for build in source.glob("*/*"):
-        if not (target := image_dir / build.relative_to(source)).exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.rmtree(arriving := target.with_name(f".{target.name}"), ignore_errors=True)
-            Path(shutil.move(build, arriving)).chmod(0o755)
-            arriving.rename(target)
+        target = image_dir / build.relative_to(source)
+        if target.exists():
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        arriving = target.with_name(f".{target.name}")
+        shutil.rmtree(arriving, ignore_errors=True)
+        Path(shutil.move(build, arriving)).chmod(0o755)
+        arriving.rename(target)
 
 
 async def _move_in(draft: Layout, layout: Layout) -> None:
-    """The database goes last, since with it the folder counts as in use."""
+    """Moves the draft into the state folder. The database goes last, because a folder that has one counts as in use."""
     for name in (*WORK, "drivers"):
         await remove_tree(layout.root / name)
         (draft.root / name).rename(layout.root / name)

@@ -1,4 +1,4 @@
-"""hopd serve"""
+"""The `hopd serve` command."""
 
 from typing import TYPE_CHECKING
 

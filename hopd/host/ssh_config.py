@@ -1,4 +1,4 @@
-"""hopd ssh-config"""
+"""The `hopd ssh-config` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +20,9 @@ def ssh_config(
     settings: Configured,
 ) -> None:
     """Print a Host block for ~/.ssh/config."""
-    layout, address, alias = Layout(settings.state_dir), Address.parse(settings.ssh_listen), check_name(alias, "host")
+    layout = Layout(settings.state_dir)
+    address = Address.parse(settings.ssh_listen)
+    alias = check_name(alias, "host")
     layout.create()
     key = load_host_key(layout.host_key)
     known_as = address.public_name if address.port == 22 else f"[{address.public_name}]:{address.port}"
@@ -30,10 +32,11 @@ def ssh_config(
         f"HostName {address.public_name}",
         f"Port {address.port}",
         f"User {CONTROL_LOGIN}",
-        # The first file is the one that ssh writes to, on a client where the second does not exist.
+        # ssh writes new host keys to the first file, which it needs on a client where the second does not exist.
         f"UserKnownHostsFile ~/.ssh/known_hosts {_quoted(layout.known_hosts)}",
-        *([f"IdentityFile {_quoted(identity.expanduser().absolute())}", "IdentitiesOnly yes"] if identity else []),
     ]
+    if identity:
+        lines += [f"IdentityFile {_quoted(identity.expanduser().absolute())}", "IdentitiesOnly yes"]
     print(f"Host {alias}", *lines, sep="\n    ")
 
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from hopd.core.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.audit import Audit
@@ -19,7 +19,10 @@ from hopd.store.schema import MIGRATIONS
 
 @contextmanager
 def alone_in(layout: Layout, hint: str) -> Iterator[None]:
-    """Keeps out a daemon, and whatever else needs there to be none."""
+    """Holds the state folder's lock, which keeps out a daemon and any command that needs the daemon to be stopped.
+
+    If another process has the lock, raises UnavailableError with `hint`.
+    """
     with open(layout.lock, "a+") as lock:
         lock.seek(0)
         try:
@@ -35,30 +38,41 @@ def alone_in(layout: Layout, hint: str) -> Iterator[None]:
 
 
 def existing(settings: Settings) -> Layout:
-    if not (layout := Layout(settings.state_dir)).database.exists():
+    """Returns the layout of the state folder, which must already have a database."""
+    layout = Layout(settings.state_dir)
+    if not layout.database.exists():
         raise NotFoundError(f"there is no state in {layout.root}", "check --state-dir")
     return layout
 
 
 def check_owner(layout: Layout) -> None:
-    """Files that root made there would be closed to the daemon."""
-    if (owner := layout.root.stat().st_uid) != os.geteuid():
+    """Refuses anyone but the state folder's owner, because the daemon could not open files that root made there."""
+    owner = layout.root.stat().st_uid
+    if owner != os.geteuid():
         raise RefusedError(
             f"{layout.root} belongs to another user", f"run this as that user: sudo -u '#{owner}' hopd …"
         )
 
 
+def audited_flags(**flags: bool) -> list[str]:
+    """Returns the flags that are set, as the audit log spells them: `purge=True`."""
+    return [f"{name}=True" for name, is_set in flags.items() if is_set]
+
+
 @asynccontextmanager
 async def operating(layout: Layout, action: str, *subject: str, migrate: bool = True) -> AsyncIterator[Database]:
-    """The block is audited, unless there is no action. Without `migrate`, the state keeps its format."""
+    """Opens the database for an operator's command, and records `action` and `subject` in the audit log.
+
+    Without `migrate`, an existing database keeps its format. Nothing is recorded if that format is an old one, or if
+    `action` is empty.
+    """
     version = format_of(layout)
     steps = MIGRATIONS if migrate or version == 0 else MIGRATIONS[:version]
     layout.create()
     async with open_database(layout.database, steps) as database:
-        audited = action and steps == MIGRATIONS
-        async with (
-            Audit(Store(database), time.time).recording(OPERATOR, "host", action, list(subject))
-            if audited
-            else nullcontext()
-        ):
+        if action and steps == MIGRATIONS:
+            audit = Audit(Store(database), time.time)
+            async with audit.recording(OPERATOR, "host", action, list(subject)):
+                yield database
+        else:
             yield database

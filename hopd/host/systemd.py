@@ -1,4 +1,4 @@
-"""hopd systemd-unit"""
+"""The `hopd systemd-unit` command."""
 
 import sys
 from pathlib import Path
@@ -33,12 +33,17 @@ _NO_CONFINEMENT = "# Containers need root, and would inherit any confinement: su
 
 def systemd_unit(*, settings: Configured) -> None:
     """Print a systemd unit for this installation."""
-    configured_driver(settings)
-    if Path(sys.executable).parts[1] in ("home", "root") and settings.driver != "container":
+    configured_driver(settings)  # This raises an error if the driver cannot be loaded.
+    is_installed_in_a_home = Path(sys.executable).parts[1] in ("home", "root")
+    if is_installed_in_a_home and settings.driver != "container":
         sys.stderr.write("hopd: this unit hides home folders, and hopd is installed in one; install it in /opt/hopd\n")
     program = sys.executable.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
-    user, confinement = ("root", _NO_CONFINEMENT) if settings.driver == "container" else ("hopd", _CONFINEMENT)
+    if settings.driver == "container":
+        user = "root"
+        confinement = _NO_CONFINEMENT
+    else:
+        user = "hopd"
+        confinement = _CONFINEMENT
     command = f'"{program}" -m hopd --driver {settings.driver}'
-    sys.stdout.write(
-        Path(__file__).with_name("hopd.service").read_text().format(user=user, command=command, confinement=confinement)
-    )
+    template = Path(__file__).with_name("hopd.service").read_text()
+    sys.stdout.write(template.format(user=user, command=command, confinement=confinement))

@@ -1,4 +1,4 @@
-"""hopd rotate-key, and hopd gc"""
+"""The `hopd rotate-key` and `hopd gc` commands."""
 
 import sys
 import time
@@ -11,7 +11,7 @@ from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.fleet.base.durations import seconds
 from hopd.host.parameters import Configured
-from hopd.host.state import alone_in, check_owner, existing, operating
+from hopd.host.state import alone_in, audited_flags, check_owner, existing, operating
 from hopd.store import leftovers, rotation
 from hopd.store.queries import Store
 from hopd.system.files import disk_used, remove_tree
@@ -26,10 +26,12 @@ async def rotate_key(
     layout = existing(settings)
     check_owner(layout)
     with alone_in(layout, "stop it first, which suspends its boxes"):
-        for item in rotation.drop_unopenable(layout) if lost else ():
-            sys.stdout.write(rendering.news_text(f"dropped {' '.join(filter(None, item.place[1:]))}"))
+        if lost:
+            for dropped in rotation.drop_unopenable(layout):
+                description = " ".join(part for part in dropped.place[1:] if part)
+                sys.stdout.write(rendering.news_text(f"dropped {description}"))
         count, retired = rotation.rotate_key(layout)
-        async with operating(layout, "rotate-key", *["lost=True"] * lost):
+        async with operating(layout, "rotate-key", *audited_flags(lost=lost)):
             print(f"sealed {count} values under a new {layout.sealing_key}")
             print(f"earlier backups need the old key, {retired}: move it to where you keep them")
 
@@ -45,10 +47,14 @@ async def gc(
     settings: Configured,
 ) -> None:
     """Delete the files that no record needs. The daemon may be running."""
-    layout, age, verb = existing(settings), seconds(archived, "--archived"), "would remove" if dry_run else "removing"
-    async with operating(layout, "" if dry_run else "gc", migrate=False) as database:
+    layout = existing(settings)
+    age = seconds(archived, "--archived")
+    verb = "would remove" if dry_run else "removing"
+    audited_action = "" if dry_run else "gc"
+    async with operating(layout, audited_action, migrate=False) as database:
         folders: list[Path] = await leftovers.orphans(layout, database)
-        folders += await leftovers.unused_builds(settings.image_dir, database) if images else []
+        if images:
+            folders += await leftovers.unused_builds(settings.image_dir, database)
         boxes = await leftovers.archived_before(database, time.time() - age) if age else []
         sizes = await disk_used([*folders, *(layout.runs(box.id) for box in boxes)])
         for folder in folders:
@@ -57,6 +63,9 @@ async def gc(
                 await remove_tree(folder)
         for box in boxes:
             print(f"{verb} the archived box {box.name} ({box.id})")
-            if not dry_run:  # The daemon does it, now or at its next start.
+            if not dry_run:  # This only marks the box. The daemon removes it, at once or at its next start.
                 await Store(database).boxes.set_deletion(box.id, time.time())
-    print(f"{format_size(sum(sizes.values()))} in all" if folders or boxes else "nothing to remove")
+    if folders or boxes:
+        print(f"{format_size(sum(sizes.values()))} in all")
+    else:
+        print("nothing to remove")

@@ -1,4 +1,4 @@
-"""hopd user. These work on the database directly, whether or not the daemon runs."""
+"""The `hopd user` commands. They work on the database directly, whether or not the daemon is running."""
 
 import sys
 import time
@@ -20,7 +20,7 @@ from hopd.fleet.accounts.users import Users
 from hopd.fleet.base.events import Events
 from hopd.fleet.base.names import check_name
 from hopd.host.parameters import Configured, Json
-from hopd.host.state import operating
+from hopd.host.state import audited_flags, operating
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
@@ -30,14 +30,18 @@ app = make_app("user", "Add, list and remove the people who may log in.")
 
 @asynccontextmanager
 async def open_users(settings: Settings, action: str = "", *subject: str) -> AsyncIterator[Users]:
-    async with operating(layout := Layout(settings.state_dir), action, *subject, migrate=bool(action)) as database:
+    """Yields the operations on users. With no `action` to audit, the caller only reads, so nothing is migrated."""
+    layout = Layout(settings.state_dir)
+    async with operating(layout, action, *subject, migrate=bool(action)) as database:
         store = Store(database)
         yield Users(store, Quotas(store, layout), Audit(store, time.time), Events(), time.time)
 
 
 def read_key_file(path: str) -> list[PublicKey]:
+    """Returns the public keys in a file, or on stdin if `path` is "-"."""
+    source = 0 if path == "-" else Path(path).expanduser()
     try:
-        with open(0 if path == "-" else Path(path).expanduser(), "rb") as file:
+        with open(source, "rb") as file:
             return read_public_keys(file.read(LARGEST_FILE + 1))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "give --key a file such as id_ed25519.pub") from None
@@ -55,10 +59,10 @@ async def add(
     """Add a user, or more keys to one."""
     check_name(name, "user")
     keys = read_key_file(key)
-    async with open_users(
-        settings, "user add", name, *["admin=True"] * admin, *(it.fingerprint for it in keys)
-    ) as users:
-        sys.stdout.write(rendering.user_added(await users.add(OPERATOR, name, keys, admin=admin), keys))
+    fingerprints = [public_key.fingerprint for public_key in keys]
+    async with open_users(settings, "user add", name, *audited_flags(admin=admin), *fingerprints) as users:
+        user = await users.add(OPERATOR, name, keys, admin=admin)
+        sys.stdout.write(rendering.user_added(user, keys))
 
 
 @app.command
@@ -83,6 +87,7 @@ async def rm(
     settings: Configured,
 ) -> None:
     """Cut a user off, and stop their agents. Their data is kept until it is purged."""
-    async with open_users(settings, "user rm", name, *["purge=True"] * purge) as users:
+    async with open_users(settings, "user rm", name, *audited_flags(purge=purge)) as users:
         await users.remove(OPERATOR, name, purge=purge)
-        sys.stdout.write(rendering.user_removed(name, purge, await users.describe(OPERATOR)))
+        remaining = await users.describe(OPERATOR)
+        sys.stdout.write(rendering.user_removed(name, purge, remaining))
