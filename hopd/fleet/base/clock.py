@@ -1,4 +1,4 @@
-"""The time of day, which the fleet is handed so that tests can set it. Durations are measured by the event loop."""
+"""The time of day. The fleet is given a clock, so that tests can set it. Durations are measured by the event loop."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import PlainSerializer
 
 Clock = Callable[[], float]
-"""Seconds since 1970, as `time.time` gives them."""
+"""A function that returns the seconds since 1970, as `time.time` does."""
 
 
 def iso_time(moment: float) -> str:
@@ -18,4 +18,7 @@ Moment = Annotated[float, PlainSerializer(iso_time)]
 """A time of day in a view, which JSON shows in ISO 8601."""
 
 LONGEST_WAIT = 30
-"""The event loop's timers stop while the host sleeps, so a wait for a time of day is taken in pieces this long."""
+"""The most seconds to sleep at once when waiting for a time of day.
+
+The event loop's timers stop while the host sleeps, so a longer wait is split up, and reads the clock again each time.
+"""

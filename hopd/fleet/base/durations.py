@@ -9,8 +9,11 @@ def is_never(text: str | None) -> bool:
 
 
 def seconds(text: str | None, option: str) -> float | None:
+    """Returns the duration in seconds, or None if `text` is None or "never". Errors name `option`."""
+    if text is None or is_never(text):
+        return None
     try:
-        length = None if text is None or is_never(text) else parse_duration(text)
+        length = parse_duration(text)
     except ValueError as error:
         raise UsageError(str(error), f"correct {option}") from None
     if length == 0:

@@ -1,4 +1,4 @@
-"""Lets a task wait for a change instead of polling. A topic names what changed, so only its watchers wake."""
+"""Lets an asyncio task wait for a change instead of polling. A topic names what changed, so only its watchers wake."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -14,54 +14,57 @@ class Topic(NamedTuple):
 
     @classmethod
     def rows(cls, table: str, owner: str | int | None = None) -> "Topic":
-        """A write to that table: to any row, or to those of one box's id or one user's."""
+        """Returns the topic for writes to a table. `owner`, a box's id or a user's, narrows it to their rows."""
         return cls(table, owner)
 
     @classmethod
     def box(cls, box_id: str) -> "Topic":
-        """A write to any record of the box."""
+        """Returns the topic for writes to any record of the box."""
         return cls("box", box_id)
 
     @classmethod
     def user(cls, user_id: int) -> "Topic":
-        """A write to any record of the user, or of one of their boxes."""
+        """Returns the topic for writes to any record of the user, or of one of their boxes."""
         return cls("user", user_id)
 
     @classmethod
     def schedule(cls, box_id: str | None = None) -> "Topic":
-        """A change of a box's state or deadlines, or its being marked to wake or to be removed."""
+        """Returns the topic for when a box's state or deadlines change, or it is marked to wake or to be removed."""
         return cls(changes.SCHEDULE, box_id)
 
     @classmethod
     def machine(cls, box_id: str) -> "Topic":
-        """The box's machine starting, getting a link or ending."""
+        """Returns the topic for when the box's machine starts, gets a link or ends."""
         return cls("machine", box_id)
 
     @classmethod
     def run(cls, run_id: str) -> "Topic":
-        """The run being launched, printing something or ending."""
+        """Returns the topic for when the run is launched, prints something or ends."""
         return cls("run", run_id)
 
     @classmethod
     def output(cls, box_id: str) -> "Topic":
-        """Any run of the box printing something."""
+        """Returns the topic for when any run of the box prints something."""
         return cls("output", box_id)
 
     @classmethod
     def credentials(cls, user_id: int | None = None) -> list["Topic"]:
-        """Whatever may have revoked a credential of the user, or of anyone."""
+        """Returns the topics for all writes that can revoke a credential of the user, or of anyone if None."""
         return [cls.rows(table, user_id) for table in ("users", "keys", "tokens", "logins")]
 
 
 NODES = Topic("nodes")
-"""A cluster's node being lost, or coming back."""
+"""The topic for when a cluster's node is lost, or comes back."""
 
 
 class Watch(asyncio.Event):
-    """Set at the next change to any of its topics."""
+    """An event that is set at the next change to any of its topics."""
 
     lists: "list[WeakKeyDictionary[Watch, None]]"
-    """Its topics' lists of watches. Nothing else keeps them alive, so a topic that nobody watches takes no memory."""
+    """The list of watches for each of its topics.
+
+    These are the only strong references to those lists, so a topic that nobody watches takes no memory.
+    """
 
 
 class Events:
@@ -69,7 +72,10 @@ class Events:
         self._watches: WeakValueDictionary[Topic, WeakKeyDictionary[Watch, None]] = WeakValueDictionary()
 
     def watch(self, *topics: Topic) -> Watch:
-        """Call this before reading what the topics are about, so that no change can come between unseen."""
+        """Returns an event that is set at the next change to any of the topics.
+
+        Call this before reading the state that the topics cover, so that a change just after the read is not missed.
+        """
         watch = Watch()
         watch.lists = [self._watches.setdefault(topic, WeakKeyDictionary()) for topic in topics]
         for watches in watch.lists:
@@ -90,6 +96,7 @@ class Events:
                 watch.set()
 
     def publish_writes(self, writes: Iterable[changes.Change]) -> None:
+        """Publishes each write to the store under the topics of its table, its box and its user."""
         for table, box_id, user_id in writes:
             self.publish(Topic.rows(table))
             if box_id is not None:
@@ -98,5 +105,5 @@ class Events:
                 self.publish(Topic.rows(table, user_id), Topic.user(user_id))
 
     def publish_everything(self) -> None:
-        """For a write by another process, since SQLite does not say what that changed."""
+        """Wakes every watcher. This follows a write by another process, since SQLite does not say what that changed."""
         self.publish(*self._watches)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def box_key(box: Box) -> Hashable:
-    """By name rather than id, so that the lock also covers making the box."""
+    """Returns the key of the box's lock. It has the name, not the id, so that the lock also covers making the box."""
     return box.user_id, box.name
 
 
@@ -26,7 +26,10 @@ class Locks:
         return self._locks.setdefault(key, anyio.Lock(fast_acquire=True))
 
     async def run_locked(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
-        """The work goes on to its end even if the caller is cancelled, as when its client disconnects."""
+        """Runs `work` while holding the key's lock.
+
+        The work goes on to its end even if the caller is cancelled, as when its client disconnects.
+        """
 
         async def locked() -> T:
             async with self.lock(key):

@@ -27,7 +27,7 @@ SIZES = {"small": Size(1, 1024), "medium": Size(2, 2048), "large": Size(4, 8192)
 
 @dataclass(frozen=True)
 class Login:
-    """NAME[.WORKSPACE][:IMAGE[:SIZE]]. What is None was not said."""
+    """The parts of an SSH user name of the form NAME[.WORKSPACE][:IMAGE[:SIZE]]. A part that was left out is None."""
 
     name: str
     workspace: str | None = None
@@ -36,7 +36,7 @@ class Login:
 
 
 def new_box_id() -> str:
-    """No name starts with an underscore."""
+    """Returns a random id. It starts with an underscore, which no name does, so the two cannot be confused."""
     return f"_{secrets.token_hex(6)}"
 
 
@@ -45,6 +45,7 @@ def is_box_id(text: str) -> bool:
 
 
 def check_name(text: str, what: str) -> str:
+    """Returns the name in lower case, or raises an error if it is not valid. `what` is the kind of thing named."""
     if not _NAME.fullmatch(text):
         raise UsageError(
             f"{text[:60]!r} is not a valid {what} name",
@@ -67,19 +68,23 @@ def check_size(text: str) -> str:
 
 
 def spell_login(name: str, workspace: str | None, image: str | None, size: str | None) -> Login:
-    """From separate options."""
+    """Checks the parts of a login that were given as separate options, and returns them as a Login."""
     checked_workspace = None if workspace is None else check_name(workspace, "workspace")
     return Login(
-        check_box_name(name), checked_workspace, image and image.lower(), None if size is None else check_size(size)
+        name=check_box_name(name),
+        workspace=checked_workspace,
+        image=None if image is None else image.lower(),
+        size=None if size is None else check_size(size),
     )
 
 
 def parse_login(text: str) -> Login:
-    place, *rest = re.split("[:+]", text)
+    name_and_workspace, *rest = re.split("[:+]", text)
     if len(rest) > 2:
         raise UsageError(f"the login {text[:100]!r} has too many parts", "write NAME[.WORKSPACE][:IMAGE[:SIZE]]")
-    name, dot, workspace = place.partition(".")
-    image, size = [*rest, "", ""][:2]
+    name, dot, workspace = name_and_workspace.partition(".")
+    image = rest[0] if rest else ""
+    size = rest[1] if len(rest) == 2 else ""
     return Login(
         name=name if is_box_id(name) else check_box_name(name),
         workspace=check_name(workspace, "workspace") if dot else None,
