@@ -15,7 +15,8 @@ from hopd.store.queries import Store
 from hopd.store.records import Box, Token
 
 MAX_TOKENS = 200
-PREFIX, E2B_PREFIX = "hopd_", "e2b_"
+PREFIX = "hopd_"
+E2B_PREFIX = "e2b_"
 
 
 def digest(value: str) -> str:
@@ -25,7 +26,7 @@ def digest(value: str) -> str:
 @dataclass(frozen=True)
 class TokenLimits:
     workspace: str | None = None
-    """With labels and no workspace, it is the default one."""
+    """The workspace that the token is limited to. With labels and no workspace, the default workspace applies."""
     labels: dict[str, str] = field(default_factory=dict)
     read_only: bool = False
     ttl: float | None = None
@@ -34,11 +35,19 @@ class TokenLimits:
 _NO_LIMITS = TokenLimits()
 
 
+def _workspace_of(limits: TokenLimits) -> str | None:
+    if limits.workspace is not None:
+        return check_name(limits.workspace, "workspace")
+    return DEFAULT_WORKSPACE if limits.labels else None
+
+
 async def delete_expired_forever(store: Store, events: Events, clock: Clock) -> None:
-    """Deleting a token also ends the requests that it has under way."""
+    """Deletes each token when it expires, which also ends the requests that are under way with that token."""
     while True:
-        changed, soonest = events.watch(Topic.rows("tokens")), await store.tokens.next_expiry()
-        with anyio.move_on_after(soonest and min(soonest - clock(), LONGEST_WAIT)):
+        changed = events.watch(Topic.rows("tokens"))
+        soonest = await store.tokens.next_expiry()
+        timeout = None if soonest is None else min(soonest - clock(), LONGEST_WAIT)
+        with anyio.move_on_after(timeout):
             await changed.wait()
         if soonest and soonest <= clock():
             await store.tokens.delete_expired(clock())
@@ -63,26 +72,27 @@ class ApiTokens(Operations):
         *,
         for_e2b: bool = False,
     ) -> str:
-        """Returns the token's value, which cannot be had again. With a box, it is an `attach` token for that one."""
+        """Makes a token, and returns its value, which cannot be read again. With `box`, makes an `attach` token."""
         # Some releases of E2B's SDKs refuse a key of any other form.
         value = E2B_PREFIX + secrets.token_hex(20) if for_e2b else PREFIX + secrets.token_urlsafe(32)
-        name, workspace = check_name(name, "token"), DEFAULT_WORKSPACE if limits.labels else None
+        name = check_name(name, "token")
         async with self._store.transaction():
             names = [token.name for token in await self.all(who)]
-            if name in names or len(names) >= MAX_TOKENS:
-                problem = f"there is already a token {name}" if name in names else f"you have {MAX_TOKENS} tokens"
-                raise RefusedError(problem, "remove one with token rm")
+            if name in names:
+                raise RefusedError(f"there is already a token {name}", "remove one with token rm")
+            if len(names) >= MAX_TOKENS:
+                raise RefusedError(f"you have {MAX_TOKENS} tokens", "remove one with token rm")
             token = Token(
                 digest=digest(value),
                 user_id=who.user_id,
                 name=name,
-                box_id=box and box.id,
+                box_id=box.id if box else None,
                 fingerprint=who.key,
                 created_at=self._clock(),
-                workspace=workspace if limits.workspace is None else check_name(limits.workspace, "workspace"),
+                workspace=_workspace_of(limits),
                 labels=limits.labels,
                 read_only=limits.read_only,
-                expires_at=limits.ttl and self._clock() + limits.ttl,
+                expires_at=self._clock() + limits.ttl if limits.ttl else None,
             )
             await self._store.tokens.add(token)
         return value

@@ -32,15 +32,16 @@ class Authenticator:
         return Principal.of_user(user, fingerprint) if user else None
 
     async def again(self, who: Principal) -> Principal:
-        """Looks up a key's holder afresh, since a connection can outlast its key or its user."""
+        """Looks the principal up afresh, since a connection can outlast its key or its user."""
         if who.scope.parent_id:
             return await self.as_parent(who.scope.parent_id)
-        if (current := await self.with_key(who.key or "")) and current.user_id == who.user_id:
+        current = await self.with_key(who.key or "")
+        if current and current.user_id == who.user_id:
             return current
         raise RefusedError("this key no longer belongs to a user", "ask the daemon's operator")
 
     async def as_parent(self, box_id: str) -> Principal:
-        """For what has come over that box's link."""
+        """Returns the principal with which a box manages its children, for a login that came over that box's link."""
         box = await self._store.boxes.get(box_id)
         user = await self._store.users.get(box.user_id) if box and box.spawn else None
         if box is None or user is None or user.removed_at is not None:
@@ -50,7 +51,7 @@ class Authenticator:
         return Principal.of_parent(user, box)
 
     async def valid_keys(self) -> set[tuple[str, int]]:
-        """The fingerprint of each key that may log in, with its user's id."""
+        """Returns the fingerprint of each key that may log in, with its user's id."""
         return await self._store.keys.holders()
 
     def changes(self, user_id: int | None = None, pause: float = 0) -> AsyncIterator[None]:
@@ -68,17 +69,18 @@ class Authenticator:
         return Principal.of_token(user, token) if user else None
 
     async def with_link(self, link: str) -> Principal:
-        """This does not use the link up, since a chat program may fetch it for a preview."""
+        """Returns whose login link this is. The link stays valid, since a chat program may fetch it for a preview."""
         if who := await self._with_login(digest(link), "link"):
             return who
         raise RefusedError("this link has been used, or has expired", NextCommand("get a new one with:", "login"))
 
     async def redeem_link(self, link: str) -> tuple[Principal, str]:
-        """Also returns the value of the cookie that replaces it."""
+        """Uses up a login link. Returns its principal, and the value of the cookie that replaces the link."""
         async with self._store.transaction():
             who = await self.with_link(link)
             await self._store.logins.delete(digest(link))
-            return who, await self._logins.issue(who, "cookie")
+            cookie = await self._logins.issue(who, "cookie")
+            return who, cookie
 
     async def with_cookie(self, cookie: str) -> Principal | None:
         return await self._with_login(digest(cookie), "cookie")
@@ -91,10 +93,14 @@ class Authenticator:
         return await self.with_key(login.fingerprint) if login else None
 
     def make_pass(self, cookie: str, label: str, life: float) -> str:
-        """A pass stands for a login at one app's host, where the login's cookie must never go. It is not stored."""
+        """Returns a pass for the app with this label, valid for `life` seconds.
+
+        A pass stands for a dashboard login at one app's host, where the login's cookie must never go. It is not stored.
+        """
         return self._seal_pass(digest(cookie), label, life)
 
     def extend_pass(self, value: str, label: str) -> str:
+        """Returns a new pass for the same login and app, which lasts as long as a cookie does."""
         return self._seal_pass(self._open_pass(value, label), label, COOKIE_LIFE)
 
     async def with_pass(self, value: str, label: str) -> Principal | None:
@@ -105,8 +111,10 @@ class Authenticator:
         return base64.urlsafe_b64encode(sealed).decode().rstrip("=")
 
     def _open_pass(self, value: str, label: str) -> str:
+        """Returns the digest of the cookie that the pass stands for, or "" if the pass is invalid or has expired."""
         with suppress(HopdError, ValueError):
-            hashed, end = self._sealer.open(base64.urlsafe_b64decode(f"{value}=="), (NOBODY, label, "pass")).split()
-            if float(end) > self._clock():
+            sealed = base64.urlsafe_b64decode(f"{value}==")
+            hashed, expires_at = self._sealer.open(sealed, (NOBODY, label, "pass")).split()
+            if float(expires_at) > self._clock():
                 return hashed.decode()
         return ""

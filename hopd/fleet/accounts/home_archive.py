@@ -14,12 +14,15 @@ from dataclasses import dataclass
 
 from box_guest.protocol.text import decode
 from hopd.core.errors import RefusedError, UsageError
-from hopd.egress.providers import AGENT_CREDENTIALS, MODEL_CREDENTIALS
+from hopd.egress.providers import MODEL_CREDENTIALS
 
 MAX_SIZE = 32 * 1024 * 1024
-"""Of the tar, and of its contents."""
+"""The most bytes that the tar may have as it is sent, and also the most that its files may add up to."""
 MAX_ENTRIES = 20_000
+_MAX_UNPACKED = MAX_SIZE + MAX_ENTRIES * 2048
+"""The most bytes of the decompressed tar: its files, and an allowance for each entry's headers and padding."""
 _EXAMPLE = "tar -C ~ -ch .claude/skills .gitconfig | ssh cli@HOST home set"
+_FOLLOW_LINKS = "give tar -h, which packs what links lead to"
 _CREDENTIAL_FILES = (".credentials.json", ".codex/auth.json")
 _CREDENTIAL_FIELDS = ("primaryApiKey", "claudeAiOauth", *MODEL_CREDENTIALS)
 _CREDENTIAL = re.compile(rb"sk-(ant-[a-z]{3}\d\d|proj|svcacct)-[\w-]{60}")
@@ -33,17 +36,20 @@ class HomeArchive:
     """A gzipped tar."""
     files: list[str]
     size: int
+    """The total size of the files, in bytes."""
 
 
 class _Bounded(io.RawIOBase):
     """Stops a small archive that unpacks into a huge header, which `tarfile` would read whole."""
 
     def __init__(self, source: io.BufferedIOBase) -> None:
-        self._source, self.size = source, 0
+        self._source = source
+        self.bytes_read = 0
 
     def read(self, size: int = -1) -> bytes:
-        self.size += len(data := self._source.read(size))
-        if self.size > MAX_SIZE + MAX_ENTRIES * 2048:
+        data = self._source.read(size)
+        self.bytes_read += len(data)
+        if self.bytes_read > _MAX_UNPACKED:
             raise too_large()
         return data
 
@@ -56,85 +62,111 @@ def too_large() -> UsageError:
 
 
 def read_home_archive(data: bytes, credentials: Iterable[bytes]) -> HomeArchive:
-    """`credentials` are the values of the user's own, which no file may hold."""
+    """Checks a user's tar, and packs it anew.
+
+    `credentials` are the values of the user's own agent credentials, which no file may hold.
+    """
     if len(data) > MAX_SIZE:
         raise too_large()
-    packed, entries, size, known = io.BytesIO(), dict[str, tarfile.TarInfo](), 0, list(credentials)
+    known_values = list(credentials)
+    packed = io.BytesIO()
+    entries: dict[str, tarfile.TarInfo] = {}
+    size = 0
     try:
         with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=3) as target:
             for entry, content in _entries(data):
                 _check_place(entry, entries)
-                _check_for_credentials(entry.name, content, known)
-                entries[entry.name], size = entry, size + entry.size
+                _check_for_credentials(entry.name, content, known_values)
+                entries[entry.name] = entry
+                size += entry.size
                 target.addfile(entry, io.BytesIO(content))
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, RecursionError):
         raise UsageError("stdin is not a whole tar, plain or packed with gzip, bzip2 or xz", _EXAMPLE) from None
-    if not (files := sorted(name for name, entry in entries.items() if not entry.isdir())):
+    files = sorted(name for name, entry in entries.items() if not entry.isdir())
+    if not files:
         raise UsageError("the tar has no files", _EXAMPLE)
     return HomeArchive(packed.getvalue(), files, size)
 
 
 def _entries(data: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
-    size, stream = 0, _Bounded(_unpacked(data))
+    """Yields a new header for each entry of the tar that is worth keeping, with the entry's content."""
+    size = 0
+    stream = _Bounded(_unpacked(data))
     with tarfile.open(fileobj=stream, mode="r|") as source:
         for count, member in enumerate(source):
-            if count >= MAX_ENTRIES or (size := size + member.size) > MAX_SIZE:
+            size += member.size
+            if count >= MAX_ENTRIES or size > MAX_SIZE:
                 raise too_large()
             name = posixpath.normpath(member.name)
             if name == "." or _MACOS_LITTER.fullmatch(name):
                 continue
             if not (member.isfile() or member.isdir() or member.issym() or member.islnk()):
                 raise UsageError(f"{name!r:.200} is a device or a pipe", "leave it out")
-            content = file.read() if member.isfile() and (file := source.extractfile(member)) else b""
-            entry = tarfile.TarInfo(name)
-            entry.type = tarfile.REGTYPE if member.isfile() else member.type
-            entry.linkname = posixpath.normpath(member.linkname) if member.linkname else ""
-            entry.size, entry.mode = len(content), member.mode & 0o755 | (0o700 if member.isdir() else 0o600)
-            yield entry, content
+            file = source.extractfile(member) if member.isfile() else None
+            content = file.read() if file else b""
+            yield _new_header(member, name, len(content)), content
         # `tarfile` takes an archive that was cut off between two files for a whole one.
-        if stream.size < source.offset + tarfile.BLOCKSIZE:
+        if stream.bytes_read < source.offset + tarfile.BLOCKSIZE:
             raise EOFError
 
 
+def _new_header(member: tarfile.TarInfo, name: str, size: int) -> tarfile.TarInfo:
+    """Returns a header without the member's owner and times, and with a mode that lets the owner alone write."""
+    entry = tarfile.TarInfo(name)
+    entry.type = tarfile.REGTYPE if member.isfile() else member.type
+    entry.linkname = posixpath.normpath(member.linkname) if member.linkname else ""
+    entry.size = size
+    owners_rights = 0o700 if member.isdir() else 0o600
+    entry.mode = (member.mode & 0o755) | owners_rights
+    return entry
+
+
 def _unpacked(data: bytes) -> io.BufferedIOBase:
-    """`tarfile` could do this, but then nothing could count the bytes that come out."""
+    """Returns a stream of the decompressed tar. If `tarfile` did this, nothing could count the bytes that come out."""
     source: io.BufferedIOBase = io.BytesIO(data)
-    for start, module in ((b"\x1f\x8b", gzip), (b"BZh", bz2), (b"\xfd7zXZ", lzma)):
-        if data.startswith(start):
+    for magic, module in ((b"\x1f\x8b", gzip), (b"BZh", bz2), (b"\xfd7zXZ", lzma)):
+        if data.startswith(magic):
             source = module.open(source)
     return source
 
 
 def _check_place(entry: tarfile.TarInfo, earlier: dict[str, tarfile.TarInfo]) -> None:
-    name, shown = entry.name, f"{entry.name!r:.200}"
+    """Refuses an entry whose path or link would not land where it should, below the home folder."""
+    name = entry.name
+    shown = f"{name!r:.200}"
     if name.startswith(("/", "../")) or name == ".." or len(name) > 1024 or not name.isprintable():
         raise UsageError(f"{shown} is not a plain path below the home folder", _EXAMPLE)
     if re.match(r"(home|Users)/[^/]+/\.|root/\.", name):
         raise UsageError(f"{shown} has the home folder's own path in front", _EXAMPLE)
     steps = name.split("/")
-    for above in ("/".join(steps[:depth]) for depth in range(1, len(steps))):
-        if above in earlier and not earlier[above].isdir():
-            raise UsageError(f"{shown} is below a file or a link", "give tar -h, which packs what links lead to")
+    for depth in range(1, len(steps)):
+        ancestor = "/".join(steps[:depth])
+        if ancestor in earlier and not earlier[ancestor].isdir():
+            raise UsageError(f"{shown} is below a file or a link", _FOLLOW_LINKS)
     leads_to = posixpath.normpath(posixpath.join(posixpath.dirname(name), entry.linkname))
-    if (entry.issym() and leads_to.startswith(("/", ".."))) or (entry.islnk() and entry.linkname not in earlier):
-        raise UsageError(f"{shown} is a link that leads out of the home", "give tar -h, which packs what links lead to")
+    is_symlink_out = entry.issym() and leads_to.startswith(("/", ".."))
+    is_hard_link_out = entry.islnk() and entry.linkname not in earlier
+    if is_symlink_out or is_hard_link_out:
+        raise UsageError(f"{shown} is a link that leads out of the home", _FOLLOW_LINKS)
 
 
-def _check_for_credentials(name: str, content: bytes, known: list[bytes]) -> None:
-    is_a_login = f"/{name}".endswith(tuple(f"/{it}" for it in _CREDENTIAL_FILES))
+def _check_for_credentials(name: str, content: bytes, known_values: list[bytes]) -> None:
+    is_a_login_file = any(f"/{name}".endswith(f"/{file}") for file in _CREDENTIAL_FILES)
     if (
-        is_a_login
+        is_a_login_file
         or _CREDENTIAL.search(content)
-        or any(value in content for value in known)
+        or any(value in content for value in known_values)
         or (_AGENT_SETTINGS.fullmatch(name) and _names_a_credential(name, content))
     ):
+        secret_name = "OPENAI_API_KEY" if "codex" in name else "CLAUDE_CODE_OAUTH_TOKEN"
         raise RefusedError(
             f"{name!r:.200} holds an agent's credential, which must stay out of boxes",
-            f"leave it out, and store the credential with secret set {AGENT_CREDENTIALS[-1 if 'codex' in name else 1]}",
+            f"leave it out, and store the credential with secret set {secret_name}",
         )
 
 
 def _names_a_credential(name: str, content: bytes) -> bool:
+    """Returns whether one of Claude Code's settings files sets a credential, at its top level or under `env`."""
     try:
         settings = json.loads(decode(content).strip() or "{}")
         fields = {**settings, **settings.get("env", {})}

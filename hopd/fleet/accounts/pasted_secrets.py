@@ -8,23 +8,36 @@ from hopd.egress.providers import AGENT_CREDENTIALS, PROVIDERS, WITHHELD
 
 MAX_VALUE = 64 * 1024
 _ASSIGNMENT = re.compile(
-    r"""\s*(?:export\s+|set\s+|\$env:)?([A-Za-z_]\w*)\s*=\s*(["'])?((?(2)(?:(?!\2).)+|\S+?))(?(2)\2);?\s*""", re.ASCII
+    r"""
+    \s* (?: export\s+ | set\s+ | \$env: )?
+    (?P<name> [A-Za-z_]\w* ) \s* = \s*
+    (?P<quote> ["'] )?
+    (?P<value> (?(quote) (?: (?!(?P=quote)) . )+ | \S+? ) )  # Only a quoted value may hold spaces.
+    (?(quote) (?P=quote) )
+    ;? \s*
+    """,
+    re.ASCII | re.VERBOSE,
 )
-"""Its groups are the name, the quote if there is one, and the value. Only a quoted value may hold spaces."""
+"""Matches NAME=VALUE as it is written for a Unix shell, cmd or PowerShell."""
 _HEADER = re.compile(r"\s*(?:(?:authorization|x-api-key)\s*:\s*)?(?:bearer\s+)?", re.IGNORECASE)
-_LOOKS_LIKE_AN_AGENTS = re.compile(r"(ANTHROPIC|CLAUDE|OPENAI|CODEX)\w*_(KEY|TOKEN)", re.IGNORECASE)
-_KINDS = {b"sk-ant-oat": "CLAUDE_CODE_OAUTH_TOKEN", b"sk-ant-api": "ANTHROPIC_API_KEY", b"sk-proj-": "OPENAI_API_KEY"}
+"""Matches what comes before the token in an HTTP header."""
+_AGENT_CREDENTIAL_NAME = re.compile(r"(ANTHROPIC|CLAUDE|OPENAI|CODEX)\w*_(KEY|TOKEN)", re.IGNORECASE)
+_NAME_BY_PREFIX = {
+    b"sk-ant-oat": "CLAUDE_CODE_OAUTH_TOKEN",
+    b"sk-ant-api": "ANTHROPIC_API_KEY",
+    b"sk-proj-": "OPENAI_API_KEY",
+}
 
 
 def clean_value(name: str, value: bytes) -> bytes:
+    """Returns the value to store for what was pasted.
+
+    An agent's credential loses all that is not the token. Any other secret loses only an assignment to its own name,
+    or else one trailing newline.
+    """
     if len(value) > MAX_VALUE + 2 or len(_without_newline(value)) > MAX_VALUE:
         raise UsageError("the secret is over 64 KiB", "copy large files into the box instead")
-    if name in AGENT_CREDENTIALS:
-        value = _token(name, decode(value))
-    elif (assigned := _ASSIGNMENT.fullmatch(decode(value))) and assigned[1] == name:
-        value = assigned[3].encode()
-    else:
-        value = _without_newline(value)
+    value = _token(name, decode(value)) if name in AGENT_CREDENTIALS else _plain_value(name, value)
     if not value:
         raise UsageError(
             "the secret is empty", f'give it on stdin: printf %s "$VALUE" | ssh cli@HOST secret set {name}'
@@ -34,15 +47,28 @@ def clean_value(name: str, value: bytes) -> bytes:
     return value
 
 
+def _plain_value(name: str, pasted: bytes) -> bytes:
+    assignment = _ASSIGNMENT.fullmatch(decode(pasted))
+    if assignment and assignment["name"] == name:
+        return assignment["value"].encode()
+    return _without_newline(pasted)
+
+
 def _token(name: str, text: str) -> bytes:
-    text = text[found.end() :] if (found := _HEADER.match(text)) else text
+    """Returns the token in a pasted text, without any header's name, assignment or white space."""
+    text = _HEADER.sub("", text, count=1)
+    text = re.sub(r"\A(export|set)\s", "", text)
     # A token has no spaces, so any that it arrives with came from the pasting.
-    token = "".join(re.sub(r"\A(export|set)\s", "", text).split())
-    if (assigned := _ASSIGNMENT.fullmatch(token)) and assigned[3].strip("="):
-        if assigned[1] != name:
+    token = "".join(text.split())
+    assignment = _ASSIGNMENT.fullmatch(token)
+    # A token that ends in base64's padding matches too, with a value that is only "=".
+    if assignment and assignment["value"].strip("="):
+        if assignment["name"] != name:
             raise UsageError(f"that sets another variable than {name}", "copy just the token, from after the =")
-        token = assigned[3]
-    if not (token.isascii() and token.isprintable()) or {'"', "'"} & set(token) or token.startswith(("$", f"{name}=")):
+        token = assignment["value"]
+    is_printable_ascii = token.isascii() and token.isprintable()
+    has_shell_syntax = '"' in token or "'" in token or token.startswith(("$", f"{name}="))
+    if not is_printable_ascii or has_shell_syntax:
         raise UsageError(f"that does not look like a value for {name}", "copy just the token, without quotes")
     return token.encode()
 
@@ -52,13 +78,17 @@ def _without_newline(value: bytes) -> bytes:
 
 
 def warnings_for(name: str, value: bytes, *, in_box: bool) -> list[str]:
+    """Returns a warning for each way in which the secret looks like a mistake."""
     if name in AGENT_CREDENTIALS:
-        kind = next((kind for start, kind in _KINDS.items() if value.startswith(start)), name)
-        return [f"that looks like a value for {kind}, and the API would reject it as {name}"] * (kind != name)
+        for prefix, likely_name in _NAME_BY_PREFIX.items():
+            if value.startswith(prefix) and likely_name != name:
+                return [f"that looks like a value for {likely_name}, and the API would reject it as {name}"]
+        return []
     warnings = []
-    starts = tuple(provider.credential_start.encode() for provider in PROVIDERS)
+    prefixes = tuple(provider.credential_start.encode() for provider in PROVIDERS)
+    looks_like_a_credential = _AGENT_CREDENTIAL_NAME.fullmatch(name) or value.startswith(prefixes)
     payers = f"{', '.join(AGENT_CREDENTIALS[:-1])} and {AGENT_CREDENTIALS[-1]}"
-    if in_box and (_LOOKS_LIKE_AN_AGENTS.fullmatch(name) or value.startswith(starts)):
+    if in_box and looks_like_a_credential:
         warnings.append(f"the real value of {name} enters your boxes, and pays for no run; only {payers} do")
     elif name in WITHHELD and not in_box:
         warnings.append(f"{name} pays for no run, as only {payers} do; --host gives it to one host's requests")

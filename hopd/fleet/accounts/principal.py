@@ -21,7 +21,7 @@ S = TypeVar("S")
 
 
 class Action(Enum):
-    """Each value completes the refusal "this credential may not …"."""
+    """Something that a scope can allow. Each value completes the refusal "this credential may not …"."""
 
     FIND = "look up boxes"
     READ = "read about boxes and their work"
@@ -43,18 +43,17 @@ class Action(Enum):
     GUEST = "speak for a box"
 
 
-def _actions(names: str) -> frozenset[Action]:
-    return frozenset(Action[name] for name in names.split())
-
-
-_LOOKING = _actions("FIND READ")
-_RUNNING_CHILDREN = _LOOKING | _actions("CREATE MANAGE WORK EXECUTE ANSWER")
-_RUNNING_BOXES = _RUNNING_CHILDREN | _actions("SNAPSHOT OPEN_APP APPROVE PUBLISH")
+_LOOKING = frozenset({Action.FIND, Action.READ})
+_RUNNING_CHILDREN = _LOOKING | {Action.CREATE, Action.MANAGE, Action.WORK, Action.EXECUTE, Action.ANSWER}
+_RUNNING_BOXES = _RUNNING_CHILDREN | {Action.SNAPSHOT, Action.OPEN_APP, Action.APPROVE, Action.PUBLISH}
 
 
 @dataclass(frozen=True)
 class Scope:
-    """It reaches those of its user's boxes that match all of the fields which are set. What it makes matches them."""
+    """The actions that a principal may take, and the boxes that it may take them on.
+
+    A scope reaches those of its user's boxes that match every field which is set. Boxes made under it match them too.
+    """
 
     actions: frozenset[Action]
     box_id: str | None = None
@@ -64,12 +63,18 @@ class Scope:
 
     @property
     def is_whole_fleet(self) -> bool:
+        """Whether the scope reaches all of its user's boxes."""
         return self == Scope(self.actions)
 
     def own_key(self, key: str) -> str:
-        """Keeps a task's or a sandbox's key apart from the same key in another scope."""
-        place = self.parent_id or (self.workspace and json.dumps([self.workspace, self.labels], sort_keys=True))
-        return f"{place}\x1f{key}" if place else key
+        """Returns a task's or a sandbox's key with a prefix for this scope, so that two scopes can use the same key."""
+        if self.parent_id:
+            prefix = self.parent_id
+        elif self.workspace:
+            prefix = json.dumps([self.workspace, self.labels], sort_keys=True)
+        else:
+            return key
+        return f"{prefix}\x1f{key}"
 
 
 USER = Scope(_RUNNING_BOXES | {Action.ACCOUNT, Action.PURGE, Action.OVERRIDE})
@@ -77,17 +82,23 @@ ADMIN = Scope(USER.actions | {Action.MONITOR, Action.ADMINISTER})
 
 
 def attach_scope(box_id: str) -> Scope:
-    return Scope(_actions("FIND EXECUTE OPEN_APP"), box_id)
+    """Returns the scope of an `attach` token, which can run commands in one box and open its exposed ports."""
+    return Scope(frozenset({Action.FIND, Action.EXECUTE, Action.OPEN_APP}), box_id)
 
 
 def token_scope(user: User, token: Token) -> Scope:
-    """A token with any limit cannot manage the account, where it could make a token or a schedule that has none."""
+    """Returns what a token allows.
+
+    A token with any limit cannot manage the account, because it could then make a token or a schedule with no limits.
+    """
     if token.box_id:
         return attach_scope(token.box_id)
     if not (token.workspace or token.read_only or token.expires_at):
         return ADMIN if user.admin else USER
-    monitoring = {Action.MONITOR} if user.admin and not token.workspace else set()
-    return Scope((_LOOKING if token.read_only else _RUNNING_BOXES) | monitoring, None, token.workspace, token.labels)
+    actions = _LOOKING if token.read_only else _RUNNING_BOXES
+    if user.admin and not token.workspace:
+        actions = actions | {Action.MONITOR}
+    return Scope(actions, workspace=token.workspace, labels=token.labels)
 
 
 @dataclass(frozen=True)
@@ -96,9 +107,12 @@ class Principal:
     name: str
     scope: Scope
     key: str | None = None
-    """The fingerprint of the SSH key that it logged in with, or that its token or cookie was issued to. Or its box."""
+    """The fingerprint of the SSH key that the caller logged in with, or that its token or cookie was issued to.
+
+    For a box that manages its children, this is "box:NAME".
+    """
     token: str | None = field(default=None, compare=False)
-    """The digest of the token that it presented."""
+    """The digest of the token that the caller presented, if any."""
 
     @classmethod
     def of_user(cls, user: User, key: str | None) -> "Principal":
@@ -110,19 +124,18 @@ class Principal:
 
     @classmethod
     def of_box(cls, box: Box) -> "Principal":
-        """For the calls that a box makes about itself."""
+        """Returns the principal for the calls that a box makes about itself."""
         return cls(box.user_id, box.name, Scope(frozenset({Action.GUEST, Action.PUBLISH}), box.id))
 
     @classmethod
     def of_parent(cls, user: User, box: Box) -> "Principal":
-        """For a box that runs its own boxes. It does not reach itself."""
-        return cls(
-            user.id, user.name, Scope(_RUNNING_CHILDREN, None, box.workspace, box.labels, box.id), f"box:{box.name}"
-        )
+        """Returns the principal with which a box manages its children. It does not reach the box itself."""
+        scope = Scope(_RUNNING_CHILDREN, workspace=box.workspace, labels=box.labels, parent_id=box.id)
+        return cls(user.id, user.name, scope, key=f"box:{box.name}")
 
     @property
     def boxes(self) -> BoxFilter:
-        """The boxes that it reaches, for a query."""
+        """A filter for queries, which selects the boxes that this principal reaches."""
         scope = self.scope
         return BoxFilter(self.user_id, scope.box_id, scope.workspace, scope.labels, scope.parent_id)
 
@@ -140,16 +153,21 @@ class Principal:
 
     def reaches(self, thing: Box | Snapshot | Surface) -> bool:
         scope = self.scope
-        if thing.user_id != self.user_id or scope.is_whole_fleet:
-            return thing.user_id == self.user_id
-        if isinstance(thing, Surface):  # Its box has been matched against the rest by the query that found it.
+        if thing.user_id != self.user_id:
+            return False
+        if scope.is_whole_fleet:
+            return True
+        if isinstance(thing, Surface):
+            # The query that found the surface has already matched its box against the scope's other fields.
             return thing.box_id is not None and scope.box_id in (None, thing.box_id)
+        is_image_builder = isinstance(thing, Box) and thing.name == BUILDER
+        parent_id = thing.parent_id if isinstance(thing, Box) else None
         return (
             scope.box_id in (None, thing.id)
             and scope.workspace in (None, thing.workspace)
-            and not (scope.workspace and isinstance(thing, Box) and thing.name == BUILDER)
+            and not (scope.workspace and is_image_builder)
             and scope.labels.items() <= thing.labels.items()
-            and scope.parent_id in (None, thing.parent_id if isinstance(thing, Box) else None)
+            and scope.parent_id in (None, parent_id)
         )
 
 
@@ -168,7 +186,8 @@ def operation(
             for action in actions:
                 who.require(action)
             for argument in (*args, *kwargs.values()):
-                for thing in argument if isinstance(argument, list) else [argument]:
+                things = argument if isinstance(argument, list) else [argument]
+                for thing in things:
                     if isinstance(thing, Box | Surface) and not who.reaches(thing):
                         raise NotFoundError(f"there is no such {type(thing).__name__.lower()}", "ps lists your boxes")
             return method(self, who, *args, **kwargs)
@@ -184,5 +203,6 @@ class Operations:
 
     def __init_subclass__(cls) -> None:
         for name, member in vars(cls).items():
-            if inspect.isfunction(member) and not name.startswith("_") and not getattr(member, "actions", None):
+            is_public_method = inspect.isfunction(member) and not name.startswith("_")
+            if is_public_method and not getattr(member, "actions", None):
                 raise TypeError(f"{cls.__name__}.{name} needs @operation, with the actions that it takes")

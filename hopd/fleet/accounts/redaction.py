@@ -11,6 +11,7 @@ from hopd.fleet.accounts.secret_forms import forms_to_mask
 MASK_START = "[secret:"
 _START_LENGTH = 12
 _TAGS = ("type", "subtype", "role")
+"""The keys of a JSON event whose values give its structure."""
 _KEYWORD = re.compile("[a-z_]{1,24}")
 
 
@@ -18,36 +19,47 @@ class Redactor:
     def __init__(self, secrets: Iterable[tuple[str, bytes]] = ()) -> None:
         masks = {form: mask(name) for name, value in secrets for form in forms_to_mask(value)}
         self.longest = max((len(form) for form in masks), default=0)
-        # Long secrets have thousands of forms. One pass finds how any of them starts, and only that is then compared.
+        """The length of the longest text that is masked, or 0 if there is nothing to mask."""
+        # Long secrets have thousands of forms. The automaton finds the first characters of any form in one pass, and
+        # only the forms that start with those characters are then compared in full.
         self._starts = ahocorasick.Automaton()
         for form, shown in masks.items():
             start = form[:_START_LENGTH]
             if start not in self._starts:
                 self._starts.add_word(start, (len(start), []))
-            self._starts.get(start)[1].append((form, shown))
+            _, candidates = self._starts.get(start)
+            candidates.append((form, shown))
         self._starts.make_automaton()
 
     def text(self, text: str) -> str:
-        """All matches are found before any is replaced, so values that overlap leave no part showing."""
+        """Returns the text with every secret masked.
+
+        All matches are found before any is replaced, so values that overlap leave no part showing.
+        """
         if not self.longest:
             return text
         spans = []
         end_of_last: dict[str, int] = {}
         for last_index, (length, candidates) in self._starts.iter(text):
-            at = last_index + 1 - length
+            start = last_index + 1 - length
             for form, shown in candidates:
-                if at >= end_of_last.get(form, 0) and text.startswith(form, at):
-                    spans.append((at, -len(form), shown))
-                    end_of_last[form] = at + len(form)
-        pieces, done = [], 0
+                if start >= end_of_last.get(form, 0) and text.startswith(form, start):
+                    # The length is negated so that, of the matches at one position, the longest sorts first.
+                    spans.append((start, -len(form), shown))
+                    end_of_last[form] = start + len(form)
+        if not spans:
+            return text
+        pieces = []
+        handled_up_to = 0
         for start, minus_length, shown in sorted(spans):
-            if start >= done:
-                pieces += [text[done:start], shown]
-            done = max(done, start - minus_length)
-        return "".join([*pieces, text[done:]]) if spans else text
+            if start >= handled_up_to:
+                pieces += [text[handled_up_to:start], shown]
+            handled_up_to = max(handled_up_to, start - minus_length)
+        pieces.append(text[handled_up_to:])
+        return "".join(pieces)
 
     def value(self, value: Any) -> Any:
-        """Decoded JSON with its strings masked, which no choice of escapes can get past."""
+        """Returns decoded JSON with its strings masked. Since it is decoded, no choice of escapes can hide a secret."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, list):
@@ -60,7 +72,10 @@ class Redactor:
         return value
 
     def _unless_keyword(self, value: Any) -> Any:
-        """A secret that happens to be the word "text" must not take the structure out of every event."""
+        """Masks a key or a tag's value, unless it looks like a keyword.
+
+        Otherwise a secret that happens to be the word "text" would take the structure out of every event.
+        """
         return value if isinstance(value, str) and _KEYWORD.fullmatch(value) else self.value(value)
 
 

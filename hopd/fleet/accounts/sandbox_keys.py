@@ -1,4 +1,7 @@
-"""The keys to one sandbox that E2B's SDKs are handed. Each stands for the token that asked for it, and ends with it."""
+"""The keys with which E2B's SDKs reach one sandbox.
+
+Each key stands for the API token that asked for it, and stops working when that token does.
+"""
 
 import base64
 import hashlib
@@ -14,12 +17,15 @@ from hopd.store.records import Box, SandboxGrant
 from hopd.store.sealing import Sealer
 
 KeyKind = Literal["envd", "traffic"]
-"""For commands and files, or for the sandbox's ports."""
+"""An "envd" key is for the sandbox's commands and files, and a "traffic" key is for its ports."""
 
 
 def url_signature(key: str, path: str, operation: str, user: str, expiry: str) -> str:
-    """As the SDKs sign the URL of a file."""
-    signed = ":".join([path, operation, user, key, *filter(None, [expiry])]).encode(errors="replace")
+    """Returns the signature of a file's URL, computed as E2B's SDKs do."""
+    fields = [path, operation, user, key]
+    if expiry:
+        fields.append(expiry)
+    signed = ":".join(fields).encode(errors="replace")
     return "v1_" + base64.b64encode(hashlib.sha256(signed).digest()).decode().rstrip("=")
 
 
@@ -33,24 +39,33 @@ class SandboxKeys:
         return self._sealer.sign(f"{kind} {grant.box_id} {grant.token}")
 
     async def issue(self, who: Principal, box: Box) -> dict[KeyKind, str]:
-        """The same token gets the same keys each time."""
-        await self._store.sandboxes.grant(grant := SandboxGrant(box_id=box.id, token=who.token or ""))
+        """Returns the caller's keys to the sandbox. The same token gets the same keys each time."""
+        grant = SandboxGrant(box_id=box.id, token=who.token or "")
+        await self._store.sandboxes.grant(grant)
         return {"envd": self._key(grant, "envd"), "traffic": self._key(grant, "traffic")}
 
     async def holder(self, sandbox: str, kind: KeyKind, key: str) -> Principal | None:
-        return await self._find(await self._store.sandboxes.grants(sandbox), kind, key, lambda it: it)
+        """Returns the principal that was given this key to the named sandbox, if there is one."""
+        grants = await self._store.sandboxes.grants(sandbox)
+        return await self._find(grants, kind, key, lambda issued_key: issued_key)
 
     async def signer(self, signature: str, sign: Callable[[str], str]) -> Principal | None:
-        """A signed URL does not say which sandbox it is for, so each key is tried."""
-        return await self._find(await self._store.sandboxes.grants(), "envd", signature, sign)
+        """Returns the principal whose key `sign` turns into this signature, if there is one.
+
+        A signed URL does not say which sandbox it is for, so every key is tried.
+        """
+        grants = await self._store.sandboxes.grants()
+        return await self._find(grants, "envd", signature, sign)
 
     async def _find(
-        self, grants: list[SandboxGrant], kind: KeyKind, given: str, derive: Callable[[str], str]
+        self, grants: list[SandboxGrant], kind: KeyKind, presented: str, derive: Callable[[str], str]
     ) -> Principal | None:
+        """Returns the holder of the key that `derive` turns into `presented`, limited to that key's sandbox."""
         for grant in grants:
-            if hmac.compare_digest(derive(self._key(grant, kind)).encode(), given.encode(errors="replace")):
+            expected = derive(self._key(grant, kind))
+            if hmac.compare_digest(expected.encode(), presented.encode(errors="replace")):
                 who = await self._auth.with_digest(grant.token)
-                return who and replace(who, scope=attach_scope(grant.box_id))
+                return replace(who, scope=attach_scope(grant.box_id)) if who else None
         return None
 
     async def is_a_sandbox(self, name: str) -> bool:

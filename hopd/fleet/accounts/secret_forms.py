@@ -7,23 +7,31 @@ from contextlib import suppress
 from urllib.parse import quote, quote_plus, unquote
 
 SHORTEST = 4
-"""A shorter value would match all over ordinary text."""
+"""The length of the shortest value that is masked. A shorter one would match all over ordinary text."""
 _SHORTEST_PART = 8
 _ORDINARY = re.compile(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}|\d{1,6}|.{0,5}")
+"""Matches what ordinary text may well hold: a word, a small number, or anything of up to five characters."""
 _LOOKS_RANDOM = re.compile(r"(?=[^\d\s]*\d)[\w+/=-]{20,}")
+"""Matches 20 or more of the characters that tokens are made of, with at least one digit among them."""
 _PASSWORD_IN_A_URL = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 
 
 def forms_to_mask(value: bytes) -> set[str]:
+    """Returns the strings to mask for a secret: the whole value, its lines and its parts, each also escaped."""
     text = value.decode(errors="replace")
     # Tools number or indent the lines of what they show, so each line of a long value counts too.
     lines = {line for line in map(str.strip, text.splitlines()) if len(line) >= _SHORTEST_PART}
     parts = {part for part in _parts(text) if len(part) >= _SHORTEST_PART and not _ORDINARY.fullmatch(part)}
-    return _with_escapes({form for form in _wholes(text) if len(form) >= SHORTEST} | lines | parts)
+    wholes = {form for form in _wholes(text) if len(form) >= SHORTEST}
+    return _with_escapes(wholes | lines | parts)
 
 
 def forms_to_hold_back(value: bytes) -> set[str]:
-    """Fewer than are masked, since a hit stops a push. Honest work may have a word, or the first line of a key."""
+    """Returns the strings that stop a push if the work contains one.
+
+    There are fewer of these than are masked, because honest work may contain a word of a secret, or the first line of
+    a key.
+    """
     text = value.decode(errors="replace")
     words = {word for part in (text, *_parts(text)) for word in part.split()}
     parts = {*_passwords(text), *filter(_LOOKS_RANDOM.fullmatch, words)}
@@ -31,7 +39,7 @@ def forms_to_hold_back(value: bytes) -> set[str]:
 
 
 def _as_json(text: str) -> object:
-    """None unless it is an object or a list."""
+    """Returns the decoded text if it is a JSON object or list, and None otherwise."""
     with suppress(ValueError, RecursionError):
         if text.lstrip().startswith(("{", "[")):
             return json.loads(text)
@@ -39,6 +47,7 @@ def _as_json(text: str) -> object:
 
 
 def _wholes(text: str) -> set[str]:
+    """Returns the forms of the whole value: as it is, stripped, and either written anew as JSON or quoted for a URL."""
     forms = {text, text.strip()}
     if document := _as_json(text):
         forms |= {
@@ -48,14 +57,14 @@ def _wholes(text: str) -> set[str]:
             for is_sorted in (True, False)
         }
     elif "\n" not in text.strip():
-        quoted = {quote(text.strip()), quote(text.strip(), safe=""), quote_plus(text.strip())}
-        # JavaScript leaves more as it is.
-        forms |= quoted | {quote(text.strip(), safe="!*'()")}
+        line = text.strip()
+        forms |= {quote(line), quote(line, safe=""), quote_plus(line)}
+        forms.add(quote(line, safe="!*'()"))  # JavaScript leaves these characters unquoted too.
     return forms
 
 
 def _parts(text: str) -> Iterator[str]:
-    """The strings of a JSON document, and the password of a URL."""
+    """Yields the password of each URL in the text, and each string value if the text is a JSON document."""
     yield from _passwords(text)
     unread = [_as_json(text)]
     while unread:
@@ -74,6 +83,7 @@ def _passwords(text: str) -> Iterator[str]:
 
 
 def _with_escapes(forms: set[str]) -> set[str]:
+    """Returns the forms, together with how each looks inside a JSON string, and inside JSON within a JSON string."""
     for _depth in range(2):
         escaped = {json.dumps(form, ensure_ascii=ascii_only)[1:-1] for form in forms for ascii_only in (True, False)}
         forms = forms | escaped | {form.replace("/", "\\/") for form in escaped}

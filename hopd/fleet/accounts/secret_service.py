@@ -21,13 +21,17 @@ MAX_SECRETS = 200
 # All of a user's secrets go into the environment of every command, which Linux limits to 2 MiB.
 MAX_TOTAL = 1024 * 1024
 _MAX_HOSTS = 50
+_QUERY_PARAMETER = re.compile(r"[\w.~\[\]-]{1,64}", re.ASCII)
 
 
 @dataclass(frozen=True)
 class SecretInfo:
     secret: Secret
     payer: str | None
-    """If its provider takes several kinds of credential, the name of the one that pays in its workspace."""
+    """The name of the credential that pays for runs in the secret's workspace.
+
+    This is set only if the secret is one of several kinds of credential that the same provider takes.
+    """
 
 
 @dataclass
@@ -59,25 +63,29 @@ class SecretService(Operations):
         git_only: bool = False,
         query: str | None = None,
     ) -> tuple[SecretInfo, list[str]]:
-        """Also returns warnings."""
-        place = (who.user_id, _workspace_name(workspace), check_secret_name(name))
+        """Stores a secret, replacing any of that name in that workspace. Returns its description, and any warnings."""
+        workspace = _workspace_name(workspace)
+        place = (who.user_id, workspace, check_secret_name(name))
         value = clean_value(name, value)
         patterns = _checked_hosts(hosts, value)
         if git_only and (in_box or not patterns):
             raise UsageError(
                 "a --git-only secret is for one forge, and stays out of boxes", "give --host, and no --in-box"
             )
-        if query is not None and (git_only or not patterns or not re.fullmatch(r"[\w.~\[\]-]{1,64}", query, re.ASCII)):
+        if query is not None and (git_only or not patterns or not _QUERY_PARAMETER.fullmatch(query)):
             raise UsageError("--query names a parameter of URLs at --host", "give both, and no --git-only")
-        others = [it for it in self._secrets.of(who.user_id) if (it.user_id, it.workspace, it.name) != place]
-        if len(others) >= MAX_SECRETS or sum(len(secret.sealed) for secret in others) + len(value) > MAX_TOTAL:
+        stored = self._secrets.of(who.user_id)
+        others = [other for other in stored if (other.user_id, other.workspace, other.name) != place]
+        total_size = sum(len(other.sealed) for other in others) + len(value)
+        if len(others) >= MAX_SECRETS or total_size > MAX_TOTAL:
             raise RefusedError(f"a user may have {MAX_SECRETS} secrets, of 1 MiB in all", "remove one with secret rm")
+        stays_out_by_default = bool(patterns) or name in MODEL_CREDENTIALS
         secret = Secret(
             user_id=who.user_id,
-            workspace=place[1],
+            workspace=workspace,
             name=name,
             sealed=self._sealer.seal(value, place),
-            in_box=in_box or not (patterns or name in MODEL_CREDENTIALS),
+            in_box=in_box or not stays_out_by_default,
             hosts=patterns,
             git_only=git_only,
             query=query,
@@ -86,7 +94,8 @@ class SecretService(Operations):
         async with self._store.transaction():
             await self._store.secrets.put(secret)
             await self._secrets.reload(who.user_id)
-        info, warnings = self._describe(secret), warnings_for(name, value, in_box=secret.in_box)
+        info = self._describe(secret)
+        warnings = warnings_for(name, value, in_box=secret.in_box)
         if info.payer not in (None, name):
             warnings.append(f"{info.payer} is set too, and is the one that pays; secret rm removes it")
         if len(value) < SHORTEST:
@@ -98,7 +107,8 @@ class SecretService(Operations):
         workspace = _workspace_name(workspace)
         async with self._store.transaction():
             if await self._store.secrets.delete(who.user_id, workspace, name):
-                return await self._secrets.reload(who.user_id)
+                await self._secrets.reload(who.user_id)
+                return
         stored = self._secrets.of(who.user_id)
         hint = suggest(name, [secret.name for secret in stored], "secret ls lists them")
         if elsewhere := [secret.workspace for secret in stored if secret.name == name]:
@@ -122,13 +132,19 @@ def check_secret_name(name: str) -> str:
 
 
 def _checked_hosts(hosts: Sequence[str], value: bytes) -> list[str]:
-    patterns = sorted({parse_pattern(host) for entry in hosts for host in entry.replace(",", " ").split() or [entry]})
+    """Returns the patterns that were given with --host, sorted. If there are any, `value` must fit in a header."""
+    patterns = set()
+    for entry in hosts:
+        # An entry with no host in it is passed on as it is, for `parse_pattern` to refuse.
+        for host in entry.replace(",", " ").split() or [entry]:
+            patterns.add(parse_pattern(host))
     if len(patterns) > _MAX_HOSTS:
         raise UsageError(f"a secret may have {_MAX_HOSTS} hosts", "cover more with a wildcard, as in *.example.org")
     if patterns and (re.search(rb"[\x00-\x1f\x7f]", value) or value != value.strip()):
         raise UsageError("this value cannot go in a request's header", "remove its line breaks and outer spaces")
-    return patterns
+    return sorted(patterns)
 
 
 def _workspace_name(workspace: str | None) -> str:
+    """Returns the workspace as it is stored, where "" stands for the whole account."""
     return "" if workspace is None else check_name(workspace, "workspace")

@@ -20,17 +20,17 @@ _RETIRED_KEPT = 50
 
 class SecretStore:
     def __init__(self, store: Store, sealer: Sealer, has_own_authorities: bool = False) -> None:
-        """The last says whether the operator has added certificate authorities for boxes."""
+        """`has_own_authorities` says whether the operator has added certificate authorities for boxes."""
         self._has_own_authorities = has_own_authorities
         self._store = store
         self._sealer = sealer
-        # Each user's secrets are needed for every command and every line of output. Only the daemon changes them.
+        # Secrets are cached because every command and every line of output needs them. Only the daemon changes them.
         self._cached: dict[int, list[Secret]] = {}
         self._redactors: dict[int, Redactor] = {}
         self._retired: dict[int, list[RetiredSecret]] = {}
 
     async def load(self) -> None:
-        """Fails if the sealing key is the wrong one."""
+        """Reads every user's secrets into the cache. Fails if the sealing key is the wrong one."""
         for secret in await self._store.secrets.all():
             self._open(secret)
             self._cached.setdefault(secret.user_id, []).append(secret)
@@ -38,13 +38,17 @@ class SecretStore:
             self._retired.setdefault(retired.user_id, []).append(retired)
 
     async def reload(self, user_id: int) -> None:
-        """Call it in the transaction that has changed the user's secrets."""
+        """Reads the user's secrets again. Values that were replaced or removed are retired, so that they stay masked.
+
+        Call this in the transaction that has changed the user's secrets.
+        """
         fresh = await self._store.secrets.of(user_id)
         values = {(secret.workspace, secret.name, self._open(secret)) for secret in fresh}
         for secret in self.of(user_id):
             if (secret.workspace, secret.name, self._open(secret)) not in values:
                 await self._store.secrets.retire(secret, _RETIRED_KEPT)
-        self._retired[user_id], self._cached[user_id] = await self._store.secrets.retired(user_id), fresh
+        self._retired[user_id] = await self._store.secrets.retired(user_id)
+        self._cached[user_id] = fresh
         self._redactors.pop(user_id, None)
 
     def forget(self, user_id: int) -> None:
@@ -55,75 +59,98 @@ class SecretStore:
         return self._cached.get(user_id, [])
 
     def in_workspace(self, user_id: int, workspace: str) -> dict[str, Secret]:
-        """By name. A workspace's own secret hides the account's of the same name."""
+        """Returns the secrets that apply in a workspace, by name. Its own secret hides the account's of that name."""
         return {secret.name: secret for secret in self.of(user_id) if secret.workspace in ("", workspace)}
 
     def payer(self, user_id: int, workspace: str, names: tuple[str, ...]) -> Secret | None:
-        """Which of these credentials pays. A workspace's own wins over the account's, of whichever kind."""
-        found = self.in_workspace(user_id, workspace)
-        candidates = [found[name] for name in AGENT_CREDENTIALS if name in names and name in found]
-        return min(candidates, key=lambda secret: not secret.workspace, default=None)
+        """Returns which of the named credentials pays for runs. Any of the workspace's own wins over the account's."""
+        secrets = self.in_workspace(user_id, workspace)
+        candidates = [secrets[name] for name in AGENT_CREDENTIALS if name in names and name in secrets]
+        return min(candidates, key=_is_account_wide, default=None)
 
     def credential(self, box: Box, names: tuple[str, ...]) -> Credential | None:
         payer = self.payer(box.user_id, box.workspace, names)
         return Credential(payer.name, self._open(payer)) if payer else None
 
     def agent_credentials(self, user_id: int) -> list[bytes]:
-        """The values of those that are meant to stay out of boxes."""
-        return [self._open(it) for it in self.of(user_id) if it.name in MODEL_CREDENTIALS and not it.in_box]
+        """Returns the values of the user's model credentials that are meant to stay out of boxes."""
+        return [
+            self._open(secret) for secret in self.of(user_id) if secret.name in MODEL_CREDENTIALS and not secret.in_box
+        ]
 
     def in_box_values(self, box: Box) -> dict[str, bytes]:
-        found = self.in_workspace(box.user_id, box.workspace)
-        return {name: self._open(secret) for name, secret in found.items() if secret.in_box}
+        """Returns the values of the secrets that enter the box, by name."""
+        secrets = self.in_workspace(box.user_id, box.workspace)
+        return {name: self._open(secret) for name, secret in secrets.items() if secret.in_box}
 
     def environment(self, box: Box) -> dict[str, str]:
-        """What each new command in the box is given."""
+        """Returns the environment variables that each new command in the box is given."""
+        secrets = self.in_workspace(box.user_id, box.workspace)
         env = TRUST_ENV | BOX_ENV
         # Java prints this variable at each start, so it is set only where a connection may need it.
-        if self._has_own_authorities or any(it.hosts for it in self.in_workspace(box.user_id, box.workspace).values()):
+        if self._has_own_authorities or any(secret.hosts for secret in secrets.values()):
             env["JAVA_TOOL_OPTIONS"] = f"-Djavax.net.ssl.trustStore={JAVA_AUTHORITIES}"
-        for name, secret in self.in_workspace(box.user_id, box.workspace).items():
+        for name, secret in secrets.items():
             if secret.in_box:
                 env[name] = self._open(secret).decode(errors="surrogateescape")
             elif secret.hosts:
                 env[name] = _placeholder(name)
             elif secret == self.payer(box.user_id, box.workspace, alternatives_to(name)):
                 env[name] = PLACEHOLDER
-        return env | ({"HOPD_HOST": FLEET_HOST} if box.spawn else {}) | box.env
+        if box.spawn:
+            env["HOPD_HOST"] = FLEET_HOST
+        return env | box.env
 
     def _bound_to(self, box: Box, host: str) -> list[Secret]:
-        """The workspace's own first."""
-        found = (it for it in self.in_workspace(box.user_id, box.workspace).values() if matches(host, it.hosts))
-        return sorted(found, key=lambda secret: not secret.workspace)
+        """Returns the box's secrets whose host patterns match `host`, with the workspace's own first."""
+        secrets = self.in_workspace(box.user_id, box.workspace).values()
+        return sorted((secret for secret in secrets if matches(host, secret.hosts)), key=_is_account_wide)
 
     def swaps(self, box: Box, host: str, *, git_only: bool = False) -> dict[bytes, bytes]:
-        """The placeholders that are replaced in the box's requests to this host, and by what."""
-        bound = (it for it in self._bound_to(box, host) if it.git_only == git_only)
+        """Returns the placeholders to replace in the box's requests to this host, each with its secret's value."""
+        bound = (secret for secret in self._bound_to(box, host) if secret.git_only == git_only)
         return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
 
     def query_swaps(self, box: Box, host: str) -> dict[tuple[bytes, bytes], bytes]:
-        """By a URL's parameter and the placeholder in it."""
-        bound = self._bound_to(box, host)
-        return {(it.query.encode(), _placeholder(it.name).encode()): self._open(it) for it in bound if it.query}
+        """Returns the values to put into the query strings of URLs at this host, by parameter name and placeholder."""
+        return {
+            (secret.query.encode(), _placeholder(secret.name).encode()): self._open(secret)
+            for secret in self._bound_to(box, host)
+            if secret.query
+        }
 
     def placeholders_by_host(self, box: Box) -> dict[str, str]:
-        """For logging in to registries. Of two for one host, one that is USER:PASSWORD is taken."""
-        found = (it for it in self.in_workspace(box.user_id, box.workspace).values() if not it.git_only)
-        ordered = sorted(found, key=lambda secret: b":" in self._open(secret))
-        return {host: _placeholder(secret.name) for secret in ordered for host in secret.hosts}
+        """Returns a placeholder for each host pattern, for logging in to registries.
+
+        If two secrets have the same pattern, one of the form USER:PASSWORD is preferred.
+        """
+        secrets = self.in_workspace(box.user_id, box.workspace).values()
+        usable = [secret for secret in secrets if not secret.git_only]
+        usable.sort(key=lambda secret: b":" in self._open(secret))  # The preferred ones go last, to replace the others.
+        return {host: _placeholder(secret.name) for secret in usable for host in secret.hosts}
 
     def git_token_name(self, box: Box, host: str) -> str | None:
-        """The secret that git is to offer to that host. One that is only for git needs no offering."""
+        """Returns the name of the secret that git should offer to this host, if any.
+
+        Returns None if the host has a --git-only secret, because that one does not need to be offered.
+        """
         bound = self._bound_to(box, host) if host else []
-        return bound[0].name if bound and not any(it.git_only for it in bound) else None
+        if not bound or any(secret.git_only for secret in bound):
+            return None
+        return bound[0].name
 
     def _known(self, user_id: int) -> list[Secret | RetiredSecret]:
         return [*self._retired.get(user_id, []), *self.of(user_id)]
 
     def to_hold_back(self, box: Box) -> dict[str, str]:
-        """What no push from the box may hold: the forms of each value that it was given, with their secrets' names."""
-        given = (it for it in self._known(box.user_id) if it.in_box and it.workspace in ("", box.workspace))
-        return {form: secret.name for secret in given for form in forms_to_hold_back(self._open(secret))}
+        """Returns the strings that no push from the box may contain, each with the name of its secret.
+
+        These are the forms of every value that the box was given, including retired ones.
+        """
+        given_to_box = (
+            secret for secret in self._known(box.user_id) if secret.in_box and secret.workspace in ("", box.workspace)
+        )
+        return {form: secret.name for secret in given_to_box for form in forms_to_hold_back(self._open(secret))}
 
     def mask(self, user_id: int, text: str) -> str:
         return self.redactor(user_id).text(text)
@@ -137,6 +164,13 @@ class SecretStore:
         return self._sealer.open(secret.sealed, (secret.user_id, secret.workspace, secret.name))
 
 
+def _is_account_wide(secret: Secret) -> bool:
+    return not secret.workspace
+
+
 def _placeholder(name: str) -> str:
-    """All placeholders are of one length, so that none is the start of another."""
+    """Returns what a box sees in place of a secret that is bound to hosts.
+
+    All placeholders are of one length, so that none is the start of another.
+    """
     return f"{PLACEHOLDER}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"

@@ -19,6 +19,7 @@ class PublicKey:
 
 
 def read_public_keys(data: bytes) -> list[PublicKey]:
+    """Returns the distinct keys in a file, which may mix OpenSSH's one-line format with the blocks of RFC 4716."""
     if len(data) > LARGEST_FILE:
         raise UsageError("that is too large for a file of public keys", "give a file such as ~/.ssh/id_ed25519.pub")
     text = decode(data)
@@ -26,9 +27,10 @@ def read_public_keys(data: bytes) -> list[PublicKey]:
     if "PRIVATE KEY" in text or "PuTTY-User-Key-File" in text:
         raise UsageError("that is a private key, which must stay with its owner", "give the .pub file instead")
     lines = [line for line in _BLOCK.sub("", text).split("\n") if line and not line.startswith("#")]
-    keys = {key.fingerprint: key for key in map(_read_one, [*_BLOCK.findall(text), *lines])}
+    entries = [*_BLOCK.findall(text), *lines]
+    keys = {key.fingerprint: key for key in map(_read_one, entries)}
     if not keys:
-        raise UsageError("there is no public key in it", "give a file such as ~/.ssh/id_ed25519.pub")
+        raise UsageError("there is no public key in the input", "give a file such as ~/.ssh/id_ed25519.pub")
     return list(keys.values())
 
 

@@ -16,6 +16,7 @@ from hopd.store.sealing import Sealer, text_place
 class StoredText(NamedTuple):
     masked: str
     sealed: bytes | None
+    """The original text, sealed, or None if masking did not change it."""
 
 
 @dataclass
@@ -24,6 +25,7 @@ class TypedText:
     _sealer: Sealer
 
     def store(self, box: Box, text: str) -> StoredText:
+        """Returns the text in the forms that the caller should store. This writes nothing itself."""
         masked = self._secrets.mask(box.user_id, text)
         return StoredText(masked, None if masked == text else self.seal(box, text))
 
@@ -31,8 +33,9 @@ class TypedText:
         return self._sealer.seal(text.encode(), text_place(box.user_id, box.id))
 
     def exact(self, box: Box, masked: str, sealed: bytes | None) -> str:
-        if sealed == b"":  # As `hopd rotate-key --lost` leaves it.
-            raise HopdError("its text was sealed with a key that has been lost", "send it again")
+        """Returns the text as it was typed, given the forms in which it was stored."""
+        if sealed == b"":  # `hopd rotate-key --lost` empties each sealed text that it cannot open.
+            raise HopdError("the stored text was sealed with a key that has been lost", "send it again")
         if sealed:
             return self._sealer.open(sealed, text_place(box.user_id, box.id)).decode()
         return masked

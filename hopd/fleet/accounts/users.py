@@ -23,10 +23,11 @@ class Account:
     user: User
     keys: list[Key]
     use: Quota
+    """How much of each quota the user is using."""
     all_boxes: int
-    """With the archived ones, which `use` leaves out."""
+    """The number of the user's boxes, including the archived ones, which `use` leaves out."""
     kept: dict[str, int]
-    """The bytes of their starts, saves and trash."""
+    """The bytes that the user's starts, saves and trash take, from `Quotas.kept_for_later`."""
 
 
 @dataclass
@@ -39,11 +40,13 @@ class Users(Operations):
 
     @operation(Action.ADMINISTER)
     async def describe(self, who: Principal, removed: bool = False) -> list[dict[str, Any]]:
-        users, keys = self._store.users, self._store.keys
-        return [
-            {"name": user.name, "admin": user.admin, "keys": [key.fingerprint for key in await keys.of(user.id)]}
-            for user in await (users.removed() if removed else users.present())
-        ]
+        """Returns the name, admin flag and key fingerprints of each user. With `removed`, lists the removed users."""
+        users = await self._store.users.removed() if removed else await self._store.users.present()
+        descriptions = []
+        for user in users:
+            fingerprints = [key.fingerprint for key in await self._store.keys.of(user.id)]
+            descriptions.append({"name": user.name, "admin": user.admin, "keys": fingerprints})
+        return descriptions
 
     @operation(Action.ADMINISTER)
     async def with_key(self, who: Principal, fingerprint: str) -> User | None:
@@ -55,7 +58,8 @@ class Users(Operations):
         name = check_name(name, "user")
         async with self._store.transaction():
             for key in keys:
-                if (owner := await self._store.users.with_key(key.fingerprint)) and owner.name != name:
+                owner = await self._store.users.with_key(key.fingerprint)
+                if owner and owner.name != name:
                     raise RefusedError(
                         f"the key {key.fingerprint} already belongs to {owner.name}",
                         "give each user a key of their own",
@@ -65,16 +69,19 @@ class Users(Operations):
             return await self._store.users.make_admin(user.id) if admin else user
 
     async def _enrol(self, name: str, keys: list[PublicKey]) -> User:
-        """Someone removed gets their data back with an old key. A newcomer with the same name gets none of it."""
+        """Makes a new user, or reinstates a removed one who had this name and one of these keys.
+
+        A reinstated user gets their data back. A newcomer who only has the same name gets none of it.
+        """
         if former := await self._store.users.removed_with_a_key(name, [key.fingerprint for key in keys]):
             await self._store.keys.delete_all(former.id)
             return await self._store.users.reinstate(former.id)
         return await self._store.users.add(name, self._clock())
 
     async def _add_keys(self, user_id: int, keys: list[PublicKey]) -> None:
-        had = {key.fingerprint for key in await self._store.keys.of(user_id)}
-        fresh = [key for key in keys if key.fingerprint not in had]  # Replacing a key would revoke its tokens.
-        if fresh and len(had) + len(fresh) > MAX_KEYS:
+        existing = {key.fingerprint for key in await self._store.keys.of(user_id)}
+        fresh = [key for key in keys if key.fingerprint not in existing]  # Replacing a key would revoke its tokens.
+        if fresh and len(existing) + len(fresh) > MAX_KEYS:
             raise RefusedError(f"a user may have {MAX_KEYS} keys", "remove some with key rm")
         for key in fresh:
             record = Key(fingerprint=key.fingerprint, user_id=user_id, public_key=key.text, created_at=self._clock())
@@ -88,14 +95,18 @@ class Users(Operations):
 
     @operation(Action.ADMINISTER)
     async def remove(self, who: Principal, name: str, *, purge: bool = False) -> list[User]:
-        """Only the records change here. `UserRemoval`, in the daemon, then stops the user's work and does the purge.
+        """Marks the user of that name as removed, and returns the users that it marked.
 
-        A purge takes those of that name who were removed before, and only if there are none the present one.
+        Only the records change here. `UserRemoval`, in the daemon, then stops the user's work and does the purge.
+        A purge applies to the users of that name who were removed earlier, and to the present one only if there are
+        none.
         """
         store = self._store
         async with store.transaction():
-            if purge and (former := await store.users.mark_removed_for_purge(name.lower())):
-                return former
+            if purge:
+                removed_earlier = await store.users.mark_removed_for_purge(name.lower())
+                if removed_earlier:
+                    return removed_earlier
             user = await self._find(name)
             if user.admin and not await store.users.has_another_admin(user.id):
                 raise RefusedError(f"{user.name} is the last admin", "first add another, with user add NAME --admin")
@@ -108,8 +119,11 @@ class Users(Operations):
 
     @operation(Action.ADMINISTER)
     async def wait_for_purge(self, who: Principal, users: list[User]) -> None:
-        async for _ in self._events.follow(*(Topic.rows("users", user.id) for user in users)):
-            if {user.id for user in users}.isdisjoint(user.id for user in await self._store.users.removed()):
+        user_ids = {user.id for user in users}
+        topics = [Topic.rows("users", user.id) for user in users]
+        async for _ in self._events.follow(*topics):
+            not_yet_purged = await self._store.users.removed()
+            if user_ids.isdisjoint(user.id for user in not_yet_purged):
                 return
 
     @operation(Action.ADMINISTER)
@@ -121,17 +135,20 @@ class Users(Operations):
 
     @operation(Action.ADMINISTER)
     async def read_audit(self, who: Principal, name: str | None, limit: int) -> list[AuditEntry]:
-        """The latest entries, oldest first."""
+        """Returns the latest entries of the audit log, oldest first. With `name`, returns only that user's."""
         await self._audit.flush()
-        return await self._store.audit.latest(name and name.lower(), limit)
+        return await self._store.audit.latest(None if name is None else name.lower(), limit)
 
     @operation(Action.ACCOUNT)
     async def own_account(self, who: Principal) -> Account:
         return await self._account(await self._find(who.name))
 
     async def _account(self, user: User) -> Account:
-        keys, boxes = await self._store.keys.of(user.id), await self._store.boxes.count(user.id)
-        return Account(user, keys, await self._quotas.use(user.id), boxes, await self._quotas.kept_for_later(user.id))
+        keys = await self._store.keys.of(user.id)
+        all_boxes = await self._store.boxes.count(user.id)
+        use = await self._quotas.use(user.id)
+        kept = await self._quotas.kept_for_later(user.id)
+        return Account(user, keys, use, all_boxes, kept)
 
     @operation(Action.ACCOUNT)
     async def own_keys(self, who: Principal) -> list[Key]:
@@ -139,12 +156,13 @@ class Users(Operations):
 
     @operation(Action.ACCOUNT)
     async def add_own_keys(self, who: Principal, keys: list[PublicKey]) -> None:
-        """Unlike `add`, this does not say whose a key is."""
+        """Adds keys to the caller's account. Unlike `add`, it does not reveal who owns a key that is already taken."""
         async with self._store.transaction():
             for key in keys:
-                if (known := await self._store.keys.get(key.fingerprint)) and known.user_id != who.user_id:
+                known = await self._store.keys.get(key.fingerprint)
+                if known and known.user_id != who.user_id:
                     raise RefusedError(f"the key {key.fingerprint} is someone else's", "make one of your own")
-            await self._find(who.name)  # They may have been removed while the keys were being read.
+            await self._find(who.name)  # The user may have been removed while the keys were being read.
             await self._add_keys(who.user_id, keys)
 
     @operation(Action.ACCOUNT)
@@ -157,26 +175,29 @@ class Users(Operations):
             keys = await self.own_keys(who)
             is_one_comment = any(comment_of(key) == " ".join(words) for key in keys)
             references = [" ".join(words)] if is_one_comment else words
-            chosen = {key.fingerprint: key for key in (_find_key(keys, reference) for reference in references)}
+            named_keys = [_find_key(keys, reference) for reference in references]
+            chosen = {key.fingerprint: key for key in named_keys}
             if len(chosen) == len(keys):
-                which = "that is your only key" if len(keys) == 1 else "those are all of your keys"
-                raise RefusedError(which, "first add another, with key add")
+                problem = "that is your only key" if len(keys) == 1 else "those are all of your keys"
+                raise RefusedError(problem, "first add another, with key add")
             for fingerprint in chosen:
                 await self._store.keys.delete(fingerprint)
-            # The first release did not note a token's key, so any such token may have been one of these keys'.
+            # Tokens from the first release have no key on record, so any of them may belong to one of these keys.
             await self._store.tokens.delete_keyless(who.user_id)
         return list(chosen.values())
 
 
 def _find_key(keys: list[Key], reference: str) -> Key:
+    """Returns the one key whose comment is `reference`, or whose fingerprint starts with it."""
     start = f"SHA256:{reference.removeprefix('SHA256:')}"
-    found = [key for key in keys if reference and (comment_of(key) == reference or key.fingerprint.startswith(start))]
-    if not found:
+    matching = [key for key in keys if comment_of(key) == reference or key.fingerprint.startswith(start)]
+    if not reference or not matching:
         raise NotFoundError(f"you have no key {reference!r:.80}", "key ls lists them")
-    if len(found) > 1:
-        raise UsageError(f"{len(found)} of your keys match {reference!r:.80}", "give its fingerprint, from key ls")
-    return found[0]
+    if len(matching) > 1:
+        raise UsageError(f"{len(matching)} of your keys match {reference!r:.80}", "give its fingerprint, from key ls")
+    return matching[0]
 
 
 def comment_of(key: Key) -> str:
-    return "".join(key.public_key.split(" ", 2)[2:])
+    fields = key.public_key.split(" ", 2)  # A public key is "TYPE DATA [COMMENT]".
+    return fields[2] if len(fields) == 3 else ""

@@ -22,7 +22,8 @@ class WebLogins(Operations):
 
     @operation(Action.ACCOUNT)
     async def issue(self, who: Principal, kind: Literal["link", "cookie"]) -> str:
-        value, now = secrets.token_urlsafe(32), self._clock()
+        value = secrets.token_urlsafe(32)
+        now = self._clock()
         expires_at = now + (LINK_LIFE if kind == "link" else COOKIE_LIFE)
         login = WebLogin(digest=digest(value), fingerprint=who.key or "", kind=kind, expires_at=expires_at)
         await self._store.logins.add(login, now, _KEPT_PER_KEY)
@@ -30,4 +31,5 @@ class WebLogins(Operations):
 
     @operation(Action.ACCOUNT)
     async def end_all(self, who: Principal) -> int:
+        """Ends all of the user's logins to the dashboard, and returns how many there were."""
         return await self._store.logins.delete_all(who.user_id)
