@@ -18,6 +18,7 @@ class Inbox(Operations):
     _store: Store
     _asks: Asks
     _follow_up: Callable[[Principal, Box, str], Awaitable[None]]
+    """A function that continues a box's task with a text. The answer to a closing question is sent this way."""
 
     @operation(Action.READ)
     async def open(self, who: Principal) -> list[Ask]:
@@ -31,29 +32,45 @@ class Inbox(Operations):
 
     @operation(Action.ANSWER)
     async def answer(self, who: Principal, ask_id: str, text: str, option: int | None = None) -> Ask:
-        """`option` picks one by its index, in place of `text`. The first answer is the one that counts."""
-        while (ask := await self.find(who, ask_id)).state is AskState.OPEN:
-            if ask.host:
+        """Answers a question, and returns its new record. The first answer is the one that counts.
+
+        `option` picks one of the question's options by its index, in place of `text`.
+        """
+        # If the question is closed meanwhile, the next round finds out how, and refuses this answer.
+        while True:
+            ask = await self.find(who, ask_id)
+            if ask.state is not AskState.OPEN:
+                why = _WHY_CLOSED.get(ask.state) or f"was already answered {ask.answer!r:.80}"
+                raise RefusedError(f"{ask.id} {why}", "asks lists the open ones")
+            if ask.host:  # The daemon asked this, about egress or a budget.
                 who.require(Action.APPROVE)
                 if await self._store.batches.shares_a_budget_beyond(who.boxes, ask.box_id):
                     raise RefusedError("this credential does not reach all of the box's batch", "use your SSH key")
-            if box := await self._store.boxes.get(ask.box_id):
-                options = self._asks.exact_options(box, ask)
-                answer = dict(enumerate(options)).get(-1 if option is None else option) or match_answer(
-                    ask, options, text
-                )
-                if ask.is_closing and (owner := await self._store.users.get(box.user_id)):
-                    # Whoever may answer steers the agent anyway, and is given nothing else of the owner's by this.
+            box = await self._store.boxes.get(ask.box_id)
+            if box is None:
+                continue
+            options = self._asks.exact_options(box, ask)
+            if option is not None and 0 <= option < len(options):
+                answer = options[option]
+            else:
+                answer = match_answer(ask, options, text)
+            if ask.is_closing:
+                owner = await self._store.users.get(box.user_id)
+                if owner:
+                    # The follow-up is sent as the owner. Whoever may answer steers the agent anyway, and gains nothing
+                    # else of the owner's by this.
                     await self._follow_up(Principal.of_user(owner, None), box, answer)
                     return await self._asks.record_closing_answer(box, ask, answer)
-                if answered := await self._asks.record_answer(box, ask, answer):
-                    return answered
-        why = _WHY_CLOSED.get(ask.state) or f"was already answered {ask.answer!r:.80}"
-        raise RefusedError(f"{ask.id} {why}", "asks lists the open ones")
+            if answered := await self._asks.record_answer(box, ask, answer):
+                return answered
 
 
 def match_answer(ask: Ask, options: list[str], text: str) -> str:
-    """For a choice: the option as the box wrote it or as it is shown, else in any letter case, else by its number."""
+    """Returns the answer that the user's text stands for. `options` are the question's options, unmasked.
+
+    For a choice, the text is first matched exactly. Failing that, it is matched in any letter case against each option
+    as the box wrote it or as it is shown. Failing that, it is taken as an option's number.
+    """
     text = text.strip()
     if ask.kind == "text":
         if not text or len(text) > MAX_ANSWER:
@@ -64,7 +81,9 @@ def match_answer(ask: Ask, options: list[str], text: str) -> str:
     wanted = _folded(text)
     if ask.kind == "approve":
         wanted = {"y": "yes", "n": "no"}.get(wanted, wanted)
-    alike = [it for it, shown in zip(options, ask.options, strict=True) if wanted in (_folded(it), _folded(shown))]
+    alike = [
+        exact for exact, shown in zip(options, ask.options, strict=True) if wanted in (_folded(exact), _folded(shown))
+    ]
     numbered = {str(number): option for number, option in enumerate(options, 1)}
     if len(alike) == 1:
         return alike[0]

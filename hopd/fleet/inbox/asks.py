@@ -23,6 +23,7 @@ MAX_OPTION = 200
 MAX_OPEN = 32
 _APPROVAL_LIFE = 3600
 _HISTORY = 1000
+"""How many finished questions are kept for each box."""
 _OWN_JUDGEMENT = (
     "The owner did not answer in time. Use your own judgement, and say in your last message what you chose."
 )
@@ -36,10 +37,16 @@ class Question:
     deadline: float | None = None
     run_id: str | None = None
     has_default: bool = False
+    """Whether the asker has an answer of its own to go on with if the owner gives none."""
     default: str | None = None
+    """The asker's own answer, which is stored only to be shown."""
     host: str | None = None
-    """Only the daemon sets it, so a box can neither forge nor join a question about its egress."""
+    """What a question from the daemon is about: a host that the box wants to reach, or a budget.
+
+    Only the daemon sets this, so a box can neither forge nor join a question about its egress.
+    """
     is_closing: bool = False
+    """Whether this is the last message of a task that changed nothing. Its answer becomes a follow-up."""
 
 
 @dataclass
@@ -52,12 +59,17 @@ class Asks:
 
     def __post_init__(self) -> None:
         self._askers: Counter[str] = Counter()
-        """How many are waiting for each question's answer."""
+        """The number of callers that are waiting for each question's answer, by the question's id."""
 
     async def pose(self, box: Box, question: Question) -> Ask:
-        """The same question again rejoins the first, until an asker has collected its answer."""
+        """Stores a question, notifies the box's owner, and returns the question's record.
+
+        Asking the same question again returns the earlier record, until an asker has collected its answer.
+        """
         options = _checked_options(question)
-        stored = [self._typed.store(box, option) for option in options]
+        stored_options = [self._typed.store(box, option) for option in options]
+        options_hold_a_secret = any(option.sealed for option in stored_options)
+        default = None if question.default is None else self._typed.store(box, question.default).masked[:MAX_OPTION]
         ask = Ask(
             id=f"q{secrets.token_hex(4)}",
             box_id=box.id,
@@ -65,19 +77,19 @@ class Asks:
             host=question.host,
             kind=question.kind,
             question=self._typed.store(box, question.text.strip()).masked,
-            options=[it.masked for it in stored],
-            sealed_options=self._typed.seal(box, json.dumps(options)) if any(it.sealed for it in stored) else None,
+            options=[option.masked for option in stored_options],
+            sealed_options=self._typed.seal(box, json.dumps(options)) if options_hold_a_secret else None,
             blocking=question.host is None,
             is_closing=question.is_closing,
             created_at=self._clock(),
             expires_at=question.deadline,
-            default_answer=question.default and self._typed.store(box, question.default).masked[:MAX_OPTION],
+            default_answer=default,
         )
         async with self._store.transaction():
             delegation = await self._store.delegations.of(box.id)
-            within = delegation.task.plan.answer_within if delegation else None
-            if within and delegation and delegation.errand.phase is not Phase.FINISHED:
-                ask = ask.model_copy(update={"unanswered_at": ask.created_at + within, "fallback": _fallback(question)})
+            if delegation and delegation.task.plan.answer_within and delegation.errand.phase is not Phase.FINISHED:
+                unanswered_at = ask.created_at + delegation.task.plan.answer_within
+                ask = ask.model_copy(update={"unanswered_at": unanswered_at, "fallback": _fallback(question)})
             for earlier in await self._store.asks.uncollected_like(ask):
                 if self.exact_options(box, earlier) == options and not self._is_stale_approval(earlier):
                     await self._rejoin(earlier, ask)
@@ -85,40 +97,51 @@ class Asks:
             return await self._add(box, ask)
 
     def _is_stale_approval(self, ask: Ask) -> bool:
-        """A yes that nobody came for must not approve the same words next week."""
+        """Returns whether this is an approval, asked for outside any run, whose answer has lain uncollected too long.
+
+        A yes that nobody came for must not approve the same words next week.
+        """
         waited = self._clock() - ask.closed_at if ask.closed_at else 0
         return ask.kind == "approve" and ask.host is None and ask.run_id is None and waited > _APPROVAL_LIFE
 
     async def _rejoin(self, earlier: Ask, repeat: Ask) -> None:
+        """Updates the earlier question's deadline, and whether it is blocking, for a repeat of that question."""
         expires_at = repeat.expires_at
         if self._askers[earlier.id]:  # With two askers waiting, the later of their deadlines applies.
-            expires_at = expires_at and earlier.expires_at and max(expires_at, earlier.expires_at)
+            if expires_at is None or earlier.expires_at is None:
+                expires_at = None
+            else:
+                expires_at = max(expires_at, earlier.expires_at)
         await self._store.asks.rejoin(earlier.id, expires_at, blocking=repeat.blocking)
 
     async def _add(self, box: Box, ask: Ask) -> Ask:
         # The daemon's questions about egress are counted apart, so that they cannot use up the box's own allowance.
-        if await self._store.asks.count_open(box.id, the_daemons=ask.host is not None) >= MAX_OPEN:
+        open_count = await self._store.asks.count_open(box.id, the_daemons=ask.host is not None)
+        if open_count >= MAX_OPEN:
             raise RefusedError(f"this box already has {MAX_OPEN} open questions", "wait for an answer to one of them")
         # A run withdraws its questions when it ends, so one that has ended cannot own a new one.
-        if ask.run_id not in [run.id for run in await self._store.runs.under_way(box.id)]:
+        runs_under_way = await self._store.runs.under_way(box.id)
+        if ask.run_id not in [run.id for run in runs_under_way]:
             ask = ask.model_copy(update={"run_id": None})
         await self._store.asks.add(ask, _HISTORY)
         await self._notifier.notify(box, Status.NEEDS_YOU, ask.question, ask)
         return ask
 
     def exact_options(self, box: Box, ask: Ask) -> list[str]:
+        """Returns the question's options as the box wrote them, with no secret masked."""
         if ask.sealed_options:
             return list(json.loads(self._typed.exact(box, "", ask.sealed_options)))
         return ask.options
 
     async def wait(self, box: Box, ask_id: str, deadline: float | None = None) -> str | None:
-        """The answer as it was typed, or None if the time runs out first."""
+        """Waits for the answer, and returns it as it was typed. Returns None if the time runs out first."""
         self._askers[ask_id] += 1
         try:
-            with anyio.move_on_after(deadline and deadline - self._clock()):
-                return self._answer_of(box, await self._closed(box, ask_id))
+            timeout = None if deadline is None else deadline - self._clock()
+            with anyio.move_on_after(timeout):
+                return self._answer_of(box, await self._wait_until_closed(box, ask_id))
         finally:
-            self._askers -= Counter([ask_id])
+            self._askers -= Counter([ask_id])  # Subtracting a Counter also drops a count that reaches zero.
         if await self._store.asks.get(box.id, ask_id):
             await self._close(lambda now: self._store.asks.expire(deadline or now, now, ask_id))
         return self._answer_of(box, await self._store.asks.get(box.id, ask_id))
@@ -126,7 +149,7 @@ class Asks:
     def _answer_of(self, box: Box, ask: Ask | None) -> str | None:
         return self._typed.exact(box, ask.answer, ask.sealed_answer) if ask and ask.answer else None
 
-    async def _closed(self, box: Box, ask_id: str) -> Ask:
+    async def _wait_until_closed(self, box: Box, ask_id: str) -> Ask:
         while True:
             changed = self._events.watch(Topic.rows("asks", box.id))
             ask = await self._store.asks.get(box.id, ask_id)
@@ -137,16 +160,22 @@ class Asks:
             await changed.wait()
 
     async def record_answer(self, box: Box, ask: Ask, answer: str) -> Ask | None:
-        """None if the question is no longer open."""
+        """Stores the answer, and returns the question's new record, or None if the question is no longer open."""
         stored = self._typed.store(box, answer)
-        return next(iter(await self._close(lambda now: self._store.asks.answer(ask.id, *stored, now))), None)
+        closed = await self._close(lambda now: self._store.asks.answer(ask.id, stored.masked, stored.sealed, now))
+        return closed[0] if closed else None
 
     async def record_closing_answer(self, box: Box, ask: Ask, answer: str) -> Ask:
+        """Stores the answer to a closing question, which has already been sent to the task as a follow-up."""
         masked = self._typed.store(box, answer).masked
-        return next(iter(await self._store.asks.answer_closing(ask.id, masked, self._clock())), ask)
+        updated = await self._store.asks.answer_closing(ask.id, masked, self._clock())
+        return updated[0] if updated else ask
 
     async def _close(self, close: Callable[[float], Awaitable[list[Ask]]]) -> list[Ask]:
-        """Also marks their boxes to be woken, since a box sleeps while it waits for an answer."""
+        """Runs a query that closes questions, giving it the time, and returns the questions that it closed.
+
+        Their boxes are marked to be woken, since a box sleeps while it waits for an answer.
+        """
         async with self._store.transaction():
             closed = await close(self._clock())
             for ask in closed:
@@ -154,7 +183,10 @@ class Asks:
         return closed
 
     async def withdraw_of_run(self, run_id: str) -> None:
-        """Its answers are dropped too: one given to a run, above all an approval, must not be left for the next."""
+        """Withdraws the run's open questions, and drops the answers that it has not collected.
+
+        An answer given to one run, above all an approval, must not be left for the next.
+        """
         await self._store.asks.withdraw_of_run(run_id, self._clock())
         await self._store.asks.collect_of_run(run_id)
 
@@ -162,9 +194,12 @@ class Asks:
         await self._store.asks.withdraw_of_box(box.id, self._clock(), only_the_daemons=only_the_daemons)
 
     async def expire_forever(self) -> None:
+        """Closes each question when its asker's deadline passes, or its task's --answer-within runs out."""
         while True:
-            changed, soonest = self._events.watch(Topic.rows("asks")), await self._store.asks.next_expiry()
-            with anyio.move_on_after(None if soonest is None else soonest - self._clock()) as waiting:
+            changed = self._events.watch(Topic.rows("asks"))
+            soonest = await self._store.asks.next_expiry()
+            timeout = None if soonest is None else soonest - self._clock()
+            with anyio.move_on_after(timeout) as waiting:
                 await changed.wait()
             if waiting.cancel_called:
                 await self._close(lambda now: self._store.asks.expire(now, now))
@@ -172,15 +207,16 @@ class Asks:
 
 
 def _fallback(question: Question) -> str | None:
-    """The answer that it gets if its owner gives none in time. The daemon puts its refusal last among its options."""
+    """Returns the answer to give when --answer-within runs out, or None to let the asker use its own default."""
     if question.kind == "approve":
         return "no"
     if question.host:
-        return question.options[-1]
+        return question.options[-1]  # In the daemon's own questions, the last option is the refusal.
     return None if question.has_default else _OWN_JUDGEMENT
 
 
 def _checked_options(question: Question) -> list[str]:
+    """Checks the question, and returns the options that it offers, without duplicates."""
     if not question.text.strip():
         raise UsageError("the question is empty", 'write one, as in: box-guest ask "Which database?"')
     if len(question.text) > MAX_QUESTION:

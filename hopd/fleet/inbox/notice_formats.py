@@ -1,4 +1,7 @@
-"""A notice as each kind of webhook takes it. Its text may be a box's own words, so it is never markup or a mention."""
+"""Formats a notice for each kind of webhook.
+
+A notice's text may be a box's own words, so it is never sent in a form that could be read as markup or as a mention.
+"""
 
 import json
 import re
@@ -8,10 +11,13 @@ from hopd.fleet.base.clock import iso_time
 from hopd.store.records import Notice, NoticeFormat
 
 Post = tuple[dict[str, str], bytes]
-"""Headers and a body."""
+"""The headers and the body of a request to a webhook."""
 _BY_HOST: dict[str, NoticeFormat] = {
     "hooks.slack.com": "slack",
-    **dict.fromkeys(("discord.com", "discordapp.com", "ptb.discord.com", "canary.discord.com"), "discord"),
+    "discord.com": "discord",
+    "discordapp.com": "discord",
+    "ptb.discord.com": "discord",
+    "canary.discord.com": "discord",
 }
 _DISCORD_LIMIT = 2000
 
@@ -24,37 +30,55 @@ def _as_json(value: object) -> Post:
     return {"Content-Type": "application/json"}, json.dumps(value).encode()
 
 
-def _ntfy(it: Notice, link: str) -> Post:
-    headers = {"Content-Type": "text/plain; charset=utf-8", "Title": it.title, "Click": link}
-    body = "\n".join(filter(None, (it.title, it.text, link))).encode()
-    return headers | {"Priority": "high" if it.urgent else "default"}, body
+def _ntfy(notice: Notice, link: str) -> Post:
+    headers = {
+        "Content-Type": "text/plain; charset=utf-8",
+        "Title": notice.title,
+        "Click": link,
+        "Priority": "high" if notice.urgent else "default",
+    }
+    body = "\n".join(part for part in (notice.title, notice.text, link) if part)
+    return headers, body.encode()
 
 
-def _slack(it: Notice, link: str) -> Post:
-    """Slack reads no markup or mention in plain_text. `text` is what a phone's notification shows."""
+def _slack(notice: Notice, link: str) -> Post:
+    """Puts the notice in plain_text blocks, in which Slack reads no markup or mention."""
 
     def plain(kind: str, text: str) -> dict[str, object]:
         return {"type": kind, "text": {"type": "plain_text", "text": text, "emoji": False}}
 
-    opening = {"type": "section", "text": {"type": "mrkdwn", "text": f"<{link}|Open in hopd>"}}
-    blocks = [plain("header", it.title), *[plain("section", it.text)] * bool(it.text.strip()), opening]
-    return _as_json({"text": it.title, "mrkdwn": False, "blocks": blocks, "unfurl_links": False, "unfurl_media": False})
+    blocks = [plain("header", notice.title)]
+    if notice.text.strip():
+        blocks.append(plain("section", notice.text))
+    blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": f"<{link}|Open in hopd>"}})
+    # The outer `text` is what a phone's notification shows.
+    message = {"text": notice.title, "mrkdwn": False, "blocks": blocks, "unfurl_links": False, "unfurl_media": False}
+    return _as_json(message)
 
 
-def _discord(it: Notice, link: str) -> Post:
-    """Discord's only plain text is a code block. A zero-width space after each backtick keeps that from ending."""
-    start, end = "**" + re.sub(r"([^\w :]|_)", r"\\\1", it.title) + "**\n", f"<{link}>"
-    room = _DISCORD_LIMIT - len(start) - len(end) - 10
-    # Its limit may be counted in UTF-16.
-    text = it.text.replace("`", "`\u200b").encode("utf-16-le")[: 2 * room].decode("utf-16-le", errors="ignore")
-    return _as_json(
-        {"content": start + f"```\n{text}\n```\n" * bool(text.strip()) + end, "allowed_mentions": {"parse": []}}
-    )
+def _discord(notice: Notice, link: str) -> Post:
+    """Puts the notice's text in a code block, which is Discord's only form of plain text."""
+    escaped_title = re.sub(r"([^\w :]|_)", r"\\\1", notice.title)
+    heading = f"**{escaped_title}**\n"
+    footer = f"<{link}>"
+    room = _DISCORD_LIMIT - len(heading) - len(footer) - 10
+    # A zero-width space after each backtick keeps the text from ending the code block.
+    text = notice.text.replace("`", "`\u200b")
+    # Discord may count its limit in UTF-16 code units, so the text is cut in those.
+    text = text.encode("utf-16-le")[: 2 * room].decode("utf-16-le", errors="ignore")
+    code_block = f"```\n{text}\n```\n" if text.strip() else ""
+    return _as_json({"content": heading + code_block + footer, "allowed_mentions": {"parse": []}})
 
 
-def _json(it: Notice, link: str) -> Post:
-    about = {"url": link, "box_id": it.box_id or None, "ask_id": it.ask_id, "created_at": iso_time(it.created_at)}
-    return _as_json(it.model_dump(include={"title", "text", "urgent"}) | about)
+def _json(notice: Notice, link: str) -> Post:
+    content = notice.model_dump(include={"title", "text", "urgent"})
+    about = {
+        "url": link,
+        "box_id": notice.box_id or None,
+        "ask_id": notice.ask_id,
+        "created_at": iso_time(notice.created_at),
+    }
+    return _as_json(content | about)
 
 
 FORMATS: dict[NoticeFormat, Callable[[Notice, str], Post]] = {
