@@ -26,27 +26,32 @@ _STOP: Final = "stop"
 
 
 class _Payer(StrEnum):
+    """The kind of thing that has a budget. The value is the word for it in a question to the owner."""
+
     BOX = "box"
     BATCH = "batch"
 
     def subject(self, limit: float | None) -> str:
-        """The key under which the question about this budget is stored, so that it is asked only once."""
+        """Returns the key under which the question about this budget is stored, so that it is asked only once."""
         return f"batch budget {limit}" if self is _Payer.BATCH else f"budget {limit}"
 
 
 @dataclass(frozen=True)
 class Bill:
+    """The total of some records of usage."""
+
     tokens: Tokens
     known_cost: float
     unpriced: list[str]
-    """The models whose share is not in `known_cost`."""
+    """The models that have no known price. Their share is missing from `known_cost`."""
 
     @classmethod
     def of(cls, usages: Iterable[Usage]) -> "Bill":
         rows = list(usages)
-        tokens = Tokens(*(sum(getattr(row, kind) for row in rows) for kind in Tokens._fields))
+        totals = {kind: sum(getattr(row, kind) for row in rows) for kind in Tokens._fields}
+        known_cost = sum(row.cost_usd or 0 for row in rows)
         unpriced = sorted({row.model for row in rows if row.cost_usd is None})
-        return cls(tokens, sum(row.cost_usd or 0 for row in rows), unpriced)
+        return cls(Tokens(**totals), known_cost, unpriced)
 
     @property
     def cost_usd(self) -> float | None:
@@ -66,17 +71,21 @@ class Budgets:
     _clock: Clock
 
     async def batches_of(self, box: Box) -> list[str]:
-        """The ids of those that the box's spending counts against: its own, and its parent's."""
-        batches = [await self._store.batches.of_box(it) for it in (box.id, box.parent_id) if it]
-        return [it.id for it in batches if it]
+        """Returns the ids of the batches that the box's spending counts against: its own, and its parent's."""
+        batches = [await self._store.batches.of_box(box_id) for box_id in (box.id, box.parent_id) if box_id]
+        return [batch.id for batch in batches if batch]
 
     async def charge(
         self, box: Box, run_id: str, batch_ids: list[str], provider: Provider, model: str, charge: Charge
     ) -> None:
-        """The box names the run, and may lie. That gains it nothing, since the budget is the whole box's."""
+        """Records the cost of one request against the box, its batches and its parent, and in the ledger.
+
+        `run_id` comes from the box, which may lie. That gains it nothing, since the budget is the whole box's.
+        """
+        run = await self._store.runs.get(box.id, run_id)
         usage = Usage(
             box_id=box.id,
-            run_id=run_id if await self._store.runs.get(box.id, run_id) else "",
+            run_id=run_id if run else "",
             model=self._secrets.mask(box.user_id, model),
             cost_usd=self._prices.cost(provider, model, charge),
             **charge.tokens._asdict(),
@@ -90,68 +99,94 @@ class Budgets:
                 await self._store.boxes.add_childrens_spending(box.parent_id, usage.cost_usd or 0)
 
     async def may_spend(self, box: Box, provider: Provider, model: str) -> bool:
-        """If a budget is used up or cannot be kept, this asks the box's owner, and waits for the answer."""
-        unpriced = model if self._prices.cost(provider, model, Charge()) is None else None
+        """Returns whether the budgets of the box, its parent and their batches allow a request to this model.
+
+        If a budget is used up, or cannot be kept because the model has no known price, this asks the box's owner and
+        waits for the answer.
+        """
+        has_price = self._prices.cost(provider, model, Charge()) is not None
+        unpriced_model = None if has_price else model
         parent = await self._store.boxes.get(box.parent_id) if box.parent_id else None
-        for payer in filter(None, (box, parent)):
-            if not (await self._box_may_spend(payer, unpriced) and await self._batch_may_spend(payer, unpriced)):
+        payers = [box, parent] if parent else [box]
+        for payer in payers:
+            if not await self._box_may_spend(payer, unpriced_model):
+                return False
+            if not await self._batch_may_spend(payer, unpriced_model):
                 return False
         return True
 
-    async def _box_may_spend(self, box: Box, unpriced: str | None) -> bool:
-        while (current := await self._store.boxes.get(box.id)) and (limit := current.max_cost) is not None:
-            spent = Bill.of(await self._store.usage.of_box(box.id)).known_cost + current.children_spent
-            if spent < limit and unpriced is None:
+    async def _box_may_spend(self, box: Box, unpriced_model: str | None) -> bool:
+        """Returns whether the box's own budget allows a request. If the owner says to stop, stops the box's work."""
+        while True:
+            current = await self._store.boxes.get(box.id)
+            if current is None:
+                return False
+            limit = current.max_cost
+            if limit is None:
                 return True
-            raised = await self._ask(box, _Payer.BOX, limit, spent, unpriced)
-            if raised == _STOP:
+            bill = Bill.of(await self._store.usage.of_box(box.id))
+            spent = bill.known_cost + current.children_spent
+            if spent < limit and unpriced_model is None:
+                return True
+            new_limit = await self._ask(box, _Payer.BOX, limit, spent, unpriced_model)
+            if new_limit == _STOP:
                 self._background.start_with_retry(partial(self._stop_box, box, _Payer.BOX.subject(limit)))
                 return False
-            await self._store.boxes.change_budget(box.id, limit, raised)
-        return current is not None
+            await self._store.boxes.change_budget(box.id, limit, new_limit)
 
-    async def _batch_may_spend(self, box: Box, unpriced: str | None) -> bool:
-        """One of its boxes at a time asks, and the others wait for that answer."""
+    async def _batch_may_spend(self, box: Box, unpriced_model: str | None) -> bool:
+        """Returns whether the budget of the box's batch allows a request. If the owner says to stop, stops the batch.
 
-        def is_within(batch: Batch) -> bool:
-            return batch.max_cost is None or (batch.spent < batch.max_cost and unpriced is None)
-
-        while (batch := await self._store.batches.of_box(box.id)) and not batch.stopped and not is_within(batch):
+        Only one of the batch's boxes asks at a time, and the others wait for that answer.
+        """
+        while True:
+            batch = await self._store.batches.of_box(box.id)
+            if batch is None:
+                return True
+            if batch.stopped:
+                self._background.start_with_retry(partial(self._stop_batch, batch))
+                return False
+            if batch.max_cost is None or (batch.spent < batch.max_cost and unpriced_model is None):
+                return True
             async with self._locks.lock(("batch", batch.id)):
                 if await self._store.batches.of_box(box.id) != batch:
-                    continue
-                raised = await self._ask(box, _Payer.BATCH, batch.max_cost or 0, batch.spent, unpriced)
+                    continue  # The batch changed while this box waited for the lock.
+                new_limit = await self._ask(box, _Payer.BATCH, batch.max_cost or 0, batch.spent, unpriced_model)
                 async with self._store.transaction():
-                    if raised == _STOP:
+                    if new_limit == _STOP:
                         await self._store.batches.set_stopped(box.id, True)
                         await self._store.asks.collect_the_daemons(box.id, _Payer.BATCH.subject(batch.max_cost))
                     else:
-                        await self._store.batches.change_budget(batch.id, raised)
-        if batch and batch.stopped:
-            self._background.start_with_retry(partial(self._stop_batch, batch))
-        return not (batch and batch.stopped)
+                        await self._store.batches.change_budget(batch.id, new_limit)
 
     async def _ask(
-        self, box: Box, whose: _Payer, limit: float, spent: float, unpriced: str | None
+        self, box: Box, payer: _Payer, limit: float, spent: float, unpriced_model: str | None
     ) -> float | Literal["stop"] | None:
-        """Returns the new limit, which is None for no budget."""
-        if unpriced is None:
-            raised = float(f"{2 * max(limit, spent):.2g}")
-            text, offer = f"This {whose} has used up its budget of ${limit:g}.", f"raise it to ${raised:g}"
+        """Asks the owner what to do about a budget. Returns the new limit, None for no budget, or "stop"."""
+        if unpriced_model is None:
+            new_limit = float(f"{2 * max(limit, spent):.2g}")  # The offer is rounded to two significant digits.
+            text = f"This {payer} has used up its budget of ${limit:g}."
+            offer = f"raise it to ${new_limit:g}"
         else:
-            text = f"The model {unpriced!r} has no known price, so this {whose}'s budget of ${limit:g} cannot be kept."
-            raised, offer = None, "go on with no budget"
+            new_limit = None
+            text = (
+                f"The model {unpriced_model!r} has no known price, "
+                f"so this {payer}'s budget of ${limit:g} cannot be kept."
+            )
+            offer = "go on with no budget"
         with suppress(RefusedError):
-            ask = await self._asks.pose(box, Question(text, "choice", [offer, _STOP], host=whose.subject(limit)))
-            return _STOP if await self._asks.wait(box, ask.id) == _STOP else raised
-        await anyio.sleep(1)  # The question was withdrawn, so nothing changes and it is asked again.
+            ask = await self._asks.pose(box, Question(text, "choice", [offer, _STOP], host=payer.subject(limit)))
+            answer = await self._asks.wait(box, ask.id)
+            return _STOP if answer == _STOP else new_limit
+        await anyio.sleep(1)  # The question was withdrawn, so the limit stays as it is, and the caller asks again.
         return limit
 
     async def _stop_box(self, box: Box, subject: str) -> None:
         children = await self._stopper.cancel_children(box)
         await self._runs.stop(box)
         await self._stopper.stop_all(children)
-        await self._store.asks.collect_the_daemons(box.id, subject)  # So that a later run is asked afresh.
+        # The answer is marked as collected, so that the owner is asked afresh for a later run.
+        await self._store.asks.collect_the_daemons(box.id, subject)
 
     async def _stop_batch(self, batch: Batch) -> None:
         await self._stopper.stop_all(await self._store.batches.unfinished_boxes(batch.id))

@@ -1,4 +1,4 @@
-"""What a request costs: by the operator's prices, else by our own table, else by the genai-prices package."""
+"""Works out what a request costs, from the operator's prices, or else our own table, or else genai-prices."""
 
 import re
 from datetime import UTC, datetime
@@ -13,11 +13,14 @@ from hopd.settings import read_toml
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+_DATE_SUFFIX = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 _US_ONLY_FACTOR = 1.1
 """Anthropic's surcharge on the tokens of a request that must be served in the United States."""
 
 
 class _Price(BaseModel):
+    """One model's entry in a table of prices. Rates are in US dollars for a million tokens, or for one web search."""
+
     model_config = ConfigDict(extra="forbid")
     input: Amount
     output: Amount
@@ -30,21 +33,24 @@ class _Price(BaseModel):
     long_prompt_factor: Amount = 1
 
     def cost(self, charge: Charge) -> float:
-        tokens, for_an_hour = charge.tokens, charge.hour_cache_write
+        tokens = charge.tokens
         dollars = (
             tokens.input * self.input
             + tokens.output * self.output
-            + tokens.cache_read * _or(self.cache_read, self.input)
-            + (tokens.cache_write - for_an_hour) * _or(self.cache_write, self.input)
-            + for_an_hour * _or(self.cache_write_1h, 2 * self.input)
+            + tokens.cache_read * _rate_or(self.cache_read, self.input)
+            + (tokens.cache_write - charge.hour_cache_write) * _rate_or(self.cache_write, self.input)
+            + charge.hour_cache_write * _rate_or(self.cache_write_1h, 2 * self.input)
         ) / 1e6
-        dollars *= self.long_prompt_factor if _prompt_size(tokens) > self.long_prompt_over else 1
-        dollars *= self.fast_factor if charge.terms.get("speed") == "fast" else 1
-        dollars *= _US_ONLY_FACTOR if charge.terms.get("inference_geo") == "us" else 1
+        if _prompt_size(tokens) > self.long_prompt_over:
+            dollars *= self.long_prompt_factor
+        if charge.terms.get("speed") == "fast":
+            dollars *= self.fast_factor
+        if charge.terms.get("inference_geo") == "us":
+            dollars *= _US_ONLY_FACTOR
         return dollars + charge.web_searches * self.web_search
 
 
-def _or(rate: float | None, otherwise: float) -> float:
+def _rate_or(rate: float | None, otherwise: float) -> float:
     return otherwise if rate is None else rate
 
 
@@ -55,40 +61,45 @@ def _prompt_size(tokens: Tokens) -> int:
 class Prices:
     def __init__(self, overrides: Path | None) -> None:
         self._table: dict[str, _Price] = {}
-        for path in filter(None, (Path(__file__).with_suffix(".toml"), overrides)):
+        paths = [Path(__file__).with_suffix(".toml")]
+        if overrides:
+            paths.append(overrides)
+        for path in paths:
             try:
                 self._table |= TypeAdapter(dict[str, _Price]).validate_python(read_toml(path))
             except ValidationError as failure:
                 error = failure.errors()[0]
+                location = ".".join(map(str, error["loc"]))
                 raise UsageError(
-                    f"{'.'.join(map(str, error['loc']))} in {path}: {error['msg'].lower()}",
+                    f"{location} in {path}: {error['msg'].lower()}",
                     'write each model, in quotes, as: "name" = { input = 1.5, output = 6 }',
                 ) from None
 
     def cost(self, provider: Provider, model: str, charge: Charge) -> float | None:
-        """None if the model's price is not known."""
-        price = self._table.get(model) or self._table.get(re.sub(r"-\d{4}-?\d\d-?\d\d$", "", model))
+        """Returns the cost of the charge in US dollars, or None if the model's price is not known."""
+        price = self._table.get(model) or self._table.get(_DATE_SUFFIX.sub("", model))
         return price.cost(charge) if price else _packaged_cost(provider, model, charge)
 
 
 def _packaged_cost(provider: Provider, model: str, charge: Charge) -> float | None:
-    """From the data that is installed with the package: nothing is fetched."""
-    # Imported here, since it takes 10 MB that a daemon whose boxes use only our own table's models can do without.
+    """Returns the cost according to the data that is installed with genai-prices. Nothing is fetched."""
+    # The package takes 10 MB, so it is imported only when a box uses a model that is missing from the table.
     from genai_prices import Usage
     from genai_prices.data import providers
 
-    vendor = next(it for it in providers if it.id == provider.name)
-    if (found := vendor.find_model(model.lower())) is None:
+    vendor = next(candidate for candidate in providers if candidate.id == provider.name)
+    model_info = vendor.find_model(model.lower())
+    if model_info is None:
         return None
 
     def price(**counts: int) -> float:
-        usage, now = Usage(**counts), datetime.now(UTC)
-        return float(
-            found.calc_price(usage, vendor, genai_request_timestamp=now, price_context=charge.terms).total_price
+        calculation = model_info.calc_price(
+            Usage(**counts), vendor, genai_request_timestamp=datetime.now(UTC), price_context=charge.terms
         )
+        return float(calculation.total_price)
 
     if not price(input_tokens=1, output_tokens=1):
-        return None  # It is listed, but is not priced by the token.
+        return None  # The model is listed, but is not priced by the token.
     tokens = charge.tokens
     return price(
         input_tokens=_prompt_size(tokens),
