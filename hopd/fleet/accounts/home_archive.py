@@ -40,7 +40,14 @@ class HomeArchive:
 
 
 class _Bounded(io.RawIOBase):
-    """Stops a small archive that unpacks into a huge header, which `tarfile` would read whole."""
+    """A stream that refuses to give more than `_MAX_UNPACKED` bytes.
+
+    `tarfile` has no such limit. It reads a long name or a PAX header whole before it yields the entry, so a few
+    hundred compressed bytes could take hundreds of MiB before any size could be checked.
+
+    One `read(_MAX_UNPACKED + 1)` ahead of `tarfile` would not do either. That reads on past the end of the tar, and
+    `lzma` fails on zeros that pad the compressed data to a whole block.
+    """
 
     def __init__(self, source: io.BufferedIOBase) -> None:
         self._source = source
@@ -122,7 +129,10 @@ def _new_header(member: tarfile.TarInfo, name: str, size: int) -> tarfile.TarInf
 
 
 def _unpacked(data: bytes) -> io.BufferedIOBase:
-    """Returns a stream of the decompressed tar. If `tarfile` did this, nothing could count the bytes that come out."""
+    """Returns a stream of the decompressed tar.
+
+    `tarfile` can detect the compression itself, but then `_Bounded` could not count the decompressed bytes.
+    """
     source: io.BufferedIOBase = io.BytesIO(data)
     for magic, module in ((b"\x1f\x8b", gzip), (b"BZh", bz2), (b"\xfd7zXZ", lzma)):
         if data.startswith(magic):
@@ -131,7 +141,11 @@ def _unpacked(data: bytes) -> io.BufferedIOBase:
 
 
 def _check_place(entry: tarfile.TarInfo, earlier: dict[str, tarfile.TarInfo]) -> None:
-    """Refuses an entry whose path or link would not land where it should, below the home folder."""
+    """Refuses an entry whose path or link would not land where it should, below the home folder.
+
+    `tarfile.data_filter` cannot do this. It resolves paths on the local disk, where this tar is never unpacked, and it
+    accepts an absolute path by making it relative.
+    """
     name = entry.name
     shown = f"{name!r:.200}"
     if name.startswith(("/", "../")) or name == ".." or len(name) > 1024 or not name.isprintable():

@@ -18,7 +18,11 @@ _ASSIGNMENT = re.compile(
     """,
     re.ASCII | re.VERBOSE,
 )
-"""Matches NAME=VALUE as it is written for a Unix shell, cmd or PowerShell."""
+"""Matches NAME=VALUE as it is written for a Unix shell, cmd or PowerShell.
+
+`shlex` is not used, because a secret must be kept byte for byte. It would drop the backslashes and inner quotes of a
+value, fail on a lone apostrophe, and not read PowerShell's `$env:NAME = "VALUE"` as an assignment.
+"""
 _HEADER = re.compile(r"\s*(?:(?:authorization|x-api-key)\s*:\s*)?(?:bearer\s+)?", re.IGNORECASE)
 """Matches what comes before the token in an HTTP header."""
 _AGENT_CREDENTIAL_NAME = re.compile(r"(ANTHROPIC|CLAUDE|OPENAI|CODEX)\w*_(KEY|TOKEN)", re.IGNORECASE)
