@@ -1,6 +1,5 @@
 """Builds the fleet's parts, lowest package first, hands each what it uses, and starts and stops their loops."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -73,8 +72,10 @@ from hopd.fleet.images.service import Images
 from hopd.fleet.inbox.answers import Inbox
 from hopd.fleet.inbox.asks import Asks
 from hopd.fleet.inbox.notifications import Notifier, Webhooks
-from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.machines.capacity import Capacity, ClusterCapacity, HostCapacity
 from hopd.fleet.machines.manager import Machines, StreamHandler
+from hopd.fleet.machines.placement import ClusterPlacement, HostPlacement, Placement
+from hopd.fleet.machines.specs import box_spec
 from hopd.fleet.metrics import Metrics
 from hopd.fleet.runs.launch import Launcher
 from hopd.fleet.runs.outages import Outages
@@ -114,7 +115,6 @@ from hopd.store.records import Box
 from hopd.store.sealing import Sealer
 from hopd.store.task_records import Errand
 
-_CLUSTER_BOOTS = 32
 _LOST_NODE_TIMEOUT = 5
 
 
@@ -156,18 +156,38 @@ class FleetRuntime:
         asks = Asks(store, typed, notifier, events, clock)
 
         # machines
-        capacity = Capacity(settings, quotas, nodes={} if isinstance(config.driver, Cluster) else None)
+        capacity: Capacity
+        placement: Placement
+        spec = partial(box_spec, catalog, layout)
+        if isinstance(config.driver, Cluster):
+            capacity = ClusterCapacity(settings, quotas)
+            placement = ClusterPlacement(config.driver, capacity, store, events, spec)
+        else:
+            capacity = HostCapacity(settings, quotas)
+            placement = HostPlacement(capacity, spec)
         machines = Machines(
-            settings, store, catalog, config.driver, capacity, quotas, events, tasks, clock, config.authorities
+            settings,
+            store,
+            catalog,
+            config.driver,
+            capacity,
+            placement,
+            quotas,
+            events,
+            tasks,
+            clock,
+            config.authorities,
         )
 
         # boxes
         activity: Activities = defaultdict(Activity)
-        lifecycle = BoxLifecycle(store, layout, machines, activity, locks, tasks)
+        lifecycle = BoxLifecycle(store, layout, machines, placement, activity, locks, tasks)
         hosting = machines, capacity, quotas, lifecycle
         abilities = config.driver.capabilities
         image_index = ImageIndex(store, layout, catalog, abilities)
-        pool = Pool(settings, store, layout, image_index, *hosting, locks, tasks, clock, config.readiness.fingerprint)
+        pool = Pool(
+            settings, store, layout, image_index, *hosting, placement, locks, tasks, clock, config.readiness.fingerprint
+        )
         urls = AppUrls(config.public_url, settings.app_domain)
         ports = Ports(store, lifecycle, urls, events, machines.keeps_memory)
         homes = HomeInstaller(store, machines, secrets, sealer)
@@ -177,11 +197,11 @@ class FleetRuntime:
         trash = Trash(
             store, machines, lifecycle, quotas, locks, events, tasks, clock, parse_duration(settings.trash_for)
         )
-        snapshot_files = SnapshotFiles(store, layout, *hosting, clock)
+        snapshot_files = SnapshotFiles(store, layout, *hosting, placement, clock)
         snapshots = Snapshots(store, layout, machines, lifecycle, creator, snapshot_files, locks, tasks)
         egress = EgressPolicies(store, asks)
         image_files = ImageFiles(store, layout, image_index, pool, quotas, abilities, events)
-        nodes = Nodes(store, machines, capacity, lifecycle, events, tasks)
+        nodes = Nodes(store, machines, placement, lifecycle, events, tasks)
         disk_guard = DiskGuard(store, layout, machines, lifecycle, quotas, notifier, events, tasks, clock)
         idle_after = parse_duration(settings.idle_suspend)
         auto_suspend = AutoSuspend(store, machines, capacity, lifecycle, activity, locks, tasks, idle_after)
@@ -199,17 +219,27 @@ class FleetRuntime:
         traces = Traces(store, layout, secrets, locks, events, clock, transcript_cap)
         save_files = SaveFiles(layout, sealer)
         workdirs = Workdirs(machines, secrets)
-        starts = Starts(store, layout, machines, capacity, snapshot_files, clock)
+        starts = Starts(store, layout, machines, placement, snapshot_files, clock)
         preparation = Preparation(store, workdirs, save_files, homes, secrets, starts)
         saving = Saving(store, workdirs, save_files, secrets, clock)
         kept_disks = KeptDisks(store, snapshot_files)
         new_errand = partial(
             ErrandUnderWay, store, lifecycle, runs, StallWatch(store, machines, activity, runs, notifier), typed, clock
         )
-        # More boots at once than the host has cores for would only make each one slow enough to time out.
-        boot_slots = anyio.Semaphore(_CLUSTER_BOOTS if machines.cluster else 2 * (os.cpu_count() or 1))
+        boot_slots = anyio.Semaphore(placement.boots_at_once())
         clean = CleanMachines(
-            store, layout, machines, capacity, lifecycle, pool, activity, starts, preparation, boot_slots, clock
+            store,
+            layout,
+            machines,
+            capacity,
+            placement,
+            lifecycle,
+            pool,
+            activity,
+            starts,
+            preparation,
+            boot_slots,
+            clock,
         )
         handover = Handover(lifecycle, workdirs, save_files)
         checking = Checking(store, clean, handover, save_files, locks, clock)
@@ -222,7 +252,7 @@ class FleetRuntime:
                 *(new_errand(box, errand), source),
             )
 
-        queue = DelegationQueue(store, layout, *hosting, pool, new_runner, events, tasks, clock)
+        queue = DelegationQueue(store, layout, *hosting, placement, pool, new_runner, events, tasks, clock)
         session_log = SessionLog(store, layout)
         turns = TurnRunner(
             store, capacity, lifecycle, runs, workdirs, session_log, notifier, typed, locks, events, tasks
@@ -263,7 +293,7 @@ class FleetRuntime:
                 ssh=config.ssh,
                 app_urls=urls,
                 keeps_memory=machines.keeps_memory,
-                on_cluster=machines.cluster is not None,
+                on_cluster=placement.on_cluster,
                 drivers=config.drivers,
                 health=self._health,
             ),
@@ -336,7 +366,7 @@ class FleetRuntime:
             trash.purge_forever,
             auto_suspend.run_forever,
             disk_guard.watch_forever,
-            MemoryGuard(machines, capacity, lifecycle).watch_forever,
+            MemoryGuard(machines, capacity, placement, lifecycle).watch_forever,
             image_files.clean_forever,
             queue.run_forever,
             starts.drop_old_forever,

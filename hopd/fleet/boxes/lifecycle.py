@@ -18,6 +18,7 @@ from hopd.fleet.base.locks import Locks, box_key
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, State
@@ -42,6 +43,7 @@ class BoxLifecycle:
     _store: Store
     _layout: Layout
     _machines: Machines
+    _placement: Placement
     _activity: Activities
     _locks: Locks
     _background: Background
@@ -107,7 +109,7 @@ class BoxLifecycle:
 
     async def restart_locked(self, box: Box) -> None:
         check_enterable(box)
-        self._machines.check_node(box)
+        self._placement.check_node(box)
         await self._machines.stop(box, "the box was restarted", gently=True)
         await self._machines.start(box, from_disk=True)
         self._activity[box.id].touch()

@@ -8,12 +8,12 @@ import structlog
 
 from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, host_faults
-from hopd.drivers import Cluster, NoRoomError
+from hopd.drivers import NoRoomError, Survey
 from hopd.fleet.base.events import NODES, Events, Topic
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
-from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box
 
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 class Nodes:
     _store: Store
     _machines: Machines
-    _capacity: Capacity
+    _placement: Placement
     _lifecycle: BoxLifecycle
     _events: Events
     _background: Background
@@ -34,21 +34,18 @@ class Nodes:
         self._leaving: set[str] = set()
 
     async def recover(self) -> None:
-        """A daemon may have been killed between moving a box's files and recording where they are."""
-        if self._machines.cluster:
-            for box in await self._store.boxes.unarchived():
-                await self._machines.record_node(box)
-            self._background.start_with_retry(partial(self._watch_forever, self._machines.cluster))
+        """Corrects the record of where each box is, and starts following the nodes."""
+        await self._placement.recover()
+        self._background.start_with_retry(partial(self._placement.follow_nodes, self._on_survey))
 
-    async def _watch_forever(self, cluster: Cluster) -> None:
-        async for survey in cluster.surveys():
-            self._capacity.nodes = survey.nodes
-            if (present := sorted(name for name, node in survey.nodes.items() if not node.lost)) != self._present:
-                await self._record_present(present)
-            for box_id in {folder.name for folder in survey.leaving} - self._leaving:
-                if running := self._machines.running.get(box_id):
-                    self._leaving.add(box_id)
-                    self._background.start(partial(self._drain, running.box))
+    async def _on_survey(self, survey: Survey) -> None:
+        present = sorted(name for name, node in survey.nodes.items() if not node.lost)
+        if present != self._present:
+            await self._record_present(present)
+        for box_id in {folder.name for folder in survey.leaving} - self._leaving:
+            if running := self._machines.running.get(box_id):
+                self._leaving.add(box_id)
+                self._background.start(partial(self._drain, running.box))
 
     async def _record_present(self, present: list[str]) -> None:
         await self._store.boxes.mark_lost_nodes(present)
@@ -76,8 +73,7 @@ class Nodes:
 
     async def move(self, box: Box, node: str, progress: Progress) -> None:
         """A running box is suspended first, and woken on whichever node then has it."""
-        if not (cluster := self._machines.cluster):
-            raise RefusedError("this daemon runs every box on its own host", "moving takes --driver nomad")
+        cluster = self._placement.cluster_for_move()
 
         async def move(box: Box) -> None:
             check_enterable(box)
@@ -96,7 +92,7 @@ class Nodes:
                 with host_faults(f"{box.name} could not be moved"):
                     await cluster.move(spec, node)
             finally:
-                box = await self._machines.record_node(box)
+                box = await self._placement.record_node(box)
             log.info("moved a box", box=box.id, name=box.name, node=node)
             if was_running:
                 try:

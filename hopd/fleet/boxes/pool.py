@@ -25,6 +25,7 @@ from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.deadlines import Step, StepTimedOutError
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
@@ -60,6 +61,7 @@ class Pool:
     _capacity: Capacity
     _quotas: Quotas
     _lifecycle: BoxLifecycle
+    _placement: Placement
     _locks: Locks
     _background: Background
     _clock: Clock
@@ -129,8 +131,7 @@ class Pool:
         return self._layout.templates / f"{kind.image}.{kind.size}.{key}"
 
     async def template(self, kind: Kind) -> Path | None:
-        # A cluster has no templates, since one would draw every new box to the node that had it.
-        if not self._machines.keeps_memory or self._machines.cluster:
+        if not (self._machines.keeps_memory and self._placement.uses_templates):
             return None
         folder = self._template_folder(kind)
         async with self._locks.lock(folder):
@@ -190,7 +191,7 @@ class Pool:
                     except Exception:
                         capacity.release(box)
                         raise
-                    self._spares[kind].append(await self._machines.record_node(box))
+                    self._spares[kind].append(await self._placement.record_node(box))
                 log.info("a spare box is ready", image=kind.image, size=kind.size)
         except HopdError as error:
             log.warning("no spare box could be made", image=kind.image, cause=str(error))

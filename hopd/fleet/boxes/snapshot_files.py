@@ -11,6 +11,7 @@ from hopd.fleet.boxes.create import INHERITED
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot
@@ -25,6 +26,7 @@ class SnapshotFiles:
     _capacity: Capacity
     _quotas: Quotas
     _lifecycle: BoxLifecycle
+    _placement: Placement
     _clock: Clock
 
     async def take(self, box: Box, name: str | None, progress: Progress, **how: bool) -> Snapshot:
@@ -65,8 +67,7 @@ class SnapshotFiles:
         if snapshot.ready:
             await self._store.snapshots.set_ready(snapshot.id, False)
         folder = self._layout.snapshot(snapshot.id)
-        if cluster := self._machines.cluster:
-            await cluster.discard(folder)
+        await self._placement.discard_saved(folder)
         await remove_tree(folder)
         await self._store.snapshots.delete(snapshot.id)
 

@@ -23,6 +23,7 @@ from hopd.fleet.errands.preparation import Preparation
 from hopd.fleet.errands.starts import Starts
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
@@ -38,6 +39,7 @@ class CleanMachines:
     _layout: Layout
     _machines: Machines
     _capacity: Capacity
+    _placement: Placement
     _lifecycle: BoxLifecycle
     _pool: Pool
     _activity: Activities
@@ -63,7 +65,7 @@ class CleanMachines:
             await self._lifecycle.with_lock(machine, start)
 
         _, is_prepared = await self._starts.for_a_clean_machine(errand.record, errand.task.plan)
-        has_room = self._capacity.fits(errand.box.size) and not self._machines.cluster
+        has_room = self._placement.has_spare_room(errand.box.size)
         if is_prepared and has_room and not await self._store.boxes.serving(errand.box.id):
             with suppress(HopdError):
                 await self._make(errand, "check", if_there_is_room)

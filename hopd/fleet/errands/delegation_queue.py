@@ -9,7 +9,7 @@ import anyio
 
 from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, UnavailableError
-from hopd.drivers import NoRoomError, OutOfReachError
+from hopd.drivers import NoRoomError
 from hopd.fleet.accounts.quotas import OverQuotaError, Quotas
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
@@ -18,6 +18,7 @@ from hopd.fleet.boxes.pool import Kind, Pool
 from hopd.fleet.errands.delegation_runner import DelegationRunner
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, State
@@ -35,6 +36,7 @@ class DelegationQueue:
     _capacity: Capacity
     _quotas: Quotas
     _lifecycle: BoxLifecycle
+    _placement: Placement
     _pool: Pool
     _new_runner: Callable[[Box, Errand, Path | None], DelegationRunner]
     _events: Events
@@ -86,7 +88,7 @@ class DelegationQueue:
         try:
             await self._capacity.check_disk(box.user_id)
             await self._quotas.check_memory(box, self._started)
-            await (self._place(box, source) if self._machines.cluster else self._capacity.reserve(box))
+            await self._placement.reserve_queued(box, source, self._lifecycle.with_lock)
         except UnavailableError as error:
             if box.note != error.message:
                 await self._store.boxes.set_note(box.id, error.message, self._clock())
@@ -96,20 +98,6 @@ class DelegationQueue:
         if box.note:
             await self._store.boxes.set_note(box.id, "", 0)
         return True
-
-    async def _place(self, box: Box, source: Path | None) -> None:
-        """Only a lack of room holds up the queue. Any other error is left for the runner, which meets it again."""
-
-        async def place(box: Box) -> None:
-            if box.state is State.QUEUED:
-                await self._machines.reserve(box, source)
-
-        try:
-            await self._lifecycle.with_lock(box, place)
-        except HopdError as error:
-            only_its_node = source and isinstance(error, OutOfReachError)
-            if isinstance(error, NoRoomError) and not only_its_node:
-                raise
 
     async def _run(self, box: Box, errand: Errand, source: Path | None) -> None:
         try:

@@ -14,8 +14,8 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.errands.errand import ErrandUnderWay
-from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot
@@ -30,7 +30,7 @@ class Starts:
     _store: Store
     _layout: Layout
     _machines: Machines
-    _capacity: Capacity
+    _placement: Placement
     _files: SnapshotFiles
     _clock: Clock
 
@@ -59,8 +59,9 @@ class Starts:
         start = await self._store.snapshots.get(snapshot_id) if snapshot_id else None
         if start is None or start.driver != self._machines.driver_name:
             return None
-        cluster = self._machines.cluster
-        return None if cluster and self._capacity.is_lost(cluster.node_of(self._layout.snapshot(start.id))) else start
+        if self._placement.is_out_of_reach(self._layout.snapshot(start.id)):
+            return None
+        return start
 
     async def release(self, box: Box) -> None:
         """For a box that is being deleted."""

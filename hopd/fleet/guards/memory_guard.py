@@ -13,6 +13,7 @@ from hopd.core.errors import NotFoundError
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.placement import Placement
 from hopd.store.records import Box
 from hopd.system.memory import spare_memory
 
@@ -25,10 +26,11 @@ _POLL_INTERVAL = 0.5
 class MemoryGuard:
     _machines: Machines
     _capacity: Capacity
+    _placement: Placement
     _lifecycle: BoxLifecycle
 
     async def watch_forever(self) -> None:
-        while self._machines.keeps_memory and not self._machines.cluster:
+        while self._machines.keeps_memory and self._placement.uses_host_memory:
             await anyio.sleep(_POLL_INTERVAL)
             while spare_memory() < 0 and (await self._capacity.evict_one() or await self._suspend_newest()):
                 pass

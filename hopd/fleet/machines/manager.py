@@ -12,24 +12,25 @@ import structlog
 
 from box_guest.protocol.streams import Link, Message, Stream
 from hopd.catalog.builds import Catalog
-from hopd.core.concurrency import Background, until
+from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, UnavailableError, host_faults
-from hopd.drivers import BoxSpec, Cluster, Driver, Machine, OutOfReachError
+from hopd.drivers import BoxSpec, Driver, Machine
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Clock
-from hopd.fleet.base.events import NODES, Events, Topic
-from hopd.fleet.base.names import SIZES
+from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.deadlines import Deadlines, Step, StepTimedOutError
+from hopd.fleet.machines.placement import Placement
 from hopd.fleet.machines.running_machine import BoxDownError, Ending, RunningMachine
+from hopd.fleet.machines.specs import box_spec
 from hopd.fleet.machines.states import BoxStates
 from hopd.link.drive import DriveUse
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import NOBODY, Box, State
-from hopd.system.files import make_folder, remove_tree
+from hopd.system.files import remove_tree
 
 log = structlog.get_logger()
 
@@ -37,10 +38,6 @@ StreamHandler = Callable[[Box, Stream], Awaitable[None]]
 _CONSOLE_LINES = 15
 _RELINK_TIMEOUT = 10
 _MEMORY_LOST = "its saved memory could not be loaded"
-
-
-def _lost(box: Box) -> OutOfReachError:
-    return OutOfReachError(f"{box.name} is on the node {box.node}, which is lost", "it is kept for when that is back")
 
 
 @dataclass
@@ -52,6 +49,7 @@ class Machines:
     _catalog: Catalog
     _driver: Driver
     _capacity: Capacity
+    _placement: Placement
     _quotas: Quotas
     _events: Events
     _background: Background
@@ -64,7 +62,6 @@ class Machines:
         """By box id, in the order in which they started."""
         self.driver_name = self._settings.driver
         self.keeps_memory = self._driver.capabilities.keeps_memory
-        self.cluster = self._driver if isinstance(self._driver, Cluster) else None
         self._states = BoxStates(self._store, self._background)
         self.deadlines = Deadlines(self._settings)
         self._accepting = anyio.Event()
@@ -75,9 +72,7 @@ class Machines:
         self._accepting.set()
 
     def spec(self, box: Box) -> BoxSpec:
-        size, image = SIZES[box.size], self._catalog.image(box.image, box.build)
-        folder = Layout(self._settings.state_dir).box(box.id)
-        return BoxSpec(folder=folder, image=image, cpus=size.cpus, memory_mb=size.memory_mb)
+        return box_spec(self._catalog, Layout(self._settings.state_dir), box)
 
     def of(self, box: Box) -> RunningMachine:
         if box.id not in self.running:
@@ -88,39 +83,14 @@ class Machines:
         """The running boxes, without the pool's spares."""
         return [it.box for it in self.running.values() if it.box.user_id != NOBODY]
 
-    async def reserve(self, box: Box, saved: Path | None = None) -> None:
-        """Holds room for the box, beside what it is to be a copy of. Raises NoRoomError."""
-        if not self.cluster:
-            return await self._capacity.reserve(box)
-        spec = self.spec(box)
-        with host_faults(f"{box.name} could not be placed"):
-            make_folder(spec.folder)
-            node = self.cluster.node_of(saved or spec.folder)
-            return await self._capacity.place(box, node, partial(self.cluster.place, spec, saved))
-
     async def create_folder(self, box: Box, saved: Path | None) -> None:
         """Gives a box that has never run its folder, and in it a copy of what was saved."""
         spec = self.spec(box)
         with host_faults(f"{box.name} could not be made"):
-            if self.cluster:  # The folder is kept, since it may record a placement that was made for the box.
-                await self.reserve(box, saved)
-            else:
-                await remove_tree(spec.folder)
-                make_folder(spec.folder)
+            await self._placement.prepare_folder(box, saved)
             if saved:
                 with self.deadlines.limit(Step.COPY):
                     await self._driver.clone(saved, spec)
-
-    async def record_node(self, box: Box) -> Box:
-        """Stores which node has the box's files now, and returns its record."""
-        node = self.cluster.node_of(self.spec(box).folder) if self.cluster else ""
-        if node and node != box.node:
-            return await self._store.boxes.set_node(box.id, node, lost=self._capacity.is_lost(node)) or box
-        return box
-
-    def check_node(self, box: Box) -> None:
-        if self._capacity.is_lost(box.node):
-            raise _lost(box)
 
     async def start(self, box: Box, progress: Progress = ignore_progress, *, from_disk: bool = False) -> Link:
         """Wakes or boots the box unless it is running, and waits until it answers."""
@@ -140,8 +110,7 @@ class Machines:
             raise UnavailableError(
                 f"the build of {box.image} that {box.name} stands on is gone", f"put back {spec.image.folder}"
             )
-        if self.cluster and box.node and not self.cluster.node_of(spec.folder):
-            raise UnavailableError(f"the record of {box.name}'s files on {box.node} is gone", f"put back {spec.folder}")
+        self._placement.check_files_are_known(box)
         # The box may have a machine that was not found when the daemon started.
         if box.ready and (stray := await self._find(box)):
             self._capacity.count(box)
@@ -177,7 +146,7 @@ class Machines:
 
     async def _launch(self, box: Box, launch: Callable[[], Awaitable[Machine | None]]) -> RunningMachine | None:
         await self._check_quota(box)  # Checked first too, so that no idle box is evicted for one that will be refused.
-        await self.reserve(box)
+        await self._placement.reserve(box)
         reason = _MEMORY_LOST
         try:
             with host_faults(f"{box.name} could not be started"):
@@ -187,14 +156,13 @@ class Machines:
                 self.spec(box).folder.mkdir(exist_ok=True)
                 if machine := await self._launch_in_time(box, launch):
                     running = self._supervise(box, machine)
-                    running.box = await self.record_node(box)
+                    running.box = await self._placement.record_node(box)
                     if await self._is_being_removed(box):  # rm came while there was no machine for it to stop.
                         await self.stop_for_removal(box)
                     return running
         except HopdError as error:
             reason = error.message
-            if self.cluster:
-                self.cluster.unplace(self.spec(box))
+            self._placement.cancel_start(box)
             raise
         finally:
             if box.id not in self.running:
@@ -219,7 +187,7 @@ class Machines:
     async def _wait_until_up(self, running: RunningMachine) -> Link:
         try:
             with anyio.fail_after(self.deadlines.boot_timeout):
-                return await self._link_unless_lost(running)
+                return await self._placement.wait_for_link(running)
         except TimeoutError:
             cause = f"it did not answer within {self.deadlines.boot_timeout:g}s"
             if running.has_been_up:
@@ -230,17 +198,6 @@ class Machines:
         console = "\n".join((await running.console()).strip().splitlines()[-_CONSOLE_LINES:])
         await running.stop(f"it would not start: {cause}", gently=False)
         raise UnavailableError(f"the box would not start: {cause}", hint, detail=console[-4000:])
-
-    async def _link_unless_lost(self, running: RunningMachine) -> Link:
-        async def lost() -> None:
-            while not self._capacity.is_lost(running.box.node):
-                await self._events.watch(NODES).wait()
-
-        if not self.cluster:
-            return await running.wait_for_link()
-        async with until(lost):
-            return await running.wait_for_link()
-        raise _lost(running.box)
 
     async def adopt(self, box: Box) -> None:
         """Brings the record of a box that was up under an earlier daemon in line with what is there now."""
