@@ -1,0 +1,35 @@
+"""Builds the parts that price, limit and record what boxes spend."""
+
+from dataclasses import dataclass
+
+from hopd.fleet.accounts.build import AccountParts
+from hopd.fleet.base.build import BaseParts
+from hopd.fleet.billing.budgets import Budgets
+from hopd.fleet.billing.ledger import Ledger
+from hopd.fleet.billing.prices import Prices
+from hopd.fleet.inbox.build import InboxParts
+from hopd.fleet.runs.build import RunParts
+from hopd.fleet.tasks.build import TaskParts
+
+
+@dataclass(frozen=True, kw_only=True)
+class BillingParts:
+    budgets: Budgets
+    ledger: Ledger
+
+
+def build_billing(
+    *, base: BaseParts, accounts: AccountParts, inbox: InboxParts, runs: RunParts, tasks: TaskParts
+) -> BillingParts:
+    budgets = Budgets(
+        _store=base.store,
+        _prices=Prices(overrides=base.settings.prices_file),
+        _asks=inbox.asks,
+        _runs=runs.service,
+        _stopper=tasks.stopper,
+        _secrets=accounts.secrets,
+        _locks=base.locks,
+        _background=base.background,
+        _clock=base.clock,
+    )
+    return BillingParts(budgets=budgets, ledger=Ledger(_store=base.store, _clock=base.clock))

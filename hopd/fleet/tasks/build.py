@@ -1,0 +1,113 @@
+"""Builds the parts that hand out, schedule, continue, stop and remove tasks."""
+
+from dataclasses import dataclass
+
+from hopd.catalog.builds import Catalog
+from hopd.fleet.accounts.build import AccountParts
+from hopd.fleet.base.build import BaseParts
+from hopd.fleet.boxes.build import BoxParts
+from hopd.fleet.errands.build import ErrandParts
+from hopd.fleet.inbox.build import InboxParts
+from hopd.fleet.machines.build import MachineParts
+from hopd.fleet.runs.build import RunParts
+from hopd.fleet.saves.build import SaveParts
+from hopd.fleet.tasks.control import Work
+from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.rebuilds import Rebuilds
+from hopd.fleet.tasks.reopening import Reopening
+from hopd.fleet.tasks.schedules import ScheduleRunner, Schedules
+from hopd.fleet.tasks.stopping import WorkStopper
+from hopd.fleet.tasks.task_removal import TaskRemoval
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskParts:
+    stopper: WorkStopper
+    delegations: Delegations
+    removal: TaskRemoval
+    work: Work
+    schedule_runner: ScheduleRunner
+    schedules: Schedules
+
+
+def build_tasks(
+    *,
+    base: BaseParts,
+    accounts: AccountParts,
+    inbox: InboxParts,
+    machines: MachineParts,
+    boxes: BoxParts,
+    saves: SaveParts,
+    runs: RunParts,
+    errands: ErrandParts,
+    catalog: Catalog,
+) -> TaskParts:
+    stopper = WorkStopper(
+        _store=base.store, _runs=runs.service, _queue=errands.queue, _events=base.events, _background=base.background
+    )
+    delegations = Delegations(
+        _store=base.store,
+        _capacity=machines.capacity,
+        _quotas=accounts.quotas,
+        _creator=boxes.creator,
+        _snapshot_files=boxes.snapshot_files,
+        _launcher=runs.launcher,
+        _workdirs=runs.workdirs,
+        _secrets=accounts.secrets,
+        _typed=accounts.typed,
+        _locks=base.locks,
+    )
+    rebuilds = Rebuilds(
+        _store=base.store,
+        _catalog=catalog,
+        _images=boxes.image_index,
+        _machines=machines.manager,
+        _quotas=accounts.quotas,
+        _snapshot_files=boxes.snapshot_files,
+        _starts=errands.starts,
+    )
+    reopening = Reopening(
+        _store=base.store,
+        _machines=machines.manager,
+        _lifecycle=boxes.lifecycle,
+        _activity=boxes.activity,
+        _rebuilds=rebuilds,
+        _kept_disks=saves.kept_disks,
+        _saves=saves.save_files,
+        _typed=accounts.typed,
+        _clock=base.clock,
+    )
+    work = Work(
+        _store=base.store,
+        _lifecycle=boxes.lifecycle,
+        _launcher=runs.launcher,
+        _runs=runs.service,
+        _sessions=runs.sessions,
+        _stopper=stopper,
+        _workdirs=runs.workdirs,
+        _reopening=reopening,
+        _events=base.events,
+        _background=base.background,
+    )
+    schedule_runner = ScheduleRunner(
+        _store=base.store,
+        _delegations=delegations,
+        _capacity=machines.capacity,
+        _secrets=accounts.secrets,
+        _sealer=accounts.sealer,
+        _notifier=inbox.notifier,
+        _locks=base.locks,
+        _events=base.events,
+        _clock=base.clock,
+    )
+    schedules = Schedules(
+        _store=base.store, _delegations=delegations, _runner=schedule_runner, _sealer=accounts.sealer, _clock=base.clock
+    )
+    return TaskParts(
+        stopper=stopper,
+        delegations=delegations,
+        removal=TaskRemoval(_store=base.store, _machines=machines.manager, _clock=base.clock),
+        work=work,
+        schedule_runner=schedule_runner,
+        schedules=schedules,
+    )

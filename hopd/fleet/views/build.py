@@ -1,0 +1,45 @@
+"""Builds the parts that show users their boxes and tasks."""
+
+from dataclasses import dataclass
+
+from hopd.fleet.accounts.build import AccountParts
+from hopd.fleet.base.build import BaseParts
+from hopd.fleet.boxes.build import BoxParts
+from hopd.fleet.inbox.build import InboxParts
+from hopd.fleet.runs.build import RunParts
+from hopd.fleet.views.daily_digest import DailyDigest
+from hopd.fleet.views.digest import Digests
+from hopd.fleet.views.logs import Logs
+from hopd.fleet.views.queries import Reports
+from hopd.fleet.views.surfaces import Surfaces
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewParts:
+    reports: Reports
+    logs: Logs
+    surfaces: Surfaces
+    digests: Digests
+    daily_digest: DailyDigest
+
+
+def build_views(
+    *, base: BaseParts, accounts: AccountParts, inbox: InboxParts, boxes: BoxParts, runs: RunParts, public_url: str
+) -> ViewParts:
+    reports = Reports(_store=base.store, _urls=boxes.urls, _events=base.events)
+    logs = Logs(
+        _store=base.store,
+        _launcher=runs.launcher,
+        _transcripts=runs.transcripts,
+        _traces=runs.traces,
+        _session_log=runs.session_log,
+        _events=base.events,
+    )
+    surfaces = Surfaces(
+        _store=base.store, _secrets=accounts.secrets, _events=base.events, _clock=base.clock, _public_url=public_url
+    )
+    digests = Digests(_store=base.store, _clock=base.clock)
+    daily_digest = DailyDigest(
+        _store=base.store, _digests=digests, _notifier=inbox.notifier, _events=base.events, _clock=base.clock
+    )
+    return ViewParts(reports=reports, logs=logs, surfaces=surfaces, digests=digests, daily_digest=daily_digest)
