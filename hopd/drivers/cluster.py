@@ -26,6 +26,8 @@ class Node:
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
+    """The state of a cluster at one moment."""
+
     nodes: Mapping[str, Node]
     """The nodes by name. A node that is missing from this mapping also counts as lost."""
     leaving: frozenset[Path]
@@ -34,19 +36,20 @@ class Survey:
 
 @runtime_checkable
 class Cluster(Protocol):
-    """The folder of a box or a saved copy holds only a record of where its files are.
+    """The further methods of a driver whose boxes run on the nodes of a cluster.
 
+    The folder of a box or a saved copy holds only a record of where its files are.
     `Machine.kill` and `Driver.destroy` return even if the node is away, and take effect when it is back.
     """
 
     def serving(self) -> AbstractAsyncContextManager[None]:
-        """A context that must be open during every other call but `check_host`. Boxes keep running after it."""
+        """Returns a context that must be open during every other call but `check_host`. Boxes outlive the context."""
 
     def surveys(self) -> AsyncIterator[Survey]:
         """Yields the cluster's state at once, and again after each change."""
 
     def node_of(self, folder: Path) -> str:
-        """The node that has the files of this box or saved copy, or "" if there are none yet."""
+        """Returns the node that has the files of this box or saved copy, or "" if there are none yet."""
 
     async def place(self, spec: BoxSpec, beside: Path | None = None) -> None:
         """Holds room for the box's next start, on the node that has its files or those of a saved copy.
@@ -64,4 +67,4 @@ class Cluster(Protocol):
         """Moves a stopped box's files to another node. Even on failure, the node in `node_of` has them all."""
 
     async def discard(self, saved: Path) -> None:
-        """As `destroy`, for what `Machine.save` left in a folder."""
+        """Frees what `Machine.save` left on a node for this folder, as `Driver.destroy` does for a box."""

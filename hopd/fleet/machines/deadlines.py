@@ -14,7 +14,7 @@ _BULK_TIMEOUT = 30 * 60
 
 
 class Step(Enum):
-    """Each value names the step in an error."""
+    """A step that has a deadline. The value is how an error message names the step."""
 
     COPY = "copying the box's disk and memory"
     FIND = "looking for the box's machine"

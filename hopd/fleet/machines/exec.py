@@ -13,16 +13,20 @@ from hopd.fleet.machines.manager import Machines
 from hopd.store.records import Box
 
 TIMED_OUT = 124
-_OUTPUT_KEPT, _ERRORS_KEPT = 1024 * 1024, 4000
+_OUTPUT_KEPT = 1024 * 1024
+_ERRORS_KEPT = 4000
 
 
 @dataclass
 class Captured:
+    """What a command printed, and how it ended."""
+
     output: bytearray
     errors: str = ""
+    """The end of the command's standard error."""
     status: int = TIMED_OUT
     cut: bool = False
-    """There was more output than the limit."""
+    """Whether there was more output than the limit."""
 
 
 async def capture(
@@ -36,10 +40,14 @@ async def capture(
     limit: int = _OUTPUT_KEPT,
     repeatable: bool = False,
 ) -> Captured:
-    """At the timeout the command's process group is killed. A `repeatable` command is run again if the link is lost."""
+    """Runs a command in the box, once the box has a link, and returns its output.
+
+    At the timeout the command's process group is killed. A `repeatable` command is run again if the link is lost.
+    """
     while True:
         try:
-            return await capture_on(await machines.link(box), argv, env, stdin=stdin, timeout=timeout, limit=limit)
+            link = await machines.link(box)
+            return await capture_on(link, argv, env, stdin=stdin, timeout=timeout, limit=limit)
         except LinkLostError:
             if not repeatable:
                 raise UnavailableError(f"the link to {box.name} was lost", "run it again") from None
@@ -54,7 +62,7 @@ async def capture_on(
     timeout: float | None = None,
     limit: int = _OUTPUT_KEPT,
 ) -> Captured:
-    """Raises LinkLostError."""
+    """Runs a command over this link, and returns its output. Raises LinkLostError."""
     captured = Captured(bytearray())
     with await link.open({"op": "command", "argv": argv, "env": env or {}}) as stream:
         with anyio.move_on_after(timeout):
@@ -71,34 +79,52 @@ async def _collect(stream: Stream, stdin: bytes, limit: int, captured: Captured)
 
     async with task_group() as group:
         group.start_soon(feed)
-        while (piece := await stream.read_any())[1]:
-            if piece[0] is Kind.ERRORS:
-                captured.errors = (captured.errors + piece[1].decode(errors="replace"))[-_ERRORS_KEPT:]
+        while True:
+            kind, data = await stream.read_any()
+            if not data:
+                break
+            if kind is Kind.ERRORS:
+                captured.errors = (captured.errors + data.decode(errors="replace"))[-_ERRORS_KEPT:]
             else:
-                captured.cut |= len(captured.output) + len(piece[1]) > limit
-                captured.output += piece[1][: limit - len(captured.output)]
+                room = limit - len(captured.output)
+                if len(data) > room:
+                    captured.cut = True
+                captured.output += data[:room]
         ending = await stream.result()
-        captured.status = status if isinstance(status := ending.get("exit"), int) else 255
+        status = ending.get("exit")
+        captured.status = status if isinstance(status, int) else 255
         group.cancel_scope.cancel()
 
 
 async def pipe(
     machines: Machines, source: Box, sending: list[str], target: Box, receiving: list[str], *, timeout: float
 ) -> bool:
-    """Gives one box's command the output of another's, as it comes. Returns whether both succeeded."""
-    links = await machines.link(source), await machines.link(target)
+    """Pipes the output of a command in one box into a command in another. Returns whether both succeeded."""
+    source_link = await machines.link(source)
+    target_link = await machines.link(target)
     with (
         suppress(StreamClosedError),
         anyio.move_on_after(timeout),
-        await links[0].open({"op": "command", "argv": sending, "env": {}}) as sender,
-        await links[1].open({"op": "command", "argv": receiving, "env": {}}) as receiver,
+        await source_link.open({"op": "command", "argv": sending, "env": {}}) as sender,
+        await target_link.open({"op": "command", "argv": receiving, "env": {}}) as receiver,
     ):
         sender.write_eof()
-        while (piece := await sender.read_any())[1]:
-            if piece[0] is not Kind.ERRORS:
-                await receiver.write(piece[1])
+        while True:
+            kind, data = await sender.read_any()
+            if not data:
+                break
+            if kind is not Kind.ERRORS:
+                await receiver.write(data)
         receiver.write_eof()
-        while (await receiver.read_any())[1]:
-            pass
-        return (await sender.result()).get("exit") == (await receiver.result()).get("exit") == 0
+        await _discard_output(receiver)
+        sender_ending = await sender.result()
+        receiver_ending = await receiver.result()
+        return sender_ending.get("exit") == 0 and receiver_ending.get("exit") == 0
     return False
+
+
+async def _discard_output(stream: Stream) -> None:
+    while True:
+        _, data = await stream.read_any()
+        if not data:
+            return

@@ -42,7 +42,7 @@ _MEMORY_LOST = "its saved memory could not be loaded"
 
 @dataclass
 class Machines:
-    """The caller holds the box's lock while it starts, suspends or stops one."""
+    """Starts, suspends and stops boxes' machines. The caller holds the box's lock during each of these."""
 
     _settings: Settings
     _store: Store
@@ -59,7 +59,7 @@ class Machines:
 
     def __post_init__(self) -> None:
         self.running: dict[str, RunningMachine] = {}
-        """By box id, in the order in which they started."""
+        """The running machines by box id, in the order in which they started."""
         self.driver_name = self._settings.driver
         self.keeps_memory = self._driver.capabilities.keeps_memory
         self._states = BoxStates(self._store, self._background)
@@ -67,7 +67,10 @@ class Machines:
         self._accepting = anyio.Event()
 
     def accept_streams(self, handler: StreamHandler) -> None:
-        """Streams that boxes open wait until this is called, since a call may be about a run not yet rejoined."""
+        """Starts serving the streams that boxes open.
+
+        They wait until this is called, since a box's call may be about a run that has not been rejoined yet.
+        """
         self._handle_stream = handler
         self._accepting.set()
 
@@ -75,13 +78,14 @@ class Machines:
         return box_spec(self._catalog, Layout(self._settings.state_dir), box)
 
     def of(self, box: Box) -> RunningMachine:
+        """Returns the box's running machine. Raises BoxDownError if it has none."""
         if box.id not in self.running:
             raise BoxDownError(f"{box.name} has ended", "try again")
         return self.running[box.id]
 
     def users_boxes(self) -> list[Box]:
-        """The running boxes, without the pool's spares."""
-        return [it.box for it in self.running.values() if it.box.user_id != NOBODY]
+        """Returns the running boxes, without the pool's spares."""
+        return [running.box for running in self.running.values() if running.box.user_id != NOBODY]
 
     async def create_folder(self, box: Box, saved: Path | None) -> None:
         """Gives a box that has never run its folder, and in it a copy of what was saved."""
@@ -98,10 +102,29 @@ class Machines:
             try:
                 return await self._wait_until_up(running)
             except UnavailableError:
-                if not (running.has_been_up and running.ended.is_set()) or await self._is_being_removed(box):
+                was_just_ending = running.has_been_up and running.ended.is_set()
+                if not was_just_ending or await self._is_being_removed(box):
                     raise
-            progress(f"starting {box.name} again ({running.reason})")  # The machine was just ending.
+            progress(f"starting {box.name} again ({running.reason})")
         spec = self.spec(box)
+        self._check_can_start(box, spec)
+        # The box may have a machine that was not found when the daemon started.
+        stray = await self._find(box) if box.ready else None
+        if stray:
+            self._capacity.count(box)
+            await self._states.move(box, State.STARTING)
+            return await self._wait_until_up(self._supervise(box, stray))
+        if self._driver.has_memory(spec) and not (from_disk or box.boots_from_disk):
+            link = await self._restore(box, spec, progress)
+            if link is not None:
+                return link
+        running = await self._launch(box, partial(self._driver.start, spec))
+        assert running
+        if box.boots_from_disk:
+            await self._store.boxes.mark_booted(box.id)
+        return await self._wait_until_up(running)
+
+    def _check_can_start(self, box: Box, spec: BoxSpec) -> None:
         if box.driver != self._settings.driver:
             raise UnavailableError(
                 f"{box.name} was made by the {box.driver} driver", f"serve with --driver {box.driver}"
@@ -111,31 +134,24 @@ class Machines:
                 f"the build of {box.image} that {box.name} stands on is gone", f"put back {spec.image.folder}"
             )
         self._placement.check_files_are_known(box)
-        # The box may have a machine that was not found when the daemon started.
-        if box.ready and (stray := await self._find(box)):
-            self._capacity.count(box)
-            await self._states.move(box, State.STARTING)
-            return await self._wait_until_up(self._supervise(box, stray))
-        if self._driver.has_memory(spec) and not (from_disk or box.boots_from_disk):
-            cause = _MEMORY_LOST
-            if running := await self._launch(box, partial(self._driver.restore, spec)):
-                # On a full disk QEMU pauses a healthy guest, so its silence must not cost it its memory.
-                running.has_been_up = self._capacity.disk_is_full()
-                try:
-                    return await self._wait_until_up(running)
-                except UnavailableError as error:
-                    if not running.ended.is_set() or await self._is_being_removed(box):
-                        raise
-                    log.warning("a restored box did not answer", box=box.id, cause=error.message)
-                    cause = f"it did not wake from its saved memory ({error.message})"
-            news = f"{cause}, so it boots from its disk and its processes are lost"
-            await self._store.boxes.set_note(box.id, news, self._clock())
-            progress(f"{box.name}: {news}")
-        running = await self._launch(box, partial(self._driver.start, spec))
-        assert running
-        if box.boots_from_disk:
-            await self._store.boxes.mark_booted(box.id)
-        return await self._wait_until_up(running)
+
+    async def _restore(self, box: Box, spec: BoxSpec, progress: Progress) -> Link | None:
+        """Wakes the box from its saved memory. If it must boot from its disk instead, says why and returns None."""
+        cause = _MEMORY_LOST
+        if running := await self._launch(box, partial(self._driver.restore, spec)):
+            # On a full disk QEMU pauses a healthy guest, so its silence must not cost it its memory.
+            running.has_been_up = self._capacity.disk_is_full()
+            try:
+                return await self._wait_until_up(running)
+            except UnavailableError as error:
+                if not running.ended.is_set() or await self._is_being_removed(box):
+                    raise
+                log.warning("a restored box did not answer", box=box.id, cause=error.message)
+                cause = f"it did not wake from its saved memory ({error.message})"
+        note = f"{cause}, so it boots from its disk and its processes are lost"
+        await self._store.boxes.set_note(box.id, note, self._clock())
+        progress(f"{box.name}: {note}")
+        return None
 
     async def _is_being_removed(self, box: Box) -> bool:
         return await self._store.boxes.get(box.id) is None
@@ -145,6 +161,7 @@ class Machines:
             await self._quotas.check_memory(box)
 
     async def _launch(self, box: Box, launch: Callable[[], Awaitable[Machine | None]]) -> RunningMachine | None:
+        """Reserves room, calls `launch`, and supervises its machine. Returns None if saved memory would not load."""
         await self._check_quota(box)  # Checked first too, so that no idle box is evicted for one that will be refused.
         await self._placement.reserve(box)
         reason = _MEMORY_LOST
@@ -181,29 +198,36 @@ class Machines:
             raise
 
     async def _find(self, box: Box) -> Machine | None:
+        """Asks the driver for a machine of this box that is already running."""
         with self.deadlines.limit(Step.FIND):
             return await self._driver.adopt(self.spec(box))
 
     async def _wait_until_up(self, running: RunningMachine) -> Link:
+        """Waits for the machine's link. A machine that has never answered is killed if it misses --boot-timeout."""
         try:
             with anyio.fail_after(self.deadlines.boot_timeout):
                 return await self._placement.wait_for_link(running)
         except TimeoutError:
-            cause = f"it did not answer within {self.deadlines.boot_timeout:g}s"
+            silence = f"did not answer within {self.deadlines.boot_timeout:g}s"
             if running.has_been_up:
-                raise UnavailableError(cause, f"try again, or use restart {running.box.name}") from None
+                name = running.box.name
+                raise UnavailableError(f"{name} {silence}", f"try again, or use restart {name}") from None
+            cause = f"it {silence}"
             hint = "try again; on a slow or busy host, raise the daemon's --boot-timeout"
         except BoxDownError as error:
-            cause, hint = error.message, "the end of its console follows"
-        console = "\n".join((await running.console()).strip().splitlines()[-_CONSOLE_LINES:])
+            cause = error.message
+            hint = "the end of its console follows"
+        console = await running.console()
+        last_lines = "\n".join(console.strip().splitlines()[-_CONSOLE_LINES:])
         await running.stop(f"it would not start: {cause}", gently=False)
-        raise UnavailableError(f"the box would not start: {cause}", hint, detail=console[-4000:])
+        raise UnavailableError(f"the box would not start: {cause}", hint, detail=last_lines[-4000:])
 
     async def adopt(self, box: Box) -> None:
         """Brings the record of a box that was up under an earlier daemon in line with what is there now."""
         if machine := await self._driver.adopt(self.spec(box)):
             self._capacity.count(box)
-            self._supervise(box, machine).has_been_up = box.state is State.RUNNING
+            running = self._supervise(box, machine)
+            running.has_been_up = box.state is State.RUNNING
         else:
             await self._record_end(box, "the box ended while the daemon was down")
 
@@ -212,8 +236,12 @@ class Machines:
             await running.stop(reason, gently=gently)
 
     async def stop_for_removal(self, box: Box, *, keeps_disk: bool = False) -> None:
-        """With `keeps_disk`, the guest first writes out what its processes have written."""
-        if not (running := self.running.get(box.id)):
+        """Stops the machine of a box that is being removed, if it has one.
+
+        With `keeps_disk`, the guest first writes out what its processes have written.
+        """
+        running = self.running.get(box.id)
+        if running is None:
             return
         if keeps_disk and running.has_been_up and not running.quiescing:
             # A starting daemon has no link to the box yet.
@@ -239,12 +267,16 @@ class Machines:
         await self.delete_folder(box)
 
     async def requeue(self, box: Box, **made_of: str) -> None:
-        """For an archived box, in the transaction that queues its rebuild."""
+        """Queues an archived box again, and records what it is to be made of.
+
+        Call this in the transaction that queues the box's rebuild.
+        """
         await self._store.boxes.set_made_of(box.id, **made_of)
         await self._states.move(box, State.QUEUED)
 
     async def delete_folder(self, box: Box) -> None:
-        await self._driver.destroy(spec := self.spec(box))
+        spec = self.spec(box)
+        await self._driver.destroy(spec)
         await remove_tree(spec.folder)
 
     async def link(self, box: Box) -> Link:
@@ -255,8 +287,7 @@ class Machines:
                 try:
                     return await running.wait_for_link()
                 except BoxDownError:
-                    # A node may suspend a box unasked.
-                    if not (self.keeps_memory and (running.suspending or self._driver.has_memory(self.spec(box)))):
+                    if not self._is_only_asleep(box, running):
                         raise
                     continue
             current = await self._store.boxes.get(box.id)
@@ -264,7 +295,13 @@ class Machines:
                 raise BoxDownError(current.off_reason if current else f"{box.name} was removed")
             await changed.wait()
 
+    def _is_only_asleep(self, box: Box, ended: RunningMachine) -> bool:
+        """Returns whether the box's processes have outlived its machine, in saved memory."""
+        # The driver is asked too, since a node may suspend a box unasked.
+        return self.keeps_memory and (ended.suspending or self._driver.has_memory(self.spec(box)))
+
     def _supervise(self, box: Box, machine: Machine) -> RunningMachine:
+        """Adds the machine to the running ones, and watches it in the background until it ends."""
         on_link = partial(self._states.move, state=State.RUNNING)
         drive = DriveUse(Layout(self._settings.state_dir).all_drives)
         running = RunningMachine(
@@ -286,15 +323,17 @@ class Machines:
             self._background.start(handle)
 
     async def _identity(self, box: Box) -> Message:
+        """Returns what the guest is told about itself on each new link."""
         owner = await self._store.users.get(box.user_id)
         return {
             "hostname": "box" if box.user_id == NOBODY else box.name,
             "machine_id": hashlib.sha256(box.id.encode()).hexdigest()[:32],
-            "owner": owner and owner.name,
+            "owner": owner.name if owner else None,
             "authorities": self._authorities,
         }
 
     async def _watch(self, running: RunningMachine) -> None:
+        """Waits for the machine's end, records it, and frees the machine's room."""
         try:
             await running.supervise()
             log.info("box ended", box=running.box.id, name=running.box.name, reason=running.reason)

@@ -236,4 +236,6 @@ class ClusterPlacement:
 
 
 def _node_is_lost(box: Box) -> OutOfReachError:
-    return OutOfReachError(f"{box.name} is on the node {box.node}, which is lost", "it is kept for when that is back")
+    return OutOfReachError(
+        f"{box.name} is on the node {box.node}, which is lost", "the box is kept; try again when the node is back"
+    )

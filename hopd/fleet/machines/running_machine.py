@@ -43,8 +43,10 @@ class Ending(Enum):
 
 
 class Load(BaseModel):
+    """What a guest reports of its own activity."""
+
     cpu: float
-    """Seconds in all, so far."""
+    """The seconds of CPU time that the box has used so far."""
     processes: int
 
 
@@ -60,13 +62,16 @@ class RunningMachine:
     drive: DriveUse
     link: Link | None = None
     reason: str = ""
-    """Why it ended, or is being ended."""
+    """Why the machine ended, or is being ended."""
     ending: Ending = Ending.OTHER
     has_been_up: bool = False
-    """Such a machine may hold work, so it is not killed for being silent: it may be busy, or paused on a full disk."""
+    """Whether the machine has answered before, and so may hold work.
+
+    Such a machine is not killed for being silent: it may be busy, or paused on a full disk.
+    """
     suspending: bool = False
     quiescing: bool = False
-    """The guest has been told to end its processes."""
+    """Whether the guest has been told to end its processes."""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
@@ -74,7 +79,7 @@ class RunningMachine:
         self._linked = anyio.CancelScope()
 
     async def supervise(self) -> None:
-        """Returns when the machine has ended."""
+        """Keeps the machine linked, and returns when it has ended."""
         async with task_group() as group:
             group.start_soon(self._keep_linked)
             reason = await self._machine.wait()
@@ -82,6 +87,7 @@ class RunningMachine:
         self.reason = self.reason or reason
 
     async def wait_for_link(self) -> Link:
+        """Waits until the machine has a usable link. Raises BoxDownError if it ends first."""
         while True:
             changed = self._events.watch(Topic.machine(self.box.id))
             if self.ended.is_set():
@@ -100,37 +106,51 @@ class RunningMachine:
                 self.reason = "its box-guest was from a release too far from this one"
                 await self._machine.kill()
             except (OSError, UnavailableError, sqlite3.Error):
-                pass  # If the machine has ended, this task is about to be cancelled.
+                pass  # If the machine has ended, this asyncio task is about to be cancelled.
             await anyio.sleep(_RELINK_PAUSE)
 
     async def _hold_one_link(self) -> None:
-        async with open_link(await self._machine.connect(), lambda stream: self._on_stream(self.box, stream)) as link:
+        """Makes a link to the machine, and returns when that link is lost."""
+        connection = await self._machine.connect()
+        async with open_link(connection, lambda stream: self._on_stream(self.box, stream)) as link:
             await self.introduce(link)
             await self._on_link(self.box)
-            self.link, self.has_been_up = link, True
+            self.link = link
+            self.has_been_up = True
             self._events.publish(Topic.machine(self.box.id))
             await link.lost.wait()
 
     async def introduce(self, link: Link) -> None:
-        request = await self._identity(self.box) | {"op": "introduce", "entropy": secrets.token_hex(64)}
-        if (await link.call(request | {"time": self._clock()})).get("release") != guest_release():
-            await link.call({"op": "refresh", "files": {name: data.decode() for name, data in guest_files().items()}})
+        """Gives the guest its identity, fresh entropy and the time, and this release's box-guest if it has another."""
+        identity = await self._identity(self.box)
+        request = identity | {"op": "introduce", "entropy": secrets.token_hex(64), "time": self._clock()}
+        reply = await link.call(request)
+        if reply.get("release") != guest_release():
+            files = {name: data.decode() for name, data in guest_files().items()}
+            await link.call({"op": "refresh", "files": files})
 
     async def _request(self, request: Message, timeout: float = _GUEST_TIMEOUT) -> Message:
-        """Returns {} if the guest does not answer. That harms only its own saved copy, so callers carry on."""
+        """Calls the guest, and returns its reply, or {} if it does not answer.
+
+        A guest that does not answer harms only its own saved copy, so callers carry on.
+        """
         with anyio.move_on_after(timeout), suppress(LinkLostError):
             if self.link:
                 return await self.link.call(request)
         return {}
 
     async def explain_loss(self) -> HopdError:
-        """For a client whose link has dropped. Usually the machine has ended, and the reason follows in a moment."""
+        """Returns the error to show a client whose link has dropped.
+
+        Usually the machine has ended and the reason follows in a moment, so this waits briefly for it.
+        """
         with anyio.move_on_after(0 if self.reason else _REASON_TIMEOUT):
             await self.ended.wait()
         reason = self.reason or "the link to the box was lost"
         if self.ending is Ending.SUSPENSION:
             return UnavailableError(f"{self.box.name} was {reason}", "logging in wakes it")
-        return UnavailableError(reason, "" if self.ending is Ending.REMOVAL else "logging in starts it again")
+        hint = "" if self.ending is Ending.REMOVAL else "logging in starts it again"
+        return UnavailableError(reason, hint)
 
     async def console(self) -> str:
         return await self._machine.console()
@@ -139,14 +159,17 @@ class RunningMachine:
         await self._machine.release()
 
     async def measure(self) -> Load | None:
+        """Returns the guest's load, or None if it gives no valid answer in time."""
         try:
             return Load.model_validate(await self._request({"op": "measure"}, _MEASURE_TIMEOUT))
         except ValidationError:
             return None
 
     async def stop(self, reason: str, *, gently: bool, ending: Ending = Ending.OTHER) -> None:
+        """Kills the machine, and waits for its end. With `gently`, the guest is first told to end its processes."""
         if not self.reason:
-            self.reason, self.ending = reason, ending
+            self.reason = reason
+            self.ending = ending
         if gently:
             self.quiescing = True
             await self._request({"op": "quiesce"})
@@ -154,21 +177,32 @@ class RunningMachine:
         await self.ended.wait()
 
     async def suspend(self, reason: str, *, keeps_memory: bool) -> None:
-        if not keeps_memory:
-            self.reason, self.ending, self.quiescing = reason, Ending.SUSPENSION, True
-        await self._request({"op": "hold", "freeze": False} if keeps_memory else {"op": "quiesce"})
-        self.reason, self.ending, self.suspending = reason, Ending.SUSPENSION, True
+        """Suspends the machine, and waits for its end. If the driver fails, the machine runs on."""
+        if keeps_memory:
+            await self._request({"op": "hold", "freeze": False})
+        else:
+            self.reason = reason
+            self.ending = Ending.SUSPENSION
+            self.quiescing = True
+            await self._request({"op": "quiesce"})
+        self.reason = reason
+        self.ending = Ending.SUSPENSION
+        self.suspending = True
         self._linked.cancel()
         async with self._linking:
             try:
                 await self._machine.suspend()
             except BaseException:
-                self.reason, self.ending = "", Ending.OTHER
-                self.suspending = self.quiescing = False
+                self.reason = ""
+                self.ending = Ending.OTHER
+                self.suspending = False
+                self.quiescing = False
                 raise
         await self.ended.wait()
 
     async def save(self, target: Path, *, durable: bool) -> None:
+        """Copies the machine into `target`. The guest's jobs and its link are held still when the driver asks."""
+
         @asynccontextmanager
         async def still() -> AsyncIterator[None]:
             try:

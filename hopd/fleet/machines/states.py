@@ -19,6 +19,7 @@ TRANSITIONS: dict[State, frozenset[State]] = {
 
 
 def states_before(state: State) -> list[State]:
+    """Returns the states from which a box may move to this one."""
     return [before for before, after in TRANSITIONS.items() if state in after]
 
 
@@ -29,16 +30,16 @@ class BoxStates:
 
     def __post_init__(self) -> None:
         self._unrecorded: dict[str, tuple[State, str]] = {}
-        """The ends of machines that are still to be written."""
+        """The new state and its reason, by box id, for each machine whose end has not been written yet."""
 
     async def move(self, box: Box, state: State) -> None:
-        """Does nothing if TRANSITIONS does not allow it."""
+        """Writes the box's new state, or does nothing if TRANSITIONS does not allow the move."""
         if box.id in self._unrecorded:
             await self._record_end(box)
         await self._write(box, state, "")
 
     async def machine_ended(self, box: Box, state: State, reason: str) -> None:
-        """A machine can end while the disk is full, so the write is tried again until it succeeds."""
+        """Records that the box's machine has ended. If the disk is full, the write is retried until it succeeds."""
         self._unrecorded[box.id] = state, reason
         try:
             await self._record_end(box)
@@ -47,8 +48,9 @@ class BoxStates:
 
     async def _record_end(self, box: Box) -> None:
         async with self._store.transaction():
-            if end := self._unrecorded.get(box.id):
-                await self._write(box, *end)
+            if box.id in self._unrecorded:
+                state, reason = self._unrecorded[box.id]
+                await self._write(box, state, reason)
         self._unrecorded.pop(box.id, None)
 
     async def _write(self, box: Box, state: State, off_reason: str) -> None:

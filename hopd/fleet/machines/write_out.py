@@ -10,9 +10,10 @@ _SYNC = ["sync", "-f", "/"]
 
 
 async def write_out(machine: RunningMachine) -> None:
-    """Covers the box's own disk, and /wrk."""
+    """Flushes the box's own disk, and its /wrk, to the host's disk."""
     try:
-        synced = await capture_on(await machine.wait_for_link(), _SYNC)
+        link = await machine.wait_for_link()
+        synced = await capture_on(link, _SYNC)
     except LinkLostError:
         raise await machine.explain_loss() from None
     if synced.status != 0:
