@@ -14,9 +14,10 @@ Use = Literal["client", "model request", "held connection", "asker"]
 
 @dataclass
 class Activity:
-    """Times are the event loop's."""
+    """What one box is doing, and when it last did. All times are by the event loop's clock."""
 
     under_way: Counter[Use] = field(default_factory=Counter)
+    """How many uses of each kind are under way."""
     last_active: float = field(default_factory=current_time)
     last_notified: float = -math.inf
     """When the box's own `needs-you` last sent its owner a notice."""
@@ -24,10 +25,12 @@ class Activity:
     cpu_sample: tuple[float, float] | None = None
     """When the box's CPU was last measured, and the seconds that it had used by then."""
     outages: dict[str, float] | None = None
-    """For each run that the model's API is failing, since when. None until this daemon has seen the API's answer."""
+    """When the model's API began to fail, for each run that it is failing. None until this daemon has seen a reply."""
 
     def touch(self) -> None:
-        self.last_active, self.cpu_sample = current_time(), None
+        """Notes that the box is active, which starts the measuring of its idleness anew."""
+        self.last_active = current_time()
+        self.cpu_sample = None
 
     @contextmanager
     def during(self, use: Use) -> Iterator[None]:
@@ -40,9 +43,9 @@ class Activity:
 
     @property
     def in_use(self) -> bool:
-        """An asker does not count, since a box may sleep while it waits for an answer."""
+        """Whether any use keeps the box awake. An asker does not, since a box may sleep while it awaits an answer."""
         return any(count for use, count in self.under_way.items() if use != "asker")
 
 
 Activities = defaultdict[str, Activity]
-"""By box id."""
+"""Each box's activity, by its id."""

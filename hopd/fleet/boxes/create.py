@@ -1,6 +1,7 @@
 """Making boxes: by logging in, by `new`, or from a saved copy. A box that fails to be made leaves nothing."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import structlog
 
@@ -34,21 +35,24 @@ from hopd.store.records import BUILDER, Box, Snapshot
 log = structlog.get_logger()
 
 INHERITED = {"workspace", "image", "build", "size", "driver", "egress", "env"}
-"""What a copy takes from its original."""
+"""The fields that a copy takes from its original."""
 _PIP = ["python3", "-m", "pip", "install", "--user", "--quiet", "--no-input", "--retries=2", "--"]
 
 
 def _in_workspace(who: Principal, login: Login) -> Login:
-    if (only := who.scope.workspace) and login.workspace not in (None, only):
-        raise RefusedError(f"boxes can be made only in the workspace {only}", "leave out the workspace")
-    return replace(login, workspace=only or login.workspace)
+    """Returns the login with the workspace that the caller's scope is limited to, if any. Refuses any other."""
+    required = who.scope.workspace
+    if required and login.workspace not in (None, required):
+        raise RefusedError(f"boxes can be made only in the workspace {required}", "leave out the workspace")
+    return replace(login, workspace=required or login.workspace)
 
 
-def _with_labels(who: Principal, given: dict[str, str]) -> dict[str, str]:
+def _with_labels(who: Principal, labels: dict[str, str]) -> dict[str, str]:
+    """Returns the labels together with those that the caller's scope puts on every box. Refuses a clash."""
     for key, value in who.scope.labels.items():
-        if given.get(key, value) != value:
+        if labels.get(key, value) != value:
             raise RefusedError(f"each box made here has the label {key}={value}", "use another key")
-    return {**given, **who.scope.labels}
+    return {**labels, **who.scope.labels}
 
 
 @dataclass
@@ -70,7 +74,7 @@ class BoxCreator:
     _clock: Clock
 
     async def resolve(self, who: Principal, login: Login) -> tuple[Box, bool]:
-        """The box that a login leads to, and whether it exists. Nothing is made."""
+        """Returns the box that a login leads to, and whether it exists. Nothing is made."""
         if not is_box_id(login.name) and not await self._store.boxes.by_name_or_id(who.user_id, login.name):
             return await self.draft(who, BoxOptions(login), None), False
         box = await find_box(self._store, who, login.name)
@@ -78,44 +82,67 @@ class BoxCreator:
         self._check_agrees(login, box, f"{box.name} already exists, with", hint)
         return box, True
 
-    def _check_agrees(self, login: Login, fixed: Box | Snapshot, subject: str, hint: str) -> None:
-        image = (
-            None
-            if login.image in (None, fixed.image)
-            else self._images.name_of(fixed.user_id, login.image or "", fixed.workspace)
-        )
-        for what, value in {"workspace": login.workspace, "image": image, "size": login.size}.items():
-            if value and value != getattr(fixed, what):
-                raise RefusedError(f"{subject} the {what} {getattr(fixed, what)} rather than {value}", hint)
+    def _check_agrees(self, login: Login, existing: Box | Snapshot, subject: str, hint: str) -> None:
+        """Raises if the login names a workspace, image or size that the existing box or snapshot does not have."""
+        image = None
+        if login.image is not None and login.image != existing.image:
+            # The login may name the same image by an alias.
+            image = self._images.name_of(existing.user_id, login.image, existing.workspace)
+        for field, wanted in {"workspace": login.workspace, "image": image, "size": login.size}.items():
+            actual = getattr(existing, field)
+            if wanted and wanted != actual:
+                raise RefusedError(f"{subject} the {field} {actual} rather than {wanted}", hint)
 
     async def draft(self, who: Principal, options: BoxOptions, source: Snapshot | Box | None) -> Box:
-        """The record that the box would have. It is not stored."""
-        login, settings, scope = _in_workspace(who, options.login), self._settings, who.scope
+        """Returns the record that the box would have, without storing it."""
+        login = _in_workspace(who, options.login)
+        scope = who.scope
         if source:
             # A copy stays in its original's workspace, since saved memory can hold that workspace's secrets.
             self._check_agrees(login, source, f"{source.name} has", "leave that option out")
             fields = source.model_dump(include=INHERITED)
         else:
-            image = self._images.choose(who.user_id, login.image or DEFAULT_IMAGE, scope.workspace)
-            if image.workspace and login.workspace not in (None, image.workspace):
-                hint = "its disk may hold that workspace's secrets, so make the box there"
-                raise RefusedError(f"the image {image.name} was saved in the workspace {image.workspace}", hint)
-            workspace = login.workspace or image.workspace or DEFAULT_WORKSPACE
-            fields = {"workspace": workspace, "size": login.size or DEFAULT_SIZE, "env": {}}
-            fields |= {"image": image.name, "build": image.build, "driver": settings.driver, "egress": settings.egress}
-            if scope.parent_id:
-                fields["egress"] = await self._store.boxes.egress(scope.parent_id) or "none"
+            fields = await self._fields_from_image(who, login)
         if scope.workspace and login.name == BUILDER:
             raise RefusedError(f"the name {BUILDER} is kept for the box that makes images", "choose another")
         if scope.parent_id and options.spawn:
             raise RefusedError("a box's own boxes cannot have boxes", "leave out --spawn")
-        fields |= {"egress": str(options.egress or fields["egress"]), "env": fields["env"] | options.env}
-        fields |= {"name": login.name, "labels": _with_labels(who, options.labels), "created_at": self._clock()}
-        fields |= {"spawn": check_spawn(options.spawn), "parent_id": scope.parent_id, "sandbox": options.sandbox}
+        fields |= {
+            "egress": str(options.egress or fields["egress"]),
+            "env": fields["env"] | options.env,
+            "name": login.name,
+            "labels": _with_labels(who, options.labels),
+            "created_at": self._clock(),
+            "spawn": check_spawn(options.spawn),
+            "parent_id": scope.parent_id,
+            "sandbox": options.sandbox,
+        }
         return Box(id=new_box_id(), user_id=who.user_id, **fields)
 
+    async def _fields_from_image(self, who: Principal, login: Login) -> dict[str, Any]:
+        """Returns the INHERITED fields for a box that is not a copy."""
+        image = self._images.choose(who.user_id, login.image or DEFAULT_IMAGE, who.scope.workspace)
+        if image.workspace and login.workspace not in (None, image.workspace):
+            hint = "its disk may hold that workspace's secrets, so make the box there"
+            raise RefusedError(f"the image {image.name} was saved in the workspace {image.workspace}", hint)
+        egress = self._settings.egress
+        if who.scope.parent_id:
+            egress = await self._store.boxes.egress(who.scope.parent_id) or "none"
+        return {
+            "workspace": login.workspace or image.workspace or DEFAULT_WORKSPACE,
+            "image": image.name,
+            "build": image.build,
+            "size": login.size or DEFAULT_SIZE,
+            "driver": self._settings.driver,
+            "egress": egress,
+            "env": {},
+        }
+
     async def find_or_create(self, who: Principal, login: Login, progress: Progress) -> Box:
-        name = (await find_box(self._store, who, login.name)).name if is_box_id(login.name) else login.name
+        name = login.name
+        if is_box_id(login.name):  # A box's lock goes by its name.
+            existing = await find_box(self._store, who, login.name)
+            name = existing.name
 
         async def find_or_create() -> Box:
             box, exists = await self.resolve(who, login)
@@ -133,17 +160,19 @@ class BoxCreator:
     async def create(
         self, who: Principal, options: BoxOptions, progress: Progress, source: Snapshot | None = None
     ) -> Box:
-        """The caller keeps `source` from being removed meanwhile."""
+        """Makes a box, from a snapshot if one is given. The caller keeps `source` from being removed meanwhile."""
 
         async def create() -> Box:
             await self.check_free(who, options.login.name)
-            return await self._make(who, await self.draft(who, options, source), options, source, progress)
+            draft = await self.draft(who, options, source)
+            return await self._make(who, draft, options, source, progress)
 
         return await self._locks.run_locked((who.user_id, options.login.name), create)
 
     async def _make(
         self, who: Principal, box: Box, options: BoxOptions, source: Snapshot | None, progress: Progress
     ) -> Box:
+        """Starts the drafted box, sets it up, and marks it ready. The caller holds the lock of its name."""
         check_ports(list(options.ports))
         await self._capacity.check_disk(box.user_id)
         await self._quotas.check_new(box)
@@ -167,7 +196,8 @@ class BoxCreator:
                         await self._install(box, options.pip)
                         await write_out(self._machines.of(box))
             for port in options.ports:
-                progress(f"port {port} is at {await self._ports.expose(who, box, port)}")
+                url = await self._ports.expose(who, box, port)
+                progress(f"port {port} is at {url}")
             async with self._store.transaction():
                 await options.lifetime.apply(self._store, box, self._clock())
                 made = await self._store.boxes.mark_ready(box.id)

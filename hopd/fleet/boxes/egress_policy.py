@@ -18,13 +18,17 @@ from hopd.store.queries.base import BoxFilter
 from hopd.store.records import Box, Contact
 
 MAX_CONTACTS = 1000
-"""For each outcome, so that a flood of refusals cannot crowd out the hosts that were reached."""
+"""The most contacts that a box keeps for each outcome.
+
+The limit is by outcome so that a flood of refusals cannot crowd out the hosts that were reached.
+"""
 OVERFLOW = "(others)"
+"""The host name under which all contacts past that limit are recorded."""
 _RECORD_EVERY = 60
 
 
 async def current_policy(store: Store, box: Box) -> Policy:
-    """It is read afresh, since a box's record may be as old as its link."""
+    """Reads the box's policy afresh, since the caller's record of the box may be as old as its link."""
     return Policy.parse(await store.boxes.egress(box.id) or "none")
 
 
@@ -35,16 +39,17 @@ class EgressPolicies(Operations):
 
     @operation(Action.MANAGE)
     async def set(self, who: Principal, box: Box, policy: Policy) -> None:
-        """It applies at once, to open connections too. Answers given under `ask` lapse.
+        """Sets the box's policy. It applies at once, to open connections too, and answers given under `ask` lapse.
 
-        The box's children lose whatever it no longer has.
+        The box's children lose any access that the box no longer has.
         """
         async with self._store.transaction():
             await check_childs_egress(self._store, box, policy)
             await self._apply(box, policy)
             for child in await self._store.boxes.matching(BoxFilter(box.user_id, parent_id=box.id)):
-                if not (theirs := Policy.parse(child.egress)).is_within(policy):
-                    await self._apply(child, theirs.narrowed_to(policy))
+                child_policy = Policy.parse(child.egress)
+                if not child_policy.is_within(policy):
+                    await self._apply(child, child_policy.narrowed_to(policy))
 
     async def _apply(self, box: Box, policy: Policy) -> None:
         await self._store.boxes.set_egress(box.id, str(policy))
@@ -72,23 +77,31 @@ class BoxRelayClient:
         return self._events.watch(Topic.rows("egress", self._box.id))
 
     async def admit(self, host: str) -> Policy:
+        """Returns the policy that lets the box connect to the host, or raises RefusedError.
+
+        If the policy changes while the decision is being made, the decision is made again.
+        """
         while True:
             changed = self._watch_policy()
             policy = await current_policy(self._store, self._box)
             try:
                 admitted = await self._ask(host) if policy.mode == "ask" else _allows(policy, host)
             except RefusedError:
-                if not changed.is_set():
-                    raise
-            if not changed.is_set():
-                if admitted:
-                    return policy
-                raise RefusedError(
-                    {"ask": "its owner said no", "none": "egress is none"}.get(policy.mode, "not listed")
-                )
+                if changed.is_set():
+                    continue
+                raise
+            if changed.is_set():
+                continue
+            if admitted:
+                return policy
+            reasons = {"ask": "its owner said no", "none": "egress is none"}
+            raise RefusedError(reasons.get(policy.mode, "not listed"))
 
     async def _ask(self, host: str) -> bool:
-        """The answer is never collected, so it stands for every later connection to the host."""
+        """Asks the owner whether the box may connect to the host, and waits for the answer.
+
+        The answer is never collected, so it stands for every later connection to the host.
+        """
         digest = hashlib.sha256(host.encode()).hexdigest()  # The host's name is not stored, as it may hold a secret.
         question = Question(f"Allow this box to connect to {host}?", "approve", [], host=digest)
         ask = await self._asks.pose(self._box, question)
@@ -96,18 +109,22 @@ class BoxRelayClient:
             return await self._asks.wait(self._box, ask.id) == "yes"
 
     async def revoked(self, host: str, admitted_by: Policy) -> None:
+        """Returns once the box's policy no longer allows a connection that `admitted_by` let through."""
         while True:
             changed = self._watch_policy()
             policy = await current_policy(self._store, self._box)
             # A connection made while egress was open has not had its names checked, so it cannot stay either.
-            checked = admitted_by.mode != "open" and _allows(policy, host)
-            if policy != admitted_by and policy.mode != "open" and not checked:
+            is_still_allowed = admitted_by.mode != "open" and _allows(policy, host)
+            if policy != admitted_by and policy.mode != "open" and not is_still_allowed:
                 return
             await changed.wait()
 
     async def record(self, host: str, port: int, failure: RefusedError | UnavailableError | None) -> None:
-        outcome = "contacted" if failure is None else "refused" if isinstance(failure, RefusedError) else "failed"
-        box, contacts, now = self._box, self._store.contacts, self._clock()
+        """Records that the box tried to connect to the host, and how that went."""
+        outcome = _outcome_of(failure)
+        box = self._box
+        contacts = self._store.contacts
+        now = self._clock()
         host = self._secrets.mask(box.user_id, host)
         known = await contacts.get(box.id, outcome, host, port)
         if known is None and await contacts.count(box.id, outcome) >= MAX_CONTACTS:
@@ -128,6 +145,12 @@ class BoxRelayClient:
 
     async def may_have_to_ask(self) -> bool:
         return (await current_policy(self._store, self._box)).mode == "ask"
+
+
+def _outcome_of(failure: RefusedError | UnavailableError | None) -> str:
+    if failure is None:
+        return "contacted"
+    return "refused" if isinstance(failure, RefusedError) else "failed"
 
 
 def _allows(policy: Policy, host: str) -> bool:

@@ -32,29 +32,34 @@ class HomeInstaller:
     _sealer: Sealer
 
     async def install(self, box: Box) -> None:
-        """The account's files, and over them the workspace's. Safe to repeat."""
+        """Puts the account's home files in the box, and then the workspace's over them. Safe to repeat."""
         for workspace in ("", box.workspace):
             if sealed := await self._store.homes.content(box.user_id, workspace):
                 packed = self._sealer.open(sealed, home_place(box.user_id, workspace))
-                argv = ["box-guest", "home"]
-                with self._machines.deadlines.limit(Step.HOME_FILES):
-                    done = await capture(self._machines, box, argv, stdin=packed, repeatable=True)
-                    if done.status == 0:
-                        await write_out(self._machines.of(box))
-                if done.status != 0:
-                    # The cause goes in the message, which is all that a failed task keeps. tar gives it first.
-                    cause = self._secrets.mask(box.user_id, done.errors).partition("\n")[0][:300]
-                    raise HopdError(
-                        f"the files of home set could not be put in {box.name}: {cause or 'it did not say why'}",
-                        "mend that and try again, or home set others",
-                    )
+                await self._unpack(box, packed)
+
+    async def _unpack(self, box: Box, packed: bytes) -> None:
+        with self._machines.deadlines.limit(Step.HOME_FILES):
+            result = await capture(self._machines, box, ["box-guest", "home"], stdin=packed, repeatable=True)
+            if result.status == 0:
+                await write_out(self._machines.of(box))
+        if result.status != 0:
+            # The cause goes in the message, which is all that a failed task keeps. tar gives it on its first line.
+            first_line, _, _ = self._secrets.mask(box.user_id, result.errors).partition("\n")
+            cause = first_line[:300] or "it did not say why"
+            raise HopdError(
+                f"the files of home set could not be put in {box.name}: {cause}",
+                "mend that and try again, or upload other files with home set",
+            )
 
     async def git_settings(self, box: Box) -> bytes:
-        """The content of git's own files among them, in the order in which git would read them."""
+        """Returns the git settings among the box's home files, joined in the order in which git would read them."""
         files: dict[str, bytes] = {}
         for home in sorted(await self._store.homes.of(box.user_id), key=lambda home: home.workspace):
-            names = [name for name in _GIT_SETTINGS if name in home.files and home.workspace in ("", box.workspace)]
-            if names and (sealed := await self._store.homes.content(box.user_id, home.workspace)):
+            names = [name for name in _GIT_SETTINGS if name in home.files]
+            if not names or home.workspace not in ("", box.workspace):
+                continue
+            if sealed := await self._store.homes.content(box.user_id, home.workspace):
                 packed = self._sealer.open(sealed, home_place(box.user_id, home.workspace))
                 files |= await anyio.to_thread.run_sync(_read_files, packed, names)
         return b"\n".join(files[name] for name in _GIT_SETTINGS if name in files)
@@ -62,7 +67,8 @@ class HomeInstaller:
 
 def _read_files(packed: bytes, names: list[str]) -> dict[str, bytes]:
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        files = {it.name: archive.extractfile(it) for it in archive if it.name in names and it.isfile()}
+        members = [member for member in archive if member.name in names and member.isfile()]
+        files = {member.name: archive.extractfile(member) for member in members}
         return {name: file.read() for name, file in files.items() if file}
 
 
@@ -75,16 +81,21 @@ class Homes(Operations):
 
     @operation(Action.ACCOUNT)
     async def set(self, who: Principal, workspace: str | None, tar: bytes) -> Home:
-        """Replaces what was set before. It is sealed, since dotfiles and MCP servers often hold tokens."""
+        """Stores the home files of a workspace, or of the whole account, in place of any that were set before.
+
+        They are sealed, since dotfiles and MCP servers often hold tokens.
+        """
         workspace = _workspace_name(workspace)
         archive = await anyio.to_thread.run_sync(read_home_archive, tar, self._secrets.agent_credentials(who.user_id))
         home = Home(
             user_id=who.user_id, workspace=workspace, files=archive.files, size=archive.size, updated_at=self._clock()
         )
         async with self._store.transaction():
-            if sum(it.workspace != workspace for it in await self._store.homes.of(who.user_id)) >= MAX_HOMES:
+            other_homes = [other for other in await self._store.homes.of(who.user_id) if other.workspace != workspace]
+            if len(other_homes) >= MAX_HOMES:
                 raise RefusedError(f"a user may have {MAX_HOMES} homes", "remove one with home rm")
-            await self._store.homes.put(home, self._sealer.seal(archive.packed, home_place(who.user_id, workspace)))
+            sealed = self._sealer.seal(archive.packed, home_place(who.user_id, workspace))
+            await self._store.homes.put(home, sealed)
         return home
 
     @operation(Action.ACCOUNT)
@@ -99,4 +110,5 @@ class Homes(Operations):
 
 
 def _workspace_name(workspace: str | None) -> str:
+    """Returns the checked name of the workspace, or "" for the whole account."""
     return "" if workspace is None else check_name(workspace, "workspace")

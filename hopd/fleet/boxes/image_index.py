@@ -14,10 +14,12 @@ from hopd.store.records import UserImage
 
 
 class Chosen(NamedTuple):
+    """The image and build that a new box is to be made of."""
+
     name: str
     build: str
     workspace: str | None = None
-    """The only one that its boxes may be in."""
+    """If set, the only workspace that the image's boxes may be in."""
 
 
 @dataclass
@@ -34,56 +36,76 @@ class ImageIndex:
         self.records = await self._store.images.all()
 
     def visible_to(self, user_id: int, workspace: str | None = None) -> dict[str, UserImage]:
-        """By name. Their own hides a shared one. With a workspace, those saved in another are left out."""
-        theirs = (it for it in self.records if it.shared or it.user_id == user_id)
-        found = (it for it in theirs if workspace is None or it.workspace in (None, workspace))
-        return {it.name: it for it in sorted(found, key=lambda it: not it.shared)}
+        """Returns the user's own images and the shared ones, by name. Their own hides a shared one of its name.
 
-    def name_of(self, user_id: int, given: str, workspace: str | None = None) -> str:
-        """For an alias too."""
-        if recipe := self._catalog.find(given):
+        With a workspace, the images that were saved in another workspace are left out.
+        """
+        images = [image for image in self.records if image.shared or image.user_id == user_id]
+        if workspace is not None:
+            images = [image for image in images if image.workspace in (None, workspace)]
+        shared = {image.name: image for image in images if image.shared}
+        own = {image.name: image for image in images if not image.shared}
+        return shared | own
+
+    def name_of(self, user_id: int, reference: str, workspace: str | None = None) -> str:
+        """Returns the name of the image that a name or an alias means. Raises NotFoundError."""
+        if recipe := self._catalog.find(reference):
             return recipe.name
-        if given not in (own := self.visible_to(user_id, workspace)):
-            names = [*self._catalog.recipes, *own]
-            raise NotFoundError(
-                f"there is no image {given!r}", suggest(given, names, f"the images are {', '.join(names[:20])}")
-            )
-        return given
+        visible = self.visible_to(user_id, workspace)
+        if reference not in visible:
+            names = [*self._catalog.recipes, *visible]
+            hint = suggest(reference, names, f"the images are {', '.join(names[:20])}")
+            raise NotFoundError(f"there is no image {reference!r}", hint)
+        return reference
 
-    def choose(self, user_id: int, given: str, workspace: str | None = None) -> Chosen:
-        """What a new box is made of."""
-        if recipe := self._catalog.find(name := self.name_of(user_id, given, workspace)):
+    def choose(self, user_id: int, reference: str, workspace: str | None = None) -> Chosen:
+        """Returns what a new box of this image is made of. Raises if this driver cannot run the image."""
+        name = self.name_of(user_id, reference, workspace)
+        if recipe := self._catalog.find(name):
             if recipe.needs_own_kernel and not self._driver.own_kernel:
                 raise RefusedError(f"the image {name} is only for VMs", "the operator can serve with --driver vm")
             return Chosen(name, self._catalog.require(recipe).build)
-        if not self._is_usable(image := self.visible_to(user_id, workspace)[name]):
+        image = self.visible_to(user_id, workspace)[name]
+        if not self._is_usable(image):
             raise RefusedError(f"the image {name} has no files for this driver", "pull, build or save it again")
         return Chosen(name, self._build_of(image), image.workspace)
 
     def current_builds(self) -> set[tuple[str, str]]:
-        """The name and build of each image that boxes can be made of."""
+        """Returns the name and build of each image that boxes can be made of."""
         catalog = self._catalog
-        found = {(it.name, it.build) for it in map(catalog.current, catalog.recipes.values()) if it}
+        built_in = map(catalog.current, catalog.recipes.values())
+        builds = {(image.name, image.build) for image in built_in if image}
         has_tools = catalog.current(tools_recipe()) is not None
-        return found | {(it.name, self._build_of(it)) for it in self.records if has_tools and self._is_usable(it)}
+        if has_tools:
+            builds |= {(image.name, self._build_of(image)) for image in self.records if self._is_usable(image)}
+        return builds
 
     def describe(self, user_id: int, workspace: str | None) -> list[dict[str, Any]]:
-        return self._catalog.describe() + [self.describe_one(it) for it in self.visible_to(user_id, workspace).values()]
+        built_in = self._catalog.describe()
+        return built_in + [self.describe_one(image) for image in self.visible_to(user_id, workspace).values()]
 
-    def describe_one(self, it: UserImage) -> dict[str, Any]:
-        scope = "; shared" if it.shared else f"; for the workspace {it.workspace}" if it.workspace else ""
-        return it.model_dump(include={"name", "agent", "shared", "workspace", "size"}) | {
+    def describe_one(self, image: UserImage) -> dict[str, Any]:
+        description = image.origin
+        if image.shared:
+            description += "; shared"
+        elif image.workspace:
+            description += f"; for the workspace {image.workspace}"
+        is_usable = self._is_usable(image)
+        return image.model_dump(include={"name", "agent", "shared", "workspace", "size"}) | {
             "aliases": [],
-            "description": it.origin + scope,
-            "built": self._is_usable(it),
-            "state": "built" if self._is_usable(it) else "not built",
+            "description": description,
+            "built": is_usable,
+            "state": "built" if is_usable else "not built",
         }
 
     def _build_of(self, image: UserImage) -> str:
-        """New boxes get the newest tools, and with them the newest agent."""
+        """Returns the build for a new box of this image. It has the newest tools, and with them the newest agent."""
         return str(UserBuild(image.id, image.agent, self._catalog.require(tools_recipe()).build))
 
     def _is_usable(self, image: UserImage) -> bool:
-        """Its files may be for another driver, or have been left out of a backup."""
+        """Returns whether this driver can run the image.
+
+        The image's files may be for another driver, or may have been left out of a backup.
+        """
         file = self._layout.image(image.id) / ("root.ext4" if self._driver.own_kernel else "root.tar")
         return self._driver.mounts_tools and file.exists()

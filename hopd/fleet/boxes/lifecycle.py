@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 
 def check_enterable(box: Box) -> None:
+    """Raises if the box is queued or archived, and so has no disk to start from."""
     if box.state is State.QUEUED:
         raise UnavailableError(f"{box.name} is queued", "it starts when there is room")
     if box.state is State.ARCHIVED:
@@ -50,18 +51,19 @@ class BoxLifecycle:
 
     def __post_init__(self) -> None:
         self.removal_hooks: list[Callable[[Box], Awaitable[None]]] = []
-        """Awaited once a deleted box's machine is gone, and before its records are."""
+        """The hooks that are awaited once a deleted box's machine is gone, and before its records are."""
 
     async def with_lock(self, box: Box, work: Callable[[Box], Awaitable[T]]) -> T:
-        """The work is given the box's record as it is once the lock is held."""
+        """Runs the work under the box's lock, and gives it the box's record as it is once the lock is held."""
 
-        async def fresh() -> T:
-            # The lock is by name, and a box that comes back from the trash may have another.
-            if (current := await self._store.boxes.get(box.id)) and current.name == box.name:
+        async def work_on_current_record() -> T:
+            current = await self._store.boxes.get(box.id)
+            # The lock is by name, and a box that comes back from the trash may have another name.
+            if current and current.name == box.name:
                 return await work(current)
             raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
 
-        return await self._locks.run_locked(box_key(box), fresh)
+        return await self._locks.run_locked(box_key(box), work_on_current_record)
 
     async def start_locked(self, box: Box, progress: Progress = ignore_progress) -> Link:
         """Wakes or boots the box, unless it is running."""
@@ -78,7 +80,10 @@ class BoxLifecycle:
         return await self.with_lock(box, partial(self.start_locked, progress=progress))
 
     async def check_not_half_built(self, box: Box) -> None:
-        """Such a machine is thrown away if it does not get as far as its work, with whatever was written in it."""
+        """Raises if the box is being rebuilt.
+
+        If a rebuild does not get as far as its work, its machine is thrown away, with whatever was written in it.
+        """
         if await self._store.delegations.is_rebuilding(box.id):
             raise UnavailableError(f"{box.name} is being rebuilt", "try again once its run has begun")
 
@@ -86,12 +91,14 @@ class BoxLifecycle:
     async def visit(
         self, box: Box, progress: Progress = ignore_progress, *, only_reads: bool = False
     ) -> AsyncIterator[Link]:
-        """Every client gets into a box this way. The box is woken, and is neither suspended as idle nor archived.
+        """Wakes the box and yields its link. Meanwhile the box is neither suspended as idle nor archived.
 
-        The visit is recorded before the client has the link, so that no later daemon frees a disk that it wrote to.
+        Every client gets into a box this way. The visit is recorded before the client has the link, so that no later
+        daemon frees a disk that the client wrote to.
         """
         with self._activity[box.id].during("client"):
-            link = running.link if (running := self._machines.running.get(box.id)) else None
+            running = self._machines.running.get(box.id)
+            link = running.link if running else None
             if link is None or link.lost.is_set() or self._locks.lock(box_key(box)).locked():
                 link = await self.resume(box, progress)
             await self.check_not_half_built(box)
@@ -103,7 +110,10 @@ class BoxLifecycle:
         await self.with_lock(box, partial(self.suspend_locked, why=why))
 
     async def suspend_locked(self, box: Box, why: str, *, wake: bool = False) -> None:
-        """With `wake` it is woken as soon as it can be. Otherwise it sleeps until it is entered, or gets an answer."""
+        """Suspends the box.
+
+        With `wake`, it is woken as soon as it can be. Otherwise it sleeps until it is entered, or gets an answer.
+        """
         await self._store.boxes.set_wake(box.id, wake)
         await self._machines.suspend(box, why)
 
@@ -118,13 +128,15 @@ class BoxLifecycle:
         """Deletes the box for good."""
 
         async def remove() -> None:
-            await self._begin_removal(box)  # Before taking the lock, so that whatever holds it fails and lets go.
+            # The machine is stopped before the lock is taken, so that whatever holds the lock fails and lets go.
+            await self._begin_removal(box)
             async with self._locks.lock(box_key(box)):
                 await self.remove_locked(box)
 
         await self._background.run_to_completion(remove)
 
     async def _begin_removal(self, box: Box) -> None:
+        """Marks the box as being removed, and stops its machine."""
         with suppress(UnavailableError):  # The mark may not fit on a full disk, and removal is how room is made.
             await self._store.boxes.mark_removing(box.id)
         await self._machines.stop_for_removal(box)
@@ -160,7 +172,7 @@ class BoxLifecycle:
         async with task_group() as group:
             for box in unsettled:
                 group.start_soon(self._machines.adopt, box)
-        # Only now, since a box's removal takes its clean machines with it.
+        # Removals wait until every machine is adopted, since a box's removal takes its clean machines with it.
         async with task_group() as group:
             for box in unsettled:
                 if box.removing or not box.ready:

@@ -7,7 +7,7 @@ from hopd.store.records import Box, Snapshot
 
 
 async def find_box(store: Store, who: Principal, reference: str) -> Box:
-    """By id, name, or NAME.WORKSPACE as `ps` shows it. A box outside the caller's scope is not found."""
+    """Finds a box by id, name, or NAME.WORKSPACE as `ps` shows it. A box outside the caller's scope is not found."""
     name, _, workspace = reference.lower().partition(".")
     box = await store.boxes.by_name_or_id(who.user_id, name)
     if box and who.reaches(box) and workspace in ("", box.workspace):
@@ -21,17 +21,20 @@ async def find_box(store: Store, who: Principal, reference: str) -> Box:
 
 
 async def visible_trash(store: Store, who: Principal) -> list[Box]:
-    """The caller's boxes in the trash, each under the name that it had. The one that was removed last comes first."""
+    """Returns the caller's boxes in the trash, each under the name that it had. The last to be removed comes first."""
     return [box for box in await store.trash.of(who.user_id) if who.reaches(box)]
 
 
 async def find_in_trash(store: Store, who: Principal, reference: str) -> Box | None:
-    """By id or name. Of several boxes that had the name, it is the one that was removed last."""
-    return next((box for box in await visible_trash(store, who) if reference.lower() in (box.id, box.name)), None)
+    """Finds a box in the trash by id or name. If several had the name, returns the one that was removed last."""
+    for box in await visible_trash(store, who):
+        if reference.lower() in (box.id, box.name):
+            return box
+    return None
 
 
 async def find_source(store: Store, who: Principal, reference: str) -> Box:
-    """A box to copy. A parent may also name itself, by its name or as a dot."""
+    """Finds a box to copy. A parent may also name itself, by its name or as a dot."""
     parent = await store.boxes.get(who.scope.parent_id) if who.scope.parent_id else None
     if parent and reference.lower() in (".", parent.name, parent.id):
         return parent
@@ -39,11 +42,13 @@ async def find_source(store: Store, who: Principal, reference: str) -> Box:
 
 
 async def visible_snapshots(store: Store, who: Principal) -> dict[str, Snapshot]:
-    return {it.name: it for it in await store.snapshots.ready(who.user_id) if who.reaches(it)}
+    snapshots = await store.snapshots.ready(who.user_id)
+    return {snapshot.name: snapshot for snapshot in snapshots if who.reaches(snapshot)}
 
 
 async def find_snapshot(store: Store, who: Principal, name: str) -> Snapshot:
     who.require(Action.SNAPSHOT)
-    if name.lower() not in (found := await visible_snapshots(store, who)):
-        raise NotFoundError(f"there is no snapshot {name!r}", suggest(name, found, "snapshot ls lists them"))
-    return found[name.lower()]
+    snapshots = await visible_snapshots(store, who)
+    if name.lower() not in snapshots:
+        raise NotFoundError(f"there is no snapshot {name!r}", suggest(name, snapshots, "snapshot ls lists them"))
+    return snapshots[name.lower()]

@@ -1,4 +1,4 @@
-"""Boxes on the nodes of a cluster: which nodes are lost, suspending the boxes of one that is drained, and moving."""
+"""Boxes on the nodes of a cluster: records lost nodes, clears the nodes that are drained, and moves boxes."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,7 +31,9 @@ class Nodes:
 
     def __post_init__(self) -> None:
         self._present: list[str] | None = None
+        """The sorted names of the nodes that are not lost, as last recorded. None before the first survey."""
         self._leaving: set[str] = set()
+        """The ids of the boxes that are being cleared off their nodes."""
 
     async def recover(self) -> None:
         """Corrects the record of where each box is, and starts following the nodes."""
@@ -57,36 +59,42 @@ class Nodes:
         self._events.publish(NODES, Topic.schedule())
 
     async def _drain(self, box: Box) -> None:
+        """Clears a box off a node that is being drained. A spare is removed, and any other box is suspended."""
+
         async def suspend(box: Box) -> None:
             working = self._machines.keeps_memory and await self._store.work.is_busy(box.id)
             await self._lifecycle.suspend_locked(box, f"to clear the node {box.node}", wake=box.always_on or working)
 
         try:
             with suppress(NotFoundError):
-                await (
-                    self._lifecycle.remove(box) if box.user_id == NOBODY else self._lifecycle.with_lock(box, suspend)
-                )
+                if box.user_id == NOBODY:
+                    await self._lifecycle.remove(box)
+                else:
+                    await self._lifecycle.with_lock(box, suspend)
         except HopdError as error:
             log.warning("could not suspend a box, so its node will", box=box.id, cause=str(error))
         finally:
             self._leaving.discard(box.id)
 
     async def move(self, box: Box, node: str, progress: Progress) -> None:
-        """A running box is suspended first, and woken on whichever node then has it."""
+        """Moves the box to another node. A running box is suspended first, and woken on whichever node then has it."""
         cluster = self._placement.cluster_for_move()
 
         async def move(box: Box) -> None:
             check_enterable(box)
             if not box.node:
                 raise RefusedError(f"{box.name} has no disk on any node", f"resume {box.name} first")
-            await cluster.check_move(spec := self._machines.spec(box), node)
+            spec = self._machines.spec(box)
+            await cluster.check_move(spec, node)
             if node == box.node:
                 return
-            if was_running := box.id in self._machines.running:
+            was_running = box.id in self._machines.running
+            if was_running:
                 if not self._machines.keeps_memory and await self._store.work.is_busy(box.id):
                     raise RefusedError(f"a move would end {box.name}'s run", f"wait {box.name}, or stop {box.name}")
                 await self._lifecycle.suspend_locked(box, "for a move", wake=True)
-            loss = "; it keeps its disk, but not its processes" * (was_running and not self._machines.keeps_memory)
+            loses_processes = was_running and not self._machines.keeps_memory
+            loss = "; it keeps its disk, but not its processes" if loses_processes else ""
             progress(f"moving {box.name} from {box.node} to {node}{loss}")
             try:
                 with host_faults(f"{box.name} could not be moved"):

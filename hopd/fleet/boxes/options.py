@@ -21,13 +21,20 @@ _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,62}")
 _MOST_PAIRS = 64
 _LONGEST_LABEL = 256
 _LONGEST_VARIABLE = 8192
+# A duration that ends in months, or in an M that may mean them. The groups are that last number and its unit.
+_MONTHS = re.compile(r"\s*(?:\d+[A-Za-z]*?[wdWD]\s*)?([\d.]{1,9})\s*(M|(?i:mo|mos|months?))\s*")
+_CURRENCY_MARK = re.compile(r"(?i)\A\s*(us)?\$|\A\s*usd|(\$|usd|dollars?)\s*\Z")
 
 
 @dataclass(frozen=True)
 class Lifetime:
+    """When a box is to be suspended and removed.
+
+    Each length is in seconds. None leaves that deadline as it is, and infinity, which stands for `never`, clears it.
+    """
+
     ttl: float | None = None
     delete_after: float | None = None
-    """Each is infinite for `never`, which clears the deadline."""
     always_on: bool = False
 
     @classmethod
@@ -37,21 +44,27 @@ class Lifetime:
         return cls(_deadline(ttl, "--ttl"), _deadline(delete_after, "--delete-after"), always_on)
 
     def in_words(self) -> str:
-        """What will become of the box, after its name. Empty if nothing is set."""
-        fates = ["stays on"] * self.always_on
-        for length, fate, otherwise in (
-            (self.ttl, "will be suspended", "is suspended only when idle"),
-            (self.delete_after, "will be removed", "is kept until rm"),
-        ):
-            if length:
-                fates.append(otherwise if length == math.inf else f"{fate} in {duration_in_words(length)}")
+        """Returns what will become of the box, as words to follow its name. Empty if nothing is set."""
+        fates = []
+        if self.always_on:
+            fates.append("stays on")
+        if self.ttl == math.inf:
+            fates.append("is suspended only when idle")
+        elif self.ttl:
+            fates.append(f"will be suspended in {duration_in_words(self.ttl)}")
+        if self.delete_after == math.inf:
+            fates.append("is kept until rm")
+        elif self.delete_after:
+            fates.append(f"will be removed in {duration_in_words(self.delete_after)}")
         return " and ".join(fates)
 
     async def apply(self, store: Store, box: Box, now: float) -> None:
         """Sets the deadlines that were given, counting from now, and leaves the others."""
 
         def moment(length: float | None) -> float | None:
-            return None if length in (None, math.inf) else now + (length or 0)
+            if length is None or length == math.inf:
+                return None
+            return now + length
 
         async with store.transaction():
             if self.ttl or self.always_on:
@@ -72,13 +85,17 @@ class BoxOptions:
     spawn: int = 0
     sandbox: Sandbox | None = None
     on_name_held: Callable[[], Awaitable[None]] | None = None
-    """Awaited once no other box can get the name, so that a client which gives up knows that it may remove it."""
+    """A callback that is awaited once no other box can get the name.
+
+    From then on, a client that gives up knows that it may remove the box of that name.
+    """
 
 
 def _deadline(text: str | None, option: str) -> float | None:
-    if found := re.fullmatch(r"\s*(?:\d+[A-Za-z]*?[wdWD]\s*)?([\d.]{1,9})\s*(M|(?i:mo|mos|months?))\s*", text or ""):
-        number = found[1]
-        problem = "could mean months or minutes" if found[2] == "M" else "is in months, which vary in length"
+    """Returns the option's duration in seconds, or infinity for `never`. Months are refused."""
+    if months := _MONTHS.fullmatch(text or ""):
+        number, unit = months.groups()
+        problem = "could mean months or minutes" if unit == "M" else "is in months, which vary in length"
         raise UsageError(
             f"{option} {text} {problem}", f"write {number}min for minutes, or a number of days, such as 180d"
         )
@@ -86,10 +103,11 @@ def _deadline(text: str | None, option: str) -> float | None:
 
 
 def dollars(text: str | None, option: str) -> float | None:
+    """Parses an amount of US dollars, such as 5, $2.50 or 3 USD."""
     if text is None:
         return None
     with suppress(ValueError):
-        return float(re.sub(r"(?i)\A\s*(us)?\$|\A\s*usd|(\$|usd|dollars?)\s*\Z", "", text))
+        return float(_CURRENCY_MARK.sub("", text))
     raise OptionError(option, f"{text[:40]!r} is not an amount of US dollars", "write it as 5 or 2.50")
 
 
@@ -98,11 +116,9 @@ def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
 
 
 def valid_labels(pairs: Mapping[str, str]) -> dict[str, str]:
-    """Those of the pairs that can be labels."""
-    fits = (
-        (key, it) for key, it in pairs.items() if _LABEL.fullmatch(key) and len(it) <= _LONGEST_LABEL and "\0" not in it
-    )
-    return dict(islice(fits, _MOST_PAIRS))
+    """Returns the pairs that are valid as labels, up to the most that a box may have."""
+    valid = ((key, value) for key, value in pairs.items() if _is_valid_pair(key, value, _LABEL, _LONGEST_LABEL))
+    return dict(islice(valid, _MOST_PAIRS))
 
 
 def parse_env(pairs: Iterable[str]) -> dict[str, str]:
@@ -115,16 +131,20 @@ def parse_env(pairs: Iterable[str]) -> dict[str, str]:
     return env
 
 
-def _parse_pairs(pairs: Iterable[str], option: str, key: re.Pattern[str], longest: int) -> dict[str, str]:
-    found = {}
+def _is_valid_pair(key: str, value: str, key_pattern: re.Pattern[str], longest: int) -> bool:
+    return key_pattern.fullmatch(key) is not None and len(value) <= longest and "\0" not in value
+
+
+def _parse_pairs(pairs: Iterable[str], option: str, key_pattern: re.Pattern[str], longest: int) -> dict[str, str]:
+    parsed = {}
     for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not equals or not key.fullmatch(name) or len(value) > longest or "\0" in value:
+        key, equals, value = pair.partition("=")
+        if not equals or not _is_valid_pair(key, value, key_pattern, longest):
             raise UsageError(
-                f"{option} {name[:40]!r} is not a valid KEY=VALUE",
+                f"{option} {key[:40]!r} is not a valid KEY=VALUE",
                 f"a key is one word of letters, digits and _, and a value has up to {longest} characters",
             )
-        found[name] = value
-    if len(found) > _MOST_PAIRS:
+        parsed[key] = value
+    if len(parsed) > _MOST_PAIRS:
         raise UsageError(f"{option} may be given {_MOST_PAIRS} times", "give fewer")
-    return found
+    return parsed

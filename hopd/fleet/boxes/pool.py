@@ -1,4 +1,8 @@
-"""Where fresh boxes come from. Each image and size is booted once, into a template, and a few wait ready."""
+"""Where fresh boxes come from.
+
+Each image and size is booted once and saved as a template. A few copies of it, the spares, run with no owner, ready to
+be handed out.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -42,6 +46,8 @@ _CLAIM_TIMEOUT = 30
 
 
 class Kind(NamedTuple):
+    """What a box is made of. Boxes of one kind share a template and spares."""
+
     image: str
     build: str
     size: str
@@ -66,20 +72,25 @@ class Pool:
     _background: Background
     _clock: Clock
     _fingerprint: str
-    """The driver's: it changes with whatever a template's saved memory depends on."""
+    """The driver's fingerprint, which changes with whatever a template's saved memory depends on."""
 
     def __post_init__(self) -> None:
         self._spares: defaultdict[Kind, list[Box]] = defaultdict(list)
         self._filling: dict[Kind, Box | None] = {}
+        """The kinds that are being refilled, each with the spare that was started last, if there is one yet."""
 
     async def provide(self, box: Box) -> Box:
-        """Has a new box running, or leaves nothing of it. If a spare is used, the box returned has the spare's id."""
+        """Stores and starts a new box, or leaves nothing of it. If a spare is used, the result has the spare's id."""
         kind = Kind.of(box)
-        box = await self._claim(box) or await self.start_from(await self.template(kind), box)
+        provided = await self._claim(box)
+        if provided is None:
+            template = await self.template(kind)
+            provided = await self.start_from(template, box)
         self._refill(kind)
-        return box
+        return provided
 
     async def start_from(self, saved: Path | None, box: Box, progress: Progress = ignore_progress) -> Box:
+        """Stores a new box, and starts it from a saved copy, or else from its image. A failure removes the box."""
         async with self._store.transaction():
             await self._quotas.check_new(box)
             await self._quotas.check_memory(box)
@@ -93,6 +104,7 @@ class Pool:
         return box
 
     async def _claim(self, wanted: Box) -> Box | None:
+        """Turns a spare into the wanted box, or returns None if there is none. A spare that fails is removed."""
         spares = self._spares[Kind.of(wanted)]
         while spares:
             async with self._store.transaction():
@@ -101,7 +113,8 @@ class Pool:
                 if not spares:
                     break
                 spare = spares.pop(0)
-                if (running := self._machines.running.get(spare.id)) and running.link:
+                running = self._machines.running.get(spare.id)
+                if running and running.link:
                     running.box = await self._store.boxes.claim(spare.id, wanted) or spare
             try:
                 if running and running.link and running.box.user_id != NOBODY:
@@ -114,23 +127,26 @@ class Pool:
         return None
 
     def _unowned(self, kind: Kind) -> Box:
-        box_id, driver, now = new_box_id(), self._settings.driver, self._clock()
+        """Returns the record for a box with no owner: a spare, or the box that a template is saved from."""
+        box_id = new_box_id()
         return Box(
             id=box_id,
             name=box_id,
             user_id=NOBODY,
             workspace="",
-            driver=driver,
+            driver=self._settings.driver,
             egress="none",
-            created_at=now,
+            created_at=self._clock(),
             **kind._asdict(),
         )
 
     def _template_folder(self, kind: Kind) -> Path:
-        key = hashlib.sha256(repr((kind, guest_release(), self._fingerprint)).encode()).hexdigest()[:16]
+        depends_on = (kind, guest_release(), self._fingerprint)
+        key = hashlib.sha256(repr(depends_on).encode()).hexdigest()[:16]
         return self._layout.templates / f"{kind.image}.{kind.size}.{key}"
 
     async def template(self, kind: Kind) -> Path | None:
+        """Returns the folder of this kind's template, which is made on first use. None if templates are not used."""
         if not (self._machines.keeps_memory and self._placement.uses_templates):
             return None
         folder = self._template_folder(kind)
@@ -154,6 +170,7 @@ class Pool:
         log.info("made a template", image=kind.image, size=kind.size)
 
     async def _start_warm(self, saved: Path | None, box: Box) -> Box:
+        """Starts an unowned box, and runs its first command."""
         await self.start_from(saved, box)
         try:
             with self._machines.deadlines.limit(Step.WARM_UP):
@@ -173,18 +190,21 @@ class Pool:
             self._background.start(partial(self._fill, kind))
 
     async def _fill(self, kind: Kind) -> None:
+        """Starts spares of this kind, one at a time, until there are enough or there is no room."""
         capacity = self._capacity
         try:
             await anyio.sleep(_REFILL_DELAY)
             await self._drop_stale_spares()
-            while len(self._spares[kind]) < self._settings.warm and capacity.fits(kind.size) and self._is_current(kind):
+            while self._wants_a_spare(kind):
                 if capacity.disk_is_full():
                     break
                 template = await self.template(kind)
                 if not capacity.fits(kind.size):
                     break
-                box = self._filling[kind] = self._unowned(kind)
-                capacity.count(box)  # Not `reserve`, which may wait for `evict_spare`, which waits for this box.
+                box = self._unowned(kind)
+                self._filling[kind] = box
+                # `reserve` could deadlock here: it may wait for `evict_spare`, which waits for this box.
+                capacity.count(box)
                 async with self._locks.lock(box_key(box)):
                     try:
                         await self._start_warm(template, box)
@@ -198,10 +218,17 @@ class Pool:
         finally:
             del self._filling[kind]
 
+    def _wants_a_spare(self, kind: Kind) -> bool:
+        is_short = len(self._spares[kind]) < self._settings.warm
+        return is_short and self._capacity.fits(kind.size) and self._is_current(kind)
+
     async def evict_spare(self, node: str) -> bool:
-        for box in [box for box in self._filling.values() if box and not any(self._spares.values())]:
-            async with self._locks.lock(box_key(box)):
-                pass  # Once its lock is free, the box that was starting is among the spares.
+        """Removes one spare, from the node if one is named, and returns whether there was one."""
+        if not any(self._spares.values()):
+            starting = [box for box in self._filling.values() if box]
+            for box in starting:
+                async with self._locks.lock(box_key(box)):
+                    pass  # Once its lock is free, the box that was starting is among the spares.
         for spares in self._spares.values():
             for spare in spares[::-1]:
                 if node in ("", spare.node):
@@ -224,11 +251,13 @@ class Pool:
         builds = {*self._images.current_builds(), *await self._store.images.builds_awaited()}
         current = {self._template_folder(Kind(image, build, size)) for image, build in builds for size in SIZES}
         for folder in set(self._layout.templates.iterdir()) - current:
-            if not self._locks.lock(folder.with_name(folder.name.removeprefix("draft."))).locked():
+            # A draft is covered by the lock of the template that it is to become.
+            template = folder.with_name(folder.name.removeprefix("draft."))
+            if not self._locks.lock(template).locked():
                 await remove_tree(folder)
 
     async def recover(self) -> None:
-        """Fills the pool for the built-in images that are in use. A user's own gets its spare after its next box."""
+        """Fills the pool for the built-in images that are in use. A user's image gets spares after its next box."""
         await self.drop_stale()
         builds = {name: build for name, build in self._images.current_builds() if not UserBuild.parse(build)}
         for name, size in await self._store.boxes.kinds_in_use():

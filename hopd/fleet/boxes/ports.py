@@ -1,4 +1,4 @@
-"""Boxes' HTTP servers, each under a host name of its own."""
+"""Boxes' HTTP servers, each under a host name of its own. The first part of that name is called its label."""
 
 import re
 import secrets
@@ -25,7 +25,8 @@ MAX_CONNECTIONS = 128
 _LABEL = re.compile(r"[a-z0-9-]+-\d+-[0-9a-f]{8}")
 _SANDBOX_LABEL = re.compile(rf"([1-9]\d{{0,4}})-({SANDBOX_NAME.pattern})")
 _CONNECT_TIMEOUT = 60
-_TRIES_AFTER_A_BOOT, _PAUSE = 12, 0.25
+_TRIES_AFTER_A_BOOT = 12
+_PAUSE = 0.25
 
 
 class NotListeningError(UnavailableError):
@@ -43,8 +44,12 @@ def check_ports(ports: list[int]) -> None:
 
 
 def sandbox_in(label: str) -> str | None:
-    """Every port of a sandbox has a host name, without being exposed."""
-    return found[2] if (found := _SANDBOX_LABEL.fullmatch(label)) else None
+    """Returns the sandbox's name in a label of the form PORT-ID, or None for any other label.
+
+    Every port of a sandbox has such a host name, without being exposed.
+    """
+    match = _SANDBOX_LABEL.fullmatch(label)
+    return match[2] if match else None
 
 
 @dataclass(frozen=True)
@@ -54,20 +59,24 @@ class AppUrls:
 
     def url(self, label: str) -> str:
         door = urlsplit(self._public_url)
-        return f"{door.scheme}://{label}.{self._domain}{f':{door.port}' if door.port else ''}"
+        port = f":{door.port}" if door.port else ""
+        return f"{door.scheme}://{label}.{self._domain}{port}"
 
     @property
     def sandbox_domain(self) -> str:
-        """What E2B's SDKs put after PORT-ID."""
+        """The domain, with any port, that E2B's SDKs put after PORT-ID."""
         return urlsplit(self.url("")).netloc.removeprefix(".")
 
     def by_port(self, ports: list[Port]) -> dict[int, str]:
-        return {it.port: self.url(it.label) for it in ports}
+        return {exposed.port: self.url(exposed.label) for exposed in ports}
 
     def label_in(self, host: str) -> str | None:
-        """The label in a Host header, whether or not there is such an app."""
-        label, _, domain = host.lower().partition(":")[0].removesuffix(".").partition(".")
-        return label if domain == self._domain and (_LABEL.fullmatch(label) or sandbox_in(label)) else None
+        """Returns the label in a Host header that has the form of an app's, whether or not there is such an app."""
+        name = host.lower().partition(":")[0].removesuffix(".")
+        label, _, domain = name.partition(".")
+        if domain == self._domain and (_LABEL.fullmatch(label) or sandbox_in(label)):
+            return label
+        return None
 
 
 @dataclass
@@ -83,14 +92,18 @@ class Ports(Operations):
 
     @operation(Action.MANAGE)
     async def expose(self, who: Principal, box: Box, port: int) -> str:
-        """A host name is never used twice, so no app inherits what a browser has stored for another."""
+        """Gives the port a host name unless it has one, and returns its URL.
+
+        A host name is never used twice, so no app inherits what a browser has stored for another.
+        """
         check_enterable(box)
         async with self._store.transaction():
             exposed = self._urls.by_port(await self._store.ports.of(box.id))
             check_ports([*exposed, port])
             if port in exposed:
                 return exposed[port]
-            label = f"{re.sub('[_-]+', '-', box.name).rstrip('-')}-{port}-{secrets.token_hex(4)}"
+            stem = re.sub("[_-]+", "-", box.name).rstrip("-")
+            label = f"{stem}-{port}-{secrets.token_hex(4)}"
             await self._store.ports.add(Port(label=label, box_id=box.id, port=port))
         return self._urls.url(label)
 
@@ -102,9 +115,12 @@ class Ports(Operations):
 
     @operation(Action.OPEN_APP)
     async def find(self, who: Principal, label: str) -> tuple[Box, int]:
-        if (found := await self._with_label(label)) and who.reaches(found[0]):
-            check_ports([found[1]])
-            return found
+        """Returns the box and the port that a label leads to."""
+        if target := await self._with_label(label):
+            box, port = target
+            if who.reaches(box):
+                check_ports([port])
+                return box, port
         raise NotFoundError("you have no app at this address", "expose BOX PORT gives a box's server one")
 
     @operation(Action.OPEN_APP)
@@ -124,18 +140,20 @@ class Ports(Operations):
     @operation(Action.OPEN_APP)
     @asynccontextmanager
     async def connect(self, who: Principal, box: Box, port: int) -> AsyncIterator[Stream]:
-        """Wakes the box, and holds it awake."""
+        """Yields a stream to a port in the box. The box is woken, and held awake meanwhile."""
         allowance = self._connections.setdefault(box.id, anyio.Semaphore(MAX_CONNECTIONS, fast_acquire=True))
         if allowance.value == 0:
             raise UnavailableError(f"{box.name} is already serving {MAX_CONNECTIONS} requests", "try again")
         has_booted = box.state is State.OFF or (box.state is State.SUSPENDED and not self._keeps_memory)
+        # After a boot, the box's services need a moment before they listen.
+        tries = _TRIES_AFTER_A_BOOT if has_booted else 1
         async with allowance, self._lifecycle.visit(box) as link:
-            for _ in range(_TRIES_AFTER_A_BOOT if has_booted else 1):  # Its services need a moment to listen.
+            for _ in range(tries):
                 with await link.open({"op": "connect", "host": "localhost", "port": port}) as stream:
                     if await _has_connected(stream):
                         yield stream
                         return
-                await anyio.sleep(_PAUSE * has_booted)
+                await anyio.sleep(_PAUSE if has_booted else 0)
         cause = f": its server ended when the box stopped ({box.off_reason})" if has_booted else ""
         raise NotListeningError(
             f"nothing in {box.name} listens on port {port}{cause}",

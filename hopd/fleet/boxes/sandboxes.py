@@ -1,6 +1,6 @@
 """Boxes as E2B's API has them: with a timeout that kills or pauses them, and a user and variables of their own.
 
-A sandbox's id is its box's name. Other boxes cannot be reached this way, since connecting starts that timeout.
+A sandbox's id is its box's name. Other boxes cannot be reached through this API, since connecting starts that timeout.
 """
 
 import hashlib
@@ -42,6 +42,7 @@ from hopd.store.records import Box, Sandbox, Snapshot, State
 _DEFAULT_SIZE = "small"
 _GUEST_TIMEOUT = 60
 _SOONEST = 0.001
+"""The shortest deadline, in seconds. `Lifetime` would take 0 to mean that none was given."""
 
 
 class NotRunningError(NotFoundError):
@@ -49,6 +50,8 @@ class NotRunningError(NotFoundError):
 
 
 class Sample(BaseModel, allow_inf_nan=False):
+    """One measurement of a sandbox's use of CPU, memory and disk."""
+
     at: float = Field(gt=0, lt=1e10)
     cores: float
     memory: int
@@ -64,29 +67,35 @@ class SandboxRequest:
     size: str | None = None
     egress: Policy | None = None
     key: str | None = None
-    """The same key again gives the same sandbox."""
+    """An idempotency key: a second request with the same key gets the same sandbox."""
 
 
 def details(box: Box) -> Sandbox:
+    """Returns the E2B settings of a box, which must be a sandbox."""
     assert box.sandbox
     return box.sandbox
 
 
 def is_paused(box: Box) -> bool:
-    """One that a stopping daemon suspended is not: it is about to be woken."""
+    """Returns whether the sandbox is paused. One that a stopping daemon suspended is not: it is about to be woken."""
     return box.state in (State.SUSPENDED, State.OFF) and not box.wake
 
 
 def _name(seed: str | None = None) -> str:
-    return "e2b" + (hashlib.sha256(seed.encode()).hexdigest() if seed else secrets.token_hex(16))[:18]
+    """Returns a name for a sandbox: a random one, or the same one each time for the same seed."""
+    digits = hashlib.sha256(seed.encode()).hexdigest() if seed else secrets.token_hex(16)
+    return "e2b" + digits[:18]
 
 
-def _lifetime(it: Sandbox) -> Lifetime:
-    """Until its timeout it is never suspended for being idle, since its programs expect their timers to run."""
-    timeout = max(it.timeout, _SOONEST)
-    if it.auto_pause:
-        return Lifetime(timeout, timeout + (it.retention or math.inf), always_on=True)
-    return Lifetime(None, timeout, always_on=True)
+def _lifetime(sandbox: Sandbox) -> Lifetime:
+    """Returns the box's deadlines for the sandbox's timeout.
+
+    Until then the box is never suspended for being idle, since its programs expect their timers to run.
+    """
+    timeout = max(sandbox.timeout, _SOONEST)
+    if sandbox.auto_pause:
+        return Lifetime(ttl=timeout, delete_after=timeout + (sandbox.retention or math.inf), always_on=True)
+    return Lifetime(delete_after=timeout, always_on=True)
 
 
 @dataclass
@@ -113,7 +122,7 @@ class Sandboxes(Operations):
 
     @operation(Action.READ)
     async def all(self, who: Principal) -> list[Box]:
-        """Oldest first."""
+        """Returns the caller's sandboxes, oldest first."""
         return await self._store.sandboxes.matching(who.boxes)
 
     @operation(Action.EXECUTE)
@@ -122,7 +131,10 @@ class Sandboxes(Operations):
 
     @operation(Action.READ)
     async def template(self, who: Principal, name: str) -> Snapshot | None:
-        """None if it is an image, which comes first."""
+        """Returns the snapshot that an E2B template's name stands for, or None if it stands for an image.
+
+        An image comes before a snapshot of the same name. Raises NotFoundError if there is neither.
+        """
         snapshots = await visible_snapshots(self._store, who)
         try:
             self._images.name_of(who.user_id, name, who.scope.workspace)
@@ -133,18 +145,21 @@ class Sandboxes(Operations):
             return snapshots[name]
         return None
 
-    def _options(self, name: str, it: Sandbox) -> BoxOptions:
-        it = it.model_copy(
-            update={"ends_at": self._clock() + it.timeout, "resumes_from_disk": not it.auto_pause_memory}
-        )
-        return BoxOptions(Login(name), labels=valid_labels(it.metadata), lifetime=_lifetime(it), sandbox=it)
+    def _with_new_timeout(self, sandbox: Sandbox) -> Sandbox:
+        """Returns the sandbox with its timeout counted from now."""
+        update = {"ends_at": self._clock() + sandbox.timeout, "resumes_from_disk": not sandbox.auto_pause_memory}
+        return sandbox.model_copy(update=update)
+
+    def _options(self, name: str, sandbox: Sandbox) -> BoxOptions:
+        sandbox = self._with_new_timeout(sandbox)
+        labels = valid_labels(sandbox.metadata)
+        return BoxOptions(Login(name), labels=labels, lifetime=_lifetime(sandbox), sandbox=sandbox)
 
     @operation(Action.CREATE, Action.EXECUTE)
     async def create(self, who: Principal, request: SandboxRequest) -> Box:
-        name, template = (
-            _name(request.key and f"{who.user_id} {who.scope.own_key(request.key)}"),
-            request.sandbox.template,
-        )
+        seed = f"{who.user_id} {who.scope.own_key(request.key)}" if request.key else None
+        name = _name(seed)
+        template = request.sandbox.template
         options = replace(self._options(name, request.sandbox), egress=request.egress)
 
         async def make() -> Box:
@@ -156,7 +171,8 @@ class Sandboxes(Operations):
 
         async def create() -> Box:
             if request.key and await self._store.sandboxes.named(name):
-                await self._set_up(box := await self.find(who, name), request.env)  # A daemon may have died before it.
+                box = await self.find(who, name)
+                await self._set_up(box, request.env)  # A daemon may have died between making the box and this step.
                 return box
             box = await make()
             try:
@@ -169,6 +185,8 @@ class Sandboxes(Operations):
         return await self._locks.run_locked(("sandbox", name), create)
 
     async def _set_up(self, box: Box, env: dict[str, str]) -> None:
+        """Has the box's supervisor set it up as a sandbox with these variables."""
+
         async def call() -> Message:
             async with self._lifecycle.visit(box) as link:
                 with suppress(LinkLostError), anyio.move_on_after(_GUEST_TIMEOUT):
@@ -183,15 +201,19 @@ class Sandboxes(Operations):
     async def fork(self, who: Principal, box: Box, count: int, timeout: float) -> list[Box]:
         if is_paused(box):
             raise RefusedError(f"{box.name} is paused", "connect to it first")
-        like = replace(self._options(box.name, details(box).model_copy(update={"timeout": timeout})), labels=box.labels)
-        return await self._snapshots.fork(who, box.id, [_name() for _ in range(count)], ignore_progress, like)
+        sandbox = details(box).model_copy(update={"timeout": timeout})
+        options = replace(self._options(box.name, sandbox), labels=box.labels)
+        names = [_name() for _ in range(count)]
+        return await self._snapshots.fork(who, box.id, names, ignore_progress, options)
 
     @operation(Action.SNAPSHOT)
     async def snapshot(self, who: Principal, box: Box, name: str | None) -> Snapshot:
-        """It replaces a sandbox's snapshot of that name, as in E2B, but never one of another box."""
-        name, earlier = name or f"snapshot-{secrets.token_hex(6)}", None
+        """Saves a snapshot. As in E2B, it replaces a sandbox's snapshot of that name, but never an ordinary box's."""
+        name = name or f"snapshot-{secrets.token_hex(6)}"
+        earlier = None
         with suppress(NotFoundError):
-            if (earlier := await self.template(who, name)) is None:
+            earlier = await self.template(who, name)
+            if earlier is None:
                 raise RefusedError(f"{name} is an image", "choose another name")
         replacing = earlier if earlier and SANDBOX_NAME.fullmatch(earlier.box) else None
         saved = await self._snapshots.save(who, box, name, ignore_progress, replacing)
@@ -200,16 +222,17 @@ class Sandboxes(Operations):
         return saved
 
     async def _change(self, box: Box, lifetime: Lifetime | None = None, **changes: object) -> Box:
-        """With no lifetime, the timeout starts anew."""
+        """Stores changes to the sandbox's settings and deadlines. With no lifetime, its timeout starts anew."""
         async with self._store.transaction():
-            if (current := await self._store.boxes.get(box.id)) is None:
+            current = await self._store.boxes.get(box.id)
+            if current is None:
                 raise NotFoundError(f"the sandbox {box.name} was not found", "it has just been killed")
-            it = details(current).model_copy(update=changes)
+            sandbox = details(current).model_copy(update=changes)
             if lifetime is None:
-                update = {"ends_at": self._clock() + it.timeout, "resumes_from_disk": not it.auto_pause_memory}
-                it = it.model_copy(update=update)
-            await (lifetime or _lifetime(it)).apply(self._store, box, self._clock())
-            return await self._store.boxes.set_sandbox(box.id, it) or box
+                sandbox = self._with_new_timeout(sandbox)
+                lifetime = _lifetime(sandbox)
+            await lifetime.apply(self._store, box, self._clock())
+            return await self._store.boxes.set_sandbox(box.id, sandbox) or box
 
     @operation(Action.MANAGE)
     async def set_timeout(self, who: Principal, box: Box, timeout: float) -> None:
@@ -219,11 +242,11 @@ class Sandboxes(Operations):
 
     @operation(Action.MANAGE)
     async def set_retention(self, who: Principal, box: Box, seconds: int | None) -> None:
-        it = details(box)
-        left = max(it.ends_at + (seconds or math.inf) - self._clock(), _SOONEST)
-        await self._change(
-            box, Lifetime(delete_after=left if is_paused(box) or it.auto_pause else None), retention=seconds
-        )
+        """Sets how long the sandbox is kept once it is paused. None keeps it for ever."""
+        sandbox = details(box)
+        time_left = max(sandbox.ends_at + (seconds or math.inf) - self._clock(), _SOONEST)
+        delete_after = time_left if is_paused(box) or sandbox.auto_pause else None
+        await self._change(box, Lifetime(delete_after=delete_after), retention=seconds)
 
     @operation(Action.MANAGE)
     async def set_network(self, who: Principal, box: Box, policy: Policy | None, rules: Message) -> None:
@@ -233,13 +256,16 @@ class Sandboxes(Operations):
 
     @operation(Action.MANAGE)
     async def pause(self, who: Principal, box: Box, *, keep_memory: bool) -> bool:
-        """False if it was paused already. Its timeout is cleared first, so that no crash leaves it to be killed."""
+        """Pauses the sandbox, and returns False if it was paused already.
+
+        Its timeout is cleared first, so that no crash leaves it to be killed.
+        """
 
         async def pause(box: Box) -> bool:
             if is_paused(box):
                 return False
-            kept = Lifetime(math.inf, details(box).retention or math.inf)
-            await self._change(box, kept, ends_at=self._clock(), resumes_from_disk=not keep_memory)
+            lifetime = Lifetime(ttl=math.inf, delete_after=details(box).retention or math.inf)
+            await self._change(box, lifetime, ends_at=self._clock(), resumes_from_disk=not keep_memory)
             await self._lifecycle.suspend_locked(box, "on request")
             return True
 
@@ -247,14 +273,14 @@ class Sandboxes(Operations):
 
     @operation(Action.MANAGE, Action.EXECUTE)
     async def resume(self, who: Principal, box: Box, timeout: float, *, from_disk: bool = False) -> Box:
-        """A running sandbox's timeout is only made longer."""
+        """Resumes a paused sandbox with a new timeout. A running sandbox's timeout is only ever made longer."""
         return await self._lifecycle.with_lock(box, partial(self._resume_locked, timeout=timeout, from_disk=from_disk))
 
     async def _resume_locked(self, box: Box, timeout: float, from_disk: bool = False) -> Box:
         if not is_paused(box):
             deadline = box.suspend_at or box.delete_at
-            is_kept = box.always_on and (deadline is None or deadline >= self._clock() + timeout)
-            return box if is_kept else await self._change(box, timeout=timeout)
+            lasts_long_enough = box.always_on and (deadline is None or deadline >= self._clock() + timeout)
+            return box if lasts_long_enough else await self._change(box, timeout=timeout)
         if from_disk or details(box).resumes_from_disk:
             await self._lifecycle.restart_locked(box)
         else:
@@ -263,10 +289,14 @@ class Sandboxes(Operations):
 
     @operation(Action.EXECUTE)
     async def ensure_running(self, who: Principal, box: Box) -> None:
-        if is_paused(box):
-            if not (it := details(box)).auto_resume or it.resumes_from_disk:
-                raise NotRunningError(f"a running sandbox {box.name} was not found", "it is paused; connect resumes it")
-            await self._lifecycle.with_lock(box, partial(self._resume_locked, timeout=max(it.timeout, _GUEST_TIMEOUT)))
+        """Resumes a paused sandbox if it may resume by itself, and otherwise raises NotRunningError."""
+        if not is_paused(box):
+            return
+        sandbox = details(box)
+        if not sandbox.auto_resume or sandbox.resumes_from_disk:
+            raise NotRunningError(f"a running sandbox {box.name} was not found", "it is paused; connect resumes it")
+        timeout = max(sandbox.timeout, _GUEST_TIMEOUT)
+        await self._lifecycle.with_lock(box, partial(self._resume_locked, timeout=timeout))
 
     @operation(Action.EXECUTE)
     @asynccontextmanager
@@ -276,9 +306,8 @@ class Sandboxes(Operations):
         """Opens a call to the sandbox's envd."""
         await self.ensure_running(who, box)
         # With the gateway's variables, a program that brings its own key would spend the owner's money instead.
-        env = {
-            name: it for name, it in self._secrets.environment(box).items() if name not in BOX_ENV and it != PLACEHOLDER
-        }
+        box_env = self._secrets.environment(box)
+        env = {name: value for name, value in box_env.items() if name not in BOX_ENV and value != PLACEHOLDER}
         request = {"op": "envd", "method": method, "user": user, "timeout": timeout, "env": env}
         async with self._lifecycle.visit(box) as link:
             with await link.open(request) as stream:
@@ -286,17 +315,18 @@ class Sandboxes(Operations):
 
     @operation(Action.EXECUTE)
     async def write_out(self, who: Principal, box: Box) -> None:
-        """Call this before acknowledging an upload."""
+        """Flushes the sandbox's files to the host's disk. Call this before acknowledging an upload."""
         await write_out(self._machines.of(box))
 
     @operation(Action.READ)
     async def metrics(self, who: Principal, box: Box) -> list[Sample]:
-        """None of a paused sandbox, since looking wakes nothing."""
+        """Returns the sandbox's samples of its own load. A paused sandbox has none, since looking wakes nothing."""
         running = self._machines.running.get(box.id)
         link: Link | None = running.link if running else None
         with suppress(LinkLostError, ProtocolError, ValidationError, KeyError, TypeError):
             with anyio.move_on_after(_GUEST_TIMEOUT):
                 if link:
                     with await link.open({"op": "envd", "method": "metrics"}) as stream:
-                        return [Sample.model_validate(it) for it in (await stream.receive(1 << 18) or {})["samples"]]
+                        reply = await stream.receive(1 << 18) or {}
+                        return [Sample.model_validate(sample) for sample in reply["samples"]]
         return []

@@ -31,19 +31,19 @@ class Connection:
     box: Box
     link: Link
     env: dict[str, str]
-    """What a command is given."""
+    """The environment variables that a command in the box is given."""
     _machine: RunningMachine
 
     @property
     def is_shutting_down(self) -> bool:
-        """If so, a command's exit status is not its own doing."""
+        """Whether the guest is ending its processes. If so, a command's exit status is not its own doing."""
         return self._machine.quiescing
 
     async def explain_loss(self) -> HopdError:
         return await self._machine.explain_loss()
 
     async def write_out(self) -> None:
-        """Call this before telling a client that the box has taken its data."""
+        """Flushes the box's files to the host's disk. Call this before telling a client that its data is stored."""
         await write_out(self._machine)
 
 
@@ -63,19 +63,21 @@ class BoxService(Operations):
 
     @operation(Action.FIND)
     async def preview(self, who: Principal, login: Login) -> Box:
-        """The box that a login leads to, or would make. Nothing is made."""
-        return (await self._creator.resolve(who, login))[0]
+        """Returns the box that a login leads to, or would make. Nothing is made."""
+        box, _ = await self._creator.resolve(who, login)
+        return box
 
     @operation(Action.FIND)
     async def select(self, who: Principal, references: Iterable[str], labels: Mapping[str, str]) -> list[Box]:
-        """Those that are named, or else those that have all the labels."""
-        if bool(named := list(references)) == bool(labels):
+        """Returns the boxes that are named, or those that have all the labels. Exactly one of the two is required."""
+        named = list(references)
+        if bool(named) == bool(labels):
             raise UsageError("name the boxes, or give --label KEY=VALUE", "use one of the two; ps lists your boxes")
         if named:
             boxes = [await self.find(who, reference) for reference in named]
             return list({box.id: box for box in boxes}.values())
-        if found := await self._store.boxes.matching(who.boxes.with_labels(labels)):
-            return found
+        if labelled := await self._store.boxes.matching(who.boxes.with_labels(labels)):
+            return labelled
         raise NotFoundError("no box has that label", "ps --json lists your boxes, with their labels")
 
     @operation(Action.CREATE, Action.EXECUTE)
@@ -107,12 +109,12 @@ class BoxService(Operations):
         *,
         uploads: bool = False,
     ) -> Captured:
-        """Wakes the box, and runs a command to its end. What one that `uploads` has written is then on the disk."""
+        """Wakes the box, and runs a command to its end. With `uploads`, what it wrote is then flushed to the disk."""
         async with self.connect(who, box) as connection:
-            done = await capture(self._machines, box, argv, connection.env, stdin=stdin, timeout=timeout, limit=limit)
+            result = await capture(self._machines, box, argv, connection.env, stdin=stdin, timeout=timeout, limit=limit)
             if uploads:
                 await connection.write_out()
-            return done
+            return result
 
     @operation(Action.MANAGE)
     async def suspend(self, who: Principal, box: Box) -> None:

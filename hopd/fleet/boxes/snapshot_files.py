@@ -29,9 +29,14 @@ class SnapshotFiles:
     _placement: Placement
     _clock: Clock
 
-    async def take(self, box: Box, name: str | None, progress: Progress, **how: bool) -> Snapshot:
-        """The snapshot is not marked ready, so the next daemon deletes it unless the caller has done that."""
-        return await self._lifecycle.with_lock(box, lambda current: self.take_locked(current, name, progress, **how))
+    async def take(self, box: Box, name: str | None, progress: Progress, **options: bool) -> Snapshot:
+        """Saves the box as a snapshot, under the box's lock. The options are those of `take_locked`.
+
+        The snapshot is not marked ready, so the next daemon deletes it unless the caller marks it.
+        """
+        return await self._lifecycle.with_lock(
+            box, lambda current: self.take_locked(current, name, progress, **options)
+        )
 
     async def take_locked(
         self,
@@ -43,7 +48,11 @@ class SnapshotFiles:
         check_quota: bool = True,
         even_half_built: bool = False,
     ) -> Snapshot:
-        """For a caller that holds the box's lock."""
+        """Wakes the box and saves it as a snapshot. The caller holds the box's lock.
+
+        Unless `durable`, the saved memory need not survive a power cut. `even_half_built` allows a box that is being
+        rebuilt.
+        """
         check_enterable(box)
         if not even_half_built:
             await self._lifecycle.check_not_half_built(box)
@@ -51,12 +60,14 @@ class SnapshotFiles:
         if check_quota:
             await self._quotas.check_disk(box.user_id)
         await self._lifecycle.start_locked(box, progress)
-        own_id, inherited = new_box_id(), box.model_dump(include=INHERITED | {"user_id", "labels"})
-        snapshot = Snapshot(id=own_id, name=name or own_id, box=box.name, created_at=self._clock(), **inherited)
+        new_id = new_box_id()
+        inherited = box.model_dump(include=INHERITED | {"user_id", "labels"})
+        snapshot = Snapshot(id=new_id, name=name or new_id, box=box.name, created_at=self._clock(), **inherited)
         await self._store.snapshots.add(snapshot)
         try:
             with host_faults(f"{box.name} could not be copied"):
-                make_folder(folder := self._layout.snapshot(snapshot.id))
+                folder = self._layout.snapshot(snapshot.id)
+                make_folder(folder)
                 await self._machines.save(box, folder, durable=durable)
         except Exception:
             await self.delete(snapshot)
@@ -72,10 +83,13 @@ class SnapshotFiles:
         await self._store.snapshots.delete(snapshot.id)
 
     async def delete_if_unneeded(self, snapshot_id: str | None) -> None:
-        """For a task's start, which other tasks may share."""
-        for snapshot in await self._store.snapshots.unneeded(snapshot_id) if snapshot_id else ():
+        """Deletes the snapshot unless a user has named it or it is still a task's start. Tasks may share a start."""
+        if not snapshot_id:
+            return
+        for snapshot in await self._store.snapshots.unneeded(snapshot_id):
             await self.delete(snapshot)
 
     async def recover(self) -> None:
+        """Deletes the snapshots that an earlier daemon left, and that nothing needs."""
         for snapshot in await self._store.snapshots.unneeded():
             await self.delete(snapshot)

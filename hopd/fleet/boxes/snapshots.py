@@ -43,7 +43,10 @@ class Snapshots(Operations):
 
     def __post_init__(self) -> None:
         self._readers: dict[anyio.Event, str] = {}
-        """For each box that is being made from a snapshot, that snapshot's id. Its removal waits for them."""
+        """An event for each box that is being made from a snapshot, with that snapshot's id.
+
+        The event is set when the making is over. A snapshot's removal waits for its events.
+        """
 
     @operation(Action.READ)
     async def all(self, who: Principal) -> list[Snapshot]:
@@ -53,8 +56,12 @@ class Snapshots(Operations):
     async def save(
         self, who: Principal, box: Box, name: str, progress: Progress, replacing: Snapshot | None = None
     ) -> Snapshot:
-        """`replacing` is the snapshot that has the name now. It goes only once the new one is whole."""
-        name, snapshots = check_name(name, "snapshot"), self._store.snapshots
+        """Saves the box as a snapshot of that name.
+
+        `replacing` is the snapshot that has the name at present. It is removed only once the new one is whole.
+        """
+        name = check_name(name, "snapshot")
+        snapshots = self._store.snapshots
 
         async def save() -> Snapshot:
             is_replaced = replacing in await self.all(who)
@@ -73,14 +80,16 @@ class Snapshots(Operations):
         return await self._locks.run_locked(_lock_key(who, name), save)
 
     async def _wait_for_readers(self, snapshot: Snapshot) -> None:
-        for done in [done for done, read in self._readers.items() if read == snapshot.id]:
+        readers = [done for done, snapshot_id in self._readers.items() if snapshot_id == snapshot.id]
+        for done in readers:
             await done.wait()
 
     @operation(Action.CREATE, Action.SNAPSHOT)
     async def create_box(self, who: Principal, name: str, options: BoxOptions, progress: Progress) -> Box:
         async def create() -> Box:
             async with self._locks.lock(_lock_key(who, name)):
-                snapshot, done = await find_snapshot(self._store, who, name), anyio.Event()
+                snapshot = await find_snapshot(self._store, who, name)
+                done = anyio.Event()
                 self._readers[done] = snapshot.id
             try:
                 return await self._creator.create(who, options, progress, snapshot)
@@ -94,14 +103,19 @@ class Snapshots(Operations):
     async def fork(
         self, who: Principal, source: str, names: list[str], progress: Progress, like: BoxOptions | None = None
     ) -> list[Box]:
-        """All the copies are of one instant. They get the options of `like`, or else only the source's labels."""
-        box, names = await find_source(self._store, who, source), [check_box_name(name) for name in names]
+        """Makes a copy of the source for each name, all as of one instant. If one fails, none is kept.
+
+        The copies get the options in `like`, or else only the source's labels.
+        """
+        box = await find_source(self._store, who, source)
+        names = [check_box_name(name) for name in names]
         like = like or BoxOptions(Login(box.name), labels=box.labels)
         if not names or len(set(names)) < len(names):
             raise UsageError("each copy needs a name of its own", f"as in: fork {box.name} try1 try2")
         for name in names:
             await self._creator.check_free(who, name)
-        await check_new_children(self._store, await self._creator.draft(who, like, box), len(names))
+        draft = await self._creator.draft(who, like, box)
+        await check_new_children(self._store, draft, len(names))
 
         async def fork() -> list[Box]:
             snapshot = await self._files.take(box, None, progress, durable=False)
@@ -135,7 +149,8 @@ class Snapshots(Operations):
     @operation(Action.SNAPSHOT)
     async def remove(self, who: Principal, name: str) -> None:
         async def remove() -> None:
-            await self._wait_for_readers(snapshot := await find_snapshot(self._store, who, name))
+            snapshot = await find_snapshot(self._store, who, name)
+            await self._wait_for_readers(snapshot)
             await self._store.snapshots.disown(snapshot.id)  # Tasks that have not ended may still need it.
             await self._files.delete_if_unneeded(snapshot.id)
 
@@ -144,18 +159,24 @@ class Snapshots(Operations):
     @operation(Action.BACK_UP)
     @asynccontextmanager
     async def lend_disk(self, who: Principal, box_id: str) -> AsyncIterator[Path]:
-        """A folder that has the box's disk and does not change during the block: its own, or else a snapshot's."""
+        """Yields a folder that has the box's disk, and that does not change during the block.
+
+        For a stopped box this is its own folder, held under its lock. For a running box it is a snapshot's.
+        """
         boxes = self._store.boxes
-        while (box := await boxes.get_even_if_removed(box_id)) and not box.removing:
+        while True:
+            box = await boxes.get_even_if_removed(box_id)
+            if box is None or box.removing:
+                raise NotFoundError("the box was removed")
             async with self._locks.lock(box_key(box)):
                 current = await boxes.get_even_if_removed(box_id)
-                if current is None or current.name != box.name:  # It has gone into the trash, or come out.
+                if current is None or current.name != box.name:  # The box has gone into the trash, or come out.
                     continue
                 if box_id in self._machines.running:
                     break
                 yield self._layout.box(box_id)
                 return
-        if box is None or box.removing or await self._store.delegations.is_rebuilding(box_id):
+        if await self._store.delegations.is_rebuilding(box_id):
             raise NotFoundError("the box was removed")
         snapshot = await self._files.take(box, None, ignore_progress, durable=False, check_quota=False)
         yield self._layout.snapshot(snapshot.id)

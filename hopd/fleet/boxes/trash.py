@@ -29,13 +29,13 @@ _RETRY_DELAY = 60
 
 
 def _trash_key(box: Box) -> Hashable:
-    """The key of a box's lock while it is in the trash, where its name is its id."""
+    """Returns the key of a box's lock while it is in the trash, where its name is its id."""
     return box.user_id, box.id
 
 
 @dataclass
 class Trash:
-    """Each method takes a box under the name that it had before it was removed."""
+    """Moves boxes into and out of the trash. Each method takes a box under the name that it had before its removal."""
 
     _store: Store
     _machines: Machines
@@ -46,29 +46,30 @@ class Trash:
     _background: Background
     _clock: Clock
     kept_for: float
+    """How many seconds a box stays in the trash."""
 
     def __post_init__(self) -> None:
         self.on_entry: list[Hook] = []
-        """Awaited in the transaction that moves a box to the trash, just before it does."""
+        """The hooks that are awaited in the transaction that moves a box to the trash, just before the move."""
         self.on_stop: list[Hook] = []
-        """Awaited once the box's machine has ended. They may be awaited again."""
+        """The hooks that are awaited once the box's machine has ended. Each must be safe to repeat."""
         self.on_restore: list[Hook] = []
-        """Awaited in the transaction that restores a box, just after it does."""
+        """The hooks that are awaited in the transaction that restores a box, just after it is restored."""
 
     async def put(self, boxes: list[Box]) -> None:
-        """All go at one instant, so that no queued one is started in the place of another."""
+        """Moves the boxes to the trash, all at one instant, so that no queued one starts in the place of another."""
 
         async def put() -> None:
-            unmade = []
+            to_delete = []
             async with self._store.transaction():
                 for box in boxes:
                     current = await self._store.boxes.get_even_if_removed(box.id)
                     if current and (current.removing or not current.ready):
-                        unmade.append(current)  # It holds nobody's work yet, or is half deleted.
+                        to_delete.append(current)  # This box is half deleted, or holds nobody's work yet.
                     elif current and current.trashed_at is None:
                         await self._record_entry(current)
             async with task_group() as group:
-                for box in unmade:
+                for box in to_delete:
                     group.start_soon(self._lifecycle.remove, box)
                 for box in boxes:
                     group.start_soon(self._put_away, box)
@@ -76,7 +77,8 @@ class Trash:
         await self._background.run_to_completion(put)
 
     async def _record_entry(self, box: Box) -> None:
-        store, now = self._store, self._clock()
+        store = self._store
+        now = self._clock()
         for hook in self.on_entry:
             await hook(box)
         await store.asks.withdraw_of_box(box.id, now, only_the_daemons=False)
@@ -89,10 +91,10 @@ class Trash:
             await self._put_away_locked(box)
 
     async def _put_away_locked(self, box: Box) -> None:
-        """Safe to repeat."""
+        """Stops the machine of a box in the trash, and archives the box if it was queued. Safe to repeat."""
         if await self._store.trash.get(box.id) is None:
             return
-        # Before taking the lock of its name, so that whatever holds that fails and lets go.
+        # The machine is stopped before the lock of the box's name is taken, so that its holder fails and lets go.
         await self._machines.stop_for_removal(box, keeps_disk=True)
         async with self._locks.lock(box_key(box)):
             await self._machines.stop_for_removal(box, keeps_disk=True)
@@ -103,11 +105,14 @@ class Trash:
                 await self._machines.archive(box)
 
     async def restore(self, box: Box, name: str) -> Box:
+        """Takes the box out of the trash under this name, and returns its record."""
+
         async def restore() -> Box:
             await self._put_away_locked(box)
             async with self._locks.lock((box.user_id, name)), self._store.transaction():
-                if (current := await self._store.trash.get(box.id)) is None:
-                    raise NotFoundError(f"{box.name} is no longer in the trash", "trash ls lists what is")
+                current = await self._store.trash.get(box.id)
+                if current is None:
+                    raise NotFoundError(f"{box.name} is no longer in the trash", "trash ls lists what is there")
                 if await self._store.boxes.by_name_or_id(box.user_id, name):
                     hint = f"give it another name: trash restore {box.name} --as NAME"
                     raise NameTakenError(f"there is already a box {name}", hint)
@@ -121,7 +126,7 @@ class Trash:
         return await self._locks.run_locked(_trash_key(box), restore)
 
     async def purge(self, box: Box) -> None:
-        """Does nothing if the box has been restored meanwhile."""
+        """Deletes a box in the trash for good. Does nothing if the box has been restored meanwhile."""
 
         async def purge() -> None:
             await self._put_away_locked(box)
@@ -131,6 +136,7 @@ class Trash:
         await self._locks.run_locked(_trash_key(box), purge)
 
     async def recover(self) -> None:
+        """Stops the machines that an earlier daemon left running for boxes in the trash."""
         for box in await self._store.trash.with_a_machine():
             self._background.start_with_retry(partial(self._put_away, box))
 
@@ -142,9 +148,17 @@ class Trash:
                 try:
                     with suppress(NotFoundError):
                         await self.purge(box)
-                except HopdError as error:  # One that cannot be deleted must not keep the others.
+                except HopdError as error:  # One box that cannot be deleted must not hold up the others.
                     log.warning("could not delete a box from the trash", box=box.id, cause=str(error))
-            earliest = await self._store.trash.earliest()
-            left = None if earliest is None else earliest + self.kept_for - self._clock()
-            with anyio.move_on_after(left and min(left if left > 0 else _RETRY_DELAY, LONGEST_WAIT)):
+            timeout = await self._time_to_next_purge()
+            with anyio.move_on_after(timeout):
                 await changed.wait()
+
+    async def _time_to_next_purge(self) -> float | None:
+        """Returns how many seconds to wait before looking again, or None if the trash is empty."""
+        earliest = await self._store.trash.earliest()
+        if earliest is None:
+            return None
+        time_left = earliest + self.kept_for - self._clock()
+        is_overdue = time_left < 0
+        return min(_RETRY_DELAY if is_overdue else time_left, LONGEST_WAIT)

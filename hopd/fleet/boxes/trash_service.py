@@ -1,4 +1,4 @@
-"""What a user does to be rid of a box, and to have it back."""
+"""What a user does to remove a box, and to restore it."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class TrashedBox(BaseModel):
     bytes: int
     removed_at: Moment
     purge_at: Moment
-    """When it is deleted for good."""
+    """When the box will be deleted for good."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class TrashService(Operations):
 
     @operation(Action.READ)
     def kept_for(self, who: Principal) -> float:
-        """How many seconds the trash keeps a box."""
+        """Returns how many seconds the trash keeps a box."""
         return self._trash.kept_for
 
     @operation(Action.MANAGE)
@@ -48,19 +48,19 @@ class TrashService(Operations):
     @operation(Action.MANAGE, Action.PURGE)
     async def purge(self, who: Principal, boxes: list[Box]) -> None:
         """Deletes boxes for good, without their going through the trash."""
-        # The queued first, or each would be started in the place of the one that was just removed.
+        # Queued boxes go first, or each would be started in the place of the box that was just removed.
         for box in sorted(boxes, key=lambda box: box.state is not State.QUEUED):
             await self._lifecycle.remove(box)
 
     @operation(Action.MANAGE)
     async def kill_sandbox(self, who: Principal, box: Box) -> None:
-        """E2B's API promises that a sandbox is gone once it is killed."""
+        """Deletes a sandbox for good, since E2B's API promises that a sandbox is gone once it is killed."""
         assert box.sandbox
         await self._lifecycle.remove(box)
 
     @operation(Action.READ)
     async def contents(self, who: Principal) -> list[TrashedBox]:
-        """The box that was removed last comes first."""
+        """Returns the caller's boxes in the trash. The box that was removed last comes first."""
         boxes = await visible_trash(self._store, who)
         sizes = await self._quotas.sizes_of(boxes)
         return [
@@ -84,9 +84,12 @@ class TrashService(Operations):
 
     @operation(Action.MANAGE, Action.PURGE)
     async def empty(self, who: Principal, references: list[str]) -> list[str]:
-        """Deletes for good the boxes that are named, or else all. Returns their names."""
-        named = {box.id: box for box in [await self._find(who, reference) for reference in references]}
-        boxes = list(named.values()) or await visible_trash(self._store, who)
+        """Deletes for good the named boxes in the trash, or all of them if none is named. Returns their names."""
+        if references:
+            named = [await self._find(who, reference) for reference in references]
+            boxes = list({box.id: box for box in named}.values())
+        else:
+            boxes = await visible_trash(self._store, who)
         for box in boxes:
             await self._trash.purge(box)
         return [box.name for box in boxes]
