@@ -36,13 +36,14 @@ class AutoSuspend:
     _locks: Locks
     _background: Background
     _idle_after: float
-    """Seconds. With 0, a box is suspended for being idle only to make room."""
+    """The seconds after which an idle box is suspended. With 0, it is suspended only to make room."""
 
     def __post_init__(self) -> None:
         self._sampling: set[str] = set()
+        """The ids of the boxes that are being checked for idleness."""
 
     async def run_forever(self) -> None:
-        """This polls, because CPU load can only be sampled."""
+        """Suspends each box that has been idle for long enough. This polls, because CPU load can only be sampled."""
         while self._idle_after:
             await anyio.sleep(min(self._idle_after / 4, _LONGEST_SAMPLE_INTERVAL))
             for box in self._machines.users_boxes():
@@ -63,35 +64,51 @@ class AutoSuspend:
             self._sampling.remove(box.id)
 
     async def _must_stay_awake(self, box: Box) -> bool:
-        """For any reason but its CPU load."""
-        activity, current = self._activity[box.id], await self._store.boxes.get(box.id)
+        """Returns whether anything other than its CPU load keeps the box from being suspended."""
+        activity = self._activity[box.id]
+        current = await self._store.boxes.get(box.id)
         if activity.in_use or current is None or not current.ready or current.always_on:
             return True
         if not await self._store.work.is_busy(box.id) or await self._store.work.is_parked(box.id):
             return False
-        return not (activity.under_way["asker"] and await self._store.work.only_awaits_answers(box.id))
+        # A busy box may still sleep if all that it does is wait for answers.
+        if not activity.under_way["asker"]:
+            return True
+        return not await self._store.work.only_awaits_answers(box.id)
 
     async def _is_idle(self, box: Box) -> bool:
-        """CPU load is measured from the previous call to this one, so the first call of a quiet spell says no."""
-        activity, running = self._activity[box.id], self._machines.running.get(box.id)
-        load = None if await self._must_stay_awake(box) or running is None else await running.measure()
+        """Samples the box's CPU, and returns whether the box has been idle since the previous sample.
+
+        The first call of a quiet spell has no sample to compare with, and so returns False.
+        """
+        activity = self._activity[box.id]
+        running = self._machines.running.get(box.id)
+        must_stay_awake = await self._must_stay_awake(box)
+        load = None if must_stay_awake or running is None else await running.measure()
         # On a driver whose suspend ends processes, any process is work that would be lost.
         if load is None or (load.processes and not self._machines.keeps_memory):
             activity.touch()
             return False
-        before, now = activity.cpu_sample, anyio.current_time()
-        loaded = before is not None and abs(load.cpu - before[1]) > BUSY_CPU * (now - before[0])
-        if loaded:
+        now = anyio.current_time()
+        if activity.cpu_sample is None:
+            activity.cpu_sample = (now, load.cpu)
+            return False
+        sampled_at, cpu_before = activity.cpu_sample
+        is_working = abs(load.cpu - cpu_before) > BUSY_CPU * (now - sampled_at)
+        if is_working:
             activity.touch()
         activity.cpu_sample = (now, load.cpu)
-        return before is not None and not loaded
+        return not is_working
 
     async def _is_still_idle(self, box: Box) -> bool:
-        """Any activity since `_is_idle` has cleared the CPU sample."""
+        """Returns whether a box that `_is_idle` found idle has stayed so. Any activity clears the CPU sample."""
         activity = self._activity[box.id]
-        return not await self._must_stay_awake(box) and not activity.in_use and activity.cpu_sample is not None
+        if await self._must_stay_awake(box):
+            return False
+        return not activity.in_use and activity.cpu_sample is not None
 
     async def _suspend_if_still_idle(self, box: Box, why: str) -> bool:
+        """Suspends the box unless it is locked or has become active, and returns whether it did."""
         lock = self._locks.lock(box_key(box))
         if lock.locked():
             return False
@@ -113,6 +130,7 @@ class AutoSuspend:
         return False
 
     async def _idle_now(self) -> list[Box]:
+        """Returns the boxes that are idle, judged by two CPU samples taken a moment apart."""
         idle = []
 
         async def sample_twice(box: Box) -> None:
@@ -128,13 +146,16 @@ class AutoSuspend:
         return idle
 
     async def suspend_all(self) -> None:
-        """For a daemon that is stopping. The next one wakes the boxes that were working."""
+        """Suspends every box, because the daemon is stopping. The next daemon wakes the boxes that were working."""
         self._capacity.closed = True
-        idle = {box.id for box in await self._idle_now()}
+        idle_ids = {box.id for box in await self._idle_now()}
+
+        async def is_idle(box: Box) -> bool:
+            # A box that was idle a moment ago may since have had its answer.
+            return box.id in idle_ids and await self._is_still_idle(box)
 
         async def suspend(box: Box) -> None:
-            # A box that was idle a moment ago may since have had its answer.
-            working = self._machines.keeps_memory and not (box.id in idle and await self._is_still_idle(box))
+            working = self._machines.keeps_memory and not await is_idle(box)
             try:
                 await self._lifecycle.suspend_locked(box, "when the daemon stopped", wake=box.always_on or working)
             except HopdError as error:

@@ -1,6 +1,7 @@
 """Stops whoever is filling the disk: past their own quota, or into the last of the host's.
 
-Use can only be measured after the fact, so this looks on a timer, and a fast writer overshoots.
+Use can only be measured after the fact, so the guard looks on a timer, and a fast writer overshoots.
+A "drive" is the host's folder for one workspace's /wrk.
 """
 
 import shutil
@@ -27,10 +28,17 @@ from hopd.system.files import disk_used
 log = structlog.get_logger()
 
 RESERVE = 2 * 1024**3
+"""The bytes of the host's disk that the guard keeps free."""
 _MEASURE_EVERYONE_BELOW = 4 * RESERVE
 _NOTABLE = 16 * 1024**2
-_PAUSE, _LONGEST_UNMEASURED = 1, 60
+"""A change of size up to this many bytes is ignored."""
+_PAUSE = 1
+_LONGEST_UNMEASURED = 60
 _DRIVES = Topic("drives")
+
+
+def _limits_disk(quota: Quota) -> bool:
+    return quota.disk is not None or quota.wrk is not None
 
 
 @dataclass
@@ -49,8 +57,11 @@ class DiskGuard:
         self._sizes: dict[Path, int] = {}
         """The least that each folder has held since it was last judged, for telling how much it has grown."""
         self._over_quota: set[Path] = set()
+        """The drives of the users who are over their quota for /wrk."""
         self._filling_host: set[Path] = set()
+        """The folders that were caught filling the last of the host's disk."""
         self._restarts = 0
+        """How many times every drive's SFTP servers have been told to start anew."""
 
     def takes_writes(self, drive: Path) -> bool:
         return drive not in self._over_quota and drive not in self._filling_host
@@ -62,43 +73,64 @@ class DiskGuard:
             await self._events.watch(_DRIVES).wait()
 
     async def watch_forever(self) -> None:
-        free_before, measured_at = 0, 0.0
+        free_before = 0
         quotas_before: dict[int, Quota] = {}
+        measured_at = 0.0
         while True:
-            started, free = anyio.current_time(), shutil.disk_usage(self._layout.root).free
+            started = anyio.current_time()
+            free = shutil.disk_usage(self._layout.root).free
             running = self._machines.users_boxes()
             users = await self._store.users.present() if running else []
-            quotas = {user.id: user.quota for user in users if (user.quota.disk, user.quota.wrk) != (None, None)}
+            quotas = {user.id: user.quota for user in users if _limits_disk(user.quota)}
             changed = abs(free - free_before) > _NOTABLE or quotas != quotas_before
-            if running and (changed or self._over_quota or started > measured_at + _LONGEST_UNMEASURED):
-                watched = {it.user_id for it in running} if free < _MEASURE_EVERYONE_BELOW else set(quotas)
-                await self._enforce(running, free, free_before - free, watched)
-                free_before, quotas_before, measured_at = free, quotas, started
-            await anyio.sleep(max(_PAUSE, 4 * (anyio.current_time() - started)))
+            is_overdue = started > measured_at + _LONGEST_UNMEASURED
+            if running and (changed or self._over_quota or is_overdue):
+                user_ids = {box.user_id for box in running} if free < _MEASURE_EVERYONE_BELOW else set(quotas)
+                await self._enforce(running, free, free_before - free, user_ids)
+                free_before = free
+                quotas_before = quotas
+                measured_at = started
+            elapsed = anyio.current_time() - started
+            await anyio.sleep(max(_PAUSE, 4 * elapsed))
 
     async def _enforce(self, running: list[Box], free: int, lost: int, user_ids: set[int]) -> None:
+        """Measures these users' folders, and restricts those that are over a quota or are filling the host's disk.
+
+        `free` is the bytes free on the host's disk, and `lost` is how far that has fallen since the last measurement.
+        """
         if free < RESERVE:
             await self._quotas.reclaim(None)
         sizes: dict[Path, int] = {}
         over_quota: set[Path] = set()
         for user_id in user_ids:
-            quota, theirs = await self._quotas.of(user_id), [box for box in running if box.user_id == user_id]
-            disks, drives = (
-                await disk_used(await self._quotas.folders(user_id)),
-                await disk_used(self._layout.drives(user_id)),
-            )
+            quota = await self._quotas.of(user_id)
+            users_boxes = [box for box in running if box.user_id == user_id]
+            disks = await self._measure_disks(user_id)
+            drives = await disk_used(self._layout.drives(user_id))
             sizes |= disks | drives
             if quota.wrk is not None and sum(drives.values()) > quota.wrk:
-                fresh, over_quota = drives.keys() - self._over_quota, over_quota | drives.keys()
-                await self._restrict(theirs, fresh, f"your /wrk is over its quota of {format_size(quota.wrk)}")
+                newly_over = drives.keys() - self._over_quota
+                over_quota.update(drives)
+                why = f"your /wrk is over its quota of {format_size(quota.wrk)}"
+                await self._restrict(users_boxes, newly_over, why)
             if quota.disk is not None and sum(disks.values()) > quota.disk:
                 await self._quotas.reclaim(user_id)
-                disks = await disk_used(await self._quotas.folders(user_id))
-            if quota.disk is not None and sum(disks.values()) > quota.disk:
-                why = f"your boxes are over their quota of {format_size(quota.disk)} of disk"
-                await self._restrict(
-                    theirs, {path for path in disks.keys() & sizes.keys() if self._growth(path, sizes) > _NOTABLE}, why
-                )
+                disks = await self._measure_disks(user_id)
+                if sum(disks.values()) > quota.disk:
+                    growing = {path for path in disks.keys() & sizes.keys() if self._growth(path, sizes) > _NOTABLE}
+                    why = f"your boxes are over their quota of {format_size(quota.disk)} of disk"
+                    await self._restrict(users_boxes, growing, why)
+        await self._protect_reserve(running, sizes, free, lost)
+        self._sizes = {path: self._size_to_remember(path, sizes) for path in sizes}
+        self._over_quota = over_quota
+        self._events.publish(_DRIVES)
+
+    async def _measure_disks(self, user_id: int) -> dict[Path, int]:
+        """Returns the size of each folder that counts towards the user's disk quota."""
+        return await disk_used(await self._quotas.folders(user_id))
+
+    async def _protect_reserve(self, running: list[Box], sizes: dict[Path, int], free: int, lost: int) -> None:
+        """Restricts the folder that has grown most, if the host's disk is down to its reserve."""
         fastest = max(sizes, key=lambda path: self._growth(path, sizes), default=None)
         if free >= RESERVE:
             self._filling_host.clear()
@@ -108,30 +140,36 @@ class DiskGuard:
         elif lost > _NOTABLE:
             # No folder has grown, so the space may be going into a deleted file that a /wrk server holds open.
             self._restarts += 1
+
+    def _size_to_remember(self, path: Path, sizes: dict[Path, int]) -> int:
+        """Returns the size from which the folder's growth is to be measured next time."""
         # Slow growth adds up, so a size is forgotten only once it has been acted on, or has made no difference.
-        self._sizes = {
-            path: size if self._growth(path, sizes) > _NOTABLE else min(size, self._sizes.get(path, size))
-            for path, size in sizes.items()
-        }
-        self._over_quota = over_quota
-        self._events.publish(_DRIVES)
+        size = sizes[path]
+        if self._growth(path, sizes) > _NOTABLE:
+            return size
+        return min(size, self._sizes.get(path, size))
 
     def _growth(self, path: Path, sizes: dict[Path, int]) -> int:
         return sizes[path] - self._sizes.get(path, sizes[path])
 
     async def _restrict(self, boxes: list[Box], folders: set[Path], why: str) -> None:
-        """Suspends the boxes of those folders, and tells those whose drive it is."""
+        """Suspends each box whose own folder is among `folders`, and notifies the owner.
+
+        For a box whose drive is among them, the owner is only notified.
+        """
         for box in boxes:
             if self._layout.box(box.id) in folders:
-                news = f"suspended, because {why}; log in and delete files"
+                note = f"suspended, because {why}; log in and delete files"
                 self._background.start(partial(self._lifecycle.suspend, box, f"because {why}"))
             elif self._layout.drive(box.user_id, box.workspace) in folders:
-                news = f"/wrk takes no writes, because {why}; delete files there"
+                note = f"/wrk takes no writes, because {why}; delete files there"
             else:
                 continue
             if advice := await self._quotas.trash_advice(box.user_id):
-                news += f"; {advice}"
+                note += f"; {advice}"
             log.warning("held back a box", box=box.id, name=box.name, cause=why)
-            seen = (await self._store.boxes.get(box.serves) if box.serves else None) or box
-            await self._store.boxes.set_note(seen.id, news, self._clock())
-            await self._notifier.notify(seen, Status.NEEDS_YOU, news)
+            # No user sees a clean machine, so its note goes on the box that it serves.
+            served = await self._store.boxes.get(box.serves) if box.serves else None
+            visible_box = served or box
+            await self._store.boxes.set_note(visible_box.id, note, self._clock())
+            await self._notifier.notify(visible_box, Status.NEEDS_YOU, note)

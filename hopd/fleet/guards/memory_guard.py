@@ -30,19 +30,27 @@ class MemoryGuard:
     _lifecycle: BoxLifecycle
 
     async def watch_forever(self) -> None:
-        while self._machines.keeps_memory and self._placement.uses_host_memory:
+        if not (self._machines.keeps_memory and self._placement.uses_host_memory):
+            return
+        while True:
             await anyio.sleep(_POLL_INTERVAL)
-            while spare_memory() < 0 and (await self._capacity.evict_one() or await self._suspend_newest()):
-                pass
+            while spare_memory() < 0:
+                freed_some = await self._capacity.evict_one() or await self._suspend_newest()
+                if not freed_some:
+                    break
 
     async def _suspend_newest(self) -> bool:
-        """The boxes that started first go on, so that they finish and free their memory."""
-        running = [box for box in self._machines.users_boxes() if self._machines.of(box).link]
-        if not running:
+        """Suspends the box that started last, and returns whether there was one.
+
+        The boxes that started first go on, so that they finish and free their memory.
+        """
+        linked = [box for box in self._machines.users_boxes() if self._machines.of(box).link]
+        if not linked:
             return False
-        log.warning("the host is out of memory, so a working box is suspended", box=running[-1].id)
+        newest = linked[-1]
+        log.warning("the host is out of memory, so a working box is suspended", box=newest.id)
         with suppress(NotFoundError):
-            await self._lifecycle.with_lock(running[-1], self._suspend_until_there_is_room)
+            await self._lifecycle.with_lock(newest, self._suspend_until_there_is_room)
         return True
 
     async def _suspend_until_there_is_room(self, box: Box) -> None:

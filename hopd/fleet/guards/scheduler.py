@@ -36,11 +36,14 @@ class Scheduler:
 
     def __post_init__(self) -> None:
         self._under_way: set[tuple[str, str]] = set()
+        """The box's id and the action's name, for each action that has been started and has not ended."""
 
     async def run_forever(self) -> None:
-        boxes, with_lock = self._store.boxes, self._lifecycle.with_lock
+        boxes = self._store.boxes
+        with_lock = self._lifecycle.with_lock
         while True:
-            changed, now = self._events.watch(Topic.schedule()), self._clock()
+            changed = self._events.watch(Topic.schedule())
+            now = self._clock()
             for box in await boxes.due_for_deletion(now):
                 self._start(box, "remove", self._remove)
             for box in await boxes.due_for_suspension(now):
@@ -48,10 +51,14 @@ class Scheduler:
             for box in await boxes.due_to_wake():
                 self._start(box, "wake", partial(with_lock, work=self._wake_if_due))
             soonest = await boxes.next_deadline(now)
-            with anyio.move_on_after(soonest and min(soonest - self._clock(), LONGEST_WAIT)):
+            timeout = None if soonest is None else min(soonest - self._clock(), LONGEST_WAIT)
+            with anyio.move_on_after(timeout):
                 await changed.wait()
 
-    def _start(self, box: Box, what: str, work: Callable[[Box], Awaitable[None]]) -> None:
+    def _start(self, box: Box, action: str, work: Callable[[Box], Awaitable[None]]) -> None:
+        """Starts the work in the background, unless that action is under way for the box or the daemon is stopping."""
+        key = (box.id, action)
+
         async def attempt() -> None:
             try:
                 with suppress(NotFoundError):
@@ -59,18 +66,21 @@ class Scheduler:
             except OutOfReachError:  # A lost node is logged once, elsewhere, and may be away for days.
                 await anyio.sleep(_RETRY_DELAY)
             except HopdError as error:
-                log.warning(f"could not {what} a box; trying again", box=box.id, cause=str(error))
+                log.warning(f"could not {action} a box; trying again", box=box.id, cause=str(error))
                 await anyio.sleep(_RETRY_DELAY)
             finally:
-                self._under_way.remove((box.id, what))
+                self._under_way.remove(key)
             self._events.publish(Topic.schedule())
 
-        if (box.id, what) not in self._under_way and not self._capacity.closed:
-            self._under_way.add((box.id, what))
+        if key not in self._under_way and not self._capacity.closed:
+            self._under_way.add(key)
             self._background.start(attempt)
 
     async def _remove(self, box: Box) -> None:
-        """E2B's API promises that a sandbox is gone at the end of its time."""
+        """Moves the box to the trash, unless it is a sandbox or is half deleted already.
+
+        A sandbox is deleted for good, since E2B's API promises that it is gone at the end of its time.
+        """
         if box.sandbox or box.removing:
             await self._lifecycle.remove(box)
         else:
