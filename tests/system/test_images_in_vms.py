@@ -27,7 +27,7 @@ def world(tmp_path_factory, templates):
 def test_a_musl_image_with_no_python_git_sudo_or_bash_is_a_box(world):
     any_image_is_a_box(world)
     dockerfile = f"FROM {HOST}/alpine\nRUN echo built > /made"
-    assert "unpacking it" in world.me.cli("image build built", stdin=tar_of({"Dockerfile": dockerfile})).err
+    assert "unpacking the image" in world.me.cli("image build built", stdin=tar_of({"Dockerfile": dockerfile})).err
 
 
 def test_the_owner_gets_in_whatever_is_removed(world):
