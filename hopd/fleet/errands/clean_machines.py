@@ -30,6 +30,8 @@ from hopd.store.queries import Store
 from hopd.store.records import Box, Purpose, Snapshot, State
 
 T = TypeVar("T")
+_Start = Callable[[Box], Awaitable[object]]
+"""Starts a machine, under its lock. Raises NoRoomError."""
 _LONGEST_STEM = 24
 
 
@@ -49,7 +51,10 @@ class CleanMachines:
     _clock: Clock
 
     async def get(self, errand: ErrandUnderWay, purpose: Purpose) -> Box:
-        """The errand's machine for that, running. A new one is as the task's own was just before the work began."""
+        """Returns the errand's running machine for that purpose, and makes one if there is none.
+
+        A new machine is in the state that the task's own machine was in just before the work began.
+        """
         for machine in await self._store.boxes.serving(errand.box.id, purpose):
             is_whole = machine.ready and machine.state not in (State.OFF, State.ARCHIVED)
             if is_whole and machine.errand == errand.record.number:
@@ -59,9 +64,12 @@ class CleanMachines:
         return await self._make(errand, purpose, self._with_room)
 
     async def make_ahead(self, errand: ErrandUnderWay) -> None:
-        """Makes the check's machine if that takes nothing from anyone. Otherwise `get` makes it, or says why not."""
+        """Makes the check's machine early, if that takes no room from anyone.
 
-        async def if_there_is_room(_: ErrandUnderWay, machine: Box, start: Callable[[Box], Awaitable[object]]) -> None:
+        Errors are ignored, since `get` later makes the machine or says why it cannot.
+        """
+
+        async def if_there_is_room(_: ErrandUnderWay, machine: Box, start: _Start) -> None:
             await self._lifecycle.with_lock(machine, start)
 
         _, is_prepared = await self._starts.for_a_clean_machine(errand.record, errand.task.plan)
@@ -74,10 +82,12 @@ class CleanMachines:
         self,
         errand: ErrandUnderWay,
         purpose: Purpose,
-        with_room: Callable[[ErrandUnderWay, Box, Callable[[Box], Awaitable[object]]], Awaitable[None]],
+        with_room: Callable[[ErrandUnderWay, Box, _Start], Awaitable[None]],
     ) -> Box:
+        """Makes and prepares a clean machine. `with_room` starts it, and decides what to do if there is no room."""
         start, is_prepared = await self._starts.for_a_clean_machine(errand.record, errand.task.plan)
-        await self._store.boxes.add(machine := self._draft(errand, purpose, start))
+        machine = self._draft(errand, purpose, start)
+        await self._store.boxes.add(machine)
 
         async def create(machine: Box) -> None:
             async with self._boot_slots:
@@ -88,7 +98,8 @@ class CleanMachines:
         await with_room(errand, machine, create)
         if not (start and is_prepared):
             await self._preparation.prepare_clean_machine(errand, machine, is_a_copy=start is not None)
-        if (ready := await self._store.boxes.mark_ready(machine.id)) is None:
+        ready = await self._store.boxes.mark_ready(machine.id)
+        if ready is None:
             raise BoxDownError(f"{errand.box.name} was removed")
         return ready
 
@@ -99,7 +110,7 @@ class CleanMachines:
             **(start or box).model_dump(include={"image", "build", "size", "driver"}),
             id=new_box_id(),
             name=f"{box.name[:_LONGEST_STEM]}-{purpose}-{secrets.token_hex(4)}",
-            egress="none",  # Its connections are the task's box's, under that one's policy.
+            egress="none",  # Its connections count as those of the task's box, whose policy applies.
             always_on=True,
             created_at=self._clock(),
             serves=box.id,
@@ -110,7 +121,8 @@ class CleanMachines:
     async def wake(self, errand: ErrandUnderWay, machine: Box) -> None:
         await self._with_room(errand, machine, self._lifecycle.start_locked)
 
-    async def _with_room(self, errand: ErrandUnderWay, machine: Box, start: Callable[[Box], Awaitable[object]]) -> None:
+    async def _with_room(self, errand: ErrandUnderWay, machine: Box, start: _Start) -> None:
+        """Starts the machine, and tries again until there is room or the errand is cancelled."""
         while True:
             try:
                 await self._lifecycle.with_lock(machine, start)
@@ -123,7 +135,10 @@ class CleanMachines:
                 await anyio.sleep(ROOM_RETRY)
 
     async def _take_room_from_the_task(self, box: Box, machine: Box) -> bool:
-        """Suspends another of the task's machines. Its room is held meanwhile, so that no queued task gets it."""
+        """Suspends another of the task's machines, and returns whether there was one.
+
+        The room is held for `machine` meanwhile, so that no queued task gets it.
+        """
 
         async def suspend(other: Box) -> bool:
             if other.id not in self._machines.running or await is_in_use(self._store, self._activity, other):
@@ -138,7 +153,10 @@ class CleanMachines:
         return False
 
     async def again_if_one_fails(self, errand: ErrandUnderWay, work: Callable[[], Awaitable[T]]) -> T:
-        """For work that can be repeated. If a machine ends under it, that says nothing of the task."""
+        """Runs work that is safe to repeat, and runs it once more on new machines if a machine ends under it.
+
+        A machine's ending says nothing about the task.
+        """
         try:
             return await work()
         except BoxDownError:
@@ -147,19 +165,23 @@ class CleanMachines:
             return await work()
 
     async def discard(self, box: Box, purpose: Purpose | None = None) -> None:
-        """All of the box's clean machines, or that one."""
+        """Removes the box's clean machine for that purpose, or all of them if no purpose is given."""
         for machine in await self._store.boxes.serving(box.id, purpose):
             await self._remove(machine)
 
     async def discard_for(self, box: Box, errand_number: int) -> None:
-        """Those of an errand that is over. The next may have begun already."""
+        """Removes the clean machines of one errand that is over. The box's next errand may have begun already."""
         for machine in await self._store.boxes.serving(box.id):
             if machine.errand == errand_number:
                 await self._remove(machine)
 
     async def discard_and_return_the_room(self, box: Box) -> None:
-        """For an errand that may go on in the task's own machine. The queue frees that room when the errand ends."""
-        if any(machine.id in self._machines.running for machine in await self._store.boxes.serving(box.id)):
+        """Removes the box's clean machines, and holds their room for the box, in which the errand may go on.
+
+        The queue frees that room when the errand ends.
+        """
+        clean_machines = await self._store.boxes.serving(box.id)
+        if any(machine.id in self._machines.running for machine in clean_machines):
             self._capacity.count(box)
         await self.discard(box)
 
@@ -168,7 +190,7 @@ class CleanMachines:
         self._capacity.release(machine)
 
     async def recover(self) -> None:
-        """Those that an errand may still be using are left to it."""
+        """Removes the clean machines that an earlier daemon left, except those that an errand may still be using."""
         for machine in await self._store.boxes.clean_machines_left_over():
             with suppress(HopdError):
                 await self._remove(machine)

@@ -45,21 +45,23 @@ class DelegationQueue:
 
     def __post_init__(self) -> None:
         self._started: set[str] = set()
-        """The boxes whose delegations have a runner."""
+        """The ids of the boxes whose delegations have a runner."""
         self._over_quota: dict[int, float] = {}
-        """Until when each user's tasks are passed over, so that they hold up nobody else's."""
+        """For each user who is over quota, until when their tasks are passed over so as to hold up nobody else's."""
 
     async def run_forever(self) -> None:
-        """Room is reserved strictly in the order of arrival. The boxes then start side by side."""
+        """Admits errands one by one. Room is reserved strictly in order of arrival, and boxes start side by side."""
         while not self._capacity.closed:
             changed = self._events.watch(Topic.rows("errands"), Topic.rows("batches"), Topic.schedule())
             self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
             errand = await self._store.delegations.next_to_run(self._started, self._over_quota)
             box = await self._store.boxes.get(errand.box_id) if errand else None
-            if errand is None or box is None or not await self._admit(box, errand):
-                with anyio.move_on_after(_RETRY_DELAY if errand or self._over_quota else None):
-                    await changed.wait()
-                await anyio.sleep(_PAUSE)
+            if errand and box and await self._admit(box, errand):
+                continue
+            timeout = _RETRY_DELAY if errand or self._over_quota else None
+            with anyio.move_on_after(timeout):
+                await changed.wait()
+            await anyio.sleep(_PAUSE)
 
     async def _admit(self, box: Box, errand: Errand) -> bool:
         """Starts the delegation's runner if there is room. Returns whether the queue can go on to the next."""
@@ -84,7 +86,7 @@ class DelegationQueue:
         return True
 
     async def _reserve(self, box: Box, source: Path | None) -> bool:
-        """If there is no room, the box's note says why."""
+        """Holds room for a queued box, and returns whether there was any. If not, the box's note says why."""
         try:
             await self._capacity.check_disk(box.user_id)
             await self._quotas.check_memory(box, self._started)
@@ -112,7 +114,7 @@ class DelegationQueue:
             self._events.publish(Topic.rows("errands"))
 
     async def cancel(self, box: Box) -> bool:
-        """False if the box has no delegation under way. The caller stops its runs."""
+        """Cancels the box's delegation, and returns whether it had one under way. The caller stops its runs."""
         async with self._store.transaction():
             cancelled = await self._store.delegations.cancel(box.id)
             if cancelled and cancelled.phase is not Phase.PARKED:

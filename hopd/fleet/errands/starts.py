@@ -1,7 +1,8 @@
-"""A task's start: the snapshot that its machine was a copy of, which is kept so that a later attempt begins the same.
+"""A task's start: the snapshot that its machine was copied from, kept so that a later attempt begins the same way.
 
-A task with a clone or a set-up also has a prepared start, taken after those, for as long as it has that machine.
-No save depends on a start. So an idle one is dropped after a week, and before anything is refused for lack of disk.
+A task with a clone or a set-up also has a prepared start, which is taken after those steps and kept for as long as the
+task has that machine. No save depends on a start. So an idle start is dropped after a week, and also before anything
+is refused for lack of disk.
 """
 
 from contextlib import suppress
@@ -35,17 +36,25 @@ class Starts:
     _clock: Clock
 
     async def of(self, errand: Errand) -> Snapshot | None:
-        """None if it has none, or no machine can be made of it now. Use it in the same transaction."""
+        """Returns the errand's start, or None if it has none or no machine can be made of it now.
+
+        Use the result in the same transaction.
+        """
         return await self._usable(errand.start_id)
 
     async def for_a_clean_machine(self, errand: Errand, plan: Plan) -> tuple[Snapshot | None, bool]:
-        """None stands for the box's image. Also returns whether a copy of it needs no clone and no set-up."""
+        """Returns the snapshot to copy a clean machine from, and whether the copy can skip the clone and the set-up.
+
+        If the snapshot is None, the machine is made from the box's image.
+        """
         if prepared := await self._usable(errand.prepared_id):
             return prepared, True
-        return await self._usable(errand.start_id), not (plan.repo or plan.setup)
+        start = await self._usable(errand.start_id)
+        needs_preparing = plan.repo or plan.setup
+        return start, not needs_preparing
 
     async def take_prepared(self, errand: ErrandUnderWay) -> None:
-        """If there is no room for it, each clean machine is cloned and set up for itself."""
+        """Takes the prepared start. If there is no room for it, each clean machine is cloned and set up by itself."""
         with suppress(UnavailableError):
             snapshot = await self._files.take(
                 errand.box, None, ignore_progress, check_quota=False, even_half_built=True
@@ -56,6 +65,7 @@ class Starts:
                 await self._files.delete_if_unneeded(snapshot.id)
 
     async def _usable(self, snapshot_id: str | None) -> Snapshot | None:
+        """Returns the snapshot if it exists, was made by this driver, and is not on a lost node."""
         start = await self._store.snapshots.get(snapshot_id) if snapshot_id else None
         if start is None or start.driver != self._machines.driver_name:
             return None
@@ -64,17 +74,17 @@ class Starts:
         return start
 
     async def release(self, box: Box) -> None:
-        """For a box that is being deleted."""
+        """Lets go of both starts of a box that is being deleted."""
         for start_id in await self._store.delegations.release_starts(box.id, "start_id", "prepared_id"):
             await self._files.delete_if_unneeded(start_id)
 
     async def release_prepared(self, box: Box) -> None:
-        """For a box that has been archived. Its next machine is prepared anew."""
+        """Lets go of the prepared start of a box that has been archived. Its next machine is prepared anew."""
         for start_id in await self._store.delegations.release_starts(box.id, "prepared_id"):
             await self._files.delete_if_unneeded(start_id)
 
     async def reclaim(self, user_id: int | None) -> None:
-        """Drops all that are idle: one user's, or everyone's."""
+        """Drops all the idle starts of one user, or of everyone if `user_id` is None."""
         await self._drop(self._clock(), user_id)
 
     async def drop_old_forever(self) -> None:
