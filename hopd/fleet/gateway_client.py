@@ -29,8 +29,9 @@ class BoxGatewayClient:
     _activity: Activities
     _box: Box
     _slots: anyio.Semaphore
-    """Limits the box's requests at once."""
+    """Limits how many requests the box may have under way at once."""
     _batch_ids: list[str] = field(default_factory=list)
+    """The batches that the request is charged to."""
 
     def credential(self, names: tuple[str, ...]) -> Credential | None:
         return self._secrets.credential(self._box, names)
@@ -40,6 +41,7 @@ class BoxGatewayClient:
 
     @asynccontextmanager
     async def requesting(self) -> AsyncIterator[None]:
+        """Holds one of the box's slots, and keeps the box awake, for the length of one request."""
         async with self._slots:
             with self._activity[self._box.id].during("model request"):
                 # An agent that calls its model after asking has put its question in the background, and works on.
@@ -53,7 +55,7 @@ class BoxGatewayClient:
         return await self._traces.begin(self._box, run_id, request)
 
     async def may_spend(self, provider: Provider, model: str) -> bool:
-        # Noted now, since the box may be removed while its request is under way, and that is paid for all the same.
+        # The batches are read beforehand: the box may be removed during its request, which is paid for all the same.
         self._batch_ids = await self._budgets.batches_of(self._box)
         return await self._budgets.may_spend(self._box, provider, model)
 

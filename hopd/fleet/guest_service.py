@@ -59,7 +59,7 @@ class GuestService(Operations):
 
     @operation(Action.GUEST)
     async def served_by(self, who: Principal, machine: Box) -> Box:
-        """The box whose task a clean machine works for."""
+        """Returns the box whose task a clean machine works for."""
         if box := await self._store.boxes.get(machine.serves or ""):
             return box
         raise HopdError("the task of this machine was removed")
@@ -84,15 +84,17 @@ class GuestService(Operations):
 
     @operation(Action.GUEST)
     async def start_session(self, who: Principal, box: Box, options: Options, prompt: str | None, key: str) -> Session:
-        return await self._sessions.start(await self._store.boxes.get(box.id) or box, options, prompt, key)
+        current = await self._store.boxes.get(box.id) or box
+        return await self._sessions.start(current, options, prompt, key)
 
     @operation(Action.GUEST)
     async def ask(
         self, who: Principal, box: Box, question: Question, timeout: float | None
     ) -> tuple[str, float | None]:
-        """Returns the question's id and this asker's deadline."""
-        deadline = timeout and self._clock() + timeout
-        return (await self._asks.pose(box, replace(question, deadline=deadline))).id, deadline
+        """Puts a question to the box's owner. Returns the question's id and this asker's deadline."""
+        deadline = self._clock() + timeout if timeout else timeout
+        ask = await self._asks.pose(box, replace(question, deadline=deadline))
+        return ask.id, deadline
 
     @operation(Action.GUEST)
     async def await_answer(self, who: Principal, box: Box, ask_id: str, deadline: float | None) -> str | None:
@@ -105,14 +107,15 @@ class GuestService(Operations):
 
     @operation(Action.GUEST)
     async def report_status(self, who: Principal, box: Box, status: Status, message: str) -> None:
-        """It is only a report: `status_of` decides what the owner sees."""
+        """Stores what the box says of itself. This is only a report: `status_of` decides what the owner sees."""
         message = self._secrets.mask(box.user_id, message)[:_MAX_MESSAGE]
         async with self._store.transaction():
             for facts in await self._store.reports.facts([box.id]):
-                if (current_report(facts), facts.box.reported_message) == (status, message):
+                if current_report(facts) == status and facts.box.reported_message == message:
                     return
             await self._store.boxes.set_report(box.id, status, message, self._clock())
-            activity, now = self._activity[box.id], anyio.current_time()
+            activity = self._activity[box.id]
+            now = anyio.current_time()
             if status is Status.NEEDS_YOU and now > activity.last_notified + _BETWEEN_NOTICES:
                 activity.last_notified = now
                 await self._notifier.notify(box, status, message)
@@ -130,9 +133,11 @@ class GuestService(Operations):
 
     @operation(Action.GUEST)
     async def environment(self, who: Principal, box: Box) -> dict[str, str]:
-        """What its services are given. A spare box gets nothing, and so starts none."""
+        """Returns the variables for the box's services. A spare box gets none, and so starts no services."""
         current = await self._store.boxes.get(box.id)
-        return self._secrets.environment(current) if current and current.user_id != NOBODY else {}
+        if current is None or current.user_id == NOBODY:
+            return {}
+        return self._secrets.environment(current)
 
     @operation(Action.GUEST)
     async def last_contact(self, who: Principal, box: Box, host: str) -> Contact | None:
@@ -148,7 +153,10 @@ class GuestService(Operations):
 
     @operation(Action.GUEST)
     async def serve_drive(self, who: Principal, box: Box, stream: Stream) -> None:
-        """Ends the stream when the drive stops or starts taking writes. The box opens another, and loses nothing."""
+        """Serves the box's /wrk on the stream.
+
+        The stream is ended when the drive stops or starts taking writes. The box opens another, and loses nothing.
+        """
         folder = self._layout.drive(box.user_id, box.workspace)
         takes_writes = self._disk_guard.takes_writes(folder)
         async with until(partial(self._disk_guard.wait_for_restart, folder, takes_writes)):

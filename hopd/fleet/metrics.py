@@ -17,7 +17,7 @@ class Metric:
     name: str
     meaning: str
     rows: Sequence[Sequence[Any]]
-    """Each has the labels' values, and then the number."""
+    """The samples. Each row holds the labels' values, and then the number."""
     labels: tuple[str, ...] = ()
 
 
@@ -31,8 +31,9 @@ class Metrics(Operations):
     async def gather(self, who: Principal) -> list[Metric]:
         totals = await self._store.reports.totals()
         actions = [(*labels, count) for labels, count in self._audit.counts.items()]
+        boxes = [(state, totals.boxes_by_state.get(state, 0)) for state in State]
         return [
-            Metric("boxes", "Boxes", [(state, totals.boxes_by_state.get(state, 0)) for state in State], ("state",)),
+            Metric("boxes", "Boxes", boxes, ("state",)),
             Metric("runs", "Runs on record", list(totals.runs_by_outcome.items()), ("outcome",)),
             Metric("open_asks", "Questions that wait", [[totals.open_asks]]),
             Metric("waiting_notices", "Notices that wait for a webhook", [[totals.waiting_notices]]),

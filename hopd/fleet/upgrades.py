@@ -1,6 +1,7 @@
 """The steps of an upgrade that need the sealing key, which the schema's own steps do not have.
 
-The schema lists those that a state folder still lacks. Each is taken once, at the start, and can be cut short.
+The schema lists the steps that a state folder still lacks. Each is taken once, when the daemon starts, and is safe to
+interrupt.
 """
 
 import json
@@ -25,6 +26,7 @@ from hopd.system.files import sync
 log = structlog.get_logger()
 
 _ONLY_A_PATCH = {"root": HOME, "files": [], "branches": [], "main": None, "stragglers": False, "sizes": [0, 0, 0, 0]}
+"""The description of an old save that has no `work.sealed`."""
 
 
 @dataclass
@@ -37,14 +39,19 @@ class Upgrades:
     _saves: SaveFiles
 
     async def finish(self) -> None:
+        """Takes each pending step. A step that is left incomplete is taken again at the next start."""
         steps = {"saves": self._convert_saves, "typed text": self._seal_typed_text}
         for name in await self._store.upgrades.pending():
             log.info("upgrading the state folder", step=name)
-            if await steps[name]():
+            is_complete = await steps[name]()
+            if is_complete:
                 await self._store.upgrades.finish(name)
 
     async def _convert_saves(self) -> bool:
-        """Up to format 7, a task had one save, in `diff.sealed` and `work.sealed`. False if one is left."""
+        """Converts old saves to the present format, and returns whether all were converted.
+
+        Up to format 7, a task had one save, in `diff.sealed` and `work.sealed`.
+        """
         is_complete = True
         for folder in sorted({path.parent for path in self._layout.root.glob("runs/*/*.sealed")}):
             box = await self._store.boxes.get_even_if_removed(folder.name)
@@ -57,11 +64,16 @@ class Upgrades:
         return is_complete
 
     async def _convert_save(self, box: Box, diff_file: Path, work_file: Path) -> None:
-        """With no record of a save, the daemon was in the middle of making it, and makes it again."""
-        first = next(iter(await self._store.delegations.saves(box.id)), None)
+        """Converts one task's save, and deletes the old files.
+
+        A save with no record is only deleted: the daemon was in the middle of making it, and makes it again.
+        """
+        saves = await self._store.delegations.saves(box.id)
+        first = next(iter(saves), None)
         if first and diff_file.exists() and not self._saves.has(box, first.attempt):
             work = self._open(box, work_file) if work_file.exists() else None
-            await self._saves.write(box, first.attempt, _converted(self._open(box, diff_file), work), None)
+            diff = self._open(box, diff_file)
+            await self._saves.write(box, first.attempt, _converted(diff, work), None)
         for path in (diff_file, work_file):
             path.unlink(missing_ok=True)
         sync(diff_file.parent)
@@ -70,7 +82,10 @@ class Upgrades:
         return self._sealer.open(path.read_bytes(), file_place(box.user_id, box.id, path))
 
     async def _seal_typed_text(self) -> bool:
-        """Up to format 2, text was stored only masked. This seals what can be worked out of the original."""
+        """Seals as much of the original of each masked text as can be worked out.
+
+        Up to format 2, text was stored only masked.
+        """
         for text in await self._store.upgrades.unsealed_texts(MASK_START):
             if box := await self._store.boxes.get_even_if_removed(text.box_id):
                 if text.is_a_list:
@@ -81,7 +96,10 @@ class Upgrades:
         return True
 
     def _unmask(self, box: Box, text: str) -> str:
-        """Only one-line values that the box has anyway are put back. A longer one's mask may stand for one line."""
+        """Puts secrets' values back in place of their masks, but only values that the box has anyway.
+
+        A value of several lines is left masked, since its mask may stand for just one of those lines.
+        """
         for name, value in self._secrets.in_box_values(box).items():
             if len(value.strip().splitlines()) == 1:
                 text = text.replace(mask(name), value.decode(errors="replace"))
@@ -89,14 +107,26 @@ class Upgrades:
 
 
 def _converted(diff: bytes, work: bytes | None) -> WholeSave:
-    """`diff` is the first patch's size in 8 bytes, and both patches. `work` is a description's line, and the rest."""
-    line, _, rest = (work or b"").partition(b"\n")
-    old: dict[str, Any] = json.loads(line) if work else _ONLY_A_PATCH
-    patch_size, patches = int.from_bytes(diff[:8]), diff[8:]
+    """Returns an old save in the present format.
+
+    `diff` holds the first patch's size in 8 bytes, and then both patches. `work` holds a line that describes the save,
+    and then its other parts.
+    """
+    old_line, _, other_parts = (work or b"").partition(b"\n")
+    old: dict[str, Any] = json.loads(old_line) if work else _ONLY_A_PATCH
+    patch_size = int.from_bytes(diff[:8])
+    patches = diff[8:]
     _, _, loose_size, conversation_size, *pack_sizes = old["sizes"]
-    # There were no outputs, and no pack had an index.
+    # The old format had no outputs, and no pack had an index, so those sizes are 0.
     sizes = [patch_size, len(patches) - patch_size, loose_size, conversation_size, 0]
-    sizes += [size for pack_size in pack_sizes for size in (pack_size, 0)]
-    added = {"sizes": sizes, "outputs": [], "leftovers": [], "has_only_a_patch": work is None}
-    line = json.dumps(old | added | {"changed": [file["path"] for file in old["files"]]}).encode()
-    return WholeSave(line, Description.parse(line), patches + rest)
+    for pack_size in pack_sizes:
+        sizes += [pack_size, 0]
+    added = {
+        "sizes": sizes,
+        "outputs": [],
+        "leftovers": [],
+        "has_only_a_patch": work is None,
+        "changed": [file["path"] for file in old["files"]],
+    }
+    line = json.dumps(old | added).encode()
+    return WholeSave(line, Description.parse(line), patches + other_parts)

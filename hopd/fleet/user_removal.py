@@ -1,4 +1,7 @@
-"""Stops and purges a removed user's boxes. Driven by the database, so it also works after an offline removal."""
+"""Stops and purges a removed user's boxes.
+
+The work is driven by the database, so it also happens for a user who was removed while the daemon was down.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,11 +45,14 @@ class UserRemoval:
 
     def __post_init__(self) -> None:
         self._under_way: set[int] = set()
+        """The ids of the users whose boxes are being stopped or purged."""
 
     async def run_forever(self) -> None:
         async for _ in self._events.follow(Topic.rows("users"), Topic.schedule(), pause=_PAUSE):
             for user in await self._store.users.removed():
-                if user.id not in self._under_way and (user.purging or await self._store.work.busy_or_up(user.id)):
+                if user.id in self._under_way:
+                    continue
+                if user.purging or await self._store.work.busy_or_up(user.id):
                     self._under_way.add(user.id)
                     self._background.start(partial(self._stop_or_purge, user))
 
@@ -66,7 +72,10 @@ class UserRemoval:
         self._events.publish(Topic.rows("users"))
 
     async def _stop(self, box: Box) -> None:
-        """The box is suspended too, since it may hold an agent that was started by hand and is no run."""
+        """Stops the box's session and work, withdraws its questions, and suspends it.
+
+        The box is suspended because it may hold an agent that was started by hand, and so is not a run.
+        """
         if session := await self._store.sessions.active(box.id):
             await self._sessions.stop(box, session)
         with suppress(NotFoundError):
