@@ -31,18 +31,23 @@ _DEFINED_BY = {
 
 
 def files_behind_the_check(check: str, paths: list[str]) -> list[str]:
-    """The tests, the files of the programs that the check runs, and the scripts that it runs."""
+    """Returns those of `paths` that bear on the check.
+
+    These are the tests and their settings, the files that configure the check's programs, and the scripts that it runs.
+    """
     commands = [_without_assignments(command.split()) for command in re.split(r"[;&|()\n]+", check)]
     words = {posixpath.basename(word) for command in commands for word in command}
-    defining = [files for program, files in _DEFINED_BY.items() if any(re.fullmatch(program, word) for word in words)]
+    defining_patterns = [
+        pattern for program, pattern in _DEFINED_BY.items() if any(re.fullmatch(program, word) for word in words)
+    ]
     scripts = {posixpath.basename(word) for command in commands for word in _scripts_in(command)}
 
-    def counts(path: str) -> bool:
+    def bears_on_the_check(path: str) -> bool:
         name = posixpath.basename(path)
-        is_defining = name in scripts or any(re.fullmatch(files, name) for files in defining)
+        is_defining = name in scripts or any(re.fullmatch(pattern, name) for pattern in defining_patterns)
         return bool(is_defining or _TESTS.search(path) or _SETTINGS_OF_TESTS.fullmatch(name))
 
-    return list(filter(counts, paths))
+    return [path for path in paths if bears_on_the_check(path)]
 
 
 def _without_assignments(words: list[str]) -> list[str]:
@@ -50,6 +55,6 @@ def _without_assignments(words: list[str]) -> list[str]:
 
 
 def _scripts_in(command: list[str]) -> list[str]:
-    """The program itself, and what an interpreter is given."""
+    """Returns the words of a command that may name a script: its program, and an interpreter's arguments too."""
     is_interpreted = command and re.fullmatch(r"(ba|z)?sh|python[\d.]*|node|ruby|perl|uv|\.|source", command[0])
     return command if is_interpreted else command[:1]

@@ -17,7 +17,7 @@ class KeptDisks:
     _files: SnapshotFiles
 
     async def keep_locked(self, box: Box, attempt: int, progress: Progress, *, has_unsaved_work: bool) -> None:
-        """For a caller that holds the box's lock."""
+        """Keeps the box's disk as a snapshot that is named after the attempt. The caller must hold the box's lock."""
         snapshot = await self._files.take_locked(box, None, progress)
         name = f"{box.name[:_LONGEST_STEM]}-attempt-{attempt}"
         async with self._store.transaction():

@@ -13,12 +13,15 @@ class PatchedFile(NamedTuple):
 
 
 def pieces_of(patch: bytes) -> list[bytes]:
-    """One for each file, from just after its `diff --git`."""
+    """Splits a patch into one piece for each file. A piece begins just after its `diff --git`."""
     return (b"\n" + patch).split(b"\ndiff --git ")[1:]
 
 
 def path_of(piece: bytes) -> str:
-    """Both halves of the first line name the same file, since renames are not looked for."""
+    """Returns the path of the file that a piece changes.
+
+    Both halves of the piece's first line name the same file, since renames are not looked for.
+    """
     names = piece[:20_000].partition(b"\n")[0]
     name = names[len(names) // 2 + 1 :]
     if re.fullmatch(rb'"([^\\]|\\[abtnvfr"\\]|\\[0-3][0-7]{2})*"', name):  # Git quotes as C does.
@@ -27,11 +30,12 @@ def path_of(piece: bytes) -> str:
 
 
 def files_of(patch: bytes) -> list[PatchedFile]:
-    """A file that has become a link has two pieces, and counts once."""
+    """Returns the files that a patch changes. A file that has become a link has two pieces, and counts once."""
     files: dict[str, PatchedFile] = {}
     for piece in pieces_of(patch):
         head, _, body = piece.partition(b"\n@@")
-        so_far = files.get(path := path_of(piece)) or PatchedFile(path, 0, 0, is_binary=b"\nGIT binary patch" in head)
+        path = path_of(piece)
+        so_far = files.get(path) or PatchedFile(path, 0, 0, is_binary=b"\nGIT binary patch" in head)
         files[path] = so_far._replace(
             added=so_far.added + body.count(b"\n+"), removed=so_far.removed + body.count(b"\n-")
         )

@@ -1,7 +1,7 @@
 """Keeps each attempt's save on the daemon's disk. A save must be exact, so it is sealed, not masked.
 
     saves/N-description.sealed   the box's description of attempt N's save
-    saves/N-content.sealed       the number of an earlier attempt or 0, in 4 bytes, and then the parts, by zstd
+    saves/N-content.sealed       the number of an earlier attempt or 0, in 4 bytes, and then the compressed parts
 
 A save holds all the work so far, so it is mostly the same as the one before. zstd is given that one as its prefix, and
 stores only what differs.
@@ -37,7 +37,10 @@ class SaveFiles:
         return self._path(box, attempt, "description").exists()
 
     async def write(self, box: Box, attempt: int, save: WholeSave, earlier: int | None) -> None:
-        """It is on the disk when this returns. `earlier` is the attempt whose save it is likeliest to resemble."""
+        """Stores the save, which is on the disk when this returns.
+
+        `earlier` is the attempt whose save it is likeliest to resemble.
+        """
 
         def write() -> None:
             base = earlier if earlier and self.has(box, earlier) else 0
@@ -51,7 +54,7 @@ class SaveFiles:
             self._write(box, self._path(box, attempt, "content"), base.to_bytes(4) + packed)
             self._write(box, self._path(box, attempt, "description"), pyzstd.compress(save.line))
 
-        with host_faults("its changes could not be saved"):
+        with host_faults("the task's changes could not be saved"):
             await anyio.to_thread.run_sync(write)
 
     async def describe(self, box: Box, attempt: int) -> Description:
@@ -65,9 +68,11 @@ class SaveFiles:
         return await anyio.to_thread.run_sync(read)
 
     def _line(self, box: Box, attempt: int) -> bytes:
+        """Returns the save's description, as the line of JSON that the box wrote."""
         return pyzstd.decompress(self._read(box, self._path(box, attempt, "description")))
 
     def _content(self, box: Box, attempt: int) -> bytes:
+        """Returns the save's parts. Each save is a difference from an earlier one, so the whole chain is unpacked."""
         chain = []
         while attempt:
             stored = self._read(box, self._path(box, attempt, "content"))

@@ -21,11 +21,11 @@ class SavedRepository:
     """What the attempts at a task have saved of one repository."""
 
     place: str
-    """Its whole path in the box."""
+    """The repository's absolute path in the box."""
     own_ref: str
-    """The task's branch."""
+    """The ref of the task's branch."""
     branches: dict[int, SavedBranch]
-    """By attempt, oldest first."""
+    """The branch that each attempt saved, by the attempt's number, oldest first."""
 
     @property
     def latest(self) -> SavedBranch:
@@ -37,7 +37,11 @@ class SavedRepository:
 
     @property
     def attempts_refs(self) -> dict[str, str]:
-        """Each attempt's result, and each of its other branches and tags that the latest attempt does not have."""
+        """The refs through which earlier attempts can be fetched.
+
+        There is one for each attempt's result, and one for each of its other branches and tags that the latest attempt
+        does not have.
+        """
         refs = {}
         for attempt, branch in self.branches.items():
             refs[f"refs/attempts/{attempt}"] = branch.tip
@@ -54,7 +58,7 @@ class SavedWork(Operations):
 
     @operation(Action.READ)
     async def has_no_machine_to_ask(self, who: Principal, box: Box) -> bool:
-        """Whether the saves are all that there is of the box's work. A half-built machine has none of it."""
+        """Returns whether the saves are all that there is of the box's work. A half-built machine has none of it."""
         return box.state in (State.ARCHIVED, State.QUEUED) or await self._store.delegations.is_rebuilding(box.id)
 
     async def _attempts_with_a_save(self, box: Box) -> list[int]:
@@ -62,7 +66,11 @@ class SavedWork(Operations):
         return [save.attempt for save in saves if not save.has_failed and self._files.has(box, save.attempt)]
 
     async def _choose(self, box: Box, attempt: int | None, what: str) -> int:
-        """That attempt, or else the one that was saved last. An earlier save never passes for one that failed."""
+        """Returns the attempt whose save is to be read: the one that was asked for, or else the one saved last.
+
+        If that save failed, raises NotFoundError, so that an earlier save never passes for it. `what` is the message's
+        word for the thing that was wanted.
+        """
         saves = await self._store.delegations.saves(box.id)
         if attempt is not None:
             await find_attempt(self._store, box, attempt)
@@ -77,38 +85,40 @@ class SavedWork(Operations):
 
     @operation(Action.READ)
     async def diff(self, who: Principal, box: Box, attempt: int | None = None) -> tuple[bytes, bytes]:
-        """The patch of the files that git would not ignore, and the patch of those that it would."""
-        save = await self._files.read(box, await self._choose(box, attempt, "diff"))
+        """Returns the patch of the files that git would not ignore, and the patch of those that it would."""
+        chosen = await self._choose(box, attempt, "diff")
+        save = await self._files.read(box, chosen)
         return bytes(save.parts[PATCH]), bytes(save.parts[IGNORED_PATCH])
 
     @operation(Action.READ)
     async def outputs(self, who: Principal, box: Box) -> dict[str, tuple[SavedOutput, int]]:
-        """Each path from the home that any attempt saved, with the latest attempt that has it."""
-        found: dict[str, tuple[SavedOutput, int]] = {}
+        """Returns every output that any attempt saved, by its path from the home, with the last attempt that has it."""
+        outputs: dict[str, tuple[SavedOutput, int]] = {}
         for attempt in await self._attempts_with_a_save(box):
             description = await self._files.describe(box, attempt)
-            found |= {output.path: (output, attempt) for output in description.outputs}
-        return found
+            outputs |= {output.path: (output, attempt) for output in description.outputs}
+        return outputs
 
     @operation(Action.READ)
     async def contents_of_outputs(self, who: Principal, box: Box, attempt: int) -> dict[str, memoryview]:
-        """By their paths from the home. That of a link is its target."""
+        """Returns each output's content by its path from the home. The content of a link is its target."""
         save = await self._files.read(box, attempt)
         return {path: content for path, (_, content) in save.outputs().items()}
 
     @operation(Action.READ)
     async def output(self, who: Principal, box: Box, path: str, attempt: int | None) -> bytes:
-        """One output's content: as that attempt left it, or else the latest attempt that has it."""
+        """Returns one output's content, from that attempt, or else from the latest attempt that has it."""
         name = path.removeprefix(f"{HOME}/").removeprefix("~/").removeprefix("./")
         latest = await self.outputs(who, box)
         if name not in latest:
             on_the_disk = "" if box.state is State.ARCHIVED else ", and scp reads any file of its disk"
             hint = suggest(name, latest, f"show {box.name} lists its outputs{on_the_disk}")
             raise NotFoundError(f"{box.name} has no output {path[:200]!r}", hint)
-        chosen = latest[name][1] if attempt is None else await self._choose(box, attempt, "outputs")
+        _, latest_attempt = latest[name]
+        chosen = latest_attempt if attempt is None else await self._choose(box, attempt, "outputs")
         outputs = (await self._files.read(box, chosen)).outputs()
         if name not in outputs:
-            hint = f"attempt {latest[name][1]} has it"
+            hint = f"attempt {latest_attempt} has it"
             raise NotFoundError(f"attempt {attempt} of {box.name} has no output {path[:200]!r}", hint)
         output, content = outputs[name]
         if stat.S_ISLNK(output.mode):
@@ -118,13 +128,19 @@ class SavedWork(Operations):
 
     @operation(Action.READ)
     async def repository(self, who: Principal, box: Box, folder: str) -> SavedRepository:
-        """`folder` is as git sends it. Raises NotFoundError if no attempt has saved a branch there."""
+        """Returns what the attempts have saved of the repository in `folder`, which is as git sends it.
+
+        Raises NotFoundError if no attempt has saved a branch there.
+        """
         delegation = await self._store.delegations.of(box.id)
-        branches, description, place = {}, None, ""
+        branches = {}
+        description = None
+        place = ""
         for attempt in await self._attempts_with_a_save(box):
             description = await self._files.describe(box, attempt)
             if branch := description.branch_in(folder):
-                branches[attempt], place = branch, description.folder_of(branch)
+                branches[attempt] = branch
+                place = description.folder_of(branch)
         if delegation and branches:
             return SavedRepository(place, f"refs/heads/{delegation.task.branch}", branches)
         if description is None:
@@ -139,18 +155,22 @@ class SavedWork(Operations):
     async def pack(
         self, who: Principal, box: Box, repository: SavedRepository, wanted: set[str]
     ) -> tuple[bytes, set[str]]:
-        """A pack that has the wanted refs' objects, and the commits that it builds on."""
-        joined, needs, left = JoinedPack(repository.object_format), set[str](), set(wanted)
+        """Returns a pack that has the objects of the `wanted` commits, and the commits that this pack builds on."""
+        joined = JoinedPack(repository.object_format)
+        needs: set[str] = set()
+        missing = set(wanted)
         for attempt, branch in reversed(repository.branches.items()):
-            if held := left & {branch.tip, *branch.refs.values()}:
+            in_this_save = missing & {branch.tip, *branch.refs.values()}
+            if in_this_save:
                 save = await self._files.read(box, attempt)
                 await anyio.to_thread.run_sync(joined.add, *save.pack_of(branch))
                 needs.update(branch.needs)
-                left = {oid for oid in left - held if not joined.has(oid)}
+                missing = {oid for oid in missing - in_this_save if not joined.has(oid)}
         return await anyio.to_thread.run_sync(joined.finish), needs
 
     @operation(Action.READ)
     async def note_fetch(self, who: Principal, box: Box, commit: str) -> None:
+        """Records that the owner has fetched the task's work, if `commit` is the tip of its latest save."""
         with suppress(UnavailableError):  # A full disk must not keep anyone from their work.
             delegation = await self._store.delegations.of(box.id)
             if delegation and delegation.save and delegation.save.head_commit == commit:
