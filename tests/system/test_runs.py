@@ -38,10 +38,10 @@ def test_an_agent_that_hangs_after_its_result_still_finishes(owner):
 @pytest.mark.parametrize(
     ("script", "status", "reason"),
     [
-        ("exit 0", 1, "exited 0 without a result"),
+        ("exit 0", 1, "exited with status 0 and gave no result"),
         ("echo 'error: unknown option' >&2; exit 3", 3, "error: unknown option"),
         ("kill -KILL $$", 137, "killed by signal 9"),
-        (f"{SUCCESS}; exit 2", 2, "exited 2"),
+        (f"{SUCCESS}; exit 2", 2, "exited with status 2"),
         (f"""{SUCCESS}; echo '{{"type":"result","subtype":"success","is_error":true,"result":"400"}}'""", 1, "400"),
     ],
 )

@@ -1,17 +1,25 @@
-"""The end of a check's output with nothing masked. It is for the agent, whose box has seen those values anyway."""
+"""Keeps the end of a check's output with nothing masked.
 
-MOST_LINES, MOST_BYTES = 300, 20_000
+That text is for the agent, whose box has seen the secrets' values anyway.
+"""
+
+MOST_LINES = 300
+MOST_BYTES = 20_000
 
 
 class ExactEnd:
     def __init__(self) -> None:
         self._end = b""
         self._offset = 0
-        """In all the output, of the byte that comes next."""
+        """The position of the next byte, counted from the start of the output."""
 
     def go_back_to(self, offset: int) -> None:
-        """A new link gives the output again from where the transcript ends. A new daemon has missed its start."""
-        self._end = self._end[: max(0, len(self._end) - max(0, self._offset - offset))]
+        """Forgets the output after `offset`, because a new link sends it again from where the transcript ends.
+
+        For a new daemon `offset` lies ahead, and the output before it has been missed.
+        """
+        resent = max(0, self._offset - offset)
+        self._end = self._end[: max(0, len(self._end) - resent)]
         self._offset = offset
 
     def add(self, data: bytes) -> None:
@@ -20,7 +28,8 @@ class ExactEnd:
 
     @property
     def text(self) -> str | None:
-        """None if some of it was missed."""
+        """The last lines of the output, or None if this daemon missed some of them."""
         if len(self._end) < min(self._offset, MOST_BYTES):
             return None
-        return "\n".join(self._end.decode(errors="replace").replace("\0", "").splitlines()[-MOST_LINES:])
+        lines = self._end.decode(errors="replace").replace("\0", "").splitlines()
+        return "\n".join(lines[-MOST_LINES:])

@@ -27,7 +27,7 @@ _MAX_TOOLS_TEXT = 8192
 @dataclass(frozen=True)
 class RunRequest:
     key: str
-    """The same key again gives the same run."""
+    """Makes the request safe to repeat: a second request with the same key returns the first one's run."""
     task: str
     options: Options
     env: dict[str, str] = field(default_factory=dict)
@@ -45,8 +45,9 @@ class RunRequest:
     machine: Box | None = None
     """The clean machine to run it in, in place of the box's own."""
     how_it_is_judged: str = ""
+    """Text for the end of the agent's brief, which says what counts as its result and how that is checked."""
     files: dict[str, str] = field(default_factory=dict)
-    """Each is written to a file, whose path is then in the variable of that name."""
+    """Texts by the name of an environment variable. Each is written to a file, and the variable holds its path."""
 
 
 def parse_tools(text: str | None) -> list[str] | None:
@@ -67,29 +68,35 @@ class Launcher:
         return self._catalog.agent_of(box.image, box.build)
 
     def check_can_run(self, box: Box, options: Options | None = None) -> str:
-        """Returns the name of the box's agent. The box need not exist yet."""
+        """Returns the name of the box's agent. Raises RefusedError if it has no agent, or no credential for that agent.
+
+        If `options` are given, they are checked too. The box need not exist yet.
+        """
         if (agent := self.image_agent(box)) is None:
             raise RefusedError(f"the image {box.image} has no agent", "use a box that has one: NAME:claude-code@HOST")
         credentials = load_adapter(agent).credentials
         if self._secrets.payer(box.user_id, box.workspace, credentials) is None:
             raise RefusedError("no agent credential", NextCommand("set one with", f"secret set {credentials[0]}"))
         if options:
+            # The adapter refuses bad options while it builds the message.
             self.message(box, agent, "", RunRequest("", "a task", options))
         return agent
 
     def check_can_keep_a_budget(self, box: Box) -> None:
-        """A box that holds a model's credential could spend past the gateway."""
+        """Raises RefusedError if the box holds a model's credential, with which it could spend past the gateway."""
         in_box = self._secrets.in_box_values(box)
-        if inside := [name for name in MODEL_CREDENTIALS if name in in_box]:
-            raise RefusedError(
-                f"a budget cannot be kept while {inside[0]} is in the box",
-                f"secret set {inside[0]} again, without --in-box",
-            )
+        for name in MODEL_CREDENTIALS:
+            if name in in_box:
+                raise RefusedError(
+                    f"a budget cannot be kept while {name} is in the box", f"secret set {name} again, without --in-box"
+                )
 
     def message(self, box: Box, agent: str, run_id: str, request: RunRequest) -> Message:
-        folder, adapter = f"/run/hopbox/{run_id}", load_adapter(agent)
+        """Returns the message that tells the box's supervisor how to start the run."""
+        folder = f"/run/hopbox/{run_id}"
+        adapter = load_adapter(agent)
         payer = self._secrets.payer(box.user_id, box.workspace, adapter.credentials)
-        given: dict[str, Any] = request.options.model_dump() | {"cwd": request.options.cwd or HOME}
+        options: dict[str, Any] = request.options.model_dump() | {"cwd": request.options.cwd or HOME}
         assignment = Assignment(
             request.task,
             conversation=request.conversation,
@@ -100,7 +107,7 @@ class Launcher:
             spawn=box.spawn,
             stops_at_a_failure=request.role not in ("own", "turn", "delegated"),
             how_it_is_judged=request.how_it_is_judged,
-            **given,
+            **options,
         )
         try:
             launch = adapter.launch(assignment, folder)
@@ -109,21 +116,25 @@ class Launcher:
         env = self._secrets.environment(box)
         # The caller's shell may be older than the latest change of credential, so its copies of those are dropped.
         dropped = (*AGENT_CREDENTIALS, *BOX_ENV)
-        callers = {name: value for name, value in request.env.items() if name not in dropped and value != env.get(name)}
+        callers_env = {
+            name: value for name, value in request.env.items() if name not in dropped and value != env.get(name)
+        }
         if agent != SHELL or request.role in ("check", "base", "hook"):
-            # With these, the SDKs in a project's own tests would call the gateway, and spend the owner's money.
+            # Leave out the gateway's variables and the placeholders. With them, the SDKs in a project's own tests would
+            # call the gateway, and spend the owner's money.
             env = {name: value for name, value in env.items() if name not in BOX_ENV and value != PLACEHOLDER}
         plan = {
             "agent": agent,
             "own_env": launch.env,
-            "callers_variables": list(callers),
+            "callers_variables": list(callers_env),
             "trust_repo": assignment.trust_repo,
             "resumes": request.conversation is not None,
         }
+        file_paths = {name: f"{folder}/{name}" for name in request.files}
         launch = replace(
             launch,
             argv=[f"{HOME_FOLDER}/box_guest/bin/box-guest", "launch", folder, *launch.argv],
-            env=env | callers | {name: f"{folder}/{name}" for name in request.files} | {"HOPBOX_RUN": run_id},
+            env=env | callers_env | file_paths | {"HOPBOX_RUN": run_id},
             files=launch.files | request.files | {"plan.json": json.dumps(plan)},
         )
         return asdict(launch) | {"folder": folder, "cwd": assignment.cwd}

@@ -21,16 +21,21 @@ class Outages:
     _clock: Clock
 
     async def api_failed(self, box: Box, run_id: str, trouble: str) -> float | None:
-        """Returns the seconds to wait before another attempt. With None, the agent is to be told of the failure.
+        """Returns the seconds to wait before trying the API again, or None if the agent is to be told of the failure.
 
-        It is told of the first, so that its transcript says why it has gone quiet.
+        The agent is told of the first failure, so that its transcript says why it has gone quiet.
         """
         under_way = [run.id for run in await self._store.runs.under_way(box.id)]
         if run_id not in under_way:
             return None
-        activity, now = self._activity[box.id], anyio.current_time()
-        began = activity.outages = {key: at for key, at in (activity.outages or {}).items() if key in under_way}
-        is_first, lasted = run_id not in began, now - began.setdefault(run_id, now)
+        activity = self._activity[box.id]
+        now = anyio.current_time()
+        outages = {run: since for run, since in (activity.outages or {}).items() if run in under_way}
+        is_first = run_id not in outages
+        if is_first:
+            outages[run_id] = now
+        activity.outages = outages
+        lasted = now - outages[run_id]
         if lasted > RIDDEN_OUT_FOR:
             return None
         left = format_duration(RIDDEN_OUT_FOR - lasted // 60 * 60)
@@ -39,7 +44,8 @@ class Outages:
         return None if is_first else min(_LONGEST_PAUSE, max(1, lasted / 4))
 
     async def api_answered(self, box: Box, run_id: str) -> None:
+        """Ends the run's outage, and clears the box's note of it, which an earlier daemon may have left."""
         activity = self._activity[box.id]
         if activity.outages is None or run_id in activity.outages:
-            activity.outages = {key: at for key, at in (activity.outages or {}).items() if key != run_id}
+            activity.outages = {run: since for run, since in (activity.outages or {}).items() if run != run_id}
             await self._store.boxes.clear_outage_note(box.id)

@@ -2,13 +2,16 @@
 
 import anyio
 
-_WRITES_PER_SECOND, _BURST = 400, 50
+_WRITES_PER_SECOND = 400
+_BURST = 50
 _LARGE = 4096
 
 
 class OutputPace:
-    """Recording output costs about as much for one line as for a hundred. So all runs share a rate of small writes,
-    and what a run prints while it waits for its turn goes into the same write.
+    """Limits the rate of small writes to transcripts, for all runs together.
+
+    Recording output costs about as much for one line as for a hundred. What a run prints while it waits for its turn
+    goes into the same write.
     """
 
     def __init__(self) -> None:

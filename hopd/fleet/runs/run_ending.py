@@ -16,6 +16,7 @@ from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.fleet.runs.launch import SHELL
+from hopd.fleet.runs.reasons import subject_of
 from hopd.fleet.runs.run_monitor import Verdict
 from hopd.fleet.runs.status import ending_of_run
 from hopd.store.layout import Layout
@@ -27,7 +28,8 @@ log = structlog.get_logger()
 
 _BOX_TIMEOUT = 60
 # A shell command's result is the end of its output.
-_LAST_LINES, _LAST_CHARACTERS = 20, 4000
+_LAST_LINES = 20
+_LAST_CHARACTERS = 4000
 _WRITE_RESULT = 'mkdir -p -- "${1%/*}/" && cat > "$1"'
 
 
@@ -42,23 +44,27 @@ class RunEnding:
     _clock: Clock
 
     async def record(self, box: Box, run: Run, verdict: Verdict, ended_at: float | None, exact_end: str | None) -> None:
-        """`ended_at` is given for a run that ended while no daemon was watching.
+        """Stores the run's outcome and result, withdraws its questions, and notifies its owner.
 
-        `exact_end` is the end of a check's output with nothing masked, if the daemon saw that.
+        `ended_at` is given for a run that ended while no daemon was watching. `exact_end` is the end of a check's
+        output with nothing masked, if the daemon saw that.
         """
-        if verdict.outcome is Status.DONE and (admission := await self._reported(box, run, Status.FAILED)) is not None:
-            who = "it" if run.agent == SHELL else "the agent"
-            verdict = Verdict(Status.FAILED, 1, f"{who} gave up{admission and f': {admission}'}")
+        if verdict.outcome is Status.DONE:
+            admission = await self._reported(box, run, Status.FAILED)
+            if admission is not None:
+                gave_up = f"{subject_of(run)} gave up"
+                verdict = Verdict(Status.FAILED, 1, f"{gave_up}: {admission}" if admission else gave_up)
         if verdict.outcome is Status.DONE and run.out and not await self._write_out(box, run, run.out):
             reason = f"the agent finished, but {run.out} could not be written; log has the result"
             verdict = Verdict(Status.FAILED, 1, reason)
-        await anyio.to_thread.run_sync(sync_transcript, folder := self._layout.run(box.id, run.number))
+        folder = self._layout.run(box.id, run.number)
+        await anyio.to_thread.run_sync(sync_transcript, folder)
         changes: dict[str, object] = {**asdict(verdict), "sealed_result": None}
         if exact_end and verdict.outcome is not Status.DONE:
             changes["sealed_result"] = self._typed.seal(box, exact_end)
         if run.agent == SHELL:
-            last = read_page(folder, max(0, count_lines(folder) - _LAST_LINES)).lines
-            changes["result"] = "\n".join(last)[-_LAST_CHARACTERS:]
+            last_lines = read_page(folder, max(0, count_lines(folder) - _LAST_LINES)).lines
+            changes["result"] = "\n".join(last_lines)[-_LAST_CHARACTERS:]
         async with self._store.transaction():
             unmet_need = await self._reported(box, run, Status.NEEDS_YOU) or ""
             changes |= {"ended_at": ended_at or self._clock(), "last_message": unmet_need}
@@ -72,18 +78,25 @@ class RunEnding:
         log.info("run ended", box=box.id, name=box.name, run=run.number, outcome=verdict.outcome.value)
 
     async def _reported(self, box: Box, run: Run, status: Status) -> str | None:
-        """The message of a `box-guest status` with that status, if that came during the run and was not taken back."""
+        """Returns the message that the box reported with `box-guest status` and this status.
+
+        Returns None if no such report came during the run, or if it was taken back.
+        """
         current = await self._store.boxes.get(box.id)
         if current and current.reported_status is status and current.reported_at > run.started_at:
             return current.reported_message
         return None
 
     async def _write_out(self, box: Box, run: Run, path: str) -> bool:
+        """Writes the run's result, unmasked, to `path` in its machine. Returns whether that worked."""
         try:
             result = self._typed.exact(box, run.result or "", run.sealed_result)
         except HopdError:
             return False
-        argv, content = ["sh", "-c", _WRITE_RESULT, "sh", path], result.encode() + b"\n" * (not result.endswith("\n"))
+        if not result.endswith("\n"):
+            result += "\n"
+        content = result.encode()
+        argv = ["sh", "-c", _WRITE_RESULT, "sh", path]
         with suppress(BoxDownError):
             machine = box.model_copy(update={"id": run.machine_id or box.id})
             done = await capture(self._machines, machine, argv, stdin=content, timeout=_BOX_TIMEOUT, repeatable=True)
@@ -93,4 +106,5 @@ class RunEnding:
     async def release_job(self, machine: Box, run: Run) -> None:
         """Tells the box that it need not keep the run's output and exit status any longer."""
         with anyio.move_on_after(_BOX_TIMEOUT), suppress(StreamClosedError, BoxDownError):
-            await (await self._machines.link(machine)).call({"op": "job.forget", "id": run.id})
+            link = await self._machines.link(machine)
+            await link.call({"op": "job.forget", "id": run.id})

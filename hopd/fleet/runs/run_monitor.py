@@ -31,6 +31,7 @@ from hopd.fleet.runs.agent_result import AgentResult
 from hopd.fleet.runs.exact_end import ExactEnd
 from hopd.fleet.runs.lingering import wait_until_finished
 from hopd.fleet.runs.output_pace import OutputPace
+from hopd.fleet.runs.reasons import exited, subject_of, timed_out
 from hopd.fleet.runs.status import join_messages
 from hopd.fleet.runs.time_limits import deadline_of
 from hopd.fleet.runs.transcript_lines import LineCutter, prepare_line
@@ -45,18 +46,21 @@ T = TypeVar("T")
 
 MAX_RESULT = 1024 * 1024
 LOST = 125
+"""The exit code of a run that hopd could not start, or could not follow to its end."""
 CANCELLED = 130
 RATE_LIMITED = 75
 _CONVERSATION = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 _MAX_REASON = 500
 _MOST_REMARKS = 50
-"""Of denials, and of notices."""
+"""The most denials that are kept of one run, and also the most notices."""
 _STOP_TIMEOUT = 30
 DISK_RETRY = 5
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How a run ended. Each field is stored in the run's record, under the same name."""
+
     outcome: Status
     exit_code: int
     reason: str = ""
@@ -68,33 +72,38 @@ def _cut_short(how: str) -> Verdict:
 
 
 NEVER_LAUNCHED = Verdict(Status.FAILED, LOST)
-"""A daemon was killed between recording the run and starting it. Whoever asked for it is still asking."""
+"""The verdict on a run that a daemon recorded, but was killed before starting. Whoever asked for it is still asking."""
 
 
 class _Ending(BaseModel):
+    """What the box says of a job that has exited."""
+
     exit: int = Field(ge=0, le=255)
     errors: str
     oom_kills: int = 0
 
 
 class _Joined(BaseModel):
+    """The box's first message on the stream of a job that the daemon has joined."""
+
     ended_at: FiniteFloat | None = None
-    """By the box's clock, if the job had already ended. A supervisor of release 270d932 does not say."""
+    """When the job ended, by the box's clock, if it already has. A supervisor of release 270d932 does not say."""
 
 
 def _added(kept: list[T], more: list[T]) -> list[T]:
-    """Without repeats, since lines may be read again after a crash."""
-    found = list(kept)
-    for item in more:
-        found += [item] * (len(found) < _MOST_REMARKS and item not in found)
-    return found
+    """Returns `kept` followed by `more`, up to the limit. Repeats are left out, since a crash has lines read again."""
+    remarks = list(kept)
+    for remark in more:
+        if len(remarks) < _MOST_REMARKS and remark not in remarks:
+            remarks.append(remark)
+    return remarks
 
 
 def _out_of_memory(size: str) -> str:
-    has = SIZES[size].memory_mb
-    larger = next((name for name, it in SIZES.items() if it.memory_mb > has), None)
+    memory_mb = SIZES[size].memory_mb
+    larger = next((name for name, other in SIZES.items() if other.memory_mb > memory_mb), None)
     advice = f"try --size {larger}" if larger else "there is no larger size, so run less at once"
-    return f"out of memory: a process was killed at the {has >> 10} GiB of a {size} box; {advice}"
+    return f"out of memory: a process was killed at the {memory_mb // 1024} GiB of a {size} box; {advice}"
 
 
 @dataclass
@@ -118,11 +127,12 @@ class RunMonitor:
         self.ended_unwatched_at: float | None = None
         """When the run ended, if that was while it had no link to a daemon."""
         self.last_output = -math.inf
-        """By the event loop's clock. An agent's heartbeat does not count."""
+        """When the run last printed anything, by the event loop's clock. An agent's heartbeat does not count."""
         self._adapter = load_adapter(self.run.agent)
         self._stop = anyio.Event()
         self._reported = anyio.Event()
         self._lingered = False
+        """Whether the agent was killed because it had given its result but did not exit."""
         self._deadline_passed = False
         self._deadline = self.run.deadline
         self._last_seen = self.run.started_at
@@ -141,12 +151,13 @@ class RunMonitor:
         self._stop.set()
 
     async def watch(self, launch: Message | None) -> Verdict:
-        """Rejoins the run on each new link, from where the transcript ends."""
+        """Follows the run to its end, and returns the verdict. Each new link is joined where the transcript ends."""
         async with task_group() as group:
             group.start_soon(self._enforce_stop, group.cancel_scope)
             verdict = await self._follow(launch)
             group.cancel_scope.cancel()
             return verdict
+        # This is reached only if `_enforce_stop` has run out of time and cancelled the group.
         return replace(self._stopped(), reason="the box did not confirm the stop; rm ends it for certain")
 
     async def _enforce_stop(self, scope: anyio.CancelScope) -> None:
@@ -156,30 +167,35 @@ class RunMonitor:
         self._deadline_passed = not self._stop.is_set()
         self._stop.set()
         async for _ in self._events.follow(Topic.machine(self.machine.id)):
-            if (running := self._machines.running.get(self.machine.id)) and not running.suspending:
+            running = self._machines.running.get(self.machine.id)
+            if running and not running.suspending:
                 break
             await self._store.boxes.set_wake(self.machine.id, True)
         scope.deadline = anyio.current_time() + _STOP_TIMEOUT
 
     async def _wait_for_deadline(self) -> None:
+        """Returns when the run's time is up. The deadline moves as the box's questions are asked and answered."""
         if self.run.deadline is None:
             await anyio.sleep_forever()
         while True:
-            changed, asks = self._events.watch(Topic.rows("asks", self.box.id)), await self._store.asks.of(self.box.id)
+            changed = self._events.watch(Topic.rows("asks", self.box.id))
+            asks = await self._store.asks.of(self.box.id)
             self._deadline = deadline_of(self.run, asks, self._clock())
-            with anyio.move_on_after(self._deadline and self._deadline - self._clock()) as waiting:
+            time_left = None if self._deadline is None else self._deadline - self._clock()
+            with anyio.move_on_after(time_left) as waiting:
                 await changed.wait()
             if waiting.cancel_called:
                 return
 
     @property
     def _is_to_be_stopped(self) -> bool:
+        """Whether a stop is due. A deadline does not stop a run that ended before it, while no daemon was watching."""
         ended_in_time = self.ended_unwatched_at and self.ended_unwatched_at <= (self._deadline or 0)
         return self._stop.is_set() and not (self._deadline_passed and ended_in_time)
 
     def _stopped(self) -> Verdict:
         if self._deadline_passed:
-            return Verdict(Status.TIMED_OUT, TIMED_OUT, "it ran past its --timeout")
+            return Verdict(Status.TIMED_OUT, TIMED_OUT, timed_out(subject_of(self.run)))
         return Verdict(Status.CANCELLED, CANCELLED, "stopped on request")
 
     async def _follow(self, launch: Message | None) -> Verdict:
@@ -189,7 +205,8 @@ class RunMonitor:
                 writer = TranscriptWriter(self._layout.run(self.box.id, self.run.number), self._cap)
                 request = {"op": "job.join", "id": self.run.id, "offset": writer.position[0], "launch": launch}
                 with await link.open(request) as stream:
-                    if (joined := await stream.receive(_MAX_REASON)) is not None:
+                    joined = await stream.receive(_MAX_REASON)
+                    if joined is not None:
                         launch = None
                         if ended_at := _Joined.model_validate(joined).ended_at:
                             # The box's word is taken only for the time during which the daemon could not see.
@@ -200,7 +217,8 @@ class RunMonitor:
                             await self._copy_output(stream, writer)
                         finally:
                             self._last_seen = self.ended_unwatched_at or self._clock()
-                    return await self._conclude(checked(await stream.result(), "start the agent"))
+                    result = checked(await stream.result(), "start the agent")
+                    return await self._conclude(result)
             except StreamClosedError:
                 continue
             except BoxDownError as error:
@@ -215,6 +233,7 @@ class RunMonitor:
                 return Verdict(Status.FAILED, LOST, "the box lost track of the run")
 
     async def _copy_output(self, stream: Stream, writer: TranscriptWriter) -> None:
+        """Copies the run's output from the stream to its transcript, masked, until the output ends."""
         cutter = LineCutter(*writer.position)
         if self._exact_end:
             self._exact_end.go_back_to(writer.position[0])
@@ -230,9 +249,10 @@ class RunMonitor:
                 if self._exact_end:
                     self._exact_end.add(data)
                 redactor = self._secrets.redactor(self.box.user_id)
+                lines = None
                 if not self._adapter.prints_events:
                     self.last_output = anyio.current_time()
-                lines = None if self._adapter.prints_events else cutter.feed_block(data, redactor, self._cap)
+                    lines = cutter.feed_block(data, redactor, self._cap)
                 if lines is None:
                     lines = await self._take_lines(cutter.feed(data), redactor)
                 if cutter.offset != writer.position[0]:
@@ -250,18 +270,19 @@ class RunMonitor:
             stream.note({"kill": "all"})
 
     async def _end_lingering(self, stream: Stream) -> None:
+        """Kills an agent that has given its result, has nothing left to wait for, and still has not exited."""
         await self._reported.wait()
         await wait_until_finished(self._store, self._machines, self.machine, lambda: self.run)
         self._lingered = True
         stream.note({"kill": "leader"})
 
-    async def _take_lines(self, cut: Iterable[tuple[bytes, bool]], redactor: Redactor) -> bytes:
+    async def _take_lines(self, raw_lines: Iterable[tuple[bytes, bool]], redactor: Redactor) -> bytes:
         """Returns the lines to store. What they report goes into the run's record, which is never truncated."""
         lines: list[bytes] = []
         facts: dict[str, object] = {}
         denials: list[dict[str, str]] = []
         notices: list[str] = []
-        for raw, whole in cut:
+        for raw, whole in raw_lines:
             line, event = prepare_line(raw, whole, redactor, self._cap, events=self._adapter.prints_events)
             lines.append(line)
             if not self._adapter.is_heartbeat(event):
@@ -269,9 +290,8 @@ class RunMonitor:
             if report := self._adapter.report(event):
                 report = self._result.with_its_summary(report)
                 facts |= self._facts_in(report)
-                denials += [
-                    {key: self._clean(text, 200) for key, text in it.items()} for it in report.denials[:_MOST_REMARKS]
-                ]
+                for denial in report.denials[:_MOST_REMARKS]:
+                    denials.append({key: self._clean(text, 200) for key, text in denial.items()})
             if event.get("type") == NOTICE_EVENT:
                 notices.append(self._clean(text_of(event.get("message")), _MAX_REASON))
         if denials or notices:
@@ -283,6 +303,7 @@ class RunMonitor:
         return b"".join(lines)
 
     def _facts_in(self, report: Report) -> dict[str, object]:
+        """Returns the changes that an agent's report makes to the run's record."""
         facts: dict[str, object] = {"resets_at": report.resets_at} if report.resets_at else {}
         if report.at_work:
             facts["reported_ok"] = None
@@ -310,7 +331,9 @@ class RunMonitor:
         self._events.publish(Topic.run(self.run.id))
 
     async def _conclude(self, result: Message) -> Verdict:
-        verdict, notices = self._judge(result), []
+        """Returns the verdict on a job that has ended, and stores the notices that go with that ending."""
+        verdict = self._judge(result)
+        notices = []
         if self._lingered and self.run.background:
             notices.append("the agent's background commands had gone quiet, so the run did not wait for them")
         if "exit" in result and _Ending.model_validate(result).oom_kills > 0:
@@ -324,30 +347,40 @@ class RunMonitor:
         return verdict
 
     def _judge(self, result: Message) -> Verdict:
-        """Success takes a clean exit and a last report without an error. An interrupted agent exits 0 too."""
-        if (running := self._machines.running.get(self.machine.id)) and running.quiescing:
+        """Decides how the run ended, from what the box says of its job.
+
+        An agent succeeds only with a clean exit and a last report without an error, as an interrupted one exits 0 too.
+        """
+        running = self._machines.running.get(self.machine.id)
+        if running and running.quiescing:
             return _cut_short(running.reason)
         if self._is_to_be_stopped:
             return self._stopped()
         if result.get("unknown"):
             return _cut_short("the box booted from its disk") if self.run.launched else NEVER_LAUNCHED
-        end = _Ending.model_validate(result)
-        code = 0 if self._lingered else end.exit
+        ending = _Ending.model_validate(result)
+        code = 0 if self._lingered else ending.exit
         if not self._adapter.prints_events:
-            return Verdict(Status.FAILED, code, f"it exited {code}") if code else Verdict(Status.DONE, 0)
+            if code == 0:
+                return Verdict(Status.DONE, 0)
+            return Verdict(Status.FAILED, code, exited(subject_of(self.run), code))
         if code == 0 and self.run.reported_ok:
             return Verdict(Status.DONE, 0)
         if self.run.rate_limited:
-            when = self.run.resets_at and time.strftime("after %Y-%m-%d %H:%M UTC", time.gmtime(self.run.resets_at))
-            return Verdict(
-                Status.RATE_LIMITED, RATE_LIMITED, f"usage limit reached; continue {self.box.name} {when or 'later'}"
-            )
-        last_error = self._clean(end.errors, MAX_RESULT).strip().rpartition("\n")[2][:_MAX_REASON]
-        how = f"was killed by signal {code - 128}" if code > 128 else f"exited {code}"
-        fallback = f"the agent {how}{'' if self.run.reported_ok else ' without a result'}"
-        return Verdict(
-            Status.FAILED, code or 1, self.run.reason or (f"{fallback}: {last_error}" if last_error else fallback)
-        )
+            when = "later"
+            if self.run.resets_at:
+                when = time.strftime("after %Y-%m-%d %H:%M UTC", time.gmtime(self.run.resets_at))
+            return Verdict(Status.RATE_LIMITED, RATE_LIMITED, f"usage limit reached; continue {self.box.name} {when}")
+        return Verdict(Status.FAILED, code or 1, self.run.reason or self._describe_agents_exit(code, ending.errors))
+
+    def _describe_agents_exit(self, code: int, errors: str) -> str:
+        """Returns a reason for an agent that failed without giving one: how it exited, and its last line of stderr."""
+        reason = f"the agent was killed by signal {code - 128}" if code > 128 else exited("the agent", code)
+        if not self.run.reported_ok:
+            reason += " and gave no result"
+        last_error = self._clean(errors, MAX_RESULT).strip().rpartition("\n")[2][:_MAX_REASON]
+        return f"{reason}: {last_error}" if last_error else reason
 
     def _clean(self, text: str, most: int) -> str:
+        """Masks the owner's secrets in text from the box, and cuts it to `most` characters."""
         return self._secrets.mask(self.box.user_id, text)[:most]

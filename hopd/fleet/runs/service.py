@@ -44,7 +44,10 @@ class Runs:
         self._monitors: dict[str, RunMonitor] = {}
 
     async def start(self, box: Box, request: RunRequest) -> Run:
-        """Returns once the box has the run, so that a run which has been acknowledged cannot be lost."""
+        """Starts a run, and returns it once the box has it, so that a run which has been acknowledged cannot be lost.
+
+        A run that a killed daemon recorded but never launched has its record deleted, and is then started again.
+        """
         while True:
             run = await self._background.run_to_completion(partial(self._start, box, request))
             while (monitor := self._monitors.get(run.id)) and not monitor.run.launched:
@@ -56,8 +59,10 @@ class Runs:
         async with self._store.transaction():
             if repeated := await self._store.runs.with_key(box.id, request.role, request.key):
                 return repeated
-            run = await self._draft(box, request, request.agent or self._launcher.check_can_run(box))
-            launch = self._launcher.message(await self._store.boxes.get(box.id) or box, run.agent, run.id, request)
+            agent = request.agent or self._launcher.check_can_run(box)
+            run = await self._draft(box, request, agent)
+            current_box = await self._store.boxes.get(box.id) or box
+            launch = self._launcher.message(current_box, run.agent, run.id, request)
             if len(await self._store.runs.under_way(box.id)) >= MAX_AT_ONCE:
                 raise RefusedError(
                     f"this box already has {MAX_AT_ONCE} runs under way", "wait for one, or use another box"
@@ -71,17 +76,20 @@ class Runs:
         """Records a run that could not be started, so that the box's status shows it."""
         run = await self._draft(box, request, self._launcher.image_agent(box) or SHELL)
         ending = {"outcome": Status.FAILED, "exit_code": LOST, "reason": str(error), "ended_at": run.started_at}
-        await self._add(run := run.model_copy(update=ending))
+        run = run.model_copy(update=ending)
+        await self._add(run)
         return run
 
     async def _draft(self, box: Box, request: RunRequest, agent: str) -> Run:
+        """Returns the record of a new run, without storing it."""
         if await self._store.boxes.get(box.id) is None:
             raise HopdError(f"{box.name} was removed")
         now = self._clock()
+        _, last_number = await self._store.runs.number_range(box.id)
         return Run(
             id=f"r{secrets.token_hex(8)}",
             box_id=box.id,
-            number=(await self._store.runs.number_range(box.id))[1] + 1,
+            number=last_number + 1,
             key=request.key,
             agent=agent,
             task=self._secrets.mask(box.user_id, request.task) if request.shown is None else request.shown,
@@ -97,24 +105,31 @@ class Runs:
         )
 
     async def _add(self, run: Run) -> None:
+        """Stores the run, and deletes the box's oldest runs with their transcripts."""
         await self._store.runs.add(run)
         for number in await self._store.runs.delete_old(run.box_id, run.number - KEPT_PER_BOX):
             shutil.rmtree(self._layout.run(run.box_id, number), ignore_errors=True)
 
     async def pause_timeouts(self) -> None:
-        """For a stopping daemon that has suspended its boxes. A --timeout does not count the time until the next."""
+        """Pauses the --timeout of every run, so that the time until the next daemon starts does not count.
+
+        A stopping daemon calls this once it has suspended its boxes.
+        """
         await self._store.runs.pause_deadlines(self._clock())
 
     async def recover(self) -> None:
+        """Takes up the runs that were under way when the last daemon ended."""
         await self._store.runs.resume_deadlines(self._clock())
         for run in await self._store.runs.all_under_way():
             if box := await self._store.boxes.get_even_if_removed(run.box_id):
-                # A clean machine may have been swept away. Its run then ends as any does whose machine is gone.
+                # A clean machine may have been swept away. Its run then ends like any other whose machine is gone.
                 machine = box.model_copy(update={"id": run.machine_id or box.id})
                 self._monitor(box, run, machine, None)
 
     def _monitor(self, box: Box, run: Run, machine: Box, launch: Message | None) -> None:
-        monitor = self._monitors[run.id] = self._new_monitor(box, run, machine)
+        """Follows the run in the background, and records its end. `launch` is None for a run that is rejoined."""
+        monitor = self._new_monitor(box, run, machine)
+        self._monitors[run.id] = monitor
 
         async def monitor_to_the_end() -> None:
             try:
@@ -134,10 +149,12 @@ class Runs:
         while True:
             try:
                 if verdict is NEVER_LAUNCHED:
-                    return await self._store.runs.delete(monitor.run.id)
+                    await self._store.runs.delete(monitor.run.id)
+                    return
                 ended_at = monitor.ended_unwatched_at
                 await self._ending.record(monitor.box, monitor.run, verdict, ended_at, monitor.exact_end)
-                return self._background.start(partial(self._ending.release_job, monitor.machine, monitor.run))
+                self._background.start(partial(self._ending.release_job, monitor.machine, monitor.run))
+                return
             except (OSError, UnavailableError) as error:
                 log.error("cannot record an outcome; trying again", run=monitor.run.id, error=str(error))
                 await anyio.sleep(DISK_RETRY)
@@ -153,19 +170,25 @@ class Runs:
         return [ended for run in runs if (ended := await self._store.runs.get(box.id, run.id))]
 
     def last_output(self, run: Run) -> float:
-        """By the event loop's clock."""
-        return monitor.last_output if (monitor := self._monitors.get(run.id)) else anyio.current_time()
+        """Returns when the run last printed anything, by the event loop's clock, or now if it has ended."""
+        monitor = self._monitors.get(run.id)
+        return monitor.last_output if monitor else anyio.current_time()
 
     async def ended(self, box: Box, run: Run) -> Run:
+        """Waits for the run to end, and returns its final record."""
         await self._wait_for([run.id])
         if ended := await self._store.runs.get(box.id, run.id):
             return ended
         raise HopdError("the run's record is gone", f"{box.name} may have been removed")
 
     async def wait_for_outcomes(self, box: Box | None = None) -> None:
-        """Of the runs of a box whose machine has ended, or of all boxes."""
-        its_own = (key for key, it in self._monitors.items() if box is None or box.id in (it.box.id, it.machine.id))
-        await self._wait_for(list(its_own))
+        """Waits until the runs of a box whose machine has ended have their outcomes. With None, waits for all runs."""
+        run_ids = [
+            run_id
+            for run_id, monitor in self._monitors.items()
+            if box is None or box.id in (monitor.box.id, monitor.machine.id)
+        ]
+        await self._wait_for(run_ids)
 
     async def _wait_for(self, run_ids: list[str]) -> None:
         for run_id in run_ids:

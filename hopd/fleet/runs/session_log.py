@@ -18,13 +18,19 @@ _PAGE_SIZE = 16 * 1024 * 1024
 @dataclass(frozen=True)
 class EventPage:
     events: list[tuple[int, str]]
+    """The number and the JSON of each event."""
     next: int
+    """The number to read from, for the next page."""
     truncated: bool
+    """Whether some events are missing, because a transcript no longer has their lines."""
 
 
 @dataclass
 class SessionLog:
-    """Reads and writes are transactions, so a line cannot be read under a number that a new span then takes."""
+    """Stores and reads the spans that make up a session's sequence of events.
+
+    Reads and writes are transactions, so a line cannot be read under a number that a new span then takes.
+    """
 
     _store: Store
     _layout: Layout
@@ -33,7 +39,10 @@ class SessionLog:
         return self._layout.run(session.box_id, span.run_number or 0)
 
     def _length(self, session: Session, last: Span) -> int:
-        return max(0, count_lines(self._folder(session, last)) - last.first_line) if last.kind == "run" else 1
+        """Returns how many events the session's last span has so far."""
+        if last.kind != "run":
+            return 1
+        return max(0, count_lines(self._folder(session, last)) - last.first_line)
 
     async def add_turn(self, session: Session, text: StoredText) -> None:
         await self._add(session, kind="user", pending=True, text=text.masked, sealed_text=text.sealed)
@@ -42,7 +51,7 @@ class SessionLog:
         await self._add(session, kind="error", text=message)
 
     async def add_run(self, session: Session, number: int) -> None:
-        """Safe to repeat."""
+        """Adds a span for the run's transcript, unless the session has one already. It is safe to repeat."""
         async with self._store.transaction():
             if not await self._store.sessions.has_span_of_run(session.id, number):
                 await self._add(session, kind="run", run_number=number)
@@ -52,27 +61,36 @@ class SessionLog:
         async with self._store.transaction():
             last = await sessions.last_span(session.id)
             length = self._length(session, last) if last else 0
-            span = Span(session_id=session.id, seq=(last.seq if last else 0) + length, **fields)
+            seq = last.seq + length if last else 0
+            span = Span(session_id=session.id, seq=seq, **fields)
             await sessions.add_span(span)
             # A turn that is sent during a run splits that run's span, since the run may print more.
             if last and last.kind == "run" and span.kind == "user":
-                await sessions.add_span(
-                    last.model_copy(update={"seq": span.seq + 1, "first_line": last.first_line + length})
-                )
+                rest_of_run = last.model_copy(update={"seq": span.seq + 1, "first_line": last.first_line + length})
+                await sessions.add_span(rest_of_run)
 
     async def read(self, session: Session, start: int) -> EventPage:
+        """Returns a page of the session's events, from the one numbered `start`."""
         async with self._store.transaction(write=False):
             spans = await self._store.sessions.spans(session.id)
-            ends = [span.seq for span in spans[1:]] + [last.seq + self._length(session, last) for last in spans[-1:]]
+            # Each span ends where the next one begins.
+            ends = [span.seq for span in spans[1:]]
+            if spans:
+                ends.append(spans[-1].seq + self._length(session, spans[-1]))
             events: list[tuple[int, str]] = []
-            reached, size, truncated = min(start, ends[-1] if ends else 0), 0, False
+            reached = min(start, ends[-1] if ends else 0)
+            size = 0
+            truncated = False
             for span, end in zip(spans, ends, strict=True):
-                if end <= max(start, span.seq) or size > _PAGE_SIZE:
+                first = max(start, span.seq)
+                if end <= first or size > _PAGE_SIZE:
                     continue
-                found = self._events_in(session, span, max(start, span.seq), end)
-                truncated |= len(found) < end - max(start, span.seq)
-                events += found
-                reached, size = end, size + sum(len(line) for _, line in found)
+                span_events = self._events_in(session, span, first, end)
+                if len(span_events) < end - first:
+                    truncated = True
+                events += span_events
+                reached = end
+                size += sum(len(line) for _, line in span_events)
         return EventPage(events, reached, truncated)
 
     def _events_in(self, session: Session, span: Span, start: int, end: int) -> list[tuple[int, str]]:

@@ -36,7 +36,7 @@ class Sessions:
     _clock: Clock
 
     async def start(self, box: Box, options: Options, prompt: str | None, key: str | None = None) -> Session:
-        """The same key again gives the same session."""
+        """Starts a session, with `prompt` as its first turn if given. A repeated `key` returns the same session."""
         check_enterable(box)
         self._launcher.check_can_run(box, options)
         if repeated := await self._repeated(box, key):
@@ -62,15 +62,16 @@ class Sessions:
             self._turns.start(box, session)
             return session
 
-        # Under the box's lock, so that a delegation which is ending either sees the session or has archived the box.
+        # The box's lock ensures that a delegation which is ending either sees the session or has archived the box.
         return await self._lifecycle.with_lock(box, add)
 
     async def _repeated(self, box: Box, key: str | None) -> Session | None:
-        """The session with that key. If there is none, the box must have no active session."""
-        repeated = await self._store.sessions.with_key(box.id, key)
-        if repeated is None and (active := await self._store.sessions.active(box.id)):
+        """Returns the session with that key, if any. Otherwise raises RefusedError if the box has an active session."""
+        if repeated := await self._store.sessions.with_key(box.id, key):
+            return repeated
+        if active := await self._store.sessions.active(box.id):
             raise RefusedError(f"{box.name} already has the session {active.id}", "send to it, or stop it first")
-        return repeated
+        return None
 
     async def send(self, box: Box, session_id: str, text: str) -> None:
         check_enterable(box)
@@ -78,10 +79,10 @@ class Sessions:
             if (session := await self._store.sessions.get(session_id)) is None:
                 raise NotFoundError("the session's box was removed")
             if session.state != "active":
-                raise RefusedError(
-                    f"{session.id} has {session.state}{session.reason and f': {session.reason}'}",
-                    f"start another: session start {box.name}",
-                )
+                message = f"{session.id} has {session.state}"
+                if session.reason:
+                    message += f": {session.reason}"
+                raise RefusedError(message, f"start another: session start {box.name}")
             await self._queue(box, session, text)
             await self._store.delegations.mark_visited(box.id)
             await self._store.sessions.set_paused(session.id, False)
@@ -95,11 +96,12 @@ class Sessions:
         await self._log.add_turn(session, self._typed.store(box, text))
 
     async def stop(self, box: Box, session: Session) -> None:
-        """Drops the waiting turns. The one that is being taken is stopped by the `TurnRunner`."""
+        """Ends the session, drops its waiting turns, and waits until the `TurnRunner` has stopped the current one."""
         sessions = self._store.sessions
         async with self._store.transaction():
             await sessions.end(session.id, "stopped")
-            await sessions.drop_turns(session.id, but=await sessions.next_turn(session.id))
+            current_turn = await sessions.next_turn(session.id)
+            await sessions.drop_turns(session.id, but=current_turn)
         async for _ in self._events.follow(Topic.rows("spans", box.id), Topic.schedule(box.id)):
             if not await sessions.count_pending(session.id) or not await self._store.boxes.get(box.id):
                 return
@@ -107,6 +109,8 @@ class Sessions:
 
 @dataclass
 class SessionService(Operations):
+    """The operations on sessions that a door may call."""
+
     _store: Store
     _sessions: Sessions
 
@@ -135,10 +139,12 @@ class SessionService(Operations):
 
     @operation(Action.WORK)
     async def cancel_turn(self, who: Principal, session_id: str, seq: int) -> Session:
-        """Drops one that waits. The turn that is being taken has to be stopped instead."""
-        (_, session), sessions = await self.find(who, session_id), self._store.sessions
+        """Drops a turn that is waiting. The turn that is being taken has to be stopped instead."""
+        _, session = await self.find(who, session_id)
+        sessions = self._store.sessions
         async with self._store.transaction():
             current = await sessions.next_turn(session.id)
-            if (current and current.seq == seq) or not await sessions.drop_turn(session.id, seq):
+            is_being_taken = current is not None and current.seq == seq
+            if is_being_taken or not await sessions.drop_turn(session.id, seq):
                 raise RefusedError("that turn is no longer waiting", "stop the run, if it has begun")
         return session

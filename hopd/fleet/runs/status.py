@@ -10,6 +10,7 @@ from hopd.store.task_records import Phase
 
 BAD_OUTCOMES = (Status.FAILED, Status.CANCELLED, Status.TIMED_OUT, Status.RATE_LIMITED)
 _QUESTION_WITHIN = 20_000
+"""How many characters at the end of a result are searched for a closing question."""
 
 
 class BoxStatus(NamedTuple):
@@ -17,9 +18,9 @@ class BoxStatus(NamedTuple):
     message: str = ""
 
 
-def parse_statuses(given: list[str]) -> list[Status]:
-    """Each word may be several, joined by commas."""
-    names = [name.strip().lower() for words in given for name in words.split(",")]
+def parse_statuses(words: list[str]) -> list[Status]:
+    """Returns the statuses that the words name. One word may name several, joined by commas."""
+    names = [name.strip().lower() for word in words for name in word.split(",")]
     for name in names:
         if name not in list(Status):
             raise UsageError(f"there is no status {name[:40]!r}", suggest(name, Status, f"use {', '.join(Status)}"))
@@ -27,53 +28,77 @@ def parse_statuses(given: list[str]) -> list[Status]:
 
 
 def status_of(facts: BoxFacts) -> BoxStatus:
-    """What a box reports of itself cannot hide an open question, end its work, or make failed work look good."""
-    box, ending = facts.box, ending_of(facts)
-    reported, remark = current_report(facts), _latest_remark(facts)
-    if facts.ask:
-        status, message = Status.NEEDS_YOU, facts.ask.question
-    elif box.state is State.QUEUED:
-        status, message = Status.IDLE, box.note
-    elif stalled := next((run.stalled for run in facts.runs if run.stalled and not run.outcome), None):
-        status, message = Status.NEEDS_YOU, stalled
-    elif facts.errand and facts.errand.phase is Phase.PARKED:
-        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(facts.errand.resume_at))
-        status, message = Status.RATE_LIMITED, f"usage limit reached; it goes on by itself at {when}"
-    elif facts.busy:
-        status, message = reported if reported is Status.NEEDS_YOU else Status.WORKING, remark or ""
-    elif ending and ending.status in BAD_OUTCOMES:
-        status, message = ending.status, join_messages(ending.message, remark)
-    else:
-        status, message = ending or BoxStatus(Status.IDLE)
-        status, message = reported or status, message if remark is None else remark
-    is_stuck = (box.state is State.OFF and not facts.busy) or (box.state is State.SUSPENDED and box.wake)
-    if is_stuck and not facts.ask:
+    """Returns the status of the box's work, with a message that also says if its machine is stuck or lost."""
+    box = facts.box
+    status, message = _status_of_work(facts)
+    is_off_and_idle = box.state is State.OFF and not facts.busy
+    waits_to_wake = box.state is State.SUSPENDED and box.wake
+    if (is_off_and_idle or waits_to_wake) and not facts.ask:
         message = join_messages(message, box.off_reason)
     if box.node_lost and box.state is not State.ARCHIVED:
         message = join_messages(f"its node {box.node} is lost", message)
     return BoxStatus(status, message)
 
 
+def _status_of_work(facts: BoxFacts) -> BoxStatus:
+    """Returns the first status that applies.
+
+    What a box reports of itself cannot hide an open question, end its work, or make failed work look good.
+    """
+    if facts.ask:
+        return BoxStatus(Status.NEEDS_YOU, facts.ask.question)
+    if facts.box.state is State.QUEUED:
+        return BoxStatus(Status.IDLE, facts.box.note)
+    for run in facts.runs:
+        if run.stalled and not run.outcome:
+            return BoxStatus(Status.NEEDS_YOU, run.stalled)
+    if facts.errand and facts.errand.phase is Phase.PARKED:
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(facts.errand.resume_at))
+        return BoxStatus(Status.RATE_LIMITED, f"usage limit reached; the task goes on by itself at {when}")
+    reported = current_report(facts)
+    remark = _latest_remark(facts)
+    if facts.busy:
+        status = Status.NEEDS_YOU if reported is Status.NEEDS_YOU else Status.WORKING
+        return BoxStatus(status, remark or "")
+    ending = ending_of(facts) or BoxStatus(Status.IDLE)
+    if ending.status in BAD_OUTCOMES:
+        return BoxStatus(ending.status, join_messages(ending.message, remark))
+    return BoxStatus(reported or ending.status, ending.message if remark is None else remark)
+
+
 def ending_of(facts: BoxFacts) -> BoxStatus | None:
-    """How the box's task ended, or else its latest run. No other run changes how a task went."""
+    """Returns how the box's task ended, or else how its latest run did. No other run changes how a task went."""
     errand = facts.errand
     ended = [run for run in facts.runs if run.outcome and run.role in ("own", "turn")]
     if errand and errand.outcome:
-        turn = next((run for run in ended[-1:] if run.session_id and run.session_id == facts.active_session), None)
-        reply = turn and errand.outcome is Status.DONE and ending_of_run(turn, can_reply=True)
-        return reply if reply and reply.status is Status.NEEDS_YOU else BoxStatus(errand.outcome, errand.reason)
+        # A task that is done gives way only to a question that the agent has since asked in the active session.
+        if errand.outcome is Status.DONE and ended and _is_in_the_active_session(ended[-1], facts):
+            reply = ending_of_run(ended[-1], can_reply=True)
+            if reply.status is Status.NEEDS_YOU:
+                return reply
+        return BoxStatus(errand.outcome, errand.reason)
     if not ended:
         return None
-    # Of runs that overlapped, the last to start and the last to end both count, and a failure wins.
+    # When runs overlapped, the last to start and the last to end both count, and a failure wins.
+    last_to_start = ended[-1]
     last_to_end = max(ended, key=lambda run: run.ended_at or 0)
-    run = ended[-1] if ended[-1].outcome in BAD_OUTCOMES else last_to_end
+    run = last_to_start if last_to_start.outcome in BAD_OUTCOMES else last_to_end
     return ending_of_run(run, can_reply=run.session_id == facts.active_session)
 
 
+def _is_in_the_active_session(run: Run, facts: BoxFacts) -> bool:
+    return bool(run.session_id) and run.session_id == facts.active_session
+
+
 def ending_of_run(run: Run, *, can_reply: bool = False) -> BoxStatus:
-    """`can_reply` says that the run's session is still active."""
+    """Returns how one run ended.
+
+    `can_reply` says that the run's session is still active. A turn that ends with a question then needs its owner.
+    """
     outcome = run.outcome or Status.FAILED
-    if run.role == "turn" and outcome is Status.DONE and (question := closing_question(run.result or "")):
+    is_a_finished_turn = run.role == "turn" and outcome is Status.DONE
+    question = closing_question(run.result or "") if is_a_finished_turn else None
+    if question:
         if can_reply:
             return BoxStatus(Status.NEEDS_YOU, join_messages(run.last_message, question))
         return BoxStatus(Status.IDLE, run.last_message)
@@ -81,25 +106,26 @@ def ending_of_run(run: Run, *, can_reply: bool = False) -> BoxStatus:
 
 
 def current_report(facts: BoxFacts) -> Status | None:
-    """What the box last reported with `box-guest status`, unless its work has moved on since."""
+    """Returns what the box last reported with `box-guest status`, unless its work has moved on since."""
     return facts.box.reported_status if facts.box.reported_at > _last_moved_on(facts) else None
 
 
 def _latest_remark(facts: BoxFacts) -> str | None:
-    """The box's own message or the daemon's note, whichever is later, unless the work has moved on since."""
+    """Returns the box's own message or the daemon's note, whichever is later, unless the work has moved on since."""
     box = facts.box
     moment, remark = max((box.reported_at, box.reported_message), (box.noted_at, box.note))
     return remark if moment > _last_moved_on(facts) else None
 
 
 def _last_moved_on(facts: BoxFacts) -> float:
-    """When a run last started or ended, or the delegation ended."""
+    """Returns when a run last started or ended, or the delegation ended, whichever is latest."""
     moments = [run.ended_at or run.started_at for run in facts.runs]
-    return max([*moments, (facts.errand and facts.errand.ended_at) or 0])
+    errand_ended_at = facts.errand.ended_at if facts.errand else None
+    return max([*moments, errand_ended_at or 0])
 
 
 def join_messages(*messages: str | None) -> str:
-    """Leaves out those that are empty, or that an earlier one already says."""
+    """Joins the messages with semicolons. It leaves out any that is empty, or that an earlier one already says."""
     joined = ""
     for message in messages:
         if message and message not in joined:
@@ -108,11 +134,15 @@ def join_messages(*messages: str | None) -> str:
 
 
 def closing_question(result: str) -> str | None:
-    """The last line that asks something, if only a list of choices follows it."""
-    for line in reversed(result[-_QUESTION_WITHIN:].strip().splitlines()[-20:]):
-        words = line.strip()
-        if words.rstrip("*_`\"')").endswith(("?", "\uff1f")):
-            return words[:500]
-        if words and not (words[0] in "-*•" or words[0].isdigit()):
+    """Returns the last line of an agent's result that asks something, if at most a list of choices follows it."""
+    last_lines = result[-_QUESTION_WITHIN:].strip().splitlines()[-20:]
+    for line in reversed(last_lines):
+        text = line.strip()
+        if not text:
+            continue
+        if text.rstrip("*_`\"')").endswith(("?", "\uff1f")):
+            return text[:500]
+        is_a_list_item = text[0] in "-*•" or text[0].isdigit()
+        if not is_a_list_item:
             break
     return None

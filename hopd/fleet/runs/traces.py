@@ -1,7 +1,7 @@
 """The trace: what crossed the gateway for a box, which the box can neither write nor leave out.
 
-Each run has one, kept like a transcript. Requests made outside any run go to that of run 0. A request resends its whole
-conversation, so a part is stored only the first time that it is sent.
+Each run has one, kept like a transcript. Requests made outside any run go to the trace of run 0. A request resends its
+whole conversation, so a part is stored only the first time that it is sent.
 """
 
 import hashlib
@@ -57,7 +57,11 @@ class _Conversation:
     _times: Counter[bytes] = field(default_factory=Counter)
 
     def key(self, part: Part) -> bytes:
-        """Not by position, since an agent may rewrite or drop old parts. Its subagents share its prompt and tools."""
+        """Returns the part's name, which is made of its content and of how often that content has come before.
+
+        Its position is not used, since an agent may rewrite or drop old parts. The system prompt and the tools are
+        named for the whole session, because subagents share them.
+        """
         digest = _digest(part)
         self._times[digest] += 1
         scope = self.session if part["type"] in _PREAMBLE else self.id
@@ -74,37 +78,56 @@ class Traces:
     _events: Events
     _clock: Clock
     _cap: int
-    """The most bytes that are kept of one."""
+    """The most bytes that are kept of one trace."""
 
     async def begin(self, box: Box, run_id: str, request: ModelRequest) -> "OpenRequest":
-        """The box names the run, and may lie. It cannot add to one that has ended."""
+        """Writes a request to the trace, with those of its parts that have not been seen before.
+
+        The box names the run, and may lie. It cannot add to the trace of a run that has ended.
+        """
         run = await self._store.runs.get(box.id, run_id) if run_id else None
-        run = run if run and run.outcome is None else None
-        session = _digest([run and (run.session_id or run.id), request.session])
-        first = next((part for part in request.parts if part["type"] not in _PREAMBLE), None)
+        if run and run.outcome is not None:
+            run = None
+        session_or_run_id = (run.session_id or run.id) if run else None
+        session = _digest([session_or_run_id, request.session])
+        first_part = next((part for part in request.parts if part["type"] not in _PREAMBLE), None)
         opened = OpenRequest(self, box, run.number if run else OUTSIDE_RUNS, _Conversation(session, b""))
 
         def write(redactor: Redactor) -> None:
             conversation = opened.conversation
-            conversation.id = _digest([session.hex(), first])
+            conversation.id = _digest([session.hex(), first_part])
             seen = read_seen(self._layout.seen_parts(box.id))
-            new = {key: part for part in request.parts if (key := conversation.key(part)) not in seen}
+            new_parts: dict[bytes, Part] = {}
+            for part in request.parts:
+                key = conversation.key(part)
+                if key not in seen:
+                    new_parts[key] = part
             opened.seq = count_lines(self._layout.trace(box.id, opened.run))
-            head: Json = {"type": "request", "at": iso_time(self._clock()), "model": request.model}
-            head |= {"conversation": conversation.id.hex()[:6], "parts": len(request.parts)}
-            self._append(opened, [head, *(part | {"from": "box"} for part in new.values())], list(new), redactor)
+            head: Json = {
+                "type": "request",
+                "at": iso_time(self._clock()),
+                "model": request.model,
+                "conversation": conversation.id.hex()[:6],
+                "parts": len(request.parts),
+            }
+            events = [head, *(part | {"from": "box"} for part in new_parts.values())]
+            self._append(opened, events, list(new_parts), redactor)
 
         await self._write(box, write, in_thread=request.size > _LARGE)
         return opened
 
     async def end(self, opened: "OpenRequest", reply: list[Part], ending: Json) -> None:
+        """Writes the model's reply to the trace, and then an event that says how the request ended."""
         events = [*(part | {"from": "model"} for part in reply), {"type": "end", **ending}]
         keys = [opened.conversation.key(part) for part in reply]
         await self._write(opened.box, partial(self._append, opened, events, keys))
 
     def _append(self, opened: "OpenRequest", events: list[Json], keys: list[bytes], redactor: Redactor) -> None:
         writer = TranscriptWriter(self._layout.trace(opened.box.id, opened.run), self._cap)
-        lines = (prepare_line(_dump(it | {"request": opened.seq}), True, redactor, self._cap)[0] for it in events)
+        lines = []
+        for event in events:
+            line, _ = prepare_line(_dump(event | {"request": opened.seq}), True, redactor, self._cap)
+            lines.append(line)
         writer.append(b"".join(lines), 0)
         add_seen(self._layout.seen_parts(opened.box.id), keys)
 
@@ -113,7 +136,10 @@ class Traces:
             if await self._store.boxes.get(box.id):
                 redactor = self._secrets.redactor(box.user_id)
                 try:
-                    await anyio.to_thread.run_sync(write, redactor) if in_thread else write(redactor)
+                    if in_thread:
+                        await anyio.to_thread.run_sync(write, redactor)
+                    else:
+                        write(redactor)
                 except OSError as error:  # A full disk must not end the run.
                     log.error("cannot write a trace", box=box.id, error=str(error))
         self._events.publish(Topic.output(box.id))
@@ -124,7 +150,7 @@ class Traces:
             pass
 
     def latest(self, box: Box) -> int | None:
-        """The run whose trace was written to last."""
+        """Returns the number of the run whose trace was written to last, or None if the box has no trace."""
         folders = self._layout.traces(box.id)
         return max(folders, key=lambda number: (last_written(folders[number]), number), default=None)
 
@@ -132,16 +158,17 @@ class Traces:
         return read_page(self._layout.trace(box.id, run), start)
 
     async def follow(self, box: Box, run: int, start: int) -> AsyncIterator[Page]:
-        """Pages as they are written, until the run has ended or the box is gone. The first comes even if empty."""
+        """Yields pages as they are written, until the run has ended or the box is gone. The first page may be empty."""
         is_first = True
         async for _ in self._events.follow(Topic.output(box.id), Topic.box(box.id)):
-            under_way = [it.number for it in await self._store.runs.under_way(box.id)]
+            under_way = [live_run.number for live_run in await self._store.runs.under_way(box.id)]
             is_live = run in under_way or (run == OUTSIDE_RUNS and await self._store.boxes.get(box.id))
             async with self._locks.lock(("trace", box.id)):
                 page = self.read(box, run, start)
             if page.lines or is_first:
                 yield page
-            start, is_first = max(start, page.next), False
+            start = max(start, page.next)
+            is_first = False
             if not is_live:
                 return
 

@@ -16,52 +16,70 @@ _CLIPPED_LINES_PER_CAP = 16
 
 
 class LineCutter:
-    """Whole lines are masked, so where the link happens to split the output cannot matter."""
+    """Cuts a run's output into lines.
+
+    Whole lines are masked, so where the link happens to split the output cannot matter.
+    """
 
     def __init__(self, offset: int, mid_line: bool, longest: int = LONGEST_LINE) -> None:
         self.offset = offset
         """How much of the output has been handed on or skipped."""
         self.mid_line = mid_line
-        """The rest of an endless line is being skipped."""
+        """Whether the rest of a line that is too long is being skipped."""
         self._longest = longest
         self._held = bytearray()
 
     def feed(self, data: bytes) -> Iterator[tuple[bytes, bool]]:
-        """Yields each line, and whether it is whole. No bytes mean the end."""
-        *ended, rest = data.split(b"\n") if data or not self._held else (b"", b"")
-        for piece, newline in (*((piece, True) for piece in ended), (rest, False)):
+        """Yields each line, and whether it is whole. Empty `data` means that the output has ended."""
+        if not data and self._held:
+            # The end of the output finishes the line that is held, although no newline has come.
+            line_ends, rest = [b""], b""
+            newline_size = 0
+        else:
+            *line_ends, rest = data.split(b"\n")
+            newline_size = 1
+        pieces = [(piece, True) for piece in line_ends]
+        pieces.append((rest, False))
+        for piece, ends_line in pieces:
             self._held += piece
             whole = len(self._held) <= self._longest
-            if newline or self.mid_line or not whole:
-                line, skipped = bytes(self._held[: self._longest]), self.mid_line
-                self.offset += len(self._held) + (newline and bool(data))
-                self.mid_line = not newline
+            if ends_line or self.mid_line or not whole:
+                line = bytes(self._held[: self._longest])
+                is_skipped = self.mid_line
+                self.offset += len(self._held) + (newline_size if ends_line else 0)
+                self.mid_line = not ends_line
                 self._held.clear()
-                if not skipped:
+                if not is_skipped:
                     yield line, whole
 
     def feed_block(self, data: bytes, redactor: Redactor, cap: int) -> bytes | None:
-        """For plain text: all the finished lines at once, masked. None if they need `feed`, and nothing is taken."""
+        """Returns all the finished lines of plain text at once, masked.
+
+        Returns None, and takes nothing of `data`, if it has to go through `feed` instead.
+        """
         end = data.rfind(b"\n") + 1
         if self.mid_line or not end or len(self._held) + end >= min(cap, self._longest):
             return None
         block = bytes(self._held) + data[:end]
-        if redactor.longest and (masked := redactor.text(text := block.decode(errors="replace"))) != text:
-            if len(masked.encode()) >= cap:
-                return None
-            taken, block = len(block), masked.encode()
-        else:
-            taken = len(block)
+        taken = len(block)
+        if redactor.longest:
+            text = block.decode(errors="replace")
+            masked = redactor.text(text)
+            if masked != text:
+                block = masked.encode()
+                if len(block) >= cap:
+                    return None
         self.offset += taken
         self._held[:] = data[end:]
         return block
 
 
 def prepare_line(raw: bytes, whole: bool, redactor: Redactor, cap: int, events: bool = True) -> tuple[bytes, Event]:
-    """The line to store, with its newline, and the event in it, which is neither masked nor clipped."""
+    """Returns the line to store, with its newline, and the event in it, which is neither masked nor clipped."""
     text = raw.decode(errors="replace")
     try:
-        event = load_json(text) if events and whole and text.startswith("{") and not has_too_many_parts(raw) else None
+        may_be_an_event = events and whole and text.startswith("{") and not has_too_many_parts(raw)
+        event = load_json(text) if may_be_an_event else None
         masked = redactor.value(event) if redactor.longest else event
     except (ValueError, RecursionError):
         event = masked = None
@@ -78,19 +96,30 @@ def prepare_line(raw: bytes, whole: bool, redactor: Redactor, cap: int, events: 
 
 
 def _has_repeated_keys(text: str) -> bool:
-    """Decoding keeps only the last, so an earlier one would go unmasked."""
-    sizes: list[int] = []
-    json.loads(text, object_pairs_hook=lambda pairs: sizes.append(len(pairs) - len(dict(pairs))))
-    return any(sizes)
+    """Returns whether an object in the JSON repeats a key.
+
+    Decoding keeps only the last value of such a key, so an earlier one would go unmasked.
+    """
+    repeats: list[int] = []
+
+    def count_repeats(pairs: list[tuple[str, Any]]) -> None:
+        repeats.append(len(pairs) - len(dict(pairs)))
+
+    json.loads(text, object_pairs_hook=count_repeats)
+    return any(repeats)
 
 
 def _clip(text: str, event: Event | None, size: int, room: int) -> bytes:
-    """Keeps an event's shape and shortens its strings, so that it can still be read as what it was."""
+    """Returns a short form of a line that was `size` bytes long, to fit in `room` bytes.
+
+    An event keeps its shape and has its strings shortened, so that it can still be read as what it was.
+    """
     mark = {CLIP_MARK: {"bytes": size}}
-    for share in (4, 32, 256) if event else ():
-        line = _dump(_shorten(event, room // share) | mark).encode(errors="replace")
-        if len(line) <= room:
-            return line
+    if event:
+        for share in (4, 32, 256):
+            line = _dump(_shorten(event, room // share) | mark).encode(errors="replace")
+            if len(line) <= room:
+                return line
     # One character may take twelve bytes once escaped.
     return json.dumps({"type": CLIP_MARK, "head": text[: max(0, room - 100) // 12], **mark}).encode()
 

@@ -24,17 +24,20 @@ class Transcripts:
         return "\n".join(read_page(folder, max(0, count_lines(folder) - lines)).lines)
 
     async def follow(self, box: Box, run: Run, start: int = 0) -> AsyncIterator[Page]:
-        """Pages as they are written, until the run has ended. The first comes at once, even if it is empty."""
-        first, live, row_changed = True, True, None
-        while live:
+        """Yields pages as they are written, until the run has ended. The first comes at once, even if it is empty."""
+        is_first = True
+        is_live = True
+        row_changed = None
+        while is_live:
             changed = self._events.watch(Topic.run(run.id), Topic.rows("runs", box.id))
             if row_changed is None or row_changed.is_set():
                 row_changed = self._events.watch(Topic.rows("runs", box.id))
-                live = run.id in [it.id for it in await self._store.runs.under_way(box.id)]
+                under_way = await self._store.runs.under_way(box.id)
+                is_live = any(live_run.id == run.id for live_run in under_way)
             page = self.read(box, run, start)
             start = max(start, page.next)
-            if page.lines or first:
+            if page.lines or is_first:
                 yield page
-            first = False
-            if live:
+            is_first = False
+            if is_live:
                 await changed.wait()

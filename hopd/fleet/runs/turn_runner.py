@@ -51,7 +51,7 @@ class TurnRunner:
     async def _take_turns(self, box: Box, session: Session) -> None:
         async with self._locks.lock(("session", box.id)):
             while turn := await self._store.sessions.next_turn(session.id):
-                bare = RunRequest(
+                draft = RunRequest(
                     f"{session.id} {turn.seq}",
                     turn.text,
                     session.options,
@@ -60,22 +60,27 @@ class TurnRunner:
                     shown=turn.text,
                 )
                 try:
-                    await self._take_turn(box, session, turn, bare)
+                    await self._take_turn(box, session, turn, draft)
                 except HopdError as error:
                     if self._capacity.closed or not await self._store.boxes.get(box.id):
                         return
-                    await self._fail_turn(box, session, turn, bare, error)
+                    await self._fail_turn(box, session, turn, draft, error)
 
-    async def _take_turn(self, box: Box, session: Session, turn: Span, bare: RunRequest) -> None:
-        run = await self._store.runs.with_key(box.id, "turn", bare.key)
-        if not (run and (run.launched or run.outcome)):
+    async def _take_turn(self, box: Box, session: Session, turn: Span, draft: RunRequest) -> None:
+        """Starts the turn's run, unless it has been started before, and records its end.
+
+        `draft` is the request as far as it is known without waking the box.
+        """
+        run = await self._store.runs.with_key(box.id, "turn", draft.key)
+        if run is None or not (run.launched or run.outcome):
             request = None
             async with until(partial(self._session_ended, session)):
-                request = await self._prepare(box, session, turn, bare)
+                request = await self._prepare(box, session, turn, draft)
             if request is None or await self._store.sessions.next_turn(session.id) != turn:
                 if run:  # A killed daemon may or may not have launched it.
                     await self._runs.stop(box, run.id)
-                return await self._store.sessions.finish_turn(turn)
+                await self._store.sessions.finish_turn(turn)
+                return
             run = await self._runs.start(box, request)
         await self._log.add_run(session, run.number)
         async with task_group() as group:
@@ -84,9 +89,10 @@ class TurnRunner:
             group.cancel_scope.cancel()
         # An agent that refuses its options or has lost its conversation would fail every later turn the same way.
         is_fatal = run.exit_code != LOST and (run.conversation is None or run.exit_code == 2)
-        return await self._finish(box, session, turn, run, ends_session=run.outcome is Status.FAILED and is_fatal)
+        await self._finish(box, session, turn, run, ends_session=run.outcome is Status.FAILED and is_fatal)
 
     async def _session_ended(self, session: Session) -> None:
+        """Waits until the session is no longer active."""
         async for _ in self._events.follow(Topic.rows("sessions", session.box_id)):
             current = await self._store.sessions.get(session.id)
             if current is None or current.state != "active":
@@ -96,8 +102,8 @@ class TurnRunner:
         await self._session_ended(session)
         await self._runs.stop(box, run.id)
 
-    async def _prepare(self, box: Box, session: Session, turn: Span, bare: RunRequest) -> RunRequest | None:
-        """Wakes the box, and completes the request. None if the session or the turn has been stopped."""
+    async def _prepare(self, box: Box, session: Session, turn: Span, draft: RunRequest) -> RunRequest | None:
+        """Wakes the box, and returns the completed request, or None if the session or the turn has been stopped."""
         while await self._is_active(session) and await self._store.sessions.next_turn(session.id) == turn:
             try:
                 await self._lifecycle.resume(box)
@@ -107,7 +113,7 @@ class TurnRunner:
             earlier = await self._store.runs.latest_with_a_conversation(box.id, "turn", session.id)
             workdir = await self._workdirs.describe(box, (earlier or session).options.cwd)
             return replace(
-                bare,
+                draft,
                 task=self._typed.exact(box, turn.text, turn.sealed_text),
                 options=session.options.model_copy(update={"cwd": workdir.cwd}),
                 notices=[workdir.notice] if workdir.notice else [],
@@ -119,23 +125,25 @@ class TurnRunner:
         current = await self._store.sessions.get(session.id)
         return current is not None and current.state == "active"
 
-    async def _fail_turn(self, box: Box, session: Session, turn: Span, bare: RunRequest, error: HopdError) -> None:
+    async def _fail_turn(self, box: Box, session: Session, turn: Span, draft: RunRequest, error: HopdError) -> None:
+        """Records a turn whose run could not be started."""
         async with self._store.transaction():
-            if await self._store.runs.with_key(box.id, "turn", bare.key):
+            if await self._store.runs.with_key(box.id, "turn", draft.key):
                 raise error  # The run did start, and only recording it failed. The turn is taken up again.
             if not await self._is_active(session):
-                return await self._store.sessions.finish_turn(turn)
-            # A session whose folder was never there can do nothing, and would only block the next one.
+                await self._store.sessions.finish_turn(turn)
+                return
             has_begun = await self._store.runs.latest_with_a_conversation(box.id, "turn", session.id)
-            run = await self._runs.record_failure(box, bare, error)
-            return await self._finish(
-                box, session, turn, run, ends_session=isinstance(error, WorkdirError) and not has_begun
-            )
+            run = await self._runs.record_failure(box, draft, error)
+            # A session whose folder was never there can do nothing, and would only block the next one.
+            ends_session = isinstance(error, WorkdirError) and not has_begun
+            await self._finish(box, session, turn, run, ends_session=ends_session)
 
     async def _finish(self, box: Box, session: Session, turn: Span, run: Run, *, ends_session: bool) -> None:
         sessions = self._store.sessions
         async with self._store.transaction():
-            status, message = ending_of_run(run, can_reply=await self._is_active(session))
+            is_active = await self._is_active(session)
+            status, message = ending_of_run(run, can_reply=is_active)
             await sessions.finish_turn(turn)
             await self._notifier.notify(box, status, message or run.result or "")
             if status in BAD_OUTCOMES:

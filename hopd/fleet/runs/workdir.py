@@ -11,26 +11,27 @@ from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.machines.exec import Captured, capture, pipe
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.runs.reasons import exited
 from hopd.fleet.saves.save_format import IGNORED_PATCH, PATCH, Description, WholeSave
 from hopd.link.results import load_json, reported_failure
 from hopd.store.records import Box
 
 _MAX_SAVE = 3 * MAX_DIFF + MAX_OUTPUT_BYTES
-"""The patches, the same work again as branches, the conversation and the outputs."""
+"""The most bytes in a save. It holds the patches, the same work again as branches, the conversation and the outputs."""
 _MAX_DESCRIPTION = 8 * 1024 * 1024
 _TIMEOUT = 1800
 M = TypeVar("M", bound=BaseModel)
 
 
 class WorkdirError(HopdError):
-    pass
+    """The box could not do what was asked with a working folder."""
 
 
 class Workdir(BaseModel):
     cwd: str = Field(max_length=4096)
     notice: str = Field("", max_length=4096)
     cannot_push: str = Field("", max_length=5000)
-    """Why not, if that was asked."""
+    """Why the folder's work cannot be pushed. It is empty if the work can be, or if that was not asked."""
 
 
 class FoundSecret(BaseModel):
@@ -39,6 +40,8 @@ class FoundSecret(BaseModel):
 
 
 class Findings(BaseModel):
+    """The files that an action of `box-guest folder` names in its reply. The fields are described for `review`."""
+
     inside: str | None = Field(None, max_length=4096)
     """A file of the folder that has changed since the save."""
     outside: str | None = Field(None, max_length=4096)
@@ -46,6 +49,7 @@ class Findings(BaseModel):
 
 
 def folder_command(action: str, **request: object) -> list[str]:
+    """Returns the command line that has a box do one action on a working folder."""
     return ["box-guest", "folder", action, json.dumps(request)]
 
 
@@ -61,14 +65,18 @@ class Workdirs:
         )
 
     def _clean(self, box: Box, text: str, most: int = 300) -> str:
+        """Masks the owner's secrets in text from the box, and cuts it to `most` characters."""
         return self._secrets.mask(box.user_id, text)[:most]
 
     def _error_in(self, box: Box, done: Captured) -> str:
+        """Returns why the command failed: what it reported, else its last line of stderr, else its exit status."""
         last_line = done.errors.strip().rpartition("\n")[2]
-        failure = reported_failure(last_line)
-        return self._clean(box, failure.message if failure else last_line or f"it exited {done.status}")
+        if failure := reported_failure(last_line):
+            return self._clean(box, failure.message)
+        return self._clean(box, last_line or exited("box-guest", done.status))
 
     def _reply(self, box: Box, done: Captured, kind: type[M], failure: str, hint: str = "") -> M:
+        """Parses the command's output as `kind`. If it cannot, raises a WorkdirError that begins with `failure`."""
         try:
             return kind.model_validate(load_json(done.output.decode()))
         except (ValueError, RecursionError):
@@ -77,37 +85,52 @@ class Workdirs:
     async def describe(
         self, box: Box, cwd: str | None, *, clone: str | None = None, begin: bool = False, pushes: bool = False
     ) -> Workdir:
-        """With `begin` the box also notes the folder's contents, to compare with. If that fails, `save` says so."""
+        """Has the box find the working folder. Raises WorkdirError if that folder cannot be used.
+
+        With `begin`, the box also notes the folder's contents, to compare with later. If only the noting fails, the
+        error comes from `save`.
+        """
         argv = folder_command("begin" if begin else "describe", cwd=cwd, clone=clone, pushes=pushes)
         done = await self._run_in_box(box, argv)
-        found = self._reply(box, done, Workdir, "the working folder cannot be used", "check --cwd")
-        return found.model_copy(update={key: self._clean(box, text) for key, text in found if key != "cwd"})
+        workdir = self._reply(box, done, Workdir, "the working folder cannot be used", "check --cwd")
+        masked = {"notice": self._clean(box, workdir.notice), "cannot_push": self._clean(box, workdir.cannot_push)}
+        return workdir.model_copy(update=masked)
 
     async def save(self, box: Box, cwd: str | None, branch: str, subject: str, conversation: list[str]) -> WholeSave:
-        """`subject` is for the commit of what the run left uncommitted. Raises WorkdirError."""
+        """Has the box make a save of the work in the folder, and returns it. Raises WorkdirError if that fails.
+
+        `subject` is for the commit of what the run left uncommitted. `conversation` has the patterns of the files in
+        which the agent keeps its conversation.
+        """
         argv = folder_command("end", cwd=cwd, branch=branch, subject=subject, conversation=conversation)
         done = await self._run_in_box(box, argv, limit=_MAX_SAVE)
-        end = done.output.find(b"\n", 0, _MAX_DESCRIPTION) + 1
-        line, parts = bytes(done.output[: max(0, end - 1)]), memoryview(done.output)[end:]
+        parts_start = done.output.find(b"\n", 0, _MAX_DESCRIPTION) + 1
+        line = bytes(done.output[: max(0, parts_start - 1)])
+        parts = memoryview(done.output)[parts_start:]
         if done.cut:
-            raise WorkdirError(f"its changes and conversation are over the limit of {_MAX_SAVE >> 20} MiB")
+            raise WorkdirError(f"the task's changes and conversation are over the limit of {_MAX_SAVE >> 20} MiB")
         try:
-            found = Description.parse(line)
+            description = Description.parse(line)
         except (ValueError, ValidationError):
-            found = None
-        if found is None or done.status != 0 or sum(found.sizes) != len(parts):
-            raise WorkdirError(f"its changes could not be saved ({self._error_in(box, done)})")
-        if found.sizes[PATCH] + found.sizes[IGNORED_PATCH] > MAX_DIFF:
-            raise WorkdirError(f"its changes are over the limit of {MAX_DIFF >> 20} MiB")
-        return WholeSave(line, found, bytes(parts))
+            description = None
+        if description is None or done.status != 0 or sum(description.sizes) != len(parts):
+            raise WorkdirError(f"the task's changes could not be saved ({self._error_in(box, done)})")
+        if description.sizes[PATCH] + description.sizes[IGNORED_PATCH] > MAX_DIFF:
+            raise WorkdirError(f"the task's changes are over the limit of {MAX_DIFF >> 20} MiB")
+        return WholeSave(line, description, bytes(parts))
 
     async def review(self, box: Box, cwd: str | None, *, inside: bool, by_the_check: bool, outside: bool) -> Findings:
-        """With `by_the_check`, what has changed inside is noted, for `reopen` to undo."""
+        """Looks for changes that the save does not hold: `inside` the folder, `outside` it, or both.
+
+        With `by_the_check`, what has changed inside is noted as the check's doing, for `reopen` to undo.
+        """
         argv = folder_command("review", cwd=cwd, inside=inside, by_the_check=by_the_check, outside=outside)
-        found = self._reply(
-            box, await self._run_in_box(box, argv), Findings, "it could not be searched for later changes"
+        done = await self._run_in_box(box, argv)
+        findings = self._reply(box, done, Findings, "the disk could not be searched for changes since the save")
+        return Findings(
+            inside=findings.inside and self._clean(box, findings.inside),
+            outside=findings.outside and self._clean(box, findings.outside),
         )
-        return Findings(**{name: path and self._clean(box, path) for name, path in found})
 
     async def reopen(self, box: Box, cwd: str | None, *, adopt: bool) -> None:
         """Undoes what the check built. With `adopt`, the last save's uncommitted work becomes a commit in the box.
@@ -117,28 +140,35 @@ class Workdirs:
         await self._run_in_box(box, folder_command("reopen", cwd=cwd, adopt=adopt))
 
     async def restore(self, box: Box, cwd: str | None, label: str, save: WholeSave) -> None:
-        """Safe to repeat with the same label."""
+        """Puts the work of a save back into the box. It is safe to repeat with the same label."""
         argv = folder_command("restore", cwd=cwd, label=label)
         done = await self._run_in_box(box, argv, stdin=save.for_restoring())
-        self._reply(box, done, Findings, "its work could not be brought back", "name another box with --fork")
+        self._reply(box, done, Findings, "the saved work could not be restored", "name another box with --fork")
 
     async def do(self, box: Box, action: str, failure: str, /, *, stdin: bytes = b"", **request: object) -> str:
-        """Safe to repeat. `failure` begins the message if it fails. Returns the file that the action names, if any."""
+        """Runs an action of `box-guest folder` that is safe to repeat. Returns the file that its reply names, if any.
+
+        If the action fails, the error's message begins with `failure`.
+        """
         done = await self._run_in_box(box, folder_command(action, **request), stdin=stdin)
-        return self._clean(box, self._reply(box, done, Findings, failure).inside or "")
+        findings = self._reply(box, done, Findings, failure)
+        return self._clean(box, findings.inside or "")
 
     async def find_secret(self, box: Box, request: dict[str, object]) -> FoundSecret | None:
-        """In what a push would send."""
-        if not (forms := self._secrets.to_hold_back(box)):
+        """Searches what a push would send for the owner's secrets. Returns the one that it finds, if any."""
+        forms = self._secrets.to_hold_back(box)
+        if not forms:
             return None
         done = await self._run_in_box(box, folder_command("scan", **request), stdin=json.dumps(forms).encode())
-        found = self._reply(box, done, FoundSecret, "it could not be searched for secrets")
-        return FoundSecret(secret=found.secret[:128], place=self._clean(box, found.place)) if found.secret else None
+        reply = self._reply(box, done, FoundSecret, "the branch could not be searched for secrets")
+        if not reply.secret:
+            return None
+        return FoundSecret(secret=reply.secret[:128], place=self._clean(box, reply.place))
 
     async def copy_large_files(self, source: Box, target: Box, place: str, span: list[str]) -> None:
-        """Those of Git LFS that the commits in the span point to."""
+        """Copies from one machine to another the Git LFS files that the commits in `span` point to."""
         sending = folder_command("send-large-files", place=place, span=span)
         object_format = "sha1" if len(span[0]) == 40 else "sha256"
         receiving = folder_command("receive-large-files", place=place, object_format=object_format)
         if not await pipe(self._machines, source, sending, target, receiving, timeout=_TIMEOUT):
-            raise WorkdirError("its large files could not be copied to a clean machine")
+            raise WorkdirError("the task's LFS files could not be copied to a clean machine")

@@ -1,0 +1,61 @@
+"""Words the reasons for which a run failed. Users read these in `ps`, in the digest and in notices."""
+
+from box_guest.protocol.text import line
+from hopd.fleet.runs.launch import SHELL
+from hopd.store.records import Run
+
+THE_COMMAND = "the command"
+_LONGEST_COMMAND = 40
+_LONGEST_OUTPUT_LINE = 300
+
+
+def subject_of(run: Run) -> str:
+    """Returns what the run's own reason calls the program that ran."""
+    return THE_COMMAND if run.agent == SHELL else "the agent"
+
+
+def exited(subject: str, exit_code: int | None) -> str:
+    return f"{subject} exited with status {exit_code}"
+
+
+def timed_out(subject: str) -> str:
+    return f"{subject} ran past its --timeout"
+
+
+def with_command(name: str, command: str | None) -> str:
+    """Returns a step's name with the start of its command, as in "the check `make test`". Pass a masked command."""
+    on_one_line = " ".join((command or "").split())
+    return f"{name} `{line(on_one_line, _LONGEST_COMMAND)}`"
+
+
+def is_a_plain_exit(run: Run) -> bool:
+    """Returns whether the run is a command whose reason holds nothing but its exit status.
+
+    The exit code alone cannot tell, since hopd also gives one to a run that it lost, or that gave up.
+    """
+    return run.reason == exited(THE_COMMAND, run.exit_code)
+
+
+def explain_failure(name: str, run: Run, *, retries: int = 0, output_lines: int = 1) -> str:
+    """Returns why a command failed, with `name` as the subject and the last lines of its output as the evidence.
+
+    For example: "the check `make test` exited with status 1: AssertionError in test_retry".
+    """
+    after_retries = ""
+    if retries:
+        after_retries = ", after 1 retry" if retries == 1 else f", after {retries} retries"
+    output = _last_output(run, output_lines)
+    if is_a_plain_exit(run):
+        summary = f"{exited(name, run.exit_code)}{after_retries}"
+        return f"{summary}: {output}" if output else summary
+    if run.reason == timed_out(THE_COMMAND):
+        summary = f"{timed_out(name)}{after_retries}"
+    else:
+        summary = f"{name} failed{after_retries}: {run.reason}"
+    return f"{summary}; last output: {output}" if output else summary
+
+
+def _last_output(run: Run, count: int) -> str:
+    """Returns the last `count` lines of a command's masked output that are not blank, joined into one."""
+    lines = [text.strip() for text in (run.result or "").splitlines() if text.strip()]
+    return "; ".join(text[:_LONGEST_OUTPUT_LINE] for text in lines[-count:])
