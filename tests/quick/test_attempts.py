@@ -155,7 +155,8 @@ def test_an_idle_start_is_dropped_before_anything_is_refused_and_the_follow_up_s
     daemon.free_disk = 100 << 30
     assert me.json("whoami")["use"]["starts"] == 0
     box = again(me, "continue job recite file")
-    assert box["result"] == "later\n" and box["run"]["notices"] == ["its machine is a copy of source as that is now"]
+    assert box["result"] == "later\n"
+    assert box["run"]["notices"] == ["the new machine is a copy of source in its present state"]
 
 
 def test_a_set_up_that_never_worked_is_retried_on_the_source_as_it_is_now(me):

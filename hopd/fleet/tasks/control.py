@@ -47,16 +47,16 @@ class Work(Operations):
 
     @operation(Action.READ)
     async def wait(self, who: Principal, boxes: list[Box], timeout: float | None = None) -> None:
-        """Until none of the boxes is busy. One that is removed meanwhile is not. Raises TimedOutError."""
+        """Waits until none of the boxes is busy. A box that is removed meanwhile is not busy. Raises TimedOutError."""
         with anyio.move_on_after(timeout):
             async for _ in self._events.follow(*(Topic.box(box.id) for box in boxes), pause=_WAIT_PAUSE):
                 if not await self._store.work.busy_among([box.id for box in boxes]):
                     return
-        raise TimedOutError("they are still at work", "wait again")
+        raise TimedOutError("at least one box is still at work", "wait again")
 
     @operation(Action.READ)
     async def wait_for_start(self, who: Principal, box: Box) -> None:
-        """Until a delegated task has its run, or will never have one."""
+        """Waits until a delegated task has its run, or will never have one."""
         async for _ in self._events.follow(Topic.box(box.id)):
             if not await self._store.delegations.awaits_its_run(box.id):
                 return
@@ -67,7 +67,7 @@ class Work(Operations):
 
     @operation(Action.WORK)
     async def stop_all(self, who: Principal, boxes: list[Box]) -> list[Box]:
-        """Returns those that were at work."""
+        """Stops the work of all the boxes, and returns those that were at work."""
         return await self._stopper.stop_all(boxes)
 
     @operation(Action.WORK)
@@ -100,6 +100,7 @@ class Work(Operations):
             raise NotFoundError(f"{box.name} has no conversation to go on with", "start one with box-guest agent")
 
     async def _check_changes(self, who: Principal, box: Box, changes: Changes, *, has_an_agent: bool) -> None:
+        """Raises unless the box can go on with these changes to its options."""
         if has_an_agent:
             self._launcher.check_can_run(box)
         if changes.sets_a_budget:
@@ -109,10 +110,11 @@ class Work(Operations):
     async def _continue_own(
         self, who: Principal, box: Box, run: Run, prompt: str, changes: Changes, progress: Progress
     ) -> None:
-        """For a conversation that is no part of a delegated task."""
+        """Picks up a conversation that is no part of a delegated task."""
         if changes.check is not None:
             raise UsageError(
-                f"--check is for a delegated task, and this conversation of {box.name} is none", "leave it out"
+                f"--check is for a delegated task, and this conversation of {box.name} is not part of one",
+                "leave it out",
             )
         if run.session_id and (changes.model or changes.timeout):
             raise UsageError("a session keeps its model, and has no time limit", "leave out --model and --timeout")
@@ -133,24 +135,30 @@ class Work(Operations):
             await self._runs.start(box, request)
 
     async def _run_to_continue(self, box: Box) -> Run | None:
-        """The latest by an agent. A session that has ended is passed over, if there is an earlier conversation."""
+        """Returns the box's latest run by an agent.
+
+        A turn of a session that has ended is passed over, if there is an earlier conversation.
+        """
         runs = self._store.runs
         run = await runs.latest_by_an_agent(box.id, SHELL)
-        if run and run.session_id and run.outcome and not await self._store.sessions.active(box.id):
+        is_an_ended_turn = run and run.session_id and run.outcome
+        if is_an_ended_turn and not await self._store.sessions.active(box.id):
             earlier = [await runs.latest_with_a_conversation(box.id, role) for role in ("delegated", "own")]
-            return max(filter(None, earlier), key=lambda it: it.number, default=run)
+            return max(filter(None, earlier), key=lambda candidate: candidate.number, default=run)
         return run
 
     @operation(Action.WORK)
     async def follow_up(self, who: Principal, box: Box, text: str, progress: Progress) -> None:
         """Gives the box's agent more to do: in its session, else in its latest conversation, else in a new session."""
         if session := await self._store.sessions.active(box.id):
-            return await self._sessions.send(box, session.id, text)
+            await self._sessions.send(box, session.id, text)
+            return
         run = await self._run_to_continue(box)
-        if box.state is State.ARCHIVED or (run and run.role != "turn" and (run.conversation or not run.outcome)):
-            return await self.continue_run(who, box, text, progress)
-        await self._sessions.start(box, run.options if run else Options(), text)
-        return None
+        has_a_run_to_continue = run and run.role != "turn" and (run.conversation or not run.outcome)
+        if box.state is State.ARCHIVED or has_a_run_to_continue:
+            await self.continue_run(who, box, text, progress)
+        else:
+            await self._sessions.start(box, run.options if run else Options(), text)
 
     @operation(Action.WORK, Action.CREATE)
     async def retry(
@@ -164,19 +172,23 @@ class Work(Operations):
         are_named: bool,
         fork: str | None = None,
     ) -> list[Box]:
-        """Runs each task that has one of the statuses, if any are given, again from its beginning. Returns those.
+        """Runs the boxes' tasks again from their beginning, and returns the boxes that it took.
 
-        Boxes that were chosen by a label are passed over if they have no task, or are at work.
+        If `statuses` are given, it takes only boxes that have one of them. Boxes that were chosen by a label rather
+        than named are passed over if they have no task, or are at work.
         """
         chosen = []
         for facts in await self._store.reports.facts([box.id for box in boxes]):
-            box, task = facts.box, facts.delegation.task if facts.delegation else None
-            if statuses and (status := status_of(facts).status) not in statuses:
+            box = facts.box
+            task = facts.delegation.task if facts.delegation else None
+            status = status_of(facts).status
+            if statuses and status not in statuses:
                 if status in BAD_OUTCOMES and Status.FAILED in statuses:
                     progress(f"passing over {box.name}, which is {status}; --status {status} takes it too")
                 continue
             if not are_named and (task is None or facts.busy):
-                progress(f"passing over {box.name}, which {'is still at work' if task else 'has no delegated task'}")
+                obstacle = "is still at work" if task else "has no delegated task"
+                progress(f"passing over {box.name}, which {obstacle}")
                 continue
             await self._check_changes(who, box, changes, has_an_agent=task is not None and task.agent != SHELL)
             chosen.append(box)

@@ -31,7 +31,7 @@ from hopd.fleet.tasks.task_file import naming
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest
 from hopd.store.queries import Store
 from hopd.store.records import Batch, Box, Snapshot, State
-from hopd.store.task_records import Attempt, AttemptKind, Delegation, Errand, Task
+from hopd.store.task_records import Attempt, AttemptKind, Delegation, Errand, Plan, Task
 
 MAX_QUEUED = 1000
 _AGENT_IMAGE = "claude-code"
@@ -42,18 +42,28 @@ _GIVE_A_REMOTE = "give --repo, or --fork a box whose repository has an origin; g
 
 @dataclass
 class Accepted:
-    """One request's boxes."""
+    """A request that has been accepted, with its boxes."""
 
     request: DelegationRequest
     boxes: list[Box] = field(default_factory=list)
     is_new: bool = True
+    """False if the request's key was applied before. `boxes` then has the box that was made at that time."""
     source: Box | Snapshot | None = None
     differs: bool = False
-    """Its key was applied before, to a different task."""
+    """Whether the request's key was applied before, to a different task."""
 
 
 def _stored_key(who: Principal, request: DelegationRequest) -> str | None:
     return None if request.key is None else who.scope.own_key(request.key)
+
+
+def _name_stem(request: DelegationRequest, source: Box | Snapshot | None, shared_suffix: str) -> str:
+    """Returns the name for a request's boxes, before any number. Requests without a key share one random suffix."""
+    if request.name:
+        return request.name
+    prefix = source.name[:24] if source else "task"
+    suffix = secrets.token_hex(3) if request.key else shared_suffix
+    return f"{prefix}-{suffix}"
 
 
 @dataclass
@@ -75,49 +85,52 @@ class Delegations(Operations):
 
     @operation(Action.READ)
     async def batch(self, who: Principal, batch_id: str) -> list[Box]:
-        """The boxes that one command made, in its order."""
-        if found := await self._store.batches.boxes(who.boxes, batch_id):
-            return found
+        """Returns the boxes that one command made, in the order in which it made them."""
+        if boxes := await self._store.batches.boxes(who.boxes, batch_id):
+            return boxes
         raise NotFoundError("there is no such batch", "its boxes may have been removed")
 
     @operation(Action.CREATE, Action.WORK)
     async def plan(
         self, who: Principal, requests: list[DelegationRequest], limits: BatchLimits = _NO_LIMITS
     ) -> list[Accepted]:
-        """What `delegate` would make. Raises whatever can be known before anything is."""
-        if (total := sum(it.copies for it in requests)) > MAX_QUEUED:
+        """Returns what `delegate` would make, and makes nothing. Raises every error that can be known beforehand."""
+        total = sum(request.copies for request in requests)
+        if total > MAX_QUEUED:
             raise UsageError(f"that is {total:,} boxes, and {MAX_QUEUED:,} may be queued", "hand out fewer at a time")
-        planned, taken, stem = [], set[str](), secrets.token_hex(3)
+        planned = []
+        taken: set[str] = set()
+        shared_suffix = secrets.token_hex(3)
         for request in requests:
             with naming(request.where):
                 earlier = await self._store.delegations.box_with_key(who.user_id, _stored_key(who, request))
                 if earlier and not who.reaches(earlier):
                     raise RefusedError("that key is taken", "choose another")
                 if earlier:
-                    planned.append(
-                        Accepted(request, [earlier], is_new=False, differs=await self._differs(earlier, request))
-                    )
+                    differs = await self._differs(earlier, request)
+                    planned.append(Accepted(request, [earlier], is_new=False, differs=differs))
                     continue
                 source = await self._source_of(who, request)
-                own = (
-                    request.name
-                    or f"{source.name[:24] if source else 'task'}-{secrets.token_hex(3) if request.key else stem}"
-                )
+                stem = _name_stem(request, source, shared_suffix)
                 # Boxes without keys are numbered across the whole command, and those of a key among its own copies.
-                first, count = (0, request.copies) if request.key else (len(taken), total)
-                names = await self._names(who, request, own, range(first, first + request.copies), count > 1, taken)
+                if request.key:
+                    first, count = 0, request.copies
+                else:
+                    first, count = len(taken), total
+                names = await self._names(who, request, stem, range(first, first + request.copies), count > 1, taken)
                 taken |= set(names)
-                planned.append(
-                    Accepted(request, [await self._draft(who, request, name, source) for name in names], source=source)
-                )
-                await self._check_box(planned[-1].boxes[0], request, limits)
+                boxes = [await self._draft(who, request, name, source) for name in names]
+                planned.append(Accepted(request, boxes, source=source))
+                await self._check_box(boxes[0], request, limits)
                 if request.plan.push and source is None:
-                    self._check_may_have_a_repository(planned[-1].boxes[0], request)
+                    self._check_may_have_a_repository(boxes[0], request)
         if taken:
             await self._quotas.check_disk(who.user_id)
-            await check_new_children(self._store, next(it.boxes[0] for it in planned if it.is_new), len(taken))
-        if taken and (queued := await self._store.delegations.count_queued(who.user_id)) + len(taken) > MAX_QUEUED:
-            raise UnavailableError(f"you already have {queued} tasks queued", "wait for some of them")
+            first_new_box = next(accepted.boxes[0] for accepted in planned if accepted.is_new)
+            await check_new_children(self._store, first_new_box, len(taken))
+            queued = await self._store.delegations.count_queued(who.user_id)
+            if queued + len(taken) > MAX_QUEUED:
+                raise UnavailableError(f"you already have {queued} tasks queued", "wait for some of them")
         return planned
 
     async def _source_of(self, who: Principal, request: DelegationRequest) -> Box | Snapshot | None:
@@ -125,57 +138,64 @@ class Delegations(Operations):
             return await find_snapshot(self._store, who, request.snapshot)
         if request.fork is None:
             return None
-        check_enterable(box := await find_source(self._store, who, request.fork))
+        box = await find_source(self._store, who, request.fork)
+        check_enterable(box)
         return box
 
     async def _names(
         self, who: Principal, request: DelegationRequest, stem: str, numbers: range, is_numbered: bool, taken: set[str]
     ) -> list[str]:
-        def names(stem: str) -> list[str]:
-            return [check_box_name(f"{stem}-{number + 1}" if is_numbered else stem) for number in numbers]
+        """Returns free names for a request's boxes. `taken` has the names that its command's earlier requests got."""
 
-        async def check(stem: str) -> list[str]:
-            for name in names(stem):
+        async def free_names(stem: str) -> list[str]:
+            names = [check_box_name(f"{stem}-{number + 1}" if is_numbered else stem) for number in numbers]
+            for name in names:
                 if name in taken:
                     raise UsageError(f"an earlier task is also called {name}", "give each its own name")
                 await self._creator.check_free(who, name)
-            return names(stem)
+            return names
 
         if request.name_if_free and not request.name:
             with suppress(HopdError):
-                return await check(request.name_if_free)
-        return await check(stem)
+                return await free_names(request.name_if_free)
+        return await free_names(stem)
 
     async def _draft(self, who: Principal, request: DelegationRequest, name: str, source: Box | Snapshot | None) -> Box:
+        """Returns the record of a queued box for the request, without storing it."""
         image = request.image or (_AGENT_IMAGE if request.agent and not source else None)
         login = spell_login(name, request.workspace, image, request.size)
         options = BoxOptions(login, request.egress, request.labels, request.env, spawn=request.spawn)
         queued = {"state": State.QUEUED, "ready": True, "max_cost": request.max_cost}
-        return (await self._creator.draft(who, options, source)).model_copy(update=queued)
+        box = await self._creator.draft(who, options, source)
+        return box.model_copy(update=queued)
 
     async def _check_box(self, box: Box, request: DelegationRequest, limits: BatchLimits) -> None:
         if request.agent:
             self._launcher.check_can_run(box, request.options)
         if not self._capacity.could_ever_fit(box.size):
-            raise RefusedError(
-                f"a {box.size} box is more than {'this host' if self._capacity.nodes is None else 'any node'} allows",
-                "choose a smaller --size",
-            )
+            host = "this host" if self._capacity.nodes is None else "any node"
+            raise RefusedError(f"a {box.size} box is more than {host} allows", "choose a smaller --size")
         await self._quotas.check_new(box)
         if request.max_cost or limits.max_cost:
             self._launcher.check_can_keep_a_budget(box)
 
     def _check_may_have_a_repository(self, box: Box, request: DelegationRequest) -> None:
-        """What only a machine can tell is found out there, still before the run."""
-        plan, is_shared = request.plan, (request.options.cwd or "").startswith(SHARED_FOLDER)
+        """Refuses --push for a task that cannot have a repository.
+
+        What only a machine can tell is found out there, which is still before the run.
+        """
+        plan = request.plan
+        is_shared = (request.options.cwd or "").startswith(SHARED_FOLDER)
         if not (plan.repo or plan.setup or is_shared or UserBuild.parse(box.build)):
             raise UsageError("--push needs a repository with a remote, and the task has none", _GIVE_A_REMOTE)
 
     async def _record(self, box: Box, accepted: Accepted, start_id: str | None, **fields: str | None) -> None:
-        request, source, exact = accepted.request, accepted.source, accepted.request.plan
-        text, check = self._typed.store(box, request.task), self._typed.store(box, request.check or "")
-        texts = {"repo": exact.repo and without_login(exact.repo), "setup": exact.setup, "then": exact.then}
-        shown = exact.model_copy(update={key: it and self._secrets.mask(box.user_id, it) for key, it in texts.items()})
+        """Stores a box's task, with its first attempt and its first errand."""
+        request = accepted.request
+        source = accepted.source
+        text = self._typed.store(box, request.task)
+        check = self._typed.store(box, request.check or "")
+        masked_plan = self._masked_plan(box, request.plan)
         task = Task(
             box_id=box.id,
             user_id=box.user_id,
@@ -184,8 +204,8 @@ class Delegations(Operations):
             branch=f"hopd/{box.name}",
             text=text.masked,
             sealed_text=text.sealed,
-            plan=shown,
-            sealed_plan=None if shown == exact else self._typed.seal(box, exact.model_dump_json()),
+            plan=masked_plan,
+            sealed_plan=None if masked_plan == request.plan else self._typed.seal(box, request.plan.model_dump_json()),
             **fields,
         )
         attempt = Attempt(
@@ -210,20 +230,28 @@ class Delegations(Operations):
         )
         await self._store.delegations.add(task, attempt, errand)
 
+    def _masked_plan(self, box: Box, plan: Plan) -> Plan:
+        """Returns the plan as it is shown: with its secrets masked, and with no login in its repository's URL."""
+        texts = {"repo": plan.repo and without_login(plan.repo), "setup": plan.setup, "then": plan.then}
+        masked = {name: text and self._secrets.mask(box.user_id, text) for name, text in texts.items()}
+        return plan.model_copy(update=masked)
+
     async def _differs(self, box: Box, request: DelegationRequest) -> bool:
-        """Whether the request asks for other work than the box's task was given. Its options for the run may differ."""
+        """Returns whether the request asks for other work than the box was given. The run's options do not count."""
         delegation = await self._store.delegations.of(box.id)
         attempts = await self._store.delegations.attempts(box.id)
         if delegation is None:
             return False
-        task, plan, checks = delegation.task, request.plan, [attempt.check_command or "" for attempt in attempts]
+        task = delegation.task
+        plan = request.plan
+        earlier_checks = [attempt.check_command or "" for attempt in attempts]
 
         def shown(text: str | None) -> str:
             return self._secrets.mask(box.user_id, text or "")
 
-        before = (task.text, task.agent != SHELL, task.plan.repo, task.plan.ref, task.plan.setup, task.plan.then)
+        stored = (task.text, task.agent != SHELL, task.plan.repo, task.plan.ref, task.plan.setup, task.plan.then)
         repo = shown(plan.repo and without_login(plan.repo))
-        now = (
+        requested = (
             shown(request.task),
             request.agent,
             repo or None,
@@ -231,7 +259,7 @@ class Delegations(Operations):
             shown(plan.setup) or None,
             shown(plan.then) or None,
         )
-        return before != now or shown(request.check) not in checks
+        return stored != requested or shown(request.check) not in earlier_checks
 
     @operation(Action.CREATE, Action.WORK)
     async def delegate(
@@ -242,71 +270,94 @@ class Delegations(Operations):
         limits: BatchLimits = _NO_LIMITS,
         also_record: Callable[[], Awaitable[object]] | None = None,
     ) -> list[Accepted]:
-        """All are accepted or none is. `also_record` is called in the transaction that accepts them."""
+        """Queues the boxes for all of the requests, or for none of them.
+
+        `also_record` is called in the transaction that accepts them.
+        """
 
         async def accept() -> list[Accepted]:
-            planned, copies = await self.plan(who, requests, limits), dict[str, str]()
+            planned = await self.plan(who, requests, limits)
+            snapshot_ids: dict[str, str] = {}  # Each source box is copied once, for all the tasks that fork it.
             try:
-                for it in planned:
-                    if isinstance(it.source, Box) and it.source.id not in copies:
-                        copies[it.source.id] = (await self._snapshot_files.take(it.source, None, progress)).id
-                        await self._tell_of_its_folder(it.source, it.request, progress)
+                for accepted in planned:
+                    source = accepted.source
+                    if isinstance(source, Box) and source.id not in snapshot_ids:
+                        snapshot = await self._snapshot_files.take(source, None, progress)
+                        snapshot_ids[source.id] = snapshot.id
+                        await self._tell_of_its_folder(source, accepted.request, progress)
                 await self._check_sources_can_push(planned)
                 async with self._store.transaction():
-                    await self._add(who, [it for it in planned if it.is_new], copies, limits)
+                    new = [accepted for accepted in planned if accepted.is_new]
+                    await self._add(who, new, snapshot_ids, limits)
                     if also_record:
                         await also_record()
             except HopdError:
-                for snapshot_id in copies.values():
+                for snapshot_id in snapshot_ids.values():
                     await self._snapshot_files.delete_if_unneeded(snapshot_id)
                 raise
             return planned
 
-        return await self._locks.run_locked(
-            ("keys", who.user_id if any(it.key for it in requests) else object()), accept
-        )
+        # One user's commands with keys take turns. A command without keys gets a lock that nothing else waits for.
+        has_keys = any(request.key for request in requests)
+        lock_name = ("keys", who.user_id if has_keys else object())
+        return await self._locks.run_locked(lock_name, accept)
 
     async def _tell_of_its_folder(self, source: Box, request: DelegationRequest, progress: Progress) -> None:
-        """Now, while someone is there to read it. The run's receipt has it too."""
+        """Shows the source's notice about its working folder now, while someone is there to read it.
+
+        The run's receipt has that notice too.
+        """
         if not (request.options.cwd or request.plan.repo):
             with anyio.move_on_after(_DESCRIBE_TIMEOUT), suppress(HopdError):
-                if notice := (await self._workdirs.describe(source, None)).notice:
-                    progress(notice)
+                workdir = await self._workdirs.describe(source, None)
+                if workdir.notice:
+                    progress(workdir.notice)
 
     async def _check_sources_can_push(self, planned: list[Accepted]) -> None:
-        """A clone or a set-up may yet bring the remote."""
+        """Refuses --push for a fork of a box whose repository has nowhere to push to.
+
+        A task with a clone or a set-up is let through, since either may yet bring the remote.
+        """
         asked = set()
-        for it in planned:
-            plan, cwd = it.request.plan, it.request.options.cwd
-            if (
-                not (plan.push and isinstance(it.source, Box))
-                or plan.repo
-                or plan.setup
-                or (it.source.id, cwd) in asked
-            ):
+        for accepted in planned:
+            source = accepted.source
+            plan = accepted.request.plan
+            cwd = accepted.request.options.cwd
+            if not plan.push or not isinstance(source, Box):
                 continue
-            asked.add((it.source.id, cwd))
+            if plan.repo or plan.setup or (source.id, cwd) in asked:
+                continue
+            asked.add((source.id, cwd))
             reason = ""
             with anyio.move_on_after(_DESCRIBE_TIMEOUT), suppress(HopdError):
-                reason = (await self._workdirs.describe(it.source, cwd, pushes=True)).cannot_push
+                workdir = await self._workdirs.describe(source, cwd, pushes=True)
+                reason = workdir.cannot_push
             if reason:
-                with naming(it.request.where):
-                    raise UsageError(f"--push has nowhere to push to: in {it.source.name}, {reason}", _GIVE_A_REMOTE)
+                with naming(accepted.request.where):
+                    raise UsageError(f"--push has nowhere to push to: in {source.name}, {reason}", _GIVE_A_REMOTE)
 
-    async def _add(self, who: Principal, planned: list[Accepted], copies: dict[str, str], limits: BatchLimits) -> None:
-        count = sum(len(it.boxes) for it in planned)
-        batch_id = f"b{secrets.token_hex(6)}" if count > 1 or (count and limits != _NO_LIMITS) else None
-        if batch_id:
+    async def _add(
+        self, who: Principal, planned: list[Accepted], snapshot_ids: dict[str, str], limits: BatchLimits
+    ) -> None:
+        """Stores the boxes, their tasks and their batch. Call it in a transaction.
+
+        `snapshot_ids` has the snapshot that was taken of each source box, by that box's id.
+        """
+        count = sum(len(accepted.boxes) for accepted in planned)
+        batch_id = None
+        if count > 1 or (count == 1 and limits != _NO_LIMITS):
+            batch_id = f"b{secrets.token_hex(6)}"
             await self._store.batches.add(
                 Batch(id=batch_id, user_id=who.user_id, parallel=limits.parallel, max_cost=limits.max_cost)
             )
-        for it in planned:
-            if isinstance(it.source, Snapshot) and await self._source_of(who, it.request) != it.source:
-                raise NotFoundError(f"the snapshot {it.source.name} was removed", "snapshot ls lists them")
-            snapshot_id = copies.get(it.source.id, it.source.id) if it.source else None
-            for box in it.boxes:
+        for accepted in planned:
+            source = accepted.source
+            if isinstance(source, Snapshot) and await self._source_of(who, accepted.request) != source:
+                raise NotFoundError(f"the snapshot {source.name} was removed", "snapshot ls lists them")
+            start_id = snapshot_ids.get(source.id, source.id) if source else None
+            for box in accepted.boxes:
                 await self._creator.check_free(who, box.name)
                 await self._quotas.check_new(box)
                 await self._store.boxes.add(box)
-                key = _stored_key(who, it.request) if box is it.boxes[0] else None
-                await self._record(box, it, snapshot_id, key=key, batch_id=batch_id)
+                key = _stored_key(who, accepted.request) if box is accepted.boxes[0] else None
+                await self._record(box, accepted, start_id, key=key, batch_id=batch_id)

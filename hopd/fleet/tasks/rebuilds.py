@@ -28,23 +28,27 @@ class Rebuild:
     box: Box
     delegation: Delegation
     begin: Callable[[], Awaitable[Errand]]
-    """Records the new attempt, if there is one, and returns the errand. It is called in the transaction."""
+    """Records the new attempt, if there is one, and returns the errand. It is called in the queueing transaction."""
     fork: str | None = None
     prefers_its_start: bool = True
-    """If not, as after a set-up that has never worked, its source is taken as it is now."""
+    """Whether to copy the task's start. If not, as after a set-up that has never worked, its source is copied anew."""
     can_do_without_its_source: bool = False
-    """Its save, and the remote that that names, have all of its repository."""
+    """Whether the task's save, together with the remote that the save names, has all of the repository."""
 
 
 @dataclass
 class _Choice:
+    """What a box's new machine is to be made of."""
+
     made_of: dict[str, str]
+    """The fields of the box that change, such as its image and build."""
     shown: str
+    """The choice in words, for the owner."""
     start_id: str | None = None
     changes: dict[str, object] = field(default_factory=dict)
-    """For the errand."""
+    """The fields of the errand that change."""
     is_new: bool = False
-    """The snapshot has been taken for this."""
+    """Whether the snapshot has just been taken for this rebuild."""
 
 
 @dataclass
@@ -65,7 +69,8 @@ class Rebuilds:
         """
         who.require(Action.CREATE)
         await self._quotas.check_disk(who.user_id)
-        if (queued := await self._store.delegations.count_queued(who.user_id)) + len(rebuilds) > MAX_QUEUED:
+        queued = await self._store.delegations.count_queued(who.user_id)
+        if queued + len(rebuilds) > MAX_QUEUED:
             raise UnavailableError(f"you already have {queued} tasks queued", "wait for some of them")
         copies: dict[str, Snapshot] = {}
         try:
@@ -75,9 +80,12 @@ class Rebuilds:
                 for rebuild, choice in zip(rebuilds, choices, strict=True):
                     await self._queue(rebuild, choice)
         finally:
-            errands = [rebuild.delegation.errand for rebuild in rebuilds]
-            former_starts = (start_id for errand in errands for start_id in (errand.start_id, errand.prepared_id))
-            for snapshot_id in {*(copy.id for copy in copies.values()), *former_starts}:
+            # Neither the new copies nor the tasks' former starts are kept, unless something still needs them.
+            snapshot_ids: set[str | None] = {copy.id for copy in copies.values()}
+            for rebuild in rebuilds:
+                errand = rebuild.delegation.errand
+                snapshot_ids |= {errand.start_id, errand.prepared_id}
+            for snapshot_id in snapshot_ids:
                 await self._snapshot_files.delete_if_unneeded(snapshot_id)
         for rebuild, choice in zip(rebuilds, choices, strict=True):
             progress(f"rebuilding {rebuild.box.name} from {choice.shown}")
@@ -86,9 +94,12 @@ class Rebuilds:
     async def renewing_start(
         self, who: Principal, box: Box, errand: Errand, progress: Progress, is_needed: bool = True
     ) -> AsyncIterator[dict[str, object]]:
-        """For a kept box that has lost its start, and may need clean machines. Yields the errand's changes."""
-        has_one = errand.start_id or errand.prepared_id
-        source = await self._source(who, errand) if is_needed and not has_one else None
+        """Finds a new start for a kept box that has lost its own, and may need clean machines.
+
+        Yields the changes to make to the errand, which are empty if no new start is needed or none can be had.
+        """
+        has_a_start = errand.start_id or errand.prepared_id
+        source = await self._source(who, errand) if is_needed and not has_a_start else None
         if not isinstance(source, Box):
             yield {"start_id": source.id} if source else {}
             return
@@ -111,28 +122,41 @@ class Rebuilds:
             raise UnavailableError(f"what {box.name} was to be made of has just been removed", "try again")
         await self._quotas.check_new(box)
         fresh = {"phase": Phase.QUEUED, "makes_a_machine": True, "rebuilding": True, "visited": "", "unsaved": []}
-        await self._store.delegations.begin_errand(
-            errand.model_copy(update=fresh | {"start_id": choice.start_id, "prepared_id": None} | choice.changes)
-        )
+        start = {"start_id": choice.start_id, "prepared_id": None}
+        await self._store.delegations.begin_errand(errand.model_copy(update=fresh | start | choice.changes))
         await self._machines.requeue(box, **choice.made_of)
 
     async def _is_there(self, choice: _Choice, errand: Errand) -> bool:
-        """A snapshot that nobody has named is being deleted, unless it is this task's start or has just been taken."""
+        """Returns whether the chosen snapshot can still be copied.
+
+        A snapshot that nobody has named is being deleted, unless it is this task's start or has just been taken.
+        """
         snapshot = await self._store.snapshots.get(choice.start_id or "")
         return snapshot is not None and (snapshot.ready or snapshot.id == errand.start_id or choice.is_new)
 
     async def _choose(
         self, who: Principal, rebuild: Rebuild, copies: dict[str, Snapshot], progress: Progress
     ) -> _Choice:
-        """`copies` has the snapshot that has been taken of each source so far, so that tasks share them."""
-        box, errand = rebuild.box, rebuild.delegation.errand
+        """Chooses what the new machine is made of: the task's start, a copy of its source, or only its image.
+
+        `copies` has the snapshot that has been taken of each source so far, so that tasks share them.
+        """
+        box = rebuild.box
+        errand = rebuild.delegation.errand
         if box.state is State.ARCHIVED:
             await self._quotas.check_new(box)
-        start = None if rebuild.fork else await self._starts.of(errand)
-        source = await (find_source(self._store, who, rebuild.fork) if rebuild.fork else self._source(who, errand))
-        # The start holds all that its source did, so it is only for a caller who may copy that.
-        if start and (rebuild.prefers_its_start if source else who.reaches(start)):
-            return _Choice(_made_of(start), f"the copy of {start.box} that it began with", start.id)
+        source: Box | Snapshot | None
+        if rebuild.fork:
+            start = None
+            source = await find_source(self._store, who, rebuild.fork)
+        else:
+            start = await self._starts.of(errand)
+            source = await self._source(who, errand)
+        if start:
+            # The start holds all that its source did, so it is only for a caller who may copy that.
+            uses_the_start = rebuild.prefers_its_start if source else who.reaches(start)
+            if uses_the_start:
+                return _Choice(_made_of(start), f"the copy of {start.box} that it began with", start.id)
         if source is None:
             return self._without_a_source(who, rebuild)
         agent = self._catalog.agent_of(source.image, source.build)
@@ -142,30 +166,38 @@ class Rebuilds:
             return _Choice(_made_of(source), source.name, source.id)
         if source.id not in copies:
             copies[source.id] = await self._snapshot_files.take(source, None, progress)
-        notice = f"its machine is a copy of {source.name} as that is now"
+        notice = f"the new machine is a copy of {source.name} in its present state"
         changes: dict[str, object] = {"source_box": source.id, "source_snapshot": None, "notice": notice}
         copy = copies[source.id]
-        return _Choice(_made_of(copy), f"{source.name}, as that is now", copy.id, changes, is_new=True)
+        return _Choice(_made_of(copy), f"{source.name} in its present state", copy.id, changes, is_new=True)
 
     async def _source(self, who: Principal, errand: Errand) -> Box | Snapshot | None:
-        """None if it has none, or that is gone or out of the caller's reach."""
+        """Returns the box or snapshot that the task was made from.
+
+        Returns None if the task had no source, or if that is gone or out of the caller's reach.
+        """
         if errand.source_snapshot:
             visible = (await visible_snapshots(self._store, who)).values()
             return next((snapshot for snapshot in visible if snapshot.id == errand.source_snapshot), None)
         source = await self._store.boxes.get(errand.source_box) if errand.source_box else None
-        may_copy = source and (who.reaches(source) or source.id == who.scope.parent_id)
-        return source if source and may_copy and source.state not in (State.ARCHIVED, State.QUEUED) else None
+        if source is None:
+            return None
+        may_copy = who.reaches(source) or source.id == who.scope.parent_id
+        has_a_disk = source.state not in (State.ARCHIVED, State.QUEUED)
+        return source if may_copy and has_a_disk else None
 
     def _without_a_source(self, who: Principal, rebuild: Rebuild) -> _Choice:
-        box, errand = rebuild.box, rebuild.delegation.errand
+        """Chooses the box's image alone. Raises NotFoundError if the task cannot do without a source that is gone."""
+        box = rebuild.box
+        errand = rebuild.delegation.errand
         hint = "if that is in the trash, restore it; or name a box that has its repository with --fork BOX"
         changes: dict[str, object] = {}
         if errand.source_box or errand.source_snapshot:
-            gone = f"the {'box' if errand.source_box else 'snapshot'} that {box.name} was made of is gone"
+            kind = "box" if errand.source_box else "snapshot"
+            gone = f"the {kind} that {box.name} was made of is gone"
             if not rebuild.can_do_without_its_source:
-                raise NotFoundError(
-                    gone if who.scope.is_whole_fleet else f"{gone}, or is not for this credential", hint
-                )
+                message = gone if who.scope.is_whole_fleet else f"{gone}, or is not for this credential"
+                raise NotFoundError(message, hint)
             changes["notice"] = f"{gone}, so its machine has only the image {box.image} and the saved work"
         image = self._images.choose(box.user_id, box.image)
         agents = {self._catalog.agent_of(box.image, build) for build in (box.build, image.build)}

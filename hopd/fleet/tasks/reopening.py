@@ -29,13 +29,14 @@ def still_at_work(box: Box) -> RefusedError:
 
 
 def check_needs_rebuilding(box: Box, fork: str | None) -> None:
+    """Refuses --fork for a box that is not archived, since only a box that is rebuilt can use it."""
     if fork and box.state is not State.ARCHIVED:
         raise UsageError(f"{box.name} is not archived, so nothing has to be rebuilt", "leave out --fork")
 
 
 @dataclass
 class Reopening:
-    """The caller sees that each method runs to its end, even if its client leaves."""
+    """Begins a new errand for a task. The caller must see that each method runs to its end, even if a client leaves."""
 
     _store: Store
     _machines: Machines
@@ -48,7 +49,7 @@ class Reopening:
     _clock: Clock
 
     async def _read(self, box: Box) -> tuple[Box, Delegation, History]:
-        """The box and its task as of one instant."""
+        """Returns the box, its task and the task's history, all as of one instant."""
         async with self._store.transaction(write=False):
             if (current := await self._store.boxes.get(box.id)) is None:
                 raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
@@ -57,17 +58,23 @@ class Reopening:
             return current, delegation, await History.read(self._store, box)
 
     async def _next_errand(self, box: Box, seen: Errand, **changes: object) -> Errand:
-        """In a transaction. Refuses if another command has taken up the task since `seen` was read."""
+        """Returns the task's next errand, without storing it. Call it in a transaction.
+
+        It refuses if another command has taken up the task since `seen` was read.
+        """
         if (errand := await self._store.delegations.errand(box.id)) is None:
             raise NotFoundError(f"{box.name} was removed", "ps lists your boxes")
         if (errand.number, errand.phase, errand.cancelled) != (seen.number, seen.phase, seen.cancelled):
             raise still_at_work(box)
         # What a visitor wrote after the last save will be in the next.
-        return errand.followed_by(visited="during" if errand.visited == "after" else errand.visited, **changes)
+        visited = "during" if errand.visited == "after" else errand.visited
+        return errand.followed_by(visited=visited, **changes)
 
     def _begin_attempt(
         self, who: Principal, box: Box, seen: Errand, attempt: Attempt, changes: Changes, **fields: object
     ) -> Callable[[], Awaitable[Errand]]:
+        """Returns a function that stores the attempt and returns its errand. Call that function in a transaction."""
+
         async def begin() -> Errand:
             errand = await self._next_errand(box, seen, attempt=attempt.number, **fields)
             await self._store.delegations.add(attempt)
@@ -80,8 +87,10 @@ class Reopening:
     async def follow_up(
         self, who: Principal, box: Box, text: str | None, changes: Changes, fork: str | None, progress: Progress
     ) -> None:
+        """Begins an attempt that goes on with the task's work and conversation. An archived box is rebuilt for it."""
         box, delegation, history = await self._read(box)
-        errand, latest = delegation.errand, history.latest
+        errand = delegation.errand
+        latest = history.latest
         is_parked = errand.phase is Phase.PARKED and not errand.is_abandoned
         if errand.phase is not Phase.FINISHED and not is_parked:
             raise still_at_work(box)
@@ -106,27 +115,32 @@ class Reopening:
             self._rebuilds.renewing_start(who, box, errand, progress, needs_a_start) as start,
             self._store.transaction(),
         ):
-            await self._reopen_in_place(box, await self._begin_attempt(who, box, errand, attempt, changes, **start)())
+            begin = self._begin_attempt(who, box, errand, attempt, changes, **start)
+            await self._reopen_in_place(box, await begin())
             if is_parked and (work := history.work_of(latest)):
                 await self._store.delegations.end_attempt(latest, Status.RATE_LIMITED, work.reason, self._clock())
 
     def _undelivered_prompt(self, box: Box, history: History) -> str | None:
-        """The text of a follow-up that was stopped, or failed, before its run began."""
+        """Returns the text of a follow-up that was stopped, or failed, before its run began."""
         latest = history.latest
         if history.work_of(latest) or latest.kind is AttemptKind.RETRY:
             return None
         return self._typed.exact(box, latest.prompt, latest.sealed_prompt)
 
     async def _reopen_in_place(self, box: Box, errand: Errand) -> None:
+        """Stores the errand of a box that still has its disk. Call it in a transaction."""
         current = await self._store.boxes.get(box.id)
         if current is None or current.state is State.ARCHIVED or await self._store.delegations.is_rebuilding(box.id):
             raise still_at_work(box)  # A retry is giving it a new machine.
         await self._store.delegations.begin_errand(errand)
 
     async def _save_to_restore(self, box: Box, history: History, last: Attempt) -> int:
+        """Returns the nearest attempt in the lineage of `last` from whose save a box can be rebuilt."""
         for save in history.saves_behind(last.number):
-            is_there = not save.has_failed and self._saves.has(box, save.attempt)
-            if is_there and not (await self._saves.describe(box, save.attempt)).has_only_a_patch:
+            if save.has_failed or not self._saves.has(box, save.attempt):
+                continue
+            description = await self._saves.describe(box, save.attempt)
+            if not description.has_only_a_patch:
                 return save.attempt
         hint = f"its work is in show, log and diff; retry {box.name} runs its task again"
         raise RefusedError(f"{box.name} is archived, without what it would take to rebuild it", hint)
@@ -141,6 +155,7 @@ class Reopening:
         fork: str | None,
         progress: Progress,
     ) -> None:
+        """Queues an archived box for a new machine, which is given the save of the attempt numbered `restores`."""
         branch = (await self._saves.describe(box, restores)).main_branch
         is_whole = branch is not None and (bool(branch.origin) or not branch.needs)
         rebuild = Rebuild(box, delegation, begin, fork, can_do_without_its_source=is_whole)
@@ -148,7 +163,7 @@ class Reopening:
             pass
 
     async def push(self, who: Principal, box: Box, fork: str | None, progress: Progress, *, no_verify: bool) -> str:
-        """Returns the name of the branch."""
+        """Begins an errand that only pushes the task's work, and returns the name of the branch."""
         if await self._store.work.is_busy(box.id):
             raise still_at_work(box)
         no_branch = NotFoundError(f"{box.name} has no saved branch", "one is saved when a task in a repository ends")
@@ -173,7 +188,9 @@ class Reopening:
         elif save.branch_is_empty and not save.commits:
             raise RefusedError(f"{box.name} changed nothing, so there is nothing to push", f"show {box.name} says why")
         elif save.has_origin is False:
-            raise RefusedError("its repository has no remote called origin", f"use git fetch {box.name}@HOST:FOLDER")
+            raise RefusedError(
+                f"the repository of {box.name} has no remote called origin", f"use git fetch {box.name}@HOST:FOLDER"
+            )
         else:
             await self._rebuild(
                 who, box, delegation, partial(begin, restores=save.attempt), save.attempt, fork, progress
@@ -183,7 +200,7 @@ class Reopening:
     async def retry(
         self, who: Principal, boxes: list[Box], changes: Changes, fork: str | None, progress: Progress
     ) -> None:
-        """All are queued or none is."""
+        """Queues the boxes' tasks to run again from their beginning, in new machines. All are queued or none is."""
         rebuilds = [await self._plan_retry(who, box, changes, fork) for box in boxes]
         async with self._rebuilds.queueing(who, rebuilds, progress):
             for rebuild in rebuilds:
@@ -192,7 +209,8 @@ class Reopening:
 
     async def _plan_retry(self, who: Principal, box: Box, changes: Changes, fork: str | None) -> Rebuild:
         box, delegation, history = await self._read(box)
-        task, errand = delegation.task, delegation.errand
+        task = delegation.task
+        errand = delegation.errand
         if errand.phase is not Phase.FINISHED:
             raise still_at_work(box)
         await self._check_not_in_use(box)
@@ -211,7 +229,10 @@ class Reopening:
             raise RefusedError(f"{box.name} is in use", hint)
 
     async def _give_up_disk(self, rebuild: Rebuild, progress: Progress, box: Box) -> None:
-        """Under the box's lock. A disk that may hold anything which no save does becomes a snapshot first."""
+        """Archives a box so that a retry can give it a new machine. The caller must hold the box's lock.
+
+        A disk that may hold anything which no save does becomes a snapshot first.
+        """
         _, delegation, history = await self._read(box)
         errand = delegation.errand
         if errand.number != rebuild.delegation.errand.number:

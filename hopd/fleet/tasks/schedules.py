@@ -46,17 +46,23 @@ class ScheduleRunner:
                 for schedule in await self._store.schedules.due(self._clock()):
                     group.start_soon(self._apply_due, schedule)
             soonest = await self._store.schedules.next_due()
-            with anyio.move_on_after(soonest and min(soonest - self._clock(), LONGEST_WAIT)):
+            wait = None if soonest is None else min(soonest - self._clock(), LONGEST_WAIT)
+            with anyio.move_on_after(wait):
                 await changed.wait()
 
     async def _apply_due(self, schedule: Schedule) -> None:
-        """Its next time is stored together with its tasks, so that no crash starts them twice or not at all."""
-        timetable, now, schedules = Timetable(schedule.timing), self._clock(), self._store.schedules
+        """Starts the tasks of a schedule whose time has come, or tells its owner why it could not.
+
+        The schedule's next time is stored together with its tasks, so that no crash starts them twice or not at all.
+        """
+        timetable = Timetable(schedule.timing)
+        now = self._clock()
+        schedules = self._store.schedules
         advance = partial(schedules.advance, schedule, timetable.next_after(now, schedule.next_at))
         user = await self._store.users.get(schedule.user_id)
         try:
             if user is None:
-                raise NotFoundError("its owner is gone")
+                raise NotFoundError("the schedule's owner is gone")
             await self.apply(Principal.of_user(user, None), schedule, ignore_progress, advance)
         except HopdError as error:
             if self._capacity.closed:
@@ -76,6 +82,7 @@ class ScheduleRunner:
         progress: Progress,
         advance: Callable[[], Awaitable[None]] | None = None,
     ) -> list[Accepted]:
+        """Delegates the tasks in the schedule's file. `advance` is called in the transaction that accepts them."""
         file = read_task_file(self._sealer.open(schedule.sealed, schedule_place(schedule.user_id, schedule.name)))
 
         async def record() -> None:
@@ -83,18 +90,23 @@ class ScheduleRunner:
             if advance:
                 await advance()
 
-        async def apply() -> list[Accepted]:
-            requests = file.stamped(await self._free_stamp(who, schedule, file))
+        async def delegate() -> list[Accepted]:
+            stamp = await self._free_stamp(who, schedule, file)
+            requests = file.stamped(stamp)
             return await self._delegations.delegate(who, requests, progress, file.limits, record)
 
-        return await self._locks.run_locked(("schedules", who.user_id), apply)
+        return await self._locks.run_locked(("schedules", who.user_id), delegate)
 
     async def _free_stamp(self, who: Principal, schedule: Schedule, file: TaskFile) -> str:
-        """The minute, and the second too if that minute has been used."""
+        """Returns a time stamp that gives the file's tasks keys which have not been used.
+
+        The stamp names the minute, and the second too if that minute has been used.
+        """
         while True:
             moment = Timetable(schedule.timing).local(self._clock())
             for stamp in (f"{moment:%Y%m%d-%H%M}", f"{moment:%Y%m%d-%H%M%S}"):
-                if not await self._store.delegations.any_key(who.user_id, [it.key for it in file.stamped(stamp)]):
+                keys = [request.key for request in file.stamped(stamp)]
+                if not await self._store.delegations.any_key(who.user_id, keys):
                     return stamp
             await anyio.sleep(1)
 
@@ -109,8 +121,10 @@ class Schedules(Operations):
 
     @operation(Action.ACCOUNT, Action.CREATE, Action.WORK)
     async def set(self, who: Principal, name: str, timing: Timing, data: bytes) -> Schedule:
-        """The file is tried now, so that a mistake shows before the night."""
-        name, file, now = check_name(name, "schedule"), read_task_file(data), self._clock()
+        """Stores or replaces a schedule. Its file is checked now, so that a mistake shows before the night."""
+        name = check_name(name, "schedule")
+        file = read_task_file(data)
+        now = self._clock()
         await self._delegations.plan(who, file.stamped("00000000-000000"), file.limits)
         schedule = Schedule(
             user_id=who.user_id,
@@ -121,7 +135,8 @@ class Schedules(Operations):
             next_at=Timetable(timing).next_after(now, now),
         )
         async with self._store.transaction():
-            if sum(it.name != name for it in await self._store.schedules.of(who.user_id)) >= MAX_SCHEDULES:
+            others = [other for other in await self._store.schedules.of(who.user_id) if other.name != name]
+            if len(others) >= MAX_SCHEDULES:
                 raise RefusedError(f"a user may have {MAX_SCHEDULES} schedules", "remove one with schedule rm")
             await self._store.schedules.put(schedule)
         return schedule
@@ -132,7 +147,7 @@ class Schedules(Operations):
 
     @operation(Action.ACCOUNT, Action.CREATE, Action.WORK)
     async def run(self, who: Principal, name: str, progress: Progress) -> list[Accepted]:
-        """Now, beside its usual times."""
+        """Starts the schedule's tasks now, in addition to its usual times."""
         return await self._runner.apply(who, await self._find(who, name), progress)
 
     @operation(Action.ACCOUNT)
@@ -140,7 +155,7 @@ class Schedules(Operations):
         await self._store.schedules.delete(await self._find(who, name))
 
     async def _find(self, who: Principal, name: str) -> Schedule:
-        found = {it.name: it for it in await self._store.schedules.of(who.user_id)}
-        if name.lower() not in found:
-            raise NotFoundError(f"there is no schedule {name[:60]!r}", suggest(name, found, "schedule ls lists them"))
-        return found[name.lower()]
+        by_name = {schedule.name: schedule for schedule in await self._store.schedules.of(who.user_id)}
+        if name.lower() not in by_name:
+            raise NotFoundError(f"there is no schedule {name[:60]!r}", suggest(name, by_name, "schedule ls lists them"))
+        return by_name[name.lower()]

@@ -9,7 +9,7 @@ from hopd.store.queries import Store
 from hopd.store.records import Box, State, Status
 from hopd.store.task_records import Phase
 
-_REMOVED = "it was removed"
+_REMOVED = "the box was removed"
 
 
 @dataclass
@@ -25,7 +25,8 @@ class TaskRemoval:
 
     async def before_trashing(self, box: Box) -> None:
         """Ends the errand where it stands. Whatever it had not saved stays on the disk."""
-        delegation, now = await self._store.delegations.of(box.id), self._clock()
+        delegation = await self._store.delegations.of(box.id)
+        now = self._clock()
         if delegation is None or delegation.errand.phase is Phase.FINISHED:
             return
         if delegation.attempt.outcome is None:
@@ -34,12 +35,12 @@ class TaskRemoval:
         await self._store.delegations.update_errand(delegation.errand, cancelled=True, **ending)
 
     async def after_trashing(self, box: Box) -> None:
-        """A half-built machine is never kept."""
+        """Archives the box if it was being rebuilt, since a half-built machine is never kept."""
         if await self._store.delegations.is_rebuilding(box.id):
             await self._machines.archive(box)
 
     async def after_restoring(self, box: Box) -> None:
-        """An attempt that was removed before its save gets that now, and goes no further."""
+        """Begins an errand that saves an attempt whose box was removed before its save. That errand goes no further."""
         delegation = await self._store.delegations.of(box.id)
         if delegation is None or box.state is State.ARCHIVED:
             return
