@@ -22,13 +22,14 @@ def test_a_task_runs_and_its_box_is_archived_with_its_diff(me, daemon):
     ("words", "status", "message", "check"),
     [
         ("true", "done", "", None),
-        ("exit 3", "failed", "it exited 3", None),
-        ("--timeout 5 sleep 6", "timed-out", "it ran past its --timeout", None),
+        ("exit 3", "failed", "the command exited with status 3", None),
+        ("echo first; echo last; exit 3", "failed", "the command exited with status 3: last", None),
+        ("--timeout 5 sleep 6", "timed-out", "the command ran past its --timeout", None),
         ("--timeout 5 sleep 4", "done", "", None),
         ("--check true -- true", "done", "", "passed"),
-        ("--check exit 2 -- true", "failed", "its check failed: it exited 2", "failed"),
-        ("--check true -- exit 3", "failed", "it exited 3", "not run"),
-        ("--timeout 5 --check sleep 9 -- true", "failed", "its check failed: it ran past its --timeout", "failed"),
+        ("--check exit 2 -- true", "failed", "the check `exit 2` exited with status 2", "failed"),
+        ("--check true -- exit 3", "failed", "the command exited with status 3", "not run"),
+        ("--timeout 5 --check sleep 9 -- true", "failed", "the check `sleep 9` ran past its --timeout", "failed"),
         ("--check test -e made -- touch made", "done", "", "passed"),
         ("--agent say hello", "done", "", None),
         ("--agent exit 1", "failed", "it failed with 1", None),
@@ -80,7 +81,7 @@ def test_a_visit_during_the_check_keeps_the_box_whatever_becomes_of_the_daemon(m
     if restart:
         getattr(daemon, restart)()
         daemon.start()
-    assert settled(me, "job")[0]["message"] == "kept, because it was used after its diff was saved"
+    assert settled(me, "job")[0]["message"] == "the box was kept, because it was used after its diff was saved"
     assert me.ssh("job", "cat mine").ok() == "precious\n"
 
 
@@ -100,7 +101,7 @@ def test_a_visit_before_the_run_keeps_the_box(me, daemon):
     me.cli("delegate --name job sleep 5").ok()
     me.await_box("job", state="starting")
     me.ssh("job", "echo precious > mine").ok()
-    assert settled(me, "job")[0]["message"] == "kept, because it was used before its run began"
+    assert settled(me, "job")[0]["message"] == "the box was kept, because it was used before its run began"
     assert me.ssh("job", "cat mine").ok() == "precious\n"
 
 
@@ -116,14 +117,14 @@ def test_a_box_that_is_in_use_at_the_end_stays_running(me):
     me.await_box("job", state="running")
     with me.start("job", "sleep 600"):
         (box,) = settled(me, "job")
-    assert (box["state"], box["message"]) == ("running", "kept, because it is in use")
+    assert (box["state"], box["message"]) == ("running", "the box was kept, because it is in use")
 
 
 def test_a_box_with_a_session_is_kept(me):
     me.cli("delegate --agent --name job sleep 5").ok()
     me.await_box("job", state="running")
     me.cli("session start job").ok()
-    assert settled(me, "job")[0]["message"] == "kept, because it is in use"
+    assert settled(me, "job")[0]["message"] == "the box was kept, because it is in use"
 
 
 def test_stop_keeps_what_was_done(me):
@@ -141,13 +142,13 @@ def test_a_stop_during_the_check_cancels_it(me):
     assert "sleep 15: running (log job --run 2)" in me.cli("show job").ok()
     me.cli("stop job").ok()
     box = me.json("show job")
-    assert (box["status"], box["message"], box["state"]) == ("cancelled", "stopped during its check", "archived")
+    assert (box["status"], box["message"], box["state"]) == ("cancelled", "stopped during the check", "archived")
     assert (box["run"]["check"]["state"], box["run"]["check"]["passed"]) == ("cancelled", None)
     assert "+work" in me.cli("diff job").ok()
 
 
 @pytest.mark.parametrize(
-    ("check", "status", "message"), [("--check true --", "cancelled", "stopped before its check"), ("", "done", "")]
+    ("check", "status", "message"), [("--check true --", "cancelled", "stopped before the check"), ("", "done", "")]
 )
 def test_a_stop_during_the_save_lets_it_finish(me, check, status, message):
     me.cli("delegate --name job", check, "echo work > made").ok()
@@ -167,7 +168,9 @@ def test_a_task_that_is_asleep_is_woken_to_be_stopped(me):
 
 def test_a_box_that_powers_off_fails_and_its_work_is_saved(me):
     box = delegated(me, "echo half > work; sudo poweroff")
-    assert box["message"] == "the run was cut short: the box was powered off; kept, because it had not finished"
+    assert box["message"] == (
+        "the run was cut short: the box was powered off; the box was kept, because the task had not finished"
+    )
     assert box["exit_code"] == 125
     assert "+half" in me.cli("diff", box["name"]).ok()
 
@@ -222,7 +225,7 @@ def test_past_capacity_tasks_queue_in_order_across_restarts(alice, daemon):
     assert "no room" in alice.eventually(lambda: alice.box("b")["message"], "why it waits")
     assert "is queued" in alice.ssh("b", "true").err
     alice.cli("stop c").ok()
-    assert alice.box("c")["message"] == "stopped before it began"
+    assert alice.box("c")["message"] == "stopped before the task began"
     for end in (daemon.kill, daemon.stop):
         end()
         daemon.start()

@@ -66,7 +66,7 @@ def test_each_ending_sends_one_notice(me, notices):
     delegated(me, "--name job --check false -- echo out")
     me.ssh("own:claude", "box-guest agent say hello").ok()
     assert [it.splitlines()[:2] for it in notices()] == [
-        ["job: failed", "its check failed: it exited 1"],
+        ["job: failed", "the check `false` exited with status 1"],
         ["own: done", "hello"],
     ]
 

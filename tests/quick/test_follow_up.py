@@ -20,7 +20,7 @@ def test_what_the_set_up_makes_is_there_and_is_not_work(me):
 def test_a_failed_set_up_starts_no_task(me, daemon):
     box = delegated(me, "--setup 'echo no such package; exit 7' touch made")
     assert (box["status"], box["state"]) == ("failed", "archived") and "touch made" not in daemon.host.tasks_run
-    assert box["message"] == "its setup failed: it exited 7; no such package"
+    assert box["message"] == "the set-up `echo no such package; exit 7` exited with status 7: no such package"
 
 
 def test_a_task_starts_from_a_snapshot_which_stays(me):
@@ -36,7 +36,7 @@ def test_a_failed_check_goes_back_to_the_agent_and_what_it_built_is_not_work(me)
 
 def test_retries_run_out(me, daemon):
     box = delegated(me, "--agent --retries 2 --setup=true --push --check exit 3 -- touch repository")
-    assert box["message"] == "its check failed, after 2 retries: it exited 3" and box["state"] == "archived"
+    assert box["message"] == "the check `exit 3` exited with status 3, after 2 retries" and box["state"] == "archived"
     assert daemon.host.tasks_run.count("exit 3") == 4 and daemon.host.pushes == []
 
 
@@ -44,10 +44,10 @@ def test_retries_run_out(me, daemon):
     ("words", "pushes", "has_run_then", "message"),
     [
         ("--check true -- touch repository", 1, True, ""),
-        ("--check false -- touch repository", 0, False, "its check failed: it exited 1"),
-        ("touch repository; exit 1", 0, False, "it exited 1"),
-        ("touch repository; touch rejected", 0, False, "its push failed: it exited 1"),
-        ("touch plain", 0, False, "its push did not run: its work is in no one repository"),
+        ("--check false -- touch repository", 0, False, "the check `false` exited with status 1"),
+        ("touch repository; exit 1", 0, False, "the command exited with status 1"),
+        ("touch repository; touch rejected", 0, False, "the push exited with status 1"),
+        ("touch plain", 0, False, "the push did not run: the work is not in a single git repository"),
     ],
 )
 def test_each_step_follows_only_a_good_one(me, daemon, words, pushes, has_run_then, message):
@@ -59,7 +59,7 @@ def test_each_step_follows_only_a_good_one(me, daemon, words, pushes, has_run_th
 
 def test_a_failed_then_fails_the_task_and_the_work_is_saved(me):
     box = delegated(me, "--then 'exit 4' touch made")
-    assert (box["message"], changed(box)) == ("its --then failed: it exited 4", ["made"])
+    assert (box["message"], changed(box)) == ("the --then command `exit 4` exited with status 4", ["made"])
 
 
 def test_continue_rebuilds_an_archived_box_with_its_work_and_conversation(me, daemon):
@@ -99,7 +99,7 @@ def test_a_visitors_file_outside_the_folder_keeps_the_box(me):
     me.cli("delegate --name job sleep 5").ok()
     me.eventually(lambda: me.box("job")["log"], "its run")
     me.ssh("job", "echo precious > outside").ok()
-    assert "outside changed outside its folder" in settled(me, "job")[0]["message"]
+    assert "outside changed outside the working folder" in settled(me, "job")[0]["message"]
     assert me.ssh("job", "cat outside").ok() == "precious\n"
 
 
@@ -121,7 +121,7 @@ def test_a_containers_run_that_is_cut_short_can_be_continued(me, daemon, ending)
     else:
         me.cli(ending, "job").ok()
     (box,) = settled(me, "job")
-    assert box["state"] != "archived" and box["message"].endswith("kept, because it can be continued")
+    assert box["state"] != "archived" and box["message"].endswith("the box was kept, because the task can be continued")
     me.cli("continue job touch second").ok()
     (box,) = settled(me, "job")
     assert (box["state"], changed(box)) == ("archived", ["first", "second"])
@@ -188,7 +188,11 @@ def test_a_later_push_does_not_make_failed_work_look_good(me, daemon):
     delegated(me, "--name job --check false -- touch repository")
     me.cli("push job").ok()
     (box,) = settled(me, "job")
-    assert (box["status"], box["run"]["pushed"], box["message"]) == ("failed", True, "its check failed: it exited 1")
+    assert (box["status"], box["run"]["pushed"], box["message"]) == (
+        "failed",
+        True,
+        "the check `false` exited with status 1",
+    )
 
 
 def test_only_a_saved_branch_of_a_box_at_rest_is_pushed(me):

@@ -49,7 +49,7 @@ def test_with_a_digest_endings_wait_for_it_and_an_empty_day_has_none(me, daemon,
         daemon.start()
     daemon.sleep(24 * 3600)
     (post,) = daemon.webhooks.posts
-    assert "Failed (1)\n  bad: it exited 1\nReady (1)\n  good" in post
+    assert "Failed (1)\n  bad: the command exited with status 1\nReady (1)\n  good" in post
 
 
 def test_a_digests_time_is_checked(me):

@@ -145,7 +145,7 @@ def test_a_check_outlives_a_restart(own_daemon, keeps_memory):
 
 def test_a_machine_that_fails_spends_no_retry(me, daemon):
     box = delegated(me, "--agent --retries 2 --check sudo poweroff -- touch work")
-    assert box["message"].startswith("the machine for its check failed") and len(box["attempts"]) == 1
+    assert box["message"].startswith("the machine for the check failed") and len(box["attempts"]) == 1
 
 
 def test_a_kept_box_whose_start_is_gone_is_checked_on_its_source_as_that_is_now(me, daemon):

@@ -129,7 +129,8 @@ def test_a_need_that_was_taken_back_is_not_kept(me):
 
 
 def test_a_failure_keeps_both_its_reason_and_the_need(me):
-    assert delegated(me, "box-guest status needs-you no token; exit 2")["message"] == "it exited 2; no token"
+    box = delegated(me, "box-guest status needs-you no token; exit 2")
+    assert box["message"] == "the command exited with status 2; no token"
 
 
 def test_a_box_that_is_off_says_why_until_it_is_started(alice):

@@ -122,7 +122,7 @@ def test_a_containers_run_that_is_cut_short_is_continued(own_daemon, api, ending
         daemon.start()
     else:
         me.cli("suspend job").ok()
-    assert "it can be continued" in settled(me, "job")[0]["message"]
+    assert "the task can be continued" in settled(me, "job")[0]["message"]
     me.cli("continue job").ok()
     (box,) = settled(me, "job")
     assert (box["state"], [it["path"] for it in box["run"]["files"]]) == ("archived", ["first", "second"])

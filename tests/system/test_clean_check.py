@@ -80,7 +80,7 @@ def test_the_set_up_runs_again_for_a_new_dependency_and_cannot_move_the_commit(m
 
 def test_a_set_up_that_the_branch_breaks_fails_it(me):
     box = checked(me, "rm retries", "true", "--setup 'cat retries'")
-    assert "set-up, run again on the branch, failed" in box["message"]
+    assert "the set-up `cat retries`, run again on the branch, exited with status 1" in box["message"]
     assert "No such file" in me.json("digest")["failed"][0]["check_output"]
 
 
@@ -144,7 +144,8 @@ def test_a_check_stops_at_its_first_failure(newcomer, script, passes):
 
 
 def test_a_set_up_stops_at_its_first_failure(newcomer):
-    assert "its setup failed" in delegated(newcomer, "--setup 'false; true' -- true")["message"]
+    message = delegated(newcomer, "--setup 'false; true' -- true")["message"]
+    assert "the set-up `false; true` exited with status 1" in message
 
 
 def test_the_real_agent_is_told_how_it_is_checked_and_reads_the_output_unmasked(newcomer, api):

@@ -77,7 +77,7 @@ def test_a_private_repository_is_cloned_fixed_pushed_and_proposed(world):
 
 def test_a_ref_is_checked_out_and_a_failed_clone_says_what_to_do(world):
     assert delegated(world.me, "--repo", URL, "--ref v1 cat retries")["result"] == "0"
-    assert "its clone failed" in delegated(world.me, "--repo", URL, "--ref nosuch true")["message"]
+    assert "the clone exited with status" in delegated(world.me, "--repo", URL, "--ref nosuch true")["message"]
     assert "--git-only" in delegated(world.me, "-w tokenless --repo", URL, "true")["message"]
 
 

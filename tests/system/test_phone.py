@@ -102,7 +102,8 @@ def test_a_check_can_be_stopped_from_anywhere_and_a_failure_is_at_the_top(phone,
     phone.goto(f"{daemon.url}/boxes/bad")
     expect(phone.locator(".failure")).to_be_in_viewport()
     assert phone.inner_text(".failure pre").endswith("500\n2 tests FAILED")
-    expect(phone.locator(".ending.failed")).to_contain_text("its check failed")
+    reason = "the check `seq 500; echo 2 tests FAILED; exit 1` exited with status 1: 2 tests FAILED"
+    expect(phone.locator(".ending.failed")).to_contain_text(reason)
     look(phone, "failed")
 
 

@@ -80,10 +80,10 @@ def test_the_next_phase(phase, given, following):
         ({"visited": "during"}, False, ""),
         ({"visited": "before"}, True, "it was used before its run began"),
         ({"visited": "after"}, True, "it was used after its diff was saved"),
-        ({"work": CUT_SHORT}, True, "it had not finished"),
-        ({"work": CUT_SHORT | {"conversation": "c"}}, True, "it can be continued"),
+        ({"work": CUT_SHORT}, True, "the task had not finished"),
+        ({"work": CUT_SHORT | {"conversation": "c"}}, True, "the task can be continued"),
         ({"work": {"outcome": "failed", "reason": "the run was cut short, said the agent"}}, False, ""),
-        ({"steps": {"check": CUT_SHORT}}, True, "it had not finished"),
+        ({"steps": {"check": CUT_SHORT}}, True, "the task had not finished"),
         ({"work": CUT_SHORT, **LATER_PUSH}, False, ""),
         ({"work": None}, False, ""),
         ({"work": None, "makes_a_machine": False}, True, ""),
@@ -114,3 +114,21 @@ def test_a_disk_that_is_used_is_kept(use):
 )
 def test_the_outcome(given, outcome):
     assert outcome_of(facts(**given))[0] == outcome
+
+
+EXITED = {"outcome": "failed", "exit_code": 1, "reason": "the command exited with status 1"}
+TIMED_OUT = {"outcome": "timed-out", "exit_code": 124, "reason": "the command ran past its --timeout"}
+LOST = {"outcome": "failed", "exit_code": 125, "reason": "the box lost track of the run"}
+
+
+@pytest.mark.parametrize(
+    ("check", "run", "reason"),
+    [
+        ("make", EXITED | {"result": "a\n  Error in b\n\n"}, "the check `make` exited with status 1: Error in b"),
+        ("make", TIMED_OUT | {"result": "waiting"}, "the check `make` ran past its --timeout; last output: waiting"),
+        ("make", LOST, "the check `make` failed: the box lost track of the run"),
+        ("make\n" + "x" * 99, EXITED, f"the check `make {'x' * 34}…` exited with status 1"),
+    ],
+)
+def test_the_reason_names_the_check_and_says_how_it_failed(check, run, reason):
+    assert outcome_of(facts(check=check, steps={"check": run})) == ("failed", reason)

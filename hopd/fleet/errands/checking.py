@@ -19,6 +19,7 @@ from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import PATCH
 from hopd.store.queries import Store
 from hopd.store.records import Box, Role, Run, Status
+from hopd.store.task_records import Errand
 
 _BASE_VERDICT_LASTS = 86400
 _RUNS_ONCE = "the set-up fails when it is run a second time, so it was not tried on the branch"
@@ -35,8 +36,10 @@ class Checking:
     _clock: Clock
 
     async def check(self, errand: ErrandUnderWay) -> None:
+        """Runs the check. If it fails in a clean machine, also finds out whether it fails without the work."""
         if errand.facts.checks_in_place:
-            await errand.run_command(await self._check_command(errand, "check", None))
+            command = await self._check_command(errand, "check", None)
+            await errand.run_command(command)
             return
         if not errand.facts.has_ended("check"):
             await self._clean.again_if_one_fails(errand, partial(self._check_cleanly, errand))
@@ -47,10 +50,14 @@ class Checking:
 
     async def _check_cleanly(self, errand: ErrandUnderWay) -> None:
         if machine := await self.at_the_tip(errand):
-            await errand.run_command(await self._check_command(errand, "check", machine))
+            command = await self._check_command(errand, "check", machine)
+            await errand.run_command(command)
 
     async def at_the_tip(self, errand: ErrandUnderWay) -> Box | None:
-        """The check's machine, with the branch checked out and set up. None if that set-up fails, or is stopped."""
+        """Returns the check's machine, with the branch checked out and the set-up run on it.
+
+        Returns None if that set-up fails or is stopped. A set-up that fails on the base too is skipped from then on.
+        """
         if errand.record.is_abandoned and not errand.facts.is_under_way:
             return None
         machine = await self._clean.get(errand, "check")
@@ -64,61 +71,71 @@ class Checking:
                 errand.missing_file = await self._handover.return_to_the_tip(errand, machine)
             return machine
         await self._clean.discard(errand.box, "check")
-        if not (refresh and refresh.outcome is Status.FAILED and await self._set_up_fails_on_the_base(errand)):
+        if refresh is None or refresh.outcome is not Status.FAILED:
+            return None
+        if not await self._set_up_fails_on_the_base(errand):
             return None
         await errand.update(setup_runs_once=True)
         return await self.at_the_tip(errand)
 
     async def _set_up_again(self, errand: ErrandUnderWay, role: Role, machine: Box) -> Run | None:
-        """Where it ran the first time."""
+        """Runs the set-up again in a clean machine, in the folder where it ran the first time."""
         folders = (run.options.cwd for run in reversed(errand.history.runs) if run.role == "setup")
-        cwd, shown = next(folders, errand.attempt.options.cwd), errand.task.plan.setup or ""
+        cwd = next(folders, errand.attempt.options.cwd)
+        shown = errand.task.plan.setup or ""
         return await errand.run_command(Command(role, errand.exact_plan.setup or "", shown, cwd, machine, step="again"))
 
     async def _check_command(self, errand: ErrandUnderWay, role: Role, machine: Box | None) -> Command:
-        attempt, record, save, changed = errand.attempt, errand.record, errand.facts.save, []
+        """Returns the check as a step to run: on the work if `role` is "check", and without it if `role` is "base"."""
+        attempt = errand.attempt
+        record = errand.record
+        save = errand.facts.save
+        changed_files = []
         if role == "check" and save and not save.has_failed:
-            patch = bytes((await self._saves.read(errand.box, save.attempt)).parts[PATCH])
-            changed = await anyio.to_thread.run_sync(files_of, patch)
-        has_lost_its_start = (record.source_box or record.source_snapshot) and not (
-            record.start_id or record.prepared_id
-        )
-        removed = f"what git neither tracks nor ignores was removed first, such as {errand.missing_file}"
-        notices = {_RUNS_ONCE: record.setup_runs_once, _NO_START: has_lost_its_start, removed: errand.missing_file}
+            whole = await self._saves.read(errand.box, save.attempt)
+            changed_files = await anyio.to_thread.run_sync(files_of, bytes(whole.parts[PATCH]))
+        base_commit = save.base_commit if save else None
         return Command(
             role,
             errand.exact(attempt.check_command, attempt.sealed_check),
             attempt.check_command or "",
             attempt.options.cwd,
             machine,
-            env={"HOPBOX_BASE": (save and save.base_commit) or ""},
-            files={"HOPBOX_CHANGED": "".join(f"{file.path}\n" for file in changed)},
-            notices=[notice for notice, applies in notices.items() if machine and applies],
+            env={"HOPBOX_BASE": base_commit or ""},
+            files={"HOPBOX_CHANGED": "".join(f"{file.path}\n" for file in changed_files)},
+            notices=_clean_machine_notices(record, errand.missing_file) if machine else [],
         )
 
     async def _at_the_base(self, errand: ErrandUnderWay) -> Box:
+        """Returns a clean machine in which the branch's base is checked out, without the task's work."""
         machine = await self._clean.get(errand, "base")
         if not errand.roles_run_in(machine):
             await self._handover.check_out(errand, machine, at_the_base=True)
         return machine
 
     async def _set_up_fails_on_the_base(self, errand: ErrandUnderWay) -> bool:
-        """If so the branch is not to blame: the set-up cannot be repeated, as one that clones or makes a folder."""
-        again = await self._set_up_again(errand, "base", await self._at_the_base(errand))
+        """Returns whether the set-up also fails when it is run again without the work.
+
+        If so, the branch is not to blame. The set-up cannot be repeated, as when it clones or makes a folder.
+        """
+        machine = await self._at_the_base(errand)
+        again = await self._set_up_again(errand, "base", machine)
         await self._clean.discard(errand.box, "base")
         return again is not None and again.outcome is Status.FAILED
 
     async def _try_the_base(self, errand: ErrandUnderWay) -> None:
-        """Finds out whether the check fails without the work too. Of tasks with one start, only the first has to."""
+        """Records whether the check fails without the work too. Tasks with the same start share that verdict."""
         key = _base_key(errand)
         async with self._locks.lock(("base", key)):
             fails = await self._store.delegations.base_verdict(key, self._clock() - _BASE_VERDICT_LASTS)
             if fails is None:
-                with suppress(HopdError):  # The check has failed either way, and its base is then not spoken of.
+                # The check has failed either way. After an error here, nothing is said of the base.
+                with suppress(HopdError):
                     fails = await self._fails_on_the_base(errand)
             await self._store.delegations.set_base_verdict(errand.attempt, key, fails)
 
     async def _fails_on_the_base(self, errand: ErrandUnderWay) -> bool | None:
+        """Returns whether the check fails without the work, or None if that could not be found out."""
         if errand.facts.save and errand.facts.save.branch_is_empty:
             return True
         await errand.refresh()
@@ -129,13 +146,34 @@ class Checking:
             again = await self._set_up_again(errand, "base", machine)
             if again is None or again.outcome is not Status.DONE:
                 return None
-        run = await errand.run_command(await self._check_command(errand, "base", machine))
-        return {Status.DONE: False, Status.FAILED: True}.get(run.outcome) if run and run.outcome else None
+        command = await self._check_command(errand, "base", machine)
+        run = await errand.run_command(command)
+        if run is None or run.outcome not in (Status.DONE, Status.FAILED):
+            return None
+        return run.outcome is Status.FAILED
+
+
+def _clean_machine_notices(record: Errand, missing_file: str) -> list[str]:
+    """Returns the ways in which the check's machine differs from what the owner would expect."""
+    notices = []
+    if record.setup_runs_once:
+        notices.append(_RUNS_ONCE)
+    had_a_source = record.source_box or record.source_snapshot
+    has_a_start = record.start_id or record.prepared_id
+    if had_a_source and not has_a_start:
+        notices.append(_NO_START)
+    if missing_file:
+        notices.append(f"what git neither tracks nor ignores was removed first, such as {missing_file}")
+    return notices
 
 
 def _base_key(errand: ErrandUnderWay) -> str:
-    """It is the same for tasks whose checks would be tried on the same thing."""
-    box, plan, attempt, save = errand.box, errand.task.plan, errand.attempt, errand.facts.save
+    """Returns a key that is the same for tasks whose checks would be tried on the same machine and base."""
+    box = errand.box
+    plan = errand.task.plan
+    attempt = errand.attempt
+    save = errand.facts.save
+    base_commit = save.base_commit if save else None
     machine = [box.user_id, box.workspace, box.size, box.egress, box.env, errand.record.start_id or box.build]
-    work = [plan.repo, plan.setup, save and save.base_commit, attempt.check_command, attempt.options.cwd]
+    work = [plan.repo, plan.setup, base_commit, attempt.check_command, attempt.options.cwd]
     return hashlib.sha256(json.dumps([machine, work]).encode()).hexdigest()

@@ -1,6 +1,6 @@
 """Takes a task's errand from the queue to its end. Each phase is stored, and can be done again after a crash.
 
-`phases.py` decides what comes next. This does it.
+`phases.py` decides what comes next, and this module carries that out.
 """
 
 import random
@@ -89,12 +89,12 @@ class DelegationRunner:
                         await self._record_failure(failure)
                         await errand.refresh()
                     await self._advance()
-        if (
-            errand.record.phase is not Phase.FINISHED
-        ):  # The box has been removed, perhaps while a machine was being made.
+        if errand.record.phase is not Phase.FINISHED:
+            # The box has been removed, perhaps while a machine was being made.
             await self._clean.discard_for(self._box, errand.record.number)
 
     async def _try_step(self) -> HopdError | None:
+        """Does the work of the present phase. Returns the error if that fails."""
         try:
             await self._do_step()
         except HopdError as error:
@@ -140,9 +140,11 @@ class DelegationRunner:
                 await self._errand.update(failure=error.message)
 
     async def _advance(self) -> None:
-        errand, done = self._errand, self._errand.record.phase
+        """Stores the next phase, and any new attempt or outcome that comes with it. Call it in a transaction."""
+        errand = self._errand
+        done = errand.record.phase
         if done is Phase.PREPARING and self._is_prepared:
-            # Only in the same transaction as the next phase, so that no restore is repeated once visitors may enter.
+            # This is stored together with the next phase, so that no restore is repeated once visitors may enter.
             await errand.update(rebuilding=False)
         following = next_phase(errand.facts)
         if following is Phase.FINISHED:
@@ -152,39 +154,50 @@ class DelegationRunner:
         elif done is Phase.REVIEWING and following is Phase.REOPENING:
             await self._begin_attempt(self._attempt_at_a_fix(), following)
         elif following is Phase.PARKED:
-            await errand.update(phase=following, resume_at=await self._time_to_resume())
+            resume_at = await self._time_to_resume()
+            await errand.update(phase=following, resume_at=resume_at)
         else:
             await errand.update(phase=following)
         if following is Phase.SAVING:
             await self._mark_present_visitors()
 
     async def _mark_present_visitors(self) -> None:
-        """Marks those who are in the box now. `BoxLifecycle.visit` marks those who come later."""
+        """Marks the box as visited if someone is in it now. `BoxLifecycle.visit` marks it for those who come later."""
         session = await self._store.sessions.active(self._box.id)
         has_a_turn = session and await self._store.sessions.count_pending(session.id)
         if has_a_turn or self._activity[self._box.id].under_way["client"]:
             await self._store.delegations.mark_visited(self._box.id)
 
     async def _begin_attempt(self, attempt: Attempt, phase: Phase) -> None:
+        """Records how the present attempt ended, and goes on with the given one."""
         outcome, reason = outcome_of(self._errand.facts)
         await self._store.delegations.end_attempt(self._errand.attempt, outcome, reason, self._clock())
         await self._errand.go_on_with(attempt, phase)
 
     def _attempt_after_the_limit(self) -> Attempt:
-        last, work = self._errand.attempt, self._errand.facts.work
-        prompt, sealed = (CONTINUE_PROMPT, None) if work and work.conversation else (last.prompt, last.sealed_prompt)
+        """Returns the attempt that goes on after a usage limit. With no conversation yet, it repeats the prompt."""
+        last = self._errand.attempt
+        work = self._errand.facts.work
+        if work and work.conversation:
+            prompt, sealed = CONTINUE_PROMPT, None
+        else:
+            prompt, sealed = last.prompt, last.sealed_prompt
         fields = {"prompt": prompt, "sealed_prompt": sealed, "retries_used": last.retries_used}
         return self._errand.history.next_attempt(AttemptKind.RESUME, last.number, self._clock(), **fields)
 
     def _attempt_at_a_fix(self) -> Attempt:
-        errand, last, failed = self._errand, self._errand.attempt, self._errand.facts.judgement
+        """Returns the attempt that asks the agent to fix a failed check, and shows it the end of that one's output."""
+        errand = self._errand
+        last = errand.attempt
+        failed = errand.facts.judgement
         assert failed
-        command = (
-            errand.exact(last.check_command, last.sealed_check) if failed.role == "check" else errand.exact_plan.setup
-        )
+        if failed.role == "check":
+            command = errand.exact(last.check_command, last.sealed_check)
+        else:
+            command = errand.exact_plan.setup or ""
         masked_output = self._transcripts.tail(self._box, failed, MOST_LINES)[-MOST_BYTES:]
         output = errand.exact(masked_output, failed.sealed_result or None)
-        prompt, sealed = self._typed.store(self._box, asking_for_a_fix(errand.facts, failed, command or "", output))
+        prompt, sealed = self._typed.store(self._box, asking_for_a_fix(errand.facts, failed, command, output))
         fields = {"prompt": prompt, "sealed_prompt": sealed, "retries_used": last.retries_used + 1}
         return self._errand.history.next_attempt(AttemptKind.FIX, last.number, self._clock(), **fields)
 
@@ -203,7 +216,10 @@ class DelegationRunner:
         await self._errand.when_there_is_room(create_in_turn)
 
     async def _reopen(self) -> None:
-        """A fix goes on from the files as the agent left them. Anything else builds on the saved branch."""
+        """Readies a box that still has its disk for another attempt, or for a push.
+
+        A fix goes on from the files as the agent left them. Anything else builds on the saved branch.
+        """
         errand = self._errand
         if not errand.record.is_abandoned:
             await errand.resume()
@@ -212,14 +228,21 @@ class DelegationRunner:
             await self._workdirs.reopen(self._box, errand.attempt.options.cwd, adopt=adopt)
 
     async def _keep_unsaved_work(self, box: Box) -> None:
-        """The next attempt could destroy what only this disk holds of the last, as by dropping a stash."""
-        record, last = self._errand.record, self._errand.attempt.parent
+        """Keeps the disk as a snapshot if it holds work of the last attempt that no save does.
+
+        The next attempt could destroy that work, for example by dropping a stash.
+        """
+        record = self._errand.record
+        parent = self._errand.attempt.parent
         is_at_risk = any(leftover.kind is not LeftoverKind.LFS for leftover in record.unsaved)
-        if last and is_at_risk and not record.only_pushes and not await self._kept_disks.has(box, last):
-            await self._kept_disks.keep_locked(box, last, ignore_progress, has_unsaved_work=True)
+        if not parent or not is_at_risk or record.only_pushes:
+            return
+        if not await self._kept_disks.has(box, parent):
+            await self._kept_disks.keep_locked(box, parent, ignore_progress, has_unsaved_work=True)
 
     async def _run_task(self) -> None:
-        errand, attempt = self._errand, self._errand.attempt
+        errand = self._errand
+        attempt = errand.attempt
         earlier = errand.history.conversation_at(attempt.number)
         request = RunRequest(
             "",
@@ -236,11 +259,20 @@ class DelegationRunner:
         await errand.run(request)
 
     async def _time_to_resume(self) -> float:
-        """For a run that is to wait out its usage limit. Boxes return some seconds apart, not all at once."""
-        work, now = self._errand.facts.work, self._clock()
+        """Returns when a task that waits out its usage limit is to go on.
+
+        That is when the limit is reset, or else after a pause that doubles with each attempt. Boxes return some seconds
+        apart, not all at once.
+        """
+        work = self._errand.facts.work
+        now = self._clock()
         resets_at = work.resets_at if work else None
-        pause = (5 if resets_at else 60) * 2 ** min(self._errand.attempt.number - 1, 10)
-        due = resets_at if resets_at and resets_at > now else now + min(_LONGEST_PARKING, pause)
+        if resets_at and resets_at > now:
+            due = resets_at
+        else:
+            first_pause = 5 if resets_at else 60
+            doublings = min(self._errand.attempt.number - 1, 10)
+            due = now + min(_LONGEST_PARKING, first_pause * 2**doublings)
         latest = await self._store.delegations.last_to_resume(due, due + _LONGEST_PARKING)
         return (latest or due) + random.uniform(2, 5)
 
@@ -257,21 +289,24 @@ class DelegationRunner:
         while True:
             changed = self._events.watch(Topic.rows("errands", self._box.id), Topic.schedule(self._box.id))
             await errand.refresh()
-            if (left := (errand.record.resume_at or 0) - self._clock()) <= 0 or errand.record.is_abandoned:
+            time_left = (errand.record.resume_at or 0) - self._clock()
+            if time_left <= 0 or errand.record.is_abandoned:
                 return
-            with anyio.move_on_after(min(left, LONGEST_WAIT)):
+            with anyio.move_on_after(min(time_left, LONGEST_WAIT)):
                 await changed.wait()
 
     async def _save(self) -> None:
-        """The check's machine is made meanwhile."""
-        errand, facts = self._errand, self._errand.facts
+        """Saves the attempt's work, and meanwhile makes the machine for its check."""
+        errand = self._errand
+        facts = errand.facts
         async with task_group() as group:
             if facts.has_a_clean_check and facts.succeeded("delegated") and not errand.record.only_pushes:
                 group.start_soon(self._clean.make_ahead, errand)
             try:
                 await self._saving.save(errand)
                 return
-            except HopdError as error:  # Raised in here, it would cancel the making of that machine half way.
+            except HopdError as error:
+                # Raising the error inside the group would cancel the making of that machine half way.
                 failure = error
         raise failure
 
@@ -296,20 +331,27 @@ class DelegationRunner:
         await self._asks.withdraw_of_box(box, only_the_daemons=False)
 
     async def _record_outcome(self) -> None:
-        errand, work, now = self._errand, self._errand.facts.work, self._clock()
+        """Finishes the errand, and tells the owner how it went, or puts the agent's closing question to them."""
+        errand = self._errand
+        work = errand.facts.work
+        now = self._clock()
         outcome, reason = outcome_of(errand.facts)
-        if not (errand.record.only_pushes and errand.attempt.outcome):  # A later push is no part of how that went.
+        # A later push is no part of how the attempt itself went.
+        pushes_an_ended_attempt = errand.record.only_pushes and errand.attempt.outcome is not None
+        if not pushes_an_ended_attempt:
             await self._store.delegations.end_attempt(errand.attempt, outcome, reason, now)
-        kept = self._kept_because and f"kept, because {self._kept_because}"
-        reason = join_messages(reason, work.last_message if work else None, kept)
+        why_kept = f"the box was kept, because {self._kept_because}" if self._kept_because else None
+        reason = join_messages(reason, work.last_message if work else None, why_kept)
         is_empty = outcome is Status.DONE and changed_nothing(errand.facts)
         await errand.update(
             phase=Phase.FINISHED, outcome=outcome, changed_nothing=is_empty, reason=reason, ended_at=now
         )
-        if is_empty and (question := errand.facts.question):
+        question = errand.facts.question if is_empty else None
+        if question:
             await self._asks.pose(self._box, Question(question, "text", [], is_closing=True))
-        else:
-            words = reason or (work and work.result) or ""
-            await self._notifier.notify(
-                self._box, outcome, f"{words:.1000}\nIt changed nothing." if is_empty else words
-            )
+            return
+        result = work.result if work else None
+        text = reason or result or ""
+        if is_empty:
+            text = f"{text[:1000]}\nThe task changed nothing."
+        await self._notifier.notify(self._box, outcome, text)

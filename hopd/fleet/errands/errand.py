@@ -26,11 +26,11 @@ from hopd.store.task_records import Attempt, Errand, Phase, Plan, Task
 _STEP_TIMEOUT = 3600
 ROOM_RETRY = 2
 _DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "hook", "push")
-"""The other steps are done once for each attempt, however often it is pushed."""
+"""The steps that each errand does anew. The others are done once for each attempt, however often it is pushed."""
 
 
 async def is_in_use(store: Store, activity: Activities, box: Box) -> bool:
-    """Whether someone is in the box, or it has work of its own that is no part of its task."""
+    """Returns whether someone is in the box, or it has work of its own that is no part of its task."""
     has_own_runs = any(run.machine_id is None for run in await store.runs.under_way(box.id))
     return bool(has_own_runs or await store.sessions.active(box.id) or activity[box.id].under_way["client"])
 
@@ -42,11 +42,12 @@ class Command:
     role: Role
     text: str
     shown: str
+    """The command with its secrets masked, which is what the run's record holds."""
     cwd: str | None
     machine: Box | None = None
-    """A clean machine, which is running. None is the task's own."""
+    """The clean machine to run it in, which must be running. If None, it runs in the task's own machine."""
     step: str = ""
-    """Tells apart the commands of one role in one clean machine."""
+    """A word that tells apart the commands of one role in one clean machine."""
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
@@ -67,14 +68,16 @@ class ErrandUnderWay:
     box: Box
     record: Errand
     missing_file: str = ""
-    """One that the check's machine lacks, because it was in no commit. It is only for a notice."""
+    """A file that the check's machine lacks, because it was in no commit. It is used only in a notice."""
 
     async def refresh(self) -> None:
-        """Reads all the records again. It has to be called once, before they are used."""
+        """Reads all the records again. Call it once before using them. Raises ErrandOverError if the errand is over."""
         async with self._store.transaction(write=False):
             delegation = await self._store.delegations.of(self.box.id)
-            errand = delegation and delegation.errand
-            if not (delegation and errand) or errand.number != self.record.number or errand.phase is Phase.FINISHED:
+            if delegation is None:
+                raise ErrandOverError(f"{self.box.name} was removed")
+            errand = delegation.errand
+            if errand.number != self.record.number or errand.phase is Phase.FINISHED:
                 raise ErrandOverError(f"{self.box.name} was removed")
             self.task: Task = delegation.task
             self.attempt: Attempt = delegation.attempt
@@ -82,7 +85,8 @@ class ErrandUnderWay:
             self.history = await History.read(self._store, self.box)
 
     async def update(self, **changes: object) -> None:
-        if (changed := await self._store.delegations.update_errand(self.record, **changes)) is None:
+        changed = await self._store.delegations.update_errand(self.record, **changes)
+        if changed is None:
             raise ErrandOverError(f"{self.box.name} was removed")
         self.record = changed
 
@@ -94,30 +98,40 @@ class ErrandUnderWay:
 
     @property
     def facts(self) -> Facts:
-        """As of the last `refresh`."""
+        """The records that the rules in `phases.py` decide on, as of the last `refresh`."""
         steps = {
             run.role: run
             for run in self.history.steps_of(self.attempt)
-            if run.role not in _DONE_FOR_EACH_ERRAND or run.key.split()[1:2] == [str(self.record.number)]
+            if run.role not in _DONE_FOR_EACH_ERRAND or self._has_started(run)
         }
         return Facts(self.task, self.attempt, self.record, self.history.save_of(self.attempt), steps)
 
     def _key(self, role: Role) -> str:
         return f"{role} {self.record.number}"
 
+    def _has_started(self, run: Run) -> bool:
+        """Returns whether this errand started the run. The second word of a run's key is its errand's number."""
+        return run.key.split()[1:2] == [str(self.record.number)]
+
     def exact(self, masked: str | None, sealed: bytes | None) -> str:
+        """Returns a stored text as it was typed, with its secrets unmasked."""
         return self._typed.exact(self.box, masked or "", sealed)
 
     @property
     def exact_plan(self) -> Plan:
+        """The task's plan as it was typed, with its secrets unmasked."""
         sealed = self.task.sealed_plan
         return self.task.plan if sealed is None else Plan.model_validate_json(self.exact("", sealed))
 
     async def resume(self) -> None:
+        """Wakes the task's own machine, as soon as there is room for it."""
         await self.when_there_is_room(partial(self._lifecycle.resume, self.box))
 
     async def when_there_is_room(self, work: Callable[[], Awaitable[object]]) -> None:
-        """A lost node may never come back, so a stop ends the wait for one."""
+        """Calls `work` again and again, until there is room for the machine that it needs.
+
+        A lost node may never come back, so a stop ends the wait for one.
+        """
         while True:
             try:
                 await work()
@@ -132,14 +146,15 @@ class ErrandUnderWay:
             await anyio.sleep(ROOM_RETRY)
 
     def roles_run_in(self, machine: Box) -> set[Role]:
-        """Since that clean machine was made ready."""
+        """Returns the roles of the runs that a clean machine has had since it was made ready."""
         return {run.role for run in self.history.runs if run.machine_id == machine.id} - {"prepare"}
 
     async def run_command(self, command: Command) -> Run | None:
-        """Raises BoxDownError if a clean machine ends under it."""
+        """Runs a step that is a shell command, as `run` does. Raises BoxDownError if a clean machine ends under it."""
         machine = command.machine
+        key = f"{self._key(command.role)} {machine.id} {command.step}".strip() if machine else ""
         request = RunRequest(
-            f"{self._key(command.role)} {machine.id} {command.step}".strip() if machine else "",
+            key,
             command.text,
             self.attempt.options.model_copy(update={"cwd": command.cwd}),
             env=command.env,
@@ -160,17 +175,19 @@ class ErrandUnderWay:
         """Starts the run of that step, unless it has been started before, and waits for its end.
 
         In the task's own machine a step is known by its role. In a clean one it is known by the request's key.
+        Returns None if the errand was abandoned before the step had a run.
         """
         await self.refresh()
         if request.machine:
             run = next((run for run in self.history.runs if run.key == request.key), None)
         else:
             run = self.facts.runs.get(request.role)
-        if not (run and (run.launched or run.outcome)) and not self.record.is_abandoned:
+        has_begun = run is not None and (run.launched or run.outcome is not None)
+        if not has_begun and not self.record.is_abandoned:
             if not request.machine:
                 await self.resume()
-            own = replace(request, key=request.key or self._key(request.role), attempt=self.attempt.number)
-            run = await self._runs.start(self.box, own)
+            key = request.key or self._key(request.role)
+            run = await self._runs.start(self.box, replace(request, key=key, attempt=self.attempt.number))
         if run is None:
             return None
         await self.refresh()

@@ -10,38 +10,47 @@ from typing import NamedTuple
 
 from box_guest.protocol import SHARED_FOLDER
 from hopd.fleet.runs.launch import SHELL
+from hopd.fleet.runs.reasons import THE_COMMAND, explain_failure, is_a_plain_exit, with_command
 from hopd.fleet.runs.status import closing_question
 from hopd.store.records import Role, Run, Status
 from hopd.store.task_records import Attempt, Errand, LeftoverKind, Phase, Save, Task
 
-_STEP_NAMES: dict[Role, str] = {"check": "check", "push": "push", "then": "--then"}
+_STEP_NAMES: dict[Role, str] = {"check": "the check", "push": "the push", "then": "the --then command"}
+_ROLES_AFTER_THE_SAVE: tuple[Role, ...] = ("check", "hook", "push", "then")
 _VISITS = {"before": "it was used before its run began", "after": "it was used after its diff was saved"}
+"""The reason to keep a box, by when someone was in it. Each follows "the box was kept, because"."""
 
 
 @dataclass(frozen=True)
 class Facts:
+    """The records on which the rules decide: a task, its errand, and that errand's attempt with its save and runs."""
+
     task: Task
     attempt: Attempt
     errand: Errand
     save: Save | None = None
-    """The attempt's own."""
+    """The attempt's own save, if it has one yet."""
     runs: Mapping[Role, Run] = field(default_factory=dict)
-    """The attempt's latest of each step. A clone, a set-up, a hook and a push count only if they are this errand's."""
+    """The attempt's latest run of each role. A clone, a set-up, a hook or a push counts only if it is this errand's."""
 
     @property
     def work(self) -> Run | None:
+        """The run of the task itself, if it has had one."""
         return self.runs.get("delegated")
 
     def succeeded(self, role: Role) -> bool:
         return role in self.runs and self.runs[role].outcome is Status.DONE
 
     def has_ended(self, role: Role, *, even_if_cut_short: bool = False) -> bool:
+        """Returns whether that step has an outcome. By default, one whose machine ended under it does not count."""
         run = self.runs.get(role)
-        return run is not None and run.outcome is not None and (even_if_cut_short or not run.cut_short)
+        if run is None or run.outcome is None:
+            return False
+        return even_if_cut_short or not run.cut_short
 
     @property
     def is_under_way(self) -> bool:
-        """Whether one of its runs is."""
+        """Whether one of the attempt's runs has not ended yet."""
         return any(run.outcome is None for run in self.runs.values())
 
     @property
@@ -64,7 +73,7 @@ class Facts:
             return ""
         # What is in a shared folder outlives the box, with or without a save.
         if self.save.has_failed and not self.works_in_a_shared_folder:
-            return "its work was not saved"
+            return "the task's work was not saved"
         kinds = {LeftoverKind.UNFINISHED, LeftoverKind.WORKTREE}
         if self.save.branch_is_empty:
             kinds.add(LeftoverKind.ASIDE)
@@ -76,12 +85,16 @@ class Facts:
 
     @property
     def question(self) -> str | None:
-        """The one that an agent ended with, in place of doing anything."""
-        has_only_talked = self.work and self.work.conversation and self.save and self.save.changed_nothing
-        return closing_question(self.work.result or "") if self.work and has_only_talked else None
+        """The question with which the agent ended, if it asked one instead of changing anything."""
+        if self.work is None or not self.work.conversation:
+            return None
+        if self.save is None or not self.save.changed_nothing:
+            return None
+        return closing_question(self.work.result or "")
 
     @property
     def is_good(self) -> bool:
+        """Whether the run succeeded, its save can be taken for its result, and its check passed if it has one."""
         return self.can_be_checked and (self.succeeded("check") or not self.attempt.check_command)
 
     @property
@@ -90,10 +103,13 @@ class Facts:
 
     @property
     def judgement(self) -> Run | None:
-        """The check, or the set-up that failed on the branch before the check could run."""
+        """The run that judged the work: the check, or a set-up that failed on the branch before the check could run."""
+        if check := self.runs.get("check"):
+            return check
         refresh = self.runs.get("refresh")
-        has_failed = refresh and refresh.outcome not in (None, Status.DONE) and not self.errand.setup_runs_once
-        return self.runs.get("check") or (refresh if has_failed else None)
+        if refresh and refresh.outcome not in (None, Status.DONE) and not self.errand.setup_runs_once:
+            return refresh
+        return None
 
     @property
     def works_in_a_shared_folder(self) -> bool:
@@ -101,17 +117,19 @@ class Facts:
 
     @property
     def has_stragglers(self) -> bool:
+        """Whether a process that the run had started was still there when the work was saved."""
         return self.save is not None and self.save.stragglers
 
     @property
     def knows_what_the_check_built(self) -> bool:
-        """It does not if anyone else may have written meanwhile."""
+        """Whether all changes since the save are the check's. That is unknown if anyone else may have written too."""
         return not (self.has_stragglers or self.errand.visited == "after" or self.works_in_a_shared_folder)
 
 
 def next_phase(facts: Facts) -> Phase:
-    """What follows the errand's present phase. Going back to REOPENING or RUNNING begins another attempt."""
-    errand, plan = facts.errand, facts.task.plan
+    """Returns the phase after the errand's present one. Going back to REOPENING or RUNNING begins another attempt."""
+    errand = facts.errand
+    plan = facts.task.plan
     match errand.phase:
         case Phase.QUEUED:
             return Phase.PREPARING
@@ -145,12 +163,17 @@ def _waits_for_its_limit(facts: Facts) -> bool:
 
 
 def _is_to_be_checked(facts: Facts) -> bool:
-    """A push checks only work that has been changed by hand, which is then an attempt that has not ended."""
+    """Returns whether the check is to run on the save.
+
+    A later push checks only work that has been changed by hand, which is then an attempt that has not ended.
+    """
     is_wanted = bool(facts.attempt.check_command) and facts.can_be_checked
-    return is_wanted and not (facts.errand.only_pushes and facts.attempt.outcome)
+    pushes_an_ended_attempt = facts.errand.only_pushes and facts.attempt.outcome is not None
+    return is_wanted and not pushes_an_ended_attempt
 
 
 def _will_be_fixed(facts: Facts) -> bool:
+    """Returns whether a failed check is to be handed back to the agent, under --retries."""
     check = facts.judgement
     has_failed = check is not None and check.outcome in (Status.FAILED, Status.TIMED_OUT) and not check.cut_short
     has_retries = facts.attempt.retries_used < facts.task.plan.retries
@@ -165,29 +188,35 @@ class Review(NamedTuple):
 
 
 def what_to_review(facts: Facts) -> Review:
-    task, errand = facts.task, facts.errand
+    """Returns where the box's disk is to be searched for changes that the save does not hold."""
+    task = facts.task
+    errand = facts.errand
     if facts.work is None or errand.rebuilding:
         return Review(inside=False, outside=False)
     may_go_on = bool(task.keep or errand.unsaved or errand.visited or _will_be_fixed(facts))
-    has_built = any(run.machine_id is None for role, run in facts.runs.items() if role in (*_STEP_NAMES, "hook"))
+    has_built_in_place = any(
+        run.machine_id is None for role, run in facts.runs.items() if role in _ROLES_AFTER_THE_SAVE
+    )
     return Review(
-        inside=facts.has_stragglers or (has_built and may_go_on), outside=errand.visited == "during" and not task.keep
+        inside=facts.has_stragglers or (has_built_in_place and may_go_on),
+        outside=errand.visited == "during" and not task.keep,
     )
 
 
 class Keeping(NamedTuple):
     keeps: bool
     because: str = ""
-    """Empty if the owner would expect it, as after --keep."""
+    """Why the disk is kept. It is empty if the owner would expect that, as after --keep."""
 
 
 def keep_or_archive(facts: Facts, *, is_in_use: bool, was_used_since: bool) -> Keeping:
-    """Whether the box keeps its disk when the errand ends.
+    """Decides whether the box keeps its disk when the errand ends.
 
     `was_used_since` says that a run which is no part of the task has ended after the task's own.
     """
-    errand, work = facts.errand, facts.work
-    if errand.rebuilding:  # Nobody could enter it, and the saves have all the work.
+    errand = facts.errand
+    work = facts.work
+    if errand.rebuilding:  # Nobody could enter the machine, and the saves have all the work.
         return Keeping(False)
     if errand.unsaved:
         return Keeping(True, errand.why_unsaved)
@@ -198,7 +227,8 @@ def keep_or_archive(facts: Facts, *, is_in_use: bool, was_used_since: bool) -> K
     is_the_same_disk = not (errand.only_pushes and errand.makes_a_machine)
     own_steps = (run for role, run in facts.runs.items() if role not in ("clone", "setup") and run.machine_id is None)
     if is_the_same_disk and any(run.cut_short for run in own_steps):
-        return Keeping(True, "it can be continued" if work and work.conversation else "it had not finished")
+        has_a_conversation = work and work.conversation
+        return Keeping(True, "the task can be continued" if has_a_conversation else "the task had not finished")
     if errand.visited in _VISITS:
         return Keeping(True, _VISITS[errand.visited])
     if work is None:  # An errand that never got its run leaves the box as it found it.
@@ -207,20 +237,23 @@ def keep_or_archive(facts: Facts, *, is_in_use: bool, was_used_since: bool) -> K
 
 
 def outcome_of(facts: Facts) -> tuple[Status, str]:
-    """With the reason for it."""
-    errand, work, plan = facts.errand, facts.work, facts.task.plan
+    """Returns how the errand went, and the reason that its owner reads in `ps` and the digest."""
+    errand = facts.errand
+    work = facts.work
+    plan = facts.task.plan
     if work is None or work.outcome is None:
         if errand.cancelled:
-            return Status.CANCELLED, "stopped before it began"
-        return Status.FAILED, errand.failure or "it could not be started"
+            return Status.CANCELLED, "stopped before the task began"
+        return Status.FAILED, errand.failure or "the task could not be started"
     if errand.only_pushes and (ending := _bad_ending(facts, "push")):
         return ending
     if work.outcome is Status.RATE_LIMITED and errand.cancelled:
-        return Status.CANCELLED, "stopped while it waited for its usage limit"
-    if work.cut_short and errand.cancelled:  # It was removed in mid-run, and has been restored.
+        return Status.CANCELLED, "stopped while waiting for the usage limit to be reset"
+    if work.cut_short and errand.cancelled:  # The box was removed in mid-run, and has been restored.
         return Status.CANCELLED, facts.attempt.reason or work.reason
     if work.outcome is not Status.DONE:
-        return work.outcome, work.reason
+        reason = explain_failure(THE_COMMAND, work) if is_a_plain_exit(work) else work.reason
+        return work.outcome, reason
     if facts.obstacle:
         return Status.FAILED, facts.obstacle
     if facts.question:
@@ -228,7 +261,7 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
     if facts.attempt.check_command and (ending := _bad_ending(facts, "check")):
         return ending
     if plan.push and facts.has_nothing_to_push:
-        return Status.DONE, "its branch has no change, so nothing was pushed"
+        return Status.DONE, "the branch has no changes, so nothing was pushed"
     if plan.push and (ending := _bad_ending(facts, "push")):
         return ending
     if plan.then and (ending := _bad_ending(facts, "then")):
@@ -237,26 +270,41 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
 
 
 def changed_nothing(facts: Facts) -> bool:
-    """For a task that is done. A command that was not to be pushed need not have changed anything."""
+    """Returns whether a task that is done was meant to change something, and did not.
+
+    A shell command that was not to be pushed need not have changed anything.
+    """
     was_meant_to = facts.task.agent != SHELL or facts.task.plan.push
     return was_meant_to and facts.save is not None and facts.save.changed_nothing
 
 
 def _bad_ending(facts: Facts, role: Role) -> tuple[Status, str] | None:
-    errand, name, step = facts.errand, _STEP_NAMES[role], facts.judgement if role == "check" else facts.runs.get(role)
-    if step is None and errand.cancelled:
-        return Status.CANCELLED, f"stopped before its {name}"
+    """Returns the task's outcome and reason if the check, the push or --then did not succeed, and otherwise None."""
+    errand = facts.errand
+    name = _STEP_NAMES[role]
+    step = facts.judgement if role == "check" else facts.runs.get(role)
     if step is None:
-        return Status.FAILED, f"its {name} did not run{errand.failure and f': {errand.failure}'}"
+        if errand.cancelled:
+            return Status.CANCELLED, f"stopped before {name}"
+        if errand.failure:
+            return Status.FAILED, f"{name} did not run: {errand.failure}"
+        return Status.FAILED, f"{name} did not run"
     if step.outcome is Status.CANCELLED:
-        return Status.CANCELLED, f"stopped during its {name}"
+        return Status.CANCELLED, f"stopped during {name}"
     if step.outcome is Status.DONE:
         return None
     if step.cut_short and step.machine_id:
-        return Status.FAILED, f"the machine for its {name} failed: {step.reason}"
-    if step.role == "refresh":
-        name = "set-up, run again on the branch,"
+        return Status.FAILED, f"the machine for {name} failed: {step.reason}"
     retries = facts.attempt.retries_used if role == "check" else 0
-    after = f", after {retries} {'retry' if retries == 1 else 'retries'}" if retries else ""
-    last_lines = (step.result or "").strip().splitlines()[-1:] if role == "push" else []
-    return Status.FAILED, "; ".join([f"its {name} failed{after}: {step.reason}", *(line[:300] for line in last_lines)])
+    return Status.FAILED, explain_failure(_name_with_command(facts, role, step), step, retries=retries)
+
+
+def _name_with_command(facts: Facts, role: Role, step: Run) -> str:
+    """Returns the name of a step that failed, with the command that the owner gave for it, if there is one."""
+    if step.role == "refresh":
+        return f"{with_command('the set-up', facts.task.plan.setup)}, run again on the branch,"
+    if role == "check":
+        return with_command(_STEP_NAMES[role], facts.attempt.check_command)
+    if role == "then":
+        return with_command(_STEP_NAMES[role], facts.task.plan.then)
+    return _STEP_NAMES[role]

@@ -10,6 +10,7 @@ from hopd.fleet.base.repo_urls import folder_for, host_of
 from hopd.fleet.boxes.homes import HomeInstaller
 from hopd.fleet.errands.errand import Command, ErrandUnderWay
 from hopd.fleet.errands.starts import Starts
+from hopd.fleet.runs.reasons import explain_failure, with_command
 from hopd.fleet.runs.workdir import WorkdirError, Workdirs
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.store.queries import Store
@@ -26,13 +27,21 @@ class Preparation:
     _starts: Starts
 
     async def prepare(self, errand: ErrandUnderWay) -> bool:
-        """Returns whether the machine is ready. What this makes is there before the baseline, and so is not work."""
-        box, plan, options = errand.box, errand.exact_plan, errand.attempt.options
+        """Prepares the task's own machine, and returns whether it is ready.
+
+        What this makes is there before the baseline is noted, and so does not count as the task's work.
+        """
+        box = errand.box
+        plan = errand.exact_plan
+        options = errand.attempt.options
         clone = plan.repo and folder_for(plan.repo)
         if not errand.record.is_abandoned:
             await errand.resume()
             if errand.facts.runs.keys().isdisjoint(("clone", "setup")):
-                await (self._give_identity(box) if errand.record.start_id else self._homes.install(box))
+                if errand.record.start_id:
+                    await self._give_identity(box)
+                else:
+                    await self._homes.install(box)
         await self._clone_and_set_up(errand, None, errand.record.restores)
         await errand.refresh()
         if errand.record.is_abandoned:
@@ -42,7 +51,8 @@ class Preparation:
             await self._starts.take_prepared(errand)
         if restores := errand.record.restores:
             label = f"{box.id} {errand.record.number}"
-            await self._workdirs.restore(box, options.cwd, label, await self._saves.read(box, restores))
+            save = await self._saves.read(box, restores)
+            await self._workdirs.restore(box, options.cwd, label, save)
         else:
             workdir = await self._workdirs.describe(box, options.cwd, clone=clone, begin=True, pushes=plan.push)
             if workdir.cannot_push:
@@ -54,46 +64,56 @@ class Preparation:
         return True
 
     async def prepare_clean_machine(self, errand: ErrandUnderWay, machine: Box, *, is_a_copy: bool) -> None:
-        """For one that could not be a copy of a prepared start."""
+        """Prepares a clean machine that could not be made as a copy of a prepared start."""
         if not is_a_copy:
             await self._homes.install(machine)
         if errand.task.plan.repo or errand.task.plan.setup:
             await self._clone_and_set_up(errand, machine, errand.attempt.number)
 
     async def _give_identity(self, box: Box) -> None:
-        """A copy is not given the user's home files, and its source may be older than those."""
+        """Gives the box its owner's git name and address.
+
+        A copy is not given the user's home files, and its source may be older than those.
+        """
         if settings := await self._homes.git_settings(box):
-            await self._workdirs.do(box, "identity", "it could not be given your git identity", stdin=settings)
+            await self._workdirs.do(box, "identity", "the box could not be given your git identity", stdin=settings)
 
     async def _clone_and_set_up(self, errand: ErrandUnderWay, machine: Box | None, saved_attempt: int | None) -> None:
-        """A machine that is to be given an attempt's save is set up at that save's base, if the remote has it."""
-        plan, shown = errand.exact_plan, errand.task.plan
+        """Runs the task's clone and set-up, in a clean machine or else in the task's own. Raises if either fails.
+
+        A machine that is to be given an attempt's save is set up at that save's base, if the remote has that commit.
+        """
+        plan = errand.exact_plan
+        masked_plan = errand.task.plan
         clone = plan.repo and folder_for(plan.repo)
 
-        async def run(role: Role, text: str, shown_text: str, cwd: str | None) -> None:
-            command = Command("prepare" if machine else role, text, shown_text, cwd, machine, step=role)
-            _require(await errand.run_command(command), role)
+        async def run_step(role: Role, text: str, shown: str, cwd: str | None) -> Run | None:
+            command = Command("prepare" if machine else role, text, shown, cwd, machine, step=role)
+            return await errand.run_command(command)
 
         if plan.repo and clone:
             base = next((save.base_commit for save in errand.history.saves if save.attempt == saved_attempt), None)
             secret = self._secrets.git_token_name(errand.box, host_of(plan.repo))
-            words = (plan.repo, clone, plan.ref or "", secret or "", base or "")
-            await run("clone", shlex.join([f"{HOME_FOLDER}/box_guest/bin/clone", *words]), f"clone {shown.repo}", None)
+            argv = [f"{HOME_FOLDER}/box_guest/bin/clone", plan.repo, clone, plan.ref or "", secret or "", base or ""]
+            run = await run_step("clone", shlex.join(argv), f"clone {masked_plan.repo}", None)
+            _raise_if_failed(run, "the clone")
         if plan.setup:
-            place = None if errand.record.is_abandoned else await self._folder_for_setup(errand, machine, clone)
-            await run("setup", plan.setup, shown.setup or "", place)
+            cwd = None if errand.record.is_abandoned else await self._folder_for_setup(errand, machine, clone)
+            run = await run_step("setup", plan.setup, masked_plan.setup or "", cwd)
+            _raise_if_failed(run, with_command("the set-up", masked_plan.setup))
 
     async def _folder_for_setup(self, errand: ErrandUnderWay, machine: Box | None, clone: str | None) -> str:
-        """The working folder, unless it is the set-up that makes it."""
+        """Returns the working folder, or the default folder if it is the set-up that makes the working folder."""
         if machine is None:
             await errand.resume()
+        box = machine or errand.box
         try:
-            return (await self._workdirs.describe(machine or errand.box, errand.attempt.options.cwd, clone=clone)).cwd
+            workdir = await self._workdirs.describe(box, errand.attempt.options.cwd, clone=clone)
         except WorkdirError:
-            return (await self._workdirs.describe(machine or errand.box, None, clone=clone)).cwd
+            workdir = await self._workdirs.describe(box, None, clone=clone)
+        return workdir.cwd
 
 
-def _require(run: Run | None, step: str) -> None:
+def _raise_if_failed(run: Run | None, name: str) -> None:
     if run and run.outcome not in (Status.DONE, Status.CANCELLED):
-        said = [line for line in (run.result or "").strip().splitlines() if line.strip()][-2:]
-        raise HopdError(f"its {step} failed: {'; '.join([run.reason, *said])[:500]}")
+        raise HopdError(explain_failure(name, run, output_lines=2))

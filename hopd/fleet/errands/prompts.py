@@ -24,28 +24,35 @@ _THE_SET_UP = " The set-up runs there again first, so declare a new dependency w
 
 
 def how_it_is_judged(facts: Facts) -> str:
-    """For the end of the agent's brief."""
-    if not (check := facts.attempt.check_command):
+    """Returns the end of the agent's brief, which says what counts as its result and how that is checked."""
+    check = facts.attempt.check_command
+    if not check:
         return _THE_RESULT
     command = f"`{check[:_LONGEST_CHECK]}`"
     if facts.checks_in_place:
         return f"{_THE_RESULT}\nIt is then checked with {command}, in this box.\n"
-    return f"{_THE_RESULT}\nIt is then checked with {command}, in a new machine. {_how_that_differs(facts)}\n"
+    differences = _how_the_clean_machine_differs(facts)
+    return f"{_THE_RESULT}\nIt is then checked with {command}, in a new machine. {differences}\n"
 
 
-def _how_that_differs(facts: Facts) -> str:
-    return _A_CLEAN_MACHINE + _THE_SET_UP * bool(facts.task.plan.setup and not facts.errand.setup_runs_once)
+def _how_the_clean_machine_differs(facts: Facts) -> str:
+    if facts.task.plan.setup and not facts.errand.setup_runs_once:
+        return _A_CLEAN_MACHINE + _THE_SET_UP
+    return _A_CLEAN_MACHINE
 
 
 def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> str:
-    """`failed` is the check, or the set-up that ran before it. `command` and `output` are its own, unmasked."""
+    """Returns the prompt that hands a failed check back to the agent.
+
+    `failed` is the check, or the set-up that ran before it. `command` and `output` are that run's, unmasked.
+    """
     if failed.role == "check":
         sentences = [f"Your work was checked with `{command}`, which failed: {failed.reason}."]
     else:
         sentences = [f"Before your work was checked, the set-up `{command}` failed on it: {failed.reason}."]
     sentences.append("Fix the cause, and do not weaken the check.")
     if not facts.checks_in_place:
-        sentences += ["It ran in a new machine.", _how_that_differs(facts)]
+        sentences += ["It ran in a new machine.", _how_the_clean_machine_differs(facts)]
     elif facts.knows_what_the_check_built:
         sentences.append("The files that it built have been removed.")
     else:
@@ -56,14 +63,30 @@ def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> st
 
 
 def commit_subject(facts: Facts, history: History) -> str:
-    """The first line of what the owner last asked the agent for. A shell command describes no change."""
-    attempts = (history.attempts[number - 1] for number in history.lineage(facts.attempt.number))
-    prompts = (it.prompt for it in attempts if it.kind in _TYPED_BY_THE_OWNER and it.prompt != CONTINUE_PROMPT)
+    """Returns the subject for the commit of what a run left uncommitted.
+
+    It is the first sentence of what the owner last asked the agent for. It is empty for a shell command, which
+    describes no change, and for a later push.
+    """
     if facts.task.agent == SHELL or facts.errand.only_pushes:
         return ""
-    first_line = next(prompts, "").strip().partition("\n")[0][:1000]
-    words = " ".join("".join(filter(str.isprintable, first_line.replace("\t", " "))).lstrip("#").split())
-    sentence = words.partition(". ")[0].rstrip(".:")
+    first_line = _latest_request(facts, history).strip().partition("\n")[0][:1000]
+    printable = "".join(filter(str.isprintable, first_line.replace("\t", " ")))
+    words = printable.lstrip("#").split()
+    sentence = " ".join(words).partition(". ")[0].rstrip(".:")
     if len(sentence) > _LONGEST_SUBJECT:
-        sentence = sentence[:_LONGEST_SUBJECT].rsplit(" ", 1)[0][: _LONGEST_SUBJECT - 1] + "…"
-    return sentence[:1].upper() + sentence[1:] if sentence.partition(" ")[0].isalpha() else sentence
+        whole_words = sentence[:_LONGEST_SUBJECT].rsplit(" ", 1)[0]
+        sentence = whole_words[: _LONGEST_SUBJECT - 1] + "…"
+    first_word = sentence.partition(" ")[0]
+    if first_word.isalpha():
+        return sentence[:1].upper() + sentence[1:]
+    return sentence
+
+
+def _latest_request(facts: Facts, history: History) -> str:
+    """Returns the latest prompt in the attempt's lineage that the owner wrote, rather than hopd."""
+    for number in history.lineage(facts.attempt.number):
+        attempt = history.attempts[number - 1]
+        if attempt.kind in _TYPED_BY_THE_OWNER and attempt.prompt != CONTINUE_PROMPT:
+            return attempt.prompt
+    return ""

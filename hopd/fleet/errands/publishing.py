@@ -52,16 +52,20 @@ class Publishing:
             await self._clean.again_if_one_fails(errand, partial(self._send, errand, save))
         if not errand.facts.succeeded("push"):
             return
-        # The push has carried the large files, which a saved branch cannot.
+        # The push has carried the large files, which a save cannot hold, so they no longer count as unsaved.
         unsaved = [leftover for leftover in errand.record.unsaved if leftover.kind is not LeftoverKind.LFS]
         await errand.update(pushed_commit=save.head_commit, unsaved=unsaved)
         await self._clean.discard(errand.box, "push")
-        if (errand.task.keep or unsaved or errand.record.visited) and errand.box.id in self._machines.running:
-            with suppress(HopdError):  # It is only a convenience for whoever works in the kept box.
+        may_be_kept = errand.task.keep or unsaved or errand.record.visited
+        if may_be_kept and errand.box.id in self._machines.running:
+            with suppress(HopdError):  # The note is only a convenience for whoever works in the kept box.
                 await self._note_the_push(errand, save, None)
 
     async def _ask_the_hook(self, errand: ErrandUnderWay, save: Save) -> None:
-        """It runs the branch's code, so it runs where the check does. In a shared folder, HEAD is not moved for it."""
+        """Runs the repository's pre-commit hook on the saved work. Raises HopdError if the hook refuses.
+
+        The hook runs the branch's code, so it runs where the check does. In a shared folder, HEAD is not moved for it.
+        """
         is_shared = errand.facts.works_in_a_shared_folder
         machine = None if is_shared else await self._at_the_tip(errand)
         base = None if is_shared else save.base_commit
@@ -76,70 +80,95 @@ class Publishing:
 
     async def _at_the_tip(self, errand: ErrandUnderWay) -> Box:
         if (machine := await self._checking.at_the_tip(errand)) is None:
-            raise HopdError("its set-up fails on the branch")
+            raise HopdError("the set-up fails on the task's branch")
         return machine
 
     async def _send(self, errand: ErrandUnderWay, save: Save) -> None:
+        """Searches the saved branch for secrets and then pushes it, or rejoins a push that is under way."""
         if errand.record.is_abandoned and not errand.facts.is_under_way:
             return
         description = await self._saves.describe(errand.box, save.attempt)
-        is_shared, branch = errand.facts.works_in_a_shared_folder, description.main_branch
+        is_shared = errand.facts.works_in_a_shared_folder
+        branch = description.main_branch
         machine = None if is_shared else await self._clean.get(errand, "push")
-        url = branch and (branch.push_url or branch.origin)
-        where = {"place": save.repository, "url": url, "is_shared": is_shared, "tip": save.head_commit}
+        url = (branch.push_url or branch.origin) if branch else None
+        request = {"place": save.repository, "url": url, "is_shared": is_shared, "tip": save.head_commit}
         if not errand.facts.is_under_way:
-            await (self._handover.check_out(errand, machine) if machine else errand.resume())
+            if machine:
+                await self._handover.check_out(errand, machine)
+            else:
+                await errand.resume()
             if not errand.record.no_verify:
-                await self._look_for_secrets(errand, machine, where | {"base": save.base_commit})
-        inner = [it.folder for it in description.branches if it.folder and not it.folder.startswith("/")]
-        own_tips = [earlier.head_commit for earlier in errand.history.saves[-_MOST_TIPS:]]
-        how = {
-            "own_tips": [errand.record.pushed_commit, *own_tips],
-            "inner": inner,
-            "no_verify": errand.record.no_verify,
-        }
-        argv = folder_command("push", **where, **how, branch=errand.task.branch)
+                await self._look_for_secrets(errand, machine, request | {"base": save.base_commit})
+        folders = [saved_branch.folder for saved_branch in description.branches]
+        inner_repositories = [folder for folder in folders if folder and not folder.startswith("/")]
+        saved_tips = [earlier.head_commit for earlier in errand.history.saves[-_MOST_TIPS:]]
+        argv = folder_command(
+            "push",
+            **request,
+            own_tips=[errand.record.pushed_commit, *saved_tips],
+            inner=inner_repositories,
+            no_verify=errand.record.no_verify,
+            branch=errand.task.branch,
+        )
         shown = f"push {errand.task.branch}"
         await errand.run_command(Command("push", shlex.join(argv), shown, save.repository, machine))
 
     async def _look_for_secrets(self, errand: ErrandUnderWay, machine: Box | None, request: dict[str, object]) -> None:
-        if found := await self._workdirs.find_secret(machine or errand.box, request):
+        if leak := await self._workdirs.find_secret(machine or errand.box, request):
             name = errand.box.name
             ways = f"continue {name} can take it out of the commits, and push {name} --no-verify pushes it all the same"
-            raise HopdError(f"it would publish the secret {found.secret}, which is in {found.place}; {ways}")
+            raise HopdError(f"the branch would publish the secret {leak.secret}, which is in {leak.place}; {ways}")
 
     async def _note_the_push(self, errand: ErrandUnderWay, save: Save, machine: Box | None) -> None:
-        # By the time of a later push, others may be at work in a shared folder.
-        adopts = machine is None and not (errand.record.only_pushes and errand.facts.works_in_a_shared_folder)
+        """Leaves a machine's repository as if the push had been made from it, which commands such as `gh` expect.
+
+        In the task's own machine the branch is checked out too. That is skipped for a later push from a shared folder,
+        where others may be at work by then.
+        """
+        is_a_later_shared_push = errand.record.only_pushes and errand.facts.works_in_a_shared_folder
+        adopts = machine is None and not is_a_later_shared_push
         request: dict[str, Any] = {"place": save.repository, "branch": errand.task.branch, "tip": save.head_commit}
         request["adopts_in"] = errand.attempt.options.cwd if adopts else None
-        await self._workdirs.do(machine or errand.box, "pushed", "its branch could not be checked out", **request)
+        failure = "the pushed branch could not be checked out"
+        await self._workdirs.do(machine or errand.box, "pushed", failure, **request)
 
     async def _run_then(self, errand: ErrandUnderWay) -> None:
-        """In the check's machine, if it has one. It may do what cannot be done twice, so it is never repeated."""
-        facts, task = errand.facts, errand.task
+        """Runs the --then command, in the check's machine if the task has one.
+
+        The command may do what cannot be done twice, so it is never repeated.
+        """
+        facts = errand.facts
+        task = errand.task
         if errand.record.is_abandoned and not facts.is_under_way:
             return
         machine = await self._at_the_tip(errand) if facts.has_a_clean_check else None
         if machine is None:
             await self._clean.discard_and_return_the_room(errand.box)
         if "then" not in facts.runs:
-            await (self._handover.add_outputs(errand, machine) if machine else errand.resume())
+            if machine:
+                await self._handover.add_outputs(errand, machine)
+            else:
+                await errand.resume()
             if facts.save and facts.succeeded("push"):
                 await self._note_the_push(errand, facts.save, machine)
-        texts = {"HOPBOX_TASK": task.text, "HOPBOX_RESULT": (facts.work and facts.work.result) or ""}
+        result = facts.work.result if facts.work else None
+        texts = {"HOPBOX_TASK": task.text, "HOPBOX_RESULT": result or ""}
         env = {name: text[:_LONGEST_VARIABLE].replace("\0", "") for name, text in texts.items()}
         env |= {"HOPBOX_BRANCH": task.branch, "HOPBOX_ATTEMPT": str(errand.attempt.number)}
-        then, cwd = errand.exact_plan.then or "", errand.attempt.options.cwd
+        then = errand.exact_plan.then or ""
+        cwd = errand.attempt.options.cwd
         await errand.run_command(Command("then", then, task.plan.then or "", cwd, machine, env=env))
 
 
 def _save_to_push(errand: ErrandUnderWay) -> Save:
-    save, record = errand.facts.save, errand.record
+    """Returns the attempt's save. Raises HopdError if that has no branch which is fit to push."""
+    save = errand.facts.save
+    record = errand.record
     if save is None or save.head_commit is None:
-        raise HopdError(record.why_unsaved or "its work is in no one repository")
+        raise HopdError(record.why_unsaved or "the work is not in a single git repository")
     if save.branch_is_empty and not save.commits:
-        raise HopdError("it changed nothing")
+        raise HopdError("the task changed nothing")
     for leftover in record.unsaved:
         if leftover.kind is LeftoverKind.UNFINISHED:
             raise HopdError(leftover.text)

@@ -19,7 +19,8 @@ from hopd.fleet.saves.save_format import PATCH, WholeSave, from_home
 from hopd.store.queries import Store
 from hopd.store.task_records import AttemptKind, Leftover, LeftoverKind, Output, Save
 
-_FILES_LISTED, _LEFTOVERS_LISTED = 1000, 10
+_FILES_LISTED = 1000
+_LEFTOVERS_LISTED = 10
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Saving:
     _clock: Clock
 
     async def save(self, errand: ErrandUnderWay) -> None:
-        """Raises HopdError if the work is not saved. The caller then calls `record_failure`."""
+        """Saves the attempt's work. Raises HopdError if it cannot, and the caller then calls `record_failure`."""
         facts = errand.facts
         if facts.work is None:
             return
@@ -47,12 +48,16 @@ class Saving:
                 await self._record(errand, summary)
 
     async def _save_changes_by_hand(self, errand: ErrandUnderWay) -> None:
-        """Before a push from a kept box. If someone has changed the work there, that becomes an attempt of its own."""
-        box, parent = errand.box, errand.attempt.number
+        """Saves a kept box before a later push. If someone has changed the work, that becomes an attempt of its own."""
+        box = errand.box
+        parent = errand.attempt.number
         whole = await self._take(errand)
-        if self._files.has(box, parent) and whole.adds_nothing_to(await self._files.read(box, parent)):
-            await errand.update(unsaved=(await self._summary(errand, parent, whole)).leftovers)
-            return
+        if self._files.has(box, parent):
+            earlier = await self._files.read(box, parent)
+            if whole.adds_nothing_to(earlier):
+                summary = await self._summary(errand, parent, whole)
+                await errand.update(unsaved=summary.leftovers)
+                return
         attempt = errand.history.next_attempt(AttemptKind.BY_HAND, parent, self._clock(), prompt="")
         await self._write(errand, attempt.number, whole)
         summary = await self._summary(errand, attempt.number, whole)
@@ -62,9 +67,12 @@ class Saving:
             await self._record(errand, summary)
 
     async def _take(self, errand: ErrandUnderWay) -> WholeSave:
+        """Has the box make a save of its work and of the agent's conversation."""
         await errand.resume()
-        talked = errand.history.conversation_at(errand.attempt.number)
-        patterns = load_adapter(talked.agent).conversation_files(talked.conversation or "") if talked else []
+        agents_run = errand.history.conversation_at(errand.attempt.number)
+        patterns = []
+        if agents_run:
+            patterns = load_adapter(agents_run.agent).conversation_files(agents_run.conversation or "")
         subject = commit_subject(errand.facts, errand.history)
         return await self._workdirs.save(errand.box, errand.attempt.options.cwd, errand.task.branch, subject, patterns)
 
@@ -77,17 +85,22 @@ class Saving:
         await self._store.delegations.add(save)
 
     async def record_failure(self, errand: ErrandUnderWay, error: HopdError) -> None:
-        """Call it in a transaction."""
+        """Records that the work could not be saved, so that the box keeps its disk. Call it in a transaction."""
         leftovers = [Leftover(text=error.message, kind=LeftoverKind.EVERYTHING)]
-        if errand.facts.save:  # That is an earlier errand's, and pushing it would leave out what has changed since.
+        if errand.facts.save:
+            # That save is an earlier errand's, and pushing it would leave out what has changed since.
             await errand.update(unsaved=leftovers, failure=error.message)
         else:
             failed = Save(box_id=errand.box.id, attempt=errand.attempt.number, saved_at=None, leftovers=leftovers)
             await self._record(errand, failed)
 
     async def _summary(self, errand: ErrandUnderWay, attempt: int, whole: WholeSave) -> Save:
-        box, description, check = errand.box, whole.description, errand.attempt.check_command
-        paths = [file.path for file in await anyio.to_thread.run_sync(files_of, bytes(whole.parts[PATCH]))]
+        """Returns the record of a save: what is shown of it, with its secrets masked and its lists cut short."""
+        box = errand.box
+        description = whole.description
+        check = errand.attempt.check_command
+        patched_files = await anyio.to_thread.run_sync(files_of, bytes(whole.parts[PATCH]))
+        paths = [file.path for file in patched_files]
         check_files = await anyio.to_thread.run_sync(files_behind_the_check, check, paths) if check else []
 
         def shown(text: str, most: int) -> str:
@@ -95,29 +108,38 @@ class Saving:
 
         branch = description.main_branch
         commits = branch.commits if branch else []
-        others = [it for it in description.branches if it is not branch]
+        other_folders = [description.folder_of(other) for other in description.branches if other is not branch]
+        file_count = len(paths)
+        if not paths and branch and branch.changes_the_tree:
+            file_count = 1  # The patch has nothing of a submodule that is not checked out.
         return Save(
             box_id=box.id,
             attempt=attempt,
             saved_at=self._clock(),
-            files=[{"path": shown(it.path, 500), "change": it.change[:10]} for it in description.files[:_FILES_LISTED]],
-            outputs=[Output(path=shown(it.path, 500), size=it.size) for it in description.outputs[:_FILES_LISTED]],
+            files=[
+                {"path": shown(file.path, 500), "change": file.change[:10]}
+                for file in description.files[:_FILES_LISTED]
+            ],
+            outputs=[
+                Output(path=shown(output.path, 500), size=output.size) for output in description.outputs[:_FILES_LISTED]
+            ],
             commits=[
-                {"id": it.id, "author": shown(it.author, 100), "subject": shown(it.subject, 300)} for it in commits
+                {"id": commit.id, "author": shown(commit.author, 100), "subject": shown(commit.subject, 300)}
+                for commit in commits
             ],
             repository=description.folder_of(branch) if branch else None,
-            base_commit=branch.merge_base or branch.base if branch else None,
+            base_commit=(branch.merge_base or branch.base) if branch else None,
             head_commit=branch.tip if branch else None,
             has_origin=bool(branch.origin) if branch else None,
-            # The patch has nothing of a submodule that is not checked out.
-            file_count=len(paths) or int(branch is not None and branch.changes_the_tree),
+            file_count=file_count,
             check_files=[shown(path, 500) for path in check_files[:_FILES_LISTED]],
             left_out=[shown(path, 500) for path in description.left_out[:_LEFTOVERS_LISTED]],
-            other_repositories=[shown(from_home(description.folder_of(it)), 500) for it in others[:_LEFTOVERS_LISTED]],
+            other_repositories=[shown(from_home(folder), 500) for folder in other_folders[:_LEFTOVERS_LISTED]],
             may_have_a_hook=branch is not None and branch.had_a_hook is not False,
             stragglers=description.stragglers,
             leftovers=[
-                Leftover(text=shown(it.text, 300), kind=it.kind) for it in description.leftovers[:_LEFTOVERS_LISTED]
+                Leftover(text=shown(leftover.text, 300), kind=leftover.kind)
+                for leftover in description.leftovers[:_LEFTOVERS_LISTED]
             ],
         )
 
@@ -126,23 +148,26 @@ class Saving:
         facts = errand.facts
         if facts.save is None or facts.save.has_failed:  # There is nothing to compare with, and the box is kept.
             return
-        if not any(wanted := what_to_review(facts)):
+        wanted = what_to_review(facts)
+        if not (wanted.inside or wanted.outside):
             return
         await errand.resume()
-        found = await self._workdirs.review(
+        changed = await self._workdirs.review(
             errand.box,
             errand.attempt.options.cwd,
             inside=wanted.inside,
             by_the_check=facts.knows_what_the_check_built,
             outside=wanted.outside,
         )
-        if found.inside and facts.has_stragglers:
-            await keep_for(errand, f"its run left a process behind, and {found.inside} changed after the save")
-        if found.outside:
-            await keep_for(errand, f"it was used during its run, and {found.outside} changed outside its folder")
+        if changed.inside and facts.has_stragglers:
+            await keep_for(errand, f"the run left a process behind, and {changed.inside} changed after the save")
+        if changed.outside:
+            reason = f"someone used the box during the run, and {changed.outside} changed outside the working folder"
+            await keep_for(errand, reason)
 
 
 async def keep_for(errand: ErrandUnderWay, reason: str) -> None:
     """Records that the box's disk may hold work which no save does."""
-    if (leftover := Leftover(text=reason)) not in errand.record.unsaved:
+    leftover = Leftover(text=reason)
+    if leftover not in errand.record.unsaved:
         await errand.update(unsaved=[*errand.record.unsaved, leftover])
