@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
-    """A task group that raises its first failure bare, so that callers can catch it by type."""
+    """Opens a task group that raises its first failure unwrapped, so that callers can catch it by type."""
     try:
         async with anyio.create_task_group() as group:
             yield group
@@ -29,7 +29,10 @@ async def task_group() -> AsyncIterator[TaskGroup]:
 
 @asynccontextmanager
 async def until(ended: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
-    """Leaves the block early, and quietly, once `ended` returns: for work that matters only while a peer is there."""
+    """Leaves the block early, without an error, once `ended` returns.
+
+    This suits work that matters only while a peer is there.
+    """
 
     async def watch(scope: anyio.CancelScope) -> None:
         await ended()
@@ -41,9 +44,9 @@ async def until(ended: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
         group.cancel_scope.cancel()
 
 
-def _report(news: str, error: Exception) -> None:
-    """A traceback is for a bug, which a full disk is not."""
-    log.error(news, cause=str(error), exc_info=not isinstance(error, DiskFullError) and error)
+def _log_failure(event: str, error: Exception) -> None:
+    """Logs the error with its traceback. A full disk is not a bug, so it gets no traceback."""
+    log.error(event, cause=str(error), exc_info=False if isinstance(error, DiskFullError) else error)
 
 
 class Background:
@@ -53,27 +56,29 @@ class Background:
         self._group = group
 
     def start(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Starts the work in the background. If it fails, the failure is only logged."""
+
         async def guarded() -> None:
             try:
                 await work()
             except Exception as error:
-                _report("a task failed", error)
+                _log_failure("background work failed", error)
 
         self._group.start_soon(guarded)
 
     def start_with_retry(self, loop: Callable[[], Awaitable[object]]) -> None:
-        """Starts the work again whenever it fails, as it may while the disk is full."""
+        """Starts the work in the background, and starts it again whenever it fails, as it may on a full disk."""
 
-        async def again() -> None:
+        async def run_with_retry() -> None:
             while True:
                 try:
                     await loop()
                     return
                 except Exception as error:
-                    _report("a task failed, and will be started again", error)
+                    _log_failure("background work failed, and will be started again", error)
                     await anyio.sleep(_RETRY_DELAY)
 
-        self._group.start_soon(again)
+        self._group.start_soon(run_with_retry)
 
     async def run_to_completion(self, work: Callable[[], Awaitable[T]]) -> T:
         """Waits for the work, which goes on to its end even if the caller is cancelled."""
@@ -97,7 +102,7 @@ class Background:
 
 @asynccontextmanager
 async def background() -> AsyncIterator[Background]:
-    """Cancels what is still running when the block ends."""
+    """Yields a `Background`, and cancels whatever it is still running when the block ends."""
     async with task_group() as group:
         yield Background(group)
         group.cancel_scope.cancel()

@@ -8,14 +8,25 @@ _UNITS = "KMGT"
 
 
 def parse_size(text: str, option: str) -> int:
-    """Bytes from `512M` or `1.5G`. A bare number other than 0 is refused, since its unit is ambiguous."""
+    """Returns the bytes in a size such as `512M` or `1.5G`. `option` is named in the error if the text is not one.
+
+    A bare number other than 0 is refused, since its unit is ambiguous.
+    """
     if text.strip() == "0":
         return 0
-    if found := re.fullmatch(rf"(\d{{1,6}}(?:\.\d+)?) ?([{_UNITS}])(?:I?B)?", text.strip().upper(), re.ASCII):
-        return int(float(found[1]) * (1024 << 10 * _UNITS.index(found[2])))
-    raise UsageError(f"{text[:40]!r} is not a size such as 512M or 2G", f"correct {option}")
+    match = re.fullmatch(rf"(\d{{1,6}}(?:\.\d+)?) ?([{_UNITS}])(?:I?B)?", text.strip().upper(), re.ASCII)
+    if not match:
+        raise UsageError(f"{text[:40]!r} is not a size such as 512M or 2G", f"correct {option}")
+    number, unit = match.groups()
+    power = _UNITS.index(unit) + 1
+    unit_size: int = 1024**power
+    return int(float(number) * unit_size)
 
 
 def format_size(size: int) -> str:
-    place = min(len(_UNITS), max(1, (size.bit_length() - 1) // 10))
-    return f"{round(size / (1 << 10 * place), 1):g}{_UNITS[place - 1]}" if size else "0"
+    """Returns a number of bytes as text such as `1.5G`, in the largest unit that it fills, and at least in K."""
+    if not size:
+        return "0"
+    power = (size.bit_length() - 1) // 10
+    power = min(len(_UNITS), max(1, power))
+    return f"{round(size / 1024**power, 1):g}{_UNITS[power - 1]}"
