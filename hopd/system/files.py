@@ -14,6 +14,7 @@ from hopd.system.programs import find_program
 
 
 def sync(path: Path) -> None:
+    """Flushes one file or folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -22,7 +23,7 @@ def sync(path: Path) -> None:
 
 
 async def sync_file_system(path: Path) -> None:
-    """For a tree of files, which would be slower to sync one by one."""
+    """Flushes the whole file system that holds `path`. For a tree of files, this is quicker than syncing each one."""
     synced = await anyio.run_process([find_program("sync"), "--file-system", str(path)], check=False)
     if synced.returncode != 0:
         cause = last_error_in(synced.stderr)
@@ -30,7 +31,7 @@ async def sync_file_system(path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """With those above it, if they are missing. Each is on the disk when this returns."""
+    """Makes the folder and any missing parents. Each of them is on the disk when this returns."""
     if not path.parent.exists():
         make_folder(path.parent)
     path.mkdir(exist_ok=True)
@@ -38,7 +39,10 @@ def make_folder(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, replace: bool = True) -> None:
-    """Without `replace`, a file that is already there wins, so that racing first starts agree on one key."""
+    """Writes the file durably, so that a crash leaves either all of the new content or none of it.
+
+    If `replace` is false, a file that already exists is kept, so that racing first starts agree on one key.
+    """
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
@@ -46,7 +50,10 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, replace: 
             file.write(content)
             file.flush()
             os.fsync(descriptor)
-        (os.replace if replace else os.link)(draft, path)
+        if replace:
+            os.replace(draft, path)
+        else:
+            os.link(draft, path)
     except FileExistsError:
         pass
     finally:
@@ -55,7 +62,10 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600, replace: 
 
 
 async def remove_tree(path: Path) -> None:
-    """rm follows no symlink and, unlike shutil, copes with any depth that a box has made."""
+    """Removes a folder and everything in it, if it exists.
+
+    This runs rm, which follows no symlink and, unlike shutil, copes with any depth that a box has made.
+    """
     if path.exists():
         argv = [find_program("rm"), "-rf", "--one-file-system", "--", str(path)]
         removed = await anyio.run_process(argv, check=False)
@@ -67,16 +77,19 @@ async def remove_tree(path: Path) -> None:
 
 
 async def disk_used(paths: Iterable[Path]) -> dict[Path, int]:
-    """The bytes that each path uses. A hard-linked file counts only for the first path that has it."""
+    """Returns the bytes that each path uses. A hard-linked file counts only for the first path that has it."""
     listing = b"".join(os.fsencode(path) + b"\0" for path in paths)
     if not listing:
         return {}
     argv = [find_program("du"), "--summarize", "--one-file-system", "--block-size=1", "--null", "--files0-from=-"]
     counted = await anyio.run_process(with_dac_override(argv), input=listing, stderr=subprocess.DEVNULL, check=False)
-    entries = (entry.partition(b"\t") for entry in counted.stdout.split(b"\0")[:-1])
-    return {Path(os.fsdecode(path)): int(size) for size, _, path in entries}
+    sizes = {}
+    for entry in counted.stdout.split(b"\0")[:-1]:
+        size, _, name = entry.partition(b"\t")
+        sizes[Path(os.fsdecode(name))] = int(size)
+    return sizes
 
 
 def last_error_in(stderr: bytes) -> str:
-    """The cause at the end of a program's stderr, such as "No space left on device"."""
+    """Returns the cause at the end of a program's stderr, such as "No space left on device"."""
     return stderr.decode(errors="replace").strip().rpartition(": ")[2]

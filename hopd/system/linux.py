@@ -7,9 +7,13 @@ from typing import BinaryIO
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 # These two have the same numbers on every architecture that hopd could run on. glibc names them only from 2.36.
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _EVERY_SEAL = 1033, 0b1111
+_PIDFD_SEND_SIGNAL = 424
+_PIDFD_OPEN = 434
+
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_EVERY_SEAL = 0b1111
 
 
 def pidfd_open(pid: int) -> int:
@@ -21,8 +25,12 @@ def pidfd_send_signal(descriptor: int, signal: int) -> None:
 
 
 def file_in_memory(content: bytes) -> BinaryIO:
-    """A memfd with this content, positioned at its start. It passes a secret to code that reads only files."""
-    file = open(_checked(_LIBC.memfd_create(b"hopd", _MFD_CLOEXEC)), "w+b")  # noqa: SIM115
+    """Returns a memfd with this content, positioned at its start.
+
+    Use it to pass a secret to code that reads only files.
+    """
+    descriptor = _checked(_LIBC.memfd_create(b"hopd", _MFD_CLOEXEC))
+    file = open(descriptor, "w+b")  # noqa: SIM115
     file.write(content)
     file.seek(0)
     return file
@@ -33,11 +41,12 @@ def sealable_memfd(name: str) -> int:
 
 
 def seal(memfd: int) -> None:
-    """From now on nobody can change its content or its size, however they open it."""
+    """Seals the memfd, so that nobody can change its content or its size, however they open it."""
     fcntl.fcntl(memfd, _F_ADD_SEALS, _EVERY_SEAL)
 
 
 def _checked(result: int) -> int:
+    """Returns a C function's result, or raises OSError from errno if the result is negative."""
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 RESERVE = 256 << 20
-"""Left for the daemon, and for suspending a box."""
+"""The bytes of memory that are left for the daemon, and for suspending a box."""
 
 
 def spare_memory() -> int:
-    """Available memory and swap in bytes, less the reserve. It is negative once the reserve is in use."""
-    kibibytes = re.findall(r"^(?:MemAvailable|SwapFree): +(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)
+    """Returns the available memory and swap in bytes, less the reserve. It is negative once the reserve is in use."""
+    meminfo = Path("/proc/meminfo").read_text()
+    kibibytes = re.findall(r"^(?:MemAvailable|SwapFree): +(\d+)", meminfo, re.MULTILINE)
     return sum(map(int, kibibytes)) * 1024 - RESERVE

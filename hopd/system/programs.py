@@ -25,9 +25,11 @@ _EXTRA_SEARCH_PATH = ("/usr/sbin", "/sbin", "/usr/bin", "/usr/lib/openssh", "/us
 
 
 def find_program(name: str) -> str:
-    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *_EXTRA_SEARCH_PATH]))
-    if found is None:
+    """Returns the program's path. Raises UnavailableError, with the package to install, if it is missing."""
+    search_path = os.pathsep.join([*os.get_exec_path(), *_EXTRA_SEARCH_PATH])
+    program = shutil.which(name, path=search_path)
+    if program is None:
         # Without --no-remove, apt would take Docker away to install runc.
         hint = f"on Debian or Ubuntu: sudo apt-get install --no-remove {PACKAGES.get(name, name)}"
         raise UnavailableError(f"{name} is not installed", hint)
-    return found
+    return program
