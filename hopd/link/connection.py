@@ -21,6 +21,7 @@ log = structlog.get_logger()
 _MAX_UNREAD = 32 * 1024 * 1024
 # A box that exceeds this rate is read more slowly, which delays no other box. In full frames it is 2 GB a second.
 FRAMES_A_SECOND = 30_000
+# Opening a stream counts as this many frames.
 _STREAM_COST = 60
 _PAUSE_TIMEOUT = 30
 _GREETING_TIMEOUT = 3
@@ -33,7 +34,11 @@ class GuestTooOldError(Exception):
 
 @asynccontextmanager
 async def open_link(connection: socket.socket, on_stream: Callable[[Stream], None]) -> AsyncIterator[Link]:
-    """Waits for as long as the guest takes to answer. Raises LinkLostError if the socket closes first."""
+    """Greets the guest on the socket, and yields the link. The link is dropped when the block ends.
+
+    This waits for as long as the guest takes to answer. Raises LinkLostError if the socket closes first, and
+    GuestTooOldError if the guest speaks another version of the protocol.
+    """
     loop = asyncio.get_running_loop()
     transport, protocol = await loop.create_connection(lambda: _LinkProtocol(on_stream), sock=connection)
     try:
@@ -60,17 +65,21 @@ async def paused_link(link: Link) -> AsyncIterator[None]:
                 await stream.result()
         yield
     finally:
-        held, protocol.held = protocol.held, None
+        held = protocol.held
+        protocol.held = None
         protocol.write(bytes(held or b""))
 
 
 class _LinkProtocol(asyncio.Protocol):
+    """The transport under a `Link`. It does the handshake, decodes frames, and limits what a box can cost."""
+
     def __init__(self, on_stream: Callable[[Stream], None]) -> None:
         self.writable = asyncio.Event()
         self._handshake_done = asyncio.Event()
         self.link: Link | None = None
         self.too_old = False
         self.held: bytearray | None = None
+        """The bytes that wait to be sent while the link is paused, or None if it is not paused."""
         self._on_stream = on_stream
         self._decoder = wire.Decoder()
         self._rate_limit = TokenBucket(FRAMES_A_SECOND, 4 * FRAMES_A_SECOND)
@@ -82,7 +91,10 @@ class _LinkProtocol(asyncio.Protocol):
         self._greet()
 
     async def shake_hands(self) -> None:
-        """Greets again after ever longer waits, since a guest from an earlier release can drop its answer."""
+        """Waits until the guest has answered the greeting, or the connection is lost.
+
+        The greeting is repeated after ever longer waits, since a guest from an earlier release can drop its answer.
+        """
         timeout = _GREETING_TIMEOUT
         while not self._handshake_done.is_set():
             with anyio.move_on_after(timeout):
@@ -102,7 +114,8 @@ class _LinkProtocol(asyncio.Protocol):
             self._transport.write(data)
         else:
             self.held += data
-        if self._transport.get_write_buffer_size() + len(self.held or b"") > _MAX_UNREAD:
+        unread = self._transport.get_write_buffer_size() + len(self.held or b"")
+        if unread > _MAX_UNREAD:
             log.warning("dropping a link that is not being read")
             self._transport.abort()
 
@@ -110,13 +123,17 @@ class _LinkProtocol(asyncio.Protocol):
         cost = 1
         try:
             for event in self._decoder.feed(data):
-                cost += _STREAM_COST if isinstance(event, wire.Frame) and event.kind is wire.Kind.OPEN else 1
+                if isinstance(event, wire.Frame) and event.kind is wire.Kind.OPEN:
+                    cost += _STREAM_COST
+                else:
+                    cost += 1
                 self._handle_event(event)
         except ProtocolError as error:
             log.warning("dropping a link that broke the protocol", reason=str(error))
             self._transport.abort()
             return
-        if (pause := self._rate_limit.spend(cost)) and not self._transport.is_closing():
+        pause = self._rate_limit.spend(cost)
+        if pause and not self._transport.is_closing():
             self._transport.pause_reading()
             asyncio.get_running_loop().call_later(pause, self._resume_reading)
 

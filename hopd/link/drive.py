@@ -1,7 +1,7 @@
 """Serves a workspace's folder to a box, as /wrk.
 
-The box may send any SFTP at all, and no path in it is checked. OpenSSH's sftp-server simply runs where that folder
-is all there is to find.
+The box may send any SFTP request, and no path in it is checked. Instead, OpenSSH's sftp-server is confined so that the
+workspace's folder is all it can see.
 """
 
 import asyncio
@@ -32,31 +32,34 @@ class DriveUse:
     """Counts a drive's replies to one machine, so that the host's disk is not synced for a box that has not used it."""
 
     _drives: Path
-    """The folder that holds the drives. A box can make its own drive's folder unreadable."""
+    """The folder that holds all the drives. It is the one synced, since a box can make its own drive unreadable."""
     replies: int = 0
     _replies_on_disk: int = 0
+    """The number of replies that the latest finished sync covers."""
 
     async def write_out(self) -> None:
-        if (replies := self.replies) > self._replies_on_disk:
+        """Syncs the host's disk, if the drive has replied to the machine since the last sync."""
+        replies = self.replies  # A reply that comes during the sync may not be covered by it.
+        if replies > self._replies_on_disk:
             await sync_file_system(self._drives)
             self._replies_on_disk = max(self._replies_on_disk, replies)
 
 
 async def serve_drive(stream: Stream, folder: Path, use: DriveUse, takes_writes: bool = True) -> None:
-    """Serves SFTP on the stream. Without `takes_writes`, files can still be read and deleted."""
+    """Serves SFTP on the stream. If `takes_writes` is false, files can still be read and deleted."""
     if not folder.exists():
         folder.mkdir()
         folder.chmod(0o755)
     chown_to_sandbox(folder)
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:
-            process = await _start_server(folder, takes_writes, theirs)
+    daemon_end, server_end = socket.socketpair()
+    with daemon_end:
+        with server_end:
+            process = await _start_server(folder, takes_writes, server_end)
         try:
-            await _Relay(stream, use).run(ours)
+            await _Relay(stream, use).run(daemon_end)
         finally:
             # This server must exit before the next one starts, or its last writes could overwrite newer ones.
-            ours.close()
+            daemon_end.close()
             with anyio.move_on_after(_EXIT_TIMEOUT, shield=True) as waiting:
                 await process.aclose()
             if waiting.cancelled_caught:
@@ -66,7 +69,11 @@ async def serve_drive(stream: Stream, folder: Path, use: DriveUse, takes_writes:
 
 async def _start_server(folder: Path, takes_writes: bool, connection: socket.socket) -> Process:
     server = find_program("sftp-server")
-    with file_in_memory(f"dev:x:{confined_user()}:{confined_user()}::/wrk:/bin/false\n".encode()) as passwd:
+    argv = [server, "-u", "0"]
+    if not takes_writes:
+        argv += ["-P", "write,copy-data,mkdir,symlink"]
+    user = confined_user()
+    with file_in_memory(f"dev:x:{user}:{user}::/wrk:/bin/false\n".encode()) as passwd:
         files = [
             *files_of(server),
             *("--dir", "/etc", "--perms", "0444", "--file", str(passwd.fileno()), "/etc/passwd"),
@@ -74,7 +81,7 @@ async def _start_server(folder: Path, takes_writes: bool, connection: socket.soc
             *("--bind", str(folder), "/wrk"),
         ]
         return await anyio.open_process(
-            confine([server, "-u", "0", *([] if takes_writes else ["-P", "write,copy-data,mkdir,symlink"])], files),
+            confine(argv, files),
             stdin=connection.fileno(),
             stdout=connection.fileno(),
             stderr=subprocess.DEVNULL,
@@ -87,8 +94,8 @@ async def _start_server(folder: Path, takes_writes: bool, connection: socket.soc
 class _Relay(asyncio.Protocol):
     """Joins a stream to the server's socket.
 
-    Each part of each path is a request, so bytes are passed on in the callback that receives them. Waking a task costs
-    more than the server takes to answer.
+    Each component of each path costs a request, so bytes are passed on in the callback that receives them. Waking an
+    asyncio task would take longer than the server takes to answer.
     """
 
     def __init__(self, stream: Stream, use: DriveUse) -> None:
@@ -96,10 +103,13 @@ class _Relay(asyncio.Protocol):
         self._use = use
         self._server_is_full = False
         self._waiting_replies: asyncio.Queue[bytes] = asyncio.Queue()
-        """At most one, since the socket is not read meanwhile. An empty one marks the end."""
+        """Replies that wait for room in the stream. An empty one marks the end.
+
+        At most one reply waits at a time, since the socket is not read meanwhile.
+        """
 
     async def run(self, connection: socket.socket) -> None:
-        """Returns when either end has closed."""
+        """Relays between the stream and the socket until either has closed."""
         await asyncio.get_running_loop().create_connection(lambda: self, sock=connection.dup())
         try:
             async with task_group() as group:

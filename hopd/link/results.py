@@ -23,7 +23,10 @@ class _Report(BaseModel):
 
 
 def reported_failure(line: str) -> Failure | None:
-    """Reads a line of a command's stderr, if `CommandError.report_to_the_daemon` wrote it."""
+    """Returns the failure in a line of a command's stderr.
+
+    Returns None unless `CommandError.report_to_the_daemon` wrote the line.
+    """
     try:
         return _Report.model_validate(load_json(line)).failure
     except (ValueError, ValidationError, RecursionError):
@@ -31,13 +34,22 @@ def reported_failure(line: str) -> Failure | None:
 
 
 def load_json(text: str) -> Any:
-    """As `json.loads`, but an escape that stands for half a character gives U+FFFD, since UTF-8 cannot carry it."""
+    """Decodes JSON as `json.loads` does, except that the escape of a lone surrogate gives U+FFFD.
+
+    A lone surrogate is half a character, and UTF-8 cannot carry it.
+    """
     value = json.loads(text)
-    return json.loads(well_formed(json.dumps(value, ensure_ascii=False))) if _SURROGATE_ESCAPE.search(text) else value
+    if not _SURROGATE_ESCAPE.search(text):
+        return value
+    unescaped = json.dumps(value, ensure_ascii=False)
+    return json.loads(well_formed(unescaped))
 
 
 def checked(result: Message, doing: str) -> Message:
-    """A stream's result, unless it is the guest's report of a failure."""
+    """Returns a stream's result, or raises HopdError if the guest reported a failure.
+
+    `doing` completes the message "the box could not ...".
+    """
     error = result.get("error")
     if error is None:
         return result
