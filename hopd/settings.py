@@ -20,7 +20,7 @@ from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.policy import Policy, as_address, normal_host
 
 T = TypeVar("T")
-# The SDK's variables share the prefix.
+# These variables have the HOPD_ prefix but are not settings. The first names the file, and the rest are the SDK's.
 _NOT_SETTINGS = ("HOPD_CONFIG", "HOPD_HOST", "HOPD_KEY_FILE", "HOPD_KNOWN_HOSTS")
 
 
@@ -43,24 +43,35 @@ class Address(NamedTuple):
         return "localhost" if self.host == "127.0.0.1" else self.host
 
     def ssh(self, login: str) -> str:
-        return f"ssh {'' if self.port == 22 else f'-p {self.port} '}{login}@{self.public_name}"
+        """Returns the ssh command that logs in at this address."""
+        port_option = "" if self.port == 22 else f"-p {self.port} "
+        return f"ssh {port_option}{login}@{self.public_name}"
 
     def git_fetch(self, login: str, folder: str, branch: str) -> str:
-        """Returns the command, quoted for a shell."""
+        """Returns the command that fetches a branch from a box, quoted for a shell."""
         url = self.git_url(login, folder)
         # A shell leaves a tilde alone inside a word, so that needs no quotes.
         is_plain = re.fullmatch(r"[\w@:/~.+-]+", url)
         return f"git fetch {url if is_plain else shlex.quote(url)} {branch}"
 
     def git_url(self, login: str, folder: str) -> str:
-        """`folder` is absolute, or is from the box's home. Git's short form cannot name a port."""
+        """Returns the git URL of a folder in a box. `folder` is absolute, or relative to the box's home.
+
+        Git's short form cannot name a port, so it is used only for port 22.
+        """
         if self.port == 22:
             return f"{login}@{self.public_name}:{folder}"
-        path = folder if folder.startswith("/") else "/~" if folder == "~" else f"/~/{folder}"
+        if folder.startswith("/"):
+            path = folder
+        elif folder == "~":
+            path = "/~"
+        else:
+            path = f"/~/{folder}"
         return f"ssh://{login}@{self.public_name}:{self.port}{path}"
 
 
 def _xdg(variable: str, fallback: str) -> Path:
+    """Returns hopd's folder under the one that an XDG variable names, or else under `fallback` in the user's home."""
     return Path(os.environ.get(variable) or Path.home() / fallback) / "hopd"
 
 
@@ -101,13 +112,14 @@ def _normal_policy(text: str) -> str:
 
 def _check_domain(text: str) -> str:
     with suppress(ValueError):
-        if not as_address(domain := normal_host(text.removeprefix("*").removeprefix("."))):
+        domain = normal_host(text.removeprefix("*").removeprefix("."))
+        if not as_address(domain):
             return domain
     raise ValueError("it should be a domain whose wildcard leads to this daemon, such as apps.example.org")
 
 
 def _check_path(value: object) -> object:
-    """An empty one would mean whatever folder the command was run in."""
+    """Refuses a path that has a NUL or is empty. An empty path would mean whatever folder the command was run in."""
     if isinstance(value, str) and (not value.strip() or "\0" in value):
         raise ValueError("it should be a path")
     return value
@@ -121,7 +133,10 @@ def _as_absolute(path: Path) -> Path:
 
 
 def _checked_by(parse: Callable[[T], T]) -> AfterValidator:
-    """For parsers that commands use too. pydantic says which setting was at fault only for a ValueError."""
+    """Makes a validator from a parser that commands use too, and that therefore raises UsageError.
+
+    The error becomes a ValueError, since only for that does pydantic say which setting was at fault.
+    """
 
     def validate(value: T) -> T:
         try:
@@ -154,7 +169,7 @@ class Settings(BaseModel):
     public_url: Url | None = Field(None, description="How clients reach the HTTP door. By default, from --http-listen.")
     app_domain: Domain = Field("localhost", description="Exposed ports get host names directly below this one.")
     tls_cert: Folder | None = Field(None, description="A PEM certificate chain, with which the HTTP door speaks TLS.")
-    tls_key: Folder | None = Field(None, description="Its private key, if that is in a file of its own.")
+    tls_key: Folder | None = Field(None, description="The private key for --tls-cert, if it is in a separate file.")
     driver: str = Field("vm", description="What runs the boxes: vm, container, or nomad.")
     node_driver: Literal["vm", "container"] = Field("vm", description="With nomad: what runs the boxes on its nodes.")
     node_listen: Listen = Field("127.0.0.1:8423", description="With nomad: where the daemon listens for its nodes.")
@@ -180,21 +195,26 @@ class Settings(BaseModel):
         (), description="Names or ranges, with commas, that boxes may reach though private."
     )
     box_ca_file: Folder | None = Field(None, description="Extra certificate authorities for boxes to trust.")
-    log_format: Literal["text", "json"] = Field("text", description="Of the daemon's log: text, or json.")
+    log_format: Literal["text", "json"] = Field("text", description="The format of the daemon's log: text, or json.")
     recipes: Folder | None = Field(None, description="A folder of your own NAME/recipe.toml, beside the built-in ones.")
     debian_mirror: Url | None = Field(None, description="For building images. By default, the one this host uses.")
     conda_mirror: Url | None = Field(None, description="A mirror of conda-forge, for building images.")
 
     _sources: dict[str, str] = PrivateAttr(default_factory=dict)
+    """The flag, variable or file that each setting came from. Settings that have their defaults are absent."""
 
     @contextmanager
     def blaming(self, *keys: str) -> Iterator[None]:
-        """For values that prove bad only in use, such as a file's path: the error then says where each was set."""
+        """Makes an error that is raised in the block say where each of these settings was set.
+
+        This is for values that prove bad only in use, such as a file's path.
+        """
         sources = " and ".join(self._sources[key] for key in keys if key in self._sources)
         try:
             yield
         except HopdError as error:
-            error.message += f" (from {sources})" if sources else ""
+            if sources:
+                error.message += f" (from {sources})"
             raise
         except OSError as error:
             if not sources:
@@ -204,44 +224,65 @@ class Settings(BaseModel):
 
 
 def is_unguarded(url: str) -> bool:
+    """Returns whether the URL is plain HTTP to a host other than loopback, so that its traffic can be overheard."""
     parts = urlsplit(url)
-    return parts.scheme == "http" and not f".{parts.hostname}".endswith((".localhost", ".127.0.0.1", ".::1"))
+    if parts.scheme != "http":
+        return False
+    is_loopback = f".{parts.hostname}".endswith((".localhost", ".127.0.0.1", ".::1"))
+    return not is_loopback
 
 
 def config_file(environ: Mapping[str, str]) -> Path | None:
+    """Returns the file that HOPD_CONFIG names, or else the user's or the system's hopd.toml, if either exists."""
     if named := environ.get("HOPD_CONFIG"):
         return Path(named)
-    usual = (_xdg("XDG_CONFIG_HOME", ".config") / "hopd.toml", Path("/etc/hopd/hopd.toml"))
-    return next((path for path in usual if path.exists()), None)
+    usual_paths = (_xdg("XDG_CONFIG_HOME", ".config") / "hopd.toml", Path("/etc/hopd/hopd.toml"))
+    return next((path for path in usual_paths if path.exists()), None)
 
 
 def load_settings(flags: Mapping[str, object], file: Path | None, environ: Mapping[str, str]) -> Settings:
-    given: dict[str, tuple[object, str]] = {}
-    for key, value in read_toml(file).items() if file else ():
-        given[_known(key, f"{key!r} in {file}", "{}")] = (value, f"{key} in {file}")
-    for name, value in environ.items():
-        if name.startswith("HOPD_") and name not in _NOT_SETTINGS and value:
-            given[_known(name.removeprefix("HOPD_"), name, "HOPD_{}")] = (value, name)
-    given |= {key: (value, f"--{key.replace('_', '-')}") for key, value in flags.items()}
+    """Merges the file, the variables and the flags. Raises UsageError, which names the source of a bad value."""
+    values: dict[str, object] = {}
+    sources: dict[str, str] = {}
+    if file:
+        for key, value in read_toml(file).items():
+            name = _setting_name(key, f"{key!r} in {file}")
+            values[name] = value
+            sources[name] = f"{key} in {file}"
+    for variable, value in environ.items():
+        if variable.startswith("HOPD_") and variable not in _NOT_SETTINGS and value:
+            name = _setting_name(variable.removeprefix("HOPD_"), variable, is_variable=True)
+            values[name] = value
+            sources[name] = variable
+    for name, value in flags.items():
+        values[name] = value
+        sources[name] = f"--{name.replace('_', '-')}"
     try:
-        settings = Settings.model_validate({key: value for key, (value, _) in given.items()})
+        settings = Settings.model_validate(values)
     except ValidationError as failure:
         error = failure.errors()[0]
-        value, source = given[str(error["loc"][0])]
+        name = str(error["loc"][0])
         reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        raise UsageError(f"{source} cannot be {value!r}", reason) from None
-    settings._sources.update({key: source for key, (_, source) in given.items()})
+        raise UsageError(f"{sources[name]} cannot be {values[name]!r}", reason) from None
+    settings._sources.update(sources)
     return settings
 
 
-def _known(key: str, source: str, spelling: str) -> str:
+def _setting_name(key: str, source: str, *, is_variable: bool = False) -> str:
+    """Returns the field of `Settings` that a key names, or raises UsageError with the nearest name.
+
+    `key` is from the file, or is a variable's name without its prefix. `source` is what the error calls it.
+    """
     name = key.strip().lower().replace("-", "_")
-    if name not in Settings.model_fields:
-        names = [spelling.format(field.upper() if spelling != "{}" else field) for field in Settings.model_fields]
-        raise UsageError(
-            f"{source} is not a setting", suggest(spelling.format(key), names, "hopd serve --help lists them")
-        )
-    return name
+    if name in Settings.model_fields:
+        return name
+    if is_variable:
+        typed = f"HOPD_{key}"
+        choices = [f"HOPD_{field.upper()}" for field in Settings.model_fields]
+    else:
+        typed = key
+        choices = list(Settings.model_fields)
+    raise UsageError(f"{source} is not a setting", suggest(typed, choices, "hopd serve --help lists them"))
 
 
 def read_toml(path: Path) -> dict[str, object]:
