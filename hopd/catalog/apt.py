@@ -7,26 +7,37 @@ _INHERITED_OPTIONS = ("Acquire::http", "Acquire::Check-", "Acquire::Retries", "A
 
 
 def options() -> str:
-    """Proxies, CAs and logins, as the text of an apt.conf."""
+    """Returns the host's proxies, CAs and logins, as the text of an apt.conf."""
     lines = [line for line in _output("apt-config", "dump").splitlines() if line.startswith(_INHERITED_OPTIONS)]
     lines += ['Dir::Etc::netrc "/etc/apt/auth.conf";', 'Dir::Etc::netrcparts "/etc/apt/auth.conf.d";']
     return "\n".join(lines) + "\n"
 
 
 def sources(suite: str, mirror: str | None) -> list[str]:
-    """Source lines for the operator's mirror or else the host's. An empty list means Debian's default mirror."""
+    """Returns apt's source lines for the operator's mirror, or else for the host's.
+
+    An empty list means Debian's default mirror.
+    """
     if mirror:
         return [f"deb {mirror} {suite} main"]
-    main, security = _mirror_labelled("Debian"), _mirror_labelled("Debian-Security")
+    main = _mirror_labelled("Debian")
+    security = _mirror_labelled("Debian-Security")
     if not main:
         return []
-    return [f"deb {main} {suite} main", *([f"deb {security} {suite}-security main"] if security else [])]
+    lines = [f"deb {main} {suite} main"]
+    if security:
+        lines.append(f"deb {security} {suite}-security main")
+    return lines
 
 
 def _mirror_labelled(label: str) -> str | None:
-    found = _output("apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", f"Label: {label}")
-    return next((uri for uri in found.split() if uri.startswith(("http:", "https:"))), None)
+    """Returns the first HTTP or HTTPS mirror that the host uses for the Debian archive with this label."""
+    uris = _output("apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", f"Label: {label}").split()
+    return next((uri for uri in uris if uri.startswith(("http:", "https:"))), None)
 
 
 def _output(*argv: str) -> str:
-    return subprocess.run(argv, capture_output=True, text=True).stdout if shutil.which(argv[0]) else ""
+    """Returns what the command prints, or "" if its program is not installed."""
+    if not shutil.which(argv[0]):
+        return ""
+    return subprocess.run(argv, capture_output=True, text=True).stdout

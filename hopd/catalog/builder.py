@@ -37,7 +37,8 @@ _WRITE_DISK = """
 mkdir root && tar -xpf root.tar --numeric-owner --exclude='./dev/*' -C root && rm root.tar &&
 "$1" -q -t ext4 -L root -m 1 -E root_owner=0:0 -d root image/root.ext4 "$2"
 """
-# One disk with no agent, and one for each pair of an agent's name and command.
+# This script writes the tools' disks: one with no agent, and one for each agent. Its arguments are mke2fs, and then
+# each agent's name and command.
 _WRITE_TOOLS = """
 mke2fs=$1; shift
 write() { "$mke2fs" -q -t ext4 -O ^has_journal -L tools -m 0 -E root_owner=0:0 -d root "$1/root.ext4" 2G; }
@@ -57,7 +58,7 @@ class Mirrors:
 
 def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str], None], force: bool = False) -> bool:
     """Makes the recipe's current build, and returns False if that was there already. Build the tools first."""
-    # Checked before taking the lock too, since a shared image folder may be read-only.
+    # The state is checked before taking the lock too, since a shared image folder may be read-only.
     if catalog.state(recipe) == "built" and not force:
         return False
     home = catalog.folder / recipe.name
@@ -79,7 +80,8 @@ def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str
         try:
             _Build(recipe, mirrors, scratch, say).run()
             if recipe.name != TOOLS:
-                (scratch / "image/tools").symlink_to(f"../../{TOOLS}/{catalog.require(tools_recipe()).build}")
+                tools = catalog.require(tools_recipe())
+                (scratch / "image/tools").symlink_to(f"../../{TOOLS}/{tools.build}")
             name = f"{recipe.digest}-{secrets.token_hex(3)}"
             (scratch / "image").rename(home / name)
             (scratch / "current").symlink_to(name)
@@ -92,6 +94,8 @@ def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str
 
 @dataclass
 class _Build:
+    """One build of a recipe. It works in `scratch`, and leaves the result in `scratch / "image"`."""
+
     recipe: Recipe
     mirrors: Mirrors
     scratch: Path
@@ -107,7 +111,8 @@ class _Build:
         return self.recipe.name == TOOLS
 
     def run(self) -> None:
-        mmdebstrap, mke2fs = find_program("mmdebstrap"), find_program("mke2fs")
+        mmdebstrap = find_program("mmdebstrap")
+        mke2fs = find_program("mke2fs")
         as_root = [] if os.geteuid() == 0 else [find_program("fakeroot")]
         (self.extras / "usr/local/bin").mkdir(parents=True)
         if self.recipe.conda.packages:
@@ -116,8 +121,13 @@ class _Build:
             self._stage_npm(package)
         self._bootstrap(mmdebstrap)
         self.say("writing the disk")
-        script, *words = (_WRITE_TOOLS, *chain(*AGENTS.items())) if self._is_tools else (_WRITE_DISK, DISK_SIZE)
-        self._command("writing the disk", [*as_root, "sh", "-c", script, "sh", mke2fs, *words])
+        if self._is_tools:
+            script = _WRITE_TOOLS
+            arguments = list(chain.from_iterable(AGENTS.items()))
+        else:
+            script = _WRITE_DISK
+            arguments = [DISK_SIZE]
+        self._command("writing the disk", [*as_root, "sh", "-c", script, "sh", mke2fs, *arguments])
         with tarfile.open(self.scratch / "boot.tar") as boot:
             boot.extraction_filter = getattr(tarfile, "data_filter", None)
             boot.extractall(self.scratch / "image")
@@ -155,31 +165,34 @@ class _Build:
         self._link("/" / home, package.commands)
 
     def _link(self, folder: Path, commands: tuple[str, ...]) -> None:
+        """Puts the commands on the image's PATH. `folder` is where they are in the image."""
         for command in commands:
             (self.extras / "usr/local/bin" / Path(command).name).symlink_to(folder / command)
 
     def _bootstrap(self, mmdebstrap: str) -> None:
+        """Installs Debian, copies the extras over it, runs the recipe's steps, and leaves the result in tar files."""
         pack = ["tar", "-cf", "extras.tar", "--owner=0", "--group=0", "--mode=go=rX", "-C", "extras", "."]
         self._command("packing", pack)
-        for used in (self.extras, self.scratch / "cache"):
-            shutil.rmtree(used, ignore_errors=True)
+        for folder in (self.extras, self.scratch / "cache"):
+            shutil.rmtree(folder, ignore_errors=True)
         self.say("fetching Debian's list of packages")
-        inside = 'chroot "$1" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root sh -ec '
+        in_chroot = 'chroot "$1" env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root sh -ec '
         hooks = [
             "tar-in extras.tar /",
-            *(inside + shlex.quote(step) for step in self.recipe.run),
+            *(in_chroot + shlex.quote(step) for step in self.recipe.run),
             _FETCH_BOOT_PACKAGES,
-            inside + shlex.quote(FINISH_SCRIPT.read_text()),
+            in_chroot + shlex.quote(FINISH_SCRIPT.read_text()),
             "tar-out /tmp/boot boot.tar",
             'rm -r "$1/tmp/boot"',
         ]
         if self._is_tools:
-            hooks += [inside + shlex.quote(TOOLS_SCRIPT.read_text()), "tar-out /tmp/tools tools.tar"]
+            hooks += [in_chroot + shlex.quote(TOOLS_SCRIPT.read_text()), "tar-out /tmp/tools tools.tar"]
+        mode = "root" if os.geteuid() == 0 else "unshare"
         argv = [
             mmdebstrap,
             "--variant=apt",
             "--architectures=amd64",
-            f"--mode={'root' if os.geteuid() == 0 else 'unshare'}",
+            f"--mode={mode}",
             f"--keyring={KEYRING}",
             f"--aptopt={apt.options()}",
             f"--include={','.join(self.recipe.packages)}",
@@ -220,6 +233,6 @@ class _Build:
 
 
 def node_ca_env() -> dict[str, str]:
-    """Points Node at the host's CA bundle. By default it trusts only its built-in list."""
+    """Returns the variable that points Node at the host's CA bundle. By default Node trusts only its built-in list."""
     bundle = os.environ.get("NODE_EXTRA_CA_CERTS") or ssl.get_default_verify_paths().cafile
     return {"NODE_EXTRA_CA_CERTS": bundle or "/etc/ssl/certs/ca-certificates.crt"}

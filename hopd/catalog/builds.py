@@ -1,4 +1,4 @@
-"""The image folder.
+"""Finds builds in the image folder, which is laid out like this:
 
     NAME/current -> BUILD
     NAME/BUILD/root.ext4, boot/, tools -> ../../tools/BUILD
@@ -19,47 +19,67 @@ from hopd.core.errors import NotFoundError, UnavailableError, suggest
 
 
 class Catalog:
+    """The recipes that the daemon knows, and their builds in the image folder."""
+
     def __init__(self, folder: Path, recipes: dict[str, Recipe] | None = None, users: Path | None = None) -> None:
         """`users` is the folder of users' images."""
-        self.folder, self._users = folder, users or folder
+        self.folder = folder
+        self._user_images = users or folder
         self.recipes = load_recipes() if recipes is None else recipes
 
     def find(self, name: str) -> Recipe | None:
-        return self.recipes.get(name) or next((it for it in self.recipes.values() if name in it.aliases), None)
+        """Returns the recipe with this name or alias, or None."""
+        if name in self.recipes:
+            return self.recipes[name]
+        return next((recipe for recipe in self.recipes.values() if name in recipe.aliases), None)
 
     def recipe(self, name: str) -> Recipe:
-        if (found := self.find(name)) is None:
+        """Returns the recipe with this name or alias, or raises NotFoundError."""
+        recipe = self.find(name)
+        if recipe is None:
             hint = suggest(name, self.recipes, f"the images are {', '.join(self.recipes)}")
             raise NotFoundError(f"there is no image {name!r}", hint)
-        return found
+        return recipe
 
     def agent_of(self, name: str, build: str) -> str | None:
-        """An operator's recipe may be gone, while its boxes are not."""
-        found = UserBuild.parse(build) or self.find(name)
-        return found.agent if found else None
+        """Returns the agent of an image, or None if it has none.
+
+        An unknown image gives None too, since an operator's recipe may be removed while its boxes remain.
+        """
+        if user_build := UserBuild.parse(build):
+            return user_build.agent
+        recipe = self.find(name)
+        return recipe.agent if recipe else None
 
     def image(self, name: str, build: str) -> Image:
-        if it := UserBuild.parse(build):
-            return Image(name, build, self._users / it.image_id, self.folder / TOOLS / it.tools / it.agent)
+        """Returns one build of a recipe or of a user's image. It does not check that the files exist."""
+        if user_build := UserBuild.parse(build):
+            tools_folder = self.folder / TOOLS / user_build.tools / user_build.agent
+            return Image(name, build, self._user_images / user_build.image_id, tools_folder)
         return Image(name, build, self.folder / name / build)
 
     def current(self, recipe: Recipe) -> Image | None:
+        """Returns the recipe's latest build, even if it is outdated, or None if there is no build."""
         link = self.folder / recipe.name / "current"
-        return self.image(recipe.name, link.readlink().name) if (link / "root.ext4").exists() else None
+        if not (link / "root.ext4").exists():
+            return None
+        return self.image(recipe.name, link.readlink().name)
 
     def require(self, recipe: Recipe) -> Image:
+        """Returns the recipe's latest build, or raises UnavailableError if there is none."""
         image = self.current(recipe)
         if image is None and self._is_being_built(recipe):
             raise UnavailableError(f"the image {recipe.name} is still being built", "try again in a few minutes")
         if image is None:
+            name_to_build = "base" if recipe.name == TOOLS else recipe.name
             raise UnavailableError(
                 f"the image {recipe.name} is not built yet",
-                f"on the daemon's host, run: hopd catalog build {'base' if recipe.name == TOOLS else recipe.name}",
+                f"on the daemon's host, run: hopd catalog build {name_to_build}",
             )
         return image
 
     def lock_file(self, recipe: Recipe) -> Path:
-        """Locked for as long as the image is being built."""
+        """Returns the file that is locked for as long as the image is being built."""
         return self.folder / recipe.name / ".lock"
 
     def _is_being_built(self, recipe: Recipe) -> bool:

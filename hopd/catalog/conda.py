@@ -21,9 +21,9 @@ def install(packages: tuple[str, ...], channel: str, target: Path, cache: Path) 
 
 
 async def _install(packages: tuple[str, ...], channel: str, target: Path, cache: Path) -> None:
-    import rattler  # Imported late: it is large, and the daemon never needs it.
+    import rattler  # This import is late because rattler is large, and the daemon never needs it.
 
-    system = [
+    virtual_packages = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
         for name, version in (("__glibc", _OLDEST_GLIBC), ("__unix", "0"))
     ]
@@ -32,7 +32,7 @@ async def _install(packages: tuple[str, ...], channel: str, target: Path, cache:
         packages,
         gateway=rattler.Gateway(cache_dir=cache / "index"),
         platforms=["linux-64", "noarch"],
-        virtual_packages=system,
+        virtual_packages=virtual_packages,
     )
     await rattler.install(
         records, target, cache_dir=cache / "packages", alternative_target_prefix=PREFIX, show_progress=False

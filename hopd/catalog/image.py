@@ -12,7 +12,7 @@ class Image:
     build: str
     folder: Path
     tools_folder: Path | None = None
-    """By default, `tools` in its own folder."""
+    """The folder of the tools that go with this image. If None, it is `tools` inside `folder`."""
 
     @property
     def disk(self) -> Path:
@@ -20,14 +20,15 @@ class Image:
 
     @property
     def tar(self) -> Path:
-        """A user's image has this in place of `disk`, if it was made for containers. Treat it as hostile."""
+        """The tar that a user's image has in place of `disk`, if it was made for containers. Treat it as hostile."""
         return self.folder / "root.tar"
 
     @property
     def boot(self) -> Path:
-        """Holds `vmlinux`, `busybox`, and `modules/`, whose names sort in loading order.
+        """The folder that holds `vmlinux`, `busybox`, and `modules/`, whose names sort in loading order.
 
-        A box that is given the tools boots from theirs, since its kernel's other modules are among them.
+        A box that is given the tools boots from the tools' `boot` folder instead, since the rest of that kernel's
+        modules are on the tools' disk.
         """
         return self.folder / "boot"
 
@@ -35,4 +36,6 @@ class Image:
     def tools(self) -> "Image | None":
         """hopd's own programs, which a box mounts read-only at `TOOLS`. Builds of earlier releases have none."""
         folder = self.tools_folder or self.folder / "tools"
-        return Image("tools", self.build, folder.resolve()) if self.tools_folder or folder.is_dir() else None
+        if self.tools_folder or folder.is_dir():
+            return Image("tools", self.build, folder.resolve())
+        return None

@@ -13,10 +13,11 @@ from hopd.core.errors import UsageError
 _HERE = Path(__file__).parent
 # A wheel carries the recipes beside this file; a checkout has them at its top.
 RECIPE_DIR = _HERE / "images" if (_HERE / "images").is_dir() else _HERE.parent.parent / "images"
-FINISH_SCRIPT, TOOLS_SCRIPT = _HERE / "finish.sh", _HERE / "tools.sh"
+FINISH_SCRIPT = _HERE / "finish.sh"
+TOOLS_SCRIPT = _HERE / "tools.sh"
 TOOLS = "tools"
 AGENTS = {"claude-code": "claude", "codex": "codex"}
-"""Each has a built-in image of its name, and this command."""
+"""Each agent's command, by the agent's name. Each agent also has a built-in image of that name."""
 
 
 class _Section(BaseModel):
@@ -51,7 +52,7 @@ class Recipe(_Section):
     run: tuple[str, ...] = ()
     needs_own_kernel: bool = False
     tools: str = ""
-    """The digest of the tools that go with it."""
+    """The digest of the tools that go with this image."""
 
     @property
     def digest(self) -> str:
@@ -62,21 +63,23 @@ class Recipe(_Section):
 
 
 def load_recipes(operators: Path | None = None) -> dict[str, Recipe]:
-    """The built-in ones, and those in the operator's folder, which may extend them."""
+    """Returns the built-in recipes by name, with those in the operator's folder, which may extend them."""
     paths = _paths_in(RECIPE_DIR)
-    for name, path in _paths_in(operators).items() if operators else ():
-        if name in paths or not re.fullmatch("[a-z0-9][a-z0-9_-]{0,39}", name):
-            raise UsageError(f"{path.parent} cannot be an image's name", "use one that is free, in lower case")
-        paths[name] = path
-    if operators and len(paths) == len(_paths_in(RECIPE_DIR)):
-        raise UsageError(f"--recipes {operators} has no recipe", "put each in NAME/recipe.toml there")
-    tools = {"tools": tools_recipe().digest}
-    return {name: _load(paths, name).model_copy(update=tools) for name in paths if name != TOOLS}
+    if operators:
+        operator_paths = _paths_in(operators)
+        if not operator_paths:
+            raise UsageError(f"--recipes {operators} has no recipe", "put each in NAME/recipe.toml there")
+        for name, path in operator_paths.items():
+            if name in paths or not re.fullmatch("[a-z0-9][a-z0-9_-]{0,39}", name):
+                raise UsageError(f"{path.parent} cannot be an image's name", "use one that is free, in lower case")
+            paths[name] = path
+    tools_digest = tools_recipe().digest
+    return {name: _load(paths, name).model_copy(update={"tools": tools_digest}) for name in paths if name != TOOLS}
 
 
 @cache
 def tools_recipe() -> Recipe:
-    """It has every agent, at the version that the agent's own image pins."""
+    """Returns the recipe of hopd's tools. It has every agent, at the version that the agent's own image pins."""
     paths = _paths_in(RECIPE_DIR)
     agents = tuple(package for name in AGENTS for package in _load(paths, name).npm)
     return _load(paths, TOOLS).model_copy(update={"npm": agents})
@@ -87,21 +90,41 @@ def _paths_in(folder: Path) -> dict[str, Path]:
 
 
 def _load(paths: dict[str, Path], name: str) -> Recipe:
-    others, path = {other: it for other, it in paths.items() if other != name}, paths[name]
+    """Reads the named recipe, and merges it with the one that it extends. Raises UsageError if either is invalid."""
+    path = paths[name]
+    # A parent is looked up without this recipe, so that a cycle of `extends` ends in an error.
+    others = {other_name: other_path for other_name, other_path in paths.items() if other_name != name}
     try:
         fields = tomllib.loads(path.read_text("utf-8-sig"))
         if "extends" not in fields:
             return Recipe.model_validate(fields | {"name": name})
-        if str(extended := fields.pop("extends")) not in others:
-            raise ValueError(f"it cannot extend {extended!r}")
-        parent = _load(others, extended)
+        parent_name = fields.pop("extends")
+        if str(parent_name) not in others:
+            raise ValueError(f"this recipe cannot extend {parent_name!r}")
+        parent = _load(others, parent_name)
         own = Recipe.model_validate({"suite": parent.suite} | fields | {"name": name})
     except ValidationError as error:
         first = error.errors()[0]
-        raise UsageError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg'].lower()}", "correct it") from None
+        field = ".".join(map(str, first["loc"]))
+        raise UsageError(f"{path}: {field}: {first['msg'].lower()}", "correct it") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}", "correct it") from None
-    conda = Conda(**{key: (*getattr(parent.conda, key), *getattr(own.conda, key)) for key in Conda.model_fields})
-    added = {key: (*getattr(parent, key), *getattr(own, key)) for key in ("packages", "npm", "run")}
-    inherited = {key: getattr(own, key) or getattr(parent, key) for key in ("agent", "needs_own_kernel")}
-    return own.model_copy(update=added | inherited | {"conda": conda})
+    return _extend(parent, own)
+
+
+def _extend(parent: Recipe, own: Recipe) -> Recipe:
+    """Returns `own` with its parent's packages and steps before its own, and with what else it inherits."""
+    conda = Conda(
+        packages=parent.conda.packages + own.conda.packages,
+        commands=parent.conda.commands + own.conda.commands,
+    )
+    return own.model_copy(
+        update={
+            "packages": parent.packages + own.packages,
+            "npm": parent.npm + own.npm,
+            "run": parent.run + own.run,
+            "agent": own.agent or parent.agent,
+            "needs_own_kernel": own.needs_own_kernel or parent.needs_own_kernel,
+            "conda": conda,
+        }
+    )

@@ -14,10 +14,14 @@ class UserBuild(NamedTuple):
 
     @classmethod
     def parse(cls, build: str) -> "UserBuild | None":
-        """None for the build of a recipe."""
-        return cls(*parts) if len(parts := build.split(".")) == len(cls._fields) else None
+        """Splits a box's `build` into its parts. Returns None if it names the build of a recipe."""
+        parts = build.split(".")
+        return cls(*parts) if len(parts) == len(cls._fields) else None
 
 
 def new_image_id(user_id: int) -> str:
-    """Its folder can outlast its record, and still counts against that user's quota."""
+    """Returns a new id for a user's image, which is also the name of the image's folder.
+
+    The id starts with the user's, because the folder can outlast its record and still counts against that user's quota.
+    """
     return f"{user_id}-{secrets.token_hex(6)}"
