@@ -24,13 +24,17 @@ _TOOLS_NODE: dict[str, object] = {"node-name": "tools", "driver": "raw", "read-o
 def qemu_command(
     spec: BoxSpec, hardware: Hardware, *, restoring: bool, monitor: int, link: int, info: int, origin: int | None = None
 ) -> list[str]:
-    """`monitor`, `link` and `info` are descriptors: two listening sockets, and a file for bubblewrap's pid record.
+    """Returns the command that runs the box's QEMU, confined by bubblewrap.
 
-    `origin` is the descriptor of a sealed memory to share.
+    `monitor` and `link` are the descriptors of two listening sockets. `info` is the descriptor of a file in which
+    bubblewrap records QEMU's pid. `origin` is the descriptor of a sealed memory to share.
     """
     ram = f"{RAM_PATH},share=on" if origin is None else f"/fd/{origin},share=off"
-    shared, tools = layers(spec.folder), spec.image.tools
-    nodes = _disk_nodes([layer.name for layer in shared]) + [_TOOLS_NODE] * bool(tools)
+    shared_layers = layers(spec.folder)
+    tools = spec.image.tools
+    nodes = _disk_nodes([layer.name for layer in shared_layers])
+    if tools:
+        nodes.append(_TOOLS_NODE)
     qemu = [
         os.path.realpath(find_program("qemu-system-x86_64")),
         *("-nodefaults", "-no-user-config", "-display", "none"),
@@ -43,27 +47,36 @@ def qemu_command(
         # A guest that halts or panics leaves QEMU paused, so that its console can still be read.
         *("-action", "reboot=shutdown,shutdown=pause"),
         *("-kernel", "/vmlinux"),
-        *(("-S", "-incoming", "defer") if restoring else _boot_options(spec, hardware)),
+    ]
+    if restoring:
+        qemu += ["-S", "-incoming", "defer"]
+    else:
+        qemu += _boot_options(spec, hardware)
+    qemu += [
         *("-chardev", f"ringbuf,id=console,size={CONSOLE_SIZE}", "-serial", "chardev:console"),
         *("-chardev", f"socket,id=monitor,fd={monitor},server=on,wait=off", "-qmp", "chardev:monitor"),
         *("-chardev", f"socket,id=link,fd={link},server=on,wait=off"),
-        *(word for node in nodes for word in ("-blockdev", json.dumps(node))),
-        *(word for device in hardware.devices for word in ("-device", device)),
     ]
+    for node in nodes:
+        qemu += ["-blockdev", json.dumps(node)]
+    for device in hardware.devices:
+        qemu += ["-device", device]
+
     # Files are bound one by one, so that QEMU can plant nothing in a folder that the daemon reads.
-    files = [
-        *system_files(),
-        *private_tmpfs(os.path.dirname(RAM_PATH), spec.memory_mb << 20),
+    files = [*system_files(), *private_tmpfs(os.path.dirname(RAM_PATH), spec.memory_mb << 20)]
+    if origin is not None:
         # QEMU opens its RAM only by a path, and a memfd has none but this. The folder lists QEMU's own descriptors.
-        *(() if origin is None else ("--ro-bind", "/proc/self/fd", "/fd")),
-        *("--info-fd", str(info)),
-        *("--ro-bind", str(spec.image.disk), "/root.ext4"),
-        *("--ro-bind", str((tools or spec.image).boot / "vmlinux"), "/vmlinux"),
-        *(("--ro-bind", str(tools.disk), "/tools.ext4") if tools else ()),
-        *(() if restoring else ("--ro-bind", str(spec.folder / INITRD), "/initrd")),
-        *(word for layer in shared for word in ("--ro-bind", str(layer), f"/{layer.name}")),
-        *("--bind", str(spec.folder / DISK), f"/{DISK}"),
-    ]
+        files += ["--ro-bind", "/proc/self/fd", "/fd"]
+    files += ["--info-fd", str(info)]
+    files += ["--ro-bind", str(spec.image.disk), "/root.ext4"]
+    files += ["--ro-bind", str((tools or spec.image).boot / "vmlinux"), "/vmlinux"]
+    if tools:
+        files += ["--ro-bind", str(tools.disk), "/tools.ext4"]
+    if not restoring:
+        files += ["--ro-bind", str(spec.folder / INITRD), "/initrd"]
+    for layer in shared_layers:
+        files += ["--ro-bind", str(layer), f"/{layer.name}"]
+    files += ["--bind", str(spec.folder / DISK), f"/{DISK}"]
     if hardware.accel == "kvm":
         return confine(qemu, [*files, "--dev-bind", "/dev/kvm", "/dev/kvm"], os.stat("/dev/kvm").st_gid)
     return confine(qemu, files)
@@ -82,28 +95,34 @@ def _boot_options(spec: BoxSpec, hardware: Hardware) -> tuple[str, ...]:
 
 
 def backing_node(folder: Path) -> str:
-    """The name of the block node below the box's own disk."""
-    return ["root", *(layer.stem for layer in layers(folder))][-1]
+    """Returns the name of the block node below the box's own disk."""
+    shared_layers = layers(folder)
+    return shared_layers[-1].stem if shared_layers else "root"
 
 
 def _disk_nodes(layer_names: list[str]) -> list[dict[str, object]]:
-    """Each backing file is named here and never in a header, which a subverted QEMU could rewrite."""
+    """Returns the chain of block nodes: the image, the shared layers, and then the box's own disk.
 
-    def node(name: str, backing: str | None, options: dict[str, object]) -> dict[str, object]:
-        file = {"driver": "file", "filename": f"/{name}", "locking": "on" if name == DISK else "off", **options}
-        kind = {"driver": "qcow2", "backing": backing} if backing else {"driver": "raw"}
-        return {"node-name": name.partition(".")[0], "file": file, **kind, **options}
-
-    names = ["root.ext4", *layer_names, DISK]
-    backings = [None, *(name.partition(".")[0] for name in names[:-1])]
-    return [
-        node(name, backing, {"discard": "unmap"} if name == DISK else {"read-only": True})
-        for name, backing in zip(names, backings, strict=True)
-    ]
+    Each backing file is named here and never in a qcow2 header, which a subverted QEMU could rewrite.
+    """
+    nodes: list[dict[str, object]] = []
+    backing = None
+    for name in ("root.ext4", *layer_names, DISK):
+        is_writable = name == DISK
+        options: dict[str, object] = {"discard": "unmap"} if is_writable else {"read-only": True}
+        file = {"driver": "file", "filename": f"/{name}", "locking": "on" if is_writable else "off", **options}
+        disk_format = {"driver": "qcow2", "backing": backing} if backing else {"driver": "raw"}
+        node_name = name.partition(".")[0]
+        nodes.append({"node-name": node_name, "file": file, **disk_format, **options})
+        backing = node_name
+    return nodes
 
 
 @cache
 def _tsc_khz() -> int:
-    """An emulated guest reads the host's TSC. BogoMIPS is twice its rate; "cpu MHz" varies with the load."""
-    found = re.search(r"^bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return round(float(found[1]) * 500) if found else 2_000_000
+    """Returns the rate of the host's TSC in kHz. An emulated guest reads the host's TSC.
+
+    BogoMIPS is twice that rate. "cpu MHz" is not used, since it varies with the load.
+    """
+    bogomips = re.search(r"^bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return round(float(bogomips[1]) * 500) if bogomips else 2_000_000
