@@ -24,12 +24,14 @@ class Process:
         self.ended.set()
 
     async def kill(self) -> None:
+        """Kills the process and waits until it is gone. Does nothing if it has ended or has been released."""
         if self._descriptor is not None:
             with suppress(ProcessLookupError):
                 pidfd_send_signal(self._descriptor, signal.SIGKILL)
             await self.ended.wait()
 
     def release(self) -> None:
+        """Stops watching the process, and leaves it running if it is."""
         if self._descriptor is not None:
             asyncio.get_running_loop().remove_reader(self._descriptor)
             os.close(self._descriptor)

@@ -1,3 +1,5 @@
+"""What hopd asks of every driver, and of the machines that a driver starts."""
+
 import socket
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -10,7 +12,7 @@ from hopd.core.errors import UnavailableError
 
 
 class DriverError(UnavailableError):
-    """Takes a message and a hint that names the fix."""
+    """A driver's failure that a user can act on. It takes a message, and a hint that names the fix."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,36 +54,36 @@ class Readiness:
     notice: str = ""
     """Something that the operator should know, such as that boxes will be slow."""
     fingerprint: str = ""
-    """Changes with whatever saved memory depends on, such as the hypervisor or the CPU."""
+    """Text that changes with whatever saved memory depends on, such as the hypervisor or the CPU."""
 
 
 class Machine(Protocol):
     """A running box. It does not end with the daemon."""
 
     async def connect(self) -> socket.socket:
-        """A new connection to the link, where box-guest's supervisor answers once it is up. Raises OSError."""
+        """Returns a new connection to the link, where box-guest's supervisor answers once it is up. Raises OSError."""
 
     async def wait(self) -> str:
-        """Returns when the machine has ended, and says why. Any number of tasks may wait."""
+        """Returns when the machine has ended, and says why. Any number of asyncio tasks may wait."""
 
     async def kill(self) -> None:
-        """Ends the machine at once, and returns when it is gone. Harmless if it has ended."""
+        """Ends the machine at once, and returns when it is gone. Does nothing if it has already ended."""
 
     async def suspend(self) -> None:
         """Ends the machine, and keeps its memory in its folder if the driver can. If it raises, the machine runs on.
 
-        The link has been closed.
+        hopd closes the link before it calls this.
         """
 
     async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
         """Copies the machine, as of one instant, into an empty folder, and leaves it running.
 
-        It may be paused only inside `still()`, which silences the link. Unless `durable`, the copy of its memory need
-        not survive a power cut.
+        The machine may be paused only inside `still()`, which silences the link. Unless `durable` is true, the copy of
+        its memory need not survive a power cut.
         """
 
     async def console(self) -> str:
-        """The end of what the machine has printed, for explaining a failure. It works after the end too."""
+        """Returns the last of what the machine has printed, to explain a failure. It works on an ended machine too."""
 
     async def release(self) -> None:
         """Frees what the daemon holds for this machine, and leaves it running if it is."""
@@ -96,7 +98,10 @@ class Driver(Protocol):
         """Raises DriverError if the host lacks something. It is quick, and changes nothing."""
 
     async def prepare(self, image: Image | None) -> Readiness:
-        """Called before any box is touched. `image` may be used for a trial boot, and is None if none is built."""
+        """Readies the driver, and describes how it will run boxes. hopd calls this before any box is touched.
+
+        `image` may be used for a trial boot, and is None if no image is built.
+        """
 
     async def start(self, spec: BoxSpec) -> Machine:
         """Boots the box from its disk, which is made on first use, and drops any saved memory."""
@@ -105,7 +110,7 @@ class Driver(Protocol):
         """Gives a new box what `Machine.save` left in `saved`. The box must still work once `saved` is deleted."""
 
     def has_memory(self, spec: BoxSpec) -> bool:
-        """Whether a suspend or a clone has left memory to restore."""
+        """Returns whether a suspend or a clone has left memory to restore."""
 
     async def restore(self, spec: BoxSpec) -> Machine | None:
         """Resumes the box from its saved memory, and consumes that memory.
@@ -117,4 +122,4 @@ class Driver(Protocol):
         """Finds the machine that an earlier daemon left running, even if that daemon died while starting it."""
 
     async def destroy(self, spec: BoxSpec) -> None:
-        """Frees whatever a stopped box holds outside its folder, which hopd then deletes. Safe to repeat."""
+        """Frees whatever a stopped box holds outside its folder, which hopd then deletes. It is safe to repeat."""

@@ -16,7 +16,8 @@ def load_driver(name: str, config: DriverConfig) -> Driver:
     names = driver_names()
     if name not in names:
         raise UsageError(f"there is no driver {name!r}", suggest(name, names, f"the drivers are {', '.join(names)}"))
-    driver: Driver = entry_points(group="hopd.drivers")[name].load()(config)
+    driver_class = entry_points(group="hopd.drivers")[name].load()
+    driver: Driver = driver_class(config)
     return driver
 
 
@@ -24,15 +25,20 @@ def describe_drivers(config: DriverConfig, in_use: str, readiness: Readiness) ->
     """Lists the drivers as "supported" (by this release), "available" (on this host) or "ready" (in use)."""
     listing = []
     for name in driver_names():
-        driver, state, note = load_driver(name, config), "available", ""
+        driver = load_driver(name, config)
+        state = "available"
+        note = ""
         capabilities = asdict(driver.capabilities)
         isolation = capabilities.pop("isolation")
         try:
             driver.check_host()
         except HopdError as error:
-            state, note = "supported", str(error)
+            state = "supported"
+            note = str(error)
         if name == in_use:
-            state, isolation, note = "ready", readiness.isolation, readiness.notice
+            state = "ready"
+            isolation = readiness.isolation
+            note = readiness.notice
         listing.append(
             {"name": name, "state": state, "isolation": isolation, "capabilities": capabilities, "note": note}
         )

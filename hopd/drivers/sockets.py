@@ -8,7 +8,8 @@ from pathlib import Path
 
 
 @contextmanager
-def _short(path: Path) -> Iterator[str]:
+def _short_address(path: Path) -> Iterator[str]:
+    """Yields a short path to the same file, through a descriptor of its folder. It is valid only in the block."""
     folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -17,9 +18,12 @@ def _short(path: Path) -> Iterator[str]:
 
 
 def listen_at(path: Path) -> socket.socket:
-    """A listening socket to pass to a machine. It is bound before the machine starts, so connecting never races."""
+    """Returns a listening socket to pass to a machine.
+
+    The socket is bound before the machine starts, so connecting to it never races with the start.
+    """
     path.unlink(missing_ok=True)
-    with _short(path) as address:
+    with _short_address(path) as address:
         return socket.create_server(address, family=socket.AF_UNIX)
 
 
@@ -27,7 +31,7 @@ def connect_to(path: Path) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)
-        with _short(path) as address:
+        with _short_address(path) as address:
             connection.connect(address)
     except OSError:
         connection.close()

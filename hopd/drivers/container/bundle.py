@@ -10,7 +10,10 @@ from hopd.drivers.protocol import BoxSpec
 from hopd.system.confinement import FIRST_BOX_ID
 
 STAGE = "/run/hopd-stage"
-"""Empty on the host. In each box's mount namespace it holds the image, the overlay root, the tools and box-guest."""
+"""A folder that is empty on the host.
+
+In each box's mount namespace, it holds the image, the overlay root, the tools and box-guest.
+"""
 MAX_PROCESSES = 4096
 _CPU_PERIOD = 100_000
 _CAPABILITIES = [
@@ -37,8 +40,14 @@ _SOCKET_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink.
 
 
 def runc_config(spec: BoxSpec, name: str) -> dict[str, Any]:
+    """Returns the content of the box's config.json. `name` is the container's name."""
     ids = [{"containerID": 0, "hostID": FIRST_BOX_ID, "size": 0x10000}]
-    memory, programs = spec.memory_mb << 20, f"{TOOLS}/bin" if spec.image.tools else "/usr/bin"
+    programs = f"{TOOLS}/bin" if spec.image.tools else "/usr/bin"
+    memory = spec.memory_mb << 20
+    memory_limits = {"limit": memory}
+    if _has_swap_accounting():
+        memory_limits["swap"] = memory
+    masked_in_proc = [f"/proc/{entry}" for entry in ("acpi", "kcore", "keys", "scsi", "timer_list")]
     return {
         "ociVersion": "1.0.2",
         "root": {"path": f"{STAGE}/root"},
@@ -51,49 +60,47 @@ def runc_config(spec: BoxSpec, name: str) -> dict[str, Any]:
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
             "oomScoreAdj": 500,
         },
-        "mounts": [
-            _mount("/proc", "proc", "nosuid", "noexec", "nodev"),
-            _mount("/sys", "sysfs", "nosuid", "noexec", "nodev", "ro"),
-            _mount("/sys/fs/cgroup", "cgroup", "nosuid", "noexec", "nodev", "ro"),
-            _mount("/dev", "tmpfs", "nosuid", "mode=755", "size=1m"),
-            _mount(
-                "/dev/pts",
-                "devpts",
-                "nosuid",
-                "noexec",
-                "newinstance",
-                "ptmxmode=0666",
-                "mode=0620",
-                "gid=5",
-                "max=256",
-            ),
-            _mount("/dev/shm", "tmpfs", "nosuid", "nodev", "mode=1777", f"size={spec.memory_mb // 2}m"),
-            _mount("/run", "tmpfs", "nosuid", "nodev", "mode=755", f"size={spec.memory_mb // 2}m"),
-            _mount("/run/lock", "tmpfs", "nosuid", "nodev", "mode=1777", "size=1m"),
-            _mount("/run/.handover", "bind", "bind", "ro", source=f"{STAGE}/handover"),
-            *[_mount(TOOLS, "bind", "bind", source=f"{STAGE}/tools")] * bool(spec.image.tools),
-            _mount("/dev/fuse", "bind", "bind", source=f"{STAGE}/fuse"),
-        ],
+        "mounts": _mounts(spec),
         "linux": {
             "namespaces": [{"type": kind} for kind in ("user", "pid", "network", "ipc", "uts", "mount", "cgroup")],
             "uidMappings": ids,
             "gidMappings": ids,
             "cgroupsPath": f"/hopd/{name}",
             "resources": {
-                "memory": {"limit": memory, **({"swap": memory} if _has_swap_accounting() else {})},
+                "memory": memory_limits,
                 "cpu": {"quota": spec.cpus * _CPU_PERIOD, "period": _CPU_PERIOD},
                 "pids": {"limit": MAX_PROCESSES},
                 "devices": [
                     {"allow": False, "access": "rwm"},
-                    {"allow": True, "type": "c", "major": 10, "minor": 229, "access": "rw"},
+                    {"allow": True, "type": "c", "major": 10, "minor": 229, "access": "rw"},  # This is /dev/fuse.
                 ],
             },
-            "maskedPaths": [f"/proc/{name}" for name in ("acpi", "kcore", "keys", "scsi", "timer_list")]
-            + ["/sys/firmware"],
-            "readonlyPaths": [f"/proc/{name}" for name in ("bus", "fs", "irq", "sys", "sysrq-trigger")],
+            "maskedPaths": [*masked_in_proc, "/sys/firmware"],
+            "readonlyPaths": [f"/proc/{entry}" for entry in ("bus", "fs", "irq", "sys", "sysrq-trigger")],
             "seccomp": _seccomp(),
         },
     }
+
+
+def _mounts(spec: BoxSpec) -> list[dict[str, Any]]:
+    half_of_memory = f"size={spec.memory_mb // 2}m"
+    mounts = [
+        _mount("/proc", "proc", "nosuid", "noexec", "nodev"),
+        _mount("/sys", "sysfs", "nosuid", "noexec", "nodev", "ro"),
+        _mount("/sys/fs/cgroup", "cgroup", "nosuid", "noexec", "nodev", "ro"),
+        _mount("/dev", "tmpfs", "nosuid", "mode=755", "size=1m"),
+        _mount(
+            "/dev/pts", "devpts", "nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5", "max=256"
+        ),
+        _mount("/dev/shm", "tmpfs", "nosuid", "nodev", "mode=1777", half_of_memory),
+        _mount("/run", "tmpfs", "nosuid", "nodev", "mode=755", half_of_memory),
+        _mount("/run/lock", "tmpfs", "nosuid", "nodev", "mode=1777", "size=1m"),
+        _mount("/run/.handover", "bind", "bind", "ro", source=f"{STAGE}/handover"),
+    ]
+    if spec.image.tools:
+        mounts.append(_mount(TOOLS, "bind", "bind", source=f"{STAGE}/tools"))
+    mounts.append(_mount("/dev/fuse", "bind", "bind", source=f"{STAGE}/fuse"))
+    return mounts
 
 
 def _mount(destination: str, kind: str, *options: str, source: str | None = None) -> dict[str, Any]:
@@ -101,19 +108,22 @@ def _mount(destination: str, kind: str, *options: str, source: str | None = None
 
 
 def _has_swap_accounting() -> bool:
-    """cgroup v1 can be built without swap accounting, and runc then refuses a swap limit."""
-    return not os.path.isdir("/sys/fs/cgroup/memory") or os.path.exists(
-        "/sys/fs/cgroup/memory/memory.memsw.limit_in_bytes"
-    )
+    """Returns whether this host can limit a container's swap.
+
+    cgroup v1 can be built without swap accounting, and runc then refuses a swap limit.
+    """
+    is_cgroup_v1 = os.path.isdir("/sys/fs/cgroup/memory")
+    return not is_cgroup_v1 or os.path.exists("/sys/fs/cgroup/memory/memory.memsw.limit_in_bytes")
 
 
 def _seccomp() -> dict[str, Any]:
-    def deny(names: tuple[str, ...], number: int, **condition: object) -> dict[str, Any]:
+    def deny(names: tuple[str, ...], error: int, **condition: object) -> dict[str, Any]:
+        """Returns a rule that fails these system calls. `condition`, if given, tests their first argument."""
         arguments = [{"index": 0, **condition}] if condition else []
-        return {"names": names, "action": "SCMP_ACT_ERRNO", "errnoRet": number, "args": arguments}
+        return {"names": names, "action": "SCMP_ACT_ERRNO", "errnoRet": error, "args": arguments}
 
-    last = max(_SOCKET_FAMILIES)
-    families = [family for family in range(last) if family not in _SOCKET_FAMILIES]
+    highest_family = max(_SOCKET_FAMILIES)
+    denied_families = [family for family in range(highest_family) if family not in _SOCKET_FAMILIES]
     return {
         "defaultAction": "SCMP_ACT_ALLOW",
         "syscalls": [
@@ -122,10 +132,10 @@ def _seccomp() -> dict[str, Any]:
             # fallocate could fill the host's disk in an instant. Without it, programs fall back to writing.
             deny(("fallocate",), errno.EOPNOTSUPP),
             *(
-                deny(("clone", "unshare"), errno.EPERM, op="SCMP_CMP_MASKED_EQ", value=it, valueTwo=it)
-                for it in _NEW_NAMESPACES
+                deny(("clone", "unshare"), errno.EPERM, op="SCMP_CMP_MASKED_EQ", value=flag, valueTwo=flag)
+                for flag in _NEW_NAMESPACES
             ),
-            *(deny(("socket",), errno.EAFNOSUPPORT, op="SCMP_CMP_EQ", value=family) for family in families),
-            deny(("socket",), errno.EAFNOSUPPORT, op="SCMP_CMP_GT", value=last),
+            *(deny(("socket",), errno.EAFNOSUPPORT, op="SCMP_CMP_EQ", value=family) for family in denied_families),
+            deny(("socket",), errno.EAFNOSUPPORT, op="SCMP_CMP_GT", value=highest_family),
         ],
     }

@@ -24,10 +24,14 @@ from hopd.system.confinement import FIRST_BOX_ID
 from hopd.system.files import last_error_in, sync_file_system
 from hopd.system.programs import find_program
 
-# Run in a mount namespace of its own, so that the host never has a mount to clean up. The container's root cannot
-# pass through the state folder, hence the stage. Paths are relative, since overlay options cannot quote a comma.
-# box-guest is copied, since runc cannot make a bind read-only if its source is mounted nodev, as /home often is.
-# For that reason too the tools are an overlay, and with no upper layer they cannot be made writable.
+# This script mounts a box's files and then becomes runc. Its arguments are the image's folder, the tools' folder or "",
+# and runc's command. Its standard input is the link's listening socket, which it passes on as descriptor 3.
+#
+# - It runs in a mount namespace of its own, so that the host never has a mount to clean up.
+# - The mounts are under STAGE, since the container's root user cannot pass through the state folder.
+# - The box's own paths are relative, since overlay options cannot quote a comma.
+# - box-guest is copied, since runc cannot make a bind read-only if its source is mounted nodev, as /home often is.
+# - The tools are an overlay for the same reason. With no upper layer, they cannot be made writable.
 _LAUNCH = f"""
 set -e
 mount -t tmpfs -o mode=755,size=8m stage {STAGE}
@@ -44,7 +48,7 @@ fi
 shift 2
 exec "$@" 3<&0 </dev/null
 """
-# Under /run, so that runc's state is cleared by a reboot, as the containers are.
+# runc's state is under /run, so that a reboot clears it along with the containers.
 _RUNC_STATE = "/run/hopd-runc"
 _CONSOLE_SIZE = 16 * 1024
 _LAUNCH_TIMEOUT = 120
@@ -74,10 +78,11 @@ class ContainerMachine:
         await self.kill()
 
     async def save(self, target: Path, still: Callable[[], AbstractAsyncContextManager[None]], durable: bool) -> None:
-        """Freezes the box during the copy, so that it cannot swap a folder for a symlink meanwhile."""
+        """Copies the box's disk. The box is frozen meanwhile, so that it cannot swap a folder for a symlink."""
         name = container_name(self._spec.folder)
         try:
-            if (await anyio.run_process(_runc("pause", name), check=False)).returncode != 0:
+            paused = await anyio.run_process(_runc("pause", name), check=False)
+            if paused.returncode != 0:
                 raise DriverError("the box could not be frozen", "try again when it is less busy")
             await _copy_disk(self._spec.folder, target)
         finally:
@@ -120,36 +125,27 @@ class ContainerDriver:
     async def start(self, spec: BoxSpec) -> ContainerMachine:
         await self.destroy(spec)
         await anyio.to_thread.run_sync(self._launch, spec)
-        return ContainerMachine(self, spec, int((spec.folder / "pid").read_text()))
+        pid = int((spec.folder / "pid").read_text())
+        return ContainerMachine(self, spec, pid)
 
     def _launch(self, spec: BoxSpec) -> None:
-        root, tools = unpacked(spec.image), unpacked(spec.image.tools) if spec.image.tools else ""
+        root = unpacked(spec.image)
+        tools = unpacked(spec.image.tools) if spec.image.tools else ""
         Path(STAGE).mkdir(exist_ok=True)
         for name in ("disk", "work"):
             (spec.folder / name).mkdir(exist_ok=True)
         os.chown(spec.folder / "disk", FIRST_BOX_ID, FIRST_BOX_ID)
         (spec.folder / "disk").chmod(0o755)
         _write_guest_package(spec.folder / "handover")
-        (spec.folder / "config.json").write_text(json.dumps(runc_config(spec, container_name(spec.folder))))
-        runc = _runc(
-            "run", "--detach", "--no-new-keyring", "--preserve-fds=1", "--pid-file=pid", container_name(spec.folder)
-        )
+        container = container_name(spec.folder)
+        (spec.folder / "config.json").write_text(json.dumps(runc_config(spec, container)))
+        runc = _runc("run", "--detach", "--no-new-keyring", "--preserve-fds=1", "--pid-file=pid", container)
         time_limit = [find_program("timeout"), "--signal=KILL", str(_LAUNCH_TIMEOUT)]
         (spec.folder / "console").unlink(missing_ok=True)
         with listen_at(spec.folder / "link.sock") as link, open(spec.folder / "console", "ab") as console:
+            script = ["sh", "-c", _LAUNCH, "sh", str(root), str(tools), *runc]
             launched = subprocess.run(
-                [
-                    *time_limit,
-                    find_program("unshare"),
-                    "--mount",
-                    "sh",
-                    "-c",
-                    _LAUNCH,
-                    "sh",
-                    str(root),
-                    str(tools),
-                    *runc,
-                ],
+                [*time_limit, find_program("unshare"), "--mount", *script],
                 stdin=link.fileno(),
                 stdout=console,
                 stderr=console,
@@ -176,20 +172,22 @@ class ContainerDriver:
         return None
 
     async def adopt(self, spec: BoxSpec) -> ContainerMachine | None:
-        if not Path(_RUNC_STATE, container_name(spec.folder)).exists():
+        name = container_name(spec.folder)
+        if not Path(_RUNC_STATE, name).exists():
             return None
-        state = await anyio.run_process(_runc("state", container_name(spec.folder)), check=False)
-        found = json.loads(state.stdout) if state.returncode == 0 else {}
-        if found.get("status") == "paused":
-            await anyio.run_process(_runc("resume", container_name(spec.folder)), check=False)
-        if found.get("status") in ("running", "paused"):
-            return ContainerMachine(self, spec, found["pid"])
+        queried = await anyio.run_process(_runc("state", name), check=False)
+        state = json.loads(queried.stdout) if queried.returncode == 0 else {}
+        if state.get("status") == "paused":
+            await anyio.run_process(_runc("resume", name), check=False)
+        if state.get("status") in ("running", "paused"):
+            return ContainerMachine(self, spec, state["pid"])
         await self.destroy(spec)
         return None
 
     async def destroy(self, spec: BoxSpec) -> None:
-        if Path(_RUNC_STATE, container_name(spec.folder)).exists():
-            await anyio.run_process(_runc("delete", "--force", container_name(spec.folder)), check=False)
+        name = container_name(spec.folder)
+        if Path(_RUNC_STATE, name).exists():
+            await anyio.run_process(_runc("delete", "--force", name), check=False)
 
 
 def _runc(*words: str) -> list[str]:
@@ -205,7 +203,10 @@ async def _copy_disk(source: Path, target: Path) -> None:
 
 
 def container_name(folder: Path) -> str:
-    """Unique on the host, even if another daemon runs on a copy of this one's state."""
+    """Returns the name of the container for the box in this folder.
+
+    The name is unique on the host, even if another daemon runs on a copy of this one's state.
+    """
     return hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
 
 
@@ -226,6 +227,7 @@ def _console(spec: BoxSpec) -> str:
 
 
 def _ran_out_of_memory(name: str) -> bool:
+    """Returns whether the kernel has killed a process in the container for lack of memory, on cgroup v2 or v1."""
     for counters in (f"hopd/{name}/memory.events", f"memory/hopd/{name}/memory.oom_control"):
         with suppress(OSError):
             return "oom_kill 0" not in Path("/sys/fs/cgroup", counters).read_text().splitlines()

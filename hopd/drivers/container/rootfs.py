@@ -15,7 +15,8 @@ from hopd.system.programs import find_program
 
 
 def unpacked(image: Image) -> Path:
-    # Closed to others, since it holds programs that are setuid to the containers' root.
+    """Returns the folder that holds the image's files, and unpacks them first if need be."""
+    # Other users are kept out of this folder, since it holds programs that are setuid to the containers' root.
     home = image.folder / "container"
     home.mkdir(mode=0o700, exist_ok=True)
     with open(home / "lock", "w") as lock:
@@ -33,30 +34,45 @@ def unpacked(image: Image) -> Path:
 
 
 def _unpack(disk: Path, target: Path) -> None:
-    """debugfs needs no loop device. Its dump drops setuid and sticky bits, so modes come from its listing.
+    """Copies the files of an ext4 disk into `target`, and shifts their owners into the containers' range of ids.
 
-    It runs as root, so this is only for the disks that the operator has built.
+    This uses debugfs, which needs no loop device. Its dump drops setuid and sticky bits, so modes come from its
+    listing. debugfs runs as root, so this is only for the disks that the operator has built.
     """
     _debugfs(disk, "rdump / .\n", target)
     folders = [Path(folder) for folder, _, _ in os.walk(target)]
-    listing = _debugfs(disk, "".join(f'ls -p "{"/" / folder.relative_to(target)}"\n' for folder in folders), target)
+    paths_on_disk = ["/" / folder.relative_to(target) for folder in folders]
+    output = _debugfs(disk, "".join(f'ls -p "{path}"\n' for path in paths_on_disk), target)
+    # debugfs echoes each command, so each listing starts with the rest of that line.
+    listings = output.split("debugfs: ls -p ")[1:]
     try:
-        for folder, entries in zip(folders, listing.split("debugfs: ls -p ")[1:], strict=True):
-            for entry in entries.split("\n")[1:]:
-                _, _, mode, user, group, name, *_ = [*entry.split("/"), *[""] * 6]
-                if name not in ("", ".."):
-                    os.chown(folder / name, FIRST_BOX_ID + int(user), FIRST_BOX_ID + int(group), follow_symlinks=False)
-                    if not stat.S_ISLNK(int(mode, 8)):
-                        os.chmod(folder / name, stat.S_IMODE(int(mode, 8)))
+        for folder, listing in zip(folders, listings, strict=True):
+            for entry in listing.split("\n")[1:]:
+                _apply_owner_and_mode(folder, entry)
         if not (target / "bin").exists():
             raise ValueError("it holds no system")
     except (OSError, ValueError) as error:
         raise DriverError(f"{disk} could not be unpacked: {error}", "free some space, or rebuild the image") from None
 
 
+def _apply_owner_and_mode(folder: Path, entry: str) -> None:
+    """Applies one line of debugfs's listing, which reads /INODE/MODE/USER/GROUP/NAME/SIZE/, to the file it names."""
+    fields = entry.split("/")
+    if len(fields) < 6:
+        return
+    mode, user, group, name = fields[2:6]
+    if name in ("", ".."):
+        return
+    os.chown(folder / name, FIRST_BOX_ID + int(user), FIRST_BOX_ID + int(group), follow_symlinks=False)
+    if not stat.S_ISLNK(int(mode, 8)):
+        os.chmod(folder / name, stat.S_IMODE(int(mode, 8)))
+
+
 def _debugfs(disk: Path, commands: str, folder: Path) -> str:
+    """Runs debugfs commands on the disk, from `folder`, and returns their output."""
     argv = [find_program("debugfs"), "-f", "-", str(disk)]
     done = subprocess.run(argv, input=os.fsencode(commands), capture_output=True, cwd=folder)
-    if errors := done.stderr.decode(errors="replace").splitlines()[1:]:  # The first line is debugfs's version.
+    errors = done.stderr.decode(errors="replace").splitlines()[1:]  # The first line is debugfs's version.
+    if errors:
         raise DriverError(f"{disk} could not be unpacked: {errors[0]}", "free some space, or rebuild the image")
     return os.fsdecode(done.stdout)

@@ -20,14 +20,17 @@ _MAX_CONNECTIONS = 16
 
 
 class DeniedError(DriverError):
-    pass
+    """Nomad refused the daemon's token."""
 
 
 @dataclass(frozen=True)
 class NomadAccess:
+    """Where Nomad is, and what the daemon needs in order to talk to it."""
+
     address: str
     token: str
     scope: dict[str, str]
+    """The query parameters of every request: the namespace, and the region if one is set."""
     tls: ssl.SSLContext
     server_name: str
 
@@ -43,9 +46,11 @@ class NomadAccess:
                 raise ValueError
         except ValueError:
             raise DriverError(f"NOMAD_ADDR cannot be {address!r}", "write it as https://HOST:4646") from None
-        if not (setting("TOKEN").isascii() and setting("TOKEN").isprintable()):
+        token = setting("TOKEN")
+        if not (token.isascii() and token.isprintable()):
             raise DriverError("NOMAD_TOKEN is not a token", "set it to the token's secret id")
-        tls, reading = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "NOMAD_CACERT or NOMAD_CAPATH"
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        variables = "NOMAD_CACERT or NOMAD_CAPATH"
         try:
             if setting("CACERT"):
                 tls.load_verify_locations(setting("CACERT"))
@@ -54,17 +59,18 @@ class NomadAccess:
                     tls.load_verify_locations(entry.path)
             elif parts.scheme == "https":
                 tls.load_default_certs()
-            reading = "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
+            variables = "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
             if setting("CLIENT_CERT") or setting("CLIENT_KEY"):
                 tls.load_cert_chain(setting("CLIENT_CERT"), setting("CLIENT_KEY") or None, password="")
         except OSError as error:
-            raise DriverError(f"{reading} cannot be used: {error.strerror}", "name PEM files that exist") from None
+            raise DriverError(f"{variables} cannot be used: {error.strerror}", "name PEM files that exist") from None
         if setting("SKIP_VERIFY").lower() in ("1", "t", "true"):
-            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        scope = {"namespace": setting("NAMESPACE") or "default"} | (
-            {"region": setting("REGION")} if setting("REGION") else {}
-        )
-        return cls(address.rstrip("/"), setting("TOKEN"), scope, tls, setting("TLS_SERVER_NAME"))
+            tls.check_hostname = False
+            tls.verify_mode = ssl.CERT_NONE
+        scope = {"namespace": setting("NAMESPACE") or "default"}
+        if setting("REGION"):
+            scope["region"] = setting("REGION")
+        return cls(address.rstrip("/"), token, scope, tls, setting("TLS_SERVER_NAME"))
 
 
 class Nomad:
@@ -74,14 +80,19 @@ class Nomad:
 
     async def request(self, method: str, path: str, body: object = None, **query: str) -> Any:
         """Returns the decoded reply, or None for a 404."""
-        return (await self._send(method, path, body, query))[0]
+        result, _ = await self._send(method, path, body, query)
+        return result
 
     async def blocking_query(self, index: str, path: str, **query: str) -> tuple[Any, str]:
         """Waits up to a minute for the result to change after `index`. Returns the result and its new index."""
         return await self._send("GET", path, None, query | {"index": index, "wait": f"{_BLOCKING_QUERY_WAIT}s"})
 
     async def _send(self, method: str, path: str, body: object, query: dict[str, str]) -> tuple[Any, str]:
+        """Returns the decoded reply and its index. A 404 gives None, and any other failure raises a DriverError."""
         access = self.access
+        timeout = _REQUEST_TIMEOUT
+        if "wait" in query:
+            timeout += _BLOCKING_QUERY_WAIT
         try:
             reply = await self._client.request(
                 method,
@@ -89,9 +100,7 @@ class Nomad:
                 params=access.scope | query,
                 json=body,
                 headers={"X-Nomad-Token": access.token} if access.token else {},
-                timeout=httpx2.Timeout(
-                    _REQUEST_TIMEOUT + _BLOCKING_QUERY_WAIT * ("wait" in query), connect=5, pool=None
-                ),
+                timeout=httpx2.Timeout(timeout, connect=5, pool=None),
                 extensions={"sni_hostname": access.server_name} if access.server_name else {},
             )
         except (httpx2.HTTPError, ssl.SSLError) as error:

@@ -19,16 +19,23 @@ _ZEROS = bytes(BLOCK)
 
 
 def records_of(image: Image) -> Iterator[bytes]:
-    for place, path in (*_files_of(image, ""), *(_files_of(image.tools, "tools/") if image.tools else ())):
-        name, size = os.fsencode(place), path.stat().st_size
+    """Yields the records of the image and of its tools. Each file starts with a record that has no block."""
+    files = list(_files_of(image, ""))
+    if tools := image.tools:
+        files += _files_of(tools, "tools/")
+    for relative_path, path in files:
+        name = os.fsencode(relative_path)
+        size = path.stat().st_size
         yield HEADER.pack(name, size, 0, 0)
         for offset, block in _blocks_in(path):
             yield HEADER.pack(name, size, offset, len(block)) + block
 
 
 def _files_of(image: Image, prefix: str) -> Iterator[tuple[str, Path]]:
-    boot = sorted(path for path in image.boot.rglob("*") if path.is_file())
-    for path in (image.tar if image.tar.exists() else image.disk, *boot):
+    """Yields each file's name in the records, which starts with `prefix`, and its path on this host."""
+    boot_files = sorted(path for path in image.boot.rglob("*") if path.is_file())
+    root_file = image.tar if image.tar.exists() else image.disk
+    for path in (root_file, *boot_files):
         yield f"{prefix}{path.relative_to(image.folder)}", path
 
 
@@ -40,6 +47,7 @@ def digest_of(image: Image) -> str:
 
 
 def _blocks_in(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Yields the offset and content of each block of the file that is not all zeros."""
     with open(path, "rb", buffering=0) as file:
         offset = 0
         while True:

@@ -24,21 +24,24 @@ _BATCH_DELAY = 1
 
 
 class _Item(BaseModel):
+    """One piece of cleanup: either a job to stop, or files to delete from a node."""
+
     job: str = ""
     files: Files | None = None
     keep: bool = False
-    """Keep the files, and only kill a machine that has outlived its task."""
+    """If true, the files are kept, and only a machine that has outlived its task is killed."""
 
 
 class CleanupQueue:
-    def __init__(self, folder: Path, dispatch: Dispatcher, tasks: Background) -> None:
+    def __init__(self, folder: Path, dispatch: Dispatcher, background: Background) -> None:
         self._folder = folder
         self._dispatch = dispatch
-        self._tasks = tasks
+        self._background = background
         self._queues: defaultdict[str, dict[Path, _Item]] = defaultdict(dict)
         """Pending items by node. Jobs to stop are under the empty name."""
 
     def recover(self) -> None:
+        """Queues the items that an earlier daemon left on disk."""
         self._folder.mkdir(exist_ok=True)
         for path in self._folder.glob("*.json"):
             try:
@@ -55,6 +58,7 @@ class CleanupQueue:
         self._add(_Item(files=files))
 
     def kill_orphan(self, files: Files) -> None:
+        """Queues the killing of any machine that still runs on these files without a task. The files are kept."""
         self._add(_Item(files=files, keep=True))
 
     async def flush_jobs(self) -> None:
@@ -73,20 +77,26 @@ class CleanupQueue:
     def _enqueue(self, path: Path, item: _Item) -> None:
         node = item.files.node if item.files else ""
         if node not in self._queues:
-            self._tasks.start_with_retry(partial(self._clear, node))
+            self._background.start_with_retry(partial(self._clear, node))
         self._queues[node][path] = item
 
     async def _clear(self, node: str) -> None:
-        queue, node_watcher, last_error = self._queues[node], self._dispatch.node_watcher, ""
+        """Works through one node's queue until it is empty, retrying after failures. The node "" is the job queue."""
+        queue = self._queues[node]
+        node_watcher = self._dispatch.node_watcher
+        last_error = ""
         while queue:
             try:
                 if node:
                     await anyio.sleep(_BATCH_DELAY)
                     while not node_watcher.is_eligible(node):
                         await node_watcher.changed.wait()
-                await (self._clear_files(node, queue) if node else self._clear_jobs(queue))
+                    await self._clear_files(node, queue)
+                else:
+                    await self._clear_jobs(queue)
             except DriverError as error:
-                if not isinstance(error, NoRoomError) and last_error != (last_error := error.message):
+                if not isinstance(error, NoRoomError) and error.message != last_error:
+                    last_error = error.message
                     log.warning("could not tidy up in the cluster; trying again", cause=str(error))
                 await anyio.sleep(_RETRY_INTERVAL)
         del self._queues[node]

@@ -15,28 +15,35 @@ from hopd.drivers.protocol import DriverError
 from hopd.system.files import write_atomically
 
 # Certificates never expire, so a node's clock cannot matter. The daemon revokes one by forgetting its job.
-_NOT_BEFORE, _NOT_AFTER = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+_NOT_BEFORE = datetime(2000, 1, 1, tzinfo=UTC)
+_NOT_AFTER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class Credentials:
+    """The daemon's key and self-signed certificate. They are kept in one PEM file, which is made on first use."""
+
     def __init__(self, path: Path) -> None:
         if not path.exists():
-            own = Ed25519PrivateKey.generate()
+            new_key = Ed25519PrivateKey.generate()
             extensions = (
                 x509.BasicConstraints(ca=True, path_length=0),
                 x509.SubjectAlternativeName([x509.DNSName(DAEMON_NAME)]),
             )
-            write_atomically(path, _key_and_certificate(DAEMON_NAME, own, own, *extensions).encode(), replace=False)
+            self_signed = _key_and_certificate(DAEMON_NAME, new_key, new_key, *extensions)
+            write_atomically(path, self_signed.encode(), replace=False)
         try:
-            key, certificate = load_pem_private_key(pem := path.read_bytes(), None), x509.load_pem_x509_certificate(pem)
+            pem = path.read_bytes()
+            key = load_pem_private_key(pem, None)
+            certificate = x509.load_pem_x509_certificate(pem)
             if not isinstance(key, Ed25519PrivateKey):
                 raise ValueError
         except ValueError:
             raise DriverError(f"{path} is damaged", "put it back, or stop hopd's jobs in Nomad and delete it") from None
         self._key = key
         self.certificate = certificate.public_bytes(Encoding.PEM).decode()
-        self.job_prefix = f"hopd-{hashlib.sha256(self.certificate.encode()).hexdigest()[:6]}-"
-        """Distinguishes this daemon's jobs from those of other daemons in the same cluster."""
+        digest = hashlib.sha256(self.certificate.encode()).hexdigest()
+        self.job_prefix = f"hopd-{digest[:6]}-"
+        """The start of this daemon's job names, which tells them from those of other daemons in the same cluster."""
         self.server_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.server_context.minimum_version = ssl.TLSVersion.TLSv1_3
         self.server_context.num_tickets = 0
@@ -45,9 +52,9 @@ class Credentials:
         self.server_context.load_verify_locations(cadata=self.certificate)
 
     def issue(self, job: str) -> str:
-        """A key and certificate for the job.
+        """Returns a new key and certificate for the job, as PEM.
 
-        They are for client authentication only, so cannot impersonate the daemon.
+        They are for client authentication only, so they cannot impersonate the daemon.
         """
         client_only = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
         return _key_and_certificate(job, Ed25519PrivateKey.generate(), self._key, client_only)

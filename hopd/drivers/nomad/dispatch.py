@@ -25,7 +25,8 @@ _CONNECT_TIMEOUT = 90
 # Nomad frees a stopped job's capacity only once the node reports that the task is gone.
 _CAPACITY_RELEASE_DELAY = 4
 _PLAN_RETRY_INTERVAL = 0.2
-_MIN_POLL_INTERVAL, _MAX_POLL_INTERVAL = 0.5, 5
+_MIN_POLL_INTERVAL = 0.5
+_MAX_POLL_INTERVAL = 5
 
 
 @dataclass
@@ -35,36 +36,41 @@ class Dispatcher:
     credentials: Credentials
     task_server: TaskServer
     address: tuple[str, int]
+    """The daemon's address, as tasks dial it."""
 
     def __post_init__(self) -> None:
         self._freed_by = -math.inf
+        """The time by which Nomad should have freed the capacity of the jobs that were last stopped."""
         self._placement_lock = anyio.Lock()
 
     def new_name(self, kind: str) -> str:
         return f"{self.credentials.job_prefix}{kind}-{secrets.token_hex(4)}"
 
     def _job(self, name: str, needs: Requirements) -> dict[str, Any]:
+        """Returns the body of a request that plans or submits a job, with new credentials for its task."""
         task_config = {
             "dial": self.address,
             "daemon": self.credentials.certificate,
             "own": self.credentials.issue(name),
         }
-        return {
-            "Job": job_for(name, needs, json.dumps(task_config)) | {"Namespace": self.nomad.access.scope["namespace"]}
-        }
+        job = job_for(name, needs, json.dumps(task_config))
+        job["Namespace"] = self.nomad.access.scope["namespace"]
+        return {"Job": job}
 
     async def check_placement(self, needs: Requirements) -> None:
         """Raises NoRoomError if the job would not fit. It uses a dry-run plan, so is safe to call often."""
         name = self.new_name("plan")
-        while failure := placement_failure(
-            await self.nomad.request("POST", f"job/{name}/plan", self._job(name, needs)) or {}
-        ):
+        while True:
+            plan = await self.nomad.request("POST", f"job/{name}/plan", self._job(name, needs))
+            failure = placement_failure(plan or {})
+            if not failure:
+                return
             if anyio.current_time() > self._freed_by:
                 raise _no_room(needs, failure)
             await anyio.sleep(_PLAN_RETRY_INTERVAL)
 
     async def submit(self, name: str, needs: Requirements) -> TaskHandle:
-        """Returns once the job has a node. The caller stops the job, even if this raises."""
+        """Submits a job, and returns its task once it has a node. The caller must stop the job, even if this raises."""
         async with self._placement_lock:
             if needs.node:
                 self.node_watcher.check(needs.node)
@@ -72,19 +78,19 @@ class Dispatcher:
 
     async def _submit(self, name: str, needs: Requirements) -> TaskHandle:
         with anyio.move_on_after(_PLACEMENT_TIMEOUT):
-            path, index = (
-                f"evaluation/{(await self.nomad.request('POST', 'jobs', self._job(name, needs)))['EvalID']}",
-                "0",
-            )
+            submitted = await self.nomad.request("POST", "jobs", self._job(name, needs))
+            path = f"evaluation/{submitted['EvalID']}"
+            index = "0"
             evaluation = None
             while not evaluation or evaluation["Status"] == "pending":
                 evaluation, index = await self.nomad.blocking_query(index, path)
-            for allocation in await self.nomad.request("GET", f"job/{name}/allocations") or ():
-                self.task_server.expect(task := TaskHandle(name, allocation["ID"], allocation["NodeName"]))
-                return task
-            raise _no_room(
-                needs, placement_failure(evaluation) or evaluation.get("StatusDescription") or "no reason given"
-            )
+            allocations = await self.nomad.request("GET", f"job/{name}/allocations")
+            if not allocations:
+                reason = placement_failure(evaluation) or evaluation.get("StatusDescription") or "no reason given"
+                raise _no_room(needs, reason)
+            task = TaskHandle(name, allocations[0]["ID"], allocations[0]["NodeName"])
+            self.task_server.expect(task)
+            return task
         raise OutOfReachError(f"Nomad placed no job within {_PLACEMENT_TIMEOUT}s", "check its servers")
 
     async def submit_to_drained_node(self, name: str, node: str) -> TaskHandle:
@@ -110,22 +116,27 @@ class Dispatcher:
             return task
 
     async def stop(self, name: str) -> None:
-        """Stops the job without purging it, which would hang a drain that is waiting for it. Nomad purges it later."""
+        """Stops the job, and leaves Nomad to purge it later. A purge here would hang a drain that waits for the job."""
         self.task_server.forget(name)
         await self.nomad.request("DELETE", f"job/{name}")
 
     def expect_freed_capacity(self) -> None:
+        """Notes that a job is being stopped, so that `check_placement` waits a little for its room before it fails."""
         self._freed_by = anyio.current_time() + _CAPACITY_RELEASE_DELAY
 
     async def exit_status(self, task: TaskHandle) -> tuple[int | None, str] | None:
-        """The task's exit status and Nomad's description, or None if it may still run, as it may on a lost node."""
+        """Returns the task's exit status and Nomad's description of it.
+
+        Returns None if the task may still be running, as it may on a lost node.
+        """
         with suppress(DriverError):
-            allocation = _find_allocation(await self.nomad.request("GET", f"job/{task.job}/allocations"), task)
+            allocations = await self.nomad.request("GET", f"job/{task.job}/allocations")
+            allocation = _find_allocation(allocations, task)
             status = allocation["ClientStatus"]
-            if status in ("complete", "failed") or (
-                status in ("lost", "gone") and not self.node_watcher.is_lost(task.node)
-            ):
-                return None if task.link else exit_status_of(allocation)
+            has_exited = status in ("complete", "failed")
+            has_vanished = status in ("lost", "gone") and not self.node_watcher.is_lost(task.node)
+            if (has_exited or has_vanished) and not task.link:
+                return exit_status_of(allocation)
         return None
 
     async def wait_for_link_or_exit(self, task: TaskHandle) -> tuple[int | None, str] | None:
@@ -134,23 +145,26 @@ class Dispatcher:
         async with until(task.wait_for_link):
             while True:
                 await anyio.sleep(pause)
-                if not self.node_watcher.is_lost(task.node) and (ending := await self.exit_status(task)):
-                    return ending
+                if not self.node_watcher.is_lost(task.node):
+                    ending = await self.exit_status(task)
+                    if ending:
+                        return ending
                 pause = min(pause * 1.5, _MAX_POLL_INTERVAL)
         return None
 
     async def wait_until_connected(self, task: TaskHandle) -> None:
         """Waits for a newly placed task to connect, and checks its version."""
 
-        async def lost() -> None:
+        async def wait_until_node_is_lost() -> None:
             while not self.node_watcher.is_lost(task.node):
                 await self.node_watcher.changed.wait()
 
         with anyio.move_on_after(_CONNECT_TIMEOUT):
-            async with until(lost):
+            async with until(wait_until_node_is_lost):
                 if ending := await self.wait_for_link_or_exit(task):
+                    _, description = ending
                     raise DriverError(
-                        f"hopd's task on the node {task.node} ended at once ({ending[1]})",
+                        f"hopd's task on the node {task.node} ended at once ({description})",
                         "check that node's hopd_command, and that Nomad may run it there",
                     )
         if not task.link:
@@ -160,7 +174,7 @@ class Dispatcher:
                 "check --node-listen and --node-address, and any firewall between them",
             )
         if task.version != VERSION:
-            raise DriverError(f"the node {task.node} has another release of hopd", "install the daemon's there")
+            raise DriverError(f"the node {task.node} has another release of hopd", "install this release of hopd there")
 
     async def wait_until_seen_running(self, task: TaskHandle) -> None:
         """Waits until Nomad's servers know that the task runs, which its node tells them about a second late.
@@ -204,6 +218,7 @@ class Dispatcher:
 
 
 def _find_allocation(allocations: list[dict[str, Any]] | None, task: TaskHandle) -> dict[str, Any]:
+    """Returns the task's allocation. If Nomad does not list it, returns a stand-in whose status is "gone"."""
     for allocation in allocations or ():
         if allocation["ID"] == task.allocation:
             return allocation
@@ -211,7 +226,10 @@ def _find_allocation(allocations: list[dict[str, Any]] | None, task: TaskHandle)
 
 
 def _no_room(needs: Requirements, failure: str) -> NoRoomError:
-    return NoRoomError(
-        f"there is no room {f'on the node {needs.node}' if needs.node else 'in the cluster'}; Nomad says: {failure}",
-        "wait, suspend a box, or move this one" if needs.node else "wait, suspend a box, or choose a smaller size",
-    )
+    if needs.node:
+        where = f"on the node {needs.node}"
+        hint = "wait, suspend a box, or move this one"
+    else:
+        where = "in the cluster"
+        hint = "wait, suspend a box, or choose a smaller size"
+    return NoRoomError(f"there is no room {where}; Nomad says: {failure}", hint)

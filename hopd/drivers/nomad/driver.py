@@ -31,8 +31,9 @@ from hopd.system.files import write_atomically
 class NomadDriver:
     def __init__(self, config: DriverConfig) -> None:
         self._config = config
-        on_nodes = load_driver(config.node_driver, config).capabilities
-        self.capabilities = replace(on_nodes, isolation=f"{on_nodes.isolation}, on a Nomad node", needs_root=False)
+        node_capabilities = load_driver(config.node_driver, config).capabilities
+        isolation = f"{node_capabilities.isolation}, on a Nomad node"
+        self.capabilities = replace(node_capabilities, isolation=isolation, needs_root=False)
         self._placed: dict[Path, TaskHandle] = {}
         """The jobs that hold room for boxes that have not started yet."""
 
@@ -45,29 +46,33 @@ class NomadDriver:
     async def serving(self) -> AsyncIterator[None]:
         config = self._config
         address = config.node_address or config.node_listen
-        if address[0] in ("0.0.0.0", "::") or not (address[1] and config.node_listen[1]):
+        host, port = address
+        _, listen_port = config.node_listen
+        if host in ("0.0.0.0", "::") or not port or not listen_port:
             raise DriverError(
-                f"nodes cannot dial {address[0]}:{address[1]}",
+                f"nodes cannot dial {host}:{port}",
                 "give --node-listen a port of its own, and name this host as they see it with --node-address",
             )
         config.folder.mkdir(parents=True, exist_ok=True)
-        credentials, self._images = Credentials(config.folder / "daemon.pem"), ImageUploader(config.folder / "digests")
-        async with open_nomad(NomadAccess.from_environment()) as nomad, background() as self._tasks:
-            self._node_watcher, task_server = NodeWatcher(nomad), TaskServer(self._tasks)
+        credentials = Credentials(config.folder / "daemon.pem")
+        self._images = ImageUploader(config.folder / "digests")
+        async with open_nomad(NomadAccess.from_environment()) as nomad, background() as self._background:
+            self._node_watcher = NodeWatcher(nomad)
+            task_server = TaskServer(self._background)
             self._dispatch = Dispatcher(nomad, self._node_watcher, credentials, task_server, address)
-            self._cleanup = CleanupQueue(config.folder / "litter", self._dispatch, self._tasks)
+            self._cleanup = CleanupQueue(config.folder / "litter", self._dispatch, self._background)
             async with task_server.listening(config.node_listen, credentials.server_context):
                 yield
                 await self._cleanup.flush_jobs()
 
     async def prepare(self, image: Image | None) -> Readiness:
-        notices, access = [], self._dispatch.nomad.access
+        nomad = self._dispatch.nomad
+        namespace = nomad.access.scope["namespace"]
         await self._node_watcher.refresh()
-        if await self._dispatch.nomad.request("GET", f"namespace/{access.scope['namespace']}") is None:
-            raise DriverError(
-                f"Nomad has no namespace {access.scope['namespace']}", "make it, or change NOMAD_NAMESPACE"
-            )
+        if await nomad.request("GET", f"namespace/{namespace}") is None:
+            raise DriverError(f"Nomad has no namespace {namespace}", "make it, or change NOMAD_NAMESPACE")
         await self._stop_old_jobs()
+        notices = []
         try:
             await self._dispatch.check_placement(Requirements(""))
         except NoRoomError as error:
@@ -76,7 +81,7 @@ class NomadDriver:
             notices.append("only a node on this host can dial the daemon; see --node-listen")
         if not self.capabilities.own_kernel:
             notices.append("boxes share their node's kernel; --node-driver vm is safer")
-        self._tasks.start_with_retry(self._node_watcher.follow)
+        self._background.start_with_retry(self._node_watcher.follow)
         self._cleanup.recover()
         return Readiness(isolation=self.capabilities.isolation, notice=". ".join(notices))
 
@@ -85,13 +90,14 @@ class NomadDriver:
 
         A daemon restored from a backup has a new key, so the old daemon's tasks can never connect to it.
         """
-        path, own = self._config.folder / location.JOB_PREFIX, self._dispatch.credentials.job_prefix
-        former = path.read_text() if path.exists() else ""
-        if former != own:
-            if re.fullmatch(r"hopd-\w+-", former):
-                await self._dispatch.stop_all(former)
-            write_atomically(path, own.encode())
-        await self._dispatch.stop_all(f"{own}chore-")
+        path = self._config.folder / location.JOB_PREFIX
+        prefix = self._dispatch.credentials.job_prefix
+        former_prefix = path.read_text() if path.exists() else ""
+        if former_prefix != prefix:
+            if re.fullmatch(r"hopd-\w+-", former_prefix):
+                await self._dispatch.stop_all(former_prefix)
+            write_atomically(path, prefix.encode())
+        await self._dispatch.stop_all(f"{prefix}chore-")
 
     def surveys(self) -> AsyncIterator[Survey]:
         return self._node_watcher.surveys()
@@ -101,17 +107,24 @@ class NomadDriver:
         return files.node if files else ""
 
     async def place(self, spec: BoxSpec, beside: Path | None = None) -> None:
-        files = location.read(spec.folder).files or (self._files_of(beside) if beside else None)
+        files = location.read(spec.folder).files
+        if not files and beside:
+            files = self._files_of(beside)
         if files and files.driver != self._config.node_driver:
-            raise DriverError(f"that was made by the {files.driver} driver", f"serve with --node-driver {files.driver}")
-        if (task := self._placed.get(spec.folder)) and (task.link or not task.token):
+            raise DriverError(
+                f"the box's files were made by the {files.driver} driver", f"serve with --node-driver {files.driver}"
+            )
+        # An earlier placement still holds if its task is connected, or has yet to connect for the first time.
+        task = self._placed.get(spec.folder)
+        if task and (task.link or not task.token):
             return
         self._drop_job(spec.folder)
         needs = Requirements(files.node if files else "", spec.cpus, spec.memory_mb)
         if files:
             self._node_watcher.check(files.node)
         await self._dispatch.check_placement(needs)
-        job = self._dispatch.new_name(f"box{spec.folder.name if spec.folder.name.isidentifier() else ''}"[:30])
+        label = spec.folder.name if spec.folder.name.isidentifier() else ""
+        job = self._dispatch.new_name(f"box{label}"[:30])
         location.update(spec.folder, job=job)
         try:
             self._placed[spec.folder] = await self._dispatch.submit(job, needs)
@@ -129,24 +142,30 @@ class NomadDriver:
         raise DriverError(f"{folder} does not say which node has its files", "put it back from a backup")
 
     def _drop_job(self, folder: Path) -> None:
+        """Queues the box's job to be stopped, if it has one, and removes the job from the box's record."""
         self._placed.pop(folder, None)
         if job := location.read(folder).job:
             self._cleanup.stop_job(job)
             location.update(folder, job="", allocation="", token="")
 
     def _drop_spare(self, folder: Path) -> None:
+        """Queues the box's spare copy to be deleted, if it has one, and removes the copy from the box's record."""
         if spare := location.read(folder).spare:
             self._cleanup.remove(spare)
             location.update(folder, spare=None)
 
     def _new_spare(self, folder: Path, node: str, driver: str) -> Files:
+        """Records a new spare copy on the node in place of any earlier one, and returns it. No files are made yet."""
         self._drop_spare(folder)
-        location.update(folder, spare=(spare := Files.new(node, driver)))
+        spare = Files.new(node, driver)
+        location.update(folder, spare=spare)
         return spare
 
     async def _machine_arguments(self, spec: BoxSpec, task: TaskHandle) -> dict[str, object]:
+        """Waits for the task, gives its node the image, and returns the fields that describe the box in a request."""
         await self._dispatch.wait_until_connected(task)
-        return {"image": await self._images.provide(spec.image, task), "cpus": spec.cpus, "memory_mb": spec.memory_mb}
+        image = await self._images.provide(spec.image, task)
+        return {"image": image, "cpus": spec.cpus, "memory_mb": spec.memory_mb}
 
     async def start(self, spec: BoxSpec) -> RemoteMachine:
         if machine := await self._launch(spec, restore=False):
@@ -157,11 +176,13 @@ class NomadDriver:
         return await self._launch(spec, restore=True)
 
     async def _launch(self, spec: BoxSpec, *, restore: bool) -> RemoteMachine | None:
+        """Boots or restores the box in its own job. Returns None if the task answers that no machine is running."""
         await self.place(spec)
         task = self._placed.pop(spec.folder)
         try:
             arguments = await self._machine_arguments(spec, task)
-            if not (files := location.read(spec.folder).files):
+            files = location.read(spec.folder).files
+            if not files:
                 files = self._new_spare(spec.folder, task.node, self._config.node_driver)
                 await task.call("make", **files.request)
                 location.update(spec.folder, files=files, spare=None)
@@ -177,18 +198,20 @@ class NomadDriver:
             self._placed[spec.folder] = task  # Keep the job for the cold boot that follows a failed restore.
             return None
         machine = self._machine(spec, task)
-        self._tasks.start_with_retry(machine.follow)
+        self._background.start_with_retry(machine.follow)
         return machine
 
     def _machine(self, spec: BoxSpec, task: TaskHandle) -> RemoteMachine:
         keeps_memory = self.capabilities.keeps_memory
-        return RemoteMachine(spec.folder, task, self._dispatch, self._cleanup, self._tasks, keeps_memory)
+        return RemoteMachine(spec.folder, task, self._dispatch, self._cleanup, self._background, keeps_memory)
 
     async def clone(self, saved: Path, spec: BoxSpec) -> None:
         """Makes the copy in the new box's own task if it has been placed, and otherwise in a file job."""
-        source, placed = self._files_of(saved), self._placed.get(spec.folder)
+        source = self._files_of(saved)
+        placed = self._placed.get(spec.folder)
+        task_context = nullcontext(placed) if placed else self._dispatch.file_job(source.node)
         try:
-            async with nullcontext(placed) if placed else self._dispatch.file_job(source.node) as task:
+            async with task_context as task:
                 arguments = await self._machine_arguments(spec, task)
                 copy = self._new_spare(spec.folder, source.node, source.driver)
                 answer = await task.call("clone", **copy.request, **arguments, source=source.name)
@@ -198,6 +221,7 @@ class NomadDriver:
         self._promote_spare(spec.folder, memory=bool(answer.memory))
 
     def _promote_spare(self, folder: Path, *, memory: bool) -> None:
+        """Makes the spare copy the box's current files, and queues the files that it replaces to be deleted."""
         record = location.read(folder)
         location.update(folder, files=record.spare, spare=record.files, memory=memory)
         self._drop_spare(folder)
@@ -218,15 +242,17 @@ class NomadDriver:
         if ending := await self._dispatch.exit_status(task):
             machine.end_from_exit_status(*ending)
             return None
-        self._tasks.start_with_retry(machine.follow)
+        self._background.start_with_retry(machine.follow)
         return machine
 
     async def check_move(self, spec: BoxSpec, node: str) -> None:
         await self._node_watcher.refresh()
-        if node not in (names := sorted(self._node_watcher.nodes)):
+        names = sorted(self._node_watcher.nodes)
+        if node not in names:
             hint = suggest(node, names, f"the nodes are {', '.join(names[:20])}")
             raise NotFoundError(f"there is no node {node[:100]!r}", hint)
-        if node != (source := self._files_of(spec.folder).node):
+        source = self._files_of(spec.folder).node
+        if node != source:
             self._node_watcher.check(source, allow_drained=True)
             self._node_watcher.check(node)
             await self._dispatch.check_placement(Requirements(node))
@@ -258,6 +284,8 @@ class NomadDriver:
         record = location.read(saved)
         if record.job:
             self._cleanup.stop_job(record.job)
-        for files in filter(None, (record.files, record.spare)):
-            self._cleanup.remove(files)
+        if record.files:
+            self._cleanup.remove(record.files)
+        if record.spare:
+            self._cleanup.remove(record.spare)
         location.erase(saved)

@@ -5,11 +5,13 @@ from typing import Any
 
 from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, FOLDER_VARIABLE
 
-COMMAND_META, FOLDER_META = "hopd_command", "hopd_dir"
-"""A node takes part by setting these in its client's meta: the path of hopd-node, and a folder for it."""
+# A node takes part by setting these two keys in its client's meta: the path of hopd-node, and a folder for it to use.
+COMMAND_META = "hopd_command"
+FOLDER_META = "hopd_dir"
 MHZ_PER_CPU = 1000
 OVERHEAD_MB = 256
 """Memory for the task's process and for QEMU, in addition to the guest's."""
+_FILE_JOB_MHZ = 10
 _SECOND = 10**9
 _GROUP = "hopd"
 
@@ -19,11 +21,14 @@ class Requirements:
     node: str
     """The node that the job must run on, or "" for any."""
     cpus: int = 0
-    """0 for a file job: a short job that works on files and runs no box."""
+    """The box's CPUs, or 0 for a file job: a short job that works on files and runs no box."""
     memory_mb: int = 0
 
 
 def job_for(name: str, needs: Requirements, task_config: str) -> dict[str, Any]:
+    """Returns a job's specification, as Nomad's API takes it. `task_config` is passed to the task in a variable."""
+    runs_a_box = needs.cpus != 0
+    mhz = needs.cpus * MHZ_PER_CPU if runs_a_box else _FILE_JOB_MHZ
     constraints = [{"LTarget": f"${{meta.{key}}}", "Operand": "is_set"} for key in (COMMAND_META, FOLDER_META)]
     if needs.node:
         constraints.append({"LTarget": "${node.unique.name}", "Operand": "=", "RTarget": needs.node})
@@ -32,7 +37,7 @@ def job_for(name: str, needs: Requirements, task_config: str) -> dict[str, Any]:
         "Driver": "raw_exec",
         "Config": {"command": f"${{meta.{COMMAND_META}}}"},
         "Env": {CONFIG_VARIABLE: task_config, FOLDER_VARIABLE: f"${{meta.{FOLDER_META}}}"},
-        "Resources": {"CPU": needs.cpus * MHZ_PER_CPU or 10, "MemoryMB": needs.memory_mb + OVERHEAD_MB},
+        "Resources": {"CPU": mhz, "MemoryMB": needs.memory_mb + OVERHEAD_MB},
         "KillSignal": "SIGTERM",
         "KillTimeout": 300 * _SECOND,
         "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1},
@@ -46,31 +51,36 @@ def job_for(name: str, needs: Requirements, task_config: str) -> dict[str, Any]:
         "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
         "Disconnect": {"LostAfter": 365 * 86400 * _SECOND, "Replace": False, "Reconcile": "keep_original"},
     }
-    if needs.cpus:  # A drain stops a service at once, but only one that it counts as healthy.
+    if runs_a_box:  # A drain stops a service at once, but only one that it counts as healthy.
         group["Update"] = {"MaxParallel": 0}
         group["Migrate"] = {"MaxParallel": 1, "HealthCheck": "task_states", "MinHealthyTime": _SECOND // 10}
-    kind = "service" if needs.cpus else "batch"
+    kind = "service" if runs_a_box else "batch"
     return {"ID": name, "Name": name, "Type": kind, "Constraints": constraints, "TaskGroups": [group]}
 
 
 def placement_failure(outcome: dict[str, Any]) -> str:
-    """Why a plan or an evaluation could not place the job, or "" if it could."""
+    """Returns why a plan or an evaluation could not place the job, or "" if it could."""
     failure = (outcome.get("FailedTGAllocs") or {}).get(_GROUP)
     if not failure:
         return ""
-    exhausted = [f"{what} exhausted on {_nodes(n)}" for what, n in (failure.get("DimensionExhausted") or {}).items()]
-    exhausted += [f"quota exhausted: {what}" for what in failure.get("QuotaExhausted") or ()]
-    filtered = [f"{_nodes(n)} ruled out by {what}" for what, n in (failure.get("ConstraintFiltered") or {}).items()]
-    return ", ".join(sorted(exhausted or filtered)) or "no node is eligible"
+    nodes_by_resource = failure.get("DimensionExhausted") or {}
+    nodes_by_constraint = failure.get("ConstraintFiltered") or {}
+    exhausted = [f"{resource} exhausted on {_nodes(count)}" for resource, count in nodes_by_resource.items()]
+    exhausted += [f"quota exhausted: {quota}" for quota in failure.get("QuotaExhausted") or ()]
+    filtered = [f"{_nodes(count)} ruled out by {constraint}" for constraint, count in nodes_by_constraint.items()]
+    reasons = exhausted or filtered
+    return ", ".join(sorted(reasons)) if reasons else "no node is eligible"
 
 
 def _nodes(count: int) -> str:
-    return f"{count} node{'s' * (count != 1)}"
+    return "1 node" if count == 1 else f"{count} nodes"
 
 
 def exit_status_of(allocation: dict[str, Any]) -> tuple[int | None, str]:
-    """A finished task's exit status, if Nomad knows it, and Nomad's description of what happened."""
-    events = ((allocation.get("TaskStates") or {}).get(_GROUP) or {}).get("Events") or []
+    """Returns a finished task's exit status, if Nomad knows it, and Nomad's description of what happened."""
+    task_states = allocation.get("TaskStates") or {}
+    task_state = task_states.get(_GROUP) or {}
+    events = task_state.get("Events") or []
     for event in reversed(events):
         if event["Type"] == "Terminated":
             return event["ExitCode"], event["DisplayMessage"][:300]

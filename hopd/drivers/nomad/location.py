@@ -27,20 +27,24 @@ class Files(BaseModel):
 
     @property
     def request(self) -> dict[str, str]:
+        """The fields that name these files in a request to a task."""
         return {"files": self.name, "driver": self.driver}
 
 
 class Location(BaseModel):
+    """Where a box or a saved copy has its files, and which job runs the box."""
+
     files: Files | None = None
     """The box's current files. Once this is set, an empty folder is never created for the box again."""
     spare: Files | None = None
     """A copy that is being written, or has been replaced. It is swapped with `files` in one atomic write."""
     memory: bool = False
+    """Whether the files include saved memory to restore."""
     job: str = ""
-    """Recorded before the job is submitted, so that a crash cannot leak the job."""
+    """The name of the box's job. It is recorded before the job is submitted, so that a crash cannot leak the job."""
     allocation: str = ""
     token: str = ""
-    """Set before the task is told to run the box."""
+    """The task's `TaskHandle.token`. It is recorded before the task is told to run the box."""
 
 
 def read(folder: Path) -> Location:
@@ -54,7 +58,8 @@ def read(folder: Path) -> Location:
 
 def update(folder: Path, **changes: object) -> None:
     before = read(folder)
-    if (after := before.model_copy(update=changes)) != before:
+    after = before.model_copy(update=changes)
+    if after != before:
         write_atomically(folder / _FILE, after.model_dump_json().encode())
 
 
@@ -68,7 +73,9 @@ def copy_for_backup(folder: Path, target: Path) -> bool:
     The token is left out: it is a secret, and without it a restored daemon stops the job. The spare is left out too: it
     may have become the box's current files since, and a restored daemon would delete it.
     """
-    if (record := read(folder)).files:
-        target.mkdir(parents=True)
-        update(target, files=record.files, job=record.job)
-    return record.files is not None
+    record = read(folder)
+    if record.files is None:
+        return False
+    target.mkdir(parents=True)
+    update(target, files=record.files, job=record.job)
+    return True

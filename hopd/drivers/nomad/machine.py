@@ -25,7 +25,10 @@ _MAX_SIGNAL_SIZE = 100
 
 
 class RemoteMachine:
-    """A lost connection does not end the machine. It has ended only when its task or Nomad says so."""
+    """A `Machine` that a task runs on a node.
+
+    A lost connection does not end the machine. It has ended only when its task or Nomad says so.
+    """
 
     def __init__(
         self,
@@ -33,16 +36,17 @@ class RemoteMachine:
         task: TaskHandle,
         dispatch: Dispatcher,
         cleanup: CleanupQueue,
-        tasks: Background,
+        background: Background,
         keeps_memory: bool,
     ) -> None:
         self._folder = folder
         self._handle = task
         self._dispatch = dispatch
         self._cleanup = cleanup
-        self._tasks = tasks
+        self._background = background
         self._keeps_memory = keeps_memory
-        self._reason = self._console = ""
+        self._reason = ""
+        self._console = ""
         self._ended = asyncio.Event()
         self._released = asyncio.Event()
         files = location.read(folder).files
@@ -50,19 +54,24 @@ class RemoteMachine:
         self._files = files
 
     async def follow(self) -> None:
+        """Watches the task, across reconnections, until the machine has ended or is released."""
         async with until(self._released.wait):
-            while not (ending := await self._dispatch.wait_for_link_or_exit(self._handle)):
+            while True:
+                ending = await self._dispatch.wait_for_link_or_exit(self._handle)
+                if ending:
+                    self.end_from_exit_status(*ending)
+                    return
                 try:
                     async with self._handle.request("wait") as stream:
+                        # A message before the answer means that Nomad is stopping the job.
                         while await stream.receive(_MAX_SIGNAL_SIZE) is not None:
                             self._dispatch.node_watcher.set_leaving(self._folder, True)
-                        end = await self._handle.answer(stream)
+                        answer = await self._handle.answer(stream)
                 except OutOfReachError:
                     continue
-                self._console = end.console
-                return self._end(end.reason, memory=end.memory)
-            self.end_from_exit_status(*ending)
-        return None
+                self._console = answer.console
+                self._end(answer.reason, memory=answer.memory)
+                return
 
     def end_from_exit_status(self, status: int | None, description: str) -> None:
         """Ends the machine when its task has exited without reporting.
@@ -71,14 +80,20 @@ class RemoteMachine:
         memory.
         """
         if status == 0:
-            return self._end("suspended when Nomad stopped its job", memory=self._keeps_memory)
+            self._end("suspended when Nomad stopped its job", memory=self._keeps_memory)
+            return
         self._cleanup.kill_orphan(self._files)
         memory = True if status is None and self._keeps_memory else None
-        return self._end(f"its task on the node {self._handle.node} ended ({description})", memory=memory)
+        self._end(f"its task on the node {self._handle.node} ended ({description})", memory=memory)
 
     def _end(self, reason: str, *, memory: bool | None) -> None:
+        """Records the machine's end and stops its job, unless the machine has already ended or been released.
+
+        `memory` says whether the box has saved memory to restore. None leaves that as it is recorded.
+        """
         if not self._released.is_set():
-            memory = location.read(self._folder).memory if memory is None else memory
+            if memory is None:
+                memory = location.read(self._folder).memory
             self._cleanup.stop_job(self._handle.job)
             with suppress(OSError):  # If the disk is full, the next daemon finds out from Nomad that the job is gone.
                 location.update(self._folder, memory=memory, job="", allocation="", token="")
@@ -92,14 +107,15 @@ class RemoteMachine:
 
     async def connect(self) -> socket.socket:
         async with until(self._released.wait):
-            stream = await (await self._handle.wait_for_link()).open({"op": "connect"})
+            link = await self._handle.wait_for_link()
+            stream = await link.open({"op": "connect"})
             try:
-                ours, theirs = socket.socketpair()
+                tunnel_end, caller_end = socket.socketpair()
             except OSError:
                 stream.close()
                 raise
-            self._tasks.start(partial(splice, stream, ours))
-            return theirs
+            self._background.start(partial(splice, stream, tunnel_end))
+            return caller_end
         raise StreamClosedError
 
     async def wait(self) -> str:
@@ -107,9 +123,9 @@ class RemoteMachine:
         return self._reason
 
     async def kill(self) -> None:
-        """If the task is unreachable, stops its job instead.
+        """Asks the task to kill the machine. If the task is unreachable, stops its job instead.
 
-        The node's file lock delays any restart until it is gone.
+        The node's file lock delays any restart until the old machine is gone.
         """
         if self._released.is_set():
             return
@@ -131,6 +147,7 @@ class RemoteMachine:
         copy = Files.new(self._files.node, self._files.driver)
         location.update(target, files=copy)
         async with self._handle.request("save", **copy.request, durable=durable) as stream:
+            # The task sends one message to ask for a silent link, and another when it no longer needs that.
             if await stream.receive(_MAX_SIGNAL_SIZE) is not None:
                 async with still():
                     await stream.send({})
@@ -139,7 +156,8 @@ class RemoteMachine:
 
     async def console(self) -> str:
         with anyio.move_on_after(_CALL_TIMEOUT), suppress(DriverError):
-            self._console = (await self._handle.call("console")).console
+            answer = await self._handle.call("console")
+            self._console = answer.console
         return self._console
 
     async def release(self) -> None:

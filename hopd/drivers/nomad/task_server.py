@@ -35,7 +35,7 @@ class Answer(BaseModel):
     """A task's reply to any request. Nodes are not trusted, so every field is validated."""
 
     done: bool = False
-    """A task that is stopped halfway closes its streams with neither this nor an error."""
+    """Whether the request succeeded. A task that is stopped halfway closes a stream with neither this nor `error`."""
     error: _Failure | None = None
     version: int = 0
     allocation: _ShortText = ""
@@ -62,7 +62,10 @@ class TaskHandle:
 
     @property
     def link(self) -> Link | None:
-        return self.tunnel.link if self.tunnel and not self.tunnel.link.lost.is_set() else None
+        """The link to the task, or None while the task is not connected."""
+        if self.tunnel and not self.tunnel.link.lost.is_set():
+            return self.tunnel.link
+        return None
 
     async def wait_for_link(self) -> Link:
         while not (link := self.link):
@@ -83,13 +86,16 @@ class TaskHandle:
 
     @asynccontextmanager
     async def request(self, op: str, **arguments: object) -> AsyncIterator[Stream]:
+        """Sends the task a request, and yields its stream. Raises OutOfReachError if the task is not connected."""
         with self._translate_errors():
-            if not (link := self.link):
+            link = self.link
+            if not link:
                 raise StreamClosedError
             with await link.open({"op": op, **arguments}) as stream:
                 yield stream
 
     async def answer(self, stream: Stream) -> Answer:
+        """Waits for the answer to a request. Raises DriverError if the task reports a failure, or gives no answer."""
         with self._translate_errors():
             answer = Answer.model_validate(await stream.result())
             if not (answer.done or answer.error):
@@ -104,17 +110,19 @@ class TaskHandle:
 
 
 class TaskServer:
-    def __init__(self, tasks: Background) -> None:
-        self._tasks = tasks
+    def __init__(self, background: Background) -> None:
+        self._background = background
         self._handles: dict[str, TaskHandle] = {}
         self._tunnels: set[Tunnel] = set()
 
     def expect(self, task: TaskHandle) -> None:
+        """Lets the task connect, with its job's certificate."""
         self._handles[task.job] = task
 
     def forget(self, job: str) -> None:
         """Disconnects the job's task, and refuses its certificate from now on."""
-        if (task := self._handles.pop(job, None)) and task.tunnel:
+        task = self._handles.pop(job, None)
+        if task and task.tunnel:
             task.tunnel.disconnect()
 
     @asynccontextmanager
@@ -140,11 +148,12 @@ class TaskServer:
         # An unknown job is just disconnected: an early task reconnects, and an unwanted one is stopped through Nomad.
         if task := self._handles.get(tunnel.peer):
             self._tunnels.add(tunnel)
-            self._tasks.start(partial(self._serve_tunnel, task, tunnel))
+            self._background.start(partial(self._serve_tunnel, task, tunnel))
         else:
             tunnel.disconnect()
 
     async def _serve_tunnel(self, task: TaskHandle, tunnel: Tunnel) -> None:
+        """Checks that the peer is the expected task, and then gives the handle this tunnel until it is lost."""
         try:
             with anyio.move_on_after(_HELLO_TIMEOUT) as greeting, suppress(StreamClosedError, ValidationError):
                 hello = Answer.model_validate(await tunnel.link.call({"op": "hello"}))
@@ -154,7 +163,9 @@ class TaskServer:
                 elif self._handles.get(task.job) is task:
                     if task.tunnel:
                         task.tunnel.disconnect()
-                    task.tunnel, task.token, task.version = tunnel, token, hello.version
+                    task.tunnel = tunnel
+                    task.token = token
+                    task.version = hello.version
                     task.connected.set()
                     greeting.deadline = float("inf")
                     await tunnel.link.lost.wait()

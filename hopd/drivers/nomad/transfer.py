@@ -21,20 +21,22 @@ class ImageUploader:
         self._reading = anyio.Lock()
 
     async def _digest(self, image: Image) -> str:
-        """The image's digest. A build never changes, so the digest is cached on disk."""
+        """Returns the image's digest. A build never changes, so the digest is cached on disk."""
         path = self._folder / f"{image.name}.{image.build}"
         if not path.exists():
             async with self._reading:
                 if not path.exists():
                     self._folder.mkdir(exist_ok=True)
-                    write_atomically(path, (await run_sync(digest_of, image)).encode())
+                    digest = await run_sync(digest_of, image)
+                    write_atomically(path, digest.encode())
         return path.read_text()
 
     async def provide(self, image: Image, task: TaskHandle) -> dict[str, str]:
         """Uploads the image unless the node has that digest, and returns the fields that name it in a request."""
         digest = await self._digest(image)
         async with task.request("image", digest=digest) as stream:
-            if await stream.receive(100) is not None:
+            node_wants_image = await stream.receive(100) is not None
+            if node_wants_image:
                 records = records_of(image)
                 with suppress(StreamClosedError):  # The task's answer reports the failure.
                     while record := await run_sync(next, records, b""):
@@ -48,12 +50,15 @@ async def transfer_box(files: Files, source: TaskHandle, copy: Files, target: Ta
     """Streams a box's archive between two nodes, unparsed. On return the whole copy is on the target's disk."""
     async with target.request("unpack", **copy.request) as arriving:
         async with source.request("pack", **files.request) as leaving:
-            while (data := await leaving.read()) and not arriving.closed.is_set():
+            while data := await leaving.read():
+                if arriving.closed.is_set():
+                    break
                 with suppress(StreamClosedError):
                     await arriving.write(data)
-            if not data:
+            reached_end = not data
+            if reached_end:
                 await source.answer(leaving)
                 arriving.write_eof()
         await target.answer(arriving)
-        if data:
+        if not reached_end:
             raise DriverError(f"the node {target.node} took only part of the box", "check that node")

@@ -33,12 +33,15 @@ class Tunnel(asyncio.Protocol):
         self.link = Link(self, _NONCE, on_stream or _refuse, daemon=on_stream is None)
         self._on_open = on_open
         self._decoder = wire.Decoder()
+        # No greeting crosses a tunnel, so the decoder is given one here.
         self._decoder.feed(wire.encode_greeting(wire.Greeting(_NONCE)))
 
     @property
     def peer(self) -> str:
         """The common name in the peer's verified certificate."""
-        return str(self._transport.get_extra_info("peercert")["subject"][0][0][1])
+        subject = self._transport.get_extra_info("peercert")["subject"]
+        _, common_name = subject[0][0]
+        return str(common_name)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -83,7 +86,10 @@ def _refuse(_: Stream) -> None:
 
 
 def dialling_context(daemon: str, credential: str) -> ssl.SSLContext:
-    """Trusts the daemon's certificate alone. `credential` is a key and its certificate."""
+    """Returns a task's TLS context, which trusts only `daemon`, the daemon's certificate.
+
+    `credential` is the task's own key and certificate.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.hostname_checks_common_name = False
     context.load_verify_locations(cadata=daemon)
@@ -93,7 +99,7 @@ def dialling_context(daemon: str, credential: str) -> ssl.SSLContext:
 
 
 async def splice(stream: Stream, connection: socket.socket) -> None:
-    """Carries a box's link until either side ends, and closes both."""
+    """Carries a box's link between the stream and the socket until either ends, and then closes both."""
     loop = asyncio.get_running_loop()
 
     async def to_stream() -> None:

@@ -1,4 +1,4 @@
-"""The `changes` file: runs of pages that go over a saved memory.
+"""The `changes` file: runs of pages that are written over a saved memory when it is loaded.
 
 Each run is its start and end (8 bytes each, big-endian), and then its bytes. An empty run ends the file. A sparse
 file would not do, since a page of zeros may be a change, and file systems and copying tools turn those into holes.
@@ -16,16 +16,20 @@ _RUN = struct.Struct("!QQ")
 def write_changes(path: Path, pages: Pages) -> None:
     with open(path, "xb") as file:
         for start, end in pieces_of(pages.spans()):
-            pages.read_into(data := bytearray(end - start), start)
+            data = bytearray(end - start)
+            pages.read_into(data, start)
             file.writelines((_RUN.pack(start, end), data))
         file.write(_RUN.pack(0, 0))
 
 
 def apply_changes(path: Path, ram: int, size: int) -> None:
-    """Raises ValueError if the file is damaged."""
+    """Writes the changes in `path` to `ram`, the descriptor of a file of `size` bytes.
+
+    Raises ValueError if the changes file is damaged.
+    """
     with open(path, "rb") as file:
-        while len(head := file.read(_RUN.size)) == _RUN.size:
-            start, end = _RUN.unpack(head)
+        while len(header := file.read(_RUN.size)) == _RUN.size:
+            start, end = _RUN.unpack(header)
             if (start, end) == (0, 0):
                 return
             if not start < end <= size:
@@ -35,6 +39,9 @@ def apply_changes(path: Path, ram: int, size: int) -> None:
 
 
 def write_at(file: int, data: bytes | bytearray, start: int) -> None:
+    """Writes all of `data` at the offset `start`, however many system calls that takes."""
     rest = memoryview(data)
     while rest:
-        rest = rest[os.pwrite(file, rest, start + len(data) - len(rest)) :]
+        written = os.pwrite(file, rest, start)
+        start += written
+        rest = rest[written:]

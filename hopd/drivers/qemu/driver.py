@@ -36,18 +36,22 @@ class QemuDriver:
         self._config = config
         self._accel = "tcg"
         self._series = ""
+        """QEMU's major and minor version, such as 10.1."""
         self._origins = Origins()
         self._may_share = True
+        """Whether copies may share RAM. It becomes False if this host keeps the daemon from reading QEMU's memory."""
 
     def check_host(self) -> None:
         find_program("qemu-system-x86_64")
         find_program("qemu-img")
 
     async def prepare(self, image: Image | None) -> Readiness:
-        version = (await anyio.run_process([find_program("qemu-system-x86_64"), "--version"])).stdout.decode()
+        queried = await anyio.run_process([find_program("qemu-system-x86_64"), "--version"])
+        version = queried.stdout.decode()
         # Saved memory is tied only to QEMU's major.minor, so it survives a patch release. Templates are cheap to
         # rebuild, so the fingerprint has the full version.
-        self._series = "".join(re.findall(r"\d+\.\d+", version)[:1])
+        series = re.search(r"\d+\.\d+", version)
+        self._series = series[0] if series else ""
         kvm_error = ""
         try:
             await self._check_kvm(image, version)
@@ -60,15 +64,14 @@ class QemuDriver:
                 log.warning("the end of the trial VM's console", console=error.detail)
         self._accel = "tcg" if kvm_error else "kvm"
         hardware = Hardware.for_new_vm(self._accel, self._series)
-        return Readiness(
-            isolation="QEMU microvm, emulated" if kvm_error else "QEMU microvm on KVM",
-            notice=f"boxes are emulated, and so many times slower than on KVM, because {kvm_error}"
-            if kvm_error
-            else "",
-            fingerprint=f"{hardware}{cpu_flags()}{version}{INIT_SCRIPT}{inspect.getsource(command)}",
-        )
+        fingerprint = f"{hardware}{cpu_flags()}{version}{INIT_SCRIPT}{inspect.getsource(command)}"
+        if kvm_error:
+            notice = f"boxes are emulated, and so many times slower than on KVM, because {kvm_error}"
+            return Readiness(isolation="QEMU microvm, emulated", notice=notice, fingerprint=fingerprint)
+        return Readiness(isolation="QEMU microvm on KVM", fingerprint=fingerprint)
 
     async def _check_kvm(self, image: Image | None, qemu_version: str) -> None:
+        """Raises DriverError, with the reason, if boxes should not run on KVM."""
         if self._config.accel == "tcg":
             raise DriverError("--accel is tcg")
         kvm.check_kvm_is_offered()
@@ -80,7 +83,8 @@ class QemuDriver:
     async def probe(self, image: Image, accel: str, silence_limit: float = kvm.SILENCE_LIMIT) -> None:
         """Boots a trial VM, and raises DriverError if that fails."""
         spec = BoxSpec(folder=self._config.folder / "probe", image=image, cpus=1, memory_mb=512)
-        await self._discard(spec, await self.adopt(spec))
+        leftover = await self.adopt(spec)
+        await self._discard(spec, leftover)
         spec.folder.mkdir(parents=True)
         machine = None
         try:
@@ -90,8 +94,10 @@ class QemuDriver:
             raise DriverError(f"a trial VM could not be started ({error.strerror})") from error
         finally:
             with anyio.CancelScope(shield=True):
-                # A launch that was cancelled may have left a VM running.
-                await self._discard(spec, machine or await self.adopt(spec))
+                if machine is None:
+                    # A launch that was cancelled may have left a VM running.
+                    machine = await self.adopt(spec)
+                await self._discard(spec, machine)
 
     async def _discard(self, spec: BoxSpec, machine: QemuMachine | None) -> None:
         if machine:
@@ -102,7 +108,8 @@ class QemuDriver:
         return await self._boot(spec, self._accel)
 
     async def _boot(self, spec: BoxSpec, accel: str) -> QemuMachine:
-        return await self._launch(spec, Hardware.for_new_vm(accel, self._series, has_tools=bool(spec.image.tools)))
+        hardware = Hardware.for_new_vm(accel, self._series, has_tools=bool(spec.image.tools))
+        return await self._launch(spec, hardware)
 
     async def _launch(
         self, spec: BoxSpec, hardware: Hardware, restoring: bool = False, origin: int | None = None
@@ -110,7 +117,7 @@ class QemuDriver:
         await anyio.to_thread.run_sync(_spawn, spec, hardware, restoring, origin)
         machine = await QemuMachine.find(spec)
         if machine is None:
-            raise DriverError("QEMU would not start", "mend what it says below", detail=read_qemu_log(spec.folder))
+            raise DriverError("QEMU would not start", "mend what QEMU says below", detail=read_qemu_log(spec.folder))
         return machine
 
     async def clone(self, saved: Path, spec: BoxSpec) -> None:
@@ -127,14 +134,15 @@ class QemuDriver:
     async def restore(self, spec: BoxSpec) -> QemuMachine | None:
         try:
             hardware, state = folder.read_devices(spec.folder)
-            memory = (spec.folder / folder.MEMORY).stat()
+            saved_size = (spec.folder / folder.MEMORY).stat().st_size
         except (ValueError, FileNotFoundError) as error:
             log.warning("saved memory is damaged", cause=str(error))
             return None
         # KVM may come back, so refuse rather than discard the saved memory.
         if hardware.accel == "kvm" and self._accel != "kvm":
             raise DriverError("the box was saved under KVM, which is not in use now", "mend that, or use restart")
-        if (missing := hardware.missing_on_this_host(self._series)) or memory.st_size != spec.memory_mb << 20:
+        missing = hardware.missing_on_this_host(self._series)
+        if missing or saved_size != spec.memory_mb << 20:
             log.warning("saved memory does not suit this host", missing=missing)
             return None
         try:
@@ -152,6 +160,10 @@ class QemuDriver:
         return machine
 
     async def _launch_with_memory(self, spec: BoxSpec, hardware: Hardware) -> QemuMachine:
+        """Starts a paused QEMU whose RAM is the box's saved memory, shared with other copies where that pays.
+
+        Raises ValueError if the saved memory is damaged.
+        """
         origin = self._origins.of(spec.folder) if self._may_share else None
         shared = origin if origin and origin.has_copies else None
         if shared is None or shared.memfd is None:
@@ -162,7 +174,8 @@ class QemuDriver:
             await anyio.to_thread.run_sync(machine.ram.load)
         except (DriverError, OSError, ValueError) as error:
             await _kill_and_release(machine)
-            if not (shared and isinstance(error, PermissionError)):
+            sharing_is_forbidden = shared is not None and isinstance(error, PermissionError)
+            if not sharing_is_forbidden:
                 raise
             log.warning("copies will not share memory, since this host keeps hopd from reading QEMU's")
             self._may_share = False
@@ -181,12 +194,14 @@ class QemuDriver:
         return None
 
     async def destroy(self, spec: BoxSpec) -> None:
-        """A VM has nothing outside its folder."""
+        """Does nothing, since a VM has nothing outside its folder."""
 
 
 def _check_room(saved: Path) -> None:
-    files = [path for name in (folder.MEMORY, folder.CHANGES) if (path := saved / name).exists()]
-    if (used := sum(path.stat().st_blocks * 512 for path in files)) > spare_memory():
+    """Raises NoRoomError if the saved memory in this folder would not fit in the host's spare memory."""
+    files = (saved / folder.MEMORY, saved / folder.CHANGES)
+    used = sum(path.stat().st_blocks * 512 for path in files if path.exists())
+    if used > spare_memory():
         hint = "suspend another box, or free memory there"
         raise NoRoomError(f"the host has no room for the box's {format_size(used)} of saved memory", hint)
 
@@ -197,6 +212,7 @@ async def _kill_and_release(machine: QemuMachine) -> None:
 
 
 def _spawn(spec: BoxSpec, hardware: Hardware, restoring: bool, origin: int | None) -> None:
+    """Prepares the box's files and sockets, and starts QEMU without waiting for it to answer."""
     if not (spec.folder / folder.DISK).exists():
         folder.make_disk(spec.folder / folder.DISK, spec.image.disk.stat().st_size)
     if not restoring:

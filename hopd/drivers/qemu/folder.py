@@ -25,11 +25,17 @@ from hopd.system.confinement import chown_to_sandbox
 from hopd.system.files import last_error_in, sync, write_atomically
 from hopd.system.programs import find_program
 
-DISK, MEMORY, DEVICES, HARDWARE, INITRD = "disk.qcow2", "memory", "devices", "hardware.json", "initrd"
-CHANGES, SHARES_RAM = "changes", "shares-ram"
+DISK = "disk.qcow2"
+MEMORY = "memory"
+CHANGES = "changes"
+SHARES_RAM = "shares-ram"
+DEVICES = "devices"
+HARDWARE = "hardware.json"
+INITRD = "initrd"
 
 
 def layers(folder: Path) -> list[Path]:
+    """Returns the read-only layers below the box's own disk, oldest first."""
     return sorted(folder.glob("layer*.qcow2"), key=lambda path: int(path.stem.removeprefix("layer")))
 
 
@@ -58,13 +64,16 @@ def write_devices(folder: Path, hardware: Hardware, state: bytes) -> None:
 
 
 def read_devices(folder: Path) -> tuple[Hardware, bytes]:
-    """Raises ValueError if the file is damaged."""
+    """Returns the saved hardware and the state of its devices. Raises ValueError if the file is damaged."""
     record, _, state = (folder / DEVICES).read_bytes().partition(b"\n")
     return Hardware.decode(record), state
 
 
 def delete_devices(folder: Path) -> None:
-    """The deletion must be durable before the guest runs: old memory restored over a newer disk would corrupt it."""
+    """Deletes the devices' saved state, so that the saved memory can no longer be restored.
+
+    The deletion must be durable before the guest runs: old memory restored over a newer disk would corrupt that disk.
+    """
     if (folder / DEVICES).exists():
         (folder / DEVICES).unlink()
         sync(folder)

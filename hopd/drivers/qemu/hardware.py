@@ -38,13 +38,17 @@ class Hardware:
 
     @classmethod
     def for_new_vm(cls, accel: str, qemu_series: str, has_tools: bool = False) -> "Hardware":
-        devices = (*_DEVICES, *[_TOOLS_DISK] * has_tools)
-        needs = (f"qemu-{qemu_series}", *(cpu_flags() if accel == "kvm" else ()))
+        devices = (*_DEVICES, _TOOLS_DISK) if has_tools else _DEVICES
+        needed_flags = cpu_flags() if accel == "kvm" else []
+        needs = (f"qemu-{qemu_series}", *needed_flags)
         return cls(accel=accel, machine=_MACHINES[accel], cpu=_CPU_MODELS[accel], devices=devices, needs=needs)
 
     @classmethod
     def unrecorded(cls, accel: str, needs: tuple[str, ...]) -> "Hardware":
-        """The hardware of releases that did not record it. Users have memory saved on it, so never change this."""
+        """Returns the hardware of the releases that did not record theirs.
+
+        Users have memory that was saved on this hardware, so never change it.
+        """
         devices = (
             "virtio-balloon-device,free-page-reporting=on",
             "virtio-blk-device,drive=disk",
@@ -64,16 +68,16 @@ class Hardware:
             accel, *needs = record.decode().split()
             return cls.unrecorded(accel, tuple(needs))
         try:
-            found = cls(**json.loads(record))
-            return replace(found, devices=tuple(found.devices), needs=tuple(found.needs))
+            hardware = cls(**json.loads(record))
+            return replace(hardware, devices=tuple(hardware.devices), needs=tuple(hardware.needs))
         except TypeError as error:
             raise ValueError(str(error)) from None
 
     def missing_on_this_host(self, qemu_series: str) -> list[str]:
-        """The needs that this host does not meet. Extra CPU flags, as from a new kernel, do no harm."""
+        """Returns the needs that this host does not meet. Extra CPU flags, as from a new kernel, do no harm."""
         return sorted(set(self.needs) - {f"qemu-{qemu_series}", *cpu_flags()})
 
 
 def cpu_flags() -> list[str]:
-    found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return sorted(found[1].split()) if found else []
+    match = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return sorted(match[1].split()) if match else []

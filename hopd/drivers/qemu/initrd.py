@@ -16,11 +16,18 @@ def make_initrd(image: Image) -> bytes:
     folders = sorted({str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."})
     entries = [(name, stat.S_IFDIR | 0o755, b"") for name in folders]
     entries += [(name, stat.S_IFREG | 0o755, content) for name, content in files.items()]
-    return b"".join(_entry(number, *entry) for number, entry in enumerate([*entries, ("TRAILER!!!", 0, b"")], 1))
+    entries.append(("TRAILER!!!", 0, b""))
+    return b"".join(_entry(inode, *entry) for inode, entry in enumerate(entries, 1))
 
 
 def _entry(inode: int, name: str, mode: int, content: bytes) -> bytes:
-    """In cpio's "newc" format."""
+    """Returns one entry of the archive, in cpio's "newc" format."""
     fields = (inode, mode, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name) + 1, 0)
-    head = f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode()
-    return b"".join(part + bytes(-len(part) % 4) for part in (head, content))
+    hex_fields = "".join(f"{field:08x}" for field in fields)
+    header = f"070701{hex_fields}{name}\0".encode()
+    return _padded(header) + _padded(content)
+
+
+def _padded(data: bytes) -> bytes:
+    """Pads the data with zeros to a multiple of four bytes."""
+    return data + bytes(-len(data) % 4)

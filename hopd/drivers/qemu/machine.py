@@ -43,7 +43,7 @@ class QemuMachine:
         self.pid = pid
         self.ram = ram
         self.origin: Origin | None = None
-        """Kept so that later copies of the same saved memory can share it."""
+        """The saved memory that this VM was restored from. The reference keeps it alive for later copies to share."""
         self._spec = spec
         self._folder = spec.folder
         self._hardware = hardware
@@ -72,12 +72,15 @@ class QemuMachine:
         pid = _pid_in(spec.folder)
         try:
             hardware = Hardware.decode((spec.folder / folder.HARDWARE).read_bytes())
-        except (FileNotFoundError, ValueError):  # It could never be saved, and a second VM must not open its disk.
+        except (FileNotFoundError, ValueError):
+            # Without its hardware record this VM could never be saved. It is killed rather than ignored, since a second
+            # VM must not open its disk.
             await monitor.close()
             await Process(pid).kill()
             return None
-        ram = SharedRam if (spec.folder / folder.SHARES_RAM).exists() else Ram
-        return cls(spec, hardware, monitor, pid, ram(spec.folder, pid, spec.memory_mb << 20))
+        ram_class = SharedRam if (spec.folder / folder.SHARES_RAM).exists() else Ram
+        ram = ram_class(spec.folder, pid, spec.memory_mb << 20)
+        return cls(spec, hardware, monitor, pid, ram)
 
     async def connect(self) -> socket.socket:
         return connect_to(self._folder / "link.sock")
@@ -87,11 +90,16 @@ class QemuMachine:
             group.start_soon(self._keep_disk_reserved)
             with suppress(DriverError):
                 while (status := await self.monitor.status()) not in ("shutdown", "internal-error"):
-                    await (self._retry_disk() if status == "io-error" else self.monitor.events.get())
+                    if status == "io-error":
+                        await self._retry_disk()
+                    else:
+                        await self.monitor.events.get()
                 console = await self.console()
-                # After an internal error QEMU's process and sockets remain, but the VM can never run again.
-                broken = _internal_error_in_log(self._folder) or _INTERNAL_ERROR
-                self._reason = _explain_shutdown(console) if status == "shutdown" else broken
+                if status == "shutdown":
+                    self._reason = _explain_shutdown(console)
+                else:
+                    # After an internal error QEMU's process and sockets remain, but the VM can never run again.
+                    self._reason = _internal_error_in_log(self._folder) or _INTERNAL_ERROR
                 await self.kill()
             await anyio.sleep_forever()
         if not (self._folder / folder.DEVICES).exists():
@@ -100,6 +108,7 @@ class QemuMachine:
         return self._reason or _internal_error_in_log(self._folder) or "the VM's process was killed"
 
     async def _keep_disk_reserved(self) -> None:
+        """Keeps enough disk space reserved for a suspend, and keeps QEMU's log short. Runs until it is cancelled."""
         while True:
             await anyio.sleep(_RESERVE_INTERVAL)
             async with self._pause_lock:
@@ -109,7 +118,7 @@ class QemuMachine:
             _limit_qemu_log(self._folder)
 
     async def _retry_disk(self) -> None:
-        """When the host's disk is full QEMU pauses the guest, which loses nothing."""
+        """Resumes the guest after a short wait. QEMU pauses it when the host's disk is full, which loses nothing."""
         log.error("a box is paused until there is space on the host's disk", folder=str(self._folder))
         await anyio.sleep(_DISK_RETRY_INTERVAL)
         async with self._pause_lock:
@@ -148,18 +157,25 @@ class QemuMachine:
                 with anyio.CancelScope(shield=True), suppress(DriverError):
                     await self.monitor.resume()
                 raise
-            for path in (layer, target / folder.MEMORY) if durable else (layer,):
-                await run_sync(sync, path)
+            await run_sync(sync, layer)
+            if durable:
+                await run_sync(sync, target / folder.MEMORY)
             return await run_sync(folder.write_devices, target, self._hardware, state)
         raise DriverError("the box ended while it was being saved", "try again")
 
     async def _copy_while_running(
         self, layer: Path, ram: RamCopy, still: Callable[[], AbstractAsyncContextManager[None]]
     ) -> bytes:
-        """Returns the devices' state. All that is slow comes before the guest is stopped."""
+        """Copies the disk and the RAM, and returns the devices' state.
+
+        All the slow work is done before the guest is stopped.
+        """
 
         def write_out_disks() -> None:
-            """QEMU syncs both files while the guest is stopped, which takes as long as there is left to write."""
+            """Syncs the disk and its copy ahead of QEMU.
+
+            QEMU syncs both files while the guest is stopped, which takes as long as there is left to write.
+            """
             sync(self._folder / folder.DISK)
             sync(layer)
 
@@ -193,7 +209,7 @@ class QemuMachine:
 
 
 def read_qemu_log(home: Path) -> str:
-    """What QEMU itself has printed."""
+    """Returns the start of what QEMU itself has printed. `home` is the box's folder."""
     with suppress(FileNotFoundError), open(home / "qemu.log", errors="replace") as printed:
         return _REFUSED_DISCARD.sub("", printed.read(2 * _MAX_LOG_SIZE))[:4096]
     return ""
@@ -206,6 +222,7 @@ def _limit_qemu_log(home: Path) -> None:
 
 
 def _pid_in(home: Path) -> int:
+    """Returns QEMU's pid, as bubblewrap recorded it in the box's folder."""
     return int(json.loads((home / "sandbox.json").read_bytes())["child-pid"])
 
 
@@ -218,5 +235,9 @@ def _explain_shutdown(console: str) -> str:
     if any(sign in console for sign in _OUT_OF_MEMORY):
         return "the box ran out of memory"
     if "Kernel panic - not syncing: " in console and "reboot: Power down" not in console:
-        return "the box's kernel panicked: " + console.rpartition("not syncing: ")[2].partition("\n")[0].strip()[:200]
-    return "the box was restarted from inside" if "reboot: Restarting" in console else "the box was powered off"
+        after_last_panic = console.rpartition("not syncing: ")[2]
+        cause = after_last_panic.partition("\n")[0].strip()
+        return f"the box's kernel panicked: {cause[:200]}"
+    if "reboot: Restarting" in console:
+        return "the box was restarted from inside"
+    return "the box was powered off"

@@ -20,8 +20,10 @@ _MIRROR_CONVERGE_TIMEOUT = 30
 _MIRROR_FINISH_TIMEOUT = 600
 _POLL_INTERVAL = 0.005
 _SKIP_SHARED_RAM = "x-ignore-shared"
-# A stream is 8 bytes of header, and then a section that names the machine's type and the capabilities in use.
-_HEADER_SIZE, _CONFIGURATION = 8, b"\x07"
+# A migration stream is 8 bytes of header, and then a configuration section, which names the machine's type and the
+# capabilities in use.
+_HEADER_SIZE = 8
+_CONFIGURATION = b"\x07"
 _MACHINE_TYPE = b"microvm"
 
 # qemu.qmp logs each lost connection as an error, but that is how every machine ends.
@@ -29,7 +31,7 @@ logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 
 class Monitor:
-    """Every failure is a DriverError."""
+    """A connection to one QEMU's monitor. Its methods raise every failure as a DriverError."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -50,25 +52,32 @@ class Monitor:
         self._connection.close()
 
     async def execute(self, command: str, descriptor: int | None = None, **arguments: object) -> Any:
+        """Runs a QMP command, and returns its result. `descriptor`, if given, is passed to QEMU with the command."""
         with _translate_errors(f"do {command}"):
             if descriptor is not None:
                 socket.send_fds(self._for_descriptors, [b" "], [descriptor])
-            return await self._client.execute(command, {key.replace("_", "-"): it for key, it in arguments.items()})
+            qmp_arguments = {key.replace("_", "-"): value for key, value in arguments.items()}
+            return await self._client.execute(command, qmp_arguments)
 
     async def status(self) -> str:
-        return str((await self.execute("query-status"))["status"])
+        reply = await self.execute("query-status")
+        return str(reply["status"])
 
     async def wait_for_link_close(self) -> None:
         """Waits until QEMU sees that the link is closed. Until then it keeps moving the guest's output."""
-        await _poll_until(
-            lambda: self.execute("query-chardev"),
-            lambda devices: any(
+
+        def link_is_closed(devices: list[dict[str, Any]]) -> bool:
+            return any(
                 device["label"] == "link" and device["filename"].startswith("disconnected") for device in devices
-            ),
-        )
+            )
+
+        await _poll_until(lambda: self.execute("query-chardev"), link_is_closed)
 
     async def save_devices(self) -> bytes:
-        """The guest must be stopped. Its disk is flushed, and stays closed until it is continued."""
+        """Returns the state of the guest's devices, without its RAM.
+
+        The guest must be stopped. Its disk is flushed, and stays closed until the guest is resumed.
+        """
         state = b""
         with await self._migration_channel(skip_ram=True) as channel:
             await self.execute("migrate", uri="fd:state")
@@ -81,15 +90,21 @@ class Monitor:
         return state
 
     async def dump_devices(self, path: str) -> None:
-        """As `save_devices`, to a file in QEMU's sandbox. A migration would include RAM that is mapped privately."""
+        """Writes the state of a stopped guest's devices to `path`, which is a path as the confined QEMU sees it.
+
+        Use this instead of `save_devices` when the RAM is mapped privately, since a migration would include such RAM.
+        """
         await self.execute("xen-save-devices-state", filename=path, live=False)
 
     async def load_devices(self, state: bytes) -> None:
         """Loads what `save_devices` or `dump_devices` made."""
-        header, sections = state[:_HEADER_SIZE], state[_HEADER_SIZE:]
+        header = state[:_HEADER_SIZE]
+        sections = state[_HEADER_SIZE:]
         if not sections.startswith(_CONFIGURATION):
-            state = header + _CONFIGURATION + len(_MACHINE_TYPE).to_bytes(4) + _MACHINE_TYPE + sections
-        with await self._migration_channel(skip_ram=_SKIP_SHARED_RAM.encode() in sections[:100]) as channel:
+            configuration = _CONFIGURATION + len(_MACHINE_TYPE).to_bytes(4) + _MACHINE_TYPE
+            state = header + configuration + sections
+        saved_with_skip_ram = _SKIP_SHARED_RAM.encode() in sections[:100]
+        with await self._migration_channel(skip_ram=saved_with_skip_ram) as channel:
             await self.execute("migrate-incoming", uri="fd:state")
             with _translate_errors("load"):
                 await asyncio.get_running_loop().sock_sendall(channel, state)
@@ -100,21 +115,24 @@ class Monitor:
         await self.execute(
             "migrate-set-capabilities", capabilities=[{"capability": _SKIP_SHARED_RAM, "state": skip_ram}]
         )
-        ours, theirs = socket.socketpair()
-        with theirs:
+        daemon_end, qemu_end = socket.socketpair()
+        with qemu_end:
             try:
-                await self.execute("getfd", theirs.fileno(), fdname="state")
+                await self.execute("getfd", qemu_end.fileno(), fdname="state")
             except BaseException:
-                ours.close()
+                daemon_end.close()
                 raise
-        ours.setblocking(False)
-        return ours
+        daemon_end.setblocking(False)
+        return daemon_end
 
     async def _wait_for_migration(self) -> None:
-        ends = ("completed", "failed", "cancelled")
-        found = await _poll_until(lambda: self.execute("query-migrate"), lambda it: it.get("status") in ends)
-        if found["status"] != "completed":
-            raise DriverError(f"QEMU could not move the VM's state: {found.get('error-desc', found['status'])}")
+        def has_ended(migration: dict[str, Any]) -> bool:
+            return migration.get("status") in ("completed", "failed", "cancelled")
+
+        migration = await _poll_until(lambda: self.execute("query-migrate"), has_ended)
+        if migration["status"] != "completed":
+            cause = migration.get("error-desc", migration["status"])
+            raise DriverError(f"QEMU could not move the VM's state: {cause}")
 
     async def resume(self) -> None:
         """Undoes whatever a save has left half done, and lets the guest run."""
@@ -159,25 +177,30 @@ class Monitor:
             yield complete
 
     async def _drop_copy(self) -> None:
+        """Cancels any mirror of the disk, and makes QEMU close the mirror's target."""
         if await self.execute("query-block-jobs"):
             with suppress(DriverError):
                 await self.execute("block-job-cancel", device="copy", force=True)
             await _poll_until(lambda: self.execute("query-block-jobs"), lambda jobs: not jobs)
-        for command, arguments in (("blockdev-del", {"node_name": "copy"}), ("remove-fd", {"fdset_id": 1})):
-            with suppress(DriverError):  # The node or fdset may not exist.
-                await self.execute(command, None, **arguments)
+        with suppress(DriverError):  # The node may not exist.
+            await self.execute("blockdev-del", node_name="copy")
+        with suppress(DriverError):  # The fdset may not exist.
+            await self.execute("remove-fd", fdset_id=1)
 
 
 async def _poll_until(query: Callable[[], Awaitable[Any]], is_done: Callable[[Any], bool]) -> Any:
     """Polls for a change that takes milliseconds, and for which QEMU sends no reliable event."""
     with _translate_errors("settle"):
-        while not is_done(seen := await query()):
+        while True:
+            result = await query()
+            if is_done(result):
+                return result
             await anyio.sleep(_POLL_INTERVAL)
-        return seen
 
 
 @contextmanager
 def _translate_errors(doing: str, timeout: float = _COMMAND_TIMEOUT) -> Iterator[None]:
+    """Limits the block's time, and raises its failures as a DriverError. `doing` completes "QEMU did not ..."."""
     try:
         with anyio.fail_after(timeout):
             yield

@@ -1,6 +1,6 @@
 """A running guest's RAM.
 
-It is a file, so that hopd can copy it without QEMU's help. That file is on a tmpfs of the VM's own, because Linux
+The RAM is a file, so that hopd can copy it without QEMU's help. That file is on a tmpfs of the VM's own, because Linux
 would write a file on disk back twice a minute for as long as the guest kept changing it.
 """
 
@@ -18,17 +18,21 @@ from hopd.drivers.qemu.ram_copy import RamCopy, SparseFile, copy_spans, data_spa
 from hopd.system.files import sync
 
 RAM_PATH = "/ram/memory"
-"""The RAM file's path inside QEMU's sandbox."""
+"""The RAM file's path, as the confined QEMU sees it."""
 _RESERVATION_STEP = 32 << 20
 
 
-def misplaced() -> DriverError:
+def misplaced_memory_error() -> DriverError:
     return DriverError("the VM's memory is not where QEMU was told to keep it", "restart the box")
 
 
 def reserve(path: Path, size: int) -> None:
-    """Allocating blocks writes nothing to them."""
-    wanted = -(-size // _RESERVATION_STEP) * _RESERVATION_STEP
+    """Grows or shrinks a file so that it holds `size` bytes of disk space, rounded up to a whole step.
+
+    The blocks are only allocated. Nothing is written to them.
+    """
+    steps = (size + _RESERVATION_STEP - 1) // _RESERVATION_STEP
+    wanted = steps * _RESERVATION_STEP
     with open(path, "ab") as room:
         if wanted < room.tell():
             room.truncate(wanted)
@@ -37,45 +41,56 @@ def reserve(path: Path, size: int) -> None:
 
 
 class Ram:
+    """The RAM of a VM that shares none of it. `pid` is the VM's QEMU, and `size` is in bytes."""
+
     def __init__(self, folder: Path, pid: int, size: int) -> None:
         self._folder = folder
         self._pid = pid
         self._size = size
 
     @contextmanager
-    def _open_in_sandbox(self, path: str, mode: int) -> Iterator[int]:
-        """Follows no link inside the sandbox, where a subverted QEMU could point one at a file of the host."""
+    def _open_qemu_file(self, path: str, mode: int) -> Iterator[int]:
+        """Yields a descriptor of a regular file that the confined QEMU sees at `path`, which is /FOLDER/NAME.
+
+        No symlink is followed, since a subverted QEMU could point one at a file of the host.
+        """
+        _, folder_name, file_name = path.split("/")
         with ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(f"/proc/{self._pid}/root", os.O_PATH))
-            for name, flags in zip(path.split("/")[1:], (os.O_PATH, mode | os.O_NONBLOCK), strict=True):
-                stack.callback(os.close, descriptor := os.open(name, flags | os.O_NOFOLLOW, dir_fd=descriptor))
+            root = os.open(f"/proc/{self._pid}/root", os.O_PATH)
+            stack.callback(os.close, root)
+            parent = os.open(folder_name, os.O_PATH | os.O_NOFOLLOW, dir_fd=root)
+            stack.callback(os.close, parent)
+            descriptor = os.open(file_name, mode | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=parent)
+            stack.callback(os.close, descriptor)
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise misplaced()
+                raise misplaced_memory_error()
             yield descriptor
 
     @contextmanager
     def _open(self, mode: int = os.O_RDONLY) -> Iterator[int]:
-        with self._open_in_sandbox(RAM_PATH, mode) as ram:
+        with self._open_qemu_file(RAM_PATH, mode) as ram:
             if os.fstat(ram).st_size != self._size:
-                raise misplaced()
+                raise misplaced_memory_error()
             yield ram
 
     def load(self) -> None:
         """Fills the RAM from the folder's saved memory. The guest must not have run yet.
 
-        Raises ValueError if that is damaged.
+        Raises ValueError if the saved memory is damaged.
         """
         with open(self._folder / MEMORY, "rb") as saved, self._open(os.O_WRONLY) as ram:
             copy_spans(saved.fileno(), ram, data_spans(saved.fileno()))
-            if (changes := self._folder / CHANGES).exists():
+            changes = self._folder / CHANGES
+            if changes.exists():
                 apply_changes(changes, ram, self._size)
 
     async def save_devices(self, monitor: Monitor) -> bytes:
-        """All of a stopped guest's state but its RAM and disk."""
+        """Returns all of a stopped guest's state except its RAM and its disk."""
         return await monitor.save_devices()
 
     @contextmanager
     def copying_to(self, folder: Path) -> Iterator[RamCopy]:
+        """Makes a new memory file in the folder, and yields a `RamCopy` that can fill it."""
         with self._open() as ram, open(folder / MEMORY, "x+b") as saved:
             with closing(RamCopy(SparseFile(ram, self._size), saved.fileno(), self._size)) as copy:
                 yield copy

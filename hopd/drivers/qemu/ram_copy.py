@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 Span = tuple[int, int]
-"""A start and an end."""
+"""A range of bytes: the offset of its start, and the offset just past its end."""
 _PIECE = 256 * 1024
 _THREADS = min(8, os.cpu_count() or 1)
 
 
 def data_spans(file: int) -> Iterator[Span]:
-    """Skips the holes, which are most of an idle guest's RAM."""
+    """Yields the spans of a file that hold data. It skips the holes, which are most of an idle guest's RAM."""
     end = 0
     while True:
         try:
@@ -30,13 +30,13 @@ def data_spans(file: int) -> Iterator[Span]:
 
 
 def _outside(spans: Iterable[Span], known: list[Span]) -> Iterator[Span]:
-    """The parts of `spans` that are in none of `known`. Both are in order."""
-    place = 0
+    """Yields the parts of `spans` that are in none of `known`. Both must be sorted."""
+    index = 0
     for start, end in spans:
         while start < end:
-            while place < len(known) and known[place][1] <= start:
-                place += 1
-            next_start, next_end = known[place] if place < len(known) else (end, end)
+            while index < len(known) and known[index][1] <= start:
+                index += 1
+            next_start, next_end = known[index] if index < len(known) else (end, end)
             if start < next_start:
                 yield start, min(end, next_start)
             start = next_end
@@ -46,13 +46,15 @@ def copy_spans(source: int, target: int, spans: Iterable[Span]) -> None:
     for start, end in spans:
         os.lseek(target, start, os.SEEK_SET)
         while start < end:
-            if not (sent := os.sendfile(target, source, start, end - start)):
+            sent = os.sendfile(target, source, start, end - start)
+            if not sent:
                 raise OSError(errno.EIO, "the VM's memory has become shorter")
             start += sent
 
 
 def pieces_of(spans: Iterable[Span]) -> list[Span]:
-    return [(at, min(end, at + _PIECE)) for start, end in spans for at in range(start, end, _PIECE)]
+    """Cuts the spans into pieces of at most _PIECE bytes."""
+    return [(offset, min(end, offset + _PIECE)) for start, end in spans for offset in range(start, end, _PIECE)]
 
 
 class Pages(Protocol):
@@ -67,6 +69,8 @@ class Pages(Protocol):
 
 @dataclass
 class SparseFile:
+    """The `Pages` of a RAM that is a file, which are all of its pages outside the holes."""
+
     file: int
     size: int
 
@@ -81,7 +85,9 @@ class SparseFile:
 
 
 class RamCopy:
-    """First all of it is copied while the guest runs. Once the guest is stopped, only what differs is written.
+    """Copies a guest's RAM to a file, in two steps.
+
+    First `start` copies everything while the guest runs. Once the guest is stopped, `catch_up` writes what differs.
 
     Differences are found by comparing, which is some ten times quicker than copying. QEMU does not give out its own
     record of changed pages, and Linux's (soft-dirty bits) is missing from some kernels and is lost by swapping.
@@ -90,7 +96,9 @@ class RamCopy:
     def __init__(self, ram: Pages, target: int, size: int, beneath: int | None = None) -> None:
         """`beneath` is a file that has the rest of the RAM, if that is not zeros."""
         os.ftruncate(target, size)
-        self._ram, self._target, self._beneath = ram, target, beneath
+        self._ram = ram
+        self._target = target
+        self._beneath = beneath
         self._copied: list[Span] = []
         # Only our own file is mapped: QEMU could shorten the other, and a read of that mapping would kill the daemon.
         self._mapping = mmap.mmap(target, size, access=mmap.ACCESS_READ)
@@ -105,7 +113,10 @@ class RamCopy:
         self._ram.copy(self._target, self._copied)
 
     def catch_up(self) -> None:
-        """With the guest stopped, this makes the copy exact. Before that, it leaves less to do then."""
+        """Copies the pages that have changed or appeared since they were last copied.
+
+        If the guest is stopped, this makes the copy exact. If it still runs, this leaves less to do once it is stopped.
+        """
         pieces = pieces_of(self._copied)
         with ThreadPoolExecutor(_THREADS) as pool:
             shares = pool.map(self._changed, (pieces[first::_THREADS] for first in range(_THREADS)))
@@ -115,10 +126,13 @@ class RamCopy:
         self._copied = sorted([*self._copied, *added])
 
     def _changed(self, pieces: list[Span]) -> list[Span]:
-        changed, buffer = [], bytearray(_PIECE)
+        """Returns the pieces in which the RAM differs from the copy."""
+        changed = []
+        buffer = bytearray(_PIECE)
         with memoryview(self._mapping) as copy:
             for start, end in pieces:
                 current = buffer if end - start == _PIECE else bytearray(end - start)
-                if self._ram.read_into(current, start) != len(current) or current != copy[start:end]:
+                bytes_read = self._ram.read_into(current, start)
+                if bytes_read != len(current) or current != copy[start:end]:
                     changed.append((start, end))
         return changed

@@ -21,7 +21,7 @@ from anyio.to_thread import run_sync
 from hopd.drivers.qemu.changed_pages import write_at, write_changes
 from hopd.drivers.qemu.folder import CHANGES, MEMORY, delete_devices
 from hopd.drivers.qemu.monitor import MAX_STATE_SIZE, Monitor
-from hopd.drivers.qemu.ram import Ram, misplaced, reserve
+from hopd.drivers.qemu.ram import Ram, misplaced_memory_error, reserve
 from hopd.drivers.qemu.ram_copy import RamCopy, Span, copy_spans, data_spans, pieces_of
 from hopd.system.files import sync
 from hopd.system.linux import seal, sealable_memfd
@@ -29,9 +29,19 @@ from hopd.system.linux import seal, sealable_memfd
 _SHARE_FROM = 512 << 20
 _MEMFD_NAME = "hopd-saved-memory"
 _DEVICES_PATH = "/ram/devices"
-# The top byte of an entry of /proc/PID/pagemap, to b"1" if its page is the process's own.
-_PRESENT, _SWAPPED, _OF_A_FILE = 0x80, 0x40, 0x20
-_IS_PRIVATE = bytes(b"01"[bool(top & (_PRESENT | _SWAPPED)) and not top & _OF_A_FILE] for top in range(256))
+# These flags are in the top byte of a page's entry in /proc/PID/pagemap.
+_PRESENT = 0x80
+_SWAPPED = 0x40
+_OF_A_FILE = 0x20
+
+
+def _is_private(flags: int) -> bool:
+    """Returns whether a page with these flags is the process's own, rather than the mapped file's."""
+    return bool(flags & (_PRESENT | _SWAPPED)) and not flags & _OF_A_FILE
+
+
+# This table is for bytes.translate. It turns an entry's top byte into b"1" if the page is private, and else into b"0".
+_PRIVATE_MARKS = b"".join(b"1" if _is_private(flags) else b"0" for flags in range(256))
 
 
 class Origin:
@@ -39,10 +49,12 @@ class Origin:
 
     def __init__(self) -> None:
         self.has_copies = False
+        """Whether more than one box has this memory, so that sharing it pays."""
         self.memfd: int | None = None
         self._lock = anyio.Lock()
 
     async def sealed(self, memory: Path) -> int:
+        """Returns a sealed memfd that holds this memory. The first call fills it from the file `memory`."""
         async with self._lock:
             if self.memfd is None:
                 self.memfd = await run_sync(_sealed_copy, memory)
@@ -51,17 +63,19 @@ class Origin:
 
 
 class Origins:
+    """The origins that are in use, each found by the identity of its memory file."""
+
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[tuple[int, ...], Origin] = weakref.WeakValueDictionary()
 
     def of(self, folder: Path) -> Origin | None:
-        """The origin of a box that is about to be restored, or None if its memory is not worth sharing."""
-        found = (folder / MEMORY).stat()
-        if found.st_blocks * 512 < _SHARE_FROM or (folder / CHANGES).exists():
+        """Returns the origin of a box that is about to be restored, or None if its memory is not worth sharing."""
+        memory_stat = (folder / MEMORY).stat()
+        if memory_stat.st_blocks * 512 < _SHARE_FROM or (folder / CHANGES).exists():
             return None
-        key = (found.st_dev, found.st_ino, found.st_mtime_ns)
-        # Two of the links are the snapshot's and this box's.
-        has_copies = key in self._known or found.st_nlink > 2
+        key = (memory_stat.st_dev, memory_stat.st_ino, memory_stat.st_mtime_ns)
+        # Two of the file's hard links are the snapshot's and this box's.
+        has_copies = key in self._known or memory_stat.st_nlink > 2
         origin = self._known.setdefault(key, Origin())
         origin.has_copies = has_copies
         return origin
@@ -85,16 +99,22 @@ class PrivatePages:
     """The pages that a process has written in its private mapping of a file."""
 
     memory: int
+    """The descriptor of the process's /proc/PID/mem."""
     pagemap: int
+    """The descriptor of the process's /proc/PID/pagemap, which has 8 bytes for each page."""
     address: int
+    """Where the mapping starts in the process's address space."""
     size: int
 
     def spans(self) -> list[Span]:
         page = mmap.PAGESIZE
-        entries = os.pread(self.pagemap, self.size // page * 8, self.address // page * 8)
-        if len(entries) != self.size // page * 8:
+        length = self.size // page * 8
+        entries = os.pread(self.pagemap, length, self.address // page * 8)
+        if len(entries) != length:
             raise OSError(errno.EIO, "the VM's memory has gone")
-        return [(it.start() * page, it.end() * page) for it in re.finditer(b"1+", entries[7::8].translate(_IS_PRIVATE))]
+        top_bytes = entries[7::8]
+        marks = top_bytes.translate(_PRIVATE_MARKS)
+        return [(run.start() * page, run.end() * page) for run in re.finditer(b"1+", marks)]
 
     def read_into(self, buffer: bytearray, start: int) -> int:
         if os.preadv(self.memory, [buffer], self.address + start) != len(buffer):
@@ -103,32 +123,41 @@ class PrivatePages:
 
     def copy(self, target: int, spans: Iterable[Span]) -> None:
         for start, end in pieces_of(spans):
-            self.read_into(data := bytearray(end - start), start)
+            data = bytearray(end - start)
+            self.read_into(data, start)
             write_at(target, data, start)
 
 
 @contextmanager
 def private_pages(pid: int, size: int) -> Iterator[PrivatePages]:
-    """Raises PermissionError on a host that lets no process read another's memory."""
+    """Yields the pages that a QEMU has written over the saved memory that it shares.
+
+    Raises PermissionError on a host that lets no process read another's memory.
+    """
     process = Path(f"/proc/{pid}")
     with open(process / "mem", "rb", 0) as memory, open(process / "pagemap", "rb", 0) as pagemap:
-        mapping = rf"^(\w+)-\w+ rw-p 0+ .* /memfd:{_MEMFD_NAME}"
-        if not (found := re.search(mapping.encode(), (process / "maps").read_bytes(), re.MULTILINE)):
-            raise misplaced()
-        yield PrivatePages(memory.fileno(), pagemap.fileno(), int(found[1], 16), size)
+        pattern = rf"^(\w+)-\w+ rw-p 0+ .* /memfd:{_MEMFD_NAME}"
+        mapping = re.search(pattern.encode(), (process / "maps").read_bytes(), re.MULTILINE)
+        if not mapping:
+            raise misplaced_memory_error()
+        address = int(mapping[1], 16)
+        yield PrivatePages(memory.fileno(), pagemap.fileno(), address, size)
 
 
 class SharedRam(Ram):
-    """The folder's `memory` stays what the VM was restored from, so that a suspend has only the changes to write."""
+    """The RAM of a VM that shares a saved memory with other copies.
+
+    The folder's `memory` stays what the VM was restored from, so that a suspend has only the changes to write.
+    """
 
     def load(self) -> None:
-        """There is nothing to fill. This finds out, before the guest runs, whether it could be saved again."""
+        """Checks, before the guest runs, that its RAM could be saved again. A shared RAM needs no filling."""
         with private_pages(self._pid, self._size):
             pass
 
     async def save_devices(self, monitor: Monitor) -> bytes:
         def read() -> bytes:
-            with self._open_in_sandbox(_DEVICES_PATH, os.O_RDONLY) as file:
+            with self._open_qemu_file(_DEVICES_PATH, os.O_RDONLY) as file:
                 return os.read(file, MAX_STATE_SIZE)
 
         await monitor.dump_devices(_DEVICES_PATH)
@@ -154,7 +183,10 @@ class SharedRam(Ram):
         (self._folder / CHANGES).unlink(missing_ok=True)
 
     def reserve_disk(self) -> None:
-        """QEMU's own pages are counted too, since telling them from the guest's would take a scan each time."""
+        """Reserves as much disk space as the changes file would need now.
+
+        QEMU's own pages are counted too, since telling them from the guest's would take a scan each time.
+        """
         with suppress(OSError):
             status = Path(f"/proc/{self._pid}/status").read_bytes()
             kibibytes = re.findall(rb"^(?:RssAnon|VmSwap):\s+(\d+)", status, re.MULTILINE)

@@ -1,7 +1,7 @@
 """A box's files as a tar stream, with their holes, owners, whiteouts and extended attributes.
 
-The sending node may be compromised. So tar unpacks it where the box's folder is all that can be written,
-and whatever a driver will open by name is then checked to be what it seems.
+The sending node may be compromised. So tar is confined while it unpacks, and can write only to the box's folder.
+Afterwards, each entry that a driver will open by name is checked to be of the expected type.
 """
 
 import os
@@ -30,6 +30,7 @@ _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"
 
 @asynccontextmanager
 async def _tar(argv: list[str], doing: str) -> AsyncIterator[Process]:
+    """Runs tar during the block, and raises DriverError if it fails. `doing` is "read" or "written", for the error."""
     with tempfile.TemporaryFile() as errors:
         async with await anyio.open_process(argv, stderr=errors, env={}) as process:
             try:
@@ -48,21 +49,22 @@ async def _tar(argv: list[str], doing: str) -> AsyncIterator[Process]:
 async def pack(folder: Path, stream: Stream) -> None:
     names = sorted(name for name in os.listdir(folder) if name == _CONTAINER_DISK or _VM_FILES.fullmatch(name))
     options = ("--create", "--sparse", "--format=posix", "--blocking-factor=128", "--warning=no-file-ignored")
-    async with _tar(
-        [find_program("tar"), *options, *_COMMON_TAR_OPTIONS, f"--directory={folder}", *names], "read"
-    ) as tar:
+    argv = [find_program("tar"), *options, *_COMMON_TAR_OPTIONS, f"--directory={folder}", *names]
+    async with _tar(argv, "read") as tar:
         assert tar.stdout
         async for data in tar.stdout:
             await stream.write(data)
 
 
 async def unpack(stream: Stream, folder: Path, check_disk: Callable[[], None]) -> None:
-    is_root = os.geteuid() == 0
-    sandbox = [find_bubblewrap(), "--die-with-parent", *system_files(), "--bind", str(folder), "/box"]
-    sandbox += ["--remount-ro", "/", "--remount-ro", "/dev", "--unshare-pid", "--unshare-net", "--cap-drop", "ALL"]
-    sandbox += [word for capability in _CAPABILITIES if is_root for word in ("--cap-add", f"CAP_{capability}")]
+    """Unpacks the stream into the folder, durably. `check_disk` is called before each write, and may raise."""
+    bubblewrap = [find_bubblewrap(), "--die-with-parent", *system_files(), "--bind", str(folder), "/box"]
+    bubblewrap += ["--remount-ro", "/", "--remount-ro", "/dev", "--unshare-pid", "--unshare-net", "--cap-drop", "ALL"]
+    if os.geteuid() == 0:
+        for capability in _CAPABILITIES:
+            bubblewrap += ["--cap-add", f"CAP_{capability}"]
     options = ("--extract", "--preserve-permissions", "--ignore-zeros", "--warning=no-timestamp", "--directory=/box")
-    async with _tar([*sandbox, "--", find_program("tar"), *options, *_COMMON_TAR_OPTIONS], "written") as tar:
+    async with _tar([*bubblewrap, "--", find_program("tar"), *options, *_COMMON_TAR_OPTIONS], "written") as tar:
         assert tar.stdin
         with suppress(anyio.BrokenResourceError):  # tar's exit status reports the failure.
             while data := await stream.read():
@@ -74,12 +76,14 @@ async def unpack(stream: Stream, folder: Path, check_disk: Callable[[], None]) -
 
 
 def _check_unpacked(folder: Path) -> None:
+    """Resets the owners and modes of the folder and a VM's files. Raises DriverError for an entry that no box has."""
     os.chown(folder, os.geteuid(), os.getegid())
     folder.chmod(0o700)
     for path in folder.iterdir():
-        found = path.lstat()
-        if _VM_FILES.fullmatch(path.name) and stat.S_ISREG(found.st_mode):
+        mode = path.lstat().st_mode
+        is_container_disk = path.name == _CONTAINER_DISK and stat.S_ISDIR(mode)
+        if _VM_FILES.fullmatch(path.name) and stat.S_ISREG(mode):
             path.chmod(0o600)
             chown_to_sandbox(path)
-        elif path.name != _CONTAINER_DISK or not stat.S_ISDIR(found.st_mode):
+        elif not is_container_disk:
             raise DriverError(f"the other node sent {path.name[:100]!r}, which no box has", "check that node")

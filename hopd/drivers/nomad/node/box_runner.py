@@ -25,10 +25,12 @@ class BoxRunner:
         self._ended = asyncio.Event()
         self._ending: Message = {"reason": "the daemon stopped while the box was starting"}
         self.leaving = asyncio.Event()
+        """An event that is set once Nomad has asked the task to stop."""
         self.suspended = False
 
     @property
     def running(self) -> bool:
+        """Whether the machine runs, or an operation on it, such as its launch, is under way."""
         return self._state_lock.locked() or (self._machine is not None and not self._ended.is_set())
 
     def _running_machine(self) -> Machine:
@@ -62,7 +64,7 @@ class BoxRunner:
             if machine is None:
                 return
             reason = await machine.wait()
-            console = (await machine.console())[-4000:]
+            console = await _console_tail(machine)
             await machine.release()
             await driver.destroy(spec)
             if self.suspended:
@@ -71,6 +73,7 @@ class BoxRunner:
         self._ended.set()
 
     async def wait_until_stopped(self) -> None:
+        """Waits for any operation that is under way, and then for the machine to end, if one was started."""
         async with self._state_lock:
             pass
         if self._machine:
@@ -79,7 +82,7 @@ class BoxRunner:
     async def wait(self, stream: Stream, _: Message) -> Message:
         """Returns when the box has ended.
 
-        If Nomad stops the job first, sends a message so that the daemon suspends it.
+        If Nomad stops the job first, this sends a message so that the daemon suspends the box.
         """
 
         async def notify_leaving() -> None:
@@ -99,6 +102,7 @@ class BoxRunner:
         return self._ending
 
     async def connect(self, stream: Stream, _: Message) -> None:
+        """Carries the box's link over the stream, in place of any earlier connection."""
         self._link_scope.cancel()
         with anyio.CancelScope() as self._link_scope:
             async with self._state_lock:
@@ -131,8 +135,11 @@ class BoxRunner:
             await self.wait_until_stopped()
 
     async def save(self, stream: Stream, request: Message) -> None:
+        """Saves a copy of the running box into the files that the request names."""
+
         @asynccontextmanager
         async def still() -> AsyncIterator[None]:
+            """Has the daemon keep the box's link silent during the block."""
             await stream.send({})
             if await stream.receive() is None:
                 raise DriverError("the box did not hold still", "try again")
@@ -144,10 +151,16 @@ class BoxRunner:
 
         async with self._state_lock, self._store.lock(request["files"]):
             self._store.check_disk()
-            (target := self._store.files(request["files"])).mkdir()
+            target = self._store.files(request["files"])
+            target.mkdir()
             await self._running_machine().save(target, still, request["durable"])
 
     async def console(self, *_: object) -> Message:
         if self._machine is None or self._ended.is_set():
             return self._ending
-        return {"console": (await self._machine.console())[-4000:]}
+        return {"console": await _console_tail(self._machine)}
+
+
+async def _console_tail(machine: Machine) -> str:
+    console = await machine.console()
+    return console[-4000:]

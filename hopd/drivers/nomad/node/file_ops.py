@@ -13,7 +13,9 @@ class FileOps:
         self._store = store
 
     async def image(self, stream: Stream, request: Message) -> None:
-        if not (folder := self._store.image(request["digest"])).exists():
+        """Receives an image, unless the node has it already. An empty message asks the daemon to send it."""
+        folder = self._store.image(request["digest"])
+        if not folder.exists():
             async with self._store.lock(request["digest"], math.inf):
                 if not folder.exists():
                     self._store.check_disk()
@@ -21,13 +23,16 @@ class FileOps:
                     await images.receive(stream, folder)
 
     async def make(self, _: Stream, request: Message) -> None:
+        """Makes an empty folder for a box's files."""
         folder = self._store.files(request["files"])
         self._store.check_disk()
         folder.mkdir()
         sync(folder.parent)
 
     async def clone(self, stream: Stream, request: Message) -> Message:
-        spec, driver = self._store.spec(request), self._store.driver(request["driver"])
+        """Makes a new box's files from the saved copy that the request names as `source`."""
+        spec = self._store.spec(request)
+        driver = self._store.driver(request["driver"])
         async with self._store.lock(request["source"], shared=True), self._store.lock(request["files"]):
             await self.make(stream, request)
             await driver.clone(self._store.existing_files(request["source"]), spec)
@@ -35,9 +40,10 @@ class FileOps:
 
     async def tidy(self, _: Stream, request: Message) -> None:
         """Kills a machine that has outlived its task, and deletes its files unless the request says `keep`."""
-        spec, keep = self._store.spec(request), request["keep"]
+        spec = self._store.spec(request)
+        keep = request["keep"]
         try:
-            async with self._store.lock(request["files"], 0 if keep else 30):
+            async with self._store.lock(request["files"], timeout=0 if keep else 30):
                 await self._kill_orphan(request)
                 if not keep:
                     await remove_tree(spec.folder)
@@ -47,7 +53,8 @@ class FileOps:
                 raise
 
     async def _kill_orphan(self, request: Message) -> None:
-        spec, driver = self._store.spec(request), self._store.driver(request["driver"])
+        spec = self._store.spec(request)
+        driver = self._store.driver(request["driver"])
         if machine := await driver.adopt(spec):
             await machine.kill()
             await machine.release()

@@ -16,14 +16,18 @@ _NAME = re.compile(rb"root\.tar|(tools/)?(root\.ext4|boot(/\w[\w.+-]*){1,2})")
 
 
 async def receive(stream: Stream, folder: Path) -> None:
-    draft, digest = folder.with_suffix(".draft"), hashlib.sha256()
+    """Reads an image's records from the stream into `folder`, whose name is the digest that they must have."""
+    draft = folder.with_suffix(".draft")
+    digest = hashlib.sha256()
     await remove_tree(draft)
     try:
         while header := await stream.read_exactly(HEADER.size):
-            name, size, offset, length = HEADER.unpack(header)
-            if not _NAME.fullmatch(name := name.rstrip(b"\0")) or length > BLOCK or offset + length > size:
+            padded_name, size, offset, length = HEADER.unpack(header)
+            name = padded_name.rstrip(b"\0")
+            if not _NAME.fullmatch(name) or length > BLOCK or offset + length > size:
                 raise DriverError("the image holds a file that it should not", "build it again")
-            digest.update(header + (block := await stream.read_exactly(length) or b""))
+            block = await stream.read_exactly(length) or b""
+            digest.update(header + block)
             _write(draft / name.decode(), size, offset, block)
         if digest.hexdigest() != folder.name:
             raise DriverError(

@@ -24,7 +24,7 @@ _MIN_FREE_DISK = 1024**3
 
 
 class BusyError(DriverError):
-    pass
+    """A file lock was not released in time."""
 
 
 class Store:
@@ -58,10 +58,11 @@ class Store:
     async def lock(self, name: str, timeout: float = 60, *, shared: bool = False) -> AsyncIterator[None]:
         """Holds the named file lock. This keeps a box from running twice, whatever the daemon and Nomad believe."""
         deadline = anyio.current_time() + timeout
+        operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         with open(self.lock_file(name), "w") as lock:
             while True:
                 try:
-                    fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                    fcntl.flock(lock, operation | fcntl.LOCK_NB)
                     break
                 except BlockingIOError:
                     if anyio.current_time() >= deadline:
@@ -81,26 +82,38 @@ class Store:
         return driver
 
     def spec(self, request: Message) -> BoxSpec:
-        """The image and size are optional, since finding or destroying a machine needs only its folder."""
-        named = request.get("image", {"name": "", "build": "", "digest": "none"})
+        """Returns the box that a request describes.
+
+        The image and size are optional, since finding or destroying a machine needs only its folder.
+        """
+        image = request.get("image", {"name": "", "build": "", "digest": "none"})
         return BoxSpec(
             folder=self.files(request["files"]),
-            image=Image(named["name"], named["build"], self.image(named["digest"])),
+            image=Image(image["name"], image["build"], self.image(image["digest"])),
             cpus=request.get("cpus", 0),
             memory_mb=request.get("memory_mb", 0),
         )
 
     async def prepared_driver(self, name: str, accel: str, image: Image) -> Driver:
-        """Whether KVM works takes a trial boot to learn, so the answer is kept until the node reboots."""
+        """Returns a driver that is ready to start a box.
+
+        It takes a trial boot to learn whether KVM works, so the answer is kept until the node reboots.
+        """
         driver = self.driver(name, accel)
         if accel == "tcg" or not driver.capabilities.own_kernel:
             await driver.prepare(None)
             return driver
-        accel_cache, boot = self._path("drivers", "accel"), Path("/proc/sys/kernel/random/boot_id").read_text()
+        accel_cache = self._path("drivers", "accel")
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
         async with self.lock("accel"):
-            found, _, when = (accel_cache.read_text() if accel_cache.exists() else "").partition(" ")
-            if when != boot or accel not in ("auto", found):
-                accel_cache.write_text(f"{'tcg' if (await driver.prepare(image)).notice else 'kvm'} {boot}")
+            cached = accel_cache.read_text() if accel_cache.exists() else ""
+            cached_accel, _, cached_boot_id = cached.partition(" ")
+            if cached_boot_id != boot_id or accel not in ("auto", cached_accel):
+                readiness = await driver.prepare(image)
+                # The VM driver gives a notice only if it has to emulate.
+                working_accel = "tcg" if readiness.notice else "kvm"
+                accel_cache.write_text(f"{working_accel} {boot_id}")
                 return driver
-        await (driver := self.driver(name, found)).prepare(None)
+        driver = self.driver(name, cached_accel)
+        await driver.prepare(None)
         return driver
