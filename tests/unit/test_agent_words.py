@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from box_guest.commands import agent
 from box_guest.commands.instructions import read_outer_imports
+from box_guest.protocol import run_options
 from box_guest.protocol.failure import CommandError
 from hopd.doors.ssh.bare_words import protect_task
 
@@ -14,7 +14,7 @@ def understand(words):
     command = protect_task(f"box-guest agent {words}").command
     script = f"box-guest() {{ shift; printf '%s\\0' \"$@\"; }}; {command}"
     argv = subprocess.check_output(["bash", "-c", script], env={"HOME": "/home/dev"}, text=True).split("\0")[:-1]
-    parsed = agent.parse(argv)
+    parsed = run_options.parse(argv, run_options.AGENT_OPTIONS)
     return " ".join(argv[parsed.start : parsed.end]), parsed.options
 
 

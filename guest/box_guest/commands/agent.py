@@ -17,32 +17,16 @@ import os
 import sys
 
 from box_guest.commands.calls import call, show
-from box_guest.protocol import options
 from box_guest.protocol.failure import CommandError
+from box_guest.protocol.run_options import AGENT_OPTIONS, empty_task, parse
 from box_guest.protocol.text import decode
-from box_guest.protocol.tools import read_tools, refuse_stray_list, split_tools
+from box_guest.protocol.tools import split_tools
 
 MAX_TASK = 1024 * 1024
-OPTIONS = {
-    "--out": options.value,
-    "--tools": read_tools,
-    "--trust-repo": options.switch,
-    "--stream-json": options.switch,
-    "--model": options.value,
-    "--effort": options.value,
-    "--cwd": options.value,
-}
-
-
-def parse(words: list[str]) -> options.Parsed:
-    parsed = options.parse(words, OPTIONS)
-    if not parsed.literal:
-        refuse_stray_list(words[parsed.start : parsed.end])
-    return parsed
 
 
 def run(words: list[str]) -> int:
-    parsed = parse(words)
+    parsed = parse(words, AGENT_OPTIONS)
     given = parsed.options
     try:
         folder = os.getcwd()
@@ -89,10 +73,6 @@ def read_task(task: str) -> str:
     if not task.strip():
         raise empty_task()
     return task
-
-
-def empty_task() -> CommandError:
-    return CommandError("the task is empty", "say what to do, as in: box-guest agent fix the failing test")
 
 
 def _writable(path: str) -> str:

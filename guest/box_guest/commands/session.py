@@ -14,18 +14,9 @@ import os
 
 from box_guest.commands.agent import read_task
 from box_guest.commands.calls import call, show
-from box_guest.protocol import options
 from box_guest.protocol.failure import CommandError
-from box_guest.protocol.tools import read_tools, refuse_stray_list, split_tools
-
-OPTIONS = {"--model": options.value, "--effort": options.value, "--tools": read_tools, "--trust-repo": options.switch}
-
-
-def parse(words: list[str]) -> options.Parsed:
-    parsed = options.parse(words, OPTIONS)
-    if not parsed.literal:
-        refuse_stray_list(words[parsed.start : parsed.end])
-    return parsed
+from box_guest.protocol.run_options import SESSION_OPTIONS, parse
+from box_guest.protocol.tools import split_tools
 
 
 def run(words: list[str]) -> int:
@@ -34,7 +25,7 @@ def run(words: list[str]) -> int:
     if words[1:] in (["--help"], ["-h"]):
         show(1, __doc__)
         return 0
-    parsed = parse(words := words[1:])
+    parsed = parse(words := words[1:], SESSION_OPTIONS)
     prompt = " ".join(words[parsed.start : parsed.end])
     reply = call(
         "session.start",

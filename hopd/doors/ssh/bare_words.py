@@ -8,8 +8,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from box_guest.commands import agent, session
-from box_guest.protocol import options
+from box_guest.protocol import options, run_options
 from hopd.doors.words import QUOTED, split_words, text_of
 
 _COMMAND = re.compile(r"\s*box-guest[ \t]+(agent|session[ \t]+start)(?=\s|\Z)")
@@ -17,7 +16,7 @@ _FOR_THE_SHELL = re.compile(
     rf"""(?:
         "\$\( | \$'
         | (?: - | {QUOTED}(?:[ \t]+{QUOTED})* | [^\s\\]+(?:\\.[^\s\\]*)*?\\[ ](?:\\.|[^\s\\])* )
-          (?: [ \t]*(?:\Z|[\n;&|<>]) | [ \t]+(?:\d[<>]|{"|".join(agent.OPTIONS)}) )
+          (?: [ \t]*(?:\Z|[\n;&|<>]) | [ \t]+(?:\d[<>]|{"|".join(run_options.AGENT_OPTIONS)}) )
     )""",
     re.VERBOSE | re.DOTALL,
 )
@@ -36,21 +35,23 @@ def protect_task(line: str) -> AgentLine | None:
     head = _COMMAND.match(line)
     if head is None:
         return None
-    line, command = line[head.end() :], agent if head[1] == "agent" else session
+    line = line[head.end() :]
+    needs_task = head[1] == "agent"
+    readers = run_options.AGENT_OPTIONS if needs_task else run_options.SESSION_OPTIONS
     words = split_words(line)
     values = [word.value for word in words]
-    start = options.text_start(values, command.OPTIONS)
+    start = options.text_start(values, readers)
     if values[:1] in (["--help"], ["-h"]) and values[1:2] in ([], ["|"]):
         return AgentLine(head[0] + line, starts_run=False)
-    if start == len(words) and command is agent:
-        raise agent.empty_task()
+    if start == len(words) and needs_task:
+        raise run_options.empty_task()
     if start == len(words) or _FOR_THE_SHELL.match(line, words[start].start):
         return AgentLine(head[0] + line)
 
-    parsed = command.parse(values)
+    parsed = run_options.parse(values, readers)
     kept = []
     for name, value in parsed.options.items():
-        if command.OPTIONS[name] is options.switch:
+        if readers[name] is options.switch:
             kept.append(name)
         else:
             # `--out $HOME/result.txt` still expands.
