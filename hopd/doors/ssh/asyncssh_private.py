@@ -28,13 +28,14 @@ PRIVATE_METHODS = {
     "SSHServerConnection.send_packet": "self pkttype args handler",
     "SSHServerConnection.create_agent_channel": "self window max_pktsize",
 }
-"""Each that this module overrides or calls, with its parameters."""
+"""The private methods that this module overrides or calls, each with the names of its parameters."""
 _PACKET_HANDLERS = getattr(asyncssh.SSHServerChannel, "_packet_handlers", {})
-_LOOK_EVERY = 0.005
+_POLL_INTERVAL = 0.005
 _SFTP_VERSION = 3
 
 
 def check_asyncssh() -> None:
+    """Raises UnavailableError if the installed asyncssh has changed a private part that this module relies on."""
     changed = [name for name, parameters in PRIVATE_METHODS.items() if _parameters_of(name) != parameters]
     if MSG_CHANNEL_CLOSE not in _PACKET_HANDLERS:
         changed.append("SSHServerChannel._packet_handlers")
@@ -50,13 +51,17 @@ def check_asyncssh() -> None:
 
 
 def _parameters_of(name: str) -> str:
-    owner, method = name.split(".")
-    found = getattr(getattr(asyncssh, owner), method, None)
-    return " ".join(inspect.signature(found).parameters) if found else ""
+    """Returns the parameter names of asyncssh's `Class.method`, joined by spaces, or "" if it has no such method."""
+    class_name, method_name = name.split(".")
+    method = getattr(getattr(asyncssh, class_name), method_name, None)
+    return " ".join(inspect.signature(method).parameters) if method else ""
 
 
 def omit_filler(connection: asyncssh.SSHServerConnection) -> None:
-    """asyncssh sends an empty packet before each real one, for the sake of CBC ciphers, which are not offered."""
+    """Stops asyncssh from sending an empty packet before each real one.
+
+    Those packets are for the sake of CBC ciphers, which hopd does not offer.
+    """
     send_packet = connection.send_packet
 
     def send_unless_filler(kind: int, *fields: bytes, **options: Any) -> None:
@@ -75,16 +80,22 @@ async def wait_for_global_requests(connection: asyncssh.SSHServerConnection) -> 
     queue = connection._global_request_queue
     newest = queue[-1] if queue else None
     while any(request is newest for request in queue):
-        await anyio.sleep(_LOOK_EVERY)
+        await anyio.sleep(_POLL_INTERVAL)
 
 
-async def open_agent_channel(connection: asyncssh.SSHServerConnection, session: Callable[[], Any]) -> None:
-    """The public way works only once asyncssh has made an agent's socket on the daemon's host."""
-    await connection.create_agent_channel().open(session)
+async def open_agent_channel(connection: asyncssh.SSHServerConnection, session_factory: Callable[[], Any]) -> None:
+    """Opens a channel to the client's SSH agent.
+
+    The public API can do so only once asyncssh has made an agent's socket on the daemon's host.
+    """
+    await connection.create_agent_channel().open(session_factory)
 
 
 async def serve_sftp(server: asyncssh.SFTPServer, session: "Session") -> None:
-    """Until the client has finished. The public way takes over every SFTP session, and a box serves its own."""
+    """Serves SFTP on one SSH session, until the client has finished.
+
+    The public API would take over every SFTP session, including those that a box serves itself.
+    """
     streams = cast(Any, _SessionAsStreams(session))
     with suppress(EOFError):
         await SFTPServerHandler(server, streams, streams, _SFTP_VERSION).run()
@@ -94,13 +105,17 @@ class _SessionAsStreams:
     """As much of an SSHReader and an SSHWriter as asyncssh's SFTP server uses."""
 
     def __init__(self, session: "Session") -> None:
-        self._session, self._unread = session, bytearray()
-        self.channel, self.logger = session.channel, session.channel.logger
-        self.get_extra_info, self.write = session.channel.get_extra_info, session.put
+        self._session = session
+        self._unread = bytearray()
+        self.channel = session.channel
+        self.logger = session.channel.logger
+        self.get_extra_info = session.channel.get_extra_info
+        self.write = session.put
 
     async def readexactly(self, size: int) -> bytes:
         while len(self._unread) < size:
-            if not (more := await self._session.read()):
+            more = await self._session.read()
+            if not more:
                 raise EOFError
             self._unread += more
         taken = bytes(self._unread[:size])
@@ -111,7 +126,7 @@ class _SessionAsStreams:
         await self._session.write(b"")
 
     def close(self) -> None:
-        """The session is closed by its owner, with an exit status."""
+        """Does nothing, because the SSH session's owner closes it, with an exit status."""
 
 
 def create_session_channel(connection: asyncssh.SSHServerConnection) -> asyncssh.SSHServerChannel[bytes]:
@@ -122,22 +137,24 @@ def create_session_channel(connection: asyncssh.SSHServerConnection) -> asyncssh
 
 
 class _SessionChannel(asyncssh.SSHServerChannel[bytes]):
+    """The channel of an SSH session, changed where asyncssh's own would not behave as sshd does."""
+
     def _process_exec_request(self, packet: SSHPacket) -> bool:
-        """A command need not be UTF-8."""
+        """Starts a command, which need not be UTF-8."""
         return self._start_session(command=packet.get_string().decode(errors="surrogateescape"))
 
     def _process_eow_at_openssh_dot_com_request(self, packet: SSHPacket) -> bool:
-        """The client's own output is closed, as in `ssh box yes | head`."""
+        """Handles OpenSSH's notice that the client's own output is closed, as in `ssh box yes | head`."""
         cast("Session", self._session).stop_reading_output()
         return True
 
     def _process_auth_agent_req_at_openssh_dot_com_request(self, packet: SSHPacket) -> bool:  # type: ignore[override]
-        """asyncssh would make the agent's socket on the daemon's host."""
+        """Only records the request to forward an SSH agent. asyncssh would make its socket on the daemon's host."""
         cast("Session", self._session).wants_agent = True
         return True
 
     def _process_close(self, _pkttype: int, _pktid: int, packet: SSHPacket) -> None:
-        """asyncssh would first wait for a command that may never read what is left of its input."""
+        """Closes the channel and discards unread input. asyncssh would wait for a command that may never read it."""
         super()._process_close(_pkttype, _pktid, packet)
         self._discard_recv()
 

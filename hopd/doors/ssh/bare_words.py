@@ -12,6 +12,8 @@ from box_guest.protocol import options, run_options
 from hopd.doors.words import QUOTED, split_words, text_of
 
 _COMMAND = re.compile(r"\s*box-guest[ \t]+(agent|session[ \t]+start)(?=\s|\Z)")
+# Matches a task that was written for the shell: one that starts with "$( or $', or else is `-`, quoted words or a word
+# with escaped spaces, followed by the end of the command, a redirection or an option.
 _FOR_THE_SHELL = re.compile(
     rf"""(?:
         "\$\( | \$'
@@ -25,36 +27,47 @@ _EXPANDABLE = re.compile(r"[\w~$./=-]+")
 
 @dataclass(frozen=True)
 class AgentLine:
+    """A `box-guest agent` or `box-guest session start` command line that is safe to hand to the box's shell."""
+
     command: str
     starts_run: bool = True
+    """False if the line only asks for help."""
     notice: str = ""
+    """A remark for the user on how the line was read."""
 
 
 def protect_task(line: str) -> AgentLine | None:
-    """None for any other command. Raises CommandError for what `box-guest agent` would refuse."""
+    """Quotes the task of a command that starts an agent. Returns None for any other command.
+
+    Raises CommandError for a line that `box-guest` would refuse.
+    """
     head = _COMMAND.match(line)
     if head is None:
         return None
-    line = line[head.end() :]
+    arguments = line[head.end() :]
     needs_task = head[1] == "agent"
     readers = run_options.AGENT_OPTIONS if needs_task else run_options.SESSION_OPTIONS
-    words = split_words(line)
+    words = split_words(arguments)
     values = [word.value for word in words]
-    start = options.text_start(values, readers)
-    if values[:1] in (["--help"], ["-h"]) and values[1:2] in ([], ["|"]):
-        return AgentLine(head[0] + line, starts_run=False)
-    if start == len(words) and needs_task:
-        raise run_options.empty_task()
-    if start == len(words) or _FOR_THE_SHELL.match(line, words[start].start):
-        return AgentLine(head[0] + line)
+    task_start = options.text_start(values, readers)
+
+    asks_for_help = values[:1] in (["--help"], ["-h"]) and values[1:2] in ([], ["|"])
+    if asks_for_help:
+        return AgentLine(line, starts_run=False)
+    if task_start == len(words):
+        if needs_task:
+            raise run_options.empty_task()
+        return AgentLine(line)
+    if _FOR_THE_SHELL.match(arguments, words[task_start].start):
+        return AgentLine(line)
 
     parsed = run_options.parse(values, readers)
-    kept = []
+    option_words = []
     for name, value in parsed.options.items():
         if readers[name] is options.switch:
-            kept.append(name)
+            option_words.append(name)
         else:
-            # `--out $HOME/result.txt` still expands.
-            kept += [name, value if _EXPANDABLE.fullmatch(value) else shlex.quote(value)]
-    task = shlex.quote(text_of(line, words[parsed.start : parsed.end]))
-    return AgentLine(" ".join([head[0], *kept, "--", task]), notice=parsed.notice)
+            # A simple value is left unquoted, so that `--out $HOME/result.txt` still expands.
+            option_words += [name, value if _EXPANDABLE.fullmatch(value) else shlex.quote(value)]
+    task = shlex.quote(text_of(arguments, words[parsed.start : parsed.end]))
+    return AgentLine(" ".join([head[0], *option_words, "--", task]), notice=parsed.notice)

@@ -1,4 +1,4 @@
-"""One SSH connection. The key says who it is, and the login name says where it leads."""
+"""One SSH connection. The key says who the client is, and the login name says where the connection leads."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -34,26 +34,32 @@ log = structlog.get_logger()
 
 COULD_NOT_RUN = 125
 MAX_KEYS_TRIED = 64
-MAX_SESSIONS, MAX_CHANNELS = 256, 1024
-_SESSIONS_OF_A_BOX, _MCP_SESSIONS_OF_A_BOX = 128, 8
+MAX_SESSIONS = 256
+MAX_CHANNELS = 1024
+_MAX_SESSIONS_PER_BOX = 128
+_MAX_MCP_SESSIONS_PER_BOX = 8
 _BROKEN_PIPE = 141
-# A client that has asked for nothing by then is taken for `ssh -N`.
+# A client that has asked for nothing this many seconds after logging in is taken for `ssh -N`.
 _QUIET_LOGIN = 1
 _EXIT_STATUS_DELAY = 2
 
 
 class Client(asyncssh.SSHServer):
+    """Handles asyncssh's callbacks for one connection: its login, its SSH sessions and its forwards."""
+
     def __init__(self, fleet: Fleet, connections: Connections) -> None:
         self._fleet = fleet
         self._connections = connections
         self._holder: Principal | None = None
+        """Who the client claims to be. This is not proven until `auth_completed`."""
         self._keys_tried = 0
         self._closed = asyncio.Event()
         self._asked = asyncio.Event()
+        """Set once the client has asked for an SSH session or a forward, or has left."""
         self._had_session = False
         self._entered = False
         self._channels: list[Pipe] = []
-        """Those that the client has asked for. Some may have closed since."""
+        """The channels that the client has asked for. Some may have closed since."""
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
@@ -65,13 +71,16 @@ class Client(asyncssh.SSHServer):
         omit_filler(conn)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        """asyncssh ends a connection over any exception, its own or a callback's, and reports it nowhere else."""
+        """Logs why the connection ended, and wakes whatever waits on it.
+
+        asyncssh ends a connection over any exception, its own or a callback's, and reports it nowhere else.
+        """
         if isinstance(exc, asyncssh.Error | ConnectionError | TimeoutError):
             log.info("an SSH connection was cut", peer=self._peer, cause=line(str(exc))[:200])
         elif exc:
             log.error("an SSH connection failed", peer=self._peer, exc_info=exc)
-        for event in (self._closed, self._asked):
-            event.set()
+        self._closed.set()
+        self._asked.set()
 
     def begin_auth(self, username: str) -> bool:
         """Returns whether a key is needed."""
@@ -83,7 +92,10 @@ class Client(asyncssh.SSHServer):
         return True
 
     async def validate_public_key(self, username: str, key: asyncssh.SSHKey) -> bool:
-        """Also called for keys that a client only offers. The last one accepted is the one whose signature passed."""
+        """Returns whether the key is a user's, and remembers whose.
+
+        This is also called for keys that a client only offers. The last one accepted is the one whose signature passed.
+        """
         self._keys_tried += 1
         if self._keys_tried > MAX_KEYS_TRIED:
             self._hang_up(RefusedError("too many keys were tried", "name yours with -i, and -o IdentitiesOnly=yes"))
@@ -105,8 +117,9 @@ class Client(asyncssh.SSHServer):
         """Makes or wakes the login's box. The first call holds it awake for as long as this SSH connection lasts."""
         self._asked.set()
         if self._is_control:
-            raise UsageError("forwards lead to a box, and cli is none", "log in as a box")
-        fleet, held = self._fleet, AsyncExitStack()
+            raise UsageError("forwards lead to a box, and cli is not a box", "log in as a box")
+        fleet = self._fleet
+        held = AsyncExitStack()
         who = await fleet.auth.again(self._who)
         box = await fleet.boxes.find_or_create(who, parse_login(self._login), progress)
         connection = await held.enter_async_context(fleet.boxes.connect(who, box, progress))
@@ -119,6 +132,7 @@ class Client(asyncssh.SSHServer):
         return connection
 
     async def _enter_if_quiet(self) -> None:
+        """Makes or wakes the box for a client that asks for nothing, as `ssh -N` does."""
         with anyio.move_on_after(_QUIET_LOGIN):
             await self._asked.wait()
             return
@@ -129,12 +143,12 @@ class Client(asyncssh.SSHServer):
                 self._hang_up(error)
 
     async def _end_with_link(self, connection: Connection, held: AsyncExitStack) -> None:
-        """The SSH connection ends when the box's link does, as it would if the box were its host."""
+        """Ends the SSH connection when the box's link is lost, as would happen if the box were its host."""
         async with held, until(self._closed.wait):
             await connection.link.lost.wait()
             await held.aclose()
             reason = await connection.explain_loss()
-            if self._had_session:  # Sessions get time to send their exit status, which a disconnect would cut off.
+            if self._had_session:  # SSH sessions get time to send their exit status, which a disconnect would cut off.
                 await anyio.sleep(_EXIT_STATUS_DELAY)
             self._hang_up(reason)
 
@@ -142,22 +156,29 @@ class Client(asyncssh.SSHServer):
         self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, f"hopd: {line(str(error))}")
 
     def _add_channel(self, pipe: Pipe) -> None:
+        """Counts a new channel, or refuses it if the connection has too many."""
         self._tcp.logged_in = True
-        self._channels = [it for it in self._channels if not it.closed.is_set()]
-        # asyncssh reports a close a turn late, by when the client may have opened the next.
-        sessions = sum(isinstance(it, Session) and not it.is_closing for it in (*self._channels, pipe))
-        if sessions > MAX_SESSIONS or len(self._channels) >= MAX_CHANNELS:
+        self._channels = [channel for channel in self._channels if not channel.closed.is_set()]
+        # asyncssh reports a close one turn of the event loop late, by when the client may have opened the next SSH
+        # session. So those that are closing do not count.
+        sessions = [
+            channel for channel in (*self._channels, pipe) if isinstance(channel, Session) and not channel.is_closing
+        ]
+        if len(sessions) > MAX_SESSIONS or len(self._channels) >= MAX_CHANNELS:
             message = f"hopd: a connection may have {MAX_SESSIONS} sessions, and {MAX_CHANNELS} channels in all"
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, message)
         self._channels.append(pipe)
 
     def session_requested(self) -> tuple[asyncssh.SSHServerChannel[bytes], Session]:
-        # asyncssh would close the whole connection over one handler's exception, so handlers are the fleet's tasks.
-        session = Session(self._writable, lambda it: self._fleet.background.start(partial(self._serve, it)))
+        session = Session(self._writable, self._start_serving)
         self._add_channel(session)
         self._asked.set()
         self._had_session = True
         return create_session_channel(self._connection), session
+
+    def _start_serving(self, session: Session) -> None:
+        # asyncssh would close the whole connection over one handler's exception, so each is background work instead.
+        self._fleet.background.start(partial(self._serve, session))
 
     async def _serve(self, session: Session) -> None:
         async with until(session.closed.wait):
@@ -174,34 +195,41 @@ class Client(asyncssh.SSHServer):
 
     @asynccontextmanager
     async def _within_allowance(self, session: Session) -> AsyncIterator[None]:
-        """A box has its sessions counted across all its connections, since each may hold megabytes of input."""
+        """Counts an SSH session that comes from a box against that box's limit.
+
+        The count spans all of the box's connections, since each SSH session may hold megabytes of input.
+        """
         async with AsyncExitStack() as held:
             if from_box := self._tcp.from_box:
                 await from_box.pace()
-                is_mcp = self._is_control and (session.channel.get_command() or "").strip(" '\"").startswith("mcp")
-                what, most = ("MCP sessions", _MCP_SESSIONS_OF_A_BOX) if is_mcp else ("sessions", _SESSIONS_OF_A_BOX)
-                if (allowance := from_box.allowance(what, most)).value == 0:
-                    raise UnavailableError(f"this box already has {most} {what} with its fleet", "close one first")
+                command = session.channel.get_command() or ""
+                if self._is_control and command.strip(" '\"").startswith("mcp"):
+                    kind, limit = "MCP sessions", _MAX_MCP_SESSIONS_PER_BOX
+                else:
+                    kind, limit = "sessions", _MAX_SESSIONS_PER_BOX
+                allowance = from_box.allowance(kind, limit)
+                if allowance.value == 0:
+                    raise UnavailableError(f"this box already has {limit} {kind} with its fleet", "close one first")
                 await held.enter_async_context(allowance)
             yield
 
     async def _run(self, session: Session) -> int | str:
+        """Does what an SSH session asks for. Returns the exit status, or the name of the signal that ended it."""
         who = await self._fleet.auth.again(self._who)
+        command = session.channel.get_command() or ""
         if self._is_control:
             if session.channel.get_subsystem():
                 raise UsageError("cli holds no files", "copy to a box instead, as in: scp FILE NAME@HOST:")
-            command = session.channel.get_command() or ""
             if command == execution.COMMAND:
                 await execution.serve(self._fleet, who, session)
                 return 0
-            async with until(session.unread.wait):
+            async with until(session.output_closed.wait):
                 return await run_control_command(self._fleet, who, command, SessionTerminal(session))
             return _BROKEN_PIPE
         login = parse_login(self._login)
-        if git_fetch.only_fetches(command := session.channel.get_command() or ""):
-            return await saved_work.fetch(
-                self._fleet, who, await self._fleet.boxes.find(who, login.name), session, command
-            )
+        if git_fetch.only_fetches(command):
+            box = await self._fleet.boxes.find(who, login.name)
+            return await saved_work.fetch(self._fleet, who, box, session, command)
         if session.channel.get_subsystem() and await saved_work.serve_outputs(self._fleet, who, login.name, session):
             return 0
         request = await shell.read_request(self._fleet, who, login, session)
@@ -209,27 +237,34 @@ class Client(asyncssh.SSHServer):
             return request
         connection = await self._enter(lambda news: session.complain(news_text(news)))
         await wait_for_global_requests(self._connection)
-        env = {"SSH_AUTH_SOCK": await self._forwards.agent_socket(connection.link)} if session.wants_agent else {}
+        env = {}
+        if session.wants_agent:
+            agent_socket = await self._forwards.agent_socket(connection.link)
+            if agent_socket:
+                env["SSH_AUTH_SOCK"] = agent_socket
         if self._tcp.from_box:
             env["HOPBOX_FROM_A_BOX"] = "1"
-        ending = await shell.run(connection, session, request, {name: value for name, value in env.items() if value})
-        if session.has_sent_data and not session.terminal:  # It may have been a push or an upload.
+        ending = await shell.run(connection, session, request, env)
+        if session.has_sent_data and not session.terminal:  # The command may have been a push or an upload.
             await connection.write_out()
         return ending
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
-        self._add_channel(forward := Forward(self._writable))
+        forward = Forward(self._writable)
+        self._add_channel(forward)
         return self._connect(forward, {"host": dest_host, "port": dest_port})
 
     def unix_connection_requested(self, dest_path: str) -> Any:
-        self._add_channel(forward := Forward(self._writable))
+        forward = Forward(self._writable)
+        self._add_channel(forward)
         return self._connect(forward, {"path": dest_path})
 
     async def _connect(self, forward: Forward, target: Message) -> Forward:
         try:
-            await self._forwards.connect((await self._enter()).link, target, forward)
+            connection = await self._enter()
+            await self._forwards.connect(connection.link, target, forward)
         except (HopdError, StreamClosedError) as error:
-            forward.closed.set()  # asyncssh never sees it, so nothing else would.
+            forward.closed.set()  # asyncssh never sees this forward, so nothing else would mark it as closed.
             cause = error if isinstance(error, HopdError) else HopdError("the link to the box was lost")
             raise refusal(cause) from None
         return forward
@@ -241,7 +276,8 @@ class Client(asyncssh.SSHServer):
         return await self._listen(lambda link: self._forwards.listen_on_path(link, listen_path))
 
     async def _listen(self, listen: Callable[[Link], Awaitable[Listener]]) -> Listener | bool:
-        """Never True, with which asyncssh would bind on the daemon's host."""
+        """Returns a listener in the box, or False. It never returns True, which would bind on the daemon's host."""
         with suppress(HopdError, StreamClosedError):
-            return await listen((await self._enter()).link)
+            connection = await self._enter()
+            return await listen(connection.link)
         return False

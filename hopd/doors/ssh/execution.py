@@ -26,13 +26,14 @@ from hopd.link.results import checked
 COMMAND = "sdk-exec"
 _ENDING = "ending@hopd"
 _LONGEST_REQUEST = 2 * 1024 * 1024
-# A process that has left the group survives the kill, and may hold the pipes for ever.
-_LAST_OUTPUT = 3
+# How many seconds to wait for output after a kill. A process that has left the group survives the kill, and may hold
+# the pipes for ever.
+_WAIT_AFTER_KILL = 3
 _KILL = {"signal": "KILL"}
 
 
 class _Request(BaseModel, extra="forbid"):
-    box: Annotated[str, BeforeValidator(lambda it: well_formed(it) if isinstance(it, str) else it)]
+    box: Annotated[str, BeforeValidator(lambda value: well_formed(value) if isinstance(value, str) else value)]
     argv: Annotated[list[str], Field(min_length=1)]
     env: dict[str, str] = {}
     stdin: bool = False
@@ -49,10 +50,12 @@ async def serve(fleet: Fleet, who: Principal, session: Session) -> None:
 
 
 async def _read_request(session: Session) -> tuple[_Request, bytes]:
-    """With the start of the command's input."""
-    data = bytearray(piece := await session.read())
+    """Returns the request, and as much of the command's input as was read along with it."""
+    piece = await session.read()
+    data = bytearray(piece)
     while piece and b"\n" not in piece and len(data) <= _LONGEST_REQUEST:
-        data += (piece := await session.read())
+        piece = await session.read()
+        data += piece
     line, _, rest = data.partition(b"\n")
     try:
         # Unlike pydantic's own parser, this one keeps the surrogates that stand for bytes.
@@ -67,9 +70,10 @@ async def _run(fleet: Fleet, who: Principal, session: Session) -> Message:
     box = await fleet.boxes.find(who, request.box)
     fleet.audit.note(who, "sdk", "exec", box.name)
     async with fleet.boxes.connect(who, box) as connection:
-        link, env = connection.link, connection.env | request.env
+        # A command that is "tied" is killed if its stream closes first.
+        opening = {"op": "command", "argv": request.argv, "env": connection.env | request.env, "tied": True}
         with suppress(LinkLostError):
-            with await link.open({"op": "command", "argv": request.argv, "env": env, "tied": True}) as stream:
+            with await connection.link.open(opening) as stream:
                 ending = await _relay(stream, session, early_input if request.stdin else None, request.timeout)
             if not connection.is_shutting_down:
                 if request.stdin:
@@ -79,6 +83,7 @@ async def _run(fleet: Fleet, who: Principal, session: Session) -> Message:
 
 
 async def _relay(stream: Stream, session: Session, early_input: bytes | None, timeout: float | None) -> Message:
+    """Joins the SSH session to the command, and returns how that ended. With no `early_input`, its stdin is empty."""
     timed_out = False
 
     async def copy_in(data: bytes) -> None:
@@ -96,7 +101,7 @@ async def _relay(stream: Stream, session: Session, early_input: bytes | None, ti
             return
         timed_out = True
         stream.note(_KILL)
-        with anyio.move_on_after(_LAST_OUTPUT):
+        with anyio.move_on_after(_WAIT_AFTER_KILL):
             await stream.closed.wait()
         stream.close()
 
@@ -107,17 +112,21 @@ async def _relay(stream: Stream, session: Session, early_input: bytes | None, ti
         else:
             group.start_soon(copy_in, early_input)
         group.start_soon(expire)
-        while (piece := await stream.read_any())[1]:
-            await session.write(piece[1], errors=piece[0] is Kind.ERRORS)
+        while True:
+            kind, output = await stream.read_any()
+            if not output:
+                break
+            await session.write(output, errors=kind is Kind.ERRORS)
         result = checked(await stream.result(), "run the command")
         group.cancel_scope.cancel()
     return {"exit_code": TIMED_OUT if timed_out else _exit_code(result), "timed_out": timed_out}
 
 
 def _exit_code(result: Message) -> int:
-    """As a shell reports it."""
-    if isinstance(status := result.get("exit"), int) and 0 <= status <= 255:
+    """Returns the command's exit code as a shell reports it, which for a signal is 128 plus its number."""
+    status = result.get("exit")
+    if isinstance(status, int) and 0 <= status <= 255:
         return status
-    if number := signal.Signals.__members__.get(f"SIG{result.get('signal')}"):
-        return 128 + number
+    if signal_number := signal.Signals.__members__.get(f"SIG{result.get('signal')}"):
+        return 128 + signal_number
     raise HopdError("the box did not say how the command ended")

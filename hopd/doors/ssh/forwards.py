@@ -22,6 +22,8 @@ _MAX_CONNECTIONS = 512
 
 
 class Forward(Pipe, asyncssh.SSHTCPSession[bytes], asyncssh.SSHUNIXSession[bytes]):
+    """The SSH channel of one forwarded connection."""
+
     def __init__(self, connection_writable: asyncio.Event) -> None:
         super().__init__(connection_writable)
         self.started = asyncio.Event()
@@ -30,6 +32,8 @@ class Forward(Pipe, asyncssh.SSHTCPSession[bytes], asyncssh.SSHUNIXSession[bytes
         self.started.set()
 
     async def splice(self, stream: Stream) -> None:
+        """Copies bytes both ways between this channel and a stream of the box's link, until either closes."""
+
         async def to_box() -> None:
             with suppress(StreamClosedError):
                 while data := await self.read():
@@ -50,16 +54,22 @@ class Forward(Pipe, asyncssh.SSHTCPSession[bytes], asyncssh.SSHUNIXSession[bytes
 
 
 class _Bound(BaseModel):
+    """Where the box says that it is listening."""
+
     port: int = Field(0, ge=0, lt=65536)
     path: str = ""
 
 
 class _Arrival(BaseModel):
+    """The box's announcement that a connection has arrived at a listener."""
+
     connection: int
     peer: tuple[str, Annotated[int, Field(ge=0, lt=65536)]]
 
 
 class Listener(asyncssh.SSHListener):
+    """A port or Unix socket on which the box listens for as long as `stream` is open."""
+
     def __init__(self, stream: Stream, bound: _Bound) -> None:
         super().__init__()
         self.stream = stream
@@ -74,10 +84,11 @@ class Listener(asyncssh.SSHListener):
 
 
 Opener = Callable[[Callable[[], Forward], Listener, _Arrival], Awaitable[object]]
+"""Opens a channel to the client for a connection that has arrived. The first argument returns the channel's Forward."""
 
 
 class Forwards:
-    """Those of one connection."""
+    """The forwards of one SSH connection."""
 
     def __init__(
         self,
@@ -94,6 +105,7 @@ class Forwards:
         self._agent_lock = asyncio.Lock()
 
     async def connect(self, link: Link, target: Message, forward: Forward) -> None:
+        """Has the box connect to `target`, and then carries that connection in the background, as for `ssh -L`."""
         stream, _ = await _open(link, {"op": "connect", **target}, "connect")
 
         async def carry() -> None:
@@ -105,26 +117,33 @@ class Forwards:
         self._background.start(carry)
 
     async def listen_on_port(self, link: Link, host: str, port: int) -> Listener:
-        create = self._connection.create_connection
-        return await self._listen(
-            link, {"port": port}, lambda new, it, arrival: create(new, host, it.get_port(), *arrival.peer)
-        )
+        def open_channel(factory: Callable[[], Forward], listener: Listener, arrival: _Arrival) -> Awaitable[object]:
+            return self._connection.create_connection(factory, host, listener.get_port(), *arrival.peer)
+
+        return await self._listen(link, {"port": port}, open_channel)
 
     async def listen_on_path(self, link: Link, path: str) -> Listener:
         return await self._listen(
-            link, {"path": path}, lambda new, *_: self._connection.create_unix_connection(new, path)
+            link, {"path": path}, lambda factory, *_: self._connection.create_unix_connection(factory, path)
         )
 
     async def agent_socket(self, link: Link) -> str:
-        """As with sshd, it serves all of the connection's sessions, and lasts as long as the connection."""
+        """Returns the path of a socket in the box that leads to the client's SSH agent.
+
+        As with sshd, one socket serves all of the connection's SSH sessions, and lasts as long as the connection.
+        """
         async with self._agent_lock:
             if self._agent is None or self._agent.stream.closed.is_set():
-                self._agent = await self._listen(link, {}, lambda new, *_: open_agent_channel(self._connection, new))
+                self._agent = await self._listen(
+                    link, {}, lambda factory, *_: open_agent_channel(self._connection, factory)
+                )
             return self._agent.path
 
     async def _listen(self, link: Link, where: Message, opener: Opener) -> Listener:
+        """Has the box listen, and carries each connection that arrives to the client, in the background."""
         stream, bound = await _open(link, {"op": "listen", **where}, "listen")
-        listener, room = Listener(stream, bound), asyncio.Semaphore(_MAX_CONNECTIONS)
+        listener = Listener(stream, bound)
+        room = asyncio.Semaphore(_MAX_CONNECTIONS)
 
         async def carry(arrival: _Arrival) -> None:
             try:
@@ -148,18 +167,19 @@ class Forwards:
         return listener
 
 
-async def _open(link: Link, request: Message, doing: str) -> tuple[Stream, _Bound]:
-    """The box's first message says that it has done it."""
+async def _open(link: Link, request: Message, action: str) -> tuple[Stream, _Bound]:
+    """Asks the box to connect or to listen, and waits for its first message, which says that it has done so."""
     stream = await link.open(request)
     try:
-        if (first := await stream.receive(_MAX_ANNOUNCEMENT)) is not None:
-            return stream, _Bound.model_validate(first)
-        checked(await stream.result(), doing)
+        confirmation = await stream.receive(_MAX_ANNOUNCEMENT)
+        if confirmation is not None:
+            return stream, _Bound.model_validate(confirmation)
+        checked(await stream.result(), action)
         raise ProtocolError("no reply")
     except BaseException as error:
         stream.close()
         if isinstance(error, StreamClosedError | ProtocolError | ValidationError):
-            raise HopdError(f"the box could not {doing}", "log in again") from None
+            raise HopdError(f"the box could not {action}", "log in again") from None
         raise
 
 

@@ -25,7 +25,9 @@ from hopd.store.records import Box
 
 _READS_ONLY = re.compile(r"git[- ]upload-(pack|archive) .*|git-lfs-transfer .* download", re.DOTALL)
 _OID = re.compile("[0-9a-f]{40,64}")
-_PACK, _MESSAGE = b"\x01", b"\x02"
+# In git's side-band, the first byte of a line says whether the rest is part of the pack or a message for the user.
+_PACK = b"\x01"
+_MESSAGE = b"\x02"
 _MOST_LINES = 5_000_000
 _MOST_LISTED = 32 * 1024 * 1024
 """The most bytes in a list of refs, or of wants."""
@@ -38,7 +40,7 @@ def only_fetches(command: str) -> bool:
 
 
 def fetched_folder(command: str) -> str | None:
-    """None unless the command is that of `git fetch`, `pull`, `clone` or `ls-remote`."""
+    """Returns the folder that `git fetch`, `pull`, `clone` or `ls-remote` asks for, or None for any other command."""
     with suppress(ValueError):
         match shlex.split(command[:8192]):
             case ["git-upload-pack", folder] | ["git", "upload-pack", folder]:
@@ -47,20 +49,26 @@ def fetched_folder(command: str) -> str | None:
 
 
 class _Lines:
+    """Reads git's pkt-lines from a source of bytes."""
+
     def __init__(self, read: Callable[[], Awaitable[bytes]]) -> None:
         self._read = read
         self.unread = bytearray()
 
     async def _take(self, size: int) -> bytes:
-        while len(self.unread) < size and (more := await self._read()):
+        while len(self.unread) < size:
+            more = await self._read()
+            if not more:
+                break
             self.unread += more
         taken = bytes(self.unread[:size])
         del self.unread[:size]
         return taken
 
     async def next(self) -> bytes | None:
-        """No bytes for a flush, and None at the end."""
-        if not (header := await self._take(4)):
+        """Returns the next line's data. That is b"" for a flush, and None at the end of the input."""
+        header = await self._take(4)
+        if not header:
             return None
         try:
             return await self._take(data_size(header) or 0)
@@ -68,11 +76,13 @@ class _Lines:
             raise UsageError(str(error), "use git fetch") from None
 
     async def up_to_a_flush(self) -> list[bytes] | None:
-        """None if the end comes first."""
-        lines, size = [], 0
+        """Returns the lines before the next flush, or None if the input ends first."""
+        lines = []
+        size = 0
         while line := await self.next():
             lines.append(line)
-            if (size := size + len(line)) > _MOST_LISTED:
+            size += len(line)
+            if size > _MOST_LISTED:
                 raise UsageError(f"the list of refs is over {_MOST_LISTED >> 20} MiB", "delete some refs")
         return None if line is None else lines
 
@@ -91,11 +101,16 @@ class _Request:
     is_shallow: bool = False
 
     def __post_init__(self) -> None:
-        for kind, *rest in filter(None, map(_words, self.lines)):
+        for line in self.lines:
+            words = _words(line)
+            if not words:
+                continue
+            kind, *rest = words
             if kind == "want":
                 self.wanted.update(rest[:1])
                 self.options.update(rest[1:])
-            self.is_shallow |= kind.startswith("deepen")
+            elif kind.startswith("deepen"):
+                self.is_shallow = True
 
 
 @dataclass
@@ -112,12 +127,14 @@ class Fetch:
         self._client = _Lines(self._session.read)
 
     async def serve_saves(self) -> None:
-        saved, latest = self._saved, self._saved.latest
+        """Answers the fetch from the saves alone."""
+        saved = self._saved
+        latest = saved.latest
         # With the commits that the pack builds on among its refs, a client that has them says so at once.
         bases = {f"refs/hopd/base-{number}": oid for number, oid in enumerate(latest.needs, 1)}
         refs = latest.refs | saved.attempts_refs | bases | {saved.own_ref: latest.tip}
-        offers = f"thin-pack ofs-delta side-band-64k shallow symref=HEAD:{saved.own_ref}"
-        first = f"{latest.tip} HEAD\0{offers} object-format={saved.object_format} agent=hopd"
+        capabilities = f"thin-pack ofs-delta side-band-64k shallow symref=HEAD:{saved.own_ref}"
+        first = f"{latest.tip} HEAD\0{capabilities} object-format={saved.object_format} agent=hopd"
         listing = [first, *(f"{oid} {name}" for name, oid in sorted(refs.items()))]
         await self._session.write(b"".join(map(pkt_line, listing)) + FLUSH)
         request = _Request(await self._client.up_to_a_flush() or [])
@@ -127,26 +144,31 @@ class Fetch:
             await self._send_saved(request)
 
     async def serve_with_the_box(self, connection: Connection, command: str) -> int | str:
-        """Returns the exit status."""
+        """Answers the fetch from the box, from the saves or from both, by what is wanted. Returns the exit status."""
         opening = {"op": "command", "command": command, "env": connection.env | _ANY_OBJECT}
         try:
             with await connection.link.open(opening) as stream:
-                if not (listing := await _Lines(lambda: _read_output(stream)).up_to_a_flush()):
+                listing = await _read_listing(stream)
+                if not listing:
                     self._session.complain(
                         f"hopd: {self._box.name} no longer has that repository; these are its saves\n"
                     )
                     await self.serve_saves()
                     return 0
-                own = {words[0] for words in map(_words, listing) if words}
+                box_oids = {words[0] for words in map(_words, listing) if words}
                 await self._session.write(b"".join(map(pkt_line, self._with_saved_refs(listing))) + FLUSH)
                 request = _Request(await self._client.up_to_a_flush() or [])
-                saved = {self._saved.latest.tip, *self._saved.latest.refs.values(), *self._saved.attempts_refs.values()}
-                if request.wanted <= saved and not (request.wanted <= own or request.is_shallow):
+                latest = self._saved.latest
+                saved_oids = {latest.tip, *latest.refs.values(), *self._saved.attempts_refs.values()}
+                saves_can_answer = request.wanted <= saved_oids and not request.is_shallow
+                box_can_answer = request.wanted <= box_oids
+                if saves_can_answer and not box_can_answer:
                     stream.write_eof()
                     await self._send_saved(request)
                     return 0
                 read_so_far = b"".join(map(pkt_line, request.lines)) + FLUSH + self._client.unread
-                if not (only_saved := (request.wanted & saved) - own):
+                only_saved = (request.wanted & saved_oids) - box_oids
+                if not only_saved:
                     return await shell.relay(stream, self._session, read_so_far)
                 stream.write_eof()
             return await self._serve_both(connection, command, only_saved, read_so_far)
@@ -160,48 +182,58 @@ class Fetch:
         opening = {"op": "command", "command": shlex.join(argv), "env": connection.env | _ANY_OBJECT}
         with await connection.link.open(opening) as stream:
             await stream.write(pack)
-            if not await _Lines(lambda: _read_output(stream)).up_to_a_flush():
+            if not await _read_listing(stream):
                 hint = "fetch refs/attempts/N and the box's own branches one after the other"
                 raise UnavailableError(f"{self._box.name} cannot add the saved attempts to this fetch", hint)
             return await shell.relay(stream, self._session, request)
 
     def _with_saved_refs(self, listing: list[bytes]) -> list[bytes]:
-        """The first line also has the box's offers. For a repository with no commit, it is no ref."""
-        first, _, offers = listing[0].partition(b"\0")
+        """Returns the box's list of refs with the saved refs added.
+
+        The first line also carries the box's capabilities. In a repository with no commit, that line names no ref.
+        """
+        first, _, capabilities = listing[0].partition(b"\0")
         lines = [line for line in (first, *listing[1:]) if not line.endswith(b" capabilities^{}")]
         shallow = [line for line in lines if line.startswith(b"shallow ")]
-        refs = {name: oid for oid, _, name in (line.strip().partition(b" ") for line in lines) if oid != b"shallow"}
+        refs = {}
+        for line in lines:
+            oid, _, name = line.strip().partition(b" ")
+            if oid != b"shallow":
+                refs[name] = oid
         refs.setdefault(self._saved.own_ref.encode(), self._saved.latest.tip.encode())
         refs |= {name.encode(): oid.encode() for name, oid in self._saved.attempts_refs.items()}
         merged = [b"%s %s" % (oid, name) for name, oid in refs.items()]
-        return [b"%s\0%s" % (merged[0], offers.replace(b"multi_ack ", b"")), *merged[1:], *shallow]
+        return [b"%s\0%s" % (merged[0], capabilities.replace(b"multi_ack ", b"")), *merged[1:], *shallow]
 
     async def _send_saved(self, request: _Request) -> None:
         pack, needs = await self._fleet.saved.pack(self._who, self._box, self._saved, request.wanted)
-        if (lacking := await self._negotiate(needs, "multi_ack_detailed" in request.options)) is None:
+        lacking = await self._negotiate(needs, "multi_ack_detailed" in request.options)
+        if lacking is None:
             return
         if lacking:
             advice = "if this fetch fails, first fetch that from origin, or from where it was pushed from"
             await self._session.write(
                 pkt_line(_MESSAGE + f"hopd: this work builds on {min(lacking)}; {advice}\n".encode())
             )
-        for at in range(0, len(pack), MAX_DATA - 1):
-            await self._session.write(pkt_line(_PACK + pack[at : at + MAX_DATA - 1]))
+        for start in range(0, len(pack), MAX_DATA - 1):
+            await self._session.write(pkt_line(_PACK + pack[start : start + MAX_DATA - 1]))
         await self._session.write(FLUSH)
         if not lacking and self._saved.latest.tip in request.wanted:
             await self._fleet.saved.note_fetch(self._who, self._box, self._saved.latest.tip)
 
     async def _negotiate(self, needs: set[str], is_detailed: bool) -> set[str] | None:
         """Listens to what the client has. Returns the needed commits that it did not name, or None if it left."""
-        lacking, common = set(needs), None
+        lacking = set(needs)
+        common = None
         for _ in range(_MOST_LINES):
-            if (line := await self._client.next()) is None:
+            line = await self._client.next()
+            if line is None:
                 return None
             match _words(line):
                 case ["have", oid] if _OID.fullmatch(oid):
                     lacking.discard(oid)
                     # For a pack that needs nothing any commit will do, and spares a warning that none is in common.
-                    if not (lacking or common):
+                    if not lacking and not common:
                         common = oid
                         await self._session.write(pkt_line(f"ACK {oid} ready" if is_detailed else f"ACK {oid}"))
                 case ["done"]:
@@ -213,8 +245,17 @@ class Fetch:
         return lacking
 
 
+async def _read_listing(stream: Stream) -> list[bytes] | None:
+    """Returns the list of refs that git prints in the box, or None if git ends before the list does."""
+    return await _Lines(lambda: _read_output(stream)).up_to_a_flush()
+
+
 async def _read_output(stream: Stream) -> bytes:
-    """What the box says on stderr before it lists its refs is dropped, since the saves then take its place."""
-    while (piece := await stream.read_any())[1] and piece[0] is Kind.ERRORS:
-        pass
-    return piece[1]
+    """Returns the next piece of stdout, or b"" at its end.
+
+    What the box says on stderr before it lists its refs is dropped, since the saves then take the box's place.
+    """
+    while True:
+        kind, data = await stream.read_any()
+        if not data or kind is not Kind.ERRORS:
+            return data

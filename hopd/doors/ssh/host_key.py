@@ -9,6 +9,7 @@ from hopd.system.files import write_atomically
 
 
 def load_host_key(path: Path) -> asyncssh.SSHKey:
+    """Reads the host key, after generating one if there is none."""
     if not path.exists():
         write_atomically(path, asyncssh.generate_private_key("ssh-ed25519").export_private_key(), replace=False)
     try:

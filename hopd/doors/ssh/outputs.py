@@ -24,7 +24,10 @@ class _OpenFile:
 
 
 class OutputServer(asyncssh.SFTPServer):
-    """Read-only. What it does not override goes through `map_path`, which refuses, so nothing reaches the host."""
+    """A read-only SFTP server.
+
+    Each operation that is not overridden here goes through `map_path`, which refuses, so nothing reaches the host.
+    """
 
     def __init__(
         self,
@@ -33,14 +36,19 @@ class OutputServer(asyncssh.SFTPServer):
         outputs: Mapping[str, tuple[SavedOutput, int]],
         read_attempt: Callable[[int], Awaitable[dict[str, memoryview]]],
     ) -> None:
-        """`outputs` has each path from the home, with the attempt from which `read_attempt` gives its content."""
+        """`outputs` maps each path, from the home folder, to its output and the attempt that saved it.
+
+        `read_attempt` takes an attempt's number, and returns the contents of that attempt's outputs.
+        """
         super().__init__(channel)
         self._box_name = box_name
-        self._files = {f"{HOME}/{name}": found for name, found in outputs.items()}
+        self._files = {f"{HOME}/{name}": (output, attempt) for name, (output, attempt) in outputs.items()}
         self._read_attempt = read_attempt
-        self._loaded: tuple[int, dict[str, memoryview]] = (0, {})
-        """Only one attempt's are held at a time."""
+        self._loaded_attempt = 0
+        self._loaded_contents: dict[str, memoryview] = {}
+        """The contents of `_loaded_attempt`'s outputs. Only one attempt's are held at a time."""
         self._folders: dict[str, set[str]] = {}
+        """The names in each folder."""
         latest_inside: dict[str, int] = {}
         for name, (_, attempt) in self._files.items():
             path = name
@@ -48,8 +56,10 @@ class OutputServer(asyncssh.SFTPServer):
                 path, entry = posixpath.split(path)
                 self._folders.setdefault(path, set()).add(entry)
                 latest_inside[path] = max(attempt, latest_inside.get(path, 0))
-        for path in self._files.keys() & self._folders.keys():  # One attempt had a file where another had a folder.
-            if self._files[path][1] > latest_inside[path]:
+        # Where one attempt had a file and another had a folder, the later attempt wins.
+        for path in self._files.keys() & self._folders.keys():
+            _, attempt = self._files[path]
+            if attempt > latest_inside[path]:
                 del self._folders[path]
             else:
                 del self._files[path]
@@ -57,7 +67,7 @@ class OutputServer(asyncssh.SFTPServer):
     def map_path(self, path: bytes) -> bytes:
         raise asyncssh.SFTPPermissionDenied(f"{self._box_name} has no machine, and its outputs can only be read")
 
-    def _whole(self, path: bytes, start: str = HOME) -> str:
+    def _absolute(self, path: bytes, start: str = HOME) -> str:
         name = path.decode(errors="replace")
         if name == "~" or name.startswith("~/"):
             name = HOME + name[1:]
@@ -65,66 +75,79 @@ class OutputServer(asyncssh.SFTPServer):
 
     async def _content(self, path: str) -> memoryview:
         output, attempt = self._files[path]
-        if self._loaded[0] != attempt:
+        if self._loaded_attempt != attempt:
             try:
-                self._loaded = attempt, await self._read_attempt(attempt)
+                self._loaded_contents = await self._read_attempt(attempt)
             except HopdError as error:
                 raise asyncssh.SFTPFailure(error.message) from None
-        return self._loaded[1][output.path]
+            self._loaded_attempt = attempt
+        return self._loaded_contents[output.path]
 
     def _is_a_link(self, path: str) -> bool:
-        return path in self._files and stat.S_ISLNK(self._files[path][0].mode)
+        if path not in self._files:
+            return False
+        output, _ = self._files[path]
+        return stat.S_ISLNK(output.mode)
+
+    async def _link_target(self, path: str) -> bytes:
+        content = await self._content(path)
+        return bytes(content[:4096])
 
     async def _resolved(self, path: bytes) -> str:
-        """A link at its end is followed, among the outputs alone."""
-        whole = self._whole(path)
+        """Returns the absolute path. If that names a link, the link is followed, but only among the outputs."""
+        absolute = self._absolute(path)
         for _ in range(_MOST_LINKS):
-            if not self._is_a_link(whole):
+            if not self._is_a_link(absolute):
                 break
-            whole = self._whole(bytes((await self._content(whole))[:4096]), posixpath.dirname(whole))
-        return whole
+            target = await self._link_target(absolute)
+            absolute = self._absolute(target, posixpath.dirname(absolute))
+        return absolute
 
     def _attributes(self, path: str) -> SFTPAttrs:
         if path in self._folders:
             return _FOLDER
         if path not in self._files:
             raise asyncssh.SFTPNoSuchFile("there is no such output")
-        output = self._files[path][0]
+        output, _ = self._files[path]
         kind = stat.S_IFLNK if self._is_a_link(path) else stat.S_IFREG
         return SFTPAttrs(
             permissions=kind | (output.mode & 0o777), size=output.size, atime=output.time, mtime=output.time
         )
 
     def realpath(self, path: bytes) -> bytes:
-        return self._whole(path).encode()
+        return self._absolute(path).encode()
 
     def lstat(self, path: bytes) -> SFTPAttrs:
-        return self._attributes(self._whole(path))
+        return self._attributes(self._absolute(path))
 
     async def stat(self, path: bytes) -> SFTPAttrs:
         return self._attributes(await self._resolved(path))
 
     async def readlink(self, path: bytes) -> bytes:
-        if not self._is_a_link(whole := self._whole(path)):
-            raise asyncssh.SFTPFailure("it is not a link")
-        return bytes((await self._content(whole))[:4096])
+        absolute = self._absolute(path)
+        if not self._is_a_link(absolute):
+            raise asyncssh.SFTPFailure("that path is not a link")
+        return await self._link_target(absolute)
 
     async def scandir(self, path: bytes) -> AsyncIterator[SFTPName[bytes]]:
-        if (folder := await self._resolved(path)) not in self._folders:
+        folder = await self._resolved(path)
+        if folder not in self._folders:
             raise asyncssh.SFTPNoSuchFile("there is no such folder among the outputs")
         for name in sorted(self._folders[folder]):
             yield SFTPName(name.encode(), attrs=self._attributes(posixpath.join(folder, name)))
 
     async def open(self, path: bytes, pflags: int, attrs: SFTPAttrs) -> _OpenFile:
         if pflags & _WRITING:
-            self.map_path(path)
-        if not stat.S_ISREG(self._attributes(whole := await self._resolved(path)).permissions or 0):
-            raise asyncssh.SFTPFailure("it is not a file")
-        return _OpenFile(whole)
+            self._refuse()
+        resolved = await self._resolved(path)
+        if not stat.S_ISREG(self._attributes(resolved).permissions or 0):
+            raise asyncssh.SFTPFailure("that path is not a file")
+        return _OpenFile(resolved)
 
     async def read(self, file_obj: object, offset: int, size: int) -> bytes:
         await anyio.lowlevel.checkpoint()
-        return bytes((await self._content(cast(_OpenFile, file_obj).path))[offset : offset + size])
+        content = await self._content(cast(_OpenFile, file_obj).path)
+        return bytes(content[offset : offset + size])
 
     def fstat(self, file_obj: object) -> SFTPAttrs:
         return self._attributes(cast(_OpenFile, file_obj).path)

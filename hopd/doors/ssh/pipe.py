@@ -11,16 +11,17 @@ _READ_SIZE = 64 * 1024
 
 
 class Pipe:
-    """The callbacks of an asyncssh session, for sessions and forwards alike."""
+    """Turns asyncssh's callbacks for a channel into `read` and `write`, for SSH sessions and forwards alike."""
 
     channel: Any
 
     def __init__(self, connection_writable: asyncio.Event) -> None:
         self.closed = asyncio.Event()
         self.has_sent_data = False
+        """Whether the client has sent any data on this channel."""
         self._connection_writable = connection_writable
         self._inbox: deque[bytes] = deque()
-        self._held = 0
+        self._inbox_size = 0
         self._eof = False
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
@@ -41,9 +42,9 @@ class Pipe:
     def data_received(self, data: bytes, datatype: int | None) -> None:
         self.has_sent_data = True
         self._inbox.append(data)
-        self._held += len(data)
+        self._inbox_size += len(data)
         self._readable.set()
-        if self._held > _READ_AHEAD:
+        if self._inbox_size > _READ_AHEAD:
             self.channel.pause_reading()
 
     def eof_received(self) -> bool:
@@ -58,17 +59,18 @@ class Pipe:
         self._writable.set()
 
     async def read(self) -> bytes:
-        """No bytes at the end."""
+        """Returns the next bytes from the client, or b"" at the end of its input."""
         while not self._inbox and not self._eof:
             self._readable.clear()
             await self._readable.wait()
         pieces: list[bytes] = []
         size = 0
-        while self._inbox and size + len(self._inbox[0]) * bool(pieces) <= _READ_SIZE:
+        # The first piece is taken whatever its size, and the others while they fit.
+        while self._inbox and (not pieces or size + len(self._inbox[0]) <= _READ_SIZE):
             pieces.append(self._inbox.popleft())
             size += len(pieces[-1])
-        self._held -= size
-        if self._held <= _READ_AHEAD // 2 and not self.closed.is_set():
+        self._inbox_size -= size
+        if self._inbox_size <= _READ_AHEAD // 2 and not self.closed.is_set():
             self.channel.resume_reading()
         return b"".join(pieces)
 

@@ -15,20 +15,24 @@ from hopd.store.records import Box, State
 
 
 async def fetch(fleet: Fleet, who: Principal, box: Box, session: Session, command: str) -> int | str:
-    """Returns the exit status. It takes the box, not its name, so that it makes none if that is removed meanwhile."""
+    """Serves a git command that only reads, and returns its exit status.
+
+    This takes the box rather than its name, so that no new box is made if this one is removed meanwhile.
+    """
 
     def tell(news: str) -> None:
         session.complain(news_text(news))
 
     fleet.audit.note(who, "ssh", "fetch", box.name)
-    entering = partial(fleet.boxes.connect, who, box, tell, only_reads=True)
-    if (saves := await _saves_to_fetch(fleet, who, box, session, command)) is None:
-        async with entering() as connection:
+    connect = partial(fleet.boxes.connect, who, box, tell, only_reads=True)
+    saves = await _saves_to_fetch(fleet, who, box, session, command)
+    if saves is None:
+        async with connect() as connection:
             return await shell.run(connection, session, {"command": command}, {})
     async with AsyncExitStack() as held:
         if not await fleet.saved.has_no_machine_to_ask(who, box):
             try:
-                connection = await held.enter_async_context(entering())
+                connection = await held.enter_async_context(connect())
             except (UnavailableError, RefusedError) as error:
                 tell(f"{error.message}; these are its saves")
             else:
@@ -40,7 +44,9 @@ async def fetch(fleet: Fleet, who: Principal, box: Box, session: Session, comman
 async def _saves_to_fetch(
     fleet: Fleet, who: Principal, box: Box, session: Session, command: str
 ) -> git_fetch.Fetch | None:
-    if (folder := git_fetch.fetched_folder(command)) is None:
+    """Returns a fetch of the saved repository that the command asks for, or None if only the box can answer."""
+    folder = git_fetch.fetched_folder(command)
+    if folder is None:
         return None
     try:
         return git_fetch.Fetch(fleet, who, box, await fleet.saved.repository(who, box, folder), session)
@@ -51,14 +57,18 @@ async def _saves_to_fetch(
 
 
 async def serve_outputs(fleet: Fleet, who: Principal, name: str, session: Session) -> bool:
-    """For a login that asks for SFTP. Returns False if that is to lead to a machine, as any other login does."""
+    """Serves a task's saved outputs to a login that asks for SFTP, if its box has no machine to ask.
+
+    Returns False if it served nothing. The login should then lead to a machine, as any other login does.
+    """
     try:
         box = await fleet.boxes.find(who, name)
     except NotFoundError:
         return False
     if not await fleet.saved.has_no_machine_to_ask(who, box):
         return False
-    if not (outputs := await fleet.saved.outputs(who, box)):
+    outputs = await fleet.saved.outputs(who, box)
+    if not outputs:
         return False
     fleet.audit.note(who, "ssh", "read outputs", box.name)
     read_attempt = partial(fleet.saved.contents_of_outputs, who, box)

@@ -12,12 +12,12 @@ from hopd.doors.ssh.connections import MAX_UNAUTHENTICATED, MAX_UNAUTHENTICATED_
 from hopd.doors.ssh.transport import Acceptor
 from hopd.fleet.fleet import Fleet
 
-# OpenSSH's client says that its output is closed only to a server whose name starts so. Without that,
+# OpenSSH's client says that its output is closed only to a server whose name starts with "OpenSSH". Without that,
 # `ssh box yes | head` would never end.
 _NAME = "OpenSSH_compatible_hopd"
 # A client's order wins, and OpenSSH puts ChaCha20 first, which is three times slower here. So it is not offered.
 _CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes192-ctr", "aes256-ctr")
-# Nor is UMAC, for the same reason.
+# UMAC is not offered either, for the same reason.
 _MACS = ("hmac-sha2-256-etm@openssh.com", "hmac-sha2-512-etm@openssh.com", "hmac-sha2-256", "hmac-sha2-512")
 
 

@@ -1,4 +1,4 @@
-"""One session channel: a command, a shell or a subsystem."""
+"""One SSH session: the channel of a command, a shell or a subsystem."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -15,8 +15,11 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
     def __init__(self, connection_writable: asyncio.Event, on_start: Callable[["Session"], None]) -> None:
         super().__init__(connection_writable)
         self.terminal: Message | None = None
+        """The type, size and modes of the pty that the client asked for, if it asked for one."""
         self.wants_agent = False
-        self.unread = asyncio.Event()
+        """Whether the client asked to forward its SSH agent."""
+        self.output_closed = asyncio.Event()
+        """Set once the client says that it reads no more output."""
         self._on_start = on_start
         self._on_note: Callable[[Message], None] | None = None
         self._early_notes: dict[str, Message] = {}
@@ -37,7 +40,7 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
         return subsystem == "sftp"
 
     def stop_reading_output(self) -> None:
-        self.unread.set()
+        self.output_closed.set()
         self.note({"unread": True})
 
     def session_started(self) -> None:
@@ -52,29 +55,37 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
         self.note({"signal": signal[:32]})
 
     def note(self, note: Message) -> None:
+        """Passes a resize, a signal or the like to the command. Until there is one, the latest of each kind is kept."""
         if self._on_note:
             self._on_note(note)
         else:
-            self._early_notes[next(iter(note))] = note
+            kind = next(iter(note))
+            self._early_notes[kind] = note
 
     def pass_notes_to(self, receiver: Callable[[Message], None]) -> None:
-        """Resizes and signals, including the latest of each from while the box was starting."""
+        """Sends resizes and signals to `receiver`, first the latest of each from while the box was starting."""
         self._on_note = receiver
         for note in self._early_notes.values():
             receiver(note)
 
     def _encode(self, text: str) -> bytes:
-        # The client's terminal is raw, and nothing else stands between hopd's own words and it.
-        return (text.replace("\n", "\r\n") if self.terminal else text).encode(errors="replace")
+        # The client's terminal is raw, and hopd's own text passes through no pty that would add carriage returns.
+        if self.terminal:
+            text = text.replace("\n", "\r\n")
+        return text.encode(errors="replace")
 
     async def print(self, text: str) -> None:
         await self.write(self._encode(text))
 
     def complain(self, text: str) -> None:
+        """Writes to the client's stderr, without waiting."""
         self.put(self._encode(text), errors=True)
 
     async def finish(self, ending: int | str) -> None:
-        """With an exit status, or a signal's name. No EOF goes first: a ControlMaster would then miss the status."""
+        """Ends the SSH session with an exit status, or with a signal's name.
+
+        No EOF is sent first, because a ControlMaster would then miss the status.
+        """
         await self.flush()
         if isinstance(ending, int):
             self.channel.exit(ending)

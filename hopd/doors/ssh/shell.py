@@ -1,4 +1,4 @@
-"""Runs a session's command in the box that its login names."""
+"""Runs an SSH session's command in the box that its login names."""
 
 import fnmatch
 import re
@@ -25,13 +25,13 @@ _LONGEST_COMMAND = 128 * 1024 - 1
 
 
 async def read_request(fleet: Fleet, who: Principal, login: Login, session: Session) -> Message | int:
-    """What the box is to run or, for a `box-guest agent` that cannot start, that command's exit status."""
+    """Returns what the box is to run or, for a `box-guest agent` that cannot start, that command's exit status."""
     if session.channel.get_subsystem():
         return {"argv": ["/usr/lib/openssh/sftp-server"]}
     command = session.channel.get_command()
     try:
-        agent = protect_task(command or "")
-        if agent and agent.starts_run:
+        agent_line = protect_task(command or "")
+        if agent_line and agent_line.starts_run:
             # This is checked here, so that no box is made for a run that cannot start.
             box = await fleet.boxes.preview(who, login)
             try:
@@ -42,15 +42,17 @@ async def read_request(fleet: Fleet, who: Principal, login: Login, session: Sess
     except CommandError as error:
         session.complain(f"box-guest: {line(str(error))}\n")
         return error.exit_status
-    if agent:
-        command = agent.command
-        session.complain(f"box-guest: {line(agent.notice)}\n" if agent.notice else "")
+    if agent_line:
+        command = agent_line.command
+        if agent_line.notice:
+            session.complain(f"box-guest: {line(agent_line.notice)}\n")
     if command and (len(command.encode(errors="surrogateescape")) > _LONGEST_COMMAND or "\0" in command):
         raise UsageError("a command is at most 128 KiB, with no NUL", "send long text on stdin: box-guest agent -")
     return {"command": command}
 
 
 async def run(connection: Connection, session: Session, request: Message, more_env: dict[str, str]) -> int | str:
+    """Runs a request from `read_request` in the box, and returns its exit status or its signal's name."""
     env = _client_environment(session) | connection.env | more_env
     request = {"op": "command", "env": env, "terminal": session.terminal, **request}
     try:
@@ -70,7 +72,8 @@ def _client_environment(session: Session) -> dict[str, str]:
         accepted = any(fnmatch.fnmatchcase(name, pattern) for pattern in _CLIENT_VARIABLES)
         if accepted and name.isidentifier() and b"\0" not in value:
             env[name] = value.decode(errors="surrogateescape")
-    peer, local = (session.channel.get_extra_info(end) for end in ("peername", "sockname"))
+    peer = session.channel.get_extra_info("peername")
+    local = session.channel.get_extra_info("sockname")
     return env | {
         "SSH_CLIENT": f"{peer[0]} {peer[1]} {local[1]}",
         "SSH_CONNECTION": f"{peer[0]} {peer[1]} {local[0]} {local[1]}",
@@ -78,17 +81,22 @@ def _client_environment(session: Session) -> dict[str, str]:
 
 
 async def relay(stream: Stream, session: Session, read_so_far: bytes = b"") -> int | str:
-    """Joins the session to a command in the box, and returns its exit status or its signal's name."""
+    """Joins the SSH session to a command in the box, and returns its exit status or its signal's name."""
     async with task_group() as group:
         group.start_soon(_copy_in, session, stream, read_so_far)
         session.pass_notes_to(stream.note)
-        while (piece := await stream.read_any())[1]:
-            await session.write(piece[1], errors=piece[0] is Kind.ERRORS)
+        while True:
+            kind, output = await stream.read_any()
+            if not output:
+                break
+            await session.write(output, errors=kind is Kind.ERRORS)
         ending = checked(await stream.result(), "run the command")
         group.cancel_scope.cancel()
-    if isinstance(status := ending.get("exit"), int):
+    status = ending.get("exit")
+    if isinstance(status, int):
         return status
-    if isinstance(signal := ending.get("signal"), str) and re.fullmatch("[A-Z0-9]{2,10}", signal):
+    signal = ending.get("signal")
+    if isinstance(signal, str) and re.fullmatch("[A-Z0-9]{2,10}", signal):
         return signal
     raise HopdError("the box did not say how the command ended")
 

@@ -1,10 +1,13 @@
-"""A session as the control commands see it."""
+"""An SSH session as the control commands see it."""
 
 import anyio
 
 from hopd.doors.ssh.session import Session
 
-_INTERRUPT, _END, _ERASE, _ERASE_LINE = 3, 4, (8, 127), 21
+_INTERRUPT = 3  # Ctrl-C
+_END = 4  # Ctrl-D
+_ERASE = (8, 127)  # Backspace and Delete
+_ERASE_LINE = 21  # Ctrl-U
 _PROMPT_DELAY = 2
 _WRITE_SIZE = 256 * 1024
 _PASTE_GAP = 0.2
@@ -12,7 +15,10 @@ _ENOUGH_TYPING = 1024 * 1024
 
 
 class SessionTerminal:
-    """With a pty the client's terminal is raw, so Ctrl-C and Enter arrive as bytes and are understood here."""
+    """The input and output of a control command.
+
+    With a pty the client's terminal is raw, so Ctrl-C and Enter arrive as bytes and are understood here.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -23,7 +29,10 @@ class SessionTerminal:
 
     @property
     def width(self) -> int | None:
-        return (self._session.terminal and self._session.terminal["size"][0]) or None
+        terminal = self._session.terminal
+        if not terminal:
+            return None
+        return terminal["size"][0] or None
 
     async def read(self) -> bytes:
         return await self._session.read()
@@ -33,7 +42,11 @@ class SessionTerminal:
             await self._session.write(data[start : start + _WRITE_SIZE])
 
     async def interrupted(self) -> None:
-        while self._session.terminal and (data := await self._session.read()):
+        """Returns when the user presses Ctrl-C, so never without a pty. Other keys are kept for `read_input`."""
+        while self._session.terminal:
+            data = await self._session.read()
+            if not data:
+                break
             if _INTERRUPT in data:
                 return
             self._typed += data[: _ENOUGH_TYPING - len(self._typed)]
@@ -43,6 +56,7 @@ class SessionTerminal:
         await anyio.sleep_forever()
 
     async def read_input(self, what: str, limit: int) -> bytes:
+        """Returns what the user types, or else stdin to its end or until it is over `limit`. Prompts name `what`."""
         if self._session.terminal:
             return await self._read_typed(what)
         data = b""
@@ -50,13 +64,16 @@ class SessionTerminal:
             data = await self._session.read()
         if waiting.cancelled_caught:
             self.complain(f"hopd: reading {what} from stdin; end it with Ctrl-D\n")
-        while len(data) <= limit and (more := await self._session.read()):
+        while len(data) <= limit:
+            more = await self._session.read()
+            if not more:
+                break
             data += more
         return data
 
     async def _read_typed(self, what: str) -> bytes:
         self.complain(f"Type or paste {what} (it is not shown), then Enter: ")
-        while not {_END, *b"\r\n"} & set(self._typed):
+        while {_END, *b"\r\n"}.isdisjoint(self._typed):
             await self._more_typing()
         # A paste of several lines goes on after its first newline.
         size = -1
@@ -65,9 +82,11 @@ class SessionTerminal:
             with anyio.move_on_after(_PASTE_GAP):
                 await self._more_typing()
         self.complain("\n")
+        keys, _, _ = self._typed.partition(bytes([_END]))
         text = bytearray()
-        for byte in self._typed.partition(bytes([_END]))[0].replace(b"\r\n", b"\n").replace(b"\r", b"\n"):
+        for byte in keys.replace(b"\r\n", b"\n").replace(b"\r", b"\n"):
             if byte in _ERASE:
+                # The last character may be several bytes long.
                 text[:] = text.decode(errors="surrogateescape")[:-1].encode(errors="surrogateescape")
             elif byte == _ERASE_LINE:
                 text.clear()

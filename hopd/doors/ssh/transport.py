@@ -22,13 +22,13 @@ class FromBox(NamedTuple):
 
     who: Principal
     pace: Callable[[], Awaitable[None]]
-    """Awaited before each command. It holds the box to its rate of calls."""
+    """Waits as long as is needed to hold the box to its rate of calls. It is awaited before each command."""
     allowance: Callable[[str, int], anyio.Semaphore]
-    """The box's count of the named thing, which has that limit."""
+    """Takes the name of something that is limited and its limit, and returns the box's semaphore for it."""
 
 
 class Acceptor:
-    """What `asyncssh.listen` takes as a tunnel: something that listens in its place."""
+    """Accepts connections in asyncssh's place. `asyncssh.listen` takes it as its `tunnel`."""
 
     def __init__(self, listener: socket.socket, connections: Connections) -> None:
         self._listener = listener
@@ -36,13 +36,13 @@ class Acceptor:
 
     async def serve_box(self, origin: FromBox, stream: Stream) -> None:
         """Serves SSH on a stream of a box's link. A socket pair gives asyncssh the transport that it expects."""
-        ours, theirs = socket.socketpair()
-        async with await UNIXSocketStream.from_socket(ours) as near:
+        link_end, ssh_end = socket.socketpair()
+        async with await UNIXSocketStream.from_socket(link_end) as to_ssh:
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: TcpConnection(self._factory, self._connections, origin), theirs
+                lambda: TcpConnection(self._factory, self._connections, origin), ssh_end
             )
             with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError):
-                await splice(BoxStream(stream), near)
+                await splice(BoxStream(stream), to_ssh)
 
     async def create_server(self, factory: Callable[[str, int], asyncio.Protocol], *_: object) -> asyncio.Server:
         self._factory = factory
@@ -53,14 +53,17 @@ class Acceptor:
 
 
 class TcpConnection(asyncio.Protocol):
-    """A protocol to the socket, and a transport to asyncssh. `get_extra_info("tcp")` on the SSH connection finds it."""
+    """Stands between a socket, which sees it as a protocol, and asyncssh, which sees it as a transport.
+
+    `get_extra_info("tcp")` on the SSH connection returns this object.
+    """
 
     def __init__(
         self, factory: Callable[[str, int], asyncio.Protocol], connections: Connections, from_box: FromBox | None = None
     ) -> None:
         self.from_box = from_box
         self.writable = asyncio.Event()
-        """Clear while the socket is full. asyncssh ignores that, so a client with a large window could fill memory."""
+        """Set unless the socket is full. asyncssh ignores that, so a client with a large window could fill memory."""
         self.writable.set()
         self.logged_in = False
         self._factory = factory
@@ -103,13 +106,14 @@ class TcpConnection(asyncio.Protocol):
         return self if name == "tcp" else self._transport.get_extra_info(name, default)
 
     def write(self, data: bytes) -> None:
-        """One system call sends all the packets of a turn of the loop."""
+        """Queues a packet, so that one system call sends all the packets of a turn of the event loop."""
         if not self._queued:
             self._loop.call_soon(self._flush)
         self._queued.append(data)
 
     def _flush(self) -> None:
-        queued, self._queued = self._queued, []
+        queued = self._queued
+        self._queued = []
         if self._transport.is_closing():
             return
         self._transport.writelines(queued)
