@@ -22,7 +22,8 @@ from hopd.store.records import Box, Sandbox, Snapshot
 MAX_BODY = 1024 * 1024
 M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T", Box, Snapshot)
-_OWN_WAYS = {
+# For each part of E2B's API that hopd lacks, the hint that says what to use instead.
+_ALTERNATIVES = {
     "templates": "a template is an image or a snapshot: make one with image build, image pull or create_snapshot",
     "volumes": "/wrk is a drive that all the boxes of a workspace share",
     "secrets": "use: ssh cli@HOST secret set NAME",
@@ -32,20 +33,25 @@ _OWN_WAYS = {
 
 @dataclass
 class Call:
+    """One authenticated request to the control plane."""
+
     fleet: Fleet
     who: Principal
     request: Request
     subject: list[str]
-    """For the audit."""
+    """The names of what the call acted on, for the audit log."""
 
-    async def body(self, kind: type[M]) -> M:
-        return kind.model_validate_json(await read_body(self.request, MAX_BODY, "a request") or b"{}")
+    async def body(self, model: type[M]) -> M:
+        data = await read_body(self.request, MAX_BODY, "a request")
+        return model.model_validate_json(data or b"{}")
 
-    def query(self, kind: type[M]) -> M:
-        given = self.request.query_params
-        return kind.model_validate({name: ",".join(given.getlist(name)) for name in given})
+    def query(self, model: type[M]) -> M:
+        """Parses the query string. The values of a repeated parameter are joined with commas."""
+        parameters = self.request.query_params
+        return model.model_validate({name: ",".join(parameters.getlist(name)) for name in parameters})
 
     async def sandbox(self) -> Box:
+        """Finds the sandbox that the path names, and notes it for the audit log."""
         box = await self.fleet.sandboxes.find(self.who, self.request.path_params["sandbox"])
         self.subject.append(box.name)
         return box
@@ -53,7 +59,8 @@ class Call:
     def view(self, box: Box) -> dict[str, Any]:
         return models.view_sandbox(box, self.fleet.info.app_urls.sandbox_domain)
 
-    async def with_keys(self, box: Box) -> dict[str, Any]:
+    async def view_with_keys(self, box: Box) -> dict[str, Any]:
+        """Returns the sandbox's JSON with its access tokens, and notes the sandbox for the audit log."""
         keys = await self.fleet.sandboxes.keys(self.who, box)
         self.subject.append(box.name)
         return self.view(box) | {"envdAccessToken": keys["envd"], "trafficAccessToken": keys["traffic"]}
@@ -67,22 +74,27 @@ Handler = Callable[[Call], Awaitable[Response]]
 
 
 async def serve(fleet: Fleet, handler: Handler, request: Request) -> Response:
+    """Checks the API key and runs the handler. The audit log names the action after the handler's function."""
     try:
-        if (who := await fleet.auth.with_token(request.headers.get("x-api-key", ""))) is None or who.scope.box_id:
+        who = await fleet.auth.with_token(request.headers.get("x-api-key", ""))
+        if who is None or who.scope.box_id:
             raise UnknownError("the API key is missing, revoked or expired", "make one with: ssh cli@HOST e2b")
-        call, action = Call(fleet, who, request, []), handler.__name__.replace("_", " ")
+        call = Call(fleet, who, request, [])
+        action = handler.__name__.replace("_", " ")
         async with fleet.audit.recording(who, "e2b", action, call.subject, read_only=request.method == "GET"):
             try:
                 return await handler(call)
             except ValidationError as failure:
                 fault = failure.errors()[0]
-                raise UsageError(f"{'.'.join(map(str, fault['loc'])):.100}: {fault['msg']}", "correct it") from None
+                field_name = ".".join(map(str, fault["loc"]))
+                raise UsageError(f"{field_name:.100}: {fault['msg']}", "correct it") from None
     except HopdError as error:
         return error_response(error)
 
 
 async def create(call: Call) -> Response:
-    (body := await call.body(models.NewSandbox)).refuse_unsupported()
+    body = await call.body(models.NewSandbox)
+    body.refuse_unsupported()
     network = (body.network or models.Network()).model_copy(
         update={"allow_internet_access": body.allow_internet_access}
     )
@@ -95,20 +107,28 @@ async def create(call: Call) -> Response:
     )
     key = call.request.headers.get("idempotency-key")
     request = SandboxRequest(sandbox, body.env_vars or {}, body.size(), network.policy(), key)
-    return JSONResponse(await call.with_keys(await call.fleet.sandboxes.create(call.who, request)), 201)
+    box = await call.fleet.sandboxes.create(call.who, request)
+    return JSONResponse(await call.view_with_keys(box), 201)
 
 
-def _page(found: Sequence[T], query: models.PageQuery, view: Callable[[T], object], *, newest_first: bool) -> Response:
-    """A page's token is where it ends, so removing what was listed does not shift the next page."""
+def _page(items: Sequence[T], query: models.PageQuery, view: Callable[[T], object], *, newest_first: bool) -> Response:
+    """Returns the page of `items` that the query asks for.
 
-    def position(it: T) -> str:
-        return f"{it.created_at:020.6f}{it.id}"
+    The token for the next page is the position of this page's last item, so removing what was listed does not shift it.
+    """
 
-    rest = sorted(found, key=position, reverse=newest_first)
-    if after := query.next_token:
-        rest = [it for it in rest if (position(it) < after if newest_first else position(it) > after)]
-    more = {"X-Next-Token": position(rest[query.limit - 1])} if len(rest) > query.limit else {}
-    return JSONResponse([view(it) for it in rest[: query.limit]], headers=more)
+    def position(item: T) -> str:
+        return f"{item.created_at:020.6f}{item.id}"
+
+    remaining = sorted(items, key=position, reverse=newest_first)
+    if token := query.next_token:
+        if newest_first:
+            remaining = [item for item in remaining if position(item) < token]
+        else:
+            remaining = [item for item in remaining if position(item) > token]
+    page = remaining[: query.limit]
+    headers = {"X-Next-Token": position(page[-1])} if len(remaining) > query.limit else {}
+    return JSONResponse([view(item) for item in page], headers=headers)
 
 
 async def _matching(call: Call, query: models.SandboxQuery) -> list[Box]:
@@ -130,9 +150,8 @@ async def list_all(call: Call) -> Response:
 
 
 async def list_running(call: Call) -> Response:
-    return JSONResponse(
-        [call.view(it) for it in await _matching(call, call.query(models.SandboxQuery)) if not is_paused(it)]
-    )
+    boxes = await _matching(call, call.query(models.SandboxQuery))
+    return JSONResponse([call.view(box) for box in boxes if not is_paused(box)])
 
 
 async def get_info(call: Call) -> Response:
@@ -145,68 +164,84 @@ async def kill(call: Call) -> Response:
 
 
 async def connect(call: Call) -> Response:
-    box, body = await call.sandbox(), await call.body(models.Connect)
+    box = await call.sandbox()
+    body = await call.body(models.Connect)
     if body.size() not in (None, box.size):
         raise UsageError("hopd does not resize a sandbox", "make a new one of that size")
     resumed = await call.fleet.sandboxes.resume(call.who, box, body.timeout, from_disk=not body.memory)
-    return JSONResponse(await call.with_keys(resumed), 201 if is_paused(box) else 200)
+    return JSONResponse(await call.view_with_keys(resumed), 201 if is_paused(box) else 200)
 
 
 async def resume(call: Call) -> Response:
-    """For older SDKs, which take a conflict to mean that it was running."""
-    if (response := await connect(call)).status_code == 200:
+    """Connects on behalf of older SDKs, which take a conflict to mean that the sandbox was already running."""
+    response = await connect(call)
+    if response.status_code == 200:
         raise ConflictError("the sandbox is already running")
     return response
 
 
 async def pause(call: Call) -> Response:
-    box, body = await call.sandbox(), await call.body(models.Pause)
+    box = await call.sandbox()
+    body = await call.body(models.Pause)
     if not await call.fleet.sandboxes.pause(call.who, box, keep_memory=body.memory):
         raise ConflictError(f"{box.name} is already paused")
     return Response(status_code=204)
 
 
 async def set_timeout(call: Call) -> Response:
-    await call.fleet.sandboxes.set_timeout(call.who, await call.sandbox(), (await call.body(models.Timeout)).timeout)
+    box = await call.sandbox()
+    body = await call.body(models.Timeout)
+    await call.fleet.sandboxes.set_timeout(call.who, box, body.timeout)
     return Response(status_code=204)
 
 
 async def set_retention(call: Call) -> Response:
-    box, body = await call.sandbox(), await call.body(models.PausedRetention)
+    box = await call.sandbox()
+    body = await call.body(models.PausedRetention)
     await call.fleet.sandboxes.set_retention(call.who, box, body.paused_retention_seconds)
     return Response(status_code=204)
 
 
 async def set_network(call: Call) -> Response:
-    box, network = await call.sandbox(), await call.body(models.Network)
+    box = await call.sandbox()
+    network = await call.body(models.Network)
     await call.fleet.sandboxes.set_network(call.who, box, network.policy(), network.shown())
     return Response(status_code=204)
 
 
 async def get_metrics(call: Call) -> Response:
-    box, query = await call.sandbox(), call.query(models.MetricsQuery)
+    box = await call.sandbox()
+    query = call.query(models.MetricsQuery)
     samples = await call.fleet.sandboxes.metrics(call.who, box)
     end = math.inf if query.end is None else query.end
-    return JSONResponse([models.view_sample(box, it) for it in samples if query.start <= int(it.at) <= end])
+    in_range = [sample for sample in samples if query.start <= int(sample.at) <= end]
+    return JSONResponse([models.view_sample(box, sample) for sample in in_range])
 
 
 async def fork(call: Call) -> Response:
-    box, body = await call.sandbox(), await call.body(models.Fork)
+    box = await call.sandbox()
+    body = await call.body(models.Fork)
     copies = await call.fleet.sandboxes.fork(call.who, box, body.count, body.timeout)
-    return JSONResponse([{"sandbox": await call.with_keys(it)} for it in copies], 201)
+    return JSONResponse([{"sandbox": await call.view_with_keys(copy)} for copy in copies], 201)
 
 
 async def create_snapshot(call: Call) -> Response:
-    box, body = await call.sandbox(), await call.body(models.NewSnapshot)
+    box = await call.sandbox()
+    body = await call.body(models.NewSnapshot)
     if not body.memory and call.fleet.info.keeps_memory:
         raise UsageError("a snapshot here has the memory too", "for the disk alone: ssh cli@HOST image save BOX NAME")
-    return JSONResponse(models.view_snapshot(await call.fleet.sandboxes.snapshot(call.who, box, body.name)), 201)
+    snapshot = await call.fleet.sandboxes.snapshot(call.who, box, body.name)
+    return JSONResponse(models.view_snapshot(snapshot), 201)
 
 
 async def list_snapshots(call: Call) -> Response:
-    query, everything = call.query(models.SnapshotQuery), await call.fleet.snapshots.all(call.who)
-    found = [it for it in everything if query.sandbox in (None, it.box) and query.name in (None, it.name)]
-    return _page(found, query, models.view_snapshot, newest_first=True)
+    query = call.query(models.SnapshotQuery)
+    matching = [
+        snapshot
+        for snapshot in await call.fleet.snapshots.all(call.who)
+        if query.sandbox in (None, snapshot.box) and query.name in (None, snapshot.name)
+    ]
+    return _page(matching, query, models.view_snapshot, newest_first=True)
 
 
 async def delete_snapshot(call: Call) -> Response:
@@ -221,11 +256,12 @@ async def find_template(call: Call) -> Response:
 
 
 async def unsupported(call: Call) -> Response:
-    parts = call.request.path_params["rest"].split("/")
-    what = next((it for it in _OWN_WAYS if it in parts), None)
-    raise UnsupportedError(
-        f"hopd does not support this part of E2B's {what or 'API'}", _OWN_WAYS.get(what or "", "see its docs/e2b.md")
-    )
+    """Refuses any path that has no route, and names hopd's alternative if there is one."""
+    segments = call.request.path_params["rest"].split("/")
+    for feature, alternative in _ALTERNATIVES.items():
+        if feature in segments:
+            raise UnsupportedError(f"hopd does not support this part of E2B's {feature}", alternative)
+    raise UnsupportedError("hopd does not support this part of E2B's API", "see its docs/e2b.md")
 
 
 _ONE = "/sandboxes/{sandbox}"

@@ -28,9 +28,11 @@ class E2bDoor:
             ),
             Route(API_PATH + "/{rest:path}", partial(control.serve, fleet, control.unsupported), methods=_ANY_METHOD),
         ]
-        self._envd_paths, self._router = {route.path for route in envd}, Router(self.routes, redirect_slashes=False)
+        self._envd_paths = {route.path for route in envd}
+        self._router = Router(self.routes, redirect_slashes=False)
 
     def serves(self, scope: Scope) -> bool:
+        """Returns whether a request is for E2B's API."""
         return scope["type"] == "http" and (
             scope["path"] in self._envd_paths or scope["path"].startswith(f"{API_PATH}/")
         )

@@ -1,4 +1,4 @@
-"""The gate in front of each sandbox's envd: which sandbox a request is for, and whether its key opens that."""
+"""The gate in front of each sandbox's envd: which sandbox a request is for, and whether its key opens that sandbox."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -35,6 +35,7 @@ class Exchange:
     request: Request
     _send: Send
     has_begun: bool = False
+    """Whether any of the reply has been sent."""
 
     async def send(self, message: Message) -> None:
         self.has_begun = True
@@ -51,13 +52,15 @@ class Exchange:
         await self.send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def client_left(self) -> None:
-        """Call this only once the request's body has been read."""
+        """Returns when the client disconnects. Call this only once the request's body has been read."""
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
 
 
 @dataclass
 class Target:
+    """The sandbox that an admitted request is for, and who is asking."""
+
     fleet: Fleet
     who: Principal
     box: Box
@@ -78,19 +81,22 @@ async def _send_plain_error(exchange: Exchange, error: EnvdError) -> None:
 
 @dataclass
 class Endpoint:
+    """The ASGI app of one of envd's routes. It admits a request, runs the handler, and reports any failure."""
+
     _fleet: Fleet
     _handler: Callable[[Target, Exchange], Awaitable[None]]
     _send_error: Callable[[Exchange, EnvdError], Awaitable[None]] = _send_plain_error
     signed_for: str | None = None
     """The operation that a signed URL must name, if one may be used here."""
     _bad_signatures: dict[str, TokenBucket] = field(default_factory=dict)
-    """By the address that has lately sent some."""
+    """A rate limit for each address that has lately sent bad signatures."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(Request(scope, receive), send)
         try:
             who = await self._admit(exchange.request)
-            target = Target(self._fleet, who, await self._fleet.boxes.find(who, who.scope.box_id or ""))
+            box = await self._fleet.boxes.find(who, who.scope.box_id or "")
+            target = Target(self._fleet, who, box)
             async with until(partial(self._revoked, who)):
                 return await self._handler(target, exchange)
             raise EnvdError("unauthenticated", "the API key was revoked, or has expired")
@@ -107,13 +113,16 @@ class Endpoint:
         return await self._send_error(exchange, failure)
 
     async def _revoked(self, who: Principal) -> None:
+        """Returns once the caller's API key has been revoked or has expired."""
         await anyio.sleep(_REVOCATION_PAUSE)  # Most calls are over by then, and are spared a second look.
         async for _ in self._fleet.auth.changes(who.user_id, _REVOCATION_PAUSE):
             if await self._fleet.auth.with_digest(who.token or "") is None:
                 return
 
     async def _admit(self, request: Request) -> Principal:
-        keys, headers = self._fleet.sandbox_keys, request.headers
+        """Returns who holds the request's access token, or who signed its URL."""
+        keys = self._fleet.sandbox_keys
+        headers = request.headers
         if self.signed_for and "signature" in request.query_params:
             return await self._admit_signed(request, self.signed_for)
         if headers.get("e2b-sandbox-port", _ENVD_PORT) != _ENVD_PORT:
@@ -127,20 +136,27 @@ class Endpoint:
 
     async def _admit_signed(self, request: Request, operation: str) -> Principal:
         query = request.query_params
-        if (expiry := query.get("signature_expiration", "")) and not (expiry.isdecimal() and len(expiry) < 16):
+        expiry = query.get("signature_expiration", "")
+        if expiry and not (expiry.isdecimal() and len(expiry) < 16):
             raise EnvdError("invalid_argument", "signature_expiration is not a time")
         if expiry and int(expiry) < time.time():
             raise EnvdError("unauthenticated", "signature is already expired")
         peer = request.client.host if request.client else ""
-        bad = self._bad_signatures.get(peer) or TokenBucket(5, 100)
-        if bad.spend(0):  # Each is tried against every sandbox, and anyone can send one.
+        # Bad signatures are limited because each is tried against every sandbox, and anyone can send one.
+        allowance = self._bad_signatures.get(peer) or TokenBucket(5, 100)
+        seconds_to_wait = allowance.spend(0)
+        if seconds_to_wait:
             raise EnvdError("resource_exhausted", "too many bad signatures have been sent; try again in a moment")
         fields = {"path": query.get("path", ""), "user": query.get("username", ""), "expiry": expiry}
         sign = partial(url_signature, operation=operation, **fields)
         if who := await self._fleet.sandbox_keys.signer(query["signature"], sign):
             return who
-        bad.spend(1)
-        self._bad_signatures = {key: it for key, it in self._bad_signatures.items() if not it.is_full} | {peer: bad}
+        allowance.spend(1)
+        # A full bucket is as good as a new one, so it need not be kept.
+        self._bad_signatures = {
+            address: bucket for address, bucket in self._bad_signatures.items() if not bucket.is_full
+        }
+        self._bad_signatures[peer] = allowance
         raise EnvdError("unauthenticated", "invalid signature")
 
 

@@ -8,7 +8,7 @@ from hopd.core.errors import HopdError, RefusedError
 from hopd.doors.web.replies import GUARDS, UnknownError
 from hopd.fleet.accounts.quotas import OverQuotaError, TooManyBoxesError
 
-_BY_CODE = {"usage": 400, "refused": 403, "not_found": 404, "unavailable": 503, "timed_out": 504}
+_STATUS_BY_CODE = {"usage": 400, "refused": 403, "not_found": 404, "unavailable": 503, "timed_out": 504}
 RPC_STATUSES = {
     "invalid_argument": 400,
     "failed_precondition": 400,
@@ -26,11 +26,11 @@ RPC_STATUSES = {
 
 
 class ConflictError(HopdError):
-    pass
+    """The sandbox is already in the state that was asked for."""
 
 
 class UnsupportedError(RefusedError):
-    pass
+    """The request is for a part of E2B's API that hopd lacks."""
 
 
 class EnvdError(Exception):
@@ -46,16 +46,25 @@ class EnvdError(Exception):
 
 def check_result(result: Message) -> None:
     """Raises what the guest has reported, if anything."""
-    if isinstance(error := result.get("error"), dict):
+    error = result.get("error")
+    if isinstance(error, dict):
         code = str(error.get("code"))
-        raise EnvdError(code if code in RPC_STATUSES else "internal", well_formed(str(error.get("message"))[:2000]))
+        message = well_formed(str(error.get("message"))[:2000])
+        raise EnvdError(code if code in RPC_STATUSES else "internal", message)
 
 
-_BY_KIND = {UnknownError: 401, ConflictError: 409, TooManyBoxesError: 429, OverQuotaError: 429, UnsupportedError: 501}
+_STATUS_BY_TYPE = {
+    UnknownError: 401,
+    ConflictError: 409,
+    TooManyBoxesError: 429,
+    OverQuotaError: 429,
+    UnsupportedError: 501,
+}
 
 
 def error_response(error: HopdError) -> Response:
-    return _response(_BY_KIND.get(type(error)) or _BY_CODE.get(error.code, 500), str(error))
+    status = _STATUS_BY_TYPE.get(type(error)) or _STATUS_BY_CODE.get(error.code, 500)
+    return _response(status, str(error))
 
 
 def _response(status: int, message: str) -> Response:

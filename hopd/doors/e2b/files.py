@@ -28,7 +28,8 @@ _AS_DATA = GUARDS | {
 
 
 def _path(request: Request) -> str:
-    if not (path := request.query_params.get("path")):
+    path = request.query_params.get("path")
+    if not path:
         raise EnvdError("invalid_argument", "the path is missing")
     return path
 
@@ -40,31 +41,42 @@ async def download(target: Target, exchange: Exchange) -> None:
         with suppress(StreamClosedError):
             await stream.send({"path": path})
         async with until(exchange.client_left):
-            if (start := await stream.receive(_LONGEST_REPLY)) is None:
+            description = await stream.receive(_LONGEST_REPLY)
+            if description is None:
                 check_result(await stream.result())
                 raise StreamClosedError
-            size = size if isinstance(size := start.get("size"), int) and size > 0 else None
-            named = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(posixpath.basename(path), safe='')}"}
-            await exchange.begin(_AS_DATA | named | ({"Content-Length": str(size)} if size else {}))
+            stated_size = description.get("size")
+            size = stated_size if isinstance(stated_size, int) and stated_size > 0 else None
+            file_name = quote(posixpath.basename(path), safe="")
+            headers = _AS_DATA | {"Content-Disposition": f"attachment; filename*=UTF-8''{file_name}"}
+            if size:
+                headers["Content-Length"] = str(size)
+            await exchange.begin(headers)
             sent = 0
-            while sent != size and (data := await stream.read(size - sent if size else _PIECE)):
+            while sent != size:
+                data = await stream.read(size - sent if size else _PIECE)
+                if not data:
+                    break
                 sent += len(data)
                 await exchange.write(data)
             if size is None:
                 check_result(await stream.result())
-            if size in (None, sent):  # A file that has shrunk is left unfinished, which the client sees.
+            # The reply for a file that has shrunk is left unfinished, which the client sees.
+            if size is None or sent == size:
                 await exchange.write(b"", last=True)
 
 
 async def _decompressed(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """A piece at a time, however much one expands."""
+    """Decompresses gzip data. It yields at most _PIECE bytes at a time, however much the input expands."""
     gzip = zlib.decompressobj(31)
     try:
         async for piece in pieces:
             data = b""
             while piece or (data and not gzip.eof):
-                gzip = zlib.decompressobj(31) if gzip.eof else gzip  # A gzip file may have several members.
-                if data := gzip.decompress(piece, _PIECE):
+                if gzip.eof:  # A gzip file may have several members.
+                    gzip = zlib.decompressobj(31)
+                data = gzip.decompress(piece, _PIECE)
+                if data:
                     yield data
                 piece = gzip.unused_data if gzip.eof else gzip.unconsumed_tail
         is_whole = gzip.eof
@@ -75,10 +87,12 @@ async def _decompressed(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 
 async def _parts(request: Request) -> AsyncGenerator[FileStart | bytes, None]:
-    kind, body = request.headers.get("content-type", ""), request.stream()
+    """Yields the start of each uploaded file and then its bytes, whether the body is a form or one bare file."""
+    content_type = request.headers.get("content-type", "")
+    body = request.stream()
     pieces = _decompressed(body) if request.headers.get("content-encoding") == "gzip" else body
-    if kind.startswith("multipart/"):
-        async for part in file_parts(kind, pieces):
+    if content_type.startswith("multipart/"):
+        async for part in file_parts(content_type, pieces):
             yield part
     else:
         yield FileStart(_path(request))
@@ -87,6 +101,7 @@ async def _parts(request: Request) -> AsyncGenerator[FileStart | bytes, None]:
 
 
 async def _finish(stream: Stream) -> bytes:
+    """Ends the upload of one file, and returns the guest's JSON for it. Raises if the guest could not write it."""
     stream.write_eof()
     reply = await stream.receive_bytes(_LONGEST_REPLY)
     check_result(await stream.result())
@@ -96,28 +111,37 @@ async def _finish(stream: Stream) -> bytes:
 
 
 async def upload(target: Target, exchange: Exchange) -> None:
-    """A `path` in the URL outranks the names of the parts, so a URL that is signed for one writes no other."""
-    request, written, parts = exchange.request, list[bytes](), _parts(exchange.request)
-    metadata = {name.removeprefix(_METADATA): it for name, it in request.headers.items() if name.startswith(_METADATA)}
+    """Writes each file of the request into the sandbox.
+
+    A `path` in the URL outranks the names of the parts, so a URL that is signed for one path writes no other.
+    """
+    request = exchange.request
+    written: list[bytes] = []
+    parts = _parts(request)
+    metadata = {
+        name.removeprefix(_METADATA): value for name, value in request.headers.items() if name.startswith(_METADATA)
+    }
     target.audit("write file")
     try:
-        async with AsyncExitStack() as current:
+        async with AsyncExitStack() as current_file:
             stream = None
             async for part in parts:
                 if isinstance(part, FileStart):
-                    written += [await _finish(stream)] if stream else []
+                    if stream:
+                        written.append(await _finish(stream))
                     if len(written) >= MAX_FILES:
                         raise EnvdError("invalid_argument", f"an upload has at most {MAX_FILES:,} files; send fewer")
-                    await current.aclose()
+                    await current_file.aclose()
                     user = request.query_params.get("username", "")
-                    stream = await current.enter_async_context(target.call("upload", user))
+                    stream = await current_file.enter_async_context(target.call("upload", user))
                     await stream.send({"path": request.query_params.get("path") or part.name, "metadata": metadata})
                 elif stream:
                     try:
                         await stream.write(part)
                     except StreamClosedError:
                         await _finish(stream)
-            written += [await _finish(stream)] if stream else []
+            if stream:
+                written.append(await _finish(stream))
     finally:
         await parts.aclose()
     await target.fleet.sandboxes.write_out(target.who, target.box)

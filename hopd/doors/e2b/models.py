@@ -13,11 +13,12 @@ from hopd.fleet.boxes.sandboxes import Sample, details, is_paused
 from hopd.store.records import Box, Snapshot
 
 ENVD_VERSION = "0.6.4"
-"""The SDKs turn their features on by this."""
+"""The version of envd that hopd reports. The SDKs turn their features on according to it."""
 DEFAULT_TIMEOUT = 300
 _EVERYWHERE = ("0.0.0.0/0", "::/0")
 _CENTURY = 100 * 365 * 86400
-_OWN_WAYS = {
+# For each field that hopd does not support, the hint that says what to use instead.
+_ALTERNATIVES = {
     "mcp": "put your MCP servers in an image, or give them to each box with: home set",
     "iam": "hand a sandbox a credential with: secret set --host HOST NAME",
     "volume_mounts": "/wrk is a drive that all the boxes of a workspace share",
@@ -31,14 +32,20 @@ _OWN_WAYS = {
 
 
 def _plain_name(template: str) -> str:
-    """E2B writes TEAM/NAME:TAG."""
+    """Returns hopd's name for a template, which E2B writes as TEAM/NAME:TAG."""
     return template.rpartition("/")[2].removesuffix(":default").removesuffix(":latest").lower()
 
 
-def _usable(env: dict[str, str]) -> dict[str, str]:
+def _check_env(env: dict[str, str]) -> dict[str, str]:
     if any(not name or "=" in name or "\0" in name + value for name, value in env.items()):
-        raise ValueError("a variable's name cannot be empty or hold =, and no part of it a NUL")
+        raise ValueError(
+            "a variable's name cannot be empty or hold =, and neither its name nor its value can hold a NUL"
+        )
     return env
+
+
+def _includes_everywhere(addresses: list[str]) -> bool:
+    return any(address in _EVERYWHERE for address in addresses)
 
 
 Seconds = Annotated[int, Field(ge=0, le=_CENTURY)]
@@ -48,10 +55,12 @@ Text = Annotated[str, Field(max_length=4096)]
 
 
 class Body(BaseModel, alias_generator=to_camel):
+    """The base of each request's body or query. E2B's names for the fields are in camelCase."""
+
     def refuse_unsupported(self) -> None:
         for name, value in self:
-            if value and name in _OWN_WAYS:
-                raise UsageError(f"hopd does not support {name}", _OWN_WAYS[name])
+            if value and name in _ALTERNATIVES:
+                raise UsageError(f"hopd does not support {name}", _ALTERNATIVES[name])
 
 
 class Network(Body):
@@ -66,19 +75,22 @@ class Network(Body):
     mask_request_host: Any = None
 
     def policy(self) -> Policy | None:
-        """None if nothing is denied, which leaves the daemon's own default."""
+        """Returns the egress policy. That is None if nothing is denied, which leaves the daemon's own default."""
         self.refuse_unsupported()
-        allowed, denied = self.allow_out or [], self.deny_out or []
-        if denied and not set(denied) & set(_EVERYWHERE):
+        allowed = self.allow_out or []
+        denied = self.deny_out or []
+        if denied and not _includes_everywhere(denied):
             raise UsageError("hopd lists what a box may reach, not what it may not", "deny 0.0.0.0/0, and allow hosts")
-        if (not denied and self.allow_internet_access is not False) or set(allowed) & set(_EVERYWHERE):
+        denies_everything = bool(denied) or self.allow_internet_access is False
+        if not denies_everything or _includes_everywhere(allowed):
             return None
-        hosts = [it.removesuffix("/32").removesuffix("/128") for it in allowed]
-        if ranges := [it for it in hosts if "/" in it]:
+        hosts = [entry.removesuffix("/32").removesuffix("/128") for entry in allowed]
+        if ranges := [host for host in hosts if "/" in host]:
             raise UsageError(f"hopd does not support the range {ranges[0][:60]}", "allow hosts, or single addresses")
         return Policy.parse(",".join(hosts) + "," if hosts else "none")
 
     def shown(self) -> dict[str, Any]:
+        """Returns the settings in E2B's terms, to be stored and shown back to the client."""
         return self.model_dump(
             by_alias=True, exclude_none=True, include={"allow_out", "deny_out", "allow_internet_access"}
         )
@@ -89,6 +101,7 @@ class Sized(Body):
     memory_mb: int | None = Field(None, alias="memoryMB")
 
     def size(self) -> str | None:
+        """Returns the name of the smallest size that is large enough, or None if no size was asked for."""
         if self.cpu_count is None and self.memory_mb is None:
             return None
         for name, size in SIZES.items():
@@ -105,7 +118,7 @@ class NewSandbox(Sized):
     template: TemplateName = Field("base", alias="templateID")
     timeout: Seconds = DEFAULT_TIMEOUT
     metadata: Annotated[dict[Text, Text], Field(max_length=256)] | None = None
-    env_vars: Annotated[dict[str, str], AfterValidator(_usable)] | None = None
+    env_vars: Annotated[dict[str, str], AfterValidator(_check_env)] | None = None
     allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
     network: Network | None = None
     auto_pause: bool = False
@@ -171,44 +184,47 @@ def state_of(box: Box) -> str:
 
 
 def view_sandbox(box: Box, domain: str) -> dict[str, Any]:
-    it, size, network = details(box), SIZES[box.size], dict(details(box).network)
+    sandbox = details(box)
+    size = SIZES[box.size]
+    network = dict(sandbox.network)
+    allow_internet_access = network.pop("allow_internet_access", None)
     deadline = box.suspend_at or box.delete_at or box.created_at + _CENTURY
     return {
         "sandboxID": box.name,
-        "templateID": it.template,
-        "alias": it.template,
+        "templateID": sandbox.template,
+        "alias": sandbox.template,
         "clientID": "hopd",
         "envdVersion": ENVD_VERSION,
         "domain": domain,
         "state": state_of(box),
         "startedAt": iso_time(box.created_at),
-        "endAt": iso_time(it.ends_at if is_paused(box) else deadline),
+        "endAt": iso_time(sandbox.ends_at if is_paused(box) else deadline),
         "cpuCount": size.cpus,
         "memoryMB": size.memory_mb,
         "diskSizeMB": 0,
-        "metadata": it.metadata,
-        "allowInternetAccess": network.pop("allow_internet_access", None),
+        "metadata": sandbox.metadata,
+        "allowInternetAccess": allow_internet_access,
         "network": network | {"allowPublicTraffic": False},
-        "lifecycle": {"onTimeout": "pause" if it.auto_pause else "kill", "autoResume": it.auto_resume},
-        "pausedRetentionSeconds": it.retention,
+        "lifecycle": {"onTimeout": "pause" if sandbox.auto_pause else "kill", "autoResume": sandbox.auto_resume},
+        "pausedRetentionSeconds": sandbox.retention,
         "expiresAt": iso_time(box.delete_at) if box.delete_at and is_paused(box) else None,
     }
 
 
-def view_snapshot(it: Snapshot) -> dict[str, Any]:
-    return {"snapshotID": f"{it.name}:default", "names": [f"{it.name}:default"]}
+def view_snapshot(snapshot: Snapshot) -> dict[str, Any]:
+    return {"snapshotID": f"{snapshot.name}:default", "names": [f"{snapshot.name}:default"]}
 
 
-def view_sample(box: Box, it: Sample) -> dict[str, Any]:
+def view_sample(box: Box, sample: Sample) -> dict[str, Any]:
     size = SIZES[box.size]
     return {
-        "timestamp": iso_time(it.at),
-        "timestampUnix": int(it.at),
+        "timestamp": iso_time(sample.at),
+        "timestampUnix": int(sample.at),
         "cpuCount": size.cpus,
-        "cpuUsedPct": round(min(100, 100 * it.cores / size.cpus), 2),
-        "memUsed": it.memory,
-        "memCache": it.cache,
+        "cpuUsedPct": round(min(100, 100 * sample.cores / size.cpus), 2),
+        "memUsed": sample.memory,
+        "memCache": sample.cache,
         "memTotal": size.memory_mb << 20,
-        "diskUsed": it.disk,
-        "diskTotal": it.disk_total,
+        "diskUsed": sample.disk,
+        "diskTotal": sample.disk_total,
     }

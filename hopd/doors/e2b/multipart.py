@@ -10,7 +10,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from hopd.doors.e2b.errors import EnvdError
 
 _LONGEST_HEADERS = 16 * 1024
-# As HTML's forms escape them.
+# HTML's forms escape these characters in a file's name.
 _ESCAPES = {b"%22": b'"', b"%0A": b"\n", b"%0D": b"\r"}
 
 
@@ -19,9 +19,11 @@ class FileStart(NamedTuple):
 
 
 async def file_parts(content_type: str, pieces: AsyncIterator[bytes]) -> AsyncIterator[FileStart | bytes]:
-    """For each part that is called `file`: its start, and then its bytes."""
-    found: list[FileStart | bytes] = []
-    headers, is_file, is_whole = bytearray(), False, False
+    """Yields a FileStart and then the bytes of each part that is called `file`."""
+    parsed: list[FileStart | bytes] = []
+    headers = bytearray()
+    is_file = False
+    is_whole = False
 
     def on_header(data: bytes, start: int, end: int) -> None:
         headers.extend(data[start:end])
@@ -30,24 +32,26 @@ async def file_parts(content_type: str, pieces: AsyncIterator[bytes]) -> AsyncIt
 
     def on_headers_finished() -> None:
         nonlocal is_file
-        line = re.search(rb"(?im)^content-disposition(.*)", headers)
-        options = parse_options_header(bytes(line[1]) if line else b"")[1]
+        disposition = re.search(rb"(?im)^content-disposition(.*)", headers)
+        _, options = parse_options_header(bytes(disposition[1]) if disposition else b"")
         headers.clear()
-        if is_file := options.get(b"name") == b"file":
-            name = re.sub(b"|".join(_ESCAPES), lambda it: _ESCAPES[it[0]], options.get(b"filename", b""))
-            found.append(FileStart(name.decode(errors="replace")))
+        is_file = options.get(b"name") == b"file"
+        if is_file:
+            name = re.sub(b"|".join(_ESCAPES), lambda escape: _ESCAPES[escape[0]], options.get(b"filename", b""))
+            parsed.append(FileStart(name.decode(errors="replace")))
 
     def on_part_data(data: bytes, start: int, end: int) -> None:
         if is_file:
-            found.append(data[start:end])
+            parsed.append(data[start:end])
 
     def on_end() -> None:
         nonlocal is_whole
         is_whole = True
 
     try:
+        _, type_options = parse_options_header(content_type)
         parser = MultipartParser(
-            parse_options_header(content_type)[1].get(b"boundary", b""),
+            type_options.get(b"boundary", b""),
             {
                 "on_header_field": on_header,
                 "on_header_value": on_header,
@@ -59,9 +63,9 @@ async def file_parts(content_type: str, pieces: AsyncIterator[bytes]) -> AsyncIt
         )
         async for piece in pieces:
             parser.write(piece)
-            for part in found:
+            for part in parsed:
                 yield part
-            found.clear()
+            parsed.clear()
     except FormParserError as error:
         raise EnvdError("invalid_argument", f"the form cannot be read: {error}") from None
     if not is_whole:

@@ -28,6 +28,7 @@ _KEEPALIVES = {"Start": _PROCESS_KEEPALIVE, "Connect": _PROCESS_KEEPALIVE, "Watc
 _STREAMED = {*_KEEPALIVES, "StreamInput"}
 _STREAM_TYPE = "application/connect+json"
 _END = 2
+"""The flag on the last message of a streamed reply."""
 _LONGEST_REPLY = 64 * 1024 * 1024
 _KEEPALIVE_INTERVAL = 50
 
@@ -37,13 +38,16 @@ def envelope(data: bytes, flags: int = 0) -> bytes:
 
 
 async def unwrap(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """The messages of a streamed request."""
+    """Yields the messages of a streamed request, without their envelopes."""
     held = bytearray()
     async for piece in pieces:
         held += piece
         while len(held) >= 5:
-            if held[0] or (size := int.from_bytes(held[1:5])) > MAX_MESSAGE:
-                raise EnvdError("invalid_argument", f"a message is uncompressed, and at most {MAX_MESSAGE >> 20} MiB")
+            flags = held[0]
+            size = int.from_bytes(held[1:5])
+            if flags or size > MAX_MESSAGE:
+                rule = f"a message must be uncompressed, and at most {MAX_MESSAGE >> 20} MiB"
+                raise EnvdError("invalid_argument", rule)
             if len(held) < 5 + size:
                 break
             yield bytes(held[5 : 5 + size])
@@ -57,31 +61,38 @@ def _method(request: Request) -> str:
 
 
 def _user(request: Request) -> str:
-    """It is the name of a Basic login with no password."""
+    """Returns the sandbox's user that the call is for. The SDKs send that as a Basic login with no password."""
+    _, _, encoded = request.headers.get("authorization", "").partition(" ")
     try:
-        return base64.b64decode(request.headers.get("authorization", "").partition(" ")[2]).decode().partition(":")[0]
+        return base64.b64decode(encoded).decode().partition(":")[0]
     except ValueError:
         raise EnvdError("unauthenticated", "the user's name is not valid") from None
 
 
 def _number(request: Request, header: str) -> int | None:
-    given = request.headers.get(header, "")
-    return int(given) if given.isdecimal() and len(given) < 13 else None
+    value = request.headers.get(header, "")
+    return int(value) if value.isdecimal() and len(value) < 13 else None
 
 
 async def serve(target: Target, exchange: Exchange) -> None:
-    request, method = exchange.request, _method(exchange.request)
-    if not request.headers.get("content-type", "").partition(";")[0].endswith("json"):
+    request = exchange.request
+    method = _method(request)
+    media_type, _, _ = request.headers.get("content-type", "").partition(";")
+    if not media_type.endswith("json"):
         raise EnvdError("unimplemented", "hopd speaks Connect RPC with the JSON codec only")
     if method == "Start":
         target.audit("exec")
-    timeout = (_number(request, "connect-timeout-ms") or 0) / 1000 or None
+    timeout_ms = _number(request, "connect-timeout-ms")
+    timeout = timeout_ms / 1000 if timeout_ms else None
     with anyio.move_on_after(timeout):
         async with target.call(method, _user(request), timeout) as stream:
-            with suppress(StreamClosedError):  # The guest has refused it, and its result says why.
+            with suppress(StreamClosedError):  # The guest has refused the call, and its result says why.
                 await _pass_request(request, stream)
             async with until(exchange.client_left):
-                await (_pass_stream if method in _STREAMED else _pass_reply)(stream, exchange)
+                if method in _STREAMED:
+                    await _pass_stream(stream, exchange)
+                else:
+                    await _pass_reply(stream, exchange)
         return
     raise EnvdError("deadline_exceeded", "the call did not end within its timeout")
 
@@ -97,17 +108,24 @@ async def _pass_request(request: Request, stream: Stream) -> None:
 
 
 async def _pass_reply(stream: Stream, exchange: Exchange) -> None:
-    """A listing can be large, so it is not held here."""
-    if (size := await stream.receive_size(_LONGEST_REPLY)) is None:
+    """Passes the guest's one reply to the client. It goes a piece at a time, since a listing can be large."""
+    size = await stream.receive_size(_LONGEST_REPLY)
+    if size is None:
         check_result(await stream.result())
         raise StreamClosedError
     await exchange.begin(GUARDS | {"Content-Type": "application/json", "Content-Length": str(size)})
-    while size and (data := await stream.read(size)):
-        size -= len(data)
-        await exchange.write(data, last=not size)
+    remaining = size
+    while remaining:
+        data = await stream.read(remaining)
+        if not data:
+            break
+        remaining -= len(data)
+        await exchange.write(data, last=remaining == 0)
 
 
 async def _pass_stream(stream: Stream, exchange: Exchange) -> None:
+    """Passes each of the guest's messages to the client, with keepalives for the methods that have them."""
+
     async def keep_alive(message: bytes) -> None:
         while True:
             await anyio.sleep(_number(exchange.request, "keepalive-ping-interval") or _KEEPALIVE_INTERVAL)
@@ -125,6 +143,7 @@ async def _pass_stream(stream: Stream, exchange: Exchange) -> None:
 
 
 async def send_error(exchange: Exchange, error: EnvdError) -> None:
+    """Reports a failure as Connect does: in the last message of a streamed reply, or else as the whole reply."""
     code = "internal" if error.code == "no_space" else error.code
     body = {"code": code, "message": str(error)}
     if _method(exchange.request) in _STREAMED:
