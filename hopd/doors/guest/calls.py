@@ -19,6 +19,8 @@ _PRINT_SIZE = 256 * 1024
 
 @dataclass
 class Calls:
+    """Answers the call that a box has made on one stream."""
+
     fleet: Fleet
     who: Principal
     box: Box
@@ -27,7 +29,9 @@ class Calls:
     stream: Stream
 
     async def answer(self, call: requests.Call) -> Message:
-        guest, who, box = self.fleet.guest, self.who, self.box
+        """Carries out the call and returns its reply. Anything for the command to print is sent on the stream first."""
+        guest = self.fleet.guest
+        who, box = self.who, self.box
         match call:
             case requests.StartAgent():
                 return await self._start_agent(call)
@@ -38,8 +42,8 @@ class Calls:
             case requests.StartSession() if self.machine.serves:
                 raise RefusedError("a session would outlast this machine", "use box-guest agent")
             case requests.StartSession():
-                options = Options(**call.model_dump(include=set(Options.model_fields)))
-                return {"session": (await guest.start_session(who, box, options, call.prompt, call.key)).id}
+                session = await guest.start_session(who, box, _options_of(call), call.prompt, call.key)
+                return {"session": session.id}
             case requests.Publish():
                 published = await self.fleet.surfaces.publish(
                     who, box, call.name, call.content, call.kind, call.caption
@@ -63,43 +67,55 @@ class Calls:
                 await guest.report_status(who, box, Status(call.status), call.message)
             case requests.Info():
                 facts = await guest.info(who, box)
-                await self.stream.send({"stdout": (rendering.as_json if call.as_json else rendering.fields)(facts)})
+                text = rendering.as_json(facts) if call.as_json else rendering.fields(facts)
+                await self.stream.send({"stdout": text})
         return {}
 
     async def _start_agent(self, call: requests.StartAgent) -> Message:
-        options = Options(**call.model_dump(include=set(Options.model_fields)))
-        request = RunRequest(call.key, call.task, options, env=call.env, out=call.out)
+        request = RunRequest(call.key, call.task, _options_of(call), env=call.env, out=call.out)
         if self.machine.serves:
             request = replace(request, machine=self.machine)
         run = await self.fleet.guest.start_run(self.who, self.box, request)
-        control, name = self.fleet.info.ssh.ssh(CONTROL_LOGIN), self.box.name
-        ways = f"Follow: {control} log {name} --follow  Stop: {control} stop {name}"
-        return {"run": run.id, "notice": f"hopd: run {run.number} continues if you disconnect. {ways}\n"}
+        control = self.fleet.info.ssh.ssh(CONTROL_LOGIN)
+        commands = f"Follow: {control} log {self.box.name} --follow  Stop: {control} stop {self.box.name}"
+        return {"run": run.id, "notice": f"hopd: run {run.number} continues if you disconnect. {commands}\n"}
 
     async def _follow_agent(self, call: requests.FollowAgent) -> Message:
-        guest, send = self.fleet.guest, self.stream.send
-        (run, _), expected = await guest.find_run(self.who, self.box, call.run), call.start
+        """Sends the run's output until it ends, and then its outcome.
+
+        Each "resume" tells the box where to start if it has to repeat the call.
+        """
+        guest = self.fleet.guest
+        run, _ = await guest.find_run(self.who, self.box, call.run)
+        expected = call.start
         async for page in guest.follow_run(self.who, self.box, run, call.start):
             if call.raw:
-                aside, told = narration.gap(page, expected), "".join(f"{line}\n" for line in page.lines)
+                stderr = narration.gap(page, expected)
+                stdout = "".join(f"{line}\n" for line in page.lines)
             else:
-                aside, told = "", narration.narrate(run, page, expected)
+                stderr = ""
+                stdout = narration.narrate(run, page, expected)
             expected = page.next
-            while len(told) > _PRINT_SIZE:
-                await send({"stdout": told[:_PRINT_SIZE]})
-                told = told[_PRINT_SIZE:]
-            if told or aside:
-                await send({"stdout": told, "stderr": aside, "resume": {"start": expected}})
+            while len(stdout) > _PRINT_SIZE:
+                await self.stream.send({"stdout": stdout[:_PRINT_SIZE]})
+                stdout = stdout[_PRINT_SIZE:]
+            if stdout or stderr:
+                await self.stream.send({"stdout": stdout, "stderr": stderr, "resume": {"start": expected}})
         run, bill = await guest.find_run(self.who, self.box, call.run)
-        await send(
-            {"stderr" if call.raw or run.outcome is not Status.DONE else "stdout": narration.outcome_line(run, bill)}
-        )
+        destination = "stderr" if call.raw or run.outcome is not Status.DONE else "stdout"
+        await self.stream.send({destination: narration.outcome_line(run, bill)})
         return {"exit_code": LOST if run.exit_code is None else run.exit_code}
 
     async def _ask(self, call: requests.Ask) -> Message:
-        guest, ask_id, deadline = self.fleet.guest, call.id, call.deadline
+        """Asks the owner, unless the call is a repeat that already has the question's id, and waits for the answer."""
+        guest = self.fleet.guest
+        ask_id, deadline = call.id, call.deadline
         if ask_id is None:
             question = Question(call.question, call.kind, call.options, None, call.run, call.has_default, call.default)
             ask_id, deadline = await guest.ask(self.who, self.box, question, call.timeout)
             await self.stream.send({"resume": {"id": ask_id, "deadline": deadline}})
         return {"id": ask_id, "answer": await guest.await_answer(self.who, self.box, ask_id, deadline)}
+
+
+def _options_of(call: requests.StartAgent | requests.StartSession) -> Options:
+    return Options(**call.model_dump(include=set(Options.model_fields)))

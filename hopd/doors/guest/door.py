@@ -30,7 +30,8 @@ log = structlog.get_logger()
 _SMALL_REQUEST = 64 * 1024
 # Each follower holds a page of a transcript in memory.
 _MOST_FOLLOWERS = 16
-CALLS_A_SECOND, _CALLS_IN_A_BURST = 50, 500
+CALLS_A_SECOND = 50
+_CALLS_IN_A_BURST = 500
 _MOST_FLEET_LOGINS = 64
 
 
@@ -44,22 +45,25 @@ class GuestDoor:
         self._buckets: defaultdict[str, TokenBucket] = defaultdict(self._new_bucket)
 
     def lead_to(self, ssh: Acceptor) -> None:
-        """Boxes' connections to their own fleets wait until this is called."""
+        """Sets the SSH door that serves boxes' connections to their own fleets. Those wait until this is called."""
         self._ssh.set_result(ssh)
 
     def _new_bucket(self) -> TokenBucket:
+        """Makes a box's limit on its rate of calls. It first drops the full buckets, which are as good as new ones."""
         for box_id in [box_id for box_id, bucket in self._buckets.items() if bucket.is_full]:
             del self._buckets[box_id]
         return TokenBucket(CALLS_A_SECOND, _CALLS_IN_A_BURST)
 
     def _allowance(self, box: Box, what: str, size: int) -> anyio.Semaphore:
+        """Returns the semaphore that holds the box to `size` of `what` at once. It lasts only while it is in use."""
         return self._allowances.setdefault((box.id, what), anyio.Semaphore(size, fast_acquire=True))
 
     async def serve(self, box: Box, stream: Stream) -> None:
         with stream, suppress(StreamClosedError):
             try:
                 async with AsyncExitStack() as held:
-                    await self._dispatch(box, stream, await self._read(box, stream, held), held)
+                    request = await self._read(box, stream, held)
+                    await self._dispatch(box, stream, request, held)
             except (ProtocolError, ValidationError) as error:
                 fault = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
                 stream.close({"error": UsageError(f"the request is not valid: {fault[:200]}", "correct it").as_json()})
@@ -75,23 +79,28 @@ class GuestDoor:
         size = await stream.receive_size() or 0
         if size > _SMALL_REQUEST:
             await self._take(self._allowance(box, "large request", 1), stream, held)
-        if (data := await stream.read_exactly(size)) is None:
+        data = await stream.read_exactly(size)
+        if data is None:
             raise StreamClosedError
         if excess := json_excess(data):
             raise ProtocolError(excess)
         return requests.REQUEST.validate_python(decode_message(data))
 
     async def _take(self, allowance: anyio.Semaphore, stream: Stream, held: AsyncExitStack) -> None:
+        """Waits for a place in the allowance, and keeps it on `held`. Raises if the box closes the stream first."""
         async with until(stream.closed.wait):
             await held.enter_async_context(allowance)
             return
         raise StreamClosedError
 
     async def _serve_fleet(self, box: Box, stream: Stream, request: requests.Connect) -> None:
+        """Hands a box's connection to FLEET_HOST to the SSH door, where the box can reach its own boxes."""
+
         async def pace() -> None:
             await anyio.sleep(self._buckets[box.id].spend(1))
 
-        parent, logins = await self._fleet.auth.as_parent(box.id), self._allowance(box, "fleet", _MOST_FLEET_LOGINS)
+        parent = await self._fleet.auth.as_parent(box.id)
+        logins = self._allowance(box, "fleet", _MOST_FLEET_LOGINS)
         if logins.value == 0:
             raise UnavailableError(f"this box already has {_MOST_FLEET_LOGINS} connections to its fleet")
         async with logins, until(stream.closed.wait):
@@ -102,7 +111,10 @@ class GuestDoor:
             await ssh.serve_box(FromBox(parent, pace, partial(self._allowance, box)), stream)
 
     async def _dispatch(self, machine: Box, stream: Stream, request: requests.Request, held: AsyncExitStack) -> None:
-        """A task's clean machine acts as the task's box, and shares its allowances. Only its drive is its own."""
+        """Hands the request to whatever serves it.
+
+        A task's clean machine acts as the task's box, and shares its allowances. Only its drive is its own.
+        """
         guest = self._fleet.guest
         box = await guest.served_by(Principal.of_box(machine), machine) if machine.serves else machine
         who = Principal.of_box(box)
@@ -110,7 +122,7 @@ class GuestDoor:
             await self._serve_fleet(box, stream, request)
             return
         if isinstance(request, requests.Connect):
-            # Counted apart from the streams, since a connection lingers after its stream.
+            # Connections are counted apart from streams, since a connection lingers after its stream has closed.
             connections = self._allowance(box, "connection", MAX_INCOMING_STREAMS)
             if connections.value == 0:
                 raise UnavailableError("this box has too many connections open")
@@ -128,9 +140,11 @@ class GuestDoor:
         async with until(stream.closed.wait):
             if isinstance(request, requests.Resolve):
                 records = await self._relay.look_up(request.name, request.kind, guest.relay_client(who, box))
-                await stream.send({"records": records and [record.hex() for record in records]})
+                as_hex = None if records is None else [record.hex() for record in records]
+                await stream.send({"records": as_hex})
             elif not isinstance(request, requests.Service):
-                await stream.send({"reply": await Calls(self._fleet, who, box, machine, stream).answer(request)})
+                reply = await Calls(self._fleet, who, box, machine, stream).answer(request)
+                await stream.send({"reply": reply})
             elif request.op == "gateway":
                 slots = self._allowance(box, "model request", MAX_REQUESTS_AT_ONCE)
                 await self._gateway.serve(stream, guest.gateway_client(who, box, slots))

@@ -10,7 +10,10 @@ from hopd.store.records import AskKind, SurfaceKind
 
 
 def _only_strings(env: dict[Any, Any]) -> dict[Any, Any]:
-    """An environment may hold bytes that are not text, which pydantic's own strings would refuse."""
+    """Checks that each value is a string.
+
+    pydantic's own strings cannot be used, since an environment may hold bytes that are not text, which they refuse.
+    """
     if not all(isinstance(value, str) for value in env.values()):
         raise ValueError("an environment holds only strings")
     return env
@@ -67,11 +70,13 @@ class Ask(BaseModel):
     has_default: bool = False
     default: Text | None = None
     id: Word | None = None
-    """With `deadline`, set when the call is repeated on a new link."""
+    """The question's id. This and `deadline` are set only when the call is repeated on a new link."""
     deadline: float | None = Field(None, gt=0, lt=1e12)
 
 
 class Collect(BaseModel):
+    """Says that the box has received the answer to a question."""
+
     op: Literal["ask.collect"]
     id: Word
 
@@ -104,6 +109,8 @@ class ReadEvents(BaseModel):
 
 
 class Explain(BaseModel):
+    """Asks what became of the box's latest attempt to reach a host."""
+
     op: Literal["explain"]
     host: Word
 
@@ -113,6 +120,7 @@ class Connect(BaseModel):
     host: Word
     port: int = Field(gt=0, lt=65536)
     confirm: bool = False
+    """Whether the box waits for a message from the daemon before it lets its client connect."""
 
 
 class Resolve(BaseModel):
@@ -122,14 +130,20 @@ class Resolve(BaseModel):
 
 
 class Environment(BaseModel):
+    """Asks for the variables that the box's services are given."""
+
     op: Literal["environment"]
 
 
 class MaySpawn(BaseModel):
+    """Asks whether the box may run boxes of its own."""
+
     op: Literal["fleet"]
 
 
 class Service(BaseModel):
+    """Turns the rest of the stream over to the shared drive's SFTP server, or to the model gateway."""
+
     op: Literal["drive", "gateway"]
 
 
