@@ -58,7 +58,8 @@ shift; exec "$@"
 _LIST = """
 import errno, json, os, sys
 try:
-    print(json.dumps([{"path": it.path, "is_dir": it.is_dir(follow_symlinks=False)} for it in os.scandir(sys.argv[1])]))
+    entries = os.scandir(sys.argv[1])
+    print(json.dumps([{"path": entry.path, "is_dir": entry.is_dir(follow_symlinks=False)} for entry in entries]))
 except OSError as error:
     names = {errno.ENOENT: "path_not_found", errno.ENOTDIR: "not_a_directory", errno.EACCES: "permission_denied"}
     sys.exit(names.get(error.errno, error.strerror))
@@ -112,8 +113,9 @@ class HopdSandbox(BaseSandbox):
     @classmethod
     @asynccontextmanager
     async def acreate(cls, **options: Unpack[_Options]) -> AsyncIterator[Self]:
-        """`create`, for `async with`."""
-        stack, client = AsyncExitStack(), options.get("client")
+        """Makes a box, and deletes it at the end of the block. This is the form of `create` for `async with`."""
+        stack = AsyncExitStack()
+        client = options.get("client")
         loop = asyncio.get_running_loop() if isinstance(client, AsyncHopd) else shared_loop()
         try:
             yield await await_in_loop(cls._open(stack, **options), loop)
@@ -135,7 +137,12 @@ class HopdSandbox(BaseSandbox):
     ) -> Self:
         """Creates the box and its sandbox. All cleanup is pushed on `stack`, even if this fails."""
         check_seconds(timeout, "timeout")
-        hopd = client._inner if isinstance(client, Hopd) else client or await stack.enter_async_context(AsyncHopd())
+        if isinstance(client, Hopd):
+            hopd = client._inner
+        elif client:
+            hopd = client
+        else:
+            hopd = await stack.enter_async_context(AsyncHopd())
         box = await hopd.boxes.create(snapshot=from_snapshot, ready_timeout=ready_timeout, **box_options)
         await stack.enter_async_context(box)
         prepared = await box.exec(["sh", "-c", _PREPARE, "sh", workdir], timeout=ready_timeout)
@@ -146,7 +153,7 @@ class HopdSandbox(BaseSandbox):
         return cls(box, workdir=workdir, timeout=timeout, shell=shell)
 
     def _loop(self, otherwise: Callable[[], asyncio.AbstractEventLoop] = shared_loop) -> asyncio.AbstractEventLoop:
-        """The client's event loop, or `otherwise()` if that has closed."""
+        """Returns the client's event loop, or `otherwise()` if that has closed."""
         loop = self._box._control.connection.loop
         return loop if loop and not loop.is_closed() else otherwise()
 
@@ -176,30 +183,35 @@ class HopdSandbox(BaseSandbox):
         return run_blocking(self.als(path), self._loop())
 
     async def als(self, path: str) -> LsResult:
-        """Overridden because the inherited method reports a failed command as an empty folder."""
-        done = await self.aexecute(shlex.join(["python3", "-ISc", _LIST, path]))
-        if done.exit_code != 0 or done.truncated:
-            return LsResult(error=f"Path '{path}': {'too many entries' if done.truncated else done.output.strip()}")
+        """Lists a folder. The inherited method is replaced because it reports a failed command as an empty folder."""
+        result = await self.aexecute(shlex.join(["python3", "-ISc", _LIST, path]))
+        if result.truncated:
+            return LsResult(error=f"Path '{path}': too many entries")
+        if result.exit_code != 0:
+            return LsResult(error=f"Path '{path}': {result.output.strip()}")
+        _, _, last_line = result.output.rstrip().rpartition("\n")
         try:
-            return LsResult(entries=json.loads(done.output.rstrip().rpartition("\n")[2]))
+            return LsResult(entries=json.loads(last_line))
         except ValueError:
-            return LsResult(error=f"Path '{path}': unexpected output: {done.output[:200]}")
+            return LsResult(error=f"Path '{path}': unexpected output: {result.output[:200]}")
 
     def delete(self, file_path: str) -> DeleteResult:
         return run_blocking(self.adelete(file_path), self._loop())
 
     async def adelete(self, file_path: str) -> DeleteResult:
-        """Overridden because the inherited method blocks a thread."""
+        """Deletes a file or a folder. The inherited method is replaced because it blocks a thread."""
         path = shlex.quote(file_path)
-        done = await self.aexecute(f"[ -e {path} ] || [ -L {path} ] || {{ echo not found; exit 1; }}; rm -rf -- {path}")
-        if done.exit_code == 0:
+        command = f"[ -e {path} ] || [ -L {path} ] || {{ echo not found; exit 1; }}; rm -rf -- {path}"
+        result = await self.aexecute(command)
+        if result.exit_code == 0:
             return DeleteResult(path=file_path)
-        return DeleteResult(error=f"Error: '{file_path}' was not deleted: {done.output.strip()}")
+        return DeleteResult(error=f"Error: '{file_path}' was not deleted: {result.output.strip()}")
 
     async def _execute(self, command: str, timeout: float | None) -> ExecuteResponse:
         seconds = self._timeout if timeout is None else check_seconds(timeout, "timeout")
         argv = ["sh", "-c", _CD_AND_EXEC, "sh", self._workdir, self._shell, "-c", f"exec 2>&1; {command}"]
-        output, size = bytearray(), 0
+        output = bytearray()
+        size = 0
         try:
             async with self._box.stream(argv, timeout=seconds) as process:
                 async for chunk in process:
@@ -210,26 +222,33 @@ class HopdSandbox(BaseSandbox):
         except AuthenticationError:
             raise
         except HopdError as error:
-            # Not None, which the inherited file tools would take for success.
-            exit_code, note = _COULD_NOT_RUN, f"The sandbox could not run the command: {error}"
+            # The exit code must not be None, which the inherited file tools would take for success.
+            exit_code = _COULD_NOT_RUN
+            note = f"The sandbox could not run the command: {error}"
         text = output.decode(errors="replace")
         if note:
-            text += "\n" * (text[-1:] not in "\n") + f"[{note}]"
+            if text and not text.endswith("\n"):
+                text += "\n"
+            text += f"[{note}]"
         return ExecuteResponse(output=text, exit_code=exit_code, truncated=size > _MAX_OUTPUT)
 
     async def _upload(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         responses = []
-        for path, data in files:  # One at a time, since a later file may replace an earlier one.
+        for path, data in files:  # Files go one at a time, since a later one may replace an earlier one.
             _, error = await _transfer(path, self._box.files.write, data)
             responses.append(FileUploadResponse(path=path, error=error))
         return responses
 
     async def _download(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return [FileDownloadResponse(path, *await _transfer(path, self._box.files.read)) for path in paths]
+        responses = []
+        for path in paths:
+            content, error = await _transfer(path, self._box.files.read)
+            responses.append(FileDownloadResponse(path=path, content=content, error=error))
+        return responses
 
 
 async def _transfer(path: str, move: Callable[..., Awaitable[T]], *data: bytes) -> tuple[T | None, str | None]:
-    """Returns the transfer's result, or its error as Deep Agents names it."""
+    """Reads or writes one file with `move`. Returns (result, None), or (None, the error as Deep Agents names it)."""
     if not path.startswith("/"):
         return None, _INVALID_PATH
     try:

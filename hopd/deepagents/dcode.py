@@ -1,4 +1,4 @@
-"""`dcode --sandbox hopd`. deepagents-code finds this by its entry point.
+"""The provider behind `dcode --sandbox hopd`. deepagents-code finds it by its entry point.
 
 dcode ends its server with a signal, which skips the server's own call to `delete`. So a box that is made for dcode has
 a lease: `delete_after`, renewed for as long as a dcode uses it.
@@ -22,7 +22,10 @@ _renewals: set[asyncio.Task[None]] = set()
 
 
 class HopdProvider(SandboxProvider):  # type: ignore[misc]  # deepagents-code is not installed where types are checked.
-    """The parameters in dcode's configuration are the options of `HopdSandbox.create`."""
+    """Makes, finds and deletes boxes for dcode.
+
+    The parameters in dcode's configuration are the options of `HopdSandbox.create`.
+    """
 
     @cached_property
     def _hopd(self) -> AsyncHopd:
@@ -35,12 +38,17 @@ class HopdProvider(SandboxProvider):  # type: ignore[misc]  # deepagents-code is
     def get_or_create(
         self, *, sandbox_id: str | None = None, snapshot: str | None = None, **options: Any
     ) -> HopdSandbox:
-        options = {"delete_after": _LEASE, **options, **({"from_snapshot": snapshot} if snapshot else {})}
-        return run_blocking(self._create(options) if sandbox_id is None else self._reattach(sandbox_id, options))
+        options = {"delete_after": _LEASE, **options}
+        if snapshot:
+            options["from_snapshot"] = snapshot
+        if sandbox_id is None:
+            return run_blocking(self._create(options))
+        return run_blocking(self._reattach(sandbox_id, options))
 
     def delete(self, *, sandbox_id: str, **_: Any) -> None:
         with suppress(NotFoundError):
-            run_blocking(run_blocking(self._hopd.boxes.get(sandbox_id)).delete())
+            box = run_blocking(self._hopd.boxes.get(sandbox_id))
+            run_blocking(box.delete())
 
     async def _create(self, options: dict[str, Any]) -> HopdSandbox:
         options["labels"] = {**(options.get("labels") or {}), **_LABEL}
@@ -55,13 +63,16 @@ class HopdProvider(SandboxProvider):  # type: ignore[misc]  # deepagents-code is
             box = await self._hopd.boxes.get(reference)
         except NotFoundError as error:
             raise SandboxNotFoundError(str(error)) from error
-        if _LABEL.items() <= box.info.labels.items():
+        made_by_dcode = _LABEL.items() <= box.info.labels.items()
+        if made_by_dcode:
             _keep_leased(box, options["delete_after"])
         await box.wait_until_ready(options.get("ready_timeout", READY_TIMEOUT))
         return HopdSandbox(box, **{key: options[key] for key in ("workdir", "timeout", "shell") if key in options})
 
 
 def _keep_leased(box: AsyncBox, lease: float | None) -> None:
+    """Renews the box's lease in the background, until the box is gone or this process ends."""
+
     async def renew(seconds: float) -> None:
         while True:
             try:
@@ -73,5 +84,6 @@ def _keep_leased(box: AsyncBox, lease: float | None) -> None:
             await asyncio.sleep(seconds / 10)
 
     if lease:
-        _renewals.add(renewal := asyncio.create_task(renew(lease)))
+        renewal = asyncio.create_task(renew(lease))
+        _renewals.add(renewal)
         renewal.add_done_callback(_renewals.discard)
