@@ -19,31 +19,41 @@ _SIGNS = {Status.DONE: "✓", Status.CANCELLED: "■"}
 
 
 def narrate(run: Run, page: Page, expected: int) -> str:
-    """`expected` is the line that the reader should have come to next."""
-    adapter = load_adapter(run.agent)
-    return gap(page, expected) + "".join(f"{told}\n" for line in page.lines for told in _tell(adapter, line))
+    """Returns a page of a run's transcript as text. `expected` is the line that the reader should have come to next."""
+    return gap(page, expected) + _tell_all(load_adapter(run.agent), page.lines)
 
 
-def narrate_session(agent: str, found: EventPage) -> str:
-    adapter = load_adapter(agent)
-    lost = "[some lines are no longer kept]\n" * found.truncated
-    return lost + "".join(f"{told}\n" for _, line in found.events for told in _tell(adapter, line))
+def narrate_session(agent: str, page: EventPage) -> str:
+    """Returns a page of a session's events as text."""
+    lost = "[some lines are no longer kept]\n" if page.truncated else ""
+    return lost + _tell_all(load_adapter(agent), [line for _, line in page.events])
 
 
 def quoted(words: str) -> str:
+    """Returns the text with "> " before each line, including the empty ones."""
     return textwrap.indent(text.block(words.strip()), "> ", lambda _: True)
 
 
 def gap(page: Page, expected: int) -> str:
+    """Returns a notice if the page starts after the line `expected`, or else ""."""
     missed = page.first - expected
-    return f"[{missed} earlier {'line is' if missed == 1 else 'lines are'} no longer kept]\n" if missed > 0 else ""
+    if missed <= 0:
+        return ""
+    return f"[{missed} earlier {'line is' if missed == 1 else 'lines are'} no longer kept]\n"
+
+
+def _tell_all(adapter: Adapter, lines: list[str]) -> str:
+    return "".join(f"{told}\n" for line in lines for told in _tell(adapter, line))
 
 
 def _tell(adapter: Adapter, line: str) -> Iterator[str]:
+    """Yields the text to print for one line of a transcript."""
     if not adapter.prints_events:
         yield text.block(line.removesuffix("\r"))
         return
-    yield from filter(None, map(_render, read_steps(adapter, line)))
+    for step in read_steps(adapter, line):
+        if rendered := _render(step):
+            yield rendered
 
 
 def _render(step: Step | Aside) -> str:
@@ -60,30 +70,39 @@ def _render(step: Step | Aside) -> str:
             return f"    [{text.line(step.text, 4 * _WIDTH)}]"
         case "output":
             return ""
+    # What is left is a tool's use, or a problem with one. Each is cut to a single line.
     first, *more = step.text.strip().splitlines() or [""]
     if isinstance(step, Step) and step.kind == "tool":
-        return text.line(f"  → {step.tool} {first}{' …' if more else ''}".rstrip(), _WIDTH)
-    return text.line(f"    ! {first}{f': {more[-1].strip()}' if more else ''}", _WIDTH)
+        ellipsis = " …" if more else ""
+        return text.line(f"  → {step.tool} {first}{ellipsis}".rstrip(), _WIDTH)
+    last = f": {more[-1].strip()}" if more else ""
+    return text.line(f"    ! {first}{last}", _WIDTH)
 
 
 def cost(cost_usd: float | None, unpriced: list[str]) -> str:
+    """Returns a cost in words, or "" if there is none. `unpriced` lists the models used that have no price."""
     if unpriced:
         return f"cost unknown (no price for {text.line(', '.join(unpriced), 100)})"
-    return f"${cost_usd:.{2 if cost_usd >= 1 else 4}f}" if cost_usd else ""
+    if not cost_usd:
+        return ""
+    return f"${cost_usd:.2f}" if cost_usd >= 1 else f"${cost_usd:.4f}"
 
 
 def denials(calls: list[dict[str, str]]) -> str:
-    return ", ".join(f"{it['tool']}({it['subject']})" if it["subject"] else it["tool"] for it in calls)
+    """Lists the tool calls that an agent was denied, as in `Bash(git push), WebFetch`."""
+    return ", ".join(f"{call['tool']}({call['subject']})" if call["subject"] else call["tool"] for call in calls)
 
 
 def outcome_line(run: Run, bill: Bill) -> str:
+    """Returns the last line of a narration: how the run ended and why, how long it took, and what it cost."""
     if run.outcome is None or run.ended_at is None:
         return "… still running\n"
-    spent = ", ".join(
-        filter(None, (format_duration(run.ended_at - run.started_at), cost(bill.cost_usd, bill.unpriced)))
-    )
+    duration = format_duration(run.ended_at - run.started_at)
+    price = cost(bill.cost_usd, bill.unpriced)
+    spent = f"{duration}, {price}" if price else duration
+    message = text.line(join_messages(run.reason, run.last_message))
     denied = f"denied {text.line(denials(run.denials), 300)}" if run.denials else ""
-    said = join_messages(text.line(join_messages(run.reason, run.last_message)), denied, run.memory_shortage)
-    reason = f": {said}" if said else ""
-    when = "in" if run.outcome is Status.DONE else "after"
-    return f"{_SIGNS.get(run.outcome, '✗')} {run.outcome} {when} {spent}{reason}\n"
+    explanation = join_messages(message, denied, run.memory_shortage)
+    reason = f": {explanation}" if explanation else ""
+    preposition = "in" if run.outcome is Status.DONE else "after"
+    return f"{_SIGNS.get(run.outcome, '✗')} {run.outcome} {preposition} {spent}{reason}\n"

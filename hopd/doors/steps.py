@@ -14,13 +14,14 @@ from hopd.link.results import load_json
 
 @dataclass(frozen=True)
 class Aside:
-    """What is not the agent's own: the user's turn, hopd's error or note, or a line that is no event."""
+    """An entry that is not one of the agent's steps: the user's turn, hopd's error or note, or a line of plain text."""
 
     kind: Literal["turn", "error", "note", "stray"]
     text: str
 
 
 def read_steps(adapter: Adapter, line: str) -> Iterator[Step | Aside]:
+    """Yields the steps and asides in one line of a transcript. A line that is not a JSON object is a "stray" aside."""
     try:
         event = None if has_too_many_parts(line.encode(errors="replace")) else load_json(line)
     except (ValueError, RecursionError):
@@ -28,9 +29,9 @@ def read_steps(adapter: Adapter, line: str) -> Iterator[Step | Aside]:
     if not isinstance(event, dict):
         yield Aside("stray", line)
         return
-    said = fields_of(event.get("message")).get("content")
-    if event.get("type") == "user" and isinstance(said, str):
-        yield Aside("turn", said)
+    content = fields_of(event.get("message")).get("content")
+    if event.get("type") == "user" and isinstance(content, str):
+        yield Aside("turn", content)
     if event.get("type") == ERROR_EVENT:
         yield Aside("error", text_of(event.get("message")))
     if event.get("type") == NOTICE_EVENT:

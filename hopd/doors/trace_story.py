@@ -11,24 +11,30 @@ from hopd.doors import narration
 from hopd.link.results import load_json
 from hopd.store.transcripts import Page
 
-_LINES, _WIDTH = 12, 200
+_LINES = 12
+_WIDTH = 200
 _PROMPT_LINES = 3
 
 
 def tell_trace(page: Page, expected: int, rest: str = "; --json has them") -> str:
-    """`expected` is the line that the reader should have come to next. `rest` follows each count of lines cut."""
-    told = []
-    for is_tool, events in groupby(
-        (fields_of(load_json(line)) for line in page.lines), lambda it: it.get("type") == "tool"
-    ):
+    """Returns a page of a trace as text.
+
+    `expected` is the line that the reader should have come to next. `rest` follows each count of lines left out, to
+    say where they can be read.
+    """
+    events = (fields_of(load_json(line)) for line in page.lines)
+    story = []
+    for is_tool, group in groupby(events, lambda event: event.get("type") == "tool"):
         if is_tool:
-            told.append(text.line(f"tools: {', '.join(text_of(it.get('name')) for it in events)}", 2000))
+            names = ", ".join(text_of(tool.get("name")) for tool in group)
+            story.append(text.line(f"tools: {names}", 2000))
         else:
-            told += [line for event in events for line in _tell(event, rest)]
-    return narration.gap(page, expected) + "".join(f"{line}\n" for line in told)
+            for event in group:
+                story.extend(_tell(event, cut_hint=rest))
+    return narration.gap(page, expected) + "".join(f"{line}\n" for line in story)
 
 
-def _tell(event: Event, rest: str) -> Iterator[str]:
+def _tell(event: Event, cut_hint: str) -> Iterator[str]:
     words = text_of(event.get("text"))
     speaker = text.line(text_of(event.get("role")), 40)
     if speaker == "assistant":  # The box may put words in the model's mouth, which must not pass for a reply.
@@ -38,17 +44,18 @@ def _tell(event: Event, rest: str) -> Iterator[str]:
             about = (f"{event.get('at')}", f"{event.get('model')}", f"conversation {event.get('conversation')}")
             yield text.line(f"── request {event.get('request')}: {', '.join(about)}", _WIDTH)
         case "system":
-            yield f"system:\n{_excerpt(words, _PROMPT_LINES, rest)}"
+            yield f"system:\n{_excerpt(words, _PROMPT_LINES, cut_hint)}"
         case "text":
             yield f"{speaker}:\n{_indented(text.block(words.strip()))}"
         case "thinking" if words:
-            yield f"{speaker} thinks:\n{_excerpt(words, _LINES, rest)}"
+            yield f"{speaker} thinks:\n{_excerpt(words, _LINES, cut_hint)}"
         case "tool_call":
-            given = event.get("input")
-            shown = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            tool_input = event.get("input")
+            shown = tool_input if isinstance(tool_input, str) else json.dumps(tool_input, ensure_ascii=False)
             yield text.line(f"{speaker} calls {text_of(event.get('name'))}: {shown}", 10 * _WIDTH)
         case "tool_result":
-            yield f"{'failure' if event.get('failed') else 'result'}:\n{_excerpt(words, _LINES, rest)}"
+            heading = "failure" if event.get("failed") else "result"
+            yield f"{heading}:\n{_excerpt(words, _LINES, cut_hint)}"
         case "end" if event.get("error"):
             yield text.line(
                 f"✗ request {event.get('request')} ended with {event.get('status')}: {event['error']}", 3 * _WIDTH
@@ -59,12 +66,15 @@ def _tell(event: Event, rest: str) -> Iterator[str]:
             yield text.line(f"{speaker}: {json.dumps(event.get('content', event), ensure_ascii=False)}", _WIDTH)
 
 
-def _excerpt(words: str, most: int, rest: str) -> str:
+def _excerpt(words: str, max_lines: int, cut_hint: str) -> str:
+    """Returns the first lines of the text, indented, and says how many were left out."""
     lines = words.strip().split("\n")
-    shown = [text.line(line.expandtabs(4), _WIDTH) for line in lines[:most]]
-    return _indented("\n".join(shown + [f"[{len(lines) - most} more lines{rest}]"] * (len(lines) > most)))
+    shown = [text.line(line.expandtabs(4), _WIDTH) for line in lines[:max_lines]]
+    if len(lines) > max_lines:
+        shown.append(f"[{len(lines) - max_lines} more lines{cut_hint}]")
+    return _indented("\n".join(shown))
 
 
 def _indented(words: str) -> str:
-    """So that no line of it can pass for one of the story's own."""
+    """Indents every line, so that none can pass for one of the story's own."""
     return textwrap.indent(words, "    ", lambda _: True)
