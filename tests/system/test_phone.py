@@ -150,7 +150,7 @@ def test_the_digest_search_batches_and_schedules(phone, newcomer, daemon):
     delegated(newcomer, "--name broken --check 'echo 3 tests FAILED; false' -- true")
     delegated(newcomer, "--name good touch made")
     with newcomer.start("asker", "box-guest ask 'Ship it?' --options yes,no --timeout 2h --default no") as asker:
-        expect(phone.locator(".expiry")).to_have_text("It stops waiting in 1h, and then takes no.")
+        expect(phone.locator(".expiry")).to_have_text("This question times out in 1h, and then takes no.")
         expect(phone.locator(".section")).to_have_text(["Needs you 1", "Failed 1", "Ready 1", "Still at work 3"])
         expect(phone.locator(".why")).to_have_text("3 tests FAILED")
         look(phone, "digest")

@@ -8,8 +8,8 @@ from hopd.doors.web.patches import file_in
 from hopd.doors.web.replies import GUARDS, STATIC, ForbiddenError
 from hopd.fleet.views.surfaces import image_type
 
-# The sandbox gives a surface its own origin, and no pop-ups. It can fetch nothing, or it would be a way round its
-# box's egress policy, and into its owner's network. Browsers have no such switch for WebRTC.
+# The `sandbox` directive gives a surface its own origin, and no pop-ups. A surface can fetch nothing, or it would be a
+# way round its box's egress policy, and into its owner's network. Browsers have no such switch for WebRTC.
 _CANVAS_POLICY = (
     "sandbox allow-scripts allow-forms allow-modals; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
     "style-src 'unsafe-inline'; img-src data: blob:; font-src data:; media-src data: blob:; form-action 'none'; "
@@ -19,9 +19,10 @@ _CANVAS_START = b'<!doctype html><meta charset="utf-8"><script>%s</script>' % (S
 
 
 async def surface(visit: Visit) -> Response:
-    found = await visit.fleet.surfaces.with_id(visit.who, visit["surface"])
-    content = await visit.fleet.surfaces.content(visit.who, found)
-    if found.kind == "browser":
+    """Serves a surface's screenshot, or its HTML with canvas.js in front."""
+    record = await visit.fleet.surfaces.with_id(visit.who, visit["surface"])
+    content = await visit.fleet.surfaces.content(visit.who, record)
+    if record.kind == "browser":
         return Response(content, headers=GUARDS, media_type=image_type(content))
     # Outside the viewer a surface would have no heading to say whose it is, and could lead the browser anywhere.
     if visit.request.headers.get("sec-fetch-dest", "iframe") != "iframe":
@@ -39,8 +40,10 @@ async def patch(visit: Visit) -> Response:
 
 
 async def lines(visit: Visit) -> Response:
-    """More of one changed file, for the page of changes to insert."""
-    box, number, start = await visit.box(), visit.number("file") or 0, visit.number("from") or 0
+    """Serves more lines of one changed file, for the page of changes to insert."""
+    box = await visit.box()
+    number = visit.number("file") or 0
+    start = visit.number("from") or 0
     content, _ = await visit.fleet.saved.diff(visit.who, box)
     file = await anyio.to_thread.run_sync(file_in, content, number, start)
     return HTMLResponse(visit.parts.diff_lines(box, number, file), headers=GUARDS)

@@ -70,6 +70,7 @@ ACTIONS: dict[str, Action] = {
     "/surfaces/{surface}/events": actions.add_event,
 }
 _TIME_TO_LOG_IN = 3600
+# Matches a path on this host. A browser would take one that starts with // or /\ for another host.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]{0,2000}")
 
 
@@ -84,11 +85,14 @@ async def _show(fleet: Fleet, page: Page, request: Request) -> Response:
 
 
 async def _serve(fleet: Fleet, content: Content, request: Request) -> Response:
-    return await content(Visit(fleet, await gate.visitor(fleet, request), request))
+    user = await gate.visitor(fleet, request)
+    return await content(Visit(fleet, user, request))
 
 
 async def _act(fleet: Fleet, sends: Sends, action: Action, request: Request) -> Response:
-    visit = Visit(fleet, await gate.visitor(fleet, request), request, subject=subject_of(request.path_params))
+    """Runs a form's action, and says which page comes next: in JSON to the dashboard's script, or by a redirect."""
+    user = await gate.visitor(fleet, request)
+    visit = Visit(fleet, user, request, subject=subject_of(request.path_params))
     name = action.__name__.replace("_", " ")
     async with fleet.audit.recording(visit.who, "web", name, visit.subject, read_only=action is actions.add_event):
         gate.check_origin(request, fleet.info.public_url)
@@ -102,7 +106,8 @@ async def _act(fleet: Fleet, sends: Sends, action: Action, request: Request) -> 
 async def _log_in(fleet: Fleet, request: Request) -> Response:
     link = request.path_params["link"]
     if request.method != "POST":
-        return render(fleet.info, "login", name=(await fleet.auth.with_link(link)).name)
+        holder = await fleet.auth.with_link(link)
+        return render(fleet.info, "login", name=holder.name)
     gate.check_origin(request, fleet.info.public_url)
     user, cookie = await fleet.auth.redeem_link(link)
     fleet.audit.note(user, "web", "log in", "")
@@ -117,11 +122,13 @@ async def _log_in(fleet: Fleet, request: Request) -> Response:
 async def _log_out(fleet: Fleet, request: Request) -> Response:
     gate.check_origin(request, fleet.info.public_url)
     await fleet.auth.end_cookie(gate.read_cookie(fleet, request, gate.LOGIN_COOKIE))
-    gate.set_cookie(fleet, response := _go_to(fleet, "/"), gate.LOGIN_COOKIE, "")
+    response = _go_to(fleet, "/")
+    gate.set_cookie(fleet, response, gate.LOGIN_COOKIE, "")
     return response
 
 
 async def _explain(fleet: Fleet, request: Request, error: Exception) -> Response:
+    """Turns an error into a reply. A visitor who must first log in gets a cookie that leads back to this page."""
     if not isinstance(error, HopdError):
         error = NotFoundError("there is nothing at this path; the dashboard is at /, and MCP is at /mcp")
     template = "welcome" if isinstance(error, UnknownError) else "error"

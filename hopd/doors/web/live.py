@@ -23,16 +23,18 @@ _GONE = 4000
 """The close code at which the browser reloads the page, to show why."""
 
 Region = dict[str, Markup]
-"""A stretch of a page, as items under keys that last."""
+"""A stretch of a page, as items of HTML. An item keeps its key from one rendering to the next."""
 
 
 @dataclass
 class Visit:
+    """One request by a logged-in user, or one open live page. `visit[name]` is a parameter of its path."""
+
     fleet: Fleet
     who: Principal
     request: HTTPConnection
     memo: dict[str, Any] = field(default_factory=dict)
-    """Lasts as long as a live page is open."""
+    """What a page keeps from one rendering to the next. It lasts as long as the live page is open."""
     subject: list[str] = field(default_factory=list)
     """What an action was done to, for the audit log."""
 
@@ -46,35 +48,49 @@ class Visit:
         return await self.fleet.boxes.find(self.who, self["box"])
 
     def text(self, name: str) -> str:
+        """Returns a parameter of the query, or "" if it is absent."""
         return self.request.query_params.get(name, "")
 
     def number(self, name: str) -> int | None:
-        if (given := self.text(name)) and not (given.isdecimal() and len(given) < 13):
+        """Returns a parameter of the query as a whole number, or None if it is absent."""
+        value = self.text(name)
+        if not value:
+            return None
+        if not (value.isdecimal() and len(value) < 13):
             raise UsageError(f"{name} in this address is not a number", "correct it")
-        return int(given) if given else None
+        return int(value)
 
 
 @dataclass
 class View:
+    """What a page shows: a template, the values that are rendered once, and the regions that are kept current."""
+
     template: str
     values: dict[str, object]
     regions: dict[str, Region]
 
     def items(self) -> dict[str, list[tuple[str, str, Markup]]]:
-        """Each with its key, and a version that changes with it."""
+        """Returns each region's items, as (key, version, html). An item's version changes when its HTML does."""
         return {
-            name: [(key, hashlib.sha1(f"{key} {html}".encode()).hexdigest()[:12], html) for key, html in region.items()]
+            name: [(key, _version(key, html), html) for key, html in region.items()]
             for name, region in self.regions.items()
         }
+
+
+def _version(key: str, html: Markup) -> str:
+    return hashlib.sha1(f"{key} {html}".encode()).hexdigest()[:12]
 
 
 Page = Callable[[Visit], Awaitable[View]]
 
 
 async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
-    """The browser first says which versions it has. Only what it lacks is sent."""
+    """Renders the page again whenever the fleet changes, and sends the browser the items that it lacks.
 
-    async def left() -> None:
+    The browser's first message lists the versions that it already has.
+    """
+
+    async def browser_left() -> None:
         while (await socket.receive())["type"] != "websocket.disconnect":
             pass
 
@@ -83,11 +99,12 @@ async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
     except HopdError:
         return await socket.close()
     await socket.accept()
-    with suppress(WebSocketDisconnect, RuntimeError):  # The second is for sending just after the browser has left.
+    with suppress(WebSocketDisconnect, RuntimeError):  # Sending just after the browser has left raises RuntimeError.
         try:
             visit = Visit(fleet, await gate.visitor(fleet, socket), socket)
-            known = str((await socket.receive()).get("text")).split()
-            async with until(left):
+            first_message = await socket.receive()
+            known = str(first_message.get("text")).split()
+            async with until(browser_left):
                 box = await visit.box() if "box" in socket.path_params else None
                 async for _ in fleet.reports.changes(visit.who, box, _PAUSE):
                     visit.who = await gate.visitor(fleet, socket)
@@ -98,12 +115,14 @@ async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
 
 
 async def _send_changes(socket: WebSocket, view: View, known: list[str]) -> list[str]:
-    regions, has = view.items(), set(known)
+    """Sends all the items if any has changed, without the HTML of the `known` versions. Returns the new versions."""
+    regions = view.items()
+    already_sent = set(known)
     versions = [version for items in regions.values() for _, version, _ in items]
     if versions != known:
         await socket.send_json(
             {
-                name: [(key, version, None if version in has else html) for key, version, html in items]
+                name: [(key, version, None if version in already_sent else html) for key, version, html in items]
                 for name, items in regions.items()
             }
         )

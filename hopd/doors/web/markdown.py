@@ -30,38 +30,53 @@ def _host(address: str) -> str:
 
 
 def _tame(tokens: list[Token]) -> list[Token]:
-    """An image becomes a link to it, and a link with words of its own is followed by its host.
+    """Turns each image into a link to it, and puts the host after each link that has words of its own.
 
-    Only its words are kept of a link inside another, and of one with no address, which would lead to the dashboard.
+    Two kinds of link are reduced to their words: one inside another, and one with no address, which would lead to the
+    dashboard.
     """
-    tamed, address, depth = list[Token](), "", 0
+    tamed: list[Token] = []
+    address = ""  # The address of the outermost link that is open.
+    depth = 0
     for token in tokens:
         if token.type == "image":
-            link = Token("link_open", "a", 1, attrs={"href": token.attrs["src"]})
             words = _words(token.content or "image")
-            tamed += [words] if depth else _tame([link, words, Token("link_close", "a", -1)])
+            if depth:
+                tamed.append(words)
+            else:
+                link = Token("link_open", "a", 1, attrs={"href": token.attrs["src"]})
+                tamed += _tame([link, words, Token("link_close", "a", -1)])
         elif token.type == "link_open":
-            if (depth := depth + 1) == 1 and (address := str(token.attrs["href"])):
-                token.attrs = {"href": address, "target": "_blank", "rel": "noopener noreferrer"}
+            depth += 1
+            if depth == 1:
+                address = str(token.attrs["href"])
+                if address:
+                    token.attrs = {"href": address, "target": "_blank", "rel": "noopener noreferrer"}
+                    tamed.append(token)
+        elif token.type == "link_close":
+            depth -= 1
+            if depth == 0 and address:
+                host = _host(address)
+                _, _, after_scheme = tamed[-1].content.partition("://")
+                shows_its_host = token.info == "auto" and after_scheme.startswith(host)
                 tamed.append(token)
-        elif token.type != "link_close":
+                if not shows_its_host:
+                    tamed.append(_words(f" ({host})"))
+        else:
             tamed.append(token)
-        elif (depth := depth - 1) == 0 and address:
-            tamed.append(token)
-            if not tamed[-2].content.partition("://")[2].startswith(_host(address)) or token.info != "auto":
-                tamed.append(_words(f" ({_host(address)})"))
     return tamed
 
 
 def _tame_all(state: StateCore) -> None:
     for token in state.tokens:
-        token.attrs.pop("style", None)  # A table's alignment, which the page's policy would refuse.
-        token.children = token.children and _tame(token.children)
+        token.attrs.pop("style", None)  # This is a table's alignment, which the page's policy would refuse.
+        if token.children:
+            token.children = _tame(token.children)
 
 
 _PARSER = _Parser("gfm-like", {"html": False, "breaks": True, "maxNesting": 10})
 if _PARSER.linkify:
-    _PARSER.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # Or setup.py would be a link.
+    _PARSER.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # Otherwise setup.py would be a link.
 _PARSER.core.ruler.push("tame", _tame_all)
 
 

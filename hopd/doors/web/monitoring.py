@@ -15,20 +15,23 @@ from hopd.fleet.metrics import Metric
 
 
 async def health(fleet: Fleet, _: Request) -> Response:
-    """Open to anyone, so it says no more than this."""
+    """Reports the daemon's status. Anyone may ask, so the reply holds nothing else."""
     status = await fleet.info.health()
     return JSONResponse({"status": status}, 200 if status == "ok" else 503, GUARDS)
 
 
 class _Collected:
-    def __init__(self, found: list[Metric]) -> None:
-        self._found = found
+    """Hands metrics that have already been gathered to a Prometheus registry."""
+
+    def __init__(self, gathered: list[Metric]) -> None:
+        self._gathered = gathered
 
     def collect(self) -> list[MetricFamily]:
         families: list[MetricFamily] = []
-        for metric in self._found:
-            kind = CounterMetricFamily if metric.name.endswith("_total") else GaugeMetricFamily
-            families.append(family := kind(f"hopd_{metric.name}", metric.meaning, labels=metric.labels))
+        for metric in self._gathered:
+            family_class = CounterMetricFamily if metric.name.endswith("_total") else GaugeMetricFamily
+            family = family_class(f"hopd_{metric.name}", metric.meaning, labels=metric.labels)
+            families.append(family)
             for *labels, value in metric.rows:
                 family.add_metric(labels, value)
         return families
@@ -39,9 +42,10 @@ async def metrics(fleet: Fleet, request: Request) -> Response:
     if who.scope.box_id:
         raise gate.bad_token()
     try:
-        found = await fleet.metrics.gather(who)
+        gathered = await fleet.metrics.gather(who)
     except RefusedError as error:
         raise ForbiddenError(error.message, "use an admin's token") from None
-    ProcessCollector(registry=(registry := CollectorRegistry()))
-    registry.register(_Collected(found))
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Collected(gathered))
     return Response(generate_latest(registry), headers=GUARDS, media_type=CONTENT_TYPE_LATEST)

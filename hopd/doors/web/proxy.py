@@ -23,7 +23,7 @@ _TOO_BIG = 1009
 _HOST_REFUSALS = (400, 403, 421)
 _MOST_REMEMBERED = 10_000
 _wants_localhost: dict[str, None] = {}
-"""The URLs of apps, oldest first."""
+"""The URLs of the apps whose servers answer only to the name localhost, oldest first."""
 
 
 class _RefusedError(Exception):
@@ -31,21 +31,21 @@ class _RefusedError(Exception):
 
 
 def target_of(scope: Scope) -> bytes:
-    return bytes(scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b""))
+    """Returns the request's path and query, as the client wrote them."""
+    path, query = scope["raw_path"], scope["query_string"]
+    return bytes(path + b"?" + query if query else path)
 
 
 async def carry(
     connect: Callable[[], Awaitable[Stream]], app_url: str, port: int, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """Raises BadGatewayError only while nothing has been sent.
+    """Passes a request to the box's server, and its reply back. Raises BadGatewayError only if nothing has been sent.
 
     Development servers refuse host names that they do not know. So a request that is safe to repeat, and is refused, is
     made again as from localhost. If that works, the app's later requests are too.
     """
-    headers, carrier = (
-        towards_box(scope["headers"], app_url),
-        _carry_request if scope["type"] == "http" else _carry_socket,
-    )
+    headers = towards_box(scope["headers"], app_url)
+    carrier = _carry_request if scope["type"] == "http" else _carry_socket
 
     async def send_unless_refused(message: Message) -> None:
         if message.get("status") in _HOST_REFUSALS:
@@ -62,7 +62,7 @@ async def carry(
         await send(message)
 
     if app_url not in _wants_localhost:
-        has_body = {b"content-length", b"transfer-encoding"} & dict(scope["headers"]).keys()
+        has_body = any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
         is_safe = scope.get("method", "GET") in ("GET", "HEAD") and not has_body
         with suppress(_RefusedError):
             return await carrier(await connect(), headers, scope, receive, send_unless_refused if is_safe else send)
@@ -74,10 +74,14 @@ async def carry(
         raise BadGatewayError("the box's server did not accept the WebSocket", "check its path") from None
 
 
+def _without_length(headers: Headers) -> Headers:
+    return [(name, value) for name, value in headers if name != b"content-length"]
+
+
 async def _carry_request(stream: Stream, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
     server = HttpPeer(Peekable(BoxStream(stream)), h11.CLIENT)
     if b"transfer-encoding" in dict(scope["headers"]):
-        headers = [*(it for it in headers if it[0] != b"content-length"), (b"transfer-encoding", b"chunked")]
+        headers = [*_without_length(headers), (b"transfer-encoding", b"chunked")]
 
     async def upload_until_gone() -> None:
         while (message := await receive())["type"] == "http.request":
@@ -91,15 +95,21 @@ async def _carry_request(stream: Stream, headers: Headers, scope: Scope, receive
         headers = [*headers, (b"connection", b"close")]
         await server.send(h11.Request(method=scope["method"], target=target_of(scope), headers=headers))
         async with until(upload_until_gone):
-            while isinstance(reply := await server.next_event(), h11.InformationalResponse):
+            reply = await server.next_event()
+            while isinstance(reply, h11.InformationalResponse):
                 await anyio.lowlevel.checkpoint()
+                reply = await server.next_event()
             if not isinstance(reply, h11.Response) or reply.status_code > 599:
                 raise ConnectionResetError
-            passed, answered = towards_browser(list(reply.headers)), True
+            passed = towards_browser(list(reply.headers))
+            answered = True
             if b"transfer-encoding" in dict(reply.headers):
-                passed = [header for header in passed if header[0] != b"content-length"]
+                passed = _without_length(passed)
             await send({"type": "http.response.start", "status": reply.status_code, "headers": passed})
-            while isinstance(event := await server.next_event(), h11.Data):
+            while True:
+                event = await server.next_event()
+                if not isinstance(event, h11.Data):
+                    break
                 await send({"type": "http.response.body", "body": bytes(event.data), "more_body": True})
             await send({"type": "http.response.body"})
         return
@@ -110,40 +120,50 @@ async def _carry_request(stream: Stream, headers: Headers, scope: Scope, receive
 async def _carry_socket(stream: Stream, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
     server = wsproto.WSConnection(wsproto.ConnectionType.CLIENT)
 
-    async def tell(event: events.Event) -> None:
+    async def send_to_server(event: events.Event) -> None:
         await stream.write(server.send(event))
 
     async def next_event() -> events.Event:
         while (event := next(server.events(), None)) is None:
-            if not (data := await stream.read()):
+            data = await stream.read()
+            if not data:
                 raise ConnectionResetError
             server.receive_data(data)
         return event
 
-    async def upwards() -> None:
+    async def copy_from_browser() -> None:
         with suppress(ConnectionError, ProtocolError):
             while (message := await receive())["type"] != "websocket.disconnect":
                 if message["type"] == "websocket.receive":
                     text = message.get("text")
-                    await tell(events.BytesMessage(message["bytes"]) if text is None else events.TextMessage(text))
-            await tell(events.CloseConnection(message.get("code", 1000), message.get("reason")))
+                    if text is None:
+                        await send_to_server(events.BytesMessage(message["bytes"]))
+                    else:
+                        await send_to_server(events.TextMessage(text))
+            await send_to_server(events.CloseConnection(message.get("code", 1000), message.get("reason")))
 
     accepted = None
     with suppress(OSError, ProtocolError, h11.ProtocolError, ValueError), anyio.fail_after(_HANDSHAKE_TIMEOUT):
-        host, target = headers[0][1].decode(), target_of(scope).decode()
-        await tell(events.Request(host, target, extra_headers=headers[1:], subprotocols=scope["subprotocols"]))
+        _, host = headers[0]  # `towards_box` puts Host first.
+        target = target_of(scope).decode()
+        await send_to_server(
+            events.Request(host.decode(), target, extra_headers=headers[1:], subprotocols=scope["subprotocols"])
+        )
         accepted = await next_event()
     if not isinstance(accepted, events.AcceptConnection):
         raise _RefusedError
     passed = towards_browser(accepted.extra_headers)
-    await receive()
+    await receive()  # ASGI's first message is "websocket.connect".
     with suppress(OSError, ProtocolError, RuntimeError):  # Either end has gone.
         await send({"type": "websocket.accept", "subprotocol": accepted.subprotocol, "headers": passed})
-        async with until(upwards):
+        async with until(copy_from_browser):
             held = bytearray()
-            while not isinstance(event := await next_event(), events.CloseConnection):
+            while True:
+                event = await next_event()
+                if isinstance(event, events.CloseConnection):
+                    break
                 if isinstance(event, events.Ping):
-                    await tell(event.response())
+                    await send_to_server(event.response())
                 elif isinstance(event, events.Message):
                     held += event.data.encode() if isinstance(event.data, str) else event.data
                     if len(held) > MAX_SOCKET_MESSAGE:

@@ -41,7 +41,7 @@ class UnknownError(RefusedError):
 
 
 class ForbiddenError(RefusedError):
-    """The request has one, but that is not enough: another site's page may have sent it."""
+    """The request has a good credential, but that is not enough: another site's page may have sent it."""
 
 
 class BadGatewayError(UnavailableError):
@@ -49,14 +49,17 @@ class BadGatewayError(UnavailableError):
 
 
 class SandboxUnavailableError(UnavailableError):
+    """The box cannot be woken or reached."""
+
     code = "sandbox_unavailable"
 
 
-_BY_KIND = {UnknownError: 401, ForbiddenError: 403, BadGatewayError: 502, SandboxUnavailableError: 409}
-_BY_CODE = {"usage": 400, "not_found": 404, "refused": 409, "unavailable": 503, "timed_out": 504}
+_STATUS_BY_TYPE = {UnknownError: 401, ForbiddenError: 403, BadGatewayError: 502, SandboxUnavailableError: 409}
+_STATUS_BY_CODE = {"usage": 400, "not_found": 404, "refused": 409, "unavailable": 503, "timed_out": 504}
 
 
 def _shown(value: object) -> object:
+    """Prepares each value that a template prints: control characters become text, and None becomes nothing."""
     if isinstance(value, str) and not isinstance(value, Markup):
         return text.block(value)
     return "" if value is None else value
@@ -89,20 +92,31 @@ def _templates() -> jinja2.Environment:
 
 @cache
 def parts(public_url: str, ssh: Address) -> Any:
-    """The macros of templates/parts. A reverse proxy may serve the dashboard below a path, which links start with."""
-    given = {"root": urlsplit(public_url).path, "ssh": ssh}
-    modules = (_templates().get_template(f"parts/{it.name}").make_module(given) for it in _TEMPLATES.glob("parts/*"))
-    return SimpleNamespace(**{name: macro for it in modules for name, macro in vars(it).items()})
+    """Returns the macros of templates/parts, as the attributes of one object.
+
+    A reverse proxy may serve the dashboard below a path. The macros get that path as `root`, and start links with it.
+    """
+    variables = {"root": urlsplit(public_url).path, "ssh": ssh}
+    macros = {}
+    for path in _TEMPLATES.glob("parts/*"):
+        module = _templates().get_template(f"parts/{path.name}").make_module(variables)
+        macros.update(vars(module))
+    return SimpleNamespace(**macros)
 
 
 def render(info: DaemonInfo, template: str, status: int = 200, /, **values: object) -> HTMLResponse:
-    given = {"root": urlsplit(info.public_url).path, "ssh": info.ssh, "parts": parts(info.public_url, info.ssh)}
-    page = _templates().get_template(f"{template}.html").render({**given, "user": None, **values})
+    defaults = {
+        "root": urlsplit(info.public_url).path,
+        "ssh": info.ssh,
+        "parts": parts(info.public_url, info.ssh),
+        "user": None,
+    }
+    page = _templates().get_template(f"{template}.html").render({**defaults, **values})
     return HTMLResponse(page, status, GUARDS)
 
 
 def _status(error: HopdError) -> int:
-    return _BY_KIND.get(type(error)) or _BY_CODE.get(error.code, 500)
+    return _STATUS_BY_TYPE.get(type(error)) or _STATUS_BY_CODE.get(error.code, 500)
 
 
 def json_error(error: HopdError) -> Response:
@@ -111,6 +125,7 @@ def json_error(error: HopdError) -> Response:
 
 
 async def read_body(request: Request, limit: int, what: str) -> bytes:
+    """Reads a body of at most `limit` bytes. `what` names it in the error for one that is larger."""
     body = bytearray()
     async for data in request.stream():
         body += data
@@ -126,6 +141,7 @@ def wants_a_page(request: HTTPConnection) -> bool:
 def error_reply(
     info: DaemonInfo, request: HTTPConnection, error: HopdError, template: str, /, **values: object
 ) -> Response:
+    """Returns the error as a page for a browser, and as JSON for any other client."""
     if not wants_a_page(request):
         return json_error(error)
     return render(info, template, _status(error), error=error, **values)

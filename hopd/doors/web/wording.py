@@ -1,4 +1,4 @@
-"""The fleet's errors as a page words them. Their hints are for a terminal, and their messages name flags."""
+"""Rewords the fleet's errors for a page. As raised, their hints are for a terminal and their messages name flags."""
 
 from hopd.core.errors import HopdError, OptionError, RefusedError, UsageError
 from hopd.doors.web.replies import ForbiddenError, UnknownError
@@ -14,15 +14,19 @@ _NEXT_STEPS = {"usage": "correct it, and try again", "unavailable": "try again l
 
 
 class FormError(UsageError):
-    """Already in the page's words."""
+    """A form was filled in wrongly. The error is already worded for a page."""
 
 
 class TooLateError(RefusedError):
-    """Already in the page's words: what a button was for has changed since the page showed it."""
+    """What a button was for has changed since the page showed it. The error is already worded for a page."""
 
 
 def for_a_page(error: HopdError, ssh: Address) -> HopdError:
-    """A hint stays only if it is a whole command, which is then one that can be pasted."""
+    """Rewords the error in place, and returns it.
+
+    A flag's name becomes that of the form's field. A hint for a terminal stays only if it is a whole command, and is
+    then written so that it can be pasted.
+    """
     if isinstance(error, OptionError) and error.option in _FIELDS:
         error.message = f"{_FIELDS[error.option]} {error.problem}"
     if error.next_command:

@@ -17,16 +17,23 @@ from hopd.store.records import Box, Run, Session, Status
 
 
 async def talk(visit: Visit) -> View:
-    page, parts = await BoxPage.read(visit), visit.parts
-    shown, box = await _choose(visit, page), page.box
+    """Shows the conversation of one of the box's runs or sessions."""
+    page = await BoxPage.read(visit)
+    parts = visit.parts
+    box = page.box
+    shown = await _choose(visit, page)
     if isinstance(shown, Session):
         run = await visit.fleet.logs.latest_turn(visit.who, box, shown)
-        region = await _session(visit, box, shown, page.agent or SHELL)
-    elif run := shown:
-        region = await _run(visit, page, run)
+        region = await _session_region(visit, box, shown, page.agent or SHELL)
+    elif shown:
+        run = shown
+        region = await _run_region(visit, page, run)
     else:
-        region = {"none": parts.no_run(page.detail, page.agent, page.delegation and cut(page.delegation.task.text))}
+        run = None
+        waiting_task = cut(page.delegation.task.text) if page.delegation else None
+        region = {"none": parts.no_run(page.detail, page.agent, waiting_task)}
     attempt = page.delegation.attempt if page.delegation else None
+    # A follow-up whose attempt has no run has not reached the agent.
     if attempt and attempt.parent and attempt.prompt and not _has_a_run(page, attempt.number):
         region["undelivered"] = parts.undelivered(cut(attempt.prompt), attempt.outcome is None)
     turn = {"turn": parts.turn(box, page.session, bool(shown))} if page.takes_a_follow_up else {}
@@ -39,38 +46,52 @@ def _has_a_run(page: BoxPage, attempt: int) -> bool:
 
 
 async def _choose(visit: Visit, page: BoxPage) -> Run | Session | None:
+    """Returns the run or session that the query names.
+
+    If it names none, this returns the latest session or the latest run, preferring a run that is not a step or a
+    check. The session is chosen if it is the later of the two, or if any session is active.
+    """
     if number := visit.number("run"):
         return await visit.fleet.logs.find_run(visit.who, page.box, number)
-    if wanted := visit.text("session"):
-        if session := next((it for it in page.sessions if it.id == wanted), None):
-            return session
+    if session_id := visit.text("session"):
+        for session in page.sessions:
+            if session.id == session_id:
+                return session
         raise NotFoundError(f"{page.box.name} has no such session")
-    run = next((it for it in page.runs if it.role not in (*STEPS, "check")), page.runs[0] if page.runs else None)
-    if page.sessions and (run is None or page.session or page.sessions[0].created_at > run.started_at):
-        return page.sessions[0]
-    return run
+    candidates = [run for run in page.runs if run.role not in (*STEPS, "check")] or page.runs
+    latest_run = candidates[0] if candidates else None
+    if not page.sessions:
+        return latest_run
+    latest_session = page.sessions[0]
+    if latest_run is None or page.session or latest_session.created_at > latest_run.started_at:
+        return latest_session
+    return latest_run
 
 
-async def _run(visit: Visit, page: BoxPage, run: Run) -> Region:
-    box, detail = page.box, page.detail
+async def _run_region(visit: Visit, page: BoxPage, run: Run) -> Region:
+    box = page.box
 
     async def read(start: int) -> tuple[Events, int]:
-        found = visit.fleet.logs.read_run(visit.who, box, run, start)
-        return list(enumerate(found.lines, found.first)), found.next
+        transcript = visit.fleet.logs.read_run(visit.who, box, run, start)
+        return list(enumerate(transcript.lines, transcript.first)), transcript.next
 
-    status, words = run.outcome, narration.outcome_line(run, await visit.fleet.logs.bill(visit.who, box, run))
+    bill = await visit.fleet.logs.bill(visit.who, box, run)
+    status = run.outcome
+    ending = narration.outcome_line(run, bill)
+    is_main_run = page.detail.run is not None and page.detail.run.number == run.number
     # An agent's "done" is not the task's: the check, the save and the push come after it.
-    if status is Status.DONE and page.delegation and detail.run and detail.run.number == run.number:
+    if status is Status.DONE and page.delegation and is_main_run:
         status = page.delegation.errand.outcome
-        words = words if status is Status.DONE else f"✗ {status}: {page.delegation.errand.reason}"
+        if status is not Status.DONE:
+            ending = f"✗ {status}: {page.delegation.errand.reason}"
     return {
         "task": visit.parts.task(cut(run.task), run.agent == SHELL),
         **await conversation(visit, run.id, run.agent, read, f"?run={run.number}"),
-        "ending": visit.parts.ending(status or "working", words if status else "Working…"),
+        "ending": visit.parts.ending(status, ending) if status else visit.parts.ending("working", "Working…"),
     }
 
 
-async def _session(visit: Visit, box: Box, session: Session, agent: str) -> Region:
+async def _session_region(visit: Visit, box: Box, session: Session, agent: str) -> Region:
     logs = visit.fleet.logs
 
     async def read(start: int) -> tuple[Events, int]:
@@ -79,10 +100,11 @@ async def _session(visit: Visit, box: Box, session: Session, agent: str) -> Regi
 
     region = await conversation(visit, session.id, agent, read, f"?session={session.id}")
     for turn in await logs.untaken_turns(visit.who, box, session):
-        if (key := f"{session.id} {turn.seq}.0") in region:
+        key = f"{session.id} {turn.seq}.0"  # This is the key that `conversation` gives to the turn's entry.
+        if key in region:
             region[key] = visit.parts.untaken_turn(turn, cut(turn.text))
     if session.state != "active":
-        reason = f": {session.reason}" * bool(session.reason)
+        reason = f": {session.reason}" if session.reason else ""
         region["ending"] = visit.parts.ending("cancelled", f"This session has {session.state}{reason}")
     elif await logs.has_turn_due(visit.who, box, session):
         region["ending"] = visit.parts.ending("working", "Working…")
@@ -90,28 +112,33 @@ async def _session(visit: Visit, box: Box, session: Session, agent: str) -> Regi
 
 
 async def _main_run(visit: Visit, page: BoxPage) -> Run | None:
+    """Returns the run that the box's detail reports on, if there is one."""
     return await visit.fleet.logs.find_run(visit.who, page.box, page.detail.run.number) if page.detail.run else None
 
 
 async def changes(visit: Visit) -> View:
-    page, parts = await BoxPage.read(visit), visit.parts
-    box, delegation = page.box, page.delegation
+    """Shows the diff of the task's latest save. A live page renders the diff again only for a new save."""
+    page = await BoxPage.read(visit)
+    parts = visit.parts
+    box = page.box
+    delegation = page.delegation
     save = delegation.save if delegation else None
-    if visit.memo.get("saved") != (saved := save.attempt if save else 0):
+    saved_attempt = save.attempt if save else 0
+    if visit.memo.get("saved") != saved_attempt:
         try:
             patch, ignored = await visit.fleet.saved.diff(visit.who, box)
-            shown = parts.diff(box, *await anyio.to_thread.run_sync(split_patch, patch), bool(ignored))
+            files, left_out = await anyio.to_thread.run_sync(split_patch, patch)
+            diff = parts.diff(box, files, left_out, bool(ignored))
         except NotFoundError:
-            shown = None
-        visit.memo |= {"saved": saved, "diff": shown}
+            diff = None
+        visit.memo |= {"saved": saved_attempt, "diff": diff}
     if delegation is None or save is None or visit.memo["diff"] is None:
         nothing = parts.no_diff(delegation.errand if delegation else None)
         return await page.view(visit, "diff", await _main_run(visit, page), talk={"diff": nothing})
     saved_at = save.saved_at or delegation.errand.ended_at
+    has_worked_since = await _has_worked_since(visit, page, saved_at)
     region = {
-        "covers": parts.coverage(
-            page.detail, delegation.errand, saved_at, await _has_worked_since(visit, page, saved_at)
-        ),
+        "covers": parts.coverage(page.detail, delegation.errand, saved_at, has_worked_since),
         "commits": parts.commits(save.commits),
         "diff": visit.memo["diff"],
     }
@@ -121,22 +148,29 @@ async def changes(visit: Visit) -> View:
 
 async def _has_worked_since(visit: Visit, page: BoxPage, moment: float | None) -> bool:
     turn = await visit.fleet.logs.latest_turn(visit.who, page.box, page.sessions[0]) if page.sessions else None
-    runs = [it for it in (*page.runs, turn) if it and it.role in ("own", "turn", "delegated")]
-    return any(it.started_at > (moment or 0) for it in runs)
+    runs = [run for run in (*page.runs, turn) if run and run.role in ("own", "turn", "delegated")]
+    return any(run.started_at > (moment or 0) for run in runs)
 
 
 async def trace(visit: Visit) -> View:
-    page, logs, start = await BoxPage.read(visit), visit.fleet.logs, visit.number("from") or 0
+    """Shows a stretch of one run's requests to its model, with an item for each request."""
+    page = await BoxPage.read(visit)
+    logs = visit.fleet.logs
+    start = visit.number("from") or 0
     number = await logs.find_trace(visit.who, page.box, visit.number("run"))
-    found = logs.read_trace(visit.who, page.box, number, start)
-    if visit.memo.get("position") != (position := (number, found.next)):
-        story = await anyio.to_thread.run_sync(tell_trace, found, start, "")
+    stretch = logs.read_trace(visit.who, page.box, number, start)
+    position = (number, stretch.next)
+    if visit.memo.get("position") != position:
+        story = await anyio.to_thread.run_sync(tell_trace, stretch, start, "")
         requests = filter(None, re.split(r"(?m)^(?=── request )", story))
         visit.memo["position"] = position
-        visit.memo["trace"] = {f"{number} {place}": visit.parts.request(it) for place, it in enumerate(requests)}
+        visit.memo["trace"] = {
+            f"{number} {index}": visit.parts.request(request) for index, request in enumerate(requests)
+        }
     region = dict(visit.memo["trace"]) or {"none": visit.parts.no_trace()}
-    if logs.read_trace(visit.who, page.box, number, found.next).lines:
-        region["later"] = visit.parts.more(f"?run={number}&from={found.next}")
-    run = await logs.find_run(visit.who, page.box, number) if number else None
-    choices = {"choices": visit.parts.choices([it for it in page.runs if it.agent != SHELL], [], run)} if run else {}
-    return await page.view(visit, "trace", run, choices=choices, talk=region)
+    if logs.read_trace(visit.who, page.box, number, stretch.next).lines:
+        region["later"] = visit.parts.more(f"?run={number}&from={stretch.next}")
+    shown_run = await logs.find_run(visit.who, page.box, number) if number else None
+    agent_runs = [run for run in page.runs if run.agent != SHELL]
+    choices = {"choices": visit.parts.choices(agent_runs, [], shown_run)} if shown_run else {}
+    return await page.view(visit, "trace", shown_run, choices=choices, talk=region)

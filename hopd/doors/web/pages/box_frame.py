@@ -13,22 +13,27 @@ from hopd.fleet.views.models import STEPS, BoxDetail
 from hopd.store.records import Box, Run, Session, State, Status
 from hopd.store.task_records import Delegation
 
-_LINES_OF_A_FAILURE, _LONGEST_FAILURE = 25, 4000
+_LINES_OF_A_FAILURE = 25
+_LONGEST_FAILURE = 4000
 
 
 @dataclass
 class BoxPage:
+    """The records of a box that each of its pages needs."""
+
     box: Box
     detail: BoxDetail
     delegation: Delegation | None
     agent: str | None
     runs: list[Run]
-    """The latest first, without the sessions' turns."""
+    """The box's runs, latest first, without the sessions' turns."""
     sessions: list[Session]
 
     @classmethod
     async def read(cls, visit: Visit) -> "BoxPage":
-        fleet, who, box = visit.fleet, visit.who, await visit.box()
+        fleet = visit.fleet
+        who = visit.who
+        box = await visit.box()
         return cls(
             box,
             await fleet.reports.detail(who, box),
@@ -40,7 +45,8 @@ class BoxPage:
 
     @property
     def session(self) -> Session | None:
-        return next((it for it in self.sessions if it.state == "active"), None)
+        """The session that is active, if any."""
+        return next((session for session in self.sessions if session.state == "active"), None)
 
     @property
     def takes_a_follow_up(self) -> bool:
@@ -49,9 +55,11 @@ class BoxPage:
         return bool(self.session or (self.agent and not self.detail.busy))
 
     async def view(self, visit: Visit, tab: str, run: Run | None, **regions: Region) -> View:
-        """`run` is the one whose receipt is shown."""
-        fleet, parts, detail = visit.fleet, visit.parts, self.detail
-        asks = [it for it in await fleet.inbox.open(visit.who) if it.box_id == self.box.id]
+        """Puts one tab's regions into the frame that all the tabs share. `run` is the one whose receipt is shown."""
+        fleet = visit.fleet
+        parts = visit.parts
+        detail = self.detail
+        asks = [ask for ask in await fleet.inbox.open(visit.who) if ask.box_id == self.box.id]
         facts = {
             "receipt": parts.receipt(run, await self._receipt(visit, run)) if run else "",
             "result": parts.result(detail) if detail.run else "",
@@ -68,22 +76,28 @@ class BoxPage:
         return View("box", {"box": self.box, "tab": tab}, {"choices": {}, "talk": {}, "turn": {}} | frame | regions)
 
     def _can_go_on(self) -> bool:
-        return self.detail.failed and self.takes_a_follow_up and any(it.agent != SHELL for it in self.runs)
+        return self.detail.failed and self.takes_a_follow_up and any(run.agent != SHELL for run in self.runs)
 
     async def _receipt(self, visit: Visit, run: Run) -> dict[str, object]:
         logs = visit.fleet.logs
-        own, whole = await logs.bill(visit.who, self.box, run), await logs.whole_bill(visit.who, self.box)
-        return {name: value for name, value in receipts.of_one_run(run, own, whole).items() if value}
+        run_bill = await logs.bill(visit.who, self.box, run)
+        whole_bill = await logs.whole_bill(visit.who, self.box)
+        return {name: value for name, value in receipts.of_one_run(run, run_bill, whole_bill).items() if value}
 
     async def _activity(self, visit: Visit) -> Markup:
         turns = await visit.fleet.logs.untaken_turns(visit.who, self.box, self.session) if self.session else []
-        running = next((it for it in self.runs if not it.outcome), None)
-        return Markup(visit.parts.activity(self.detail, running, self.session, sum(it.pending for it in turns)))
+        running = next((run for run in self.runs if not run.outcome), None)
+        waiting = sum(1 for turn in turns if turn.pending)
+        return Markup(visit.parts.activity(self.detail, running, self.session, waiting))
 
     def _failure(self, visit: Visit) -> Region:
-        """The end of what the check or step printed, if that is what made the box's latest work fail."""
-        last = next((it for it in self.runs if not (it.role in STEPS and it.outcome is Status.DONE)), None)
-        if not (self.detail.failed and last and last.outcome in BAD_OUTCOMES and last.agent == SHELL and last.result):
+        """Shows the end of what a check or step printed, if that is what made the box's latest work fail."""
+        # A step that went well, after the run that failed, is passed over.
+        last = next((run for run in self.runs if not (run.role in STEPS and run.outcome is Status.DONE)), None)
+        if not self.detail.failed or last is None:
             return {}
-        end = "\n".join(last.result[-_LONGEST_FAILURE:].strip("\n").split("\n")[-_LINES_OF_A_FAILURE:])
-        return {"failure": visit.parts.failure(last, end)}
+        is_failed_command = last.outcome in BAD_OUTCOMES and last.agent == SHELL
+        if not is_failed_command or not last.result:
+            return {}
+        lines = last.result[-_LONGEST_FAILURE:].strip("\n").split("\n")
+        return {"failure": visit.parts.failure(last, "\n".join(lines[-_LINES_OF_A_FAILURE:]))}

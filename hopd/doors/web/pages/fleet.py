@@ -15,16 +15,21 @@ _LONGEST_SEARCH = 200
 
 
 async def first_page(visit: Visit) -> View:
-    return await (_listing if visit.text("q").strip() or visit.text("page") else _digest)(visit)
+    """Shows the digest or, if the query has a search or a page number, the list of boxes."""
+    if visit.text("q").strip() or visit.text("page"):
+        return await _listing(visit)
+    return await _digest(visit)
 
 
 async def _digest(visit: Visit) -> View:
     brief = await visit.fleet.digests.brief(visit.who, _DIGEST_PERIOD, _MOST_IN_A_SECTION)
-    rows: Region = {f"schedule {it.name}": visit.parts.failed_schedule(it) for it in brief.failed_schedules}
+    rows: Region = {
+        f"schedule {schedule.name}": visit.parts.failed_schedule(schedule) for schedule in brief.failed_schedules
+    }
     for name, title in (SECTIONS | {"others": "Other boxes"}).items():
         if entries := getattr(brief, name):
             rows[name] = visit.parts.section(title, brief.counts[name], len(entries))
-            rows |= {it.id: visit.parts.box_row(it) for it in entries}
+            rows |= {entry.id: visit.parts.box_row(entry) for entry in entries}
     if not rows:
         _, archived = await visit.fleet.reports.recent(visit.who, {}, 0)
         rows = {"none": visit.parts.no_boxes(archived)}
@@ -37,8 +42,9 @@ async def _digest(visit: Visit) -> View:
 
 
 async def _listing(visit: Visit) -> View:
-    """It has no questions above it, which would push the results off a small screen."""
-    search, skip = visit.text("q").strip(), skipped(visit)
+    """Lists the boxes that match the search. Questions are left out, or they would push these off a small screen."""
+    search = visit.text("q").strip()
+    skip = skipped(visit)
     if len(search) > _LONGEST_SEARCH:
         raise UsageError(f"a search is at most {_LONGEST_SEARCH} characters")
     boxes, counts = await visit.fleet.reports.most_urgent(visit.who, search, PAGE, skip)
@@ -52,39 +58,42 @@ async def _listing(visit: Visit) -> View:
 
 
 async def ask(visit: Visit) -> View:
-    found = await visit.fleet.inbox.find(visit.who, visit["ask"])
-    box = await visit.fleet.boxes.find(visit.who, found.box_id)
-    return View("ask", {"box": box}, {"asks": await ask_cards(visit, [found])})
+    question = await visit.fleet.inbox.find(visit.who, visit["ask"])
+    box = await visit.fleet.boxes.find(visit.who, question.box_id)
+    return View("ask", {"box": box}, {"asks": await ask_cards(visit, [question])})
 
 
 async def new_task(visit: Visit) -> View:
-    images = [it["name"] for it in visit.fleet.images.all(visit.who) if it["agent"]]
+    images = [image["name"] for image in visit.fleet.images.all(visit.who) if image["agent"]]
     boxes, _ = await visit.fleet.reports.recent(visit.who, {}, 0)
-    sources = [it.name for it in boxes if it.state not in (State.ARCHIVED, State.QUEUED) and it.image in images]
+    sources = [box.name for box in boxes if box.state not in (State.ARCHIVED, State.QUEUED) and box.image in images]
     return View("new_task", {"images": images, "sources": sorted(sources), "most_copies": MAX_COPIES}, {})
 
 
 async def batch(visit: Visit) -> View:
-    fleet, skip = visit.fleet, skipped(visit)
+    """Shows a batch's boxes side by side. If all of those shown have the same task, it is shown once, above them."""
+    fleet = visit.fleet
+    skip = skipped(visit)
     boxes = await fleet.delegations.batch(visit.who, visit["batch"])
     shown = await fleet.reports.receipts(visit.who, boxes[skip : skip + PAGE] or boxes[-PAGE:])
-    task = shown[0].task if len({it.task for it in shown}) == 1 else None
-    is_busy = len(boxes) > len(shown) or any(it.busy for it in shown)
+    shared_task = shown[0].task if len({box.task for box in shown}) == 1 else None
+    may_be_busy = len(boxes) > len(shown) or any(box.busy for box in shown)
     regions = {
-        "heading": {"heading": visit.parts.batch_heading(visit["batch"], len(boxes), task, is_busy)},
-        "attempts": {it.id: visit.parts.attempt(it, task is None) for it in shown},
+        "heading": {"heading": visit.parts.batch_heading(visit["batch"], len(boxes), shared_task, may_be_busy)},
+        "attempts": {box.id: visit.parts.attempt(box, shared_task is None) for box in shown},
         "pager": pager(visit, skip + PAGE < len(boxes)),
     }
     return View("batch", {}, regions)
 
 
 async def schedules(visit: Visit) -> View:
-    found = [view_schedule(it) for it in await visit.fleet.schedules.all(visit.who)]
-    cards = {it.name: visit.parts.schedule(it) for it in found} or {"none": visit.parts.no_schedules()}
+    views = [view_schedule(schedule) for schedule in await visit.fleet.schedules.all(visit.who)]
+    cards = {view.name: visit.parts.schedule(view) for view in views} or {"none": visit.parts.no_schedules()}
     return View("schedules", {}, {"schedules": cards})
 
 
 async def _removal(visit: Visit, boxes: list[Box], address: str) -> View:
+    """Asks whether to remove the boxes, and says what would be lost. `address` is the path of the box or the batch."""
     losses = await visit.fleet.reports.at_stake(visit.who, boxes)
     kept_for = duration_in_words(visit.fleet.trash.kept_for(visit.who))
     return View("removal", {"boxes": boxes, "losses": losses, "address": address, "kept_for": kept_for}, {})

@@ -9,6 +9,7 @@ from hopd.fleet.views.models import view_ask
 from hopd.store.records import Ask
 
 PAGE = 50
+"""How many items one page of a list holds."""
 
 
 async def ask_cards(visit: Visit, asks: list[Ask]) -> Region:
@@ -21,10 +22,17 @@ async def ask_cards(visit: Visit, asks: list[Ask]) -> Region:
 
 
 def skipped(visit: Visit) -> int:
+    """Returns how many items come before the page that the query asks for."""
     return PAGE * (visit.number("page") or 0)
 
 
 def pager(visit: Visit, has_more: bool) -> Region:
+    """Returns the links to the previous and next pages, where there are such pages."""
+
+    def address_of(page: int) -> str:
+        return "?" + urlencode({"q": visit.text("q"), "page": page})
+
     number = visit.number("page") or 0
-    before, after = ("?" + urlencode({"q": visit.text("q"), "page": number + step}) for step in (-1, 1))
-    return {"pager": visit.parts.pager(number and before, has_more and after)} if number or has_more else {}
+    before = address_of(number - 1) if number else None
+    after = address_of(number + 1) if has_more else None
+    return {"pager": visit.parts.pager(before, after)} if before or after else {}

@@ -1,8 +1,12 @@
-// Runs first in every surface. It turns clicks and forms into events, and hands the viewer what the sandbox forbids.
+// Runs first in every surface. It turns clicks and forms into events, and hands the viewer what the iframe's `sandbox`
+// attribute forbids: links, downloads and the clipboard.
 {
-  // Either this page or its viewer's script may be ready first, so messages wait for the viewer's word.
+  // Either this page or its viewer's script may be ready first, so messages wait until the viewer has sent one.
   let waiting = [];
-  const toViewer = (message) => (waiting ? waiting.push(message) : parent.postMessage(message, "*"));
+  const toViewer = (message) => {
+    if (waiting) waiting.push(message);
+    else parent.postMessage(message, "*");
+  };
   addEventListener("message", (event) => {
     if (event.source !== parent) return;
     event.stopImmediatePropagation();
@@ -11,38 +15,54 @@
     held.forEach(toViewer);
   });
   parent.postMessage({ hello: true }, "*");
-  const tell = (event) => toViewer(JSON.stringify(event));
-  window.hopbox = { send: (data) => tell({ type: "message", data }) };
+  const sendEvent = (event) => toViewer(JSON.stringify(event));
+  window.hopbox = { send: (data) => sendEvent({ type: "message", data }) };
 
-  let declined = 0;
-  const browsersConfirm = confirm.bind(window);
-  window.confirm = (question) => browsersConfirm(question) || !++declined;
+  let timesDeclined = 0;
+  const nativeConfirm = confirm.bind(window);
+  window.confirm = (question) => {
+    const isAccepted = nativeConfirm(question);
+    if (!isAccepted) timesDeclined++;
+    return isAccepted;
+  };
 
   // Calls `then` after the page's own handlers, unless one cancelled the event or had a confirm declined.
   const ifLetThrough = (event, then) => {
-    const before = declined;
+    const declinedBefore = timesDeclined;
     let isSettled = false;
     const settle = () => {
       removeEventListener(event.type, atWindow);
       if (isSettled) return;
       isSettled = true;
-      if (declined !== before) event.preventDefault();
+      if (timesDeclined !== declinedBefore) event.preventDefault();
       else if (!event.defaultPrevented) then();
     };
-    const atWindow = (it) => it === event && settle();
+    const atWindow = (bubbled) => {
+      if (bubbled === event) settle();
+    };
     addEventListener(event.type, atWindow);
-    setTimeout(settle); // In case a handler stops it from bubbling.
+    setTimeout(settle); // A handler may stop the event from bubbling as far as the window.
   };
 
+  // Hands a link to the viewer. For a data: or blob: URL, the viewer gets the content, as a file to download.
   const follow = async ({ href, download, attributes }) => {
-    if (!/^(data|blob):/.test(href)) return toViewer({ link: attributes?.href.value ?? href });
-    toViewer({ file: await (await fetch(href)).blob(), name: download ?? "" });
+    if (/^(data|blob):/.test(href)) {
+      const response = await fetch(href);
+      toViewer({ file: await response.blob(), name: download ?? "" });
+    } else {
+      toViewer({ link: attributes?.href.value ?? href });
+    }
   };
-  const browsersClick = HTMLAnchorElement.prototype.click;
+  const nativeClick = HTMLAnchorElement.prototype.click;
   HTMLAnchorElement.prototype.click = function () {
-    this.isConnected ? browsersClick.call(this) : follow(this);
+    // The click of a link that is not in the document would never reach the listener below.
+    if (this.isConnected) nativeClick.call(this);
+    else follow(this);
   };
-  window.open = (href) => (follow({ href: String(href) }), null);
+  window.open = (href) => {
+    follow({ href: String(href) });
+    return null;
+  };
 
   addEventListener("click", (event) => {
     const link = event.target.closest?.("a[href], area[href]");
@@ -50,63 +70,92 @@
       const { href, download, attributes } = link;
       // The browser would replace the page, so a link's click must get as far as the window.
       event.stopPropagation = event.stopImmediatePropagation = () => {};
-      ifLetThrough(event, () => (event.preventDefault(), follow({ href, download, attributes })));
+      ifLetThrough(event, () => {
+        event.preventDefault();
+        follow({ href, download, attributes });
+      });
     }
-    const it = event.target.closest?.("button, input[type=button], [data-event]");
-    if (it && !(it.form && it.type === "submit")) {
-      const id = it.dataset.event || it.id || it.name || null;
-      const told = { type: "click", id, value: it.value || null, text: it.textContent.trim().slice(0, 200) };
-      ifLetThrough(event, () => tell(["checkbox", "radio"].includes(it.type) ? { ...told, checked: it.checked } : told));
+    const control = event.target.closest?.("button, input[type=button], [data-event]");
+    const submitsForm = control?.form && control.type === "submit";
+    if (control && !submitsForm) {
+      const id = control.dataset.event || control.id || control.name || null;
+      const click = { type: "click", id, value: control.value || null, text: control.textContent.trim().slice(0, 200) };
+      ifLetThrough(event, () => {
+        const isCheckable = ["checkbox", "radio"].includes(control.type);
+        sendEvent(isCheckable ? { ...click, checked: control.checked } : click);
+      });
     }
   }, true);
 
+  // Returns a form's content in three shapes, each by name. `values` has what was submitted, as a list only where there
+  // are several. `fields` has a list for every enabled control. `checked` says of each checkbox whether it is ticked.
   const contentOf = (form, submitter) => {
     const data = new FormData(form, submitter);
-    const all = (name) => data.getAll(name).map((value) => value.name ?? value);
-    const controls = [...form.querySelectorAll("input[name], select[name], textarea[name]")].filter((it) => !it.disabled);
-    const each = (names, valueOf) => Object.fromEntries(names.map((name) => [name, valueOf(name)]));
+    const allValues = (name) => data.getAll(name).map((value) => value.name ?? value); // A file is sent as its name.
+    const oneOrAll = (name) => {
+      const values = allValues(name);
+      return values.length > 1 ? values : values[0];
+    };
+    const named = [...form.querySelectorAll("input[name], select[name], textarea[name]")];
+    const controls = named.filter((control) => !control.disabled);
+    const checkboxes = controls.filter((control) => control.type === "checkbox");
+    const byName = (names, valueOf) => Object.fromEntries(names.map((name) => [name, valueOf(name)]));
     return {
-      values: each([...data.keys()], (name) => (all(name).length > 1 ? all(name) : all(name)[0])),
-      fields: each([...controls.map((it) => it.name), ...data.keys()], all),
-      checked: each(controls.filter((it) => it.type === "checkbox").map((it) => it.name), (name) => data.has(name)),
+      values: byName([...data.keys()], oneOrAll),
+      fields: byName([...controls.map((control) => control.name), ...data.keys()], allValues),
+      checked: byName(checkboxes.map((checkbox) => checkbox.name), (name) => data.has(name)),
     };
   };
 
   // The viewer does not replace a page that is scrolled, or has input that was not sent.
-  const [edited, scrolled] = [new Set(), new Set()];
+  const edited = new Set();
+  const scrolled = new Set();
   let wasInUse = false;
   const reportUse = () => {
     const isInUse = edited.size > 0 || scrolled.size > 0;
-    if (isInUse !== wasInUse) toViewer({ isInUse: (wasInUse = isInUse) });
+    if (isInUse === wasInUse) return;
+    wasInUse = isInUse;
+    toViewer({ isInUse });
   };
   addEventListener("scroll", ({ target }) => {
-    (target.scrollTop ?? scrollY) > 0 ? scrolled.add(target) : scrolled.delete(target);
+    if ((target.scrollTop ?? scrollY) > 0) scrolled.add(target);
+    else scrolled.delete(target);
     reportUse();
   }, true);
-  addEventListener("input", ({ target }) => (edited.add(target.form ?? target), reportUse()), true);
+  addEventListener("input", ({ target }) => {
+    edited.add(target.form ?? target);
+    reportUse();
+  }, true);
 
   addEventListener("submit", (event) => {
-    // The page's own handler may reset the form, disable its buttons or remove it.
-    const told = { type: "submit", id: event.target.getAttribute("id"), ...contentOf(event.target, event.submitter) };
+    // The content is read now, because the page's own handler may reset the form, disable its buttons or remove it.
+    const form = event.target;
+    const submission = { type: "submit", id: form.getAttribute("id"), ...contentOf(form, event.submitter) };
     ifLetThrough(event, () => {
       event.preventDefault();
-      edited.delete(event.target);
+      edited.delete(form);
       reportUse();
-      tell(told);
+      sendEvent(submission);
     });
   }, true);
 
-  // A sandboxed page has no storage, and its script would end at the first use. This lasts until the page is left.
+  // A page under the `sandbox` attribute has no storage, and its script would end at the first use. These stand-ins
+  // last until the page is left.
   for (const name of ["localStorage", "sessionStorage"]) {
-    const value = Object.create({
-      getItem: (key) => (Object.hasOwn(value, key) ? String(value[key]) : null),
-      setItem: (key, item) => void (value[key] = String(item)),
-      removeItem: (key) => void delete value[key],
-      clear: () => Object.keys(value).forEach((key) => delete value[key]),
-      key: (place) => Object.keys(value)[place] ?? null,
-      get length() { return Object.keys(value).length; },
+    const storage = Object.create({
+      getItem: (key) => (Object.hasOwn(storage, key) ? String(storage[key]) : null),
+      setItem: (key, item) => {
+        storage[key] = String(item);
+      },
+      removeItem: (key) => {
+        delete storage[key];
+      },
+      clear: () => Object.keys(storage).forEach((key) => delete storage[key]),
+      key: (index) => Object.keys(storage)[index] ?? null,
+      get length() { return Object.keys(storage).length; },
     });
-    Object.defineProperty(window, name, { value });
+    Object.defineProperty(window, name, { value: storage });
   }
-  Object.defineProperty(navigator, "clipboard", { value: { writeText: async (text) => toViewer({ copy: String(text) }) } });
+  const clipboard = { writeText: async (text) => toViewer({ copy: String(text) }) };
+  Object.defineProperty(navigator, "clipboard", { value: clipboard });
 }

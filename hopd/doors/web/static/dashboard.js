@@ -15,6 +15,7 @@ addEventListener("keydown", (event) => {
 
 dispatchEvent(new Event("page-changed"));
 if (document.querySelector("[data-region]")) follow();
+// A conversation opens at its end if the agent is working, a question is waiting or a session is active.
 if (document.querySelector("#talk .ending.working, #talk ~ #asks .ask, #turn [action$=turns]")) {
   document.getElementById("end").scrollIntoView({ block: "nearest" });
 }

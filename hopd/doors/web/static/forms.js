@@ -6,32 +6,41 @@ const property = (field) => (field.type === "checkbox" ? "checked" : "value");
 const keyOf = (field) => ("choice" in field.dataset ? `choice ${field.name}` : `draft ${field.dataset.draft}`);
 const KEPT = "[data-draft], [data-choice]";
 
-addEventListener("input", ({ target }) => target.matches(KEPT) && keep(keyOf(target), target[property(target)]));
+addEventListener("input", ({ target }) => {
+  if (target.matches(KEPT)) keep(keyOf(target), target[property(target)]);
+});
 
 addEventListener("page-changed", () => {
-  for (const field of all(KEPT).filter((it) => !it.restored)) {
+  for (const field of all(KEPT)) {
+    if (field.restored) continue;
     field.restored = true;
     field[property(field)] ||= read(keyOf(field)) ?? "";
     if (field.selectedIndex < 0) field.selectedIndex = 0;
   }
 });
 
+// Returns the key to send a form under, and a function that forgets the key.
 // The same content is sent under the same key until it has a reply, so the daemon can tell a repeat. Only a draft's key
 // outlasts the page: a button that is pressed on a later visit is meant anew.
 function keyForSending(form, body) {
-  const [draft, content] = [form.querySelector("[data-draft]")?.dataset.draft, `${body}`];
-  const remember = (value) => (draft ? keep(`sending ${draft}`, value) : (form.sending = value));
+  const draft = form.querySelector("[data-draft]")?.dataset.draft;
+  const content = body.toString();
+  const remember = (value) => {
+    if (draft) keep(`sending ${draft}`, value);
+    else form.sending = value;
+  };
   const earlier = draft ? read(`sending ${draft}`) : form.sending;
   const key = earlier?.content === content ? earlier.key : crypto.getRandomValues(new Uint32Array(4)).join("-");
   remember({ content, key });
   return [key, () => remember(null)];
 }
 
-// The field may have been replaced meanwhile, and more may have been typed into it.
+// Removes the text that was sent from each draft. Its field may have been replaced meanwhile, and more may have been
+// typed into it.
 function clearSent(drafts) {
   for (const [name, sent] of drafts) {
     keep(`draft ${name}`, "");
-    for (const field of all("[data-draft]").filter((it) => it.dataset.draft === name)) {
+    for (const field of all("[data-draft]").filter((candidate) => candidate.dataset.draft === name)) {
       if (field.value.startsWith(sent)) field.value = field.value.slice(sent.length).trimStart();
       field.dispatchEvent(new Event("input", { bubbles: true }));
     }
@@ -42,18 +51,23 @@ addEventListener("submit", async (event) => {
   const form = event.target;
   if (!form.dataset.done) return;
   event.preventDefault();
-  if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
+  if (form.ariaBusy) return;
+  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   const body = new URLSearchParams(new FormData(form, event.submitter));
-  const drafts = all("[data-draft]", form).map((it) => [it.dataset.draft, it.value]);
+  const drafts = all("[data-draft]", form).map((field) => [field.dataset.draft, field.value]);
   const [key, forgetKey] = keyForSending(form, body);
   body.set("once", key);
   form.ariaBusy = "true";
   const { fault, next } = await post(form.action, body);
   form.ariaBusy = null;
   if (fault !== OUT_OF_REACH) forgetKey();
-  const place = form.isConnected && form.querySelector(".fault");
-  if (place) place.textContent = fault ?? "";
-  if (fault) return place ? place.scrollIntoView({ block: "nearest" }) : tell(fault, true);
+  const faultLine = form.isConnected ? form.querySelector(".fault") : null;
+  if (faultLine) faultLine.textContent = fault ?? "";
+  if (fault) {
+    if (faultLine) faultLine.scrollIntoView({ block: "nearest" });
+    else tell(fault, true);
+    return;
+  }
   clearSent(drafts);
   dispatchEvent(new CustomEvent("sent", { detail: form }));
   if (!("go" in form.dataset)) return tell(form.dataset.done);
@@ -63,10 +77,12 @@ addEventListener("submit", async (event) => {
 
 for (const name of ["online", "connected"]) {
   addEventListener(name, () => {
-    const stale = all(".fault").filter((it) => it.textContent === OUT_OF_REACH);
-    stale.forEach((it) => (it.textContent = "you are back online — send it again"));
+    for (const faultLine of all(".fault")) {
+      if (faultLine.textContent === OUT_OF_REACH) faultLine.textContent = "you are back online — send it again";
+    }
   });
 }
 
+// A form that led to this page has left its message to be shown here.
 if (read("done")) tell(read("done"));
 keep("done", null);

@@ -2,39 +2,52 @@
 import { all, holdTaps } from "./page.js";
 
 const title = document.title;
+// The daemon closes the socket with this code when the page can no longer be shown. Reloading then shows why.
 const GONE = 4000;
+const CONTROLS = "a, button, summary, textarea, input";
+const TEXT_FIELDS = "textarea, input:not([type])";
 
+function shortDuration(minutes) {
+  if (minutes < 60) return `${Math.floor(minutes)}m`;
+  if (minutes < 1440) return `${Math.floor(minutes / 60)}h`;
+  return `${Math.floor(minutes / 1440)}d`;
+}
+
+function relativeTime(moment) {
+  const minutes = Math.abs(Date.now() - moment) / 60000;
+  const isToCome = moment - Date.now() > 5000;
+  if (minutes < 1) return isToCome ? "in under 1m" : "just now";
+  return isToCome ? `in ${shortDuration(minutes)}` : `${shortDuration(minutes)} ago`;
+}
+
+// Rewrites each time relative to now, and puts the count of what waits for the reader in the page's title.
 function refreshLabels() {
   for (const time of all("time")) {
     const moment = new Date(time.dateTime);
-    const minutes = Math.abs(Date.now() - moment) / 60000;
-    const [count, unit] = minutes < 60 ? [minutes, "m"] : minutes < 1440 ? [minutes / 60, "h"] : [minutes / 1440, "d"];
-    const isToCome = moment - Date.now() > 5000;
-    const span = `${Math.floor(count)}${unit}`;
-    time.textContent = isToCome ? `in ${minutes < 1 ? "under 1m" : span}` : minutes < 1 ? "just now" : `${span} ago`;
+    time.textContent = relativeTime(moment);
     time.title = moment.toLocaleString();
   }
   const waiting = Number(document.querySelector("[data-waiting]")?.dataset.waiting);
   document.title = waiting ? `(${waiting}) ${title}` : title;
 }
 
-// What a person has opened, typed or focused outlasts the item's replacement.
+// Replaces an item's HTML, and keeps what a person has opened, typed or focused in it.
 function refill(item, html) {
-  const [controls, fields] = ["a, button, summary, textarea, input", "textarea, input:not([type])"];
-  const open = all("details", item).map((it) => it.open);
-  const typed = all(fields, item).map((it) => it.value);
-  const focused = all(controls, item).indexOf(document.activeElement);
-  const draft = all("textarea[data-draft]", item).find((it) => it.value && !it.form?.ariaBusy);
+  const wasOpen = all("details", item).map((details) => details.open);
+  const typed = all(TEXT_FIELDS, item).map((field) => field.value);
+  const focusedIndex = all(CONTROLS, item).indexOf(document.activeElement);
+  const draft = all("textarea[data-draft]", item).find((field) => field.value && !field.form?.ariaBusy);
   item.innerHTML = html;
   if (draft && !item.querySelector("textarea")) item.append(draft); // Its question has closed, but the words are kept.
-  all("details", item).forEach((it, place) => (it.open = open[place] ?? it.open));
-  all(fields, item).forEach((it, place) => (it.value = typed[place] ?? it.value));
+  all("details", item).forEach((details, index) => (details.open = wasOpen[index] ?? details.open));
+  all(TEXT_FIELDS, item).forEach((field, index) => (field.value = typed[index] ?? field.value));
   // A button in the same place may now be another, which the next key must not press.
-  const next = all(controls, item)[focused];
-  if (next && !next.matches("button")) next.focus({ preventScroll: true });
+  const control = all(CONTROLS, item)[focusedIndex];
+  if (control && !control.matches("button")) control.focus({ preventScroll: true });
 }
 
-// A draft is never taken away, even when there is nothing to send it to any more.
+// Removes an item that the page no longer has. A draft is never taken away, even when there is nothing to send it to
+// any more, so an item that holds one stays until its text is cleared.
 function retire(item) {
   const form = item.querySelector("form");
   if (!form?.querySelector("textarea")?.value) return item.remove();
@@ -42,15 +55,19 @@ function retire(item) {
   item.oninput = () => retire(item);
 }
 
+// Makes a region hold these items, in this order. Each is [key, version, html], where html is null if it is unchanged.
 function update(region, items) {
   const wanted = new Set(items.map(([key]) => key));
-  all(":scope > *", region).filter((it) => !wanted.has(it.dataset.key)).forEach(retire);
-  const present = new Map([...region.children].map((it) => [it.dataset.key, it]));
+  all(":scope > *", region).filter((item) => !wanted.has(item.dataset.key)).forEach(retire);
+  const present = new Map([...region.children].map((item) => [item.dataset.key, item]));
   let previous = null;
   items.forEach(([key, version, html]) => {
     const item = present.get(key) ?? document.createElement("div");
-    const replacement = new CustomEvent("replace", { cancelable: true, detail: () => refill(item, html) });
-    if (html !== null && region.dispatchEvent(replacement)) refill(item, html);
+    if (html !== null) {
+      // A listener may cancel this event, and make the replacement later by calling its `detail`.
+      const replacement = new CustomEvent("replace", { cancelable: true, detail: () => refill(item, html) });
+      if (region.dispatchEvent(replacement)) refill(item, html);
+    }
     Object.assign(item.dataset, { key, version });
     item.oninput = null;
     // Moving an item would take its focus, so only one that is new or out of order is moved.
@@ -63,23 +80,26 @@ function update(region, items) {
 
 function receive({ data }) {
   const regions = Object.entries(JSON.parse(data));
-  const end = regions.some(([, items]) => items.some((it) => it[2] !== null)) && document.getElementById("end");
-  const atTheEnd = end && scrollY > 0 && Math.abs(end.getBoundingClientRect().top - innerHeight) < 120;
-  const top = (ask) => Math.round(ask.getBoundingClientRect().top);
-  const before = new Map(all(".ask").map((ask) => [ask, top(ask)]));
+  const hasNewHtml = regions.some(([, items]) => items.some(([, , html]) => html !== null));
+  const end = hasNewHtml ? document.getElementById("end") : null;
+  const wasAtTheEnd = end && scrollY > 0 && Math.abs(end.getBoundingClientRect().top - innerHeight) < 120;
+  const topOf = (ask) => Math.round(ask.getBoundingClientRect().top);
+  const topsBefore = new Map(all(".ask").map((ask) => [ask, topOf(ask)]));
   for (const [name, items] of regions) update(document.getElementById(name), items);
   dispatchEvent(new Event("page-changed"));
-  if (atTheEnd) end.scrollIntoView({ block: "nearest" });
-  all(".ask").filter((it) => before.get(it) !== top(it)).forEach(holdTaps);
+  if (wasAtTheEnd) end.scrollIntoView({ block: "nearest" });
+  all(".ask").filter((ask) => topsBefore.get(ask) !== topOf(ask)).forEach(holdTaps);
 }
 
+// While the page waits to reconnect, this is a function that does so at once.
 let reconnect = null;
 
+// Opens the page's WebSocket. If that closes, it is opened again after `pause` ms, which doubles with each failure.
 export function follow(pause = 500) {
   const socket = new WebSocket(location.href.replace(/^http/, "ws").replace(/#.*/, ""));
   const offline = document.getElementById("offline");
   socket.onopen = () => {
-    socket.send(all("[data-version]").map((it) => it.dataset.version).join(" "));
+    socket.send(all("[data-version]").map((item) => item.dataset.version).join(" "));
     offline.hidden = true;
     pause = 500;
     dispatchEvent(new Event("connected"));

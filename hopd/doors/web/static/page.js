@@ -4,22 +4,24 @@ export const element = (tag, properties) => Object.assign(document.createElement
 export const OUT_OF_REACH = "hopd is out of reach — send it again when you are back online";
 
 const toast = document.getElementById("toast");
-let hiding;
+let toastTimer;
 
+// Shows a message for a few seconds.
 export function tell(words, isFault = false) {
   Object.assign(toast, { textContent: words, className: isFault ? "sentence bad" : "sentence" });
-  clearTimeout(hiding);
-  hiding = setTimeout(() => (toast.textContent = ""), isFault ? 10000 : 3000);
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => (toast.textContent = ""), isFault ? 10000 : 3000);
 }
 
-// What has just appeared or moved must not take a tap that was meant for something else.
-export function holdTaps(it) {
-  it.classList.add("moved");
-  clearTimeout(it.settling);
-  it.settling = setTimeout(() => it.classList.remove("moved"), 500);
+// Makes an element ignore taps for a moment. One that has just appeared or moved must not take a tap that was meant for
+// something else.
+export function holdTaps(target) {
+  target.classList.add("moved");
+  clearTimeout(target.holdTimer);
+  target.holdTimer = setTimeout(() => target.classList.remove("moved"), 500);
 }
 
-// Returns { next } or { fault }.
+// Posts a form. Returns { next }, the path to go on to, or { fault }, a message for the reader.
 export async function post(address, body) {
   try {
     const reply = await fetch(address, { method: "POST", body, headers: { Accept: "application/json" } });

@@ -5,6 +5,7 @@ import { keep, read } from "./storage.js";
 const commentsOf = (box) => read(`comments ${box}`) ?? {};
 const nameOf = ({ path, kind, number, quote }) => JSON.stringify([path, kind, number, quote]);
 
+// Returns where a line of the diff is. A comment is stored with its place, under the name that `nameOf` gives that.
 function placeOf(line) {
   const number = Number(line.firstElementChild.dataset.number);
   return { path: line.closest(".file").dataset.path, kind: line.classList[1], number, quote: line.textContent };
@@ -17,47 +18,59 @@ function setComment(box, place, text) {
   listComments();
 }
 
+// Returns the comment field under a line, after adding one if there is none.
 function fieldUnder(line) {
   if (line.nextElementSibling?.matches("textarea")) return line.nextElementSibling;
-  const [place, { box }] = [placeOf(line), line.closest(".file").dataset];
+  const place = placeOf(line);
+  const { box } = line.closest(".file").dataset;
   const field = element("textarea", { className: "comment", ariaLabel: `Your comment on line ${place.number}` });
   field.value = commentsOf(box)[nameOf(place)]?.text ?? "";
   field.oninput = () => setComment(box, place, field.value);
-  field.onblur = () => setTimeout(() => field.value.trim() || field.remove(), 300);
+  const removeIfEmpty = () => {
+    if (!field.value.trim()) field.remove();
+  };
+  field.onblur = () => setTimeout(removeIfEmpty, 300);
   line.after(field);
   return field;
 }
 
-// The form lists them all, so that none is sent unseen from a closed file or an earlier patch.
+// Lists all the comments in the form, so that none is sent unseen from a closed file or an earlier patch.
 function listComments() {
   const form = document.getElementById("review");
   if (!form) return;
   const comments = Object.values(commentsOf(form.dataset.box));
   form.elements.comments.value = JSON.stringify(comments);
-  const items = comments.map((it) => {
+  const items = comments.map((comment) => {
     const item = element("li");
     const drop = element("button", { type: "button", className: "quiet", textContent: "Drop" });
     drop.onclick = () => {
-      setComment(form.dataset.box, it, "");
-      all(".comment").filter((field) => nameOf(placeOf(field.previousElementSibling)) === nameOf(it))[0]?.remove();
+      setComment(form.dataset.box, comment, "");
+      all(".comment").find((field) => nameOf(placeOf(field.previousElementSibling)) === nameOf(comment))?.remove();
     };
-    item.append(element("code", { textContent: `${it.path}:${it.number}` }), element("span", { textContent: it.text }), drop);
+    item.append(
+      element("code", { textContent: `${comment.path}:${comment.number}` }),
+      element("span", { textContent: comment.text }),
+      drop,
+    );
     return item;
   });
   form.querySelector(".comments").replaceChildren(...items);
 }
 
+// Puts the stored comments back under the lines of a file.
 function restore(file) {
   const comments = commentsOf(file.dataset.box);
-  if (!Object.values(comments).some((it) => it.path === file.dataset.path)) return;
+  if (!Object.values(comments).some((comment) => comment.path === file.dataset.path)) return;
   all(".line:not(.place)", file).filter((line) => nameOf(placeOf(line)) in comments).forEach(fieldUnder);
 }
 
+// Replaces a button with the lines that it stands for.
 async function load(button) {
   if (button.disabled) return;
   button.disabled = true;
   const reply = await fetch(button.dataset.lines).catch(() => null);
-  const [file, lines] = [button.closest(".file"), reply?.ok && (await reply.text().catch(() => null))];
+  const file = button.closest(".file");
+  const lines = reply?.ok ? await reply.text().catch(() => null) : null;
   button.disabled = false;
   if (!lines) return tell("the lines could not be loaded — try again", true);
   button.outerHTML = lines;
@@ -65,7 +78,8 @@ async function load(button) {
 }
 
 addEventListener("toggle", ({ target }) => {
-  const button = target.open && target.querySelector(":scope > summary + [data-lines]");
+  if (!target.open) return;
+  const button = target.querySelector(":scope > summary + [data-lines]");
   if (button) load(button);
 }, true);
 
@@ -80,4 +94,6 @@ addEventListener("page-changed", () => {
   listComments();
 });
 
-addEventListener("sent", ({ detail: form }) => form.id === "review" && keep(`comments ${form.dataset.box}`, null));
+addEventListener("sent", ({ detail: form }) => {
+  if (form.id === "review") keep(`comments ${form.dataset.box}`, null);
+});

@@ -1,4 +1,5 @@
-// What the browser keeps for one user: drafts, comments and the last choices. It may refuse to keep anything.
+// What the browser keeps for one user: drafts, comments and the last choices. The browser may refuse to keep anything,
+// so what it refuses is held in memory until the page is left.
 const prefix = `hopd ${document.body.dataset.user} `;
 const unsaved = new Map();
 
@@ -10,7 +11,7 @@ export function read(key) {
   }
 }
 
-// An empty value removes the key.
+// Stores a value under a key. An empty value removes the key.
 export function keep(key, value) {
   try {
     if (value) localStorage.setItem(prefix + key, JSON.stringify(value));

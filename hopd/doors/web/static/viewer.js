@@ -19,21 +19,25 @@ function sendEvent(canvas, data) {
   });
 }
 
+// Shows the bar with this id, with some words and a control for the reader to tap.
 function offer(id, words, control) {
   const bar = document.getElementById(id);
   const close = element("button", { textContent: "✕", ariaLabel: "Close", className: "quiet" });
-  for (const it of [control, close]) it.addEventListener("click", () => setTimeout(() => (bar.hidden = true)));
-  bar.replaceChildren(element("span", { textContent: words }), control, ...(id === "offer" ? [close] : []));
+  const hideSoon = () => setTimeout(() => (bar.hidden = true));
+  control.addEventListener("click", hideSoon);
+  close.addEventListener("click", hideSoon);
+  bar.replaceChildren(element("span", { textContent: words }), control);
+  if (id === "offer") bar.append(close);
   bar.hidden = false;
   holdTaps(bar);
 }
 
-// Without the characters that are invisible, or turn the text round.
-const plain = (text) => text.replace(/[\p{Cf}\p{Cc}]/gu, (it) => (it === "\n" ? "⏎" : "�"));
+// Replaces the characters that are invisible, or that change the direction of the text, with visible signs.
+const plain = (text) => text.replace(/[\p{Cf}\p{Cc}]/gu, (character) => (character === "\n" ? "⏎" : "�"));
 
 function offerLink(address) {
-  const url = URL.canParse(address) && new URL(address);
-  if (!["http:", "https:", "mailto:"].includes(url.protocol)) return tell("this page's link is no web address", true);
+  const url = URL.canParse(address) ? new URL(address) : null;
+  if (!["http:", "https:", "mailto:"].includes(url?.protocol)) return tell("this page's link is no web address", true);
   url.username = url.password = "";
   const link = { href: url.href, target: "_blank", rel: "noopener noreferrer" };
   offer("offer", url.href, element("a", { ...link, className: "button", textContent: "Open" }));
@@ -57,7 +61,7 @@ function offerCopy(text) {
       await navigator.clipboard.writeText(text);
       tell("Copied");
     } catch {
-      tell("the browser did not allow it", true);
+      tell("the browser did not allow the text to be copied", true);
     }
   };
   offer("offer", plain(text), element("button", { textContent: "Copy", onclick }));
@@ -76,6 +80,7 @@ addEventListener("message", ({ source, data }) => {
 
 document.querySelector("iframe[data-events]")?.contentWindow.postMessage("ready", "*");
 
+// A newer version of a surface that is in use is offered, rather than shown at once.
 document.getElementById("canvas")?.addEventListener("replace", (event) => {
   document.getElementById("newer").hidden = true;
   if (!isInUse) return;
