@@ -16,7 +16,8 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
 TEST_NEEDS := git:git git-lfs:git-lfs rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl \
-	systemd:systemd-analyze docker-registry:docker-registry musl:/lib/ld-musl-x86_64.so.1 dnsmasq-base:dnsmasq
+	systemd:systemd-analyze docker-registry:docker-registry musl:/lib/ld-musl-x86_64.so.1 dnsmasq-base:dnsmasq \
+	curl:curl
 EXTENDED_NEEDS := firefox-esr:firefox-esr
 BENCH_NEEDS := openssh-server:sshd
 
@@ -56,7 +57,7 @@ test: test-packages lint images
 test-all: test test-extended
 
 # Installs, upgrades, other hosts' programs, and the tests that are repeated on VMs.
-test-extended: test-packages .venv/installed-dev .venv/installed-dcode images
+test-extended: test-packages .venv/installed-dev .venv/installed-dcode .venv/installed-api-tools images
 	$(call install_missing,$(EXTENDED_NEEDS))
 	$(BIN)/python -m tests.support.wheels
 	$(AS_ROOT) $(BIN)/python -m tests.support.debian_roots qemu-10
@@ -103,6 +104,7 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/python -m tests.support.reference
+	$(BIN)/python -m tests.support.sdk_options
 
 images: .venv/installed
 	$(BIN)/hopd catalog build
@@ -127,4 +129,9 @@ test-packages:
 .venv/installed-dcode: requirements-dcode.txt .venv/installed
 	$(PYTHON) -m venv .venv/dcode
 	.venv/dcode/bin/pip install --no-deps --requirement requirements-dcode.txt --editable .
+	touch $@
+
+.venv/installed-api-tools: requirements-api-tools.txt .venv/installed
+	$(PYTHON) -m venv .venv/api-tools
+	.venv/api-tools/bin/pip install --no-deps --requirement requirements-api-tools.txt
 	touch $@

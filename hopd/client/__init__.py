@@ -5,7 +5,6 @@ with Hopd("host:2222") as hopd, hopd.boxes.create() as box:
 """
 
 from hopd.client._box import AsyncBox
-from hopd.client._boxes import BoxOptions
 from hopd.client._client import AsyncHopd
 from hopd.client._errors import (
     AuthenticationError,
@@ -34,6 +33,7 @@ from hopd.client._models import (
     SnapshotInfo,
     TrashedBox,
 )
+from hopd.client._options import BoxOptions
 from hopd.client._process import AsyncProcess
 from hopd.client._sessions import AsyncSession
 from hopd.client._sync import Box, Hopd, Process, Session

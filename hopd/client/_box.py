@@ -1,16 +1,18 @@
 """One box."""
 
 import asyncio
+import base64
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from types import EllipsisType
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
-from hopd.client._control import Control, Option, check_seconds, duration, joined
+from hopd.client._control import Control, check_options, check_seconds, well_formed
 from hopd.client._errors import NotFoundError, PermissionDeniedError, SandboxUnavailableError, TimedOutError
 from hopd.client._files import AsyncFiles
 from hopd.client._models import BoxDetail, BoxInfo, Event, ExecResult, SnapshotInfo
+from hopd.client._options import AttemptOptions, PushOptions, SessionOptions
 from hopd.client._portal import run_shielded
 from hopd.client._process import MAX_OUTPUT, AsyncProcess, Data, check_max_output, start
 from hopd.client._sessions import AsyncSession
@@ -20,26 +22,14 @@ READY_TIMEOUT = 300
 _READY_RETRY_INTERVAL = 0.5
 
 
-class AttemptOptions(TypedDict, total=False):
-    """What a follow-up or a retry may change, from its attempt on. A `timeout` of 0 takes the limit away."""
-
-    fork: str | None
-    model: str | None
-    timeout: float | None
-    check: str | None
-    max_cost: float | None
-    batch_cost: float | None
-
-
-def attempt_flags(changes: AttemptOptions) -> dict[str, Any]:
-    if unknown := sorted(changes.keys() - AttemptOptions.__optional_keys__):
-        raise TypeError(f"an attempt has no option {unknown[0]!r}; it has {', '.join(AttemptOptions.__annotations__)}")
-    timeout = changes.get("timeout")
-    return {**changes, "timeout": "never" if timeout == 0 else duration(timeout, "timeout")}
+def attempt_fields(changes: AttemptOptions) -> dict[str, Any]:
+    """Returns the changes as fields of a request. A `timeout` of 0 takes the limit away."""
+    check_options(changes, AttemptOptions, "an attempt")
+    return {**changes, "timeout": "never"} if changes.get("timeout") == 0 else {**changes}
 
 
 class AsyncBox:
-    """One from `create`, `fork` or `delegate` is a context manager, which deletes the box at the end of the block."""
+    """A box. If it came from `create`, `fork` or `delegate`, a `with` block deletes it at its end."""
 
     def __init__(
         self, control: Control, view: Mapping[str, Any], *, owned: bool = False, has_a_task: bool = False
@@ -69,7 +59,7 @@ class AsyncBox:
             await run_shielded(self.delete() if self._has_a_task else self._discard())
 
     async def _discard(self) -> None:
-        """A program may make thousands of boxes to throw away, and a week of those would fill the daemon's disk."""
+        """Deletes the box for good. A program may make thousands to throw away, and they would fill the trash."""
         try:
             await self.delete(purge=True)
         except PermissionDeniedError:  # A box may not purge its children.
@@ -85,7 +75,7 @@ class AsyncBox:
 
     @property
     def info(self) -> BoxInfo:
-        """As the daemon last told it. `show` asks again."""
+        """The box as the daemon last described it. `show` asks again."""
         return self._info
 
     @property
@@ -123,8 +113,8 @@ class AsyncBox:
         return start(self._control.connection, self.id, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout)
 
     async def show(self, *, attempt: int | None = None) -> BoxDetail:
-        """All that is known of the box, or of an earlier attempt at its task. Looking does not wake it."""
-        detail = BoxDetail._parse(await self._control.call("show", self.id, attempt=attempt))
+        """Returns all that is known of the box, or of an earlier attempt at its task. Looking does not wake it."""
+        detail = BoxDetail._parse(await self._control.call("show", box=self.id, attempt=attempt))
         if attempt is None:
             self._info = detail
         return detail
@@ -149,100 +139,97 @@ class AsyncBox:
         await self._change("resume")
 
     async def extend(
-        self, *, ttl: float | None = None, delete_after: float | EllipsisType | None = ..., always_on: bool = False
+        self,
+        *,
+        ttl: float | str | None = None,
+        delete_after: float | str | EllipsisType | None = ...,
+        always_on: bool = False,
     ) -> None:
         """Sets when it is suspended (`ttl`) or deleted, in seconds from now. `delete_after=None` is never."""
-        kept_for = None if isinstance(delete_after, EllipsisType) else duration(delete_after, "delete_after") or "never"
-        await self._change("extend", always_on=always_on, ttl=duration(ttl, "ttl"), delete_after=kept_for)
+        deletion: float | str | None = None
+        if not isinstance(delete_after, EllipsisType):
+            deletion = "never" if delete_after is None else delete_after
+        await self._change("extend", always_on=always_on, ttl=ttl, delete_after=deletion)
 
     async def _postpone_deletion(self, seconds: float) -> None:
         """Keeps the box for at least that long. It never adds a deletion deadline, or brings one forward."""
-        if (deadline := (await self.show()).delete_at) and deadline.timestamp() < time.time() + seconds:
+        deadline = (await self.show()).delete_at
+        if deadline and deadline.timestamp() < time.time() + seconds:
             await self.extend(delete_after=seconds)
 
-    async def _change(self, command: str, **options: Option) -> None:
-        self._info = BoxInfo._parse(await self._control.call(command, self.id, **options))
+    async def _change(self, operation: str, **request: object) -> None:
+        self._info = BoxInfo._parse(await self._control.call(operation, box=self.id, **request))
 
     async def fork(self, *names: str) -> list["AsyncBox"]:
-        """One copy for each name, all of the same instant."""
-        views = await self._control.call("fork", self.id, *names)
+        """Makes one copy for each name, all of the same instant."""
+        views = await self._control.call("fork", box=self.id, names=names)
         return [AsyncBox(self._control, view, owned=True) for view in views]
 
     async def snapshot(self, name: str) -> SnapshotInfo:
-        return SnapshotInfo._parse(await self._control.call("snapshot save", self.id, name))
+        return SnapshotInfo._parse(await self._control.call("snapshot save", box=self.id, name=name))
 
     async def delete(self, *, purge: bool = False) -> None:
         """Moves the box to the trash. With `purge` it is deleted for good."""
-        await self._control.call("rm", self.id, purge=purge)
+        await self._control.call("rm", box=self.id, purge=purge)
 
     async def expose(self, port: int) -> str:
         """Returns the URL at which a web server in the box can be reached."""
-        return str((await self._control.call("expose", self.id, str(port)))["url"])
+        return str((await self._control.call("expose", box=self.id, port=port))["url"])
 
     async def unexpose(self, port: int) -> None:
-        await self._control.call("unexpose", self.id, str(port))
+        await self._control.call("unexpose", box=self.id, port=port)
 
     async def wait(self, timeout: float = 0) -> BoxDetail:
         """Waits until it has no run or turn under way. Failed work is a `status`, not an error. 0 waits for ever."""
-        (view,) = await self._control.call("wait", self.id, timeout=duration(timeout or None, "timeout"))
-        self._info = detail = BoxDetail._parse(view)
+        (view,) = await self._control.call("wait", box=self.id, timeout=timeout or None)
+        detail = BoxDetail._parse(view)
+        self._info = detail
         return detail
 
     def log(
         self, *, run: int | None = None, attempt: int | None = None, start: int = 0, follow: bool = False
     ) -> AsyncGenerator[Event, None]:
-        """The delegated or latest run's transcript. With `follow`, it goes on until the run ends."""
-        return self._control.events("log", self.id, start, follow, run=run, attempt=attempt)
+        """Yields the delegated or latest run's transcript. With `follow`, it goes on until the run ends."""
+        return self._control.events("log", box=self.id, start=start, follow=follow, run=run, attempt=attempt)
 
     def trace(self, *, run: int | None = None, start: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
-        """What crossed the gateway, for the latest run that used it. Run 0 has the requests made outside any run."""
-        return self._control.events("trace", self.id, start, follow, run=run)
+        """Yields what crossed the gateway, for the latest run that used it. Run 0 has what was outside any run."""
+        return self._control.events("trace", box=self.id, start=start, follow=follow, run=run)
 
     async def diff(self, *, include_ignored: bool = False, attempt: int | None = None) -> bytes:
-        """A delegated run's changes, for `git apply`."""
-        return await self._control.call_raw("diff", self.id, all=include_ignored, attempt=attempt)
+        """Returns a delegated run's changes, for `git apply`."""
+        patch = await self._control.call("diff", box=self.id, all=include_ignored, attempt=attempt)
+        return base64.b64decode(patch["base64"]) if "base64" in patch else str(patch["diff"]).encode()
 
     async def diff_stat(self, *, include_ignored: bool = False, attempt: int | None = None) -> list[dict[str, Any]]:
-        """Each file of `diff`, with its `path`, the lines `added` and `removed`, and whether it `is_binary`."""
-        return list(
-            (await self._control.call("diff", self.id, stat=True, all=include_ignored, attempt=attempt))["files"]
-        )
+        """Lists the files of `diff`, each with its `path`, the lines `added` and `removed`, and `is_binary`."""
+        summary = await self._control.call("diff", box=self.id, stat=True, all=include_ignored, attempt=attempt)
+        return list(summary["files"])
 
     async def output(self, path: str, *, attempt: int | None = None) -> bytes:
-        """A file that the task made in its home, outside any repository. The receipt lists them as `outputs`."""
-        return await self._control.call_raw(
-            "output", self.id, f"~/{path}" if path[:1] == "-" else path, attempt=attempt
-        )
+        """Reads a file that the task made in its home, outside any repository. The receipt lists them as `outputs`."""
+        output = await self._control.call("output", box=self.id, path=path, attempt=attempt)
+        return base64.b64decode(output["base64"])
 
     async def stop_run(self) -> None:
-        await self._control.call("stop", self.id)
+        await self._control.call("stop", box=self.id)
 
     async def continue_run(self, text: str | None = None, **changes: Unpack[AttemptOptions]) -> None:
         """Picks up an agent's conversation. An archived box is rebuilt, from the box `fork` if that is given."""
-        await self._control.call_with_text(text, "continue", self.id, **attempt_flags(changes))
+        await self._control.call("continue", box=self.id, text=text and well_formed(text), **attempt_fields(changes))
 
     async def retry(self, **changes: Unpack[AttemptOptions]) -> None:
         """Runs the task again from its beginning, as a new attempt. The earlier ones are kept."""
-        await self._control.call("retry", self.id, **attempt_flags(changes))
+        await self._control.call("retry", box=self.id, **attempt_fields(changes))
 
-    async def push(self, *, fork: str | None = None, no_verify: bool = False) -> None:
-        """Has a finished task's work pushed to origin, as hopd/NAME. `wait` then says how that went.
+    async def push(self, **options: Unpack[PushOptions]) -> None:
+        """Has a finished task's work pushed to origin, as hopd/NAME. `wait` then says how that went."""
+        check_options(options, PushOptions, "a push")
+        await self._control.call("push", box=self.id, **options)
 
-        With `no_verify`, neither a secret nor the repository's hook holds it back.
-        """
-        await self._control.call("push", self.id, fork=fork, no_verify=no_verify)
-
-    async def start_session(
-        self,
-        prompt: str | None = None,
-        *,
-        cwd: str | None = None,
-        model: str | None = None,
-        effort: str | None = None,
-        tools: Sequence[str] | None = None,
-        trust_repo: bool = False,
-    ) -> AsyncSession:
-        options: dict[str, Option] = {"cwd": cwd, "model": model, "effort": effort}
-        options |= {"tools": joined(tools), "trust_repo": trust_repo}
-        started = await self._control.call_with_text(prompt, "session start", self.id, **options)
+    async def start_session(self, prompt: str | None = None, **options: Unpack[SessionOptions]) -> AsyncSession:
+        check_options(options, SessionOptions, "a session")
+        started = await self._control.call(
+            "session start", box=self.id, prompt=prompt and well_formed(prompt), **options
+        )
         return AsyncSession(self._control, started["session"])

@@ -5,12 +5,12 @@ import builtins
 import hashlib
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, Unpack
 
-from hopd.client._box import READY_TIMEOUT, AsyncBox, AttemptOptions, attempt_flags
-from hopd.client._control import Control, check_seconds, duration, format_command
+from hopd.client._box import READY_TIMEOUT, AsyncBox, attempt_fields
+from hopd.client._control import Control, check_options, check_seconds
 from hopd.client._errors import (
     ConnectionLostError,
     HopdError,
@@ -21,6 +21,7 @@ from hopd.client._errors import (
     TimedOutError,
 )
 from hopd.client._models import BoxDetail, Ensured
+from hopd.client._options import AttemptOptions, BoxOptions
 from hopd.client._portal import run_shielded
 
 _WEEK = 7 * 86400
@@ -39,31 +40,6 @@ _CLAIMS_FOLDER = "/wrk/.hopd/conversations"
 _CLAIM_TIMEOUT = 60
 
 
-class BoxOptions(TypedDict, total=False):
-    """What a new box is made with. They are the options of `new`, with durations in seconds."""
-
-    image: str | None
-    workspace: str | None
-    size: str | None
-    snapshot: str | None
-    egress: str | None
-    labels: Mapping[str, str] | None
-    env: Mapping[str, str] | None
-    pip: Sequence[str]
-    ttl: float | None
-    delete_after: float | None
-    always_on: bool
-    spawn: int | None
-
-
-def _new_command(name: str, options: BoxOptions, *, announce: bool = False) -> str:
-    if unknown := sorted(options.keys() - BoxOptions.__optional_keys__):
-        raise TypeError(f"a box has no option {unknown[0]!r}; it has {', '.join(BoxOptions.__annotations__)}")
-    flags: dict[str, Any] = {"label" if key == "labels" else key: value for key, value in options.items()}
-    flags |= {key: duration(flags.get(key), key) for key in ("ttl", "delete_after")}
-    return format_command("new", name, **flags, announce=announce)
-
-
 class AsyncBoxes:
     def __init__(self, control: Control) -> None:
         self._control = control
@@ -73,12 +49,13 @@ class AsyncBoxes:
     ) -> AsyncBox:
         """Returns once the box is ready. If that takes too long, or the call is cut off, it removes the box."""
         name = f"box-{secrets.token_hex(5)}" if name is None else name
-        line, timeout = _new_command(name, options, announce=True), check_seconds(ready_timeout, "ready_timeout")
+        check_options(options, BoxOptions, "a box")
+        timeout = check_seconds(ready_timeout, "ready_timeout")
         name_is_ours = asyncio.Event()
 
         async def make() -> Any:
             view = None
-            async for reply in self._control.replies(line):
+            async for reply in self._control.replies("new", {"box": name, "announce": True, **options}):
                 if "making" in reply:  # Until the daemon says this, the name may belong to another box.
                     name_is_ours.set()
                 else:
@@ -88,7 +65,8 @@ class AsyncBoxes:
         await self._control.connection.connect()
         creation = asyncio.create_task(make())
         try:
-            if (await asyncio.wait([creation], timeout=timeout or None))[0]:
+            await asyncio.wait([creation], timeout=timeout or None)
+            if creation.done():
                 return AsyncBox(self._control, creation.result(), owned=True)
             failure: HopdError = TimedOutError(
                 f"{name} was not ready within {timeout:g}s", "give a longer ready_timeout"
@@ -116,14 +94,15 @@ class AsyncBoxes:
         return True
 
     async def _remove(self, name: str, creation: asyncio.Task[Any], name_is_ours: asyncio.Event) -> None:
-        """The daemon goes on making a box whose client has left, and can remove it only once it has a record."""
+        """Removes the box as soon as it has a record. The daemon goes on making a box whose client has left."""
         while not creation.done():
             if name_is_ours.is_set():
                 with suppress(NotFoundError):
                     await (await self.get(name))._discard()
                     return
             await asyncio.wait([creation], timeout=_RETRY_INTERVAL)
-        if (failure := creation.exception()) is None:
+        failure = creation.exception()
+        if failure is None:
             await AsyncBox(self._control, creation.result())._discard()
         elif isinstance(failure, ConnectionLostError):  # After any other error, the daemon has removed the box.
             if not name_is_ours.is_set():
@@ -131,48 +110,50 @@ class AsyncBoxes:
             await (await self.get(name))._discard()
 
     async def get(self, box: str) -> AsyncBox:
-        """By name or id. It neither makes nor wakes one."""
-        return AsyncBox(self._control, await self._control.call("show", box))
+        """Finds a box by its name or id. This neither makes nor wakes one."""
+        return AsyncBox(self._control, await self._control.call("show", box=box))
 
     async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[AsyncBox]:
-        """Those that have all these labels, oldest first."""
-        return [AsyncBox(self._control, view) for view in await self._control.call("ps", label=labels)]
+        """Lists the boxes that have all these labels, oldest first."""
+        return [AsyncBox(self._control, view) for view in await self._control.call("ps", labels=labels)]
 
     async def wait(self, *, labels: Mapping[str, str], timeout: float = 0) -> builtins.list[BoxDetail]:
-        """For all the boxes that have these labels. 0 waits for ever."""
-        views = await self._control.call("wait", label=labels, timeout=duration(timeout or None, "timeout"))
+        """Waits for all the boxes that have these labels. 0 waits for ever."""
+        views = await self._control.call("wait", labels=labels, timeout=timeout or None)
         return [BoxDetail._parse(view) for view in views]
 
     async def stop_runs(self, *, labels: Mapping[str, str]) -> builtins.list[str]:
-        """Returns the names of those that were at work."""
-        return list((await self._control.call("stop", label=labels))["stopped"])
+        """Stops the boxes that have these labels, and returns the names of those that were at work."""
+        return list((await self._control.call("stop", labels=labels))["stopped"])
 
     async def retry(
         self, *, labels: Mapping[str, str], status: str | None = None, **changes: Unpack[AttemptOptions]
     ) -> builtins.list[AsyncBox]:
         """Runs again the tasks that have these labels, and that status if one is given. Returns their boxes."""
-        views = await self._control.call("retry", label=labels, status=status, **attempt_flags(changes))
+        views = await self._control.call("retry", labels=labels, status=status, **attempt_fields(changes))
         return [AsyncBox(self._control, view) for view in views]
 
     async def delete(self, *, labels: Mapping[str, str], purge: bool = False) -> builtins.list[str]:
         """Moves the boxes to the trash, and returns their names. With `purge` they are deleted for good."""
-        return list((await self._control.call("rm", label=labels, purge=purge))["removed"])
+        return list((await self._control.call("rm", labels=labels, purge=purge))["removed"])
 
     async def ensure(self, key: str, **options: Unpack[BoxOptions]) -> Ensured[AsyncBox]:
-        """The one box of a conversation, running. It is deleted `delete_after` the latest call, or never for None.
+        """Returns the one box of a conversation, running.
 
-        Left out, that is a week, but a box that has a later deadline or none keeps it.
+        The box is deleted `delete_after` seconds after the latest call, or never if that is None. Without
+        `delete_after` it gets a week, unless it already has a later deadline or none.
         """
         if not key:
             raise InvalidRequestError("the key is empty", "give the conversation's id")
         # The daemon gives a name to one box only, so callers who race for it end up with the same.
         name = f"chat-{hashlib.sha256(key.encode(errors='surrogatepass')).hexdigest()[:24]}"
-        command = _new_command(name, {"delete_after": _WEEK, **options})
+        check_options(options, BoxOptions, "a box")
+        request = {"box": name, "delete_after": _WEEK, **options}
         for attempt in range(1, _ENSURE_ATTEMPTS + 1):
             with suppress(NotFoundError):
                 return await self._rejoin(await self.get(name), options)
             try:
-                box = AsyncBox(self._control, await self._control.run(command))
+                box = AsyncBox(self._control, await self._control.call("new", **request))
             except NameTakenError:
                 await asyncio.sleep(_RETRY_INTERVAL * attempt)
             else:
@@ -192,7 +173,8 @@ class AsyncBoxes:
 
 async def _claim(box: AsyncBox) -> Literal["created", "replaced"] | None:
     """Tells exactly one caller that the box is new. That may not be its creator, which may have died first."""
-    noted = await box.exec(["sh", "-c", _CLAIM, "sh", f"{_CLAIMS_FOLDER}/{box.name}", box.id], timeout=_CLAIM_TIMEOUT)
-    if not (words := noted.stdout.split()):
+    claim = await box.exec(["sh", "-c", _CLAIM, "sh", f"{_CLAIMS_FOLDER}/{box.name}", box.id], timeout=_CLAIM_TIMEOUT)
+    if not claim.stdout.strip():
         return None
-    return "replaced" if words[1:] else "created"
+    earlier_boxes = claim.stdout.split()[1:]
+    return "replaced" if earlier_boxes else "created"

@@ -14,7 +14,7 @@ _READ_AHEAD = 1024 * 1024
 
 
 class Channel:
-    """It has the callbacks of an asyncssh session, without importing that library."""
+    """A command's input and output. It has the callbacks of an asyncssh session, without importing that library."""
 
     def __init__(self, first_input: bytes, on_close: Callable[[], None]) -> None:
         self.status: int | None = None
@@ -31,7 +31,7 @@ class Channel:
         self._writable.set()
 
     async def read(self) -> Chunk | None:
-        """None once the channel has closed."""
+        """Returns the next output, or None once the channel has closed."""
         while not self._inbox:
             if self._closed:
                 return None
@@ -66,7 +66,7 @@ class Channel:
 
     def connection_made(self, chan: "SSHClientChannel[bytes]") -> None:
         self._ssh = chan
-        self._put(self._first_input)  # Ahead of the command, which saves a round trip.
+        self._put(self._first_input)  # Sending it ahead of the command saves a round trip.
 
     def session_started(self) -> None:
         pass

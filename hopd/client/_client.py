@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from hopd.client._account import AsyncAsks, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._connection import Connection
-from hopd.client._control import Control, check_seconds, duration, encoded, format_command, joined
+from hopd.client._control import Control, check_options, check_seconds, encoded, well_formed
 from hopd.client._errors import InvalidRequestError
 from hopd.client._images import AsyncImages
 from hopd.client._models import Applied
+from hopd.client._options import DelegateOptions
 from hopd.client._sessions import AsyncSessions
 from hopd.client._target import Target
 from hopd.client._trash import AsyncTrash
@@ -35,7 +36,8 @@ class AsyncHopd:
         known_hosts: str | os.PathLike[str] | None = None,
         connect_timeout: float = CONNECT_TIMEOUT,
     ) -> None:
-        target, timeout = Target.of(host, key_file, known_hosts), check_seconds(connect_timeout, "connect_timeout")
+        target = Target.of(host, key_file, known_hosts)
+        timeout = check_seconds(connect_timeout, "connect_timeout")
         self._control = Control(Connection(target, timeout or float("inf")))
         self.boxes = AsyncBoxes(self._control)
         self.trash = AsyncTrash(self._control)
@@ -59,104 +61,37 @@ class AsyncHopd:
         await self._control.connection.close()
 
     async def version(self) -> str:
-        """The daemon's."""
+        """Returns the daemon's version."""
         return str((await self._control.call("version"))["version"])
 
-    async def delegate(
-        self,
-        task: str | Sequence[str],
-        *,
-        agent: bool = False,
-        keep: bool = False,
-        name: str | None = None,
-        image: str | None = None,
-        workspace: str | None = None,
-        size: str | None = None,
-        fork: str | None = None,
-        copies: int = 1,
-        egress: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        check: str | None = None,
-        check_in_place: bool = False,
-        timeout: float = 0,
-        max_cost: float | None = None,
-        cwd: str | None = None,
-        model: str | None = None,
-        effort: str | None = None,
-        tools: Sequence[str] | None = None,
-        trust_repo: bool = False,
-        snapshot: str | None = None,
-        env: Mapping[str, str] | None = None,
-        repo: str | None = None,
-        ref: str | None = None,
-        setup: str | None = None,
-        retries: int = 0,
-        push: bool = False,
-        then: str | None = None,
-        wait_for_limit: bool = False,
-        answer_within: float | None = None,
-        stall: float | None = None,
-        parallel: int | None = None,
-        batch_cost: float | None = None,
-        spawn: int | None = None,
-    ) -> list[AsyncBox]:
+    async def delegate(self, task: str | Sequence[str], **options: Unpack[DelegateOptions]) -> list[AsyncBox]:
         """Hands a task to bash or an agent, in a box for each copy, and returns without waiting for it.
 
-        Given a list of tasks, of one line each, it makes boxes for them all.
+        Given a list of tasks, of one line each, it makes boxes for them all. A `timeout` of 0 is no limit.
         """
-        if not isinstance(task, str) and any("\n" in it or "\r" in it for it in task):
-            raise InvalidRequestError("each task of a list is one line", "use apply for longer ones")
-        views = await self._control.call_with_text(
-            task if isinstance(task, str) else "\n".join(task),
-            "delegate",
-            each=not isinstance(task, str),
-            agent=agent,
-            keep=keep,
-            name=name,
-            image=image,
-            workspace=workspace,
-            size=size,
-            fork=fork,
-            copies=copies,
-            egress=egress,
-            label=labels,
-            check=check,
-            check_in_place=check_in_place,
-            timeout=duration(timeout or None, "timeout"),
-            max_cost=max_cost,
-            cwd=cwd,
-            model=model,
-            effort=effort,
-            tools=joined(tools),
-            trust_repo=trust_repo,
-            snapshot=snapshot,
-            env=env,
-            repo=repo,
-            ref=ref,
-            setup=setup,
-            retries=retries or None,
-            push=push,
-            then=then,
-            wait_for_limit=wait_for_limit,
-            answer_within=duration(answer_within, "answer_within"),
-            stall=duration(stall, "stall"),
-            parallel=parallel,
-            batch_cost=batch_cost,
-            spawn=spawn,
-        )
+        check_options(options, DelegateOptions, "a task")
+        request = {**options, "timeout": options.get("timeout") or None}
+        if not isinstance(task, str):
+            if any("\n" in line or "\r" in line for line in task):
+                raise InvalidRequestError("each task of a list is one line", "use apply for longer ones")
+            request["each"] = True
+            task = "\n".join(task)
+        elif not options.get("agent"):
+            task = task.replace("\r\n", "\n")  # bash would take each CR for part of a word.
+        views = await self._control.call("delegate", task=well_formed(task), **request)
         return [AsyncBox(self._control, view, owned=True, has_a_task=True) for view in views]
 
     async def apply(self, file: str | bytes, *, dry_run: bool = False) -> list[Applied]:
         """Delegates the tasks of a TOML file, given as its content. A key that was applied before starts nothing."""
-        views = await self._control.run(format_command("apply", dry_run=dry_run), encoded(file))
+        views = await self._control.call_with_input("apply", {"dry_run": dry_run}, encoded(file))
         return [Applied._parse(view) for view in views]
 
     async def digest(self, *, since: float | None = None, labels: Mapping[str, str] | None = None) -> dict[str, Any]:
-        """As `digest --json` gives it, for the last day or that many seconds."""
-        return dict(await self._control.call("digest", since=duration(since, "since"), label=labels))
+        """Returns what `digest --json` gives, for the last day or that many seconds."""
+        return dict(await self._control.call("digest", since=since, labels=labels))
 
     async def usage(
         self, *, since: float | None = None, month: str | None = None, by: Sequence[str] | None = None
     ) -> dict[str, Any]:
-        """As `usage --json` gives it, for the last 30 days, that many seconds, or a month such as 2026-11."""
-        return dict(await self._control.call("usage", since=duration(since, "since"), month=month, by=joined(by)))
+        """Returns what `usage --json` gives, for the last 30 days, that many seconds, or a month such as 2026-11."""
+        return dict(await self._control.call("usage", since=since, month=month, by=by))

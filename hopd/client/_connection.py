@@ -13,7 +13,7 @@ from hopd.client._target import Target
 if TYPE_CHECKING:
     from asyncssh import SSHClientConnection
 
-# Fewer than the daemon allows on one connection. Further calls wait their turn.
+# This is fewer than the daemon allows on one connection. Further calls wait their turn.
 _MAX_CHANNELS = 200
 _RECONNECT_PAUSE = 0.2
 _PROBE_TIMEOUT = 3
@@ -29,15 +29,18 @@ class Connection:
         self._closed = False
 
     def _bind_to_running_loop(self) -> None:
-        if (loop := asyncio.get_running_loop()) is self.loop:
+        loop = asyncio.get_running_loop()
+        if loop is self.loop:
             return
         if self.loop and not self.loop.is_closed():
             raise RuntimeError("this client is in use in another event loop or process; make one for each")
-        self.loop, self._ssh = loop, None
-        self._connecting, self._channel_slots = asyncio.Lock(), asyncio.Semaphore(_MAX_CHANNELS)
+        self.loop = loop
+        self._ssh = None
+        self._connecting = asyncio.Lock()
+        self._channel_slots = asyncio.Semaphore(_MAX_CHANNELS)
 
     async def connect(self) -> "SSHClientConnection":
-        """A daemon that has been reached before may be restarting, and is given the whole timeout to come back."""
+        """Returns the open connection. A daemon that was reached before may be restarting, so it is waited for."""
         self._bind_to_running_loop()
         deadline = time.monotonic() + self._timeout
         while True:
@@ -54,7 +57,7 @@ class Connection:
             await asyncio.sleep(_RECONNECT_PAUSE)
 
     async def _log_in(self, timeout: float) -> "SSHClientConnection":
-        # Imported in a thread: importing asyncssh runs programs, and servers such as LangGraph's refuse blocking calls.
+        # Importing asyncssh runs programs, and servers such as LangGraph's refuse blocking calls. So a thread does it.
         await asyncio.to_thread(importlib.import_module, "hopd.client._login")
         from hopd.client._login import log_in
 
@@ -63,14 +66,15 @@ class Connection:
     async def open(self, command: str, first_input: bytes = b"") -> Channel:
         """Starts a command on a new channel, which the caller must close."""
         ssh = await self.connect()
-        if (channel := await self._try_to_open(ssh, command, first_input)) is None and ssh.is_closed():
+        channel = await self._try_to_open(ssh, command, first_input)
+        if channel is None and ssh.is_closed():
             channel = await self._try_to_open(await self.connect(), command, first_input)
         if channel is None:
             raise SandboxUnavailableError("hopd would not take another command", "try again")
         return channel
 
     async def _try_to_open(self, ssh: "SSHClientConnection", command: str, first_input: bytes) -> Channel | None:
-        """None if the command was certainly not sent."""
+        """Returns the command's channel, or None if the command was certainly not sent."""
         from hopd.client._login import SshError
 
         await self._channel_slots.acquire()

@@ -1,4 +1,4 @@
-"""Formats the daemon's control commands, and parses their JSON replies."""
+"""Calls the daemon's operations. Each request and reply is JSON, and the daemon checks the request."""
 
 import json
 import math
@@ -10,9 +10,7 @@ from hopd.client._connection import Connection
 from hopd.client._errors import InvalidRequestError, from_daemon
 from hopd.client._models import Event
 
-Option = str | float | bool | Iterable[str] | Mapping[str, str] | None
-# `wait` exits 1 for work that has failed.
-_STATUSES_WITH_RESULT = (0, 1)
+OnOutput = Callable[[bytes], None]
 
 
 def check_seconds(value: float, what: str) -> float:
@@ -21,109 +19,82 @@ def check_seconds(value: float, what: str) -> float:
     return value
 
 
-def duration(value: float | None, what: str) -> str | None:
-    return None if value is None else f"{check_seconds(value, what):f}".rstrip("0").rstrip(".")
+def check_options(options: Mapping[str, object], kind: type[Any], what: str) -> None:
+    """Raises the TypeError that Python would raise for a keyword that a function lacks. `kind` is a TypedDict."""
+    for name in options:
+        if name not in kind.__optional_keys__:
+            raise TypeError(f"{what} has no option {name!r}; it has {', '.join(kind.__annotations__)}")
 
 
 def encoded(content: str | bytes) -> bytes:
     return content.encode() if isinstance(content, str) else content
 
 
-def joined(names: Iterable[str] | None) -> str | None:
-    return names if names is None or isinstance(names, str) else ",".join(names)
+def well_formed(text: str) -> str:
+    """Returns the text with a question mark for each lone surrogate, which UTF-8 cannot carry."""
+    return text.encode(errors="replace").decode()
 
 
-def format_command(command: str, *names: str, **options: Option) -> str:
-    """Every value is quoted, so that the daemon takes it for one word and never for an option."""
-    words = [command]
-    for keyword, given in ({"json": True} | options).items():
-        flag = f"--{keyword.replace('_', '-')}"
-        words += [flag] if given is True else [f"{flag}={_quoted(value)}" for value in _values(flag, given)]
-    for name in names:
-        if name.startswith("-"):
-            raise InvalidRequestError(f"{name!r} is not a name or an id", "those never start with a dash")
-        words.append(_quoted(name))
-    return " ".join(words)
-
-
-def _values(flag: str, given: Option) -> list[str]:
-    if given is None or given is False:
-        return []
-    if isinstance(given, Mapping):
-        if wrong := [key for key in given if "=" in key]:
-            raise InvalidRequestError(f"{wrong[0]!r} is not a valid key for {flag[2:]}", "leave out the =")
-        return [f"{key}={value}" for key, value in given.items()]
-    return [str(given)] if isinstance(given, str | int | float) else list(given)
-
-
-def _quoted(word: str) -> str:
-    try:
-        word.encode()
-    except UnicodeEncodeError:
-        raise InvalidRequestError(f"{word[:60]!r} is not valid text", "remove its lone surrogates") from None
-    return "'" + word.replace("'", "'\\''") + "'"
+def _as_plain_json(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent to hopd")
 
 
 class Control:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
-    async def call(self, command: str, *names: str, **options: Option) -> Any:
-        return await self.run(format_command(command, *names, **options))
+    async def call(self, operation: str, /, **request: object) -> Any:
+        return await self.call_with_input(operation, request, b"")
 
-    async def call_with_text(self, text: str | None, command: str, *names: str, **options: Option) -> Any:
-        """Runs a command whose last argument is free text, such as a task or an answer. The text is sent on stdin."""
-        line = format_command(command, *names, **options)
-        return await (self.run(line) if text is None else self.run(f"{line} -", text.encode(errors="replace")))
-
-    async def call_raw(self, command: str, *names: str, **options: Option) -> bytes:
-        """Runs a read-only command without --json, for output bytes that JSON could not hold."""
-        printed = bytearray()
-        with closing(await self.connection.open(format_command(command, *names, json=False, **options))) as channel:
-            while chunk := await channel.read():
-                printed += chunk.data if chunk.stream == "stdout" else b""
-        if channel.status != 0:
-            await self.call(command, *names, **options)  # Repeat with --json, to raise the error with its code.
-            await self.connection.raise_no_result("")
-        return bytes(printed)
-
-    async def run(self, line: str, stdin: bytes = b"", on_stderr: Callable[[bytes], None] | None = None) -> Any:
-        replies = [reply async for reply in self.replies(line, stdin, on_stderr)]
-        return replies[-1] if replies else None
+    async def call_with_input(
+        self, operation: str, request: Mapping[str, object], content: bytes, on_output: OnOutput | None = None
+    ) -> Any:
+        """Calls an operation that takes a file or a tar. `on_output` is given its progress."""
+        replies = [reply async for reply in self.replies(operation, request, content, on_output)]
+        return replies[-1]
 
     async def replies(
-        self, line: str, stdin: bytes = b"", on_stderr: Callable[[bytes], None] | None = None
+        self, operation: str, request: Mapping[str, object], content: bytes = b"", on_output: OnOutput | None = None
     ) -> AsyncGenerator[Any, None]:
-        """Each line of JSON as it comes."""
-        pending, stderr_data = bytearray(), b""
-        with closing(await self.connection.open(line, stdin)) as channel:
+        """Yields each reply as it comes. A field that is None is left out of the request, and so takes its default."""
+        fields = {name: value for name, value in request.items() if value is not None}
+        first_line = json.dumps({"operation": operation, "request": fields}, default=_as_plain_json)
+        unparsed = bytearray()
+        last_stderr = b""
+        with closing(await self.connection.open("sdk-call", f"{first_line}\n".encode() + content)) as channel:
             channel.write_eof()
             while chunk := await channel.read():
                 if chunk.stream == "stderr":
-                    stderr_data = chunk.data
-                    if on_stderr:
-                        on_stderr(stderr_data)
+                    last_stderr = chunk.data
+                    if on_output:
+                        on_output(chunk.data)
                     continue
-                pending += chunk.data
+                unparsed += chunk.data
                 if b"\n" in chunk.data:
-                    *whole, pending = pending.split(b"\n")
-                    for reply in map(json.loads, whole):
-                        if isinstance(reply, dict) and "error" in reply:
-                            raise from_daemon(reply["error"])
-                        yield reply
-        if channel.status not in _STATUSES_WITH_RESULT:
-            await self.connection.raise_no_result(stderr_data.decode(errors="replace") if channel.status else "")
+                    *lines, unparsed = unparsed.split(b"\n")
+                    for message in map(json.loads, lines):
+                        if "error" in message:
+                            raise from_daemon(message["error"])
+                        yield message["reply"]
+        if channel.status != 0:
+            await self.connection.raise_no_result(last_stderr.decode(errors="replace") if channel.status else "")
 
     async def events(
-        self, command: str, name: str, start: int, follow: bool, **options: Option
+        self, operation: str, /, *, start: int, follow: bool, **request: object
     ) -> AsyncGenerator[Event, None]:
+        """Yields a log's events from `start` on. Unless it follows the log, it asks for pages until one is empty."""
         while True:
-            before, line = start, format_command(command, name, follow=follow, **options, **{"from": start})
-            async with aclosing(self.replies(line)) as pages:
+            page_start = start
+            async with aclosing(self.replies(operation, {**request, "start": start, "follow": follow})) as pages:
                 async for page in pages:
                     start = max(start, page["next"])
-                    options |= {"run": page["run"]} if "run" in page else {}  # So that the next page is of the same.
+                    if "run" in page:  # The next page must be of the same run, even if a newer one has begun.
+                        request["run"] = page["run"]
                     for event in page["events"]:
                         yield Event._parse(event)
-            if follow or start == before:
+            if follow or start == page_start:
                 return

@@ -15,7 +15,7 @@ from typing import ClassVar
 
 
 class HopdError(Exception):
-    """`code` names the kind of failure, and `http_status` is what a web service might answer for it."""
+    """Any failure. `code` names the kind of failure, and `http_status` is what a web service might answer for it."""
 
     code: ClassVar[str] = "failed"
     http_status: ClassVar[int] = 500
@@ -29,7 +29,8 @@ class HopdError(Exception):
         """Evidence, such as the end of pip's output."""
 
     def __str__(self) -> str:
-        return " — ".join(filter(None, (self.message, self.hint))) + (f"\n{self.detail}" if self.detail else "")
+        text = f"{self.message} — {self.hint}" if self.hint else self.message
+        return f"{text}\n{self.detail}" if self.detail else text
 
 
 class AuthenticationError(HopdError):

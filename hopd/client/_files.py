@@ -15,7 +15,7 @@ from hopd.client._errors import HopdError, InvalidRequestError
 from hopd.client._process import CHUNK_SIZE, AsyncProcess, Data, from_home, pieces, start
 
 _MAX_STDERR = 8192
-# hopd's own, if the box has the tools disk.
+# This finds hopd's own Python if the box has the tools disk, and else the image's.
 _PYTHON = ("sh", "-c", 'PATH=/run/hopd-tools/bin:/usr/bin; exec python3 "$@"', "sh")
 _PROGRAM = Path(__file__).with_name("_in_box.py").read_text(encoding="utf-8")
 
@@ -31,7 +31,7 @@ class AsyncFiles:
         return b"".join([piece async for piece in self.stream(path)])
 
     async def stream(self, path: str) -> AsyncGenerator[bytes, None]:
-        """The file in pieces, for one that is too large to hold."""
+        """Yields the file in pieces, for one that is too large to hold."""
         stderr_output = b""
         async with self._start(_checked(path)) as process:
             async for chunk in process:
@@ -51,14 +51,14 @@ class AsyncFiles:
             yield header
             async for piece in pieces(data):
                 yield _field(piece)
-            yield _field(b"") * 2
+            yield _field(b"") + _field(b"")  # One empty field ends the file, and another ends the input.
 
         await self._send(fields())
 
     async def upload(self, source: str | os.PathLike[str], path: str) -> None:
         """Copies a local file or folder to `path`, with its files' modes. Links inside a folder stay links."""
-        found = await asyncio.to_thread(Path(source).resolve, strict=True)
-        await self._send(_in_batches(_entries(found, _checked(path))))
+        resolved = await asyncio.to_thread(Path(source).resolve, strict=True)
+        await self._send(_in_batches(_entries(resolved, _checked(path))))
 
     async def _send(self, fields: Data) -> None:
         async with self._start(stdin=fields) as process:
@@ -70,7 +70,8 @@ class AsyncFiles:
 
 
 def _checked(path: str) -> str:
-    if not (path := from_home(path)) or "\0" in path:
+    path = from_home(path)
+    if not path or "\0" in path:
         raise InvalidRequestError(f"{path!r} is not a valid path", "give one that is not empty and has no NUL")
     return path
 
@@ -80,7 +81,8 @@ def _raise_for(exit_code: int | None, stderr_output: bytes) -> None:
         return
     name, _, path = stderr_output.decode(errors="surrogateescape").partition(" ")
     # The box sends the errno's name, since the numbers differ between systems.
-    if isinstance(number := getattr(errno, name, None), int):
+    number = getattr(errno, name, None)
+    if isinstance(number, int):
         raise OSError(number, "Not a regular file" if number == errno.EINVAL else os.strerror(number), path)
     hint = "check that python3 still works in the box"
     raise HopdError(f"the transfer ended with status {exit_code}", hint, stderr_output.decode(errors="replace"))

@@ -26,7 +26,8 @@ def _check_regular(mode: int) -> None:
 
 def _field() -> bytes:
     header = sys.stdin.buffer.read(4)
-    data = sys.stdin.buffer.read(size := int.from_bytes(header))
+    size = int.from_bytes(header)
+    data = sys.stdin.buffer.read(size)
     if len(header) < 4 or len(data) < size:
         raise EOFError
     return data
@@ -52,11 +53,13 @@ def write(kind: bytes, path: bytes, given_mode: bytes) -> None:
     if kind == b"file" and not replaces_link:
         path = os.path.realpath(path)
         if os.path.lexists(path):
-            _check_regular(present := os.stat(path).st_mode)
+            present = os.stat(path).st_mode
+            _check_regular(present)
             if mode is None and not os.access(path, os.W_OK):  # A rename would ignore that the file is read-only.
                 raise OSError(errno.EACCES, "")
             mode = stat.S_IMODE(present) if mode is None else mode
-    _make_folder(folder := os.path.dirname(path))
+    folder = os.path.dirname(path)
+    _make_folder(folder)
     draft = os.path.join(folder, b".hopd-" + os.urandom(8).hex().encode())
     try:
         if kind == b"link":
@@ -84,7 +87,9 @@ def main(arguments: list[str]) -> int:
             return os.waitstatus_to_exitcode(os.wait()[1])
         os.setsid()
         while kind := _field():
-            write(kind, path := _field(), _field())
+            path = _field()
+            mode = _field()
+            write(kind, path, mode)
     except OSError as error:
         os.write(2, b"%s %s" % (errno.errorcode[error.errno or errno.EIO].encode(), path))
         return 1

@@ -52,9 +52,14 @@ async def log_in(target: Target, timeout: float) -> asyncssh.SSHClientConnection
 
 
 def _skip_ignore_packets(connection: Any) -> None:
-    """asyncssh sends an empty packet before each real one, for the sake of CBC ciphers. Each wakes the daemon."""
+    """Drops the empty packet that asyncssh sends before each real one, for CBC ciphers. Each would wake the daemon."""
     send = connection.send_packet
-    connection.send_packet = lambda kind, *fields, **options: kind == _MSG_IGNORE or send(kind, *fields, **options)
+
+    def send_unless_ignorable(kind: int, *fields: bytes, **options: object) -> None:
+        if kind != _MSG_IGNORE:
+            send(kind, *fields, **options)
+
+    connection.send_packet = send_unless_ignorable
 
 
 def _read_key(path: Path) -> asyncssh.SSHKey:

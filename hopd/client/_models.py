@@ -1,7 +1,7 @@
 """What the SDK returns. The fields are those of the daemon's JSON."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -12,10 +12,12 @@ BoxT = TypeVar("BoxT", covariant=True)
 class _Record:
     @classmethod
     def _parse(cls, data: Mapping[str, Any]) -> Self:
-        """Fields that a newer daemon has added are left out."""
-        values = {it.name: data[it.name] for it in fields(cls) if it.name in data}
-        times = {name: datetime.fromisoformat(it) for name, it in values.items() if it and name.endswith("_at")}
-        return cls(**values | times)
+        """Makes a record of the daemon's JSON, without the fields that a newer daemon has added."""
+        values = {name: data[name] for name in cls.__dataclass_fields__ if name in data}
+        for name, value in values.items():
+            if value and name.endswith("_at"):
+                values[name] = datetime.fromisoformat(value)
+        return cls(**values)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class BoxInfo(_Record):
     exit_code: int | None
     cost_usd: float | None
     parent: str | None = field(default=None, kw_only=True)
-    """The name of the box that made it."""
+    """The name of the box that made this one."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class BoxDetail(BoxInfo):
     run: dict[str, Any] | None
     """The latest run's receipt, as `show --json` gives it."""
     attempts: list[dict[str, Any]] = field(default_factory=list, kw_only=True)
-    """Each attempt at its task, oldest first."""
+    """Each attempt at the box's task, oldest first."""
 
     @classmethod
     def _parse(cls, data: Mapping[str, Any]) -> Self:
@@ -60,9 +62,9 @@ class BoxDetail(BoxInfo):
 class Applied(BoxInfo):
     key: str
     created: bool
-    """False if its key had been applied before."""
+    """False if the key had been applied before."""
     differs: bool = field(default=False, kw_only=True)
-    """Its key had been applied to a different task, which is the one that this box has."""
+    """Whether the key had been applied to a different task, which is the one that this box has."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class TrashedBox(_Record):
     bytes: int
     removed_at: datetime
     purge_at: datetime
-    """When it is deleted for good."""
+    """When the box is deleted for good."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class ImageInfo(_Record):
     built: bool
     shared: bool = True
     workspace: str | None = None
-    """Set for one that was saved from a box."""
+    """The only workspace that may use the image. One that was saved from a box has this."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class ScheduleInfo(_Record):
     next_at: datetime
     last_at: datetime | None
     failure: str
-    """Why it started nothing, the last time."""
+    """Why the schedule started nothing, the last time."""
 
 
 @dataclass(frozen=True)
@@ -172,12 +174,12 @@ class Chunk:
 @dataclass(frozen=True)
 class ExecResult:
     exit_code: int
-    """124 after a timeout, and 128 + N after the signal N."""
+    """The exit code, which is 124 after a timeout, and 128 + N after the signal N."""
     stdout: bytes
     stderr: bytes
     timed_out: bool
     truncated: bool
-    """There was more than `max_output`, and the rest was dropped."""
+    """Whether there was more than `max_output`, and the rest was dropped."""
 
     @property
     def output(self) -> str:

@@ -15,8 +15,9 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
-    """The loop behind all the sync clients of this process. Its thread does not keep the process from ending."""
-    if (pid := os.getpid()) not in _loops:
+    """Returns the loop behind all the sync clients of this process. Its thread does not hold up the exit."""
+    pid = os.getpid()
+    if pid not in _loops:
         with _starting:
             if pid not in _loops:
                 loop = asyncio.new_event_loop()
@@ -28,7 +29,10 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 def _submit(
     work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop
 ) -> tuple[concurrent.futures.Future[asyncio.Task[T]], Callable[[], object]]:
-    """The future is set only when the task has ended, so that a caller who cancels it can wait while it tidies up."""
+    """Starts the work in the loop. Returns a future for its asyncio task, and a function that cancels it.
+
+    The future is set only when the work has ended, so that a caller who cancels it can wait while it tidies up.
+    """
     ended: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
     tasks: list[asyncio.Task[T]] = []
 
@@ -59,16 +63,19 @@ def run_blocking(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop |
 
 async def run_shielded(work: Awaitable[T]) -> T:
     """Awaits cleanup work to its end. A cancellation meanwhile is raised afterwards."""
-    task, cancelled = asyncio.ensure_future(work), None
+    task = asyncio.ensure_future(work)
+    cancelled = None
+    anyio = sys.modules.get("anyio")
     # Shield from anyio too: its cancel scopes cancel again at every turn of the loop, so this would spin.
-    with anyio.CancelScope(shield=True) if (anyio := sys.modules.get("anyio")) else nullcontext():
+    with anyio.CancelScope(shield=True) if anyio else nullcontext():
         while not task.done():
             try:
                 await asyncio.wait([task])
             except asyncio.CancelledError as error:
                 cancelled = error
     if cancelled:
-        raise cancelled from None if task.cancelled() else task.exception()
+        cause = None if task.cancelled() else task.exception()
+        raise cancelled from cause
     return task.result()
 
 

@@ -39,7 +39,7 @@ class AsyncProcess:
 
     @property
     def exit_code(self) -> int | None:
-        """None until the output has been read to its end."""
+        """The exit code, or None until the output has been read to its end."""
         return self._exit_code
 
     @property
@@ -60,7 +60,8 @@ class AsyncProcess:
         ending = json.loads(self._channel.exit_message)
         if "error" in ending:
             raise from_daemon(ending["error"])
-        self._exit_code, self._timed_out = ending["exit_code"], ending["timed_out"]
+        self._exit_code = ending["exit_code"]
+        self._timed_out = ending["timed_out"]
         raise StopAsyncIteration
 
     async def signal(self, name: str) -> None:
@@ -71,7 +72,8 @@ class AsyncProcess:
 
     async def wait(self, *, max_output: int = MAX_OUTPUT) -> ExecResult:
         """Waits for the end. The result has the output that had not been read yet."""
-        kept, room = {"stdout": bytearray(), "stderr": bytearray()}, check_max_output(max_output)
+        kept = {"stdout": bytearray(), "stderr": bytearray()}
+        room = check_max_output(max_output)
         async for chunk in self:
             kept[chunk.stream] += chunk.data[: max(room, 0)]
             room -= len(chunk.data)
@@ -96,16 +98,17 @@ def check_max_output(size: int) -> int:
 
 
 async def pieces(data: Data) -> AsyncIterator[bytes]:
-    """No piece is empty. A source that may block is read in a thread."""
+    """Yields the data in pieces, none of them empty. A source that may block is read in a thread."""
     if isinstance(data, str | bytes | bytearray):
         whole = data.encode() if isinstance(data, str) else data
         for start in range(0, len(whole), CHUNK_SIZE):
             yield bytes(whole[start : start + CHUNK_SIZE])
         return
-    async for given in data if isinstance(data, AsyncIterable) else _in_thread(data):
-        if not isinstance(given, bytes | bytearray):
-            raise TypeError(f"a stream must give bytes, not {type(given).__name__}; open a file in binary mode")
-        async for piece in pieces(given):
+    source = data if isinstance(data, AsyncIterable) else _in_thread(data)
+    async for block in source:
+        if not isinstance(block, bytes | bytearray):
+            raise TypeError(f"a stream must give bytes, not {type(block).__name__}; open a file in binary mode")
+        async for piece in pieces(block):
             yield piece
 
 
@@ -120,12 +123,14 @@ async def _in_thread(data: IO[bytes] | Iterable[bytes]) -> AsyncIterator[bytes]:
             except BaseException as error:
                 answer.set_exception(error)
 
-    # A daemon thread, not a pool's: a few stalled sources would exhaust the loop's pool, and pools block exit.
+    # This is no pool's thread, since a few stalled sources would exhaust the loop's pool, and pools block the exit.
     threading.Thread(target=serve, name="hopd-input", daemon=True).start()
     try:
         while True:
-            wanted.put(asked := Future[bytes | None]())
-            if (piece := await asyncio.wrap_future(asked)) is None:
+            next_piece = Future[bytes | None]()
+            wanted.put(next_piece)
+            piece = await asyncio.wrap_future(next_piece)
+            if piece is None:
                 return
             yield piece
     finally:
@@ -161,7 +166,9 @@ def _argv(command: str | Sequence[str], cwd: str | None) -> list[str]:
         argv = ["bash", "-c", "--", command]
         if cwd is None:
             return argv
-    elif not (argv := list(command)):
+    else:
+        argv = list(command)
+    if not argv:
         raise InvalidRequestError("the command is an empty list", "name a program")
     # Going through the shell also gives a missing program the usual exit status, 127.
     return ["sh", "-c", _CD_AND_EXEC, "sh", posixpath.join(".", from_home(cwd or ".")), *argv]
@@ -189,7 +196,8 @@ async def start(
     timeout: float = 0,
 ) -> AsyncIterator[AsyncProcess]:
     """Runs a command during the block. Leaving it closes the channel, which makes the daemon kill the command."""
-    argv, env = _argv(command, cwd), {name: str(value) for name, value in (env or {}).items()}
+    argv = _argv(command, cwd)
+    env = {name: str(value) for name, value in (env or {}).items()}
     _check(argv, env)
     limit = check_seconds(timeout, "timeout") or None
     request = {"box": box, "argv": argv, "env": env, "stdin": stdin is not None, "timeout": limit}

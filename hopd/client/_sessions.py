@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 
-from hopd.client._control import Control
+from hopd.client._control import Control, well_formed
 from hopd.client._errors import NotFoundError
 from hopd.client._models import Event, SessionInfo
 
@@ -21,14 +21,14 @@ class AsyncSession:
 
     async def send(self, text: str) -> None:
         """Queues a turn, and returns at once."""
-        await self._control.call_with_text(text, "session send", self._id)
+        await self._control.call("session send", session=self._id, text=well_formed(text))
 
     def log(self, *, start: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
-        """The events from `start` on. With `follow`, it goes on until the session ends."""
-        return self._control.events("session log", self._id, start, follow)
+        """Yields the events from `start` on. With `follow`, it goes on until the session ends."""
+        return self._control.events("session log", session=self._id, start=start, follow=follow)
 
     async def stop(self) -> None:
-        await self._control.call("session stop", self._id)
+        await self._control.call("session stop", session=self._id)
 
 
 class AsyncSessions:
@@ -36,9 +36,9 @@ class AsyncSessions:
         self._control = control
 
     async def get(self, id: str) -> AsyncSession:
-        if id not in (it.session for it in await self.list()):
+        if id not in (info.session for info in await self.list()):
             raise NotFoundError(f"there is no session {id!r}", "sessions.list() has yours")
         return AsyncSession(self._control, id)
 
     async def list(self) -> list[SessionInfo]:
-        return [SessionInfo._parse(it) for it in await self._control.call("session ls")]
+        return [SessionInfo._parse(session) for session in await self._control.call("session ls")]

@@ -58,16 +58,17 @@ def _iterating(
 
 def _iterate(source: AsyncIterator[R]) -> Generator[R, None, None]:
     async def step() -> list[R]:
+        """Returns the next item in a list, or an empty list at the end."""
         async for item in source:
             return [item]
         return []
 
     loop = shared_loop()
     try:
-        while found := run_blocking(step(), loop):
-            yield found[0]
+        while next_item := run_blocking(step(), loop):
+            yield next_item[0]
     finally:
-        # Without waiting, since the garbage collector may do this in any thread, or as the process ends.
+        # This does not wait, since the garbage collector may get here in any thread, or as the process ends.
         if isinstance(source, AsyncGenerator):
             loop.call_soon_threadsafe(lambda: loop.create_task(source.aclose()))
 
@@ -77,7 +78,7 @@ class Process(_Sync[AsyncProcess]):
 
     @property
     def exit_code(self) -> int | None:
-        """None until the output has been read to its end."""
+        """The exit code, or None until the output has been read to its end."""
         return self._inner.exit_code
 
     @property
@@ -122,16 +123,16 @@ class Session(_Sync[AsyncSession]):
     stop = _blocking(AsyncSession.stop)
 
 
-def _boxes(found: list[AsyncBox]) -> "list[Box]":
-    return [Box(it) for it in found]
+def _boxes(boxes: list[AsyncBox]) -> "list[Box]":
+    return [Box(box) for box in boxes]
 
 
-def _ensured(found: Ensured[AsyncBox]) -> "Ensured[Box]":
-    return Ensured(Box(found.box), found.outcome)
+def _ensured(ensured: Ensured[AsyncBox]) -> "Ensured[Box]":
+    return Ensured(Box(ensured.box), ensured.outcome)
 
 
 class Box(_Sync[AsyncBox]):
-    """One from `create`, `fork` or `delegate` is a context manager, which deletes the box at the end of the block."""
+    """A box. If it came from `create`, `fork` or `delegate`, a `with` block deletes it at its end."""
 
     def __enter__(self) -> Self:
         self._inner._check_owned()
@@ -150,7 +151,7 @@ class Box(_Sync[AsyncBox]):
 
     @property
     def info(self) -> BoxInfo:
-        """As the daemon last told it. `show` asks again."""
+        """The box as the daemon last described it. `show` asks again."""
         return self._inner.info
 
     @property

@@ -28,7 +28,7 @@ class Target:
     def of(
         cls, host: str | None, key_file: str | os.PathLike[str] | None, known_hosts: str | os.PathLike[str] | None
     ) -> Self:
-        """What is not given comes from the environment."""
+        """Returns the target. What is not given comes from the environment."""
         host = host or os.environ.get("HOPD_HOST") or "localhost"
         key_file = key_file or os.environ.get("HOPD_KEY_FILE")
         known_hosts = known_hosts or os.environ.get("HOPD_KNOWN_HOSTS") or "~/.ssh/known_hosts"

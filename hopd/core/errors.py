@@ -28,24 +28,23 @@ class HopdError(Exception):
     """Tells apart failures that have the same code, where a program needs to."""
     exit_status = 1
 
-    def __init__(self, message: str, hint: str | NextCommand = "", *, detail: str = "") -> None:
+    def __init__(self, message: str, hint: str | NextCommand = "", *, detail: str = "", field: str = "") -> None:
         self.message = message
         self.next_command = hint if isinstance(hint, NextCommand) else None
         self.hint = hint.worded() if isinstance(hint, NextCommand) else hint
         super().__init__(message, self.hint)
         self.detail = detail
         """Evidence that follows the one line, such as the end of a console."""
+        self.field = field
+        """The key of the request's field that is at fault, such as "max_cost", if one is."""
 
     def __str__(self) -> str:
         return f"{self.message} — {self.hint}" if self.hint else self.message
 
     def as_json(self) -> dict[str, str]:
-        fields = {"code": self.code, "message": self.message, "hint": self.hint}
-        if self.cause:
-            fields["cause"] = self.cause
-        if self.detail:
-            fields["detail"] = self.detail
-        return fields
+        optional = {"field": self.field, "cause": self.cause, "detail": self.detail}
+        present = {name: value for name, value in optional.items() if value}
+        return {"code": self.code, "message": self.message, "hint": self.hint, **present}
 
 
 class UsageError(HopdError):
@@ -58,9 +57,27 @@ class OptionError(UsageError):
 
     def __init__(self, option: str, problem: str, hint: str) -> None:
         """`option` is as the command line spells it, and `problem` is the rest of the sentence."""
-        super().__init__(f"{option} {problem}", hint)
-        self.option = option
+        super().__init__(f"{option} {problem}", hint, field=key_of(option))
         self.problem = problem
+
+    def rename(self, name: str) -> None:
+        """Words the message anew, with another name for the option."""
+        self.message = f"{name} {self.problem}"
+
+
+def key_of(option: str) -> str:
+    """Returns the key of a request that an option of the command line sets: max_cost for --max-cost."""
+    return option.removeprefix("--").replace("-", "_")
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Names the field of the request that an error in the block is about."""
+    try:
+        yield
+    except HopdError as error:
+        error.field = error.field or field
+        raise
 
 
 class NotFoundError(HopdError):
@@ -75,6 +92,18 @@ class RefusedError(HopdError):
 
 class NameTakenError(RefusedError):
     cause = "name_taken"
+
+
+class NotPermittedError(RefusedError):
+    """The caller's credential does not allow the action, whatever it is done to."""
+
+    cause = "not_permitted"
+
+
+class KeyReusedError(RefusedError):
+    """An idempotency key came again, with another request."""
+
+    cause = "key_reused"
 
 
 class UnavailableError(HopdError):
@@ -93,7 +122,7 @@ class TimedOutError(HopdError):
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
-    """A hint that offers the choice nearest to a mistyped word."""
+    """Returns a hint that offers the choice nearest to a mistyped word."""
     match = nearest(word, choices)
     return f"did you mean {match}?" if match else otherwise
 
@@ -110,5 +139,5 @@ def host_faults(failed: str) -> Iterator[None]:
 
 
 def internal_error() -> HopdError:
-    """What a user is told of a bug. The caller logs the traceback."""
+    """Returns what a user is told of a bug. The caller logs the traceback."""
     return HopdError("hopd met an internal error", "try again; the daemon's log has the details")

@@ -7,11 +7,12 @@ from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Adapter, Step
 from box_guest.protocol import text
 from box_guest.protocol.durations import format_duration
+from hopd.api.vocabulary import Status
 from hopd.doors.steps import Aside, read_steps
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.session_log import EventPage
 from hopd.fleet.runs.status import join_messages
-from hopd.store.records import Run, Status
+from hopd.store.records import Run
 from hopd.store.transcripts import Page
 
 _WIDTH = 160

@@ -3,14 +3,13 @@
 import time
 
 from box_guest.protocol.durations import format_duration
+from hopd.api.receipts import BoxDetail, CheckView, RunView
+from hopd.api.vocabulary import AttemptKind
 from hopd.core.sizes import format_size
-from hopd.doors import narration
+from hopd.doors import narration, rendering
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.views.models import BoxDetail, RunView
-from hopd.fleet.views.results import CheckView
 from hopd.settings import Address
 from hopd.store.records import Run
-from hopd.store.task_records import AttemptKind
 
 _MOST_LISTED = 30
 _STEP_NAMES = {"prepare": "clean setup", "refresh": "setup again", "base": "trial of the base"}
@@ -21,7 +20,7 @@ def _tokens(counts: dict[str, int]) -> str:
 
 
 def of_one_run(run: Run, own: Bill, whole: Bill) -> dict[str, object]:
-    """`whole` is the bill of all the box's runs."""
+    """Returns the receipt of one run. `own` is its bill, and `whole` is the bill of all the box's runs."""
     total = (narration.cost(whole.cost_usd, whole.unpriced), _tokens(whole.tokens._asdict()))
     return {
         "needs you": run.last_message,
@@ -36,7 +35,7 @@ def of_one_run(run: Run, own: Bill, whole: Bill) -> dict[str, object]:
 
 
 def _size(size: int) -> str:
-    return format_size(size) if size >= 1024 else f"{size} byte{'s' * (size != 1)}"
+    return format_size(size) if size >= 1024 else rendering.count_of(size, "byte")
 
 
 def _outputs(box: BoxDetail, run: RunView) -> str:
@@ -47,16 +46,18 @@ def _outputs(box: BoxDetail, run: RunView) -> str:
 
 
 def attempts_in_words(box: BoxDetail) -> dict[str, object]:
-    """A line for each attempt, unless there has been only one."""
+    """Returns a line for each attempt, unless there has been only one."""
     lines: dict[str, object] = {}
-    for attempt in box.attempts if len(box.attempts) > 1 else ():
-        said = "" if attempt.kind is AttemptKind.FIX else " ".join(attempt.prompt[:60].split())
+    if len(box.attempts) == 1:
+        return lines
+    for attempt in box.attempts:
+        prompt = "" if attempt.kind is AttemptKind.FIX else " ".join(attempt.prompt[:60].split())
         parts = [
             f"{attempt.kind}, {attempt.status}",
             narration.cost(attempt.cost_usd, []) if attempt.cost_usd else "",
             attempt.ref or ("saved" if attempt.saved else ""),
             attempt.snapshot and f"its disk is the snapshot {attempt.snapshot}",
-            said and f'"{said}"',
+            prompt and f'"{prompt}"',
         ]
         lines[f"attempt {attempt.number}"] = "; ".join(filter(None, parts))
     return lines
@@ -64,7 +65,8 @@ def attempts_in_words(box: BoxDetail) -> dict[str, object]:
 
 def _some(listed: list[str], count: int) -> str:
     shown = listed[:_MOST_LISTED]
-    return ", ".join(shown) + f" and {count - len(shown):,} more" * (count > len(shown))
+    rest = f" and {count - len(shown):,} more" if count > len(shown) else ""
+    return ", ".join(shown) + rest
 
 
 def _with_a_remark(names: list[str], remark: str) -> str:
@@ -72,7 +74,7 @@ def _with_a_remark(names: list[str], remark: str) -> str:
 
 
 def _files(run: RunView) -> str:
-    listed = [f"{it['path']} ({it['change']})" for it in run.files or ()]
+    listed = [f"{file['path']} ({file['change']})" for file in run.files or ()]
     return _some(listed, max(len(listed), run.file_count)) or "none changed"
 
 
@@ -82,18 +84,21 @@ def ask_in_words(ask: dict[str, str | None]) -> str:
 
 
 def how_it_was_checked(check: CheckView) -> str:
-    """What follows the check's state."""
+    """Returns the words that follow the check's state: where it ran, on which commit, and what else to know."""
     if check.state in ("not run", "running"):
         return ""
     place = " in place" if check.in_place else " in a clean machine"
-    remarks = [f"{place}{f', at {check.commit[:12]}' if check.commit else ''}", *check.notices]
+    if check.commit:
+        place += f", at {check.commit[:12]}"
+    remarks = [place, *check.notices]
     if check.base_fails is not None:
         remarks.append("the base fails too" if check.base_fails else "it passes on the base")
     return "; ".join(remarks)
 
 
 def check_in_words(box: BoxDetail, run: RunView) -> str | None:
-    if (check := run.check) is None:
+    check = run.check
+    if check is None:
         return "not checked" if box.attempts else None
     log = f" (log {box.name} --run {check.run})" if check.run else ""
     return f"{check.command}: {check.state}{how_it_was_checked(check)}{log}"
@@ -118,13 +123,13 @@ def receipt(box: BoxDetail, run: RunView, address: Address) -> dict[str, object]
         "also changed": _with_a_remark(run.other_repositories, "each has a branch of its own"),
         "outputs": _outputs(box, run),
         "hosts": ", ".join(run.hosts),
-        **{f"ask {it['id']}": ask_in_words(it) for it in run.asks},
+        **{f"ask {ask['id']}": ask_in_words(ask) for ask in run.asks},
         "it asks": run.question,
         "check": check_in_words(box, run),
         "tests changed": run.check and _some(run.check.changed_files, len(run.check.changed_files)),
         "retries": run.retries or None,
         **{
-            _STEP_NAMES.get(it.step, it.step): f"{it.outcome or 'running'} (log {box.name} --run {it.run})"
-            for it in run.steps
+            _STEP_NAMES.get(step.step, step.step): f"{step.outcome or 'running'} (log {box.name} --run {step.run})"
+            for step in run.steps
         },
     }

@@ -6,24 +6,22 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 from rich.cells import cell_len, set_cell_size
 
 from box_guest.protocol import text
 from box_guest.protocol.durations import format_duration
 from hopd.core.errors import HopdError
-from hopd.fleet.accounts.ssh_keys import PublicKey
-from hopd.store.records import User
 
 USUAL_WIDTH = 80
-"""For when there is no terminal to ask, as with ssh unless it is given -t."""
+"""The width that is assumed when there is no terminal to ask, as with ssh unless it is given -t."""
 _NARROWEST_LAST_COLUMN = 16
 
 
 def table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None, *, wrap: bool = False
 ) -> str:
-    """The last column is cut to fit `width`, or else wrapped."""
+    """Returns the rows in aligned columns. The last column is cut to fit `width`, or wrapped if `wrap` is set."""
     cells = [list(headings), *([text.line(str(cell), 1000) for cell in row] for row in rows)]
     widths = [max(cell_len(row[column]) for row in cells) for column in range(len(headings) - 1)]
     room = None if width is None else max(_NARROWEST_LAST_COLUMN, width - sum(widths) - 2 * len(widths))
@@ -32,22 +30,20 @@ def table(
         start = "  ".join([*map(set_cell_size, fixed, widths), ""])
         if room is None or cell_len(last) <= room:
             lines.append(f"{start}{last}".rstrip() + "\n")
+        elif wrap:
+            lines.append(wrapped(start, last, len(start) + room))
         else:
-            lines.append(
-                wrapped(start, last, len(start) + room) if wrap else f"{start}{set_cell_size(last, room - 1)}…\n"
-            )
+            lines.append(f"{start}{set_cell_size(last, room - 1)}…\n")
     return "".join(lines)
 
 
 def wrapped(start: str, words: str, width: int) -> str:
-    """Later lines are indented as far as the start goes."""
+    """Returns the start and then the words, wrapped. Later lines are indented as far as the start goes."""
     indent = " " * len(start)
-    return (
-        textwrap.fill(
-            words, width, initial_indent=start, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-        )
-        + "\n"
+    filled = textwrap.fill(
+        words, width, initial_indent=start, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
+    return f"{filled}\n"
 
 
 def fields(values: dict[str, object]) -> str:
@@ -56,12 +52,13 @@ def fields(values: dict[str, object]) -> str:
 
 
 def as_json(value: object) -> str:
-    """One line of ASCII, so that it is safe on a terminal too."""
+    """Returns one line of ASCII, which is safe on a terminal too."""
+    return json.dumps(to_jsonable_python(value)) + "\n"
 
-    def dump(model: BaseModel) -> object:
-        return model.model_dump()
 
-    return json.dumps(value, default=dump) + "\n"
+def count_of(count: int, noun: str) -> str:
+    """Returns "1 file" or "1,200 files"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def news_text(news: str) -> str:
@@ -83,8 +80,9 @@ def users_table(users: list[dict[str, Any]], width: int | None) -> str:
     return table(("NAME", "ROLE", "KEYS"), rows, width, wrap=True)
 
 
-def user_added(user: User, keys: list[PublicKey]) -> str:
-    return f"{user.name}{' (admin)' * user.admin} can log in with {', '.join(key.fingerprint for key in keys)}\n"
+def user_added(name: str, fingerprints: list[str], *, is_admin: bool) -> str:
+    role = " (admin)" if is_admin else ""
+    return f"{name}{role} can log in with {', '.join(fingerprints)}\n"
 
 
 def user_removed(name: str, purge: bool, remaining: list[dict[str, Any]]) -> str:
@@ -97,3 +95,7 @@ def user_removed(name: str, purge: bool, remaining: list[dict[str, Any]]) -> str
 
 def age(moment: float) -> str:
     return format_duration(time.time() - moment)
+
+
+def time_until(moment: float) -> str:
+    return format_duration(moment - time.time())

@@ -1,4 +1,4 @@
-"""Parses a command line with cyclopts, and says what is wrong with one in hopd's own way."""
+"""Parses the `hopd` command's line with cyclopts, and says what is wrong with one in hopd's own way."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -27,7 +27,7 @@ def subcommands(app: cyclopts.App) -> list[str]:
 
 
 def commands(app: cyclopts.App, path: str = "") -> list[tuple[str, cyclopts.App]]:
-    """Each with its words, such as "secret set"."""
+    """Returns each command with its words, such as "secret set"."""
     if app.default_command:
         return [(path.strip(), app)]
     return [command for name in subcommands(app) for command in commands(app[name], f"{path} {name}")]
@@ -36,11 +36,12 @@ def commands(app: cyclopts.App, path: str = "") -> list[tuple[str, cyclopts.App]
 def synopsis(path: str, command: cyclopts.App) -> str:
     assert command.default_command
     parameters = inspect.signature(command.default_command).parameters.values()
-    return " ".join([path, *(_spelled(it) for it in parameters if it.kind < it.KEYWORD_ONLY and it.name != "extra")])
+    arguments = [parameter for parameter in parameters if parameter.kind < parameter.KEYWORD_ONLY]
+    return " ".join([path, *map(_spelled, arguments)])
 
 
 def listing(app: cyclopts.App) -> str:
-    """A line for each command, with the first sentence of its help."""
+    """Returns a line for each command, with the first sentence of its help."""
     entries = [
         (synopsis(path, command), command.help.partition(". ")[0].rstrip(".")) for path, command in commands(app)
     ]
@@ -49,7 +50,9 @@ def listing(app: cyclopts.App) -> str:
 
 
 def _spelled(parameter: inspect.Parameter) -> str:
-    name = parameter.name.upper() + "…" * (parameter.kind is parameter.VAR_POSITIONAL)
+    name = parameter.name.upper()
+    if parameter.kind is parameter.VAR_POSITIONAL:
+        name += "…"
     return name if parameter.default is parameter.empty else f"[{name}]"
 
 
@@ -58,19 +61,17 @@ def parse(
 ) -> tuple[Callable[..., Any], inspect.BoundArguments, dict[str, Any]]:
     chain, apps, rest = app.parse_commands(tokens)
     usage = f"see {' '.join([program, *chain])} --help"
-    if rest and not rest[0].startswith("-") and (choices := subcommands(apps[-1])):
-        raise UsageError(f"there is no command {' '.join([*chain, rest[0][:60]])!r}", suggest(rest[0], choices, usage))
-    if (
-        rest
-        and rest[0].startswith("-")
-        and subcommands(apps[-1])
-        and rest[0] not in (*app.help_flags, *app.version_flags)
-    ):
-        raise UsageError(f"{rest[0][:60]} must follow a command", usage)
+    choices = subcommands(apps[-1])
+    if rest and choices:
+        word = rest[0][:60]
+        if not word.startswith("-"):
+            raise UsageError(f"there is no command {' '.join([*chain, word])!r}", suggest(word, choices, usage))
+        if word not in (*app.help_flags, *app.version_flags):
+            raise UsageError(f"{word} must follow a command", usage)
     try:
         return app.parse_args(tokens, console=console, error_console=console, exit_on_error=False, print_error=False)
     except cyclopts.UnusedCliTokensError:
-        # They are not quoted back, in case one is a secret.
+        # The words are not quoted back, in case one is a secret.
         raise UsageError(f"there are too many words after {' '.join(chain) or program}", usage) from None
     except cyclopts.UnknownOptionError as error:
         option = (error.token.keyword or error.token.value).partition("=")[0][:60]

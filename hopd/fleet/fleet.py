@@ -31,6 +31,7 @@ from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
 from hopd.fleet.tasks.schedules import Schedules
 from hopd.fleet.views.digest import Digests
+from hopd.fleet.views.feed import Feed
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
@@ -39,7 +40,7 @@ from hopd.settings import Address
 
 @dataclass(frozen=True, kw_only=True)
 class DaemonInfo:
-    """What is the same for every caller, and is no user's."""
+    """Facts about the daemon, which are the same for every caller."""
 
     version: str
     public_url: str
@@ -81,6 +82,7 @@ class Fleet:
     work: Work
     saved: SavedWork
     reports: Reports
+    feed: Feed
     logs: Logs
     surfaces: Surfaces
     ledger: Ledger

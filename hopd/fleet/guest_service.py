@@ -8,6 +8,7 @@ from importlib.metadata import version
 import anyio
 
 from box_guest.protocol.streams import Stream
+from hopd.api.vocabulary import Status
 from hopd.core.concurrency import until
 from hopd.core.errors import HopdError
 from hopd.egress.exchange import GatewayClient
@@ -32,7 +33,7 @@ from hopd.link.drive import serve_drive
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import NOBODY, Box, Contact, Options, Run, Session, Status
+from hopd.store.records import NOBODY, Box, Contact, Options, Run, Session
 from hopd.store.transcripts import Page
 
 _MAX_MESSAGE = 500

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hopd.api.vocabulary import State
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import State
 
 
 @dataclass(frozen=True)

@@ -255,6 +255,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         work=parts.tasks.work,
         saved=parts.saves.saved_work,
         reports=parts.views.reports,
+        feed=parts.views.feed,
         logs=parts.views.logs,
         surfaces=parts.views.surfaces,
         ledger=parts.billing.ledger,

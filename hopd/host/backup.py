@@ -12,6 +12,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from hopd.api.vocabulary import State
 from hopd.catalog.recipes import TOOLS
 from hopd.catalog.user_builds import UserBuild
 from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageError
@@ -26,7 +27,7 @@ from hopd.store.database import open_database
 from hopd.store.inspection import check_state, copy_database
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Snapshot, State
+from hopd.store.records import Box, Snapshot
 from hopd.store.sealing import Sealer, successor_of
 from hopd.system.files import sync
 

@@ -9,13 +9,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from hopd.api.people import MAX_KEY_FILE
 from hopd.core.errors import UsageError
 from hopd.doors import rendering
 from hopd.doors.usage import make_app
 from hopd.fleet.accounts.audit import Audit
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.accounts.quotas import Quotas
-from hopd.fleet.accounts.ssh_keys import LARGEST_FILE, PublicKey, read_public_keys
+from hopd.fleet.accounts.ssh_keys import PublicKey, read_public_keys
 from hopd.fleet.accounts.users import Users
 from hopd.fleet.base.events import Events
 from hopd.fleet.base.names import check_name
@@ -42,7 +43,7 @@ def read_key_file(path: str) -> list[PublicKey]:
     source = 0 if path == "-" else Path(path).expanduser()
     try:
         with open(source, "rb") as file:
-            return read_public_keys(file.read(LARGEST_FILE + 1))
+            return read_public_keys(file.read(MAX_KEY_FILE + 1))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "give --key a file such as id_ed25519.pub") from None
 
@@ -62,7 +63,7 @@ async def add(
     fingerprints = [public_key.fingerprint for public_key in keys]
     async with open_users(settings, "user add", name, *audited_flags(admin=admin), *fingerprints) as users:
         user = await users.add(OPERATOR, name, keys, admin=admin)
-        sys.stdout.write(rendering.user_added(user, keys))
+        sys.stdout.write(rendering.user_added(user.name, fingerprints, is_admin=user.admin))
 
 
 @app.command

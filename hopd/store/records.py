@@ -9,6 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from hopd.api.runs import AgentOptions
+from hopd.api.vocabulary import AskKind, NoticeFormat, State, Status, SurfaceKind
+
 FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 BUILDER = "image-builder"
 """The name of the box in which a user's images are made.
@@ -111,30 +114,6 @@ class UserImage(Record):
     origin: str
     size: int = 0
     created_at: float = 0
-
-
-class State(StrEnum):
-    """The state of a box's machine."""
-
-    QUEUED = "queued"
-    STARTING = "starting"
-    RUNNING = "running"
-    SUSPENDED = "suspended"
-    OFF = "off"
-    ARCHIVED = "archived"
-
-
-class Status(StrEnum):
-    """The status of a box's work."""
-
-    IDLE = "idle"
-    WORKING = "working"
-    NEEDS_YOU = "needs-you"
-    RATE_LIMITED = "rate-limited"
-    DONE = "done"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    TIMED_OUT = "timed-out"
 
 
 class Sandbox(BaseModel):
@@ -264,14 +243,15 @@ class Snapshot(Record):
     """Whether the disk that the attempt left is known to hold work that is in no save."""
 
 
-class Options(BaseModel):
+AS_STORED = ConfigDict(extra="ignore", str_max_length=None, defer_build=False)
+"""Configures a request's model for the store. What is stored must stay readable, even if a limit is lowered later."""
+
+
+class Options(AgentOptions):
     """The options that an agent was started with, which are kept for starting it the same way again."""
 
-    cwd: str | None = None
+    model_config = AS_STORED
     tools: list[str] | None = None
-    model: str | None = None
-    effort: str | None = None
-    trust_repo: bool = False
 
 
 Role = Literal[
@@ -351,9 +331,6 @@ class AskState(StrEnum):
     COLLECTED = "collected"
     EXPIRED = "expired"
     WITHDRAWN = "withdrawn"
-
-
-AskKind = Literal["choice", "text", "approve"]
 
 
 class Ask(Record):
@@ -545,9 +522,6 @@ class WebLogin(Record):
     expires_at: float
 
 
-SurfaceKind = Literal["html", "browser"]
-
-
 class Surface(Record):
     table = "surfaces"
     id: str
@@ -577,9 +551,6 @@ class Port(Record):
     """The first part of the host name at which the port is served."""
     box_id: str
     port: int
-
-
-NoticeFormat = Literal["ntfy", "slack", "discord", "json"]
 
 
 class Webhook(Record):

@@ -2,9 +2,10 @@
 
 import time
 
+from hopd.api.vocabulary import State, Status
 from hopd.store.database import Database
 from hopd.store.queries.base import AMONG
-from hopd.store.records import NOBODY, Ask, AskState, Box, Notice, Run, Snapshot, Span, State, Status
+from hopd.store.records import NOBODY, Ask, AskState, Box, Notice, Run, Snapshot, Span
 from hopd.store.task_records import Attempt, Errand, Phase
 
 _WITH_A_DISK = f"id {AMONG}"

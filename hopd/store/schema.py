@@ -3,7 +3,7 @@
 A released step is never edited. A change is a new step at the end.
 """
 
-from hopd.store import schema_8, schema_9
+from hopd.store import schema_8, schema_9, schema_10
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -427,4 +427,5 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     ),
     schema_8.STEP,
     schema_9.STEP,
+    schema_10.STEP,
 )

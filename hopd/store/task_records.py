@@ -10,20 +10,20 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel
 
-from hopd.store.records import FROM_JSON, Options, Record, Status
+from hopd.api.receipts import Output
+from hopd.api.tasks import PlanOptions
+from hopd.api.vocabulary import AttemptKind, Status
+from hopd.store.records import AS_STORED, FROM_JSON, Options, Record
 
 
-class Plan(BaseModel):
+class Plan(PlanOptions):
     """The steps and settings around a task's run, such as its clone, its set-up and its push."""
 
-    repo: str | None = None
-    ref: str | None = None
+    model_config = AS_STORED
+    # These three drop the limits that they have in a request. Masking a secret can make a command longer.
     setup: str | None = None
-    check_in_place: bool = False
-    retries: int = 0
-    push: bool = False
     then: str | None = None
-    wait_for_limit: bool = False
+    retries: int = 0
     answer_within: float | None = None
     stall: float | None = None
 
@@ -42,19 +42,9 @@ class Task(Record):
     sealed_text: bytes | None = None
     plan: Annotated[Plan, FROM_JSON] = Plan()
     sealed_plan: bytes | None = None
-
-
-class AttemptKind(StrEnum):
-    FIRST = "first"
-    RETRY = "retry"
-    """The task was started again from its beginning, in a new machine and a new conversation."""
-    FOLLOW_UP = "follow-up"
-    FIX = "fix"
-    """A failed check was handed back to the agent, under --retries."""
-    RESUME = "resume"
-    """A usage limit was waited out, under --wait-for-limit."""
-    BY_HAND = "by-hand"
-    """A push found that someone had changed the work in the kept box. Such an attempt has no run of the agent."""
+    idempotency_key: str | None = None
+    """The key of the HTTP request that made the task. All the tasks of that request have it."""
+    request_digest: str | None = None
 
 
 class Attempt(Record):
@@ -101,14 +91,6 @@ class Leftover(BaseModel):
 
     text: str
     kind: LeftoverKind = LeftoverKind.OTHER
-
-
-class Output(BaseModel):
-    """A file that a run made in its home, outside any repository."""
-
-    path: str
-    """The file's path, relative to the home folder."""
-    size: int
 
 
 class Save(Record):

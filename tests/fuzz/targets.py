@@ -62,7 +62,7 @@ def frames(data):
 
 def command_lines(data):
     with suppress(HopdError):
-        dispatch._tokens(_text(data))
+        dispatch.parse(_text(data))
     with suppress(CommandError):
         protect_task(f"box-guest agent {_text(data)}")
 

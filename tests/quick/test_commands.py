@@ -37,7 +37,7 @@ def test_a_bad_command_gets_one_line(alice, command, status, phrase):
 
 def test_an_error_is_json_on_request(alice):
     result = alice.cli("log nope --json")
-    assert json.loads(result.out)["error"].keys() == {"code", "message", "hint"} and result.status == 3
+    assert json.loads(result.out)["error"].keys() == {"code", "message", "hint", "field"} and result.status == 3
 
 
 @pytest.mark.parametrize(

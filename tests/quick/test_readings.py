@@ -187,7 +187,7 @@ def test_version_and_ls(me):
 
 
 def test_the_table_folds_old_archived_boxes_and_json_lists_them_all(me, monkeypatch):
-    monkeypatch.setattr("hopd.doors.cli.boxes._ARCHIVED_SHOWN", 2)
+    monkeypatch.setattr("hopd.doors.cli.text.boxes._ARCHIVED_SHOWN", 2)
     me.cli("new first").ok()
     for number in range(4):
         me.cli(f"delegate --name job{number} true").ok()

@@ -173,8 +173,8 @@ def test_removing_the_box_ends_the_session_and_its_followers(me, start):
 
 def test_turns_are_bounded(me, daemon, start):
     session = start("sleep 600")
-    for text in (" ", "x" * (2**20 + 1)):
-        me.cli("session send", session, "-", stdin=text).refused(2, "1 character to 1 MiB")
+    for text, phrase in ((" ", "1 character to 1 MiB"), ("x" * (2**20 + 1), "TEXT is over 1 MiB")):
+        me.cli("session send", session, "-", stdin=text).refused(2, phrase)
     for _ in range(99):
         daemon.run(daemon.fleet.sessions.send(me.principal, session, "more"))
     me.cli("session send", session, "more").refused(4, "100 turns")

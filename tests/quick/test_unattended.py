@@ -104,7 +104,6 @@ def test_the_digest_sorts_the_night(me, daemon):
         "Failed (1)",
         "  bad  failed: the check `echo 2 tests failed; exit 1` exited with",
         "      status 1: 2 tests failed",
-        "      2 tests failed",
         "      the base fails too",
         "Ready (1)",
         "  good  1 file: Fixed it",

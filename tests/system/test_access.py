@@ -11,16 +11,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from hopd.doors import usage
-from hopd.doors.cli.dispatch import app
+from hopd.api.table import OPERATIONS
 from hopd.doors.e2b import control
 from hopd.doors.e2b.door import E2bDoor
 from hopd.doors.guest import requests
 from hopd.doors.mcp import attached, resources, tools
+from hopd.doors.operations.account import BOX_MCP_PATH
 from hopd.doors.web.dashboard import dashboard
 from tests.support import stand_in
 from tests.support.archives import tar_of
 from tests.support.daemon import daemon_at_work
+from tests.support.http_api import as_http, client_for
 from tests.support.internet import OWN, own_network
 from tests.support.web import fetch, first_live_message, login_headers
 
@@ -78,6 +79,12 @@ TOOLS = {
         **{name: {} for name in ("session_list", "fleet_digest", "fleet_usage", "trash_list")},
     },
 }
+# The operations that are no commands. Each is hidden from another user. A quick test covers `events`.
+ONLY_FOR_PROGRAMS = {
+    "exec": {"method": "POST", "url": "/boxes/{box}/exec", "json": {"command": "true"}},
+    "publish": {"method": "PUT", "url": "/surfaces/prize", "json": {"html": "defaced", "box": "{box}"}},
+    "surface events": {"method": "GET", "url": "/surfaces/prize/events?box={box}"},
+}
 RESOURCES = {
     HIDDEN: (
         "hopbox://box/{box}/log",
@@ -122,8 +129,8 @@ CLASSES = {
     "run": """new; rm; suspend; resume; restart; extend; move; fork; delegate; apply; stop; continue; answer; expose
         unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
         box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
-        session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore""",
-    "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface",
+        session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore; exec""",
+    "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface; publish; surface events",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
@@ -302,8 +309,8 @@ def inputs(world, row):
 
 
 def test_the_tables_cover_every_way_in():
-    for path, _ in usage.commands(app):
-        assert any(f"{row} ".startswith(f"{path} ") for row, _ in rows(COMMANDS)), path
+    for name in OPERATIONS.keys() - ONLY_FOR_PROGRAMS.keys() - {"events"}:
+        assert any(f"{row} ".startswith(f"{name} ") for row, _ in rows(COMMANDS)), name
     assert {tool.name for tool in tools.TOOLS.describe().tools} == {name for table in TOOLS.values() for name in table}
     offered = [it.uri for it in resources.FIXED] + [it.uri_template for it in resources.TEMPLATES]
     assert {uri.split("/")[2] for uri in offered} == {uri.split("/")[2] for uris in RESOURCES.values() for uri in uris}
@@ -332,6 +339,38 @@ def test_commands(world):
     assert "Permission denied" in stranger.ssh("prize", "true").err
 
 
+def api_calls(world):
+    """Each with its name, and what another user gets."""
+    for row, expected in rows(COMMANDS):
+        if row != "mcp":
+            yield row, as_http(world.fill(row), inputs(world, row)), expected
+    for name, request in ONLY_FOR_PROGRAMS.items():
+        yield name, world.fill(request), HIDDEN
+
+
+def test_the_http_api(world):
+    outsider = world.daemon.person("outsider")
+    outsider.cli("new lent").ok()
+    tokens = (outsider.json("token new api")["token"], outsider.json("attach lent")["token"], None)
+    with ExitStack() as stack:
+        theirs, *strangers = (stack.enter_context(client_for(world.daemon, token)) for token in tokens)
+        for name, request, expected in api_calls(world):
+            reply = theirs.request(**request)
+            assert outcome_of(reply.text) == expected and reply.is_success == (expected is OWN_ONLY), (name, reply.text)
+            assert MARK not in reply.text and (expected or "prize" not in reply.text), name
+            assert [stranger.request(**request).status_code for stranger in strangers] == [401, 401], name
+
+
+@pytest.mark.parametrize("scope", [name for name, (options, *_) in SCOPES.items() if options])
+def test_the_http_api_under_a_tokens_scope(world, scope):
+    with client_for(world.daemon, world.tokens[scope]) as client:
+        for name, request, for_another_user in api_calls(world):
+            if allowed := outcomes_for(scope, name, for_another_user):
+                reply = client.request(**request)
+                assert outcome_of(reply.text) in allowed, (name, reply.text)
+                assert MARK not in reply.text or SCOPES[scope][2], name
+
+
 def test_tools_and_resources(world):
     token = world.other.json("token new mcp")["token"]
     world.other.cli("new lent").ok()
@@ -342,9 +381,9 @@ def test_tools_and_resources(world):
         assert [call_mcp(world, it, method, params)[0] for it in (None, lent)] == [401, 401]
     for tool in attached.TOOLS.describe().tools:
         params = {"name": tool.name, "arguments": dict.fromkeys(tool.input_schema.get("required", ()), "x")}
-        assert [call_mcp(world, it, "tools/call", params, attached.PATH)[0] for it in (None, token)] == [401, 401]
+        assert [call_mcp(world, it, "tools/call", params, BOX_MCP_PATH)[0] for it in (None, token)] == [401, 401]
         params["arguments"]["box"] = "{box}"
-        assert "Extra inputs" in call_mcp(world, lent, "tools/call", params, attached.PATH)[1]
+        assert "there is no field" in call_mcp(world, lent, "tools/call", params, BOX_MCP_PATH)[1]
 
 
 def test_routes(world):
@@ -377,7 +416,7 @@ def test_live_pages(world):
 def test_from_inside_a_box(world):
     world.other.cli("new inside --egress open").ok()
     world.other.ssh("inside", "cat > caller.py", stdin=CALLER).ok()
-    others = {path for path, _ in usage.commands(app)} | {name for table in TOOLS.values() for name in table}
+    others = OPERATIONS.keys() | {name for table in TOOLS.values() for name in table}
     calls = [*CALLS.items(), *((name, {}) for name in sorted(others))]
     calls = [(op, fields | {"box": "{box}", "box_id": "{box}"}) for op, fields in calls]
     printed = world.other.ssh("inside", "python3 caller.py", stdin=json.dumps(world.fill(calls))).ok()

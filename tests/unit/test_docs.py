@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from hopd.doors.cli import dispatch
+from hopd.doors.cli import help
 from hopd.host import main
-from tests.support import reference
+from tests.support import reference, sdk_options
 
 ROOT = reference.PAGE.parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -14,8 +14,12 @@ def test_the_command_reference_is_current():
     assert reference.PAGE.read_text() == reference.render(), "run make format"
 
 
+def test_the_options_of_the_sdk_are_current():
+    assert sdk_options.MODULE.read_text() == sdk_options.render(), "run make format"
+
+
 def test_the_lists_of_commands_fit_80_columns():
-    assert [line for line in (dispatch.overview() + main.overview()).splitlines() if len(line) > 80] == []
+    assert [line for line in (help.overview() + main.overview()).splitlines() if len(line) > 80] == []
 
 
 def test_every_promise_names_a_test_that_exists_or_is_marked_untested():

@@ -2,8 +2,9 @@
 
 import pytest
 
+from hopd.api.vocabulary import Status
 from hopd.fleet.errands.phases import Facts, keep_or_archive, next_phase, outcome_of
-from hopd.store.records import Options, Run, Status
+from hopd.store.records import Options, Run
 from hopd.store.task_records import Attempt, Errand, Leftover, Plan, Save, Task
 
 CUT_SHORT = {"outcome": "failed", "cut_short": True}

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hopd.api.vocabulary import State
 from hopd.core.errors import UsageError
 from hopd.core.limits import MAX_DEPTH, TokenBucket, json_excess
 from hopd.core.sizes import format_size, parse_size
@@ -14,7 +15,7 @@ from hopd.fleet.base.names import SIZES, Login, is_box_id, parse_login
 from hopd.fleet.machines.states import TRANSITIONS, BoxStates
 from hopd.store.database import open_database
 from hopd.store.queries import Store
-from hopd.store.records import NOBODY, Box, State
+from hopd.store.records import NOBODY, Box
 
 names = st.from_regex(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,39}", fullmatch=True).filter(lambda name: name.lower() != "cli")
 values = st.recursive(

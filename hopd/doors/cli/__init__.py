@@ -1,1 +1,1 @@
-"""The commands of `ssh cli@host`."""
+"""The control commands of `ssh cli@HOST`. They are made from `hopd.api.table`, and `text` words their replies."""

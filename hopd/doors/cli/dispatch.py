@@ -1,148 +1,140 @@
-"""From the line that ssh delivered to a command's exit status."""
+"""Takes a control command from the line that ssh delivered to its exit status."""
 
-import inspect
-import io
-from functools import cache
+from dataclasses import replace
+from typing import Any
 
-from rich.console import Console
-
-from box_guest.protocol import text
+from box_guest.protocol.text import well_formed
+from hopd.api.account import ServeMcp
+from hopd.api.batches import ReadUsage
+from hopd.api.boxes import Making
+from hopd.api.fields import Door, Request
+from hopd.api.operation import Operation
+from hopd.api.tasks import Wait
 from hopd.core.concurrency import until
-from hopd.core.errors import HopdError, UsageError
-from hopd.doors import rendering, usage
-from hopd.doors.cli import (  # noqa: F401  They register their commands.
-    account,
-    asks,
-    attempts,
-    batches,
-    boxes,
-    copies,
-    delegation,
-    home,
-    images,
-    network,
-    people,
-    programs,
-    runs,
-    secrets,
-    sessions,
-    sleep,
-    spending,
-    trash,
-    web,
-)
-from hopd.doors.cli.caller import PROGRAM, Context, Terminal, app
-from hopd.doors.cli.free_text import TextCommand, check_count_of_options
-from hopd.doors.words import split_words
-from hopd.fleet.accounts.audit import subject_of
+from hopd.core.errors import HopdError, UsageError, suggest
+from hopd.doors import rendering
+from hopd.doors.cli import help
+from hopd.doors.cli.command_line import JSON_FLAG, CommandLine
+from hopd.doors.cli.stdin import read_stdin
+from hopd.doors.cli.terminal import Terminal
+from hopd.doors.cli.text import Screen
+from hopd.doors.cli.text.tasks import exit_status_of_wait
+from hopd.doors.mcp.stdio import serve_stdio
+from hopd.doors.operations import Call, perform, read_request
+from hopd.doors.words import Word, split_words
 from hopd.fleet.accounts.principal import Principal
-from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.fleet import Fleet
 
 INTERRUPTED = 130
-_MOST_WORDS = 2500
-_READ_ONLY = (
-    "ls",
-    "ps",
-    "show",
-    "log",
-    "trace",
-    "digest",
-    "version",
-    "asks",
-    "wait",
-    "diff",
-    "images",
-    "drivers",
-    "whoami",
-    "surfaces",
-    "audit",
-    "mcp",
-    "usage",
-    "output",
-)
-_REPLIES = ("answer", "continue", "session send")
 _ALIASES = {"ls": "ps", "--version": "version"}
-_INTRODUCTION = """\
-usage: ssh cli@HOST COMMAND [--json]
-       ssh NAME[.WORKSPACE][:IMAGE[:SIZE]]@HOST [COMMAND]  (makes the box)
-
-"""
-_CLOSING = """
-To start an agent:  ssh fixer:claude-code@HOST box-guest agent "fix the tests"
-For a command's options:  ssh cli@HOST help COMMAND
-"""
 
 
 async def run_control_command(fleet: Fleet, who: Principal, line: str, terminal: Terminal) -> int:
-    tokens, status = line.split(), INTERRUPTED
+    line = well_formed(line)
+
+    def tell(news: str) -> None:
+        terminal.complain(rendering.news_text(news))
+
+    call = Call(fleet, who, Door.CLI, tell=tell, read=terminal.read)
     try:
-        tokens, notices = _tokens(text.well_formed(line))
         async with until(terminal.interrupted):
-            status = await _run(caller := Context(fleet, who, terminal), tokens)
-            for notice in notices:
-                caller.tell(notice)
+            return await _run(call, terminal, line)
+        return INTERRUPTED
     except HopdError as error:
-        if error.next_command:
-            error.hint = error.next_command.worded(Context(fleet, who, terminal).address.ssh(CONTROL_LOGIN))
-        if "--json" in tokens[: [*tokens, "--"].index("--")]:
+        if _asks_for_json(line):
             await terminal.print(rendering.as_json({"error": error.as_json()}))
         terminal.complain(rendering.error_text(error))
         return error.exit_status
+
+
+def _asks_for_json(line: str) -> bool:
+    """Tells from a line that may not parse whether its errors are wanted as JSON too."""
+    words = line.split()
+    before_the_text = words[: words.index("--")] if "--" in words else words
+    return JSON_FLAG in before_the_text
+
+
+async def _run(call: Call, terminal: Terminal, line: str) -> int:
+    screen = Screen(call, terminal)
+    parsed = parse(line, screen.width)
+    if isinstance(parsed, str):
+        await terminal.print(parsed)
+        return 0
+    operation, command_line = parsed
+    await read_stdin(call, terminal, operation, command_line.values)
+    request = read_request(operation.request, command_line.values, Door.CLI)
+    if isinstance(request, ReadUsage) and request.csv and command_line.wants_json:
+        raise UsageError("--csv and --json each choose the format", "give one of them")
+    if isinstance(request, ServeMcp):
+        await _serve_mcp(call, terminal)
+        return 0
+    status = await _perform_and_print(screen, request, wants_json=command_line.wants_json)
+    for notice in command_line.notices:
+        call.tell(notice)
     return status
 
 
-async def _run(caller: Context, tokens: list[str]) -> int:
-    if tokens in ([], ["help"], ["help", "help"], ["--help"], ["-h"]):
-        await caller.terminal.print(overview())
-        return 0
-    if tokens[0] == "help":
-        tokens = [*tokens[1:], "--help"]
-    tokens = [_ALIASES.get(tokens[0], tokens[0]), *tokens[1:]]
-    _check_size(tokens)
-    printed = io.StringIO()
-    console = Console(file=printed, width=caller.width, color_system=None)
-    command, arguments, injected = usage.parse(app, tokens, console, PROGRAM)
-    if "caller" not in injected:
-        command(*arguments.args, **arguments.kwargs)
-        await caller.terminal.print(printed.getvalue())
-        return 0
-    chain = app.parse_commands(tokens)[0]
-    caller.subject.extend(subject_of(arguments.arguments))
-    read_only = chain[-1] in _READ_ONLY
-    async with caller.fleet.audit.recording(caller.who, "ssh", " ".join(chain), caller.subject, read_only=read_only):
-        return await command(*arguments.args, **arguments.kwargs, caller=caller) or 0
-
-
-def _check_size(tokens: list[str]) -> None:
-    check_count_of_options(sum(token.startswith("-") for token in tokens))
-    if len(tokens) > _MOST_WORDS:
-        raise UsageError(f"a command may have {_MOST_WORDS:,} words", "choose boxes with --label, or name fewer")
-
-
-def _tokens(line: str) -> tuple[list[str], list[str]]:
-    """Where a command ends in a `text` parameter, the rest of the line becomes one token, and so does a check.
-
-    Also returns notices.
-    """
+def parse(line: str, width: int = rendering.USUAL_WIDTH) -> str | tuple[Operation, CommandLine]:
+    """Returns the help that the line asks for, or else its operation and its options."""
     words = split_words(line)
-    values = [word.value for word in words]
-    chain, apps, _ = app.parse_commands(values)
-    command = apps[-1].default_command
-    parameters = inspect.signature(command).parameters if command else {}
-    if "text" not in parameters and "check" not in parameters:
-        return values, []
-    before_the_text = list(parameters).index("text") if "text" in parameters else None
-    rest = TextCommand(line, words[len(chain) :], _options_of(chain), before_the_text, " ".join(chain) in _REPLIES)
-    return [*chain, *rest.tokens()], rest.notices
+    wants_help = bool(words) and words[0].value in ("help", *help.HELP_FLAGS)
+    if wants_help:
+        words = words[1:]
+    if not words or (wants_help and words[0].value == "help"):
+        return help.overview()
+    operation, rest = _find_command(words)
+    if operation is None:
+        return help.group_help(words[0].value)
+    command_line = CommandLine(operation, line, rest)
+    if not wants_help:
+        command_line.read()
+    if wants_help or command_line.wants_help:
+        return help.command_help(operation, width)
+    return operation, command_line
 
 
-@cache
-def _options_of(chain: tuple[str, ...]) -> dict[str, bool]:
-    """Whether each takes a value."""
-    arguments = app.parse_commands(chain)[1][-1].assemble_argument_collection(default_parameter=app.default_parameter)
-    return {name: not it.is_flag() for it in arguments if it.parse for name in it.names if name.startswith("-")}
+def _find_command(words: list[Word]) -> tuple[Operation | None, list[Word]]:
+    """Returns the command and the words after its name. There is no command if the line only names a group."""
+    first = _ALIASES.get(words[0].value, words[0].value)
+    if first in help.COMMANDS and " " not in first:
+        return help.COMMANDS[first], words[1:]
+    members = [name.partition(" ")[2] for name in help.COMMANDS if name.startswith(f"{first} ")]
+    if not members:
+        raise _no_such_command("", first, [name.partition(" ")[0] for name in help.COMMANDS])
+    if len(words) == 1 or words[1].value in help.HELP_FLAGS:
+        return None, []
+    if words[1].value not in members:
+        raise _no_such_command(f"{first} ", words[1].value, members)
+    return help.COMMANDS[f"{first} {words[1].value}"], words[2:]
 
 
-def overview() -> str:
-    return _INTRODUCTION + usage.listing(app) + _CLOSING
+def _no_such_command(group: str, word: str, choices: list[str]) -> UsageError:
+    see_help = f"see {help.PROGRAM} {group}--help"
+    if word.startswith("-"):
+        return UsageError(f"{word[:60]} must follow a command", see_help)
+    return UsageError(f"there is no command {group + word[:60]!r}", suggest(word, choices, see_help))
+
+
+async def _perform_and_print(screen: Screen, request: Request, *, wants_json: bool) -> int:
+    status = 0
+
+    async def send(reply: Any) -> None:
+        nonlocal status
+        if isinstance(request, Wait):
+            status = exit_status_of_wait(reply)
+        if wants_json or isinstance(reply, Making):
+            await screen.terminal.print(rendering.as_json(reply))
+        else:
+            await screen.present(request, reply)
+
+    if wants_json:
+        await perform(replace(screen.call, send=send), request)
+    else:
+        await perform(replace(screen.call, send=send, advise=screen.call.tell), request, screen.narrator_of(request))
+    return status
+
+
+async def _serve_mcp(call: Call, terminal: Terminal) -> None:
+    if terminal.width:
+        raise UsageError("mcp is for a program, and needs no terminal", "run ssh without -t")
+    await serve_stdio(call.fleet, call.who, terminal.read, terminal.write)

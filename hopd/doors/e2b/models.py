@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, AwareDatetime, BaseModel, Field
 from pydantic.alias_generators import to_camel
 
+from hopd.api.vocabulary import iso_time
 from hopd.core.errors import UsageError
 from hopd.egress.policy import Policy
-from hopd.fleet.base.clock import iso_time
 from hopd.fleet.base.names import SIZES
 from hopd.fleet.boxes.sandboxes import Sample, details, is_paused
 from hopd.store.records import Box, Snapshot

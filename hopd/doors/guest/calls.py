@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from box_guest.protocol.streams import Message, Stream
+from hopd.api.vocabulary import Status
 from hopd.core.errors import RefusedError
 from hopd.doors import narration, rendering
 from hopd.doors.guest import requests
@@ -12,7 +13,7 @@ from hopd.fleet.fleet import Fleet
 from hopd.fleet.inbox.asks import Question
 from hopd.fleet.runs.launch import RunRequest
 from hopd.fleet.runs.run_monitor import LOST
-from hopd.store.records import Box, Options, Status
+from hopd.store.records import Box, Options
 
 _PRINT_SIZE = 256 * 1024
 

@@ -1,109 +1,121 @@
-"""One box as an MCP server, for an agent that lives elsewhere."""
+"""One box as an MCP server, for an agent that lives elsewhere. The requests' docstrings are what that agent reads."""
 
 import json
-import secrets
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
+from hopd.api import boxes
+from hopd.api.fields import Request
+from hopd.api.operation import Effect
 from hopd.core.errors import HopdError
-from hopd.doors.mcp.paging import MAX_TEXT, start_that_fits
-from hopd.doors.mcp.toolbox import Caller, Effect, Toolbox
-from hopd.fleet.accounts.principal import Principal
-from hopd.fleet.fleet import Fleet
+from hopd.doors.mcp import adapters
+from hopd.doors.mcp.paging import MAX_TEXT, marked_if_cut
+from hopd.doors.mcp.toolbox import Toolbox
+from hopd.doors.operations import Call
 from hopd.link.results import reported_failure
-from hopd.store.records import Box
 
-PATH = "/mcp/box"
-Timeout = Annotated[float, Field(ge=0, lt=1e9, description="Seconds, after which exit_code is 124. 0 waits for ever.")]
 _FILE_TIMEOUT = 300
-_CUT = "\n[cut: the rest does not fit a page]"
 
 TOOLS = Toolbox()
 
 
-async def attach(fleet: Fleet, who: Principal, box: Box) -> dict[str, Any]:
-    name = f"{box.name[:30]}-{secrets.token_hex(3)}"
-    token = await fleet.tokens.issue(who, name, box)
-    return {
-        "provider": "hopd",
-        "sandboxId": box.id,
-        "mcpUrl": fleet.info.public_url + PATH,
-        "token": token,
-        "tokenName": name,
-        "authHeaders": {"Authorization": f"Bearer {token}"},
-        "allowOrigin": fleet.info.public_url,
-    }
+class _ToolRequest(Request):
+    # A file's content is limited only by the size of an MCP message.
+    model_config = ConfigDict(str_max_length=None)
 
 
-async def run_command(caller: Caller, reference: str, command: str, timeout: float) -> dict[str, object]:
-    # The command comes on stdin, so that it may be of any length.
-    argv = ["bash", "-c", 'exec 2>&1; script=$(cat); eval "$script" </dev/null']
-    done = await caller.fleet.boxes.execute(
-        caller.who, await caller.find(reference), argv, command.encode(errors="replace"), timeout or None, MAX_TEXT
-    )
-    shown = start_that_fits(output := done.output.decode(errors="replace"))
-    is_cut = done.cut or shown != output
-    return {"output": shown + _CUT * is_cut, "exit_code": done.status, "truncated": is_cut}
-
-
-async def _files(caller: Caller, tool: str, *, uploads: bool = False, **request: object) -> str:
-    box, stdin = await caller.find(caller.who.scope.box_id or ""), json.dumps({"tool": tool, **request}).encode()
+async def _use_files(call: Call, tool: str, request: _ToolRequest, *, uploads: bool = False) -> str:
+    """Has `box-guest files` carry out one of the file tools, and returns what it printed."""
+    box = await call.find(call.who.scope.box_id or "")
+    stdin = json.dumps({"tool": tool, **request.model_dump()}).encode()
     argv = ["box-guest", "files"]
-    done = await caller.fleet.boxes.execute(caller.who, box, argv, stdin, _FILE_TIMEOUT, MAX_TEXT, uploads=uploads)
+    done = await call.fleet.boxes.execute(call.who, box, argv, stdin, _FILE_TIMEOUT, MAX_TEXT, uploads=uploads)
     if done.status != 0:
-        if failure := reported_failure(done.errors.strip().rpartition("\n")[2]):
+        last_line = done.errors.strip().rpartition("\n")[2]
+        if failure := reported_failure(last_line):
             raise HopdError(failure.message, failure.hint)
         raise HopdError(done.errors.strip() or f"{tool} exited {done.status}")
-    return done.output.decode(errors="replace") + _CUT * done.cut
+    return marked_if_cut(done.output.decode(errors="replace"), done.cut)
 
 
-@TOOLS.tool(Effect.MAY_DESTROY, from_boxes=True)
-async def execute(caller: Caller, command: str, timeout: Timeout = 1800) -> object:
+class Execute(boxes.BashCommand):
     """Runs a bash command in the box, from the home folder. Returns its output, stderr included, and its exit code."""
-    return await run_command(caller, caller.who.scope.box_id or "", command, timeout)
 
 
-@TOOLS.tool(Effect.READS, from_boxes=True)
-async def ls(caller: Caller, path: str = ".") -> str:
+@TOOLS.tool(Effect.MAY_DESTROY, quotes_boxes=True)
+async def execute(call: Call, request: Execute) -> object:
+    return await adapters.execute(call, boxes.Execute(box=call.who.scope.box_id or "", **dict(request)))
+
+
+class ListFolder(_ToolRequest):
     """Lists a folder. The names of folders end in a slash."""
-    return await _files(caller, "ls", path=path)
+
+    path: str = "."
 
 
-@TOOLS.tool(Effect.READS, from_boxes=True)
-async def read_file(
-    caller: Caller, path: str, offset: Annotated[int, Field(ge=0)] = 0, limit: Annotated[int, Field(gt=0)] = 2000
-) -> str:
+@TOOLS.tool(Effect.READS, quotes_boxes=True)
+async def ls(call: Call, request: ListFolder) -> str:
+    return await _use_files(call, "ls", request)
+
+
+class ReadFile(_ToolRequest):
     """Reads up to `limit` lines of a text file, after skipping `offset` lines. Each is shown with its number."""
-    return await _files(caller, "read_file", path=path, offset=offset, limit=limit)
+
+    path: str
+    offset: Annotated[int, Field(ge=0)] = 0
+    limit: Annotated[int, Field(gt=0)] = 2000
 
 
-@TOOLS.tool(Effect.MAY_DESTROY)
-async def write_file(caller: Caller, path: str, content: str) -> str:
+@TOOLS.tool(Effect.READS, quotes_boxes=True)
+async def read_file(call: Call, request: ReadFile) -> str:
+    return await _use_files(call, "read_file", request)
+
+
+class WriteFile(_ToolRequest):
     """Writes a new file, and makes its folders. It refuses a file that exists: use edit_file for that."""
-    return await _files(caller, "write_file", uploads=True, path=path, content=content)
+
+    path: str
+    content: str
 
 
 @TOOLS.tool(Effect.MAY_DESTROY)
-async def edit_file(
-    caller: Caller,
-    path: str,
-    old_string: Annotated[str, Field(min_length=1)],
-    new_string: str,
-    replace_all: bool = False,
-) -> str:
+async def write_file(call: Call, request: WriteFile) -> str:
+    return await _use_files(call, "write_file", request, uploads=True)
+
+
+class EditFile(_ToolRequest):
     """Replaces exact text in a file. Unless `replace_all` is set, it must occur exactly once."""
-    change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
-    return await _files(caller, "edit_file", uploads=True, path=path, **change)
+
+    path: str
+    old_string: Annotated[str, Field(min_length=1)]
+    new_string: str
+    replace_all: bool = False
 
 
-@TOOLS.tool(Effect.READS, from_boxes=True)
-async def glob(caller: Caller, pattern: str) -> str:
+@TOOLS.tool(Effect.MAY_DESTROY)
+async def edit_file(call: Call, request: EditFile) -> str:
+    return await _use_files(call, "edit_file", request, uploads=True)
+
+
+class Glob(_ToolRequest):
     """Finds paths by a pattern such as **/*.py."""
-    return await _files(caller, "glob", pattern=pattern)
+
+    pattern: str
 
 
-@TOOLS.tool(Effect.READS, from_boxes=True)
-async def grep(caller: Caller, pattern: str, path: str = ".") -> str:
+@TOOLS.tool(Effect.READS, quotes_boxes=True)
+async def glob(call: Call, request: Glob) -> str:
+    return await _use_files(call, "glob", request)
+
+
+class Grep(_ToolRequest):
     """Finds the lines that match an extended regular expression, in a file or below a folder."""
-    return await _files(caller, "grep", pattern=pattern, path=path)
+
+    pattern: str
+    path: str = "."
+
+
+@TOOLS.tool(Effect.READS, quotes_boxes=True)
+async def grep(call: Call, request: Grep) -> str:
+    return await _use_files(call, "grep", request)

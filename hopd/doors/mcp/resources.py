@@ -1,21 +1,32 @@
 """The fleet's resources."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import mcp_types as types
+from pydantic_core import to_jsonable_python
 
+from hopd.api.account import ListHomes
+from hopd.api.batches import ListSchedules
+from hopd.api.copies import ListImages
+from hopd.api.fields import Door, Request
+from hopd.api.people import ShowVersion
+from hopd.api.runs import ListAsks, ReadLog, ReadSession, ReadTrace
+from hopd.api.vocabulary import State
+from hopd.api.web import ReadSurfaceEvents
 from hopd.core.errors import NotFoundError, UsageError
-from hopd.doors.mcp.paging import as_many_as_fit, brief, one_page
-from hopd.doors.mcp.toolbox import UNTRUSTED, Caller
-from hopd.fleet.views.models import view_events, view_home, view_schedule
-from hopd.fleet.views.surfaces import Version
-from hopd.store.records import Box, State
+from hopd.doors.mcp.paging import as_many_as_fit, brief, dump, one_page
+from hopd.doors.mcp.toolbox import UNTRUSTED
+from hopd.doors.operations import Call, read_request, reply_to
+from hopd.store.records import Box
 
 GUIDE_URI = "hopbox://guide"
 GUIDE = (Path(__file__).parent / "guide.md").read_text("utf-8")
-_MOST_BOXES = 200
+_MOST_LISTED = 200
+_MOST_HOME_FILES = 100
+_BEYOND_THE_END = 2**62 - 1
 _JSON = "application/json"
 
 FIXED = [
@@ -57,76 +68,77 @@ TEMPLATES = [
 ]
 
 
-async def read(caller: Caller, uri: str, *, only_position: bool = False) -> str:
-    """With `only_position`, a log gives no events: that is enough to tell whether it has grown."""
+async def read(call: Call, uri: str, *, only_position: bool = False) -> str:
+    """Returns the resource's text. With `only_position` a log gives no events, which is enough to see it grow."""
     try:
-        parts = urlsplit(uri)
-        start = int(parse_qs(parts.query).get("from", ["0"])[-1])
+        query = {name: values[-1] for name, values in parse_qs(urlsplit(uri).query).items()}
     except ValueError:
-        start = -1
-    if start < 0:
-        raise UsageError("that is no URI, or its `from` is not a number from 0 up", "use the `next` of the last page")
-    fleet, start = caller.fleet, 2**62 if only_position else min(start, 2**62)
-    value: object
+        raise UsageError("that is no URI", f"{GUIDE_URI} lists the resources") from None
+    start = _BEYOND_THE_END if only_position else query.get("from", 0)
     match _segments(uri):
         case ["hopbox", "guide"]:
             return GUIDE
         case ["hopbox", "fleet"]:
-            boxes = sorted(
-                await fleet.reports.overview(caller.who, {}), key=lambda box: box.state is not State.ARCHIVED
-            )
-            value = as_many_as_fit(brief(boxes[: -_MOST_BOXES - 1 : -1], 200))[::-1]
-        case ["hopbox", "asks"]:
-            value = as_many_as_fit(brief((await anext(fleet.reports.follow_asks(caller.who)))[:_MOST_BOXES]))
-        case ["hopbox", "box", reference, "log"]:
-            box = await caller.find(reference)
-            if (await fleet.reports.view_one(caller.who, box)).log:
-                value = one_page(
-                    view_events(fleet.logs.read_run(caller.who, box, await fleet.logs.find_run(caller.who, box), start))
-                )
-            else:
-                value = {"events": [], "next": 0, "truncated": False}
-        case ["hopbox", "box", reference, "trace"]:
-            box, named = await caller.find(reference), parse_qs(parts.query).get("run")
-            if named and not (named[-1].isdecimal() and len(named[-1]) < 10):
-                raise UsageError("`run` is not a run's number", "correct it, or leave it out")
-            run = await fleet.logs.find_trace(caller.who, box, int(named[-1]) if named else None)
-            value = one_page(view_events(fleet.logs.read_trace(caller.who, box, run, start))) | {"run": run}
-        case ["hopbox", "home"]:
-            homes = [view_home(it) for it in await fleet.homes.all(caller.who)]
-            value = as_many_as_fit(brief([it.model_copy(update={"files": it.files[:100]}) for it in homes], 200))
-        case ["hopbox", "schedules"]:
-            value = as_many_as_fit(brief([view_schedule(it) for it in await fleet.schedules.all(caller.who)]))
-        case ["hopbox", "images"]:
-            value = as_many_as_fit(brief(fleet.images.all(caller.who), 200))
-        case ["hopbox", "version"]:
-            value = {"version": fleet.info.version}
-        case ["hopbox", "session", session_id, "events"]:
-            box, session = await fleet.sessions.find(caller.who, session_id)
-            value = one_page(view_events(await fleet.logs.read_session(caller.who, box, session, start)))
+            return dump(await _fleet(call))
+        case ["hopbox", "box", box, "log"]:
+            return dump(await _log(call, read_request(ReadLog, {"box": box, "start": start}, Door.MCP)))
+        case ["hopbox", "box", box, "trace"]:
+            return dump(await _events(call, ReadTrace, box=box, start=start, run=query.get("run")))
+        case ["hopbox", "session", session, "events"]:
+            return dump(await _events(call, ReadSession, session=session, start=start))
         case ["hopbox", "surface", name, "events"]:
-            owner = await caller.find(named[-1]) if (named := parse_qs(parts.query).get("box")) else None
-            value = one_page(await fleet.surfaces.events(caller.who, name, owner, start, _version(parts.query)))
-        case _:
-            raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
-    return json.dumps(value, ensure_ascii=False)
+            version = query.get("version")
+            return dump(
+                await _events(call, ReadSurfaceEvents, name=name, box=query.get("box"), start=start, version=version)
+            )
+        case ["hopbox", "asks"]:
+            asks = await _reply(call, ListAsks())
+            return dump(as_many_as_fit(brief(asks[:_MOST_LISTED])))
+        case ["hopbox", "home"]:
+            homes = await _reply(call, ListHomes())
+            for home in homes:
+                del home.files[_MOST_HOME_FILES:]
+            return dump(as_many_as_fit(brief(homes, 200)))
+        case ["hopbox", "schedules"]:
+            return dump(as_many_as_fit(brief(await _reply(call, ListSchedules()))))
+        case ["hopbox", "images"]:
+            return dump(as_many_as_fit(brief(await _reply(call, ListImages()), 200)))
+        case ["hopbox", "version"]:
+            return dump(brief(await _reply(call, ShowVersion())))
+    raise NotFoundError(f"there is no resource {uri!r:.200}", f"{GUIDE_URI} lists them")
 
 
-def _version(query: str) -> Version:
-    if (given := parse_qs(query).get("version", [None])[-1]) is None:
-        return None
-    if given != "current" and not (given.isdecimal() and len(given) < 10):
-        raise UsageError("`version` is a number, or current", "correct it, or leave it out")
-    return "current" if given == "current" else int(given)
+async def _reply(call: Call, request: Request) -> Any:
+    return await reply_to(replace(call, subject=[]), request)
 
 
-async def box_of(caller: Caller, uri: str) -> Box | None:
-    """The box whose output a resource shows, if it is a log. The URI has been read before."""
+async def _fleet(call: Call) -> list[Any]:
+    """Returns as many boxes as fit, oldest first. The archived are left out first, and then the oldest."""
+    boxes, _ = await call.fleet.reports.recent(call.who, {}, _MOST_LISTED)
+    boxes.sort(key=lambda box: box.state is not State.ARCHIVED)
+    most_wanted_first = boxes[::-1][:_MOST_LISTED]
+    return as_many_as_fit(brief(most_wanted_first, 200))[::-1]
+
+
+async def _log(call: Call, request: ReadLog) -> dict[str, Any]:
+    """A box that has had no run has an empty log here, so that a client can subscribe to it early."""
+    box = await call.fleet.reports.view_one(call.who, await call.find(request.box))
+    if not box.log:
+        return {"events": [], "next": 0, "truncated": False}
+    return one_page(to_jsonable_python(await _reply(call, request)))
+
+
+async def _events(call: Call, kind: type[Request], **values: object) -> dict[str, Any]:
+    return one_page(to_jsonable_python(await _reply(call, read_request(kind, values, Door.MCP))))
+
+
+async def box_of(call: Call, uri: str) -> Box | None:
+    """Returns the box whose output a resource shows, if it is a log. The URI must have been read before."""
     match _segments(uri):
         case ["hopbox", "box", reference, "log" | "trace"]:
-            return await caller.find(reference)
+            return await call.find(reference)
         case ["hopbox", "session", session_id, "events"]:
-            return (await caller.fleet.sessions.find(caller.who, session_id))[0]
+            return (await call.fleet.sessions.find(call.who, session_id))[0]
     return None
 
 

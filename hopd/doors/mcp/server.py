@@ -15,13 +15,14 @@ from mcp.shared.exceptions import MCPError
 
 from hopd.core.concurrency import Background, background, task_group
 from hopd.core.errors import HopdError
-from hopd.doors.mcp import attached, attempt_tools, image_tools, resources, tools, work_tools  # noqa: F401  They add tools.
-from hopd.doors.mcp.fleet_toolbox import TOOLS
-from hopd.doors.mcp.toolbox import UNTRUSTED, Caller, Toolbox
+from hopd.doors.mcp import attached, resources
+from hopd.doors.mcp.toolbox import UNTRUSTED, Toolbox
+from hopd.doors.mcp.tools import TOOLS
+from hopd.doors.operations import Call
 
 Context = ServerRequestContext[Any, Any]
-Identify = Callable[[Context], Awaitable[Caller]]
-"""Asked again at every step, so that a revocation also ends a subscription. Raises HopdError."""
+Identify = Callable[[Context], Awaitable[Call]]
+"""Says who is calling, or raises HopdError. It is asked at every step, so that a revocation ends a subscription."""
 
 MAX_SUBSCRIPTIONS = 100
 HEARTBEAT = 15
@@ -33,10 +34,10 @@ def _server(toolbox: Toolbox, identify: Identify, instructions: str, **handlers:
         return toolbox.describe()
 
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
-        caller = await _or_refuse(identify(context))
+        call = await _or_refuse(identify(context))
         async with task_group() as group:
             group.start_soon(_report_progress, context)
-            result = await toolbox.call(caller, params.name, params.arguments)
+            result = await toolbox.call(call, params.name, params.arguments)
             group.cancel_scope.cancel()
         return result
 
@@ -51,7 +52,7 @@ def _server(toolbox: Toolbox, identify: Identify, instructions: str, **handlers:
 
 
 async def _report_progress(context: Context) -> None:
-    """Claude Code abandons a call that is silent for 300 seconds."""
+    """Sends a heartbeat, since Claude Code abandons a call that is silent for 300 seconds."""
     with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
         for beat in count(1):
             await anyio.sleep(HEARTBEAT)
@@ -70,7 +71,7 @@ def box_server(identify: Identify) -> Server[Any]:
 
 
 def fleet_server(identify: Identify) -> Server[Any]:
-    """Its lifespan holds the subscriptions of clients on the older protocol."""
+    """Returns the server for a whole fleet. Its lifespan holds the subscriptions of clients on the older protocol."""
     subscribed: dict[tuple[object, str], anyio.CancelScope] = {}
 
     async def list_resources(*_: object) -> types.ListResourcesResult:
@@ -80,7 +81,8 @@ def fleet_server(identify: Identify) -> Server[Any]:
         return types.ListResourceTemplatesResult(resource_templates=resources.TEMPLATES)
 
     async def read(context: Context, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
-        text = await _or_refuse(resources.read(await _or_refuse(identify(context)), params.uri))
+        call = await _or_refuse(identify(context))
+        text = await _or_refuse(resources.read(call, params.uri))
         is_guide = params.uri == resources.GUIDE_URI
         content = types.TextResourceContents(
             uri=params.uri,
@@ -95,10 +97,12 @@ def fleet_server(identify: Identify) -> Server[Any]:
 
     async def watch(context: Context, uri: str, seen: str, tell: Callable[[], Awaitable[None]]) -> None:
         try:
-            caller = await identify(context)
-            async for _ in caller.fleet.reports.changes(caller.who, await resources.box_of(caller, uri), _NOTICE_PAUSE):
-                if (now := await position(context, uri)) != seen:
-                    seen = now
+            call = await identify(context)
+            box = await resources.box_of(call, uri)
+            async for _ in call.fleet.reports.changes(call.who, box, _NOTICE_PAUSE):
+                latest = await position(context, uri)
+                if latest != seen:
+                    seen = latest
                     await tell()
         except HopdError:  # The resource has gone, which is its last change.
             await tell()
@@ -106,7 +110,8 @@ def fleet_server(identify: Identify) -> Server[Any]:
     async def listen(
         context: Context, params: types.SubscriptionsListenRequestParams
     ) -> types.SubscriptionsListenResult:
-        uris, bus = set(params.notifications.resource_subscriptions or ()), InMemorySubscriptionBus()
+        uris = set(params.notifications.resource_subscriptions or ())
+        bus = InMemorySubscriptionBus()
         if len(uris) > MAX_SUBSCRIPTIONS:
             raise MCPError(types.INVALID_PARAMS, f"at most {MAX_SUBSCRIPTIONS} resources can be watched at once")
         positions = {uri: await _or_refuse(position(context, uri)) for uri in uris}
@@ -121,8 +126,9 @@ def fleet_server(identify: Identify) -> Server[Any]:
         return context.request and context.request.headers.get("mcp-session-id"), uri
 
     async def subscribe(context: Context, params: types.SubscribeRequestParams) -> types.EmptyResult:
-        key, seen = subscription(context, params.uri), await _or_refuse(position(context, params.uri))
-        if sum(other[0] == key[0] for other in subscribed) >= MAX_SUBSCRIPTIONS:
+        key = subscription(context, params.uri)
+        seen = await _or_refuse(position(context, params.uri))
+        if sum(client == key[0] for client, _ in subscribed) >= MAX_SUBSCRIPTIONS:
             raise MCPError(types.INVALID_PARAMS, f"at most {MAX_SUBSCRIPTIONS} resources can be watched at once")
 
         async def keep_watching(scope: anyio.CancelScope) -> None:

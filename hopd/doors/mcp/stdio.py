@@ -6,10 +6,11 @@ from typing import Any, cast
 
 from mcp.server.stdio import stdio_server
 
+from hopd.api.fields import Door
 from hopd.core.errors import UsageError
 from hopd.core.limits import json_excess
 from hopd.doors.mcp.server import fleet_server
-from hopd.doors.mcp.toolbox import Caller
+from hopd.doors.operations import Call
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 
@@ -30,7 +31,8 @@ class _Output:
 async def serve_stdio(
     fleet: Fleet, who: Principal, read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]
 ) -> None:
-    held, excess = bytearray(), ""
+    held = bytearray()
+    excess = ""
 
     async def lines() -> AsyncIterator[str]:
         nonlocal excess
@@ -43,8 +45,8 @@ async def serve_stdio(
                         return
                     yield line.decode(errors="replace")
 
-    async def identify(_: object) -> Caller:
-        return Caller(fleet, await fleet.auth.again(who))
+    async def identify(_: object) -> Call:
+        return Call(fleet, await fleet.auth.again(who), Door.MCP)
 
     server = fleet_server(identify)
     async with stdio_server(cast(Any, lines()), cast(Any, _Output(write))) as (incoming, outgoing):

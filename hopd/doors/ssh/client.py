@@ -16,7 +16,7 @@ from hopd.core.concurrency import until
 from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageError, internal_error
 from hopd.doors.cli.dispatch import run_control_command
 from hopd.doors.rendering import error_text, news_text
-from hopd.doors.ssh import execution, git_fetch, saved_work, shell
+from hopd.doors.ssh import execution, git_fetch, saved_work, sdk_calls, shell
 from hopd.doors.ssh.asyncssh_private import create_session_channel, omit_filler, wait_for_global_requests
 from hopd.doors.ssh.connections import MAX_PER_USER, Connections
 from hopd.doors.ssh.forwards import Forward, Forwards, Listener, refusal
@@ -223,6 +223,8 @@ class Client(asyncssh.SSHServer):
             if command == execution.COMMAND:
                 await execution.serve(self._fleet, who, session)
                 return 0
+            if command == sdk_calls.COMMAND:
+                return await sdk_calls.serve(self._fleet, who, session)
             async with until(session.output_closed.wait):
                 return await run_control_command(self._fleet, who, command, SessionTerminal(session))
             return _BROKEN_PIPE

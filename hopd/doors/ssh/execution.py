@@ -51,15 +51,10 @@ async def serve(fleet: Fleet, who: Principal, session: Session) -> None:
 
 async def _read_request(session: Session) -> tuple[_Request, bytes]:
     """Returns the request, and as much of the command's input as was read along with it."""
-    piece = await session.read()
-    data = bytearray(piece)
-    while piece and b"\n" not in piece and len(data) <= _LONGEST_REQUEST:
-        piece = await session.read()
-        data += piece
-    line, _, rest = data.partition(b"\n")
+    line, rest = await session.read_line(_LONGEST_REQUEST)
     try:
         # Unlike pydantic's own parser, this one keeps the surrogates that stand for bytes.
-        return _Request.model_validate(json.loads(line)), bytes(rest)
+        return _Request.model_validate(json.loads(line)), rest
     except (ValueError, RecursionError):
         hint = "keep a command and its env under 2 MiB, and use the SDK of this daemon's release"
         raise UsageError("the request to run a command could not be read", hint) from None

@@ -74,6 +74,16 @@ class Pipe:
             self.channel.resume_reading()
         return b"".join(pieces)
 
+    async def read_line(self, limit: int) -> tuple[bytes, bytes]:
+        """Returns the first line, or somewhat more than `limit` bytes of it, and what was read beyond that line."""
+        piece = await self.read()
+        data = bytearray(piece)
+        while piece and b"\n" not in piece and len(data) <= limit:
+            piece = await self.read()
+            data += piece
+        line, _, rest = bytes(data).partition(b"\n")
+        return line, rest
+
     def put(self, data: bytes, *, errors: bool = False) -> None:
         """Writes without waiting, and drops what a client that has left cannot take."""
         if not self.channel.is_closing():

@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
+from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.doors.rendering import news_text
 from hopd.doors.ssh import git_fetch, shell
@@ -11,7 +12,7 @@ from hopd.doors.ssh.outputs import OutputServer
 from hopd.doors.ssh.session import Session
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 
 
 async def fetch(fleet: Fleet, who: Principal, box: Box, session: Session, command: str) -> int | str:

@@ -1,76 +1,104 @@
-"""What the dashboard's forms do. Each returns the path to go on to."""
+"""What the dashboard's forms do. Each returns the path to go on to.
+
+A form that matches an operation of the table runs that operation's handler, as every other door does.
+"""
 
 import textwrap
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from hopd.api import batches, boxes, copies, runs, tasks
+from hopd.api.boxes import BoxView
+from hopd.api.fields import Door, Request
 from hopd.core.errors import NotFoundError, RefusedError
+from hopd.doors.operations import Call, read_request
+from hopd.doors.operations.call import HANDLERS
 from hopd.doors.web.forms import Form, number_in
 from hopd.doors.web.live import Visit
 from hopd.doors.web.wording import FormError, TooLateError
 from hopd.fleet.base.progress import ignore_progress
-from hopd.fleet.tasks.attempt_changes import Changes
-from hopd.fleet.tasks.task_options import TaskOptions
-from hopd.store.records import AskState, Box, Options
+from hopd.store.records import AskState
 
 _WHY_CLOSED = {AskState.EXPIRED: "this question has timed out", AskState.WITHDRAWN: "this question was withdrawn"}
 
 
+async def _perform(visit: Visit, kind: type[Request], **values: object) -> Any:
+    """Returns the operation's reply. The dashboard has already begun the audit entry, under the form's name."""
+    call = Call(visit.fleet, visit.who, Door.DASHBOARD, subject=visit.subject)
+    return await HANDLERS[kind](call, read_request(kind, values, Door.DASHBOARD))
+
+
+async def _perform_on_the_box(visit: Visit, kind: type[Request], **values: object) -> str:
+    box = await visit.box()
+    await _perform(visit, kind, box=box.id, **values)
+    return f"/boxes/{box.id}"
+
+
 def _text(form: Form, what: str) -> str:
-    if not (text := form.get("text", "")).strip():
+    text = form.get("text", "")
+    if not text.strip():
         raise FormError(f"the {what} is empty", "write something first")
     return text
 
 
-async def _page_of(visit: Visit, boxes: list[Box]) -> str:
-    delegation = await visit.fleet.delegations.of(visit.who, boxes[0]) if len(boxes) > 1 else None
-    batch_id = delegation.task.batch_id if delegation else None
-    return f"/batches/{batch_id}" if batch_id else f"/boxes/{boxes[0].id}"
+async def _page_of(visit: Visit, views: list[BoxView]) -> str:
+    """Returns the page of the boxes' batch, or of the one box."""
+    first = await visit.fleet.boxes.find(visit.who, views[0].id)
+    delegation = await visit.fleet.delegations.of(visit.who, first)
+    if len(views) > 1 and delegation and delegation.task.batch_id:
+        return f"/batches/{delegation.task.batch_id}"
+    return f"/boxes/{first.id}"
 
 
 async def answer(visit: Visit, form: Form) -> str:
     # An option goes by its index, since its words may have been masked or escaped for showing.
-    inbox, option = visit.fleet.inbox, number_in(form, "option")
+    inbox = visit.fleet.inbox
+    option = number_in(form, "option")
     ask = await inbox.find(visit.who, visit["ask"])
     text = _text(form, "answer") if ask.kind == "text" else form.get("text", "")
     try:
         await inbox.answer(visit.who, ask.id, text, option)
     except RefusedError:
-        if (ask := await inbox.find(visit.who, ask.id)).state is AskState.OPEN:
+        ask = await inbox.find(visit.who, ask.id)
+        if ask.state is AskState.OPEN:
             raise
         if ask.state in _WHY_CLOSED:
             raise TooLateError(_WHY_CLOSED[ask.state]) from None
-        if ask.answer != dict(enumerate(ask.options)).get(-1 if option is None else option, text.strip()):
+        is_an_option = option is not None and option < len(ask.options)
+        meant = ask.options[option or 0] if is_an_option else text.strip()
+        if ask.answer != meant:
             raise TooLateError(f"this question was already answered: {ask.answer:.200}") from None
     return f"/asks/{ask.id}"
 
 
 async def delegate(visit: Visit, form: Form) -> str:
-    given = {name: form.get(name, "").strip() or None for name in ("repo", "fork", "image", "model", "check", "name")}
-    copies = number_in(form, "copies")
-    options = TaskOptions.model_validate(
-        given
-        | {"image": None if given["fork"] else given["image"], "max_cost": form.get("budget", "").strip() or None}
-        | {"agent": True, "keep": "keep" in form, "copies": 1 if copies is None else copies}
+    values = {name: form.get(name, "").strip() or None for name in ("repo", "fork", "image", "model", "check", "name")}
+    if values["fork"]:
+        values["image"] = None  # A fork has the image of its source.
+    count = number_in(form, "copies")
+    views = await _perform(
+        visit,
+        tasks.Delegate,
+        **values,
+        task=_text(form, "task"),
+        agent=True,
+        keep="keep" in form,
+        copies=1 if count is None else count,
+        max_cost=form.get("budget", "").strip() or None,
     )
-    (accepted,) = await visit.fleet.delegations.delegate(
-        visit.who, [options.request(_text(form, "task"))], ignore_progress
-    )
-    visit.subject += [box.name for box in accepted.boxes]
-    return await _page_of(visit, accepted.boxes)
+    return await _page_of(visit, views)
 
 
 async def run_schedule(visit: Visit, form: Form) -> str:
-    accepted = await visit.fleet.schedules.run(visit.who, visit["name"], ignore_progress)
-    return await _page_of(visit, [box for it in accepted for box in it.boxes])
+    return await _page_of(visit, await _perform(visit, batches.RunSchedule, name=visit["name"]))
 
 
 async def send_turn(visit: Visit, form: Form) -> str:
     _, session = await visit.fleet.sessions.find(visit.who, visit["session"])
     if session.state != "active":
         raise TooLateError("this session has ended", "send it again, to start another")
-    await visit.fleet.sessions.send(visit.who, session.id, _text(form, "message"))
+    await _perform(visit, runs.SendTurn, session=session.id, text=_text(form, "message"))
     return f"/boxes/{session.box_id}"
 
 
@@ -80,22 +108,24 @@ async def cancel_turn(visit: Visit, form: Form) -> str:
 
 
 async def end_session(visit: Visit, form: Form) -> str:
-    return f"/boxes/{(await visit.fleet.sessions.stop(visit.who, visit['session'])).box_id}"
-
-
-async def start_session(visit: Visit, form: Form) -> str:
-    await visit.fleet.sessions.start(visit.who, box := await visit.box(), Options(), _text(form, "message"))
+    box, session = await visit.fleet.sessions.find(visit.who, visit["session"])
+    await _perform(visit, runs.StopSession, session=session.id)
     return f"/boxes/{box.id}"
 
 
+async def start_session(visit: Visit, form: Form) -> str:
+    await visit.box()  # A box that is not there is reported before an empty message.
+    return await _perform_on_the_box(visit, runs.StartSession, prompt=_text(form, "message"))
+
+
 async def follow_up(visit: Visit, form: Form) -> str:
-    await visit.fleet.work.follow_up(visit.who, box := await visit.box(), _text(form, "message"), ignore_progress)
+    box = await visit.box()
+    await visit.fleet.work.follow_up(visit.who, box, _text(form, "message"), ignore_progress)
     return f"/boxes/{box.id}"
 
 
 async def continue_run(visit: Visit, form: Form) -> str:
-    await visit.fleet.work.continue_run(visit.who, box := await visit.box(), None, ignore_progress)
-    return f"/boxes/{box.id}"
+    return await _perform_on_the_box(visit, tasks.Continue)
 
 
 class _Comment(BaseModel):
@@ -114,68 +144,66 @@ _COMMENTS = TypeAdapter(list[_Comment])
 
 
 async def review(visit: Visit, form: Form) -> str:
-    """All the comments on lines go to the agent as one follow-up."""
+    """Sends all the comments on lines to the agent, as one follow-up."""
     box = await visit.box()
     try:
-        comments = sorted(_COMMENTS.validate_json(form.get("comments") or "[]"), key=lambda it: (it.path, it.number))
+        comments = _COMMENTS.validate_json(form.get("comments") or "[]")
     except ValidationError:
         raise FormError("the comments could not be read", "reload the page") from None
-    told = [form.get("text", "").strip(), *["Comments on your changes:"] * bool(comments), *map(str, comments)]
-    if not any(told):
+    comments.sort(key=lambda comment: (comment.path, comment.number))
+    paragraphs = []
+    if remark := form.get("text", "").strip():
+        paragraphs.append(remark)
+    if comments:
+        paragraphs += ["Comments on your changes:", *map(str, comments)]
+    if not paragraphs:
         raise FormError("there are no comments yet", "tap a line to comment on it, or write here")
-    await visit.fleet.work.follow_up(visit.who, box, "\n\n".join(filter(None, told)), ignore_progress)
+    await visit.fleet.work.follow_up(visit.who, box, "\n\n".join(paragraphs), ignore_progress)
     return f"/boxes/{box.id}"
 
 
 async def stop(visit: Visit, form: Form) -> str:
     box = await visit.box()
     try:
-        await visit.fleet.work.stop(visit.who, box)
+        return await _perform_on_the_box(visit, runs.Stop)
     except NotFoundError:
         raise NotFoundError(f"nothing is running in {box.name} now") from None
-    return f"/boxes/{box.id}"
 
 
 async def retry(visit: Visit, form: Form) -> str:
-    box = await visit.box()
-    await visit.fleet.work.retry(visit.who, [box], [], Changes(), ignore_progress, are_named=True)
-    return f"/boxes/{box.id}"
+    return await _perform_on_the_box(visit, tasks.Retry)
 
 
 async def push(visit: Visit, form: Form) -> str:
-    await visit.fleet.work.push(visit.who, box := await visit.box(), ignore_progress)
-    return f"/boxes/{box.id}"
+    return await _perform_on_the_box(visit, tasks.Push)
 
 
 async def fork(visit: Visit, form: Form) -> str:
-    box, name = await visit.box(), form.get("name", "").strip()
-    (copy,) = await visit.fleet.snapshots.fork(visit.who, box.id, [name], ignore_progress)
+    (copy,) = await _perform(visit, copies.Fork, box=visit["box"], names=form.get("name", "").strip())
     visit.subject.append(copy.name)
     return f"/boxes/{copy.id}"
 
 
 async def suspend(visit: Visit, form: Form) -> str:
-    await visit.fleet.boxes.suspend(visit.who, box := await visit.box())
-    return f"/boxes/{box.id}"
+    return await _perform_on_the_box(visit, boxes.Suspend)
 
 
 async def remove(visit: Visit, form: Form) -> str:
-    box = await visit.box()
-    await visit.fleet.trash.put(visit.who, [box])
-    visit.subject.append(box.name)
+    reply = await _perform(visit, boxes.Remove, box=visit["box"])
+    visit.subject += reply.removed
     return "/"
 
 
 async def stop_batch(visit: Visit, form: Form) -> str:
-    boxes = await visit.fleet.delegations.batch(visit.who, visit["batch"])
-    visit.subject += [box.name for box in await visit.fleet.work.stop_all(visit.who, boxes)]
+    members = await visit.fleet.delegations.batch(visit.who, visit["batch"])
+    visit.subject += [box.name for box in await visit.fleet.work.stop_all(visit.who, members)]
     return f"/batches/{visit['batch']}"
 
 
 async def remove_batch(visit: Visit, form: Form) -> str:
-    boxes = await visit.fleet.delegations.batch(visit.who, visit["batch"])
-    await visit.fleet.trash.put(visit.who, boxes)
-    visit.subject += [box.name for box in boxes]
+    members = await visit.fleet.delegations.batch(visit.who, visit["batch"])
+    await visit.fleet.trash.put(visit.who, members)
+    visit.subject += [box.name for box in members]
     return "/"
 
 

@@ -11,7 +11,9 @@ from hopd.doors.web.replies import read_body
 from hopd.doors.web.wording import FormError
 
 MAX_FORM = 4 * 1024 * 1024
-_MOST_FIELDS, _MOST_REMEMBERED, _LONGEST_KEY = 16, 2000, 64
+_MOST_FIELDS = 16
+_MOST_REMEMBERED = 2000
+_LONGEST_KEY = 64
 
 Form = dict[str, str]
 
@@ -26,9 +28,12 @@ async def read_form(request: Request) -> Form:
 
 
 def number_in(form: Form, name: str) -> int | None:
-    if (given := form.get(name, "").strip()) and not (given.isdecimal() and len(given) < 13):
+    text = form.get(name, "").strip()
+    if not text:
+        return None
+    if not (text.isdecimal() and len(text) < 13):
         raise FormError(f"{name} must be a whole number", "correct it")
-    return int(given) if given else None
+    return int(text)
 
 
 @dataclass
@@ -38,7 +43,7 @@ class _Send:
 
 
 class Sends:
-    """A phone may lose the reply to a form that did arrive. It sends the same key again, and gets the same result."""
+    """Remembers each form's result by its key. A phone that lost the reply sends the form again, and gets the same."""
 
     def __init__(self) -> None:
         self._sends: dict[tuple[int, str], _Send] = {}

@@ -24,19 +24,19 @@ def _is_secure(fleet: Fleet) -> bool:
 
 
 def _cookie_name(fleet: Fleet, name: str) -> str:
-    """With the __Host- prefix, a browser lets no other host of the domain set the cookie."""
+    """Returns the full name. With the __Host- prefix, a browser lets no other host of the domain set the cookie."""
     return f"__Host-{name}" if _is_secure(fleet) else name
 
 
 def read_cookie(fleet: Fleet, request: HTTPConnection, name: str) -> str:
-    """A second cookie of the same name can only have been planted, and there is no telling which it is."""
+    """Returns the cookie, or "" if there are two of that name: one was planted, and there is no telling which."""
     pairs = (pair.strip().partition("=") for header in request.headers.getlist("cookie") for pair in header.split(";"))
     values = [value for key, _, value in pairs if key == _cookie_name(fleet, name)]
     return values[0] if len(values) == 1 else ""
 
 
 def set_cookie(fleet: Fleet, response: Response, name: str, value: str, life: int = COOKIE_LIFE) -> None:
-    """An empty value removes it."""
+    """Sets the cookie, or removes it if the value is empty."""
     life = life if value else 0
     response.set_cookie(_cookie_name(fleet, name), value, life, secure=_is_secure(fleet), httponly=True, samesite="lax")
 
@@ -49,8 +49,9 @@ async def visitor(fleet: Fleet, request: HTTPConnection) -> Principal:
 
 def read_token(request: HTTPConnection) -> str:
     scheme, _, value = request.headers.get("authorization", "").partition(" ")
-    bearer = value.strip() if scheme.lower() == "bearer" and value.strip().startswith((PREFIX, E2B_PREFIX)) else ""
-    return request.headers.get(TOKEN_HEADER, bearer)
+    value = value.strip()
+    is_a_token = scheme.lower() == "bearer" and value.startswith((PREFIX, E2B_PREFIX))
+    return request.headers.get(TOKEN_HEADER, value if is_a_token else "")
 
 
 async def token_holder(fleet: Fleet, request: HTTPConnection) -> Principal:
@@ -66,14 +67,14 @@ def bad_token() -> UnknownError:
 
 
 def check_origin(request: HTTPConnection, own_url: str) -> None:
-    """A surface's origin is "null" and an app's is its own host, so neither passes."""
+    """Refuses a request that no page of the dashboard sent. A surface's origin is "null", and an app has its own."""
     as_addressed = f"{urlsplit(own_url).scheme}://{request.headers.get('host')}"
     if request.headers.get("origin") not in (_origin_of(own_url), as_addressed):
         raise _from_another_page()
 
 
 def check_origin_if_any(request: HTTPConnection, own_url: str) -> None:
-    """For an endpoint that programs call. Only a browser sends an origin, and that must be the daemon's own.
+    """Guards an endpoint that programs call. Only a browser sends an origin, and that must be the daemon's own.
 
     The Host header does not count here, since a page whose name has been rebound to this address would match it.
     """

@@ -15,10 +15,10 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from box_guest.protocol import text
 from box_guest.protocol.durations import format_duration
+from hopd.api.vocabulary import iso_time
 from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageError
 from hopd.doors import narration, receipts
 from hopd.doors.web.markdown import to_html
-from hopd.fleet.base.clock import iso_time
 from hopd.fleet.fleet import DaemonInfo
 from hopd.settings import Address
 
@@ -115,13 +115,13 @@ def render(info: DaemonInfo, template: str, status: int = 200, /, **values: obje
     return HTMLResponse(page, status, GUARDS)
 
 
-def _status(error: HopdError) -> int:
+def status_of(error: HopdError) -> int:
     return _STATUS_BY_TYPE.get(type(error)) or _STATUS_BY_CODE.get(error.code, 500)
 
 
 def json_error(error: HopdError) -> Response:
     challenge = {"WWW-Authenticate": "Bearer"} if isinstance(error, UnknownError) else {}
-    return JSONResponse({"error": error.as_json()}, _status(error), GUARDS | challenge)
+    return JSONResponse({"error": error.as_json()}, status_of(error), GUARDS | challenge)
 
 
 async def read_body(request: Request, limit: int, what: str) -> bytes:
@@ -144,4 +144,4 @@ def error_reply(
     """Returns the error as a page for a browser, and as JSON for any other client."""
     if not wants_a_page(request):
         return json_error(error)
-    return render(info, template, _status(error), error=error, **values)
+    return render(info, template, status_of(error), error=error, **values)

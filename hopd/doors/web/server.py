@@ -1,4 +1,4 @@
-"""Accepts HTTP connections, and hands each request to an exposed app, MCP or the dashboard."""
+"""Accepts HTTP connections, and hands each request to an exposed app, an API, MCP or the dashboard."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from hopd.core.concurrency import task_group
 from hopd.core.errors import UsageError
 from hopd.doors.e2b.door import E2bDoor
+from hopd.doors.http_api.door import ApiDoor
 from hopd.doors.web import apps
 from hopd.doors.web.dashboard import dashboard
 from hopd.doors.web.mcp import McpDoor
@@ -26,7 +27,7 @@ from hopd.settings import Settings
 
 log = structlog.get_logger()
 
-# They would print what a client got wrong, and the streams that a shutdown cuts, as tracebacks.
+# These libraries would print what a client got wrong, and the streams that a shutdown cuts, as tracebacks.
 for _name in ("mcp", "uvicorn", "sse_starlette"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
@@ -36,41 +37,41 @@ _REQUEST_TIMEOUT = 30
 
 
 class _Http(H11Protocol):
-    """uvicorn would wait for ever for a request that is never finished."""
+    """Limits connections, and closes one whose request is never finished. uvicorn would wait for that for ever."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if len(self.connections) > MAX_CONNECTIONS or self._takes_over_half():
             transport.write(b"HTTP/1.1 503 Too many connections\r\nConnection: close\r\n\r\n")
             transport.close()
-        self._look = self.loop.call_later(_REQUEST_TIMEOUT, self._end_if_stalled, None)
+        self._stall_timer = self.loop.call_later(_REQUEST_TIMEOUT, self._end_if_stalled, None)
 
     def _takes_over_half(self) -> bool:
-        """From loopback, it is probably a reverse proxy that speaks for many."""
+        """Returns whether this client has over half of the connections. Loopback may, as it is probably a proxy."""
         address = self.client[0] if self.client else "::1"
         if len(self.connections) <= MAX_CONNECTIONS // 2 or address.removeprefix("::ffff:") in ("127.0.0.1", "::1"):
             return False
-        peers = (getattr(it, "client", None) for it in self.connections)
+        peers = (getattr(connection, "client", None) for connection in self.connections)
         return sum(peer[0] == address for peer in peers if peer) > MAX_CONNECTIONS // 2
 
     def _end_if_stalled(self, cycle_before: object) -> None:
         if self.cycle is cycle_before and (self.cycle is None or self.cycle.response_complete):
             self.transport.close()
-        self._look = self.loop.call_later(_REQUEST_TIMEOUT, self._end_if_stalled, self.cycle)
+        self._stall_timer = self.loop.call_later(_REQUEST_TIMEOUT, self._end_if_stalled, self.cycle)
 
     def handle_websocket_upgrade(self, event: h11.Request) -> None:
-        self._look.cancel()
+        self._stall_timer.cancel()
         super().handle_websocket_upgrade(event)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._look.cancel()
+        self._stall_timer.cancel()
         super().connection_lost(exc)
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are the daemon's."""
+        """Leaves the signals alone, since the daemon handles them."""
         yield
 
 
@@ -96,6 +97,7 @@ class _Door:
         self._fleet = fleet
         self._dashboard = dashboard(fleet)
         self._e2b = E2bDoor(fleet)
+        self._api = ApiDoor(fleet)
         self.mcp = McpDoor(fleet)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -105,8 +107,12 @@ class _Door:
                     await apps.serve(self._fleet, label, scope, receive, send)
                 elif self._e2b.serves(scope):
                     await self._e2b(scope, receive, send)
+                elif self._api.serves(scope):
+                    await self._api(scope, receive, send)
+                elif self.mcp.serves(scope):
+                    await self.mcp(scope, receive, send)
                 else:
-                    await (self.mcp if self.mcp.serves(scope) else self._dashboard)(scope, receive, send)
+                    await self._dashboard(scope, receive, send)
         except Exception:
             log.exception("a request failed")
             raise

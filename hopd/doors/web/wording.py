@@ -5,10 +5,10 @@ from hopd.doors.web.replies import ForbiddenError, UnknownError
 from hopd.settings import Address
 
 _FIELDS = {
-    "--repo": "the repository",
-    "--copies": "the number of copies",
-    "--max-cost": "the budget",
-    "--check": "the check",
+    "repo": "the repository",
+    "copies": "the number of copies",
+    "max_cost": "the budget",
+    "check": "the check",
 }
 _NEXT_STEPS = {"usage": "correct it, and try again", "unavailable": "try again later", "timed_out": "try again"}
 
@@ -27,8 +27,8 @@ def for_a_page(error: HopdError, ssh: Address) -> HopdError:
     A flag's name becomes that of the form's field. A hint for a terminal stays only if it is a whole command, and is
     then written so that it can be pasted.
     """
-    if isinstance(error, OptionError) and error.option in _FIELDS:
-        error.message = f"{_FIELDS[error.option]} {error.problem}"
+    if isinstance(error, OptionError) and error.field in _FIELDS:
+        error.rename(_FIELDS[error.field])
     if error.next_command:
         error.hint = error.next_command.worded(ssh.ssh("cli"))
     elif not isinstance(error, FormError | TooLateError | UnknownError | ForbiddenError):

@@ -3,10 +3,10 @@
 import re
 
 from box_guest.protocol.text import decode
+from hopd.api.account import MAX_SECRET
 from hopd.core.errors import UsageError
 from hopd.egress.providers import AGENT_CREDENTIALS, PROVIDERS, WITHHELD
 
-MAX_VALUE = 64 * 1024
 _ASSIGNMENT = re.compile(
     r"""
     \s* (?: export\s+ | set\s+ | \$env: )?
@@ -39,7 +39,7 @@ def clean_value(name: str, value: bytes) -> bytes:
     An agent's credential loses all that is not the token. Any other secret loses only an assignment to its own name,
     or else one trailing newline.
     """
-    if len(value) > MAX_VALUE + 2 or len(_without_newline(value)) > MAX_VALUE:
+    if len(value) > MAX_SECRET + 2 or len(_without_newline(value)) > MAX_SECRET:
         raise UsageError("the secret is over 64 KiB", "copy large files into the box instead")
     value = _token(name, decode(value)) if name in AGENT_CREDENTIALS else _plain_value(name, value)
     if not value:

@@ -11,7 +11,7 @@ from enum import Enum
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from hopd.core.errors import NotFoundError, RefusedError
+from hopd.core.errors import NotFoundError, NotPermittedError
 from hopd.store.queries.base import BoxFilter
 from hopd.store.records import BUILDER, NOBODY, Box, Snapshot, Surface, Token, User
 
@@ -146,10 +146,12 @@ class Principal:
         if self.may(action):
             return
         if self.scope.parent_id:
-            raise RefusedError(f"a box may not {action.value}", "leave that to its owner")
+            raise NotPermittedError(f"a box may not {action.value}", "leave that to its owner")
         if action in (Action.ADMINISTER, Action.MONITOR):
-            raise RefusedError("only an admin may do that", "ask one")
-        raise RefusedError(f"this credential may not {action.value}", "use your SSH key, or a token with no limits")
+            raise NotPermittedError("only an admin may do that", "ask one")
+        raise NotPermittedError(
+            f"this credential may not {action.value}", "use your SSH key, or a token with no limits"
+        )
 
     def reaches(self, thing: Box | Snapshot | Surface) -> bool:
         scope = self.scope

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import asyncssh
 
 from box_guest.protocol.text import decode
+from hopd.api.people import MAX_KEY_FILE
 from hopd.core.errors import UsageError
 
-LARGEST_FILE = 1024 * 1024
 _BLOCK = re.compile(r"---- BEGIN SSH2 PUBLIC KEY ----.*?---- END SSH2 PUBLIC KEY ----", re.DOTALL)
 
 
@@ -20,7 +20,7 @@ class PublicKey:
 
 def read_public_keys(data: bytes) -> list[PublicKey]:
     """Returns the distinct keys in a file, which may mix OpenSSH's one-line format with the blocks of RFC 4716."""
-    if len(data) > LARGEST_FILE:
+    if len(data) > MAX_KEY_FILE:
         raise UsageError("that is too large for a file of public keys", "give a file such as ~/.ssh/id_ed25519.pub")
     text = decode(data)
     text = "\n".join(" ".join(line.split()) for line in text.splitlines())

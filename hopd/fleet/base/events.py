@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from hopd.store import changes
 
@@ -67,8 +67,38 @@ class Watch(asyncio.Event):
     """
 
 
+class ChangedBoxes:
+    """Gathers the ids of one user's boxes whose records are written, until its holder takes them."""
+
+    def __init__(self, user_id: int) -> None:
+        self.user_id = user_id
+        self._ids: set[str] = set()
+        self._is_complete = True
+        self._has_news = asyncio.Event()
+
+    def note(self, box_id: str | None) -> None:
+        """Notes a write to that box, or with None a write to boxes that are not known."""
+        if box_id is None:
+            self._is_complete = False
+        else:
+            self._ids.add(box_id)
+        self._has_news.set()
+
+    async def wait(self) -> None:
+        await self._has_news.wait()
+
+    def take(self) -> tuple[set[str], bool]:
+        """Returns the ids since the last call, and whether they are all of the boxes that changed."""
+        taken = self._ids, self._is_complete
+        self._ids = set()
+        self._is_complete = True
+        self._has_news.clear()
+        return taken
+
+
 class Events:
     def __init__(self) -> None:
+        self._collectors: WeakSet[ChangedBoxes] = WeakSet()
         self._watches: WeakValueDictionary[Topic, WeakKeyDictionary[Watch, None]] = WeakValueDictionary()
 
     def watch(self, *topics: Topic) -> Watch:
@@ -90,6 +120,12 @@ class Events:
             await changed.wait()
             await asyncio.sleep(pause)
 
+    def collect_changed_boxes(self, user_id: int) -> ChangedBoxes:
+        """Returns a collector that is fed for as long as the caller holds it."""
+        collector = ChangedBoxes(user_id)
+        self._collectors.add(collector)
+        return collector
+
     def publish(self, *topics: Topic) -> None:
         for topic in topics:
             for watch in self._watches.pop(topic, None) or ():
@@ -103,7 +139,12 @@ class Events:
                 self.publish(Topic.rows(table, box_id), Topic.box(box_id))
             if user_id is not None:
                 self.publish(Topic.rows(table, user_id), Topic.user(user_id))
+            for collector in self._collectors:
+                if box_id is not None and collector.user_id == user_id:
+                    collector.note(box_id)
 
     def publish_everything(self) -> None:
         """Wakes every watcher. This follows a write by another process, since SQLite does not say what that changed."""
         self.publish(*self._watches)
+        for collector in self._collectors:
+            collector.note(None)

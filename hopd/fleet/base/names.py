@@ -50,6 +50,7 @@ def check_name(text: str, what: str) -> str:
         raise UsageError(
             f"{text[:60]!r} is not a valid {what} name",
             "use 1 to 40 of a-z, 0-9, _ and -, starting with a letter or digit",
+            field="workspace" if what == "workspace" else "name",
         )
     return text.lower()
 
@@ -63,7 +64,8 @@ def check_box_name(text: str) -> str:
 
 def check_size(text: str) -> str:
     if text.lower() not in SIZES:
-        raise UsageError(f"there is no size {text!r}", suggest(text, SIZES, f"the sizes are {', '.join(SIZES)}"))
+        hint = suggest(text, SIZES, f"the sizes are {', '.join(SIZES)}")
+        raise UsageError(f"there is no size {text[:60]!r}", hint, field="size")
     return text.lower()
 
 

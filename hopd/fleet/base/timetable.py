@@ -26,7 +26,7 @@ def parse_timing(every: str | None, at: str | None, days: str | None, tz: str | 
         raise UsageError("--every is a second or more", "correct it")
     return Timing(
         every=period,
-        at=_clock_time(at) if at else at,
+        at=None if at is None else _clock_time(at),
         days=_weekdays("daily" if days is None else days),
         tz=_zone(tz) if tz else tz,
     )

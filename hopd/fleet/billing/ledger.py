@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from pydantic import BaseModel, ConfigDict
-
+from hopd.api.batches import Spending, Spent
 from hopd.core.errors import UsageError, suggest
 from hopd.egress.providers.provider import Tokens
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
-from hopd.fleet.base.clock import Clock, Moment
+from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.boxes.options import parse_labels
 from hopd.store.queries import Store
@@ -20,25 +19,6 @@ from hopd.store.queries.ledger import DAY, LABEL, Sum
 _KEYS = ("day", "model", "box", "project", "user")
 _MOST_KEYS = 10
 _USUAL_PERIOD = 30 * DAY
-
-
-class Spent(BaseModel):
-    """An amount of tokens and money. As a row of a `Spending`, it also has a field for each key in `by`."""
-
-    model_config = ConfigDict(extra="allow")
-    tokens: dict[str, int]
-    cost_usd: float
-    """The cost in US dollars, which leaves out the share of `unpriced_models`."""
-    unpriced_models: list[str]
-
-
-class Spending(Spent):
-    """A report of the spending in one period. Its own tokens and cost are the totals of its rows."""
-
-    since: Moment
-    until: Moment
-    by: list[str]
-    rows: list[Spent]
 
 
 @dataclass

@@ -55,7 +55,7 @@ class ImageIndex:
         if reference not in visible:
             names = [*self._catalog.recipes, *visible]
             hint = suggest(reference, names, f"the images are {', '.join(names[:20])}")
-            raise NotFoundError(f"there is no image {reference!r}", hint)
+            raise NotFoundError(f"there is no image {reference!r}", hint, field="image")
         return reference
 
     def choose(self, user_id: int, reference: str, workspace: str | None = None) -> Chosen:

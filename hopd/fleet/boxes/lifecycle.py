@@ -12,6 +12,7 @@ from typing import TypeVar
 import structlog
 
 from box_guest.protocol.streams import Link
+from hopd.api.vocabulary import State
 from hopd.core.concurrency import Background, task_group
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.base.locks import Locks, box_key
@@ -21,7 +22,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.placement import Placement
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 from hopd.system.files import remove_tree
 
 log = structlog.get_logger()

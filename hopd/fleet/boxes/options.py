@@ -125,9 +125,9 @@ def parse_env(pairs: Iterable[str]) -> dict[str, str]:
     env = _parse_pairs(pairs, "--env", VARIABLE_NAME, _LONGEST_VARIABLE)
     for name in env:
         if name in MODEL_CREDENTIALS:
-            raise UsageError(f"--env would store {name} unsealed", f"use secret set {name}")
+            raise UsageError(f"--env would store {name} unsealed", f"use secret set {name}", field="env")
         if name in RESERVED_VARIABLES:
-            raise UsageError(f"{name} is set by hopd in every box", "leave it out")
+            raise UsageError(f"{name} is set by hopd in every box", "leave it out", field="env")
     return env
 
 
@@ -140,11 +140,11 @@ def _parse_pairs(pairs: Iterable[str], option: str, key_pattern: re.Pattern[str]
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals or not _is_valid_pair(key, value, key_pattern, longest):
-            raise UsageError(
-                f"{option} {key[:40]!r} is not a valid KEY=VALUE",
+            raise OptionError(
+                option, f"{key[:40]!r} is not a valid KEY=VALUE",
                 f"a key is one word of letters, digits and _, and a value has up to {longest} characters",
             )
         parsed[key] = value
     if len(parsed) > _MOST_PAIRS:
-        raise UsageError(f"{option} may be given {_MOST_PAIRS} times", "give fewer")
+        raise OptionError(option, f"may be given {_MOST_PAIRS} times", "give fewer")
     return parsed

@@ -12,13 +12,14 @@ import anyio
 
 from box_guest.protocol import GATEWAY_PORT
 from box_guest.protocol.streams import ProtocolError, Stream, StreamClosedError
+from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError, RefusedError, UnavailableError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.names import SANDBOX_NAME
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.store.queries import Store
-from hopd.store.records import Box, Port, State
+from hopd.store.records import Box, Port
 
 MAX_PER_BOX = 16
 MAX_CONNECTIONS = 128

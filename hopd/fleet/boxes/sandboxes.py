@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from box_guest.protocol import PLACEHOLDER
 from box_guest.protocol.streams import Link, LinkLostError, Message, ProtocolError, Stream
+from hopd.api.vocabulary import State
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.egress.policy import Policy
 from hopd.egress.providers import BOX_ENV
@@ -37,7 +38,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.write_out import write_out
 from hopd.link.results import checked
 from hopd.store.queries import Store
-from hopd.store.records import Box, Sandbox, Snapshot, State
+from hopd.store.records import Box, Sandbox, Snapshot
 
 _DEFAULT_SIZE = "small"
 _GUEST_TIMEOUT = 60

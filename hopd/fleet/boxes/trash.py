@@ -11,6 +11,7 @@ from functools import partial
 import anyio
 import structlog
 
+from hopd.api.vocabulary import State
 from hopd.core.concurrency import Background, task_group
 from hopd.core.errors import HopdError, NameTakenError, NotFoundError
 from hopd.fleet.accounts.quotas import Quotas
@@ -20,7 +21,7 @@ from hopd.fleet.base.locks import Locks, box_key
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.manager import Machines
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 
 log = structlog.get_logger()
 

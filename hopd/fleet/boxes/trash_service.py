@@ -2,31 +2,17 @@
 
 from dataclasses import dataclass
 
-from pydantic import BaseModel
-
+from hopd.api.boxes import TrashedBox
+from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError, RefusedError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.quotas import Quotas
-from hopd.fleet.base.clock import Moment
 from hopd.fleet.base.names import check_box_name
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.lookup import find_in_trash, visible_trash
 from hopd.fleet.boxes.trash import Trash
 from hopd.store.queries import Store
-from hopd.store.records import BUILDER, Box, State
-
-
-class TrashedBox(BaseModel):
-    id: str
-    name: str
-    workspace: str
-    image: str
-    labels: dict[str, str]
-    has_disk: bool
-    bytes: int
-    removed_at: Moment
-    purge_at: Moment
-    """When the box will be deleted for good."""
+from hopd.store.records import BUILDER, Box
 
 
 @dataclass

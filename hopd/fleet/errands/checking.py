@@ -8,6 +8,7 @@ from functools import partial
 
 import anyio
 
+from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.locks import Locks
@@ -18,7 +19,7 @@ from hopd.fleet.saves.patch_files import files_of
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import PATCH
 from hopd.store.queries import Store
-from hopd.store.records import Box, Role, Run, Status
+from hopd.store.records import Box, Role, Run
 from hopd.store.task_records import Errand
 
 _BASE_VERDICT_LASTS = 86400

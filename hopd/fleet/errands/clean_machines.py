@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import anyio
 
+from hopd.api.vocabulary import State
 from hopd.core.errors import HopdError
 from hopd.drivers import NoRoomError
 from hopd.fleet.base.clock import Clock
@@ -27,7 +28,7 @@ from hopd.fleet.machines.placement import Placement
 from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Purpose, Snapshot, State
+from hopd.store.records import Box, Purpose, Snapshot
 
 T = TypeVar("T")
 _Start = Callable[[Box], Awaitable[object]]

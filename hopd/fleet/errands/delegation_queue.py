@@ -7,6 +7,7 @@ from pathlib import Path
 
 import anyio
 
+from hopd.api.vocabulary import State
 from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, UnavailableError
 from hopd.drivers import NoRoomError
@@ -21,7 +22,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.placement import Placement
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 from hopd.store.task_records import Errand, Phase
 
 _RETRY_DELAY = 2

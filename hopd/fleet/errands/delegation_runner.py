@@ -10,6 +10,7 @@ from pathlib import Path
 
 import anyio
 
+from hopd.api.vocabulary import AttemptKind, State, Status
 from hopd.core.concurrency import task_group
 from hopd.core.errors import HopdError, UnavailableError
 from hopd.fleet.accounts.typed_text import TypedText
@@ -40,8 +41,8 @@ from hopd.fleet.runs.transcripts import Transcripts
 from hopd.fleet.runs.workdir import Workdirs
 from hopd.fleet.saves.kept_disks import KeptDisks
 from hopd.store.queries import Store
-from hopd.store.records import Box, State, Status
-from hopd.store.task_records import Attempt, AttemptKind, LeftoverKind, Phase
+from hopd.store.records import Box
+from hopd.store.task_records import Attempt, LeftoverKind, Phase
 
 _LONGEST_PARKING = 3600
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from box_guest.protocol import SHARED_FOLDER
+from hopd.api.vocabulary import Status
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.runs.reasons import THE_COMMAND, explain_failure, is_a_plain_exit, with_command
 from hopd.fleet.runs.status import closing_question
-from hopd.store.records import Role, Run, Status
+from hopd.store.records import Role, Run
 from hopd.store.task_records import Attempt, Errand, LeftoverKind, Phase, Save, Task
 
 _STEP_NAMES: dict[Role, str] = {"check": "the check", "push": "the push", "then": "the --then command"}

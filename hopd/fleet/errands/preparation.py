@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from box_guest.protocol import HOME_FOLDER
+from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.repo_urls import folder_for, host_of
@@ -14,7 +15,7 @@ from hopd.fleet.runs.reasons import explain_failure, with_command
 from hopd.fleet.runs.workdir import WorkdirError, Workdirs
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.store.queries import Store
-from hopd.store.records import Box, Role, Run, Status
+from hopd.store.records import Box, Role, Run
 
 
 @dataclass

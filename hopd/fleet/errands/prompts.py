@@ -1,10 +1,10 @@
 """What hopd itself says to a task's agent, and about its work."""
 
+from hopd.api.vocabulary import AttemptKind
 from hopd.fleet.errands.phases import Facts
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL
 from hopd.fleet.saves.history import History
 from hopd.store.records import Run
-from hopd.store.task_records import AttemptKind
 
 _LONGEST_SUBJECT = 72
 _LONGEST_CHECK = 2000

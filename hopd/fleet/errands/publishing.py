@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.errands.checking import Checking
 from hopd.fleet.errands.clean_machines import CleanMachines
@@ -17,7 +18,7 @@ from hopd.fleet.errands.handover import Handover
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.workdir import Workdirs, folder_command
 from hopd.fleet.saves.save_files import SaveFiles
-from hopd.store.records import Box, Status
+from hopd.store.records import Box
 from hopd.store.task_records import LeftoverKind, Save
 
 _MOST_TIPS = 200

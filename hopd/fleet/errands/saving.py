@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import anyio
 
 from box_guest.agents import load_adapter
+from hopd.api.receipts import Output
+from hopd.api.vocabulary import AttemptKind
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
@@ -17,7 +19,7 @@ from hopd.fleet.saves.patch_files import files_of
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import PATCH, WholeSave, from_home
 from hopd.store.queries import Store
-from hopd.store.task_records import AttemptKind, Leftover, LeftoverKind, Output, Save
+from hopd.store.task_records import Leftover, LeftoverKind, Save
 
 _FILES_LISTED = 1000
 _LEFTOVERS_LISTED = 10

@@ -12,6 +12,7 @@ from pathlib import Path
 import anyio
 import structlog
 
+from hopd.api.vocabulary import Status
 from hopd.core.concurrency import Background
 from hopd.core.sizes import format_size
 from hopd.fleet.accounts.quotas import Quotas
@@ -22,7 +23,7 @@ from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.manager import Machines
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Quota, Status
+from hopd.store.records import Box, Quota
 from hopd.system.files import disk_used
 
 log = structlog.get_logger()

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import anyio
 
+from hopd.api.vocabulary import AskKind, Status
 from hopd.core.errors import RefusedError, UsageError
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.store.queries import Store
-from hopd.store.records import Ask, AskKind, AskState, Box, Status
+from hopd.store.records import Ask, AskState, Box
 from hopd.store.task_records import Phase
 
 MAX_QUESTION = 8000

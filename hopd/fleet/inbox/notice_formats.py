@@ -7,8 +7,8 @@ import json
 import re
 from collections.abc import Callable
 
-from hopd.fleet.base.clock import iso_time
-from hopd.store.records import Notice, NoticeFormat
+from hopd.api.vocabulary import NoticeFormat, iso_time
+from hopd.store.records import Notice
 
 Post = tuple[dict[str, str], bytes]
 """The headers and the body of a request to a webhook."""

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import anyio
 
 from box_guest.protocol.text import block
+from hopd.api.vocabulary import NoticeFormat, Status
 from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.egress.webhooks import Target, TryLaterError, WebhookSender
@@ -16,7 +17,7 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.inbox.notice_formats import FORMATS, suggested_format
 from hopd.store.queries import Store
-from hopd.store.records import Ask, Box, Notice, NoticeFormat, Status, Timing, Webhook
+from hopd.store.records import Ask, Box, Notice, Timing, Webhook
 from hopd.store.sealing import Sealer, webhook_place
 
 _WAITING_PER_BOX = 40

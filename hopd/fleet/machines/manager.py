@@ -11,6 +11,7 @@ import anyio
 import structlog
 
 from box_guest.protocol.streams import Link, Message, Stream
+from hopd.api.vocabulary import State
 from hopd.catalog.builds import Catalog
 from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, UnavailableError, host_faults
@@ -29,7 +30,7 @@ from hopd.link.drive import DriveUse
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import NOBODY, Box, State
+from hopd.store.records import NOBODY, Box
 from hopd.system.files import remove_tree
 
 log = structlog.get_logger()

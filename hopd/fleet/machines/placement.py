@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from box_guest.protocol.streams import Link
+from hopd.api.vocabulary import State
 from hopd.core.concurrency import until
 from hopd.core.errors import HopdError, RefusedError, UnavailableError, host_faults
 from hopd.drivers import BoxSpec, Cluster, NoRoomError, OutOfReachError, Survey
@@ -19,7 +20,7 @@ from hopd.fleet.base.events import NODES, Events
 from hopd.fleet.machines.capacity import ClusterCapacity, HostCapacity
 from hopd.fleet.machines.running_machine import RunningMachine
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 from hopd.system.files import make_folder, remove_tree
 
 WithLock = Callable[[Box, Callable[[Box], Awaitable[None]]], Awaitable[None]]

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
+from hopd.api.vocabulary import State
 from hopd.core.concurrency import Background
 from hopd.core.errors import DiskFullError
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 
 TRANSITIONS: dict[State, frozenset[State]] = {
     State.QUEUED: frozenset({State.STARTING, State.ARCHIVED}),

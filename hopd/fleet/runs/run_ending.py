@@ -7,6 +7,7 @@ import anyio
 import structlog
 
 from box_guest.protocol.streams import StreamClosedError
+from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import Clock
@@ -21,7 +22,7 @@ from hopd.fleet.runs.run_monitor import Verdict
 from hopd.fleet.runs.status import ending_of_run
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Run, Status
+from hopd.store.records import Box, Run
 from hopd.store.transcripts import count_lines, read_page, sync_transcript
 
 log = structlog.get_logger()

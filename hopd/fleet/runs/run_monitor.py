@@ -16,6 +16,7 @@ from box_guest.agents.adapter import Report, text_of
 from box_guest.protocol import NOTICE_EVENT
 from box_guest.protocol.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.protocol.wire import MAX_PAYLOAD
+from hopd.api.vocabulary import Status
 from hopd.core.concurrency import task_group, until
 from hopd.core.errors import HopdError, UnavailableError
 from hopd.fleet.accounts.redaction import Redactor
@@ -38,7 +39,7 @@ from hopd.fleet.runs.transcript_lines import LineCutter, prepare_line
 from hopd.link.results import checked
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Run, Status
+from hopd.store.records import Box, Run
 from hopd.store.transcripts import TranscriptWriter
 
 log = structlog.get_logger()

@@ -10,6 +10,7 @@ import anyio
 import structlog
 
 from box_guest.protocol.streams import Message
+from hopd.api.vocabulary import Status
 from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, RefusedError, UnavailableError
 from hopd.fleet.accounts.secrets import SecretStore
@@ -20,7 +21,7 @@ from hopd.fleet.runs.run_ending import RunEnding
 from hopd.fleet.runs.run_monitor import DISK_RETRY, LOST, NEVER_LAUNCHED, RunMonitor, Verdict
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box, Run, Status
+from hopd.store.records import Box, Run
 
 log = structlog.get_logger()
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import anyio
 
 from box_guest.protocol.durations import duration_in_words
+from hopd.api.vocabulary import Status
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.service import Runs
 from hopd.store.queries import Store
-from hopd.store.records import Box, Run, Status
+from hopd.store.records import Box, Run
 
 _LONGEST_STEP = 20
 

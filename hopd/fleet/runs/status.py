@@ -3,9 +3,10 @@
 import time
 from typing import NamedTuple
 
+from hopd.api.vocabulary import State, Status
 from hopd.core.errors import UsageError, suggest
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Run, State, Status
+from hopd.store.records import Run
 from hopd.store.task_records import Phase
 
 BAD_OUTCOMES = (Status.FAILED, Status.CANCELLED, Status.TIMED_OUT, Status.RATE_LIMITED)

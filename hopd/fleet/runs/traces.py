@@ -14,11 +14,12 @@ from functools import partial
 import anyio
 import structlog
 
+from hopd.api.vocabulary import iso_time
 from hopd.egress.model_requests import ModelRequest
 from hopd.egress.providers.provider import Json, Part
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.secrets import SecretStore
-from hopd.fleet.base.clock import Clock, iso_time
+from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.runs.transcript_lines import prepare_line

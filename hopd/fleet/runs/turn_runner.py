@@ -5,6 +5,7 @@ from functools import partial
 
 import anyio
 
+from hopd.api.vocabulary import Status
 from hopd.core.concurrency import Background, task_group, until
 from hopd.core.errors import HopdError
 from hopd.drivers import NoRoomError
@@ -21,7 +22,7 @@ from hopd.fleet.runs.session_log import SessionLog
 from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of_run
 from hopd.fleet.runs.workdir import WorkdirError, Workdirs
 from hopd.store.queries import Store
-from hopd.store.records import Box, Run, Session, Span, Status
+from hopd.store.records import Box, Run, Session, Span
 
 _ROOM_RETRY = 2
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from hopd.api.vocabulary import AttemptKind
 from hopd.core.errors import NotFoundError
 from hopd.store.queries import Store
 from hopd.store.records import Box, Run
-from hopd.store.task_records import Attempt, AttemptKind, Save
+from hopd.store.task_records import Attempt, Save
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import anyio
 
+from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError, UnavailableError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.saves.history import find_attempt
@@ -13,7 +14,7 @@ from hopd.fleet.saves.joined_packs import JoinedPack
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import HOME, IGNORED_PATCH, PATCH, SavedBranch, SavedOutput, from_home
 from hopd.store.queries import Store
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 
 
 @dataclass(frozen=True)

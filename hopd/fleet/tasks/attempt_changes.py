@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from hopd.api.tasks import AttemptOptions
 from hopd.core.errors import OptionError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.durations import is_never, seconds
 from hopd.fleet.runs.launch import SHELL
-from hopd.fleet.tasks.task_options import Amount, budget, spelled
+from hopd.fleet.tasks.task_options import budget
 from hopd.store.queries import Store
 from hopd.store.records import Box, Options
 from hopd.store.task_records import Attempt, Task
@@ -16,25 +17,28 @@ from hopd.store.task_records import Attempt, Task
 
 @dataclass(frozen=True)
 class Changes:
-    """None leaves a thing as it is."""
+    """The parsed options of a new attempt. A field that is None leaves that option as it is."""
 
     model: str | None = None
     timeout: float | None = None
-    """Infinite for `never`, which takes the limit away."""
+    """The time limit in seconds. It is infinite for `never`, which takes the limit away."""
     check: str | None = None
     max_cost: float | None = None
     batch_cost: float | None = None
 
     @classmethod
-    def parse(
-        cls, model: str | None, timeout: Amount, check: str | None, max_cost: Amount, batch_cost: Amount
-    ) -> "Changes":
-        if model is not None and (not model.strip() or "\0" in model):
-            raise OptionError("--model", "needs a model's name", "give one, or leave --model out")
-        if check is not None and not check.strip():
-            raise OptionError("--check", "has no command", "give one, or leave --check out")
-        limit = math.inf if is_never(spelled(timeout)) else seconds(spelled(timeout), "--timeout")
-        return cls(model, limit, check, budget(max_cost, "--max-cost"), budget(batch_cost, "--batch-cost"))
+    def parse(cls, options: AttemptOptions) -> "Changes":
+        if options.model is not None and (not options.model.strip() or "\0" in options.model):
+            raise OptionError("--model", "needs a model's name", "give one, or leave the option out")
+        if options.check is not None and not options.check.strip():
+            raise OptionError("--check", "has no command", "give one, or leave the option out")
+        return cls(
+            model=options.model,
+            timeout=math.inf if is_never(options.timeout) else seconds(options.timeout, "--timeout"),
+            check=options.check,
+            max_cost=budget(options.max_cost, "--max-cost"),
+            batch_cost=budget(options.batch_cost, "--batch-cost"),
+        )
 
     @property
     def sets_a_budget(self) -> bool:
@@ -47,7 +51,7 @@ class Changes:
         return None if self.timeout == math.inf else self.timeout or before
 
     def fields_after(self, box: Box, task: Task, last: Attempt, typed: TypedText) -> dict[str, object]:
-        """Those of the next attempt."""
+        """Returns the fields in which the next attempt may differ from the last."""
         if self.model and task.agent == SHELL:
             raise UsageError(f"--model is for an agent, and the task of {box.name} is a command", "leave it out")
         fields: dict[str, object] = {
@@ -67,10 +71,11 @@ class Changes:
             raise RefusedError(f"the batch of {box.name} has boxes that are not for this credential", "ask its owner")
 
     async def set_budgets(self, store: Store, who: Principal, box: Box) -> None:
-        """Also lets a batch that was stopped at its budget ask its owner again."""
+        """Stores the new budgets. This also lets a batch that was stopped at its budget ask its owner again."""
         if self.max_cost is not None:
             await store.boxes.set_budget(box.id, self.max_cost)
         if not await store.batches.shares_a_budget_beyond(who.boxes, box.id):
             await store.batches.set_stopped(box.id, False)
-            if self.batch_cost is not None and (batch := await store.batches.of_box(box.id)):
+            batch = await store.batches.of_box(box.id)
+            if batch and self.batch_cost is not None:
                 await store.batches.change_budget(batch.id, self.batch_cost)

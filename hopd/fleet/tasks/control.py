@@ -6,6 +6,7 @@ from functools import partial
 
 import anyio
 
+from hopd.api.vocabulary import State, Status
 from hopd.core.concurrency import Background
 from hopd.core.errors import NotFoundError, TimedOutError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
@@ -21,7 +22,7 @@ from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.reopening import Reopening, check_needs_rebuilding, still_at_work
 from hopd.fleet.tasks.stopping import Stopped, WorkStopper
 from hopd.store.queries import Store
-from hopd.store.records import Box, Options, Run, State, Status
+from hopd.store.records import Box, Options, Run
 
 _WAIT_PAUSE = 0.05
 _NO_CHANGES = Changes()

@@ -8,8 +8,17 @@ from dataclasses import dataclass, field
 import anyio
 
 from box_guest.protocol import SHARED_FOLDER
+from hopd.api.vocabulary import AttemptKind, State
 from hopd.catalog.user_builds import UserBuild
-from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError, UsageError
+from hopd.core.errors import (
+    HopdError,
+    KeyReusedError,
+    NotFoundError,
+    RefusedError,
+    UnavailableError,
+    UsageError,
+    blaming,
+)
 from hopd.fleet.accounts.child_limits import check_new_children
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.quotas import Quotas
@@ -28,10 +37,10 @@ from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.runs.launch import SHELL, Launcher
 from hopd.fleet.runs.workdir import Workdirs
 from hopd.fleet.tasks.task_file import naming
-from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest
+from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, Idempotency
 from hopd.store.queries import Store
-from hopd.store.records import Batch, Box, Snapshot, State
-from hopd.store.task_records import Attempt, AttemptKind, Delegation, Errand, Plan, Task
+from hopd.store.records import Batch, Box, Snapshot
+from hopd.store.task_records import Attempt, Delegation, Errand, Plan, Task
 
 MAX_QUEUED = 1000
 _AGENT_IMAGE = "claude-code"
@@ -135,11 +144,13 @@ class Delegations(Operations):
 
     async def _source_of(self, who: Principal, request: DelegationRequest) -> Box | Snapshot | None:
         if request.snapshot is not None:
-            return await find_snapshot(self._store, who, request.snapshot)
+            with blaming("snapshot"):
+                return await find_snapshot(self._store, who, request.snapshot)
         if request.fork is None:
             return None
-        box = await find_source(self._store, who, request.fork)
-        check_enterable(box)
+        with blaming("fork"):
+            box = await find_source(self._store, who, request.fork)
+            check_enterable(box)
         return box
 
     async def _names(
@@ -158,7 +169,8 @@ class Delegations(Operations):
         if request.name_if_free and not request.name:
             with suppress(HopdError):
                 return await free_names(request.name_if_free)
-        return await free_names(stem)
+        with blaming("name"):
+            return await free_names(stem)
 
     async def _draft(self, who: Principal, request: DelegationRequest, name: str, source: Box | Snapshot | None) -> Box:
         """Returns the record of a queued box for the request, without storing it."""
@@ -185,9 +197,11 @@ class Delegations(Operations):
         What only a machine can tell is found out there, which is still before the run.
         """
         plan = request.plan
-        is_shared = (request.options.cwd or "").startswith(SHARED_FOLDER)
+        is_shared = f"{request.options.cwd}/".startswith(f"{SHARED_FOLDER}/")
         if not (plan.repo or plan.setup or is_shared or UserBuild.parse(box.build)):
-            raise UsageError("--push needs a repository with a remote, and the task has none", _GIVE_A_REMOTE)
+            raise UsageError(
+                "--push needs a repository with a remote, and the task has none", _GIVE_A_REMOTE, field="push"
+            )
 
     async def _record(self, box: Box, accepted: Accepted, start_id: str | None, **fields: str | None) -> None:
         """Stores a box's task, with its first attempt and its first errand."""
@@ -269,6 +283,8 @@ class Delegations(Operations):
         progress: Progress,
         limits: BatchLimits = _NO_LIMITS,
         also_record: Callable[[], Awaitable[object]] | None = None,
+        *,
+        idempotency: Idempotency | None = None,
     ) -> list[Accepted]:
         """Queues the boxes for all of the requests, or for none of them.
 
@@ -276,6 +292,8 @@ class Delegations(Operations):
         """
 
         async def accept() -> list[Accepted]:
+            if idempotency and (earlier := await self._made_before(who, idempotency)):
+                return [Accepted(requests[0], earlier, is_new=False)]
             planned = await self.plan(who, requests, limits)
             snapshot_ids: dict[str, str] = {}  # Each source box is copied once, for all the tasks that fork it.
             try:
@@ -288,7 +306,7 @@ class Delegations(Operations):
                 await self._check_sources_can_push(planned)
                 async with self._store.transaction():
                     new = [accepted for accepted in planned if accepted.is_new]
-                    await self._add(who, new, snapshot_ids, limits)
+                    await self._add(who, new, snapshot_ids, limits, idempotency)
                     if also_record:
                         await also_record()
             except HopdError:
@@ -298,9 +316,17 @@ class Delegations(Operations):
             return planned
 
         # One user's commands with keys take turns. A command without keys gets a lock that nothing else waits for.
-        has_keys = any(request.key for request in requests)
+        has_keys = idempotency or any(request.key for request in requests)
         lock_name = ("keys", who.user_id if has_keys else object())
         return await self._locks.run_locked(lock_name, accept)
+
+    async def _made_before(self, who: Principal, idempotency: Idempotency) -> list[Box]:
+        """Returns the boxes that the same request has already made."""
+        tasks = await self._store.delegations.with_idempotency_key(who.user_id, who.scope.own_key(idempotency.key))
+        if any(task.request_digest != idempotency.digest for task in tasks):
+            raise KeyReusedError("that Idempotency-Key came before with another request", "give each request its own")
+        boxes = [await self._store.boxes.get(task.box_id) for task in tasks]
+        return [box for box in boxes if box and who.reaches(box)]
 
     async def _tell_of_its_folder(self, source: Box, request: DelegationRequest, progress: Progress) -> None:
         """Shows the source's notice about its working folder now, while someone is there to read it.
@@ -337,13 +363,21 @@ class Delegations(Operations):
                     raise UsageError(f"--push has nowhere to push to: in {source.name}, {reason}", _GIVE_A_REMOTE)
 
     async def _add(
-        self, who: Principal, planned: list[Accepted], snapshot_ids: dict[str, str], limits: BatchLimits
+        self,
+        who: Principal,
+        planned: list[Accepted],
+        snapshot_ids: dict[str, str],
+        limits: BatchLimits,
+        idempotency: Idempotency | None,
     ) -> None:
         """Stores the boxes, their tasks and their batch. Call it in a transaction.
 
         `snapshot_ids` has the snapshot that was taken of each source box, by that box's id.
         """
         count = sum(len(accepted.boxes) for accepted in planned)
+        origin = {}
+        if idempotency:
+            origin = {"idempotency_key": who.scope.own_key(idempotency.key), "request_digest": idempotency.digest}
         batch_id = None
         if count > 1 or (count == 1 and limits != _NO_LIMITS):
             batch_id = f"b{secrets.token_hex(6)}"
@@ -360,4 +394,4 @@ class Delegations(Operations):
                 await self._quotas.check_new(box)
                 await self._store.boxes.add(box)
                 key = _stored_key(who, accepted.request) if box is accepted.boxes[0] else None
-                await self._record(box, accepted, start_id, key=key, batch_id=batch_id)
+                await self._record(box, accepted, start_id, key=key, batch_id=batch_id, **origin)

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from hopd.api.vocabulary import State
 from hopd.catalog.builds import Catalog
 from hopd.core.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.fleet.accounts.principal import Action, Principal
@@ -17,7 +18,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.tasks.delegations import MAX_QUEUED
 from hopd.store.queries import Store
-from hopd.store.records import Box, Snapshot, State
+from hopd.store.records import Box, Snapshot
 from hopd.store.task_records import Delegation, Errand, Phase
 
 

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from hopd.api.vocabulary import AttemptKind, State, Status
 from hopd.core.errors import NotFoundError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.typed_text import TypedText
@@ -20,8 +21,8 @@ from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.rebuilds import Rebuild, Rebuilds
 from hopd.store.queries import Store
-from hopd.store.records import Box, State, Status
-from hopd.store.task_records import Attempt, AttemptKind, Delegation, Errand, Phase
+from hopd.store.records import Box
+from hopd.store.task_records import Attempt, Delegation, Errand, Phase
 
 
 def still_at_work(box: Box) -> RefusedError:

@@ -7,23 +7,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
+from hopd.api.batches import MAX_FILE
+from hopd.api.fields import Text
+from hopd.api.tasks import MAX_TASKS, BatchOptions, TaskKey, TaskOptions
 from hopd.core.errors import HopdError, UsageError, suggest
 from hopd.fleet.base.exact_text import exact_text
-from hopd.fleet.base.names import CONTROL_LOGIN
-from hopd.fleet.tasks.task_options import Amount, BatchLimits, DelegationRequest, TaskOptions, pairs_of
+from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, request_of
 
-MAX_FILE = 1024 * 1024
-MAX_TASKS = 1000
 _LONGEST_NAME = 40
-_BATCH_KEYS = ("parallel", "batch_cost")
+_BATCH_KEYS = tuple(BatchOptions.model_fields)
+_KEYS_OF_PAIRS = ("env", "label", "labels")
 # tomllib's memory grows with the square of a key's parts.
 _MOST_KEY_PARTS = 16
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?m)^[ \t]*+\[{{0,2}}+{_KEY_PART}(?:\.{_KEY_PART}){{{_MOST_KEY_PARTS},}}+[=\]]")
 _ODD_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f\u3000", " " * 5, "\u200b\u2060\ufeff")
-M = TypeVar("M", bound=BaseModel)
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class _WrittenNumber(float):
@@ -33,17 +34,14 @@ class _WrittenNumber(float):
         self.text = text
 
 
-class _File(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    parallel: int | None = None
-    batch_cost: Amount = None
+class _File(BatchOptions):
     defaults: dict[str, Any] = {}
     task: list[dict[str, Any]] = []
 
 
 class _Task(TaskOptions):
-    key: str = Field(min_length=1, max_length=200)
-    task: str
+    key: TaskKey
+    task: Text
 
 
 @dataclass(frozen=True)
@@ -52,14 +50,16 @@ class TaskFile:
     limits: BatchLimits
 
     def stamped(self, stamp: str) -> list[DelegationRequest]:
-        """With that added to each key and name, which is cut to leave room for it and for a copy's number."""
+        """Returns the requests with the stamp added to each key and name, for one run of a schedule."""
 
-        def name(stem: str | None) -> str | None:
+        def stamped_name(request: DelegationRequest) -> str | None:
+            stem = request.name or request.name_if_free
+            # The stem is cut to leave room for the stamp, and for a copy's number.
             return stem and f"{stem[: _LONGEST_NAME - len(stamp) - 5]}-{stamp}"
 
         return [
-            replace(it, key=f"{it.key}-{stamp}", name=None, name_if_free=name(it.name or it.name_if_free))
-            for it in self.requests
+            replace(request, key=f"{request.key}-{stamp}", name=None, name_if_free=stamped_name(request))
+            for request in self.requests
         ]
 
 
@@ -87,19 +87,16 @@ def read_task_file(data: bytes) -> TaskFile:
     shared = _validated(TaskOptions, file.defaults, "[defaults]")
     requests: dict[str, DelegationRequest] = {}
     for number, fields in enumerate(file.task, 1):
-        where = f"task {number}" + (f" ({fields['key']!r:.60})" if "key" in fields else "")
-        own = _validated(_Task, fields, where)
-        changes = own.model_dump(exclude_unset=True, exclude={"key", "task"})
-        changes |= {name: pairs_of(getattr(shared, name)) + pairs_of(getattr(own, name)) for name in ("label", "env")}
-        if own.key in requests:
+        where = f"task {number}"
+        if "key" in fields:
+            where += f" ({fields['key']!r:.60})"
+        task = _validated(_Task, fields, where)
+        if task.key in requests:
             raise UsageError(f"{where}: an earlier task has that key", "give each its own")
         with naming(where):
-            request = shared.model_copy(update=changes).request(own.task)
-        can_be_a_name = re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", own.key, re.ASCII) and own.key.lower() != CONTROL_LOGIN
-        requests[own.key] = replace(
-            request, key=own.key, name_if_free=own.key.lower() if can_be_a_name else None, where=where
-        )
-    return TaskFile(list(requests.values()), BatchLimits.parse(file.parallel, file.batch_cost))
+            request = request_of(task.over(shared), task.task)
+        requests[task.key] = replace(request.with_key(task.key), where=where)
+    return TaskFile(list(requests.values()), BatchLimits.parse(file))
 
 
 def _parse(data: bytes) -> dict[str, Any]:
@@ -132,18 +129,23 @@ def _likely_cause(text: str) -> str:
     return "there is a no-break or invisible space there, as from a web page; type that space again"
 
 
-def _validated(kind: type[M], fields: dict[str, Any], where: str) -> M:
-    for pairs in (fields.get(name) for name in ("env", "label", "labels")):
+def _validated(kind: type[Model], fields: dict[str, Any], where: str) -> Model:
+    for name in _KEYS_OF_PAIRS:
+        pairs = fields.get(name)
         if isinstance(pairs, dict):
             pairs |= {key: value.text for key, value in pairs.items() if isinstance(value, _WrittenNumber)}
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate(fields, strict=True)
     except ValidationError as failure:
-        error = min(failure.errors(), key=lambda it: it["type"] != "extra_forbidden")
+        errors = failure.errors()
+    # A mistyped key is reported first, since it is also why the key that was meant is missing.
+    error = next((error for error in errors if error["type"] == "extra_forbidden"), errors[0])
     key = str(error["loc"][0])[:60]
     if error["type"] == "extra_forbidden":
-        hint = suggest(key, kind.model_fields, "options of delegate go under [defaults] or [[task]], with _ for -")
-        hint = "put it at the top of the file" if key in _BATCH_KEYS else hint
+        if key in _BATCH_KEYS:
+            hint = "put it at the top of the file"
+        else:
+            hint = suggest(key, kind.model_fields, "options of delegate go under [defaults] or [[task]], with _ for -")
         raise UsageError(f"{where}: there is no key {key!r}", hint)
     if error["type"] == "missing":
         raise UsageError(f"{where} has no {key}", f'add {key} = "…"')

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from hopd.api.vocabulary import State, Status
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.saves.history import History
 from hopd.store.queries import Store
-from hopd.store.records import Box, State, Status
+from hopd.store.records import Box
 from hopd.store.task_records import Phase
 
 _REMOVED = "the box was removed"

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from hopd.api.receipts import AttemptView
+from hopd.api.vocabulary import Status
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.saves.history import History
-from hopd.fleet.views.models import AttemptView
 from hopd.fleet.views.results import view_check
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Snapshot, Status, Usage
+from hopd.store.records import Snapshot, Usage
 from hopd.store.task_records import Attempt, Phase
 
 
@@ -47,7 +48,7 @@ def _view(history: History, attempt: Attempt, usages: list[Usage], snapshot: str
 
 
 def as_of_attempt(facts: BoxFacts, history: History, attempt: Attempt) -> BoxFacts:
-    """The box's facts with only that attempt's runs, bill and save, and with its outcome for the task's."""
+    """Returns the box's facts with only that attempt's runs, bill and save, and with its outcome as the task's."""
     assert facts.delegation
     errand = facts.delegation.errand
     is_under_way = attempt.outcome is None

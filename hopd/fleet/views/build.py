@@ -9,6 +9,7 @@ from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.runs.build import RunParts
 from hopd.fleet.views.daily_digest import DailyDigest
 from hopd.fleet.views.digest import Digests
+from hopd.fleet.views.feed import Feed
 from hopd.fleet.views.logs import Logs
 from hopd.fleet.views.queries import Reports
 from hopd.fleet.views.surfaces import Surfaces
@@ -17,6 +18,7 @@ from hopd.fleet.views.surfaces import Surfaces
 @dataclass(frozen=True, kw_only=True)
 class ViewParts:
     reports: Reports
+    feed: Feed
     logs: Logs
     surfaces: Surfaces
     digests: Digests
@@ -42,4 +44,7 @@ def build_views(
     daily_digest = DailyDigest(
         _store=base.store, _digests=digests, _notifier=inbox.notifier, _events=base.events, _clock=base.clock
     )
-    return ViewParts(reports=reports, logs=logs, surfaces=surfaces, digests=digests, daily_digest=daily_digest)
+    feed = Feed(_store=base.store, _events=base.events)
+    return ViewParts(
+        reports=reports, feed=feed, logs=logs, surfaces=surfaces, digests=digests, daily_digest=daily_digest
+    )

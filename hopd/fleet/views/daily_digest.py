@@ -29,31 +29,44 @@ class DailyDigest:
         while True:
             changed = self._events.watch(Topic.rows("webhooks"), Topic.rows("users"))
             soonest = next(iter(await self._store.notices.with_digests()), None)
-            if soonest and (left := (soonest.digest_at or 0) - self._clock()) <= 0:
+            if soonest is None:
+                await changed.wait()
+                continue
+            seconds_left = (soonest.digest_at or 0) - self._clock()
+            if seconds_left <= 0:
                 await self._post(soonest)
                 continue
-            with anyio.move_on_after(min(left, LONGEST_WAIT) if soonest else None):
+            with anyio.move_on_after(min(seconds_left, LONGEST_WAIT)):
                 await changed.wait()
 
     async def _post(self, webhook: Webhook) -> None:
-        user, now = await self._store.users.get(webhook.user_id), self._clock()
+        user = await self._store.users.get(webhook.user_id)
+        now = self._clock()
         assert user and webhook.digest
         brief = await self._digests.brief(Principal.of_user(user, None), now - webhook.digest_since, _MOST_IN_A_SECTION)
         next_at = Timetable(webhook.digest).next_after(now, now)
+        lines = _lines(brief)
         async with self._store.transaction():
-            if await self._store.notices.advance_digest(webhook, now, next_at) and (lines := _lines(brief)):
+            if await self._store.notices.advance_digest(webhook, now, next_at) and lines:
                 await self._notifier.notify_user(user.id, "hopd: your digest", "\n".join(lines), is_digest=True)
 
 
 def _lines(brief: Brief) -> list[str]:
+    """Returns the lines of the notice, or none if there is nothing to tell."""
     lines = []
     for name, title in SECTIONS.items():
-        entries, count = getattr(brief, name), brief.counts[name]
-        lines += [f"{title} ({count})"] * bool(count)
-        for it in entries:
-            said = " ".join((it.message or it.result or it.task or "")[:1000].split())
-            verdict = f" ({verdict_in_words(it):.{_LONGEST_LINE}})" if name == "ready" else ""
-            lines.append(f"  {it.name}: {said:.{_LONGEST_LINE}}{verdict}")
-        lines += [f"  and {count - len(entries)} more"] * (count > len(entries))
-    lines += [f"The schedule {it.name} started nothing" for it in brief.failed_schedules[:_MOST_IN_A_SECTION]]
-    return lines and [*lines, f"Cost: ${brief.cost_usd:.2f}"]
+        entries = getattr(brief, name)
+        count = brief.counts[name]
+        if count:
+            lines.append(f"{title} ({count})")
+        for entry in entries:
+            summary = " ".join((entry.message or entry.result or entry.task or "")[:1000].split())
+            verdict = f" ({verdict_in_words(entry):.{_LONGEST_LINE}})" if name == "ready" else ""
+            lines.append(f"  {entry.name}: {summary:.{_LONGEST_LINE}}{verdict}")
+        if count > len(entries):
+            lines.append(f"  and {count - len(entries)} more")
+    for schedule in brief.failed_schedules[:_MOST_IN_A_SECTION]:
+        lines.append(f"The schedule {schedule.name} started nothing")
+    if lines:
+        lines.append(f"Cost: ${brief.cost_usd:.2f}")
+    return lines

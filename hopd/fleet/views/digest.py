@@ -4,23 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel
-
+from hopd.api.batches import Assumption, Digest, DigestEntry, ScheduleView
+from hopd.api.receipts import CheckView
+from hopd.api.vocabulary import Status
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
-from hopd.fleet.base.clock import Clock, Moment
+from hopd.fleet.base.clock import Clock
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.status import BAD_OUTCOMES
-from hopd.fleet.views.models import (
-    BoxView,
-    ScheduleView,
-    view_box,
-    view_branch,
-    view_schedule,
-)
-from hopd.fleet.views.results import Assumption, question_of, view_latest_check
+from hopd.fleet.views.models import view_box, view_branch, view_schedule
+from hopd.fleet.views.results import question_of, view_latest_check
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import Status
+from hopd.store.records import Usage
 
 _BATCH = 200
 _FEW = 5
@@ -33,51 +28,13 @@ SECTIONS = {
 }
 
 
-class DigestEntry(BoxView):
-    ask: str | None
-    """The id of its oldest open question."""
-    files: int | None
-    outputs: list[str]
-    """The paths of the first few."""
-    check_output: str | None
-    """The end of a failed check's."""
-    base_fails: bool
-    """That check fails without the work too."""
-    check: Literal["passed", "passed in place", "not checked"] | None
-    """None unless it is done."""
-    check_files: list[str]
-    """The first few tests, and files that define the check, that it has changed."""
-    commit: str | None
-    """The one that a fetch gives, and that the check ran on."""
-    question: str | None
-    """The one with which the agent's last message ends."""
-    assumed: list[Assumption]
-    notices: list[str]
-    """What to know of its check, or of its branch."""
-    branch: str | None
-    repository: str | None
-    pushed: bool
-    batch: str | None
-
-
-class Digest(BaseModel):
-    since: Moment
-    needs_you: list[DigestEntry] = []
-    failed: list[DigestEntry] = []
-    ready: list[DigestEntry] = []
-    unchanged: list[DigestEntry] = []
-    working: list[DigestEntry] = []
-    failed_schedules: list[ScheduleView] = []
-    cost_usd: float = 0
-    """Of the boxes listed, without the share of `unpriced_models`."""
-    unpriced_models: list[str] = []
-
-
 class Brief(Digest):
+    """A digest whose sections are cut short, for a page or a notice."""
+
     others: list[DigestEntry] = []
     """The boxes that have a disk, and are in no other section."""
     counts: dict[str, int] = {}
-    """Of each section, whole."""
+    """How many entries each section had before it was cut."""
 
 
 @dataclass
@@ -87,52 +44,74 @@ class Digests(Operations):
 
     @operation(Action.READ)
     async def brief(self, who: Principal, period: float, limit: int) -> Brief:
-        """The digest with at most `limit` in each section, newest first. Its cost does not grow with the archive."""
-        reports, found, usages = self._store.reports, Brief(since=(since := self._clock() - period)), []
-        sections = {name: getattr(found, name) for name in (*SECTIONS, "others")}
+        """Returns the newest `limit` entries of each section. Its cost does not grow with the archive."""
+        brief = Brief(since=self._clock() - period)
+        sections = {name: getattr(brief, name) for name in (*SECTIONS, "others")}
         async with self._store.transaction(write=False):
-            for facts in await reports.facts(await reports.unsettled_ids(who.boxes)):
-                section = _section(found, facts, entry := _entry(facts))
-                if section is None or not (section is found.needs_you or facts.busy or _ended_at(facts) >= since):
-                    found.others.append(entry)
-                else:
-                    section.append(entry)
-                    usages += facts.usages
-            found.counts = {name: len(entries) for name, entries in sections.items()}
-            found.cost_usd, found.unpriced_models = (bill := Bill.of(usages)).known_cost, bill.unpriced
-            for name, outcomes in (("failed", BAD_OUTCOMES), ("ready", [Status.DONE]), ("unchanged", [Status.DONE])):
-                is_empty = name == "unchanged"
-                settled = await reports.settled_since(who.boxes, since, [*outcomes], limit, changed_nothing=is_empty)
-                sections[name] += map(_entry, await reports.facts(settled.latest_ids))
-                found.counts[name] += settled.count
-                found.cost_usd += settled.cost_usd
+            await self._add_unsettled(who, brief)
+            brief.counts = {name: len(entries) for name, entries in sections.items()}
+            await self._add_settled(who, brief, limit)
         for entries in sections.values():
-            entries[:] = sorted(entries, key=lambda it: -it.created_at)[:limit]
-        found.failed_schedules = await self._failed_schedules(who)
-        return found
+            entries.sort(key=lambda entry: -entry.created_at)
+            del entries[limit:]
+        brief.failed_schedules = await self._failed_schedules(who)
+        return brief
+
+    async def _add_unsettled(self, who: Principal, brief: Brief) -> None:
+        """Adds the boxes whose status can still change. They are few, so each is read in full."""
+        reports = self._store.reports
+        usages: list[Usage] = []
+        for facts in await reports.facts(await reports.unsettled_ids(who.boxes)):
+            entry = _entry(facts)
+            section = _section(brief, facts, entry)
+            is_current = section is brief.needs_you or facts.busy or _ended_at(facts) >= brief.since
+            if section is not None and is_current:
+                section.append(entry)
+                usages += facts.usages
+            else:
+                brief.others.append(entry)
+        bill = Bill.of(usages)
+        brief.cost_usd = bill.known_cost
+        brief.unpriced_models = bill.unpriced
+
+    async def _add_settled(self, who: Principal, brief: Brief, limit: int) -> None:
+        """Adds the newest of the archived boxes. The database counts the rest, and sums their cost."""
+        reports = self._store.reports
+        for name, outcomes in (("failed", BAD_OUTCOMES), ("ready", [Status.DONE]), ("unchanged", [Status.DONE])):
+            settled = await reports.settled_since(
+                who.boxes, brief.since, [*outcomes], limit, changed_nothing=name == "unchanged"
+            )
+            getattr(brief, name).extend(map(_entry, await reports.facts(settled.latest_ids)))
+            brief.counts[name] += settled.count
+            brief.cost_usd += settled.cost_usd
 
     async def _failed_schedules(self, who: Principal) -> list[ScheduleView]:
-        found = await self._store.schedules.of(who.user_id) if who.may(Action.ACCOUNT) else []
-        return [view_schedule(it) for it in found if it.failure]
+        schedules = await self._store.schedules.of(who.user_id) if who.may(Action.ACCOUNT) else []
+        return [view_schedule(schedule) for schedule in schedules if schedule.failure]
 
     @operation(Action.READ)
     async def digest(self, who: Principal, period: float, labels: Mapping[str, str]) -> Digest:
-        """What is under way or waits for the owner is there however old it is."""
-        found, usages = Digest(since=(since := self._clock() - period)), []
-        recent = set(await self._store.reports.ids_at_work_since(who.boxes, since))
-        ids = [it for it in await self._store.boxes.ids(who.boxes.with_labels(labels)) if it in recent]
+        """Returns the whole digest. Work that is under way or waits for its owner is in it however old it is."""
+        digest = Digest(since=self._clock() - period)
+        recent = set(await self._store.reports.ids_at_work_since(who.boxes, digest.since))
+        ids = [box_id for box_id in await self._store.boxes.ids(who.boxes.with_labels(labels)) if box_id in recent]
+        usages: list[Usage] = []
         for start in range(0, len(ids), _BATCH):
             for facts in await self._store.reports.facts(ids[start : start + _BATCH]):
-                if (section := _section(found, facts, entry := _entry(facts))) is not None:
+                entry = _entry(facts)
+                section = _section(digest, facts, entry)
+                if section is not None:
                     section.append(entry)
                     usages += facts.usages
-        found.failed_schedules = [] if labels else await self._failed_schedules(who)
+        digest.failed_schedules = [] if labels else await self._failed_schedules(who)
         bill = Bill.of(usages)
-        found.cost_usd, found.unpriced_models = round(bill.known_cost, 8), bill.unpriced
-        return found
+        digest.cost_usd = round(bill.known_cost, 8)
+        digest.unpriced_models = bill.unpriced
+        return digest
 
 
 def _section(digest: Digest, facts: BoxFacts, entry: DigestEntry) -> list[DigestEntry] | None:
+    """Returns the digest's list that the entry belongs in. A box that has had no work belongs in none."""
     if entry.status is Status.NEEDS_YOU or (entry.status is Status.RATE_LIMITED and not facts.busy):
         return digest.needs_you
     if facts.busy:
@@ -143,7 +122,7 @@ def _section(digest: Digest, facts: BoxFacts, entry: DigestEntry) -> list[Digest
 
 
 def verdict_in_words(entry: DigestEntry) -> str:
-    """For one that is ready."""
+    """Says how the work of a ready task was checked."""
     verdict = "not checked" if entry.check == "not checked" else f"its check {entry.check}"
     commit = f", at {entry.commit[:12]}" if entry.commit else ""
     changed = f"; it changed {', '.join(entry.check_files)}" if entry.check_files else ""
@@ -151,31 +130,56 @@ def verdict_in_words(entry: DigestEntry) -> str:
 
 
 def _ended_at(facts: BoxFacts) -> float:
-    return max((it.ended_at or 0 for it in (facts.errand, *facts.runs) if it), default=0)
+    endings = [run.ended_at for run in facts.runs]
+    if facts.errand:
+        endings.append(facts.errand.ended_at)
+    return max((moment for moment in endings if moment), default=0)
 
 
 def _entry(facts: BoxFacts) -> DigestEntry:
-    save, run, view, branch = facts.save, facts.latest("delegated"), view_box(facts), view_branch(facts)
-    judged = next((it for it in reversed(facts.runs) if it.role in ("refresh", "check")), None)
-    has_failed = judged and run and judged.number > run.number and judged.outcome in BAD_OUTCOMES
+    view = view_box(facts)
+    branch = view_branch(facts)
     check = view_latest_check(facts)
-    verdict = ("passed in place" if check.in_place else "passed") if check and check.passed else "not checked"
-    changed = [it["path"] for it in save.files or () if it["change"] == "left out"][:_FEW] if save else []
-    left_out = [f"it changed {', '.join(changed)}, which was there untracked and is not in the branch"] * bool(changed)
-    lapsed = [ask for ask in facts.lapsed if facts.delegation or ask.run_id in [it.id for it in facts.runs]]
+    save = facts.save
+    run_ids = {run.id for run in facts.runs}
+    lapsed = [ask for ask in facts.lapsed if facts.delegation or ask.run_id in run_ids]
     return DigestEntry(
         **dict(view),
         **{name: branch[name] for name in ("branch", "repository", "pushed")},
-        batch=facts.delegation and facts.delegation.task.batch_id,
-        ask=facts.ask and facts.ask.id,
+        batch=facts.delegation.task.batch_id if facts.delegation else None,
+        ask=facts.ask.id if facts.ask else None,
         files=save.file_count if save and not save.has_failed else None,
         outputs=[output.path for output in save.outputs[:_FEW]] if save else [],
-        check_output=judged.result if judged and has_failed else None,
+        check_output=_output_of_a_failed_check(facts),
         base_fails=bool(check and check.base_fails),
-        check=verdict if view.status is Status.DONE else None,
+        check=_verdict(check) if view.status is Status.DONE else None,
         check_files=check.changed_files[:_FEW] if check else [],
         commit=branch["head_commit"],
-        notices=[*(check.notices if check else ()), *left_out],
+        notices=_notices(facts, check),
         question=question_of(facts),
         assumed=[Assumption(question=ask.question, assumed=ask.assumed or "") for ask in lapsed[-_FEW:]],
     )
+
+
+def _verdict(check: CheckView | None) -> Literal["passed", "passed in place", "not checked"]:
+    if check is None or not check.passed:
+        return "not checked"
+    return "passed in place" if check.in_place else "passed"
+
+
+def _output_of_a_failed_check(facts: BoxFacts) -> str | None:
+    """The set-up that runs again in the check's machine counts as part of the check."""
+    work = facts.latest("delegated")
+    check = next((run for run in reversed(facts.runs) if run.role in ("refresh", "check")), None)
+    if work and check and check.number > work.number and check.outcome in BAD_OUTCOMES:
+        return check.result
+    return None
+
+
+def _notices(facts: BoxFacts, check: CheckView | None) -> list[str]:
+    notices = list(check.notices) if check else []
+    files = facts.save.files if facts.save else None
+    left_out = [file["path"] for file in files or () if file["change"] == "left out"]
+    if left_out:
+        notices.append(f"it changed {', '.join(left_out[:_FEW])}, which was there untracked and is not in the branch")
+    return notices

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
@@ -14,13 +15,13 @@ from hopd.fleet.runs.transcripts import Transcripts
 from hopd.fleet.saves.history import find_attempt
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import Box, Run, Session, Span, State
+from hopd.store.records import Box, Run, Session, Span
 from hopd.store.transcripts import Page
 
 
 @dataclass
 class Logs(Operations):
-    """A run or a session is read through the box that is passed with it, so it cannot be another box's."""
+    """Reads runs and sessions. Each is read through the box that is passed with it, so it cannot be another box's."""
 
     _store: Store
     _launcher: Launcher
@@ -35,7 +36,7 @@ class Logs(Operations):
 
     @operation(Action.READ)
     async def find_run(self, who: Principal, box: Box, number: int | None = None) -> Run:
-        """The delegated run or else the latest, unless a number is given."""
+        """Returns the run with that number. With no number, it is the delegated run or else the latest."""
         if run := await self._store.runs.numbered(box.id, number):
             return run
         first, last = await self._store.runs.number_range(box.id)
@@ -47,9 +48,10 @@ class Logs(Operations):
 
     @operation(Action.READ)
     async def run_of_attempt(self, who: Principal, box: Box, number: int) -> Run:
-        """That of the task itself, or else the attempt's last step, such as a set-up that failed."""
+        """Returns the attempt's run of the task itself, or else its last step, such as a set-up that failed."""
         await find_attempt(self._store, box, number)
-        if not (steps := await self._store.runs.of_attempt(box.id, number)):
+        steps = await self._store.runs.of_attempt(box.id, number)
+        if not steps:
             raise NotFoundError(
                 f"attempt {number} of {box.name} has no run", f"show {box.name} --attempt {number} says why"
             )
@@ -57,7 +59,7 @@ class Logs(Operations):
 
     @operation(Action.READ)
     async def runs(self, who: Principal, box: Box) -> list[Run]:
-        """Those that are not a session's turns, the latest first."""
+        """Returns the runs that are not a session's turns, the latest first."""
         return await self._store.runs.outside_sessions(box.id)
 
     @operation(Action.READ)
@@ -70,17 +72,18 @@ class Logs(Operations):
 
     @operation(Action.READ)
     async def find_trace(self, who: Principal, box: Box, number: int | None = None, *, wait: bool = False) -> int:
-        """Returns its run's number, or 0 for the requests outside any run.
+        """Returns the number of the run whose trace is meant, or 0 for the requests outside any run.
 
         With no number, it is that of an agent's run under way, or else the one that was written to last. With `wait`,
         a box that has none yet is waited for, unless it is archived.
         """
         if number is not None:
-            return number and (await self.find_run(who, box, number)).number
+            return OUTSIDE_RUNS if number == OUTSIDE_RUNS else (await self.find_run(who, box, number)).number
         async for _ in self._events.follow(Topic.output(box.id), Topic.box(box.id)):
             at_work = [run.number for run in await self._store.runs.under_way(box.id) if run.agent != SHELL]
-            if (found := max(at_work, default=self._traces.latest(box))) is not None:
-                return found
+            latest = max(at_work, default=self._traces.latest(box))
+            if latest is not None:
+                return latest
             current = await self._store.boxes.get(box.id)
             if not wait or current is None or current.state is State.ARCHIVED:
                 break
@@ -108,14 +111,14 @@ class Logs(Operations):
 
     @operation(Action.READ)
     async def untaken_turns(self, who: Principal, box: Box, session: Session) -> list[Span]:
-        """Those that wait behind the present one, and those that were dropped."""
+        """Returns the turns that wait behind the present one, and those that were dropped."""
         sessions = self._store.sessions
         current = await sessions.next_turn(_in_box(box, session).id)
-        return [it for it in await sessions.untaken_turns(session.id) if it != current]
+        return [turn for turn in await sessions.untaken_turns(session.id) if turn != current]
 
     @operation(Action.READ)
     async def sessions(self, who: Principal, box: Box) -> list[Session]:
-        """The latest first."""
+        """Returns the box's sessions, the latest first."""
         return (await self._store.sessions.matching(BoxFilter(box.user_id, box.id)))[::-1]
 
     @operation(Action.READ)

@@ -1,353 +1,158 @@
-"""The fleet as its owner sees it. The field names are the JSON of every door."""
+"""Makes the replies of `hopd.api` from the store's records."""
 
 import socket
 from typing import Any
 
-from pydantic import BaseModel
-
-from hopd.fleet.base.clock import Moment
+from hopd.api.account import HomeView
+from hopd.api.batches import ScheduleView
+from hopd.api.boxes import BoxView
+from hopd.api.copies import SnapshotView
+from hopd.api.network import ContactView
+from hopd.api.receipts import BoxDetail, RunView, StepView
+from hopd.api.runs import AskView, Event, Events, SessionView
+from hopd.api.vocabulary import AttemptKind, State, Status
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.session_log import EventPage
 from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.fleet.saves.save_format import from_home
-from hopd.fleet.views.results import CheckView, question_of, view_latest_check
+from hopd.fleet.views.results import question_of, view_latest_check
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import (
-    Ask,
-    AskKind,
-    Box,
-    Contact,
-    Home,
-    Run,
-    Schedule,
-    Session,
-    Snapshot,
-    State,
-    Status,
-    SurfaceKind,
-)
-from hopd.store.task_records import AttemptKind, Output
+from hopd.store.records import Ask, Box, Contact, Home, Run, Schedule, Session, Snapshot
 from hopd.store.transcripts import Page
 
 _HOST = socket.gethostname()
 STEPS = ("clone", "setup", "prepare", "refresh", "base", "hook", "push", "then")
-
-
-class BoxView(BaseModel):
-    id: str
-    name: str
-    image: str
-    workspace: str
-    size: str
-    state: State
-    status: Status
-    message: str
-    log: bool
-    labels: dict[str, str]
-    created_at: Moment
-    task: str | None
-    result: str | None
-    exit_code: int | None
-    cost_usd: float | None
-    node: str
-    node_lost: bool
-    parent: str | None
-    """The name of the box that made it."""
-
-
-class StepView(BaseModel):
-    """The latest run of one of the steps around the task and its check, such as the set-up or the push."""
-
-    step: str
-    run: int
-    outcome: Status | None
-    output: str | None
-
-
-class AttemptView(BaseModel):
-    number: int
-    kind: AttemptKind
-    parent: int | None
-    """The attempt whose work and conversation it went on from."""
-    prompt: str
-    model: str | None
-    timeout: float | None
-    status: Status
-    reason: str
-    run: int | None
-    """The number of its run, for `log --run`."""
-    result: str | None
-    conversation: str | None
-    cost_usd: float | None
-    tokens: dict[str, int]
-    check: CheckView | None
-    saved: bool
-    base_commit: str | None
-    head_commit: str | None
-    ref: str | None
-    """Where `git fetch` has its result."""
-    snapshot: str | None
-    """The name of the snapshot of the disk that it left, if that may hold more than its save."""
-    created_at: Moment
-    ended_at: Moment | None
-
-
-class RunView(BaseModel):
-    number: int
-    attempt: int | None
-    reason: str
-    last_message: str
-    """What the box had said that it needed its owner for, when the run ended."""
-    started_at: Moment
-    ended_at: Moment | None
-    resets_at: Moment | None
-    cwd: str | None
-    tokens: dict[str, int]
-    unpriced_models: list[str]
-    files: list[dict[str, str]] | None
-    """The first 1,000."""
-    file_count: int
-    """Of all the files in its `diff`."""
-    left_out: list[str]
-    """What was there uncommitted before the run, and is kept out of the branch although the run touched it."""
-    other_repositories: list[str]
-    """Those that have work too, which is neither checked nor pushed."""
-    question: str | None
-    """The one with which the agent's last message ends."""
-    outputs: list[Output]
-    """The files that it made in the home, outside any repository."""
-    hosts: list[str]
-    """All that the box has contacted, before the run too."""
-    asks: list[dict[str, str | None]]
-    check: CheckView | None
-    denials: list[dict[str, str]]
-    notices: list[str]
-    repository: str | None
-    """As `git fetch BOX@HOST:` takes it."""
-    branch: str | None
-    base_commit: str | None
-    head_commit: str | None
-    pushed: bool
-    commits: list[dict[str, str]]
-    retries: int
-    steps: list[StepView]
-
-
-class SessionView(BaseModel):
-    session: str
-    box: str
-    state: str
-    reason: str
-    model: str | None
-    effort: str | None
-    turns_waiting: int
-    created_at: Moment
-
-
-class BoxDetail(BoxView):
-    egress: str
-    always_on: bool
-    suspend_at: Moment | None
-    delete_at: Moment | None
-    max_cost: float | None
-    spawn: int
-    children_cost_usd: float
-    """What its own boxes have spent, removed ones too. It counts against `max_cost`."""
-    ports: dict[int, str]
-    run: RunView | None
-    attempts: list[AttemptView] = []
-    busy: bool
-    """It has a run under way, an unfinished delegation, or a turn that is due."""
-    batch: str | None
-    """The same for all the boxes of one command."""
-    failed: bool
-    """Its latest work ended badly. `status` says so too, unless a question is open."""
-    changed_nothing: bool = False
-    """Its task is done, and has no work to show for that."""
-    removed: bool = False
-    """Only `wait` reports a box that is gone."""
-
-
-class AppliedView(BoxView):
-    key: str | None
-    created: bool
-    differs: bool
-    """Its key was applied before to a different task, which is the one that this box has."""
-
-
-class ScheduleView(BaseModel):
-    name: str
-    when: str
-    every: float | None
-    at: str | None
-    tz: str | None
-    tasks: int
-    next_at: Moment
-    last_at: Moment | None
-    failure: str
-
-
-class SnapshotView(BaseModel):
-    name: str
-    box: str
-    workspace: str
-    image: str
-    size: str
-    created_at: Moment
-
-
-class HomeView(BaseModel):
-    workspace: str | None
-    files: list[str]
-    size: int
-    updated_at: Moment
-
-
-class SurfaceView(BaseModel):
-    id: str
-    name: str
-    box: str | None
-    kind: SurfaceKind
-    url: str
-    caption: str
-    updated_at: Moment
-    version: int
-
-
-class AskView(BaseModel):
-    id: str
-    box: str
-    question: str
-    kind: AskKind
-    options: list[str]
-    created_at: Moment
-    expires_at: Moment | None
-    """When it stops waiting, by its asker's timeout or by --answer-within."""
-    default: str | None
-    """What it then gets, if that is known."""
-
-
-class ContactView(BaseModel):
-    host: str
-    port: int
-    outcome: str
-    reason: str
-    last_at: Moment
-
-
-def view_contact(contact: Contact) -> ContactView:
-    return ContactView(**contact.model_dump(exclude={"box_id"}))
+"""The roles of the runs around a task's own run and its check."""
 
 
 def _main_run(facts: BoxFacts) -> Run | None:
+    """Returns the run that speaks for the box: that of its task if it has one, or else the latest."""
     return facts.latest("delegated" if facts.delegation else None)
 
 
 def _bill(facts: BoxFacts) -> Bill:
-    """A delegation's or a session's bill is the whole box's."""
+    """Returns the bill of the main run. For a task or a session, that is the bill of the whole box."""
     run = _main_run(facts)
-    return Bill.of(it for it in facts.usages if run is None or run.role != "own" or it.run_id == run.id)
+    if run and run.role == "own":
+        return Bill.of(usage for usage in facts.usages if usage.run_id == run.id)
+    return Bill.of(facts.usages)
 
 
 def view_box(facts: BoxFacts) -> BoxView:
-    box, run, (status, message) = facts.box, _main_run(facts), status_of(facts)
-    attempt = facts.delegation.attempt if facts.delegation else None
-    if run and attempt and attempt.number != run.attempt and attempt.kind is not AttemptKind.BY_HAND:
-        run = None  # The latest attempt has had no run, and must not show the result of an earlier one.
+    box, delegation = facts.box, facts.delegation
+    status, message = status_of(facts)
+    run = _main_run(facts)
+    has_a_bill = run is not None or bool(facts.usages)
+    task = run.task if run else None
+    if delegation:
+        task = delegation.task.text
+        attempt = delegation.attempt
+        if run and attempt.number != run.attempt and attempt.kind is not AttemptKind.BY_HAND:
+            run = None  # The latest attempt has had no run, and must not show the result of an earlier one.
     return BoxView(
-        **box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "labels", "created_at"}),
+        id=box.id,
+        name=box.name,
+        image=box.image,
+        workspace=box.workspace,
+        size=box.size,
+        state=box.state,
+        labels=box.labels,
+        created_at=box.created_at,
         node=box.node or ("" if box.driver == "nomad" else _HOST),
         node_lost=box.node_lost and box.state is not State.ARCHIVED,
         parent=facts.parent,
         status=status,
         message=message,
         log=bool(facts.runs),
-        task=facts.delegation.task.text if facts.delegation else run and run.task,
-        result=run and run.result,
-        exit_code=run and run.exit_code,
-        cost_usd=_bill(facts).cost_usd if _main_run(facts) or facts.usages else None,
+        task=task,
+        result=run.result if run else None,
+        exit_code=run.exit_code if run else None,
+        cost_usd=_bill(facts).cost_usd if has_a_bill else None,
     )
 
 
 def by_family(boxes: list[BoxView]) -> list[tuple[BoxView, bool]]:
-    """In the same order, but with each child just after its parent, if that is among them. True marks those."""
-    children: dict[str | None, list[BoxView]] = {it.name: [] for it in boxes}
-    tops: list[BoxView] = []
+    """Moves each child to just after its parent, if that is listed. Returns each box, and whether it was so moved."""
+    children: dict[str | None, list[BoxView]] = {box.name: [] for box in boxes}
+    top_level: list[BoxView] = []
     for box in boxes:
-        children.get(box.parent, tops).append(box)
-    return [(it, it is not top) for top in tops for it in (top, *children[top.name])]
+        children.get(box.parent, top_level).append(box)
+    ordered = []
+    for parent in top_level:
+        ordered.append((parent, False))
+        ordered += [(child, True) for child in children[parent.name]]
+    return ordered
 
 
 def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports: dict[int, str]) -> BoxDetail:
-    run, bill, receipt = _main_run(facts), _bill(facts), None
-    delegation, save = facts.delegation, facts.save
-    if run:
-        receipt = RunView(
-            **run.model_dump(
-                include={"number", "attempt", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
-            ),
-            **view_branch(facts),
-            commits=save.commits if save else [],
-            retries=delegation.attempt.retries_used if delegation else 0,
-            steps=[
-                StepView(step=it.role, run=it.number, outcome=it.outcome, output=it.result)
-                for it in facts.runs
-                if it.role in STEPS and (it.role in ("clone", "setup") or it.number > run.number)
-            ],
-            resets_at=run.resets_at if run.rate_limited else None,
-            cwd=run.options.cwd,
-            tokens=bill.tokens._asdict(),
-            unpriced_models=bill.unpriced,
-            files=save and save.files,
-            outputs=save.outputs if save else [],
-            hosts=sorted({contact.host for contact in contacts if contact.outcome == "contacted"}),
-            asks=[
-                it.model_dump(include={"id", "question", "answer"}) | {"assumed": it.assumed}
-                for it in asks
-                if delegation or it.run_id == run.id
-            ],
-            check=view_latest_check(facts),
-            file_count=save.file_count if save else 0,
-            left_out=save.left_out if save else [],
-            other_repositories=save.other_repositories if save else [],
-            question=question_of(facts),
-        )
-    settings = facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost", "spawn"})
-    settings["children_cost_usd"] = round(facts.box.children_spent, 8)
+    run = _main_run(facts)
     ending = None if facts.busy else ending_of(facts)
-    failed = ending is not None and ending.status in BAD_OUTCOMES
     return BoxDetail(
         **dict(view_box(facts)),
-        **settings,
+        **facts.box.model_dump(include={"egress", "always_on", "suspend_at", "delete_at", "max_cost", "spawn"}),
+        children_cost_usd=round(facts.box.children_spent, 8),
         ports=ports,
-        run=receipt,
-        failed=failed,
+        run=_view_run(facts, run, asks, contacts) if run else None,
+        failed=ending is not None and ending.status in BAD_OUTCOMES,
         changed_nothing=bool(facts.errand and facts.errand.changed_nothing),
         busy=facts.busy,
-        batch=delegation and delegation.task.batch_id,
+        batch=facts.delegation.task.batch_id if facts.delegation else None,
+    )
+
+
+def _view_run(facts: BoxFacts, run: Run, asks: list[Ask], contacts: list[Contact]) -> RunView:
+    delegation, save = facts.delegation, facts.save
+    bill = _bill(facts)
+    # A step after the run belongs to it only if it is the newer. Otherwise it is an earlier attempt's.
+    steps = [
+        StepView(step=step.role, run=step.number, outcome=step.outcome, output=step.result)
+        for step in facts.runs
+        if step.role in ("clone", "setup") or (step.role in STEPS and step.number > run.number)
+    ]
+    own_asks = asks if delegation else [ask for ask in asks if ask.run_id == run.id]
+    return RunView(
+        **run.model_dump(
+            include={"number", "attempt", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
+        ),
+        **view_branch(facts),
+        commits=save.commits if save else [],
+        retries=delegation.attempt.retries_used if delegation else 0,
+        steps=steps,
+        resets_at=run.resets_at if run.rate_limited else None,
+        cwd=run.options.cwd,
+        tokens=bill.tokens._asdict(),
+        unpriced_models=bill.unpriced,
+        files=save.files if save else None,
+        outputs=save.outputs if save else [],
+        hosts=sorted({contact.host for contact in contacts if contact.outcome == "contacted"}),
+        asks=[
+            {"id": ask.id, "question": ask.question, "answer": ask.answer, "assumed": ask.assumed} for ask in own_asks
+        ],
+        check=view_latest_check(facts),
+        file_count=save.file_count if save else 0,
+        left_out=save.left_out if save else [],
+        other_repositories=save.other_repositories if save else [],
+        question=question_of(facts),
     )
 
 
 def view_branch(facts: BoxFacts) -> dict[str, Any]:
+    """Returns the fields of a receipt that say where the task's commits are."""
     delegation, save = facts.delegation, facts.save
     if not (delegation and save and save.head_commit):
-        return {**dict.fromkeys(("repository", "branch", "base_commit", "head_commit")), "pushed": False}
+        return {"repository": None, "branch": None, "base_commit": None, "head_commit": None, "pushed": False}
     return {
-        **save.model_dump(include={"base_commit", "head_commit"}),
         "repository": from_home(save.repository or ""),
         "branch": delegation.task.branch,
+        "base_commit": save.base_commit,
+        "head_commit": save.head_commit,
         "pushed": delegation.errand.pushed_commit == save.head_commit,
     }
 
 
-def view_schedule(it: Schedule) -> ScheduleView:
-    facts = it.model_dump(include={"name", "tasks", "next_at", "last_at", "failure"})
-    return ScheduleView(**facts, **it.timing.model_dump(exclude={"days"}), when=str(Timetable(it.timing)))
-
-
 def view_removed(box: Box) -> BoxDetail:
-    """From the record that the box had, since nothing else is left of it."""
+    """Describes a box that is gone from the record that it had, since nothing else is left of it."""
     gone = {
         "state": State.OFF,
         "status": Status.CANCELLED,
@@ -358,13 +163,25 @@ def view_removed(box: Box) -> BoxDetail:
     return view_detail(BoxFacts(box), [], [], {}).model_copy(update=gone)
 
 
-def view_session(session: Session, box_name: str, waiting: int) -> SessionView:
+def view_contact(contact: Contact) -> ContactView:
+    return ContactView(**contact.model_dump(exclude={"box_id"}))
+
+
+def view_schedule(schedule: Schedule) -> ScheduleView:
+    return ScheduleView(
+        **schedule.model_dump(include={"name", "tasks", "next_at", "last_at", "failure"}),
+        **schedule.timing.model_dump(exclude={"days"}),
+        when=str(Timetable(schedule.timing)),
+    )
+
+
+def view_session(session: Session, box_name: str, turns_waiting: int) -> SessionView:
     return SessionView(
         **session.model_dump(include={"state", "reason", "created_at"}),
         **session.options.model_dump(include={"model", "effort"}),
         session=session.id,
         box=box_name,
-        turns_waiting=waiting,
+        turns_waiting=turns_waiting,
     )
 
 
@@ -377,13 +194,22 @@ def view_home(home: Home) -> HomeView:
 
 
 def view_ask(ask: Ask, box_name: str) -> AskView:
-    end = min(filter(None, (ask.expires_at, ask.unanswered_at)), default=None)
-    default = (end == ask.unanswered_at and ask.fallback) or ask.default_answer if end else None
+    deadlines = [moment for moment in (ask.expires_at, ask.unanswered_at) if moment]
+    deadline = min(deadlines, default=None)
     facts = ask.model_dump(include={"id", "question", "kind", "options", "created_at"})
-    return AskView(box=box_name, expires_at=end, default=default, **facts)
+    return AskView(box=box_name, expires_at=deadline, default=_answer_at(deadline, ask), **facts)
 
 
-def view_events(found: EventPage | Page) -> dict[str, Any]:
-    numbered = enumerate(found.lines, found.first) if isinstance(found, Page) else found.events
-    events = [{"seq": number, "data": line} for number, line in numbered]
-    return {"events": events, "next": found.next, "truncated": found.truncated}
+def _answer_at(deadline: float | None, ask: Ask) -> str | None:
+    """Returns what the asker gets if nobody has answered by its first deadline."""
+    if deadline is None:
+        return None
+    if deadline == ask.unanswered_at and ask.fallback:
+        return ask.fallback
+    return ask.default_answer
+
+
+def view_events(page: EventPage | Page) -> Events:
+    numbered = enumerate(page.lines, page.first) if isinstance(page, Page) else page.events
+    events = [Event(seq=number, data=line) for number, line in numbered]
+    return Events(events=events, next=page.next, truncated=page.truncated)

@@ -5,21 +5,22 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from hopd.api.vocabulary import SurfaceKind, iso_time
+from hopd.api.web import MAX_PAGE, SurfaceView
 from hopd.core.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.core.limits import json_excess
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
-from hopd.fleet.base.clock import Clock, iso_time
+from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.names import check_name
-from hopd.fleet.views.models import SurfaceView
 from hopd.link.results import load_json
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import Box, Surface, SurfaceKind
+from hopd.store.records import Box, Surface
 
 MAX_PER_BOX = 32
-MAX_SIZE: dict[SurfaceKind, int] = {"html": 2 * 1024 * 1024, "browser": 5 * 1024 * 1024}
+MAX_SIZE: dict[SurfaceKind, int] = {"html": MAX_PAGE, "browser": 5 * 1024 * 1024}
 MAX_EVENT = 16 * 1024
 EVENTS_KEPT = 1000
 _EVENTS_PER_PAGE = 50
@@ -48,8 +49,9 @@ class Surfaces(Operations):
     async def publish(
         self, who: Principal, box: Box | None, name: str, content: bytes, kind: SurfaceKind = "html", caption: str = ""
     ) -> SurfaceView:
-        """The same name again keeps its URL and its events."""
-        name, box_id = check_name(name, "surface"), box.id if box else who.scope.box_id
+        """Stores a surface. Publishing the same name again keeps its URL and its events."""
+        name = check_name(name, "surface")
+        box_id = box.id if box else who.scope.box_id
         if box_id is None and not who.scope.is_whole_fleet:
             raise RefusedError("this credential may publish only for a box", "name one of its boxes")
         if len(content) > MAX_SIZE[kind]:
@@ -62,7 +64,7 @@ class Surfaces(Operations):
             image_type(content)
         async with self._store.transaction():
             others = await self._store.surfaces.published_by(who.user_id, box_id)
-            earlier = next((it for it in others if it.name == name), None)
+            earlier = next((other for other in others if other.name == name), None)
             if earlier is None and len(others) >= MAX_PER_BOX:
                 raise RefusedError(
                     f"there are already {MAX_PER_BOX} surfaces here", "publish under one of their names instead"
@@ -84,18 +86,20 @@ class Surfaces(Operations):
 
     @operation(Action.READ)
     async def all(self, who: Principal, box: Box | None = None, limit: int = -1, skip: int = 0) -> list[SurfaceView]:
-        """The latest first."""
+        """Returns the surfaces, the latest first."""
         return await self._view(await self._store.surfaces.matching(_filter(who, box), limit, skip))
 
     @operation(Action.READ)
     async def view(self, who: Principal, surface: Surface) -> SurfaceView:
         return (await self._view([surface]))[0]
 
-    async def _view(self, found: list[Surface]) -> list[SurfaceView]:
-        names = await self._store.boxes.names([it.box_id for it in found])
+    async def _view(self, surfaces: list[Surface]) -> list[SurfaceView]:
+        names = await self._store.boxes.names([surface.box_id for surface in surfaces])
         return [
-            SurfaceView(**dict(it), box=names.get(it.box_id or ""), url=f"{self._public_url}/surfaces/{it.id}")
-            for it in found
+            SurfaceView(
+                **dict(surface), box=names.get(surface.box_id or ""), url=f"{self._public_url}/surfaces/{surface.id}"
+            )
+            for surface in surfaces
         ]
 
     @operation(Action.READ)
@@ -106,15 +110,16 @@ class Surfaces(Operations):
 
     @operation(Action.PUBLISH)
     async def find(self, who: Principal, name: str, box: Box | None) -> Surface:
-        """With no box it is the user's own surface of that name, or else the only one."""
+        """Finds a surface by name. With no box, it is the user's own of that name, or else the only one."""
         everything = await self._store.surfaces.matching(_filter(who, box))
-        found = sorted((it for it in everything if it.name == name.lower()), key=lambda it: it.box_id is not None)
-        if not found:
-            hint = suggest(name, (it.name for it in everything), "surfaces lists them")
+        matches = [surface for surface in everything if surface.name == name.lower()]
+        matches.sort(key=lambda surface: surface.box_id is not None)
+        if not matches:
+            hint = suggest(name, (surface.name for surface in everything), "surfaces lists them")
             raise NotFoundError(f"there is no surface {name!r:.80}", hint)
-        if len(found) > 1 and found[0].box_id:
-            raise UsageError(f"{len(found)} boxes have a surface {found[0].name}", "name the box too")
-        return found[0]
+        if len(matches) > 1 and matches[0].box_id:
+            raise UsageError(f"{len(matches)} boxes have a surface {matches[0].name}", "name the box too")
+        return matches[0]
 
     @operation(Action.PUBLISH)
     async def remove(self, who: Principal, surface: Surface) -> None:
@@ -126,7 +131,7 @@ class Surfaces(Operations):
 
     @operation(Action.ANSWER)
     async def add_event(self, who: Principal, surface: Surface, text: str, version: int | None = None) -> None:
-        """`version` is that of the page which sent it, since a viewer may still be showing an earlier one."""
+        """Stores an event. `version` is that of the page which sent it, since a viewer may show an earlier one."""
         try:
             fits = len(text.encode()) <= MAX_EVENT and not json_excess(text.encode())
             data = json.dumps(load_json(text), allow_nan=False, ensure_ascii=False) if fits else None
@@ -134,14 +139,15 @@ class Surfaces(Operations):
             data = None
         if data is None:
             raise UsageError(f"an event is up to {MAX_EVENT >> 10} KiB of JSON", "send less")
-        masked, version = self._secrets.mask(surface.user_id, data), min(version or surface.version, surface.version)
+        masked = self._secrets.mask(surface.user_id, data)
+        version = min(version or surface.version, surface.version)
         await self._store.surfaces.add_event(surface.id, masked, self._clock(), version, EVENTS_KEPT)
 
     @operation(Action.PUBLISH)
     async def events(
         self, who: Principal, name: str, box: Box | None, start: int, version: Version = None, *, wait: bool = False
     ) -> dict[str, Any]:
-        """What the surface's page has sent back, as every door's JSON. With `wait`, only once there is something."""
+        """Returns, as JSON, what the surface's page has sent back. With `wait`, it waits until there is something."""
         owner = box.id if box else who.user_id
         while True:
             changed = self._events.watch(Topic.rows("surface_events", owner), Topic.rows("surfaces", owner))
@@ -152,7 +158,7 @@ class Surfaces(Operations):
                 first, end = await self._store.surfaces.event_range(surface.id)
             if events or not wait:
                 return {
-                    "events": [it.model_dump() | {"at": it.at and iso_time(it.at)} for it in events],
+                    "events": [event.model_dump() | {"at": event.at and iso_time(event.at)} for event in events],
                     "next": events[-1].seq + 1 if events else end,
                     "truncated": first > 0,
                     "version": surface.version,

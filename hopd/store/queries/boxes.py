@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
+from hopd.api.vocabulary import State, Status
 from hopd.store.queries.base import AMONG, LISTED, PRESENT, BoxFilter, Queries
 from hopd.store.queries.delegations import DelegationQueries
-from hopd.store.records import NOBODY, Box, Purpose, Sandbox, Snapshot, State, Status
+from hopd.store.records import NOBODY, Box, Purpose, Sandbox, Snapshot
 
 _UP = "state IN ('starting', 'running')"
 _WITH_A_DISK = f"user_id = ? AND state != 'archived' AND {LISTED}"
@@ -40,6 +41,12 @@ class BoxQueries(Queries):
         return await self._db.column(
             f"SELECT id FROM boxes WHERE {visible.where} ORDER BY created_at, rowid", *visible.values
         )
+
+    async def ids_among(self, visible: BoxFilter, ids: list[str]) -> list[str]:
+        """Returns those of the ids whose boxes the filter lets through."""
+        # Joining from the list keeps SQLite from walking an index of all the user's boxes.
+        is_visible = f"EXISTS (SELECT 1 FROM boxes WHERE boxes.id = value AND {visible.where})"
+        return await self._db.column(f"SELECT value FROM json_each(?) WHERE {is_visible}", ids, *visible.values)
 
     async def children(self, parent_id: str) -> list[Box]:
         """Returns the box's children that are neither archived nor removed."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from hopd.api.vocabulary import Status
 from hopd.store.queries.base import AMONG, PRESENT, Queries
-from hopd.store.records import Box, Options, Status
+from hopd.store.records import Box, Options
 from hopd.store.task_records import Attempt, Delegation, Errand, Save, Task
 
 _OF_BOXES = f"box_id {AMONG}"
@@ -69,6 +70,13 @@ class DelegationQueries(Queries):
         """
         has_the_key = "id IN (SELECT box_id FROM tasks WHERE user_id = ? AND key = ?)"
         return await self._db.first(Box, f"{has_the_key} AND {PRESENT} ORDER BY created_at DESC", user_id, key)
+
+    async def with_idempotency_key(self, user_id: int, key: str) -> list[Task]:
+        """Returns the tasks that one request made under the key, without those whose boxes have been removed."""
+        has_its_box = f"EXISTS (SELECT 1 FROM boxes WHERE id = box_id AND {PRESENT})"
+        return await self._db.select(
+            Task, f"user_id = ? AND idempotency_key = ? AND {has_its_box} ORDER BY rowid", user_id, key
+        )
 
     async def any_key(self, user_id: int, keys: Collection[str | None]) -> bool:
         return await self._db.exists(Task, f"user_id = ? AND key {AMONG}", user_id, list(keys))

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from hopd.api.vocabulary import State
 from hopd.store import search
 from hopd.store.queries.base import AMONG, LISTED, BoxFilter, Queries
 from hopd.store.queries.boxes import BoxQueries
 from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.queries.work import BUSY_BOXES, WorkQueries
-from hopd.store.records import NOBODY, Ask, AskState, Box, Run, State, Usage
+from hopd.store.records import NOBODY, Ask, AskState, Box, Run, Usage
 from hopd.store.task_records import Delegation, Errand, Save
 
 # A box is settled once it is archived, and nothing can change its status from what its delegation ended as.

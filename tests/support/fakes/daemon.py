@@ -66,6 +66,10 @@ class Client:
     async def read_input(self, what, limit):
         return self._stdin
 
+    async def read(self):
+        data, self._stdin = self._stdin, b""
+        return data
+
     async def interrupted(self):
         await anyio.sleep_forever()
 

@@ -4,6 +4,7 @@ import re
 
 import anyio
 
+from hopd.api.vocabulary import Status
 from hopd.core.errors import NotFoundError
 from hopd.doors import narration
 from hopd.doors.trace_story import tell_trace
@@ -13,7 +14,7 @@ from hopd.doors.web.pages.box_frame import BoxPage
 from hopd.doors.web.patches import split_patch
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.views.models import STEPS
-from hopd.store.records import Box, Run, Session, Status
+from hopd.store.records import Box, Run, Session
 
 
 async def talk(visit: Visit) -> View:

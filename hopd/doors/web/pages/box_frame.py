@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from hopd.api.receipts import BoxDetail
+from hopd.api.vocabulary import State, Status
 from hopd.doors import receipts
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import ask_cards
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.runs.status import BAD_OUTCOMES
-from hopd.fleet.views.models import STEPS, BoxDetail
-from hopd.store.records import Box, Run, Session, State, Status
+from hopd.fleet.views.models import STEPS
+from hopd.store.records import Box, Run, Session
 from hopd.store.task_records import Delegation
 
 _LINES_OF_A_FAILURE = 25

@@ -1,13 +1,14 @@
 """Pages about many boxes: the digest, the list, batches and schedules, and those that start or remove boxes."""
 
 from box_guest.protocol.durations import duration_in_words
+from hopd.api.tasks import MAX_COPIES
+from hopd.api.vocabulary import State
 from hopd.core.errors import UsageError
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import PAGE, ask_cards, pager, skipped
-from hopd.fleet.tasks.task_options import MAX_COPIES
 from hopd.fleet.views.digest import SECTIONS
 from hopd.fleet.views.models import view_schedule
-from hopd.store.records import Box, State
+from hopd.store.records import Box
 
 _DIGEST_PERIOD = 24 * 3600
 _MOST_IN_A_SECTION = 20

@@ -1,0 +1,103 @@
+"""The digest as text. Each entry has one line beside its name, and may have more below that."""
+
+import textwrap
+from collections.abc import Callable
+from functools import partial
+
+from box_guest.protocol.durations import duration_in_words
+from box_guest.protocol.text import line
+from hopd.api.batches import Digest, DigestEntry, ReadDigest
+from hopd.doors import narration, rendering
+from hopd.doors.cli.text.screen import Screen, presenter
+from hopd.doors.operations.batches import period_of
+from hopd.fleet.views.digest import SECTIONS, verdict_in_words
+from hopd.settings import Address
+
+_MOST_IN_A_SECTION = 15
+_REASON_WIDTH = 64
+_MOST_LINES_OF_A_REASON = 4
+
+Describe = Callable[[DigestEntry], list[str]]
+
+
+@presenter
+def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
+    describers: dict[str, Describe] = {
+        "needs_you": _what_it_needs,
+        "failed": _why_it_failed,
+        "ready": partial(_where_its_work_is, address=screen.call.address),
+        "unchanged": _what_its_agent_said,
+        "working": _what_it_is_doing,
+    }
+    lines = []
+    for name, title in SECTIONS.items():
+        lines += _section(title, getattr(digest, name), describers[name], screen.width)
+    for schedule in digest.failed_schedules:
+        lines.append(line(f"The schedule {schedule.name} started nothing: {schedule.failure}"))
+    if not lines:
+        return f"Nothing has run in the last {duration_in_words(period_of(request))}.\n"
+    cost = f"Cost: {narration.cost(digest.cost_usd, []) or '$0'}"
+    if digest.unpriced_models:
+        cost += f", and more for {line(', '.join(digest.unpriced_models), 60)}, which has no price"
+    return "".join(f"{text}\n" for text in [*lines, cost])
+
+
+def _section(title: str, entries: list[DigestEntry], describe: Describe, width: int) -> list[str]:
+    if not entries:
+        return []
+    shown = entries[-_MOST_IN_A_SECTION:]
+    name_width = max(len(entry.name) for entry in shown)
+    lines = [f"{title} ({len(entries)})"]
+    for entry in shown:
+        headline, *details = describe(entry)
+        details += entry.notices
+        details += [f"assumed {ask.assumed:.40} for: {ask.question:.80}" for ask in entry.assumed]
+        lines.append(line(f"  {entry.name:{name_width}}  {' '.join(headline[:1000].split())}", width))
+        lines += [line(f"      {detail}", 1000) for detail in details]
+    if len(entries) > len(shown):
+        lines.append(f"  and {len(entries) - len(shown)} earlier; --json or --label has them")
+    return lines
+
+
+def _what_it_needs(entry: DigestEntry) -> list[str]:
+    return [entry.message, f"answer {entry.ask} …"] if entry.ask else [entry.message]
+
+
+def _what_it_is_doing(entry: DigestEntry) -> list[str]:
+    return [entry.message or entry.task or ""]
+
+
+def _why_it_failed(entry: DigestEntry) -> list[str]:
+    reason = textwrap.wrap(f"{entry.status}: {entry.message[:1000]}", _REASON_WIDTH, break_long_words=False)
+    lines = reason[:_MOST_LINES_OF_A_REASON]
+    last_line = (entry.check_output or "").strip().rpartition("\n")[2].strip()
+    if last_line and last_line[:_REASON_WIDTH] not in entry.message:
+        lines.append(line(last_line, 74))
+    if entry.base_fails:
+        lines.append("the base fails too")
+    return lines
+
+
+def _what_its_agent_said(entry: DigestEntry) -> list[str]:
+    summary = entry.result or entry.task or ""
+    return [summary, entry.message] if entry.message else [summary]
+
+
+def _where_its_work_is(entry: DigestEntry, address: Address) -> list[str]:
+    headline = entry.result or entry.message or entry.task or ""
+    if entry.files is not None:
+        headline = f"{rendering.count_of(entry.files, 'file')}: {headline}"
+    lines = [headline, verdict_in_words(entry)]
+    if entry.result and entry.message:
+        lines.append(entry.message)
+    if entry.question:
+        lines.append(f"it asks: {entry.question}")
+    if entry.files and entry.branch is None:
+        lines.append(f"diff {entry.name}")
+    elif entry.files and entry.pushed:
+        lines.append(f"pushed to origin as {entry.branch}")
+    elif entry.files and entry.branch:
+        lines.append(address.git_fetch(entry.name, entry.repository or "~", entry.branch))
+    if entry.branch and entry.outputs:
+        lines.append(f"outputs: {', '.join(entry.outputs)}")
+    return lines

@@ -1,0 +1,86 @@
+"""The text of the commands that hand out tasks, and compare or show their work."""
+
+import time
+
+from box_guest.protocol.durations import format_duration
+from box_guest.protocol.text import line
+from hopd.api import tasks
+from hopd.api.boxes import BoxView
+from hopd.api.receipts import BoxDetail
+from hopd.api.vocabulary import Status
+from hopd.doors import narration, rendering
+from hopd.doors.cli.text.screen import Screen, presenter
+
+
+def _names_of(boxes: list[BoxView]) -> str:
+    return "".join(f"{box.name}\n" for box in boxes)
+
+
+@presenter
+def delegate(screen: Screen, request: tasks.Delegate, boxes: list[BoxView]) -> str:
+    return _names_of(boxes)
+
+
+@presenter
+def retry(screen: Screen, request: tasks.Retry, boxes: list[BoxView]) -> str:
+    return _names_of(boxes)
+
+
+@presenter
+def continue_run(screen: Screen, request: tasks.Continue, box: BoxView) -> str:
+    return f"{box.name} goes on; follow it with: log {box.name} --follow\n"
+
+
+@presenter
+async def push(screen: Screen, request: tasks.Push, box: BoxView) -> str:
+    call = screen.call
+    delegation = await call.fleet.delegations.of(call.who, await call.find(box.id))
+    branch = delegation.task.branch if delegation else "its branch"
+    return f"{box.name} is pushing {branch}; follow it with: wait {box.name}\n"
+
+
+@presenter
+def wait(screen: Screen, request: tasks.Wait, boxes: list[BoxDetail]) -> str:
+    headings = ("NAME", "STATUS", "TOOK", "COST", "FILES", "CHECK", "RESULT")
+    return rendering.table(headings, map(_row_of, boxes), screen.width)
+
+
+def _row_of(box: BoxDetail) -> tuple[object, ...]:
+    result = (box.message or box.result or "")[:1000].replace("\n", " ")
+    run = box.run
+    if run is None:
+        return box.name, box.status, "", "", "", "", result
+    took = format_duration((run.ended_at or time.time()) - run.started_at)
+    cost = "unknown" if run.unpriced_models else narration.cost(box.cost_usd, [])
+    files = "" if run.files is None else run.file_count
+    check = run.check.state if run.check else "not checked"
+    return box.name, box.status, took, cost, files, check, result
+
+
+def exit_status_of_wait(boxes: list[BoxDetail]) -> int:
+    for box in boxes:
+        ended_by_asking = box.changed_nothing and box.status is Status.NEEDS_YOU
+        if box.failed or box.status is Status.WORKING or ended_by_asking:
+            return 1
+    return 0
+
+
+@presenter
+def diff(screen: Screen, request: tasks.Diff, patch: tasks.Patch | tasks.PatchSummary) -> str | bytes:
+    if isinstance(patch, tasks.Patch):
+        return patch.content
+    rows = []
+    for file in patch.files:
+        counts = f"{'binary':>15}" if file.is_binary else _counts_of_lines(file.added, file.removed)
+        rows.append(f"{counts}  {line(file.path, 1000)}\n")
+    total = _counts_of_lines(sum(file.added for file in patch.files), sum(file.removed for file in patch.files))
+    return "".join(rows) + f"{total}  in {rendering.count_of(len(patch.files), 'file')}\n"
+
+
+def _counts_of_lines(added: int, removed: int) -> str:
+    return f"{f'+{added}':>7} {f'-{removed}':>7}"
+
+
+@presenter
+def read_output(screen: Screen, request: tasks.ReadOutput, output: tasks.OutputContent) -> bytes:
+    return output.content

@@ -1,0 +1,24 @@
+"""Carries out the operations of `hopd.api.table`, the same way for every door.
+
+A door turns what it received into a request with `read_request`, and hands that to `perform`.
+"""
+
+from hopd.doors.operations import account, batches, boxes, copies, people, runs, tasks, web
+from hopd.doors.operations.call import Call, perform, reply_to
+from hopd.doors.operations.reading import read_json, read_request
+
+__all__ = [
+    "Call",
+    "account",
+    "batches",
+    "boxes",
+    "copies",
+    "people",
+    "perform",
+    "read_json",
+    "read_request",
+    "reply_to",
+    "runs",
+    "tasks",
+    "web",
+]

@@ -1,0 +1,64 @@
+"""Writes the SDK's types for keyword options from the table of operations. `make format` runs it."""
+
+import textwrap
+from pathlib import Path
+
+from hopd.api import account, batches, boxes, copies, runs, tasks
+from hopd.api.fields import Door
+from hopd.api.parameters import parameters_of
+from hopd.api.schemas import schema_of
+
+MODULE = Path(__file__).parents[2] / "hopd/client/_options.py"
+_HEADING = '''"""The keyword options of the SDK's calls. Durations are in seconds, or text such as 10m.
+
+`make format` writes this file from `hopd.api`, so that the SDK has its types without importing pydantic.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+'''
+_CLASSES = {
+    "BoxOptions": (boxes.NewBox, "What a new box is made with."),
+    "DelegateOptions": (tasks.Delegate, "How a task is run."),
+    "AttemptOptions": (tasks.Continue, "What a follow-up or a retry may change. A `timeout` of 0 lifts the limit."),
+    "PushOptions": (tasks.Push, "How a task's work is pushed."),
+    "SessionOptions": (runs.StartSession, "How a session's agent is started."),
+    "ScheduleOptions": (batches.SetSchedule, "When a schedule's file is applied."),
+    "SecretOptions": (account.SetSecret, "Where a secret is used."),
+    "PullOptions": (copies.PullImage, "What a pulled image is for."),
+    "BuildOptions": (copies.BuildImage, "What an image is built from, and what it is for."),
+}
+_SET_BY_THE_SDK = {"announce", "each"}
+_SIMPLE_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "object": "Mapping[str, str]"}
+
+
+def _types_of(schema):
+    if "anyOf" in schema:
+        return [name for choice in schema["anyOf"] for name in _types_of(choice)]
+    if schema["type"] == "array":
+        return [f"Sequence[{' | '.join(_types_of(schema['items']))}]"]
+    return [] if schema["type"] == "null" else [_SIMPLE_TYPES[schema["type"]]]
+
+
+def _docstring(text):
+    if len(text) <= 110:
+        return f'    """{text}"""\n'
+    return '    """' + textwrap.fill(text, 110, subsequent_indent="    ") + '\n    """\n'
+
+
+def _class(name, request, summary):
+    schemas = schema_of(request, Door.SDK)["properties"]
+    text = f"\n\nclass {name}(TypedDict, total=False):\n{_docstring(summary)}\n"
+    for field in parameters_of(request, Door.SDK):
+        if not (field.argument or field.from_stdin or field.field_name in _SET_BY_THE_SDK):
+            text += f"    {field.field_name}: {' | '.join(_types_of(schemas[field.field_name]))} | None\n"
+            text += _docstring(field.help)
+    return text
+
+
+def render():
+    return _HEADING + "".join(_class(name, request, summary) for name, (request, summary) in _CLASSES.items())
+
+
+if __name__ == "__main__":
+    MODULE.write_text(render())
