@@ -1,4 +1,7 @@
-"""What the folder and the home were before the run, and what the latest save held. Both are kept in the store."""
+"""Records the state of the working folder and the home before the run, and what the latest save held.
+
+Both records are kept in the store, as one JSON file.
+"""
 
 import json
 import os
@@ -17,42 +20,49 @@ from box_guest.saving.repository import Before, Repository
 
 @dataclass
 class LastSave:
+    """What the latest save held, and what a check has changed since. Repositories are keyed by their folders."""
+
     tree: str = ""
+    """The store's tree of the working folder, as the save found it."""
     signatures: dict[str, list[int] | None] = field(default_factory=dict)
-    """Of the paths that differed from the baseline."""
+    """The signatures of the paths in the working folder that differed from the baseline."""
     home: Signatures = field(default_factory=dict)
-    """Of the files elsewhere in the home that differed from the baseline."""
+    """The signatures of the files elsewhere in the home that differed from the baseline."""
     tips: dict[str, list[str]] = field(default_factory=dict)
-    """For each repository, those of all its saves so far."""
+    """The tips of all the saves so far, oldest first, for each repository."""
     heads: dict[str, list[object]] = field(default_factory=dict)
-    """For each repository with no leftovers: its HEAD, and what was staged."""
+    """The HEAD and staged changes, as `Repository.state` gives them, of each repository that had no leftovers."""
     main: str | None = None
-    """The repository whose branch is the run's own."""
+    """The folder of the repository whose branch is the run's result."""
     built: dict[str, list[int] | None] = field(default_factory=dict)
-    """The signatures of what a check has changed since."""
+    """The signatures of the files that a check has changed since the save."""
     staged_by_the_check: dict[str, list[object]] = field(default_factory=dict)
-    """The state in which it left each repository whose index it changed."""
+    """The state in which a check left each repository whose index it changed."""
 
 
 @dataclass
 class Baseline:
-    """Paths are from `root`: the repository that the working folder is in, or else that folder.
+    """The state of the working folder and the home before the run.
 
-    The paths of what is elsewhere in the home are whole, so joining either kind to `root` gives the right place.
+    Paths in the working folder are relative to `root`. Paths elsewhere in the home are absolute, so joining either
+    kind to `root` gives the right place.
     """
 
     root: str
+    """The top of the repository that the working folder is in, or else the working folder itself."""
     tree: str
+    """The store's tree of the files under `root`."""
     folders: list[str]
+    """The folders that have files of `tree` below them."""
     repositories: dict[str, Before]
     sparse: list[str]
     """The files of `tree` that a sparse checkout had left out."""
     moment: Moment
     home: Listing
     label: str = ""
-    """Says which rebuild noted it."""
+    """The label of the restore that noted this baseline, if one did. A repeat of that restore has the same label."""
     earlier_work: list[str] = field(default_factory=list)
-    """In a shared folder: the files that earlier attempts changed, which the branch is to have too."""
+    """The files of a shared folder that earlier attempts changed. The branch must include them too."""
     last: LastSave = field(default_factory=LastSave)
 
     @property
@@ -60,6 +70,7 @@ class Baseline:
         return is_within(self.root, SHARED_FOLDER)
 
     def place_of(self, folder: str) -> str:
+        """Returns the absolute path of a folder."""
         return os.path.join(self.root, folder).rstrip("/")
 
     def write(self) -> None:
@@ -69,6 +80,7 @@ class Baseline:
 
 
 def root_of(cwd: str) -> str:
+    """Returns the top of the repository that `cwd` is in, or `cwd` itself if it is in none."""
     folder = cwd
     while not os.path.lexists(f"{folder}/.git"):
         if folder == "/":
@@ -78,35 +90,56 @@ def root_of(cwd: str) -> str:
 
 
 def open_repositories(root: str, folders: list[str]) -> dict[str, Repository]:
-    """A linked worktree below the root is left out: the repository that it belongs to accounts for it."""
-    found = {folder: Repository(os.path.join(root, folder).rstrip("/")) for folder in folders}
-    return {folder: it for folder, it in found.items() if it.git_dir == it.common_dir or not folder}
+    """Opens the repository in each of the folders.
+
+    A linked worktree below the root is left out, since the repository that it belongs to accounts for it.
+    """
+    repositories = {}
+    for folder in folders:
+        repository = Repository(os.path.join(root, folder).rstrip("/"))
+        if repository.git_dir == repository.common_dir or not folder:
+            repositories[folder] = repository
+    return repositories
 
 
 def sparse_entries(files: Files, repositories: dict[str, Repository]) -> dict[str, Entry]:
-    """Also lets the store read their objects."""
-    sparse = {folder: it for folder, it in repositories.items() if it.sparse}
-    files.git.env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = ":".join(f"{it.common_dir}/objects" for it in sparse.values())
-    return {os.path.join(folder, path): entry for folder, it in sparse.items() for path, entry in it.sparse.items()}
+    """Returns the files that sparse checkouts leave out, and lets the store read the objects of their repositories."""
+    entries: dict[str, Entry] = {}
+    object_folders = []
+    for folder, repository in repositories.items():
+        if repository.sparse:
+            object_folders.append(f"{repository.common_dir}/objects")
+            entries |= {os.path.join(folder, path): entry for path, entry in repository.sparse.items()}
+    files.git.env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = ":".join(object_folders)
+    return entries
 
 
 def note_baseline(cwd: str, label: str = "") -> Baseline:
-    files, moment = Files(root := root_of(cwd)), now()
-    own = Repository(root) if os.path.lexists(f"{root}/.git") else None
-    files.create_store(f"{own.common_dir}/objects" if own else None, own.object_format if own else "sha1")
+    """Creates a new store, and records in it the present state of the working folder and the home."""
+    root = root_of(cwd)
+    files = Files(root)
+    moment = now()
+    if os.path.lexists(f"{root}/.git"):
+        outermost = Repository(root)
+        files.create_store(f"{outermost.common_dir}/objects", outermost.object_format)
+    else:
+        files.create_store(None, "sha1")
     survey = files.survey([""])
     repositories = open_repositories(root, survey.repositories)
     for folder, repository in repositories.items():
         # What a repository tracks is work, even in a folder that is usually a cache.
         survey.paths |= {os.path.join(folder, path) for path in repository.git.fields("ls-files", "-z")}
     survey.paths |= files.survey_tracked_caches(folders_of(survey.paths)).paths
-    tree, sparse = files.note(survey.paths), sparse_entries(files, repositories)
-    tree = files.git.edit_tree(tree, sparse) if sparse else tree
-    before = {folder: it.note() for folder, it in repositories.items()}
+    tree = files.note(survey.paths)
+    sparse = sparse_entries(files, repositories)
+    if sparse:
+        tree = files.git.edit_tree(tree, sparse)
+    before = {folder: repository.note() for folder, repository in repositories.items()}
     folders = folders_of(files.git.fields("ls-files", "-z"))
     home = list_home(root)
     for folder, repository in open_other_repositories(list(home.repositories), root).opened.items():
-        with suppress(CommandError):  # It matters only if the run changes it, and the save then says so.
+        # A repository that cannot be noted matters only if the run changes it, and the save then says so.
+        with suppress(CommandError):
             before[folder] = repository.note()
     baseline = Baseline(root, tree, folders, before, list(sparse), moment, home, label)
     baseline.write()
@@ -114,6 +147,7 @@ def note_baseline(cwd: str, label: str = "") -> Baseline:
 
 
 def read_baseline(cwd: str) -> Baseline:
+    """Reads the baseline from the store, and migrates it if an earlier release wrote it."""
     if os.path.exists(f"{STORE}/baseline"):
         with open(f"{STORE}/baseline") as file:
             fields = json.load(file)
@@ -125,7 +159,9 @@ def read_baseline(cwd: str) -> Baseline:
     if is_old:
         migrations.add_the_home(fields)
     fields["repositories"] = {folder: Before(**noted) for folder, noted in fields["repositories"].items()}
-    baseline = Baseline(**fields | {"home": Listing(**fields["home"]), "last": LastSave(**fields["last"])})
+    fields["home"] = Listing(**fields["home"])
+    fields["last"] = LastSave(**fields["last"])
+    baseline = Baseline(**fields)
     if is_old:
         baseline.write()
     return baseline

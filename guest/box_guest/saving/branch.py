@@ -12,17 +12,17 @@ from box_guest.saving.merge_base import merge_base
 from box_guest.saving.repository import Before, Repository
 
 _FEW_TAGS = 50
-"""More new tags than this on commits that only a remote has came with a fetch."""
+"""If more new tags than this point to commits that only a remote has, they are taken to have come with a fetch."""
 
 
 @dataclass
 class Branch:
-    """Paths are from the repository's root."""
+    """The branch that a save makes of one repository. Paths are relative to the repository's root."""
 
     repository: Repository
     before: Before
     earlier_tips: list[str]
-    """Those of the earlier saves, oldest first."""
+    """The tips of the earlier saves, oldest first."""
     noted: Noted | None
     entries: dict[str, Entry | None] = field(default_factory=dict)
     """Each path that the run touched, as the branch's last commit has it."""
@@ -31,7 +31,8 @@ class Branch:
     """Repositories inside this one that were added by accident, as by `git add -A`. The branch has their files."""
 
     def __post_init__(self) -> None:
-        repository, before = self.repository, self.before
+        repository = self.repository
+        before = self.before
         self.merge_base = merge_base(repository, before)
         settled = dict.fromkeys(filter(None, [before.head, self.merge_base, *self.earlier_tips[-1:]]))
         self.inherited = Inherited(repository, before, self.noted, self.merge_base, list(settled))
@@ -40,67 +41,99 @@ class Branch:
         self.committed = repository.committed(before, self.head)
         staged = repository.newly_staged(before)
         left_out = self.inherited.untracked(set(staged))
-        left_out |= {path for path, pairs in self.inherited.changes(set(staged)).items() if staged[path][1] in pairs}
+        for path, clean_entries in self.inherited.changes(set(staged)).items():
+            _, staged_entry = staged[path]
+            if staged_entry in clean_entries:
+                left_out.add(path)
         self.staged = {path: change for path, change in staged.items() if path not in left_out}
+        """The changes that the run staged, except for files and changes that were there before it."""
 
     def ignored(self, paths: set[str]) -> set[str]:
-        def tracked(matching: set[str]) -> set[str]:
-            staged = self.repository.staged
-            in_head = self.repository.git.entries_in(self.repository.head, matching)
-            return {
-                path
-                for path in matching
-                if (staged[path][1] if path in staged else path in in_head or path in self.committed)
-            }
+        """Returns the paths that match an ignore rule, and that git does not track."""
+        return self.repository.ignored(paths, self._tracked)
 
-        return self.repository.ignored(paths, tracked)
+    def _tracked(self, paths: set[str]) -> set[str]:
+        """Returns the paths that git tracks, or whose deletion the run has committed."""
+        staged = self.repository.staged
+        in_head = self.repository.git.entries_in(self.repository.head, paths)
+        tracked = set()
+        for path in paths:
+            if path in staged:
+                _, staged_entry = staged[path]
+                if staged_entry:
+                    tracked.add(path)
+            elif path in in_head or path in self.committed:
+                tracked.add(path)
+        return tracked
 
     def submodules(self, folders: list[str]) -> set[str]:
-        """Picks them from the repositories inside this one, and notes as `flattened` those that only look like one.
+        """Returns the submodules among `folders`, which are the repositories inside this one.
 
-        A pointer to a commit is of no use to whoever fetches, unless `.gitmodules` says where that commit is.
+        A repository that the run added with no entry in `.gitmodules` is noted as `flattened` instead. A pointer to a
+        commit is of no use to whoever fetches, unless `.gitmodules` says where that commit is.
         """
-        found = self.repository.git.entries_in(self.head, folders)
-        found |= {path: new for path, (_, new) in self.repository.staged.items() if new}
-        links = {path for path in folders if found.get(path, ("",))[0] == GITLINK}
-        if new := links - self.repository.git.entries_in(self.before.head, links).keys():
+        git = self.repository.git
+        entries = git.entries_in(self.head, folders)
+        entries |= {path: new for path, (_, new) in self.repository.staged.items() if new}
+        links = {path for path in folders if path in entries and entries[path][0] == GITLINK}
+        new_links = links - git.entries_in(self.before.head, links).keys()
+        if new_links:
             query = ("config", "--file", ".gitmodules", "-z", "--get-regexp", r"\.path$")
-            registered = {setting.partition("\n")[2] for setting in self.repository.git.fields(*query, allowed=(0, 1))}
-            self.flattened = new - registered
+            registered = {setting.partition("\n")[2] for setting in git.fields(*query, allowed=(0, 1))}
+            self.flattened = new_links - registered
         return links - self.flattened
 
     def commit(self, changed: set[str], ignored: set[str], subject: str) -> None:
-        """Only what the run touched is added, so what was there before it, as a set-up leaves it, stays out."""
-        repository, files = self.repository, Files(self.repository.folder)
-        git, head = repository.git, self.head
+        """Commits what the run left uncommitted, without moving any ref, and sets `entries` and `tip`.
+
+        Only paths that the run touched are added, so what was there before the run, as a set-up leaves it, stays out.
+        """
         untracked = self.inherited.untracked(changed - ignored - self.committed.keys())
         self.inherited.left_out |= untracked
         paths = (changed - ignored - untracked) | self.committed.keys() | self.staged.keys()
-        known = git.entries_in(head, paths)
+        in_head = self.repository.git.entries_in(self.head, paths)
+        self.entries = self._present_entries(paths, ignored, in_head)
+        # Undo inherited changes. If the run committed nothing, each of the files differs from what it was before the
+        # run, so there are none to undo.
+        if self.committed:
+            differing = {path for path, entry in self.entries.items() if entry != in_head.get(path)}
+            for path, clean_entries in self.inherited.changes(differing).items():
+                entry = self.entries[path]
+                self.entries[path] = clean_entries.get(entry, entry)
+        uncommitted = {path: entry for path, entry in self.entries.items() if entry != in_head.get(path)}
+        self.tip = self._commit_on_head(uncommitted, in_head, subject) if uncommitted else self.head
+
+    def _present_entries(
+        self, paths: set[str], ignored: set[str], in_head: dict[str, Entry]
+    ) -> dict[str, Entry | None]:
+        """Stores the files in the repository, and returns each path's entry, or None if it is gone or ignored."""
+        repository = self.repository
+        files = Files(repository.folder)
         links = {path for path, (_, new) in self.staged.items() if new and new[0] == GITLINK}
-        links |= {path for path, entry in known.items() if entry[0] == GITLINK}
+        links |= {path for path, (mode, _) in in_head.items() if mode == GITLINK}
         links -= self.flattened
         present = [path for path in paths - ignored if files.is_file(path) or (path in links and files.mode(path))]
-        now = repository.scratch().hash_files(present, {path: known[path] for path in present if path in known})
-        self.entries = {path: now.get(path) or repository.sparse.get(path) for path in paths}
-        if self.committed:  # Otherwise each of the files differs from what it was before the run.
-            differing = {path for path, entry in self.entries.items() if entry != known.get(path)}
-            for path, pairs in self.inherited.changes(differing).items():
-                self.entries[path] = pairs.get(self.entries[path], self.entries[path])
-        uncommitted = {path: entry for path, entry in self.entries.items() if entry != known.get(path)}
-        self.tip = head
-        if uncommitted:
-            tree = git.edit_tree(head and git.lines("rev-parse", f"{head}^{{tree}}")[0], uncommitted)
-            same = f"{tree} {head or ''}"
-            for earlier_tip in self.earlier_tips[-1:]:
-                if git.value("log", "-1", "--ignore-missing", "--format=%T %P", earlier_tip) == same:
-                    self.tip = earlier_tip
-                    return
-            # The task's words describe this commit only if the run has made none of its own.
-            is_all_the_work = head in (self.before.head, self.merge_base, *self.earlier_tips)
-            message = commit_message(subject if is_all_the_work else "", uncommitted, known)
-            parents = ["-p", head] if head else []
-            (self.tip,) = git.lines("commit-tree", "--no-gpg-sign", *parents, tree, stdin=[message.rstrip()])
+        known = {path: in_head[path] for path in present if path in in_head}
+        stored = repository.scratch().hash_files(present, known)
+        return {path: stored.get(path) or repository.sparse.get(path) for path in paths}
+
+    def _commit_on_head(self, uncommitted: dict[str, Entry | None], in_head: dict[str, Entry], subject: str) -> str:
+        """Returns a commit of these changes on top of `head`. The last save's tip is reused if it is such a commit."""
+        git = self.repository.git
+        head = self.head
+        head_tree = git.lines("rev-parse", f"{head}^{{tree}}")[0] if head else None
+        tree = git.edit_tree(head_tree, uncommitted)
+        if self.earlier_tips:
+            last_tip = self.earlier_tips[-1]
+            tree_and_parents = git.value("log", "-1", "--ignore-missing", "--format=%T %P", last_tip)
+            if tree_and_parents == f"{tree} {head or ''}":
+                return last_tip
+        # The task's words describe this commit only if the run has made none of its own.
+        is_all_the_work = head in (self.before.head, self.merge_base, *self.earlier_tips)
+        message = commit_message(subject if is_all_the_work else "", uncommitted, in_head)
+        parents = ["-p", head] if head else []
+        (commit,) = git.lines("commit-tree", "--no-gpg-sign", *parents, tree, stdin=[message.rstrip()])
+        return commit
 
     @cached_property
     def on_remotes(self) -> dict[str, str]:
@@ -126,8 +159,9 @@ class Branch:
         moved.pop(self.repository.branch or "", None)
         if not (moved and self.on_remotes):
             return moved
-        git, own = self.repository.git, filter(None, (self.tip, self.before.head))
-        span = [*self.on_remotes.values(), *(f"^{oid}" for oid in own)]
+        git = self.repository.git
+        own_commits = filter(None, (self.tip, self.before.head))
+        span = [*self.on_remotes.values(), *(f"^{oid}" for oid in own_commits)]
         only_on_remotes = set(git.lines("rev-list", "--ignore-missing", "--stdin", stdin=span))
         commits = git.lines("cat-file", "--batch-check=%(objectname)", stdin=(f"{oid}^{{}}" for oid in moved.values()))
         followed = {ref for ref, commit in zip(moved, commits, strict=True) if commit in only_on_remotes}
@@ -145,23 +179,32 @@ class Branch:
 
     @property
     def changes_the_tree(self) -> bool:
-        """Commits that undo each other do not."""
-        if self.tip == self.merge_base or not (self.tip and self.merge_base):
-            return self.tip != self.merge_base
-        return (
-            len(set(self.repository.git.lines("rev-parse", f"{self.tip}^{{tree}}", f"{self.merge_base}^{{tree}}"))) > 1
-        )
+        """Whether the tip's files differ from the merge base's. They do not if the commits undo each other."""
+        if self.tip == self.merge_base:
+            return False
+        if not (self.tip and self.merge_base):
+            return True
+        trees = self.repository.git.lines("rev-parse", f"{self.tip}^{{tree}}", f"{self.merge_base}^{{tree}}")
+        return len(set(trees)) > 1
 
     def filters(self) -> set[str]:
-        """Those through which the branch's new files went. What a filter takes out is in no commit."""
+        """Returns the names of the git filters that the branch's new files went through.
+
+        Whatever a filter takes out of a file is in no commit.
+        """
         paths = [
             path
             for path, entry in self.entries.items()
             if entry and os.path.lexists(f"{self.repository.folder}/{path}")
         ]
         git = self.repository.scratch()
-        names = set(git.fields("check-attr", "-z", "--stdin", "filter", stdin=paths)[2::3] if paths else ())
+        if not paths:
+            return set()
+        # check-attr prints three fields for each file: its path, the attribute's name and the attribute's value.
+        names = set(git.fields("check-attr", "-z", "--stdin", "filter", stdin=paths)[2::3])
         names -= {"unspecified", "unset", "set"}
-        return {
-            name for name in names if any(git.value("config", f"filter.{name}.{it}") for it in ("clean", "process"))
-        }
+
+        def is_configured(name: str) -> bool:
+            return any(git.value("config", f"filter.{name}.{key}") for key in ("clean", "process"))
+
+        return set(filter(is_configured, names))

@@ -1,4 +1,4 @@
-"""What is no work of a run, because it is a cache or was installed, and a walk that leaves all of that out."""
+"""Lists the files that are not a run's work, because they are caches or were installed, and walks past them."""
 
 import glob
 import os
@@ -19,23 +19,22 @@ INSTALLED_AT_HOME = {
 }
 """Where package managers and other tools keep what they download, and their own records."""
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55"
-_OF_A_VIRTUALENV = ("pyvenv.cfg", "CACHEDIR.TAG", ".lock", "lib64", "lib/py*[0-9t]", "include/py*", "include/site")
-_SCRIPT_OF_A_VIRTUALENV = re.compile(
-    r"(python|pypy|\U0001d70bthon)[\d.]*[tw]?|(de)?[aA]ctivate(_this)?(\.\w+)?|pydoc\.bat"
-)
+_VIRTUALENV_GLOBS = ("pyvenv.cfg", "CACHEDIR.TAG", ".lock", "lib64", "lib/py*[0-9t]", "include/py*", "include/site")
+_VIRTUALENV_SCRIPT = re.compile(r"(python|pypy|\U0001d70bthon)[\d.]*[tw]?|(de)?[aA]ctivate(_this)?(\.\w+)?|pydoc\.bat")
 
 
 def walk(top: str, skipped: set[str], on_error: Callable[[OSError], None]) -> Iterator[tuple[str, bool, list[str]]]:
-    """Yields each folder, whether it has a `.git`, and the names in it of all but folders. Links are not followed.
+    """Yields each folder's path, whether it has a `.git`, and the names in it that are not folders.
 
-    `skipped` holds whole paths. Caches, what a virtual environment has installed, and each `.git` are left out too.
+    Links are not followed. The absolute paths in `skipped` are left out, and so are caches, what a virtual environment
+    has installed, and each `.git`.
     """
     skipped = set(skipped)
     for parent, folders, files in os.walk(top, onerror=on_error):
         has_git = ".git" in folders or ".git" in files
         if "pyvenv.cfg" in files and "bin" in folders:
             skipped |= _installed_in_virtualenv(parent)
-        elif not has_git and ("conda-meta" in folders or ("CACHEDIR.TAG" in files and _is_tagged_as_a_cache(parent))):
+        elif not has_git and _is_marked_as_disposable(parent, folders, files):
             folders.clear()
             continue
         links = [name for name in folders if os.path.islink(f"{parent}/{name}")]
@@ -47,12 +46,15 @@ def _kept(folder: str, names: list[str], skipped: set[str]) -> list[str]:
     return [name for name in names if name != ".git" and name not in CACHES and f"{folder}/{name}" not in skipped]
 
 
-def _is_tagged_as_a_cache(folder: str) -> bool:
-    return _start_of(f"{folder}/CACHEDIR.TAG").startswith(_CACHE_TAG)
+def _is_marked_as_disposable(folder: str, subfolders: list[str], files: list[str]) -> bool:
+    """Returns whether the folder is a conda environment, or is tagged as a cache."""
+    if "conda-meta" in subfolders:
+        return True
+    return "CACHEDIR.TAG" in files and _start_of(f"{folder}/CACHEDIR.TAG").startswith(_CACHE_TAG)
 
 
 def _start_of(path: str) -> bytes:
-    """A file that cannot be read marks nothing as disposable."""
+    """Returns a file's first 16 MiB. A file that cannot be read counts as empty, and so marks nothing as disposable."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return b""
     with open(path, "rb") as file:
@@ -60,15 +62,20 @@ def _start_of(path: str) -> bytes:
 
 
 def _installed_in_virtualenv(folder: str) -> set[str]:
-    """The whole paths of what it was made with, and of what its packages have added. Any other file there is work."""
-    place = glob.escape(folder)
-    found = {path for pattern in _OF_A_VIRTUALENV for path in glob.glob(f"{place}/{pattern}")}
-    found |= {path for path in glob.glob(f"{place}/bin/*") if _SCRIPT_OF_A_VIRTUALENV.fullmatch(os.path.basename(path))}
+    """Returns the absolute paths of what a virtual environment was made with, and of what its packages have added.
+
+    Any other file there is work.
+    """
+    escaped = glob.escape(folder)
+    installed = {path for pattern in _VIRTUALENV_GLOBS for path in glob.glob(f"{escaped}/{pattern}")}
+    installed |= {
+        path for path in glob.glob(f"{escaped}/bin/*") if _VIRTUALENV_SCRIPT.fullmatch(os.path.basename(path))
+    }
     if _start_of(f"{folder}/.gitignore").split()[-1:] == [b"*"]:
-        found.add(f"{folder}/.gitignore")
+        installed.add(f"{folder}/.gitignore")
     # A package lists its files in RECORD. Those that are outside site-packages, such as its scripts, start with "../".
-    for record in glob.glob(f"{place}/lib/*/site-packages/*.dist-info/RECORD"):
+    for record in glob.glob(f"{escaped}/lib/*/site-packages/*.dist-info/RECORD"):
         site_packages = os.path.dirname(os.path.dirname(record))
         for path in re.findall(rb'(?m)^"?(\.\./.*?)"?,[^,]*,[^,]*$', _start_of(record)):
-            found.add(os.path.normpath(f"{site_packages}/{os.fsdecode(path)}"))
-    return found
+            installed.add(os.path.normpath(f"{site_packages}/{os.fsdecode(path)}"))
+    return installed

@@ -9,14 +9,15 @@ from box_guest.protocol import MAX_DIFF, TOOLS
 from box_guest.protocol.failure import CommandError
 
 Entry = tuple[str, str]
-"""A mode and an object id."""
+"""A file's mode and object id, as a git tree has them."""
 Entries = Mapping[str, Entry | None]
-"""By path. None is a deletion."""
+"""The entry for each path. None means that the path is deleted."""
 
-# hopd's own git, since an image's may be too old. Going round its wrapper saves a shell's start on each call.
+# Use hopd's own git, since an image's may be too old. Bypassing its wrapper script saves starting a shell on each call.
 _GIT = f"{TOOLS}/lib/git-core/git" if HAS_TOOLS else "git"
 _ENV = {"GIT_EXEC_PATH": f"{TOOLS}/lib/git-core", "GIT_TEMPLATE_DIR": ""} if HAS_TOOLS else {}
 GITLINK = "160000"
+"""The mode of an entry that points to a commit of another repository, as a submodule's does."""
 _PATHS_AT_ONCE = 500
 # Nothing that a run configured may be started by the save, or make a scratch index depend on another file.
 _SETTINGS = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "gc.auto=0", "core.protectNTFS=false")
@@ -33,13 +34,20 @@ class TooLargeError(CommandError):
 
 
 class Git:
+    """Runs git commands in one folder. A command that fails raises CommandError.
+
+    A method's `allowed` parameter lists the exit statuses that are not failures.
+    """
+
     def __init__(self, folder: str, *options: str, env: Mapping[str, str] | None = None, strict: bool = False) -> None:
-        """With `strict` a warning is a failure, as git only warns of a folder that it cannot read."""
-        self.folder, self._options, self._strict = folder, options, strict
+        """With `strict`, a warning counts as a failure, since git only warns of a folder that it cannot read."""
+        self.folder = folder
+        self._options = options
+        self._strict = strict
         self.env = {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C", **(env or {})}
 
     def with_index(self, path: str) -> "Git":
-        """With an empty scratch index in place of its own."""
+        """Returns a `Git` that uses an empty scratch index at `path`, in place of the repository's own index."""
         if os.path.exists(path):
             os.unlink(path)
         options = (word for setting in _SCRATCH_SETTINGS for word in ("-c", setting))
@@ -60,84 +68,114 @@ class Git:
 
     def _check(self, process: "subprocess.Popen[bytes]", errors: bytes, allowed: tuple[int, ...]) -> None:
         if process.wait() not in allowed or (errors and self._strict):
-            said = errors.decode(errors="replace").strip().partition("\n")[0]
-            raise CommandError(said or f"git exited {process.returncode}", "", 1)
+            first_line = errors.decode(errors="replace").strip().partition("\n")[0]
+            raise CommandError(first_line or f"git exited {process.returncode}", "", 1)
 
     def raw(self, *words: str, stdin: bytes = b"", allowed: tuple[int, ...] = (0,)) -> bytes:
+        """Runs a command, and returns its output as bytes."""
         return self.finish(self.start(*words), stdin, allowed)
 
     def bounded(self, *words: str, stdin: bytes = b"", limit: int = MAX_DIFF) -> bytes:
-        """For a command that reads all of its input first, and whose output may not fit in memory."""
+        """Runs a command whose output may not fit in memory, and raises TooLargeError if that is over `limit` bytes.
+
+        The command must read all of its input before it writes.
+        """
         with self.start(*words) as process:
             assert process.stdin and process.stdout and process.stderr
             process.stdin.write(stdin)
             process.stdin.close()
-            if len(output := process.stdout.read(limit + 1)) > limit:
+            output = process.stdout.read(limit + 1)
+            if len(output) > limit:
                 process.kill()
                 raise TooLargeError(f"they are over the limit of {MAX_DIFF >> 20} MiB", "", 1)
             self._check(process, process.stderr.read(), (0,))
         return output
 
     def lines(self, *words: str, stdin: Iterable[str] = (), allowed: tuple[int, ...] = (0,)) -> list[str]:
-        given = os.fsencode("".join(f"{line}\n" for line in stdin))
-        return os.fsdecode(self.raw(*words, stdin=given, allowed=allowed)).split("\n")[:-1]
+        """Runs a command that reads and writes lines, and returns the lines of its output."""
+        encoded = os.fsencode("".join(f"{line}\n" for line in stdin))
+        return os.fsdecode(self.raw(*words, stdin=encoded, allowed=allowed)).split("\n")[:-1]
 
     def fields(self, *words: str, stdin: Iterable[str] = (), allowed: tuple[int, ...] = (0,)) -> list[str]:
-        """For a command with -z."""
-        given = os.fsencode("".join(f"{field}\0" for field in stdin))
-        return split_fields(self.raw(*words, stdin=given, allowed=allowed))
+        """Runs a command that reads and writes NUL-terminated fields, as with -z, and returns those of its output."""
+        encoded = os.fsencode("".join(f"{field}\0" for field in stdin))
+        return split_fields(self.raw(*words, stdin=encoded, allowed=allowed))
 
     def value(self, *words: str) -> str | None:
-        """For a command that exits 1 if there is none."""
+        """Returns the first line of a command's output, or None. Exit status 1 is allowed, and means "not found"."""
         return next(iter(self.lines(*words, allowed=(0, 1))), None)
 
     def succeeds(self, *words: str) -> bool:
-        (process := self.start(*words)).communicate()
+        """Runs a command, and returns whether it exited 0. A failure raises nothing."""
+        process = self.start(*words)
+        process.communicate()
         return process.returncode == 0
 
     def entries_in(self, tree: str | None, paths: Iterable[str]) -> dict[str, Entry]:
-        wanted, found = sorted(paths) if tree else [], {}
-        for at in range(0, len(wanted), _PATHS_AT_ONCE):
-            some = wanted[at : at + _PATHS_AT_ONCE]
-            for line in self.fields("--literal-pathspecs", "ls-tree", "-z", tree or "", "--", *some):
-                about, _, path = line.partition("\t")
-                mode, kind, oid = about.split()
-                if kind != "tree" and path in some:
-                    found[path] = mode, oid
-        return found
+        """Returns the entries that a tree or commit has at these paths. Folders and missing paths are left out."""
+        if not tree:
+            return {}
+        wanted = sorted(paths)
+        entries = {}
+        for start in range(0, len(wanted), _PATHS_AT_ONCE):
+            batch = wanted[start : start + _PATHS_AT_ONCE]
+            for line in self.fields("--literal-pathspecs", "ls-tree", "-z", tree, "--", *batch):
+                details, _, path = line.partition("\t")
+                mode, kind, oid = details.split()
+                if kind != "tree" and path in batch:
+                    entries[path] = mode, oid
+        return entries
 
     def hash_files(self, paths: Iterable[str], known: Mapping[str, Entry]) -> dict[str, Entry]:
-        """Stores the files as they are now. Call it on a scratch index; `known` tells git how they were stored."""
+        """Stores the files as they are now, and returns their entries.
+
+        Call this on a scratch index. `known` tells git how the files were stored before.
+        """
         self.set_entries(known)
         self.fields("update-index", "--add", "--replace", "-z", "--stdin", stdin=paths)
-        listed = (line.partition("\t") for line in self.fields("ls-files", "--stage", "-z"))
-        return {path: (about.split()[0], about.split()[1]) for about, _, path in listed}
+        entries = {}
+        for line in self.fields("ls-files", "--stage", "-z"):
+            details, _, path = line.partition("\t")
+            mode, oid, _stage = details.split()
+            entries[path] = mode, oid
+        return entries
 
     def set_entries(self, entries: Mapping[str, Entry]) -> None:
+        """Puts the entries in the index."""
         if entries:
             lines = (f"{mode} {oid}\t{path}" for path, (mode, oid) in entries.items())
             self.fields("update-index", "--replace", "-z", "--index-info", stdin=lines)
 
     def edit_tree(self, tree: str | None, entries: Entries) -> str:
-        """Returns the new tree. Unlike an index, fast-import reads only the folders that change."""
+        """Returns the id of a tree that is `tree` with these entries set or deleted.
+
+        This uses fast-import because, unlike an index, fast-import reads only the folders that change.
+        """
         script = ["commit refs/hopd/scratch", "committer hopd <> 0 +0000", "data 0"]
-        script += [f'M 040000 {tree} ""'] if tree else []
+        if tree:
+            script.append(f'M 040000 {tree} ""')
         script += [f"D {_quoted(path)}" for path, entry in entries.items() if entry is None]
         script += [f"M {entry[0]} {entry[1]} {_quoted(path)}" for path, entry in entries.items() if entry]
-        # A branch that is reset to nothing is never written.
-        (listed,) = self.lines("fast-import", "--quiet", stdin=[*script, 'ls ""', "", "reset refs/hopd/scratch", ""])
-        return listed.split()[2] if not listed.startswith("missing") else self.lines("mktree")[0]
+        # Print the new tree's id, and then reset the branch to nothing, so that its ref is never written.
+        script += ['ls ""', "", "reset refs/hopd/scratch", ""]
+        (listed,) = self.lines("fast-import", "--quiet", stdin=script)
+        if listed.startswith("missing"):  # No file is left, so the result is the empty tree.
+            return self.lines("mktree")[0]
+        return listed.split()[2]
 
     def changes(self, *words: str) -> dict[str, tuple[Entry | None, Entry | None]]:
-        """What `diff-tree` or `diff-index` finds: each path's entry before and after."""
+        """Runs `diff-tree` or `diff-index`, and returns each changed path's entry before and after."""
         fields = self.fields(
             words[0], "-r", "-z", "--raw", "--no-abbrev", "--no-renames", "--ignore-submodules=none", *words[1:]
         )
-        found = {}
-        for about, path in zip(fields[::2], fields[1::2], strict=True):
-            old_mode, new_mode, old, new, _ = about[1:].split()
-            found[path] = (old_mode, old) if int(old_mode) else None, (new_mode, new) if int(new_mode) else None
-        return found
+        changes = {}
+        for details, path in zip(fields[::2], fields[1::2], strict=True):
+            old_mode, new_mode, old_oid, new_oid, _ = details[1:].split()
+            # A mode of 000000 means that the path is absent on that side.
+            old = (old_mode, old_oid) if int(old_mode) else None
+            new = (new_mode, new_oid) if int(new_mode) else None
+            changes[path] = old, new
+        return changes
 
 
 def split_fields(output: bytes) -> list[str]:

@@ -1,4 +1,4 @@
-"""The rest of the home, outside the working folder: other repositories, and files that are in none.
+"""Tracks the rest of the home, outside the working folder: other repositories, and files that are in no repository.
 
 A home can hold a large data set, so nothing of it is copied beforehand. Only each file's size and times are noted.
 """
@@ -14,7 +14,7 @@ from box_guest.saving import disposable
 from box_guest.saving.repository import Repository, git_files_in
 
 Signatures = dict[str, list[int]]
-"""By whole path. A signature changes whenever its file does, and ends with the time of that change."""
+"""Each file's signature, by path. A signature changes whenever its file does, and ends with the time of that change."""
 
 
 def home_folder() -> str:
@@ -26,51 +26,59 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def is_installed(path: str) -> bool:
+    """Returns whether the path is in a part of the home where tools keep their downloads and records."""
     home = home_folder()
     return any(is_within(path, f"{home}/{name}") for name in disposable.INSTALLED_AT_HOME)
 
 
 @dataclass
 class Listing:
-    """The home as it is at one moment. Paths are whole."""
+    """The home as it is at one moment. Paths are absolute."""
 
     files: Signatures = field(default_factory=dict)
-    """With the folders that cannot be entered."""
+    """The signatures of the files, and of the folders that cannot be entered."""
     repositories: dict[str, Signatures] = field(default_factory=dict)
-    """The files in each one's `.git`, but for its objects."""
+    """The signatures of the files in each repository's `.git`, except for its objects."""
 
     def changed_files(self, before: "Listing") -> set[str]:
-        """With those that are gone."""
+        """Returns the paths that are new, changed or gone."""
         return {
             path for path in self.files.keys() | before.files.keys() if self.files.get(path) != before.files.get(path)
         }
 
     def changed_repositories(self, before: "Listing") -> list[str]:
-        """With those inside them, since a submodule keeps its `.git` in its parent's."""
+        """Returns the folders of the repositories in which anything has changed, and of the repositories inside those.
+
+        The inner ones count because a submodule keeps its `.git` in its parent's.
+        """
         touched = {folder for folder, files in self.repositories.items() if files != before.repositories.get(folder)}
         touched |= folders_above(self.changed_files(before)) & self.repositories.keys()
         return [folder for folder in self.repositories if any(is_within(folder, outer) for outer in touched)]
 
 
 def folders_above(paths: set[str]) -> set[str]:
-    found: set[str] = set()
+    """Returns every folder that has one of the paths below it, at any depth."""
+    folders: set[str] = set()
     for path in paths:
-        while (path := os.path.dirname(path)) not in found:
-            found.add(path)
-    return found
+        parent = os.path.dirname(path)
+        while parent not in folders:
+            folders.add(parent)
+            parent = os.path.dirname(parent)
+    return folders
 
 
 def list_home(root: str) -> Listing:
-    """Leaves out the working folder `root`, the caches and the installed tools."""
-    home, listing = home_folder(), Listing()
+    """Lists the home, except for the working folder `root`, the caches and the installed tools."""
+    home = home_folder()
+    listing = Listing()
     if is_within(home, root):
         return listing
 
     def note(path: str) -> None:
         with suppress(FileNotFoundError, PermissionError):
-            about = os.lstat(path)
-            if stat.S_IFMT(about.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
-                listing.files[path] = [about.st_size, about.st_mtime_ns, about.st_ctime_ns]
+            status = os.lstat(path)
+            if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+                listing.files[path] = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
     skipped = {root, *(f"{home}/{name}" for name in disposable.TOOLS_AT_HOME | disposable.INSTALLED_AT_HOME)}
     for folder, has_git, names in disposable.walk(home, skipped, lambda error: note(error.filename)):
@@ -85,6 +93,8 @@ def list_home(root: str) -> Listing:
 
 @dataclass
 class OtherRepositories:
+    """The repositories of the home that are outside the working folder, by their absolute paths."""
+
     opened: dict[str, Repository] = field(default_factory=dict)
     worktrees: list[str] = field(default_factory=list)
     """Linked worktrees. The repository that each belongs to accounts for it."""
@@ -92,79 +102,91 @@ class OtherRepositories:
 
 
 def open_other_repositories(folders: list[str], root: str) -> OtherRepositories:
-    found = OtherRepositories()
+    """Opens the repositories in these folders. For a linked worktree, opens the repository that it belongs to."""
+    others = OtherRepositories()
     for folder in folders:
         try:
             repository = Repository(folder)
         except CommandError:
-            found.unreadable.append(folder)
+            others.unreadable.append(folder)
             continue
-        owner = os.path.dirname(repository.common_dir)
+        main_worktree = os.path.dirname(repository.common_dir)
         if repository.git_dir == repository.common_dir:
-            found.opened[folder] = repository
-        elif is_within(owner, root):
-            found.worktrees.append(folder)
-        elif is_within(owner, home_folder()) and os.path.isdir(f"{owner}/.git"):
-            found.worktrees.append(folder)
-            found.opened[owner] = Repository(owner)
-    return found
+            others.opened[folder] = repository
+        elif is_within(main_worktree, root):
+            others.worktrees.append(folder)
+        elif is_within(main_worktree, home_folder()) and os.path.isdir(f"{main_worktree}/.git"):
+            others.worktrees.append(folder)
+            others.opened[main_worktree] = Repository(main_worktree)
+    return others
 
 
 @dataclass
 class Outputs:
+    """The files that a run made in its home, outside any repository."""
+
     described: list[dict[str, object]] = field(default_factory=list)
+    """Each file's path from the home, size, mode and time."""
     contents: list[bytes] = field(default_factory=list)
-    """That of a link is its target."""
+    """Each file's content, in the same order. A link's content is its target."""
     left_out: list[str] = field(default_factory=list)
-    """Why some are not here, as sentences."""
+    """Sentences that say why some files are not included."""
 
 
 def read_outputs(paths: set[str]) -> Outputs:
-    """Past the limits, the smallest are taken, since a report is small and a data set is large."""
-    home, outputs, room = home_folder(), Outputs(), MAX_OUTPUT_BYTES
-    found = {}
+    """Reads the files. Past the limits, the smallest are taken, since a report is small and a data set is large."""
+    home = home_folder()
+    outputs = Outputs()
+    room = MAX_OUTPUT_BYTES
+    statuses = {}
     for path in paths:
         with suppress(FileNotFoundError):
-            found[path] = os.lstat(path)
+            statuses[path] = os.lstat(path)
     taken: dict[str, bytes] = {}
-    for path in sorted(found, key=lambda path: (found[path].st_size, path)):
+    for path in sorted(statuses, key=lambda path: (statuses[path].st_size, path)):
         name = os.path.relpath(path, home)
         if len(taken) == MAX_OUTPUTS:
-            outputs.left_out.append(f"it made more than {MAX_OUTPUTS:,} files outside a repository, such as ~/{name}")
+            outputs.left_out.append(
+                f"the run made more than {MAX_OUTPUTS:,} files outside a repository, such as ~/{name}"
+            )
             break
         try:
-            content = _content_of(path, found[path], room + 1)
+            content = _content_of(path, statuses[path], room + 1)
         except OSError:
             outputs.left_out.append(f"~/{name} cannot be read")
             continue
         if len(content) > room:
             limit = f"{MAX_OUTPUT_BYTES >> 20} MiB"
-            outputs.left_out.append(f"its files outside a repository are over the limit of {limit}, with ~/{name}")
+            outputs.left_out.append(f"the files outside a repository are over the limit of {limit}, with ~/{name}")
             break
         room -= len(content)
         taken[path] = content
     for path, content in sorted(taken.items()):
-        about = found[path]
+        status = statuses[path]
         name = os.path.relpath(path, home)
         outputs.described.append(
-            {"path": name, "size": len(content), "mode": about.st_mode, "time": int(about.st_mtime)}
+            {"path": name, "size": len(content), "mode": status.st_mode, "time": int(status.st_mtime)}
         )
         outputs.contents.append(content)
     return outputs
 
 
-def _content_of(path: str, about: os.stat_result, most: int) -> bytes:
-    if stat.S_ISLNK(about.st_mode):
+def _content_of(path: str, status: os.stat_result, limit: int) -> bytes:
+    if stat.S_ISLNK(status.st_mode):
         return os.fsencode(os.readlink(path))
     with open(path, "rb") as file:
-        return file.read(most)
+        return file.read(limit)
 
 
 def put_back_output(name: str, mode: int, time: int, content: bytes) -> None:
-    """Nothing is written by way of a link, which may lead to /wrk. The earlier save still has such a file."""
+    """Writes a saved output back into the home, unless a folder is in its place or its path leads through a link.
+
+    A link may lead to /wrk. The earlier save still has a file that is skipped.
+    """
     path = os.path.join(home_folder(), name)
     folder = os.path.dirname(path)
-    if os.path.realpath(folder) != folder or (os.path.isdir(path) and not os.path.islink(path)):
+    leads_through_a_link = os.path.realpath(folder) != folder
+    if leads_through_a_link or (os.path.isdir(path) and not os.path.islink(path)):
         return
     os.makedirs(folder, exist_ok=True)
     if os.path.lexists(path):

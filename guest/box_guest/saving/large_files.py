@@ -1,4 +1,4 @@
-"""A branch's new Git LFS files, which no pack holds. They go from the run's machine to a clean one as they are."""
+"""Copies a branch's new Git LFS files, which no pack holds, from the run's machine to a clean machine."""
 
 import hashlib
 import os
@@ -15,11 +15,11 @@ _PIECE = 1 << 20
 
 
 def large_files_in(repository: Repository, span: Iterable[str]) -> dict[str, str]:
-    """Where this machine has each one that those commits point to, by its id."""
+    """Returns the local path of each LFS file that the commits in `span` point to, by the file's id."""
     if not os.path.isdir(f"{repository.common_dir}/lfs/objects"):
         return {}
-    small = ("--objects", "--no-object-names", "--filter=combine:object:type=blob+blob:limit=1k")
-    listed = repository.git.raw("rev-list", *small, "--ignore-missing", "--stdin", stdin="\n".join(span).encode())
+    small_blobs = ("--objects", "--no-object-names", "--filter=combine:object:type=blob+blob:limit=1k")
+    listed = repository.git.raw("rev-list", *small_blobs, "--ignore-missing", "--stdin", stdin="\n".join(span).encode())
     ids = map(bytes.decode, _POINTER.findall(repository.git.raw("cat-file", "--batch", stdin=listed)))
     return {oid: _place(repository.common_dir, oid) for oid in ids}
 
@@ -29,7 +29,7 @@ def _place(git_dir: str, oid: str) -> str:
 
 
 def send(repository: Repository, span: Iterable[str]) -> None:
-    """Writes each file's size in eight bytes, and then its content."""
+    """Writes the LFS files of the commits in `span` to stdout: each file's size in eight bytes, then its content."""
     for path in filter(os.path.exists, large_files_in(repository, span).values()):
         with open(path, "rb") as file:
             sys.stdout.buffer.write(os.fstat(file.fileno()).st_size.to_bytes(8))
@@ -38,16 +38,25 @@ def send(repository: Repository, span: Iterable[str]) -> None:
 
 
 def receive(repository: Repository) -> None:
-    """Each is stored under the hash of what arrived, so that none can pass for another."""
-    os.makedirs(folder := f"{repository.common_dir}/lfs", exist_ok=True)
+    """Reads what `send` wrote from stdin, and stores the files in the repository.
+
+    Each file is stored under the hash of what arrived, so that none can pass for another.
+    """
+    folder = f"{repository.common_dir}/lfs"
+    os.makedirs(folder, exist_ok=True)
     while header := sys.stdin.buffer.read(8):
-        left, digest = int.from_bytes(header), hashlib.sha256()
+        remaining = int.from_bytes(header)
+        digest = hashlib.sha256()
         with open(f"{folder}/arriving", "wb") as file:
-            while left and (piece := sys.stdin.buffer.read(min(left, _PIECE))):
+            while remaining:
+                piece = sys.stdin.buffer.read(min(remaining, _PIECE))
+                if not piece:
+                    break
                 file.write(piece)
                 digest.update(piece)
-                left -= len(piece)
-        if left:
+                remaining -= len(piece)
+        if remaining:
             raise CommandError("a large file was cut short", "", 1)
-        os.makedirs(os.path.dirname(place := _place(repository.common_dir, digest.hexdigest())), exist_ok=True)
+        place = _place(repository.common_dir, digest.hexdigest())
+        os.makedirs(os.path.dirname(place), exist_ok=True)
         os.replace(f"{folder}/arriving", place)

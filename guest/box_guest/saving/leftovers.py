@@ -1,4 +1,4 @@
-"""Accounts for every change inside a repository's `.git`. What is neither in the branch nor disposable is named."""
+"""Accounts for every change inside a repository's `.git`, and reports any that is neither saved nor disposable."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from box_guest.protocol import MAX_SAVED_REFS
 from box_guest.saving.branch import Branch
 from box_guest.saving.large_files import large_files_in
 
-# What git writes by itself in ordinary use, or what is checked below by its meaning.
+# Git writes these files by itself in ordinary use, or else the functions below check what they hold.
 _ACCOUNTED_FOR = re.compile(
     r"(|ORIG_|FETCH_|REBASE_)HEAD|AUTO_MERGE|(COMMIT|TAG)_EDITMSG|(MERGE|SQUASH)_MSG|MERGE_RR|index|sharedindex\.\w+"
     r"|(logs|refs|reftable|worktrees)/.*|packed-refs|shallow|config(\.worktree)?|description|hooks/[\w-]+\.sample"
@@ -33,78 +33,93 @@ class Leftover(NamedTuple):
 
     text: str
     kind: Literal["lfs", "unfinished", "worktree", "aside", "other"] = "other"
-    """The daemon's `LeftoverKind` says what each means."""
+    """The kind of work. The daemon's `LeftoverKind` says what each kind means."""
 
 
 def leftovers(branch: Branch, git_dirs: list[str]) -> Iterator[Leftover]:
-    """`git_dirs` are those of all the run's repositories."""
+    """Yields the work in a repository that its branch does not hold. `git_dirs` has each repository's `.git`."""
     yield from _unfinished(branch)
     yield from _in_commits(branch)
     yield from map(Leftover, _outside_the_branch(branch, git_dirs))
     if branch.tip and large_files_in(branch.repository, new_commits(branch)):
-        yield Leftover("it has new Git LFS files, which only a push can carry", "lfs")
+        yield Leftover("the run added new Git LFS files, which only a push can carry", "lfs")
 
 
 def new_commits(branch: Branch) -> list[str]:
+    """Returns `rev-list` arguments for the branch's commits that are neither from before the run nor on a remote."""
     return [branch.tip or "", *(f"^{oid}" for oid in (*branch.before.known, *branch.on_remotes.values()))]
 
 
 def _unfinished(branch: Branch) -> Iterator[Leftover]:
-    repository, before = branch.repository, branch.before.git_files or {}
-    own = os.path.relpath(repository.git_dir, repository.common_dir)
-    changed = {os.path.relpath(name, own) for name, now in repository.git_files().items() if before.get(name) != now}
+    """Yields a leftover if a git operation, such as a merge, is unfinished, or if a conflict is unresolved."""
+    repository = branch.repository
+    before = branch.before.git_files or {}
+    own_dir = os.path.relpath(repository.git_dir, repository.common_dir)  # This is "." except in a linked worktree.
+    changed = {
+        os.path.relpath(name, own_dir)
+        for name, signature in repository.git_files().items()
+        if before.get(name) != signature
+    }
     if any(map(_UNFINISHED.fullmatch, changed)):
-        yield Leftover("it left a merge, rebase or bisection unfinished", "unfinished")
+        yield Leftover("the run left a merge, rebase or bisection unfinished", "unfinished")
     elif "AUTO_MERGE" in changed or branch.staged:
-        # A stash that does not apply leaves no other trace than these, and `git add` takes the first away.
-        unmerged = [line.partition("\t")[2] for line in repository.git.fields("ls-files", "--unmerged", "-z")]
-        marked = _with_new_conflict_markers(branch) if "AUTO_MERGE" in changed else []
-        for path in [*unmerged, *marked][:1]:
-            yield Leftover(f"it left a conflict in {path} unresolved", "unfinished")
+        # A stash that does not apply leaves no trace but unmerged entries and conflict markers, and `git add` takes the
+        # unmerged entries away.
+        conflicted = [line.partition("\t")[2] for line in repository.git.fields("ls-files", "--unmerged", "-z")]
+        if "AUTO_MERGE" in changed:
+            conflicted += _with_new_conflict_markers(branch)
+        if conflicted:
+            yield Leftover(f"the run left a conflict in {conflicted[0]} unresolved", "unfinished")
 
 
 def _with_new_conflict_markers(branch: Branch) -> list[str]:
+    """Returns the files to which the run's uncommitted work adds conflict markers."""
     if not (branch.head and branch.tip):
         return []
+    git = branch.repository.git
     search = ("diff-tree", "-r", "--name-only", "-z", "--diff-filter=AM", "-G^(<<<<<<<|>>>>>>>) ")
-    touched = branch.repository.git.fields(*search, branch.head, branch.tip)
-    still_there = ("--literal-pathspecs", "grep", "-lz", "^<<<<<<< ", branch.tip, "--", *touched[:100])
-    return [name.partition(":")[2] for name in branch.repository.git.fields(*still_there, allowed=(0, 1)) if touched]
+    touched = git.fields(*search, branch.head, branch.tip)
+    # That search also finds the files from which markers were removed.
+    grep = ("--literal-pathspecs", "grep", "-lz", "^<<<<<<< ", branch.tip, "--", *touched[:100])
+    matches = git.fields(*grep, allowed=(0, 1))
+    return [match.partition(":")[2] for match in matches] if touched else []
 
 
 def _outside_the_branch(branch: Branch, git_dirs: list[str]) -> Iterator[str]:
+    """Yields a sentence for each change that no branch can carry, such as a setting or a change that is only staged."""
     if len(branch.new_refs) > MAX_SAVED_REFS:
-        yield f"it made more than {MAX_SAVED_REFS:,} tags and branches"
+        yield f"the run made more than {MAX_SAVED_REFS:,} tags and branches"
     yield from _in_git_files(branch, git_dirs)
     in_a_commit = {old for old, _ in branch.staged.values()}
     for path, (old, staged) in branch.staged.items():
         # A file that was moved with `git mv` and then edited is staged as an old commit has it.
         was_moved = old is None and staged in in_a_commit
         if staged != branch.entries[path] and not was_moved and path not in branch.flattened:
-            yield f"it has a change to {path} that is only staged"
+            yield f"the run left a change to {path} that is only staged"
     for name in sorted(branch.filters() - {"lfs"}):
-        yield f"it has files of which the git filter {name} may have left something out"
+        yield f"the git filter {name} may have left something out of the saved files"
     for setting in set(branch.repository.config) - set(branch.before.config):
         if setting.partition(".")[0] not in _ROUTINE_SETTINGS:
-            yield f"it changed the git setting {setting.split()[0]}, which no branch can hold"
+            yield f"the run changed the git setting {setting.split()[0]}, which no branch can hold"
 
 
 def _in_git_files(branch: Branch, git_dirs: list[str]) -> Iterator[str]:
-    folder, before = branch.repository.common_dir, branch.before.git_files or {}
+    """Yields a sentence for each new or changed file in `.git` that nothing else accounts for."""
+    common_dir = branch.repository.common_dir
+    before = branch.before.git_files or {}
+    other_git_dirs = tuple(f"{git_dir}/" for git_dir in git_dirs if git_dir != common_dir)
     for name, signature in branch.repository.git_files().items():
-        path = f"{folder}/{name}"
-        if before.get(name) == signature:
+        if before.get(name) == signature or _UNFINISHED.fullmatch(name) or _ACCOUNTED_FOR.fullmatch(name):
             continue
-        if not (
-            _UNFINISHED.fullmatch(name)
-            or _ACCOUNTED_FOR.fullmatch(name)
-            or (name.startswith("modules/") and any(path.startswith(f"{it}/") for it in git_dirs if it != folder))
-            or (name.startswith("hooks/") and _was_installed(path))
-        ):
-            yield f"it changed .git/{name}, which no branch can hold"
+        path = f"{common_dir}/{name}"
+        is_of_a_submodule = name.startswith("modules/") and path.startswith(other_git_dirs)
+        is_an_installed_hook = name.startswith("hooks/") and _was_installed(path)
+        if not (is_of_a_submodule or is_an_installed_hook):
+            yield f"the run changed .git/{name}, which no branch can hold"
 
 
 def _was_installed(hook: str) -> bool:
+    """Returns whether a known tool, such as pre-commit or husky, wrote the hook."""
     if not os.path.isfile(hook):
         return False
     with open(hook, "rb") as file:
@@ -112,34 +127,41 @@ def _was_installed(hook: str) -> bool:
 
 
 def _in_commits(branch: Branch) -> Iterator[Leftover]:
-    repository, before, remote = branch.repository, branch.before, branch.on_remotes
-    safe = {branch.tip, *branch.new_tags.values(), *before.known, *branch.earlier_tips, *remote.values()}
+    """Yields a leftover for work in another worktree, in a stash, on another branch or on no branch."""
+    repository = branch.repository
+    before = branch.before
+    on_remotes = branch.on_remotes
+    safe = {branch.tip, *branch.new_tags.values(), *before.known, *branch.earlier_tips, *on_remotes.values()}
     safe |= {repository.head, *branch.inherited.replacements}
 
-    def unsaved(tips: list[str]) -> bool:
+    def has_unsaved_commits(tips: list[str]) -> bool:
+        if safe.issuperset(tips):
+            return False
         span = [*tips, *(f"^{oid}" for oid in safe if oid)]
-        return bool(
-            set(tips) - safe and repository.git.lines("rev-list", "-1", "--ignore-missing", "--stdin", stdin=span)
-        )
+        return bool(repository.git.lines("rev-list", "-1", "--ignore-missing", "--stdin", stdin=span))
 
     for place, (head, *changes) in repository.worktrees().items():
-        if (changes and changes != before.worktrees.get(place, [])[1:]) or unsaved([head]):
-            yield Leftover(f"it has work in the worktree {place}", "worktree")
+        changes_before = before.worktrees.get(place, [])[1:]
+        if (changes and changes != changes_before) or has_unsaved_commits([head]):
+            yield Leftover(f"the run left work in the worktree {place}", "worktree")
             safe.add(head)
-    if "refs/stash" in repository.refs and unsaved([new for _, new, _ in repository.log_of("refs/stash")]):
-        yield Leftover("it has work in a stash", "aside")
-    moved = {ref: oid for ref, oid in repository.refs.items() if before.refs.get(ref) != oid and ref not in remote}
+    if "refs/stash" in repository.refs:
+        stashes = [new for _, new, _ in repository.log_of("refs/stash")]
+        if has_unsaved_commits(stashes):
+            yield Leftover("the run left work in a stash", "aside")
+    moved = {ref: oid for ref, oid in repository.refs.items() if before.refs.get(ref) != oid and ref not in on_remotes}
     moved.pop("refs/stash", None)
-    if unsaved(list(moved.values())):
-        ref = next(ref for ref, oid in moved.items() if unsaved([oid]))
-        yield Leftover(f"it has work on another branch, {ref.removeprefix('refs/heads/')}", "aside")
-    elif unsaved(_left_behind(branch)):
-        yield Leftover("it left a commit on no branch", "aside")
+    if has_unsaved_commits(list(moved.values())):
+        ref = next(ref for ref, oid in moved.items() if has_unsaved_commits([oid]))
+        yield Leftover(f"the run left work on another branch, {ref.removeprefix('refs/heads/')}", "aside")
+    elif has_unsaved_commits(_left_behind(branch)):
+        yield Leftover("the run left a commit on no branch", "aside")
 
 
 def _left_behind(branch: Branch) -> list[str]:
-    """The commits that the run made on a detached HEAD, and then switched away from."""
-    repository, before = branch.repository, branch.before
+    """Returns the commits at which the run had a detached HEAD, and from which it then switched away."""
+    repository = branch.repository
+    before = branch.before
     if (before.git_files or {}).get("logs/HEAD", 0) == repository.git_files().get("logs/HEAD"):
         return []
     log = repository.log_of("HEAD")[before.head_log_size :]

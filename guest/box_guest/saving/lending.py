@@ -9,12 +9,21 @@ from box_guest.saving.git import Git
 
 
 def serve_with_a_lent_pack(folder: str, size: int, command: str) -> int:
-    """Reads the pack from stdin, and leaves the rest of that to the client's command. The repository is not changed."""
+    """Runs the client's command with a pack's objects added to the repository's, and returns its exit status.
+
+    The pack is the first `size` bytes of stdin, and the rest of stdin is left for the command. The pack's objects go
+    in a temporary folder, so the repository is not changed.
+    """
     pack = bytearray()
-    while len(pack) < size and (more := os.read(sys.stdin.fileno(), min(size - len(pack), 1 << 20))):
-        pack += more
-    (own,) = Git(folder).lines("rev-parse", "--path-format=absolute", "--git-path", "objects")
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as lent:
-        stores = {"GIT_OBJECT_DIRECTORY": lent, "GIT_ALTERNATE_OBJECT_DIRECTORIES": own}
-        Git(folder, env=stores).raw("index-pack", "--stdin", "--fix-thin", stdin=bytes(pack))
-        return subprocess.call(["sh", "-c", command], env=os.environ | {"GIT_ALTERNATE_OBJECT_DIRECTORIES": lent})
+    while len(pack) < size:
+        piece = os.read(sys.stdin.fileno(), min(size - len(pack), 1 << 20))
+        if not piece:
+            break
+        pack += piece
+    (own_objects,) = Git(folder).lines("rev-parse", "--path-format=absolute", "--git-path", "objects")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as lent_objects:
+        env = {"GIT_OBJECT_DIRECTORY": lent_objects, "GIT_ALTERNATE_OBJECT_DIRECTORIES": own_objects}
+        Git(folder, env=env).raw("index-pack", "--stdin", "--fix-thin", stdin=bytes(pack))
+        return subprocess.call(
+            ["sh", "-c", command], env=os.environ | {"GIT_ALTERNATE_OBJECT_DIRECTORIES": lent_objects}
+        )

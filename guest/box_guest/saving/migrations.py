@@ -1,4 +1,4 @@
-"""Brings the baseline of a run that an earlier release began to today's form. Each step is taken once, on its disk."""
+"""Converts a baseline that an earlier release noted to the present format. Each step is taken once for a box's disk."""
 
 import json
 import os
@@ -11,14 +11,18 @@ from box_guest.saving.repository import Before
 
 
 def from_release_270d932(cwd: str) -> dict[str, Any]:
-    """That release noted only the working folder's files, and each repository's tips, in a file called `before`."""
+    """Returns the fields of a baseline, from the file called `before` that this release wrote.
+
+    That file has only the working folder's files, and each repository's tips.
+    """
     with open(f"{STORE}/before") as file:
         before = json.load(file)
     files = Files(cwd)
     files.git.raw("read-tree", before["tree"])
     repositories = {}
     for place, tips in before["tips"].items():
-        if not (folder := os.path.relpath(os.path.join(cwd, place), cwd)).startswith(".."):
+        folder = os.path.relpath(os.path.join(cwd, place), cwd)
+        if not folder.startswith(".."):
             git = Git(os.path.join(cwd, folder))
             bases = git.lines("merge-base", "HEAD", *tips, allowed=(0, 1, 128)) if tips else []
             noted = Before(head=next(iter(bases), None), known=tips, excluded=tips, was_there=True)
@@ -35,7 +39,10 @@ def from_release_270d932(cwd: str) -> dict[str, Any]:
 
 
 def add_the_home(fields: dict[str, Any]) -> None:
-    """Earlier releases did not list the home. What has not changed since the run began is taken to have been there."""
+    """Adds a listing of the home, which earlier releases did not note, to the fields of a baseline.
+
+    Whatever has not changed since the run began is taken to have been there before it.
+    """
     began = fields["moment"][2] * 1e9
     listing = list_home(fields["root"])
     files = {path: signature for path, signature in listing.files.items() if signature[-1] < began}

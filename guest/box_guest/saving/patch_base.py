@@ -13,24 +13,33 @@ def at_the_base_of(branch: Branch, folder: str, files: Files, before: str, after
     if not (branch.before.was_there and branch.merge_base and branch.tip and branch.entries):
         return before
     changes = branch.repository.git.changes("diff-tree", branch.merge_base, branch.tip)
-    at_the_base = {path: old if old and old[0] != GITLINK else None for path, (old, _) in changes.items()}
+    # The branch's paths are relative to its repository. `places` gives the path of each in the store's trees.
     places = {path: os.path.join(folder, path) for path in branch.entries.keys() | changes.keys()}
     noted = files.git.entries_in(before, places.values())
+
+    # A file that the branch changes is set to what it is at the base.
+    at_the_base = {path: old if old and old[0] != GITLINK else None for path, (old, _) in changes.items()}
     differing = {path: old for path, old in at_the_base.items() if old != noted.get(places[path])}
     checked_out = _as_checked_out(branch, {path: old for path, old in differing.items() if old})
     edits = {places[path]: checked_out.get(path) for path, old in differing.items() if not old or path in checked_out}
-    no_work = [place for path, place in places.items() if path not in changes]
-    now = files.git.entries_in(after, no_work)
-    edits |= {place: now.get(place) for place in no_work if now.get(place) != noted.get(place)}
+
+    # A file that the run touched but the branch does not change is set to what it is now, so that the patch omits it.
+    unchanged = [place for path, place in places.items() if path not in changes]
+    now = files.git.entries_in(after, unchanged)
+    edits |= {place: now.get(place) for place in unchanged if now.get(place) != noted.get(place)}
     return files.git.edit_tree(before, edits) if edits else before
 
 
 def _as_checked_out(branch: Branch, entries: dict[str, Entry]) -> dict[str, Entry]:
-    """The store has files as they are in a folder, with their line ends and the content of large files."""
+    """Converts a repository's entries to entries of the store, by checking them out in a temporary folder.
+
+    The store has files as they are in a folder, with their line ends and the content of large files.
+    """
     if not entries:
         return {}
     with tempfile.TemporaryDirectory(dir=STORE) as folder:
         scratch = branch.repository.scratch()
         scratch.set_entries(entries)
         scratch.succeeds("checkout-index", "--all", f"--prefix={folder}/")  # A large file may be out of reach.
-        return {path: entry for path, entry in Files(os.path.realpath(folder)).entries(set(entries)).items() if entry}
+        stored = Files(os.path.realpath(folder)).entries(set(entries))
+        return {path: entry for path, entry in stored.items() if entry}

@@ -11,12 +11,15 @@ _ALIAS = "https://the-origin-of-the-task.invalid/repository"
 
 
 def run_pre_commit_hook(repository: Repository, tip: str, base: str | None, *, is_known: bool) -> int:
-    """Shows it the branch's files as staged. With `base`, HEAD is there meanwhile, so that it sees the whole change.
+    """Runs the pre-commit hook with the branch's files staged, and returns its exit status.
 
-    `is_known` says that the task began with a hook, whose absence here must not pass for its consent.
+    With `base`, HEAD is moved there meanwhile, so that the hook sees the whole change. `is_known` says that the task
+    began with a hook. A missing hook is then an error, since its absence must not pass for its consent.
     """
-    git, index = repository.git, f"/var/tmp/hopd-index-{os.getpid()}"
-    if (hook := repository.pre_commit_hook()) is None:
+    git = repository.git
+    index = f"/var/tmp/hopd-index-{os.getpid()}"
+    hook = repository.pre_commit_hook()
+    if hook is None:
         if is_known:
             raise CommandError("the task began with a pre-commit hook, which this machine does not have", "", 1)
         return 0
@@ -26,7 +29,7 @@ def run_pre_commit_hook(repository: Repository, tip: str, base: str | None, *, i
     if base:
         git.raw("update-ref", "HEAD", base)
     try:
-        # Through a shell, as git does for a script that names no interpreter.
+        # Run the hook through a shell, as git does for a script that names no interpreter.
         argv = ["sh", "-c", '"$0"', hook]
         return subprocess.call(
             argv, cwd=repository.folder, env=os.environ | {"GIT_INDEX_FILE": index, "GIT_EDITOR": ":"}
@@ -38,14 +41,18 @@ def run_pre_commit_hook(repository: Repository, tip: str, base: str | None, *, i
 
 
 def destination_of(repository: Repository, url: str | None, *, is_shared: bool) -> str:
-    """`url` is where origin led when the task began. A run may have changed that in a shared folder, but not here."""
+    """Returns the remote's name or the URL to push to. For an alias, also sets the variables that tell git its meaning.
+
+    `url` is where origin led when the task began. A run may have changed origin in a shared folder, but not in a clean
+    machine.
+    """
     present = repository.push_url()
     if present is None and url is None:
         raise CommandError("the repository has no remote called origin", "add one, or use --repo", 1)
     if not is_shared and is_on_this_disk(present or url or ""):
         raise CommandError("origin is on the box's own disk, where a push would be lost", "use git fetch", 1)
     if url and is_shared and present != url:
-        # Git rewrites an address only once, so no rule of the run's can be applied to this one.
+        # Git rewrites an address only once. So if `url` is reached by an alias, no rule of the run's can rewrite it.
         os.environ |= {
             "GIT_CONFIG_COUNT": "1",
             "GIT_CONFIG_KEY_0": f"url.{url}.insteadOf",
@@ -58,28 +65,36 @@ def destination_of(repository: Repository, url: str | None, *, is_shared: bool) 
 def push(
     repository: Repository, destination: str, branch: str, tip: str, own_tips: list[str | None], *, no_verify: bool
 ) -> None:
-    """Becomes git. It may replace one of the task's `own_tips`, as after a rebase, but nobody else's work."""
+    """Replaces this process with `git push`.
+
+    The push may overwrite one of the task's `own_tips`, as after a rebase, but nobody else's work.
+    """
     ref = f"refs/heads/{branch}"
     os.chdir(repository.folder)
     os.environ["GIT_TERMINAL_PROMPT"] = "0"
-    # Large files are otherwise sent by a hook.
-    if os.path.isdir(f"{repository.common_dir}/lfs/objects") and subprocess.call(
-        ["git", "lfs", "push", destination, tip]
-    ):
-        raise CommandError("its large files could not be pushed", "", 1)
-    options = ["--no-verify"] * no_verify
-    listed = subprocess.run(["git", "ls-remote", "--", destination, ref], stdout=subprocess.PIPE, text=True).stdout
-    for theirs in listed.split()[:1]:
-        if theirs in own_tips:
-            options.append(f"--force-with-lease={ref}:{theirs}")
-        elif not repository.git.succeeds("merge-base", "--is-ancestor", theirs, tip):
+    # Push the large files explicitly, since git otherwise leaves that to a hook.
+    has_large_files = os.path.isdir(f"{repository.common_dir}/lfs/objects")
+    if has_large_files and subprocess.call(["git", "lfs", "push", destination, tip]) != 0:
+        raise CommandError("the branch's large files could not be pushed", "", 1)
+    options = ["--no-verify"] if no_verify else []
+    listed = subprocess.run(
+        ["git", "ls-remote", "--", destination, ref], stdout=subprocess.PIPE, text=True
+    ).stdout.split()
+    if listed:
+        remote_tip = listed[0]
+        if remote_tip in own_tips:
+            options.append(f"--force-with-lease={ref}:{remote_tip}")
+        elif not repository.git.succeeds("merge-base", "--is-ancestor", remote_tip, tip):
             hint = "delete it there, or have the agent merge it with continue"
             raise CommandError(f"origin's {branch} has commits that are not this task's", hint, 1)
     os.execvp("git", ["git", "push", *options, "--", destination, f"{tip}:{ref}"])
 
 
 def check_submodules_are_pushed(repository: Repository, tip: str, changed: list[str]) -> None:
-    """`changed` are the repositories inside this one that have work."""
+    """Raises CommandError if the tip points to a submodule's commit that is on no remote.
+
+    `changed` lists the repositories inside this one that have work.
+    """
     for folder, (mode, commit) in repository.git.entries_in(tip, changed).items():
         if mode == GITLINK:
             inner = Git(os.path.join(repository.folder, folder))

@@ -13,9 +13,9 @@ from box_guest.saving.files import STORE
 from box_guest.saving.git import GITLINK, Entry, Git
 
 PUSHED_TIPS = "hopd-pushed"
-"""In `.git`, written by `bin/git-receive-pack`: commits that the owner has, since they pushed them."""
+"""A file in `.git` that lists the commits which the owner pushed, and so has. `bin/git-receive-pack` writes it."""
 _ANOTHER_BOX = re.compile(rf"(ssh://)?([^/@]*@)?(hopd|{re.escape(FLEET_HOST)})[:/].*")
-_BULK = ("objects", "lfs", "rr-cache")
+_OBJECT_STORES = ("objects", "lfs", "rr-cache")
 
 
 @dataclass
@@ -25,33 +25,38 @@ class Before:
     head: str | None = None
     refs: dict[str, str] = field(default_factory=dict)
     known: list[str] = field(default_factory=list)
-    """Commits that are no work of the run."""
+    """Commits that are not the run's work."""
     excluded: list[str] = field(default_factory=list)
     """Commits that a remote or the owner has, so that a long history need not be stored."""
     staged: dict[str, list[str] | None] = field(default_factory=dict)
+    """The staged mode and object id of each path where the index differed from HEAD. None is a staged deletion."""
     git_files: dict[str, list[int]] | None = None
-    """None for a repository that the run made, in which every file is new."""
+    """The size and time of each file in `.git`. None for a repository that the run made, in which every file is new."""
     config: list[str] = field(default_factory=list)
     worktrees: dict[str, list[str]] = field(default_factory=dict)
     head_log_size: int = 0
+    """The number of entries in HEAD's reflog."""
     was_there: bool = False
+    """False for a repository that the run made."""
     branch: str | None = None
     untracked: list[str] = field(default_factory=list)
     """The files that git neither tracked nor ignored."""
     merge_base: str | None = None
-    """That of the save which this machine was given."""
+    """The merge base of the save that was restored in this machine, if one was."""
     origin: str | None = None
     push_url: str | None = None
     had_a_hook: bool | None = None
-    """An earlier release did not note it."""
+    """Whether there was a pre-commit hook. None if an earlier release, which did not note this, wrote the record."""
 
 
 class Repository:
+    """A git repository as it is now. Most properties are cached, so make a new object to see a later change."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.git = Git(folder, env={"GIT_CEILING_DIRECTORIES": os.path.dirname(folder)})
-        asked = ("--path-format=absolute", "--git-dir", "--git-common-dir", "--show-object-format")
-        self.git_dir, self.common_dir, self.object_format = self.git.lines("rev-parse", *asked)
+        options = ("--path-format=absolute", "--git-dir", "--git-common-dir", "--show-object-format")
+        self.git_dir, self.common_dir, self.object_format = self.git.lines("rev-parse", *options)
 
     @cached_property
     def head(self) -> str | None:
@@ -70,32 +75,41 @@ class Repository:
 
     @cached_property
     def config(self) -> list[str]:
+        """The repository's own settings. Each is a key, a newline and a value."""
         return self.git.fields("config", "--local", "--list", "-z")
 
     @cached_property
     def staged(self) -> dict[str, tuple[Entry | None, Entry | None]]:
-        """Where the index differs from HEAD. A file that is only meant to be added does not count."""
-        return self.git.changes(
-            "diff-index", "--cached", "--ita-invisible-in-index", self.head or self.git.lines("mktree")[0]
-        )
+        """The entries in HEAD and in the index, for each path where they differ. `git add -N` does not count."""
+        head_or_empty_tree = self.head or self.git.lines("mktree")[0]
+        return self.git.changes("diff-index", "--cached", "--ita-invisible-in-index", head_or_empty_tree)
 
     @cached_property
     def sparse(self) -> dict[str, Entry]:
         """The tracked files that a sparse checkout leaves out."""
         if not os.path.exists(f"{self.git_dir}/info/sparse-checkout"):
             return {}
-        listed = (line.partition("\t") for line in self.git.fields("ls-files", "-t", "--stage", "-z") if line[0] == "S")
-        found = {path: (about.split()[1], about.split()[2]) for about, _, path in listed}
-        return {
-            path: it for path, it in found.items() if it[0] != GITLINK and not os.path.lexists(f"{self.folder}/{path}")
-        }
+        entries = {}
+        for line in self.git.fields("ls-files", "-t", "--stage", "-z"):
+            if line[0] != "S":  # "S" marks a file with the skip-worktree bit.
+                continue
+            details, _, path = line.partition("\t")
+            _tag, mode, oid, _stage = details.split()
+            if mode != GITLINK and not os.path.lexists(f"{self.folder}/{path}"):
+                entries[path] = mode, oid
+        return entries
 
     def state(self) -> list[object]:
-        """Its HEAD and what is staged, in a form that JSON gives back equal."""
+        """Returns HEAD and the staged changes, in a form that still compares equal after a round trip through JSON."""
         return [self.head, str(sorted(self.staged.items()))]
 
     def setting(self, key: str) -> str | None:
-        return next((it.partition("\n")[2] for it in self.config if it.partition("\n")[0] == key), None)
+        """Returns the first value that the repository's own config has for the key."""
+        for setting in self.config:
+            name, _, value = setting.partition("\n")
+            if name == key:
+                return value
+        return None
 
     def push_url(self) -> str | None:
         if self.setting("remote.origin.url") is None:
@@ -103,71 +117,78 @@ class Repository:
         return self.git.lines("remote", "get-url", "--push", "origin")[0]
 
     def pre_commit_hook(self) -> str | None:
-        """Its whole path. `Git` turns hooks off by a setting of its own, which comes last."""
+        """Returns the absolute path of the pre-commit hook, if there is one that can be run."""
+        # `Git` turns hooks off with a core.hooksPath of its own, which is listed last.
         *configured, _off = self.git.lines("config", "--type=path", "--get-all", "core.hooksPath")
-        path = os.path.join(self.folder, configured[-1] if configured else f"{self.common_dir}/hooks", "pre-commit")
+        hooks = configured[-1] if configured else f"{self.common_dir}/hooks"
+        path = os.path.join(self.folder, hooks, "pre-commit")
         return path if os.path.isfile(path) and os.access(path, os.X_OK) else None
 
     def log_of(self, ref: str) -> list[tuple[str, str, str]]:
-        """Its reflog, oldest first: the old commit, the new one, and the message."""
+        """Returns a ref's reflog, oldest first. Each entry is the old commit, the new commit and the message."""
         if not (self.head and self.git.succeeds("reflog", "exists", ref)):
             return []
-        entries = [line.partition(" ") for line in reversed(self.git.lines("log", "-g", "--format=%H %gs", ref, "--"))]
-        olds = ["", *(it[0] for it in entries)]
-        return [(old, new, message) for old, (new, _, message) in zip(olds, entries, strict=False)]
+        entries = []
+        old = ""
+        for line in reversed(self.git.lines("log", "-g", "--format=%H %gs", ref, "--")):
+            new, _, message = line.partition(" ")
+            entries.append((old, new, message))
+            old = new
+        return entries
 
     def git_files(self) -> dict[str, list[int]]:
         return git_files_in(self.common_dir)
 
     @property
     def has_its_whole_history(self) -> bool:
+        """Whether the repository is neither a shallow clone nor a partial one."""
         return not self.shallow_commits and not glob.glob(f"{glob.escape(self.common_dir)}/objects/pack/*.promisor")
 
     @cached_property
     def shallow_commits(self) -> list[str]:
-        """Where a shallow clone's history is cut off."""
+        """The commits at which a shallow clone's history is cut off."""
         return self._words_in("shallow")
 
     def _words_in(self, name: str) -> list[str]:
-        if not os.path.exists(path := f"{self.common_dir}/{name}"):
+        """Returns the words of a file in `.git`, or none if the file is missing."""
+        path = f"{self.common_dir}/{name}"
+        if not os.path.exists(path):
             return []
         with open(path, errors="surrogateescape") as file:
             return file.read().split()
 
     def remote_outlives_the_box(self, ref: str) -> bool:
-        """For a remote-tracking ref. A folder of this box does not, and another box need not."""
+        """Returns whether the remote of a remote-tracking ref will still exist after this box is gone.
+
+        A folder of this box will not, and another box may not.
+        """
         url = self.setting(f"remote.{ref.split('/')[2]}.url")
         return not (url is None or _ANOTHER_BOX.fullmatch(url) or is_on_this_disk(url))
 
     def worktrees(self) -> dict[str, list[str]]:
-        """For each other one, its HEAD and then its changes."""
-        found: dict[str, list[str]] = {}
+        """Returns a list for each other worktree, by its path: its HEAD, followed by its uncommitted changes."""
+        worktrees: dict[str, list[str]] = {}
         if os.path.isdir(f"{self.common_dir}/worktrees"):
             for line in self.git.fields("worktree", "list", "--porcelain", "-z"):
                 kind, _, value = line.partition(" ")
                 if kind == "worktree":
                     place = value
                 elif kind == "HEAD" and os.path.realpath(place) != self.folder:
-                    status = ("status", "--porcelain", "-z", "--untracked-files=all")
-                    dirty = Git(place).fields(*status) if os.path.isdir(place) else []
-                    times = (os.path.join(place, it[3:]) for it in dirty)
-                    found[place] = [
-                        value,
-                        *dirty,
-                        *(str(os.lstat(it).st_ctime_ns) for it in times if os.path.lexists(it)),
-                    ]
-        return found
+                    worktrees[place] = [value, *_uncommitted_changes(place)]
+        return worktrees
 
     def note(self) -> Before:
+        """Returns a record of the repository's present state, for the baseline."""
         stashes = [new for _, new, _ in self.log_of("refs/stash")] if "refs/stash" in self.refs else []
         worktrees = self.worktrees()
-        known = [self.head, *self.refs.values(), *stashes, *(it[0] for it in worktrees.values())]
+        worktree_heads = [head for head, *_ in worktrees.values()]
+        known = [self.head, *self.refs.values(), *stashes, *worktree_heads]
         return Before(
             head=self.head,
             refs=self.refs,
             known=list(dict.fromkeys(filter(None, known))),
             excluded=self._held_elsewhere(),
-            staged={path: new and list(new) for path, (_, new) in self.staged.items()},
+            staged={path: _as_stored(new) for path, (_, new) in self.staged.items()},
             git_files=self.git_files(),
             config=self.config,
             worktrees=worktrees,
@@ -183,25 +204,30 @@ class Repository:
         )
 
     def as_it_was_made(self, held_elsewhere: list[str]) -> Before:
-        """For one that the run made: it starts from what was cloned, or from nothing.
+        """Returns the starting state of a repository that the run made: what was cloned, or else nothing.
 
-        `held_elsewhere` is that of the box's other repositories, since this may be a clone of one of them.
+        `held_elsewhere` lists the excluded commits of the box's other repositories, since this may be a clone of one.
         """
-        first = next(iter(self.log_of("HEAD")), None)
-        if not (first and first[2].startswith("clone: ")):
+        log = self.log_of("HEAD")
+        if not log:
             return Before()
-        head, cloned = first[1], self._refs_from_the_clone()
+        _, head, message = log[0]
+        if not message.startswith("clone: "):
+            return Before()
+        cloned = self._refs_from_the_clone()
         is_from_outside = self.remote_outlives_the_box("refs/remotes/origin/HEAD")
         excluded = [head, *cloned.values()] if is_from_outside else held_elsewhere
         return Before(head=head, refs=cloned, known=[head, *cloned.values()], excluded=excluded)
 
     def _refs_from_the_clone(self) -> dict[str, str]:
-        """A clone packs the tags and branches of its origin, and the refs that are made later are loose.
+        """Returns the refs that came with the clone, or none if they cannot be told from later ones.
 
-        That tells nothing once `git gc` has packed those too. The file then has local branches, or is newer than the
-        origin's HEAD, which a clone writes just after it.
+        A clone packs the tags and branches of its origin, and the refs that are made later are loose. That tells
+        nothing once `git gc` has packed those too. `packed-refs` then has local branches, or is newer than the origin's
+        HEAD, which a clone writes just after `packed-refs`.
         """
-        packed, origins_head = f"{self.common_dir}/packed-refs", f"{self.common_dir}/refs/remotes/origin/HEAD"
+        packed = f"{self.common_dir}/packed-refs"
+        origins_head = f"{self.common_dir}/refs/remotes/origin/HEAD"
         if not (os.path.exists(packed) and os.path.exists(origins_head)):
             return {}
         has_local_branches = any(word.startswith("refs/heads/") for word in self._words_in("packed-refs"))
@@ -210,6 +236,7 @@ class Repository:
         return {ref: oid for ref, oid in self.refs.items() if not os.path.exists(f"{self.common_dir}/{ref}")}
 
     def _held_elsewhere(self) -> list[str]:
+        """Returns the commits that the owner has pushed here, and the tips of remotes that outlive the box."""
         on_remotes = (
             oid
             for ref, oid in self.refs.items()
@@ -218,56 +245,83 @@ class Repository:
         return list(dict.fromkeys([*self._words_in(PUSHED_TIPS), *on_remotes]))
 
     def committed(self, before: Before, head: str | None) -> dict[str, tuple[Entry | None, Entry | None]]:
+        """Returns what has been committed since the run began: the changes from `before.head` to `head`."""
         if before.head == head:
             return {}
         empty = self.git.lines("mktree")[0]
         return self.git.changes("diff-tree", before.head or empty, head or empty)
 
     def newly_staged(self, before: Before) -> dict[str, tuple[Entry | None, Entry | None]]:
-        return {path: it for path, it in self.staged.items() if before.staged.get(path, ()) != (it[1] and list(it[1]))}
+        """Returns the staged changes, except those that were already staged before the run."""
+        return {
+            path: (old, new)
+            for path, (old, new) in self.staged.items()
+            if path not in before.staged or before.staged[path] != _as_stored(new)
+        }
 
     def ignored(self, paths: Iterable[str], tracked: Callable[[set[str]], set[str]]) -> set[str]:
-        """`tracked` picks those of some paths that git tracks all the same."""
-        # check-ignore refuses a path that leads through a link, as one that has been deleted may.
+        """Returns the paths that git ignores.
+
+        `tracked` is given the paths that match an ignore rule, and returns those that git tracks all the same.
+        """
+        # check-ignore refuses a path that leads through a link, as the path of a deleted file may.
         parents = {path: os.path.dirname(f"{self.folder}/{path}") for path in paths}
-        real = {parent for parent in set(parents.values()) if os.path.realpath(parent) == parent}
-        asked = [f"./{path}" for path, parent in parents.items() if parent in real]
-        found = (
-            self.git.fields("check-ignore", "--no-index", "-z", "--stdin", stdin=asked, allowed=(0, 1)) if asked else []
-        )
-        matching = {path[2:] for path in found}
+        real_parents = {parent for parent in set(parents.values()) if os.path.realpath(parent) == parent}
+        to_check = [f"./{path}" for path, parent in parents.items() if parent in real_parents]
+        matching: set[str] = set()
+        if to_check:
+            listed = self.git.fields("check-ignore", "--no-index", "-z", "--stdin", stdin=to_check, allowed=(0, 1))
+            matching = {path[2:] for path in listed}
         return matching - tracked(matching)
 
     def scratch(self) -> Git:
+        """Returns a `Git` for this repository that uses an empty scratch index."""
         return self.git.with_index(f"{STORE}/scratch")
 
     def log(self, tip: str, bases: list[str]) -> list[dict[str, str]]:
-        """The latest commits that lead from the bases to the tip, oldest first."""
+        """Returns the latest 200 commits that lead from the bases to the tip, oldest first."""
         options = ("-200", "--reverse", "--no-show-signature", "--encoding=UTF-8", "--format=%H%x00%an%x00%s")
-        listed = self.git.raw(
-            "log",
-            *options,
-            "--ignore-missing",
-            "--stdin",
-            "--",
-            stdin="\n".join([tip, *(f"^{it}" for it in bases)]).encode(),
-        )
-        rows = (line.decode(errors="replace").split("\0") for line in listed.split(b"\n"))
-        return [{"id": it[0], "author": it[1][:200], "subject": it[2][:1000]} for it in rows if len(it) == 3]
+        span = [tip, *(f"^{base}" for base in bases)]
+        listed = self.git.raw("log", *options, "--ignore-missing", "--stdin", "--", stdin="\n".join(span).encode())
+        commits = []
+        for line in listed.split(b"\n"):
+            fields = line.decode(errors="replace").split("\0")
+            if len(fields) == 3:
+                oid, author, subject = fields
+                commits.append({"id": oid, "author": author[:200], "subject": subject[:1000]})
+        return commits
+
+
+def _as_stored(entry: Entry | None) -> list[str] | None:
+    """Returns an entry as `Before.staged` holds it. That is a list, since JSON has no tuples."""
+    return list(entry) if entry else None
+
+
+def _uncommitted_changes(worktree: str) -> list[str]:
+    """Returns the lines of a worktree's `git status`, followed by the change times of the files that they name."""
+    if not os.path.isdir(worktree):
+        return []
+    lines = Git(worktree).fields("status", "--porcelain", "-z", "--untracked-files=all")
+    paths = (os.path.join(worktree, line[3:]) for line in lines)
+    times = [str(os.lstat(path).st_ctime_ns) for path in paths if os.path.lexists(path)]
+    return lines + times
 
 
 def git_files_in(git_dir: str) -> dict[str, list[int]]:
-    """The size and time of each file in a `.git`, by its path there, but for the stores of objects."""
-    found = {}
+    """Returns the size and time of each file in a `.git`, by its path there. The stores of objects are left out."""
+    signatures = {}
     for parent, folders, files in os.walk(git_dir):
-        folders[:] = [name for name in folders if not (name in _BULK and "HEAD" in files)]
+        if "HEAD" in files:
+            folders[:] = [name for name in folders if name not in _OBJECT_STORES]
         for name in files:
+            path = f"{parent}/{name}"
             with suppress(FileNotFoundError):
-                about = os.lstat(f"{parent}/{name}")
-                found[f"{parent}/{name}"[len(git_dir) + 1 :]] = [about.st_size, about.st_mtime_ns]
-    return found
+                status = os.lstat(path)
+                signatures[path[len(git_dir) + 1 :]] = [status.st_size, status.st_mtime_ns]
+    return signatures
 
 
 def is_on_this_disk(url: str) -> bool:
+    """Returns whether a remote's URL is a path on the box's own disk. A path in the shared folder is not."""
     is_local = url.startswith(("/", ".", "~", "file:")) or ":" not in url
     return is_local and not url.removeprefix("file://").startswith(f"{SHARED_FOLDER}/")

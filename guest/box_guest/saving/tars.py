@@ -4,7 +4,10 @@ import os
 
 
 class _Members:
-    """Compresses each piece apart, as gzip allows. What has not changed then has the same bytes in the next save."""
+    """A file object that compresses each write as a separate gzip member.
+
+    What has not changed then has the same bytes in the next save.
+    """
 
     def __init__(self) -> None:
         self.pieces: list[bytes] = []
@@ -22,10 +25,10 @@ class _Members:
 
 
 def make_tar(folder: str, paths: list[str]) -> bytes:
-    """A .tar.gz, or no bytes at all if there are no paths."""
+    """Returns a .tar.gz of the paths, which are relative to `folder`, or no bytes at all if there are no paths."""
     if not paths:
         return b""
-    import tarfile  # Only here, since an import takes long under emulation.
+    import tarfile  # This is imported only when needed, since an import takes long under emulation.
 
     members = _Members()
     with tarfile.TarFile(fileobj=members, mode="w", copybufsize=1 << 16) as archive:  # type: ignore[arg-type]

@@ -15,9 +15,9 @@ from box_guest.protocol.failure import CommandError
 
 HOME = "/home/dev"
 _LEFTOVERS = {
-    "stash": {"text": "it has work in a stash", "kind": "aside"},
-    "worktree": {"text": "it has work in the worktree /tmp/w", "kind": "worktree"},
-    "conflict": {"text": "it left a conflict in a unresolved", "kind": "unfinished"},
+    "stash": {"text": "the run left work in a stash", "kind": "aside"},
+    "worktree": {"text": "the run left work in the worktree /tmp/w", "kind": "worktree"},
+    "conflict": {"text": "the run left a conflict in a unresolved", "kind": "unfinished"},
 }
 
 
