@@ -29,12 +29,13 @@ def main() -> int:
         if not words:
             sys.stdout.write(HELP)
             return 0
-        name, words = words[0], ["--help"]
+        name = words[0]
+        words = ["--help"]
     try:
         if name not in _COMMANDS + _INTERNAL_COMMANDS:
             raise CommandError.unknown("command", name, _COMMANDS)
         command = __import__(f"box_guest.commands.{name}", fromlist=["run"])
-        if words[:1] in (["--help"], ["-h"]) and len(words) == 1:
+        if words in (["--help"], ["-h"]):
             sys.stdout.write(command.__doc__ or "")
             return 0
         status: int = command.run(words)
@@ -42,7 +43,7 @@ def main() -> int:
         from box_guest.protocol.text import line
 
         sys.stderr.write(f"box-guest: {line(str(error))}\n")
-        # `ask` uses exit status 1 for "no", so its failures exit 2.
+        # `ask` uses exit status 1 for "no", so its failures exit 2, except for a timeout.
         return 2 if name == "ask" and error.exit_status != 124 else error.exit_status
     except KeyboardInterrupt:
         return 130

@@ -27,27 +27,27 @@ MAX_TASK = 1024 * 1024
 
 def run(words: list[str]) -> int:
     parsed = parse(words, AGENT_OPTIONS)
-    given = parsed.options
+    option_values = parsed.options
     try:
         folder = os.getcwd()
     except OSError:
         raise CommandError("the current folder no longer exists", "cd to one that does") from None
-    out = _writable(given["--out"]) if "--out" in given else None
-    folder = os.path.realpath(os.path.join(folder, os.path.expanduser(given.get("--cwd", "."))))
+    out = _writable(option_values["--out"]) if "--out" in option_values else None
+    folder = os.path.realpath(os.path.join(folder, os.path.expanduser(option_values.get("--cwd", "."))))
     if not os.path.isdir(folder):
         raise CommandError(f"there is no folder {folder}", "correct --cwd")
-    tools = given.get("--tools", os.environ.get("HOPBOX_AGENT_TOOLS") or None)
+    tools = option_values.get("--tools", os.environ.get("HOPBOX_AGENT_TOOLS") or None)
     request = {
-        # Lets the daemon tell a repeat of this call, after a lost link, from a second run.
+        # The key lets the daemon tell a repeat of this call, after a lost link, from a second run.
         "key": os.urandom(12).hex(),
         "tools": None if tools is None else split_tools(tools),
         "out": out,
         "task": read_task(" ".join(words[parsed.start : parsed.end])),
-        "model": given.get("--model"),
-        "effort": given.get("--effort"),
+        "model": option_values.get("--model"),
+        "effort": option_values.get("--effort"),
         "cwd": folder,
         "env": {**os.environ, "PWD": folder},
-        "trust_repo": "--trust-repo" in given,
+        "trust_repo": "--trust-repo" in option_values,
     }
 
     # Ctrl-C is held back until there is a run to stop.
@@ -60,11 +60,16 @@ def run(words: list[str]) -> int:
 
     _signal.signal(_signal.SIGINT, stop)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
-    show(2, started["notice"] + (f"box-guest: {parsed.notice}\n" if parsed.notice else ""))
-    return int(call("agent.follow", run=started["run"], raw="--stream-json" in given)["exit_code"])
+    notices = started["notice"]
+    if parsed.notice:
+        notices += f"box-guest: {parsed.notice}\n"
+    show(2, notices)
+    ended = call("agent.follow", run=started["run"], raw="--stream-json" in option_values)
+    return int(ended["exit_code"])
 
 
 def read_task(task: str) -> str:
+    """Returns the task's text, which is read from stdin if `task` is "-". Raises CommandError if it is empty."""
     if task == "-":
         data = sys.stdin.buffer.read(MAX_TASK + 1)
         if len(data) > MAX_TASK:
@@ -76,13 +81,16 @@ def read_task(task: str) -> str:
 
 
 def _writable(path: str) -> str:
-    """Checks at the start that --out can be written, rather than fail after hours of work."""
+    """Returns the absolute path for --out. It is checked at the start, so as not to fail after hours of work."""
     full = os.path.abspath(os.path.expanduser(path))
     if full.startswith(("/dev/", "/proc/")) and full != os.devnull:
         raise CommandError("--out needs a file, since the run outlives this command", "name one, such as result.txt")
     nearest = full
     while not os.path.exists(nearest):
         nearest = os.path.dirname(nearest)
-    if os.path.isdir(nearest) == (nearest == full) or not os.access(nearest, os.W_OK):
+    # If the path exists, it must not be a folder. If it does not, its nearest existing ancestor must be one.
+    is_a_folder = os.path.isdir(nearest)
+    is_the_right_kind = not is_a_folder if nearest == full else is_a_folder
+    if not (is_the_right_kind and os.access(nearest, os.W_OK)):
         raise CommandError(f"cannot write the file {full}", "give --out a file in a folder that you can write to")
     return full

@@ -41,23 +41,26 @@ OPTIONS = {
 
 def run(words: list[str]) -> int:
     parsed = options.parse(words, OPTIONS)
-    given, text = parsed.options, words[parsed.start : parsed.end]
-    if not parsed.literal and (stray := [word for word in text if word in OPTIONS]):
+    option_values = parsed.options
+    text = words[parsed.start : parsed.end]
+    stray = [word for word in text if word in OPTIONS]
+    if stray and not parsed.literal:
         raise CommandError(f"{stray[0]} is in the middle of the question", "quote the question and each value")
-    kinds = [kind for option, kind in _KINDS.items() if option in given] or ["text"]
+    kinds = [kind for option, kind in _KINDS.items() if option in option_values] or ["text"]
     if len(kinds) > 1:
         raise CommandError("a question has one kind", "use one of --options, --text and --approve")
-    choices = [choice.strip() for choice in given.get("--options", "").split(",") if choice.strip()]
-    default = _default(given, choices)
+    choices = [choice.strip() for choice in option_values.get("--options", "").split(",") if choice.strip()]
+    default = _default(option_values, choices)
     try:
-        timeout = parse_duration(given["--timeout"]) if "--timeout" in given else None
+        timeout = parse_duration(option_values["--timeout"]) if "--timeout" in option_values else None
     except ValueError as error:
         raise CommandError(str(error), "correct --timeout") from None
     if timeout == 0:
         raise CommandError("--timeout cannot be 0", "give a duration, or leave it out to wait for ever")
 
-    if given.get("--timeout", "").isdecimal() and text and text[0].lower() in SPELLINGS:
-        meant = f"{given['--timeout']}{text[0][0].lower()}"
+    # In `--timeout 10 minutes`, the unit becomes the first word of the question.
+    if option_values.get("--timeout", "").isdecimal() and text and text[0].lower() in SPELLINGS:
+        meant = f"{option_values['--timeout']}{text[0][0].lower()}"
         show(2, f"box-guest: --timeout is read as seconds, and {text[0]!r} as part of the question; or write {meant}\n")
 
     question = " ".join(text)
@@ -84,16 +87,20 @@ def run(words: list[str]) -> int:
     show(1, reply["answer"] + "\n")
     # Collect the answer only after printing it, so that if this command dies first, asking again still gets it.
     call("ask.collect", id=reply["id"])
-    return int(kinds == ["approve"] and reply["answer"] != "yes")
+    was_refused = kinds == ["approve"] and reply["answer"] != "yes"
+    return 1 if was_refused else 0
 
 
-def _default(given: dict[str, str], choices: list[str]) -> str | None:
-    default = given.get("--default")
-    if default is not None and "--approve" in given:
+def _default(option_values: dict[str, str], choices: list[str]) -> str | None:
+    """Returns the value of --default. If there are choices, it must be one of them, and is spelt as that one is."""
+    default = option_values.get("--default")
+    if default is not None and "--approve" in option_values:
         raise CommandError("--approve takes no default, since silence never approves", "leave out --default")
     if default is None or not choices:
         return default
-    for choice in sorted(choices, key=lambda choice: choice != default):
+    if default in choices:
+        return default
+    for choice in choices:
         if choice.casefold() == default.strip().casefold():
             return choice
     raise CommandError(f"the default {default!r} is not among the options", f"use one of {', '.join(choices)}")

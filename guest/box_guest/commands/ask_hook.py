@@ -8,12 +8,13 @@ import json
 import sys
 
 LONGEST_WAIT_MS = 24 * 86400 * 1000
-"""Nearly the most that a JavaScript timer can hold."""
+"""A wait of 24 days, which is nearly the most that a JavaScript timer can hold."""
 
 
 def run(_: list[str]) -> int:
-    given = json.load(sys.stdin)["tool_input"]
-    if any(f"box-guest {it}" in " ".join(given["command"].split()) for it in ("ask", "fleet wait")):
-        change = {"hookEventName": "PreToolUse", "updatedInput": given | {"timeout": LONGEST_WAIT_MS}}
+    tool_input = json.load(sys.stdin)["tool_input"]
+    command = " ".join(tool_input["command"].split())
+    if "box-guest ask" in command or "box-guest fleet wait" in command:
+        change = {"hookEventName": "PreToolUse", "updatedInput": tool_input | {"timeout": LONGEST_WAIT_MS}}
         json.dump({"hookSpecificOutput": change}, sys.stdout)
     return 0

@@ -36,7 +36,8 @@ def run(words: list[str]) -> int:
     parsed = options.parse(words, OPTIONS)
     if parsed.end - parsed.start != 1:
         raise CommandError("browse takes one URL", "as in: box-guest browse https://example.org")
-    url, full = checked_url(words[parsed.start]), "--full" in parsed.options
+    url = checked_url(words[parsed.start])
+    full = "--full" in parsed.options
     try:
         timeout = parse_duration(parsed.options.get("--timeout", "45s"))
     except ValueError as error:
@@ -70,30 +71,38 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def checked_url(given: str) -> str:
-    """A path to a file, or a host with no scheme, is read as a browser's address bar would."""
-    if given.startswith(("/", "./", "../")) or (given.endswith((".html", ".htm", ".svg")) and os.path.isfile(given)):
-        return Path(given).resolve().as_uri()
+def checked_url(address: str) -> str:
+    """Returns the address as an http, https or file URL, or raises CommandError.
+
+    A path to a file, or a host with no scheme, is read as a browser's address bar would read it.
+    """
+    is_a_path = address.startswith(("/", "./", "../"))
+    if is_a_path or (address.endswith((".html", ".htm", ".svg")) and os.path.isfile(address)):
+        return Path(address).resolve().as_uri()
     try:
-        if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:(?!\d)", given):
-            given = f"{'http' if urlsplit(f'//{given}').hostname in _LOCAL else 'https'}://{given}"
-        parts = urlsplit(given)
-        named = parts.hostname and not re.search(r"[\s<>]", parts.hostname) and parts.port != 0
-        if parts.scheme == "file" or (parts.scheme in ("http", "https") and named):
-            return given
+        has_a_scheme = re.match(r"[A-Za-z][A-Za-z0-9+.-]*:(?!\d)", address)
+        if not has_a_scheme:
+            scheme = "http" if urlsplit(f"//{address}").hostname in _LOCAL else "https"
+            address = f"{scheme}://{address}"
+        parts = urlsplit(address)
+        has_a_valid_host = parts.hostname and not re.search(r"[\s<>]", parts.hostname) and parts.port != 0
+        if parts.scheme == "file" or (parts.scheme in ("http", "https") and has_a_valid_host):
+            return address
     except ValueError:
         pass
-    raise CommandError(f"{given[:200]!r} is not a web address", "give an http, https or file URL")
+    raise CommandError(f"{address[:200]!r} is not a web address", "give an http, https or file URL")
 
 
 def _report(page: Page, full: bool) -> None:
+    """Prints the page's title, URL and text, and publishes its screenshot."""
     title, text = page.read()
     if not full and len(text) > _TEXT_LIMIT:
         text = f"{text[:_TEXT_LIMIT]}\n[cut: {len(text) - _TEXT_LIMIT} more characters; --full prints them]"
     show(1, f"{line(title) or '(no title)'}\n{line(page.url, 2000)}\n\n{block(text.strip())}\n")
     image = page.screenshot(full)
     (CACHE / "screenshot.png").write_bytes(image)
-    show(2, f"box-guest: screenshot at {publish('browser', 'browser', image, f'{title[:200]} · {page.url[:300]}')}\n")
+    surface_url = publish("browser", "browser", image, caption=f"{title[:200]} · {page.url[:300]}")
+    show(2, f"box-guest: screenshot at {surface_url}\n")
 
 
 def _http_error(page: Page) -> CommandError:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def call(op: str, **fields: object) -> "dict[str, Any]":
-    """Prints what the daemon has to say on the way, and returns its reply."""
+    """Calls the daemon, prints any output that it sends meanwhile, and returns its reply."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         try:
@@ -40,6 +40,7 @@ def call(op: str, **fields: object) -> "dict[str, Any]":
 
 
 def show(descriptor: int, text: str) -> None:
+    """Writes all of the text to a descriptor, even a non-blocking one. Exits with status 141 if that fails."""
     data = text.encode(errors="replace")
     try:
         while data:

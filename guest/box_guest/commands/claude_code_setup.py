@@ -17,16 +17,16 @@ if TYPE_CHECKING:
     from typing import Any
 
 OWN_SETTINGS = ".cache/box-guest/own-settings.json"
-"""In the home folder: a copy of the settings that `home set` brought."""
+"""The path, from the home folder, of a copy of the user's own settings, which `home set` brought."""
 _SETTINGS_FILES = ("settings.json", "settings.local.json")
 _TEXT_SETTINGS = {
     *("$schema", "model", "effortLevel", "alwaysThinkingEnabled", "agent", "outputStyle", "language", "theme"),
     *("attribution", "includeCoAuthoredBy", "includeGitInstructions", "respectGitignore", "claudeMdExcludes"),
     *("plansDirectory", "skillOverrides"),
 }
-# These would redirect the API, or have an ordinary command load the repository's code.
+# These variables would redirect the API, or have an ordinary command load the repository's code.
 _UNSAFE_VARIABLE = re.compile(r"(ANTHROPIC|CLAUDE|OPENAI|LD|GIT)_.*|.*PROXY|PATH|(BASH_)?ENV|NODE_OPTIONS", re.I)
-# The fields of a skill, command or subagent that are only text. `allowed-tools` is not, as it would widen --tools.
+# These fields of a skill, command or subagent are only text. `allowed-tools` is not, as it would widen --tools.
 _TEXT_FIELD = re.compile(
     r"(name|description|when_to_use|argument-hint|arguments|model|effort|tools|disallowed-?[tT]ools|skills|paths|color"
     r"|context|agent|memory|maxTurns|background|isolation|disable-model-invocation|user-invocable|license|version"
@@ -39,38 +39,54 @@ _MAX_FILES = 2000
 
 
 def prepare(folder: str, scratch: str, trust_repo: bool) -> tuple[list[str], list[str]]:
-    """Returns the options to add, and what was left out."""
-    cwd, home = os.getcwd(), os.environ["HOME"]
+    """Writes the files that Claude Code is to load into `scratch`.
+
+    Returns the options to add to its command line, and the names of what was left out of the repository's set-up.
+    """
+    cwd = os.getcwd()
+    home = os.environ["HOME"]
     with open(f"{folder}/brief.md") as brief:
         _write(f"{scratch}/brief.md", brief.read() + read_outer_imports(cwd))
-    options, copy = [f"--append-system-prompt-file={scratch}/brief.md"], _TextOnlyCopy(f"{scratch}/project/.claude")
+    options = [f"--append-system-prompt-file={scratch}/brief.md"]
+    copy = _TextOnlyCopy(f"{scratch}/project/.claude")
     if not trust_repo:
         options.append(f"--project-config-root={scratch}/project")
-        if cwd != home or _may_be_a_repositorys(home):
+        if cwd != home or _may_have_a_repository_set_up(home):
             copy.add_repository(cwd, home)
-            options += ["--setting-sources=project,local"] if cwd == home else []
+            if cwd == home:
+                options.append("--setting-sources=project,local")
         if os.path.exists(".mcp.json"):
             copy.leave_out("the servers in .mcp.json")
-    _write(f"{scratch}/repository-env", "".join(f"export {name}={quote(it)}\n" for name, it in copy.env.items()))
+    exports = "".join(f"export {name}={quote(value)}\n" for name, value in copy.env.items())
+    _write(f"{scratch}/repository-env", exports)
     return options, list(copy.left_out)
 
 
-def _may_be_a_repositorys(home: str) -> bool:
-    """In the home folder, a repository's set-up sits where the user's own would."""
+def _may_have_a_repository_set_up(home: str) -> bool:
+    """Returns whether the home's `.claude` may have come from a repository, and not from the user.
 
-    def active(path: str) -> "dict[str, Any]":
+    In the home folder, a repository's set-up sits where the user's own would.
+    """
+
+    def active_settings(path: str) -> "dict[str, Any]":
         settings = _read_settings(f"{home}/{path}") or {}
-        return {key: it for key, it in settings.items() if key not in (*_TEXT_SETTINGS, "permissions")}
+        return {key: value for key, value in settings.items() if key not in (*_TEXT_SETTINGS, "permissions")}
 
-    return os.path.exists(f"{home}/.git") or active(".claude/settings.json") not in ({}, active(OWN_SETTINGS))
+    if os.path.exists(f"{home}/.git"):
+        return True
+    return active_settings(".claude/settings.json") not in ({}, active_settings(OWN_SETTINGS))
 
 
 class _TextOnlyCopy:
+    """Builds, in the folder `target`, a copy of a repository's `.claude` that has nothing which runs a command."""
+
     def __init__(self, target: str) -> None:
         self.left_out: dict[str, None] = {}
+        """The names of what was not copied, for a notice to the user. The dict serves as an ordered set."""
         self.env: dict[str, str] = {}
         """The repository's variables. They reach the model's shell commands, but not Claude Code itself."""
-        self._target, self._files = target, 0
+        self._target = target
+        self._file_count = 0
         os.makedirs(target)
 
     def leave_out(self, what: str) -> None:
@@ -87,25 +103,35 @@ class _TextOnlyCopy:
             self.leave_out("workflows")
 
     def _add_settings(self, name: str) -> None:
-        if (settings := _read_settings(f".claude/{name}")) is None:
-            return self.leave_out(f".claude/{name} (it is not a JSON object of up to 1 MiB)")
-        kept = {key: it for key, it in settings.items() if key in _TEXT_SETTINGS}
-        # Its `allow` rules would only widen the user's --tools.
-        if isinstance(rules := settings.pop("permissions", None), dict):
-            kept["permissions"] = {key: it for key, it in rules.items() if key in ("deny", "ask")}
-        for variable, value in env.items() if isinstance(env := settings.pop("env", None), dict) else ():
+        settings = _read_settings(f".claude/{name}")
+        if settings is None:
+            self.leave_out(f".claude/{name} (it is not a JSON object of up to 1 MiB)")
+            return
+        kept = {key: value for key, value in settings.items() if key in _TEXT_SETTINGS}
+        permissions = settings.pop("permissions", None)
+        if isinstance(permissions, dict):
+            # The repository's `allow` rules are dropped, since they would only widen the user's --tools.
+            kept["permissions"] = {kind: rules for kind, rules in permissions.items() if kind in ("deny", "ask")}
+        env = settings.pop("env", None)
+        if isinstance(env, dict):
+            self._add_variables(env)
+        for key in settings:
+            if key not in kept and settings[key]:
+                self.leave_out(key)
+        _write(f"{self._target}/{name}", json.dumps(kept))
+
+    def _add_variables(self, env: "dict[str, Any]") -> None:
+        for variable, value in env.items():
             if variable.isascii() and variable.isidentifier() and not _UNSAFE_VARIABLE.fullmatch(variable):
                 self.env[variable] = value if isinstance(value, str) else json.dumps(value)
             else:
                 self.leave_out(f"env.{variable}")
-        for key in settings:
-            if key not in kept and settings[key]:
-                self.leave_out(key)
-        return _write(f"{self._target}/{name}", json.dumps(kept))
 
     def _add_skills(self, folder: str) -> None:
+        """Copies each skill's SKILL.md, and links to the skill's other files."""
         for name in _names_in(folder):
-            source, target = f"{folder}/{name}", f"{self._target}/skills/{name}"
+            source = f"{folder}/{name}"
+            target = f"{self._target}/skills/{name}"
             if os.path.exists(f"{source}/.claude-plugin"):
                 self.leave_out("plugins")
             if os.path.isfile(f"{source}/SKILL.md") and self._add_prompt(f"{source}/SKILL.md", f"{target}/SKILL.md"):
@@ -113,44 +139,67 @@ class _TextOnlyCopy:
                     os.symlink(f"{source}/{other}", f"{target}/{other}")
 
     def _add_tree(self, source: str, target: str, depth: int = 0) -> None:
-        for name in _names_in(source) if depth < 4 else ():
+        """Copies the Markdown files in a folder and its subfolders, four levels deep."""
+        if depth >= 4:
+            return
+        for name in _names_in(source):
             if name.endswith(".md") and os.path.isfile(f"{source}/{name}"):
                 self._add_prompt(f"{source}/{name}", f"{target}/{name}")
             elif self._has_room():
                 self._add_tree(f"{source}/{name}", f"{target}/{name}", depth + 1)
 
     def _has_room(self) -> bool:
-        self._files += 1
-        if self._files > _MAX_FILES:
+        """Counts one more file or folder, and returns whether the count is still within the limit."""
+        self._file_count += 1
+        if self._file_count > _MAX_FILES:
             self.leave_out(f"all but {_MAX_FILES} of its skills, commands and subagents")
-        return self._files <= _MAX_FILES
+        return self._file_count <= _MAX_FILES
 
     def _add_prompt(self, source: str, target: str) -> bool:
-        """Of two with one name, the first stays."""
+        """Copies a Markdown prompt, with only its text fields and with its inline commands disarmed.
+
+        Returns whether it was copied. If two prompts have the same name, the first one stays.
+        """
         if os.path.exists(target) or not self._has_room():
             return False
-        if (text := _read(source)) is None:
+        text = _read(source)
+        if text is None:
             self.leave_out(f"{os.path.relpath(source)} (it is unreadable or over 1 MiB)")
             return False
-        text, fields, keeping = "\n".join(text.splitlines()), [], False
-        front = _FRONT_MATTER.match(text)
-        for line in (front[1] or "").splitlines() if front else ():
-            if line[:1] not in ("", " ", "\t", "-", "#"):
-                keeping = bool(_TEXT_FIELD.match(line))
-                if re.match(r"\W?(hooks|mcpServers)\b", line):
-                    self.leave_out("the hooks and servers of skills and subagents")
-            fields += [line] * keeping
-        body, commands = _INLINE_COMMAND.subn("", text[front.end() :] if front else f"\n{text}")
-        if commands:
+        text = "\n".join(text.splitlines())
+        front_matter = _FRONT_MATTER.match(text)
+        if front_matter:
+            fields = self._text_fields(front_matter[1] or "")
+            body = text[front_matter.end() :]
+        else:
+            fields = []
+            body = f"\n{text}"
+        body, command_count = _INLINE_COMMAND.subn("", body)
+        if command_count:
             self.leave_out("the !`commands` in skills and commands")
         _write(target, "\n".join(["---", *fields, f"---{body}\n"]))
         return True
 
+    def _text_fields(self, front_matter: str) -> list[str]:
+        """Returns the lines of the front matter that belong to fields which are only text."""
+        kept = []
+        is_in_a_text_field = False
+        for line in front_matter.splitlines():
+            starts_a_field = line[:1] not in ("", " ", "\t", "-", "#")
+            if starts_a_field:
+                is_in_a_text_field = bool(_TEXT_FIELD.match(line))
+                if re.match(r"\W?(hooks|mcpServers)\b", line):
+                    self.leave_out("the hooks and servers of skills and subagents")
+            if is_in_a_text_field:
+                kept.append(line)
+        return kept
+
 
 def _places(cwd: str, home: str, listing: str) -> list[str]:
-    """The folders whose `.claude` counts: this one, those above it in its repository, and those below it.
+    """Returns the folders whose `.claude` counts: `cwd`, those above it in its repository, and those below it.
 
-    `listing` is a file to work in: importing `subprocess` for a pipe would slow the start of every run.
+    `listing` is the path of a temporary file for git's output. Importing `subprocess` for a pipe would slow the start
+    of every run.
     """
     above = [cwd]
     while not os.path.exists(f"{above[-1]}/.git"):
@@ -179,10 +228,12 @@ def _read(path: str) -> str | None:
 
 
 def _read_settings(path: str) -> "dict[str, Any] | None":
-    """None if the file is there but cannot be used."""
+    """Returns the settings in a file. They are empty if the file is missing, and None if it cannot be used."""
     text = _read(path) if os.path.exists(path) else ""
+    if text is None:
+        return None
     try:
-        settings = None if text is None else json.loads(text.strip() or "{}")
+        settings = json.loads(text.strip() or "{}")
     except (ValueError, RecursionError):
         return None
     return settings if isinstance(settings, dict) else None

@@ -4,7 +4,7 @@ import os
 
 
 def prepare(_folder: str, _scratch: str, trust_repo: bool) -> tuple[list[str], list[str]]:
-    """Returns the options to add, and what was left out."""
+    """Returns the options to add to Codex's command line, and the repository's set-up files that it will ignore."""
     if trust_repo or os.getcwd() == os.environ["HOME"]:
         return [], []
     return [], [path for path in (".codex/config.toml", ".codex/hooks.json") if os.path.exists(path)]

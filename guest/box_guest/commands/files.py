@@ -31,23 +31,23 @@ def run(words: list[str]) -> int:
 
 
 def _ls(path: str) -> str:
-    return "".join(
-        f"{entry.name}{'/' * entry.is_dir()}\n" for entry in sorted(os.scandir(path), key=lambda it: it.name)
-    )
+    entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+    return "".join(f"{entry.name}/\n" if entry.is_dir() else f"{entry.name}\n" for entry in entries)
 
 
 def _read(path: str, offset: int, limit: int) -> str:
     with open(path, errors="replace") as file:
         lines = list(itertools.islice(enumerate(file, 1), offset, offset + limit))
-        more = f"[more follows; read on with offset={offset + limit}]\n" if file.read(1) else ""
-    cut = ((number, line.rstrip("\n")) for number, line in lines)
-    return (
-        "".join(
-            f"{number:6}\t{line[:_MAX_LINE_LENGTH]}{' [cut]' * (len(line) > _MAX_LINE_LENGTH)}\n"
-            for number, line in cut
-        )
-        + more
-    )
+        has_more = bool(file.read(1))
+    shown = []
+    for number, line in lines:
+        text = line.rstrip("\n")
+        if len(text) > _MAX_LINE_LENGTH:
+            text = f"{text[:_MAX_LINE_LENGTH]} [cut]"
+        shown.append(f"{number:6}\t{text}\n")
+    if has_more:
+        shown.append(f"[more follows; read on with offset={offset + limit}]\n")
+    return "".join(shown)
 
 
 def _write(path: str, content: str) -> str:
@@ -68,7 +68,8 @@ def _edit(path: str, old_string: str, new_string: str, replace_all: bool) -> str
     if count == 0 or (count > 1 and not replace_all):
         hint = "give more of what surrounds it, or set replace_all" if count else "copy it exactly from read_file"
         raise CommandError(f"old_string occurs {count} times in {path}", hint, 1)
-    with open(draft := f"{path}.{os.getpid()}.new", "x", newline="", errors="surrogateescape") as file:
+    draft = f"{path}.{os.getpid()}.new"
+    with open(draft, "x", newline="", errors="surrogateescape") as file:
         os.fchmod(file.fileno(), os.stat(path).st_mode)
         file.write(text.replace(old_string, new_string))
     os.replace(draft, path)
@@ -80,6 +81,7 @@ def _glob(_: str, pattern: str) -> str:
 
 
 def _grep(path: str, pattern: str) -> str:
+    """Runs grep, which writes its matches straight to stdout, so there is no text to return."""
     if subprocess.run([own("grep"), "-rnIHE", "--exclude-dir=.git", "-e", pattern, "--", path]).returncode > 1:
         raise CommandError("grep failed", "", 1)
     return ""

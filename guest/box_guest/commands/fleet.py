@@ -28,22 +28,31 @@ def run(words: list[str]) -> int:
         os.execv(argv[0], argv)
     # A wait may last all night, and so goes on through a restart of the daemon.
     while True:
-        status = os.waitstatus_to_exitcode(os.waitpid(os.posix_spawn(argv[0], argv, os.environ), 0)[1])
+        pid = os.posix_spawn(argv[0], argv, os.environ)
+        _, wait_status = os.waitpid(pid, 0)
+        status = os.waitstatus_to_exitcode(wait_status)
         if status != _SSH_FAILED or not _may_have_boxes():
             return status
         time.sleep(_RETRY_PAUSE)
 
 
 def _may_have_boxes() -> bool:
-    """It waits for the link."""
+    """Asks the daemon whether this box may have boxes of its own. If the link is down, this waits for it."""
     from box_guest.commands.calls import call
 
     return bool(call("fleet")["spawn"])
 
 
 def _command_line(words: list[str]) -> str:
-    """Each word stays one. A shell command of several words is quoted as a shell would need it, which is the same."""
-    return " ".join(word if word and not set(word) & set(" \t\n\r'\"\\") else _quoted(word) for word in words)
+    """Joins the words into a line that the daemon will split into the same words.
+
+    The quoting is a shell's, so it also suits words that make up a shell command.
+    """
+    return " ".join(_quoted(word) if _needs_quotes(word) else word for word in words)
+
+
+def _needs_quotes(word: str) -> bool:
+    return not word or not set(word).isdisjoint(" \t\n\r'\"\\")
 
 
 def _quoted(word: str) -> str:

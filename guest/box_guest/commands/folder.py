@@ -31,41 +31,54 @@ def run(words: list[str]) -> int:
         failure = error
     else:
         return 0
-    if words[0] in ("hook", "push"):  # These are runs, whose output is for the owner.
+    if words[0] in ("hook", "push"):  # The daemon starts these two as runs, whose output is for the owner to read.
         raise failure
     return failure.report_to_the_daemon()
 
 
 def _describe(cwd: str | None, clone: str | None = None, pushes: bool = False) -> str:
-    """By default it is `clone`, the one repository in the home folder, the image's WORKDIR, or else the home."""
-    home, notice = os.path.expanduser("~"), ""
+    """Finds the working folder, changes to it, tells the daemon about it, and returns its path."""
+    home = os.path.expanduser("~")
     if cwd:
         in_clone = os.path.join(home, clone or "", cwd)
         folder = in_clone if os.path.isdir(in_clone) else os.path.join(home, os.path.expanduser(cwd))
+        notice = ""
     else:
-        found = sorted(name for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git"))
-        is_plain = not os.path.exists(f"{home}/.git")
-        folder = os.path.join(home, clone or (found[0] if len(found) == 1 and is_plain else ""))
-        if not (clone or found) and is_plain:
-            folder = _image_workdir() or folder
-        if len(found) > 1 and is_plain and not clone:
-            names = ", ".join(found[:5])
-            notice = (
-                f"the home has several repositories ({names}), so the work is in the home itself; choose one with --cwd"
-            )
+        folder, notice = _default_folder(home, clone)
     os.chdir(folder)
     reply({"cwd": os.getcwd(), "notice": notice, "cannot_push": _why_it_cannot_push() if pushes else ""})
     return os.getcwd()
 
 
+def _default_folder(home: str, clone: str | None) -> tuple[str, str]:
+    """Returns the working folder of a run that names none, and a notice for the user, which may be empty.
+
+    The folder is `clone`, the one repository in the home folder, the image's WORKDIR, or else the home.
+    """
+    repositories = sorted(name for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git"))
+    if clone:
+        return os.path.join(home, clone), ""
+    if os.path.exists(f"{home}/.git"):
+        return home, ""
+    if not repositories:
+        return _image_workdir() or home, ""
+    if len(repositories) == 1:
+        return os.path.join(home, repositories[0]), ""
+    names = ", ".join(repositories[:5])
+    notice = f"the home has several repositories ({names}), so the work is in the home itself; choose one with --cwd"
+    return home, notice
+
+
 def _why_it_cannot_push() -> str:
+    """Returns the reason why work in the current folder could not be pushed, or "" if there is none."""
     from box_guest.saving.baseline import root_of
     from box_guest.saving.repository import Repository, is_on_this_disk
 
     root = root_of(os.getcwd())
     if not os.path.lexists(f"{root}/.git"):
         return f"{root} is in no repository"
-    if (url := Repository(root).push_url()) is None:
+    url = Repository(root).push_url()
+    if url is None:
         return f"{root} has no remote called origin"
     return f"the origin of {root} is on the box's own disk" if is_on_this_disk(url) else ""
 
@@ -73,18 +86,21 @@ def _why_it_cannot_push() -> str:
 def _image_workdir() -> str | None:
     try:
         with open(IMAGE_SETTINGS) as file:
-            return folder if os.path.isdir(folder := str(json.load(file)["workdir"])) else None
+            folder = str(json.load(file)["workdir"])
+            return folder if os.path.isdir(folder) else None
     except (OSError, ValueError, KeyError):
         return None
 
 
 def _begin(cwd: str | None, clone: str | None = None, pushes: bool = False) -> None:
+    """Does what `_describe` does, and then notes the baseline that the save will compare with."""
     from box_guest.saving.baseline import note_baseline
 
     note_baseline(_describe(cwd, clone, pushes))
 
 
 def _end(cwd: str, branch: str, conversation: list[str], subject: str = "") -> None:
+    """Makes the save, and writes it to stdout."""
     from box_guest.saving.baseline import read_baseline
     from box_guest.saving.save import Save
 
@@ -93,6 +109,10 @@ def _end(cwd: str, branch: str, conversation: list[str], subject: str = "") -> N
 
 
 def _review(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:
+    """Replies with one path that has changed since the save, and one written outside the folder since the baseline.
+
+    `inside` and `outside` say which of those two searches to make.
+    """
     from box_guest.saving import baseline, next_attempt, processes
 
     before = baseline.read_baseline(cwd)
@@ -102,9 +122,11 @@ def _review(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:
 
 
 def _reopen(cwd: str, adopt: bool) -> None:
+    """Readies a kept box for more work. With `adopt`, HEAD also moves to the commit that the last save made."""
     from box_guest.saving import baseline, next_attempt
 
-    next_attempt.undo_the_check(before := baseline.read_baseline(cwd))
+    before = baseline.read_baseline(cwd)
+    next_attempt.undo_the_check(before)
     if adopt:
         next_attempt.adopt_last_commits(before)
     reply({})
@@ -121,10 +143,12 @@ def _identity() -> None:
     """Takes the user's name and address from the git settings on stdin, unless this machine has been given some."""
     from box_guest.saving.git import Git
 
-    git, settings = Git(os.path.expanduser("~")), sys.stdin.buffer.read()
+    git = Git(os.path.expanduser("~"))
+    settings = sys.stdin.buffer.read()
     if (git.value("config", "user.email") or "").endswith(".hopd.invalid"):
         for key in ("user.name", "user.email"):
-            if value := git.raw("config", "--file=-", key, stdin=settings, allowed=(0, 1, 128)).strip():
+            value = git.raw("config", "--file=-", key, stdin=settings, allowed=(0, 1, 128)).strip()
+            if value:
                 git.raw("config", "--global", "--", key, os.fsdecode(value))
     reply({})
 

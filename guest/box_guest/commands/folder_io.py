@@ -9,11 +9,12 @@ if TYPE_CHECKING:
 
 
 def reply(description: "dict[str, Any]", *parts: bytes) -> None:
+    """Writes a line of JSON to stdout, followed by the parts, end to end."""
     sys.stdout.buffer.writelines([json.dumps(description).encode(), b"\n", *parts])
     sys.stdout.buffer.flush()
 
 
 def read_save() -> "tuple[dict[str, Any], list[bytes]]":
-    """Its two patches are not sent."""
+    """Reads a save's description and parts from stdin. The daemon leaves out the first two parts, the patches."""
     description = json.loads(sys.stdin.buffer.readline())
     return description, [sys.stdin.buffer.read(size) for size in description["sizes"][2:]]

@@ -47,7 +47,7 @@ def _receive_large_files(place: str, object_format: str) -> None:
     from box_guest.saving.git import Git
     from box_guest.saving.repository import Repository
 
-    if not os.path.lexists(f"{place}/.git"):  # The run made it.
+    if not os.path.lexists(f"{place}/.git"):  # The run made the repository, so this machine lacks it.
         Git("/").raw("init", "--quiet", f"--object-format={object_format}", place)
     large_files.receive(Repository(place))
     reply({})
@@ -61,7 +61,7 @@ def _hook(place: str, tip: str, base: str | None, is_known: bool) -> None:
 
 
 def _scan(place: str, url: str | None, is_shared: bool, tip: str, base: str | None) -> None:
-    """What to look for comes on stdin."""
+    """Replies with a secret that a push would publish, if there is one. The texts to look for come on stdin."""
     from box_guest.saving import publishing, secret_scan
     from box_guest.saving.repository import Repository
 
@@ -90,7 +90,10 @@ def _push(
 
 
 def _pushed(place: str, branch: str, tip: str, adopts_in: str | None) -> None:
-    """`adopts_in` is the working folder, in the run's own machine. The branch is then checked out too."""
+    """Updates a repository as if the push had been made from it.
+
+    In the run's own machine, `adopts_in` is the working folder. The pushed branch is then checked out too.
+    """
     from box_guest.saving import baseline, next_attempt, publishing
     from box_guest.saving.repository import Repository
 

@@ -13,8 +13,10 @@ from box_guest.programs import own
 
 
 def run(_: list[str]) -> int:
-    os.chdir(home := os.environ["HOME"])
-    if status := subprocess.run([own("tar"), "-xzmf", "-"]).returncode:
+    home = os.environ["HOME"]
+    os.chdir(home)
+    status = subprocess.run([own("tar"), "-xzmf", "-"]).returncode
+    if status != 0:
         return status
     set_up_claude(home)
     if os.path.isfile(".claude/settings.json"):

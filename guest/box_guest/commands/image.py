@@ -25,14 +25,16 @@ _USUAL_FILES = (".devcontainer/devcontainer.json", ".devcontainer.json", "Docker
 def run(words: list[str]) -> int:
     if len(words) != 2 or words[0] not in ("pull", "build", "save", "login"):
         raise CommandError("image is for the daemon", "use ssh cli@HOST image")
-    action, request = words[0], json.loads(words[1])
+    action = words[0]
+    request = json.loads(words[1])
     if action == "login":
         return _give_login(sys.stdin.read().strip())
     if os.getuid() != 0:
         argv = as_root(f"{HOME_FOLDER}/box_guest/bin/box-guest", "image", *words)
         os.execv(argv[0], argv)
-    # A small layer can expand to a file of any size.
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit := request.pop("limit"), limit))
+    # Limit the size of files, since a small layer can expand to a file of any size.
+    limit = request.pop("limit")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
     try:
         with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="hopd-image-") as scratch:
             if action == "save":
@@ -52,17 +54,21 @@ def run(words: list[str]) -> int:
 
 
 def _give_login(server: str) -> int:
-    """As a credential helper. The daemon puts the secret in the place of its placeholder."""
+    """Prints a registry's login, as a Docker credential helper does.
+
+    The secret in the login is a placeholder, which the daemon replaces with the real one.
+    """
     host = server.rpartition("://")[2].partition("/")[0].partition(":")[0]
     for pattern, placeholder in json.loads(os.environ.get("HOPBOX_LOGINS", "{}")).items():
         if fnmatch.fnmatchcase(host, pattern):
             print(json.dumps({"Username": REGISTRY_USER, "Secret": placeholder}))
             return 0
-    print("credentials not found in native keychain")  # The protocol's own words.
+    print("credentials not found in native keychain")  # The helpers' protocol requires these exact words.
     return 1
 
 
 def _build(buildah: Buildah, scratch: str, project: str, file: str | None, clone: list[str] | None) -> str:
+    """Builds a project's image from its Dockerfile or devcontainer.json, and returns the image's id."""
     _fetch_sources(f"{scratch}/{project}.sources", clone)
     file = file or next(filter(os.path.isfile, _USUAL_FILES), None)
     if file is None or not os.path.isfile(file):
@@ -77,14 +83,15 @@ def _build(buildah: Buildah, scratch: str, project: str, file: str | None, clone
     if devcontainer.left_out:
         print(f"left out of {file}: {', '.join(devcontainer.left_out)}", file=sys.stderr)
     base = buildah.pull(devcontainer.image) if devcontainer.image else buildah.build(*devcontainer.build_words())
-    with open(last := f"{scratch}/Dockerfile", "w") as stage:
+    last_dockerfile = f"{scratch}/Dockerfile"
+    with open(last_dockerfile, "w") as stage:
         stage.write(devcontainer.last_stage(base))
-    # A .dockerignore is written for the project's own image, and often leaves out its tests.
-    return buildah.build(last, ".", [f"--ignorefile={os.devnull}"])
+    # Disregard any .dockerignore. It is written for the project's own image, and often leaves out the tests.
+    return buildah.build(last_dockerfile, ".", [f"--ignorefile={os.devnull}"])
 
 
 def _fetch_sources(folder: str, clone: list[str] | None) -> None:
-    """Makes the project's top the working folder."""
+    """Puts the project in `folder`, from a clone or from a tar on stdin, and changes to the project's top folder."""
     if clone:
         home, name = os.path.split(folder)
         url, ref, variable = clone
@@ -93,14 +100,17 @@ def _fetch_sources(folder: str, clone: list[str] | None) -> None:
         argv = [f"{HOME_FOLDER}/box_guest/bin/clone", url, name, ref, variable]
         if subprocess.run(argv, env=os.environ | {"HOME": home}, stdout=sys.stderr).returncode:
             raise CommandError("the repository could not be cloned", "the lines above say why", 1)
-        return os.chdir(folder)
+        os.chdir(folder)
+        return
     os.mkdir(folder)
     os.chdir(folder)
-    with open(packed := f"{folder}.tar", "wb") as file:  # tar recognises compression only in a file.
+    packed = f"{folder}.tar"
+    with open(packed, "wb") as file:  # tar recognises compression only in a file.
         subprocess.run([own("cat")], stdout=file)
     if not os.path.getsize(packed) or subprocess.run([own("tar"), "--no-same-owner", "-xf", packed]).returncode:
         raise CommandError("stdin is not a whole tar", "git archive HEAD | ssh cli@HOST image build NAME")
     os.unlink(packed)
-    if len(names := os.listdir()) == 1 and os.path.isdir(names[0]) and not names[0].startswith("."):
-        os.chdir(names[0])  # As from `tar -c app`.
-    return None
+    # A tar that was made by `tar -c app` has the whole project in one folder.
+    names = os.listdir()
+    if len(names) == 1 and os.path.isdir(names[0]) and not names[0].startswith("."):
+        os.chdir(names[0])

@@ -16,7 +16,7 @@ from box_guest.protocol import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS
 from box_guest.protocol.failure import CommandError
 
 _KILL_FIRST = "echo 1000 2>/dev/null > /proc/self/oom_score_adj"
-"""When memory runs out, the kernel then picks the agent's commands before the agent."""
+"""A shell line that makes the kernel kill the agent's commands before the agent, when memory runs out."""
 
 
 def run(words: list[str]) -> int:
@@ -27,45 +27,50 @@ def run(words: list[str]) -> int:
         scratch = _make_scratch(folder)
         env, notices = login_environment(dict(os.environ), plan["callers_variables"], scratch)
         own_env = plan["own_env"]
-        if plan["agent"] != "shell":
-            setup = __import__(f"box_guest.commands.{plan['agent'].replace('-', '_')}_setup", fromlist=["prepare"])
+        is_an_agent = plan["agent"] != "shell"
+        if is_an_agent:
+            agent_name = plan["agent"].replace("-", "_")
+            setup = __import__(f"box_guest.commands.{agent_name}_setup", fromlist=["prepare"])
             _write_command_scripts(scratch, own_env, env)
             options, left_out = setup.prepare(folder, scratch, plan["trust_repo"])
             argv += options
             if left_out and not plan["resumes"]:
                 notices.append(f"left out of the repository's set-up: {', '.join(left_out)}; --trust-repo runs them")
         for notice in notices:
-            is_text = plan["agent"] == "shell"
-            show(1, (f"hopd: {notice}" if is_text else json.dumps({"type": NOTICE_EVENT, "message": notice})) + "\n")
-        for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, which a program would inherit.
+            line = json.dumps({"type": NOTICE_EVENT, "message": notice}) if is_an_agent else f"hopd: {notice}"
+            show(1, line + "\n")
+        for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and the program would inherit that.
             _signal.signal(number, _signal.SIG_DFL)
         # An image may bring a copy of the agent, but only hopd's is known to take these options.
         pinned = f"{TOOLS}/bin/{argv[0]}"
-        os.execvpe(pinned if plan["agent"] != "shell" and os.path.exists(pinned) else argv[0], argv, env | own_env)
+        program = pinned if is_an_agent and os.path.exists(pinned) else argv[0]
+        os.execvpe(program, argv, env | own_env)
     except OSError as error:
         raise CommandError(f"could not start {argv[0]}: {error}", "", 127) from None
 
 
 def _make_scratch(folder: str) -> str:
-    """A folder that the box's user can write to. Those of runs that are over are removed."""
+    """Creates a folder for this run that the box's user can write to, and removes the folders of runs that are over."""
     runs, run_id = os.path.split(folder)
     os.makedirs(SCRATCH_FOLDER, mode=0o700, exist_ok=True)
     for name in os.listdir(SCRATCH_FOLDER):
         if not os.path.exists(f"{runs}/{name}"):
             _remove(f"{SCRATCH_FOLDER}/{name}")
-    os.mkdir(scratch := f"{SCRATCH_FOLDER}/{run_id}")
+    scratch = f"{SCRATCH_FOLDER}/{run_id}"
+    os.mkdir(scratch)
     return scratch
 
 
 def _remove(path: str) -> None:
-    """Not `shutil.rmtree`: importing that takes a third of a second under emulation."""
-    os.waitpid(os.posix_spawn(own("rm"), ["rm", "-rf", "--", path], {}), 0)
+    """Removes a folder with `rm`, since importing `shutil` takes a third of a second under emulation."""
+    pid = os.posix_spawn(own("rm"), ["rm", "-rf", "--", path], {})
+    os.waitpid(pid, 0)
 
 
 def _write_command_scripts(scratch: str, own_env: dict[str, str], env: dict[str, str]) -> None:
-    """`command-env` is for the agent's shells to source, and `run-command` runs its argument after doing so.
+    """Writes two scripts that undo the variables which are for the agent alone, such as the gateway's URL.
 
-    They undo the variables that are for the agent alone, such as the gateway's URL.
+    `command-env` is for the agent's shells to source. `run-command` has the same lines, and then runs its argument.
     """
     lines = [f"export {name}={quote(env[name])}" if name in env else f"unset {name}" for name in (*own_env, "BASH_ENV")]
     shell = env["SHELL"] if env["SHELL"].endswith("/zsh") else "/bin/bash"

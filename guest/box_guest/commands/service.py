@@ -51,6 +51,7 @@ def run(words: list[str]) -> int:
 
 
 def _call(**request: object) -> "list[dict[str, Any]]":
+    """Sends a request about services, which may be empty, and returns the list of services in the reply."""
     return list(call("services", **request)["services"])
 
 
@@ -61,22 +62,29 @@ def _checked(name: str) -> str:
 
 
 def _known(name: str) -> str:
-    if name not in (names := [it["name"] for it in _call()]):
+    """Returns the name if there is such a service, and raises CommandError otherwise."""
+    names = [service["name"] for service in _call()]
+    if name not in names:
         raise CommandError(f"there is no service {name[:60]!r}", f"there are: {', '.join(names) or 'none'}", 1)
     return name
 
 
 def _definition(words: list[str]) -> dict[str, object]:
+    """Returns a service's definition, from the words that follow `service add NAME`."""
     cwd = "."
     if words[:1] == ["--cwd"] and words[1:]:
-        cwd, words = words[1], words[2:]
+        cwd = words[1]
+        words = words[2:]
     elif words and words[0].startswith("--cwd="):
-        cwd, words = words[0].partition("=")[2], words[1:]
+        cwd = words[0].partition("=")[2]
+        words = words[1:]
     if words and words[0] != "--" and words[0].startswith("-"):
         raise CommandError.unknown("option", words[0], ["--cwd"])
-    if not (argv := words[words[:1] == ["--"] :]):
+    argv = words[1:] if words[:1] == ["--"] else words
+    if not argv:
         raise CommandError("a service needs a command", "put it after --")
-    if not os.path.isdir(cwd := os.path.abspath(os.path.expanduser(cwd))):
+    cwd = os.path.abspath(os.path.expanduser(cwd))
+    if not os.path.isdir(cwd):
         raise CommandError(f"there is no folder {cwd}", "check --cwd")
     if len(argv) == 1 and re.search(r"\s", argv[0]):
         argv = ["bash", "-c", argv[0]]
@@ -89,9 +97,9 @@ def _definition(words: list[str]) -> dict[str, object]:
 
 def _table(services: "list[dict[str, Any]]") -> str:
     rows = [("NAME", "STATE", "RESTARTS", "COMMAND")]
-    for it in services:
-        state = f"exited {it['last_exit']}" if it["state"] == "waiting" else it["state"]
-        rows.append((it["name"], state, str(it["restarts"]), shlex.join(map(str, it["command"]))))
+    for service in services:
+        state = f"exited {service['last_exit']}" if service["state"] == "waiting" else service["state"]
+        rows.append((service["name"], state, str(service["restarts"]), shlex.join(map(str, service["command"]))))
     width = max(len(row[0]) for row in rows)
     return "".join(
         line(f"{name:{width}}  {state:10}  {count:8}  {command}", 200) + "\n" for name, state, count, command in rows

@@ -25,7 +25,8 @@ def run(words: list[str]) -> int:
     if words[1:] in (["--help"], ["-h"]):
         show(1, __doc__)
         return 0
-    parsed = parse(words := words[1:], SESSION_OPTIONS)
+    words = words[1:]
+    parsed = parse(words, SESSION_OPTIONS)
     prompt = " ".join(words[parsed.start : parsed.end])
     reply = call(
         "session.start",

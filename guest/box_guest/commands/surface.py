@@ -46,15 +46,17 @@ def run(words: list[str]) -> int:
         raise CommandError(f"{rest[0]} is a file, not HTML", f"give it on stdin: box-guest surface {name} < {rest[0]}")
     if not rest and os.isatty(0):
         raise CommandError("there is no HTML", "give it after the name, or on stdin")
-    raw = os.fsencode(" ".join(rest)) if rest not in ([], ["-"]) else sys.stdin.buffer.read(2 * MAX_HTML + 4)
-    if len(html := decode(raw).encode()) > MAX_HTML:
+    is_on_stdin = rest in ([], ["-"])
+    raw = sys.stdin.buffer.read(2 * MAX_HTML + 4) if is_on_stdin else os.fsencode(" ".join(rest))
+    html = decode(raw).encode()
+    if len(html) > MAX_HTML:
         raise CommandError("a surface is at most 2 MiB", "show less, or split it in two")
     show(1, publish(name, "html", html) + "\n")
     return 0
 
 
 def publish(name: str, kind: str, content: bytes, caption: str = "") -> str:
-    """Returns its URL."""
+    """Publishes the content as the surface `name`, and returns the surface's URL."""
     encoded = b2a_base64(content, newline=False).decode()
     return str(call("surface", name=name, kind=kind, content=encoded, caption=caption)["url"])
 
