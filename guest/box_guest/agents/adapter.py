@@ -18,6 +18,8 @@ Event = dict[str, Any]
 
 @dataclass(frozen=True)
 class Assignment:
+    """What a run asks of an agent, in terms that are the same for every agent."""
+
     task: str
     cwd: str
     tools: list[str] | None = None
@@ -25,36 +27,40 @@ class Assignment:
     model: str | None = None
     effort: str | None = None
     conversation: str | None = None
-    """An earlier run's, to go on with."""
+    """The id of an earlier run's conversation, which this run continues."""
     gateway: str = ""
     """The URL, in the box, at which this run reaches the model's API."""
     credential: str = ""
-    """The name of the secret that pays."""
+    """The name of the secret that pays for the model's API."""
     egress_is_open: bool = False
     scratch: str = ""
     """Where `box-guest launch` puts what it prepares."""
     spawn: int = 0
     """How many boxes of its own the box may have."""
     stops_at_a_failure: bool = False
-    """For a script of several commands, such as a check: any that fails is the end of it."""
+    """Whether a script of several commands, such as a check, ends at the first command that fails."""
     how_it_is_judged: str = ""
-    """What becomes of a delegated task's work, for the end of the brief."""
+    """Text for the end of the brief, which tells the agent what becomes of a delegated task's work."""
 
     @property
     def brief(self) -> str:
-        return _BRIEF + _FLEET_BRIEF.format(spawn=self.spawn) * bool(self.spawn) + self.how_it_is_judged
+        """The instructions that hopd gives the agent, besides the task."""
+        fleet_brief = _FLEET_BRIEF.format(spawn=self.spawn) if self.spawn else ""
+        return _BRIEF + fleet_brief + self.how_it_is_judged
 
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start an agent's process."""
+
     argv: list[str]
     stdin: str
     env: dict[str, str] = field(default_factory=dict)
-    """For the agent alone: the commands that it runs do not get these."""
+    """Variables for the agent alone. The commands that it runs do not get them."""
     files: dict[str, str] = field(default_factory=dict)
-    """Written into the run's folder first."""
+    """The text of each file, by name, to write into the run's folder before the agent starts."""
     fatal_warning: str = ""
-    """If the agent prints this on stderr, it is ended and has failed."""
+    """Text that ends the run as a failure, if the agent prints it on stderr."""
 
 
 @dataclass(frozen=True)
@@ -62,63 +68,71 @@ class Report:
     """What the agent says of its own run. None means that this event does not say."""
 
     ok: bool | None = None
-    """Set by its last word."""
+    """Whether the agent succeeded. Only an event that ends a turn sets this."""
     result: str | None = None
     conversation: str | None = None
     resets_at: float | None = None
+    """The Unix time at which the rate limit that stopped the agent is reset."""
     reason: str = ""
     credential_rejected: bool = False
     rate_limited: bool = False
     at_work: bool = False
-    """It has begun a turn, so an earlier `ok` was not its last word."""
+    """Whether the agent has begun a turn, in which case an earlier `ok` was not final."""
     used_a_tool: bool = False
     background: Literal["", "commands", "agents"] | None = None
-    """What it has running in the background. It begins another turn when that ends."""
+    """What the agent has running in the background. It begins another turn when that ends."""
     denials: list[dict[str, str]] = field(default_factory=list)
     """The `tool` and `subject` of each call that a rule denied."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One thing to tell a reader."""
+    """One item in the narration of a run: the agent's words, a use of a tool, the tool's output, or a problem."""
 
     kind: Literal["text", "tool", "output", "problem"]
     text: str
     tool: str = ""
     call: str = ""
-    """Pairs a tool's use with its output, or its problem."""
+    """The id of the tool call, which pairs a tool's use with its output or its problem."""
     given: Event = field(default_factory=dict)
-    """The rest of the tool's input."""
+    """The tool's input, except for the field that is shown as `text`."""
 
 
 class Adapter(Protocol):
     credentials: tuple[str, ...]
-    """The secrets that can pay for it. The first is the one to recommend."""
+    """The names of the secrets that can pay for the agent. The first is the one to recommend."""
     prints_events: bool
-    """Whether its lines are JSON events, the last of which says how it went."""
+    """Whether the agent's lines of output are JSON events, the last of which says how the run went."""
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        """How to start it, given a folder of the run's own. Raises CommandError for an option that it lacks."""
+        """Returns how to start the agent, given a folder of the run's own.
+
+        Raises CommandError if the assignment has an option that this agent lacks.
+        """
 
     def conversation_files(self, conversation: str) -> list[str]:
-        """Patterns, from the home folder, for the files with which another box could go on with it."""
+        """Returns glob patterns, from the home, for the files with which another box can resume a conversation."""
 
     def is_heartbeat(self, event: Event) -> bool:
-        """Whether it prints this merely because time has passed."""
+        """Returns whether the agent prints this event merely because time has passed."""
 
     def report(self, event: Event) -> Report | None:
-        """The report that this event holds, if any. For each field, the last one counts."""
+        """Returns the report that this event holds, if any. For each field, the last report that sets it counts."""
 
-    def steps(self, event: Event) -> Iterator[Step]: ...
+    def steps(self, event: Event) -> Iterator[Step]:
+        """Yields the steps that narrate this event."""
 
 
 def text_of(value: object) -> str:
+    """Returns an untrusted value if it is a string, and an empty string otherwise."""
     return value if isinstance(value, str) else ""
 
 
 def fields_of(value: object) -> Event:
+    """Returns an untrusted value if it is a dict, and an empty dict otherwise."""
     return value if isinstance(value, dict) else {}
 
 
 def items_of(value: object) -> list[Any]:
+    """Returns an untrusted value if it is a list, and an empty list otherwise."""
     return value if isinstance(value, list) else []

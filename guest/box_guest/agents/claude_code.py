@@ -31,35 +31,54 @@ _SETTINGS = {
     "skipWebFetchPreflight": True,
 }
 _NEED_A_LASTING_SESSION = "CronCreate,CronDelete,CronList,ScheduleWakeup"
+"""Tools that schedule later work, and so need a session that outlasts the run."""
 _AGENT_TASKS = {"local_agent", "local_workflow"}
 _SUBJECTS = ("command", "pattern", "file_path", "notebook_path", "url", "query", "description", "skill")
 
 
 def _tool_options(rules: list[str] | None) -> list[str]:
-    """The box is the sandbox, so permissions are checked only where the user's list needs that."""
+    """Returns the options that give Claude Code the tools in the user's list, or its usual tools if there is no list.
+
+    The box already confines the agent, so permissions are checked only where the user's list needs that.
+    """
     if rules is None:
         # Glob and Grep exist only if they are named.
         options = ["--allowedTools=Glob,Grep", f"--disallowedTools={_NEED_A_LASTING_SESSION}"]
         return ["--permission-mode=bypassPermissions", *options]
     built_in = dict.fromkeys(rule.partition("(")[0] for rule in rules if not rule.startswith(MCP_PREFIX))
     names_mcp = any(rule.startswith(MCP_PREFIX) for rule in rules)
-    return [
-        f"--permission-mode={'dontAsk' if names_mcp or any('(' in rule for rule in rules) else 'bypassPermissions'}",
-        # One says which tools exist and the other approves them.
-        f"--tools={','.join(built_in)}",
-        f"--allowedTools={','.join(rules)}",
-        *([] if names_mcp else ["--strict-mcp-config"]),
-    ]
+    has_patterns = any("(" in rule for rule in rules)
+    mode = "dontAsk" if names_mcp or has_patterns else "bypassPermissions"
+    # --tools says which tools exist, and --allowedTools approves them.
+    options = [f"--permission-mode={mode}", f"--tools={','.join(built_in)}", f"--allowedTools={','.join(rules)}"]
+    if not names_mcp:
+        options.append("--strict-mcp-config")
+    return options
 
 
-def _subject(given: Event) -> str:
-    """The name of the field of a tool's input that says most about the call."""
-    return next((key for key in _SUBJECTS if key in given), "")
+def _subject_key(tool_input: Event) -> str:
+    """Returns the name of the field of a tool's input that says most about the call."""
+    return next((key for key in _SUBJECTS if key in tool_input), "")
 
 
 def _denial(call: Event) -> dict[str, str]:
-    given = fields_of(call.get("tool_input"))
-    return {"tool": text_of(call.get("tool_name")), "subject": text_of(given.get(_subject(given)))}
+    tool_input = fields_of(call.get("tool_input"))
+    return {"tool": text_of(call.get("tool_name")), "subject": text_of(tool_input.get(_subject_key(tool_input)))}
+
+
+def _tool_use_step(block: Event) -> Step:
+    tool_input = fields_of(block.get("input"))
+    subject_key = _subject_key(tool_input)
+    subject = text_of(tool_input.get(subject_key))
+    rest = {key: value for key, value in tool_input.items() if key != subject_key}
+    return Step("tool", subject, text_of(block.get("name")), text_of(block.get("id")), rest)
+
+
+def _tool_result_step(block: Event) -> Step:
+    content = block.get("content")  # This is either a string or a list of parts.
+    parts = (text_of(fields_of(part).get("text")) for part in items_of(content))
+    text = text_of(content) or " ".join(parts)
+    return Step("problem" if block.get("is_error") else "output", text, call=text_of(block.get("tool_use_id")))
 
 
 class ClaudeCode:
@@ -67,18 +86,21 @@ class ClaudeCode:
     prints_events = True
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        """`commands/claude_code_setup.py` adds the options that depend on the box's files."""
+        """Returns how to start Claude Code. `commands/claude_code_setup.py` adds what depends on the box's files."""
         # A list of tools that names no MCP server is meant to leave them all out.
-        has_fleet = assignment.spawn and any(rule.startswith(MCP_PREFIX) for rule in assignment.tools or [MCP_PREFIX])
-        argv = [
-            *("claude", "-p", "--output-format=stream-json", "--verbose", f"--settings={folder}/settings.json"),
-            *_tool_options(assignment.tools),
-            *([f"--mcp-config={json.dumps({'mcpServers': {'hopd': FLEET_SERVER}})}"] if has_fleet else []),
-            *([f"--model={assignment.model}"] if assignment.model else []),
-            *([f"--effort={assignment.effort}"] if assignment.effort else []),
-            *([f"--resume={assignment.conversation}"] if assignment.conversation else []),
-        ]
-        # These are in its settings too, which outrank the `env` of a trusted repository's.
+        allows_mcp = not assignment.tools or any(rule.startswith(MCP_PREFIX) for rule in assignment.tools)
+        argv = ["claude", "-p", "--output-format=stream-json", "--verbose", f"--settings={folder}/settings.json"]
+        argv += _tool_options(assignment.tools)
+        if assignment.spawn and allows_mcp:
+            mcp_config = json.dumps({"mcpServers": {"hopd": FLEET_SERVER}})
+            argv.append(f"--mcp-config={mcp_config}")
+        if assignment.model:
+            argv.append(f"--model={assignment.model}")
+        if assignment.effort:
+            argv.append(f"--effort={assignment.effort}")
+        if assignment.conversation:
+            argv.append(f"--resume={assignment.conversation}")
+        # These variables go in settings.json too, since that outranks the `env` in a trusted repository's settings.
         pinned = _ENV | {
             "ANTHROPIC_BASE_URL": assignment.gateway,
             "CLAUDE_CODE_SHELL_PREFIX": f"{assignment.scratch}/run-command",
@@ -89,7 +111,7 @@ class ClaudeCode:
             f"Task:\n{assignment.task}",
             pinned | {assignment.credential: PLACEHOLDER, "CLAUDE_ENV_FILE": f"{assignment.scratch}/repository-env"},
             {"brief.md": assignment.brief, "settings.json": json.dumps(_SETTINGS | {"env": pinned})},
-            # It would go on at another effort.
+            # After this warning, Claude Code would go on at an effort other than the one asked for.
             fatal_warning="Unknown --effort",
         )
 
@@ -100,12 +122,15 @@ class ClaudeCode:
         return event.get("type") == "tool_progress"
 
     def report(self, event: Event) -> Report | None:
-        kind, limit = event.get("type"), fields_of(event.get("rate_limit_info"))
+        kind = event.get("type")
+        limit = fields_of(event.get("rate_limit_info"))
         if kind == "system" and event.get("subtype") == "init":
             return Report(conversation=text_of(event.get("session_id")), at_work=True)
         if kind == "system" and event.get("subtype") == "background_tasks_changed":
             kinds = {text_of(fields_of(task).get("task_type")) for task in items_of(event.get("tasks"))}
-            return Report(background="agents" if kinds & _AGENT_TASKS else "commands" if kinds else "")
+            if kinds & _AGENT_TASKS:
+                return Report(background="agents")
+            return Report(background="commands" if kinds else "")
         if kind == "rate_limit_event" and limit.get("status") == "rejected":
             moment = limit.get("resetsAt")
             return Report(resets_at=moment) if isinstance(moment, int | float) and 0 < moment < 1e10 else None
@@ -113,8 +138,9 @@ class ClaudeCode:
             return Report(used_a_tool=True)
         if kind != "result":
             return None
-        # `subtype` says "success" even for a failed API call.
-        ok, result = event.get("is_error") is False, event.get("result")
+        # Go by `is_error`, since `subtype` says "success" even for a failed API call.
+        ok = event.get("is_error") is False
+        result = event.get("result")
         errors = "; ".join(filter(None, map(text_of, items_of(event.get("errors")))))
         return Report(
             ok=ok,
@@ -122,28 +148,21 @@ class ClaudeCode:
             reason="" if ok else text_of(result) or errors or text_of(event.get("terminal_reason")),
             credential_rejected=not ok and event.get("api_error_status") == 401,
             rate_limited=not ok and event.get("api_error_status") == 429,
-            denials=[_denial(fields_of(it)) for it in items_of(event.get("permission_denials"))],
+            denials=[_denial(fields_of(call)) for call in items_of(event.get("permission_denials"))],
         )
 
     def steps(self, event: Event) -> Iterator[Step]:
         kind = event.get("type")
         # An `error` marks a message that the CLI made up, and the outcome will repeat it.
         if kind in ("assistant", "user") and not event.get("error"):
-            for block in map(fields_of, items_of(fields_of(event.get("message")).get("content"))):
+            message = fields_of(event.get("message"))
+            for block in map(fields_of, items_of(message.get("content"))):
                 if block.get("type") == "text" and kind == "assistant":
                     yield Step("text", text_of(block.get("text")))
                 elif block.get("type") == "tool_use":
-                    given = fields_of(block.get("input"))
-                    subject = _subject(given)
-                    rest = {key: value for key, value in given.items() if key != subject}
-                    yield Step(
-                        "tool", text_of(given.get(subject)), text_of(block.get("name")), text_of(block.get("id")), rest
-                    )
+                    yield _tool_use_step(block)
                 elif block.get("type") == "tool_result":
-                    content = block.get("content")
-                    parts = (text_of(fields_of(part).get("text")) for part in items_of(content))
-                    said, call = text_of(content) or " ".join(parts), text_of(block.get("tool_use_id"))
-                    yield Step("problem" if block.get("is_error") else "output", said, call=call)
+                    yield _tool_result_step(block)
         elif kind == "system" and event.get("subtype") == "api_retry":
             cause = event.get("error_status") or event.get("error")
             attempt = f"{event.get('attempt')} of {event.get('max_retries')}"

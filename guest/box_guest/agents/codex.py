@@ -14,7 +14,7 @@ _WAITING = (
 
 
 def _trusting(folder: str) -> list[str]:
-    """For this run alone: its own --trust would be saved for later ones."""
+    """Returns the options that trust a folder for this run alone. Codex's own --trust would be saved for later runs."""
     project = f'{{{json.dumps(folder, ensure_ascii=False)}={{trust_level="trusted"}}}}'
     return [f"--config=projects={project}", "--dangerously-bypass-hook-trust"]
 
@@ -26,7 +26,7 @@ class Codex:
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         if assignment.tools is not None:
             raise CommandError("Codex has no list of tools to choose from", "leave out --tools")
-        settings = {
+        settings: dict[str, object] = {
             "model_provider": "hopd",
             "model_providers.hopd.name": "hopd",
             "model_providers.hopd.base_url": f"{assignment.gateway}/v1",
@@ -36,22 +36,29 @@ class Codex:
             "shell_environment_policy.set.BASH_ENV": f"{assignment.scratch}/command-env",
             # A first-level bash whose stdin is a socket takes itself for a remote shell, and skips BASH_ENV.
             "shell_environment_policy.set.SHLVL": "1",
-            # These would call its maker's other hosts.
+            # Analytics and plugins would call OpenAI's other hosts.
             "analytics.enabled": False,
             "features.plugins": False,
-            # Under any other policy the gateway would refuse every request that offers this tool.
+            # Unless egress is open, the gateway would refuse every request that offers this tool.
             "web_search": "live" if assignment.egress_is_open else "disabled",
-            **{f"mcp_servers.hopd.{key}": it for key, it in FLEET_SERVER.items() if assignment.spawn},
-            **({"model_reasoning_effort": assignment.effort} if assignment.effort else {}),
         }
-        argv = [
-            *("codex", "exec", *(["resume"] if assignment.conversation else [])),
-            *("--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"),
-            *(f"--config={key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()),
-            *([f"--model={assignment.model}"] if assignment.model else []),
-            *(_trusting(assignment.cwd) if assignment.trust_repo else []),
-            *("--", *([assignment.conversation] if assignment.conversation else []), "-"),
-        ]
+        if assignment.spawn:
+            settings |= {f"mcp_servers.hopd.{key}": value for key, value in FLEET_SERVER.items()}
+        if assignment.effort:
+            settings["model_reasoning_effort"] = assignment.effort
+        argv = ["codex", "exec"]
+        if assignment.conversation:
+            argv.append("resume")
+        argv += ["--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
+        argv += [f"--config={key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+        if assignment.model:
+            argv.append(f"--model={assignment.model}")
+        if assignment.trust_repo:
+            argv += _trusting(assignment.cwd)
+        argv.append("--")
+        if assignment.conversation:
+            argv.append(assignment.conversation)
+        argv.append("-")  # The task comes on stdin.
         return Launch(argv, assignment.task)
 
     def conversation_files(self, conversation: str) -> list[str]:
@@ -61,7 +68,8 @@ class Codex:
         return False
 
     def report(self, event: Event) -> Report | None:
-        kind, item = event.get("type"), fields_of(event.get("item"))
+        kind = event.get("type")
+        item = fields_of(event.get("item"))
         if kind == "thread.started":
             return Report(conversation=text_of(event.get("thread_id")))
         if kind == "item.completed" and item.get("type") == "agent_message":
@@ -73,7 +81,8 @@ class Codex:
         return Report(ok=True) if kind == "turn.completed" else None
 
     def steps(self, event: Event) -> Iterator[Step]:
-        kind, item = event.get("type"), fields_of(event.get("item"))
+        kind = event.get("type")
+        item = fields_of(event.get("item"))
         if kind == "error":
             yield Step("problem", text_of(event.get("message")))
         elif kind == "item.started" and item.get("type") == "command_execution":
@@ -81,11 +90,11 @@ class Codex:
         elif kind == "item.completed" and item.get("type") == "agent_message":
             yield Step("text", text_of(item.get("text")))
         elif kind == "item.completed" and item.get("type") == "file_change":
-            yield Step(
-                "tool", " ".join(text_of(fields_of(it).get("path")) for it in items_of(item.get("changes"))), "Edit"
-            )
+            paths = (text_of(fields_of(change).get("path")) for change in items_of(item.get("changes")))
+            yield Step("tool", " ".join(paths), "Edit")
         elif kind == "item.completed" and item.get("type") == "command_execution":
-            output, call = text_of(item.get("aggregated_output")), text_of(item.get("id"))
+            output = text_of(item.get("aggregated_output"))
+            call = text_of(item.get("id"))
             if item.get("exit_code"):
                 yield Step("problem", f"Exit code {item['exit_code']}\n{output}", call=call)
             else:

@@ -1,4 +1,4 @@
-"""No agent at all: the task is a shell command, and its output is only text."""
+"""The adapter for a run with no agent: the task is a shell command, and its output is only text."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,10 @@ from box_guest.agents.adapter import Assignment, Event, Launch, Report, Step
 _READS_ONLY_THE_START = re.compile(
     r"\byes\b[^\n]*\||\|&?\s*(head\b|[ef]?grep\b[^|\n]*\s(-\w*[qml]|--quiet|--silent|--max-count)|rg\b|sed\b|awk\b|read\b)"
 )
-# Under pipefail, a writer that such a reader has cut off fails its pipeline, and turns an `if` round. So there the
-# statuses are looked at before the next command instead. 141 is that of a writer which was cut off.
+"""Matches a pipeline whose reader may stop before its writer has finished, as `head` and `grep -q` do."""
+# Under pipefail, a writer that such a reader has cut off fails its pipeline, which reverses the outcome of an `if`. So
+# a script with such a pipeline gets this trap instead, which checks a pipeline's statuses before the next command. A
+# writer that was cut off has the status 141.
 _FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS = """set -T; trap '
     hopd_statuses=("${PIPESTATUS[@]}")
     for hopd_status in "${hopd_statuses[@]}"; do
@@ -18,7 +20,7 @@ _FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS = """set -T; trap '
 
 
 def _stopping_at_a_failure(script: str) -> str:
-    """A program for bash that runs the script in the file `$0`."""
+    """Returns a bash program that runs the script from the file `$0`, and stops at the first command that fails."""
     pipes = _FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS if _READS_ONLY_THE_START.search(script) else "set -o pipefail"
     return f'set -e; {pipes}; eval "$(<"$0")\n\nexit"'
 
