@@ -15,7 +15,7 @@ from box_guest.browser import install
 from box_guest.protocol.failure import CommandError
 
 Message = dict[str, Any]
-# The box is the sandbox. Chromium's own needs user namespaces, which a container does not have.
+# The box already confines Chromium. Its own confinement needs user namespaces, which a container does not have.
 _FLAGS = ("--no-sandbox", "--no-zygote", "--disable-gpu", "--disable-quic", "--disable-background-networking")
 _WINDOW = ("--window-size=1280,800", "--hide-scrollbars", "--mute-audio")
 
@@ -25,46 +25,60 @@ class RefusedError(Exception):
 
 
 class DevTools:
-    """Every wait raises TimeoutError at `deadline`."""
+    """A connection to Chromium, over two descriptors. Every wait raises TimeoutError at `deadline`."""
 
     def __init__(self, requests: int, replies: int) -> None:
         self.deadline = 0.0
         self.session: str | None = None
+        """The id of the DevTools session that requests go to, once a page is attached."""
         self.on_event: Callable[[str, Message], None] = lambda *_: None
-        self._requests, self._replies = requests, replies
-        self._held = bytearray()
-        self._count = 0
+        self._requests = requests
+        self._replies = replies
+        self._buffer = bytearray()
+        self._last_id = 0
 
     def set_timeout(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
 
     def send(self, method: str, **params: object) -> int:
-        self._count += 1
-        message = {"id": self._count, "method": method, "params": params}
+        """Sends a request without waiting for its reply, and returns the request's id."""
+        self._last_id += 1
+        message = {"id": self._last_id, "method": method, "params": params}
+        if self.session:
+            message["sessionId"] = self.session
         with suppress(BrokenPipeError), open(self._requests, "wb", closefd=False) as pipe:
-            pipe.write(json.dumps(message | ({"sessionId": self.session} if self.session else {})).encode() + b"\0")
-        return self._count
+            pipe.write(json.dumps(message).encode() + b"\0")
+        return self._last_id
 
     def call(self, method: str, **params: object) -> Message:
-        number = self.send(method, **params)
-        while (message := self.receive()).get("id") != number:
-            pass
+        """Sends a request, and returns its result. Events that arrive meanwhile go to `on_event`."""
+        request_id = self.send(method, **params)
+        message = self.receive()
+        while message.get("id") != request_id:
+            message = self.receive()
         if "error" in message:
             raise RefusedError(message["error"].get("message", ""))
         return dict(message["result"])
 
     def receive(self) -> Message:
-        """Raises EOFError if Chromium has ended."""
-        searched = 0
-        while (end := self._held.find(0, searched)) < 0 or time.monotonic() > self.deadline:
-            left, searched = self.deadline - time.monotonic(), len(self._held)
-            if left <= 0 or not select.select([self._replies], [], [], left)[0]:
+        """Returns the next message, after passing it to `on_event` if it is an event.
+
+        Raises EOFError if Chromium has ended, or the page has crashed.
+        """
+        end = self._buffer.find(0)
+        # Once the deadline has passed, this raises even if a whole message is waiting.
+        while end < 0 or time.monotonic() > self.deadline:
+            seconds_left = self.deadline - time.monotonic()
+            if seconds_left <= 0 or not select.select([self._replies], [], [], seconds_left)[0]:
                 raise TimeoutError
-            if not (data := os.read(self._replies, 1 << 20)):
+            data = os.read(self._replies, 1 << 20)
+            if not data:
                 raise EOFError
-            self._held += data
-        message: Message = json.loads(self._held[:end].decode(errors="replace"))
-        del self._held[: end + 1]
+            searched = len(self._buffer)
+            self._buffer += data
+            end = self._buffer.find(0, searched)
+        message: Message = json.loads(self._buffer[:end].decode(errors="replace"))
+        del self._buffer[: end + 1]
         if message.get("method") == "Inspector.targetCrashed":
             raise EOFError
         if "method" in message:
@@ -74,8 +88,10 @@ class DevTools:
 
 @contextmanager
 def start_chromium() -> Iterator[DevTools]:
+    """Starts Chromium, after installing it if need be, and yields a connection to it. Chromium is killed afterwards."""
     env = install.environment()
-    (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
+    their_requests, requests = os.pipe()
+    replies, their_replies = os.pipe()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile, tempfile.TemporaryFile() as printed:
         flags = [*_FLAGS, *_WINDOW, "--remote-debugging-pipe", f"--user-data-dir={profile}"]
         # Chromium expects the pipes as descriptors 3 and 4, and exits when they close.
@@ -89,8 +105,8 @@ def start_chromium() -> Iterator[DevTools]:
             yield DevTools(requests, replies)
         except EOFError:
             printed.seek(0)
-            last = printed.read().decode(errors="replace").strip().rpartition("\n")[2][-300:]
-            raise CommandError(f"Chromium crashed: {last}", "the page may need a larger box", 1) from None
+            last_line = printed.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise CommandError(f"Chromium crashed: {last_line[-300:]}", "the page may need a larger box", 1) from None
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Unpacks Debian's Chromium into the home folder. It takes no root, and leaves the box's own packages as they are."""
+"""Unpacks Debian's Chromium into the home folder. This needs no root, and leaves the box's packages as they are."""
 
 import fcntl
 import os
@@ -45,6 +45,7 @@ def environment() -> dict[str, str]:
 
 
 def _install(draft: Path) -> None:
+    """Downloads and unpacks the packages in the temporary folder `draft`, and then moves the result into place."""
     _say("installing Chromium from Debian's packages, once for this box")
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -53,8 +54,11 @@ def _install(draft: Path) -> None:
         _apt(draft, "update", "--error-on=any")
         _apt(draft, "install", "--download-only", "--no-install-recommends", "--yes", *PACKAGES)
         # apt skips packages that the box already has, but Chromium looks for some only under its own root.
-        if missing := [name for name in PACKAGES if not any(draft.glob(f"archives/{name}_*"))]:
-            _apt(draft, "download", *missing, *["chromium-common"] * (PACKAGES[0] in missing))
+        missing = [name for name in PACKAGES if not any(draft.glob(f"archives/{name}_*"))]
+        if "chromium-headless-shell" in missing:
+            missing.append("chromium-common")
+        if missing:
+            _apt(draft, "download", *missing)
         archives = sorted(draft.glob("archives/*.deb"))
         _say(f"unpacking {len(archives)} packages")
         for archive in archives:
@@ -67,6 +71,7 @@ def _install(draft: Path) -> None:
 
 
 def _apt(draft: Path, *words: str) -> None:
+    """Runs apt-get with its lists and cache in `draft`, and shows the progress of its downloads."""
     settings = [f"Dir::State::Lists={draft}/lists", f"Dir::Cache={draft}", "Debug::NoLocking=1"]
     settings += ["Acquire::Languages=none", "Acquire::Retries=1", "Acquire::http::Timeout=60"]
     argv = ["timeout", str(_APT_TIMEOUT), "apt-get", "-q", *(f"--option={setting}" for setting in settings), *words]
@@ -93,21 +98,25 @@ def _apt(draft: Path, *words: str) -> None:
 
 
 def _trust_authorities(env: dict[str, str]) -> None:
-    """Chromium does not read the system's bundle, so it is given hopd's authorities in a database of its own."""
-    wanted, database = Path(EXTRA_AUTHORITIES).read_text(), _ROOT / "home/.pki/nssdb"
-    if (database / "given").exists() and (database / "given").read_text() == wanted:
+    """Puts hopd's certificate authorities in Chromium's own database, since it does not read the system's bundle."""
+    authorities = Path(EXTRA_AUTHORITIES).read_text()
+    database = _ROOT / "home/.pki/nssdb"
+    record = database / "given"  # This file has the authorities that the database was last given.
+    if record.exists() and record.read_text() == authorities:
         return
     shutil.rmtree(database, ignore_errors=True)
     database.mkdir(parents=True)
-    certutil, failed = [str(_ROOT / "usr/bin/certutil"), "-d", f"sql:{database}"], "Chromium could not be set up"
+    certutil = [str(_ROOT / "usr/bin/certutil"), "-d", f"sql:{database}"]
+    failed = "Chromium could not be set up"
     _run([*certutil, "-N", "--empty-password"], failed, env)
     end = "-----END CERTIFICATE-----"
-    for number, certificate in enumerate(wanted.split(end)[:-1]):
+    for number, certificate in enumerate(authorities.split(end)[:-1]):
         _run([*certutil, "-A", "-a", "-t", "C,,", "-n", f"hopd {number}"], failed, env, f"{certificate}{end}\n")
-    (database / "given").write_text(wanted)
+    record.write_text(authorities)
 
 
 def _run(argv: list[str], failed: str, env: dict[str, str] | None = None, stdin: str = "") -> None:
+    """Runs a program. If that fails, raises a CommandError whose message starts with `failed`."""
     done = subprocess.run(argv, input=stdin, env=env, capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
         cause = done.stderr.strip().partition("\n")[0]

@@ -30,6 +30,7 @@ class Page:
     _loader: str = ""
 
     def open(self) -> None:
+        """Creates a blank tab, attaches to it, and subscribes to its events."""
         tools = self.devtools
         tools.set_timeout(_START_TIMEOUT)
         self._frame = tools.call("Target.createTarget", url="about:blank")["targetId"]
@@ -48,35 +49,44 @@ class Page:
             failure = tools.call("Page.navigate", url=self.url).get("errorText", "")
             self.failure = self.failure or failure
             while not self.idle and not self.failure:
-                # A page that polls is never idle.
-                tools.deadline = min(tools.deadline, time.monotonic() + _NETWORK_IDLE_TIMEOUT) if self.loaded else end
+                if self.loaded:
+                    # Wait only briefly for the network to go idle, since a page that polls is never idle.
+                    tools.deadline = min(tools.deadline, time.monotonic() + _NETWORK_IDLE_TIMEOUT)
+                else:
+                    tools.deadline = end
                 tools.receive()
 
     def _on_event(self, method: str, event: Message) -> None:
-        ours = event.get("frameId") == self._frame and event.get("type") == "Document"
+        is_main_document = event.get("frameId") == self._frame and event.get("type") == "Document"
         if method == "Page.javascriptDialogOpening":
             self.devtools.send("Page.handleJavaScriptDialog", accept=False)
-        elif method == "Network.requestWillBeSent" and ours:
-            self.url, self._loader = event["request"]["url"], event["loaderId"]
-            self.status, self.loaded, self.idle = 0, False, False
-        elif method == "Network.responseReceived" and ours:
+        elif method == "Network.requestWillBeSent" and is_main_document:
+            self.url = event["request"]["url"]
+            self._loader = event["loaderId"]
+            self.status = 0
+            self.loaded = False
+            self.idle = False
+        elif method == "Network.responseReceived" and is_main_document:
             self.status = event["response"]["status"]
         elif method == "Network.loadingFailed" and event["requestId"] == self._loader and not event.get("canceled"):
             self.failure = event["errorText"]
         elif method == "Page.lifecycleEvent" and event["loaderId"] == self._loader:
-            self.loaded |= event["name"] == "load"
-            self.idle |= event["name"] == "networkIdle" and self.loaded
+            if event["name"] == "load":
+                self.loaded = True
+            elif event["name"] == "networkIdle" and self.loaded:
+                self.idle = True
 
     def read(self) -> tuple[str, str]:
-        """The page's title and text. They are read in an isolated world, which the page's scripts cannot alter."""
+        """Returns the page's title and text. They are read in an isolated world, which its scripts cannot alter."""
         world = self.devtools.call("Page.createIsolatedWorld", frameId=self._frame)["executionContextId"]
-        found = self.devtools.call("Runtime.evaluate", expression=_READ_JS, contextId=world, returnByValue=True)
-        if "value" not in found["result"]:
+        reply = self.devtools.call("Runtime.evaluate", expression=_READ_JS, contextId=world, returnByValue=True)
+        if "value" not in reply["result"]:
             raise RefusedError("its text could not be read")
-        title, text, self.url = found["result"]["value"]
+        title, text, self.url = reply["result"]["value"]
         return title, text
 
     def screenshot(self, full: bool) -> bytes:
+        """Returns a PNG of the first screen, or with `full` of the whole page. It is a JPEG if a PNG is too large."""
         area: Message = {}
         if full:
             size = self.devtools.call("Page.getLayoutMetrics")["cssContentSize"]
