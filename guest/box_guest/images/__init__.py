@@ -1,1 +1,1 @@
-"""Pulls, builds and exports users' images. It runs in a box, since an image is hostile input."""
+"""Pulls, builds and exports users' images. This code runs in a box, since an image is hostile input."""

@@ -14,6 +14,7 @@ from box_guest.protocol.failure import CommandError
 
 _REGISTRIES = 'unqualified-search-registries = ["docker.io"]\ncredential-helpers = ["hopd"]\n'
 _AUTHORITIES_IN_A_STEP = "/run/hopd-authorities.crt"
+"""The path at which each step of a build sees the box's certificate authorities."""
 
 
 class Buildah:
@@ -21,7 +22,8 @@ class Buildah:
         if not shutil.which("buildah"):
             raise CommandError("this box's image has no buildah", "rm it; and the operator runs hopd catalog build", 1)
         self._scratch = scratch
-        with open(settings := f"{scratch}/registries.conf", "w") as file:
+        settings = f"{scratch}/registries.conf"
+        with open(settings, "w") as file:
             file.write(_REGISTRIES)
         with open("/proc/mounts") as mounts:
             # Overlays cannot be stacked, so in a container each layer is a whole copy.
@@ -35,6 +37,7 @@ class Buildah:
         }
 
     def _run(self, *words: str, failure: str, hint: str = "", shown: bool = False) -> str:
+        """Runs buildah, and returns its output. With `shown`, the output goes to stderr for the user instead."""
         argv = ["buildah", f"--storage-driver={self._store}", *words]
         output = sys.stderr if shown else subprocess.PIPE
         done = subprocess.run(argv, env=self._env, stdin=subprocess.DEVNULL, stdout=output, text=True)
@@ -43,7 +46,7 @@ class Buildah:
         return (done.stdout or "").strip()
 
     def pull(self, reference: str) -> str:
-        """Returns the image's id."""
+        """Pulls an image from its registry, and returns the image's id."""
         options = ["--tls-verify=false"] if reference.startswith("http://") else []
         name = reference.removeprefix("http://").removeprefix("https://").removeprefix("docker://")
         hint = "check its name and this box's egress; for a login: secret set --host REGISTRY NAME, with USER:PASSWORD"
@@ -53,7 +56,7 @@ class Buildah:
         )
 
     def build(self, dockerfile: str, context: str, options: list[str]) -> str:
-        """Returns the image's id."""
+        """Builds an image from a Dockerfile, and returns the image's id."""
         trust = [f"--env={name}={_AUTHORITIES_IN_A_STEP}" for name in TRUST_ENV]
         trust.append(f"--volume={SYSTEM_AUTHORITIES}:{_AUTHORITIES_IN_A_STEP}:ro")
         self._run(
@@ -66,20 +69,24 @@ class Buildah:
             return file.read().strip().removeprefix("sha256:")
 
     def settings(self, image: str) -> dict[str, Any]:
-        """Its ENV and WORKDIR."""
-        found = json.loads(self._run("inspect", "--type=image", image, failure="the image cannot be read"))["OCIv1"]
-        if (platform := f"{found.get('os') or 'linux'}/{found.get('architecture') or 'amd64'}") != "linux/amd64":
+        """Returns an image's ENV and WORKDIR. Raises CommandError if the image is not for linux/amd64."""
+        details = json.loads(self._run("inspect", "--type=image", image, failure="the image cannot be read"))["OCIv1"]
+        platform = f"{details.get('os') or 'linux'}/{details.get('architecture') or 'amd64'}"
+        if platform != "linux/amd64":
             raise CommandError(f"the image is for {platform[:40]}", "use one for linux/amd64", 1)
-        pairs = (it.partition("=") for it in found["config"].get("Env") or ())
-        env = {name: value for name, _, value in pairs if value != _AUTHORITIES_IN_A_STEP}
-        workdir = os.path.normpath(os.path.join("/", found["config"].get("WorkingDir") or ""))
+        env = {}
+        for variable in details["config"].get("Env") or ():
+            name, _, value = variable.partition("=")
+            if value != _AUTHORITIES_IN_A_STEP:  # `build` set these variables for its own steps.
+                env[name] = value
+        workdir = os.path.normpath(os.path.join("/", details["config"].get("WorkingDir") or ""))
         return {"env": env, "workdir": workdir if workdir.strip("/") else ""}
 
     @contextmanager
     def files_of(self, image: str) -> Iterator[str]:
-        """A folder with a copy of its files, which may be changed."""
+        """Yields a folder that has a copy of an image's files. The caller may change them."""
         container = self._run("from", "--pull=never", "--quiet", image, failure="the image cannot be unpacked")
         try:
             yield self._run("mount", container, failure="the image cannot be unpacked")
         finally:
-            self._run("rm", container, failure="its copy could not be removed")
+            self._run("rm", container, failure="the copy of the image could not be removed")
