@@ -10,8 +10,8 @@ from box_guest.protocol.durations import format_duration
 from hopd.api.vocabulary import Status
 from hopd.doors.steps import Aside, read_steps
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.runs.session_log import EventPage
 from hopd.fleet.runs.status import join_messages
+from hopd.fleet.sessions.session_log import EventPage
 from hopd.store.records import Run
 from hopd.store.transcripts import Page
 

@@ -7,8 +7,8 @@ from typing import Literal
 from box_guest.agents.adapter import Adapter, Step, fields_of, text_of
 from box_guest.protocol import NOTICE_EVENT
 from hopd.core.limits import has_too_many_parts
-from hopd.fleet.runs.session_log import ERROR_EVENT
 from hopd.fleet.runs.transcript_lines import CLIP_MARK
+from hopd.fleet.sessions.session_log import ERROR_EVENT
 from hopd.link.results import load_json
 
 

@@ -109,7 +109,8 @@ class WebhookSender:
             raise UnavailableError("the webhook did not answer") from None
         message = f"the webhook answered {reply.status_code}"
         # A server's error page may quote the path, which is all that guards an ntfy topic.
-        if reason and target.path.partition("?")[0] not in reason:
+        path = target.path.partition("?")[0]
+        if reason and (path == "/" or path not in reason):
             message += f": {reason}"
         if not (reply.is_server_error or reply.status_code in _RETRYABLE_STATUSES):
             raise RefusedError(message)

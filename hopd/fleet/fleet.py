@@ -25,8 +25,8 @@ from hopd.fleet.images.service import Images
 from hopd.fleet.inbox.answers import Inbox
 from hopd.fleet.inbox.notifications import Webhooks
 from hopd.fleet.metrics import Metrics
-from hopd.fleet.runs.sessions import SessionService
 from hopd.fleet.saves.saved_work import SavedWork
+from hopd.fleet.sessions.service import SessionService
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
 from hopd.fleet.tasks.schedules import Schedules

@@ -26,9 +26,9 @@ from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.launch import RunRequest
 from hopd.fleet.runs.service import Runs
-from hopd.fleet.runs.sessions import Sessions
 from hopd.fleet.runs.status import current_report
 from hopd.fleet.runs.transcripts import Transcripts
+from hopd.fleet.sessions.service import Sessions
 from hopd.link.drive import serve_drive
 from hopd.settings import Settings
 from hopd.store.layout import Layout

@@ -17,7 +17,7 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.inbox.asks import Asks
-from hopd.fleet.runs.sessions import Sessions
+from hopd.fleet.sessions.service import Sessions
 from hopd.fleet.tasks.stopping import WorkStopper
 from hopd.store.layout import Layout
 from hopd.store.queries import Store

@@ -39,6 +39,7 @@ from hopd.fleet.machines.manager import StreamHandler
 from hopd.fleet.metrics import Metrics
 from hopd.fleet.runs.build import RunParts, build_runs
 from hopd.fleet.saves.build import SaveParts, build_saves
+from hopd.fleet.sessions.build import SessionParts, build_sessions
 from hopd.fleet.tasks.build import TaskParts, build_tasks
 from hopd.fleet.upgrades import Upgrades
 from hopd.fleet.user_removal import UserRemoval
@@ -83,6 +84,7 @@ class _Parts:
     images: ImageParts
     saves: SaveParts
     runs: RunParts
+    sessions: SessionParts
     errands: ErrandParts
     tasks: TaskParts
     billing: BillingParts
@@ -161,6 +163,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     )
     saves = build_saves(base=base, accounts=accounts, boxes=boxes)
     runs = build_runs(base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, catalog=catalog)
+    sessions = build_sessions(base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, runs=runs)
     errands = build_errands(
         base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, saves=saves, runs=runs
     )
@@ -172,11 +175,20 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         boxes=boxes,
         saves=saves,
         runs=runs,
+        sessions=sessions,
         errands=errands,
         catalog=catalog,
     )
     billing = build_billing(base=base, accounts=accounts, inbox=inbox, runs=runs, tasks=tasks)
-    views = build_views(base=base, accounts=accounts, inbox=inbox, boxes=boxes, runs=runs, public_url=config.public_url)
+    views = build_views(
+        base=base,
+        accounts=accounts,
+        inbox=inbox,
+        boxes=boxes,
+        runs=runs,
+        sessions=sessions,
+        public_url=config.public_url,
+    )
     return _Parts(
         base=base,
         accounts=accounts,
@@ -187,6 +199,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         images=images,
         saves=saves,
         runs=runs,
+        sessions=sessions,
         errands=errands,
         tasks=tasks,
         billing=billing,
@@ -251,7 +264,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         delegations=parts.tasks.delegations,
         schedules=parts.tasks.schedules,
         digests=parts.views.digests,
-        sessions=parts.runs.session_service,
+        sessions=parts.sessions.service,
         work=parts.tasks.work,
         saved=parts.saves.saved_work,
         reports=parts.views.reports,
@@ -295,7 +308,7 @@ def _build_guest_service(parts: _Parts) -> GuestService:
         _machines=parts.machines.manager,
         _runs=parts.runs.service,
         _transcripts=parts.runs.transcripts,
-        _sessions=parts.runs.sessions,
+        _sessions=parts.sessions.sessions,
         _asks=parts.inbox.asks,
         _notifier=parts.inbox.notifier,
         _secrets=parts.accounts.secrets,
@@ -330,7 +343,7 @@ def _start_up_steps(parts: _Parts, database: Database) -> list[_Job]:
         parts.errands.clean_machines.recover,
         parts.boxes.trash.recover,
         parts.boxes.pool.recover,
-        parts.runs.turns.recover,
+        parts.sessions.turns.recover,
     ]
 
 
@@ -341,7 +354,7 @@ def _loops(parts: _Parts, database: Database) -> list[_Job]:
         _layout=parts.base.layout,
         _lifecycle=parts.boxes.lifecycle,
         _snapshot_files=parts.boxes.snapshot_files,
-        _sessions=parts.runs.sessions,
+        _sessions=parts.sessions.sessions,
         _stopper=parts.tasks.stopper,
         _asks=parts.inbox.asks,
         _secrets=parts.accounts.secrets,

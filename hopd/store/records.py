@@ -307,6 +307,11 @@ class Run(Record):
     reason: str = ""
     cut_short: bool = False
     """Whether the box's machine ended during the run. If it did, the outcome says nothing about the work."""
+    is_plain_exit: bool = False
+    """Whether the run is a command that failed by exiting, so that `reason` says no more than `exit_code` does.
+
+    The code alone cannot tell, since hopd also gives one to a run that it lost, or that gave up.
+    """
     memory_shortage: str = ""
     """A message saying that one of the run's processes was killed for lack of memory, with the box size to try.
 

@@ -30,6 +30,7 @@ PARTS = (
     "checking",
     "saving",
     "records",
+    "interfaces",
     "ledger",
     "links",
 )

@@ -55,7 +55,8 @@ class Ratio:
         scaled = sorted(sample * (1000 if self.unit == "ms" else 1) for sample in samples)
         # The bad end: the long times, or the low rates.
         p95 = (scaled if self.unit in ("ms", "MB") else scaled[::-1])[math.ceil(0.95 * len(scaled)) - 1]
-        return f"{statistics.median(scaled):.0f} ({p95:.0f}) {self.unit}"
+        digits = 1 if p95 < 10 else 0
+        return f"{statistics.median(scaled):.{digits}f} ({p95:.{digits}f}) {self.unit}"
 
 
 @dataclass

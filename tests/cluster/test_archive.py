@@ -8,7 +8,8 @@ import anyio
 import pytest
 
 from hopd.drivers import DriverError
-from hopd.drivers.nomad.node.archive import unpack
+from hopd.drivers.nomad.node.archive import pack, unpack
+from hopd.drivers.qemu import folder as vm_folder
 from tests.support.links import stream_pair
 
 pytestmark = pytest.mark.anyio
@@ -27,6 +28,21 @@ async def unpacked(folder, *members):
     folder.mkdir()
     with anyio.fail_after(60):
         await unpack(far, folder, lambda: None)
+
+
+async def test_a_suspended_vm_moves_with_all_of_its_memory(tmp_path):
+    names = {vm_folder.DISK, "layer0.qcow2", vm_folder.MEMORY, vm_folder.CHANGES, vm_folder.DEVICES}
+    for folder in ("here", "there"):
+        (tmp_path / folder).mkdir()
+    for name in names:
+        (tmp_path / "here" / name).write_text(name)
+    near, far = await stream_pair()
+    with anyio.fail_after(60):
+        async with anyio.create_task_group() as group:
+            group.start_soon(unpack, far, tmp_path / "there", lambda: None)
+            await pack(tmp_path / "here", near)
+            near.write_eof()
+    assert {path.read_text() for path in (tmp_path / "there").iterdir()} == names
 
 
 async def test_a_disk_may_hold_links_to_anywhere(tmp_path):

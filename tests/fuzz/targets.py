@@ -39,9 +39,9 @@ from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
 from hopd.fleet.base.repo_urls import folder_for
 from hopd.fleet.base.timetable import Timetable, parse_timing
-from hopd.fleet.runs.session_log import EventPage
 from hopd.fleet.runs.transcript_lines import prepare_line
 from hopd.fleet.saves.save_format import Description
+from hopd.fleet.sessions.session_log import EventPage
 from hopd.fleet.tasks.task_file import read_task_file
 from tests.support.links import NONCE, linked_pair
 

@@ -58,3 +58,22 @@ def test_a_webhook_is_left_alone_for_as_long_as_it_asks(me, daemon, notices):
     assert notices() == []
     daemon.sleep(100)
     assert len(notices()) == 1
+
+
+def test_an_empty_time_of_day_is_refused(me):
+    me.cli("schedule set nightly --at ''", stdin=FILE).refused(2, "not a time of day")
+
+
+@pytest.mark.parametrize(
+    ("command", "phrase"),
+    [
+        ("new a --size small --size large", "--size is given twice"),
+        ("rm a --purge=maybe", "--purge is wrong"),
+        ("rm a --json=no", "--json takes no value"),
+        ("new " + "a" * 20_000, "NAME is over 16 KiB"),
+        ("rm" + " a" * 3000, "2,500 times"),
+    ],
+    ids=range(5),
+)
+def test_an_option_with_two_readings_or_over_its_limit_is_refused(me, command, phrase):
+    me.cli(command).refused(2, phrase)

@@ -97,7 +97,7 @@ def test_a_key_is_refused_where_it_would_not_be_honoured(program):
 
 def test_a_task_takes_the_key_of_a_task_file(me, program):
     program.ok("POST", "/tasks", json={"key": "nightly", "task": "true"})
-    assert not me.json("apply", stdin='[[task]]\nkey = "nightly"\ntask = "true"')[0]["created"]
+    assert "applied before" in me.cli("apply", stdin='[[task]]\nkey = "nightly"\ntask = "true"').ok()
     assert names_of(me.json("ps")) == ["nightly"]
 
 

@@ -12,6 +12,7 @@ import pytest
 from tests.support.daemon import daemon_at_work, run
 from tests.support.http_api import client_for, events_of
 from tests.support.internet import own_network
+from tests.support.web import fetch
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".venv/api-tools/bin"
@@ -88,7 +89,7 @@ def test_a_command_and_a_patch_that_is_not_text(newcomer, http):
 @pytest.mark.extended
 def test_a_client_that_is_generated_from_the_description(daemon, token, tmp_path):
     url = f"http://127.0.0.1:{daemon.http_port}"
-    (tmp_path / "openapi.json").write_bytes(client_for(daemon, None).get("/openapi.json").content)
+    (tmp_path / "openapi.json").write_bytes(fetch(f"{url}/api/v1/openapi.json").content)
     env = {"PATH": f"{TOOLS}:{Path(sys.executable).parent}", "PYTHONPATH": str(tmp_path)}
     generate = ("generate", "--path", tmp_path / "openapi.json", "--meta", "none", "--fail-on-warning")
     run(TOOLS / "openapi-python-client", *generate, "--output-path", tmp_path / "hopd_client", env=env).ok()
@@ -113,4 +114,5 @@ def test_a_schema_fuzzer_finds_nothing(tmp_path):
         seed = ("--seed", os.environ.get("FUZZ_SEED", "1"), "--max-examples", os.environ.get("FUZZ_EXAMPLES", "10"))
         result = run(TOOLS / "schemathesis", *options, *seed, f"{url}/api/v1/openapi.json", env=env, cwd=tmp_path)
         assert result.status == 0, result.out
-        assert fuzzer.json("whoami")["name"] == "fuzzer"
+        with client_for(daemon, env["TOKEN"]) as client:  # Had it revoked its own token, it would have tested little.
+            assert client.get("/whoami").json()["name"] == "fuzzer"

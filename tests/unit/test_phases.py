@@ -117,7 +117,7 @@ def test_the_outcome(given, outcome):
     assert outcome_of(facts(**given))[0] == outcome
 
 
-EXITED = {"outcome": "failed", "exit_code": 1, "reason": "the command exited with status 1"}
+EXITED = {"outcome": "failed", "exit_code": 1, "reason": "the command exited with status 1", "is_plain_exit": True}
 TIMED_OUT = {"outcome": "timed-out", "exit_code": 124, "reason": "the command ran past its --timeout"}
 LOST = {"outcome": "failed", "exit_code": 125, "reason": "the box lost track of the run"}
 

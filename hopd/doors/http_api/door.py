@@ -197,8 +197,7 @@ async def _send_as_events(call: Call, arguments: fields.Request, stream: EventSt
     await stream.send_last("end", {})
 
 
-async def _report(error: HopdError, stream: EventStream, status: int | None = None) -> Response | None:
-    """Returns the response for an error. If a stream has begun, the error is sent as its last event instead."""
+def failure_of(error: HopdError) -> Failure:
     problem = Problem(
         code=error.code,
         message=error.message,
@@ -207,15 +206,20 @@ async def _report(error: HopdError, stream: EventStream, status: int | None = No
         cause=error.cause or None,
         detail=error.detail or None,
     )
+    return Failure(error=problem)
+
+
+async def _report(error: HopdError, stream: EventStream, status: int | None = None) -> Response | None:
+    """Returns the response for an error. If a stream has begun, the error is sent as its last event instead."""
     if stream.has_begun:
-        await stream.send_last("error", Failure(error=problem))
+        await stream.send_last("error", failure_of(error))
         return None
     headers = dict(GUARDS)
     if isinstance(error, UnknownError):
         headers["WWW-Authenticate"] = "Bearer"
     if isinstance(error, WrongMethodError):
         headers["Allow"] = ", ".join(error.methods)
-    body = rendering.as_json(Failure(error=problem))
+    body = rendering.as_json(failure_of(error))
     return Response(body, status or _status_of(error), headers, media_type="application/json")
 
 

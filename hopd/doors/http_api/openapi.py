@@ -43,8 +43,11 @@ def describe(public_url: str, version: str) -> Schema:
         ref_template="#/components/schemas/{model}",
         schema_generator=WithoutFieldTitles,
     )
+    schemas = definitions["$defs"]
     paths: dict[str, Schema] = {}
     for route in ROUTES:
+        if route.takes_json and route.parameters:
+            schemas[_name_of_body(route)] = _body(route)
         methods = paths.setdefault(PREFIX + route.path, {})
         methods[route.method.lower()] = _describe_route(route, replies[route.operation.name, "serialization"])
     failure = {"application/json": {"schema": replies["failure", "serialization"]}}
@@ -55,20 +58,26 @@ def describe(public_url: str, version: str) -> Schema:
         "security": [{"token": []}],
         "paths": paths,
         "components": {
-            "schemas": definitions["$defs"],
+            "schemas": schemas,
             "responses": {status: {"description": text, "content": failure} for status, text in _FAILURES.items()},
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
+def _id_of(route: Route) -> str:
+    name = route.operation.name.replace(" ", "_")
+    return f"{name}_many" if route.is_for_many else name
+
+
+def _name_of_body(route: Route) -> str:
+    return _id_of(route).title().replace("_", "") + "Request"
+
+
 def _describe_route(route: Route, reply: Schema) -> Schema:
     operation = route.operation
-    name = operation.name.replace(" ", "_")
-    if route.is_for_many:
-        name += "_many"
     description: Schema = {
-        "operationId": name,
+        "operationId": _id_of(route),
         "tags": [_SECTION_OF[operation.name]],
         "summary": operation.help,
         "parameters": _parameters(route),
@@ -83,8 +92,10 @@ def _describe_route(route: Route, reply: Schema) -> Schema:
             "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
         }
     elif route.takes_json and route.parameters:
-        body = _body(route, f"{name}_request")
-        description["requestBody"] = {"required": "required" in body, "content": {"application/json": {"schema": body}}}
+        description["requestBody"] = {
+            "required": any(field.is_required for field in route.parameters),
+            "content": {"application/json": {"schema": {"$ref": f"#/components/schemas/{_name_of_body(route)}"}}},
+        }
     return description
 
 
@@ -139,9 +150,8 @@ def _without_null(field: Schema) -> Schema:
     return choices[0] if len(choices) == 1 else {"anyOf": choices}
 
 
-def _body(route: Route, title: str) -> Schema:
+def _body(route: Route) -> Schema:
     schema = schema_of(route.operation.request, Door.HTTP)
-    schema["title"] = title
     for key in route.in_path:
         del schema["properties"][key]
     schema.pop("required", None)

@@ -6,7 +6,7 @@ from hopd.api import runs
 from hopd.api.fields import Door
 from hopd.core.errors import UsageError
 from hopd.doors.operations.call import Call, handler
-from hopd.fleet.runs.session_log import EventPage
+from hopd.fleet.sessions.session_log import EventPage
 from hopd.fleet.tasks.task_options import agent_options_of
 from hopd.fleet.views.models import view_events
 from hopd.store.records import Box, Run

@@ -17,8 +17,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hopd.core.concurrency import task_group
 from hopd.core.errors import UsageError
+from hopd.doors import rendering
 from hopd.doors.e2b.door import E2bDoor
-from hopd.doors.http_api.door import ApiDoor
+from hopd.doors.http_api.door import ApiDoor, failure_of
 from hopd.doors.web import apps
 from hopd.doors.web.dashboard import dashboard
 from hopd.doors.web.mcp import McpDoor
@@ -58,6 +59,15 @@ class _Http(H11Protocol):
         if self.cycle is cycle_before and (self.cycle is None or self.cycle.response_complete):
             self.transport.close()
         self._stall_timer = self.loop.call_later(_REQUEST_TIMEOUT, self._end_if_stalled, self.cycle)
+
+    def send_400_response(self, msg: str) -> None:
+        """Answers a request that is not HTTP, or whose head is too long. A program gets JSON, as for any error."""
+        error = UsageError("the request is not valid HTTP, or its head is over 64 KiB", "send a shorter URL")
+        body = rendering.as_json(failure_of(error)).encode()
+        head = f"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            self.transport.write(f"{head}Connection: close\r\n\r\n".encode() + body)
+        self.transport.close()
 
     def handle_websocket_upgrade(self, event: h11.Request) -> None:
         self._stall_timer.cancel()
@@ -130,6 +140,7 @@ async def serve_http(fleet: Fleet, listener: socket.socket, tls: ssl.SSLContext 
         server_header=False,
         date_header=False,
         proxy_headers=False,
+        h11_max_incomplete_event_size=64 * 1024,
         # By default a connection is closed after exactly 5 s, which is just when many a program sends its next request.
         timeout_keep_alive=3 * _REQUEST_TIMEOUT,
         timeout_graceful_shutdown=1,

@@ -141,7 +141,8 @@ def _parse_pairs(pairs: Iterable[str], option: str, key_pattern: re.Pattern[str]
         key, equals, value = pair.partition("=")
         if not equals or not _is_valid_pair(key, value, key_pattern, longest):
             raise OptionError(
-                option, f"{key[:40]!r} is not a valid KEY=VALUE",
+                option,
+                f"{key[:40]!r} is not a valid KEY=VALUE",
                 f"a key is one word of letters, digits and _, and a value has up to {longest} characters",
             )
         parsed[key] = value

@@ -179,5 +179,8 @@ class Snapshots(Operations):
         if await self._store.delegations.is_rebuilding(box_id):
             raise NotFoundError("the box was removed")
         snapshot = await self._files.take(box, None, ignore_progress, durable=False, check_quota=False)
-        yield self._layout.snapshot(snapshot.id)
-        await self._files.delete(snapshot)
+        try:
+            yield self._layout.snapshot(snapshot.id)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._files.delete(snapshot)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from box_guest.protocol import SHARED_FOLDER
 from hopd.api.vocabulary import Status
 from hopd.fleet.runs.launch import SHELL
-from hopd.fleet.runs.reasons import THE_COMMAND, explain_failure, is_a_plain_exit, with_command
+from hopd.fleet.runs.reasons import THE_COMMAND, explain_failure, with_command
 from hopd.fleet.runs.status import closing_question
 from hopd.store.records import Role, Run
 from hopd.store.task_records import Attempt, Errand, LeftoverKind, Phase, Save, Task
@@ -253,7 +253,7 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
     if work.cut_short and errand.cancelled:  # The box was removed in mid-run, and has been restored.
         return Status.CANCELLED, facts.attempt.reason or work.reason
     if work.outcome is not Status.DONE:
-        reason = explain_failure(THE_COMMAND, work) if is_a_plain_exit(work) else work.reason
+        reason = explain_failure(THE_COMMAND, work) if work.is_plain_exit else work.reason
         return work.outcome, reason
     if facts.obstacle:
         return Status.FAILED, facts.obstacle

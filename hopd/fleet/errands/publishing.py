@@ -77,7 +77,8 @@ class Publishing:
         if run and run.outcome is not Status.DONE:
             name = errand.box.name
             ways = f"log {name} --run {run.number} says why, and push {name} --no-verify pushes it all the same"
-            raise HopdError(f"the repository's pre-commit hook refused the change; {ways}")
+            verdict = "ran out of time" if run.outcome is Status.TIMED_OUT else "refused the change"
+            raise HopdError(f"the repository's pre-commit hook {verdict}; {ways}")
 
     async def _at_the_tip(self, errand: ErrandUnderWay) -> Box:
         if (machine := await self._checking.at_the_tip(errand)) is None:

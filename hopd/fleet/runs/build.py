@@ -1,4 +1,4 @@
-"""Builds the parts that start and follow runs and sessions."""
+"""Builds the parts that start and follow runs."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,9 @@ from hopd.fleet.runs.output_pace import OutputPace
 from hopd.fleet.runs.run_ending import RunEnding
 from hopd.fleet.runs.run_monitor import RunMonitor
 from hopd.fleet.runs.service import Runs
-from hopd.fleet.runs.session_log import SessionLog
-from hopd.fleet.runs.sessions import Sessions, SessionService
 from hopd.fleet.runs.stalls import StallWatch
 from hopd.fleet.runs.traces import Traces
 from hopd.fleet.runs.transcripts import Transcripts
-from hopd.fleet.runs.turn_runner import TurnRunner
 from hopd.fleet.runs.workdir import Workdirs
 from hopd.store.records import Box, Run
 
@@ -33,10 +30,6 @@ class RunParts:
     workdirs: Workdirs
     stalls: StallWatch
     outages: Outages
-    session_log: SessionLog
-    turns: TurnRunner
-    sessions: Sessions
-    session_service: SessionService
 
 
 def build_runs(
@@ -101,31 +94,6 @@ def build_runs(
         _store=base.store, _machines=machines.manager, _activity=boxes.activity, _runs=service, _notifier=inbox.notifier
     )
     workdirs = Workdirs(_machines=machines.manager, _secrets=accounts.secrets)
-    session_log = SessionLog(_store=base.store, _layout=base.layout)
-    turns = TurnRunner(
-        _store=base.store,
-        _capacity=machines.capacity,
-        _lifecycle=boxes.lifecycle,
-        _runs=service,
-        _workdirs=workdirs,
-        _log=session_log,
-        _notifier=inbox.notifier,
-        _typed=accounts.typed,
-        _locks=base.locks,
-        _events=base.events,
-        _background=base.background,
-    )
-    sessions = Sessions(
-        _store=base.store,
-        _lifecycle=boxes.lifecycle,
-        _launcher=launcher,
-        _workdirs=workdirs,
-        _log=session_log,
-        _turns=turns,
-        _typed=accounts.typed,
-        _events=base.events,
-        _clock=base.clock,
-    )
     return RunParts(
         launcher=launcher,
         service=service,
@@ -134,8 +102,4 @@ def build_runs(
         workdirs=workdirs,
         stalls=stalls,
         outages=Outages(_store=base.store, _activity=boxes.activity, _clock=base.clock),
-        session_log=session_log,
-        turns=turns,
-        sessions=sessions,
-        session_service=SessionService(_store=base.store, _sessions=sessions),
     )

@@ -1,6 +1,7 @@
 """Words the reasons for which a run failed. Users read these in `ps`, in the digest and in notices."""
 
 from box_guest.protocol.text import line
+from hopd.api.vocabulary import Status
 from hopd.fleet.runs.launch import SHELL
 from hopd.store.records import Run
 
@@ -28,14 +29,6 @@ def with_command(name: str, command: str | None) -> str:
     return f"{name} `{line(on_one_line, _LONGEST_COMMAND)}`"
 
 
-def is_a_plain_exit(run: Run) -> bool:
-    """Returns whether the run is a command whose reason holds nothing but its exit status.
-
-    The exit code alone cannot tell, since hopd also gives one to a run that it lost, or that gave up.
-    """
-    return run.reason == exited(THE_COMMAND, run.exit_code)
-
-
 def explain_failure(name: str, run: Run, *, retries: int = 0, output_lines: int = 1) -> str:
     """Returns why a command failed, with `name` as the subject and the last lines of its output as the evidence.
 
@@ -45,10 +38,10 @@ def explain_failure(name: str, run: Run, *, retries: int = 0, output_lines: int 
     if retries:
         after_retries = ", after 1 retry" if retries == 1 else f", after {retries} retries"
     output = _last_output(run, output_lines)
-    if is_a_plain_exit(run):
+    if run.is_plain_exit:
         summary = f"{exited(name, run.exit_code)}{after_retries}"
         return f"{summary}: {output}" if output else summary
-    if run.reason == timed_out(THE_COMMAND):
+    if run.outcome is Status.TIMED_OUT and not run.memory_shortage:
         summary = f"{timed_out(name)}{after_retries}"
     else:
         summary = f"{name} failed{after_retries}: {run.reason}"

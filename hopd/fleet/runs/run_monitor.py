@@ -66,6 +66,7 @@ class Verdict:
     exit_code: int
     reason: str = ""
     cut_short: bool = False
+    is_plain_exit: bool = False
 
 
 def _cut_short(how: str) -> Verdict:
@@ -342,7 +343,7 @@ class RunMonitor:
             notices.append(shortage)
             await self._update(memory_shortage=shortage)
             if verdict.outcome in (Status.FAILED, Status.TIMED_OUT):
-                verdict = replace(verdict, reason=join_messages(shortage, verdict.reason))
+                verdict = replace(verdict, reason=join_messages(shortage, verdict.reason), is_plain_exit=False)
         if notices:
             await self._update(notices=_added(notices, self.run.notices))
         return verdict
@@ -364,7 +365,7 @@ class RunMonitor:
         if not self._adapter.prints_events:
             if code == 0:
                 return Verdict(Status.DONE, 0)
-            return Verdict(Status.FAILED, code, exited(subject_of(self.run), code))
+            return Verdict(Status.FAILED, code, exited(subject_of(self.run), code), is_plain_exit=True)
         if code == 0 and self.run.reported_ok:
             return Verdict(Status.DONE, 0)
         if self.run.rate_limited:

@@ -11,6 +11,7 @@ from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.machines.build import MachineParts
 from hopd.fleet.runs.build import RunParts
 from hopd.fleet.saves.build import SaveParts
+from hopd.fleet.sessions.build import SessionParts
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
 from hopd.fleet.tasks.rebuilds import Rebuilds
@@ -39,6 +40,7 @@ def build_tasks(
     boxes: BoxParts,
     saves: SaveParts,
     runs: RunParts,
+    sessions: SessionParts,
     errands: ErrandParts,
     catalog: Catalog,
 ) -> TaskParts:
@@ -82,7 +84,7 @@ def build_tasks(
         _lifecycle=boxes.lifecycle,
         _launcher=runs.launcher,
         _runs=runs.service,
-        _sessions=runs.sessions,
+        _sessions=sessions.sessions,
         _stopper=stopper,
         _workdirs=runs.workdirs,
         _reopening=reopening,

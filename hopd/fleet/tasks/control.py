@@ -15,9 +15,9 @@ from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL, Launcher, RunRequest
 from hopd.fleet.runs.service import Runs
-from hopd.fleet.runs.sessions import Sessions
 from hopd.fleet.runs.status import BAD_OUTCOMES, status_of
 from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.sessions.service import Sessions
 from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.reopening import Reopening, check_needs_rebuilding, still_at_work
 from hopd.fleet.tasks.stopping import Stopped, WorkStopper

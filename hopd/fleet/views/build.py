@@ -7,6 +7,7 @@ from hopd.fleet.base.build import BaseParts
 from hopd.fleet.boxes.build import BoxParts
 from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.runs.build import RunParts
+from hopd.fleet.sessions.build import SessionParts
 from hopd.fleet.views.daily_digest import DailyDigest
 from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.feed import Feed
@@ -26,7 +27,14 @@ class ViewParts:
 
 
 def build_views(
-    *, base: BaseParts, accounts: AccountParts, inbox: InboxParts, boxes: BoxParts, runs: RunParts, public_url: str
+    *,
+    base: BaseParts,
+    accounts: AccountParts,
+    inbox: InboxParts,
+    boxes: BoxParts,
+    runs: RunParts,
+    sessions: SessionParts,
+    public_url: str,
 ) -> ViewParts:
     reports = Reports(_store=base.store, _urls=boxes.urls, _events=base.events)
     logs = Logs(
@@ -34,7 +42,7 @@ def build_views(
         _launcher=runs.launcher,
         _transcripts=runs.transcripts,
         _traces=runs.traces,
-        _session_log=runs.session_log,
+        _session_log=sessions.log,
         _events=base.events,
     )
     surfaces = Surfaces(

@@ -9,10 +9,10 @@ from hopd.fleet.accounts.principal import Action, Operations, Principal, operati
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.launch import SHELL, Launcher
-from hopd.fleet.runs.session_log import EventPage, SessionLog
 from hopd.fleet.runs.traces import OUTSIDE_RUNS, Traces
 from hopd.fleet.runs.transcripts import Transcripts
 from hopd.fleet.saves.history import find_attempt
+from hopd.fleet.sessions.session_log import EventPage, SessionLog
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
 from hopd.store.records import Box, Run, Session, Span

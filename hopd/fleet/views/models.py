@@ -13,9 +13,9 @@ from hopd.api.runs import AskView, Event, Events, SessionView
 from hopd.api.vocabulary import AttemptKind, State, Status
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.billing.budgets import Bill
-from hopd.fleet.runs.session_log import EventPage
 from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.fleet.saves.save_format import from_home
+from hopd.fleet.sessions.session_log import EventPage
 from hopd.fleet.views.results import question_of, view_latest_check
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Ask, Box, Contact, Home, Run, Schedule, Session, Snapshot

@@ -22,7 +22,7 @@ from hopd.system.confinement import chown_to_sandbox, find_bubblewrap, system_fi
 from hopd.system.programs import find_program
 
 _CONTAINER_DISK = "disk"
-_VM_FILES = re.compile(r"disk\.qcow2|layer\d{1,4}\.qcow2|memory|devices|initrd")
+_VM_FILES = re.compile(r"disk\.qcow2|layer\d{1,4}\.qcow2|memory|changes|devices|initrd")
 _COMMON_TAR_OPTIONS = ("--numeric-owner", "--xattrs", "--xattrs-include=*", "--file=-")
 # Overlayfs keeps its marks in trusted.* attributes, which take SYS_ADMIN to set.
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP", "SYS_ADMIN")

@@ -12,9 +12,9 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.fleet.runs.launch import Launcher
-from hopd.fleet.runs.session_log import SessionLog
-from hopd.fleet.runs.turn_runner import TurnRunner
 from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.sessions.session_log import SessionLog
+from hopd.fleet.sessions.turn_runner import TurnRunner
 from hopd.store.queries import Store
 from hopd.store.records import Box, Options, Session
 

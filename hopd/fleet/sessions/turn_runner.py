@@ -18,9 +18,9 @@ from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.runs.launch import RunRequest
 from hopd.fleet.runs.run_monitor import LOST
 from hopd.fleet.runs.service import Runs
-from hopd.fleet.runs.session_log import SessionLog
 from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of_run
 from hopd.fleet.runs.workdir import WorkdirError, Workdirs
+from hopd.fleet.sessions.session_log import SessionLog
 from hopd.store.queries import Store
 from hopd.store.records import Box, Run, Session, Span
 

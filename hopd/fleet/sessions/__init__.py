@@ -1,0 +1,1 @@
+"""Conversations with an agent. Each turn is a run."""
