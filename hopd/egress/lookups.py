@@ -4,16 +4,14 @@ The box's resolver makes up addresses itself, but cannot make up these.
 """
 
 import re
-from typing import Literal
 
 import dns.asyncresolver
 import dns.exception
 import dns.resolver
 
+from box_guest.protocol.requests import RecordKind
 from hopd.core.errors import RefusedError, UnavailableError
 from hopd.egress.policy import normal_host
-
-RecordKind = Literal["MX", "SRV", "TXT"]
 
 _TIMEOUT = 8
 _MAX_SIZE = 3500

@@ -9,6 +9,7 @@ import anyio
 import h11
 from anyio.streams.tls import TLSStream
 
+from box_guest.protocol.requests import RecordKind
 from box_guest.protocol.streams import Stream
 from hopd.core.concurrency import until
 from hopd.core.errors import RefusedError, UnavailableError
@@ -16,7 +17,7 @@ from hopd.egress import sniffing
 from hopd.egress.authority import Authority
 from hopd.egress.dialer import Dialer, Route
 from hopd.egress.inspection import Inspection, QuerySwaps, Swaps
-from hopd.egress.lookups import RecordKind, host_of, look_up
+from hopd.egress.lookups import host_of, look_up
 from hopd.egress.policy import Policy, as_address, normal_host
 from hopd.egress.streams import BoxStream, Peekable, speaks_first, splice
 from hopd.egress.tls import client_context

@@ -11,6 +11,7 @@ import anyio
 import structlog
 
 from box_guest.protocol import wire
+from box_guest.protocol.requests import Hush, LinkToBox
 from box_guest.protocol.streams import Link, LinkLostError, ProtocolError, Stream
 from hopd.core.limits import TokenBucket
 
@@ -33,7 +34,7 @@ class GuestTooOldError(Exception):
 
 
 @asynccontextmanager
-async def open_link(connection: socket.socket, on_stream: Callable[[Stream], None]) -> AsyncIterator[Link]:
+async def open_link(connection: socket.socket, on_stream: Callable[[Stream], None]) -> AsyncIterator[LinkToBox]:
     """Greets the guest on the socket, and yields the link. The link is dropped when the block ends.
 
     This waits for as long as the guest takes to answer. Raises LinkLostError if the socket closes first, and
@@ -52,14 +53,14 @@ async def open_link(connection: socket.socket, on_stream: Callable[[Stream], Non
 
 
 @asynccontextmanager
-async def paused_link(link: Link) -> AsyncIterator[None]:
+async def paused_link(link: LinkToBox) -> AsyncIterator[None]:
     """Stops all traffic on the link, in both directions, during the block. Every stream stays open.
 
     QEMU moves a serial port's bytes even while its guest is stopped, which would spoil the memory being saved.
     """
     protocol = cast(_LinkProtocol, link.transport)
     try:
-        with await link.open({"op": "hush"}) as stream:
+        with await link.open(Hush(op="hush")) as stream:
             protocol.held = bytearray()
             with anyio.fail_after(_PAUSE_TIMEOUT):
                 await stream.result()
@@ -76,7 +77,7 @@ class _LinkProtocol(asyncio.Protocol):
     def __init__(self, on_stream: Callable[[Stream], None]) -> None:
         self.writable = asyncio.Event()
         self._handshake_done = asyncio.Event()
-        self.link: Link | None = None
+        self.link: LinkToBox | None = None
         self.too_old = False
         self.held: bytearray | None = None
         """The bytes that wait to be sent while the link is paused, or None if it is not paused."""

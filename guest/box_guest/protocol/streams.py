@@ -7,8 +7,8 @@ may be at most WINDOW ahead of its reader, so a stalled stream costs bounded mem
 import asyncio
 import json
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from box_guest.protocol.wire import MAX_PAYLOAD, Frame, Kind, encode_frame
 
@@ -19,6 +19,7 @@ MAX_INCOMING_STREAMS = 512
 _FRAME_COST = 128
 
 Message = dict[str, Any]
+Request = TypeVar("Request", bound=Mapping[str, object])
 
 
 class ProtocolError(Exception):
@@ -40,7 +41,7 @@ class Transport(Protocol):
     def write(self, data: bytes) -> None: ...
 
 
-def encode_message(message: Message) -> bytes:
+def encode_message(message: Mapping[str, object]) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode()
 
 
@@ -60,7 +61,7 @@ class Stream:
     Only one asyncio task may read at a time. Data that arrived before a close or a lost link can still be read.
     """
 
-    def __init__(self, link: "Link", number: int) -> None:
+    def __init__(self, link: "Link[Any]", number: int) -> None:
         self._link = link
         self._number = number
         self._inbox: deque[tuple[Kind, bytes]] = deque()
@@ -146,7 +147,7 @@ class Stream:
     def write_eof(self) -> None:
         self._send(Kind.EOF)
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: Mapping[str, object]) -> None:
         data = encode_message(message)
         await self.write(len(data).to_bytes(4) + data)
 
@@ -230,8 +231,11 @@ class Stream:
             self.on_note(decode_message(frame.payload))
 
 
-class Link:
-    """The streams of one conversation. Stream numbers rise, and are odd from the daemon and even from the guest."""
+class Link(Generic[Request]):
+    """The streams of one conversation. Stream numbers rise, and are odd from the daemon and even from the guest.
+
+    `Request` is what this end may open a stream with. `requests.py` says what that is for each end of a box's link.
+    """
 
     def __init__(
         self, transport: Transport, nonce: bytes, on_stream: Callable[[Stream], None], *, daemon: bool
@@ -244,7 +248,7 @@ class Link:
         self._last_local_number = 1 if daemon else 0
         self._last_remote_number = 0 if daemon else 1
 
-    async def open(self, request: Message) -> Stream:
+    async def open(self, request: Request) -> Stream:
         if self.lost.is_set():
             raise LinkLostError
         self._last_local_number += 2
@@ -260,7 +264,7 @@ class Link:
             raise
         return stream
 
-    async def call(self, request: Message) -> Message:
+    async def call(self, request: Request) -> Message:
         """Opens a stream with `request`, and returns the result with which the other end closes it."""
         with await self.open(request) as stream:
             return await stream.result()

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from box_guest.protocol import CALL_SOCKET
+from box_guest.protocol.requests import ForwardedCall
 from box_guest.protocol.streams import LinkLostError, Message
 from box_guest.supervisor import tasks
 from box_guest.supervisor.port import Uplink
@@ -31,7 +32,7 @@ async def _serve(
         request = marshal.loads(await reader.readexactly(size))
         if request["op"] != "services":
             # The read ends when the caller hangs up, and that cancels the call.
-            return await tasks.race(_forward_call(uplink, request, writer), reader.read(1))
+            return await tasks.race(_forward_call(uplink, ForwardedCall(request), writer), reader.read(1))
         try:
             reply = {"reply": await services.answer(request)}
         except OSError as error:
@@ -46,7 +47,7 @@ async def _send(writer: asyncio.StreamWriter, message: Message) -> None:
     await writer.drain()
 
 
-async def _forward_call(uplink: Uplink, request: Message, writer: asyncio.StreamWriter) -> None:
+async def _forward_call(uplink: Uplink, request: ForwardedCall, writer: asyncio.StreamWriter) -> None:
     """Sends a call to the daemon, again after each lost link, and passes the daemon's messages to the caller."""
     send_to_caller = partial(_send, writer)
     copies_at_start = uplink.copies

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 
 from box_guest.programs import HAS_TOOLS
 from box_guest.protocol import TOOLS
+from box_guest.protocol.requests import RunCommand, TerminalSettings
 from box_guest.protocol.streams import Message, Stream
 from box_guest.protocol.wire import Kind
 from box_guest.supervisor import image, processes, tasks, terminals
@@ -20,7 +21,7 @@ _TRANSFERS = ("git-", "scp ", "rsync --server ")
 
 
 def open_streams(
-    kept: ExitStack, terminal: Message | None
+    kept: ExitStack, terminal: TerminalSettings | None
 ) -> tuple[Descriptor, dict[Kind, Descriptor], tuple[int, int, int]]:
     """Opens a terminal or three pipes for a new process.
 
@@ -43,7 +44,7 @@ def open_streams(
     return stdin, outputs, (in_read, out_write, err_write)
 
 
-async def run_command(stream: Stream, request: Message) -> Message:
+async def run_command(stream: Stream, request: RunCommand) -> Message:
     """Runs a command or a login shell, joins it to the stream, and closes the stream with its exit status.
 
     A command outlives its stream, as under sshd: it only loses its pipes, or gets a hangup from its terminal.

@@ -14,6 +14,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 
+from box_guest.protocol.requests import OpenDrive
 from box_guest.protocol.streams import Stream, StreamClosedError
 from box_guest.supervisor import image, processes, sftp, tasks
 from box_guest.supervisor.port import Uplink
@@ -149,7 +150,7 @@ class Drive:
                 self._work.clear()
                 await self._work.wait()
             link = await self._uplink.wait()
-            with suppress(StreamClosedError), await link.open({"op": "drive"}) as stream:
+            with suppress(StreamClosedError), await link.open(OpenDrive(op="drive")) as stream:
                 await self._reopen(stream)
                 self._unsent = dict.fromkeys(self._session.pending)
                 await tasks.race(self._send_requests(stream), self._pass_replies(stream))

@@ -7,13 +7,14 @@ import socket
 from contextlib import ExitStack, suppress
 from shutil import rmtree
 
+from box_guest.protocol.requests import Accept, Connect, Listen
 from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import image, relay, tasks
 
 _MAX_WAITING = 128
 
 
-async def connect(stream: Stream, request: Message) -> Message:
+async def connect(stream: Stream, request: Connect) -> Message:
     """Connects to a TCP port or a Unix socket from inside the box, and joins the connection to the stream."""
     # Dial in a thread, since this process itself serves DNS and /wrk, and blocking on either would deadlock.
     with await asyncio.to_thread(_dial, request) as connection:
@@ -22,7 +23,7 @@ async def connect(stream: Stream, request: Message) -> Message:
     return {}
 
 
-def _dial(request: Message) -> socket.socket:
+def _dial(request: Connect) -> socket.socket:
     if "path" not in request:
         connection = socket.create_connection((request["host"], request["port"]), timeout=60)
     else:
@@ -50,7 +51,7 @@ class Listeners:
         self._numbers = itertools.count()
         self._waiting: dict[int, socket.socket] = {}
 
-    async def listen(self, stream: Stream, request: Message) -> Message:
+    async def listen(self, stream: Stream, request: Listen) -> Message:
         announced: set[int] = set()
 
         async def announce(listener: socket.socket) -> None:
@@ -80,14 +81,14 @@ class Listeners:
             await asyncio.to_thread(bound.close)
         return {}
 
-    async def accept(self, stream: Stream, request: Message) -> Message:
+    async def accept(self, stream: Stream, request: Accept) -> Message:
         """Joins a connection that `listen` has announced to the stream with which the daemon claims it."""
         with self._waiting.pop(request["connection"]) as connection:
             await relay.splice(stream, connection)
         return {}
 
 
-def _bind(request: Message, bound: ExitStack) -> list[socket.socket]:
+def _bind(request: Listen, bound: ExitStack) -> list[socket.socket]:
     """Listens on the request's port or path. With neither, it makes a new socket for an SSH agent.
 
     Closing `bound` closes the sockets and removes their files.

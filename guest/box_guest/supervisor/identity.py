@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from box_guest.programs import HAS_TOOLS
 from box_guest.protocol import HOME_FOLDER
-from box_guest.protocol.streams import Message
+from box_guest.protocol.requests import Identity
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.trust import install_authorities
 
@@ -42,7 +42,7 @@ def reseed(entropy: bytes) -> None:
         fcntl.ioctl(pool, _RNDRESEEDCRNG)
 
 
-def apply_identity(request: Message) -> None:
+def apply_identity(request: Identity) -> None:
     """Sets the box's host name, git identity, certificate authorities and machine id from the daemon's introduction."""
     name = request["hostname"]
     owner = request["owner"]

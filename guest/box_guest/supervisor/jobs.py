@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
+from box_guest.protocol.requests import ForgetJob, JobLaunch, JoinJob
 from box_guest.protocol.streams import Message, Stream
 from box_guest.protocol.wire import MAX_PAYLOAD
 from box_guest.supervisor import memory, processes, subreaper, tasks
@@ -27,7 +28,7 @@ _MOST_FROZEN = 100_000
 class Job:
     """One job's processes and output. Its leader is the process that it starts with, and all run under a subreaper."""
 
-    def __init__(self, launch: Message) -> None:
+    def __init__(self, launch: JobLaunch) -> None:
         self.folder = launch["folder"]
         self._earlier_oom_kills = memory.oom_kills()
         os.makedirs(self.folder, exist_ok=True)
@@ -192,12 +193,13 @@ class Jobs:
             _, job = self._jobs.popitem()
             job.abandon()
 
-    async def join(self, stream: Stream, request: Message) -> Message:
+    async def join(self, stream: Stream, request: JoinJob) -> Message:
         """Sends a job's output and outcome to the daemon. A new job is started first, if the request says how."""
         if request["id"] not in self._jobs:
-            if not request.get("launch"):
+            launch = request.get("launch")
+            if not launch:
                 return {"unknown": True}
-            self._jobs[request["id"]] = Job(request["launch"])
+            self._jobs[request["id"]] = Job(launch)
         job = self._jobs[request["id"]]
         stream.on_note = job.on_note
         job.on_note({"acknowledge": request["offset"]})
@@ -206,7 +208,7 @@ class Jobs:
         await tasks.race(job.send(stream, request["offset"]), stream.closed.wait())
         return {}
 
-    async def forget(self, _: Stream, request: Message) -> Message:
+    async def forget(self, request: ForgetJob) -> Message:
         if job := self._jobs.pop(request["id"], None):
             job.thaw()  # Processes that the job left running may be frozen for a fork.
             shutil.rmtree(job.folder, ignore_errors=True)

@@ -9,6 +9,7 @@ import socket
 import struct
 from contextlib import suppress
 
+from box_guest.protocol.requests import ConnectOut, RecordKind, Resolve
 from box_guest.protocol.streams import LinkLostError, Stream, StreamClosedError
 from box_guest.supervisor import relay, tasks
 from box_guest.supervisor.held_syns import Flow, HeldSyns
@@ -22,7 +23,7 @@ _FAKE_ADDRESS_COUNT = 0x1FE00
 _A_RECORD = 1
 _TTL = 60
 _NO_ERROR, _SERVER_FAILURE, _NO_SUCH_NAME = 0, 2, 3
-_ASKED_OF_THE_DAEMON = {15: "MX", 16: "TXT", 33: "SRV"}
+_ASKED_OF_THE_DAEMON: dict[int, RecordKind] = {15: "MX", 16: "TXT", 33: "SRV"}
 _UNCLAIMED_TIMEOUT = 10
 _MOST_LOOKUPS = 64
 
@@ -116,7 +117,7 @@ class Network:
 
     async def _look_up(self, query: Query, resolver: socket.socket, client: tuple[str, int]) -> None:
         """Asks the daemon for a name's real records, and sends them to the client."""
-        request = {"op": "resolve", "name": query.name, "kind": _ASKED_OF_THE_DAEMON[query.kind]}
+        request = Resolve(op="resolve", name=query.name, kind=_ASKED_OF_THE_DAEMON[query.kind])
         with suppress(OSError, LinkLostError):
             async with self._lookups:
                 link = await self._uplink.wait()
@@ -138,7 +139,7 @@ class Network:
         if flow in self._dialled or not self._uplink.is_up:
             return True
         _, address, port = flow
-        request = {"op": "connect", "host": self._dns.name_of(address), "port": port, "confirm": True}
+        request = ConnectOut(op="connect", host=self._dns.name_of(address), port=port, confirm=True)
         with suppress(LinkLostError, StreamClosedError):
             link = await self._uplink.wait()
             stream = await link.open(request)
@@ -168,5 +169,5 @@ class Network:
             with stream:
                 await relay.splice(stream, connection)
         elif (socket.inet_ntoa(address), port) != connection.getsockname():
-            request = {"op": "connect", "host": self._dns.name_of(address), "port": port}
+            request = ConnectOut(op="connect", host=self._dns.name_of(address), port=port)
             await relay.forward_to_daemon(self._uplink, request, connection)

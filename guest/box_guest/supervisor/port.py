@@ -10,6 +10,7 @@ from itertools import islice
 from typing import cast
 
 from box_guest.protocol import wire
+from box_guest.protocol.requests import LinkToDaemon
 from box_guest.protocol.streams import Link, ProtocolError, Stream
 
 _HIGH_WATER = 512 * 1024
@@ -29,7 +30,7 @@ class Uplink:
 
     def __init__(self, on_stream: Callable[[Stream], None]) -> None:
         self.on_stream = on_stream
-        self.link: Link | None = None
+        self.link: LinkToDaemon | None = None
         self.copies = 0
         """The number of times that this supervisor has woken up as a fork, in a box with another machine id."""
         self._up = asyncio.Event()
@@ -43,7 +44,7 @@ class Uplink:
         """Returns an event that is set when the daemon next says which box this is."""
         return self._introduced
 
-    async def wait(self) -> Link:
+    async def wait(self) -> LinkToDaemon:
         """Waits until there is a usable link, and returns it."""
         while self.link is None or not self._up.is_set():
             await self._up.wait()
@@ -67,7 +68,7 @@ class Uplink:
         stream.write_now(data)
         port.flush()
 
-    def replace(self, link: Link | None) -> None:
+    def replace(self, link: LinkToDaemon | None) -> None:
         """Drops the current link and takes `link` in its place. The new link is not usable until `introduced`."""
         if self.link:
             self.link.drop()

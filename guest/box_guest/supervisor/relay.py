@@ -6,7 +6,8 @@ import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from box_guest.protocol.streams import LinkLostError, Message, Stream
+from box_guest.protocol.requests import ConnectOut, OpenGateway
+from box_guest.protocol.streams import LinkLostError, Stream
 from box_guest.protocol.wire import MAX_PAYLOAD
 from box_guest.supervisor import tasks
 from box_guest.supervisor.port import Uplink
@@ -29,7 +30,7 @@ async def accept_all(listener: socket.socket, serve: Callable[[socket.socket], A
                 await asyncio.sleep(0.5)
 
 
-async def forward_to_daemon(uplink: Uplink, request: Message, connection: socket.socket) -> None:
+async def forward_to_daemon(uplink: Uplink, request: ConnectOut | OpenGateway, connection: socket.socket) -> None:
     """Opens a stream with `request`, and joins the connection to it. While the link is down, the connection is held."""
     link = await uplink.wait()
     with await link.open(request) as stream:

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol.requests import Hold, Introduce
 from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import identity, system
 from box_guest.supervisor.drive import Drive
@@ -21,7 +22,7 @@ class SaveHandlers:
         self._jobs = jobs
         self._machine_id = ""
 
-    async def introduce(self, stream: Stream, request: Message) -> Message:
+    async def introduce(self, stream: Stream, request: Introduce) -> Message:
         """Handles the daemon's first request on every link, which says which box this is and what time it is.
 
         A changed machine id means that this box is a copy, so it gives up the original's jobs and pending writes.
@@ -40,7 +41,7 @@ class SaveHandlers:
             self._uplink.introduced()
         return {"release": read_text(f"{HOME_FOLDER}/release")}
 
-    async def hold(self, stream: Stream, request: Message) -> Message:
+    async def hold(self, stream: Stream, request: Hold) -> Message:
         """Syncs the disk and pauses /wrk before a save.
 
         For a fork it also freezes jobs, so that none runs in the copy.
@@ -56,7 +57,7 @@ class SaveHandlers:
                     await self._drive.hold()
         return {}
 
-    async def pause_link(self, stream: Stream, _: Message) -> Message:
+    async def pause_link(self, stream: Stream) -> Message:
         """Answers the request, and then keeps the link silent so that the machine can be saved."""
         stream.close()
         link = self._uplink.link
@@ -64,12 +65,12 @@ class SaveHandlers:
             link.transport.pause_link()
         return {}
 
-    async def release(self, *_: object) -> Message:
+    async def release(self) -> Message:
         """Undoes `hold`: resumes /wrk and thaws the jobs."""
         self._drive.release()
         for job in self._jobs:
             job.thaw()
         return {}
 
-    async def measure(self, *_: object) -> Message:
+    async def measure(self) -> Message:
         return system.measure({job.leader for job in self._jobs})

@@ -4,10 +4,11 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Never, cast
 
 from box_guest.protocol import GATEWAY_PORT
+from box_guest.protocol.requests import OpenGateway, RequestToBox
 from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import calls, commands, forwards, image, network, processes, relay, routing, system, tasks
 from box_guest.supervisor.drive import Drive
@@ -18,33 +19,16 @@ from box_guest.supervisor.port import Uplink, serve_link
 from box_guest.supervisor.saving import SaveHandlers
 from box_guest.supervisor.services import Services
 
-Handler = Callable[[Stream, Message], Awaitable[Message]]
-
 
 class Supervisor:
     def __init__(self) -> None:
         self._uplink = Uplink(self._on_stream)
         self._drive = Drive(self._uplink)
         self._services = Services(self._uplink)
-        jobs = Jobs()
-        listeners = forwards.Listeners()
-        saving = SaveHandlers(self._uplink, self._drive, jobs)
-        self._handlers: dict[str, Handler] = {
-            "introduce": saving.introduce,
-            "hold": saving.hold,
-            "hush": saving.pause_link,
-            "release": saving.release,
-            "measure": saving.measure,
-            "refresh": system.refresh,
-            "quiesce": partial(system.quiesce, self._services),
-            "command": commands.run_command,
-            "connect": forwards.connect,
-            "listen": listeners.listen,
-            "accept": listeners.accept,
-            "envd": Envd().serve,
-            "job.join": jobs.join,
-            "job.forget": jobs.forget,
-        }
+        self._jobs = Jobs()
+        self._listeners = forwards.Listeners()
+        self._saving = SaveHandlers(self._uplink, self._drive, self._jobs)
+        self._envd = Envd()
 
     async def run(self, port: str) -> None:
         """Prepares the box, and then serves the link for ever.
@@ -68,7 +52,7 @@ class Supervisor:
         system.prepare()
         network.Network(self._uplink).serve(held_syns)
         gateway = socket.create_server(("127.0.0.1", GATEWAY_PORT))
-        forward_to_gateway = partial(relay.forward_to_daemon, self._uplink, {"op": "gateway"})
+        forward_to_gateway = partial(relay.forward_to_daemon, self._uplink, OpenGateway(op="gateway"))
         tasks.start(relay.accept_all(gateway, forward_to_gateway))
         async with await calls.listen(self._uplink, self._services):
             await self._drive.mount_attempted.wait()
@@ -84,9 +68,50 @@ class Supervisor:
             if request is None:
                 return
             try:
-                handler = self._handlers[request["op"]]
-                result = await handler(stream, request)
+                result = await self._handle(stream, cast(RequestToBox, request))
                 stream.close(result)
             except (OSError, ValueError, KeyError, OverflowError) as error:
                 message = getattr(error, "strerror", None) or str(error)
                 stream.close({"error": {"code": "failed", "message": message[:500], "hint": ""}})
+
+    async def _handle(self, stream: Stream, request: RequestToBox) -> Message:
+        """Hands the request to its handler, and returns the result to close the stream with."""
+        match request["op"]:
+            case "introduce":
+                return await self._saving.introduce(stream, request)
+            case "hold":
+                return await self._saving.hold(stream, request)
+            case "hush":
+                return await self._saving.pause_link(stream)
+            case "release":
+                return await self._saving.release()
+            case "measure":
+                return await self._saving.measure()
+            case "refresh":
+                return await system.refresh(request)
+            case "quiesce":
+                return await system.quiesce(self._services)
+            case "command":
+                return await commands.run_command(stream, request)
+            case "connect":
+                return await forwards.connect(stream, request)
+            case "listen":
+                return await self._listeners.listen(stream, request)
+            case "accept":
+                return await self._listeners.accept(stream, request)
+            case "envd":
+                return await self._envd.serve(stream, request)
+            case "job.join":
+                return await self._jobs.join(stream, request)
+            case "job.forget":
+                return await self._jobs.forget(request)
+            case _:
+                raise _unknown_request(request)
+
+
+def _unknown_request(request: Never) -> KeyError:
+    """Returns the error for a request that this supervisor does not know, as a later release's daemon may send.
+
+    The parameter's type makes mypy report any request in `RequestToBox` that has no handler.
+    """
+    return KeyError(cast(Message, request)["op"])

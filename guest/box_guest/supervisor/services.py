@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from itertools import count
 
 from box_guest.protocol import SERVICE_LOGS, SERVICES
+from box_guest.protocol.requests import GetEnvironment
 from box_guest.protocol.streams import LinkLostError, Message, StreamClosedError
 from box_guest.supervisor import processes, subreaper, tasks
 from box_guest.supervisor.descriptors import Descriptor
@@ -69,7 +70,7 @@ class Service:
             introduced = self._uplink.next_introduction()
             with suppress(LinkLostError, StreamClosedError):
                 link = await self._uplink.wait()
-                with await link.open({"op": "environment"}) as stream:
+                with await link.open(GetEnvironment(op="environment")) as stream:
                     reply = await stream.receive()
                     if reply:
                         env |= reply["reply"]

@@ -10,7 +10,8 @@ from contextlib import suppress
 from box_guest import interactive_agents
 from box_guest.programs import own
 from box_guest.protocol import HOME_FOLDER
-from box_guest.protocol.streams import Message, Stream
+from box_guest.protocol.requests import Refresh
+from box_guest.protocol.streams import Message
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.identity import GIT_IDENTITY
 from box_guest.supervisor.image import account
@@ -55,7 +56,7 @@ def compile_commands() -> None:
             SourceFileLoader(name, f"{package}/{name}").get_code(name)
 
 
-async def refresh(_: Stream, request: Message) -> Message:
+async def refresh(request: Refresh) -> Message:
     """Updates box-guest's files in a box that was suspended across an upgrade. The supervisor is not restarted."""
     for name, content in request["files"].items():
         path = f"{HOME_FOLDER}/{name}"
@@ -79,7 +80,7 @@ def measure(agents: set[int | None]) -> Message:
     return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "processes": len(_users_processes())}
 
 
-async def quiesce(services: Services, *_: object) -> Message:
+async def quiesce(services: Services) -> Message:
     """Ends the user's processes and writes out the disk, after which the machine may be killed."""
     await services.stop_all()
     for number in (signal.SIGTERM, signal.SIGKILL):

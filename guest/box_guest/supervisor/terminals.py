@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 import termios
+from collections.abc import Sequence
 
 # These are indexes into the list that termios.tcgetattr returns.
 _INPUT_FLAGS = 0
@@ -44,7 +45,7 @@ _FLAGS = {
 _SPEEDS = {128: _INPUT_SPEED, 129: _OUTPUT_SPEED}
 
 
-def open_terminal(size: list[int], modes: list[list[int]]) -> tuple[int, int]:
+def open_terminal(size: Sequence[int], modes: Sequence[Sequence[int]]) -> tuple[int, int]:
     """Opens a pseudo-terminal, and returns its master and slave. `modes` holds pairs of an SSH opcode and a value."""
     master, slave = os.openpty()
     settings = termios.tcgetattr(slave)
@@ -66,7 +67,7 @@ def open_terminal(size: list[int], modes: list[list[int]]) -> tuple[int, int]:
     return master, slave
 
 
-def resize(terminal: int, size: list[int]) -> None:
+def resize(terminal: int, size: Sequence[int]) -> None:
     columns, rows, width, height = (min(number, 0xFFFF) for number in size)
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, width, height))
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Base64Bytes, BaseModel, BeforeValidator, Field, TypeAdapter
 
+from box_guest.protocol.requests import RecordKind
 from box_guest.protocol.text import well_formed
 from hopd.api.vocabulary import AskKind, SurfaceKind
-from hopd.egress.lookups import RecordKind
 
 
 def _only_strings(env: dict[Any, Any]) -> dict[Any, Any]:

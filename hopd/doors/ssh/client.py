@@ -10,7 +10,8 @@ import anyio
 import asyncssh
 import structlog
 
-from box_guest.protocol.streams import Link, Message, StreamClosedError
+from box_guest.protocol.requests import Connect, ConnectToPath, ConnectToPort, LinkToBox
+from box_guest.protocol.streams import StreamClosedError
 from box_guest.protocol.text import line
 from hopd.core.concurrency import until
 from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageError, internal_error
@@ -254,14 +255,14 @@ class Client(asyncssh.SSHServer):
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         forward = Forward(self._writable)
         self._add_channel(forward)
-        return self._connect(forward, {"host": dest_host, "port": dest_port})
+        return self._connect(forward, ConnectToPort(op="connect", host=dest_host, port=dest_port))
 
     def unix_connection_requested(self, dest_path: str) -> Any:
         forward = Forward(self._writable)
         self._add_channel(forward)
-        return self._connect(forward, {"path": dest_path})
+        return self._connect(forward, ConnectToPath(op="connect", path=dest_path))
 
-    async def _connect(self, forward: Forward, target: Message) -> Forward:
+    async def _connect(self, forward: Forward, target: Connect) -> Forward:
         try:
             connection = await self._enter()
             await self._forwards.connect(connection.link, target, forward)
@@ -277,7 +278,7 @@ class Client(asyncssh.SSHServer):
     async def unix_server_requested(self, listen_path: str) -> Listener | bool:
         return await self._listen(lambda link: self._forwards.listen_on_path(link, listen_path))
 
-    async def _listen(self, listen: Callable[[Link], Awaitable[Listener]]) -> Listener | bool:
+    async def _listen(self, listen: Callable[[LinkToBox], Awaitable[Listener]]) -> Listener | bool:
         """Returns a listener in the box, or False. It never returns True, which would bind on the daemon's host."""
         with suppress(HopdError, StreamClosedError):
             connection = await self._enter()

@@ -12,6 +12,7 @@ from typing import Annotated
 import anyio
 from pydantic import BaseModel, BeforeValidator, Field
 
+from box_guest.protocol.requests import RunCommand
 from box_guest.protocol.streams import LinkLostError, Message, Stream, StreamClosedError
 from box_guest.protocol.text import well_formed
 from box_guest.protocol.wire import Kind
@@ -66,7 +67,7 @@ async def _run(fleet: Fleet, who: Principal, session: Session) -> Message:
     fleet.audit.note(who, "sdk", "exec", box.name)
     async with fleet.boxes.connect(who, box) as connection:
         # A command that is "tied" is killed if its stream closes first.
-        opening = {"op": "command", "argv": request.argv, "env": connection.env | request.env, "tied": True}
+        opening = RunCommand(op="command", argv=request.argv, env=connection.env | request.env, tied=True)
         with suppress(LinkLostError):
             with await connection.link.open(opening) as stream:
                 ending = await _relay(stream, session, early_input if request.stdin else None, request.timeout)

@@ -9,7 +9,8 @@ from typing import Annotated
 import asyncssh
 from pydantic import BaseModel, Field, ValidationError
 
-from box_guest.protocol.streams import Link, Message, ProtocolError, Stream, StreamClosedError
+from box_guest.protocol.requests import Accept, Connect, LinkToBox, Listen
+from box_guest.protocol.streams import ProtocolError, Stream, StreamClosedError
 from box_guest.protocol.text import line
 from hopd.core.concurrency import Background, until
 from hopd.core.errors import HopdError
@@ -104,9 +105,9 @@ class Forwards:
         self._agent: Listener | None = None
         self._agent_lock = asyncio.Lock()
 
-    async def connect(self, link: Link, target: Message, forward: Forward) -> None:
+    async def connect(self, link: LinkToBox, target: Connect, forward: Forward) -> None:
         """Has the box connect to `target`, and then carries that connection in the background, as for `ssh -L`."""
-        stream, _ = await _open(link, {"op": "connect", **target}, "connect")
+        stream, _ = await _open(link, target, "connect")
 
         async def carry() -> None:
             with stream:
@@ -116,18 +117,20 @@ class Forwards:
 
         self._background.start(carry)
 
-    async def listen_on_port(self, link: Link, host: str, port: int) -> Listener:
+    async def listen_on_port(self, link: LinkToBox, host: str, port: int) -> Listener:
         def open_channel(factory: Callable[[], Forward], listener: Listener, arrival: _Arrival) -> Awaitable[object]:
             return self._connection.create_connection(factory, host, listener.get_port(), *arrival.peer)
 
-        return await self._listen(link, {"port": port}, open_channel)
+        return await self._listen(link, Listen(op="listen", port=port), open_channel)
 
-    async def listen_on_path(self, link: Link, path: str) -> Listener:
+    async def listen_on_path(self, link: LinkToBox, path: str) -> Listener:
         return await self._listen(
-            link, {"path": path}, lambda factory, *_: self._connection.create_unix_connection(factory, path)
+            link,
+            Listen(op="listen", path=path),
+            lambda factory, *_: self._connection.create_unix_connection(factory, path),
         )
 
-    async def agent_socket(self, link: Link) -> str:
+    async def agent_socket(self, link: LinkToBox) -> str:
         """Returns the path of a socket in the box that leads to the client's SSH agent.
 
         As with sshd, one socket serves all of the connection's SSH sessions, and lasts as long as the connection.
@@ -135,20 +138,20 @@ class Forwards:
         async with self._agent_lock:
             if self._agent is None or self._agent.stream.closed.is_set():
                 self._agent = await self._listen(
-                    link, {}, lambda factory, *_: open_agent_channel(self._connection, factory)
+                    link, Listen(op="listen"), lambda factory, *_: open_agent_channel(self._connection, factory)
                 )
             return self._agent.path
 
-    async def _listen(self, link: Link, where: Message, opener: Opener) -> Listener:
+    async def _listen(self, link: LinkToBox, request: Listen, opener: Opener) -> Listener:
         """Has the box listen, and carries each connection that arrives to the client, in the background."""
-        stream, bound = await _open(link, {"op": "listen", **where}, "listen")
+        stream, bound = await _open(link, request, "listen")
         listener = Listener(stream, bound)
         room = asyncio.Semaphore(_MAX_CONNECTIONS)
 
         async def carry(arrival: _Arrival) -> None:
             try:
                 with suppress(StreamClosedError, asyncssh.Error, OSError):
-                    with await link.open({"op": "accept", "connection": arrival.connection}) as accepted:
+                    with await link.open(Accept(op="accept", connection=arrival.connection)) as accepted:
                         forward = Forward(self._writable)
                         await opener(lambda: forward, listener, arrival)
                         await forward.splice(accepted)
@@ -167,7 +170,7 @@ class Forwards:
         return listener
 
 
-async def _open(link: Link, request: Message, action: str) -> tuple[Stream, _Bound]:
+async def _open(link: LinkToBox, request: Connect | Listen, action: str) -> tuple[Stream, _Bound]:
     """Asks the box to connect or to listen, and waits for its first message, which says that it has done so."""
     stream = await link.open(request)
     try:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from box_guest.protocol.pkt_lines import FLUSH, MAX_DATA, data_size, pkt_line
+from box_guest.protocol.requests import RunCommand
 from box_guest.protocol.streams import LinkLostError, Stream
 from box_guest.protocol.wire import Kind
 from hopd.core.errors import UnavailableError, UsageError
@@ -145,7 +146,7 @@ class Fetch:
 
     async def serve_with_the_box(self, connection: Connection, command: str) -> int | str:
         """Answers the fetch from the box, from the saves or from both, by what is wanted. Returns the exit status."""
-        opening = {"op": "command", "command": command, "env": connection.env | _ANY_OBJECT}
+        opening = RunCommand(op="command", command=command, env=connection.env | _ANY_OBJECT)
         try:
             with await connection.link.open(opening) as stream:
                 listing = await _read_listing(stream)
@@ -179,7 +180,7 @@ class Fetch:
         """Lends the box the saved commits, which it may have lost or never had, and asks it again."""
         pack, _ = await self._fleet.saved.pack(self._who, self._box, self._saved, saved)
         argv = folder_command("serve", folder=self._saved.place, size=len(pack), command=command)
-        opening = {"op": "command", "command": shlex.join(argv), "env": connection.env | _ANY_OBJECT}
+        opening = RunCommand(op="command", command=shlex.join(argv), env=connection.env | _ANY_OBJECT)
         with await connection.link.open(opening) as stream:
             await stream.write(pack)
             if not await _read_listing(stream):

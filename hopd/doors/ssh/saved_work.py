@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
+from box_guest.protocol.requests import RunCommand
 from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError, RefusedError, UnavailableError
 from hopd.doors.rendering import news_text
@@ -29,7 +30,7 @@ async def fetch(fleet: Fleet, who: Principal, box: Box, session: Session, comman
     saves = await _saves_to_fetch(fleet, who, box, session, command)
     if saves is None:
         async with connect() as connection:
-            return await shell.run(connection, session, {"command": command}, {})
+            return await shell.run(connection, session, RunCommand(op="command", command=command, env={}), {})
     async with AsyncExitStack() as held:
         if not await fleet.saved.has_no_machine_to_ask(who, box):
             try:

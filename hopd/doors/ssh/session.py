@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import asyncssh
 
+from box_guest.protocol.requests import Terminal
 from box_guest.protocol.streams import Message
 from hopd.doors.ssh.pipe import Pipe
 
@@ -14,7 +15,7 @@ class Session(Pipe, asyncssh.SSHServerSession[bytes]):
 
     def __init__(self, connection_writable: asyncio.Event, on_start: Callable[["Session"], None]) -> None:
         super().__init__(connection_writable)
-        self.terminal: Message | None = None
+        self.terminal: Terminal | None = None
         """The type, size and modes of the pty that the client asked for, if it asked for one."""
         self.wants_agent = False
         """Whether the client asked to forward its SSH agent."""

@@ -5,7 +5,8 @@ import re
 from contextlib import suppress
 
 from box_guest.protocol.failure import CommandError
-from box_guest.protocol.streams import LinkLostError, Message, Stream, StreamClosedError
+from box_guest.protocol.requests import RunCommand
+from box_guest.protocol.streams import LinkLostError, Stream, StreamClosedError
 from box_guest.protocol.text import line
 from box_guest.protocol.wire import Kind
 from hopd.core.concurrency import task_group
@@ -24,10 +25,10 @@ _CLIENT_VARIABLES = ("LANG", "LC_*", "COLORTERM", "NO_COLOR")
 _LONGEST_COMMAND = 128 * 1024 - 1
 
 
-async def read_request(fleet: Fleet, who: Principal, login: Login, session: Session) -> Message | int:
+async def read_request(fleet: Fleet, who: Principal, login: Login, session: Session) -> RunCommand | int:
     """Returns what the box is to run or, for a `box-guest agent` that cannot start, that command's exit status."""
     if session.channel.get_subsystem():
-        return {"argv": ["/usr/lib/openssh/sftp-server"]}
+        return RunCommand(op="command", argv=["/usr/lib/openssh/sftp-server"], env={})
     command = session.channel.get_command()
     try:
         agent_line = protect_task(command or "")
@@ -48,13 +49,13 @@ async def read_request(fleet: Fleet, who: Principal, login: Login, session: Sess
             session.complain(f"box-guest: {line(agent_line.notice)}\n")
     if command and (len(command.encode(errors="surrogateescape")) > _LONGEST_COMMAND or "\0" in command):
         raise UsageError("a command is at most 128 KiB, with no NUL", "send long text on stdin: box-guest agent -")
-    return {"command": command}
+    return RunCommand(op="command", command=command, env={})
 
 
-async def run(connection: Connection, session: Session, request: Message, more_env: dict[str, str]) -> int | str:
+async def run(connection: Connection, session: Session, request: RunCommand, more_env: dict[str, str]) -> int | str:
     """Runs a request from `read_request` in the box, and returns its exit status or its signal's name."""
-    env = _client_environment(session) | connection.env | more_env
-    request = {"op": "command", "env": env, "terminal": session.terminal, **request}
+    env = request["env"] | _client_environment(session) | connection.env | more_env
+    request = {**request, "env": env, "terminal": session.terminal}
     try:
         with await connection.link.open(request) as stream:
             ending = await relay(stream, session)

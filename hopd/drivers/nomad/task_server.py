@@ -13,7 +13,7 @@ from typing import Annotated
 import anyio
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from box_guest.protocol.streams import Link, ProtocolError, Stream, StreamClosedError
+from box_guest.protocol.streams import Link, Message, ProtocolError, Stream, StreamClosedError
 from box_guest.protocol.text import well_formed
 from hopd.core.concurrency import Background
 from hopd.drivers.cluster import OutOfReachError
@@ -61,13 +61,13 @@ class TaskHandle:
     connected: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def link(self) -> Link | None:
+    def link(self) -> Link[Message] | None:
         """The link to the task, or None while the task is not connected."""
         if self.tunnel and not self.tunnel.link.lost.is_set():
             return self.tunnel.link
         return None
 
-    async def wait_for_link(self) -> Link:
+    async def wait_for_link(self) -> Link[Message]:
         while not (link := self.link):
             self.connected.clear()
             await self.connected.wait()

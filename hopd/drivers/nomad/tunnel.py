@@ -10,7 +10,7 @@ from typing import cast
 import anyio
 
 from box_guest.protocol import wire
-from box_guest.protocol.streams import Link, ProtocolError, Stream, StreamClosedError
+from box_guest.protocol.streams import Link, Message, ProtocolError, Stream, StreamClosedError
 from hopd.system.linux import file_in_memory
 
 VERSION = 1
@@ -30,7 +30,7 @@ class Tunnel(asyncio.Protocol):
 
     def __init__(self, on_open: Callable[["Tunnel"], None], on_stream: Callable[[Stream], None] | None = None) -> None:
         self.writable = asyncio.Event()
-        self.link = Link(self, _NONCE, on_stream or _refuse, daemon=on_stream is None)
+        self.link: Link[Message] = Link(self, _NONCE, on_stream or _refuse, daemon=on_stream is None)
         self._on_open = on_open
         self._decoder = wire.Decoder()
         # No greeting crosses a tunnel, so the decoder is given one here.

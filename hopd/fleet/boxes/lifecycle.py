@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import structlog
 
-from box_guest.protocol.streams import Link
+from box_guest.protocol.requests import LinkToBox
 from hopd.api.vocabulary import State
 from hopd.core.concurrency import Background, task_group
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
@@ -66,7 +66,7 @@ class BoxLifecycle:
 
         return await self._locks.run_locked(box_key(box), work_on_current_record)
 
-    async def start_locked(self, box: Box, progress: Progress = ignore_progress) -> Link:
+    async def start_locked(self, box: Box, progress: Progress = ignore_progress) -> LinkToBox:
         """Wakes or boots the box, unless it is running."""
         check_enterable(box)
         if box.state is State.OFF:
@@ -77,7 +77,7 @@ class BoxLifecycle:
         self._activity[box.id].touch()
         return link
 
-    async def resume(self, box: Box, progress: Progress = ignore_progress) -> Link:
+    async def resume(self, box: Box, progress: Progress = ignore_progress) -> LinkToBox:
         return await self.with_lock(box, partial(self.start_locked, progress=progress))
 
     async def check_not_half_built(self, box: Box) -> None:
@@ -91,7 +91,7 @@ class BoxLifecycle:
     @asynccontextmanager
     async def visit(
         self, box: Box, progress: Progress = ignore_progress, *, only_reads: bool = False
-    ) -> AsyncIterator[Link]:
+    ) -> AsyncIterator[LinkToBox]:
         """Wakes the box and yields its link. Meanwhile the box is neither suspended as idle nor archived.
 
         Every client gets into a box this way. The visit is recorded before the client has the link, so that no later

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import anyio
 import structlog
 
+from box_guest.protocol.requests import RunCommand
 from box_guest.protocol.streams import StreamClosedError
 from hopd.catalog.user_builds import UserBuild
 from hopd.core.concurrency import Background
@@ -41,7 +42,7 @@ log = structlog.get_logger()
 # The pool waits before it refills, so that the box just handed out has the host to itself for its first command.
 _REFILL_DELAY = 1
 # A spare runs one command, because the first is slow: QEMU translates its code, and the guest reads it from disk.
-_WARM_UP = {"op": "command", "command": "true", "env": {}}
+_WARM_UP = RunCommand(op="command", command="true", env={})
 _CLAIM_TIMEOUT = 30
 
 

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from box_guest.protocol import GATEWAY_PORT
+from box_guest.protocol.requests import ConnectToPort
 from box_guest.protocol.streams import ProtocolError, Stream, StreamClosedError
 from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError, RefusedError, UnavailableError, UsageError
@@ -150,7 +151,7 @@ class Ports(Operations):
         tries = _TRIES_AFTER_A_BOOT if has_booted else 1
         async with allowance, self._lifecycle.visit(box) as link:
             for _ in range(tries):
-                with await link.open({"op": "connect", "host": "localhost", "port": port}) as stream:
+                with await link.open(ConnectToPort(op="connect", host="localhost", port=port)) as stream:
                     if await _has_connected(stream):
                         yield stream
                         return

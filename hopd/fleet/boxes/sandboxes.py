@@ -15,7 +15,8 @@ import anyio
 from pydantic import BaseModel, Field, ValidationError
 
 from box_guest.protocol import PLACEHOLDER
-from box_guest.protocol.streams import Link, LinkLostError, Message, ProtocolError, Stream
+from box_guest.protocol.requests import CallEnvd, LinkToBox
+from box_guest.protocol.streams import LinkLostError, Message, ProtocolError, Stream
 from hopd.api.vocabulary import State
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
 from hopd.egress.policy import Policy
@@ -191,7 +192,7 @@ class Sandboxes(Operations):
         async def call() -> Message:
             async with self._lifecycle.visit(box) as link:
                 with suppress(LinkLostError), anyio.move_on_after(_GUEST_TIMEOUT):
-                    return await link.call({"op": "envd", "method": "set up", "env": env})
+                    return await link.call(CallEnvd(op="envd", method="set up", env=env))
             raise UnavailableError(f"{box.name} did not answer", "try again")
 
         if "error" in await call():  # The memory of a snapshot may hold a supervisor from before this call existed.
@@ -309,7 +310,7 @@ class Sandboxes(Operations):
         # With the gateway's variables, a program that brings its own key would spend the owner's money instead.
         box_env = self._secrets.environment(box)
         env = {name: value for name, value in box_env.items() if name not in BOX_ENV and value != PLACEHOLDER}
-        request = {"op": "envd", "method": method, "user": user, "timeout": timeout, "env": env}
+        request = CallEnvd(op="envd", method=method, user=user, timeout=timeout, env=env)
         async with self._lifecycle.visit(box) as link:
             with await link.open(request) as stream:
                 yield stream
@@ -323,11 +324,11 @@ class Sandboxes(Operations):
     async def metrics(self, who: Principal, box: Box) -> list[Sample]:
         """Returns the sandbox's samples of its own load. A paused sandbox has none, since looking wakes nothing."""
         running = self._machines.running.get(box.id)
-        link: Link | None = running.link if running else None
+        link: LinkToBox | None = running.link if running else None
         with suppress(LinkLostError, ProtocolError, ValidationError, KeyError, TypeError):
             with anyio.move_on_after(_GUEST_TIMEOUT):
                 if link:
-                    with await link.open({"op": "envd", "method": "metrics"}) as stream:
+                    with await link.open(CallEnvd(op="envd", method="metrics")) as stream:
                         reply = await stream.receive(1 << 18) or {}
                         return [Sample.model_validate(sample) for sample in reply["samples"]]
         return []

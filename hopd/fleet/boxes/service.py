@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from box_guest.protocol.streams import Link
+from box_guest.protocol.requests import LinkToBox
 from hopd.core.errors import HopdError, NotFoundError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
@@ -29,7 +29,7 @@ class Connection:
     """A client's way into a running box."""
 
     box: Box
-    link: Link
+    link: LinkToBox
     env: dict[str, str]
     """The environment variables that a command in the box is given."""
     _machine: RunningMachine

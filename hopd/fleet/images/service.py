@@ -12,6 +12,7 @@ from typing import Any
 
 import anyio
 
+from box_guest.protocol.requests import RunCommand
 from box_guest.protocol.streams import LinkLostError, Stream, StreamClosedError
 from box_guest.protocol.wire import Kind
 from hopd.catalog.builds import Catalog
@@ -176,7 +177,7 @@ class Images(Operations):
             async with self._lifecycle.visit(box, progress) as link:
                 machine = self._machines.of(box)
                 try:
-                    with await link.open({"op": "command", "argv": argv, "env": env}) as stream:
+                    with await link.open(RunCommand(op="command", argv=argv, env=env)) as stream:
                         try:
                             await self._receive(box, stream, stdin, folder / "root.tar", room, progress)
                         finally:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import anyio
 
-from box_guest.protocol.streams import Link, LinkLostError, Stream, StreamClosedError
+from box_guest.protocol.requests import LinkToBox, RunCommand
+from box_guest.protocol.streams import LinkLostError, Stream, StreamClosedError
 from box_guest.protocol.wire import Kind
 from hopd.core.concurrency import task_group
 from hopd.core.errors import UnavailableError
@@ -54,7 +55,7 @@ async def capture(
 
 
 async def capture_on(
-    link: Link,
+    link: LinkToBox,
     argv: list[str],
     env: dict[str, str] | None = None,
     *,
@@ -64,7 +65,7 @@ async def capture_on(
 ) -> Captured:
     """Runs a command over this link, and returns its output. Raises LinkLostError."""
     captured = Captured(bytearray())
-    with await link.open({"op": "command", "argv": argv, "env": env or {}}) as stream:
+    with await link.open(RunCommand(op="command", argv=argv, env=env or {})) as stream:
         with anyio.move_on_after(timeout):
             await _collect(stream, stdin, limit, captured)
         stream.note({"signal": "KILL"})
@@ -105,8 +106,8 @@ async def pipe(
     with (
         suppress(StreamClosedError),
         anyio.move_on_after(timeout),
-        await source_link.open({"op": "command", "argv": sending, "env": {}}) as sender,
-        await target_link.open({"op": "command", "argv": receiving, "env": {}}) as receiver,
+        await source_link.open(RunCommand(op="command", argv=sending, env={})) as sender,
+        await target_link.open(RunCommand(op="command", argv=receiving, env={})) as receiver,
     ):
         sender.write_eof()
         while True:

@@ -10,7 +10,8 @@ from pathlib import Path
 import anyio
 import structlog
 
-from box_guest.protocol.streams import Link, Message, Stream
+from box_guest.protocol.requests import Identity, LinkToBox
+from box_guest.protocol.streams import Stream
 from hopd.api.vocabulary import State
 from hopd.catalog.builds import Catalog
 from hopd.core.concurrency import Background
@@ -97,7 +98,7 @@ class Machines:
                 with self.deadlines.limit(Step.COPY):
                     await self._driver.clone(saved, spec)
 
-    async def start(self, box: Box, progress: Progress = ignore_progress, *, from_disk: bool = False) -> Link:
+    async def start(self, box: Box, progress: Progress = ignore_progress, *, from_disk: bool = False) -> LinkToBox:
         """Wakes or boots the box unless it is running, and waits until it answers."""
         if running := self.running.get(box.id):
             try:
@@ -136,7 +137,7 @@ class Machines:
             )
         self._placement.check_files_are_known(box)
 
-    async def _restore(self, box: Box, spec: BoxSpec, progress: Progress) -> Link | None:
+    async def _restore(self, box: Box, spec: BoxSpec, progress: Progress) -> LinkToBox | None:
         """Wakes the box from its saved memory. If it must boot from its disk instead, says why and returns None."""
         cause = _MEMORY_LOST
         if running := await self._launch(box, partial(self._driver.restore, spec)):
@@ -203,7 +204,7 @@ class Machines:
         with self.deadlines.limit(Step.FIND):
             return await self._driver.adopt(self.spec(box))
 
-    async def _wait_until_up(self, running: RunningMachine) -> Link:
+    async def _wait_until_up(self, running: RunningMachine) -> LinkToBox:
         """Waits for the machine's link. A machine that has never answered is killed if it misses --boot-timeout."""
         try:
             with anyio.fail_after(self.deadlines.boot_timeout):
@@ -280,7 +281,7 @@ class Machines:
         await self._driver.destroy(spec)
         await remove_tree(spec.folder)
 
-    async def link(self, box: Box) -> Link:
+    async def link(self, box: Box) -> LinkToBox:
         """Waits, through any sleep, until the box has a link. Raises BoxDownError once its processes are gone."""
         while True:
             changed = self._events.watch(Topic.machine(box.id), Topic.schedule(box.id))
@@ -323,7 +324,7 @@ class Machines:
         else:
             self._background.start(handle)
 
-    async def _identity(self, box: Box) -> Message:
+    async def _identity(self, box: Box) -> Identity:
         """Returns what the guest is told about itself on each new link."""
         owner = await self._store.users.get(box.user_id)
         return {

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from box_guest.protocol.streams import Link
+from box_guest.protocol.requests import LinkToBox
 from hopd.api.vocabulary import State
 from hopd.core.concurrency import until
 from hopd.core.errors import HopdError, RefusedError, UnavailableError, host_faults
@@ -71,7 +71,7 @@ class Placement(Protocol):
     def is_out_of_reach(self, folder: Path) -> bool:
         """Returns whether the files of this box or saved copy are on a node that is lost."""
 
-    async def wait_for_link(self, running: RunningMachine) -> Link:
+    async def wait_for_link(self, running: RunningMachine) -> LinkToBox:
         """Waits for the machine's link. Raises OutOfReachError if its node is lost meanwhile."""
 
     def cluster_for_move(self) -> Cluster:
@@ -131,7 +131,7 @@ class HostPlacement:
     def is_out_of_reach(self, folder: Path) -> bool:
         return False
 
-    async def wait_for_link(self, running: RunningMachine) -> Link:
+    async def wait_for_link(self, running: RunningMachine) -> LinkToBox:
         return await running.wait_for_link()
 
     def cluster_for_move(self) -> Cluster:
@@ -213,7 +213,7 @@ class ClusterPlacement:
     def is_out_of_reach(self, folder: Path) -> bool:
         return self._capacity.is_lost(self._cluster.node_of(folder))
 
-    async def wait_for_link(self, running: RunningMachine) -> Link:
+    async def wait_for_link(self, running: RunningMachine) -> LinkToBox:
         async def wait_until_lost() -> None:
             while not self._capacity.is_lost(running.box.node):
                 await self._events.watch(NODES).wait()

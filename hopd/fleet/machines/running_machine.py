@@ -12,7 +12,18 @@ from pathlib import Path
 import anyio
 from pydantic import BaseModel, ValidationError
 
-from box_guest.protocol.streams import Link, LinkLostError, Message, Stream
+from box_guest.protocol.requests import (
+    Hold,
+    Identity,
+    Introduce,
+    LinkToBox,
+    Measure,
+    Quiesce,
+    Refresh,
+    Release,
+    RequestToBox,
+)
+from box_guest.protocol.streams import LinkLostError, Message, Stream
 from hopd.core.concurrency import task_group
 from hopd.core.errors import HopdError, UnavailableError
 from hopd.drivers import Machine
@@ -58,9 +69,9 @@ class RunningMachine:
     _clock: Clock
     _on_stream: Callable[[Box, Stream], None]
     _on_link: Callable[[Box], Awaitable[None]]
-    _identity: Callable[[Box], Awaitable[Message]]
+    _identity: Callable[[Box], Awaitable[Identity]]
     drive: DriveUse
-    link: Link | None = None
+    link: LinkToBox | None = None
     reason: str = ""
     """Why the machine ended, or is being ended."""
     ending: Ending = Ending.OTHER
@@ -86,7 +97,7 @@ class RunningMachine:
             group.cancel_scope.cancel()
         self.reason = self.reason or reason
 
-    async def wait_for_link(self) -> Link:
+    async def wait_for_link(self) -> LinkToBox:
         """Waits until the machine has a usable link. Raises BoxDownError if it ends first."""
         while True:
             changed = self._events.watch(Topic.machine(self.box.id))
@@ -120,16 +131,16 @@ class RunningMachine:
             self._events.publish(Topic.machine(self.box.id))
             await link.lost.wait()
 
-    async def introduce(self, link: Link) -> None:
+    async def introduce(self, link: LinkToBox) -> None:
         """Gives the guest its identity, fresh entropy and the time, and this release's box-guest if it has another."""
         identity = await self._identity(self.box)
-        request = identity | {"op": "introduce", "entropy": secrets.token_hex(64), "time": self._clock()}
+        request: Introduce = {**identity, "op": "introduce", "entropy": secrets.token_hex(64), "time": self._clock()}
         reply = await link.call(request)
         if reply.get("release") != guest_release():
             files = {name: data.decode() for name, data in guest_files().items()}
-            await link.call({"op": "refresh", "files": files})
+            await link.call(Refresh(op="refresh", files=files))
 
-    async def _request(self, request: Message, timeout: float = _GUEST_TIMEOUT) -> Message:
+    async def _request(self, request: RequestToBox, timeout: float = _GUEST_TIMEOUT) -> Message:
         """Calls the guest, and returns its reply, or {} if it does not answer.
 
         A guest that does not answer harms only its own saved copy, so callers carry on.
@@ -161,7 +172,7 @@ class RunningMachine:
     async def measure(self) -> Load | None:
         """Returns the guest's load, or None if it gives no valid answer in time."""
         try:
-            return Load.model_validate(await self._request({"op": "measure"}, _MEASURE_TIMEOUT))
+            return Load.model_validate(await self._request(Measure(op="measure"), _MEASURE_TIMEOUT))
         except ValidationError:
             return None
 
@@ -172,19 +183,19 @@ class RunningMachine:
             self.ending = ending
         if gently:
             self.quiescing = True
-            await self._request({"op": "quiesce"})
+            await self._request(Quiesce(op="quiesce"))
         await self._machine.kill()
         await self.ended.wait()
 
     async def suspend(self, reason: str, *, keeps_memory: bool) -> None:
         """Suspends the machine, and waits for its end. If the driver fails, the machine runs on."""
         if keeps_memory:
-            await self._request({"op": "hold", "freeze": False})
+            await self._request(Hold(op="hold", freeze=False))
         else:
             self.reason = reason
             self.ending = Ending.SUSPENSION
             self.quiescing = True
-            await self._request({"op": "quiesce"})
+            await self._request(Quiesce(op="quiesce"))
         self.reason = reason
         self.ending = Ending.SUSPENSION
         self.suspending = True
@@ -206,7 +217,7 @@ class RunningMachine:
         @asynccontextmanager
         async def still() -> AsyncIterator[None]:
             try:
-                await self._request({"op": "hold", "freeze": True})
+                await self._request(Hold(op="hold", freeze=True))
                 with anyio.fail_after(_GUEST_TIMEOUT):
                     link = await self.wait_for_link()
                 async with paused_link(link):
@@ -215,6 +226,6 @@ class RunningMachine:
                 raise UnavailableError(f"{self.box.name} did not hold still", "try again") from None
             finally:
                 with anyio.CancelScope(shield=True):  # A save that is given up must not leave the box's jobs frozen.
-                    await self._request({"op": "release"})
+                    await self._request(Release(op="release"))
 
         await self._machine.save(target, still, durable)

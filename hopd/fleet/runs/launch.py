@@ -1,14 +1,14 @@
 """Turns a request for a run into the message that has a box start it."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Assignment
 from box_guest.protocol import HOME_FOLDER, PLACEHOLDER, SCRATCH_FOLDER
 from box_guest.protocol.failure import CommandError
-from box_guest.protocol.streams import Message
+from box_guest.protocol.requests import JobLaunch
 from box_guest.protocol.tools import split_tools
 from hopd.catalog.builds import Catalog
 from hopd.core.errors import NextCommand, RefusedError, UsageError
@@ -91,7 +91,7 @@ class Launcher:
                     f"a budget cannot be kept while {name} is in the box", f"secret set {name} again, without --in-box"
                 )
 
-    def message(self, box: Box, agent: str, run_id: str, request: RunRequest) -> Message:
+    def message(self, box: Box, agent: str, run_id: str, request: RunRequest) -> JobLaunch:
         """Returns the message that tells the box's supervisor how to start the run."""
         folder = f"/run/hopbox/{run_id}"
         adapter = load_adapter(agent)
@@ -131,10 +131,12 @@ class Launcher:
             "resumes": request.conversation is not None,
         }
         file_paths = {name: f"{folder}/{name}" for name in request.files}
-        launch = replace(
-            launch,
+        return JobLaunch(
             argv=[f"{HOME_FOLDER}/box_guest/bin/box-guest", "launch", folder, *launch.argv],
+            stdin=launch.stdin,
             env=env | callers_env | file_paths | {"HOPBOX_RUN": run_id},
             files=launch.files | request.files | {"plan.json": json.dumps(plan)},
+            fatal_warning=launch.fatal_warning,
+            folder=folder,
+            cwd=assignment.cwd,
         )
-        return asdict(launch) | {"folder": folder, "cwd": assignment.cwd}

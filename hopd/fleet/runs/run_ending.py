@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 import anyio
 import structlog
 
+from box_guest.protocol.requests import ForgetJob
 from box_guest.protocol.streams import StreamClosedError
 from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
@@ -108,4 +109,4 @@ class RunEnding:
         """Tells the box that it need not keep the run's output and exit status any longer."""
         with anyio.move_on_after(_BOX_TIMEOUT), suppress(StreamClosedError, BoxDownError):
             link = await self._machines.link(machine)
-            await link.call({"op": "job.forget", "id": run.id})
+            await link.call(ForgetJob(op="job.forget", id=run.id))

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Report, text_of
 from box_guest.protocol import NOTICE_EVENT
+from box_guest.protocol.requests import JobLaunch, JoinJob
 from box_guest.protocol.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.protocol.wire import MAX_PAYLOAD
 from hopd.api.vocabulary import Status
@@ -152,7 +153,7 @@ class RunMonitor:
     def stop(self) -> None:
         self._stop.set()
 
-    async def watch(self, launch: Message | None) -> Verdict:
+    async def watch(self, launch: JobLaunch | None) -> Verdict:
         """Follows the run to its end, and returns the verdict. Each new link is joined where the transcript ends."""
         async with task_group() as group:
             group.start_soon(self._enforce_stop, group.cancel_scope)
@@ -200,12 +201,12 @@ class RunMonitor:
             return Verdict(Status.TIMED_OUT, TIMED_OUT, timed_out(subject_of(self.run)))
         return Verdict(Status.CANCELLED, CANCELLED, "stopped on request")
 
-    async def _follow(self, launch: Message | None) -> Verdict:
+    async def _follow(self, launch: JobLaunch | None) -> Verdict:
         while True:
             try:
                 link = await self._machines.link(self.machine)
                 writer = TranscriptWriter(self._layout.run(self.box.id, self.run.number), self._cap)
-                request = {"op": "job.join", "id": self.run.id, "offset": writer.position[0], "launch": launch}
+                request = JoinJob(op="job.join", id=self.run.id, offset=writer.position[0], launch=launch)
                 with await link.open(request) as stream:
                     joined = await stream.receive(_MAX_REASON)
                     if joined is not None:

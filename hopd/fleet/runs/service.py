@@ -9,7 +9,7 @@ from functools import partial
 import anyio
 import structlog
 
-from box_guest.protocol.streams import Message
+from box_guest.protocol.requests import JobLaunch
 from hopd.api.vocabulary import Status
 from hopd.core.concurrency import Background
 from hopd.core.errors import HopdError, RefusedError, UnavailableError
@@ -127,7 +127,7 @@ class Runs:
                 machine = box.model_copy(update={"id": run.machine_id or box.id})
                 self._monitor(box, run, machine, None)
 
-    def _monitor(self, box: Box, run: Run, machine: Box, launch: Message | None) -> None:
+    def _monitor(self, box: Box, run: Run, machine: Box, launch: JobLaunch | None) -> None:
         """Follows the run in the background, and records its end. `launch` is None for a run that is rejoined."""
         monitor = self._new_monitor(box, run, machine)
         self._monitors[run.id] = monitor

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from box_guest.protocol.requests import CallEnvd
 from box_guest.protocol.streams import Message, ProtocolError, Stream
 from box_guest.supervisor.envd import files, sandbox
 from box_guest.supervisor.envd.calls import Call, CallError
@@ -43,7 +44,7 @@ class Envd:
         sandbox.set_up(call.env)
         self._metrics.start()
 
-    async def serve(self, stream: Stream, request: Message) -> Message:
+    async def serve(self, stream: Stream, request: CallEnvd) -> Message:
         call = Call(stream, request.get("user", ""), request.get("env", {}), request.get("timeout"))
         try:
             method = self._methods[request["method"]]

@@ -7,6 +7,7 @@ import signal
 from contextlib import ExitStack, suppress
 
 from box_guest.programs import own
+from box_guest.protocol.requests import TerminalSettings
 from box_guest.protocol.streams import Message, Stream
 from box_guest.protocol.wire import Kind
 from box_guest.supervisor import image, processes, tasks, terminals
@@ -41,7 +42,7 @@ class Process:
             argv = [own("sh"), "-c", _IN_FOLDER, cwd, *argv]
         user = call.user
         with ExitStack() as kept:
-            terminal = {"size": _size(request["pty"]), "modes": []} if self.has_terminal else None
+            terminal = TerminalSettings(size=_size(request["pty"]), modes=[]) if self.has_terminal else None
             self.stdin, self._outputs, child_ends = open_streams(kept, terminal)
             try:
                 self.pid = processes.spawn(
