@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hopd.core.errors import HopdError
-from hopd.system.confinement import FIRST_BOX_ID, chown_to_sandbox, confine, find_bubblewrap, system_files
+from hopd.system.confinement import FIRST_BOX_ID, chown_to_confined_user, confine, find_bubblewrap, system_files
 from hopd.system.programs import find_program
 
 DISK_SIZE = "20G"
@@ -26,7 +26,7 @@ def write_disk(tar: Path, scratch: Path) -> Path:
 
     `scratch` must be inside a folder that other users cannot enter.
     """
-    chown_to_sandbox(scratch)
+    chown_to_confined_user(scratch)
     script = _WRITE_DISK.format(size=DISK_SIZE)
     argv = [find_program("env"), "PATH=/usr/bin:/bin", find_program("fakeroot"), "sh", "-c", script]
     files = [

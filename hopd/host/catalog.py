@@ -21,7 +21,7 @@ from hopd.doors.usage import make_app
 from hopd.host.parameters import Configured, Json
 from hopd.settings import Settings
 from hopd.store.layout import Layout
-from hopd.system.confinement_check import check_sandbox
+from hopd.system.confinement_check import check_confinement
 
 _PROGRESS_INTERVAL = 10
 
@@ -52,7 +52,7 @@ def build(
     if to_build:
         check_can_build(to_build, catalog.folder)
         try:
-            check_sandbox()
+            check_confinement()
         except HopdError as error:  # The images may be for another host, so this does not stop the build.
             sys.stderr.write(rendering.news_text(f"before this host can serve, mend this: {error}"))
         recipes.insert(0, tools_recipe())

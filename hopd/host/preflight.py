@@ -10,7 +10,7 @@ from hopd.fleet.billing.prices import Prices
 from hopd.settings import Address, Settings
 from hopd.store.inspection import check_state
 from hopd.store.layout import Layout
-from hopd.system.confinement_check import check_sandbox
+from hopd.system.confinement_check import check_confinement
 from hopd.system.programs import find_program
 
 PROGRAMS = ("bwrap", "sftp-server", "setpriv", "tar", "du")
@@ -35,7 +35,7 @@ def check_can_serve(settings: Settings, driver: Driver) -> None:
     """Raises an error if the daemon could not start on this host. The checks are quick, and change nothing."""
     driver.check_host()
     check_programs()
-    check_sandbox()
+    check_confinement()
     check_files(settings)
     check_tls(settings)
     check_state(Layout(settings.state_dir))

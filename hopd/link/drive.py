@@ -19,7 +19,7 @@ from anyio.abc import Process
 
 from box_guest.protocol.streams import Stream, StreamClosedError
 from hopd.core.concurrency import task_group
-from hopd.system.confinement import chown_to_sandbox, confine, confined_user, files_of
+from hopd.system.confinement import chown_to_confined_user, confine, confined_user, files_of
 from hopd.system.files import sync_file_system
 from hopd.system.linux import file_in_memory
 from hopd.system.programs import find_program
@@ -50,7 +50,7 @@ async def serve_drive(stream: Stream, folder: Path, use: DriveUse, takes_writes:
     if not folder.exists():
         folder.mkdir()
         folder.chmod(0o755)
-    chown_to_sandbox(folder)
+    chown_to_confined_user(folder)
     daemon_end, server_end = socket.socketpair()
     with daemon_end:
         with server_end:

@@ -24,7 +24,7 @@ def find_bubblewrap() -> str:
     return str(OWN_BUBBLEWRAP) if OWN_BUBBLEWRAP.exists() else find_program("bwrap")
 
 
-def chown_to_sandbox(path: Path) -> None:
+def chown_to_confined_user(path: Path) -> None:
     """Lets a confined program write to this file or folder."""
     if os.geteuid() == 0:
         os.chown(path, _CONFINED_UID, _CONFINED_UID)

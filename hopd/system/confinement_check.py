@@ -12,7 +12,7 @@ from hopd.system.programs import find_program
 _PROFILE = "/etc/apparmor.d/hopd-bwrap"
 
 
-def check_sandbox() -> None:
+def check_confinement() -> None:
     """Raises UnavailableError unless both `confine` and `with_dac_override` work on this host.
 
     Both are tried because, from 25.04, Ubuntu's stock AppArmor profile allows only the first.

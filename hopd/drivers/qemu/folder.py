@@ -21,7 +21,7 @@ from pathlib import Path
 
 from hopd.drivers.protocol import DriverError
 from hopd.drivers.qemu.hardware import Hardware
-from hopd.system.confinement import chown_to_sandbox
+from hopd.system.confinement import chown_to_confined_user
 from hopd.system.files import last_error_in, sync, write_atomically
 from hopd.system.programs import find_program
 
@@ -42,7 +42,7 @@ def layers(folder: Path) -> list[Path]:
 def make_disk(path: Path, size: int) -> None:
     draft = path.with_suffix(".draft")
     _run("qemu-img", "create", "-qf", "qcow2", draft, str(size))
-    chown_to_sandbox(draft)
+    chown_to_confined_user(draft)
     draft.rename(path)
     sync(path.parent)
 

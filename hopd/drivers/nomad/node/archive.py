@@ -18,7 +18,7 @@ from anyio.abc import Process
 
 from box_guest.protocol.streams import Stream
 from hopd.drivers.protocol import DriverError
-from hopd.system.confinement import chown_to_sandbox, find_bubblewrap, system_files
+from hopd.system.confinement import chown_to_confined_user, find_bubblewrap, system_files
 from hopd.system.programs import find_program
 
 _CONTAINER_DISK = "disk"
@@ -84,6 +84,6 @@ def _check_unpacked(folder: Path) -> None:
         is_container_disk = path.name == _CONTAINER_DISK and stat.S_ISDIR(mode)
         if _VM_FILES.fullmatch(path.name) and stat.S_ISREG(mode):
             path.chmod(0o600)
-            chown_to_sandbox(path)
+            chown_to_confined_user(path)
         elif not is_container_disk:
             raise DriverError(f"the other node sent {path.name[:100]!r}, which no box has", "check that node")
