@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from hopd.core.errors import HopdError, UsageError
 from hopd.doors.e2b import models
 from hopd.doors.e2b.errors import ConflictError, UnsupportedError, error_response
-from hopd.doors.web.replies import UnknownError, read_body
+from hopd.doors.web.replies import NotAuthenticatedError, read_body
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.boxes.sandboxes import SandboxRequest, details, is_paused
 from hopd.fleet.fleet import Fleet
@@ -78,7 +78,7 @@ async def serve(fleet: Fleet, handler: Handler, request: Request) -> Response:
     try:
         who = await fleet.auth.with_token(request.headers.get("x-api-key", ""))
         if who is None or who.scope.box_id:
-            raise UnknownError("the API key is missing, revoked or expired", "make one with: ssh cli@HOST e2b")
+            raise NotAuthenticatedError("the API key is missing, revoked or expired", "make one with: ssh cli@HOST e2b")
         call = Call(fleet, who, request, [])
         action = handler.__name__.replace("_", " ")
         async with fleet.audit.recording(who, "e2b", action, call.subject, read_only=request.method == "GET"):

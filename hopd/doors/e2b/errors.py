@@ -5,7 +5,7 @@ from starlette.responses import JSONResponse, Response
 from box_guest.protocol.streams import Message
 from box_guest.protocol.text import well_formed
 from hopd.core.errors import HopdError, RefusedError
-from hopd.doors.web.replies import GUARDS, UnknownError
+from hopd.doors.web.replies import GUARDS, NotAuthenticatedError
 from hopd.fleet.accounts.quotas import OverQuotaError, TooManyBoxesError
 
 _STATUS_BY_CODE = {"usage": 400, "refused": 403, "not_found": 404, "unavailable": 503, "timed_out": 504}
@@ -54,7 +54,7 @@ def check_result(result: Message) -> None:
 
 
 _STATUS_BY_TYPE = {
-    UnknownError: 401,
+    NotAuthenticatedError: 401,
     ConflictError: 409,
     TooManyBoxesError: 429,
     OverQuotaError: 429,

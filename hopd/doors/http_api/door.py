@@ -33,7 +33,7 @@ from hopd.doors.http_api.streams import EventStream
 from hopd.doors.operations import Call, perform, read_json, read_request, reply_to
 from hopd.doors.operations.reading import MAX_REQUEST
 from hopd.doors.web import gate
-from hopd.doors.web.replies import GUARDS, UnknownError, read_body, status_of
+from hopd.doors.web.replies import GUARDS, NotAuthenticatedError, read_body, status_of
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.fleet import Fleet
 
@@ -215,7 +215,7 @@ async def _report(error: HopdError, stream: EventStream, status: int | None = No
         await stream.send_last("error", failure_of(error))
         return None
     headers = dict(GUARDS)
-    if isinstance(error, UnknownError):
+    if isinstance(error, NotAuthenticatedError):
         headers["WWW-Authenticate"] = "Bearer"
     if isinstance(error, WrongMethodError):
         headers["Allow"] = ", ".join(error.methods)

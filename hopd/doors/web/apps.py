@@ -24,8 +24,8 @@ from hopd.doors.web.replies import (
     GUARDS,
     BadGatewayError,
     ForbiddenError,
+    NotAuthenticatedError,
     SandboxUnavailableError,
-    UnknownError,
     error_reply,
     wants_a_page,
 )
@@ -85,7 +85,9 @@ async def _admit(fleet: Fleet, label: str, request: HTTPConnection) -> tuple[Pri
         return holder, *await fleet.ports.find(holder, label)
     who = await fleet.auth.with_pass(gate.read_cookie(fleet, request, gate.APP_COOKIE), label)
     if who is None:
-        raise UnknownError("this app is for its owner alone", "log in to the dashboard, or send a token from token new")
+        raise NotAuthenticatedError(
+            "this app is for its owner alone", "log in to the dashboard, or send a token from token new"
+        )
     # A browser may take all apps for one site, and then sends this app's cookie with requests from another app's page.
     if "origin" in headers and headers.get("sec-fetch-site") != "same-origin":
         gate.check_origin(request, fleet.info.app_urls.url(label))
@@ -107,7 +109,7 @@ async def serve(fleet: Fleet, label: str, scope: Scope, receive: Receive, send: 
     except HopdError as error:
         box_url = f"{fleet.info.public_url}/boxes/{box.id}" if box else None
         reply = error_reply(fleet.info, request, error, "app_error", box=box, box_url=box_url)
-        if isinstance(error, UnknownError) and is_visit:
+        if isinstance(error, NotAuthenticatedError) and is_visit:
             query = urlencode({"next": proxy.target_of(scope)})
             reply = RedirectResponse(f"{fleet.info.public_url}/apps/{label}?{query}", 302, _UNTRACED)
     return await reply(scope, receive, send)

@@ -20,7 +20,7 @@ from hopd.doors.web.pages import box as box_pages
 from hopd.doors.web.pages import fleet as fleet_pages
 from hopd.doors.web.pages import surfaces as surface_pages
 from hopd.doors.web.proxy import target_of
-from hopd.doors.web.replies import GUARDS, STATIC, UnknownError, error_reply, render, wants_a_page
+from hopd.doors.web.replies import GUARDS, STATIC, NotAuthenticatedError, error_reply, render, wants_a_page
 from hopd.doors.web.wording import for_a_page
 from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.fleet import Fleet
@@ -131,7 +131,7 @@ async def _explain(fleet: Fleet, request: Request, error: Exception) -> Response
     """Turns an error into a reply. A visitor who must first log in gets a cookie that leads back to this page."""
     if not isinstance(error, HopdError):
         error = NotFoundError("there is nothing at this path; the dashboard is at /, and MCP is at /mcp")
-    template = "welcome" if isinstance(error, UnknownError) else "error"
+    template = "welcome" if isinstance(error, NotAuthenticatedError) else "error"
     user = await fleet.auth.with_cookie(gate.read_cookie(fleet, request, gate.LOGIN_COOKIE))
     reply = error_reply(fleet.info, request, for_a_page(error, fleet.info.ssh), template, user=user)
     if template == "welcome" and request.method == "GET" and wants_a_page(request):

@@ -8,7 +8,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
 from hopd.core.errors import HopdError, NextCommand
-from hopd.doors.web.replies import ForbiddenError, UnknownError
+from hopd.doors.web.replies import ForbiddenError, NotAuthenticatedError
 from hopd.fleet.accounts.api_tokens import E2B_PREFIX, PREFIX
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.web_logins import COOKIE_LIFE
@@ -44,7 +44,7 @@ def set_cookie(fleet: Fleet, response: Response, name: str, value: str, life: in
 async def visitor(fleet: Fleet, request: HTTPConnection) -> Principal:
     if user := await fleet.auth.with_cookie(read_cookie(fleet, request, LOGIN_COOKIE)):
         return user
-    raise UnknownError("you are not logged in", NextCommand("get a link with:", "login"))
+    raise NotAuthenticatedError("you are not logged in", NextCommand("get a link with:", "login"))
 
 
 def read_token(request: HTTPConnection) -> str:
@@ -60,8 +60,8 @@ async def token_holder(fleet: Fleet, request: HTTPConnection) -> Principal:
     raise bad_token()
 
 
-def bad_token() -> UnknownError:
-    return UnknownError(
+def bad_token() -> NotAuthenticatedError:
+    return NotAuthenticatedError(
         "the token is missing, revoked or not for this URL", NextCommand("make one with:", "token new NAME")
     )
 

@@ -36,7 +36,7 @@ GUARDS = {
 }
 
 
-class UnknownError(RefusedError):
+class NotAuthenticatedError(RefusedError):
     """The request has no good credential."""
 
 
@@ -54,7 +54,7 @@ class SandboxUnavailableError(UnavailableError):
     code = "sandbox_unavailable"
 
 
-_STATUS_BY_TYPE = {UnknownError: 401, ForbiddenError: 403, BadGatewayError: 502, SandboxUnavailableError: 409}
+_STATUS_BY_TYPE = {NotAuthenticatedError: 401, ForbiddenError: 403, BadGatewayError: 502, SandboxUnavailableError: 409}
 _STATUS_BY_CODE = {"usage": 400, "not_found": 404, "refused": 409, "unavailable": 503, "timed_out": 504}
 
 
@@ -120,7 +120,7 @@ def status_of(error: HopdError) -> int:
 
 
 def json_error(error: HopdError) -> Response:
-    challenge = {"WWW-Authenticate": "Bearer"} if isinstance(error, UnknownError) else {}
+    challenge = {"WWW-Authenticate": "Bearer"} if isinstance(error, NotAuthenticatedError) else {}
     return JSONResponse({"error": error.as_json()}, status_of(error), GUARDS | challenge)
 
 

@@ -1,7 +1,7 @@
 """Rewords the fleet's errors for a page. As raised, their hints are for a terminal and their messages name flags."""
 
 from hopd.core.errors import HopdError, OptionError, RefusedError, UsageError
-from hopd.doors.web.replies import ForbiddenError, UnknownError
+from hopd.doors.web.replies import ForbiddenError, NotAuthenticatedError
 from hopd.settings import Address
 
 _FIELDS = {
@@ -31,6 +31,6 @@ def for_a_page(error: HopdError, ssh: Address) -> HopdError:
         error.rename(_FIELDS[error.field])
     if error.next_command:
         error.hint = error.next_command.worded(ssh.ssh("cli"))
-    elif not isinstance(error, FormError | TooLateError | UnknownError | ForbiddenError):
+    elif not isinstance(error, FormError | TooLateError | NotAuthenticatedError | ForbiddenError):
         error.hint = _NEXT_STEPS.get(error.code, "")
     return error
