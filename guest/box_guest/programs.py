@@ -8,11 +8,11 @@ HAS_TOOLS = os.path.isdir(f"{TOOLS}/bin")
 """Whether the tools disk is mounted. It is not in boxes older than that disk, or under a driver that lacks support."""
 
 
-def own(name: str) -> str:
+def program_path(name: str) -> str:
     """Returns the path of hopd's own copy of a program, or of the image's copy if the box has no tools disk."""
     return f"{TOOLS}/bin/{name}" if HAS_TOOLS else f"/usr/bin/{name}"
 
 
 def as_root(*argv: str) -> list[str]:
     """Returns a command line that runs `argv` as root and keeps the environment."""
-    return [own("sudo"), "-n", "-E", *argv]
+    return [program_path("sudo"), "-n", "-E", *argv]

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 
 from box_guest.commands.calls import show
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol.failure import CommandError
 
 _MAX_LINE_LENGTH = 2000
@@ -82,7 +82,7 @@ def _glob(_: str, pattern: str) -> str:
 
 def _grep(path: str, pattern: str) -> str:
     """Runs grep, which writes its matches straight to stdout, so there is no text to return."""
-    if subprocess.run([own("grep"), "-rnIHE", "--exclude-dir=.git", "-e", pattern, "--", path]).returncode > 1:
+    if subprocess.run([program_path("grep"), "-rnIHE", "--exclude-dir=.git", "-e", pattern, "--", path]).returncode > 1:
         raise CommandError("grep failed", "", 1)
     return ""
 

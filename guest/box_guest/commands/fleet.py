@@ -10,7 +10,7 @@ Runs one of hopd's control commands on this box's own boxes, if it was made with
 import os
 import time
 
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol import FLEET_SSH_CONFIG
 from box_guest.protocol.failure import CommandError
 
@@ -23,7 +23,7 @@ def run(words: list[str]) -> int:
         raise CommandError(
             "this box may not have boxes of its own", "its owner can make one that may, with --spawn N", 4
         )
-    argv = [own("ssh"), "-F", FLEET_SSH_CONFIG, "-T", "--", "cli@hopd", _command_line(words)]
+    argv = [program_path("ssh"), "-F", FLEET_SSH_CONFIG, "-T", "--", "cli@hopd", _command_line(words)]
     if words[:1] != ["wait"]:
         os.execv(argv[0], argv)
     # A wait may last all night, and so goes on through a restart of the daemon.

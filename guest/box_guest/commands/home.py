@@ -9,13 +9,13 @@ import subprocess
 
 from box_guest.commands.claude_code_setup import OWN_SETTINGS
 from box_guest.interactive_agents import set_up_claude
-from box_guest.programs import own
+from box_guest.programs import program_path
 
 
 def run(_: list[str]) -> int:
     home = os.environ["HOME"]
     os.chdir(home)
-    status = subprocess.run([own("tar"), "-xzmf", "-"]).returncode
+    status = subprocess.run([program_path("tar"), "-xzmf", "-"]).returncode
     if status != 0:
         return status
     set_up_claude(home)

@@ -15,7 +15,7 @@ import tempfile
 from box_guest.images.buildah import Buildah
 from box_guest.images.devcontainer import Devcontainer
 from box_guest.images.export import export, open_to_the_user
-from box_guest.programs import as_root, own
+from box_guest.programs import as_root, program_path
 from box_guest.protocol import HOME_FOLDER, REGISTRY_USER
 from box_guest.protocol.failure import CommandError
 
@@ -106,8 +106,11 @@ def _fetch_sources(folder: str, clone: list[str] | None) -> None:
     os.chdir(folder)
     packed = f"{folder}.tar"
     with open(packed, "wb") as file:  # tar recognises compression only in a file.
-        subprocess.run([own("cat")], stdout=file)
-    if not os.path.getsize(packed) or subprocess.run([own("tar"), "--no-same-owner", "-xf", packed]).returncode:
+        subprocess.run([program_path("cat")], stdout=file)
+    if (
+        not os.path.getsize(packed)
+        or subprocess.run([program_path("tar"), "--no-same-owner", "-xf", packed]).returncode
+    ):
         raise CommandError("stdin is not a whole tar", "git archive HEAD | ssh cli@HOST image build NAME")
     os.unlink(packed)
     # A tar that was made by `tar -c app` has the whole project in one folder.

@@ -11,7 +11,7 @@ from shlex import quote
 
 from box_guest.commands.calls import show
 from box_guest.commands.login_env import login_environment
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS
 from box_guest.protocol.failure import CommandError
 
@@ -63,7 +63,7 @@ def _make_scratch(folder: str) -> str:
 
 def _remove(path: str) -> None:
     """Removes a folder with `rm`, since importing `shutil` takes a third of a second under emulation."""
-    pid = os.posix_spawn(own("rm"), ["rm", "-rf", "--", path], {})
+    pid = os.posix_spawn(program_path("rm"), ["rm", "-rf", "--", path], {})
     os.waitpid(pid, 0)
 
 

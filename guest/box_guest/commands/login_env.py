@@ -4,7 +4,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
 import os
 import select
 
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol import HOME_FOLDER, TOOLS
 
 _TIMEOUT = 60
@@ -45,7 +45,7 @@ def _ask_shell(env: dict[str, str], flags: str, scratch: str) -> dict[str, str]:
             for number in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), number)
             # Spawn the shell and do not exec it. If the shell held the pipe, its own children would keep that open.
-            os.spawnve(os.P_WAIT, env["SHELL"], [env["SHELL"], flags, f"exec {own('env')} -0 > {target}"], env)
+            os.spawnve(os.P_WAIT, env["SHELL"], [env["SHELL"], flags, f"exec {program_path('env')} -0 > {target}"], env)
         finally:
             os._exit(0)
     os.close(write_end)

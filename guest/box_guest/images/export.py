@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol import IMAGE_SETTINGS
 from box_guest.protocol.failure import CommandError
 
@@ -37,10 +37,29 @@ def export(root: str, scratch: str, settings: dict[str, Any] | None) -> None:
             json.dump(settings, file)
     prunes = [word for path in left_out for word in ("-path", f"./{path}", "-o")][:-1]
     kinds = ("(", "-type", "f", "-o", "-type", "d", "-o", "-type", "l", ")")  # This omits devices, pipes and sockets.
-    listing = [own("find"), ".", "-xdev", "-mindepth", "1", "-ignore_readdir_race", "(", *prunes, ")", "-prune", "-o"]
+    listing = [
+        program_path("find"),
+        ".",
+        "-xdev",
+        "-mindepth",
+        "1",
+        "-ignore_readdir_race",
+        "(",
+        *prunes,
+        ")",
+        "-prune",
+        "-o",
+    ]
     with subprocess.Popen([*listing, *kinds, "-print0"], cwd=root, stdout=subprocess.PIPE) as find:
         options = ("--create", "--numeric-owner", "--sparse", "--no-recursion", "--ignore-failed-read")
-        argv = [own("tar"), *options, "--null", "--files-from=-", f"--directory={added}", *sorted(os.listdir(added))]
+        argv = [
+            program_path("tar"),
+            *options,
+            "--null",
+            "--files-from=-",
+            f"--directory={added}",
+            *sorted(os.listdir(added)),
+        ]
         # A running box's files may vanish meanwhile, which --ignore-failed-read allows. They may also change, for which
         # tar exits 1.
         tar = subprocess.run(argv, cwd=root, stdin=find.stdout)

@@ -5,7 +5,7 @@ import re
 import subprocess
 from typing import Any
 
-from box_guest.programs import as_root, own
+from box_guest.programs import as_root, program_path
 from box_guest.protocol import SHARED_FOLDER
 from box_guest.protocol.failure import CommandError
 from box_guest.saving.baseline import root_of
@@ -115,7 +115,7 @@ def _add_loose_files(description: dict[str, Any], tar: bytes) -> None:
     Files(root).delete(path for path in description["deleted"] if not path.startswith(inside))
     if tar:
         excludes = ["--anchored", "--no-wildcards", *(f"--exclude={folder}" for folder in repositories)]
-        subprocess.run([own("tar"), "-xzC", root, *excludes], input=tar, check=True)
+        subprocess.run([program_path("tar"), "-xzC", root, *excludes], input=tar, check=True)
 
 
 def return_to(place: str, name: str, commit: str, base: str | None) -> None:
@@ -144,7 +144,7 @@ def keep_writes_off_the_shared_folder() -> None:
         os.makedirs(f"{_SCRATCH_DRIVE}/{folder}")
     layers = f"lowerdir={SHARED_FOLDER},upperdir={_SCRATCH_DRIVE}/upper,workdir={_SCRATCH_DRIVE}/work"
     done = subprocess.run(
-        [*as_root(own("mount")), "-t", "overlay", "-o", layers, "overlay", SHARED_FOLDER], capture_output=True
+        [*as_root(program_path("mount")), "-t", "overlay", "-o", layers, "overlay", SHARED_FOLDER], capture_output=True
     )
     if done.returncode:
         raise CommandError(done.stderr.decode(errors="replace").partition("\n")[0], "", 1)

@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol import MAX_DIFF
 from box_guest.saving.disposable import CACHES, TOOLS_AT_HOME, walk
 from box_guest.saving.git import Entries, Entry, Git, split_fields
@@ -57,7 +57,7 @@ class Files:
             return
         sources = [f"{objects}/{name}" for name in os.listdir(objects) if name != "info"]
         if sources:
-            subprocess.run([own("cp"), "-rlf", *sources, f"{STORE}/objects"], stderr=subprocess.DEVNULL)
+            subprocess.run([program_path("cp"), "-rlf", *sources, f"{STORE}/objects"], stderr=subprocess.DEVNULL)
 
     def note(self, paths: Iterable[str]) -> str:
         """Makes these files the baseline, and returns its tree."""

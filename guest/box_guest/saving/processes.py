@@ -5,7 +5,7 @@ import subprocess
 import time
 from contextlib import suppress
 
-from box_guest.programs import as_root, own
+from box_guest.programs import as_root, program_path
 from box_guest.protocol.failure import CommandError
 from box_guest.saving.disposable import TOOLS_AT_HOME
 
@@ -47,7 +47,7 @@ def written_outside(root: str, moment: Moment) -> str | None:
     home = os.path.expanduser("~")
     skipped = [root, *_NO_WORK, *(f"{home}/{name}" for name in (*TOOLS_AT_HOME, ".lesshst", ".local/state"))]
     escapes = {ord(character): f"\\{character}" for character in "\\*?["}
-    argv = [*as_root(own("find")), "/", "-xdev", "-ignore_readdir_race", "("]
+    argv = [*as_root(program_path("find")), "/", "-xdev", "-ignore_readdir_race", "("]
     for path in skipped:
         argv += ["-path", path.translate(escapes), "-o"]
     argv += ["-name", "__pycache__", ")", "-prune", "-o"]

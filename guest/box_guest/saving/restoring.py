@@ -7,7 +7,7 @@ import os
 import subprocess
 from typing import Any
 
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol import SHARED_FOLDER
 from box_guest.protocol.failure import CommandError
 from box_guest.saving import home
@@ -122,7 +122,7 @@ def _go_on_in_a_shared_folder(
 
 def _unpack(tar: bytes, folder: str) -> None:
     if tar:
-        subprocess.run([own("tar"), "-xzC", folder], input=tar, check=True)
+        subprocess.run([program_path("tar"), "-xzC", folder], input=tar, check=True)
 
 
 def _put_back_the_set_up(baseline: Baseline, folder: str, work: set[str]) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from shlex import quote
 
-from box_guest.programs import HAS_TOOLS, own
+from box_guest.programs import HAS_TOOLS, program_path
 from box_guest.protocol import FLEET_SSH_CONFIG, HOME_FOLDER, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
 from box_guest.supervisor.files import read_text, replace_text
 
@@ -69,7 +69,7 @@ def account(name: str = USER) -> pwd.struct_passwd:
         home = f"/home/{USER}"
         shell = ""
     if not os.access(shell, os.X_OK) or shell.endswith(("nologin", "false")):
-        shell = own("bash")
+        shell = program_path("bash")
     return pwd.struct_passwd((name, "x", uid, gid, "", home, shell))
 
 
@@ -106,7 +106,7 @@ def _link_commands() -> None:
 def _add_programs() -> None:
     if HAS_TOOLS:
         for path in _EXPECTED_PROGRAMS:
-            _link(own(os.path.basename(path)), path)
+            _link(program_path(os.path.basename(path)), path)
 
 
 def add_line(path: str, line: str, mode: int = 0o644) -> None:

@@ -8,7 +8,7 @@ import termios
 from contextlib import suppress
 
 from box_guest import interactive_agents
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol import HOME_FOLDER
 from box_guest.protocol.requests import Refresh
 from box_guest.protocol.streams import Message
@@ -47,7 +47,7 @@ def compile_commands() -> None:
 
     package = f"{HOME_FOLDER}/box_guest"
     command = f"{package}/bin/box-guest"
-    replace_text(command, read_text(command).replace("#!/usr/bin/python3", f"#!{own('python3')}"), 0o755)
+    replace_text(command, read_text(command).replace("#!/usr/bin/python3", f"#!{program_path('python3')}"), 0o755)
     names = ["programs.py", "interactive_agents.py"]
     for folder in ("commands", "protocol", "saving"):
         names += [f"{folder}/{name}" for name in os.listdir(f"{package}/{folder}")]

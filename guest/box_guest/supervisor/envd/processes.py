@@ -6,7 +6,7 @@ import os
 import signal
 from contextlib import ExitStack, suppress
 
-from box_guest.programs import own
+from box_guest.programs import program_path
 from box_guest.protocol.requests import TerminalSettings
 from box_guest.protocol.streams import Message, Stream
 from box_guest.protocol.wire import Kind
@@ -39,7 +39,7 @@ class Process:
         self._timed_out = False
         argv = [self.config["cmd"], *self.config.get("args", ())]
         if cwd:
-            argv = [own("sh"), "-c", _IN_FOLDER, cwd, *argv]
+            argv = [program_path("sh"), "-c", _IN_FOLDER, cwd, *argv]
         user = call.user
         with ExitStack() as kept:
             terminal = TerminalSettings(size=_size(request["pty"]), modes=[]) if self.has_terminal else None
