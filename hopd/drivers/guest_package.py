@@ -5,14 +5,14 @@ from functools import cache
 from pathlib import Path
 
 import box_guest
-from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER
 
-START = f"{HOME_FOLDER}/box_guest/bin/start"
+START = f"{BOX_GUEST_FOLDER}/box_guest/bin/start"
 
 
 @cache
 def guest_files() -> dict[str, bytes]:
-    """Returns each file's content, keyed by its path under HOME_FOLDER. The box makes them all executable."""
+    """Returns each file's content, keyed by its path under BOX_GUEST_FOLDER. The box makes them all executable."""
     package = Path(box_guest.__file__).parent
     sources = sorted(path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     files = {str(path.relative_to(package.parent)): path.read_bytes() for path in sources}

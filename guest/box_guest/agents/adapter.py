@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER
 
 _BRIEF = (Path(__file__).parent / "brief.md").read_text("utf-8")
 _FLEET_BRIEF = (Path(__file__).parent / "fleet_brief.md").read_text("utf-8")
-FLEET_SERVER = {"command": f"{HOME_FOLDER}/box_guest/bin/box-guest", "args": ["fleet", "mcp"]}
+FLEET_SERVER = {"command": f"{BOX_GUEST_FOLDER}/box_guest/bin/box-guest", "args": ["fleet", "mcp"]}
 """The MCP server of a box that may have boxes."""
 
 Event = dict[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
-from box_guest.protocol import HOME_FOLDER, PLACEHOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER, PLACEHOLDER
 from box_guest.protocol.tools import MCP_PREFIX
 
 _ENV = {
@@ -24,7 +24,7 @@ _ENV = {
     # Otherwise "@/etc/passwd" in a task pulls that file in.
     "CLAUDE_CODE_DISABLE_FILE_MENTIONS": "1",
 }
-_ASK_HOOK = {"type": "command", "if": "Bash(*box-guest*)", "command": f"{HOME_FOLDER}/box_guest/bin/ask-hook"}
+_ASK_HOOK = {"type": "command", "if": "Bash(*box-guest*)", "command": f"{BOX_GUEST_FOLDER}/box_guest/bin/ask-hook"}
 _SETTINGS = {
     "hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [_ASK_HOOK]}]},
     # Otherwise WebFetch first asks Anthropic's host about each domain, which the egress policy may not admit.

@@ -16,7 +16,7 @@ from box_guest.images.buildah import Buildah
 from box_guest.images.devcontainer import Devcontainer
 from box_guest.images.export import export, open_to_the_user
 from box_guest.programs import as_root, program_path
-from box_guest.protocol import HOME_FOLDER, REGISTRY_USER
+from box_guest.protocol import BOX_GUEST_FOLDER, REGISTRY_USER
 from box_guest.protocol.failure import CommandError
 
 _USUAL_FILES = (".devcontainer/devcontainer.json", ".devcontainer.json", "Dockerfile", "Containerfile")
@@ -30,7 +30,7 @@ def run(words: list[str]) -> int:
     if action == "login":
         return _give_login(sys.stdin.read().strip())
     if os.getuid() != 0:
-        argv = as_root(f"{HOME_FOLDER}/box_guest/bin/box-guest", "image", *words)
+        argv = as_root(f"{BOX_GUEST_FOLDER}/box_guest/bin/box-guest", "image", *words)
         os.execv(argv[0], argv)
     # Limit the size of files, since a small layer can expand to a file of any size.
     limit = request.pop("limit")
@@ -97,7 +97,7 @@ def _fetch_sources(folder: str, clone: list[str] | None) -> None:
         url, ref, variable = clone
         with open(f"{home}/.gitconfig", "w") as settings:  # A repository in /wrk is not root's own.
             settings.write("[safe]\ndirectory = *\n")
-        argv = [f"{HOME_FOLDER}/box_guest/bin/clone", url, name, ref, variable]
+        argv = [f"{BOX_GUEST_FOLDER}/box_guest/bin/clone", url, name, ref, variable]
         if subprocess.run(argv, env=os.environ | {"HOME": home}, stdout=sys.stderr).returncode:
             raise CommandError("the repository could not be cloned", "the lines above say why", 1)
         os.chdir(folder)

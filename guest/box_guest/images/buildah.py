@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from box_guest.protocol import HOME_FOLDER, SYSTEM_AUTHORITIES, TRUST_ENV
+from box_guest.protocol import BOX_GUEST_FOLDER, SYSTEM_AUTHORITIES, TRUST_ENV
 from box_guest.protocol.failure import CommandError
 
 _REGISTRIES = 'unqualified-search-registries = ["docker.io"]\ncredential-helpers = ["hopd"]\n'
@@ -31,7 +31,7 @@ class Buildah:
         self._env = os.environ | {
             "CONTAINERS_REGISTRIES_CONF": settings,
             "BUILDAH_ISOLATION": "chroot",
-            "PATH": f"/usr/sbin:/usr/bin:{HOME_FOLDER}/box_guest/bin",
+            "PATH": f"/usr/sbin:/usr/bin:{BOX_GUEST_FOLDER}/box_guest/bin",
             "BUILDAH_NOPIVOT": "true",
             "TMPDIR": scratch,
         }

@@ -3,7 +3,7 @@
 This file holds the paths and limits that both sides must agree on. It imports nothing, so that commands start quickly.
 """
 
-HOME_FOLDER = "/run/box-guest"
+BOX_GUEST_FOLDER = "/run/box-guest"
 TOOLS = "/run/hopd-tools"
 """Where the tools disk is mounted."""
 IMAGE_SETTINGS = "/.hopd-image.json"

@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 
 from box_guest.programs import HAS_TOOLS
-from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER
 from box_guest.protocol.requests import Identity
 from box_guest.supervisor.files import read_text, replace_text
 from box_guest.supervisor.trust import install_authorities
 
-GIT_IDENTITY = f"{HOME_FOLDER}/gitconfig"
+GIT_IDENTITY = f"{BOX_GUEST_FOLDER}/gitconfig"
 # Debian's package of git-lfs configures this filter, but the copy on the tools disk is not installed as a package.
 _LFS_FILTER = """[filter "lfs"]
 clean = git-lfs clean -- %f

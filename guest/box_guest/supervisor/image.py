@@ -11,14 +11,14 @@ from functools import cache
 from shlex import quote
 
 from box_guest.programs import HAS_TOOLS, program_path
-from box_guest.protocol import FLEET_SSH_CONFIG, HOME_FOLDER, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
+from box_guest.protocol import BOX_GUEST_FOLDER, FLEET_SSH_CONFIG, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
 from box_guest.supervisor.files import read_text, replace_text
 
 USER = "dev"
 _ID = 1000
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _COMMANDS = {"box-guest": "bin", "git-receive-pack": "bin", "git-lfs-transfer": "bin", "poweroff": "sbin"}
-_OWN_COMMANDS = f"{HOME_FOLDER}/commands"
+_OWN_COMMANDS = f"{BOX_GUEST_FOLDER}/commands"
 _EXPECTED_PROGRAMS = ("/bin/sh", "/bin/bash", "/usr/bin/env")
 
 
@@ -100,7 +100,7 @@ def _link(target: str, path: str) -> None:
 def _link_commands() -> None:
     for name, folder in _COMMANDS.items():
         for place in (_OWN_COMMANDS, f"/usr/local/{folder}"):
-            _link(f"{HOME_FOLDER}/box_guest/bin/{name}", f"{place}/{name}")
+            _link(f"{BOX_GUEST_FOLDER}/box_guest/bin/{name}", f"{place}/{name}")
 
 
 def _add_programs() -> None:

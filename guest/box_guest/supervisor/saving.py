@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER
 from box_guest.protocol.requests import Hold, Introduce
 from box_guest.protocol.streams import Message, Stream
 from box_guest.supervisor import identity, system
@@ -39,7 +39,7 @@ class SaveHandlers:
         await self.release()
         if not stream.closed.is_set():
             self._uplink.introduced()
-        return {"release": read_text(f"{HOME_FOLDER}/release")}
+        return {"release": read_text(f"{BOX_GUEST_FOLDER}/release")}
 
     async def hold(self, stream: Stream, request: Hold) -> Message:
         """Syncs the disk and pauses /wrk before a save.

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from box_guest import interactive_agents
 from box_guest.programs import program_path
-from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER
 from box_guest.protocol.requests import Refresh
 from box_guest.protocol.streams import Message
 from box_guest.supervisor.files import read_text, replace_text
@@ -45,7 +45,7 @@ def compile_commands() -> None:
     """Points the commands at hopd's own Python, and caches their bytecode, since the box's user cannot write it."""
     from importlib.machinery import SourceFileLoader
 
-    package = f"{HOME_FOLDER}/box_guest"
+    package = f"{BOX_GUEST_FOLDER}/box_guest"
     command = f"{package}/bin/box-guest"
     replace_text(command, read_text(command).replace("#!/usr/bin/python3", f"#!{program_path('python3')}"), 0o755)
     names = ["programs.py", "interactive_agents.py"]
@@ -59,7 +59,7 @@ def compile_commands() -> None:
 async def refresh(request: Refresh) -> Message:
     """Updates box-guest's files in a box that was suspended across an upgrade. The supervisor is not restarted."""
     for name, content in request["files"].items():
-        path = f"{HOME_FOLDER}/{name}"
+        path = f"{BOX_GUEST_FOLDER}/{name}"
         os.makedirs(os.path.dirname(path), exist_ok=True)
         replace_text(path, content, 0o755)
     compile_commands()

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass
 
-from box_guest.protocol import HOME_FOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER
 from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
@@ -95,7 +95,14 @@ class Preparation:
         if plan.repo and clone:
             base = next((save.base_commit for save in errand.history.saves if save.attempt == saved_attempt), None)
             secret = self._secrets.git_token_name(errand.box, host_of(plan.repo))
-            argv = [f"{HOME_FOLDER}/box_guest/bin/clone", plan.repo, clone, plan.ref or "", secret or "", base or ""]
+            argv = [
+                f"{BOX_GUEST_FOLDER}/box_guest/bin/clone",
+                plan.repo,
+                clone,
+                plan.ref or "",
+                secret or "",
+                base or "",
+            ]
             run = await run_step("clone", shlex.join(argv), f"clone {masked_plan.repo}", None)
             _raise_if_failed(run, "the clone")
         if plan.setup:

@@ -6,7 +6,7 @@ from typing import Any
 
 from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Assignment
-from box_guest.protocol import HOME_FOLDER, PLACEHOLDER, SCRATCH_FOLDER
+from box_guest.protocol import BOX_GUEST_FOLDER, PLACEHOLDER, SCRATCH_FOLDER
 from box_guest.protocol.failure import CommandError
 from box_guest.protocol.requests import JobLaunch
 from box_guest.protocol.tools import split_tools
@@ -132,7 +132,7 @@ class Launcher:
         }
         file_paths = {name: f"{folder}/{name}" for name in request.files}
         return JobLaunch(
-            argv=[f"{HOME_FOLDER}/box_guest/bin/box-guest", "launch", folder, *launch.argv],
+            argv=[f"{BOX_GUEST_FOLDER}/box_guest/bin/box-guest", "launch", folder, *launch.argv],
             stdin=launch.stdin,
             env=env | callers_env | file_paths | {"HOPBOX_RUN": run_id},
             files=launch.files | request.files | {"plan.json": json.dumps(plan)},
