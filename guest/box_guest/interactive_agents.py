@@ -3,13 +3,13 @@
 import json
 import os
 
-from box_guest.protocol import GATEWAY_PORT, PLACEHOLDER, TOOLS
+from box_guest.protocol import GATEWAY_PORT, PLACEHOLDER, TOOLS_MOUNT
 
 _CODEX_DEFAULTS = "/etc/codex/config.toml"
 
 
 def _is_installed(command: str) -> bool:
-    return any(os.path.exists(f"{folder}/bin/{command}") for folder in ("/usr/local", TOOLS))
+    return any(os.path.exists(f"{folder}/bin/{command}") for folder in ("/usr/local", TOOLS_MOUNT))
 
 
 def set_up_claude(home: str) -> str | None:

@@ -2,15 +2,15 @@
 
 import os
 
-from box_guest.protocol import TOOLS
+from box_guest.protocol import TOOLS_MOUNT
 
-HAS_TOOLS = os.path.isdir(f"{TOOLS}/bin")
+HAS_TOOLS = os.path.isdir(f"{TOOLS_MOUNT}/bin")
 """Whether the tools disk is mounted. It is not in boxes older than that disk, or under a driver that lacks support."""
 
 
 def program_path(name: str) -> str:
     """Returns the path of hopd's own copy of a program, or of the image's copy if the box has no tools disk."""
-    return f"{TOOLS}/bin/{name}" if HAS_TOOLS else f"/usr/bin/{name}"
+    return f"{TOOLS_MOUNT}/bin/{name}" if HAS_TOOLS else f"/usr/bin/{name}"
 
 
 def as_root(*argv: str) -> list[str]:

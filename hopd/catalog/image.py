@@ -34,7 +34,7 @@ class Image:
 
     @property
     def tools(self) -> "Image | None":
-        """hopd's own programs, which a box mounts read-only at `TOOLS`. Builds of earlier releases have none."""
+        """hopd's own programs, which a box mounts read-only at `TOOLS_MOUNT`. Builds of earlier releases have none."""
         folder = self.tools_folder or self.folder / "tools"
         if self.tools_folder or folder.is_dir():
             return Image("tools", self.build, folder.resolve())

@@ -12,7 +12,7 @@ from shlex import quote
 from box_guest.commands.calls import show
 from box_guest.commands.login_env import login_environment
 from box_guest.programs import program_path
-from box_guest.protocol import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS
+from box_guest.protocol import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS_MOUNT
 from box_guest.protocol.failure import CommandError
 
 _KILL_FIRST = "echo 1000 2>/dev/null > /proc/self/oom_score_adj"
@@ -42,7 +42,7 @@ def run(words: list[str]) -> int:
         for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and the program would inherit that.
             _signal.signal(number, _signal.SIG_DFL)
         # An image may bring a copy of the agent, but only hopd's is known to take these options.
-        pinned = f"{TOOLS}/bin/{argv[0]}"
+        pinned = f"{TOOLS_MOUNT}/bin/{argv[0]}"
         program = pinned if is_an_agent and os.path.exists(pinned) else argv[0]
         os.execvpe(program, argv, env | own_env)
     except OSError as error:

@@ -5,7 +5,7 @@ import os
 import select
 
 from box_guest.programs import program_path
-from box_guest.protocol import BOX_GUEST_FOLDER, TOOLS
+from box_guest.protocol import BOX_GUEST_FOLDER, TOOLS_MOUNT
 
 _TIMEOUT = 60
 _SHELL_OWN_VARIABLES = ("_", "SHLVL", "PWD", "OLDPWD")
@@ -23,7 +23,7 @@ def login_environment(env: dict[str, str], callers: list[str], scratch: str) -> 
         return env, ["the login shell's start-up files exit or hang, so the run lacks their variables; see ~/.profile"]
     run_folders = env.get("PATH", "").split(":")
     login_folders = login_env.get("PATH", "").split(":")
-    usual_folders = (*_SYSTEM_PATH, f"{env['HOME']}/.local/bin", f"{BOX_GUEST_FOLDER}/commands", f"{TOOLS}/bin")
+    usual_folders = (*_SYSTEM_PATH, f"{env['HOME']}/.local/bin", f"{BOX_GUEST_FOLDER}/commands", f"{TOOLS_MOUNT}/bin")
     added_folders = [folder for folder in run_folders if folder not in usual_folders]
     path = ":".join(dict.fromkeys(filter(None, [*added_folders, *login_folders, *run_folders])))
     changes = {name: value for name, value in login_env.items() if name not in (*_SHELL_OWN_VARIABLES, *callers)}

@@ -4,7 +4,7 @@ This file holds the paths and limits that both sides must agree on. It imports n
 """
 
 BOX_GUEST_FOLDER = "/run/box-guest"
-TOOLS = "/run/hopd-tools"
+TOOLS_MOUNT = "/run/hopd-tools"
 """Where the tools disk is mounted."""
 IMAGE_SETTINGS = "/.hopd-image.json"
 """The file that holds the ENV and WORKDIR of a user's image."""

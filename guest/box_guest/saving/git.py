@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterable, Mapping
 
 from box_guest.programs import HAS_TOOLS
-from box_guest.protocol import MAX_DIFF, TOOLS
+from box_guest.protocol import MAX_DIFF, TOOLS_MOUNT
 from box_guest.protocol.failure import CommandError
 
 Entry = tuple[str, str]
@@ -14,8 +14,8 @@ Entries = Mapping[str, Entry | None]
 """The entry for each path. None means that the path is deleted."""
 
 # Use hopd's own git, since an image's may be too old. Bypassing its wrapper script saves starting a shell on each call.
-_GIT = f"{TOOLS}/lib/git-core/git" if HAS_TOOLS else "git"
-_ENV = {"GIT_EXEC_PATH": f"{TOOLS}/lib/git-core", "GIT_TEMPLATE_DIR": ""} if HAS_TOOLS else {}
+_GIT = f"{TOOLS_MOUNT}/lib/git-core/git" if HAS_TOOLS else "git"
+_ENV = {"GIT_EXEC_PATH": f"{TOOLS_MOUNT}/lib/git-core", "GIT_TEMPLATE_DIR": ""} if HAS_TOOLS else {}
 GITLINK = "160000"
 """The mode of an entry that points to a commit of another repository, as a submodule's does."""
 _PATHS_AT_ONCE = 500

@@ -6,7 +6,7 @@ import signal
 from contextlib import ExitStack, closing, suppress
 
 from box_guest.programs import HAS_TOOLS
-from box_guest.protocol import TOOLS
+from box_guest.protocol import TOOLS_MOUNT
 from box_guest.protocol.requests import RunCommand, TerminalSettings
 from box_guest.protocol.streams import Message, Stream
 from box_guest.protocol.wire import Kind
@@ -15,7 +15,7 @@ from box_guest.supervisor.descriptors import Descriptor
 from box_guest.supervisor.envd import sandbox
 
 # The daemon asks for sftp-server by the path that it has in a box with no tools disk.
-_STAND_INS = {"/usr/lib/openssh/sftp-server": f"{TOOLS}/libexec/sftp-server"} if HAS_TOOLS else {}
+_STAND_INS = {"/usr/lib/openssh/sftp-server": f"{TOOLS_MOUNT}/libexec/sftp-server"} if HAS_TOOLS else {}
 _TRANSFERS = ("git-", "scp ", "rsync --server ")
 """Prefixes of the commands that transfer files. Their paths are relative to the home, whatever the WORKDIR is."""
 

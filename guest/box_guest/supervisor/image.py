@@ -11,7 +11,14 @@ from functools import cache
 from shlex import quote
 
 from box_guest.programs import HAS_TOOLS, program_path
-from box_guest.protocol import BOX_GUEST_FOLDER, FLEET_SSH_CONFIG, IMAGE_SETTINGS, SYSTEM_AUTHORITIES, TOOLS, TRUST_ENV
+from box_guest.protocol import (
+    BOX_GUEST_FOLDER,
+    FLEET_SSH_CONFIG,
+    IMAGE_SETTINGS,
+    SYSTEM_AUTHORITIES,
+    TOOLS_MOUNT,
+    TRUST_ENV,
+)
 from box_guest.supervisor.files import read_text, replace_text
 
 USER = "dev"
@@ -50,7 +57,7 @@ def environment(home: str) -> dict[str, str]:
     env, _ = _settings()
     folders = [f"{home}/.local/bin", *env.get("PATH", "").split(":"), *_SYSTEM_PATH.split(":")]
     if HAS_TOOLS:
-        folders += [_OWN_COMMANDS, f"{TOOLS}/bin"]
+        folders += [_OWN_COMMANDS, f"{TOOLS_MOUNT}/bin"]
     distinct_folders = dict.fromkeys(folder for folder in folders if folder)
     return {"LANG": "C.UTF-8", **env, "PATH": ":".join(distinct_folders)}
 
@@ -172,7 +179,7 @@ def _add_files() -> None:
         replace_text("/etc/hosts", f"127.0.0.1 localhost\n::1 localhost\n{hosts}")
     if HAS_TOOLS and not os.path.exists(SYSTEM_AUTHORITIES):
         os.makedirs(os.path.dirname(SYSTEM_AUTHORITIES), exist_ok=True)
-        replace_text(SYSTEM_AUTHORITIES, read_text(f"{TOOLS}/etc/ca-certificates.crt"))
+        replace_text(SYSTEM_AUTHORITIES, read_text(f"{TOOLS_MOUNT}/etc/ca-certificates.crt"))
 
 
 def _add_profile() -> None:

@@ -4,7 +4,7 @@ import errno
 import os
 from typing import Any
 
-from box_guest.protocol import TOOLS
+from box_guest.protocol import TOOLS_MOUNT
 from hopd.drivers.guest_package import START
 from hopd.drivers.protocol import BoxSpec
 from hopd.system.confinement import FIRST_BOX_ID
@@ -42,7 +42,7 @@ _SOCKET_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6 and netlink.
 def runc_config(spec: BoxSpec, name: str) -> dict[str, Any]:
     """Returns the content of the box's config.json. `name` is the container's name."""
     ids = [{"containerID": 0, "hostID": FIRST_BOX_ID, "size": 0x10000}]
-    programs = f"{TOOLS}/bin" if spec.image.tools else "/usr/bin"
+    programs = f"{TOOLS_MOUNT}/bin" if spec.image.tools else "/usr/bin"
     memory = spec.memory_mb << 20
     memory_limits = {"limit": memory}
     if _has_swap_accounting():
@@ -98,7 +98,7 @@ def _mounts(spec: BoxSpec) -> list[dict[str, Any]]:
         _mount("/run/.handover", "bind", "bind", "ro", source=f"{STAGE}/handover"),
     ]
     if spec.image.tools:
-        mounts.append(_mount(TOOLS, "bind", "bind", source=f"{STAGE}/tools"))
+        mounts.append(_mount(TOOLS_MOUNT, "bind", "bind", source=f"{STAGE}/tools"))
     mounts.append(_mount("/dev/fuse", "bind", "bind", source=f"{STAGE}/fuse"))
     return mounts
 
