@@ -15,8 +15,8 @@ from box_guest.supervisor.drive import Drive
 from box_guest.supervisor.envd import sandbox
 from box_guest.supervisor.envd.methods import Envd
 from box_guest.supervisor.jobs import Jobs
+from box_guest.supervisor.machine_saving import SaveHandlers
 from box_guest.supervisor.port import Uplink, serve_link
-from box_guest.supervisor.saving import SaveHandlers
 from box_guest.supervisor.services import Services
 
 
