@@ -46,7 +46,7 @@ async def serve_stdio(
                     yield line.decode(errors="replace")
 
     async def identify(_: object) -> Call:
-        return Call(fleet, await fleet.auth.again(who), Door.MCP)
+        return Call(fleet, await fleet.auth.reauthenticate(who), Door.MCP)
 
     server = fleet_server(identify)
     async with stdio_server(cast(Any, lines()), cast(Any, _Output(write))) as (incoming, outgoing):

@@ -121,7 +121,7 @@ class Client(asyncssh.SSHServer):
             raise UsageError("forwards lead to a box, and cli is not a box", "log in as a box")
         fleet = self._fleet
         held = AsyncExitStack()
-        who = await fleet.auth.again(self._who)
+        who = await fleet.auth.reauthenticate(self._who)
         box = await fleet.boxes.find_or_create(who, parse_login(self._login), progress)
         connection = await held.enter_async_context(fleet.boxes.connect(who, box, progress))
         if self._entered:
@@ -216,7 +216,7 @@ class Client(asyncssh.SSHServer):
 
     async def _run(self, session: Session) -> int | str:
         """Does what an SSH session asks for. Returns the exit status, or the name of the signal that ended it."""
-        who = await self._fleet.auth.again(self._who)
+        who = await self._fleet.auth.reauthenticate(self._who)
         command = session.channel.get_command() or ""
         if self._is_control:
             if session.channel.get_subsystem():

@@ -31,7 +31,7 @@ class Authenticator:
         user = await self._store.users.with_key(fingerprint)
         return Principal.of_user(user, fingerprint) if user else None
 
-    async def again(self, who: Principal) -> Principal:
+    async def reauthenticate(self, who: Principal) -> Principal:
         """Looks the principal up afresh, since a connection can outlast its key or its user."""
         if who.scope.parent_id:
             return await self.as_parent(who.scope.parent_id)
