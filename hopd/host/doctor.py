@@ -35,7 +35,7 @@ from hopd.store.inspection import check_integrity, check_state, count_users
 from hopd.store.layout import Layout
 from hopd.store.sealing import successor_of
 from hopd.system.confinement import OWN_BUBBLEWRAP
-from hopd.system.confinement_check import check_confinement, copy_bubblewrap
+from hopd.system.confinement_check import check_confinement, command_to_copy_bubblewrap
 from hopd.system.programs import find_program
 
 _CERTIFICATE_WARNING_DAYS = 14
@@ -109,7 +109,7 @@ async def _programs(_: Settings) -> str:
 async def _confinement(_: Settings) -> str:
     check_confinement()
     if OWN_BUBBLEWRAP.exists() and not filecmp.cmp(OWN_BUBBLEWRAP, find_program("bwrap")):
-        raise CautionError(f"{OWN_BUBBLEWRAP} has missed an update of bubblewrap", copy_bubblewrap())
+        raise CautionError(f"{OWN_BUBBLEWRAP} has missed an update of bubblewrap", command_to_copy_bubblewrap())
     return "bubblewrap can confine QEMU and the /wrk server"
 
 

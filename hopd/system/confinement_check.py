@@ -39,12 +39,13 @@ def _fix_for_bubblewrap() -> str:
         profile = f"abi <abi/4.0>, profile hopd-bwrap {OWN_BUBBLEWRAP} flags=(unconfined) {{ userns, }}"
         return (
             "AppArmor restricts it, so give hopd a copy with a profile of its own: "
-            f"{copy_bubblewrap()} && echo '{profile}' | sudo tee {_PROFILE} && sudo apparmor_parser -r {_PROFILE}"
+            f"{command_to_copy_bubblewrap()} && "
+            f"echo '{profile}' | sudo tee {_PROFILE} && sudo apparmor_parser -r {_PROFILE}"
         )
     return "bubblewrap needs to make namespaces and mounts; in a container, run hopd privileged or on the host instead"
 
 
-def copy_bubblewrap() -> str:
+def command_to_copy_bubblewrap() -> str:
     """Returns the shell command with which the operator makes or updates hopd's own copy of bubblewrap."""
     return f"sudo install -D {find_program('bwrap')} {OWN_BUBBLEWRAP}"
 
