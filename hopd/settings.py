@@ -223,7 +223,7 @@ class Settings(BaseModel):
             raise HopdError(f"{subject}{error.strerror} (from {sources})", "check the path and its owner") from error
 
 
-def is_unguarded(url: str) -> bool:
+def can_be_overheard(url: str) -> bool:
     """Returns whether the URL is plain HTTP to a host other than loopback, so that its traffic can be overheard."""
     parts = urlsplit(url)
     if parts.scheme != "http":

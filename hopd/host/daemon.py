@@ -34,7 +34,7 @@ from hopd.host.listeners import Listeners
 from hopd.host.logs import configure_log
 from hopd.host.preflight import check_can_serve, configured_driver, driver_config
 from hopd.host.state import alone_in
-from hopd.settings import Address, Settings, is_unguarded
+from hopd.settings import Address, Settings, can_be_overheard
 from hopd.store.layout import Layout
 
 log = structlog.get_logger()
@@ -111,7 +111,7 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
         await stack.enter_async_context(serve_http(fleet, http_listener, tls))
 
         await stack.enter_async_context(lend_disks(fleet, layout))
-        if is_unguarded(public_url):
+        if can_be_overheard(public_url):
             log.warning("the dashboard is on plain HTTP, where logins can be overheard; use --tls-cert, or a proxy")
         if readiness.notice:
             log.warning(readiness.notice)

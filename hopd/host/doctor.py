@@ -30,7 +30,7 @@ from hopd.host import preflight
 from hopd.host.catalog import catalog_of
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured, Json
-from hopd.settings import Settings, is_unguarded
+from hopd.settings import Settings, can_be_overheard
 from hopd.store.inspection import check_integrity, check_state, count_users
 from hopd.store.layout import Layout
 from hopd.store.sealing import successor_of
@@ -204,7 +204,7 @@ async def _web(settings: Settings) -> str:
             raise error_type(f"the certificate ends on {end:%Y-%m-%d}", "renew it, and send the daemon SIGUSR2")
         return f"TLS, with a certificate until {end:%Y-%m-%d}"
     url = settings.public_url or f"http://{settings.http_listen}"
-    if is_unguarded(url):
+    if can_be_overheard(url):
         raise CautionError(f"{url} is plain HTTP, where logins can be overheard", "use --tls-cert, or a reverse proxy")
     return url
 
