@@ -36,7 +36,7 @@ async def _use_files(call: Call, tool: str, request: _ToolRequest, *, uploads: b
         if failure := reported_failure(last_line):
             raise HopdError(failure.message, failure.hint)
         raise HopdError(done.errors.strip() or f"{tool} exited {done.status}")
-    return marked_if_cut(done.output.decode(errors="replace"), done.cut)
+    return marked_if_cut(done.output.decode(errors="replace"), done.is_truncated)
 
 
 class Execute(boxes.BashCommand):

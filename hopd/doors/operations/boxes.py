@@ -69,7 +69,9 @@ async def execute(call: Call, request: boxes.Execute, limit: int = MAX_OUTPUT) -
     box = await call.find(request.box)
     script = request.command.encode()
     done = await call.fleet.boxes.execute(call.who, box, _RUN_STDIN, script, request.timeout or None, limit)
-    return boxes.Executed(output=done.output.decode(errors="replace"), exit_code=done.status, truncated=done.cut)
+    return boxes.Executed(
+        output=done.output.decode(errors="replace"), exit_code=done.status, truncated=done.is_truncated
+    )
 
 
 @handler

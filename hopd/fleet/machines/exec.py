@@ -26,7 +26,7 @@ class Captured:
     errors: str = ""
     """The end of the command's standard error."""
     status: int = TIMED_OUT
-    cut: bool = False
+    is_truncated: bool = False
     """Whether there was more output than the limit."""
 
 
@@ -89,7 +89,7 @@ async def _collect(stream: Stream, stdin: bytes, limit: int, captured: Captured)
             else:
                 room = limit - len(captured.output)
                 if len(data) > room:
-                    captured.cut = True
+                    captured.is_truncated = True
                 captured.output += data[:room]
         ending = await stream.result()
         status = ending.get("exit")

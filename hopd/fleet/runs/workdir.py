@@ -107,7 +107,7 @@ class Workdirs:
         parts_start = done.output.find(b"\n", 0, _MAX_DESCRIPTION) + 1
         line = bytes(done.output[: max(0, parts_start - 1)])
         parts = memoryview(done.output)[parts_start:]
-        if done.cut:
+        if done.is_truncated:
             raise WorkdirError(f"the task's changes and conversation are over the limit of {_MAX_SAVE >> 20} MiB")
         try:
             description = Description.parse(line)
