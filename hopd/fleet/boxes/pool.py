@@ -205,7 +205,7 @@ class Pool:
                 box = self._unowned(kind)
                 self._filling[kind] = box
                 # `reserve` could deadlock here: it may wait for `evict_spare`, which waits for this box.
-                capacity.count(box)
+                capacity.reserve_unchecked(box)
                 async with self._locks.lock(box_key(box)):
                     try:
                         await self._start_warm(template, box)

@@ -144,7 +144,7 @@ class CleanMachines:
         async def suspend(other: Box) -> bool:
             if other.id not in self._machines.running or await is_in_use(self._store, self._activity, other):
                 return False
-            self._capacity.count(machine)
+            self._capacity.reserve_unchecked(machine)
             await self._lifecycle.suspend_locked(other, "to make room for a clean machine")
             return True
 
@@ -183,7 +183,7 @@ class CleanMachines:
         """
         clean_machines = await self._store.boxes.serving(box.id)
         if any(machine.id in self._machines.running for machine in clean_machines):
-            self._capacity.count(box)
+            self._capacity.reserve_unchecked(box)
         await self.discard(box)
 
     async def _remove(self, machine: Box) -> None:

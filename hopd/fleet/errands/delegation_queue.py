@@ -74,7 +74,7 @@ class DelegationQueue:
             self._capacity.release(box)
             try:
                 source = source or await self._pool.template(Kind.of(box))
-                self._capacity.count(box)
+                self._capacity.reserve_unchecked(box)
             except HopdError as error:
                 if self._capacity.closed or isinstance(error, NoRoomError):
                     return False

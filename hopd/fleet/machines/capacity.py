@@ -53,7 +53,7 @@ class Capacity(ABC):
     def could_ever_fit(self, size: str) -> bool:
         """Returns whether a box of this size would fit if no other were running."""
 
-    def count(self, box: Box) -> None:
+    def reserve_unchecked(self, box: Box) -> None:
         """Holds room for the box without checking that there is any."""
         self._reserved[box.id] = SIZES[box.size].memory_mb
 
@@ -115,7 +115,7 @@ class HostCapacity(Capacity):
                 f"of the {self._limit_mb} MiB that the host allows",
                 "wait, suspend one, choose a smaller size, or raise the daemon's --overcommit",
             )
-        self.count(box)
+        self.reserve_unchecked(box)
 
     async def _make_room(self, size: str) -> None:
         """Evicts machines until a box of this size fits, or no more can be evicted."""

@@ -113,7 +113,7 @@ class Machines:
         # The box may have a machine that was not found when the daemon started.
         stray = await self._find(box) if box.ready else None
         if stray:
-            self._capacity.count(box)
+            self._capacity.reserve_unchecked(box)
             await self._states.move(box, State.STARTING)
             return await self._wait_until_up(self._supervise(box, stray))
         if self._driver.has_memory(spec) and not (from_disk or box.boots_from_disk):
@@ -227,7 +227,7 @@ class Machines:
     async def adopt(self, box: Box) -> None:
         """Brings the record of a box that was up under an earlier daemon in line with what is there now."""
         if machine := await self._driver.adopt(self.spec(box)):
-            self._capacity.count(box)
+            self._capacity.reserve_unchecked(box)
             running = self._supervise(box, machine)
             running.has_been_up = box.state is State.RUNNING
         else:
