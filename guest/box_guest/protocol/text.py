@@ -43,7 +43,7 @@ def nearest(word: str, choices: "Iterable[str]", likeness: float = 0.6) -> str |
 
 
 def decode(data: bytes, errors: str = "replace") -> str:
-    """A file as editors save it: UTF-8, with or without a BOM, or UTF-16, as Windows PowerShell writes."""
+    """Decodes a file as editors save it: UTF-8, with or without a BOM, or the UTF-16 that PowerShell writes."""
     from json import detect_encoding
 
     return data.decode(detect_encoding(data), errors)
