@@ -148,11 +148,17 @@ class Watcher:
 class Watchers:
     def __init__(self) -> None:
         self._by_id: dict[str, Watcher] = {}
+        self._starting = 0
+        """The number of watchers that are being started. They count towards the limit before they have an id."""
 
     async def create(self, call: Call) -> Message:
-        if len(self._by_id) >= MAX_WATCHERS:
+        if len(self._by_id) + self._starting >= MAX_WATCHERS:
             raise CallError("resource_exhausted", f"this sandbox already has {MAX_WATCHERS} watchers; stop some")
-        watcher = await Watcher.start(call)
+        self._starting += 1
+        try:
+            watcher = await Watcher.start(call)
+        finally:
+            self._starting -= 1
         watcher_id = os.urandom(8).hex()
         self._by_id[watcher_id] = watcher
         return {"watcherId": watcher_id}
