@@ -1,12 +1,13 @@
 """The parts of the supervisor's envd that need no box."""
 
 import asyncio
+import grp
 import os
 import pwd
 
 import pytest
 
-from box_guest.supervisor.envd import watches
+from box_guest.supervisor.envd import files, watches
 from box_guest.supervisor.envd.calls import Call, CallError
 from tests.support.links import stream_pair
 
@@ -37,3 +38,14 @@ async def test_concurrent_calls_make_no_more_watchers_than_the_limit(tmp_path, m
     # So must one that is removed.
     reply = await watchers.create(await call_with({"path": str(tmp_path)}))
     await watchers.remove(await call_with(reply))
+
+
+def test_a_file_of_an_unknown_user_still_has_the_name_of_its_group(tmp_path, monkeypatch):
+    def no_such_user(uid):
+        raise KeyError(uid)
+
+    monkeypatch.setattr(pwd, "getpwuid", no_such_user)
+    status = tmp_path.stat()
+    entry = files.describe(str(tmp_path))
+    assert entry["owner"] == str(status.st_uid)
+    assert entry["group"] == grp.getgrgid(status.st_gid).gr_name

@@ -46,6 +46,7 @@ def describe(path: str) -> Message:
     }
     with suppress(KeyError):
         entry["owner"] = pwd.getpwuid(status.st_uid).pw_name
+    with suppress(KeyError):
         entry["group"] = grp.getgrgid(status.st_gid).gr_name
     return entry
 
