@@ -86,6 +86,8 @@ class NewBox(Deadlines, MachineOptions):
 
     box: Annotated[str, Argument(), Field(validation_alias="name")]
     """The new box's name."""
+    project: str | None = None
+    """Start from this project's prepared machine, at the newest commit."""
     pip: Names = []
     """A package to install first."""
     ports: Annotated[Numbers, Field(validation_alias="port")] = []

@@ -127,6 +127,14 @@ def _pair(key: str, value: object) -> str:
     raise ValueError("each value must be text, a number, true or false")
 
 
+def _as_one_script(value: object) -> object:
+    if not (isinstance(value, list) and value and all(isinstance(item, str) for item in value)):
+        return value
+    # A shell goes on after `a && b` fails at `a`, even under `set -e`. The subshell makes that a failure of its own.
+    earlier = [f"{command}\n(exit $?)" if "&&" in command else command for command in value[:-1]]
+    return "\n".join([*earlier, value[-1]])
+
+
 def _as_bytes(value: object) -> object:
     return value.encode() if isinstance(value, str) else value
 
@@ -154,6 +162,8 @@ Content = Annotated[bytes, BeforeValidator(_as_bytes, json_schema_input_type=str
 """The content of a text file. It stays in bytes, since what reads it also works out its encoding."""
 Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Command = Annotated[str, Field(max_length=LONGEST_COMMAND)]
+OrSeveral = BeforeValidator(_as_one_script, json_schema_input_type=str | list[str] | None)
+"""Lets a shell command be given as a list of commands, which run in turn until one fails."""
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 
 # These fields mean the same in many requests.

@@ -4,7 +4,7 @@ A row says nothing of who may call it. The fleet checks that, with `@operation` 
 MCP gets nothing that stores or hands out a credential for the account, or that changes what every new box holds.
 """
 
-from hopd.api import account, batches, boxes, copies, network, people, runs, tasks, web
+from hopd.api import account, batches, boxes, copies, network, people, projects, runs, tasks, web
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Removed, Request
 from hopd.api.operation import Effect, Operation, Tool
@@ -146,6 +146,28 @@ _BATCHES = [
             "fleet_usage", "Removed boxes count too. It gives the totals, and the first 100 rows.", quotes_boxes=True
         ),
     ),
+]
+
+_PROJECTS = [
+    Operation("project set", projects.SetProject, projects.ProjectDetail, MAY_DESTROY, "PUT /projects/{name}"),
+    Operation(
+        "project ls",
+        projects.ListProjects,
+        list[projects.ProjectView],
+        READS,
+        "GET /projects",
+        tool=Tool("project_list", "Give one's name to box_delegate, as `project`.", quotes_boxes=True),
+    ),
+    Operation("project show", projects.ShowProject, projects.ProjectDetail, READS, "GET /projects/{name}"),
+    Operation(
+        "project refresh",
+        projects.RefreshProject,
+        projects.ProjectDetail,
+        ADDS,
+        "POST /projects/{name}/refresh",
+        prints_progress=True,
+    ),
+    Operation("project rm", projects.RemoveProject, Removed, MAY_DESTROY, "DELETE /projects/{name}"),
 ]
 
 _SESSIONS = [
@@ -375,6 +397,7 @@ _PEOPLE = [
 
 SECTIONS = {
     "Tasks": _TASKS,
+    "Projects": _PROJECTS,
     "A night's work": _BATCHES,
     "Sessions": _SESSIONS,
     "Boxes": _BOXES,

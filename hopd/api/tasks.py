@@ -16,6 +16,7 @@ from hopd.api.fields import (
     Door,
     Names,
     Only,
+    OrSeveral,
     Reply,
     Request,
     Selection,
@@ -34,11 +35,13 @@ TaskKey = Annotated[str, Field(min_length=1, max_length=200)]
 class PlanOptions(Request):
     """What a task does around its run. The store keeps each of these fields as it is, in the task's `plan`."""
 
+    project: str | None = None
+    """Take this project's options, and start from its prepared machine."""
     repo: str | None = None
     """Clone this URL first, and work there."""
     ref: str | None = None
-    """The branch, tag or commit to start from."""
-    setup: Command | None = None
+    """The branch, tag or commit to start from. A fork or a snapshot fetches it from its origin."""
+    setup: Annotated[Command | None, OrSeveral] = None
     """A shell command to run first, such as an install. What it makes is not work."""
     check_in_place: bool = False
     """Run the check in the task's own box, and not in a clean machine."""
@@ -46,7 +49,7 @@ class PlanOptions(Request):
     """Hand a failed check back to the agent, this many times."""
     push: bool = False
     """Push good work to origin, as the branch hopd/NAME."""
-    then: Command | None = None
+    then: Annotated[Command | None, OrSeveral] = None
     """A shell command to run last, if all went well."""
     wait_for_limit: bool = False
     """Go on by itself when a usage limit is reset."""
@@ -65,7 +68,7 @@ class TaskOptions(AgentChoices, PlanOptions, MachineOptions):
     """Work in a copy of this box. From inside a box, a dot means that box."""
     copies: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
     """How many boxes work on the task, each by itself."""
-    check: Text | None = None
+    check: Annotated[Text | None, OrSeveral] = None
     """A shell command that judges the work, such as make test."""
     timeout: Amount = None
     """Kill the run after this long."""
@@ -78,7 +81,7 @@ class TaskOptions(AgentChoices, PlanOptions, MachineOptions):
 
     def over(self, defaults: "TaskOptions") -> "TaskOptions":
         """Returns the defaults, changed by the options that were set here. Labels and variables are added to theirs."""
-        changes = self.model_dump(include=self.model_fields_set & set(TaskOptions.model_fields))
+        changes = self.model_dump(include=self.model_fields_set & set(TaskOptions.model_fields), exclude_none=True)
         changes["labels"] = defaults.labels + self.labels
         changes["env"] = defaults.env + self.env
         return defaults.model_copy(update=changes)
@@ -120,7 +123,7 @@ class AttemptOptions(Request):
     """Another model."""
     timeout: Amount = None
     """Another time limit, or never."""
-    check: Text | None = None
+    check: Annotated[Text | None, OrSeveral] = None
     """Another check."""
     max_cost: Amount = None
     """Another budget in US dollars, for all the task's attempts together."""

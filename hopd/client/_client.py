@@ -13,6 +13,7 @@ from hopd.client._errors import InvalidRequestError
 from hopd.client._images import AsyncImages
 from hopd.client._models import Applied
 from hopd.client._options import DelegateOptions
+from hopd.client._projects import AsyncProjects
 from hopd.client._sessions import AsyncSessions
 from hopd.client._target import Target
 from hopd.client._trash import AsyncTrash
@@ -44,6 +45,7 @@ class AsyncHopd:
         self.snapshots = AsyncSnapshots(self._control)
         self.secrets = AsyncSecrets(self._control)
         self.home = AsyncHome(self._control)
+        self.projects = AsyncProjects(self._control)
         self.images = AsyncImages(self._control)
         self.schedules = AsyncSchedules(self._control)
         self.asks = AsyncAsks(self._control)

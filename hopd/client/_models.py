@@ -82,6 +82,17 @@ class TrashedBox(_Record):
 
 
 @dataclass(frozen=True)
+class ProjectInfo(_Record):
+    name: str
+    workspace: str
+    options: dict[str, Any]
+    """The keys of the project's file, with secrets masked."""
+    prepared: dict[str, Any] | None
+    """The prepared machine's `commit`, `set_up_at` and `fetched_at`, if there is one."""
+    notice: str
+
+
+@dataclass(frozen=True)
 class ImageInfo(_Record):
     name: str
     description: str

@@ -32,6 +32,8 @@ class BoxOptions(TypedDict, total=False):
     """Remove the box after this long, whatever it is doing; or never."""
     always_on: bool | None
     """Never suspend the box for being idle."""
+    project: str | None
+    """Start from this project's prepared machine, at the newest commit."""
     pip: Sequence[str] | str | None
     """A package to install first."""
     ports: Sequence[int] | None
@@ -57,11 +59,13 @@ class DelegateOptions(TypedDict, total=False):
     """A KEY=VALUE for the environment of every command."""
     spawn: int | None
     """How many boxes of its own the box may have at once."""
+    project: str | None
+    """Take this project's options, and start from its prepared machine."""
     repo: str | None
     """Clone this URL first, and work there."""
     ref: str | None
-    """The branch, tag or commit to start from."""
-    setup: str | None
+    """The branch, tag or commit to start from. A fork or a snapshot fetches it from its origin."""
+    setup: str | Sequence[str] | None
     """A shell command to run first, such as an install. What it makes is not work."""
     check_in_place: bool | None
     """Run the check in the task's own box, and not in a clean machine."""
@@ -69,7 +73,7 @@ class DelegateOptions(TypedDict, total=False):
     """Hand a failed check back to the agent, this many times."""
     push: bool | None
     """Push good work to origin, as the branch hopd/NAME."""
-    then: str | None
+    then: str | Sequence[str] | None
     """A shell command to run last, if all went well."""
     wait_for_limit: bool | None
     """Go on by itself when a usage limit is reset."""
@@ -93,7 +97,7 @@ class DelegateOptions(TypedDict, total=False):
     """Work in a copy of this box. From inside a box, a dot means that box."""
     copies: int | None
     """How many boxes work on the task, each by itself."""
-    check: str | None
+    check: str | Sequence[str] | None
     """A shell command that judges the work, such as make test."""
     timeout: str | float | None
     """Kill the run after this long."""
@@ -118,7 +122,7 @@ class AttemptOptions(TypedDict, total=False):
     """Another model."""
     timeout: str | float | None
     """Another time limit, or never."""
-    check: str | None
+    check: str | Sequence[str] | None
     """Another check."""
     max_cost: str | float | None
     """Another budget in US dollars, for all the task's attempts together."""

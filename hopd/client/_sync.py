@@ -15,6 +15,7 @@ from hopd.client._images import AsyncImages
 from hopd.client._models import BoxInfo, Chunk, Ensured
 from hopd.client._portal import run_blocking, shared_loop
 from hopd.client._process import AsyncProcess
+from hopd.client._projects import AsyncProjects
 from hopd.client._sessions import AsyncSession, AsyncSessions
 from hopd.client._trash import AsyncTrash
 
@@ -225,6 +226,14 @@ class Images(_Sync[AsyncImages]):
     delete = _blocking(AsyncImages.delete)
 
 
+class Projects(_Sync[AsyncProjects]):
+    set = _blocking(AsyncProjects.set)
+    get = _blocking(AsyncProjects.get)
+    list = _blocking(AsyncProjects.list)
+    refresh = _blocking(AsyncProjects.refresh)
+    delete = _blocking(AsyncProjects.delete)
+
+
 class Schedules(_Sync[AsyncSchedules]):
     set = _blocking(AsyncSchedules.set)
     run = _blocking(AsyncSchedules.run)
@@ -260,6 +269,7 @@ class Hopd(_Sync[AsyncHopd]):
         self.snapshots = Snapshots(self._inner.snapshots)
         self.secrets = Secrets(self._inner.secrets)
         self.home = Home(self._inner.home)
+        self.projects = Projects(self._inner.projects)
         self.images = Images(self._inner.images)
         self.schedules = Schedules(self._inner.schedules)
         self.asks = Asks(self._inner.asks)

@@ -29,6 +29,7 @@ from hopd.fleet.saves.saved_work import SavedWork
 from hopd.fleet.sessions.service import SessionService
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.project_service import ProjectService
 from hopd.fleet.tasks.schedules import Schedules
 from hopd.fleet.views.digest import Digests
 from hopd.fleet.views.feed import Feed
@@ -76,6 +77,7 @@ class Fleet:
     egress: EgressPolicies
     ports: Ports
     delegations: Delegations
+    projects: ProjectService
     schedules: Schedules
     digests: Digests
     sessions: SessionService

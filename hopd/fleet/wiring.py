@@ -37,6 +37,7 @@ from hopd.fleet.inbox.build import InboxParts, build_inbox
 from hopd.fleet.machines.build import MachineParts, build_machines
 from hopd.fleet.machines.manager import StreamHandler
 from hopd.fleet.metrics import Metrics
+from hopd.fleet.projects.build import ProjectParts, build_projects
 from hopd.fleet.runs.build import RunParts, build_runs
 from hopd.fleet.saves.build import SaveParts, build_saves
 from hopd.fleet.sessions.build import SessionParts, build_sessions
@@ -82,6 +83,7 @@ class _Parts:
     boxes: BoxParts
     guards: GuardParts
     images: ImageParts
+    projects: ProjectParts
     saves: SaveParts
     runs: RunParts
     sessions: SessionParts
@@ -161,11 +163,19 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     images = build_images(
         base=base, accounts=accounts, machines=machines, boxes=boxes, catalog=catalog, capabilities=capabilities
     )
+    projects = build_projects(base=base, accounts=accounts, machines=machines, boxes=boxes, images=images)
     saves = build_saves(base=base, accounts=accounts, boxes=boxes)
     runs = build_runs(base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, catalog=catalog)
     sessions = build_sessions(base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, runs=runs)
     errands = build_errands(
-        base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, saves=saves, runs=runs
+        base=base,
+        accounts=accounts,
+        inbox=inbox,
+        machines=machines,
+        boxes=boxes,
+        saves=saves,
+        runs=runs,
+        projects=projects,
     )
     tasks = build_tasks(
         base=base,
@@ -177,6 +187,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         runs=runs,
         sessions=sessions,
         errands=errands,
+        projects=projects,
         catalog=catalog,
     )
     billing = build_billing(base=base, accounts=accounts, inbox=inbox, runs=runs, tasks=tasks)
@@ -197,6 +208,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         boxes=boxes,
         guards=guards,
         images=images,
+        projects=projects,
         saves=saves,
         runs=runs,
         sessions=sessions,
@@ -262,6 +274,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         egress=parts.boxes.egress,
         ports=parts.boxes.ports,
         delegations=parts.tasks.delegations,
+        projects=parts.tasks.projects,
         schedules=parts.tasks.schedules,
         digests=parts.views.digests,
         sessions=parts.sessions.service,

@@ -16,6 +16,7 @@ from hopd.store.sealing import (
     Sealer,
     file_place,
     home_place,
+    project_place,
     schedule_place,
     text_place,
     webhook_place,
@@ -88,6 +89,10 @@ def all_sealed(layout: Layout, connection: sqlite3.Connection) -> Iterator[Seale
         sql = "SELECT rowid, sealed, user_id, name FROM schedules"
         for rowid, content, user_id, name in connection.execute(sql).fetchall():
             yield Sealed(schedule_place(user_id, name), content, Cell("schedules", "sealed", rowid))
+    if version > 9:
+        sql = "SELECT rowid, sealed, user_id, name FROM projects"
+        for rowid, content, user_id, name in connection.execute(sql).fetchall():
+            yield Sealed(project_place(user_id, name), content, Cell("projects", "sealed", rowid))
     for table, columns, join in _TYPED_TEXT:
         present = {name for (name,) in connection.execute("SELECT name FROM pragma_table_info(?)", [table])}
         for column in columns:

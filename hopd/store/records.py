@@ -241,6 +241,10 @@ class Snapshot(Record):
     """The number of the attempt that left this disk, if `task_id` is set."""
     has_unsaved_work: bool = False
     """Whether the disk that the attempt left is known to hold work that is in no save."""
+    is_prepared: bool = False
+    """Whether this is a project's prepared machine, which has had its clone and its set-up."""
+    needs_setup_again: bool = False
+    """Whether that set-up left processes running, so that each copy has to run it again."""
 
 
 AS_STORED = ConfigDict(extra="ignore", str_max_length=None, defer_build=False)

@@ -42,6 +42,10 @@ def schedule_place(user_id: int, name: str) -> Place:
     return user_id, name, "schedule"
 
 
+def project_place(user_id: int, name: str) -> Place:
+    return user_id, name, "project"
+
+
 def text_place(user_id: int, box_id: str) -> Place:
     """Returns the place of a box's unmasked text: a task, check, turn, option, answer or result."""
     return user_id, box_id, "text"

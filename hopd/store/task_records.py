@@ -1,7 +1,8 @@
 """The rows that hold a delegated task and its history.
 
-A `Task` never changes. `Attempt`s and `Save`s are only added, and stay until the box is purged. The task's `Errand`
-says what the daemon is doing with it now, and is the only row that is written again and again.
+A `Task` never changes, except that the steps which it left to a project follow that project. `Attempt`s and `Save`s are
+only added, and stay until the box is purged. The task's `Errand` says what the daemon is doing with it now, and is the
+only row that is written again and again.
 """
 
 from dataclasses import dataclass
@@ -26,6 +27,15 @@ class Plan(PlanOptions):
     retries: int = 0
     answer_within: float | None = None
     stall: float | None = None
+    from_project: list[str] = []
+    """Those of `repo`, `ref`, `setup` and `image` that the task left to its project."""
+    only_prepares: bool = False
+    """Whether the task is there only to prepare its project's machine, for a caller who is watching."""
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether a new machine needs a clone, a fetch or a set-up before the work can begin."""
+        return bool(self.repo or self.ref or self.setup)
 
 
 class Task(Record):
@@ -190,6 +200,14 @@ class Errand(Record):
     """The id of a snapshot of the present machine after its clone and set-up. Clean machines are copies of it."""
     setup_runs_once: bool = False
     """Whether the set-up cannot be repeated: it failed when it was run a second time, with and without the work."""
+    leads: bool = False
+    """Whether the task is bringing its project's prepared machine up to date, while the project's others wait."""
+    from_scratch: bool = False
+    """Whether the machine is to be cloned and set up from nothing, although the project has a prepared one."""
+    starts_over: bool = False
+    """Whether the present machine is being thrown away, because its set-up no longer fits the commit."""
+    shares_a_failure: bool = False
+    """Whether `failure` is another task's, of which the owner has been told already."""
     source_box: str | None = None
     """The box that the start was taken from, if any. It is used when the start is gone."""
     source_snapshot: str | None = None

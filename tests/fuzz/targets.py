@@ -18,6 +18,7 @@ from box_guest.protocol.failure import CommandError
 from box_guest.protocol.pkt_lines import pkt_line
 from box_guest.protocol.streams import ProtocolError
 from box_guest.supervisor.network import FakeDns, Query
+from hopd.api.projects import ProjectOptions
 from hopd.core.errors import HopdError
 from hopd.core.limits import json_excess
 from hopd.core.sizes import parse_size
@@ -42,7 +43,7 @@ from hopd.fleet.base.timetable import Timetable, parse_timing
 from hopd.fleet.runs.transcript_lines import prepare_line
 from hopd.fleet.saves.save_format import Description
 from hopd.fleet.sessions.session_log import EventPage
-from hopd.fleet.tasks.task_file import read_task_file
+from hopd.fleet.tasks.task_file import read_project_file, read_task_file
 from tests.support.links import NONCE, linked_pair
 
 
@@ -124,7 +125,9 @@ def transcripts(data):
 
 def task_files(data):
     with suppress(HopdError):
-        read_task_file(data)
+        read_task_file(data, lambda name: ProjectOptions(repo="https://forge.example/app"))
+    with suppress(HopdError):
+        read_project_file(data)
     with suppress(HopdError):
         folder_for(_text(data))
     every, at, days = [*_text(data).split("|", 2), "", ""][:3]

@@ -5,12 +5,15 @@ says what must be true afterwards. To try more seeds: MODEL_SEEDS=1000 pytest te
 import json
 import os
 import random
+import re
 from dataclasses import dataclass, field
 from itertools import count
 
 import pytest
 
 STEPS = 60
+SET_UP = "sleep 2; cat lock > installed"
+PROJECT = f'repo = "https://forge.example/app"\nimage = "claude"\nsetup = "{SET_UP}"'
 
 
 @dataclass
@@ -29,6 +32,8 @@ class Expected:
     """A command that may end its work has been sent, whether or not it was acknowledged."""
     doomed: bool = False
     removed: bool = False
+    oldest_commit: int | None = None
+    """For a project's task: the newest commit when it was handed out."""
 
 
 class Model:
@@ -37,6 +42,7 @@ class Model:
         self.me = daemon.person("alice")
         self.me.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
         self.boxes, self.answers, self.pending, self.kills = [], {}, [], 0
+        self.me.cli("project set app", stdin=PROJECT).ok()
         self.has_stopped = False
         self.words = (f"w{number:03}" for number in count())
 
@@ -54,6 +60,7 @@ class Model:
 
     def step(self):
         choices = {self.delegate: 5, self.new: 1, self.answer: 3, self.arm_kill: 4, self.stop_daemon: 0.5}
+        choices |= {self.delegate_in_the_project: 4, self.commit: 2, self.refresh: 0.5}
         if self.boxes:
             choices |= {self.write: 8, self.turn: 3, self.sleep_or_wake: 2, self.disturb: 2, self.fork: 1}
         self.random.choices(list(choices), choices.values())[0]()
@@ -95,6 +102,23 @@ class Model:
             f"delegate --json {f'--fork {source.id}' if source else '--image claude'} {' '.join(options)} -- {task}",
             lambda out: self.boxes.append(Expected(json.loads(out)[0]["id"], bool(source), task, outcome)),
         )
+
+    def delegate_in_the_project(self):
+        word, newest = next(self.words), len(self.daemon.host.remote) - 1
+        task = f"echo {word} > {word}; cat .commit > saw; echo >> saw; cat lock installed >> saw"
+        check = self.random.choice(["", "--check sleep 3; touch built"])
+
+        def accepted(out):
+            self.boxes.append(Expected(json.loads(out)[0]["id"], False, task, "done", oldest_commit=newest))
+
+        self.send("cli", f"delegate --json --project app {check} -- {task}", accepted)
+
+    def commit(self):
+        remote = self.daemon.host.remote
+        remote.append(remote[-1] | {self.random.choice(["source", "lock"]): f"{next(self.words)}\n"})
+
+    def refresh(self):
+        self.send("cli", "project refresh app")
 
     def new(self):
         self.send(
@@ -176,9 +200,9 @@ class Model:
 
     def check(self):
         found, host = {box["id"]: box for box in self.me.json("ps")}, self.daemon.host
-        assert len(host.tasks_run) - host.tasks_run.count("sleep 3; touch built") == len(
-            set(host.tasks_run) - {"sleep 3; touch built"}
-        )
+        repeatable = ("sleep 3; touch built", SET_UP, "true", "/")
+        tasks = [task for task in host.tasks_run if not task.startswith(repeatable)]
+        assert len(tasks) == len(set(tasks))
         with_disks = {box["id"] for box in found.values() if box["state"] != "archived"}
         with_disks |= {box["id"] for box in self.me.json("trash ls") if box["has_disk"]}
         assert {path.name for path in self.daemon.state.glob("boxes/*")} == with_disks
@@ -188,6 +212,7 @@ class Model:
                 self.check_box(box, found[box.id])
         self.me.cli("rm", *found)
         self.me.cli("trash empty").ok()
+        self.me.cli("project rm app").ok()
         assert not list(self.daemon.state.glob("snapshots/*"))
 
     def check_box(self, box, view):
@@ -196,7 +221,8 @@ class Model:
             disk = host.freed.get(box.id, {})
             before = json.loads(disk.get(".before", "{}"))
             unsaved = {path for path in disk if path[0] != "." and path not in before and f"b/{path}\n" not in diff}
-            assert unsaved <= {"built"}, f"{box.id} was freed with unsaved work"
+            prepared = set() if ".before" in disk else {"repository", "lock", "source", "installed"}
+            assert unsaved <= {"built", *prepared}, f"{box.id} was freed with unsaved work"
             assert all(f"+{word}\n" in diff for word in box.files), f"{box.id} lost an acknowledged write"
         else:
             disk = json.loads((self.daemon.layout.box(box.id) / "disk.json").read_text())
@@ -208,6 +234,9 @@ class Model:
                 assert box.task in host.tasks_run and f"+{word}\n" in diff
                 assert box.turns or view["status"] == box.outcome
                 assert word not in self.answers or f"+{self.answers[word]}\n" in diff
+            if box.oldest_commit is not None:
+                commit, lock, installed = re.search(r"b/saw\n@@\n\+(.*)\n\+(.*)\n\+(.*)\n", diff).groups()
+                assert int(commit, 16) >= box.oldest_commit and lock == installed
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MODEL_SEEDS", 8))))

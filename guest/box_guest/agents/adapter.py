@@ -39,6 +39,8 @@ class Assignment:
     """How many boxes of its own the box may have."""
     stops_at_a_failure: bool = False
     """Whether a script of several commands, such as a check, ends at the first command that fails."""
+    is_a_set_up: bool = False
+    """Whether the script is a task's set-up, whose variables and processes are noted once it has succeeded."""
     how_it_is_judged: str = ""
     """Text for the end of the brief, which tells the agent what becomes of a delegated task's work."""
 

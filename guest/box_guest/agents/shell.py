@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from box_guest.agents.adapter import Assignment, Event, Launch, Report, Step
+from box_guest.protocol import BOX_GUEST_FOLDER
 
 _READS_ONLY_THE_START = re.compile(
     r"\byes\b[^\n]*\||\|&?\s*(head\b|[ef]?grep\b[^|\n]*\s(-\w*[qml]|--quiet|--silent|--max-count)|rg\b|sed\b|awk\b|read\b)"
@@ -17,12 +18,25 @@ _FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS = """set -T; trap '
     for hopd_status in "${hopd_statuses[@]}"; do
         (( hopd_statuses[-1] != 0 || hopd_status == 0 || hopd_status == 141 )) || exit "$hopd_status"
     done' DEBUG"""
+# This ends a set-up. It is also the EXIT trap, for a script that exits by itself, and so must act only once.
+_END_A_SET_UP = """hopd_end() {{
+    local hopd_status=$?
+    if (( hopd_status == 0 )) && [[ -z ${{hopd_noted-}} ]]; then
+        hopd_noted=1
+        {box_guest} set_up {scratch} || hopd_status=$?
+    fi
+    exit "$hopd_status"
+}}; trap hopd_end EXIT"""
 
 
-def _stopping_at_a_failure(script: str) -> str:
+def _stopping_at_a_failure(assignment: Assignment) -> str:
     """Returns a bash program that runs the script from the file `$0`, and stops at the first command that fails."""
-    pipes = _FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS if _READS_ONLY_THE_START.search(script) else "set -o pipefail"
-    return f'set -e; {pipes}; eval "$(<"$0")\n\nexit"'
+    has_a_cut_off_writer = _READS_ONLY_THE_START.search(assignment.task)
+    pipes = _FAIL_IN_PIPES_BUT_FOR_CUT_OFF_WRITERS if has_a_cut_off_writer else "set -o pipefail"
+    if not assignment.is_a_set_up:
+        return f'set -e; {pipes}; eval "$(<"$0")\n\nexit"'
+    ending = _END_A_SET_UP.format(box_guest=f"{BOX_GUEST_FOLDER}/box_guest/bin/box-guest", scratch=assignment.scratch)
+    return f'{ending}; set -e; {pipes}; eval "$(<"$0")\n\nhopd_end"'
 
 
 class Shell:
@@ -30,7 +44,7 @@ class Shell:
     prints_events = False
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        options = ["-c", _stopping_at_a_failure(assignment.task)] if assignment.stops_at_a_failure else []
+        options = ["-c", _stopping_at_a_failure(assignment)] if assignment.stops_at_a_failure else []
         argv = ["sh", "-c", 'exec bash "$@" 2>&1', "sh", *options, f"{folder}/task"]
         return Launch(argv, "", files={"task": assignment.task})
 

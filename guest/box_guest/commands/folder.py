@@ -9,7 +9,7 @@ import json
 import os
 import sys
 
-from box_guest.commands import folder_results
+from box_guest.commands import folder_results, folder_set_ups
 from box_guest.commands.folder_io import read_save, reply
 from box_guest.protocol import IMAGE_SETTINGS
 from box_guest.protocol.failure import CommandError
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def run(words: list[str]) -> int:
-    actions = _ACTIONS | folder_results.ACTIONS
+    actions = _ACTIONS | folder_results.ACTIONS | folder_set_ups.ACTIONS
     if len(words) != 2 or words[0] not in actions:
         raise CommandError("folder is for the daemon", "see box-guest help")
     try:

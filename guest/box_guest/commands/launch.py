@@ -9,6 +9,7 @@ import json
 import os
 from shlex import quote
 
+from box_guest.commands import set_up
 from box_guest.commands.calls import show
 from box_guest.commands.login_env import login_environment
 from box_guest.programs import program_path
@@ -26,6 +27,10 @@ def run(words: list[str]) -> int:
             plan = json.load(file)
         scratch = _make_scratch(folder)
         env, notices = login_environment(dict(os.environ), plan["callers_variables"], scratch)
+        if plan["is_a_set_up"]:
+            with open(f"{folder}/task") as file:
+                set_up.begin(file.read(), env, scratch)
+        env = set_up.with_exports(env, plan["callers_variables"])
         own_env = plan["own_env"]
         is_an_agent = plan["agent"] != "shell"
         if is_an_agent:

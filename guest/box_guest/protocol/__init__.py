@@ -34,6 +34,8 @@ SCRATCH_FOLDER = "/dev/shm/hopd-runs"
 
 It is in memory, so a run can start on a full disk.
 """
+CHECKOUT_CONFLICT = 3
+"""The exit status of `bin/fetch` if a file that is changed in the box keeps it from checking the commit out."""
 MAX_DIFF = 32 * 1024 * 1024
 MAX_OUTPUTS = 10_000
 """The most outputs that are saved. An output is a file that a run makes in its home, outside any repository."""

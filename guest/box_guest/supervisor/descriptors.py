@@ -60,6 +60,15 @@ class Descriptor:
         self._bytes_left = 1024 * 1024
         self._ready.set()
 
+    async def discard_the_rest(self) -> None:
+        """Reads on until every writer has gone, and then closes. A writer would die of a pipe that nobody reads."""
+        self._finishing = False
+        try:
+            while await self.read():
+                await asyncio.sleep(0)
+        finally:
+            self.close()
+
     async def write(self, data: bytes) -> None:
         loop = asyncio.get_running_loop()
         while data:

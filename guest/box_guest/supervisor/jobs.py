@@ -68,7 +68,7 @@ class Job:
 
     async def _watch(self, output: Descriptor, errors: Descriptor, report: Descriptor) -> None:
         """Collects the job's output until its leader exits, and then records how the job ended."""
-        with closing(output), closing(errors), closing(report):
+        with closing(report):
             readers = asyncio.gather(self._collect_output(output), self._collect_errors(errors))
             lines = b""
             while data := await report.read():
@@ -79,6 +79,9 @@ class Job:
             output.finish()
             errors.finish()
             await readers
+        # A server that the job has left running still writes its log to these.
+        tasks.start(output.discard_the_rest())
+        tasks.start(errors.discard_the_rest())
         if self._stopping:
             await self._stopping
         code = subreaper.exit_status_in(lines)

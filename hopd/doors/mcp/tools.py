@@ -16,7 +16,7 @@ from hopd.doors.mcp.adapters import ADAPTERS
 from hopd.doors.mcp.paging import brief
 from hopd.doors.mcp.toolbox import Toolbox
 from hopd.doors.operations import Call
-from hopd.fleet.tasks.task_options import DelegationRequest, request_of
+from hopd.fleet.tasks.task_options import DelegationRequest, request_without_a_project
 
 _MOST_ATTEMPTS = 20
 
@@ -38,7 +38,7 @@ class WantedBox(Request):
     def as_request(self) -> DelegationRequest:
         image = self.image or ("claude-code" if self.agent else None)
         options = TaskOptions(agent=self.agent and bool(self.task), keep=self.keep or not self.task, image=image)
-        return replace(request_of(options, self.task or "true"), key=self.key)
+        return replace(request_without_a_project(options, self.task or "true"), key=self.key)
 
 
 class FleetApply(Request):

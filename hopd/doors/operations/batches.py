@@ -21,8 +21,9 @@ _USUAL_PERIOD = "24h"
 
 @handler
 async def apply(call: Call, request: batches.Apply) -> list[AppliedView]:
+    find_project = await call.fleet.projects.finder(call.who)
     with blaming("file"):
-        file = read_task_file(request.file)
+        file = read_task_file(request.file, find_project)
     if request.dry_run:
         accepted = await call.fleet.delegations.plan(call.who, file.requests, file.limits)
     else:

@@ -5,6 +5,7 @@ from hopd.api import boxes, network
 from hopd.api.boxes import BoxView
 from hopd.api.fields import MIB, Removed
 from hopd.api.receipts import BoxDetail
+from hopd.api.tasks import TaskOptions
 from hopd.core.errors import UsageError, blaming
 from hopd.doors.operations.call import Call, handler
 from hopd.egress.policy import Policy
@@ -39,7 +40,10 @@ async def new(call: Call, request: boxes.NewBox) -> BoxView:
         spawn=request.spawn,
         on_name_held=on_name_held,
     )
-    if request.snapshot is None:
+    if request.project is not None:
+        machine = TaskOptions(**request.model_dump(include={"project", *boxes.MachineOptions.model_fields}))
+        box = await call.fleet.projects.create_box(call.who, machine, options, call.tell)
+    elif request.snapshot is None:
         box = await call.fleet.boxes.create(call.who, options, call.tell)
     else:
         box = await call.fleet.snapshots.create_box(call.who, request.snapshot, options, call.tell)

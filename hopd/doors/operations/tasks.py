@@ -20,8 +20,9 @@ from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, Idempo
 
 @handler
 async def delegate(call: Call, request: tasks.Delegate) -> list[BoxView]:
-    requests = requests_of(request)
-    limits = BatchLimits.parse(request)
+    find_project = await call.fleet.projects.finder(call.who)
+    requests = requests_of(request, find_project)
+    limits = BatchLimits.parse(request, find_project(request.project) if request.project else None)
     idempotency = None
     if call.idempotency_key is not None:
         idempotency = Idempotency(call.idempotency_key, _digest_of(request))

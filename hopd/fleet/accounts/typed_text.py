@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.base.repo_urls import without_login
 from hopd.store.records import Box
 from hopd.store.sealing import Sealer, text_place
+from hopd.store.task_records import Plan, Task
 
 
 class StoredText(NamedTuple):
@@ -39,3 +41,14 @@ class TypedText:
         if sealed:
             return self._sealer.open(sealed, text_place(box.user_id, box.id)).decode()
         return masked
+
+    def store_plan(self, box: Box, plan: Plan) -> tuple[Plan, bytes | None]:
+        """Returns the plan as it is shown, with no secret and no login in its URL, and its sealed original if any."""
+        texts = {"repo": plan.repo and without_login(plan.repo), "setup": plan.setup, "then": plan.then}
+        masked_texts = {name: text and self._secrets.mask(box.user_id, text) for name, text in texts.items()}
+        masked = plan.model_copy(update=masked_texts)
+        return masked, None if masked == plan else self.seal(box, plan.model_dump_json())
+
+    def exact_plan(self, box: Box, task: Task) -> Plan:
+        sealed = task.sealed_plan
+        return task.plan if sealed is None else Plan.model_validate_json(self.exact(box, "", sealed))

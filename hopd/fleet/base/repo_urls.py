@@ -27,10 +27,10 @@ def folder_for(url: str) -> str:
     return _parse(url)["name"].lstrip(".-") or "repository"
 
 
-def check_ref(ref: str | None, repo: str | None) -> None:
+def check_ref(ref: str | None, *, has_a_repository: bool) -> None:
     if ref is None:
         return
-    if not repo or not re.fullmatch(r"[^\s\0-][^\s\0]{0,255}", ref):
+    if not has_a_repository or not re.fullmatch(r"[^\s\0-][^\s\0]{0,255}", ref):
         raise UsageError("--ref names a branch, tag or commit of --repo", "give both, or leave it out")
 
 

@@ -15,11 +15,13 @@ from hopd.fleet.errands.delegation_runner import DelegationRunner
 from hopd.fleet.errands.errand import ErrandUnderWay
 from hopd.fleet.errands.handover import Handover
 from hopd.fleet.errands.preparation import Preparation
+from hopd.fleet.errands.project_rounds import ProjectRounds
 from hopd.fleet.errands.publishing import Publishing
 from hopd.fleet.errands.saving import Saving
 from hopd.fleet.errands.starts import Starts
 from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.machines.build import MachineParts
+from hopd.fleet.projects.build import ProjectParts
 from hopd.fleet.runs.build import RunParts
 from hopd.fleet.saves.build import SaveParts
 from hopd.store.records import Box
@@ -42,6 +44,7 @@ def build_errands(
     boxes: BoxParts,
     saves: SaveParts,
     runs: RunParts,
+    projects: ProjectParts,
 ) -> ErrandParts:
     boot_slots = anyio.Semaphore(machines.placement.boots_at_once())
     starts = Starts(
@@ -50,7 +53,18 @@ def build_errands(
         _machines=machines.manager,
         _placement=machines.placement,
         _files=boxes.snapshot_files,
+        _prepared=projects.prepared,
         _clock=base.clock,
+    )
+    rounds = ProjectRounds(
+        _store=base.store,
+        _machines=machines.manager,
+        _lifecycle=boxes.lifecycle,
+        _files=boxes.snapshot_files,
+        _workdirs=runs.workdirs,
+        _secrets=accounts.secrets,
+        _prepared=projects.prepared,
+        _rounds=projects.rounds,
     )
     preparation = Preparation(
         _store=base.store,
@@ -59,6 +73,7 @@ def build_errands(
         _homes=boxes.home_installer,
         _secrets=accounts.secrets,
         _starts=starts,
+        _rounds=rounds,
     )
     saving = Saving(
         _store=base.store,
@@ -86,6 +101,7 @@ def build_errands(
         _store=base.store,
         _clean=clean_machines,
         _handover=handover,
+        _workdirs=runs.workdirs,
         _saves=saves.save_files,
         _locks=base.locks,
         _clock=base.clock,
@@ -144,6 +160,7 @@ def build_errands(
         _lifecycle=boxes.lifecycle,
         _placement=machines.placement,
         _pool=boxes.pool,
+        _projects=projects.starts,
         _new_runner=new_runner,
         _events=base.events,
         _background=base.background,

@@ -15,6 +15,7 @@ from hopd.fleet.base.locks import Locks
 from hopd.fleet.errands.clean_machines import CleanMachines
 from hopd.fleet.errands.errand import Command, ErrandUnderWay
 from hopd.fleet.errands.handover import Handover
+from hopd.fleet.runs.workdir import Workdirs
 from hopd.fleet.saves.patch_files import files_of
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import PATCH
@@ -23,6 +24,7 @@ from hopd.store.records import Box, Role, Run
 from hopd.store.task_records import Errand
 
 _BASE_VERDICT_LASTS = 86400
+_AGAIN = "again"
 _RUNS_ONCE = "the set-up fails when it is run a second time, so it was not tried on the branch"
 _NO_START = "the copy that the task began with is gone, so the check's machine has only the image and the set-up"
 
@@ -32,6 +34,7 @@ class Checking:
     _store: Store
     _clean: CleanMachines
     _handover: Handover
+    _workdirs: Workdirs
     _saves: SaveFiles
     _locks: Locks
     _clock: Clock
@@ -62,9 +65,7 @@ class Checking:
         if errand.record.is_abandoned and not errand.facts.is_under_way:
             return None
         machine = await self._clean.get(errand, "check")
-        if not errand.roles_run_in(machine):
-            errand.missing_file = await self._handover.check_out(errand, machine)
-        if not errand.exact_plan.setup or errand.record.setup_runs_once:
+        if not await self._check_out(errand, machine):
             return machine
         refresh = await self._set_up_again(errand, "refresh", machine)
         if refresh and refresh.outcome is Status.DONE:
@@ -79,12 +80,32 @@ class Checking:
         await errand.update(setup_runs_once=True)
         return await self.at_the_tip(errand)
 
+    async def _check_out(self, errand: ErrandUnderWay, machine: Box, *, at_the_base: bool = False) -> bool:
+        """Checks out the work or its base, unless that has been done. Returns whether the set-up is to run again.
+
+        A project's set-up runs again only if what it depends on has changed, or to restart what it left running.
+        """
+        can_run_again = bool(errand.task.plan.setup) and not errand.record.setup_runs_once
+        if errand.roles_run_in(machine):
+            keys = (run.key for run in errand.history.runs if run.machine_id == machine.id)
+            return can_run_again and any(key.endswith(f" {_AGAIN}") for key in keys)
+        if can_run_again and errand.task.plan.project:
+            await self._handover.check_out(errand, machine, at_the_base=at_the_base, keeps_files=True)
+            state = await self._workdirs.set_up_state(machine, None)
+            if not (state.inputs_changed or state.left_running):
+                return False
+        missing_file = await self._handover.check_out(errand, machine, at_the_base=at_the_base)
+        if not at_the_base:
+            errand.missing_file = missing_file
+        return can_run_again
+
     async def _set_up_again(self, errand: ErrandUnderWay, role: Role, machine: Box) -> Run | None:
         """Runs the set-up again in a clean machine, in the folder where it ran the first time."""
         folders = (run.options.cwd for run in reversed(errand.history.runs) if run.role == "setup")
         cwd = next(folders, errand.attempt.options.cwd)
         shown = errand.task.plan.setup or ""
-        return await errand.run_command(Command(role, errand.exact_plan.setup or "", shown, cwd, machine, step="again"))
+        command = Command(role, errand.exact_plan.setup or "", shown, cwd, machine, step=_AGAIN, is_a_set_up=True)
+        return await errand.run_command(command)
 
     async def _check_command(self, errand: ErrandUnderWay, role: Role, machine: Box | None) -> Command:
         """Returns the check as a step to run: on the work if `role` is "check", and without it if `role` is "base"."""
@@ -107,19 +128,14 @@ class Checking:
             notices=_clean_machine_notices(record, errand.missing_file) if machine else [],
         )
 
-    async def _at_the_base(self, errand: ErrandUnderWay) -> Box:
-        """Returns a clean machine in which the branch's base is checked out, without the task's work."""
-        machine = await self._clean.get(errand, "base")
-        if not errand.roles_run_in(machine):
-            await self._handover.check_out(errand, machine, at_the_base=True)
-        return machine
-
     async def _set_up_fails_on_the_base(self, errand: ErrandUnderWay) -> bool:
         """Returns whether the set-up also fails when it is run again without the work.
 
         If so, the branch is not to blame. The set-up cannot be repeated, as when it clones or makes a folder.
         """
-        machine = await self._at_the_base(errand)
+        machine = await self._clean.get(errand, "base")
+        if not errand.roles_run_in(machine):
+            await self._handover.check_out(errand, machine, at_the_base=True)
         again = await self._set_up_again(errand, "base", machine)
         await self._clean.discard(errand.box, "base")
         return again is not None and again.outcome is Status.FAILED
@@ -142,8 +158,8 @@ class Checking:
         await errand.refresh()
         if errand.record.is_abandoned:
             return None
-        machine = await self._at_the_base(errand)
-        if errand.exact_plan.setup and not errand.record.setup_runs_once:
+        machine = await self._clean.get(errand, "base")
+        if await self._check_out(errand, machine, at_the_base=True):
             again = await self._set_up_again(errand, "base", machine)
             if again is None or again.outcome is not Status.DONE:
                 return None

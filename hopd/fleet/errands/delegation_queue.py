@@ -20,6 +20,7 @@ from hopd.fleet.errands.delegation_runner import DelegationRunner
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.placement import Placement
+from hopd.fleet.projects.starts import ProjectStarts
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box
@@ -39,6 +40,7 @@ class DelegationQueue:
     _lifecycle: BoxLifecycle
     _placement: Placement
     _pool: Pool
+    _projects: ProjectStarts
     _new_runner: Callable[[Box, Errand, Path | None], DelegationRunner]
     _events: Events
     _background: Background
@@ -55,7 +57,8 @@ class DelegationQueue:
         while not self._capacity.closed:
             changed = self._events.watch(Topic.rows("errands"), Topic.rows("batches"), Topic.schedule())
             self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
-            errand = await self._store.delegations.next_to_run(self._started, self._over_quota)
+            waiting = self._projects.waiting_ids()
+            errand = await self._store.delegations.next_to_run(self._started, self._over_quota, waiting)
             box = await self._store.boxes.get(errand.box_id) if errand else None
             if errand and box and await self._admit(box, errand):
                 continue
@@ -65,7 +68,21 @@ class DelegationQueue:
             await anyio.sleep(_PAUSE)
 
     async def _admit(self, box: Box, errand: Errand) -> bool:
-        """Starts the delegation's runner if there is room. Returns whether the queue can go on to the next."""
+        """Starts the delegation's runner, unless it has to wait. Returns whether the queue can go on to the next."""
+        if box.state is not State.QUEUED or errand.is_abandoned:
+            return await self._start_if_there_is_room(box, errand)
+        try:
+            chosen = await self._projects.choose(box, errand)
+        except HopdError as error:
+            await self._store.delegations.update_errand(errand, failure=error.message)
+            return True
+        try:
+            return chosen is None or await self._start_if_there_is_room(*chosen)
+        finally:
+            if box.id not in self._started:
+                self._projects.let_go(box)
+
+    async def _start_if_there_is_room(self, box: Box, errand: Errand) -> bool:
         source = self._layout.snapshot(errand.start_id) if errand.start_id else None
         if box.state is State.QUEUED and not errand.is_abandoned:
             if not await self._reserve(box, source):
@@ -105,12 +122,14 @@ class DelegationQueue:
     async def _run(self, box: Box, errand: Errand, source: Path | None) -> None:
         try:
             await self._new_runner(box, errand, source).run()
+            await self._projects.task_ended(box)
         except Exception:
             await anyio.sleep(_RETRY_DELAY)  # The queue then starts another runner, from the stored phase.
             raise
         finally:
             if box.id not in self._machines.running:
                 self._capacity.release(box)
+            self._projects.let_go(box)
             self._started.discard(box.id)
             self._events.publish(Topic.rows("errands"))
 

@@ -98,6 +98,8 @@ class DelegationRunner:
         """Does the work of the present phase. Returns the error if that fails."""
         try:
             await self._do_step()
+        except ErrandOverError:
+            raise
         except HopdError as error:
             await self._errand.refresh()
             if self._capacity.closed:
@@ -347,6 +349,8 @@ class DelegationRunner:
         await errand.update(
             phase=Phase.FINISHED, outcome=outcome, changed_nothing=is_empty, reason=reason, ended_at=now
         )
+        if errand.record.shares_a_failure or (errand.task.plan.only_prepares and outcome is Status.DONE):
+            return
         question = errand.facts.question if is_empty else None
         if question:
             await self._asks.pose(self._box, Question(question, "text", [], is_closing=True))

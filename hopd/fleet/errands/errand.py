@@ -51,6 +51,8 @@ class Command:
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    is_a_set_up: bool = False
+    without_secrets: bool = False
 
 
 class ErrandOverError(NotFoundError):
@@ -120,8 +122,10 @@ class ErrandUnderWay:
     @property
     def exact_plan(self) -> Plan:
         """The task's plan as it was typed, with its secrets unmasked."""
-        sealed = self.task.sealed_plan
-        return self.task.plan if sealed is None else Plan.model_validate_json(self.exact("", sealed))
+        return self._typed.exact_plan(self.box, self.task)
+
+    def now(self) -> float:
+        return self._clock()
 
     async def resume(self) -> None:
         """Wakes the task's own machine, as soon as there is room for it."""
@@ -165,6 +169,8 @@ class ErrandUnderWay:
             notices=command.notices,
             machine=machine,
             files=command.files,
+            is_a_set_up=command.is_a_set_up,
+            without_secrets=command.without_secrets,
         )
         run = await self.run(request)
         if machine and run and run.cut_short:

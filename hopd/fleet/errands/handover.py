@@ -23,7 +23,9 @@ class Handover:
     async def _save(self, errand: ErrandUnderWay) -> WholeSave:
         return await self._saves.read(errand.box, errand.attempt.number)
 
-    async def check_out(self, errand: ErrandUnderWay, machine: Box, *, at_the_base: bool = False) -> str:
+    async def check_out(
+        self, errand: ErrandUnderWay, machine: Box, *, at_the_base: bool = False, keeps_files: bool = False
+    ) -> str:
         """Gives the machine the attempt's commits, or its files if the work is in no repository.
 
         Returns the path of an untracked file that this removed, if there is one.
@@ -35,7 +37,7 @@ class Handover:
             "at_the_base": at_the_base,
         }
         # If the set-up does not run a second time, nothing would make its files again, so they have to stay.
-        request["keeps_files"] = errand.record.setup_runs_once or machine.purpose == "push"
+        request["keeps_files"] = keeps_files or errand.record.setup_runs_once or machine.purpose == "push"
         has_large_files = any(leftover.kind is LeftoverKind.LFS for leftover in errand.record.unsaved)
         if has_large_files and not at_the_base:
             for branch in save.description.branches:

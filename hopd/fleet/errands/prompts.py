@@ -21,6 +21,7 @@ _A_CLEAN_MACHINE = (
     " file, no package that you installed, no process and no change outside the repository."
 )
 _THE_SET_UP = " The set-up runs there again first, so declare a new dependency where that installs from."
+_A_PROJECTS_SET_UP = " If you change a lock file or a manifest, the set-up runs there again: declare new dependencies."
 
 
 def how_it_is_judged(facts: Facts) -> str:
@@ -37,7 +38,7 @@ def how_it_is_judged(facts: Facts) -> str:
 
 def _how_the_clean_machine_differs(facts: Facts) -> str:
     if facts.task.plan.setup and not facts.errand.setup_runs_once:
-        return _A_CLEAN_MACHINE + _THE_SET_UP
+        return _A_CLEAN_MACHINE + (_A_PROJECTS_SET_UP if facts.task.plan.project else _THE_SET_UP)
     return _A_CLEAN_MACHINE
 
 

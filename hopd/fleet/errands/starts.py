@@ -17,6 +17,7 @@ from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.errands.errand import ErrandUnderWay
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.placement import Placement
+from hopd.fleet.projects.prepared_machines import PreparedMachines
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot
@@ -33,6 +34,7 @@ class Starts:
     _machines: Machines
     _placement: Placement
     _files: SnapshotFiles
+    _prepared: PreparedMachines
     _clock: Clock
 
     async def of(self, errand: Errand) -> Snapshot | None:
@@ -50,8 +52,7 @@ class Starts:
         if prepared := await self._usable(errand.prepared_id):
             return prepared, True
         start = await self._usable(errand.start_id)
-        needs_preparing = plan.repo or plan.setup
-        return start, not needs_preparing
+        return start, not plan.has_steps or bool(start and start.is_prepared)
 
     async def take_prepared(self, errand: ErrandUnderWay) -> None:
         """Takes the prepared start. If there is no room for it, each clean machine is cloned and set up by itself."""
@@ -93,5 +94,6 @@ class Starts:
             await anyio.sleep(_LOOK_EVERY)
 
     async def _drop(self, idle_since: float, user_id: int | None) -> None:
+        await self._prepared.drop_idle(idle_since, user_id)
         for start_id in await self._store.delegations.release_idle_starts(idle_since, user_id):
             await self._files.delete_if_unneeded(start_id)

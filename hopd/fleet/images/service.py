@@ -92,7 +92,7 @@ class Images(Operations):
         progress: Progress,
     ) -> dict[str, Any]:
         """Builds an image from the repository if one is named, and otherwise from the tar."""
-        check_ref(ref, repo)
+        check_ref(ref, has_a_repository=bool(repo))
         if repo and without_login(repo) != repo:
             raise UsageError(
                 "a login in --repo could be copied into the image", "use secret set --host HOST --git-only"

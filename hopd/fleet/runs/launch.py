@@ -48,6 +48,10 @@ class RunRequest:
     """Text for the end of the agent's brief, which says what counts as its result and how that is checked."""
     files: dict[str, str] = field(default_factory=dict)
     """Texts by the name of an environment variable. Each is written to a file, and the variable holds its path."""
+    is_a_set_up: bool = False
+    """Whether the variables that the command exports are kept for the machine's later runs."""
+    without_secrets: bool = False
+    """Whether to leave out the secrets that are stored with --in-box. Placeholders are still given."""
 
 
 def parse_tools(text: str | None) -> list[str] | None:
@@ -106,6 +110,7 @@ class Launcher:
             scratch=f"{SCRATCH_FOLDER}/{run_id}",
             spawn=box.spawn,
             stops_at_a_failure=request.role not in ("own", "turn", "delegated"),
+            is_a_set_up=request.is_a_set_up,
             how_it_is_judged=request.how_it_is_judged,
             **options,
         )
@@ -114,6 +119,9 @@ class Launcher:
         except CommandError as error:
             raise UsageError(error.message, error.hint) from None
         env = self._secrets.environment(box)
+        if request.without_secrets:
+            in_box = self._secrets.in_box_values(box)
+            env = {name: value for name, value in env.items() if name not in in_box}
         # The caller's shell may be older than the latest change of credential, so its copies of those are dropped.
         dropped = (*AGENT_CREDENTIALS, *BOX_ENV)
         callers_env = {
@@ -128,6 +136,7 @@ class Launcher:
             "own_env": launch.env,
             "callers_variables": list(callers_env),
             "trust_repo": assignment.trust_repo,
+            "is_a_set_up": request.is_a_set_up,
             "resumes": request.conversation is not None,
         }
         file_paths = {name: f"{folder}/{name}" for name in request.files}

@@ -39,6 +39,19 @@ class FoundSecret(BaseModel):
     place: str = ""
 
 
+class SetUpState(BaseModel):
+    """How a machine stands with regard to its last set-up."""
+
+    commit: str | None = Field(None, pattern="^[0-9a-f]{40,64}$")
+    inputs_changed: bool = False
+    """Whether a lock file, a manifest or a script that the set-up names is not as it was when the set-up ran."""
+    left_running: str = Field("", max_length=100)
+    """The name of a process that the set-up left running, if there is one."""
+    has_services: bool = False
+    image_inputs: str = Field("", max_length=64)
+    """A hash of the files that a dev container is built from."""
+
+
 class Findings(BaseModel):
     """The files that an action of `box-guest folder` names in its reply. The fields are described for `review`."""
 
@@ -164,6 +177,23 @@ class Workdirs:
         if not reply.secret:
             return None
         return FoundSecret(secret=reply.secret[:128], place=self._clean(box, reply.place))
+
+    async def set_up_state(self, box: Box, clone: str | None) -> SetUpState:
+        """The box is given no secret for this, since a copy of the machine may be taken next."""
+        argv = folder_command("set-up-state", clone=clone)
+        done = await capture(self._machines, box, argv, {}, timeout=_TIMEOUT, limit=1 << 20, repeatable=True)
+        state = self._reply(box, done, SetUpState, "the box could not tell whether its set-up still holds")
+        return state.model_copy(update={"left_running": self._clean(box, state.left_running)})
+
+    async def find_stored_secret(self, box: Box, since: float) -> FoundSecret | None:
+        """Searches the files that were written since then for the secrets that the box is given."""
+        forms = self._secrets.to_hold_back(box)
+        if not forms:
+            return None
+        argv = folder_command("find-stored-secret", since=since)
+        done = await self._run_in_box(box, argv, stdin=json.dumps(forms).encode())
+        reply = self._reply(box, done, FoundSecret, "the machine could not be searched for secrets")
+        return FoundSecret(secret=reply.secret[:128], place=self._clean(box, reply.place)) if reply.secret else None
 
     async def copy_large_files(self, source: Box, target: Box, place: str, span: list[str]) -> None:
         """Copies from one machine to another the Git LFS files that the commits in `span` point to."""

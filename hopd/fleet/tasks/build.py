@@ -9,11 +9,13 @@ from hopd.fleet.boxes.build import BoxParts
 from hopd.fleet.errands.build import ErrandParts
 from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.machines.build import MachineParts
+from hopd.fleet.projects.build import ProjectParts
 from hopd.fleet.runs.build import RunParts
 from hopd.fleet.saves.build import SaveParts
 from hopd.fleet.sessions.build import SessionParts
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.project_service import ProjectService
 from hopd.fleet.tasks.rebuilds import Rebuilds
 from hopd.fleet.tasks.reopening import Reopening
 from hopd.fleet.tasks.schedules import ScheduleRunner, Schedules
@@ -29,6 +31,7 @@ class TaskParts:
     work: Work
     schedule_runner: ScheduleRunner
     schedules: Schedules
+    projects: ProjectService
 
 
 def build_tasks(
@@ -42,6 +45,7 @@ def build_tasks(
     runs: RunParts,
     sessions: SessionParts,
     errands: ErrandParts,
+    projects: ProjectParts,
     catalog: Catalog,
 ) -> TaskParts:
     stopper = WorkStopper(
@@ -94,6 +98,7 @@ def build_tasks(
     schedule_runner = ScheduleRunner(
         _store=base.store,
         _delegations=delegations,
+        _projects=projects.definitions,
         _capacity=machines.capacity,
         _secrets=accounts.secrets,
         _sealer=accounts.sealer,
@@ -103,7 +108,24 @@ def build_tasks(
         _clock=base.clock,
     )
     schedules = Schedules(
-        _store=base.store, _delegations=delegations, _runner=schedule_runner, _sealer=accounts.sealer, _clock=base.clock
+        _store=base.store,
+        _delegations=delegations,
+        _projects=projects.definitions,
+        _runner=schedule_runner,
+        _sealer=accounts.sealer,
+        _clock=base.clock,
+    )
+    project_service = ProjectService(
+        _store=base.store,
+        _projects=projects,
+        _delegations=delegations,
+        _creator=boxes.creator,
+        _lifecycle=boxes.lifecycle,
+        _snapshot_files=boxes.snapshot_files,
+        _transcripts=runs.transcripts,
+        _events=base.events,
+        _background=base.background,
+        _clock=base.clock,
     )
     return TaskParts(
         stopper=stopper,
@@ -112,4 +134,5 @@ def build_tasks(
         work=work,
         schedule_runner=schedule_runner,
         schedules=schedules,
+        projects=project_service,
     )

@@ -40,7 +40,7 @@ from hopd.fleet.tasks.task_file import naming
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, Idempotency
 from hopd.store.queries import Store
 from hopd.store.records import Batch, Box, Snapshot
-from hopd.store.task_records import Attempt, Delegation, Errand, Plan, Task
+from hopd.store.task_records import Attempt, Delegation, Errand, Task
 
 MAX_QUEUED = 1000
 _AGENT_IMAGE = "claude-code"
@@ -209,7 +209,7 @@ class Delegations(Operations):
         source = accepted.source
         text = self._typed.store(box, request.task)
         check = self._typed.store(box, request.check or "")
-        masked_plan = self._masked_plan(box, request.plan)
+        masked_plan, sealed_plan = self._typed.store_plan(box, request.plan)
         task = Task(
             box_id=box.id,
             user_id=box.user_id,
@@ -219,7 +219,7 @@ class Delegations(Operations):
             text=text.masked,
             sealed_text=text.sealed,
             plan=masked_plan,
-            sealed_plan=None if masked_plan == request.plan else self._typed.seal(box, request.plan.model_dump_json()),
+            sealed_plan=sealed_plan,
             **fields,
         )
         attempt = Attempt(
@@ -239,16 +239,11 @@ class Delegations(Operations):
             box_id=box.id,
             user_id=box.user_id,
             start_id=start_id,
+            from_scratch=request.from_scratch,
             source_box=source.id if isinstance(source, Box) else None,
             source_snapshot=source.id if isinstance(source, Snapshot) else None,
         )
         await self._store.delegations.add(task, attempt, errand)
-
-    def _masked_plan(self, box: Box, plan: Plan) -> Plan:
-        """Returns the plan as it is shown: with its secrets masked, and with no login in its repository's URL."""
-        texts = {"repo": plan.repo and without_login(plan.repo), "setup": plan.setup, "then": plan.then}
-        masked = {name: text and self._secrets.mask(box.user_id, text) for name, text in texts.items()}
-        return plan.model_copy(update=masked)
 
     async def _differs(self, box: Box, request: DelegationRequest) -> bool:
         """Returns whether the request asks for other work than the box was given. The run's options do not count."""

@@ -18,6 +18,7 @@ from hopd.fleet.base.progress import Progress, ignore_progress
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.capacity import Capacity
+from hopd.fleet.projects.definitions import ProjectDefinitions
 from hopd.fleet.tasks.delegations import Accepted, Delegations
 from hopd.fleet.tasks.task_file import TaskFile, read_task_file
 from hopd.store.queries import Store
@@ -31,6 +32,7 @@ MAX_SCHEDULES = 100
 class ScheduleRunner:
     _store: Store
     _delegations: Delegations
+    _projects: ProjectDefinitions
     _capacity: Capacity
     _secrets: SecretStore
     _sealer: Sealer
@@ -83,7 +85,8 @@ class ScheduleRunner:
         advance: Callable[[], Awaitable[None]] | None = None,
     ) -> list[Accepted]:
         """Delegates the tasks in the schedule's file. `advance` is called in the transaction that accepts them."""
-        file = read_task_file(self._sealer.open(schedule.sealed, schedule_place(schedule.user_id, schedule.name)))
+        data = self._sealer.open(schedule.sealed, schedule_place(schedule.user_id, schedule.name))
+        file = read_task_file(data, await self._projects.finder(who))
 
         async def record() -> None:
             await self._store.schedules.record(schedule, self._clock(), "")
@@ -115,6 +118,7 @@ class ScheduleRunner:
 class Schedules(Operations):
     _store: Store
     _delegations: Delegations
+    _projects: ProjectDefinitions
     _runner: ScheduleRunner
     _sealer: Sealer
     _clock: Clock
@@ -123,7 +127,7 @@ class Schedules(Operations):
     async def set(self, who: Principal, name: str, timing: Timing, data: bytes) -> Schedule:
         """Stores or replaces a schedule. Its file is checked now, so that a mistake shows before the night."""
         name = check_name(name, "schedule")
-        file = read_task_file(data)
+        file = read_task_file(data, await self._projects.finder(who))
         now = self._clock()
         await self._delegations.plan(who, file.stamped("00000000-000000"), file.limits)
         schedule = Schedule(

@@ -1,4 +1,4 @@
-"""The TOML file of `apply` and `schedule`."""
+"""The TOML files of `apply`, `schedule` and `project set`."""
 
 import re
 import tomllib
@@ -11,9 +11,11 @@ from pydantic import BaseModel, ValidationError
 
 from hopd.api.batches import MAX_FILE
 from hopd.api.fields import Text
+from hopd.api.projects import ProjectOptions
 from hopd.api.tasks import MAX_TASKS, BatchOptions, TaskKey, TaskOptions
 from hopd.core.errors import HopdError, UsageError, suggest
 from hopd.fleet.base.exact_text import exact_text
+from hopd.fleet.projects.definitions import FindProject
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, request_of
 
 _LONGEST_NAME = 40
@@ -74,8 +76,19 @@ def naming(where: str) -> Iterator[None]:
         raise
 
 
-def read_task_file(data: bytes) -> TaskFile:
-    document = _parse(data)
+def read_project_file(data: bytes) -> dict[str, Any]:
+    """Returns the file's keys, once it is sure that `ProjectOptions` accepts them."""
+    keys = _parse(data, "project's file")
+    if keys.keys() == {"defaults"} and isinstance(keys["defaults"], dict):
+        keys = keys["defaults"]  # The head of a task file serves as it is.
+    if not keys:
+        raise UsageError("the project's file is empty", "send it on stdin, as in: project set app < app.toml")
+    _validated(ProjectOptions, keys, "the project's file")
+    return keys
+
+
+def read_task_file(data: bytes, find_project: FindProject) -> TaskFile:
+    document = _parse(data, "task file")
     defaults = document.get("defaults")
     if isinstance(defaults, dict):
         document = {key: defaults.pop(key) for key in _BATCH_KEYS if key in defaults} | document
@@ -94,22 +107,23 @@ def read_task_file(data: bytes) -> TaskFile:
         if task.key in requests:
             raise UsageError(f"{where}: an earlier task has that key", "give each its own")
         with naming(where):
-            request = request_of(task.over(shared), task.task)
+            request = request_of(task.over(shared), task.task, find_project)
         requests[task.key] = replace(request.with_key(task.key), where=where)
-    return TaskFile(list(requests.values()), BatchLimits.parse(file))
+    limits = BatchLimits.parse(file, find_project(shared.project) if shared.project else None)
+    return TaskFile(list(requests.values()), limits)
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def _parse(data: bytes, kind: str) -> dict[str, Any]:
     if len(data) > MAX_FILE:
-        raise UsageError("a task file is at most 1 MiB", "split it")
-    text = _as_toml(exact_text(data, "the task file"))
+        raise UsageError(f"a {kind} is at most 1 MiB", "split it")
+    text = _as_toml(exact_text(data, f"the {kind}"))
     if deep := _DEEP_KEY.search(text):
         line = text.count("\n", 0, deep.start()) + 1
-        raise UsageError(f"line {line} of the task file has a key of over {_MOST_KEY_PARTS} parts", "shorten it")
+        raise UsageError(f"line {line} of the {kind} has a key of over {_MOST_KEY_PARTS} parts", "shorten it")
     try:
         return tomllib.loads(text, parse_float=_WrittenNumber)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"the task file is not valid TOML: {error}", _likely_cause(text)) from None
+        raise UsageError(f"the {kind} is not valid TOML: {error}", _likely_cause(text)) from None
 
 
 def _as_toml(text: str) -> str:
@@ -144,6 +158,8 @@ def _validated(kind: type[Model], fields: dict[str, Any], where: str) -> Model:
     if error["type"] == "extra_forbidden":
         if key in _BATCH_KEYS:
             hint = "put it at the top of the file"
+        elif kind is ProjectOptions:
+            hint = suggest(key, kind.model_fields, "its keys are the options of delegate, with _ for -")
         else:
             hint = suggest(key, kind.model_fields, "options of delegate go under [defaults] or [[task]], with _ for -")
         raise UsageError(f"{where}: there is no key {key!r}", hint)

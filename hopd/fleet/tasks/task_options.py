@@ -11,12 +11,14 @@ from hopd.fleet.base.durations import seconds
 from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.base.repo_urls import check_ref, folder_for
 from hopd.fleet.boxes.options import dollars, parse_env, parse_labels
+from hopd.fleet.projects.definitions import PROJECT_LABEL, FindProject
 from hopd.fleet.runs.launch import parse_tools
 from hopd.store.records import Options
 from hopd.store.task_records import Plan
 
 _AGENT_STALL = 1800
 _ONLY_FOR_AN_AGENT = ("model", "effort", "tools", "trust_repo", "retries", "wait_for_limit")
+_MAKE_THE_MACHINE = ("repo", "ref", "setup", "image")
 _TAKEN_AS_THEY_ARE = {
     *("agent", "keep", "name", "workspace", "image", "size"),
     *("fork", "snapshot", "copies", "check", "spawn"),
@@ -50,6 +52,8 @@ class DelegationRequest:
     """The box's name, unless another box has it. Then the box gets a made-up one."""
     where: str = ""
     """Which of many tasks this is, for an error."""
+    from_scratch: bool = False
+    """Whether to prepare the project's machine anew, although it has one."""
 
     def with_key(self, key: str) -> "DelegationRequest":
         """Returns the request under that key, which also names its box if it is fit to."""
@@ -65,8 +69,11 @@ class BatchLimits:
     max_cost: float | None = None
 
     @classmethod
-    def parse(cls, options: BatchOptions) -> "BatchLimits":
-        return cls(options.parallel, budget(options.batch_cost, "--batch-cost"))
+    def parse(cls, options: BatchOptions, project: BatchOptions | None = None) -> "BatchLimits":
+        """Returns the limits that the options set, or else those of the tasks' project."""
+        defaults = project or BatchOptions()
+        parallel = options.parallel or defaults.parallel
+        return cls(parallel, budget(options.batch_cost or defaults.batch_cost, "--batch-cost"))
 
 
 @dataclass(frozen=True)
@@ -78,21 +85,46 @@ class Idempotency:
     """A hash of the request, which tells a repeat from another request under the same key."""
 
 
-def requests_of(delegate: Delegate) -> list[DelegationRequest]:
+def requests_of(delegate: Delegate, find_project: FindProject) -> list[DelegationRequest]:
     """Returns one request, or with `each` one for every line. Their boxes are numbered on from one to the next."""
     if not delegate.each:
-        request = request_of(delegate, delegate.task)
+        request = request_of(delegate, delegate.task, find_project)
         return [request if delegate.key is None else request.with_key(delegate.key)]
     if delegate.key is not None:
         raise UsageError("a key names one task, and each makes several", "send an Idempotency-Key instead", field="key")
     lines = [line.strip() for line in re.split("[\r\n]", delegate.task) if line.strip()]
     if not 0 < len(lines) <= MAX_TASKS:
         raise OptionError("--each", f"takes 1 to {MAX_TASKS:,} lines", "give each task a line, as in < tasks.txt")
-    first = request_of(delegate, lines[0])
+    first = request_of(delegate, lines[0], find_project)
     return [replace(first, task=line, where=f"task {number}") for number, line in enumerate(lines, 1)]
 
 
-def request_of(options: TaskOptions, task: str) -> DelegationRequest:
+def request_of(options: TaskOptions, task: str, find_project: FindProject) -> DelegationRequest:
+    if options.project is None:
+        return request_without_a_project(options, task)
+    name = options.project.lower()
+    request = request_without_a_project(_over_its_project(options, find_project(name)), task)
+    left_to_it = [option for option in _MAKE_THE_MACHINE if getattr(options, option) is None]
+    if options.repo is not None and options.ref is None:
+        left_to_it.remove("ref")
+    plan = request.plan.model_copy(update={"project": name, "from_project": left_to_it})
+    return replace(request, plan=plan, labels=request.labels | {PROJECT_LABEL: name})
+
+
+def _over_its_project(options: TaskOptions, project: TaskOptions) -> TaskOptions:
+    """Returns the project's options, changed by the task's. Those that the task's own make pointless are left out."""
+    pointless: list[str] = []
+    if options.fork is not None or options.snapshot is not None:
+        pointless += [*_MAKE_THE_MACHINE, "fork", "snapshot"]
+    if options.repo is not None:
+        pointless.append("ref")
+    if not options.over(project).agent:
+        pointless += _ONLY_FOR_AN_AGENT
+    usual = {name: TaskOptions.model_fields[name].default for name in pointless}
+    return options.over(project.model_copy(update=usual))
+
+
+def request_without_a_project(options: TaskOptions, task: str) -> DelegationRequest:
     if not task.strip():
         raise UsageError("a task is 1 character to 1 MiB", "say what to do, as in: fix the tests", field="task")
     _check_commands(options)
@@ -135,7 +167,7 @@ def _check_combinations(options: TaskOptions) -> None:
         with blaming("repo"):
             folder_for(options.repo)
     with blaming("ref"):
-        check_ref(options.ref, options.repo)
+        check_ref(options.ref, has_a_repository=bool(options.repo or options.fork or options.snapshot))
 
 
 def agent_options_of(choices: AgentChoices) -> Options:

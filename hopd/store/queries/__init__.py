@@ -18,6 +18,7 @@ from hopd.store.queries.images import ImageQueries
 from hopd.store.queries.ledger import LedgerQueries
 from hopd.store.queries.network import ContactQueries, PortQueries
 from hopd.store.queries.notices import NoticeQueries
+from hopd.store.queries.projects import ProjectQueries
 from hopd.store.queries.reports import ReportQueries
 from hopd.store.queries.runs import RunQueries, UsageQueries
 from hopd.store.queries.sandboxes import SandboxQueries
@@ -54,6 +55,7 @@ class Store:
         self.ledger = LedgerQueries(database)
         self.delegations = DelegationQueries(database)
         self.batches = BatchQueries(database)
+        self.projects = ProjectQueries(database)
         self.schedules = ScheduleQueries(database)
         self.sessions = SessionQueries(database)
         self.work = WorkQueries(database)

@@ -9,10 +9,11 @@ from hopd.store.records import NOBODY, Box, Purpose, Sandbox, Snapshot
 
 _UP = "state IN ('starting', 'running')"
 _WITH_A_DISK = f"user_id = ? AND state != 'archived' AND {LISTED}"
-_STARTS = " UNION ALL ".join(
+_TASKS_STARTS = " UNION ALL ".join(
     f"SELECT {column} FROM errands JOIN boxes ON boxes.id = box_id WHERE {column} IS NOT NULL AND NOT removing"
     for column in ("start_id", "prepared_id")
 )
+_STARTS = f"{_TASKS_STARTS} UNION ALL SELECT snapshot_id FROM prepared_machines"
 
 
 class BoxQueries(Queries):
@@ -228,7 +229,7 @@ class SnapshotQueries(Queries):
         return await self._db.first(Snapshot, "id = ?", snapshot_id)
 
     async def starts(self, user_id: int) -> list[Snapshot]:
-        """Returns the snapshots that are kept only as the starts of the user's tasks."""
+        """Returns the snapshots that are kept only as the starts of the user's tasks and projects."""
         return await self._db.select(Snapshot, f"user_id = ? AND NOT ready AND id IN ({_STARTS})", user_id)
 
     async def ready(self, user_id: int | None = None) -> list[Snapshot]:
@@ -246,7 +247,7 @@ class SnapshotQueries(Queries):
         return await self._db.exists(Snapshot, "user_id = ? AND name = ?", user_id, name)
 
     async def unneeded(self, snapshot_id: str | None = None) -> list[Snapshot]:
-        """Returns the snapshots that no user has named, and that are no task's start.
+        """Returns the snapshots that no user has named, and that are no task's start or project's machine.
 
         With `snapshot_id`, only that snapshot is considered.
         """
@@ -265,6 +266,9 @@ class SnapshotQueries(Queries):
 
     async def publish(self, snapshot_id: str, name: str, **changes: object) -> Snapshot:
         return (await self._db.update(Snapshot, "id = ?", snapshot_id, ready=True, name=name, **changes))[0]
+
+    async def mark_prepared(self, snapshot_id: str, *, needs_setup_again: bool) -> None:
+        await self._db.update(Snapshot, "id = ?", snapshot_id, is_prepared=True, needs_setup_again=needs_setup_again)
 
     async def set_ready(self, snapshot_id: str, ready: bool) -> None:
         await self._db.update(Snapshot, "id = ?", snapshot_id, ready=ready)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from hopd.api.vocabulary import Status
 from hopd.store.queries.base import AMONG, PRESENT, Queries
 from hopd.store.records import Box, Options
-from hopd.store.task_records import Attempt, Delegation, Errand, Save, Task
+from hopd.store.task_records import Attempt, Delegation, Errand, Plan, Save, Task
 
 _OF_BOXES = f"box_id {AMONG}"
 _UNFINISHED = "phase != 'finished'"
@@ -84,11 +84,15 @@ class DelegationQueries(Queries):
     async def count_queued(self, user_id: int) -> int:
         return await self._db.count(Errand, f"{_UNFINISHED} AND phase = 'queued' AND user_id = ?", user_id)
 
-    async def next_to_run(self, in_hand: Collection[str], users_to_skip: Collection[int]) -> Errand | None:
+    async def next_to_run(
+        self, in_hand: Collection[str], users_to_skip: Collection[int], waiting: Collection[str]
+    ) -> Errand | None:
         """Returns the next errand that needs a runner: one that has begun if there is any, or else the first queued.
 
         `in_hand` has the ids of the boxes that have a runner already. The queued errands of `users_to_skip` are passed
         over, and so are those of a full batch, unless they have been cancelled.
+
+        So are the boxes in `waiting`, whose project's machine is being prepared.
         """
         staying = "NOT (SELECT removing FROM boxes WHERE id = box_id)"
         where = f"{_UNFINISHED} AND {staying} AND box_id NOT {AMONG} AND NOT (phase = 'queued' AND user_id {AMONG})"
@@ -98,8 +102,10 @@ class DelegationQueries(Queries):
             WHERE {begun} GROUP BY batch_id HAVING count(*) >= parallel OR spent >= max_cost"""
         in_a_full_batch = f"EXISTS (SELECT 1 FROM tasks WHERE tasks.box_id = errands.box_id AND batch_id IN ({full}))"
         where += f" AND (phase != 'queued' OR cancelled OR NOT {in_a_full_batch})"
+        where += f" AND (cancelled OR box_id NOT {AMONG})"
         order = "ORDER BY phase = 'queued', rowid"
-        return await self._db.first(Errand, f"{where} {order}", list(in_hand), list(users_to_skip), list(in_hand))
+        values = [list(in_hand), list(users_to_skip), list(in_hand), list(waiting)]
+        return await self._db.first(Errand, f"{where} {order}", *values)
 
     async def last_to_resume(self, start: float, end: float) -> float | None:
         """Returns the latest time between `start` and `end` at which an unfinished errand is to resume, if any."""
@@ -135,6 +141,9 @@ class DelegationQueries(Queries):
         """
         where = "box_id = ? AND number = ? AND visited = ?"
         return bool(await self._db.update(Errand, where, errand.box_id, errand.number, errand.visited, rebuilding=True))
+
+    async def set_plan(self, box_id: str, plan: Plan, sealed_plan: bytes | None) -> None:
+        await self._db.update(Task, "box_id = ?", box_id, plan=plan, sealed_plan=sealed_plan)
 
     async def set_folder(self, attempt: Attempt, options: Options, notice: str) -> None:
         """Stores the attempt's working folder, which is known only once its machine has been prepared."""

@@ -21,6 +21,8 @@ class FakeHost:
 
     def __init__(self, effect=lambda _: nullcontext()):
         self.launches, self.pushes, self.subjects = [], [], []
+        self.remote = [{"repository": "", "lock": "1\n"}]
+        """The files of each commit of the one remote repository, oldest first. If it is empty, nothing answers."""
         self.effect = effect
         self.running = {}
         self.saved = {}

@@ -4,7 +4,8 @@ A file called `stash` stands for work that no branch can hold, `unreadable` fail
 with `outside` is outside the working folder. One that starts with `~` is an output, and no clean machine
 gets one that starts with `ignored`. A file called `conflict` or `worktree` stands for those, `hook` for a pre-commit
 hook that refuses, and `remoteless` for a repository with no origin.
-With a file called `repository`, the work also gets a branch.
+With a file called `repository`, the work also gets a branch. The file `lock` is all that a set-up depends on, and one
+called `server` stands for a process that it leaves running.
 """
 
 import hashlib
@@ -137,6 +138,14 @@ class _Folder:
         self.reply({})
 
     return_to = pushed = identity
+
+    async def set_up_state(self, clone):
+        at_the_set_up = self.guest.read(".set-up")
+        state = {"commit": self.guest.read(".commit"), "left_running": "server" if "server" in self.files else ""}
+        self.reply(state | {"inputs_changed": at_the_set_up not in (None, self.files.get("lock", ""))})
+
+    async def find_stored_secret(self, since):
+        await self.scan()
 
     async def hook(self, **_):
         return 1

@@ -31,6 +31,8 @@ class Job:
         is_shell = "task" in launch["files"]
         task = launch["files"]["task"] if is_shell else launch["stdin"].removeprefix("Task:\n")
         self._guest.host.tasks_run.append(task)
+        if json.loads(launch["files"]["plan.json"])["is_a_set_up"]:
+            self._guest.write(".set-up", self._guest.read("lock") or "")
         self._end(await (self.shell.run(task) if is_shell else run_agent(self.shell, task, launch["argv"])))
 
     def _end(self, status):

@@ -63,7 +63,7 @@ class Shell:
 
     async def execute(self, argv):
         await self.guest.awake.wait()
-        status = await getattr(self, f"do_{argv[0].replace('-', '_')}", self.unknown)(*argv[1:]) or 0
+        status = await getattr(self, f"do_{argv[0].rpartition('/')[2].replace('-', '_')}", self.unknown)(*argv[1:]) or 0
         await self.guest.awake.wait()
         return status
 
@@ -124,6 +124,21 @@ class Shell:
 
     async def do_spin(self):
         await self.do_sleep("inf", load=1)
+
+    async def do_clone(self, _url, folder, ref, _variable, base):
+        return await self.do_fetch(folder, ref, base)
+
+    async def do_fetch(self, _folder, ref, _base):
+        """A ref is the index of a commit of the host's remote."""
+        commits = list(self.guest.host.remote)
+        await self.do_sleep(1)
+        index = int(ref) if ref else len(commits) - 1
+        if not 0 <= index < len(commits):
+            self.err("no such commit\n")
+            return 1
+        for path, content in (commits[index] | {".commit": f"{index:040x}"}).items():
+            self.guest.write(path, content)
+        return 0
 
     async def do_hog(self):
         self.guest.oom_kills += 1

@@ -31,7 +31,9 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
     }
     lines = []
     for name, title in SECTIONS.items():
-        lines += _section(title, getattr(digest, name), describers[name], screen.width)
+        entries = getattr(digest, name)
+        groups = _with_the_same_reason(entries) if name == "failed" else [[entry] for entry in entries]
+        lines += _section(title, groups, describers[name], screen.width)
     for schedule in digest.failed_schedules:
         lines.append(line(f"The schedule {schedule.name} started nothing: {schedule.failure}"))
     if not lines:
@@ -42,20 +44,33 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
     return "".join(f"{text}\n" for text in [*lines, cost])
 
 
-def _section(title: str, entries: list[DigestEntry], describe: Describe, width: int) -> list[str]:
-    if not entries:
+def _with_the_same_reason(entries: list[DigestEntry]) -> list[list[DigestEntry]]:
+    """Groups the failed tasks of which the digest would say the same."""
+    groups: dict[tuple[object, ...], list[DigestEntry]] = {}
+    for entry in entries:
+        assumed = [(ask.question, ask.assumed) for ask in entry.assumed]
+        groups.setdefault((*_why_it_failed(entry), *entry.notices, *assumed), []).append(entry)
+    return list(groups.values())
+
+
+def _section(title: str, groups: list[list[DigestEntry]], describe: Describe, width: int) -> list[str]:
+    if not groups:
         return []
-    shown = entries[-_MOST_IN_A_SECTION:]
-    name_width = max(len(entry.name) for entry in shown)
-    lines = [f"{title} ({len(entries)})"]
-    for entry in shown:
+    shown = groups[-_MOST_IN_A_SECTION:]
+    name_width = max(len(group[0].name) for group in shown)
+    lines = [f"{title} ({sum(map(len, groups))})"]
+    for entry, *alike in shown:
         headline, *details = describe(entry)
+        if alike:
+            details += textwrap.wrap(
+                f"and the same for {', '.join(other.name for other in alike)}", _REASON_WIDTH, break_on_hyphens=False
+            )
         details += entry.notices
         details += [f"assumed {ask.assumed:.40} for: {ask.question:.80}" for ask in entry.assumed]
         lines.append(line(f"  {entry.name:{name_width}}  {' '.join(headline[:1000].split())}", width))
         lines += [line(f"      {detail}", 1000) for detail in details]
-    if len(entries) > len(shown):
-        lines.append(f"  and {len(entries) - len(shown)} earlier; --json or --label has them")
+    if earlier := sum(map(len, groups[:-_MOST_IN_A_SECTION])):
+        lines.append(f"  and {earlier} earlier; --json or --label has them")
     return lines
 
 

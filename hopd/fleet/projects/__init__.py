@@ -1,0 +1,1 @@
+"""Projects: their stored options, and the prepared machines that their tasks are copies of."""
