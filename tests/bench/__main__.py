@@ -28,6 +28,7 @@ PARTS = (
     "scale",
     "delegating",
     "checking",
+    "projects",
     "saving",
     "records",
     "interfaces",

@@ -199,6 +199,8 @@ def test_a_project_is_its_owners_and_its_workspaces(me, newcomer, host):
     newcomer.cli("delegate --project app true").refused(3, "no project")
     me.cli("delegate --project ap true").refused(3, "did you mean app")
     assert [project["name"] for project in me.as_token("-w shop").json("project ls")] == ["shop"]
+    assert me.as_token("--label via=ci").json("project ls") == []
+    assert delegated(me.as_token("--label project=app"), "--project app cat installed")["result"] == "1"
     assert delegated(me, "--project shop true")["workspace"] == "shop"
 
 

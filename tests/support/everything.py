@@ -42,6 +42,8 @@ def fill(daemon, person, api):
     person.cli("rm --purge image-builder").ok()
     # So far off that it is never due in a test that opens this state.
     person.cli("schedule set seldom --every 3650d", stdin=tasks).ok()
+    person.cli("project set app", stdin='setup = "echo prepared > ~/note"').ok()
+    person.cli("project refresh app").ok()
     key = {"X-API-KEY": person.json("e2b --label ci=1 --ttl 3650d")["E2B_API_KEY"]}
     sandbox = fetch(f"{daemon.url}/e2b/sandboxes", "POST", key, json={"metadata": {"a key": "kept"}}).json()
     fetch(f"{daemon.url}/e2b/sandboxes/{sandbox['sandboxID']}/pause", "POST", key).raise_for_status()
@@ -88,6 +90,8 @@ def read(daemon, person, version=THIS_VERSION):
         found["attempts' refs"] = person.ssh("twice", "git-upload-pack app", stdin="0000").out
         found["trash"] = [box["id"] for box in person.json("trash ls")]
         found["usage"] = person.json("usage --since 3650d --by box,model")["rows"]
+    if version > 9:
+        found["projects"] = [(project["name"], project["options"]) for project in person.json("project ls")]
     return found
 
 

@@ -38,13 +38,15 @@ COMMANDS = {
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
+        project show prize; project refresh prize; project rm prize; project set copy; new copy --project prize
+        delegate --project prize true
         image save {box} copy; image rm prize; new copy --image prize
         wait --label prize=1; schedule set copy --every 1d; delegate --snapshot prize true
         retry {done}; retry --label prize=1; output {done} file; trash restore {binned}; trash empty {binned}""",
     DENIED: "user add victim; user ls; user rm victim --purge; user quota victim --boxes 0; audit; key add; "
     "image pull copy x --shared; image build copy --shared; usage --by user",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
-        home ls; home set; version; digest; schedule ls; trash ls; trash empty; usage --by box
+        home ls; home set; version; digest; project ls; schedule ls; trash ls; trash empty; usage --by box
         secret set PRIZE; token new other; e2b; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
@@ -76,7 +78,7 @@ TOOLS = {
     DENIED: {"image_pull": {"name": "base", "reference": "x"}, "image_build": {"name": "base", "repo": "/wrk/x"}},
     OWN_ONLY: {
         "fleet_apply": {"boxes": []},
-        **{name: {} for name in ("session_list", "fleet_digest", "fleet_usage", "trash_list")},
+        **{name: {} for name in ("session_list", "fleet_digest", "fleet_usage", "trash_list", "project_list")},
     },
 }
 # The operations that are no commands. Each is hidden from another user. A quick test covers `events`.
@@ -125,7 +127,7 @@ CLASSES = {
         session ls; session log; snapshot ls; box_wait; box_diff; session_list; fleet_digest; read_resource
         hopbox://box; hopbox://session; hopbox://fleet; hopbox://asks; hopbox://guide
         hopbox://version; hopbox://images; output; trash ls; usage; box_attempts; box_output; trash_list
-        fleet_usage""",
+        fleet_usage; project ls; project show; project_list""",
     "run": """new; rm; suspend; resume; restart; extend; move; fork; delegate; apply; stop; continue; answer; expose
         unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
         box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
@@ -135,7 +137,8 @@ CLASSES = {
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
         user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm
-        schedule_set; schedule_run; schedule_rm; hopbox://home; hopbox://schedules; trash empty""",
+        schedule_set; schedule_run; schedule_rm; hopbox://home; hopbox://schedules; trash empty
+        project set; project refresh; project rm""",
 }
 # For each scope: how the victim hands it out, the classes that it allows, and whether it reaches the victim's boxes.
 SCOPES = {
@@ -222,6 +225,7 @@ def world():
         ):
             victim.cli(command).ok()
         victim.cli("schedule set prize --every 1d", stdin=f'[[task]]\nkey = "{MARK}"\ntask = "true"').ok()
+        victim.cli("project set prize", stdin=f'setup = "echo {MARK}"').ok()
         victim.cli("image build prize", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /"})).ok()
         victim.cli("rm --purge image-builder").ok()
         binned = victim.json("new", MARK, "--label prize=1")["id"]
@@ -254,7 +258,7 @@ def world():
         def holdings():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
             return [
-                *map(victim.json, (*commands, "key ls", "notify show", "schedule ls", "images")),
+                *map(victim.json, (*commands, "key ls", "notify show", "schedule ls", "project ls", "images")),
                 [box["id"] for box in victim.json("trash ls")],
                 fetch(daemon.url, headers=login).status_code,
             ]
@@ -305,6 +309,7 @@ def outcome_of(reply):
 def inputs(world, row):
     key = world.victim.key.with_suffix(".key.pub").read_text()
     given = {"user add": key, "key add": key, "secret set": key, "home set": tar_of({"file": "mine"})}
+    given["project set"] = world.fill('fork = "{box}"')
     return (given | dict.fromkeys(("apply", "schedule set"), world.fill(FORKS))).get(" ".join(row.split()[:2]), "")
 
 

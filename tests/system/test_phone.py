@@ -31,6 +31,17 @@ def tap(page, name, role="button"):
     page.get_by_role(role, name=name, exact=True).first.tap()
 
 
+def test_a_task_is_handed_to_a_project(phone, newcomer, api):
+    project.make_origin(newcomer)
+    newcomer.cli("project set shop", stdin=f'repo = "{project.ORIGIN}"\ncheck = "test -e Müller.txt"').ok()
+    tap(phone, "New task", "link")
+    phone.get_by_label("Task").fill(f"Fix the flaky checkout {project.fix_and_take_review(api)}")
+    phone.get_by_label("Project").select_option("shop")
+    tap(phone, "Start")
+    expect(phone.locator(".ending")).to_contain_text("done")
+    assert [entry["check"] for entry in newcomer.json("digest --label project=shop")["ready"]] == ["passed"]
+
+
 def test_a_task_is_handed_out_reviewed_pushed_and_removed(phone, newcomer, api, daemon):
     project.make_origin(newcomer)
     script = project.fix_and_take_review(api)

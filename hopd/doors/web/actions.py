@@ -73,7 +73,8 @@ async def answer(visit: Visit, form: Form) -> str:
 
 
 async def delegate(visit: Visit, form: Form) -> str:
-    values = {name: form.get(name, "").strip() or None for name in ("repo", "fork", "image", "model", "check", "name")}
+    names = ("project", "repo", "fork", "image", "model", "check", "name")
+    values = {name: form.get(name, "").strip() or None for name in names}
     if values["fork"]:
         values["image"] = None  # A fork has the image of its source.
     count = number_in(form, "copies")
@@ -83,7 +84,7 @@ async def delegate(visit: Visit, form: Form) -> str:
         **values,
         task=_text(form, "task"),
         agent=True,
-        keep="keep" in form,
+        **({"keep": True} if "keep" in form else {}),  # An empty box leaves the choice to the project.
         copies=1 if count is None else count,
         max_cost=form.get("budget", "").strip() or None,
     )

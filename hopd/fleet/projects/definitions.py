@@ -8,7 +8,7 @@ from typing import Any
 
 from hopd.api.projects import ProjectOptions
 from hopd.core.errors import NotFoundError, suggest
-from hopd.fleet.accounts.principal import Principal
+from hopd.fleet.accounts.principal import Principal, Scope
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.repo_urls import without_login
 from hopd.store.project_records import Project
@@ -29,9 +29,9 @@ class ProjectDefinitions:
     _sealer: Sealer
 
     async def visible_to(self, who: Principal) -> dict[str, Project]:
-        """Returns the caller's projects by name. One that is limited to a workspace sees only that workspace's."""
+        """Returns the projects that the caller may see and use, by name."""
         projects = await self._store.projects.of(who.user_id)
-        return {project.name: project for project in projects if who.scope.workspace in (None, project.workspace)}
+        return {project.name: project for project in projects if _is_within(project, who.scope)}
 
     async def find(self, who: Principal, name: str) -> Project:
         return _named(name, await self.visible_to(who))
@@ -68,6 +68,13 @@ class ProjectDefinitions:
         if isinstance(value, dict):
             return {key: self._masked(user_id, item) for key, item in value.items()}
         return value
+
+
+def _is_within(project: Project, scope: Scope) -> bool:
+    """A project's file and its repository are for those whose boxes are, or may be, the project's."""
+    if scope.box_id or scope.parent_id or scope.workspace not in (None, project.workspace):
+        return False
+    return not scope.labels or scope.labels.get(PROJECT_LABEL) == project.name
 
 
 def _named(name: str, projects: dict[str, Project]) -> Project:

@@ -62,9 +62,8 @@ def _section(title: str, groups: list[list[DigestEntry]], describe: Describe, wi
     for entry, *alike in shown:
         headline, *details = describe(entry)
         if alike:
-            details += textwrap.wrap(
-                f"and the same for {', '.join(other.name for other in alike)}", _REASON_WIDTH, break_on_hyphens=False
-            )
+            names = ", ".join(other.name for other in alike)
+            details += textwrap.wrap(f"and the same for {names}", _REASON_WIDTH, break_on_hyphens=False)
         details += entry.notices
         details += [f"assumed {ask.assumed:.40} for: {ask.question:.80}" for ask in entry.assumed]
         lines.append(line(f"  {entry.name:{name_width}}  {' '.join(headline[:1000].split())}", width))

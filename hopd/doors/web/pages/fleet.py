@@ -68,7 +68,9 @@ async def new_task(visit: Visit) -> View:
     images = [image["name"] for image in visit.fleet.images.all(visit.who) if image["agent"]]
     boxes, _ = await visit.fleet.reports.recent(visit.who, {}, 0)
     sources = [box.name for box in boxes if box.state not in (State.ARCHIVED, State.QUEUED) and box.image in images]
-    return View("new_task", {"images": images, "sources": sorted(sources), "most_copies": MAX_COPIES}, {})
+    projects = [project.name for project in await visit.fleet.projects.all(visit.who)]
+    choices = {"projects": projects, "images": images, "sources": sorted(sources), "most_copies": MAX_COPIES}
+    return View("new_task", choices, {})
 
 
 async def batch(visit: Visit) -> View:
