@@ -38,9 +38,11 @@ class Apply(Request):
 class AppliedView(BoxView):
     key: str | None
     created: bool
-    """False if the key had been applied before."""
+    """False if the key had been applied before, or a schedule skipped the task."""
     differs: bool
     """Whether the key had been applied to a different task, which is the one that this box has."""
+    still_at_work: bool = False
+    """Whether a schedule skipped the task, because this box is still at work on an earlier run of it."""
 
 
 class SetSchedule(Request):
@@ -49,12 +51,14 @@ class SetSchedule(Request):
     name: ScheduleName
     file: TaskFileContent
     every: Amount = None
-    """Apply the file this often, counting from now."""
+    """Apply the file this often, counting from when this period was first set."""
     at: str | None = None
     """Or at this time of day, as HH:MM."""
     days: str | None = None
     """Only on these days, as mon-fri or sat,sun."""
     tz: TimeZone = None
+    overlap: bool = False
+    """Start a task even while its last run is still at work."""
 
 
 class ListSchedules(Request):
@@ -73,6 +77,16 @@ class RemoveSchedule(Request):
     name: ScheduleName
 
 
+class SkippedTask(Reply):
+    """A task that a schedule left out, because an earlier run of it was still at work."""
+
+    schedule: str
+    key: str
+    box: str
+    """The box that was still at work."""
+    skipped_at: Moment
+
+
 class ScheduleView(Reply):
     name: str
     when: str
@@ -84,6 +98,9 @@ class ScheduleView(Reply):
     last_at: Moment | None
     failure: str
     """Why the schedule started nothing, the last time."""
+    overlap: bool
+    skipped: list[SkippedTask]
+    """The tasks that the schedule left out, the last time."""
 
 
 class ReadDigest(Request):
@@ -137,6 +154,8 @@ class Digest(Reply):
     unchanged: list[DigestEntry] = []
     working: list[DigestEntry] = []
     failed_schedules: list[ScheduleView] = []
+    skipped_tasks: list[SkippedTask] = []
+    """The latest skip of each scheduled task that was skipped in this period."""
     cost_usd: float = 0
     """What the listed boxes cost, without the share of `unpriced_models`."""
     unpriced_models: list[str] = []

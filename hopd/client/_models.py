@@ -62,9 +62,11 @@ class BoxDetail(BoxInfo):
 class Applied(BoxInfo):
     key: str
     created: bool
-    """False if the key had been applied before."""
+    """False if the key had been applied before, or a schedule skipped the task."""
     differs: bool = field(default=False, kw_only=True)
     """Whether the key had been applied to a different task, which is the one that this box has."""
+    still_at_work: bool = field(default=False, kw_only=True)
+    """Whether a schedule skipped the task, because this box is still at work on an earlier run of it."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,9 @@ class ScheduleInfo(_Record):
     last_at: datetime | None
     failure: str
     """Why the schedule started nothing, the last time."""
+    overlap: bool = False
+    skipped: list[dict[str, str]] = field(default_factory=list)
+    """The tasks that the schedule left out the last time, each with its `key` and the `box` that was still at work."""
 
 
 @dataclass(frozen=True)

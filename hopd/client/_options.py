@@ -158,13 +158,15 @@ class ScheduleOptions(TypedDict, total=False):
     """When a schedule's file is applied."""
 
     every: str | float | None
-    """Apply the file this often, counting from now."""
+    """Apply the file this often, counting from when this period was first set."""
     at: str | None
     """Or at this time of day, as HH:MM."""
     days: str | None
     """Only on these days, as mon-fri or sat,sun."""
     tz: str | None
     """A zone such as Europe/Berlin. By default, the host's."""
+    overlap: bool | None
+    """Start a task even while its last run is still at work."""
 
 
 class SecretOptions(TypedDict, total=False):

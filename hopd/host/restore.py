@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +11,13 @@ import anyio
 from cyclopts import Parameter
 
 from hopd.core.errors import HopdError, RefusedError, UsageError
+from hopd.fleet.base.timetable import Timetable
 from hopd.host import archive
 from hopd.host.parameters import Configured
 from hopd.host.state import alone_in, check_owner, operating
 from hopd.store.inspection import check_integrity
 from hopd.store.layout import WORK, Layout
+from hopd.store.queries import Store
 from hopd.store.restoring import settle_records
 from hopd.store.rotation import drop_unopenable
 from hopd.store.sealing import Sealer
@@ -72,12 +75,26 @@ async def _prepare(draft: Layout, key: Path, without_secrets: bool) -> None:
     _restore_keys(draft, key, without_secrets)
     async with operating(draft, "restore") as database:
         kept_ids = await settle_records(database, manifest.disks)
+        await _pass_over_missed_times(Store(database))
     for name in ("runs", "boxes", "snapshots"):
         for folder in draft.root.glob(f"{name}/*"):
             if folder.name not in kept_ids:
                 await remove_tree(folder)
     if os.geteuid() == 0:  # The backup may be of a daemon that ran as someone else.
         await _give_to_confined_user(draft)
+
+
+async def _pass_over_missed_times(store: Store) -> None:
+    """Moves each schedule and daily digest that has come due since the backup to its next time.
+
+    They are not made up for, because the original daemon may have run them.
+    """
+    now = time.time()
+    for schedule in await store.schedules.due(now):
+        await store.schedules.advance(schedule, Timetable(schedule.timing).next_after(now, schedule.next_at))
+    for webhook in await store.notices.with_digests():
+        if webhook.digest and (webhook.digest_at or 0) <= now:
+            await store.notices.advance_digest(webhook, now, Timetable(webhook.digest).next_after(now, now))
 
 
 def _restore_keys(draft: Layout, key: Path, without_secrets: bool) -> None:

@@ -443,6 +443,15 @@ class Timing(BaseModel):
     """The name of the time zone, or None for the host's."""
 
 
+class Skip(BaseModel):
+    """A time at which a schedule left out a task, because an earlier run of that task was still at work."""
+
+    key: str
+    box: str
+    """The name of the box that was still at work."""
+    skipped_at: float
+
+
 class Schedule(Record):
     table = "schedules"
     user_id: int
@@ -456,6 +465,10 @@ class Schedule(Record):
     last_at: float | None = None
     failure: str = ""
     """The reason why the schedule started nothing the last time it was due, or empty if it did not fail."""
+    overlap: bool = False
+    """Whether a task starts even while an earlier run of it is still at work."""
+    skips: Annotated[list[Skip], FROM_JSON] = []
+    """The latest skip of each task that has been skipped."""
 
 
 class Session(Record):

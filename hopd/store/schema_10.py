@@ -1,6 +1,15 @@
 """The tenth step of the schema: the idempotency keys of the HTTP API, how a command ended, and projects."""
 
+_OVERLAPPING_SCHEDULES = (
+    "ALTER TABLE schedules ADD COLUMN overlap INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE schedules ADD COLUMN skips TEXT NOT NULL DEFAULT '[]'",
+    "ALTER TABLE tasks ADD COLUMN schedule TEXT",
+    "ALTER TABLE tasks ADD COLUMN key_in_schedule TEXT",
+    "CREATE INDEX tasks_by_schedule ON tasks (user_id, schedule, key_in_schedule) WHERE schedule IS NOT NULL",
+)
+
 STEP = (
+    *_OVERLAPPING_SCHEDULES,
     "ALTER TABLE runs ADD COLUMN is_plain_exit INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE tasks ADD COLUMN idempotency_key TEXT",
     "ALTER TABLE tasks ADD COLUMN request_digest TEXT",

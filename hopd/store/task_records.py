@@ -43,6 +43,10 @@ class Task(Record):
     box_id: str
     user_id: int
     key: str | None
+    schedule: str | None = None
+    """The name of the schedule that started the task. It stays when that schedule is set anew or removed."""
+    key_in_schedule: str | None = None
+    """The task's key in that schedule's file, without the time stamp. Unlike `key`, every copy has it."""
     batch_id: str | None
     agent: str
     keep: bool

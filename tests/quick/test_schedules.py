@@ -7,6 +7,7 @@ import pytest
 from hopd.fleet.base.timetable import Timetable, parse_timing
 
 FILE = '[[task]]\nkey = "flaky"\ntask = "echo ran"\n'
+WITH_A_SLOW_TASK = f'{FILE}[[task]]\nkey = "slow"\ntask = "sleep 99999"\n'
 
 
 def moment(text):
@@ -76,7 +77,8 @@ def test_a_crash_at_any_point_of_a_due_schedule_starts_it_once(alice, daemon):
 def test_run_starts_it_now_and_rm_leaves_its_boxes(alice, daemon):
     alice.cli("schedule set nightly --every 1d", stdin=FILE).ok()
     for _ in range(3):
-        alice.cli("schedule run nightly").ok()
+        (box,) = alice.json("schedule run nightly")
+        alice.cli("wait", box["name"]).ok()
     alice.cli("schedule rm nightly").ok()
     daemon.loop.skipped += 86400
     daemon.sleep(60)
@@ -117,3 +119,70 @@ def test_a_bad_time_is_refused(alice, words, phrase):
 def test_a_bad_file_is_refused_when_it_is_set(alice):
     alice.cli("schedule set nightly --every 1h", stdin=f"{FILE}agent = true").refused(4, "no agent credential")
     assert alice.json("schedule ls") == []
+
+
+def an_hour_passes(daemon):
+    daemon.loop.skipped += 3600
+    daemon.sleep(60)
+
+
+def runs_of(person, key):
+    return [name for name in names(person) if name.startswith(key)]
+
+
+def test_a_task_that_is_still_at_work_is_skipped_and_the_others_start(alice, daemon, notices):
+    alice.cli("schedule set hourly --every 1h", stdin=WITH_A_SLOW_TASK).ok()
+    an_hour_passes(daemon)
+    daemon.kill()
+    daemon.start()
+    an_hour_passes(daemon)
+    (slow,) = runs_of(alice, "slow")
+    assert len(runs_of(alice, "flaky")) == 2
+    (schedule,) = alice.json("schedule ls")
+    assert [(skip["key"], skip["box"]) for skip in schedule["skipped"]] == [("slow", slow)]
+    assert "skipped 1 task" in " ".join(alice.cli("schedule ls").ok().split())
+    assert not schedule["failure"] and alice.json("digest")["failed_schedules"] == []
+    assert not any("schedule" in notice for notice in notices())
+
+    alice.cli("stop", slow).ok()
+    an_hour_passes(daemon)
+    assert len(runs_of(alice, "slow")) == 2 and alice.json("schedule ls")[0]["skipped"] == []
+    assert f"The schedule hourly skipped slow, since {slow} was still at work" in alice.cli("digest").ok()
+    assert alice.json("digest --since 30min")["skipped_tasks"] == []
+
+
+def test_run_says_what_it_skipped_even_if_that_is_every_task(alice, daemon):
+    alice.cli("schedule set daily --every 1d", stdin='[[task]]\nkey = "slow"\ntask = "sleep 99999"\ncopies = 2').ok()
+    first, second = alice.json("schedule run daily")
+    alice.cli("rm", first["name"]).ok()
+    (skipped,) = alice.json("schedule run daily")
+    assert (skipped["name"], skipped["created"], skipped["still_at_work"]) == (second["name"], False, True)
+    assert "still at work, so its task was skipped" in alice.cli("schedule run daily").ok()
+    alice.cli("rm", second["name"]).ok()
+    assert [box["created"] for box in alice.json("schedule run daily")] == [True, True]
+
+
+def test_only_a_schedules_own_runs_hold_it_back_and_overlap_lets_them_pass(alice):
+    alice.cli("apply", stdin=WITH_A_SLOW_TASK).ok()
+    for name in ("one", "other"):
+        alice.cli("schedule set", name, "--every 1d", stdin=WITH_A_SLOW_TASK).ok()
+        assert all(box["created"] for box in alice.json("schedule run", name))
+    alice.cli("schedule set one --every 2d", stdin=WITH_A_SLOW_TASK).ok()
+    assert alice.json("schedule run one")[-1]["still_at_work"]
+    alice.cli("schedule set one --every 2d --overlap", stdin=WITH_A_SLOW_TASK).ok()
+    assert all(box["created"] for box in alice.json("schedule run one"))
+    assert [schedule["overlap"] for schedule in alice.json("schedule ls")] == [True, False]
+
+
+def test_setting_a_schedule_again_postpones_it_only_if_its_period_changes(alice, daemon):
+    for number in range(4):
+        alice.cli("schedule set hourly --every 1h", stdin=f"# Version {number}\n{FILE}").ok()
+        daemon.loop.skipped += 1000
+        daemon.sleep(40)
+    assert len(names(alice)) == 1
+    (before,) = alice.json("schedule ls")
+    alice.cli("schedule set hourly --every 60min", stdin=FILE).ok()
+    assert alice.json("schedule ls") == [before]
+    alice.cli("schedule set hourly --every 2h", stdin=FILE).ok()
+    (longer,) = alice.json("schedule ls")
+    assert moment(longer["next_at"]) == pytest.approx(daemon.loop.time_of_day() + 7200, abs=5)

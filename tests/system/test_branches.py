@@ -180,6 +180,50 @@ def test_a_push_brings_its_large_files_and_says_how_to_send_a_submodule(me, lapt
     assert laptop.shell("git remote add job job@hopd:app; git pull -q job hopd/job; cat a.bin").ok() == "newer\n"
 
 
+def test_a_fetch_of_large_files_makes_no_box(me, laptop):
+    laptop.shell("git lfs track '*.bin'; echo large > a.bin; git add .; git commit -qm Large; rm -r .git/lfs").ok()
+    # The proxy keeps git-lfs on this machine, should it fall back to HTTPS.
+    fetch = "git -c http.proxy=http://127.0.0.1:1 -c lfs.transfer.maxretries=1 lfs fetch typo"
+    fetched = laptop.shell(f"git remote add typo typo@hopd:app; {fetch}")
+    assert me.json("ps") == [] and fetched.status != 0 and "no box" in fetched.err
+
+
+def test_a_sha256_repository_is_pushed_worked_on_checked_fetched_and_published(me, tmp_path):
+    laptop = Laptop(tmp_path, me, GIT_DEFAULT_HASH="sha256")
+    large_file = "git lfs track '*.bin'; echo large > a.bin; git add .; git commit -qm More"
+    push(laptop, f"{PROJECT}; {LONG_HISTORY}; {large_file}").ok()
+    push(laptop, "git commit -qm Later --allow-empty").ok()
+    base = laptop.shell("git rev-parse HEAD").ok().strip()
+    origin = "git clone -q --bare . /wrk/app.git; git lfs push --all file:///wrk/app.git >/dev/null"
+    assert me.ssh("source", f"cd app; {origin}; cat a.bin; git rev-parse HEAD").ok().split() == ["large", base]
+
+    options = "--name job --repo file:///wrk/app.git --push --check 'echo $HOPBOX_BASE; cat $HOPBOX_CHANGED'"
+    box = delegated(me, options, "-- -", stdin=WORK)
+    assert (box["status"], box["state"]) == ("done", "archived") and len(base) == 64
+    assert box["run"]["check"]["output"].split() == [base, "NOTES", "pkg/retries"]
+    fetched = laptop.shell("git fetch -q job@hopd:app hopd/job; git fsck --no-dangling; git rev-parse FETCH_HEAD").ok()
+    assert fetched == me.ssh("source", "git -C /wrk/app.git rev-parse hopd/job").ok()
+    assert fetched.strip() == box["run"]["head_commit"]
+    me.cli("retry job").ok()
+    assert settled(me, "job")[0]["status"] == "done"
+    laptop.shell("git fetch -q job@hopd:app 'refs/attempts/*:refs/attempts/*'; git fsck --no-dangling").ok()
+
+    kept = delegated(me, "--name kept --fork source echo newer > a.bin")
+    assert kept["status"] == "done"
+    assert laptop.shell("git remote add kept kept@hopd:app; git pull -q kept hopd/kept; cat a.bin").ok() == "newer\n"
+
+
+def test_a_repository_takes_its_hash_function_from_the_first_push_that_sends_something(me, laptop):
+    other = "git init -q --object-format=sha256 ../other; cd ../other; git commit -qm Start --allow-empty"
+    laptop.shell(f"{other}; git push -q --dry-run source@hopd:app main").ok()
+    laptop.shell("git push -q source@hopd:app main").ok()
+    assert "hash algorithm" in laptop.shell("cd ../other; git push source@hopd:app main:other").err
+    assert me.ssh("source", "cd app; git fsck; cat pkg/retries").ok() == "0\n"
+    # The box's git is a newer client than the laptop's may be.
+    again = "git push -q --receive-pack=/usr/local/bin/git-receive-pack ~/copy main; git -C ~/copy rev-parse HEAD"
+    assert len(me.ssh("source", f"set -e; cd app; {other}; mkdir ~/copy; {again}").ok().strip()) == 64
+
+
 def test_a_second_repository_is_named(me):
     me.ssh("source", "git init -q app; git init -q other").ok()
     assert "app, other" in (told := me.cli("delegate --name job --fork source true")).err and "--cwd" in told.err

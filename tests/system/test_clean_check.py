@@ -37,6 +37,27 @@ def test_the_check_gets_the_commit_and_what_the_set_up_made(me):
     assert [it["name"] for it in me.json("ps")] == ["source", "job"]
 
 
+MANY_KINDS_OF_CHANGE = r"""git mv old new; git commit -qm moved; rm gone; chmod +x script; echo built > ignored
+mkdir many; (cd many; seq 1500 | xargs touch)
+touch -- 'two words' Müller -dash 'back\slash' $'a\tb' $'two\nlines' $'latin\xe9' $'latin\xe8' '"quoted"'
+"""
+
+
+@pytest.mark.parametrize("place", ["", "--check-in-place"])
+def test_the_check_is_told_the_base_and_every_changed_path(me, place):
+    start = (
+        "mkdir pkg; seq 9 > old; touch gone script pkg/same; echo ignored > .gitignore; git add .; git commit -qm More"
+    )
+    base = me.ssh("source", f"cd app; {start}; git rev-parse HEAD").ok().strip()
+    check = "echo $HOPBOX_BASE | cat - $HOPBOX_CHANGED > /wrk/told"
+    assert checked(me, f"cd ..; {MANY_KINDS_OF_CHANGE}", check, "--cwd app/pkg", place)["status"] == "done"
+    told_base, *paths = me.ssh("source", "cat /wrk/told").ok().splitlines()
+    plain = ["old", "new", "gone", "script", "two words", "Müller", "-dash", "back\\slash", "a\tb"]
+    quoted = [r'"two\nlines"', r'"latin\351"', r'"latin\350"', r'"\"quoted\""']
+    assert told_base == base
+    assert sorted(paths) == sorted([*plain, *quoted, *(f"many/{number}" for number in range(1, 1501))])
+
+
 OUTSIDE_ITS_COMMITS = {
     "an ignored file": ("echo dist > .gitignore; mkdir dist; touch dist/m.py", "test -e dist/m.py"),
     "an excluded file": ("echo m.py >> .git/info/exclude; touch m.py", "test -e m.py"),

@@ -94,6 +94,18 @@ def test_a_devcontainer_is_built_and_says_what_it_left_out(me, world):
     assert broken.status == 2 and "line 3" in broken.err
 
 
+def test_what_the_profile_adds_to_the_path_comes_before_the_images_and_that_before_the_systems(me, world):
+    tools = {"image/tool": "image", "image/other": "image", "profile/tool": "profile", "system/other": "system"}
+    files = {path: f"#!/bin/sh\necho {origin}\n" for path, origin in tools.items()}
+    files["Dockerfile"] = f"FROM {world.musl}\nCOPY . /opt\nCOPY system /bin\nENV PATH=/opt/image:/usr/bin:/bin"
+    me.cli("image build paths", stdin=tar_of(files)).ok()
+    me.ssh("paths:paths", "echo 'PATH=/opt/profile:$PATH' > ~/.profile").ok()
+    assert delegated(me, "--fork paths -- -", stdin="echo $(tool) $(other)")["result"] == "profile image"
+    # This /etc/profile drops the image's folders, and does not read the file of hopd's that would bring them back.
+    me.ssh("paths", "echo PATH=/usr/bin:/bin | sudo tee /etc/profile").ok()
+    assert delegated(me, "--fork paths -- -", stdin="echo $(tool) $(other)")["result"] == "profile image"
+
+
 def test_a_build_takes_a_repository(me, world):
     recipe = f"git init -q /wrk/repo; cd /wrk/repo; printf 'FROM {world.musl}\\nCOPY version /' > Dockerfile"
     commits = "echo 1 > version; git add .; git commit -qm 1; git tag v1; echo 2 > version; git commit -qam 2"

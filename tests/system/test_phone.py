@@ -192,6 +192,12 @@ def test_the_digest_search_batches_and_schedules(phone, newcomer, daemon):
     look(phone, "schedules")
     tap(phone, "Run now")
     expect(phone.locator(".lines")).to_have_text("clean")
+    newcomer.cli("schedule set nightly --at 02:00", stdin='[[task]]\nkey = "slow"\ntask = "sleep 999"').ok()
+    for _ in range(2):
+        newcomer.cli("schedule run nightly").ok()
+    for link in ("Schedules", "Fleet"):
+        tap(phone, link, "link")
+        expect(phone.get_by_text("still at work").filter(has_text="skipped")).to_be_visible()
 
 
 def test_a_draft_is_never_lost_and_each_send_acts_once(phone, newcomer, daemon):

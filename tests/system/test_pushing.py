@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.archives import tar_of
-from tests.support.receipts import settled
+from tests.support.receipts import delegated, settled
 from tests.support.tasks import commit, followed_up, job
 
 TOKEN = "made-up-0123456789abcdef"
@@ -41,6 +41,34 @@ def test_the_diff_the_fetch_and_the_push_agree_and_the_commit_is_the_users(me, p
     assert log == "Ada ada@laptop.test Add a greeting\n\ngreeting"
     assert me.cli("diff job --stat").ok().split() == ["+1", "-0", "greeting", "+1", "-0", "in", "1", "file"]
     assert box["run"]["left_out"] == [".env"] and "+MORE=2" in me.cli("diff job --all").ok()
+
+
+LAPTOPS_SETTINGS = {
+    ".gitconfig": """[user]
+name = Ada
+email = ada@laptop.test
+signingKey = 0123456789ABCDEF
+[commit]
+gpgSign
+template = /Users/ada/.gitmessage
+[core]
+editor = code --wait
+hooksPath = /Users/ada/hooks
+[clone]
+defaultRemoteName = upstream
+[includeIf "gitdir:~/"]
+path = .config/git/work
+""",
+    ".config/git/work": "[tag]\ngpgSign = true\n[push]\ngpgSign = true\n",
+}
+
+
+def test_a_laptops_git_settings_break_no_commit_tag_or_push(me):
+    me.cli("home set", stdin=tar_of(LAPTOPS_SETTINGS)).ok()
+    task = f"set -e; {commit('a')}; git tag -m One v1; git config core.editor && exit 1; touch b"
+    box = delegated(me, "--name job --repo file:///wrk/origin --push -- -", stdin=task)
+    assert box["status"] == "done", box["message"]
+    assert on_origin(me, "log --format=%an main..hopd/job") == "Ada\nAda"
 
 
 @pytest.mark.parametrize(

@@ -130,3 +130,26 @@ def test_the_commit_of_what_was_left_says_what_it_is(home, script, subject):
     home.begin()
     home.shell(script).ok()
     assert home.save("Spell out nineteen").branches[""]["commits"][-1]["subject"] == subject
+
+
+SHA256_PROJECT = """git init -q --object-format=sha256; mkdir far; touch far/away; seq 20 > code; echo 1 > lock
+    git add .; git commit -qm one"""
+
+
+@pytest.mark.parametrize("cwd", ["app", "~"])
+def test_a_sha256_repository_is_saved_alike_at_the_root_and_below_it(tmp_path, cwd):
+    home = Home(tmp_path)
+    home.shell(f"{SHA256_PROJECT}; git sparse-checkout set near; echo 2 > lock").ok()
+    home.begin(cwd)
+    home.shell(f"{WORK}; git commit -qam work").ok()
+    (branch,) = home.save().branches.values()
+    assert home.shell(f"git diff --name-only {branch['base']} {branch['tip']}").ok() == "code\n"
+
+
+def test_a_sha256_clone_with_a_submodule_is_saved(tmp_path):
+    home = Home(tmp_path)
+    library = f"mkdir $ELSEWHERE-lib; (cd $ELSEWHERE-lib; {SHA256_PROJECT}); git submodule add -q $ELSEWHERE-lib lib"
+    home.shell(f"mkdir $ELSEWHERE; cd $ELSEWHERE; {SHA256_PROJECT}; {library}; git commit -qm lib").ok()
+    saved = after(home, f"git clone -q --recurse-submodules $ELSEWHERE clone; cd clone; {WORK}")
+    branch = saved.branches["clone"]
+    assert home.shell(f"git -C clone diff --name-only {branch['base']} {branch['tip']}").ok() == "code\n"

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,6 +75,29 @@ def test_a_live_daemons_backup_is_restored_on_a_clean_host(full, own_daemon):
     assert "did not have its disk" in person.await_box("kept", state="archived")["message"]
     assert person.box("unfinished")["status"] == "failed" and "begun" in person.cli("log unfinished").ok()
     assert person.json("asks") == []
+
+
+def test_a_restore_does_not_make_up_for_the_times_since_the_backup(own_daemon):
+    source = own_daemon(*everything.FLAGS).start()
+    person = source.person("owner")
+    person.cli("schedule set nightly --every 1d", stdin='[[task]]\nkey = "lint"\ntask = "true"').ok()
+    person.cli("notify set http://127.0.0.1:1/topic --digest 07:00").ok()
+    source.stop()
+    week = 7 * 86400
+    with closing(sqlite3.connect(Layout(source.state).database)) as database, database:
+        ((was_next_at,),) = database.execute("SELECT next_at FROM schedules")
+        database.execute("UPDATE schedules SET next_at = next_at - ?", [week])
+        database.execute("UPDATE webhooks SET digest_at = digest_at - ?", [week])
+    source.hopd("backup", source.folder / "old.tar", "--with-key").ok()
+
+    target = own_daemon(*everything.FLAGS)
+    before_the_restore = time.time()
+    target.hopd("restore", source.folder / "old.tar").ok()
+    with closing(sqlite3.connect(Layout(target.state).database)) as database:
+        ((next_at, digest_at),) = database.execute("SELECT next_at, digest_at FROM schedules, webhooks")
+    assert next_at == pytest.approx(was_next_at, abs=1) and digest_at > before_the_restore
+    person = target.start().same_person(person)
+    assert person.json("schedule ls")[0]["last_at"] is None and person.json("ps") == []
 
 
 def test_a_backup_can_do_without_its_key(full, own_daemon):

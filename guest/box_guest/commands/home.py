@@ -1,6 +1,7 @@
-"""usage: box-guest home
+"""usage: box-guest home [adapt-git]
 
-Run by the daemon, in a new box. Lays the gzipped tar on stdin over the home folder.
+Run by the daemon, in a new box. Lays the gzipped tar on stdin over the home folder. With adapt-git, it instead
+takes out of the home's git settings those that cannot work in this box.
 """
 
 import os
@@ -12,9 +13,14 @@ from box_guest.interactive_agents import set_up_claude
 from box_guest.programs import program_path
 
 
-def run(_: list[str]) -> int:
+def run(words: list[str]) -> int:
     home = os.environ["HOME"]
     os.chdir(home)
+    if words == ["adapt-git"]:
+        from box_guest.commands.git_settings import adapt_to_the_box
+
+        adapt_to_the_box(home)
+        return 0
     status = subprocess.run([program_path("tar"), "-xzmf", "-"]).returncode
     if status != 0:
         return status

@@ -107,7 +107,8 @@ def sparse_entries(files: Files, repositories: dict[str, Repository]) -> dict[st
     entries: dict[str, Entry] = {}
     object_folders = []
     for folder, repository in repositories.items():
-        if repository.sparse:
+        # The store cannot read the objects of a repository that has another hash function.
+        if repository.sparse and repository.object_format == files.object_format:
             object_folders.append(f"{repository.common_dir}/objects")
             entries |= {os.path.join(folder, path): entry for path, entry in repository.sparse.items()}
     files.git.env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = ":".join(object_folders)

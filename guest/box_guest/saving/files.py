@@ -4,12 +4,14 @@ The folder is tracked in the store, a git repository of hopd's own outside the f
 the run commits, ignores or tells git to overlook.
 """
 
+import hashlib
 import os
 import shutil
 import stat
 import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from box_guest.programs import program_path
 from box_guest.protocol import MAX_DIFF
@@ -20,6 +22,7 @@ STORE = os.environ.get("HOPBOX_CHANGES", "/var/tmp/hopd-changes")
 _ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 # Line ends stay as they are. `$Id$` and encodings are converted, since `git apply` converts before it compares.
 _ATTRIBUTES = "* -text -filter !diff\n"
+_PIECE = 1 << 20
 
 
 @dataclass
@@ -42,6 +45,27 @@ class Files:
         )
         is_the_home = root == os.path.realpath(os.path.expanduser("~"))
         self._tools = TOOLS_AT_HOME if is_the_home else set()
+
+    @cached_property
+    def object_format(self) -> str:
+        """The store's hash function, which is that of the root's repository. One further down may have another."""
+        return self.git.lines("rev-parse", "--show-object-format")[0]
+
+    def with_ids_in(self, object_format: str, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Returns entries of the store with the ids that their files have under another hash function."""
+        converted = {}
+        with self.git.start("cat-file", "--batch") as process:
+            assert process.stdin and process.stdout
+            for path, (mode, oid) in entries.items():
+                process.stdin.write(f"{oid}\n".encode())
+                process.stdin.flush()
+                size = int(process.stdout.readline().split()[2])
+                digest = hashlib.new(object_format, b"blob %d\0" % size, usedforsecurity=False)
+                for start in range(0, size, _PIECE):
+                    digest.update(process.stdout.read(min(_PIECE, size - start)))
+                process.stdout.readline()  # A line break follows the content.
+                converted[path] = mode, digest.hexdigest()
+        return converted
 
     def create_store(self, objects: str | None, object_format: str) -> None:
         """Replaces the store with a new one, which has hard links to the git objects in the folder `objects`.

@@ -20,7 +20,13 @@ GITLINK = "160000"
 """The mode of an entry that points to a commit of another repository, as a submodule's does."""
 _PATHS_AT_ONCE = 500
 # Nothing that a run configured may be started by the save, or make a scratch index depend on another file.
-_SETTINGS = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "gc.auto=0", "core.protectNTFS=false")
+_SETTINGS = (
+    "core.fsmonitor=false",
+    "core.hooksPath=/dev/null",
+    "gc.auto=0",
+    "core.protectNTFS=false",
+    "log.showSignature=false",
+)
 _SCRATCH_SETTINGS = (
     "core.splitIndex=false",
     "core.sparseCheckout=false",

@@ -46,13 +46,18 @@ class Save:
         self._branches: dict[str, Branch] = {}
         for folder, repository in (repositories | self._others.opened).items():
             before = baseline.repositories.get(folder) or repository.as_it_was_made(held_elsewhere)
-            noted = None if os.path.isabs(folder) else partial(self._noted_in, folder)
+            noted = None if os.path.isabs(folder) else partial(self._noted_in, folder, repository)
             self._branches[folder] = Branch(repository, before, baseline.last.tips.get(folder, []), noted)
         self._leftovers: list[Leftover] = []
 
-    def _noted_in(self, folder: str, paths: set[str]) -> dict[str, Entry]:
-        """Returns the baseline's entries for the paths. Both these paths and the result's are relative to `folder`."""
+    def _noted_in(self, folder: str, repository: Repository, paths: set[str]) -> dict[str, Entry]:
+        """Returns the baseline's entries for the paths, with the ids that the repository in `folder` would give them.
+
+        Both these paths and the result's are relative to `folder`.
+        """
         entries = self._files.git.entries_in(self._baseline.tree, (os.path.join(folder, path) for path in paths))
+        if folder and entries and repository.object_format != self._files.object_format:
+            entries = self._files.with_ids_in(repository.object_format, entries)
         return {path.removeprefix(os.path.join(folder, "")): entry for path, entry in entries.items()}
 
     def run(self, branch_name: str, subject: str, conversation: list[str]) -> tuple[dict[str, Any], list[bytes]]:
@@ -196,7 +201,10 @@ class Save:
         entries: dict[str, Entry] = {}
         new_repositories = self._branches.keys() - self._baseline.repositories.keys() - self._others.opened.keys()
         for folder in new_repositories:
-            git = self._branches[folder].repository.git
+            repository = self._branches[folder].repository
+            if repository.object_format != self._files.object_format:  # The store cannot read its objects.
+                continue
+            git = repository.git
             for outer_folder, outer in self._branches.items():
                 pointers = outer.repository.git.entries_in(outer.before.head, _below(outer_folder, {folder}))
                 for mode, commit in pointers.values():

@@ -56,7 +56,8 @@ def _some_of(names: list[str]) -> str:
 @handler
 async def set_schedule(call: Call, request: batches.SetSchedule) -> batches.ScheduleView:
     timing = parse_timing(request.every, request.at, request.days, request.tz)
-    return view_schedule(await call.fleet.schedules.set(call.who, request.name, timing, request.file))
+    schedule = await call.fleet.schedules.set(call.who, request.name, timing, request.file, overlap=request.overlap)
+    return view_schedule(schedule)
 
 
 @handler
@@ -66,7 +67,10 @@ async def list_schedules(call: Call, request: batches.ListSchedules) -> list[bat
 
 @handler
 async def run_schedule(call: Call, request: batches.RunSchedule) -> list[AppliedView]:
-    return await _report(call, await call.fleet.schedules.run(call.who, request.name, call.tell))
+    run = await call.fleet.schedules.run(call.who, request.name, call.tell)
+    started = await _report(call, run.started)
+    skipped = await call.fleet.reports.applied(call.who, run.skipped)
+    return started + [view.model_copy(update={"still_at_work": True}) for view in skipped]
 
 
 @handler

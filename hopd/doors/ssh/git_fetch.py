@@ -24,7 +24,8 @@ from hopd.fleet.runs.workdir import folder_command
 from hopd.fleet.saves.saved_work import SavedRepository
 from hopd.store.records import Box
 
-_READS_ONLY = re.compile(r"git[- ]upload-(pack|archive) .*|git-lfs-transfer .* download", re.DOTALL)
+# git-lfs tries git-lfs-transfer first. If that fails, as for a box that does not exist, it tries git-lfs-authenticate.
+_READS_ONLY = re.compile(r"git[- ]upload-(pack|archive) .*|git-lfs-(transfer|authenticate) .* download", re.DOTALL)
 _OID = re.compile("[0-9a-f]{40,64}")
 # In git's side-band, the first byte of a line says whether the rest is part of the pack or a message for the user.
 _PACK = b"\x01"

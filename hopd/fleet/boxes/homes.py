@@ -36,11 +36,18 @@ class HomeInstaller:
         for workspace in ("", box.workspace):
             if sealed := await self._store.homes.content(box.user_id, workspace):
                 packed = self._sealer.open(sealed, home_place(box.user_id, workspace))
-                await self._unpack(box, packed)
+                await self._run_in(box, ["box-guest", "home"], packed)
+        # This comes last, since a setting of the account's may name a key or a hook among the workspace's files.
+        if await self._brings_git_settings(box):
+            await self._run_in(box, ["box-guest", "home", "adapt-git"])
 
-    async def _unpack(self, box: Box, packed: bytes) -> None:
+    async def _brings_git_settings(self, box: Box) -> bool:
+        homes = [home for home in await self._store.homes.of(box.user_id) if home.workspace in ("", box.workspace)]
+        return any(name in home.files for home in homes for name in _GIT_SETTINGS)
+
+    async def _run_in(self, box: Box, argv: list[str], stdin: bytes = b"") -> None:
         with self._machines.deadlines.limit(Step.HOME_FILES):
-            result = await capture(self._machines, box, ["box-guest", "home"], stdin=packed, repeatable=True)
+            result = await capture(self._machines, box, argv, stdin=stdin, repeatable=True)
             if result.status == 0:
                 await write_out(self._machines.of(box))
         if result.status != 0:

@@ -16,7 +16,7 @@ from hopd.fleet.errands.clean_machines import CleanMachines
 from hopd.fleet.errands.errand import Command, ErrandUnderWay
 from hopd.fleet.errands.handover import Handover
 from hopd.fleet.runs.workdir import Workdirs
-from hopd.fleet.saves.patch_files import files_of
+from hopd.fleet.saves.patch_files import listing_of
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import PATCH
 from hopd.store.queries import Store
@@ -112,10 +112,10 @@ class Checking:
         attempt = errand.attempt
         record = errand.record
         save = errand.facts.save
-        changed_files = []
+        changed_paths = ""
         if role == "check" and save and not save.has_failed:
             whole = await self._saves.read(errand.box, save.attempt)
-            changed_files = await anyio.to_thread.run_sync(files_of, bytes(whole.parts[PATCH]))
+            changed_paths = await anyio.to_thread.run_sync(listing_of, bytes(whole.parts[PATCH]))
         base_commit = save.base_commit if save else None
         return Command(
             role,
@@ -124,7 +124,7 @@ class Checking:
             attempt.options.cwd,
             machine,
             env={"HOPBOX_BASE": base_commit or ""},
-            files={"HOPBOX_CHANGED": "".join(f"{file.path}\n" for file in changed_files)},
+            files={"HOPBOX_CHANGED": changed_paths},
             notices=_clean_machine_notices(record, errand.missing_file) if machine else [],
         )
 

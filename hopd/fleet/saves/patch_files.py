@@ -18,15 +18,38 @@ def pieces_of(patch: bytes) -> list[bytes]:
 
 
 def path_of(piece: bytes) -> str:
-    """Returns the path of the file that a piece changes.
+    """Returns the path of the file that a piece changes, as text to show."""
+    return _unquoted(_name_in(piece)).decode(errors="replace").removeprefix("b/")
+
+
+def _name_in(piece: bytes) -> bytes:
+    """Returns the name of a piece's file as git wrote it: after b/, and perhaps in quotes.
 
     Both halves of the piece's first line name the same file, since renames are not looked for.
     """
-    names = piece[:20_000].partition(b"\n")[0]
-    name = names[len(names) // 2 + 1 :]
+    names = piece[:40_000].partition(b"\n")[0]
+    return names[len(names) // 2 + 1 :]
+
+
+def _unquoted(name: bytes) -> bytes:
     if re.fullmatch(rb'"([^\\]|\\[abtnvfr"\\]|\\[0-3][0-7]{2})*"', name):  # Git quotes as C does.
-        name = codecs.escape_decode(name[1:-1])[0]
-    return name.decode(errors="replace").removeprefix("b/")
+        return codecs.escape_decode(name[1:-1])[0]
+    return name
+
+
+def listing_of(patch: bytes) -> str:
+    """Returns the paths that a patch changes, one on each line, for a program to read.
+
+    A path that no line of UTF-8 can hold stays quoted as git quotes it. So does one that would pass for a quoted path.
+    """
+    lines = []
+    for name in dict.fromkeys(map(_name_in, pieces_of(patch))):
+        exact = _unquoted(name).removeprefix(b"b/")
+        path = exact.decode(errors="replace")
+        if path.encode() != exact or path.startswith('"') or "\n" in path or "\r" in path:
+            path = name.replace(b"b/", b"", 1).decode(errors="replace")
+        lines.append(f"{path}\n")
+    return "".join(lines)
 
 
 def files_of(patch: bytes) -> list[PatchedFile]:

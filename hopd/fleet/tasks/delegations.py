@@ -215,6 +215,8 @@ class Delegations(Operations):
             user_id=box.user_id,
             agent=self._launcher.check_can_run(box) if request.agent else SHELL,
             keep=request.keep,
+            schedule=request.schedule,
+            key_in_schedule=request.key_in_schedule,
             branch=f"hopd/{box.name}",
             text=text.masked,
             sealed_text=text.sealed,

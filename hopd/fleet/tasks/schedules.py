@@ -1,4 +1,7 @@
-"""Task files that are applied again and again. A time that was missed is made up for once."""
+"""Task files that are applied again and again. A time that was missed is made up for once.
+
+A task is skipped while an earlier run of it is still at work, unless its schedule allows them to overlap.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -22,10 +25,19 @@ from hopd.fleet.projects.definitions import ProjectDefinitions
 from hopd.fleet.tasks.delegations import Accepted, Delegations
 from hopd.fleet.tasks.task_file import TaskFile, read_task_file
 from hopd.store.queries import Store
-from hopd.store.records import Schedule, Timing
+from hopd.store.records import Schedule, Skip, Timing
 from hopd.store.sealing import Sealer, schedule_place
 
 MAX_SCHEDULES = 100
+
+
+@dataclass
+class ScheduleRun:
+    """What came of applying a schedule's file once."""
+
+    started: list[Accepted]
+    skipped: list[Accepted]
+    """The tasks that were left out, each with the box in which an earlier run of it is still at work."""
 
 
 @dataclass
@@ -83,20 +95,32 @@ class ScheduleRunner:
         schedule: Schedule,
         progress: Progress,
         advance: Callable[[], Awaitable[None]] | None = None,
-    ) -> list[Accepted]:
+    ) -> ScheduleRun:
         """Delegates the tasks in the schedule's file. `advance` is called in the transaction that accepts them."""
         data = self._sealer.open(schedule.sealed, schedule_place(schedule.user_id, schedule.name))
         file = read_task_file(data, await self._projects.finder(who))
 
-        async def record() -> None:
-            await self._store.schedules.record(schedule, self._clock(), "")
+        async def record(skipped: list[Accepted]) -> None:
+            now = self._clock()
+            skips = [Skip(key=task.request.key or "", box=task.boxes[0].name, skipped_at=now) for task in skipped]
+            await self._store.schedules.record(schedule, now, "")
+            await self._store.schedules.add_skips(schedule, skips)
             if advance:
                 await advance()
 
-        async def delegate() -> list[Accepted]:
+        async def delegate() -> ScheduleRun:
             stamp = await self._free_stamp(who, schedule, file)
-            requests = file.stamped(stamp)
-            return await self._delegations.delegate(who, requests, progress, file.limits, record)
+            at_work = {} if schedule.overlap else await self._store.schedules.boxes_at_work(schedule)
+            skipped = [
+                Accepted(request, [at_work[request.key]], is_new=False)
+                for request in file.requests
+                if request.key in at_work
+            ]
+            requests = [
+                request for request in file.stamped(schedule.name, stamp) if request.key_in_schedule not in at_work
+            ]
+            started = await self._delegations.delegate(who, requests, progress, file.limits, partial(record, skipped))
+            return ScheduleRun(started, skipped)
 
         return await self._locks.run_locked(("schedules", who.user_id), delegate)
 
@@ -108,7 +132,7 @@ class ScheduleRunner:
         while True:
             moment = Timetable(schedule.timing).local(self._clock())
             for stamp in (f"{moment:%Y%m%d-%H%M}", f"{moment:%Y%m%d-%H%M%S}"):
-                keys = [request.key for request in file.stamped(stamp)]
+                keys = [request.key for request in file.stamped(schedule.name, stamp)]
                 if not await self._store.delegations.any_key(who.user_id, keys):
                     return stamp
             await anyio.sleep(1)
@@ -124,12 +148,12 @@ class Schedules(Operations):
     _clock: Clock
 
     @operation(Action.ACCOUNT, Action.CREATE, Action.WORK)
-    async def set(self, who: Principal, name: str, timing: Timing, data: bytes) -> Schedule:
+    async def set(self, who: Principal, name: str, timing: Timing, data: bytes, *, overlap: bool = False) -> Schedule:
         """Stores or replaces a schedule. Its file is checked now, so that a mistake shows before the night."""
         name = check_name(name, "schedule")
         file = read_task_file(data, await self._projects.finder(who))
         now = self._clock()
-        await self._delegations.plan(who, file.stamped("00000000-000000"), file.limits)
+        await self._delegations.plan(who, file.stamped(name, "00000000-000000"), file.limits)
         schedule = Schedule(
             user_id=who.user_id,
             name=name,
@@ -137,20 +161,41 @@ class Schedules(Operations):
             sealed=self._sealer.seal(data, schedule_place(who.user_id, name)),
             tasks=len(file.requests),
             next_at=Timetable(timing).next_after(now, now),
+            overlap=overlap,
         )
         async with self._store.transaction():
             others = [other for other in await self._store.schedules.of(who.user_id) if other.name != name]
             if len(others) >= MAX_SCHEDULES:
                 raise RefusedError(f"a user may have {MAX_SCHEDULES} schedules", "remove one with schedule rm")
+            if earlier := await self._store.schedules.get(who.user_id, name):
+                schedule = self._in_place_of(earlier, schedule, data, file)
             await self._store.schedules.put(schedule)
         return schedule
+
+    def _in_place_of(self, earlier: Schedule, schedule: Schedule, data: bytes, file: TaskFile) -> Schedule:
+        """Returns the schedule with as much of the earlier one's state as is still true.
+
+        Above all it keeps its next time unless its times have changed. Otherwise a script that sets it more often
+        than it is due would keep it from ever running.
+        """
+        keys = {request.key for request in file.requests}
+        kept: dict[str, object] = {
+            "last_at": earlier.last_at,
+            "skips": [skip for skip in earlier.skips if skip.key in keys],
+        }
+        has_the_same_period = schedule.timing.every is not None and schedule.timing.every == earlier.timing.every
+        if has_the_same_period or schedule.timing == earlier.timing:
+            kept["next_at"] = earlier.next_at
+        if earlier.failure and self._sealer.open(earlier.sealed, schedule_place(earlier.user_id, earlier.name)) == data:
+            kept["failure"] = earlier.failure
+        return schedule.model_copy(update=kept)
 
     @operation(Action.ACCOUNT)
     async def all(self, who: Principal) -> list[Schedule]:
         return await self._store.schedules.of(who.user_id)
 
     @operation(Action.ACCOUNT, Action.CREATE, Action.WORK)
-    async def run(self, who: Principal, name: str, progress: Progress) -> list[Accepted]:
+    async def run(self, who: Principal, name: str, progress: Progress) -> ScheduleRun:
         """Starts the schedule's tasks now, in addition to its usual times."""
         return await self._runner.apply(who, await self._find(who, name), progress)
 

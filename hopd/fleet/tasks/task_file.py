@@ -51,8 +51,8 @@ class TaskFile:
     requests: list[DelegationRequest]
     limits: BatchLimits
 
-    def stamped(self, stamp: str) -> list[DelegationRequest]:
-        """Returns the requests with the stamp added to each key and name, for one run of a schedule."""
+    def stamped(self, schedule: str, stamp: str) -> list[DelegationRequest]:
+        """Returns the requests with the stamp added to each key and name, for one run of that schedule."""
 
         def stamped_name(request: DelegationRequest) -> str | None:
             stem = request.name or request.name_if_free
@@ -60,7 +60,14 @@ class TaskFile:
             return stem and f"{stem[: _LONGEST_NAME - len(stamp) - 5]}-{stamp}"
 
         return [
-            replace(request, key=f"{request.key}-{stamp}", name=None, name_if_free=stamped_name(request))
+            replace(
+                request,
+                key=f"{request.key}-{stamp}",
+                schedule=schedule,
+                key_in_schedule=request.key,
+                name=None,
+                name_if_free=stamped_name(request),
+            )
             for request in self.requests
         ]
 

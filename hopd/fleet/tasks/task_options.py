@@ -48,6 +48,10 @@ class DelegationRequest:
     spawn: int = 0
     key: str | None = None
     """A key that was used before starts nothing, for as long as its box is there."""
+    schedule: str | None = None
+    """The name of the schedule that makes the request."""
+    key_in_schedule: str | None = None
+    """The key as that schedule's file has it, without the time stamp."""
     name_if_free: str | None = None
     """The box's name, unless another box has it. Then the box gets a made-up one."""
     where: str = ""

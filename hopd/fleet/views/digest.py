@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from hopd.api.batches import Assumption, Digest, DigestEntry, ScheduleView
+from hopd.api.batches import Assumption, Digest, DigestEntry, SkippedTask
 from hopd.api.receipts import CheckView
 from hopd.api.vocabulary import Status
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.status import BAD_OUTCOMES
-from hopd.fleet.views.models import view_box, view_branch, view_schedule
+from hopd.fleet.views.models import view_box, view_branch, view_schedule, view_skips
 from hopd.fleet.views.results import question_of, view_latest_check
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
@@ -54,7 +54,7 @@ class Digests(Operations):
         for entries in sections.values():
             entries.sort(key=lambda entry: -entry.created_at)
             del entries[limit:]
-        brief.failed_schedules = await self._failed_schedules(who)
+        await self._add_schedules(who, brief)
         return brief
 
     async def _add_unsettled(self, who: Principal, brief: Brief) -> None:
@@ -85,9 +85,11 @@ class Digests(Operations):
             brief.counts[name] += settled.count
             brief.cost_usd += settled.cost_usd
 
-    async def _failed_schedules(self, who: Principal) -> list[ScheduleView]:
+    async def _add_schedules(self, who: Principal, digest: Digest) -> None:
+        """Adds the schedules that have failed, and the tasks that schedules have skipped."""
         schedules = await self._store.schedules.of(who.user_id) if who.may(Action.ACCOUNT) else []
-        return [view_schedule(schedule) for schedule in schedules if schedule.failure]
+        digest.failed_schedules = [view_schedule(schedule) for schedule in schedules if schedule.failure]
+        digest.skipped_tasks = [skip for schedule in schedules for skip in view_skips(schedule, digest.since)]
 
     @operation(Action.READ)
     async def digest(self, who: Principal, period: float, labels: Mapping[str, str]) -> Digest:
@@ -103,7 +105,8 @@ class Digests(Operations):
                 if section is not None:
                     section.append(entry)
                     usages += facts.usages
-        digest.failed_schedules = [] if labels else await self._failed_schedules(who)
+        if not labels:
+            await self._add_schedules(who, digest)
         bill = Bill.of(usages)
         digest.cost_usd = round(bill.known_cost, 8)
         digest.unpriced_models = bill.unpriced
@@ -127,6 +130,17 @@ def verdict_in_words(entry: DigestEntry) -> str:
     commit = f", at {entry.commit[:12]}" if entry.commit else ""
     changed = f"; it changed {', '.join(entry.check_files)}" if entry.check_files else ""
     return f"{verdict}{commit}{changed}"
+
+
+def skips_in_words(skips: list[SkippedTask]) -> list[str]:
+    """Returns a sentence for each of the first few skips, and one that counts the rest."""
+    lines = [
+        f"The schedule {skip.schedule} skipped {' '.join(skip.key.split()):.60}, since {skip.box} was still at work"
+        for skip in skips[:_FEW]
+    ]
+    if len(skips) > _FEW:
+        lines.append(f"Schedules skipped {len(skips) - _FEW} more")
+    return lines
 
 
 def _ended_at(facts: BoxFacts) -> float:

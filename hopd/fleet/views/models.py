@@ -4,7 +4,7 @@ import socket
 from typing import Any
 
 from hopd.api.account import HomeView
-from hopd.api.batches import ScheduleView
+from hopd.api.batches import ScheduleView, SkippedTask
 from hopd.api.boxes import BoxView
 from hopd.api.copies import SnapshotView
 from hopd.api.network import ContactView
@@ -169,10 +169,16 @@ def view_contact(contact: Contact) -> ContactView:
 
 def view_schedule(schedule: Schedule) -> ScheduleView:
     return ScheduleView(
-        **schedule.model_dump(include={"name", "tasks", "next_at", "last_at", "failure"}),
+        **schedule.model_dump(include={"name", "tasks", "next_at", "last_at", "failure", "overlap"}),
         **schedule.timing.model_dump(exclude={"days"}),
         when=str(Timetable(schedule.timing)),
+        skipped=view_skips(schedule, since=schedule.last_at or 0),
     )
+
+
+def view_skips(schedule: Schedule, since: float) -> list[SkippedTask]:
+    skips = [skip for skip in schedule.skips if skip.skipped_at >= since]
+    return [SkippedTask(schedule=schedule.name, **skip.model_dump()) for skip in skips]
 
 
 def view_session(session: Session, box_name: str, turns_waiting: int) -> SessionView:

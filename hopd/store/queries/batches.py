@@ -1,8 +1,10 @@
 """Batches of delegations, and the schedules that start them."""
 
 from hopd.store.queries.accounts import PRESENT_USER
-from hopd.store.queries.base import BoxFilter, Queries
-from hopd.store.records import Batch, Box, Schedule
+from hopd.store.queries.base import PRESENT, BoxFilter, Queries
+from hopd.store.queries.work import BUSY_BOXES
+from hopd.store.records import Batch, Box, Schedule, Skip
+from hopd.store.task_records import Task
 
 _OF_BOX = "id = (SELECT batch_id FROM tasks WHERE box_id = ?)"
 _ONE = "user_id = ? AND name = ?"
@@ -52,6 +54,19 @@ class ScheduleQueries(Queries):
     async def of(self, user_id: int) -> list[Schedule]:
         return await self._db.select(Schedule, "user_id = ? ORDER BY name", user_id)
 
+    async def get(self, user_id: int, name: str) -> Schedule | None:
+        return await self._db.first(Schedule, _ONE, user_id, name)
+
+    async def boxes_at_work(self, schedule: Schedule) -> dict[str, Box]:
+        """Returns the newest busy box of each task that the schedule has started, by the task's key in its file."""
+        where = f"user_id = ? AND schedule = ? AND box_id IN ({BUSY_BOXES}) ORDER BY rowid"
+        boxes = {}
+        for task in await self._db.select(Task, where, schedule.user_id, schedule.name):
+            box = await self._db.first(Box, f"id = ? AND {PRESENT}", task.box_id)
+            if box and task.key_in_schedule:
+                boxes[task.key_in_schedule] = box
+        return boxes
+
     async def due(self, now: float) -> list[Schedule]:
         return await self._db.select(Schedule, f"next_at <= ? AND {PRESENT_USER}", now)
 
@@ -70,6 +85,12 @@ class ScheduleQueries(Queries):
     async def record(self, schedule: Schedule, now: float, failure: str) -> None:
         """Records that the schedule has come due, and why it started nothing if it failed."""
         await self._db.update(Schedule, _ONE, schedule.user_id, schedule.name, last_at=now, failure=failure)
+
+    async def add_skips(self, schedule: Schedule, skips: list[Skip]) -> None:
+        """Stores each skip in place of its task's earlier one. Call it in a transaction."""
+        if stored := await self.get(schedule.user_id, schedule.name):
+            latest = {skip.key: skip for skip in (*stored.skips, *skips)}
+            await self._db.update(Schedule, _ONE, schedule.user_id, schedule.name, skips=list(latest.values()))
 
     async def delete(self, schedule: Schedule) -> None:
         await self._db.delete(Schedule, _ONE, schedule.user_id, schedule.name)

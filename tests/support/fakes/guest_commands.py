@@ -89,7 +89,9 @@ async def _agent(shell, _, words):
     return (await call(shell, op="agent.follow", run=started["run"], raw=False))["exit_code"]
 
 
-async def _home(shell, *_):
+async def _home(shell, _, words):
+    if "adapt-git" in words:  # This box has no git.
+        return 0
     packed = b""
     while data := await shell.read():
         packed += data

@@ -10,7 +10,7 @@ from hopd.api.batches import Digest, DigestEntry, ReadDigest
 from hopd.doors import narration, rendering
 from hopd.doors.cli.text.screen import Screen, presenter
 from hopd.doors.operations.batches import period_of
-from hopd.fleet.views.digest import SECTIONS, verdict_in_words
+from hopd.fleet.views.digest import SECTIONS, skips_in_words, verdict_in_words
 from hopd.settings import Address
 
 _MOST_IN_A_SECTION = 15
@@ -36,6 +36,7 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
         lines += _section(title, groups, describers[name], screen.width)
     for schedule in digest.failed_schedules:
         lines.append(line(f"The schedule {schedule.name} started nothing: {schedule.failure}"))
+    lines += map(line, skips_in_words(digest.skipped_tasks))
     if not lines:
         return f"Nothing has run in the last {duration_in_words(period_of(request))}.\n"
     cost = f"Cost: {narration.cost(digest.cost_usd, []) or '$0'}"
