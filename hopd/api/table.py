@@ -4,7 +4,7 @@ A row says nothing of who may call it. The fleet checks that, with `@operation` 
 MCP gets nothing that stores or hands out a credential for the account, or that changes what every new box holds.
 """
 
-from hopd.api import account, batches, boxes, copies, network, people, projects, runs, tasks, web
+from hopd.api import account, batches, boxes, caps, copies, network, people, projects, runs, tasks, web
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Removed, Request
 from hopd.api.operation import Effect, Operation, Tool
@@ -146,6 +146,9 @@ _BATCHES = [
             "fleet_usage", "Removed boxes count too. It gives the totals, and the first 100 rows.", quotes_boxes=True
         ),
     ),
+    Operation("cap set", caps.SetCap, caps.CapView, MAY_DESTROY, "PUT /caps"),
+    Operation("cap ls", caps.ListCaps, list[caps.CapView], READS, "GET /caps"),
+    Operation("cap rm", caps.RemoveCap, Removed, MAY_DESTROY, "DELETE /caps"),
 ]
 
 _PROJECTS = [

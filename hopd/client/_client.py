@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 from hopd.client._account import AsyncAsks, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
+from hopd.client._caps import AsyncCaps
 from hopd.client._connection import Connection
 from hopd.client._control import Control, check_options, check_seconds, encoded, well_formed
 from hopd.client._errors import InvalidRequestError
@@ -48,6 +49,7 @@ class AsyncHopd:
         self.projects = AsyncProjects(self._control)
         self.images = AsyncImages(self._control)
         self.schedules = AsyncSchedules(self._control)
+        self.caps = AsyncCaps(self._control)
         self.asks = AsyncAsks(self._control)
         self.sessions = AsyncSessions(self._control)
 

@@ -106,6 +106,20 @@ class ImageInfo(_Record):
 
 
 @dataclass(frozen=True)
+class CapInfo(_Record):
+    kind: Literal["user", "project", "token"]
+    name: str
+    per: Literal["day", "month"]
+    dollars: float
+    limit_usd: float
+    """The cap in the present period. It is above `dollars` if an answer has raised it."""
+    spent_usd: float
+    reached: bool
+    resets_at: datetime
+    set_by_admin: bool
+
+
+@dataclass(frozen=True)
 class ScheduleInfo(_Record):
     name: str
     when: str

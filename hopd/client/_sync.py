@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from hopd.client._account import AsyncAsks, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
+from hopd.client._caps import AsyncCaps
 from hopd.client._client import CONNECT_TIMEOUT, AsyncHopd
 from hopd.client._files import AsyncFiles
 from hopd.client._images import AsyncImages
@@ -241,6 +242,12 @@ class Schedules(_Sync[AsyncSchedules]):
     delete = _blocking(AsyncSchedules.delete)
 
 
+class Caps(_Sync[AsyncCaps]):
+    set = _blocking(AsyncCaps.set)
+    list = _blocking(AsyncCaps.list)
+    delete = _blocking(AsyncCaps.delete)
+
+
 class Asks(_Sync[AsyncAsks]):
     list = _blocking(AsyncAsks.list)
     follow = _iterating(AsyncAsks.follow)
@@ -272,6 +279,7 @@ class Hopd(_Sync[AsyncHopd]):
         self.projects = Projects(self._inner.projects)
         self.images = Images(self._inner.images)
         self.schedules = Schedules(self._inner.schedules)
+        self.caps = Caps(self._inner.caps)
         self.asks = Asks(self._inner.asks)
         self.sessions = Sessions(self._inner.sessions)
 

@@ -12,6 +12,7 @@ from hopd.fleet.accounts.sandbox_keys import SandboxKeys
 from hopd.fleet.accounts.secret_service import SecretService
 from hopd.fleet.accounts.users import Users
 from hopd.fleet.accounts.web_logins import WebLogins
+from hopd.fleet.billing.caps import Caps
 from hopd.fleet.billing.ledger import Ledger
 from hopd.fleet.boxes.egress_policy import EgressPolicies
 from hopd.fleet.boxes.homes import Homes
@@ -88,5 +89,6 @@ class Fleet:
     logs: Logs
     surfaces: Surfaces
     ledger: Ledger
+    caps: Caps
     metrics: Metrics
     guest: GuestService

@@ -57,7 +57,15 @@ class BoxGatewayClient:
     async def may_spend(self, provider: Provider, model: str) -> bool:
         # The batches are read beforehand: the box may be removed during its request, which is paid for all the same.
         self._batch_ids = await self._budgets.batches_of(self._box)
-        return await self._budgets.may_spend(self._box, provider, model)
+        await self._read_tokens()
+        is_allowed = await self._budgets.may_spend(self._box, provider, model)
+        await self._read_tokens()  # Another caller may have started work in the box while the request waited.
+        return is_allowed
+
+    async def _read_tokens(self) -> None:
+        """Reads which tokens the box's spending counts against. That changes as callers start work in it."""
+        if current := await self._store.boxes.get(self._box.id):
+            self._box = self._box.model_copy(update={"tokens": current.tokens})
 
     async def spent(self, run_id: str, provider: Provider, model: str, charges: list[Charge]) -> None:
         for charge in charges:

@@ -223,6 +223,7 @@ def _add_hooks(parts: _Parts) -> None:
     """Gives lower packages the calls that they make to higher ones, which they cannot import. Each list is in order."""
     parts.machines.capacity.evictors += [parts.boxes.pool.evict_spare, parts.guards.auto_suspend.evict_idle_box]
     parts.accounts.quotas.reclaimers.append(parts.errands.starts.reclaim)
+    parts.errands.queue.holders.append(parts.billing.holds.hold_queued)
     parts.boxes.lifecycle.removal_hooks += [
         parts.tasks.stopper.before_removal,
         parts.errands.clean_machines.discard,
@@ -265,7 +266,12 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         secrets=parts.accounts.secret_service,
         homes=parts.boxes.homes,
         webhooks=parts.inbox.webhooks,
-        inbox=Inbox(_store=parts.base.store, _asks=parts.inbox.asks, _follow_up=follow_up),
+        inbox=Inbox(
+            _store=parts.base.store,
+            _asks=parts.inbox.asks,
+            _follow_up=follow_up,
+            _decide_cap=parts.billing.cap_questions.carry_out,
+        ),
         boxes=parts.boxes.service,
         trash=parts.boxes.trash_service,
         snapshots=parts.boxes.snapshots,
@@ -285,6 +291,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         logs=parts.views.logs,
         surfaces=parts.views.surfaces,
         ledger=parts.billing.ledger,
+        caps=parts.billing.caps,
         metrics=Metrics(_store=parts.base.store, _layout=parts.base.layout, _audit=parts.accounts.audit),
         guest=_build_guest_service(parts),
     )
@@ -389,6 +396,7 @@ def _loops(parts: _Parts, database: Database) -> list[_Job]:
         parts.errands.queue.run_forever,
         parts.errands.starts.drop_old_forever,
         parts.tasks.schedule_runner.run_forever,
+        parts.billing.holds.review_forever,
         parts.views.daily_digest.run_forever,
         user_removal.run_forever,
     ]

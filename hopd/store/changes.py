@@ -25,6 +25,8 @@ _SURFACE = "FROM surfaces WHERE id = {row}.surface_id"
 _OWNERS = {
     "boxes": "{row}.id, {row}.user_id",
     **dict.fromkeys(("runs", "asks", "usage", "errands", "sessions", "contacts", "ports"), _of_box("{row}.box_id")),
+    "holds": _of_box("{row}.box_id"),
+    "caps": "NULL, {row}.user_id",
     "saves": _of_box("{row}.box_id"),
     "spans": _of_box("(SELECT box_id FROM sessions WHERE id = {row}.session_id)"),
     "surfaces": "{row}.box_id, {row}.user_id",

@@ -20,6 +20,8 @@ Images serve every workspace, so no narrower scope than the account reaches this
 """
 NOBODY = 0
 """The id of the user who owns the boxes in the warm pool."""
+ABOUT_A_CAP = "cap"
+"""The `host` of each question about a spending cap."""
 
 
 class Record(BaseModel):
@@ -171,6 +173,8 @@ class Box(Record):
     delete_at: float | None = None
     max_cost: float | None = None
     """The box's budget in US dollars, or None if it has none."""
+    tokens: Annotated[list[str], FROM_JSON] = []
+    """The names of the tokens whose caps the box's spending counts against."""
     wake: bool = False
     """Whether the box, if it is suspended, has work to go on with and so should be woken."""
     ready: bool = False
@@ -352,7 +356,7 @@ class Ask(Record):
     host: str | None = None
     """The subject of a question that the daemon asks, or None if the box is asking.
 
-    It is the SHA-256 digest of a host that the box wants to reach, or a key that names a budget.
+    It is the SHA-256 digest of a host that the box wants to reach, a key that names a budget, or `ABOUT_A_CAP`.
     """
     kind: AskKind
     question: str
@@ -461,6 +465,8 @@ class Schedule(Record):
     """The schedule's task file, sealed."""
     tasks: int
     """The number of tasks in that file."""
+    tokens: Annotated[list[str], FROM_JSON] = []
+    """The names of the tokens whose caps its tasks count against. They are those of whoever set it."""
     next_at: float
     last_at: float | None = None
     failure: str = ""
@@ -522,6 +528,8 @@ class Token(Record):
     labels: Annotated[dict[str, str], FROM_JSON] = {}
     read_only: bool = False
     expires_at: float | None = None
+    made_by: Annotated[list[str], FROM_JSON] = []
+    """The names of the token that made this one, and of that one's makers. Their caps cover this token too."""
 
 
 class SandboxGrant(Record):

@@ -3,6 +3,7 @@
 import time
 
 from hopd.api.vocabulary import State, Status
+from hopd.store.cap_records import Hold
 from hopd.store.database import Database
 from hopd.store.queries.base import AMONG
 from hopd.store.records import NOBODY, Ask, AskState, Box, Notice, Run, Snapshot, Span
@@ -27,6 +28,7 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
         for start in ("start_id", "prepared_id"):
             await database.update(Errand, f"{start} NOT IN (SELECT id FROM snapshots)", **{start: None})
         await database.delete(Notice, "1")
+        await database.delete(Hold, "1")
         half_built = await database.column("SELECT box_id FROM errands WHERE rebuilding")
         disks = [disk for disk in disks if disk not in half_built]
         without_a_disk = f"state != '{State.ARCHIVED}' AND NOT {_WITH_A_DISK}"

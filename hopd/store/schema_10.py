@@ -1,4 +1,4 @@
-"""The tenth step of the schema: the idempotency keys of the HTTP API, how a command ended, and projects."""
+"""The tenth step of the schema: idempotency keys, projects, spending caps, and which schedule started a task."""
 
 _OVERLAPPING_SCHEDULES = (
     "ALTER TABLE schedules ADD COLUMN overlap INTEGER NOT NULL DEFAULT 0",
@@ -8,12 +8,65 @@ _OVERLAPPING_SCHEDULES = (
     "CREATE INDEX tasks_by_schedule ON tasks (user_id, schedule, key_in_schedule) WHERE schedule IS NOT NULL",
 )
 
-STEP = (
-    *_OVERLAPPING_SCHEDULES,
-    "ALTER TABLE runs ADD COLUMN is_plain_exit INTEGER NOT NULL DEFAULT 0",
-    "ALTER TABLE tasks ADD COLUMN idempotency_key TEXT",
-    "ALTER TABLE tasks ADD COLUMN request_digest TEXT",
-    "CREATE INDEX tasks_by_idempotency_key ON tasks (user_id, idempotency_key) WHERE idempotency_key IS NOT NULL",
+_SPENDING_CAPS = (
+    "ALTER TABLE tokens ADD COLUMN made_by TEXT NOT NULL DEFAULT '[]'",
+    "ALTER TABLE boxes ADD COLUMN tokens TEXT NOT NULL DEFAULT '[]'",
+    "ALTER TABLE schedules ADD COLUMN tokens TEXT NOT NULL DEFAULT '[]'",
+    """CREATE TABLE caps (
+        id TEXT PRIMARY KEY,
+        user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+        kind TEXT NOT NULL,
+        name TEXT NOT NULL,
+        per TEXT NOT NULL,
+        set_by_admin INTEGER NOT NULL,
+        dollars REAL NOT NULL,
+        raised_to REAL,
+        raised_on INTEGER,
+        unpriced_allowed_on INTEGER,
+        UNIQUE (user_id, kind, name, per, set_by_admin)
+    )""",
+    """CREATE TABLE cap_questions (
+        cap_id TEXT NOT NULL REFERENCES caps ON DELETE CASCADE,
+        is_about_price INTEGER NOT NULL,
+        first_day INTEGER NOT NULL,
+        limit_usd REAL NOT NULL,
+        ask_id TEXT NOT NULL UNIQUE,
+        text TEXT NOT NULL,
+        offer REAL,
+        asked_at REAL NOT NULL,
+        is_answered INTEGER NOT NULL,
+        PRIMARY KEY (cap_id, is_about_price)
+    )""",
+    """CREATE TABLE holds (
+        id TEXT PRIMARY KEY,
+        box_id TEXT NOT NULL REFERENCES boxes ON DELETE CASCADE,
+        cap_id TEXT NOT NULL,
+        unpriced_model TEXT,
+        is_about_price INTEGER NOT NULL,
+        reason TEXT NOT NULL,
+        began_at REAL NOT NULL,
+        ended_at REAL,
+        stopped INTEGER NOT NULL
+    )""",
+    "CREATE INDEX holds_by_box ON holds (box_id)",
+    "CREATE INDEX holds_open ON holds (began_at) WHERE ended_at IS NULL",
+    """CREATE TABLE daily_totals (
+        user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+        kind TEXT NOT NULL,
+        name TEXT NOT NULL,
+        day INTEGER NOT NULL,
+        cost_usd REAL NOT NULL,
+        PRIMARY KEY (user_id, kind, name, day)
+    ) WITHOUT ROWID""",
+    """INSERT INTO daily_totals SELECT user_id, 'user', '', day, total(cost_usd)
+    FROM daily_charges JOIN spenders USING (box_id) WHERE user_id IN (SELECT id FROM users) GROUP BY user_id, day""",
+    """INSERT INTO daily_totals SELECT user_id, 'project', json_extract(labels, '$.project') AS project, day,
+        total(cost_usd)
+    FROM daily_charges JOIN spenders USING (box_id) WHERE user_id IN (SELECT id FROM users) AND project IS NOT NULL
+    GROUP BY user_id, project, day""",
+)
+
+_PROJECTS = (
     """CREATE TABLE projects (
         user_id INTEGER NOT NULL REFERENCES users (id) ON DELETE CASCADE,
         name TEXT NOT NULL,
@@ -44,4 +97,14 @@ STEP = (
     "ALTER TABLE errands ADD COLUMN from_scratch INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE errands ADD COLUMN starts_over INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE errands ADD COLUMN shares_a_failure INTEGER NOT NULL DEFAULT 0",
+)
+
+STEP = (
+    *_OVERLAPPING_SCHEDULES,
+    "ALTER TABLE runs ADD COLUMN is_plain_exit INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE tasks ADD COLUMN idempotency_key TEXT",
+    "ALTER TABLE tasks ADD COLUMN request_digest TEXT",
+    "CREATE INDEX tasks_by_idempotency_key ON tasks (user_id, idempotency_key) WHERE idempotency_key IS NOT NULL",
+    *_PROJECTS,
+    *_SPENDING_CAPS,
 )

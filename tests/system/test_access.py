@@ -42,11 +42,14 @@ COMMANDS = {
         delegate --project prize true
         image save {box} copy; image rm prize; new copy --image prize
         wait --label prize=1; schedule set copy --every 1d; delegate --snapshot prize true
-        retry {done}; retry --label prize=1; output {done} file; trash restore {binned}; trash empty {binned}""",
+        retry {done}; retry --label prize=1; output {done} file; trash restore {binned}; trash empty {binned}
+        cap set 1 --per day --token prize; cap rm --project prize""",
     DENIED: "user add victim; user ls; user rm victim --purge; user quota victim --boxes 0; audit; key add; "
-    "image pull copy x --shared; image build copy --shared; usage --by user",
+    "image pull copy x --shared; image build copy --shared; usage --by user; "
+    "cap set 1 --per day --user victim; cap rm --user victim",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
         home ls; home set; version; digest; project ls; schedule ls; trash ls; trash empty; usage --by box
+        cap set 1000 --per month; cap ls
         secret set PRIZE; token new other; e2b; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
@@ -138,7 +141,7 @@ CLASSES = {
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
         user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm
         schedule_set; schedule_run; schedule_rm; hopbox://home; hopbox://schedules; trash empty
-        project set; project refresh; project rm""",
+        cap set; cap ls; cap rm; project set; project refresh; project rm""",
 }
 # For each scope: how the victim hands it out, the classes that it allows, and whether it reaches the victim's boxes.
 SCOPES = {
@@ -231,6 +234,7 @@ def world():
         binned = victim.json("new", MARK, "--label prize=1")["id"]
         victim.cli("rm", binned).ok()
         victim.cli(f"notify set http://11.0.0.1/{MARK}").ok()
+        victim.cli("cap set 1000 --per day --project prize").ok()
         victim.cli("new parent --spawn 5").ok()
         tokens = {name: victim.json("token new", name, it[0])["token"] for name, it in SCOPES.items() if it[0]}
         key = {"X-API-KEY": tokens["timed"]}
@@ -258,7 +262,9 @@ def world():
         def holdings():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
             return [
-                *map(victim.json, (*commands, "key ls", "notify show", "schedule ls", "project ls", "images")),
+                *map(
+                    victim.json, (*commands, "key ls", "notify show", "schedule ls", "images", "cap ls", "project ls")
+                ),
                 [box["id"] for box in victim.json("trash ls")],
                 fetch(daemon.url, headers=login).status_code,
             ]

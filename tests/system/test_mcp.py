@@ -150,7 +150,7 @@ async def test_work_is_retried_read_and_brought_back_from_the_trash(newcomer):
         assert [(it["kind"], it["status"]) for it in attempts] == [("first", "failed"), ("retry", "done")]
         assert (await model.call("box_output", box="back", path="report.md", attempt=1))["text"] == "try\n"
         assert (await model.call("box_diff", box="back", stat=True))["diff"] == "+2 -0 report.md\n"
-        assert "--check has no command" in (await model.error("box_delegate", task="true", check=""))["message"]
+        assert "check has no command" in (await model.error("box_delegate", task="true", check=""))["message"]
         assert (await model.call("fleet_usage", by=["label:night"]))["rows"] == []
 
 

@@ -128,7 +128,7 @@ def test_a_task_is_retried_and_goes_to_the_trash_where_a_scratch_box_does_not(da
         assert [attempt["kind"] for attempt in box.show().attempts] == ["first", "retry"]
         assert (box.output("report.md", attempt=1), box.output("report.md")) == (b"try\n", b"try\ntry\n")
         assert box.diff_stat() == [{"path": "report.md", "added": 2, "removed": 0, "is_binary": False}]
-        with pytest.raises(InvalidRequestError, match="--check has no command"):
+        with pytest.raises(InvalidRequestError, match="check has no command"):
             hopd.delegate("true", check="")
         box.delete()
         assert hopd.trash.empty() == ["back"] and hopd.usage(by=["box"])["rows"] == []
@@ -200,10 +200,10 @@ def test_a_boxs_life(hopd):
     ("options", "error", "phrase"),
     [
         ({"name": "a b"}, InvalidRequestError, "not a valid box name"),
-        ({"name": "--help"}, InvalidRequestError, "dash"),
+        ({"name": "--help"}, InvalidRequestError, "not a valid box name"),
         ({"name": ""}, InvalidRequestError, "not a valid box name"),
-        ({"labels": {"a=b": "c"}}, InvalidRequestError, "not a valid key"),
-        ({"labels": {"a": "\ud800"}}, InvalidRequestError, "not valid text"),
+        ({"labels": {"a=b": "c"}}, InvalidRequestError, "cannot have = in it"),
+        ({"labels": {"a": "\ud800"}}, InvalidRequestError, "labels is wrong"),
         ({"delete_after": -1}, ValueError, "delete_after"),
         ({"delete_after": 0}, ValueError, "cannot be 0"),
         ({"image": "bse"}, NotFoundError, "did you mean base"),

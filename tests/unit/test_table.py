@@ -8,7 +8,7 @@ import pytest
 
 import hopd
 from hopd import client
-from hopd.api import account, batches, boxes, copies, receipts, runs
+from hopd.api import account, batches, boxes, caps, copies, receipts, runs
 from hopd.api.fields import Door, Removed
 from hopd.api.parameters import parameters_of
 from hopd.api.schemas import schema_of
@@ -66,6 +66,7 @@ def test_what_is_stored_has_none_of_a_requests_limits(stored):
         (client.TrashedBox, boxes.TrashedBox),
         (client.ImageInfo, copies.OwnImage),
         (client.ScheduleInfo, batches.ScheduleView),
+        (client.CapInfo, caps.CapView),
         (client.SnapshotInfo, copies.SnapshotView),
         (client.SecretInfo, account.SecretView),
         (client.HomeInfo, account.HomeView),

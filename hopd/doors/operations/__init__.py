@@ -3,7 +3,7 @@
 A door turns what it received into a request with `read_request`, and hands that to `perform`.
 """
 
-from hopd.doors.operations import account, batches, boxes, copies, people, projects, runs, tasks, web
+from hopd.doors.operations import account, batches, boxes, caps, copies, people, projects, runs, tasks, web
 from hopd.doors.operations.call import Call, perform, reply_to
 from hopd.doors.operations.reading import read_json, read_request
 
@@ -12,6 +12,7 @@ __all__ = [
     "account",
     "batches",
     "boxes",
+    "caps",
     "copies",
     "people",
     "perform",

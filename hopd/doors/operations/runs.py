@@ -86,7 +86,7 @@ async def list_asks(call: Call, request: runs.ListAsks) -> None:
 
 @handler
 async def answer(call: Call, request: runs.Answer) -> runs.Answered:
-    ask = await call.fleet.inbox.answer(call.who, request.id, request.answer)
+    ask = await call.fleet.inbox.answer(call.who, request.id, request.answer, is_over_mcp=call.door is Door.MCP)
     return runs.Answered(id=ask.id, answer=ask.answer)
 
 

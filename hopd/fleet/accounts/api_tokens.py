@@ -93,6 +93,7 @@ class ApiTokens(Operations):
                 labels=limits.labels,
                 read_only=limits.read_only,
                 expires_at=self._clock() + limits.ttl if limits.ttl else None,
+                made_by=await self._store.tokens.names_in_use(who.user_id, who.tokens),
             )
             await self._store.tokens.add(token)
         return value

@@ -113,6 +113,11 @@ class Principal:
     """
     token: str | None = field(default=None, compare=False)
     """The digest of the token that the caller presented, if any."""
+    tokens: tuple[str, ...] = field(default=(), compare=False)
+    """The names of the tokens whose spending caps cover the work that the caller starts.
+
+    They are its own token and that one's makers. For a box, they are those that the box itself counts against.
+    """
 
     @classmethod
     def of_user(cls, user: User, key: str | None) -> "Principal":
@@ -120,7 +125,8 @@ class Principal:
 
     @classmethod
     def of_token(cls, user: User, token: Token) -> "Principal":
-        return cls(user.id, user.name, token_scope(user, token), token.fingerprint, token.digest)
+        tokens = tuple(sorted({token.name, *token.made_by}))
+        return cls(user.id, user.name, token_scope(user, token), token.fingerprint, token.digest, tokens)
 
     @classmethod
     def of_box(cls, box: Box) -> "Principal":
@@ -131,7 +137,7 @@ class Principal:
     def of_parent(cls, user: User, box: Box) -> "Principal":
         """Returns the principal with which a box manages its children. It does not reach the box itself."""
         scope = Scope(_RUNNING_CHILDREN, workspace=box.workspace, labels=box.labels, parent_id=box.id)
-        return cls(user.id, user.name, scope, key=f"box:{box.name}")
+        return cls(user.id, user.name, scope, key=f"box:{box.name}", tokens=tuple(box.tokens))
 
     @property
     def boxes(self) -> BoxFilter:

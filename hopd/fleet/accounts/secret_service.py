@@ -92,6 +92,10 @@ class SecretService(Operations):
             updated_at=self._clock(),
         )
         async with self._store.transaction():
+            if in_box and name in MODEL_CREDENTIALS and await self._store.caps.of(who.user_id):
+                raise RefusedError(
+                    f"a spending cap cannot be kept while {name} is in the box", "leave out --in-box, or see cap ls"
+                )
             await self._store.secrets.put(secret)
             await self._secrets.reload(who.user_id)
         info = self._describe(secret)

@@ -6,6 +6,7 @@ from typing import Any
 
 from hopd.core.errors import NotFoundError, RefusedError, UsageError, suggest
 from hopd.fleet.accounts.audit import Audit
+from hopd.fleet.accounts.capped_tokens import check_not_capped
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.accounts.ssh_keys import PublicKey
@@ -55,6 +56,7 @@ class Users(Operations):
     @operation(Action.ADMINISTER)
     async def add(self, who: Principal, name: str, keys: list[PublicKey], *, admin: bool) -> User:
         """Adds the keys to the user of that name, who is made if need be."""
+        await check_not_capped(self._store, who, "add a user or a key")
         name = check_name(name, "user")
         async with self._store.transaction():
             for key in keys:
@@ -157,6 +159,7 @@ class Users(Operations):
     @operation(Action.ACCOUNT)
     async def add_own_keys(self, who: Principal, keys: list[PublicKey]) -> None:
         """Adds keys to the caller's account. Unlike `add`, it does not reveal who owns a key that is already taken."""
+        await check_not_capped(self._store, who, "add a key")
         async with self._store.transaction():
             for key in keys:
                 known = await self._store.keys.get(key.fingerprint)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hopd.fleet.accounts.api_tokens import digest
+from hopd.fleet.accounts.capped_tokens import check_not_capped
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock
 from hopd.store.queries import Store
@@ -22,6 +23,7 @@ class WebLogins(Operations):
 
     @operation(Action.ACCOUNT)
     async def issue(self, who: Principal, kind: Literal["link", "cookie"]) -> str:
+        await check_not_capped(self._store, who, "log in to the dashboard")
         value = secrets.token_urlsafe(32)
         now = self._clock()
         expires_at = now + (LINK_LIFE if kind == "link" else COOKIE_LIFE)

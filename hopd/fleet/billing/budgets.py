@@ -15,6 +15,7 @@ from hopd.egress.providers.provider import Charge, Provider, Tokens
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.locks import Locks
+from hopd.fleet.billing.holds import Holds
 from hopd.fleet.billing.prices import Prices
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.runs.service import Runs
@@ -62,6 +63,7 @@ class Bill:
 class Budgets:
     _store: Store
     _prices: Prices
+    _holds: Holds
     _asks: Asks
     _runs: Runs
     _stopper: WorkStopper
@@ -99,13 +101,25 @@ class Budgets:
                 await self._store.boxes.add_childrens_spending(box.parent_id, usage.cost_usd or 0)
 
     async def may_spend(self, box: Box, provider: Provider, model: str) -> bool:
-        """Returns whether the budgets of the box, its parent and their batches allow a request to this model.
+        """Returns whether the budgets of the box, its parent and their batches, and its caps, allow a request.
 
-        If a budget is used up, or cannot be kept because the model has no known price, this asks the box's owner and
-        waits for the answer.
+        If one is used up, or cannot be kept because the model has no known price, this asks the box's owner and waits.
         """
         has_price = self._prices.cost(provider, model, Charge()) is not None
         unpriced_model = None if has_price else model
+        # While a request waits at a cap, others may use up a budget, so the budgets are then looked at again.
+        while await self._budgets_allow(box, unpriced_model):
+            hold = await self._holds.hold_request(box, unpriced_model)
+            if hold is None:
+                return True
+            if hold.stopped:
+                # The runs are stopped first, or they would take the refusal for a failure of their own.
+                await self._runs.stop(box)
+                return False
+            box = await self._store.boxes.get(box.id) or box
+        return False
+
+    async def _budgets_allow(self, box: Box, unpriced_model: str | None) -> bool:
         parent = await self._store.boxes.get(box.parent_id) if box.parent_id else None
         payers = [box, parent] if parent else [box]
         for payer in payers:

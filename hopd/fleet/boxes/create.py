@@ -115,6 +115,7 @@ class BoxCreator:
             "created_at": self._clock(),
             "spawn": check_spawn(options.spawn),
             "parent_id": scope.parent_id,
+            "tokens": list(who.tokens),
             "sandbox": options.sandbox,
         }
         return Box(id=new_box_id(), user_id=who.user_id, **fields)

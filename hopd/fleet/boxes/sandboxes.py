@@ -307,6 +307,7 @@ class Sandboxes(Operations):
     ) -> AsyncIterator[Stream]:
         """Opens a call to the sandbox's envd."""
         await self.ensure_running(who, box)
+        await self._store.boxes.count_against(box.id, who.tokens)
         # With the gateway's variables, a program that brings its own key would spend the owner's money instead.
         box_env = self._secrets.environment(box)
         env = {name: value for name, value in box_env.items() if name not in BOX_ENV and value != PLACEHOLDER}

@@ -95,6 +95,8 @@ class BoxService(Operations):
     ) -> AsyncIterator[Connection]:
         """Wakes the box, and holds it awake. A visit that `only_reads` is no reason to keep a task's box."""
         async with self._lifecycle.visit(box, progress, only_reads=only_reads) as link:
+            if not only_reads:
+                await self._store.boxes.count_against(box.id, who.tokens)
             yield Connection(box, link, self._secrets.environment(box), self._machines.of(box))
 
     @operation(Action.EXECUTE)

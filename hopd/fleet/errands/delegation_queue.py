@@ -1,6 +1,6 @@
 """Starts delegated tasks in their order of arrival, as there is room for their boxes."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -51,11 +51,13 @@ class DelegationQueue:
         """The ids of the boxes whose delegations have a runner."""
         self._over_quota: dict[int, float] = {}
         """For each user who is over quota, until when their tasks are passed over so as to hold up nobody else's."""
+        self.holders: list[Callable[[Box], Awaitable[bool]]] = []
+        """Each may put a hold on a queued box, and returns whether it did. The box is passed over while that lasts."""
 
     async def run_forever(self) -> None:
         """Admits errands one by one. Room is reserved strictly in order of arrival, and boxes start side by side."""
         while not self._capacity.closed:
-            changed = self._events.watch(Topic.rows("errands"), Topic.rows("batches"), Topic.schedule())
+            changed = self._events.watch(*map(Topic.rows, ("errands", "batches", "holds")), Topic.schedule())
             self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
             waiting = self._projects.waiting_ids()
             errand = await self._store.delegations.next_to_run(self._started, self._over_quota, waiting)
@@ -71,6 +73,9 @@ class DelegationQueue:
         """Starts the delegation's runner, unless it has to wait. Returns whether the queue can go on to the next."""
         if box.state is not State.QUEUED or errand.is_abandoned:
             return await self._start_if_there_is_room(box, errand)
+        for hold in self.holders:
+            if await hold(box):
+                return True
         try:
             chosen = await self._projects.choose(box, errand)
         except HopdError as error:

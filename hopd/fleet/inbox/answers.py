@@ -1,13 +1,13 @@
 """An owner's side of the questions: listing and answering them."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hopd.core.errors import NotFoundError, RefusedError, UsageError
+from hopd.core.errors import NotFoundError, NotPermittedError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.inbox.asks import Asks
 from hopd.store.queries import Store
-from hopd.store.records import Ask, AskState, Box
+from hopd.store.records import ABOUT_A_CAP, Ask, AskState, Box
 
 MAX_ANSWER = 64 * 1024
 _WHY_CLOSED = {AskState.EXPIRED: "timed out", AskState.WITHDRAWN: "was withdrawn"}
@@ -19,6 +19,8 @@ class Inbox(Operations):
     _asks: Asks
     _follow_up: Callable[[Principal, Box, str], Awaitable[None]]
     """A function that continues a box's task with a text. The answer to a closing question is sent this way."""
+    _decide_cap: Callable[[Principal, Ask, str], Awaitable[None]]
+    """A function that carries out, or refuses, the answer to a question about a spending cap."""
 
     @operation(Action.READ)
     async def open(self, who: Principal) -> list[Ask]:
@@ -31,7 +33,9 @@ class Inbox(Operations):
         raise NotFoundError(f"there is no ask {ask_id!r}", "asks lists the open ones, with their ids")
 
     @operation(Action.ANSWER)
-    async def answer(self, who: Principal, ask_id: str, text: str, option: int | None = None) -> Ask:
+    async def answer(
+        self, who: Principal, ask_id: str, text: str, option: int | None = None, *, is_over_mcp: bool = False
+    ) -> Ask:
         """Answers a question, and returns its new record. The first answer is the one that counts.
 
         `option` picks one of the question's options by its index, in place of `text`.
@@ -42,6 +46,8 @@ class Inbox(Operations):
             if ask.state is not AskState.OPEN:
                 why = _WHY_CLOSED.get(ask.state) or f"was already answered {ask.answer!r:.80}"
                 raise RefusedError(f"{ask.id} {why}", "asks lists the open ones")
+            if ask.host == ABOUT_A_CAP and is_over_mcp:
+                raise NotPermittedError("MCP may not decide about a spending cap", "leave that question to your user")
             if ask.host:  # The daemon asked this, about egress or a budget.
                 who.require(Action.APPROVE)
                 if await self._store.batches.shares_a_budget_beyond(who.boxes, ask.box_id):
@@ -59,9 +65,14 @@ class Inbox(Operations):
                 if owner:
                     # The follow-up is sent as the owner. Whoever may answer steers the agent anyway, and gains nothing
                     # else of the owner's by this.
-                    await self._follow_up(Principal.of_user(owner, None), box, answer)
+                    as_owner = replace(Principal.of_user(owner, None), tokens=who.tokens)
+                    await self._follow_up(as_owner, box, answer)
                     return await self._asks.record_closing_answer(box, ask, answer)
-            if answered := await self._asks.record_answer(box, ask, answer):
+            async with self._store.transaction():
+                answered = await self._asks.record_answer(box, ask, answer)
+                if answered and ask.host == ABOUT_A_CAP:
+                    await self._decide_cap(who, ask, answer)
+            if answered:
                 return answered
 
 

@@ -177,13 +177,14 @@ class RunMonitor:
         scope.deadline = anyio.current_time() + _STOP_TIMEOUT
 
     async def _wait_for_deadline(self) -> None:
-        """Returns when the run's time is up. The deadline moves as the box's questions are asked and answered."""
+        """Returns when the run's time is up. The deadline moves while the box waits for an answer, or at a cap."""
         if self.run.deadline is None:
             await anyio.sleep_forever()
         while True:
-            changed = self._events.watch(Topic.rows("asks", self.box.id))
+            changed = self._events.watch(Topic.rows("asks", self.box.id), Topic.rows("holds", self.box.id))
             asks = await self._store.asks.of(self.box.id)
-            self._deadline = deadline_of(self.run, asks, self._clock())
+            holds = await self._store.holds.of(self.box.id)
+            self._deadline = deadline_of(self.run, asks, holds, self._clock())
             time_left = None if self._deadline is None else self._deadline - self._clock()
             with anyio.move_on_after(time_left) as waiting:
                 await changed.wait()

@@ -48,6 +48,9 @@ def _status_of_work(facts: BoxFacts) -> BoxStatus:
     """
     if facts.ask:
         return BoxStatus(Status.NEEDS_YOU, facts.ask.question)
+    if facts.hold:
+        has_begun = facts.busy and facts.box.state is not State.QUEUED
+        return BoxStatus(Status.WORKING if has_begun else Status.IDLE, facts.hold)
     if facts.box.state is State.QUEUED:
         return BoxStatus(Status.IDLE, facts.box.note)
     for run in facts.runs:

@@ -1,6 +1,7 @@
 """Conversations with an agent. Each turn is a run that resumes the last, so no process has to live between them."""
 
 import secrets
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -35,8 +36,19 @@ class Sessions:
     _events: Events
     _clock: Clock
 
-    async def start(self, box: Box, options: Options, prompt: str | None, key: str | None = None) -> Session:
-        """Starts a session, with `prompt` as its first turn if given. A repeated `key` returns the same session."""
+    async def start(
+        self,
+        box: Box,
+        options: Options,
+        prompt: str | None,
+        key: str | None = None,
+        *,
+        tokens: Collection[str] | None = None,
+    ) -> Session:
+        """Starts a session, with `prompt` as its first turn if given. A repeated `key` returns the same session.
+
+        `tokens` are those of the caller, for their spending caps. They are None if the box itself is the caller.
+        """
         check_enterable(box)
         self._launcher.check_can_run(box, options)
         if repeated := await self._repeated(box, key):
@@ -55,6 +67,8 @@ class Sessions:
                 if repeated := await self._repeated(box, key):
                     return repeated
                 await self._lifecycle.check_not_half_built(box)
+                if tokens is not None:
+                    await self._store.boxes.count_new_work_against(box.id, tokens)
                 await self._store.sessions.add(session, _ENDED_KEPT)
                 await self._store.delegations.mark_visited(box.id)
                 if prompt is not None:
@@ -73,7 +87,7 @@ class Sessions:
             raise RefusedError(f"{box.name} already has the session {active.id}", "send to it, or stop it first")
         return None
 
-    async def send(self, box: Box, session_id: str, text: str) -> None:
+    async def send(self, box: Box, session_id: str, text: str, tokens: Collection[str]) -> None:
         check_enterable(box)
         async with self._store.transaction():
             if (session := await self._store.sessions.get(session_id)) is None:
@@ -83,6 +97,7 @@ class Sessions:
                 if session.reason:
                     message += f": {session.reason}"
                 raise RefusedError(message, f"start another: session start {box.name}")
+            await self._store.boxes.count_new_work_against(box.id, tokens)
             await self._queue(box, session, text)
             await self._store.delegations.mark_visited(box.id)
             await self._store.sessions.set_paused(session.id, False)
@@ -116,7 +131,7 @@ class SessionService(Operations):
 
     @operation(Action.WORK)
     async def start(self, who: Principal, box: Box, options: Options, prompt: str | None) -> Session:
-        return await self._sessions.start(box, options, prompt)
+        return await self._sessions.start(box, options, prompt, tokens=who.tokens)
 
     @operation(Action.READ)
     async def find(self, who: Principal, session_id: str) -> tuple[Box, Session]:
@@ -128,7 +143,7 @@ class SessionService(Operations):
     @operation(Action.WORK)
     async def send(self, who: Principal, session_id: str, text: str) -> Session:
         box, session = await self.find(who, session_id)
-        await self._sessions.send(box, session.id, text)
+        await self._sessions.send(box, session.id, text, who.tokens)
         return session
 
     @operation(Action.WORK)

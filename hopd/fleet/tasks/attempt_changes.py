@@ -71,7 +71,11 @@ class Changes:
             raise RefusedError(f"the batch of {box.name} has boxes that are not for this credential", "ask its owner")
 
     async def set_budgets(self, store: Store, who: Principal, box: Box) -> None:
-        """Stores the new budgets. This also lets a batch that was stopped at its budget ask its owner again."""
+        """Stores the new budgets, and whose caps the work counts against.
+
+        This also lets a batch that was stopped at its budget ask its owner again.
+        """
+        await store.boxes.count_new_work_against(box.id, who.tokens)
         if self.max_cost is not None:
             await store.boxes.set_budget(box.id, self.max_cost)
         if not await store.batches.shares_a_budget_beyond(who.boxes, box.id):

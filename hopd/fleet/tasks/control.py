@@ -121,7 +121,7 @@ class Work(Operations):
             raise UsageError("a session keeps its model, and has no time limit", "leave out --model and --timeout")
         await changes.set_budgets(self._store, who, box)
         if run.session_id:
-            await self._sessions.send(box, run.session_id, prompt)
+            await self._sessions.send(box, run.session_id, prompt, who.tokens)
             return
         request = RunRequest(
             secrets.token_hex(12),
@@ -152,14 +152,14 @@ class Work(Operations):
     async def follow_up(self, who: Principal, box: Box, text: str, progress: Progress) -> None:
         """Gives the box's agent more to do: in its session, else in its latest conversation, else in a new session."""
         if session := await self._store.sessions.active(box.id):
-            await self._sessions.send(box, session.id, text)
+            await self._sessions.send(box, session.id, text, who.tokens)
             return
         run = await self._run_to_continue(box)
         has_a_run_to_continue = run and run.role != "turn" and (run.conversation or not run.outcome)
         if box.state is State.ARCHIVED or has_a_run_to_continue:
             await self.continue_run(who, box, text, progress)
         else:
-            await self._sessions.start(box, run.options if run else Options(), text)
+            await self._sessions.start(box, run.options if run else Options(), text, tokens=who.tokens)
 
     @operation(Action.WORK, Action.CREATE)
     async def retry(

@@ -4,7 +4,7 @@ A task is skipped while an earlier run of it is still at work, unless its schedu
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import anyio
@@ -77,7 +77,8 @@ class ScheduleRunner:
         try:
             if user is None:
                 raise NotFoundError("the schedule's owner is gone")
-            await self.apply(Principal.of_user(user, None), schedule, ignore_progress, advance)
+            who = replace(Principal.of_user(user, None), tokens=tuple(schedule.tokens))
+            await self.apply(who, schedule, ignore_progress, advance)
         except HopdError as error:
             if self._capacity.closed:
                 return
@@ -160,6 +161,7 @@ class Schedules(Operations):
             timing=timing,
             sealed=self._sealer.seal(data, schedule_place(who.user_id, name)),
             tasks=len(file.requests),
+            tokens=list(who.tokens),
             next_at=Timetable(timing).next_after(now, now),
             overlap=overlap,
         )

@@ -12,6 +12,7 @@ from hopd.store.queries.accounts import (
 from hopd.store.queries.asks import AskQueries
 from hopd.store.queries.batches import BatchQueries, ScheduleQueries
 from hopd.store.queries.boxes import BoxQueries, SnapshotQueries
+from hopd.store.queries.caps import CapQueries, HoldQueries
 from hopd.store.queries.delegations import DelegationQueries
 from hopd.store.queries.homes import HomeQueries
 from hopd.store.queries.images import ImageQueries
@@ -53,6 +54,8 @@ class Store:
         self.runs = RunQueries(database)
         self.usage = UsageQueries(database)
         self.ledger = LedgerQueries(database)
+        self.caps = CapQueries(database)
+        self.holds = HoldQueries(database)
         self.delegations = DelegationQueries(database)
         self.batches = BatchQueries(database)
         self.projects = ProjectQueries(database)

@@ -1,5 +1,7 @@
 """Users, their credentials and secrets, and the audit."""
 
+from collections.abc import Collection
+
 from hopd.store.queries.base import AMONG, Queries
 from hopd.store.records import NOBODY, AuditEntry, Key, Quota, RetiredSecret, Secret, Token, User, WebLogin
 
@@ -93,6 +95,13 @@ class TokenQueries(Queries):
 
     async def of(self, user_id: int) -> list[Token]:
         return await self._db.select(Token, "user_id = ? ORDER BY created_at", user_id)
+
+    async def names_in_use(self, user_id: int, names: Collection[str]) -> list[str]:
+        """Returns those of the names that a token or a token's cap still has. No other name can come to be capped."""
+        sql = f"""SELECT name FROM (
+                SELECT user_id, name FROM tokens UNION SELECT user_id, name FROM caps WHERE kind = 'token'
+            ) WHERE user_id = ? AND name {AMONG} ORDER BY name"""
+        return await self._db.column(sql, user_id, list(names))
 
     async def add(self, token: Token) -> None:
         await self._db.insert(token)

@@ -20,6 +20,10 @@ class AskQueries(Queries):
     async def open(self, visible: BoxFilter) -> list[Ask]:
         return await self._db.select(Ask, f"{_OPEN} AND {visible.in_box} ORDER BY created_at", *visible.values)
 
+    async def open_about(self, host: str) -> list[Ask]:
+        """Returns the daemon's open questions on this subject, in all boxes."""
+        return await self._db.select(Ask, f"{_OPEN} AND host = ?", host)
+
     async def of(self, box_id: str) -> list[Ask]:
         return await self._db.select(Ask, "box_id = ? ORDER BY created_at", box_id)
 
@@ -45,6 +49,11 @@ class AskQueries(Queries):
         over = f"NOT {_OPEN} AND (host IS NULL OR state != 'answered')"
         old = f"SELECT id FROM asks WHERE box_id = ? AND {over} ORDER BY created_at DESC LIMIT -1 OFFSET ?"
         await self._db.delete(Ask, f"id IN ({old})", ask.box_id, history)
+        await self._db.insert(ask)
+
+    async def put(self, ask: Ask) -> None:
+        """Stores a question in place of any with its id, which may be another box's."""
+        await self._db.delete(Ask, "id = ?", ask.id)
         await self._db.insert(ask)
 
     async def rejoin(self, ask_id: str, expires_at: float | None, *, blocking: bool) -> None:
@@ -75,6 +84,9 @@ class AskQueries(Queries):
 
     async def any_open(self, box_id: str) -> bool:
         return await self._db.exists(Ask, f"box_id = ? AND {_OPEN}", box_id)
+
+    async def withdraw(self, ask_id: str, now: float) -> None:
+        await self._close(AskState.WITHDRAWN, now, "id = ?", ask_id)
 
     async def withdraw_of_run(self, run_id: str, now: float) -> None:
         await self._close(AskState.WITHDRAWN, now, "run_id = ?", run_id)

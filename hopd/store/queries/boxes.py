@@ -3,8 +3,10 @@
 from collections.abc import Collection
 
 from hopd.api.vocabulary import State, Status
+from hopd.store.queries.accounts import TokenQueries
 from hopd.store.queries.base import AMONG, LISTED, PRESENT, BoxFilter, Queries
 from hopd.store.queries.delegations import DelegationQueries
+from hopd.store.queries.work import WorkQueries
 from hopd.store.records import NOBODY, Box, Purpose, Sandbox, Snapshot
 
 _UP = "state IN ('starting', 'running')"
@@ -193,6 +195,27 @@ class BoxQueries(Queries):
 
     async def cap_childrens_budgets(self, parent_id: str, limit: float) -> None:
         await self._db.update(Box, "parent_id = ? AND coalesce(max_cost > ?, 1)", parent_id, limit, max_cost=limit)
+
+    async def count_against(self, box_id: str, tokens: Collection[str]) -> None:
+        """Has what the box spends from now on count against these tokens too."""
+        box = await self.get(box_id) if tokens else None
+        if box is None or set(tokens) <= set(box.tokens):
+            return
+        async with self._db.transaction():
+            box = await self.get(box_id) or box
+            earlier = await TokenQueries(self._db).names_in_use(box.user_id, box.tokens)
+            await self._set(box_id, tokens=sorted({*earlier, *tokens}))
+
+    async def count_new_work_against(self, box_id: str, tokens: Collection[str]) -> None:
+        """Has the work that is about to begin in the box count against these tokens.
+
+        They take the place of the box's earlier tokens, unless the work that those started is still under way.
+        """
+        async with self._db.transaction():
+            if await WorkQueries(self._db).is_busy(box_id):
+                await self.count_against(box_id, tokens)
+            else:
+                await self._db.update(Box, "id = ? AND tokens != ?", box_id, sorted(tokens), tokens=sorted(tokens))
 
     async def add_childrens_spending(self, box_id: str, dollars: float) -> None:
         await self._db.rows("UPDATE boxes SET children_spent = children_spent + ? WHERE id = ?", dollars, box_id)

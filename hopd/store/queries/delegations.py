@@ -90,9 +90,8 @@ class DelegationQueries(Queries):
         """Returns the next errand that needs a runner: one that has begun if there is any, or else the first queued.
 
         `in_hand` has the ids of the boxes that have a runner already. The queued errands of `users_to_skip` are passed
-        over, and so are those of a full batch, unless they have been cancelled.
-
-        So are the boxes in `waiting`, whose project's machine is being prepared.
+        over, and so are those of a full batch and those that wait at a cap, unless they have been cancelled. So are
+        the boxes in `waiting`, whose project's machine is being prepared.
         """
         staying = "NOT (SELECT removing FROM boxes WHERE id = box_id)"
         where = f"{_UNFINISHED} AND {staying} AND box_id NOT {AMONG} AND NOT (phase = 'queued' AND user_id {AMONG})"
@@ -101,7 +100,8 @@ class DelegationQueries(Queries):
         full = f"""SELECT batch_id FROM errands CROSS JOIN tasks USING (box_id) JOIN batches ON id = batch_id
             WHERE {begun} GROUP BY batch_id HAVING count(*) >= parallel OR spent >= max_cost"""
         in_a_full_batch = f"EXISTS (SELECT 1 FROM tasks WHERE tasks.box_id = errands.box_id AND batch_id IN ({full}))"
-        where += f" AND (phase != 'queued' OR cancelled OR NOT {in_a_full_batch})"
+        at_a_cap = "EXISTS (SELECT 1 FROM holds WHERE holds.box_id = errands.box_id AND holds.ended_at IS NULL)"
+        where += f" AND (phase != 'queued' OR cancelled OR NOT ({at_a_cap} OR {in_a_full_batch}))"
         where += f" AND (cancelled OR box_id NOT {AMONG})"
         order = "ORDER BY phase = 'queued', rowid"
         values = [list(in_hand), list(users_to_skip), list(in_hand), list(waiting)]

@@ -1,13 +1,14 @@
 """The ledger, which has one charge for each reply of a model. Nothing ever deletes a charge.
 
 A trigger adds each charge to its day's total. A sum reads those totals, and reads single charges only for a part of a
-day.
+day. Spending caps are checked at every request, so each day also has a total for each user, project and token.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hopd.store.cap_records import Cap
 from hopd.store.queries.base import BoxFilter, Queries
 from hopd.store.records import Box, Usage
 
@@ -45,6 +46,23 @@ class LedgerQueries(Queries):
         tokens = (usage.input, usage.output, usage.cache_read, usage.cache_write)
         charge = "INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         await self._db.rows(charge, box.id, now, usage.model, *tokens, usage.cost_usd)
+        await self._add_to_totals(box, usage.cost_usd or 0, int(now // DAY))
+
+    async def _add_to_totals(self, box: Box, dollars: float, day: int) -> None:
+        """Adds to the totals of all that could be capped, so that a cap counts what was spent before it was set."""
+        subjects = [("user", ""), *(("token", name) for name in box.tokens)]
+        if "project" in box.labels:
+            subjects.append(("project", box.labels["project"]))
+        sql = """INSERT INTO daily_totals SELECT id, ?, ?, ?, ? FROM users WHERE id = ?
+            ON CONFLICT DO UPDATE SET cost_usd = cost_usd + excluded.cost_usd"""
+        for kind, name in subjects:
+            await self._db.rows(sql, kind, name, day, dollars, box.user_id)
+
+    async def spent_against(self, cap: Cap, first_day: int, end_day: int) -> float:
+        """Returns what the cap's subject spent from `first_day` until `end_day` begins. It reads one row a day."""
+        sql = """SELECT total(cost_usd) FROM daily_totals
+            WHERE user_id = ? AND kind = ? AND name = ? AND day >= ? AND day < ?"""
+        return float((await self._db.column(sql, cap.user_id, cap.kind, cap.name, first_day, end_day))[0])
 
     async def sums(self, visible: BoxFilter | None, start: float, end_day: int, keys: Sequence[str]) -> list[Sum]:
         """Sums the charges from the moment `start` until the day `end_day` begins, grouped by `keys`.

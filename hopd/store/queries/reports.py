@@ -33,6 +33,8 @@ class BoxFacts:
     """The runs that are under way, the latest run of each role and the last run to end, oldest first."""
     ask: Ask | None = None
     """The box's oldest open question."""
+    hold: str = ""
+    """A message saying which spending cap the box waits at, or empty if it waits at none."""
     lapsed: list[Ask] = field(default_factory=list)
     """The questions that the box's owner did not answer in time."""
     delegation: Delegation | None = None
@@ -89,6 +91,9 @@ class ReportQueries(Queries):
                     by_id[ask.box_id].ask = by_id[ask.box_id].ask or ask
                 elif ask.assumed:
                     by_id[ask.box_id].lapsed.append(ask)
+            holds = f"SELECT box_id, reason FROM holds WHERE {of_boxes} AND ended_at IS NULL"
+            for box_id, reason in await self._db.rows(holds, ids):
+                by_id[box_id].hold = reason
             for box_id, delegation in (await DelegationQueries(self._db).among(ids)).items():
                 by_id[box_id].delegation = delegation
             for usage in await select(Usage, of_boxes, ids):
