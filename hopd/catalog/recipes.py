@@ -81,7 +81,8 @@ def load_recipes(operators: Path | None = None) -> dict[str, Recipe]:
 def tools_recipe() -> Recipe:
     """Returns the recipe of hopd's tools. It has every agent, at the version that the agent's own image pins."""
     paths = _paths_in(RECIPE_DIR)
-    agents = tuple(package for name in AGENTS for package in _load(paths, name).npm)
+    inherited = _load(paths, "base").npm
+    agents = tuple(package for name in AGENTS for package in _load(paths, name).npm if package not in inherited)
     return _load(paths, TOOLS).model_copy(update={"npm": agents})
 
 

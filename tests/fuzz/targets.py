@@ -11,6 +11,7 @@ import h11
 
 from box_guest.agents import load_adapter
 from box_guest.commands.browse import checked_url
+from box_guest.images import dockerfile
 from box_guest.images.devcontainer import Devcontainer
 from box_guest.protocol import wire
 from box_guest.protocol.durations import format_duration, parse_duration
@@ -140,8 +141,15 @@ def devcontainers(data):
         file.write(data)
         file.flush()
         found = Devcontainer(file.name, "app")
-        found.last_stage("base")
+        found.entries({"devcontainer.metadata": data.decode(errors="replace")})
         assert found.image or found.build_words()
+
+
+def dockerfiles(data):
+    with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryDirectory() as scripts, suppress(CommandError):
+        file.write(data)
+        file.flush()
+        assert dockerfile.adapt(file.name, scripts).count("\n") == data.count(b"\n")
 
 
 def git_traffic(data):
@@ -195,6 +203,7 @@ TARGETS = {
     model_traffic: [b'{"model":"m","tools":[{"type":"custom"}]}', b'data: {"usage":{"input_tokens":1},"delta":{}}\n'],
     task_files: [b'parallel = 2\n[[task]]\nkey = "a"\ntask = "b"\ntimeout = 5', b"|02:00|mon-fri", b"https://a/b.git"],
     devcontainers: [b'{"image": "a", /* b */ "remoteEnv": {"A": "${containerEnv:A}",}, "postCreateCommand": ["c"]}'],
+    dockerfiles: [b"FROM a\nRUN --mount=type=ssh \\\n <<-E\n#!/b\nE\nCOPY --exclude=c --chmod=7 d* e"],
     git_traffic: [pkt_line(f"{'0' * 40} {'1' * 40} refs/heads/hopd/a\0side-band-64k") + b"0000", b'{"root": "/"}'],
     sandbox_requests: [
         b"\0\0\0\0\2{}",

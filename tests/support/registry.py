@@ -18,6 +18,8 @@ from tests.support.model_api import ModelApi
 from tests.support.waiting import eventually
 
 HOST, LOGIN = "registry.test", "me:made-up-password"
+DEFAULT_IMAGES_HOST = "mcr.microsoft.com"
+"""The registry answers to this name too, since a devcontainer.json with no image starts from one there."""
 _LOGINS = "me:$2b$04$r7XsHtGwqE0kT4e1XiGZou7VMvFP3ffEeD3vVxVpgvTd.ZSxHSRJS\n"
 _OCI = "application/vnd.oci.image"
 
@@ -39,6 +41,7 @@ def layer(*members):
 def musl_layer():
     """As Alpine's images are: busybox, no glibc, and a user that has the id 1000."""
     programs = ("sh", "cat", "echo", "ls", "id", "sleep", "grep", "touch", "mkdir", "sed", "tar", "find")
+    programs += ("chmod", "cp", "cut", "env", "rm", "stat")
     return layer(
         member("bin/busybox", (IMAGE_DIR / "tools/current/boot/busybox").read_bytes()),
         *(member(f"bin/{name}", type=tarfile.SYMTYPE, linkname="busybox") for name in programs),
@@ -53,7 +56,7 @@ def musl_layer():
 class Registry:
     def __init__(self, folder):
         self.certificate = folder / "cert.pem"
-        names = ("-subj", f"/CN={HOST}", "-addext", f"subjectAltName=DNS:{HOST},IP:{PUBLIC}")
+        names = ("-subj", f"/CN={HOST}", "-addext", f"subjectAltName=DNS:{HOST},DNS:{DEFAULT_IMAGES_HOST},IP:{PUBLIC}")
         run("openssl", "req", "-x509", "-noenc", "-keyout", "key.pem", "-out", "cert.pem", *names, cwd=folder).ok()
         (folder / "logins").write_text(_LOGINS)
         settings = {
@@ -72,9 +75,9 @@ class Registry:
     def _upload(self, name, kind, content):
         place, digest = self.request("POST", f"/v2/{name}/blobs/uploads/").headers["location"], _digest(content)
         self.request("PUT", f"{place}&digest={digest}", content=content)
-        return {"mediaType": f"{_OCI}.{kind}", "digest": digest, "size": len(content)}
+        return {"mediaType": kind, "digest": digest, "size": len(content)}
 
-    def push(self, name, *layers, architecture="amd64", **config):
+    def push(self, name, *layers, architecture="amd64", tag="latest", **config):
         """Returns its reference."""
         root = {"type": "layers", "diff_ids": [_digest(it) for it in layers]}
         history = [{"created": "2026-01-01T00:00:00Z", "created_by": "a test"}] * len(layers)
@@ -82,12 +85,29 @@ class Registry:
         described = json.dumps(fields)
         manifest = {
             "schemaVersion": 2,
-            "config": self._upload(name, "config.v1+json", described.encode()),
-            "layers": [self._upload(name, "layer.v1.tar+gzip", gzip.compress(it, 1)) for it in layers],
+            "config": self._upload(name, f"{_OCI}.config.v1+json", described.encode()),
+            "layers": [self._upload(name, f"{_OCI}.layer.v1.tar+gzip", gzip.compress(it, 1)) for it in layers],
         }
-        kind = {"Content-Type": f"{_OCI}.manifest.v1+json"}
-        self.request("PUT", f"/v2/{name}/manifests/latest", content=json.dumps(manifest), headers=kind)
+        self._tag(name, tag, manifest)
         return f"{HOST}/{name}"
+
+    def push_feature(self, name, tar):
+        """Publishes a dev container feature as version 1, and returns its reference."""
+        manifest = {
+            "schemaVersion": 2,
+            "config": self._upload(name, "application/vnd.devcontainers", b"{}"),
+            "layers": [self._upload(name, "application/vnd.devcontainers.layer.v1+tar", tar)],
+        }
+        self._tag(name, "1", manifest)
+        return f"{HOST}/{name}:1"
+
+    def digest_of(self, name):
+        accepted = {"Accept": f"{_OCI}.manifest.v1+json"}
+        return self.request("HEAD", f"/v2/{name}/manifests/latest", headers=accepted).headers["docker-content-digest"]
+
+    def _tag(self, name, tag, manifest):
+        kind = {"Content-Type": f"{_OCI}.manifest.v1+json"}
+        self.request("PUT", f"/v2/{name}/manifests/{tag}", content=json.dumps(manifest), headers=kind)
 
 
 def _digest(content):
@@ -112,7 +132,7 @@ def registry(folder):
 @contextmanager
 def daemon_with_a_registry(folder, driver, **options):
     """Yields them, the scripted API, and a user who can log in to both."""
-    (folder / "hosts").write_text(f"{PUBLIC} {HOST}\n127.0.0.1 localhost\n")
+    (folder / "hosts").write_text(f"{PUBLIC} {HOST} {DEFAULT_IMAGES_HOST}\n127.0.0.1 localhost\n")
     with own_network(), registry(folder) as it, ModelApi() as api:
         flags = ("--driver", driver, "--egress", "open", "--box-ca-file", it.certificate)
         with daemon_at_work(api.url, *flags, command=with_hosts(folder / "hosts"), **options) as daemon:

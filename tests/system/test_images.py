@@ -76,19 +76,21 @@ DEVCONTAINER = """\ufeff{ // As editors save it.
     "onCreateCommand": ["touch", "two words"],
     "postCreateCommand": {"a": "cat /word source > made; touch ~/installed",
         "b": "echo ${containerWorkspaceFolder} >> made",},
-    "features": {}, "forwardPorts": [3000,],
+    "features": {"./tool": {"version": "2"}}, "forwardPorts": [3000,],
 }""".replace("\n", "\r\n")
 
 
-def test_a_devcontainer_is_built_and_says_what_it_left_out(me, world):
-    dockerfile = f"FROM {world.musl}\nARG WORD\nRUN echo $WORD > /word"
+def test_a_devcontainer_is_built_with_its_feature_and_commands(me, world):
+    dockerfile = f"FROM {world.musl}\nARG WORD\nRUN <<EOF\n#!/bin/sh\necho $WORD > /word\nEOF\n"
     files = {".devcontainer/devcontainer.json": DEVCONTAINER, ".devcontainer/Dockerfile": dockerfile, "source": "s\n"}
     files[".dockerignore"] = "source"
+    files[".devcontainer/tool/devcontainer-feature.json"] = {"id": "tool", "version": "1.0.0"}
+    files[".devcontainer/tool/install.sh"] = "#!/bin/sh\necho tool $VERSION >> /word"
     built = me.cli("image build dev", stdin=tar_of(files))
-    assert built.ok() and "features, forwardPorts, build.cacheFrom" in built.err
+    assert built.ok() and "image: forwardPorts, build.cacheFrom" in built.err
     assert (
         me.ssh("dev:dev", "cat made 'two words'; rm ~/installed && greet").ok()
-        == 'hello\ns\n/workspaces/dev\nit\'s "$5"\n'
+        == 'hello\ntool 2\ns\n/workspaces/dev\nit\'s "$5"\n'
     )
     broken = me.cli("image build dev", stdin=tar_of({".devcontainer.json": '{\n// x\n"image": oops}'}))
     assert broken.status == 2 and "line 3" in broken.err

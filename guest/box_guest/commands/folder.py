@@ -56,6 +56,7 @@ def _default_folder(home: str, clone: str | None) -> tuple[str, str]:
     The folder is `clone`, the one repository in the home folder, the image's WORKDIR, or else the home.
     """
     repositories = sorted(name for name in os.listdir(home) if name[0] != "." and os.path.exists(f"{home}/{name}/.git"))
+    repositories = [name for name in repositories if name not in _image_repositories()]
     if clone:
         return os.path.join(home, clone), ""
     if os.path.exists(f"{home}/.git"):
@@ -90,6 +91,15 @@ def _image_workdir() -> str | None:
             return folder if os.path.isdir(folder) else None
     except (OSError, ValueError, KeyError):
         return None
+
+
+def _image_repositories() -> list[str]:
+    """Returns the repositories that a dev container's image has in the home. Its project is at the WORKDIR."""
+    try:
+        with open(IMAGE_SETTINGS) as file:
+            return list(json.load(file)["repositories"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def _begin(cwd: str | None, clone: str | None = None, pushes: bool = False) -> None:

@@ -14,9 +14,12 @@ import tempfile
 
 from box_guest.images.buildah import Buildah
 from box_guest.images.devcontainer import Devcontainer
-from box_guest.images.export import export, open_to_the_user
-from box_guest.programs import as_root, program_path
-from box_guest.protocol import BOX_GUEST_FOLDER, REGISTRY_USER
+from box_guest.images.export import export
+from box_guest.images.features import add_features
+from box_guest.images.lifecycle import Lifecycle, initialize
+from box_guest.images.users import open_to_the_user, repositories_in_the_home
+from box_guest.programs import as_root, own
+from box_guest.protocol import HOME_FOLDER, REGISTRY_USER
 from box_guest.protocol.failure import CommandError
 
 _USUAL_FILES = (".devcontainer/devcontainer.json", ".devcontainer.json", "Dockerfile", "Containerfile")
@@ -39,13 +42,11 @@ def run(words: list[str]) -> int:
         with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="hopd-image-") as scratch:
             if action == "save":
                 export("/", scratch, None)
-                return 0
-            buildah = Buildah(scratch)
-            image = buildah.pull(**request) if action == "pull" else _build(buildah, scratch, **request)
-            settings = buildah.settings(image)
-            with buildah.files_of(image) as root:
-                open_to_the_user(root, settings["workdir"])
-                export(root, scratch, settings)
+            elif action == "pull":
+                buildah = Buildah(scratch)
+                _export_image(buildah, scratch, buildah.pull(**request))
+            else:
+                _build(Buildah(scratch), scratch, **request)
     except OSError as error:
         return CommandError(f"{error.filename or 'the image'}: {error.strerror}", "", 1).report_to_the_daemon()
     except CommandError as error:
@@ -67,8 +68,8 @@ def _give_login(server: str) -> int:
     return 1
 
 
-def _build(buildah: Buildah, scratch: str, project: str, file: str | None, clone: list[str] | None) -> str:
-    """Builds a project's image from its Dockerfile or devcontainer.json, and returns the image's id."""
+def _build(buildah: Buildah, scratch: str, project: str, file: str | None, clone: list[str] | None) -> None:
+    """Builds a project's image from its Dockerfile or devcontainer.json, and exports it."""
     _fetch_sources(f"{scratch}/{project}.sources", clone)
     file = file or next(filter(os.path.isfile, _USUAL_FILES), None)
     if file is None or not os.path.isfile(file):
@@ -77,17 +78,35 @@ def _build(buildah: Buildah, scratch: str, project: str, file: str | None, clone
             f"the project has no {missing}", "name one with --file, from the top of the tar or repository"
         )
     print(f"building from {file}", file=sys.stderr)
-    if not file.endswith(".json"):
-        return buildah.build(file, ".", [])
-    devcontainer = Devcontainer(file, project)
-    if devcontainer.left_out:
-        print(f"left out of {file}: {', '.join(devcontainer.left_out)}", file=sys.stderr)
-    base = buildah.pull(devcontainer.image) if devcontainer.image else buildah.build(*devcontainer.build_words())
-    last_dockerfile = f"{scratch}/Dockerfile"
-    with open(last_dockerfile, "w") as stage:
-        stage.write(devcontainer.last_stage(base))
-    # Disregard any .dockerignore. It is written for the project's own image, and often leaves out the tests.
-    return buildah.build(last_dockerfile, ".", [f"--ignorefile={os.devnull}"])
+    if file.endswith(".json"):
+        _build_devcontainer(buildah, scratch, Devcontainer(file, project))
+    else:
+        _export_image(buildah, scratch, buildah.build(file, "."))
+
+
+def _export_image(buildah: Buildah, scratch: str, image: str) -> None:
+    settings = buildah.settings(image)
+    with buildah.copy_of(image) as copy:
+        open_to_the_user(copy.root, [settings.workdir])
+        export(copy.root, scratch, {"env": settings.env, "workdir": settings.workdir})
+
+
+def _build_devcontainer(buildah: Buildah, scratch: str, devcontainer: Devcontainer) -> None:
+    if devcontainer.editor_keys:
+        keys = ", ".join(devcontainer.editor_keys)
+        print(f"these keys are for an editor or its host, and do not change the image: {keys}", file=sys.stderr)
+    initialize(devcontainer, scratch)
+    if devcontainer.image:
+        print(f"starting from {devcontainer.image}", file=sys.stderr)
+        base = buildah.pull(devcontainer.image)
+    else:
+        base = buildah.build(*devcontainer.build_words())
+    image = add_features(buildah, scratch, devcontainer, base)
+    settings = buildah.settings(image)
+    with buildah.copy_of(image) as copy:
+        env = Lifecycle(devcontainer, settings, copy, scratch).create()
+        repositories = repositories_in_the_home(copy.root)
+        export(copy.root, scratch, {"env": env, "workdir": devcontainer.workspace, "repositories": repositories})
 
 
 def _fetch_sources(folder: str, clone: list[str] | None) -> None:

@@ -1,115 +1,125 @@
-"""Reads a devcontainer.json, as far as it describes an image."""
+"""Reads a devcontainer.json, and the entries of the same form that an image has in its label."""
 
+import hashlib
 import json
 import os
 import re
-import shlex
 from dataclasses import dataclass
 from typing import Any
 
+from box_guest.images.devcontainer_keys import check_entry, check_file, mount_options
 from box_guest.protocol.failure import CommandError
 from box_guest.protocol.text import decode
 
+METADATA_LABEL = "devcontainer.metadata"
+DEFAULT_IMAGE = "mcr.microsoft.com/devcontainers/base:ubuntu"
 _MAX_SIZE = 1024 * 1024
-_HOME = "/home/dev"
-"""The HOME of the create commands. What they install for their user has to be where the box's user will look."""
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[]}}])")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::([^:{}]*)(?::([^{}]*))?)?\}")
-_CREATE_COMMANDS = ("onCreateCommand", "updateContentCommand", "postCreateCommand")
-_KINDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("image", "dockerFile", "context", "workspaceFolder", "remoteUser", "containerUser"), (str,)),
-    **dict.fromkeys(("build", "containerEnv", "remoteEnv"), (dict,)),
-    **dict.fromkeys(_CREATE_COMMANDS, (str, list, dict)),
-}
-_BUILD_KINDS: dict[str, tuple[type, ...]] = {"dockerfile": (str,), "context": (str,), "target": (str,), "args": (dict,)}
 
 
-@dataclass
+@dataclass(frozen=True)
+class Entry:
+    """The settings from one source: the image, a feature, or the project's file."""
+
+    origin: str
+    fields: dict[str, Any]
+
+
 class Devcontainer:
-    _path: str
-    _project: str
-    """The name of the project's folder."""
+    def __init__(self, path: str, project: str) -> None:
+        """`project` is the name of the project's folder. Raises CommandError if the file asks for what hopd lacks."""
+        self.path = path
+        self.fields = _parse(path)
+        self.editor_keys = check_file(path, self.fields)
+        """The keys in the file that have no bearing on an image."""
+        self._project = project
+        self.clone = self.workspace = f"/workspaces/{project}"
+        """Where the project is in the image, and the folder in which commands start."""
+        self._place_the_project()
 
-    def __post_init__(self) -> None:
-        self._fields = _parse(self._path)
-        self._build = self._fields.get("build", {})
-        _check(self._path, self._fields, _KINDS)
-        _check(self._path, self._build, _BUILD_KINDS)
-        self._workspace = f"/workspaces/{self._project}"
-        self._workspace = self._expanded(self._fields.get("workspaceFolder", self._workspace))
-        self.image = self._expanded(self._fields.get("image", ""))
-        if not (self.image or self._build.get("dockerfile") or self._fields.get("dockerFile")):
-            uses_compose = "dockerComposeFile" in self._fields
-            hint = "run Compose in a box of the docker image" if uses_compose else "add one"
-            raise CommandError(f"{self._path} has neither image nor build.dockerfile", hint)
+    def _place_the_project(self) -> None:
+        clone = None
+        if self.fields.get("workspaceMount"):
+            mount = mount_options(self.fields["workspaceMount"])
+            if mount.get("source", "").rstrip("/") != "${localWorkspaceFolder}" or not mount.get("target"):
+                raise CommandError(
+                    f"{self.path}: workspaceMount is supported only for the project's own folder",
+                    "write it as source=${localWorkspaceFolder},target=/FOLDER,type=bind",
+                )
+            clone = self._folder("workspaceMount", mount["target"])
+        workspace = self._folder("workspaceFolder", self.fields.get("workspaceFolder") or clone or self.clone)
+        # With no workspaceMount, a folder that is deeper in /workspaces is a part of the project.
+        usual_place = re.match("/workspaces/[^/]+", workspace)
+        self.clone = clone or (usual_place[0] if usual_place else workspace)
+        self.workspace = workspace
+
+    def _folder(self, key: str, value: str) -> str:
+        folder = os.path.normpath(self.expanded(value))
+        if not folder.startswith("/") or not folder.strip("/"):
+            raise CommandError(f"{self.path}: {key} must name a folder under /", "write it as /workspaces/app")
+        return folder
 
     @property
-    def left_out(self) -> list[str]:
-        """The keys in the file that hopd does not act on."""
-        keys = [key for key in self._fields if key not in (*_KINDS, "name", "$schema")]
-        return keys + [f"build.{key}" for key in self._build if key not in _BUILD_KINDS]
+    def image(self) -> str | None:
+        """The image to start from, or None if a Dockerfile makes that."""
+        if self.fields.get("build", {}).get("dockerfile") or self.fields.get("dockerFile"):
+            return None
+        return self.expanded(self.fields.get("image", "")) or DEFAULT_IMAGE
 
     def build_words(self) -> tuple[str, str, list[str]]:
         """Returns the arguments for `Buildah.build`: the Dockerfile, its context, and more options."""
-        folder = os.path.dirname(self._path)
-        build = self._build
-        dockerfile = build.get("dockerfile") or self._fields["dockerFile"]
-        context = build.get("context", self._fields.get("context", "."))
-        options = [f"--build-arg={key}={self._expanded(value)}" for key, value in build.get("args", {}).items()]
+        folder = os.path.dirname(self.path)
+        build = self.fields.get("build", {})
+        dockerfile = self.expanded(build.get("dockerfile") or self.fields["dockerFile"], local=os.getcwd())
+        context = self.expanded(build.get("context", self.fields.get("context", ".")), local=os.getcwd())
+        options = [f"--build-arg={key}={self.expanded(value)}" for key, value in build.get("args", {}).items()]
+        options += map(self.expanded, build.get("options", []))
         if build.get("target"):
-            options.append(f"--target={build['target']}")
+            options.append(f"--target={self.expanded(build['target'])}")
         return os.path.join(folder, dockerfile), os.path.join(folder, context), options
 
-    def last_stage(self, base: str) -> str:
-        """Returns a Dockerfile that adds the environment, and runs the create commands in a copy of the project."""
-        lines = [f"FROM {base}"]
-        for name, value in (*self._fields.get("containerEnv", {}).items(), *self._fields.get("remoteEnv", {}).items()):
-            if value is not None:
-                lines.append(f'ENV {name}="{self._expanded(value, in_env=True)}"')
-        commands = [argv for key in _CREATE_COMMANDS for argv in self._commands(self._fields.get(key))]
-        if commands:
-            user = self._fields.get("remoteUser") or self._fields.get("containerUser") or "0"
-            lines += ["USER 0", f"RUN mkdir -p {_HOME} && chmod 777 {_HOME}"]
-            lines += [f"COPY --chown={user} {json.dumps(['.', self._workspace])}", f"WORKDIR {self._workspace}"]
-            lines += [f"USER {user}", *(f"RUN {json.dumps(argv)}" for argv in commands)]
-        for line in lines:
-            if "\n" in line:
-                raise CommandError(f"{self._path} has a line break that an image cannot hold: {line[:40]}", "remove it")
-        return "\n".join(lines) + "\n"
+    def entries(self, labels: dict[str, str]) -> list[Entry]:
+        """Returns the entries in an image's label, and then the file's own. Raises CommandError as the file's would."""
+        try:
+            listed = json.loads(labels.get(METADATA_LABEL) or "[]")
+        except (ValueError, RecursionError):
+            listed = None
+        if isinstance(listed, dict):
+            listed = [listed]
+        if not isinstance(listed, list) or not all(isinstance(fields, dict) for fields in listed):
+            raise CommandError(f"the image's label {METADATA_LABEL} is not a JSON list of objects", "correct it")
+        entries = []
+        for fields in listed:
+            origin = f"the feature {fields['id']}" if "id" in fields else f"the image's label {METADATA_LABEL}"
+            entry = Entry(origin, {key: value for key, value in fields.items() if value is not None})
+            check_entry(entry.origin, entry.fields)
+            entries.append(entry)
+        return [*entries, Entry(self.path, self.fields)]
 
-    def _commands(self, command: object) -> list[list[str]]:
-        """Returns the argv of each command in a field, which is a shell line, a list of words, or a dict of those."""
-        if isinstance(command, dict):
-            return [argv for named_command in command.values() for argv in self._commands(named_command)]
-        if isinstance(command, list):
-            command = shlex.join(map(self._expanded, command))
-        if not command:
-            return []
-        return [["/bin/sh", "-c", f"export HOME={_HOME}; {self._expanded(command)}"]]
+    def expanded(self, value: object, env: dict[str, str] | None = None, local: str | None = None) -> str:
+        """Returns a value as text, with its `${...}` variables replaced.
 
-    def _expanded(self, value: object, *, in_env: bool = False) -> str:
-        """Returns a value as text, with its `${...}` variables replaced. With `in_env`, it is escaped for an ENV line.
-
+        `env` is the container's variables, and `local` the project's folder in the builder, where that is meant.
         The owner's own machine is out of reach, so that machine's variables take their defaults.
         """
+        known = {
+            "localWorkspaceFolder": local or self.clone,
+            "localWorkspaceFolderBasename": self._project,
+            "containerWorkspaceFolder": self.workspace,
+            "containerWorkspaceFolderBasename": os.path.basename(self.workspace),
+            "devcontainerId": hashlib.sha256(self._project.encode()).hexdigest()[:52],
+        }
 
         def replace(match: re.Match[str]) -> str:
-            kind, name, default = match.groups()
-            default = default or ""
+            kind, name, default = match.groups("")
             if kind == "containerEnv":
-                return f"${{{name}:-{default}}}"
-            if kind.endswith("WorkspaceFolder"):
-                return self._workspace
-            if kind.endswith("WorkspaceFolderBasename"):
-                return os.path.basename(self._workspace)
-            return default if kind in ("localEnv", "env") else match[0]
+                return (env or {}).get(name, default)
+            return default if kind in ("localEnv", "env") else known.get(kind, match[0])
 
-        text = value if isinstance(value, str) else json.dumps(value)
-        if in_env:
-            text = re.sub(r'(["\\]|\$(?!\{))', r"\\\1", text)
-        return _VARIABLE.sub(replace, text)
+        return _VARIABLE.sub(replace, value if isinstance(value, str) else json.dumps(value))
 
 
 def _parse(path: str) -> dict[str, Any]:
@@ -128,11 +138,3 @@ def _parse(path: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise CommandError(f"{path} is not an object", "start it with {")
     return {key: value for key, value in fields.items() if value is not None}
-
-
-def _check(path: str, fields: dict[str, Any], kinds: dict[str, tuple[type, ...]]) -> None:
-    """Raises CommandError if a field has a type that `kinds` does not allow for its key."""
-    for key, allowed in kinds.items():
-        if key in fields and not isinstance(fields[key], allowed):
-            expected = "an object" if allowed == (dict,) else "text"
-            raise CommandError(f"{path}: {key} must be {expected}", "correct it")
