@@ -98,7 +98,8 @@ class Registry:
             "config": self._upload(name, "application/vnd.devcontainers", b"{}"),
             "layers": [self._upload(name, "application/vnd.devcontainers.layer.v1+tar", tar)],
         }
-        self._tag(name, "1", manifest)
+        for tag in ("1", "latest"):
+            self._tag(name, tag, manifest)
         return f"{HOST}/{name}:1"
 
     def digest_of(self, name):

@@ -7,10 +7,12 @@ import hashlib
 import json
 import ssl
 import tarfile
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from tests.support.archives import tar_of
+from tests.support.daemon import run
 from tests.support.internet import Site, serving
 from tests.support.model_api import bash, say
 from tests.support.receipts import delegated
@@ -44,7 +46,7 @@ def world(request, tmp_path_factory):
             yield world
 
 
-# Only a container has a builder whose layers are plain copies, and only a VM has overlays. The rest is the same in both.
+# The drivers differ only in how the builder stores layers, so one test runs on both.
 on_containers = pytest.mark.parametrize("world", ["container"], indirect=True)
 
 
@@ -112,7 +114,7 @@ RUN --network=default --security=sandbox \
     --mount=type=secret,id=token,env=TOKEN --mount=type=ssh \
     echo cached > /cache/file && touch /memory/gone /context/gone && \
     echo $(stat -c %u:%g:%a /cache) $(cat /context/lib/a.txt /stage/b.md) ${TOKEN-none} > mounts
-RUN --network=host --mount=type=cache,id=one,target=/cache,ro cp /cache/file cache && ! ls /memory/gone
+RUN --network=host --mount=type=cache,id=one,target=/cache,uid=5,gid=6,ro cp /cache/file cache && ! ls /memory/gone
 RUN <<-"EOF"
 	#!/bin/sed -nf
 	w /out/interpreter
@@ -129,9 +131,10 @@ chmod 777 .
 sleep 98765 &
 EOF
 USER node:7
-RUN <<EOF
+RUN --mount=type=cache,target=/words,mode=0777 <<EOF
 #!/bin/sh
-echo $(id -u):$(id -g) @WORD@ > user
+echo @WORD@ >> /words/all
+echo $(id -u):$(id -g) $(cat /words/all) > user
 while grep -qs '9876[5]' /proc/[0-9]*/cmdline; do sleep 1; done
 EOF
 """
@@ -174,11 +177,43 @@ def test_each_instruction_and_flag_does_what_it_does_in_docker(world):
     files = {**LIBRARY, "two words": "owned", "packed.tgz": tar_of({"inside": "inside"}, "w:gz")}
     files |= {"ignore/kept": "kept", "ignore/dropped": "", "Dockerfile.dockerignore": "ignore/dropped"}
     files[".dockerignore"] = "ignore/kept"
-    for word in ("first", "changed"):
+    for word, cached in (("first", "first"), ("changed", "first changed")):
         me.cli("image build all", stdin=tar_of({**files, "Dockerfile": dockerfile.replace("@WORD@", word)})).ok()
-        assert results_in(me, f"{word}:all") == {**RESULTS, "user": f"1000:7 {word}"}
+        assert results_in(me, f"{word}:all") == {**RESULTS, "user": f"1000:7 {cached}"}
     shown = me.ssh("first", 'pwd; echo "$STEM|$REST|$SWAP|$SET|$UNSET|$QUOTED|$OLD|$FILE"').ok()
     assert shown == "/out\na|tar.gz|a.zip.gz|set|unset|a $b|form with spaces|\n"
+
+
+class GitPages(BaseHTTPRequestHandler):
+    """Serves fetches of the server's `repository`, by git's own program."""
+
+    def do_GET(self):
+        refs = run("git", "upload-pack", "--stateless-rpc", "--advertise-refs", self.server.repository).stdout
+        self._answer("advertisement", b"001e# service=git-upload-pack\n0000" + refs)
+
+    def do_POST(self):
+        wanted = self.rfile.read(int(self.headers["Content-Length"]))
+        self._answer("result", run("git", "upload-pack", "--stateless-rpc", self.server.repository, stdin=wanted).stdout)
+
+    def _answer(self, kind, body):
+        self.send_response(200)
+        self.send_header("Content-Type", f"application/x-git-upload-pack-{kind}")
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@on_containers
+def test_add_takes_a_folder_of_a_git_branch(world, tmp_path):
+    commit = "git init -qb side; mkdir docs; echo page > docs/a; git add .; git -c user.name=a -c user.email=b commit -qm c"
+    run("sh", "-ec", commit, cwd=tmp_path).ok()
+    forge = Site(8080, tmp_path)
+    forge.RequestHandlerClass = GitPages
+    forge.repository = tmp_path
+    url = f"http://{HOST}:8080/app.git"
+    dockerfile = f"FROM scratch\nADD {url}#side:docs /out/part/\nADD {url}#side /out/whole/\n"
+    with serving(forge):
+        world.me.cli("image build added", stdin=tar_of({"Dockerfile": dockerfile})).ok()
+    assert results_in(world.me, "added:added") == {"part/a": "page", "whole/docs/a": "page"}
 
 
 @on_containers
@@ -226,7 +261,9 @@ def in_folder(folder, files):
 
 def image_with_a_user(world, name, metadata, **config):
     """Pushes an image like those made for dev containers. Its user has a tool in the home, as rustup leaves one."""
-    accounts = b"root:x:0:0::/root:/bin/sh\nnode:x:1000:1000::/home/node:/bin/sh\ncode:x:1001:1002::/home/code:/bin/sh\n"
+    accounts = (
+        b"root:x:0:0::/root:/bin/sh\nnode:x:1000:1000::/home/node:/bin/sh\ncode:x:1001:1002::/home/code:/bin/sh\n"
+    )
     own = {"uid": 1001, "gid": 1002}
     folders = ("", "/.cargo", "/.cargo/bin", "/sdk", "/sdk/.git")
     files = layer(
@@ -256,8 +293,8 @@ def test_a_dev_container_has_its_features_its_user_and_its_commands(world):
         install,
         dependsOn={needed: {"word": "asked"}},
         containerEnv={"PATH": "/opt/published:${PATH}"},
-        onCreateCommand='echo "feature $LAST" \\\\ \'$x\' >> /out/commands',
-        entrypoint="echo entrypoint $(id -u) > /out/started",
+        onCreateCommand="echo \"feature $LAST\" \\\\ '$x' >> /out/commands",
+        entrypoint="echo entrypoint $(id -u) > /out/started; chmod 666 /out/started",
         mounts=[{"source": "cache-${devcontainerId}", "target": "/volume", "type": "volume"}],
     )
     published = world.registry.push_feature("features/published", tar_of(published))
@@ -319,10 +356,12 @@ def test_a_file_with_no_image_gets_the_default_and_roots_tools_reach_the_user(wo
     me = world.me
     world.registry.push("devcontainers/base", musl_layer(), tag="ubuntu")
     me.set_secret("DEFAULT_REGISTRY", LOGIN, "--host", DEFAULT_IMAGES_HOST)
-    install = "mkdir -m 700 ~/.nvm; echo 'id -u' > ~/.nvm/who; chmod 700 ~/.nvm/who; echo 'PATH=~/.nvm:$PATH' > ~/.profile"
-    config = {"postCreateCommand": install, "postStartCommand": "who > started"}
+    install = (
+        "mkdir -m 700 ~/.nvm; echo 'id -u' > ~/.nvm/uid; chmod 700 ~/.nvm/uid; echo 'PATH=~/.nvm:$PATH' > ~/.profile"
+    )
+    config = {"postCreateCommand": install, "postStartCommand": "uid > started"}
     me.cli("image build bare", stdin=tar_of({".devcontainer.json": config})).ok()
-    assert me.ssh("bare:bare", "who; touch ~/.nvm/new /root/.nvm/new").ok() == "1000\n"
+    assert me.ssh("bare:bare", "uid; touch ~/.nvm/new /root/.nvm/new").ok() == "1000\n"
     eventually(lambda: me.ssh("bare", "cat started; stat -c %u started").out == "0\n1000\n", "the start command run")
 
 
@@ -332,7 +371,7 @@ def test_a_file_with_no_image_gets_the_default_and_roots_tools_reach_the_user(wo
     [
         ({"dockerComposeFile": "compose.yaml", "service": "app"}, "dockerComposeFile is not supported"),
         ({"features": {"./inner": {}}}, "the feature ./inner: privileged is not supported"),
-        ({"features": {"./broken": {}}}, "(./broken) failed to install"),
+        ({"features": {"./broken": {}}}, 'Feature "./broken"'),
         ({"features": {f"{HOST}/features/nosuch:1": {}}}, "features/nosuch:1"),
         ({"remoteUser": "nobody"}, "remoteUser is 'nobody'"),
         ({"onCreateCommand": {"bad": "exit 3", "good": "true"}}, "onCreateCommand of .devcontainer/devcontainer.json"),

@@ -24,6 +24,9 @@ _TRUST_OPTIONS = (
     f"--volume={SYSTEM_AUTHORITIES}:{_AUTHORITIES_IN_A_STEP}:ro",
 )
 _TAG_BEFORE_DIGEST = re.compile(r":[\w.-]+(?=@)")
+_WRITABLE_MOUNT = re.compile(r"--mount=(?!\S*type=(cache|tmpfs))(\S*,)?(rw|readwrite)\b")
+_CACHE_MOUNTS = "/var/lib/containers/cache-mounts"
+"""Keeps what steps put in a cache mount. buildah would keep that among its temporary files, which go with the build."""
 SEARCH_PATH = f"/usr/local/bin:/usr/sbin:/usr/bin:{HOME_FOLDER}/box_guest/bin"
 
 
@@ -58,16 +61,16 @@ class Buildah:
             "BUILDAH_ISOLATION": "chroot",
             "PATH": SEARCH_PATH,
             "BUILDAH_NOPIVOT": "true",
-            "TMPDIR": scratch,
         }
         strays.inherit_orphans()
 
-    def run(self, *words: str, failure: str, hint: str = "", shown: bool = False) -> str:
+    def run(self, *words: str, failure: str, hint: str = "", shown: bool = False, temporary: str = "") -> str:
         """Runs buildah, and returns its output. With `shown`, the output goes to stderr for the user instead."""
         argv = ["buildah", f"--storage-driver={self._store}", *words]
+        env = self._env | {"TMPDIR": temporary or self._scratch}
         with tempfile.TemporaryFile(dir=self._scratch) as kept:
             output = sys.stderr if shown else kept
-            process = subprocess.Popen(argv, env=self._env, stdin=subprocess.DEVNULL, stdout=output)
+            process = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=output)
             if strays.wait_and_clear_up(process):
                 raise CommandError(failure, hint or "the lines above say why", 1)
             kept.seek(0)
@@ -90,18 +93,25 @@ class Buildah:
         scripts = f"{folder}/scripts"
         os.mkdir(scripts)
         os.chmod(scripts, 0o755)
+        text = dockerfile.adapt(path, scripts)
         with open(f"{folder}/Dockerfile", "w", errors="surrogateescape", newline="") as adapted:
-            adapted.write(dockerfile.adapt(path, scripts))
+            adapted.write(text)
         for ignore_file in (f"{path}.dockerignore", f"{path}.containerignore"):
             if os.path.isfile(ignore_file):
                 options = [f"--ignorefile={os.path.abspath(ignore_file)}", *options]
-        self.run(
-            *("build", "--layers", "--format=docker", "--network=host", "--retry=1", *_TRUST_OPTIONS, *options),
-            f"--volume={scripts}:{dockerfile.SCRIPTS_IN_A_STEP}:ro",
-            *(f"--iidfile={folder}/id", f"--file={folder}/Dockerfile", os.path.abspath(context)),
-            failure="the build failed",
-            shown=True,
-        )
+        # A writable bind mount is an overlay among buildah's temporary files. In a container, only memory can hold one.
+        needs_memory = self._store == "vfs" and _WRITABLE_MOUNT.search(text)
+        with tempfile.TemporaryDirectory(dir="/dev/shm" if needs_memory else self._scratch) as temporary:
+            os.makedirs(_CACHE_MOUNTS, exist_ok=True)
+            os.symlink(_CACHE_MOUNTS, f"{temporary}/buildah-cache-0")
+            self.run(
+                *("build", "--layers", "--format=docker", "--network=host", "--retry=1", *_TRUST_OPTIONS, *options),
+                f"--volume={scripts}:{dockerfile.SCRIPTS_IN_A_STEP}:ro",
+                *(f"--iidfile={folder}/id", f"--file={folder}/Dockerfile", os.path.abspath(context)),
+                failure="the build failed",
+                shown=True,
+                temporary=temporary,
+            )
         with open(f"{folder}/id") as file:
             return file.read().strip().removeprefix("sha256:")
 
@@ -144,7 +154,14 @@ class WorkingCopy:
         self._buildah.run(*words, failure=f"{target} could not be made in the image")
 
     def execute(
-        self, argv: list[str], user: str, env: dict[str, str], cwd: str, failure: str, hint: str = "", shown: bool = True
+        self,
+        argv: list[str],
+        user: str,
+        env: dict[str, str],
+        cwd: str,
+        failure: str,
+        hint: str = "",
+        shown: bool = True,
     ) -> str:
         """Runs a command in the copy. It returns the command's output, unless that is shown to the user."""
         variables = (f"--env={name}={value}" for name, value in env.items())

@@ -79,7 +79,9 @@ class Lifecycle:
     def _find_account(self, key: str, user: str) -> users.Account:
         account = users.find_account(self._copy.root, user)
         if account is None:
-            raise CommandError(f"{key} is {user[:60]!r}, but the image has no such user", "add the user, or name another")
+            raise CommandError(
+                f"{key} is {user[:60]!r}, but the image has no such user", "add the user, or name another"
+            )
         return account
 
     def _with(self, env: dict[str, str], variables: dict[str, Any]) -> dict[str, str]:

@@ -89,7 +89,7 @@ def _inside(root: str, work: Callable[[], None]) -> None:
 
 
 def _move_home(home: str) -> None:
-    """Moves a home to the box's user's, and leaves a link, since installers write the old path into what they install."""
+    """Moves a home to /home/dev. A link stays behind, since installers write the old path into their files."""
     home = os.path.realpath(home)
     if home in ("/", _HOME, *_SYSTEM_FOLDERS) or not os.path.isdir(home):
         return
@@ -111,7 +111,7 @@ def _share_ids(account: Account) -> None:
     os.makedirs("/etc", exist_ok=True)
     accounts = [fields for fields in _read_table("/etc/passwd") if fields[0] != _NAME]
     own_entry = [_NAME, "x", str(account.uid), str(account.gid), "", _HOME, "/bin/bash"]
-    _write_table("/etc/passwd", [own_entry, *(accounts or ["root:x:0:0::/root:/bin/bash".split(":")])])
+    _write_table("/etc/passwd", [own_entry, *(accounts or [["root", "x", "0", "0", "", "/root", "/bin/bash"]])])
     groups = _read_table("/etc/group")
     for fields in groups:
         if account.name in fields[-1].split(","):
