@@ -50,7 +50,7 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
         await database.update(Box, "delete_at <= ?", now, delete_at=None)
         await database.update(Box, "trashed_at IS NOT NULL", trashed_at=now)
         ending = {"outcome": Status.FAILED, "reason": _CUT_SHORT, "ended_at": now}
-        await database.update(Run, "outcome IS NULL", exit_code=_LOST_EXIT_CODE, **ending)
+        await database.update(Run, "outcome IS NULL", exit_code=_LOST_EXIT_CODE, cut_short=True, **ending)
         await database.update(Attempt, "outcome IS NULL", **ending)
         await database.update(Errand, "phase != ?", Phase.FINISHED, phase=Phase.FINISHED, **ending)
         await database.update(Errand, "rebuilding", rebuilding=False)

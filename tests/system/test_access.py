@@ -261,10 +261,9 @@ def world():
 
         def holdings():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
+            settings = ("key ls", "notify show", "schedule ls", "images", "cap ls", "project ls")
             return [
-                *map(
-                    victim.json, (*commands, "key ls", "notify show", "schedule ls", "images", "cap ls", "project ls")
-                ),
+                *map(victim.json, (*commands, *settings)),
                 [box["id"] for box in victim.json("trash ls")],
                 fetch(daemon.url, headers=login).status_code,
             ]

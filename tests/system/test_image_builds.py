@@ -193,7 +193,9 @@ class GitPages(BaseHTTPRequestHandler):
 
     def do_POST(self):
         wanted = self.rfile.read(int(self.headers["Content-Length"]))
-        self._answer("result", run("git", "upload-pack", "--stateless-rpc", self.server.repository, stdin=wanted).stdout)
+        self._answer(
+            "result", run("git", "upload-pack", "--stateless-rpc", self.server.repository, stdin=wanted).stdout
+        )
 
     def _answer(self, kind, body):
         self.send_response(200)
@@ -204,7 +206,9 @@ class GitPages(BaseHTTPRequestHandler):
 
 @on_containers
 def test_add_takes_a_folder_of_a_git_branch(world, tmp_path):
-    commit = "git init -qb side; mkdir docs; echo page > docs/a; git add .; git -c user.name=a -c user.email=b commit -qm c"
+    commit = (
+        "git init -qb side; mkdir docs; echo page > docs/a; git add .; git -c user.name=a -c user.email=b commit -qm c"
+    )
     run("sh", "-ec", commit, cwd=tmp_path).ok()
     forge = Site(8080, tmp_path)
     forge.RequestHandlerClass = GitPages

@@ -256,4 +256,4 @@ async def test_a_model_makes_images_and_is_told_why_one_failed(me, world):
         await model.call("image_save", box="modelled", name="resaved")
         await model.call("image_rm", name="by-model")
         assert {it["name"] for it in await model.read("hopbox://images")} & {"by-model", "resaved"} == {"resaved"}
-        assert "does not exist" in (await model.error("image_build", name="x", repo="/wrk/nosuch"))["message"]
+        assert "does not exist" in (await model.error("image_build", name="x", repo="/wrk/nosuch"))["detail"]

@@ -18,8 +18,8 @@ from box_guest.images.export import export
 from box_guest.images.features import add_features
 from box_guest.images.lifecycle import Lifecycle, initialize
 from box_guest.images.users import open_to_the_user, repositories_in_the_home
-from box_guest.programs import as_root, own
-from box_guest.protocol import HOME_FOLDER, REGISTRY_USER
+from box_guest.programs import as_root, program_path
+from box_guest.protocol import BOX_GUEST_FOLDER, REGISTRY_USER
 from box_guest.protocol.failure import CommandError
 
 _USUAL_FILES = (".devcontainer/devcontainer.json", ".devcontainer.json", "Dockerfile", "Containerfile")

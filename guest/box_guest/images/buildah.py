@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from box_guest.images import dockerfile, strays
-from box_guest.protocol import HOME_FOLDER, SYSTEM_AUTHORITIES, TRUST_ENV
+from box_guest.protocol import BOX_GUEST_FOLDER, SYSTEM_AUTHORITIES, TRUST_ENV
 from box_guest.protocol.failure import CommandError
 
 _REGISTRIES = 'unqualified-search-registries = ["docker.io"]\ncredential-helpers = ["hopd"]\n'
@@ -27,7 +27,7 @@ _TAG_BEFORE_DIGEST = re.compile(r":[\w.-]+(?=@)")
 _WRITABLE_MOUNT = re.compile(r"--mount=(?!\S*type=(cache|tmpfs))(\S*,)?(rw|readwrite)\b")
 _CACHE_MOUNTS = "/var/lib/containers/cache-mounts"
 """Keeps what steps put in a cache mount. buildah would keep that among its temporary files, which go with the build."""
-SEARCH_PATH = f"/usr/local/bin:/usr/sbin:/usr/bin:{HOME_FOLDER}/box_guest/bin"
+SEARCH_PATH = f"/usr/local/bin:/usr/sbin:/usr/bin:{BOX_GUEST_FOLDER}/box_guest/bin"
 
 
 @dataclass(frozen=True)

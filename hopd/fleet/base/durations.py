@@ -1,7 +1,7 @@
 """Lengths of time, as a user writes them for an option."""
 
 from box_guest.protocol.durations import parse_duration
-from hopd.core.errors import OptionError, UsageError, key_of
+from hopd.core.errors import OptionError
 
 
 def is_never(text: str | None) -> bool:
@@ -15,7 +15,7 @@ def seconds(text: str | None, option: str) -> float | None:
     try:
         length = parse_duration(text)
     except ValueError as error:
-        raise UsageError(str(error), f"correct {option}", field=key_of(option)) from None
+        raise OptionError(option, f"is wrong: {error}", "correct it") from None
     if length == 0:
         raise OptionError(option, "cannot be 0", "give a duration, or leave it out")
     return length
