@@ -4,7 +4,7 @@ A row says nothing of who may call it. The fleet checks that, with `@operation` 
 MCP gets nothing that stores or hands out a credential for the account, or that changes what every new box holds.
 """
 
-from hopd.api import account, batches, boxes, caps, copies, network, people, projects, runs, tasks, web
+from hopd.api import account, batches, boxes, caps, copies, forges, network, people, projects, runs, tasks, web
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Removed, Request
 from hopd.api.operation import Effect, Operation, Tool
@@ -333,6 +333,9 @@ _ACCOUNT = [
     Operation("secret set", account.SetSecret, account.SecretView, MAY_DESTROY, "PUT /secrets/{name}"),
     Operation("secret ls", account.ListSecrets, list[account.SecretView], READS, "GET /secrets"),
     Operation("secret rm", account.RemoveSecret, Removed, MAY_DESTROY, "DELETE /secrets/{name}"),
+    Operation("forge set", forges.SetForge, forges.ForgeView, MAY_DESTROY, "PUT /forges/{host}"),
+    Operation("forge ls", forges.ListForges, list[forges.ForgeView], READS, "GET /forges"),
+    Operation("forge rm", forges.RemoveForge, Removed, MAY_DESTROY, "DELETE /forges/{host}"),
     Operation("home set", account.SetHome, account.HomeView, MAY_DESTROY, "PUT /home", takes_a_tar=True),
     Operation("home ls", account.ListHomes, list[account.HomeView], READS, "GET /home"),
     Operation("home rm", account.RemoveHome, account.RemovedHome, MAY_DESTROY, "DELETE /home"),

@@ -1,12 +1,12 @@
-"""What a user has beside boxes: secrets, home files, schedules, snapshots and questions."""
+"""What a user has beside boxes: secrets, forges, home files, schedules, snapshots and questions."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Unpack
 
 from hopd.client._control import Control, check_options, encoded, well_formed
-from hopd.client._models import Applied, Ask, HomeInfo, ScheduleInfo, SecretInfo, SnapshotInfo
-from hopd.client._options import ScheduleOptions, SecretOptions
+from hopd.client._models import Applied, Ask, ForgeInfo, HomeInfo, ScheduleInfo, SecretInfo, SnapshotInfo
+from hopd.client._options import ForgeOptions, ScheduleOptions, SecretOptions
 
 
 class AsyncSecrets:
@@ -25,6 +25,23 @@ class AsyncSecrets:
 
     async def list(self) -> list[SecretInfo]:
         return [SecretInfo._parse(secret) for secret in await self._control.call("secret ls")]
+
+
+class AsyncForges:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+
+    async def set(self, host: str, token: str, **options: Unpack[ForgeOptions]) -> ForgeInfo:
+        """Tries a token for GitHub, GitLab or Gitea, and stores it. It never enters a box."""
+        check_options(options, ForgeOptions, "a forge")
+        forge = await self._control.call_with_input("forge set", {"host": host, **options}, encoded(token))
+        return ForgeInfo._parse(forge)
+
+    async def delete(self, host: str, *, workspace: str | None = None) -> None:
+        await self._control.call("forge rm", host=host, workspace=workspace)
+
+    async def list(self) -> list[ForgeInfo]:
+        return [ForgeInfo._parse(forge) for forge in await self._control.call("forge ls")]
 
 
 class AsyncHome:

@@ -154,6 +154,16 @@ class SecretInfo(_Record):
 
 
 @dataclass(frozen=True)
+class ForgeInfo(_Record):
+    host: str
+    kind: str
+    api: str
+    workspace: str | None
+    account: str | None
+    last_failure: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
 class HomeInfo(_Record):
     workspace: str | None
     files: list[str]

@@ -184,6 +184,17 @@ class SecretOptions(TypedDict, total=False):
     """Put an agent credential's real value in boxes."""
 
 
+class ForgeOptions(TypedDict, total=False):
+    """What kind of forge a token is for, and where it is used."""
+
+    kind: str | None
+    """One of github, gitlab and gitea. Forgejo is gitea. It is known for github.com and gitlab.com."""
+    api: str | None
+    """The URL of its API, if that is not in the usual place."""
+    workspace: str | None
+    """A workspace, instead of the whole account."""
+
+
 class PullOptions(TypedDict, total=False):
     """What a pulled image is for."""
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from hopd.client._account import AsyncAsks, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
+from hopd.client._account import AsyncAsks, AsyncForges, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._caps import AsyncCaps
@@ -213,6 +213,12 @@ class Secrets(_Sync[AsyncSecrets]):
     delete = _blocking(AsyncSecrets.delete)
 
 
+class Forges(_Sync[AsyncForges]):
+    set = _blocking(AsyncForges.set)
+    list = _blocking(AsyncForges.list)
+    delete = _blocking(AsyncForges.delete)
+
+
 class Home(_Sync[AsyncHome]):
     set = _blocking(AsyncHome.set)
     list = _blocking(AsyncHome.list)
@@ -275,6 +281,7 @@ class Hopd(_Sync[AsyncHopd]):
         self.trash = Trash(self._inner.trash)
         self.snapshots = Snapshots(self._inner.snapshots)
         self.secrets = Secrets(self._inner.secrets)
+        self.forges = Forges(self._inner.forges)
         self.home = Home(self._inner.home)
         self.projects = Projects(self._inner.projects)
         self.images = Images(self._inner.images)

@@ -43,7 +43,7 @@ class RelayClient(Protocol):
     async def record(self, host: str, port: int, failure: RefusedError | UnavailableError | None) -> None:
         """Records that the box has contacted the host, or why it could not."""
 
-    def swaps(self, host: str, *, git_only: bool = False) -> Swaps: ...
+    def swaps(self, host: str, *, git_only: bool = False, port: int = 443) -> Swaps: ...
 
     def query_swaps(self, host: str) -> QuerySwaps: ...
 
@@ -129,7 +129,7 @@ class Relay:
         restricted = policy.mode != "open"
         if route.proxy_headers is not None:
             return await Inspection(host, proxy_headers=route.proxy_headers).run(box, server)
-        has_secrets = client.swaps(host) or client.swaps(host, git_only=True)
+        has_secrets = client.swaps(host) or client.swaps(host, git_only=True, port=port)
         if not restricted and not has_secrets:
             return await splice(box, server)
         opening = await _sniff_protocol(box, server, port)
@@ -139,14 +139,14 @@ class Relay:
                     f"the box's TLS handshake named another host, {(opening.server_name or 'none')[:100]}"
                 )
             if has_secrets:
-                return await self._intercept_tls(box, server, host, client)
+                return await self._intercept_tls(box, server, host, port, client)
         elif restricted and opening.protocol == "http":
             return await Inspection(host).run(box, server)
         elif restricted and opening.protocol == "other" and port in _WEB_PORTS and box.ahead:
             raise RefusedError("the box spoke neither TLS nor HTTP on a web port")
         return await splice(box, server)
 
-    async def _intercept_tls(self, box: Peekable, server: Peekable, host: str, client: RelayClient) -> None:
+    async def _intercept_tls(self, box: Peekable, server: Peekable, host: str, port: int, client: RelayClient) -> None:
         """Opens one TLS connection to the host and another to the box, so that requests can be given their secrets."""
         with anyio.fail_after(_HANDSHAKE_TIMEOUT):
             try:
@@ -160,7 +160,7 @@ class Relay:
         inspection = Inspection(
             host,
             partial(client.swaps, host),
-            partial(client.swaps, host, git_only=True),
+            partial(client.swaps, host, git_only=True, port=port),
             partial(client.query_swaps, host),
         )
         await inspection.run(Peekable(downstream), Peekable(upstream))

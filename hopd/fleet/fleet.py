@@ -21,6 +21,7 @@ from hopd.fleet.boxes.sandboxes import Sandboxes
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshots import Snapshots
 from hopd.fleet.boxes.trash_service import TrashService
+from hopd.fleet.forges.service import ForgeService
 from hopd.fleet.guest_service import GuestService
 from hopd.fleet.images.service import Images
 from hopd.fleet.inbox.answers import Inbox
@@ -67,6 +68,7 @@ class Fleet:
     tokens: ApiTokens
     logins: WebLogins
     secrets: SecretService
+    forges: ForgeService
     homes: Homes
     webhooks: Webhooks
     inbox: Inbox

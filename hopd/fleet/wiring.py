@@ -28,6 +28,7 @@ from hopd.fleet.boxes.build import BoxParts, build_boxes
 from hopd.fleet.boxes.egress_policy import BoxRelayClient
 from hopd.fleet.errands.build import ErrandParts, build_errands
 from hopd.fleet.fleet import DaemonInfo, Fleet
+from hopd.fleet.forges.build import ForgeParts, build_forges
 from hopd.fleet.gateway_client import BoxGatewayClient
 from hopd.fleet.guards.build import GuardParts, build_guards
 from hopd.fleet.guest_service import GuestService
@@ -45,6 +46,7 @@ from hopd.fleet.tasks.build import TaskParts, build_tasks
 from hopd.fleet.upgrades import Upgrades
 from hopd.fleet.user_removal import UserRemoval
 from hopd.fleet.views.build import ViewParts, build_views
+from hopd.forges.connecting import Connect
 from hopd.settings import Address, Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
@@ -69,6 +71,7 @@ class FleetConfig:
     public_url: str
     ssh: Address
     webhook_sender: WebhookSender
+    connect_to_forge: Connect
     clock: Clock = time.time
 
 
@@ -78,6 +81,7 @@ class _Parts:
 
     base: BaseParts
     accounts: AccountParts
+    forges: ForgeParts
     inbox: InboxParts
     machines: MachineParts
     boxes: BoxParts
@@ -145,6 +149,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     capabilities = config.driver.capabilities
     base = build_base(settings=config.settings, store=Store(database), background=background, clock=config.clock)
     accounts = build_accounts(base=base)
+    forges = build_forges(base=base, accounts=accounts, connect=config.connect_to_forge)
     inbox = build_inbox(base=base, accounts=accounts, sender=config.webhook_sender, public_url=config.public_url)
     machines = build_machines(
         base=base, accounts=accounts, catalog=catalog, driver=config.driver, authorities=config.authorities
@@ -203,6 +208,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     return _Parts(
         base=base,
         accounts=accounts,
+        forges=forges,
         inbox=inbox,
         machines=machines,
         boxes=boxes,
@@ -264,6 +270,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         tokens=parts.accounts.tokens,
         logins=parts.accounts.logins,
         secrets=parts.accounts.secret_service,
+        forges=parts.forges.service,
         homes=parts.boxes.homes,
         webhooks=parts.inbox.webhooks,
         inbox=Inbox(

@@ -28,6 +28,7 @@ from hopd.egress.tls import without_strict_checks
 from hopd.egress.webhooks import WebhookSender
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.wiring import FleetConfig, open_fleet
+from hopd.forges.connecting import Connector
 from hopd.host.catalog import catalog_of
 from hopd.host.lending import lend_disks
 from hopd.host.listeners import Listeners
@@ -98,6 +99,7 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
             public_url=public_url,
             ssh=ssh_address,
             webhook_sender=WebhookSender(dialer, extra_authorities),
+            connect_to_forge=Connector.guarded(dialer, extra_authorities),
         )
         runtime = await stack.enter_async_context(open_fleet(config))
         gateway = Gateway(upstream, settings.model_dump(), settings.state_dir)

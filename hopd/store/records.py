@@ -58,6 +58,16 @@ class Key(Record):
     created_at: float
 
 
+FORGE_TOKEN_PREFIX = "forge:"
+"""A forge's token is stored as a secret, named by this and the forge's address. No other can have such a name."""
+
+
+def forge_address(host: str, port: int) -> str:
+    """Returns the one spelling of a forge's host and port."""
+    name = f"[{host}]" if ":" in host else host
+    return name if port == 443 else f"{name}:{port}"
+
+
 class Secret(Record):
     table = "secrets"
     user_id: int
@@ -75,6 +85,10 @@ class Secret(Record):
     query: str | None = None
     """The name of a URL parameter in which the secret's placeholder is also replaced, if any."""
     updated_at: float
+
+    @property
+    def is_forge_token(self) -> bool:
+        return self.name.startswith(FORGE_TOKEN_PREFIX)
 
 
 class RetiredSecret(Record):

@@ -1,4 +1,4 @@
-"""The tenth step of the schema: idempotency keys, projects, spending caps, and which schedule started a task."""
+"""The tenth step of the schema: idempotency keys, projects, spending caps, forges, and which schedule started a task."""
 
 _OVERLAPPING_SCHEDULES = (
     "ALTER TABLE schedules ADD COLUMN overlap INTEGER NOT NULL DEFAULT 0",
@@ -99,8 +99,24 @@ _PROJECTS = (
     "ALTER TABLE errands ADD COLUMN shares_a_failure INTEGER NOT NULL DEFAULT 0",
 )
 
+_FORGES = (
+    """CREATE TABLE forges (
+        user_id INTEGER NOT NULL,
+        workspace TEXT NOT NULL,
+        host TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        api TEXT NOT NULL,
+        secret_name TEXT NOT NULL,
+        account TEXT,
+        last_failure TEXT,
+        PRIMARY KEY (user_id, workspace, host),
+        FOREIGN KEY (user_id, workspace, secret_name) REFERENCES secrets ON DELETE CASCADE
+    )""",
+)
+
 STEP = (
     *_OVERLAPPING_SCHEDULES,
+    *_FORGES,
     "ALTER TABLE runs ADD COLUMN is_plain_exit INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE tasks ADD COLUMN idempotency_key TEXT",
     "ALTER TABLE tasks ADD COLUMN request_digest TEXT",

@@ -17,8 +17,8 @@ I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true
 WORK_PATH = {folder}
 [server]
 PROTOCOL = https
-ROOT_URL = https://{host}/
-HTTP_PORT = 443
+ROOT_URL = https://{address}/
+HTTP_PORT = {port}
 CERT_FILE = {folder}/cert.pem
 KEY_FILE = {folder}/key.pem
 DISABLE_SSH = true
@@ -40,11 +40,13 @@ def gitea_program():
 
 
 class Gitea:
-    def __init__(self, program, folder):
+    def __init__(self, program, folder, port):
+        self.port = port
+        self.address = HOST if port == 443 else f"{HOST}:{port}"
         self.folder, self.certificate = folder, folder / "cert.pem"
         self.env = {"PATH": os.environ["PATH"], "HOME": str(folder), "USER": "root"}
         self.command = (program, "--config", folder / "app.ini")
-        (folder / "app.ini").write_text(_SETTINGS.format(folder=folder, host=HOST))
+        (folder / "app.ini").write_text(_SETTINGS.format(folder=folder, address=self.address, port=port))
         names = ("-subj", f"/CN={HOST}", "-addext", f"subjectAltName=DNS:{HOST},IP:{PUBLIC}")
         run("openssl", "req", "-x509", "-noenc", "-keyout", "key.pem", "-out", "cert.pem", *names, cwd=folder).ok()
         self._admin("migrate")
@@ -53,19 +55,26 @@ class Gitea:
             self._admin(f"admin user generate-access-token -u me -t {name} --scopes all --raw").split()[-1]
             for name in ("git", "api")
         ]
+        self.token_of = {"me": self.tokens[1]}
 
     def _admin(self, words):
         return run(*self.command, *words.split(), env=self.env, cwd=self.folder).ok()
 
-    def api(self, method, path, **body):
-        trust, headers = (
-            ssl.create_default_context(cafile=self.certificate),
-            {"Authorization": f"token {self.tokens[1]}"},
-        )
+    def add_user(self, login):
+        details = f"--email {login}@forge.test --password made-up-password --must-change-password=false"
+        self._admin(f"admin user create --username {login} {details}")
+        self.token_of[login] = self._admin(f"admin user generate-access-token -u {login} --scopes all --raw").split()[
+            -1
+        ]
+
+    def api(self, method, path, login="me", /, **body):
+        return self.request(method, f"api/v1/{path}", {"Authorization": f"token {self.token_of[login]}"}, body or None)
+
+    def request(self, method, path, headers, body):
+        trust = ssl.create_default_context(cafile=self.certificate)
         with httpx2.Client(verify=trust, headers=headers, trust_env=False, timeout=60) as client:
-            return (
-                client.request(method, f"https://{PUBLIC}/api/v1/{path}", json=body or None).raise_for_status().json()
-            )
+            reply = client.request(method, f"https://{PUBLIC}:{self.port}/{path}", json=body).raise_for_status()
+        return reply.json() if reply.content else None
 
     def branches(self, repository):
         """Read from its disk, since its API learns of a push a little later."""
@@ -77,8 +86,8 @@ class Gitea:
 
 
 @contextmanager
-def gitea(program, folder):
-    it = Gitea(program, folder)
+def gitea(program, folder, port=443):
+    it = Gitea(program, folder, port)
 
     def is_up():
         with suppress(httpx2.TransportError):

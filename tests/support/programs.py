@@ -29,7 +29,7 @@ def program_from_conda(name, release):
 def project_from_npm(name, release):
     """A folder whose node_modules has that package."""
     tools = program_from_conda("nodejs", "24").parent
-    if not (installed := CACHE / f"{name}-{release}").exists():
+    if not (installed := CACHE / f"{name.replace('/', '-')}-{release}").exists():
         env = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}"} | node_ca_env()
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             install = ("install", "--ignore-scripts", "--no-audit", "--no-package-lock", f"--prefix={scratch}/project")

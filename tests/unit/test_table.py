@@ -8,7 +8,7 @@ import pytest
 
 import hopd
 from hopd import client
-from hopd.api import account, batches, boxes, caps, copies, receipts, runs
+from hopd.api import account, batches, boxes, caps, copies, forges, receipts, runs
 from hopd.api.fields import Door, Removed
 from hopd.api.parameters import parameters_of
 from hopd.api.schemas import schema_of
@@ -69,6 +69,7 @@ def test_what_is_stored_has_none_of_a_requests_limits(stored):
         (client.CapInfo, caps.CapView),
         (client.SnapshotInfo, copies.SnapshotView),
         (client.SecretInfo, account.SecretView),
+        (client.ForgeInfo, forges.ForgeView),
         (client.HomeInfo, account.HomeView),
         (client.SessionInfo, runs.SessionView),
         (client.Ask, runs.AskView),

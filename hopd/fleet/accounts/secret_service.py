@@ -110,7 +110,7 @@ class SecretService(Operations):
     async def remove(self, who: Principal, name: str, *, workspace: str | None) -> None:
         workspace = _workspace_name(workspace)
         async with self._store.transaction():
-            if await self._store.secrets.delete(who.user_id, workspace, name):
+            if VARIABLE_NAME.fullmatch(name) and await self._store.secrets.delete(who.user_id, workspace, name):
                 await self._secrets.reload(who.user_id)
                 return
         stored = self._secrets.of(who.user_id)

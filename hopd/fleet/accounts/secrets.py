@@ -10,7 +10,7 @@ from hopd.egress.providers.provider import Credential
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.secret_forms import forms_to_hold_back
 from hopd.store.queries import Store
-from hopd.store.records import Box, RetiredSecret, Secret
+from hopd.store.records import FORGE_TOKEN_PREFIX, Box, RetiredSecret, Secret, forge_address
 from hopd.store.sealing import Sealer
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
@@ -44,7 +44,7 @@ class SecretStore:
         """
         fresh = await self._store.secrets.of(user_id)
         values = {(secret.workspace, secret.name, self._open(secret)) for secret in fresh}
-        for secret in self.of(user_id):
+        for secret in self._cached.get(user_id, []):
             if (secret.workspace, secret.name, self._open(secret)) not in values:
                 await self._store.secrets.retire(secret, _RETIRED_KEPT)
         self._retired[user_id] = await self._store.secrets.retired(user_id)
@@ -56,7 +56,20 @@ class SecretStore:
             cache.pop(user_id, None)
 
     def of(self, user_id: int) -> list[Secret]:
-        return self._cached.get(user_id, [])
+        """Returns the secrets that the user has set by name, which leaves out the tokens of their forges."""
+        return [secret for secret in self._cached.get(user_id, []) if not secret.is_forge_token]
+
+    def forge_token(self, user_id: int, workspace: str, name: str) -> str:
+        """Returns the token of a stored forge, for the daemon's own calls to it."""
+        tokens = {(token.workspace, token.name): token for token in self._cached[user_id]}
+        return self._open(tokens[workspace, name]).decode()
+
+    def _forge_tokens(self, box: Box) -> dict[str, Secret]:
+        """Returns the tokens of the box's forges, by name. Its workspace's own hides the account's for that forge."""
+        stored = self._cached.get(box.user_id, [])
+        return {
+            token.name: token for token in stored if token.is_forge_token and token.workspace in ("", box.workspace)
+        }
 
     def in_workspace(self, user_id: int, workspace: str) -> dict[str, Secret]:
         """Returns the secrets that apply in a workspace, by name. Its own secret hides the account's of that name."""
@@ -88,7 +101,7 @@ class SecretStore:
         secrets = self.in_workspace(box.user_id, box.workspace)
         env = TRUST_ENV | BOX_ENV
         # Java prints this variable at each start, so it is set only where a connection may need it.
-        if self._has_own_authorities or any(secret.hosts for secret in secrets.values()):
+        if self._has_own_authorities or self._forge_tokens(box) or any(secret.hosts for secret in secrets.values()):
             env["JAVA_TOOL_OPTIONS"] = f"-Djavax.net.ssl.trustStore={JAVA_AUTHORITIES}"
         for name, secret in secrets.items():
             if secret.in_box:
@@ -106,9 +119,13 @@ class SecretStore:
         secrets = self.in_workspace(box.user_id, box.workspace).values()
         return sorted((secret for secret in secrets if matches(host, secret.hosts)), key=_is_account_wide)
 
-    def swaps(self, box: Box, host: str, *, git_only: bool = False) -> dict[bytes, bytes]:
+    def swaps(self, box: Box, host: str, *, git_only: bool = False, port: int = 443) -> dict[bytes, bytes]:
         """Returns the placeholders to replace in the box's requests to this host, each with its secret's value."""
-        bound = (secret for secret in self._bound_to(box, host) if secret.git_only == git_only)
+        bound = [secret for secret in self._bound_to(box, host) if secret.git_only == git_only]
+        # A forge's token serves as a --git-only secret for the forge's own port. The first in the list is used, so a
+        # secret that the user has set for git wins over it, unless only the forge is the workspace's own.
+        if git_only and (token := self._forge_tokens(box).get(FORGE_TOKEN_PREFIX + forge_address(host, port))):
+            bound = sorted([*bound, token], key=_is_account_wide)
         return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
 
     def query_swaps(self, box: Box, host: str) -> dict[tuple[bytes, bytes], bytes]:
@@ -140,7 +157,7 @@ class SecretStore:
         return bound[0].name
 
     def _known(self, user_id: int) -> list[Secret | RetiredSecret]:
-        return [*self._retired.get(user_id, []), *self.of(user_id)]
+        return [*self._retired.get(user_id, []), *self._cached.get(user_id, [])]
 
     def to_hold_back(self, box: Box) -> dict[str, str]:
         """Returns the strings that no push from the box may contain, each with the name of its secret.

@@ -137,8 +137,8 @@ class BoxRelayClient:
                 Contact(box_id=box.id, host=host, port=port, outcome=outcome, reason=reason, last_at=now)
             )
 
-    def swaps(self, host: str, *, git_only: bool = False) -> Swaps:
-        return self._secrets.swaps(self._box, host, git_only=git_only)
+    def swaps(self, host: str, *, git_only: bool = False, port: int = 443) -> Swaps:
+        return self._secrets.swaps(self._box, host, git_only=git_only, port=port)
 
     def query_swaps(self, host: str) -> QuerySwaps:
         return self._secrets.query_swaps(self._box, host)

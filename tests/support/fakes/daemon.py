@@ -35,6 +35,7 @@ from tests.support.fakes.driver import FakeDriver, FakeHost
 from tests.support.fakes.guest_commands import call
 from tests.support.fakes.shell import Shell
 from tests.support.fakes.virtual_time import VirtualLoop, run_everything_inline
+from tests.support.forges.memory import MemoryForges
 
 HOST_MEMORY = 64 << 30
 PATIENCE = 300
@@ -205,6 +206,7 @@ class FakeDaemon:
     def __init__(self, folder, monkeypatch, keeps_memory=True, memory_gb=None, **settings):
         """`memory_gb` is how much its boxes may have in all."""
         self.loop, self.host, self.webhooks = VirtualLoop(), FakeHost(self._effect), FakeWebhooks()
+        self.forges = MemoryForges(self.loop.time_of_day, self._effect)
         self.layout, self.state = Layout(folder / "state"), folder / "state"
         settings = {"warm": 0, "egress": "none", "driver": "fake", "idle_suspend": "0"} | settings
         overcommit = (memory_gb << 30) / HOST_MEMORY if memory_gb else 4
@@ -277,12 +279,14 @@ class FakeDaemon:
             public_url="http://hopd.test",
             ssh=Address("localhost", 22),
             webhook_sender=self.webhooks,
+            connect_to_forge=self.forges,
             clock=self.loop.time_of_day,
         )
         try:
             with anyio.CancelScope() as self._scope:
                 async with httpx2.AsyncClient(transport=httpx2.MockTransport(self._model), trust_env=False) as upstream:
                     async with open_fleet(config) as runtime:
+                        self.forge_clients = runtime._parts.forges.clients
                         self.fleet, gateway = runtime.fleet, Gateway(upstream, self._settings.model_dump(), self.state)
                         await runtime.start(GuestDoor(self.fleet, gateway, None).serve)
                         ready.set()

@@ -1,6 +1,7 @@
 """Words each reply for a person at a terminal. With --json none of this runs."""
 
-from hopd.doors.cli.text import account, batches, boxes, caps, digest, projects, runs, spending, tasks  # noqa: F401  They register.
+# Importing these registers their presenters.
+from hopd.doors.cli.text import account, batches, boxes, caps, digest, forges, projects, runs, spending, tasks  # noqa: F401
 from hopd.doors.cli.text.screen import Screen
 
 __all__ = ["Screen"]

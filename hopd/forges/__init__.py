@@ -1,0 +1,1 @@
+"""The daemon's clients for GitHub, GitLab and Gitea. Start with `protocol.py`."""
