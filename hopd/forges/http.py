@@ -194,7 +194,7 @@ class ForgeHttp:
                 await anyio.sleep(max(0, self._next_write_at - anyio.current_time()))
                 self._next_write_at = anyio.current_time() + self._dialect.seconds_between_writes
             for _ in range(_MOST_REDIRECTS + 1):
-                request = httpx2.Request(method, url, headers=self._headers_for(url, etag), json=fields)
+                request = self._new_request(method, url, fields, etag)
                 reply = await self._exchange(request, is_log)
                 if self._is_ours(url) and reply.status not in self._dialect.uncharged_statuses:
                     self.traffic.charged += 1
@@ -209,14 +209,20 @@ class ForgeHttp:
     def _is_ours(self, url: httpx2.URL) -> bool:
         return (url.scheme, url.host, url.port) == (self._origin.scheme, self._origin.host, self._origin.port)
 
-    def _headers_for(self, url: httpx2.URL, etag: str) -> dict[str, str]:
+    def _new_request(
+        self, method: str, url: httpx2.URL, fields: Mapping[str, object] | None, etag: str
+    ) -> httpx2.Request:
         """This is the one place where the token is added to a request."""
         headers = {"User-Agent": "hopd", "Accept-Encoding": "identity"}
         if self._is_ours(url):
             headers |= {**self._dialect.headers, "Authorization": f"Bearer {self._token}"}
         if etag:
             headers["If-None-Match"] = etag
-        return headers
+        if fields is None:
+            return httpx2.Request(method, url, headers=headers)
+        headers["Content-Type"] = "application/json"
+        # The JSON is all ASCII, because Gitea garbles a character whose bytes it reads in two pieces.
+        return httpx2.Request(method, url, headers=headers, content=json.dumps(fields, ensure_ascii=True))
 
     def _redirected(self, url: httpx2.URL, reply: _Reply, *, may_leave: bool) -> httpx2.URL:
         with suppress(httpx2.InvalidURL, KeyError, ValueError):

@@ -11,7 +11,8 @@ MOST_CHARACTERS = 16_000
 _LONGEST_LINE = 2000
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _STAMPED = re.compile(r"\ufeff?(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.\d+)?Z ?(.*)", re.DOTALL)
-_ERROR = "##[error]"
+_FAILURE = re.compile(r"##\[error\]|\s*❌\s+Failure - ")
+"""Matches the line with which GitHub's runner, or Gitea's, ends a step that has failed."""
 _GITLAB_CLEAN_UP = re.compile(r"section_start:\d+:(after_script|archive_cache|upload_artifacts|cleanup_file_variables)")
 _GITLAB_SECTION = re.compile(r"section_(start|end):\d+:[^\r\n]*\r")
 
@@ -30,8 +31,8 @@ def end_of_actions_step(log: str, started_at: float | None, completed_at: float 
         if started_at and completed_at and started_at <= written_at <= completed_at:
             in_step.append(line)
     lines = in_step or every_line
-    # A step's times are whole seconds, so the next step may have begun within them. GitHub marks the failure itself.
-    errors = [number for number, line in enumerate(lines) if line.startswith(_ERROR)]
+    # A step's times are whole seconds, so the next step may have begun within them. Gitea 1.25 gives no steps.
+    errors = [number for number, line in enumerate(lines) if _FAILURE.match(line)]
     return _end_of(lines[: errors[-1] + 1] if errors else lines)
 
 

@@ -140,12 +140,13 @@ class Watcher:
         self, repository: Repository, listing: _Listing, watched: dict[tuple[Repository, int], Watched]
     ) -> None:
         updates = await self._forge.updated_pull_requests(repository, listing.latest_update)
-        listing.latest_update = max(updates.values(), default=None)
         for number, updated_at in updates.items():
             if progress := self._progress.get((repository, number)):
-                known = progress.updated_at or watched[repository, number].read_up_to
-                if updated_at > known:
+                # One that has never been read waits its turn until it changes, or many new ones would hold up all news.
+                known = progress.updated_at or watched[repository, number].read_up_to or listing.latest_update
+                if known is not None and updated_at > known:
                     progress.is_urgent = True
+        listing.latest_update = max(updates.values(), default=None)
 
     async def _look_or_give_up(self, watched: Watched, progress: _Progress) -> Sighting | Unreadable:
         # It goes to the back of the queue first, so that one which always fails cannot hold up the others.

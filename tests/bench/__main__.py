@@ -34,6 +34,7 @@ PARTS = (
     "interfaces",
     "ledger",
     "links",
+    "forges",
 )
 if not set(sys.argv[1:]) <= set(PARTS):
     sys.exit(f"usage: make bench ARGS='PART…', where the parts are {', '.join(PARTS)}")

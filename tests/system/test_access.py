@@ -36,7 +36,7 @@ COMMANDS = {
         log {box}; stop {box}; continue {box}; answer {ask} yes
         session start {box}; session send {session} hi; session log {session}; session stop {session}; attach {box}
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
-        secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
+        secret rm PRIZE; forge rm 11.0.0.1:81; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
         project show prize; project refresh prize; project rm prize; project set copy; new copy --project prize
         delegate --project prize true
@@ -49,7 +49,7 @@ COMMANDS = {
     "cap set 1 --per day --user victim; cap rm --user victim",
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
         home ls; home set; version; digest; project ls; schedule ls; trash ls; trash empty; usage --by box
-        cap set 1000 --per month; cap ls
+        cap set 1000 --per month; cap ls; forge ls; forge set 11.0.0.1:82 --kind gitea
         secret set PRIZE; token new other; e2b; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
@@ -137,6 +137,7 @@ CLASSES = {
         session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore; exec""",
     "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface; publish; surface events",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
+        forge set; forge ls; forge rm
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
         user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm
@@ -213,6 +214,7 @@ def world():
         victim, other = daemon.person("victim"), daemon.person("other")
         victim.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
         victim.set_secret("PRIZE", "hidden value")
+        victim.cli("forge set 11.0.0.1:81 --kind gitea", stdin="made-up-token").ok()
         script = f"echo {MARK}; box-guest surface prize {MARK}; echo $HOPBOX_RUN > run; box-guest ask {MARK}"
         stand_in.install(victim, script, "prize:claude")
         victim.cli("home set", stdin=tar_of({MARK: MARK})).ok()
@@ -261,7 +263,7 @@ def world():
 
         def holdings():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
-            settings = ("key ls", "notify show", "schedule ls", "images", "cap ls", "project ls")
+            settings = ("key ls", "notify show", "schedule ls", "images", "cap ls", "project ls", "forge ls")
             return [
                 *map(victim.json, (*commands, *settings)),
                 [box["id"] for box in victim.json("trash ls")],
@@ -315,6 +317,7 @@ def inputs(world, row):
     key = world.victim.key.with_suffix(".key.pub").read_text()
     given = {"user add": key, "key add": key, "secret set": key, "home set": tar_of({"file": "mine"})}
     given["project set"] = world.fill('fork = "{box}"')
+    given["forge set"] = "made-up-token"
     return (given | dict.fromkeys(("apply", "schedule set"), world.fill(FORKS))).get(" ".join(row.split()[:2]), "")
 
 

@@ -65,7 +65,7 @@ class GiteaStage:
         self.push("main", "app.py", "something else\n")
 
     def open_from_fork(self, branch):
-        self.call("POST", "forks", "stranger")
+        self.call("POST", "forks", "stranger", name=self._name)
         fork = f"repos/stranger/{self._name}"
         self._gitea.api("POST", f"{fork}/contents/new", "stranger", content=_encoded("new"), new_branch=branch)
         return self.call("POST", "pulls", "stranger", head=f"stranger:{branch}", base="main", title="Fork")["number"]
@@ -105,7 +105,12 @@ class GiteaStage:
         commit = self.push(branch, ".gitea/workflows/ci.yml", _WORKFLOW)
         task = eventually(lambda: self._as_runner(login, "FetchTask").get("task"), "a job")["id"]
         now = int(time.time())
-        lines = [(0, "setting up"), *((2, line) for line in output), (4, "cleaning up")]
+        lines = [
+            (0, "setting up"),
+            *((2, line) for line in output),
+            (2, "  ❌  Failure - Main Test"),
+            (4, "cleaning up"),
+        ]
         rows = [{"time": iso(now + delay), "content": line} for delay, line in lines]
         self._as_runner(login, "UpdateLog", taskId=task, index=0, rows=rows, noMore=True)
         steps = [
