@@ -60,6 +60,12 @@ def fill(daemon, person, api):
         "rm binned",
     ):
         person.cli(command).ok()
+    # Nothing listens there, so the token is stored untried.
+    person.cli("forge set 127.0.0.1:1 --kind gitea", stdin="a-made-up-token").ok()
+    person.cli("cap set 0.000001 --per month").ok()
+    person.cli("delegate --name capped --agent Wait at the cap").ok()
+    person.cli("answer", person.await_ask("has been reached")["id"], "stop").ok()
+    person.cli("wait capped")
     return token
 
 
@@ -78,8 +84,8 @@ def read(daemon, person, version=THIS_VERSION):
         )[1]
         found["webhook"], found["quota"] = person.json("notify show")["host"], person.json("whoami")["limits"]["boxes"]
         found["home"], found["trace"] = person.json("home ls"), person.json("trace kept")
-        found["images"] = [it["description"] for it in person.json("images") if "shared" in it]
-        found["parents"] = sorted(filter(None, (it["parent"] for it in person.json("ps"))))
+        found["images"] = [image["description"] for image in person.json("images") if "shared" in image]
+        found["parents"] = sorted(filter(None, (box["parent"] for box in person.json("ps"))))
         found["schedules"] = person.json("schedule ls")
         listing = person.ssh("branch", "git-upload-pack app", stdin="0000").out
         found["branch"] = listing if version > 7 else re.sub(r"\w+ refs/attempts/1\n", "", listing)
@@ -92,6 +98,8 @@ def read(daemon, person, version=THIS_VERSION):
         found["usage"] = person.json("usage --since 3650d --by box,model")["rows"]
     if version > 9:
         found["projects"] = [(project["name"], project["options"]) for project in person.json("project ls")]
+        found["caps"] = [(cap["name"], cap["per"], cap["dollars"]) for cap in person.json("cap ls")]
+        found["forges"] = [(forge["host"], forge["kind"]) for forge in person.json("forge ls")]
     return found
 
 

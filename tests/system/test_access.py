@@ -36,7 +36,8 @@ COMMANDS = {
         log {box}; stop {box}; continue {box}; answer {ask} yes
         session start {box}; session send {session} hi; session log {session}; session stop {session}; attach {box}
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
-        secret rm PRIZE; forge rm 11.0.0.1:81; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
+        secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
+        forge rm 11.0.0.1:81
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
         project show prize; project refresh prize; project rm prize; project set copy; new copy --project prize
         delegate --project prize true
@@ -54,6 +55,7 @@ COMMANDS = {
 }
 TOOLS = {
     HIDDEN: {
+        "forge_rm": {"host": "11.0.0.1:81"},
         **{
             f"box_{verb}": {"box": "{box}"}
             for verb in ("wait", "stop", "continue", "suspend", "resume", "attach", "rm", "push")
@@ -81,7 +83,8 @@ TOOLS = {
     DENIED: {"image_pull": {"name": "base", "reference": "x"}, "image_build": {"name": "base", "repo": "/wrk/x"}},
     OWN_ONLY: {
         "fleet_apply": {"boxes": []},
-        **{name: {} for name in ("session_list", "fleet_digest", "fleet_usage", "trash_list", "project_list")},
+        **{name: {} for name in ("session_list", "fleet_digest", "fleet_usage", "trash_list")},
+        **{name: {} for name in ("project_list", "forge_list")},
     },
 }
 # The operations that are no commands. Each is hidden from another user. A quick test covers `events`.
@@ -137,7 +140,7 @@ CLASSES = {
         session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore; exec""",
     "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface; publish; surface events",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
-        forge set; forge ls; forge rm
+        forge set; forge ls; forge rm; forge_list; forge_rm
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
         user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm

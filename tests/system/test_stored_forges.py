@@ -1,4 +1,4 @@
-"""One `forge set` serves the daemon and its boxes, for a real Gitea on a private address, with a port and its own CA."""
+"""One `forge set` serves the daemon and its boxes, for a real Gitea with a private address, a port and its own CA."""
 
 from contextlib import ExitStack
 from types import SimpleNamespace
