@@ -1,4 +1,4 @@
-"""The tenth step of the schema: idempotency keys, projects, spending caps, forges, and which schedule started a task."""
+"""The tenth step of the schema: idempotency keys, projects, spending caps, forges and overlapping schedules."""
 
 _OVERLAPPING_SCHEDULES = (
     "ALTER TABLE schedules ADD COLUMN overlap INTEGER NOT NULL DEFAULT 0",

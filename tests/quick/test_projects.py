@@ -140,7 +140,7 @@ def test_a_follow_up_has_the_work_and_outlives_the_project(me, host):
 def test_the_tasks_own_options_win(me, host):
     file = f'{PROJECT}agent = true\nmodel = "opus"\npush = true\ncheck = "false"\nenv = {{ A = 1, B = 1 }}'
     me.cli("project set app", stdin=file).ok()
-    box = delegated(me, "--project APP --agent=false --push=false --check true --env B=2 -- echo $A $B")
+    box = delegated(me, "--project APP --agent=false --push=false --env B=2 --check true -- echo $A $B")
     assert (box["status"], box["result"], box["labels"], host.pushes) == ("done", "1 2", {"project": "app"}, [])
 
 

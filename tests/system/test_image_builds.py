@@ -373,7 +373,6 @@ def test_a_file_with_no_image_gets_the_default_and_roots_tools_reach_the_user(wo
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"dockerComposeFile": "compose.yaml", "service": "app"}, "dockerComposeFile is not supported"),
         ({"features": {"./inner": {}}}, "the feature ./inner: privileged is not supported"),
         ({"features": {"./broken": {}}}, 'Feature "./broken"'),
         ({"features": {f"{HOST}/features/nosuch:1": {}}}, "features/nosuch:1"),
@@ -389,3 +388,98 @@ def test_a_dev_container_fails_at_what_cannot_be_done(world, fields, named):
     failed = world.me.cli("image build no", stdin=tar_of(files))
     assert failed.status != 0 and named in failed.err
     assert "no" not in [image["name"] for image in world.me.json("images")]
+
+
+COMPOSE = """services:
+  app:
+    build: {{context: .}}
+    user: code
+    command: sh -c 'echo $$DATABASE > /out/command; sleep 9999'
+    environment: {{DATABASE: "http://store:8000/$$file"}}
+    volumes: ["../..:/workspaces:cached"]
+    depends_on: [db]
+  db:
+    image: {server}
+    volumes: ["../seed:/www/seed", "data:/data"]
+    networks: {{default: {{aliases: [store]}}}}
+    depends_on: {{first: {{condition: service_completed_successfully}}}}
+  first:
+    image: {server}
+    entrypoint: [sh, -c, "sleep 1; echo seeded > /project/seed"]
+    volumes: ["..:/project"]
+  queue:
+    image: {server}
+    user: node
+    command: sh -c 'sleep 1; mkdir -p /dev/shm/q; id -u > /dev/shm/q/user; exec busybox httpd -f -p 8001 -h /dev/shm/q'
+    healthcheck: {{test: "busybox wget -qO- localhost:8001/user"}}
+  left-out:
+    image: {server}
+    privileged: true
+volumes: {{data: null}}
+"""
+VISIT = b"#!/bin/sh\necho; echo visit >> /data/visits; grep -c . /data/visits\n"
+
+
+def test_a_compose_project_is_ready_for_the_create_commands_and_for_a_check(world):
+    me = world.me
+    command = ["sh", "-c", "sleep 1; exec busybox httpd -f -p 8000 -h /www"]
+    files = layer(member("www/cgi-bin/visit", VISIT))
+    server = world.registry.push("server", musl_layer(), files, Cmd=command, ExposedPorts={"8000/tcp": {}})
+    get = "busybox wget -qO-"
+    config = {
+        "dockerComposeFile": ["compose.yaml"],
+        "service": "app",
+        "runServices": ["queue"],
+        "workspaceFolder": "/workspaces/${localWorkspaceFolderBasename}",
+        "postCreateCommand": f"{get} db:8000/seed db:8000/cgi-bin/visit > /out/created",
+    }
+    project = {
+        "devcontainer.json": config,
+        "compose.yaml": COMPOSE.format(server=server),
+        "Dockerfile": f"FROM {image_with_a_user(world, 'composed', [])}",
+    }
+    me.cli("image build composed", stdin=tar_of({**in_folder(".devcontainer", project), "seed": ""})).ok()
+    task = f"echo $PWD $(id -u) $({get} store:8000/cgi-bin/visit localhost:8001/user)"
+    check = f"'test $({get} db:8000/cgi-bin/visit) = 2'"
+    box = delegated(me, "--name composed --keep --image composed --check", check, "-", stdin=task)
+    assert (box["status"], box["result"]) == ("done", "/workspaces/composed 1001 2 1000")
+    eventually(lambda: "command" in results_in(me, "composed"), "the main service's command run")
+    assert results_in(me, "composed") == {"created": "seeded\n1", "command": "http://store:8000/$file"}
+
+
+@on_containers
+@pytest.mark.parametrize(
+    ("app", "db", "named"),
+    [
+        ({"devices": ["/dev/kvm"]}, {}, "the Compose service app: devices is not supported"),
+        ({"volumes": ["/var/run/docker.sock:/var/run/docker.sock"]}, {}, "volumes /var/run/docker.sock"),
+        ({"volumes": ["data:/a"]}, {"volumes": ["data:/b"]}, "sharing the volume data"),
+        ({}, {"cap_add": ["NET_ADMIN"]}, "NET_ADMIN"),
+        ({}, {"command": "sh -c 'exit 3'", "healthcheck": {"test": "false"}}, "db exited with 3"),
+        ({"depends_on": ["nosuch"]}, {}, "nosuch"),
+    ],
+)
+def test_a_compose_project_fails_at_what_cannot_be_done(world, app, db, named):
+    services = {"app": {"image": world.musl, **app}, "db": {"image": world.musl, **db}}
+    files = {
+        ".devcontainer.json": {"dockerComposeFile": "compose.yaml", "service": "app"},
+        "compose.yaml": {"services": services, "volumes": {"data": None}},
+    }
+    failed = world.me.cli("image build no", stdin=tar_of(files))
+    assert failed.status != 0 and named in failed.err
+
+
+@on_containers
+def test_a_projects_image_is_built_again_when_its_dev_container_changes(world):
+    me = world.me
+
+    def commit(version):
+        config = {"image": world.musl, "containerEnv": {"VERSION": version}}
+        script = "mkdir -p /wrk/own; cd /wrk/own; tar -x; git init -q; git add .; git commit -qm next"
+        me.ssh("maker", script, stdin=tar_of({".devcontainer/devcontainer.json": config})).ok()
+
+    commit("first")
+    me.cli("project set own", stdin='repo = "/wrk/own"\ndevcontainer = true\nsetup = "echo $VERSION > ~/made"').ok()
+    assert delegated(me, "--project own -", stdin="echo $VERSION $(cat ~/made)")["result"] == "first first"
+    commit("second")
+    assert delegated(me, "--project own -", stdin="echo $VERSION $(cat ~/made)")["result"] == "second second"

@@ -67,7 +67,8 @@ def test_what_only_looks_like_a_flag_or_a_script_is_left_alone(adapt, text):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"dockerComposeFile": "a", "service": "b"}, "dockerComposeFile"),
+        ({"dockerComposeFile": "a"}, "a service"),
+        ({"dockerComposeFile": "a", "service": "b", "image": "c"}, "image beside dockerComposeFile"),
         ({"postcreateCommand": "a"}, "postcreateCommand"),
         ({"build": {"dockerfile": "a", "ssh": "b"}}, "build.ssh"),
         ({"build": {"dockerfile": "a", "options": ["--secret=id=a"]}}, "build.options --secret"),

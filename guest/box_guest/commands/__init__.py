@@ -20,7 +20,10 @@ usage: box-guest COMMAND [OPTIONS]
 Add --help to a command for its options.
 """
 _COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "service", "fleet", "info")
-_INTERNAL_COMMANDS = ("folder", "files", "launch", "set_up", "home", "ask_hook", "lfs_transfer", "first_push", "image")
+_INTERNAL_COMMANDS = (
+    *("folder", "files", "launch", "set_up", "home", "ask_hook", "lfs_transfer", "first_push", "image"),
+    "sidecars",
+)
 
 
 def main() -> int:

@@ -96,6 +96,7 @@ def _build_devcontainer(buildah: Buildah, scratch: str, devcontainer: Devcontain
         keys = ", ".join(devcontainer.editor_keys)
         print(f"these keys are for an editor or its host, and do not change the image: {keys}", file=sys.stderr)
     initialize(devcontainer, scratch)
+    devcontainer.read_compose_files()
     if devcontainer.image:
         print(f"starting from {devcontainer.image}", file=sys.stderr)
         base = buildah.pull(devcontainer.image)
@@ -104,7 +105,7 @@ def _build_devcontainer(buildah: Buildah, scratch: str, devcontainer: Devcontain
     image = add_features(buildah, scratch, devcontainer, base)
     settings = buildah.settings(image)
     with buildah.copy_of(image) as copy:
-        env = Lifecycle(devcontainer, settings, copy, scratch).create()
+        env = Lifecycle(buildah, devcontainer, settings, copy, scratch).create()
         repositories = repositories_in_the_home(copy.root)
         export(copy.root, scratch, {"env": env, "workdir": devcontainer.workspace, "repositories": repositories})
 

@@ -7,13 +7,22 @@ and then becomes the program.
 import _signal  # type: ignore[import-not-found]  # `signal` would import enum.
 import json
 import os
+import time
 from shlex import quote
 
 from box_guest.commands import set_up
 from box_guest.commands.calls import show
 from box_guest.commands.login_env import login_environment
 from box_guest.programs import program_path
-from box_guest.protocol import NOTICE_EVENT, SCRATCH_FOLDER, TOOLS_MOUNT
+from box_guest.protocol import (
+    NOTICE_EVENT,
+    SCRATCH_FOLDER,
+    SERVICES,
+    SIDECARS,
+    SIDECARS_READY,
+    SIDECARS_START_WITHIN,
+    TOOLS_MOUNT,
+)
 from box_guest.protocol.failure import CommandError
 
 _KILL_FIRST = "echo 1000 2>/dev/null > /proc/self/oom_score_adj"
@@ -27,6 +36,8 @@ def run(words: list[str]) -> int:
             plan = json.load(file)
         scratch = _make_scratch(folder)
         env, notices = login_environment(dict(os.environ), plan["callers_variables"], scratch)
+        if os.path.exists(SIDECARS) and not _await_sidecars():
+            notices.append("the Compose services are not ready; box-guest service log compose says why")
         if plan["is_a_set_up"]:
             with open(f"{folder}/task") as file:
                 set_up.begin(file.read(), env, scratch)
@@ -52,6 +63,16 @@ def run(words: list[str]) -> int:
         os.execvpe(program, argv, env | own_env)
     except OSError as error:
         raise CommandError(f"could not start {argv[0]}: {error}", "", 127) from None
+
+
+def _await_sidecars() -> bool:
+    """Waits until the services of the image's Compose project are ready, and returns whether they are."""
+    deadline = time.monotonic() + SIDECARS_START_WITHIN
+    while not os.path.exists(SIDECARS_READY) and time.monotonic() < deadline:
+        if not os.path.exists(f"{SERVICES}/compose.json"):  # The box's user has removed them.
+            return True
+        time.sleep(0.2)
+    return os.path.exists(SIDECARS_READY)
 
 
 def _make_scratch(folder: str) -> str:

@@ -27,6 +27,8 @@ _TAG_BEFORE_DIGEST = re.compile(r":[\w.-]+(?=@)")
 _WRITABLE_MOUNT = re.compile(r"--mount=(?!\S*type=(cache|tmpfs))(\S*,)?(rw|readwrite)\b")
 _CACHE_MOUNTS = "/var/lib/containers/cache-mounts"
 """Keeps what steps put in a cache mount. buildah would keep that among its temporary files, which go with the build."""
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+"""What Docker gives a container whose image sets no PATH."""
 SEARCH_PATH = f"/usr/local/bin:/usr/sbin:/usr/bin:{BOX_GUEST_FOLDER}/box_guest/bin"
 
 
@@ -38,6 +40,10 @@ class Settings:
     workdir: str
     user: str
     labels: dict[str, str]
+    entrypoint: list[str]
+    command: list[str]
+    tcp_ports: list[int]
+    stop_signal: str
 
 
 def without_trust(env: dict[str, str]) -> dict[str, str]:
@@ -62,6 +68,8 @@ class Buildah:
             "PATH": SEARCH_PATH,
             "BUILDAH_NOPIVOT": "true",
         }
+        self.spared: int | None = None
+        """The id of a process that is meant to outlive the build's steps."""
         strays.inherit_orphans()
 
     def run(self, *words: str, failure: str, hint: str = "", shown: bool = False, temporary: str = "") -> str:
@@ -71,7 +79,7 @@ class Buildah:
         with tempfile.TemporaryFile(dir=self._scratch) as kept:
             output = sys.stderr if shown else kept
             process = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=output)
-            if strays.wait_and_clear_up(process):
+            if strays.wait_and_clear_up(process, self.spared):
                 raise CommandError(failure, hint or "the lines above say why", 1)
             kept.seek(0)
             return kept.read().decode(errors="surrogateescape").strip()
@@ -124,11 +132,16 @@ class Buildah:
         config: dict[str, Any] = details["config"]
         env = dict(variable.partition("=")[::2] for variable in config.get("Env") or ())
         workdir = os.path.normpath(os.path.join("/", config.get("WorkingDir") or ""))
+        exposed = [port.removesuffix("/tcp") for port in config.get("ExposedPorts") or ()]
         return Settings(
             env=without_trust(env),
             workdir=workdir if workdir.strip("/") else "",
             user=config.get("User") or "",
             labels=config.get("Labels") or {},
+            entrypoint=config.get("Entrypoint") or [],
+            command=config.get("Cmd") or [],
+            tcp_ports=[int(port) for port in exposed if port.isdecimal()],
+            stop_signal=config.get("StopSignal") or "",
         )
 
     @contextmanager
@@ -147,6 +160,8 @@ class WorkingCopy:
     _name: str
     root: str
     """The builder's folder that has the files."""
+    local_names: Sequence[str] = ()
+    """Host names that lead a command in the copy to the builder itself."""
 
     def add(self, source: str, target: str, owner: str) -> None:
         """Copies all that is in the builder's folder `source` to `target`, whatever a .dockerignore says."""
@@ -165,5 +180,6 @@ class WorkingCopy:
     ) -> str:
         """Runs a command in the copy. It returns the command's output, unless that is shown to the user."""
         variables = (f"--env={name}={value}" for name, value in env.items())
-        options = ("--network=host", f"--user={user}", f"--workingdir={cwd}", *_TRUST_OPTIONS, *variables)
+        hosts = (f"--add-host={name}:127.0.0.1" for name in self.local_names)
+        options = ("--network=host", f"--user={user}", f"--workingdir={cwd}", *_TRUST_OPTIONS, *variables, *hosts)
         return self._buildah.run("run", *options, self._name, "--", *argv, failure=failure, hint=hint, shown=shown)

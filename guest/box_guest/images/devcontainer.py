@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from box_guest.images.compose import Compose
 from box_guest.images.devcontainer_keys import check_entry, check_file, mount_options
 from box_guest.protocol.failure import CommandError
 from box_guest.protocol.text import decode
@@ -38,7 +39,23 @@ class Devcontainer:
         self._project = project
         self.clone = self.workspace = f"/workspaces/{project}"
         """Where the project is in the image, and the folder in which commands start."""
+        self.compose: Compose | None = None
         self._place_the_project()
+
+    def read_compose_files(self) -> None:
+        """Reads those that the file names, if any. initializeCommand runs before this, since it may write one."""
+        named = self.fields.get("dockerComposeFile")
+        if not named:
+            return
+        folder = os.path.dirname(self.path)
+        names = [named] if isinstance(named, str) else named
+        files = [os.path.join(folder, self.expanded(name, local=os.getcwd())) for name in names]
+        wanted = self.fields.get("runServices")
+        self.compose = Compose(files, self.fields["service"], wanted and list(map(str, wanted)))
+        if place := self.compose.place_of_the_project(self._project):
+            self.clone = self._folder("the volume of the project", place)
+            if not f"{self.workspace}/".startswith(f"{self.clone}/"):
+                self.workspace = self.clone
 
     def _place_the_project(self) -> None:
         clone = None
@@ -65,12 +82,16 @@ class Devcontainer:
     @property
     def image(self) -> str | None:
         """The image to start from, or None if a Dockerfile makes that."""
+        if self.compose:
+            return self.compose.main.image
         if self.fields.get("build", {}).get("dockerfile") or self.fields.get("dockerFile"):
             return None
         return self.expanded(self.fields.get("image", "")) or DEFAULT_IMAGE
 
     def build_words(self) -> tuple[str, str, list[str]]:
         """Returns the arguments for `Buildah.build`: the Dockerfile, its context, and more options."""
+        if self.compose:
+            return self.compose.main.build_words()
         folder = os.path.dirname(self.path)
         build = self.fields.get("build", {})
         dockerfile = self.expanded(build.get("dockerfile") or self.fields["dockerFile"], local=os.getcwd())
@@ -97,6 +118,8 @@ class Devcontainer:
             entry = Entry(origin, {key: value for key, value in fields.items() if value is not None})
             check_entry(entry.origin, entry.fields)
             entries.append(entry)
+        if self.compose:
+            entries.append(Entry(self.compose.main.origin, self.compose.main_settings()))
         return [*entries, Entry(self.path, self.fields)]
 
     def expanded(self, value: object, env: dict[str, str] | None = None, local: str | None = None) -> str:

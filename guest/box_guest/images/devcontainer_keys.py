@@ -24,6 +24,9 @@ _FILE_KINDS: _Kinds = {
     **dict.fromkeys(("build", "features"), (dict,)),
     **dict.fromkeys(("overrideFeatureInstallOrder", "runArgs"), (list,)),
     "initializeCommand": (str, list, dict),
+    "dockerComposeFile": (str, list),
+    "service": (str,),
+    "runServices": (list,),
 }
 _BUILD_KINDS: _Kinds = {
     **dict.fromkeys(("dockerfile", "context", "target"), (str,)),
@@ -47,30 +50,34 @@ _NEEDLESS_RUN_ARGUMENTS = re.compile(
 
 def check_file(path: str, fields: dict[str, Any]) -> list[str]:
     """Raises CommandError if hopd cannot do all that the file asks. Returns the keys that do not bear on an image."""
-    if "dockerComposeFile" in fields:
-        raise _unsupported(
-            path,
-            "dockerComposeFile",
-            "name the service's image or Dockerfile instead, or run Compose in a box of the docker image",
-        )
     _check_kinds(path, fields, _FILE_KINDS)
     build = fields.get("build", {})
     _check_kinds(path, build, _BUILD_KINDS)
     unknown = [key for key in fields if key not in (*_FILE_KINDS, *_EDITOR_KEYS, "name", "$schema")]
     unknown += [f"build.{key}" for key in build if key not in _BUILD_KINDS]
     if unknown:
-        raise _unsupported(path, ", ".join(unknown), "check the spelling, or remove it")
+        raise unsupported(path, ", ".join(unknown), "check the spelling, or remove it")
     if build and not (build.get("dockerfile") or fields.get("dockerFile")):
         raise CommandError(f"{path} has build, but no build.dockerfile", "add it")
+    if "dockerComposeFile" in fields:
+        _check_beside_compose(path, fields)
     for option in build.get("options", []):
         if not _BUILD_OPTION.fullmatch(str(option)):
-            raise _unsupported(path, f"build.options {option}")
+            raise unsupported(path, f"build.options {option}")
     run_arguments = "".join(f" {argument}" for argument in fields.get("runArgs", []))
     if needed := _NEEDLESS_RUN_ARGUMENTS.sub("", run_arguments).strip():
-        raise _unsupported(path, f"runArgs {needed}")
+        raise unsupported(path, f"runArgs {needed}")
     check_entry(path, fields)
     editor_keys = [key for key in fields if key in _EDITOR_KEYS]
     return [*editor_keys, "build.cacheFrom"] if "cacheFrom" in build else editor_keys
+
+
+def _check_beside_compose(path: str, fields: dict[str, Any]) -> None:
+    if not fields["dockerComposeFile"] or "service" not in fields:
+        raise CommandError(f"{path} needs both a dockerComposeFile and a service", "name the dev container's service")
+    for key in ("image", "build", "dockerFile", "workspaceMount"):
+        if key in fields:
+            raise unsupported(path, f"{key} beside dockerComposeFile", "set that in the Compose file")
 
 
 def check_entry(origin: str, fields: dict[str, Any]) -> None:
@@ -79,21 +86,21 @@ def check_entry(origin: str, fields: dict[str, Any]) -> None:
     if re.search(r"(?<!\\)(\\\\)*+\\u0000|[\ud800-\udfff]", json.dumps(fields, ensure_ascii=False)):
         raise CommandError(f"{origin} has a character that a command cannot be given", "remove it")
     if fields.get("privileged"):
-        raise _unsupported(origin, "privileged", "for Docker inside, use a box of the docker image")
-    if fields.get("overrideCommand") is False:
-        raise _unsupported(origin, "overrideCommand: false", "start the image's command in postStartCommand")
+        raise unsupported(origin, "privileged", "for Docker inside, use a box of the docker image")
+    if fields.get("overrideCommand") is False and "dockerComposeFile" not in fields:
+        raise unsupported(origin, "overrideCommand: false", "start the image's command in postStartCommand")
     if fields.get("hostRequirements", {}).get("gpu") not in (None, False, "optional"):
-        raise _unsupported(origin, "hostRequirements.gpu")
+        raise unsupported(origin, "hostRequirements.gpu")
     if fields.get("userEnvProbe", "none") not in PROBE_FLAGS:
         raise CommandError.unknown("userEnvProbe", fields["userEnvProbe"][:60], PROBE_FLAGS)
     for key, flag in (("capAdd", "--cap-add"), ("securityOpt", "--security-opt")):
         for value in fields.get(key, []):
             if not _NEEDLESS_RUN_ARGUMENTS.fullmatch(f" {flag}={value}"):
-                raise _unsupported(origin, f"{key} {value}")
+                raise unsupported(origin, f"{key} {value}")
     for mount in fields.get("mounts", []):
         options = mount_options(mount)
         if options.get("type", "volume") != "volume" or not options.get("target"):
-            raise _unsupported(origin, f"mounts {mount}", "use type=volume; send your own files with home set")
+            raise unsupported(origin, f"mounts {mount}", "use type=volume; send your own files with home set")
 
 
 def mount_options(mount: object) -> dict[str, str]:
@@ -112,5 +119,5 @@ def _check_kinds(origin: str, fields: dict[str, Any], kinds: _Kinds) -> None:
             raise CommandError(f"{origin}: {key} must be {expected}", "correct it")
 
 
-def _unsupported(origin: str, what: str, hint: str = "remove it, or name another file with --file") -> CommandError:
+def unsupported(origin: str, what: str, hint: str = "remove it, or name another file with --file") -> CommandError:
     return CommandError(f"{origin[:200]}: {what[:200]} is not supported", hint)

@@ -86,6 +86,8 @@ def _write_dockerfile(home: Path, devcontainer: Devcontainer, base: str) -> None
         "HOPBOX_LOGINS": os.environ.get("HOPBOX_LOGINS", "{}"),
     }
     fields = {key: _expanded(devcontainer, devcontainer.fields[key]) for key in _KEYS if key in devcontainer.fields}
+    if devcontainer.compose and (user := devcontainer.compose.main.fields.get("user")):
+        fields.setdefault("containerUser", user)
     print("fetching the features", file=sys.stderr)
     with _restored_afterwards(config), _restored_afterwards(lock):
         config.write_text(json.dumps({"image": base, **fields}))

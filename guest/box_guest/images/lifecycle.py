@@ -8,20 +8,24 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from box_guest.images import users
-from box_guest.images.buildah import SEARCH_PATH, Settings, WorkingCopy, without_trust
+from box_guest.images.buildah import DEFAULT_PATH, SEARCH_PATH, Buildah, Settings, WorkingCopy, without_trust
 from box_guest.images.devcontainer import Devcontainer
 from box_guest.images.devcontainer_keys import CREATE_COMMANDS, PROBE_FLAGS, START_COMMANDS, mount_options
-from box_guest.protocol import SERVICES, TRUST_ENV
+from box_guest.images.sidecars import RUNNER, add_sidecars, command_of, sidecars_running
+from box_guest.protocol import SERVICES, SIDECARS_READY, TRUST_ENV
 from box_guest.protocol.failure import CommandError
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SHELL_OWN_VARIABLES = ("_", "HOSTNAME", "LOGNAME", "MAIL", "OLDPWD", "PS1", "PWD", "SHELL", "SHLVL", "TERM", "USER")
 _PROBE_MARK = "hopd-environment:"
 _PROBE_SECONDS = 60
+_AWAIT_SIDECARS = f"until [ -e {SIDECARS_READY} ]; do sleep 1; done"
+_STAY = "while sleep 86400; do :; done"
+"""Keeps a service from exiting, at which it would be started again, and what it has left running would be ended."""
 _AS_ROOT = 'sudo -E env HOME="$HOME" PATH="$PATH"'
 
 
@@ -35,7 +39,11 @@ def initialize(devcontainer: Devcontainer, scratch: str) -> None:
 
 
 class Lifecycle:
-    def __init__(self, devcontainer: Devcontainer, image: Settings, copy: WorkingCopy, scratch: str) -> None:
+    def __init__(
+        self, buildah: Buildah, devcontainer: Devcontainer, image: Settings, copy: WorkingCopy, scratch: str
+    ) -> None:
+        self._buildah = buildah
+        self._image = image
         self._devcontainer = devcontainer
         self._copy = copy
         self._scratch = scratch
@@ -44,7 +52,7 @@ class Lifecycle:
         self._container_account = self._find_account("containerUser", container_user)
         self._account = self._find_account("remoteUser", self._last("remoteUser") or container_user)
         self._owner = f"{self._account.uid}:{self._account.gid}"
-        self._container_env = {"PATH": _DEFAULT_PATH, **image.env}
+        self._container_env = {"PATH": DEFAULT_PATH, **image.env}
         for _, variables in self._each("containerEnv"):
             self._container_env = self._with(self._container_env, variables)
 
@@ -54,16 +62,36 @@ class Lifecycle:
         folders = [self._devcontainer.clone, *self._add_missing_folders()]
         env = self._user_env()
         has_commands = False
-        for key in CREATE_COMMANDS:
-            for origin, command in self._each(key):
-                self._run(f"{key} of {origin}", _script(command, self._expanded), env)
-                has_commands = True
+        with self._sidecars():
+            for key in CREATE_COMMANDS:
+                for origin, command in self._each(key):
+                    self._run(f"{key} of {origin}", _script(command, self._expanded), env)
+                    has_commands = True
         if has_commands:
             env = self._user_env()  # A command may have installed a tool, and added it to the user's profile.
         self._add_start_service()
         users.succeed(self._copy.root, self._account)
         users.open_to_the_user(self._copy.root, folders)
         return {name: value for name, value in env.items() if name != "HOME"}
+
+    @contextmanager
+    def _sidecars(self) -> Iterator[None]:
+        """Adds the rest of the Compose project, if any. Its services run during the block, and at each boot."""
+        compose = self._devcontainer.compose
+        if compose is None:
+            yield
+            return
+        root = self._copy.root
+        add_sidecars(self._buildah, compose, root, self._devcontainer.clone)
+        self._copy.local_names = compose.host_names
+        with sidecars_running(self._buildah, root):
+            yield
+        users.add_hosts(root, compose.host_names)
+        self._add_service("compose", ["sudo", *RUNNER])
+        has_own_command = "command" in compose.main.fields or "entrypoint" in compose.main.fields
+        if has_own_command and not self._devcontainer.fields.get("overrideCommand"):
+            command = _step(shlex.join(command_of(compose.main, self._image)), self._container_account)
+            self._add_service("compose-command", ["/bin/sh", "-c", f"{_AWAIT_SIDECARS}\n{command} && {_STAY}"])
 
     def _each(self, key: str) -> Iterator[tuple[str, Any]]:
         """Yields the origin and the value of each entry that has the key: the image's first, and the file's last."""
@@ -158,11 +186,13 @@ class Lifecycle:
             # The box's user stands in for root, and so must own what root's commands have made.
             folders = f'"$HOME" {shlex.quote(self._devcontainer.clone)}'
             lines.append(f'{_AS_ROOT} find {folders} -xdev -user 0 -exec chown -h "$(id -u):$(id -g)" {{}} +')
-        # A service that exits is started again, and what it has left running is ended.
-        lines.append("while sleep 86400; do :; done")
-        definition = {"argv": ["/bin/sh", "-c", "\n".join(lines)], "cwd": self._devcontainer.workspace}
+        if self._devcontainer.compose:
+            lines.insert(0, _AWAIT_SIDECARS)
+        self._add_service("devcontainer", ["/bin/sh", "-c", "\n".join([*lines, _STAY])])
+
+    def _add_service(self, name: str, argv: list[str]) -> None:
         folder = tempfile.mkdtemp(dir=self._scratch)
-        Path(folder, "devcontainer.json").write_text(json.dumps(definition))
+        Path(folder, f"{name}.json").write_text(json.dumps({"argv": argv, "cwd": self._devcontainer.workspace}))
         self._copy.add(folder, SERVICES, "0:0")
 
 

@@ -16,13 +16,18 @@ def inherit_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def wait_and_clear_up(buildah: subprocess.Popen[bytes]) -> int:
-    """Waits for buildah and returns its exit status. Meanwhile it ends what each finished step has left running."""
+def wait_and_clear_up(buildah: subprocess.Popen[bytes], spared: int | None) -> int:
+    """Waits for buildah and returns its exit status. Meanwhile it ends what each finished step has left running.
+
+    The process `spared` and those under it are left alone.
+    """
     while buildah.returncode is None:
         with suppress(subprocess.TimeoutExpired):
             buildah.wait(_PAUSE)
         steps = {pid: _step_of(pid) for pid in descendants(os.getpid())}
         running = {steps.get(pid) for pid in (buildah.pid, *descendants(buildah.pid))}
+        if spared:
+            running |= {steps.get(pid) for pid in (spared, *descendants(spared))}
         send_signal([pid for pid, step in steps.items() if step and step not in running], signal.SIGKILL)
     return buildah.returncode
 

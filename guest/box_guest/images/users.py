@@ -65,6 +65,17 @@ def succeed(root: str, account: Account) -> None:
         _inside(root, take_over)
 
 
+def add_hosts(root: str, names: Sequence[str]) -> None:
+    """Makes each of the names lead to the box itself."""
+
+    def add() -> None:
+        os.makedirs("/etc", exist_ok=True)
+        with open("/etc/hosts", "a") as hosts:
+            hosts.writelines(f"127.0.0.1 {name}\n" for name in names)
+
+    _inside(root, add)
+
+
 def repositories_in_the_home(root: str) -> list[str]:
     """Returns the names of the repositories in the home of the box's user. Some tools, such as Flutter, are one."""
     return sorted(path.parent.name for path in Path(root + _HOME).glob("*/.git"))

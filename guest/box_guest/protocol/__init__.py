@@ -9,6 +9,10 @@ TOOLS_MOUNT = "/run/hopd-tools"
 IMAGE_SETTINGS = "/.hopd-image.json"
 """The file that holds the ENV and WORKDIR of a user's image."""
 SERVICES = "/var/lib/hopd/services"
+SIDECARS = "/.hopd-sidecars"
+"""The folder of a dev container's image that holds the other services of its Compose project."""
+SIDECARS_READY = "/run/hopd-sidecars-ready"
+SIDECARS_START_WITHIN = 300
 SERVICE_LOGS = "/var/log/hopd-services"
 REGISTRY_USER = "hopd-login"
 """The user name that a box gives to image registries.

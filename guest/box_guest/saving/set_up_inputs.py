@@ -85,7 +85,7 @@ def _named_in(script: str, tree: Tree) -> set[str]:
 
 def image_inputs_of(tree: Tree) -> str:
     """Returns a hash of the files that a dev container is built from."""
-    names = ("Dockerfile", "Containerfile", ".devcontainer.json", ".dockerignore")
+    names = ("Dockerfile", "Containerfile", ".devcontainer.json", ".dockerignore", "compose.", "docker-compose.")
     return _hash_of((path for path in tree if path.startswith((".devcontainer/", *names))), tree)
 
 
