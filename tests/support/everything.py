@@ -62,7 +62,7 @@ def fill(daemon, person, api):
         person.cli(command).ok()
     # Nothing listens there, so the token is stored untried.
     person.cli("forge set 127.0.0.1:1 --kind gitea", stdin="a-made-up-token").ok()
-    person.cli("cap set 0.000001 --per month").ok()
+    person.cli("cap set 0.0001 --per month").ok()
     person.cli("delegate --name capped --agent Wait at the cap").ok()
     person.cli("answer", person.await_ask("has been reached")["id"], "stop").ok()
     person.cli("wait capped")

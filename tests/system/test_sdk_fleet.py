@@ -411,3 +411,14 @@ def test_a_night_is_planned_and_read(hopd):
     assert len(hopd.digest(since=600, labels=night)["ready"]) == 3
     (slow,) = hopd.delegate("sleep 600", labels=night)
     assert hopd.boxes.stop_runs(labels=night) == [slow.name] and len(hopd.boxes.delete(labels=night)) == 5
+
+
+def test_a_project_is_prepared_and_used(hopd):
+    printed = []
+    assert hopd.projects.set("app", 'setup = "echo prepared | tee ~/note"').prepared is None
+    assert hopd.projects.refresh("app", on_output=printed.append).prepared and b"prepared" in b"".join(printed)
+    (box,) = hopd.delegate("cat note", project="app")
+    assert box.wait().result == "prepared"
+    assert [project.options for project in hopd.projects.list()] == [hopd.projects.get("app").options]
+    hopd.projects.delete("app")
+    assert hopd.projects.list() == []

@@ -104,7 +104,7 @@ def _build_devcontainer(buildah: Buildah, scratch: str, devcontainer: Devcontain
         base = buildah.build(*devcontainer.build_words())
     image = add_features(buildah, scratch, devcontainer, base)
     settings = buildah.settings(image)
-    with buildah.copy_of(image) as copy:
+    with buildah.copy_of(image, devcontainer.compose.host_names if devcontainer.compose else ()) as copy:
         env = Lifecycle(buildah, devcontainer, settings, copy, scratch).create()
         repositories = repositories_in_the_home(copy.root)
         export(copy.root, scratch, {"env": env, "workdir": devcontainer.workspace, "repositories": repositories})

@@ -145,9 +145,10 @@ class Buildah:
         )
 
     @contextmanager
-    def copy_of(self, image: str) -> Iterator["WorkingCopy"]:
-        """Yields a copy of an image's files. The caller may change them."""
-        name = self.run("from", "--pull=never", "--quiet", image, failure="the image cannot be unpacked")
+    def copy_of(self, image: str, local_names: Sequence[str] = ()) -> Iterator["WorkingCopy"]:
+        """Yields a copy of an image's files. For a command that is run there, `local_names` lead to this machine."""
+        hosts = [f"--add-host={name}:127.0.0.1" for name in local_names]
+        name = self.run("from", "--pull=never", "--quiet", *hosts, image, failure="the image cannot be unpacked")
         try:
             yield WorkingCopy(self, name, self.run("mount", name, failure="the image cannot be unpacked"))
         finally:
@@ -160,8 +161,6 @@ class WorkingCopy:
     _name: str
     root: str
     """The builder's folder that has the files."""
-    local_names: Sequence[str] = ()
-    """Host names that lead a command in the copy to the builder itself."""
 
     def add(self, source: str, target: str, owner: str) -> None:
         """Copies all that is in the builder's folder `source` to `target`, whatever a .dockerignore says."""
@@ -180,6 +179,5 @@ class WorkingCopy:
     ) -> str:
         """Runs a command in the copy. It returns the command's output, unless that is shown to the user."""
         variables = (f"--env={name}={value}" for name, value in env.items())
-        hosts = (f"--add-host={name}:127.0.0.1" for name in self.local_names)
-        options = ("--network=host", f"--user={user}", f"--workingdir={cwd}", *_TRUST_OPTIONS, *variables, *hosts)
+        options = ("--network=host", f"--user={user}", f"--workingdir={cwd}", *_TRUST_OPTIONS, *variables)
         return self._buildah.run("run", *options, self._name, "--", *argv, failure=failure, hint=hint, shown=shown)

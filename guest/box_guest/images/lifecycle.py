@@ -83,7 +83,6 @@ class Lifecycle:
             return
         root = self._copy.root
         add_sidecars(self._buildah, compose, root, self._devcontainer.clone)
-        self._copy.local_names = compose.host_names
         with sidecars_running(self._buildah, root):
             yield
         users.add_hosts(root, compose.host_names)
