@@ -150,6 +150,9 @@ def _prepare_process() -> None:
     os.umask(0o077)
     # The imported modules are never freed, and each full collection would stall the daemon to look through them.
     gc.freeze()
+    # With Python's threshold of 700, the records of one large reply outlive two collections. They then count as old,
+    # which brings on a full collection every few replies.
+    gc.set_threshold(50_000)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     # A core dump would hold secrets.

@@ -40,7 +40,9 @@ READS = {
     "home ls": "hopbox://home",
     "version": "hopbox://version",
     **dict.fromkeys(("egress show first", "snapshot ls", "secret ls", "token ls", "surfaces", "notify show")),
-    **dict.fromkeys(("whoami", "key ls", "user ls", "audit", "drivers")),
+    **dict.fromkeys(("whoami", "key ls", "user ls", "audit", "drivers", "cap ls", "project show app")),
+    "project ls": ("project_list", {}),
+    "forge ls": ("forge_list", {}),
 }
 _NOT_TIMED = {"events", "mcp", "surface events"}  # None of these is a command with a reply.
 # MCP gives only one page of the boxes here, so with many of them its time is not comparable.
@@ -103,6 +105,7 @@ def measure(daemon, person):
     admin.cli("delegate --name first seq 100 | tee report").ok()
     (first,) = admin.json("wait first")
     admin.cli("notify set http://11.0.0.1/topic --digest 03:00").ok()
+    admin.cli("project set app", stdin='setup = "true"').ok()
     admin.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
     stand_in.install(admin, stand_in.SUCCESS)
     session = admin.cli("session start odd hello").ok().strip()

@@ -11,7 +11,7 @@ DRIVER, FLAGS = "vm", ("--idle-suspend", "0")
 ROUNDS = 5
 CROWD = 20
 ORIGIN = "/wrk/h11.git"
-SET_UP = "python3 -m venv ~/env; ~/env/bin/pip install -q --no-index --find-links /wrk/wheels pytest -e ."
+SET_UP = "pip install -q --user --no-index --find-links /wrk/wheels pytest -e ."
 MAKE_THE_REPOSITORY = f"""set -e; mkdir /wrk/wheels; tar x -m --no-same-owner -C /wrk/wheels
     tar xf /wrk/wheels/h11-*.tar.gz; mv h11-* h11; cd h11; git init -q -b main; git add .; git commit -qm Start
     git gc -q; git clone -q --bare --no-hardlinks . {ORIGIN}; git remote add origin {ORIGIN}"""
