@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _starting = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
+"""The shared loop, by process id. A forked child needs its own, since the loop's thread does not survive a fork."""
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:

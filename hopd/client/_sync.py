@@ -1,4 +1,8 @@
-"""The sync classes. Each method is the async one, with its signature and docstring, run in the shared loop."""
+"""The SDK's blocking classes, each of which wraps the async class of the same name, as `Box` wraps `AsyncBox`.
+
+Each method is made from the async one, and keeps its signature and docstring. It runs the async method in the event
+loop that `_portal.py` keeps on a background thread, and waits for the result.
+"""
 
 import functools
 import os
@@ -27,6 +31,8 @@ T = TypeVar("T")
 
 
 class _Sync(Generic[A]):
+    """The base of the blocking classes. `A` is the async class that one wraps."""
+
     def __init__(self, inner: A) -> None:
         self._inner = inner
 
@@ -35,6 +41,8 @@ class _Sync(Generic[A]):
 
 
 def _adapted(method: Callable[Concatenate[A, P], R], adapt: Callable[[R], T]) -> Callable[Concatenate[_Sync[A], P], T]:
+    """Returns a method that calls `method` on the wrapped object, and passes what that returns through `adapt`."""
+
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def call(self: _Sync[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return adapt(method(self._inner, *args, **kwargs))
@@ -43,22 +51,27 @@ def _adapted(method: Callable[Concatenate[A, P], R], adapt: Callable[[R], T]) ->
 
 
 def _blocking(method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]) -> Callable[Concatenate[_Sync[A], P], R]:
+    """Returns a method that waits for the async `method`, and returns its result."""
     return _adapted(method, run_blocking)
 
 
 def _wrapping(
     wrap: Callable[[R], T], method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]
 ) -> Callable[Concatenate[_Sync[A], P], T]:
+    """Like `_blocking`, for a result that holds async objects. `wrap` turns those into their blocking classes."""
     return _adapted(method, lambda work: wrap(run_blocking(work)))
 
 
 def _iterating(
     method: Callable[Concatenate[A, P], AsyncGenerator[R, None]],
 ) -> Callable[Concatenate[_Sync[A], P], Generator[R, None, None]]:
+    """Returns a method that gives the items of the async generator `method` as an ordinary generator."""
     return _adapted(method, _iterate)
 
 
 def _iterate(source: AsyncIterator[R]) -> Generator[R, None, None]:
+    """Yields the items of `source`, and waits for each in turn."""
+
     async def step() -> list[R]:
         """Returns the next item in a list, or an empty list at the end."""
         async for item in source:
@@ -70,7 +83,8 @@ def _iterate(source: AsyncIterator[R]) -> Generator[R, None, None]:
         while next_item := run_blocking(step(), loop):
             yield next_item[0]
     finally:
-        # This does not wait, since the garbage collector may get here in any thread, or as the process ends.
+        # Close the source without waiting. The garbage collector may get here in the loop's own thread, or as the
+        # process ends, and the loop could then not do the work that is waited for.
         if isinstance(source, AsyncGenerator):
             loop.call_soon_threadsafe(lambda: loop.create_task(source.aclose()))
 
@@ -94,7 +108,9 @@ class Process(_Sync[AsyncProcess]):
     wait = _blocking(AsyncProcess.wait)
 
 
-def _entered(manager: AbstractAsyncContextManager[AsyncProcess]) -> AbstractContextManager[Process]:
+def _blocking_context(manager: AbstractAsyncContextManager[AsyncProcess]) -> AbstractContextManager[Process]:
+    """Turns the `async with` of `AsyncBox.stream` into a plain `with`, which gives a blocking `Process`."""
+
     @contextmanager
     def entered() -> Iterator[Process]:
         process = run_blocking(manager.__aenter__())
@@ -125,11 +141,11 @@ class Session(_Sync[AsyncSession]):
     stop = _blocking(AsyncSession.stop)
 
 
-def _boxes(boxes: list[AsyncBox]) -> "list[Box]":
+def _wrap_boxes(boxes: list[AsyncBox]) -> "list[Box]":
     return [Box(box) for box in boxes]
 
 
-def _ensured(ensured: Ensured[AsyncBox]) -> "Ensured[Box]":
+def _wrap_ensured(ensured: Ensured[AsyncBox]) -> "Ensured[Box]":
     return Ensured(Box(ensured.box), ensured.outcome)
 
 
@@ -137,7 +153,7 @@ class Box(_Sync[AsyncBox]):
     """A box. If it came from `create`, `fork` or `delegate`, a `with` block deletes it at its end."""
 
     def __enter__(self) -> Self:
-        self._inner._check_owned()
+        self._inner._check_owned()  # This refuses a box that came from elsewhere, which the block must not delete.
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -161,13 +177,13 @@ class Box(_Sync[AsyncBox]):
         return Files(self._inner.files)
 
     exec = _blocking(AsyncBox.exec)
-    stream = _adapted(AsyncBox.stream, _entered)
+    stream = _adapted(AsyncBox.stream, _blocking_context)
     show = _blocking(AsyncBox.show)
     wait_until_ready = _blocking(AsyncBox.wait_until_ready)
     suspend = _blocking(AsyncBox.suspend)
     resume = _blocking(AsyncBox.resume)
     extend = _blocking(AsyncBox.extend)
-    fork = _wrapping(_boxes, AsyncBox.fork)
+    fork = _wrapping(_wrap_boxes, AsyncBox.fork)
     snapshot = _blocking(AsyncBox.snapshot)
     delete = _blocking(AsyncBox.delete)
     expose = _blocking(AsyncBox.expose)
@@ -188,12 +204,12 @@ class Box(_Sync[AsyncBox]):
 class Boxes(_Sync[AsyncBoxes]):
     create = _wrapping(Box, AsyncBoxes.create)
     get = _wrapping(Box, AsyncBoxes.get)
-    list = _wrapping(_boxes, AsyncBoxes.list)
+    list = _wrapping(_wrap_boxes, AsyncBoxes.list)
     wait = _blocking(AsyncBoxes.wait)
-    retry = _wrapping(_boxes, AsyncBoxes.retry)
+    retry = _wrapping(_wrap_boxes, AsyncBoxes.retry)
     stop_runs = _blocking(AsyncBoxes.stop_runs)
     delete = _blocking(AsyncBoxes.delete)
-    ensure = _wrapping(_ensured, AsyncBoxes.ensure)
+    ensure = _wrapping(_wrap_ensured, AsyncBoxes.ensure)
 
 
 class Trash(_Sync[AsyncTrash]):
@@ -302,4 +318,4 @@ class Hopd(_Sync[AsyncHopd]):
     apply = _blocking(AsyncHopd.apply)
     digest = _blocking(AsyncHopd.digest)
     usage = _blocking(AsyncHopd.usage)
-    delegate = _wrapping(_boxes, AsyncHopd.delegate)
+    delegate = _wrapping(_wrap_boxes, AsyncHopd.delegate)

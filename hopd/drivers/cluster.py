@@ -1,4 +1,4 @@
-"""What a driver adds to the protocol if its boxes run on other machines. A driver for one host needs none of it."""
+"""What a driver implements beside `Driver` if its boxes run on other hosts. A driver for one host needs none of it."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -10,16 +10,17 @@ from hopd.drivers.protocol import BoxSpec, DriverError
 
 
 class NoRoomError(DriverError):
-    """The box cannot run just now. Work that can wait tries again."""
+    """The box cannot run just now. The daemon may evict another to make room, and work that can wait retries."""
 
 
 class OutOfReachError(NoRoomError):
-    """The node or its scheduler is away, so making room would not help."""
+    """The node is lost or takes no work, or the scheduler does not answer, so evicting a box would not help."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
     lost: bool
+    """Whether the scheduler does not report the node as ready. The node may come back, with its files."""
     memory_mb: int
     """The memory of the largest box that the node could hold."""
 
@@ -31,14 +32,16 @@ class Survey:
     nodes: Mapping[str, Node]
     """The nodes by name. A node that is missing from this mapping also counts as lost."""
     leaving: frozenset[Path]
-    """The folders of the running boxes that their nodes want suspended."""
+    """The folders of the running boxes that their nodes want suspended, as when a node is being drained."""
 
 
 @runtime_checkable
 class Cluster(Protocol):
     """The further methods of a driver whose boxes run on the nodes of a cluster.
 
-    The folder of a box or a saved copy holds only a record of where its files are.
+    A saved copy is what `Machine.save` makes, such as a snapshot. On the daemon's host, the folder of a box or a saved
+    copy holds only a record of which node has its files.
+
     `Machine.kill` and `Driver.destroy` return even if the node is away, and take effect when it is back.
     """
 
@@ -52,9 +55,11 @@ class Cluster(Protocol):
         """Returns the node that has the files of this box or saved copy, or "" if there are none yet."""
 
     async def place(self, spec: BoxSpec, beside: Path | None = None) -> None:
-        """Holds room for the box's next start, on the node that has its files or those of a saved copy.
+        """Holds room for the box's next start, on the node that has its files.
 
-        Raises NoRoomError. Safe to repeat, and undone by `unplace` or `destroy`.
+        A box with no files yet goes to the node that has the saved copy in the folder `beside`, from which it will be
+        made. With neither, any node will do. Raises NoRoomError if the room cannot be had. The call is safe to repeat,
+        and `unplace` or `Driver.destroy` undoes it.
         """
 
     def unplace(self, spec: BoxSpec) -> None:

@@ -1,7 +1,7 @@
 """The steps of an upgrade that need the sealing key, which the schema's own steps do not have.
 
 The schema lists the steps that a state folder still lacks. Each is taken once, when the daemon starts, and is safe to
-interrupt.
+interrupt. A numbered format, below, is a version of the state folder's schema.
 """
 
 import json
@@ -26,7 +26,7 @@ from hopd.system.files import sync
 log = structlog.get_logger()
 
 _ONLY_A_PATCH = {"root": HOME, "files": [], "branches": [], "main": None, "stragglers": False, "sizes": [0, 0, 0, 0]}
-"""The description of an old save that has no `work.sealed`."""
+"""Stands in for the description of a save of the first releases, which had patches but no `work.sealed`."""
 
 
 @dataclass
@@ -66,10 +66,11 @@ class Upgrades:
     async def _convert_save(self, box: Box, diff_file: Path, work_file: Path) -> None:
         """Converts one task's save, and deletes the old files.
 
-        A save with no record is only deleted: the daemon was in the middle of making it, and makes it again.
+        A save with no row in the database is only deleted: the daemon was in the middle of making it, and makes it
+        again. So is one that an interrupted upgrade has already converted.
         """
         saves = await self._store.delegations.saves(box.id)
-        first = next(iter(saves), None)
+        first = next(iter(saves), None)  # The old files are the task's oldest save. Any later one is in the new format.
         if first and diff_file.exists() and not self._saves.has(box, first.attempt):
             work = self._open(box, work_file) if work_file.exists() else None
             diff = self._open(box, diff_file)
@@ -84,7 +85,8 @@ class Upgrades:
     async def _seal_typed_text(self) -> bool:
         """Seals as much of the original of each masked text as can be worked out.
 
-        Up to format 2, text was stored only masked.
+        Up to format 2, a prompt, a command or an answer was stored only with masks in place of its secrets. Now the
+        original is sealed beside it, so that the box gets the text as it was typed. This step is always complete.
         """
         for text in await self._store.upgrades.unsealed_texts(MASK_START):
             if box := await self._store.boxes.get_even_if_removed(text.box_id):
@@ -98,7 +100,8 @@ class Upgrades:
     def _unmask(self, box: Box, text: str) -> str:
         """Puts secrets' values back in place of their masks, but only values that the box has anyway.
 
-        A value of several lines is left masked, since its mask may stand for just one of those lines.
+        The text will be sent to the box, which must not learn a secret that is kept outside it. A value of several
+        lines is left masked, since its mask may stand for just one of those lines.
         """
         for name, value in self._secrets.in_box_values(box).items():
             if len(value.strip().splitlines()) == 1:
@@ -109,13 +112,15 @@ class Upgrades:
 def _converted(diff: bytes, work: bytes | None) -> WholeSave:
     """Returns an old save in the present format.
 
-    `diff` holds the first patch's size in 8 bytes, and then both patches. `work` holds a line that describes the save,
-    and then its other parts.
+    `diff` holds the first patch's size in 8 bytes, then the patch of the work, and then the patch of the ignored files.
+    `work` holds a line of JSON that describes the save, and then its other parts: the files that no branch has, the
+    agent's conversation, and a pack for each branch. `save_format.py` has the present order of the parts.
     """
     old_line, _, other_parts = (work or b"").partition(b"\n")
     old: dict[str, Any] = json.loads(old_line) if work else _ONLY_A_PATCH
     patch_size = int.from_bytes(diff[:8])
     patches = diff[8:]
+    # The first two sizes are the patches'. Those are taken from `diff`, which a save has even without a description.
     _, _, loose_size, conversation_size, *pack_sizes = old["sizes"]
     # The old format had no outputs, and no pack had an index, so those sizes are 0.
     sizes = [patch_size, len(patches) - patch_size, loose_size, conversation_size, 0]

@@ -3,7 +3,7 @@
 GNU tar does the work, because it keeps the holes in sparse files and follows no symlink that a box has made.
 A backup contains:
 
-    hopd.db, runs/, drives/   laid out as in a state folder
+    hopd.db, runs/, drives/   the database, the transcripts and saves, and /wrk, laid out as in a state folder
     keys.sealed               the host key and the certificate authority, encrypted with the sealing key
     sealing.key               the sealing key, only with --with-key
     boxes/, snapshots/        the disks that hold unsaved work, or all disks with --disks; never memory
@@ -51,7 +51,7 @@ def append(archive: Path, source: Path, names: Iterable[str], under: str = "") -
         "--warning=no-file-removed",
         "--warning=no-file-ignored",
     ]
-    if under:
+    if under:  # The expression puts the folder before each name. Its flag `S` leaves the targets of symlinks alone.
         argv.append(f"--transform=s,^,{under}/,S")
     argv += ["--directory", str(source), "--null", "--verbatim-files-from", "--files-from=-"]
     file_list = "".join(f"{name}\0" for name in names).encode()

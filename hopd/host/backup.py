@@ -50,6 +50,7 @@ async def backup(
     layout = existing(settings)
     file = file.expanduser().absolute()
     check_state(layout)
+    # The new key has a file of its own only during a rotation.
     if successor_of(layout.sealing_key).exists():
         raise RefusedError("a rotation of the key was cut short", "finish it first: hopd rotate-key")
     if not _is_valid_destination(file, layout):
@@ -84,7 +85,9 @@ class _Draft:
     """A backup that is being written in a scratch folder. `finish` moves it to its destination."""
 
     live: Layout
+    """The state folder that is being backed up."""
     scratch: Layout
+    """The scratch folder. It holds the unfinished tar, and the files that are made only to be added to it."""
     disks: list[str] = field(default_factory=list)
     """The ids of the boxes and snapshots whose disks have been copied, or are recorded as being on a cluster's node."""
     builds: set[tuple[str, str]] = field(default_factory=set)
@@ -99,17 +102,19 @@ class _Draft:
         return self.scratch.root / "draft"
 
     def _add(self, source: Path, names: list[str], under: str = "") -> None:
+        """Appends the named files of the folder `source` to the tar, inside the tar's folder `under`."""
         if names:
             self.left_out += archive.append(self._tar, source, names, under)
 
     def add_records(self, with_key: bool) -> None:
-        """Adds the database, the keys, the transcripts and the /wrk folders.
+        """Adds the database, the keys, the transcripts, the tasks' saves and the /wrk folders.
 
         The database is copied first, so that every run which it records as ended has its whole transcript.
         """
         live = self.live
         scratch = self.scratch
         copy_database(live, scratch.database)
+        # The SSH host key and the certificate authority are sealed, so that the backup alone does not reveal them.
         keys = {path.name: path.read_text() for path in (live.host_key, live.authority) if path.exists()}
         sealed = Sealer(live.sealing_key, create=True).seal(json.dumps(keys).encode(), archive.KEYS_PLACE)
         (scratch.root / archive.KEYS).write_bytes(sealed)
@@ -120,13 +125,14 @@ class _Draft:
             if location.copy_for_backup(folder, scratch.root / relative):
                 self._add(scratch.root, [str(relative)])
                 self.disks.append(folder.name)
-        # A transcript's mark is copied before its lines, so the lines may run past the mark but never fall short of it.
-        pieces = (path for path in live.root.glob("runs/*/*/**/*") if not path.is_dir())
-        transcripts = sorted(pieces, key=lambda path: (path.parent, path.name != "mark"))
+        # This finds the tasks' saves as well as the transcripts. A transcript's file `mark` says how far its lines are
+        # complete. It is copied before them, so the lines may run past the mark but never fall short of it.
+        run_files = (path for path in live.root.glob("runs/*/*/**/*") if not path.is_dir())
+        transcripts_and_saves = sorted(run_files, key=lambda path: (path.parent, path.name != "mark"))
         files = [
-            *transcripts,
-            *live.root.glob("runs/*/*.sealed"),
-            live.root / "drives",
+            *transcripts_and_saves,
+            *live.root.glob("runs/*/*.sealed"),  # An earlier release kept its saves here.
+            live.root / "drives",  # This holds each workspace's /wrk.
             *live.root.glob(f"drivers/nomad/{location.JOB_PREFIX}"),
         ]
         if with_key:
@@ -165,8 +171,8 @@ class _Draft:
         """Borrows each disk from the daemon. If no daemon is running, keeps one from starting and reads the disks."""
         async with AsyncExitStack() as stack:
             is_alone = False
-            with suppress(UnavailableError):
-                stack.enter_context(alone_in(self.live, ""))
+            with suppress(UnavailableError):  # A running daemon holds the state folder's lock.
+                stack.enter_context(alone_in(self.live, hint=""))
                 is_alone = True
             for box in boxes:
                 if self._note_if_elsewhere(box):
@@ -176,7 +182,7 @@ class _Draft:
                 disk = nullcontext(self.live.box(box.id)) if is_alone else borrow_disk(self.live, box)
                 try:
                     async with disk as folder:
-                        if folder:
+                        if folder:  # There is none if the box has been removed meanwhile.
                             self._add_disk(box, folder, "boxes")
                 except NotLentError as error:  # One box must not cost everyone their backup.
                     self.failures.append(error.message)
@@ -186,6 +192,8 @@ class _Draft:
 
         What the container driver has unpacked is left out, because the driver unpacks it again.
         """
+        # hopd's tools are a build of their own, which a box mounts beside its image. A user's image names that build,
+        # and the variant of it that has the agent. The build of a built-in image has a link to it.
         folders = set()
         for image, build in self.builds:
             if user_build := UserBuild.parse(build):
@@ -198,15 +206,19 @@ class _Draft:
                 if tools_link.is_symlink():
                     folders.add(f"{TOOLS}/{tools_link.readlink().name}")
         candidates = (f"{folder}/{name}" for folder in sorted(folders) for name in ("root.ext4", "boot", TOOLS))
+        # Only some of these folders have `boot` or a link to the tools, but each should have a `root.ext4`.
         files = [file for file in candidates if (image_dir / file).exists() or file.endswith("ext4")]
         self._add(image_dir, files, "images")
         disks = (path for image_id in sorted(set(user_image_ids)) for path in self.live.image(image_id).glob("root.*"))
         self._add(self.live.root, [str(path.relative_to(self.live.root)) for path in disks])
 
     def _note_if_elsewhere(self, owner: Box | Snapshot) -> bool:
-        """Returns whether the disk stays with a driver whose files cannot be copied, and if so notes it as left out."""
+        """Returns whether the disk stays with a driver whose files cannot be copied, and if so notes it as left out.
+
+        For a disk on a cluster's node, it also notes the build that the disk is based on, for `_add_images`.
+        """
         if owner.id in self.disks:
-            # The disk is on a cluster's node. The node gets its image from the daemon, so the backup needs that image.
+            # `add_records` found the disk on a node. A node gets its images from the daemon, so the backup needs them.
             self.builds.add((owner.image, owner.build))
         if owner.driver in _DISK_FILES:
             return False
@@ -214,6 +226,7 @@ class _Draft:
         return True
 
     def _add_disk(self, owner: Box | Snapshot, folder: Path, kind: str) -> None:
+        """Adds the disk in `folder` to the tar, under `kind`, which is "boxes" or "snapshots"."""
         print(f"copying the disk of {_name_of(owner)}", file=sys.stderr)
         names = [path.name for pattern in _DISK_FILES[owner.driver] for path in folder.glob(pattern)]
         self._add(folder, names, f"{kind}/{owner.id}")
@@ -234,6 +247,7 @@ class _Draft:
 
 
 def _name_of(owner: Box | Snapshot) -> str:
+    """Returns the name that the user knows. A box in the trash has its id for a name, so its former one is used."""
     if isinstance(owner, Box) and owner.trashed_at:
         return f"{owner.former_name}, in the trash"
     return owner.name

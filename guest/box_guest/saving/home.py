@@ -1,6 +1,7 @@
 """Tracks the rest of the home, outside the working folder: other repositories, and files that are in no repository.
 
-A home can hold a large data set, so nothing of it is copied beforehand. Only each file's size and times are noted.
+A home can hold a large data set, so nothing of it is copied beforehand. Only each file's size and times are noted,
+before the run and after it, and a save compares the two listings to find what the run changed.
 """
 
 import os
@@ -14,7 +15,10 @@ from box_guest.saving import disposable
 from box_guest.saving.repository import Repository, git_files_in
 
 Signatures = dict[str, list[int]]
-"""Each file's signature, by path. A signature changes whenever its file does, and ends with the time of that change."""
+"""Each file's signature, by path. A signature changes whenever its file does.
+
+It is the file's size, its mtime and, outside `.git`, its ctime. So its last item is always the time of the last change.
+"""
 
 
 def home_folder() -> str:
@@ -38,7 +42,7 @@ class Listing:
     files: Signatures = field(default_factory=dict)
     """The signatures of the files, and of the folders that cannot be entered."""
     repositories: dict[str, Signatures] = field(default_factory=dict)
-    """The signatures of the files in each repository's `.git`, except for its objects."""
+    """For each repository's folder, the signatures of the files in its `.git`, except for its objects."""
 
     def changed_files(self, before: "Listing") -> set[str]:
         """Returns the paths that are new, changed or gone."""
@@ -71,7 +75,7 @@ def list_home(root: str) -> Listing:
     """Lists the home, except for the working folder `root`, the caches and the installed tools."""
     home = home_folder()
     listing = Listing()
-    if is_within(home, root):
+    if is_within(home, root):  # The working folder takes in the whole home, so nothing is left to list.
         return listing
 
     def note(path: str) -> None:
@@ -97,12 +101,17 @@ class OtherRepositories:
 
     opened: dict[str, Repository] = field(default_factory=dict)
     worktrees: list[str] = field(default_factory=list)
-    """Linked worktrees. The repository that each belongs to accounts for it."""
+    """Linked worktrees. Their files are not outputs, since each is checked for work with its own repository."""
     unreadable: list[str] = field(default_factory=list)
+    """The folders that have a `.git` which git cannot read."""
 
 
 def open_other_repositories(folders: list[str], root: str) -> OtherRepositories:
-    """Opens the repositories in these folders. For a linked worktree, opens the repository that it belongs to."""
+    """Opens the repositories in these folders. For a linked worktree, opens the repository that it belongs to.
+
+    A repository within the working folder `root` is not opened for its worktree, since it is saved with that folder.
+    A worktree whose repository is bare or outside the home is in none of the lists, so its files count as outputs.
+    """
     others = OtherRepositories()
     for folder in folders:
         try:
@@ -111,7 +120,7 @@ def open_other_repositories(folders: list[str], root: str) -> OtherRepositories:
             others.unreadable.append(folder)
             continue
         main_worktree = os.path.dirname(repository.common_dir)
-        if repository.git_dir == repository.common_dir:
+        if repository.git_dir == repository.common_dir:  # They differ only in a linked worktree.
             others.opened[folder] = repository
         elif is_within(main_worktree, root):
             others.worktrees.append(folder)
@@ -123,7 +132,7 @@ def open_other_repositories(folders: list[str], root: str) -> OtherRepositories:
 
 @dataclass
 class Outputs:
-    """The files that a run made in its home, outside any repository."""
+    """The files that a run made or changed in its home, and that no repository's branch holds."""
 
     described: list[dict[str, object]] = field(default_factory=list)
     """Each file's path from the home, size, mode and time."""
@@ -151,6 +160,7 @@ def read_outputs(paths: set[str]) -> Outputs:
             )
             break
         try:
+            # One byte more than there is room for shows that a file is too large, without reading all of it.
             content = _content_of(path, statuses[path], room + 1)
         except OSError:
             outputs.left_out.append(f"~/{name} cannot be read")
@@ -181,7 +191,8 @@ def _content_of(path: str, status: os.stat_result, limit: int) -> bytes:
 def put_back_output(name: str, mode: int, time: int, content: bytes) -> None:
     """Writes a saved output back into the home, unless a folder is in its place or its path leads through a link.
 
-    A link may lead to /wrk. The earlier save still has a file that is skipped.
+    A link could lead to /wrk, where the write would replace a file that other boxes share. An output that is skipped
+    is not lost, since it stays in the save that is being restored.
     """
     path = os.path.join(home_folder(), name)
     folder = os.path.dirname(path)

@@ -52,6 +52,7 @@ class HeldSyns:
             else:
                 sequence_number = int.from_bytes(syn[4:8])
                 acknowledged = (sequence_number + 1) % 2**32
+                # This is a bare TCP header. `5 << 4` gives its length, of five 32-bit words.
                 reset = struct.pack("!HH4xIBB6x", port, client_port, acknowledged, 5 << 4, _RESET_AND_ACK)
                 self._send(address, _OWN, reset)
         finally:
@@ -67,6 +68,7 @@ class HeldSyns:
             summed += b"\0"
         # Modulo 0xFFFF, a number equals the ones' complement sum of its 16-bit words.
         checksum = -int.from_bytes(summed) % 0xFFFF
+        # 0x45 means IPv4, with a header of five 32-bit words.
         ip_header = struct.pack("!B7xBB2x", 0x45, RELEASED_TTL, socket.IPPROTO_TCP) + source + target
         packet = ip_header + before_checksum + checksum.to_bytes(2) + after_checksum
         with suppress(OSError):  # If this fails, the client sends its SYN again.

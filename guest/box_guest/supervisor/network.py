@@ -78,6 +78,7 @@ class Query:
         """Returns a response packet with one answer for each record's data."""
         # 0xC00C points to the name in the question.
         answers = b"".join(struct.pack("!HHHIH", 0xC00C, self.kind, 1, _TTL, len(data)) + data for data in records)
+        # 0x8180 sets the flags for a response, with recursion desired and available.
         header = self._id + struct.pack("!5H", 0x8180 | code, 1, len(records), 0, 0)
         return header + self._question + answers
 
@@ -169,5 +170,6 @@ class Network:
             with stream:
                 await relay.splice(stream, connection)
         elif (socket.inet_ntoa(address), port) != connection.getsockname():
+            # The two are equal if the client dialled this listener itself, and then there is nowhere to forward to.
             request = ConnectOut(op="connect", host=self._dns.name_of(address), port=port)
             await relay.forward_to_daemon(self._uplink, request, connection)

@@ -1,4 +1,9 @@
-"""Sets up the box's routes and packet rules, which lead every outgoing connection to the supervisor."""
+"""Sets up the box's routes and packet rules, which lead every outgoing connection to the supervisor.
+
+A box has no network card. Its default route leads to `lo`, where a rule redirects TCP to `network.py`, which has the
+daemon make the real connection. That would accept even a connection to a closed port. So in a VM, another rule first
+diverts each SYN to `held_syns.py`, which holds it until the daemon knows whether to accept or refuse.
+"""
 
 import ctypes
 import socket
@@ -8,15 +13,19 @@ from contextlib import suppress
 from box_guest.supervisor.files import read_text, replace_text
 
 OWN_ADDRESS = "198.18.0.1"
+"""The box's own address. Like the fake addresses of `network.py`, it is in a range that no real host has."""
 RESOLVER = "127.0.0.53"
+"""The address at which `network.py` answers DNS queries."""
 REDIRECT_PORT = 7412
+"""The port at which `network.py` accepts the redirected connections."""
 HELD_PROTOCOL = 253
 """The IP protocol number that takes a held SYN to the raw socket of `held_syns.py`. It is reserved for experiments."""
 RELEASED_TTL = 77
 """The TTL that marks a SYN which `held_syns.py` has released, so that it is not held again."""
 
 _ROUTES = f"link set lo up\naddress add {OWN_ADDRESS}/32 dev lo\nroute add default dev lo src {OWN_ADDRESS}\n"
-# The default route is the only one through `lo`. Any other leads to a network inside the box, such as Docker's.
+# This matches a packet that took the default route, which is the only one through `lo`, and is not for the box itself.
+# Any other route leads to a network inside the box, such as Docker's.
 _LEAVES_THE_BOX = f'oifname "lo" ip daddr != 127.0.0.0/8 ip daddr != {OWN_ADDRESS} ip saddr != 127.0.0.0/8'
 _RULES = f"""
 table ip hopd {{
@@ -31,6 +40,8 @@ table ip hopd {{
     }}
 }}
 """
+# This readdresses a new SYN to the box itself, under HELD_PROTOCOL, so that the raw socket gets it and TCP does not.
+# The real destination is kept in the source field. Priority -300 runs this before connection tracking and the redirect.
 _HOLD_SYNS = f"""
 table ip hopd {{
     chain hold {{
@@ -40,6 +51,7 @@ table ip hopd {{
     }}
 }}
 """
+# These are Linux's CAP_NET_ADMIN, PR_CAPBSET_DROP and _LINUX_CAPABILITY_VERSION_3.
 _NET_ADMIN = 12
 _PR_CAPBSET_DROP = 24
 _CAPABILITY_VERSION = 0x20080522
@@ -63,7 +75,10 @@ def set_up(is_container: bool) -> socket.socket | None:
 
 
 def _drop_net_admin() -> None:
-    """Drops CAP_NET_ADMIN, which exposes much of the host's kernel. Call this before any thread is started."""
+    """Drops CAP_NET_ADMIN for good. The routes and rules needed it, but it exposes much of the host's kernel.
+
+    Call this before any thread is started, because each thread has capabilities of its own.
+    """
     libc = ctypes.CDLL(None)
     header = (ctypes.c_uint * 2)(_CAPABILITY_VERSION, 0)
     sets = (ctypes.c_uint * 6)()

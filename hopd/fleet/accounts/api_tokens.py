@@ -1,4 +1,4 @@
-"""Issuing and revoking bearer tokens, for the HTTP door. Only their digests are kept."""
+"""Issuing and revoking bearer tokens, with which callers log in over HTTP. Only their digests are kept."""
 
 import hashlib
 import secrets
@@ -15,6 +15,7 @@ from hopd.store.queries import Store
 from hopd.store.records import Box, Token
 
 MAX_TOKENS = 200
+"""The most tokens that one user may have."""
 PREFIX = "hopd_"
 E2B_PREFIX = "e2b_"
 
@@ -25,11 +26,15 @@ def digest(value: str) -> str:
 
 @dataclass(frozen=True)
 class TokenLimits:
+    """What narrows a token. One with any of these limits cannot manage the account either."""
+
     workspace: str | None = None
     """The workspace that the token is limited to. With labels and no workspace, the default workspace applies."""
     labels: dict[str, str] = field(default_factory=dict)
+    """The token reaches only the boxes that have these labels, and the boxes that it makes get them."""
     read_only: bool = False
     ttl: float | None = None
+    """The seconds until the token expires, or None if it never does."""
 
 
 _NO_LIMITS = TokenLimits()
@@ -42,7 +47,10 @@ def _workspace_of(limits: TokenLimits) -> str | None:
 
 
 async def delete_expired_forever(store: Store, events: Events, clock: Clock) -> None:
-    """Deletes each token when it expires, which also ends the requests that are under way with that token."""
+    """Deletes each token when it expires, and never returns.
+
+    An expired token is refused anyway, but deleting it also ends the requests that are under way with it.
+    """
     while True:
         changed = events.watch(Topic.rows("tokens"))
         soonest = await store.tokens.next_expiry()
@@ -72,7 +80,11 @@ class ApiTokens(Operations):
         *,
         for_e2b: bool = False,
     ) -> str:
-        """Makes a token, and returns its value, which cannot be read again. With `box`, makes an `attach` token."""
+        """Makes a token, and returns its value, which cannot be read again.
+
+        With `box`, the token is one for the `attach` command: it can only run commands in that box and open its exposed
+        ports. With `for_e2b`, the value has the form of an E2B API key.
+        """
         # Some releases of E2B's SDKs refuse a key of any other form.
         value = E2B_PREFIX + secrets.token_hex(20) if for_e2b else PREFIX + secrets.token_urlsafe(32)
         name = check_name(name, "token")
@@ -87,12 +99,13 @@ class ApiTokens(Operations):
                 user_id=who.user_id,
                 name=name,
                 box_id=box.id if box else None,
-                fingerprint=who.key,
+                fingerprint=who.key,  # Removing the caller's SSH key removes this token too.
                 created_at=self._clock(),
                 workspace=_workspace_of(limits),
                 labels=limits.labels,
                 read_only=limits.read_only,
                 expires_at=self._clock() + limits.ttl if limits.ttl else None,
+                # If the caller is itself a token, the spending caps that cover it cover the new token too.
                 made_by=await self._store.tokens.names_in_use(who.user_id, who.tokens),
             )
             await self._store.tokens.add(token)

@@ -1,4 +1,4 @@
-"""What hopd itself says to a task's agent, and about its work."""
+"""The texts that hopd writes for a task: what it tells the agent, and the subject of the commit that it makes."""
 
 from hopd.api.vocabulary import AttemptKind
 from hopd.fleet.errands.phases import Facts
@@ -7,7 +7,7 @@ from hopd.fleet.saves.history import History
 from hopd.store.records import Run
 
 _LONGEST_SUBJECT = 72
-_LONGEST_CHECK = 2000
+_LONGEST_QUOTED_COMMAND = 2000
 _TYPED_BY_THE_OWNER = (AttemptKind.FIRST, AttemptKind.RETRY, AttemptKind.FOLLOW_UP)
 _THE_RESULT = """
 ## Your result
@@ -20,8 +20,10 @@ _A_CLEAN_MACHINE = (
     "That machine is a copy of yours as it was before you began, which gets your commits and nothing else: no ignored"
     " file, no package that you installed, no process and no change outside the repository."
 )
-_THE_SET_UP = " The set-up runs there again first, so declare a new dependency where that installs from."
-_A_PROJECTS_SET_UP = " If you change a lock file or a manifest, the set-up runs there again: declare new dependencies."
+_SET_UP_RUNS_AGAIN = " The set-up runs there again first, so declare a new dependency where that installs from."
+_SET_UP_MAY_RUN_AGAIN = (
+    " If you change a lock file or a manifest, the set-up runs there again: declare new dependencies."
+)
 
 
 def how_it_is_judged(facts: Facts) -> str:
@@ -29,7 +31,7 @@ def how_it_is_judged(facts: Facts) -> str:
     check = facts.attempt.check_command
     if not check:
         return _THE_RESULT
-    command = f"`{check[:_LONGEST_CHECK]}`"
+    command = f"`{check[:_LONGEST_QUOTED_COMMAND]}`"
     if facts.checks_in_place:
         return f"{_THE_RESULT}\nIt is then checked with {command}, in this box.\n"
     differences = _how_the_clean_machine_differs(facts)
@@ -37,15 +39,20 @@ def how_it_is_judged(facts: Facts) -> str:
 
 
 def _how_the_clean_machine_differs(facts: Facts) -> str:
+    """Returns the sentences that tell the agent what the check's machine lacks, and whether the set-up runs there.
+
+    A set-up that has proved unrepeatable is not run again, and a project's only if its lock files or manifests change.
+    """
     if facts.task.plan.setup and not facts.errand.setup_runs_once:
-        return _A_CLEAN_MACHINE + (_A_PROJECTS_SET_UP if facts.task.plan.project else _THE_SET_UP)
+        return _A_CLEAN_MACHINE + (_SET_UP_MAY_RUN_AGAIN if facts.task.plan.project else _SET_UP_RUNS_AGAIN)
     return _A_CLEAN_MACHINE
 
 
 def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> str:
     """Returns the prompt that hands a failed check back to the agent.
 
-    `failed` is the check, or the set-up that ran before it. `command` and `output` are that run's, unmasked.
+    `failed` is the check, or the set-up that ran before it. `command` and `output` are that run's, with any secrets
+    still in them, so the caller must mask the prompt before it is stored.
     """
     if failed.role == "check":
         sentences = [f"Your work was checked with `{command}`, which failed: {failed.reason}."]
@@ -57,6 +64,7 @@ def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> st
     elif facts.knows_what_the_check_built:
         sentences.append("The files that it built have been removed.")
     else:
+        # Others may have written in the folder too, so hopd could not tell which files were the check's.
         sentences.append("Remove what it built.")
     if facts.attempt.base_fails:
         sentences.append("It fails without your work too.")
@@ -67,27 +75,29 @@ def commit_subject(facts: Facts, history: History) -> str:
     """Returns the subject for the commit of what a run left uncommitted.
 
     It is the first sentence of what the owner last asked the agent for. It is empty for a shell command, which
-    describes no change, and for a later push.
+    describes no change, and for an errand begun by `push`, in which no agent runs. Given an empty subject, the box
+    makes one from the names of the changed files.
     """
     if facts.task.agent == SHELL or facts.errand.only_pushes:
         return ""
     first_line = _latest_request(facts, history).strip().partition("\n")[0][:1000]
     printable = "".join(filter(str.isprintable, first_line.replace("\t", " ")))
-    words = printable.lstrip("#").split()
+    words = printable.lstrip("#").split()  # The request may begin with a Markdown heading.
     sentence = " ".join(words).partition(". ")[0].rstrip(".:")
     if len(sentence) > _LONGEST_SUBJECT:
         whole_words = sentence[:_LONGEST_SUBJECT].rsplit(" ", 1)[0]
         sentence = whole_words[: _LONGEST_SUBJECT - 1] + "…"
     first_word = sentence.partition(" ")[0]
-    if first_word.isalpha():
+    if first_word.isalpha():  # A path or an identifier, such as setup.py, keeps its case.
         return sentence[:1].upper() + sentence[1:]
     return sentence
 
 
 def _latest_request(facts: Facts, history: History) -> str:
-    """Returns the latest prompt in the attempt's lineage that the owner wrote, rather than hopd."""
+    """Returns the latest prompt that the owner wrote, rather than hopd, in this attempt or those it goes on from."""
     for number in history.lineage(facts.attempt.number):
         attempt = history.attempts[number - 1]
+        # A `continue` with no text is the owner's attempt, but hopd supplied its prompt.
         if attempt.kind in _TYPED_BY_THE_OWNER and attempt.prompt != CONTINUE_PROMPT:
             return attempt.prompt
     return ""

@@ -15,17 +15,21 @@ _KNOWN_KINDS: dict[str, ForgeKind] = {"github.com": "github", "gitlab.com": "git
 _API_PATHS = {"github": "/api/v3", "gitlab": "/api/v4", "gitea": "/api/v1"}
 _LONGEST_URL = 2000
 _SCP_STYLE = re.compile(r"(?P<login>[\w.-]+@[\w.-]+):/?(?P<path>.*)")
+"""Matches git's short form of an SSH URL, such as git@github.com:me/app."""
 _PATH_SEGMENT = re.compile(r"(?!\.+\Z)[\w.+-]+")
+"""Matches the name of an owner, a group or a repository. A name of only dots, such as "..", does not match."""
 
 
 @dataclass(frozen=True)
 class Address:
+    """The host and port at which a forge serves HTTPS."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """Reads HOST or HOST:PORT. The text is never quoted back, since it may be a token in the wrong place."""
+        """Reads HOST or HOST:PORT. An error never quotes the text, since it may be a token in the wrong place."""
         try:
             parts = urlsplit("//" + text.removeprefix("https://").removesuffix("/"))
             if parts.path or parts.query or parts.fragment or parts.username is not None:
@@ -38,7 +42,7 @@ class Address:
 
     @classmethod
     def of(cls, url: SplitResult) -> "Address":
-        """Raises ValueError if the URL's host or port is not valid."""
+        """Returns the URL's host and port, which defaults to 443. Raises ValueError if either is not valid."""
         if url.port == 0:
             raise ValueError
         return cls(normal_host(url.hostname or ""), url.port or 443)
@@ -48,20 +52,24 @@ class Address:
 
 
 def kind_of(address: Address, given: ForgeKind | None) -> ForgeKind:
+    """Returns the kind that was given with --kind, or else the kind of a well-known host."""
     if kind := given or _KNOWN_KINDS.get(str(address)):
         return kind
     raise OptionError("--kind", "is needed for this host", "give github, gitlab or gitea; Forgejo is gitea")
 
 
 def api_of(address: Address, kind: ForgeKind, given: str | None) -> str:
+    """Returns the base URL of the forge's API: the one given with --api, or else the usual one for its kind."""
     if given is not None:
         return _checked_api(given)
+    # GitHub's hosted services have their API on a subdomain. Only a self-hosted GitHub has it under a path.
     if kind == "github" and (str(address) == "github.com" or address.host.endswith(".ghe.com")):
         return f"https://api.{address}"
     return f"https://{address}{_API_PATHS[kind]}"
 
 
 def _checked_api(url: str) -> str:
+    """Returns the value of --api in its normal spelling. Raises OptionError if it is not a plain HTTPS URL."""
     try:
         parts = urlsplit(url)
         is_plain = parts.username is None and not parts.query and re.fullmatch(r"[\w./~-]*", parts.path, re.ASCII)
@@ -79,10 +87,11 @@ class GitUrl:
     address: Address
     is_https: bool
     path: str
+    """The URL's path, without ".git" or a slash at either end, such as me/app."""
 
     @classmethod
     def parse(cls, url: str) -> "GitUrl":
-        """Reads an HTTPS or SSH URL. It is never quoted back, since it may hold a login."""
+        """Reads an HTTPS or SSH URL. An error never quotes it, since it may hold a login."""
         if scp_style := _SCP_STYLE.fullmatch(url):
             url = f"ssh://{scp_style['login']}/{scp_style['path']}"
         try:
@@ -97,11 +106,15 @@ class GitUrl:
             ) from None
 
     def is_on(self, forge: StoredForge) -> bool:
-        """The port of an SSH URL says nothing of the forge's own, so only the host is compared."""
+        """Returns whether the URL leads to this forge.
+
+        For an SSH URL only the host is compared, since its port says nothing of the forge's HTTPS port.
+        """
         address = Address.parse(forge.host)
         return self.address == address if self.is_https else self.address.host == address.host
 
     def repository_on(self, forge: StoredForge) -> Repository:
+        """Returns the repository that the URL names on this forge. Raises UsageError if it names none."""
         path = self.path
         # A forge that is served under a folder, such as /git, has that folder in its HTTPS URLs too.
         api = urlsplit(forge.api)
@@ -109,6 +122,7 @@ class GitUrl:
             folder = api.path.removesuffix(_API_PATHS[forge.kind])
             path = f"/{path}".removeprefix(f"{folder}/").lstrip("/")
         names = path.split("/")
+        # Only GitLab nests groups. It puts "/-/" before a page of a repository, as in me/app/-/issues.
         has_right_depth = len(names) >= 2 if forge.kind == "gitlab" else len(names) == 2
         if not has_right_depth or "-" in names or not all(_PATH_SEGMENT.fullmatch(name) for name in names):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Samples a sandbox's use of CPU, memory and disk."""
+"""Samples the use of CPU, memory and disk for E2B's metrics call. A sandbox is a box made through E2B's API."""
 
 import asyncio
 import os
@@ -11,8 +11,11 @@ from box_guest.supervisor.envd.calls import Call
 from box_guest.supervisor.files import read_text
 
 _INTERVAL = 5
+"""The seconds between two regular samples."""
 _SAMPLES_KEPT = 720
-_SHORTEST_INTERVAL = 1
+"""This many regular samples cover an hour."""
+_FRESH_FOR = 1
+"""The seconds after a sample during which `read` takes no new one."""
 
 
 def _memory() -> tuple[int, int]:
@@ -41,8 +44,9 @@ class Metrics:
         """The time of the last reading of the CPU, and the total CPU seconds at that time."""
 
     def start(self) -> None:
+        """Starts the regular sampling, unless it has already started."""
         if self._last is None:
-            self._last = time.monotonic(), system.measure(set())["cpu"]
+            self._last = time.monotonic(), system.measure(agents=set())["cpu"]
             tasks.start(self._sample_forever())
 
     async def _sample_forever(self) -> None:
@@ -51,11 +55,12 @@ class Metrics:
             self._sample()
 
     def _sample(self) -> None:
-        last_time, last_cpu = self._last or (0, 0)
+        """Adds a sample. Its sizes are in bytes, and `cores` is the mean number in use since the last reading."""
+        last_time, last_cpu = self._last or (0, 0)  # `start` has always set it by now.
         used, cache = _memory()
         disk = os.statvfs("/")
         now = time.monotonic()
-        cpu = system.measure(set())["cpu"]
+        cpu = system.measure(agents=set())["cpu"]
         self._last = (now, cpu)
         self._samples.append(
             {
@@ -69,7 +74,8 @@ class Metrics:
         )
 
     async def read(self, _: Call) -> Message:
-        self.start()
-        if not self._samples or self._samples[-1]["at"] < time.time() - _SHORTEST_INTERVAL:
+        """Returns the samples, oldest first. It first takes a new one, unless the latest is still fresh."""
+        self.start()  # A box that has booted again since it was set up as a sandbox is not sampling yet.
+        if not self._samples or self._samples[-1]["at"] < time.time() - _FRESH_FOR:
             self._sample()
         return {"samples": list(self._samples)}
