@@ -31,6 +31,8 @@ LONG_FILES = (
     "system/test_task_model.py",
     "system/test_clean_check.py",
     "system/test_pushing.py",
+    "system/test_building_on.py",
+    "system/test_pull_requests.py",
     "system/test_qemu.py",
     "system/test_mcp.py",
     "system/test_limits.py",

@@ -19,6 +19,7 @@ from hopd.api.fields import (
     Request,
     TimeZone,
 )
+from hopd.api.forges import ForgeView
 from hopd.api.vocabulary import Moment
 
 MAX_FILE = MIB
@@ -143,6 +144,7 @@ class DigestEntry(BoxView):
     branch: str | None
     repository: str | None
     pushed: bool
+    pushed_branch: str | None
     batch: str | None
 
 
@@ -154,6 +156,8 @@ class Digest(Reply):
     unchanged: list[DigestEntry] = []
     working: list[DigestEntry] = []
     failed_schedules: list[ScheduleView] = []
+    failing_forges: list[ForgeView] = []
+    """The forges whose last call failed. Their pull requests and issues wait meanwhile."""
     skipped_tasks: list[SkippedTask] = []
     """The latest skip of each scheduled task that was skipped in this period."""
     cost_usd: float = 0

@@ -24,6 +24,7 @@ from hopd.api.fields import (
     Text,
     Workspace,
 )
+from hopd.api.pull_requests import PullRequestView
 from hopd.api.runs import AskView
 from hopd.api.vocabulary import Moment, State, Status
 
@@ -49,6 +50,7 @@ class BoxView(Reply):
     node_lost: bool
     parent: str | None
     """The name of the box that made this one."""
+    pull_request: PullRequestView | None = None
 
 
 class MachineOptions(Request):

@@ -62,6 +62,8 @@ class Argument:
     """It takes the whole rest of the line, spaces included."""
     may_look_like_an_option: bool = False
     """An answer or a reply may begin with anything, so an unknown option there is taken for text."""
+    gives_way_to: str = ""
+    """The key of an option that takes this argument's place. Without that option, the argument is required."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,8 @@ Count = Annotated[int, Field(ge=0, lt=2**62)]
 Labels = Annotated[Pairs, Field(validation_alias="label")]
 Workspace = Annotated[str | None, ShortFlag("-w")]
 BoxName = Annotated[str, Argument(), Field(description="A box's name or id.")]
+BoxUnlessLabelled = Annotated[str | None, Argument(gives_way_to="label"), Field(description="A box's name or id.")]
+InPlaceOfAName = Annotated[Labels, Field(description="In place of a name: the boxes with this KEY=VALUE.")]
 AttemptNumber = Annotated[Count | None, Field(description="An earlier attempt's number, as show lists them.")]
 Follow = Annotated[bool, ShortFlag("-f"), Field(description="Keep sending more as it comes.")]
 FirstEvent = Annotated[Count, Field(validation_alias="from", description="The seq of the first event to send.")]

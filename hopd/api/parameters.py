@@ -29,6 +29,11 @@ class Parameter:
         return self.annotation is bool
 
     @property
+    def gives_way(self) -> bool:
+        """Whether it is an argument that an option can take the place of."""
+        return self.argument is not None and bool(self.argument.gives_way_to)
+
+    @property
     def is_list(self) -> bool:
         return get_origin(self.annotation) is list
 

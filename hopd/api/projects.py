@@ -18,6 +18,8 @@ class ProjectOptions(BatchOptions, TaskOptions):
 
     devcontainer: bool = False
     """Build the image from the repository's devcontainer.json, and again when that changes."""
+    issue_label: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^,\x00-\x1f]+$")] | None = None
+    """Make a task, with a pull request, of each issue that someone who can write to the repository gives this label."""
 
 
 class SetProject(Request):
@@ -25,7 +27,7 @@ class SetProject(Request):
 
     name: ProjectName
     file: Annotated[Content, FromStdin("the project's file", MAX_PROJECT_FILE)]
-    """TOML, with any key of a task file's [defaults], and `devcontainer`."""
+    """TOML, with any key of a task file's [defaults], `devcontainer` and `issue_label`."""
     workspace: Workspace = None
     """The workspace that the project belongs to."""
 
@@ -75,3 +77,5 @@ class ProjectDetail(ProjectView):
     """The options as TOML that `project set` accepts."""
     bytes: int
     """The disk space of the project's prepared machines."""
+    issue_notices: list[str]
+    """Why labelled issues have not become tasks."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Reply
+from hopd.api.pull_requests import MergedBranch, PullRequestView
 from hopd.api.vocabulary import AttemptKind, Moment, Status
 
 CheckState = Literal["not run", "running", "passed", "failed", "cancelled"]
@@ -108,6 +109,9 @@ class RunView(Reply):
     base_commit: str | None
     head_commit: str | None
     pushed: bool
+    pushed_branch: str | None
+    """The branch of origin that the task has pushed to. It is `branch`, unless that name was taken there."""
+    pull_request: PullRequestView | None
     commits: list[dict[str, str]]
     retries: int
     steps: list[StepView]
@@ -126,6 +130,8 @@ class BoxDetail(BoxView):
     """The URL of each exposed port."""
     run: RunView | None
     attempts: list[AttemptView] = []
+    merged: list[MergedBranch] = []
+    """For a task that `merge` made: each task that it was given, and what became of its branch."""
     busy: bool
     """Whether the box has a run under way, an unfinished task, or a turn that is due."""
     batch: str | None

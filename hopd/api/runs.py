@@ -72,6 +72,8 @@ class Events(Reply):
     """Where the next page starts."""
     truncated: bool
     """Whether the oldest events were dropped, to keep within the limit of a transcript."""
+    run: int | None = Field(None, exclude=True)
+    """The number of the run that the events are of. It is sent only in the id of a streamed event."""
 
 
 class TraceEvents(Events):

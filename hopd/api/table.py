@@ -41,9 +41,10 @@ _TASKS = [
     Operation(
         "continue",
         tasks.Continue,
-        BoxView,
+        BoxView | list[BoxView],
         ADDS,
         "POST /boxes/{box}/continue",
+        route_for_many="POST /continue",
         tool=Tool("box_continue", f"An archived box is rebuilt. {_THEN_WAIT}", quotes_boxes=True),
     ),
     Operation(
@@ -58,11 +59,13 @@ _TASKS = [
     Operation(
         "push",
         tasks.Push,
-        BoxView,
+        BoxView | list[BoxView],
         MAY_DESTROY,
         "POST /boxes/{box}/push",
+        route_for_many="POST /push",
         tool=Tool("box_push", _THEN_WAIT, quotes_boxes=True),
     ),
+    Operation("merge", tasks.Merge, BoxView, ADDS, "POST /merge", tool=Tool("box_merge", _THEN_WAIT)),
     Operation(
         "diff",
         tasks.Diff,

@@ -12,8 +12,10 @@ from hopd.api.fields import (
     Argument,
     AttemptNumber,
     BoxName,
+    BoxUnlessLabelled,
     Command,
     Door,
+    InPlaceOfAName,
     Names,
     Only,
     OrSeveral,
@@ -22,6 +24,7 @@ from hopd.api.fields import (
     Selection,
     Text,
 )
+from hopd.api.pull_requests import PullRequestOptions
 from hopd.api.runs import AgentChoices
 
 MAX_COPIES = 100
@@ -32,7 +35,7 @@ MAX_TASKS = 1000
 TaskKey = Annotated[str, Field(min_length=1, max_length=200)]
 
 
-class PlanOptions(Request):
+class PlanOptions(PullRequestOptions):
     """What a task does around its run. The store keeps each of these fields as it is, in the task's `plan`."""
 
     project: str | None = None
@@ -49,6 +52,10 @@ class PlanOptions(Request):
     """Hand a failed check back to the agent, this many times."""
     push: bool = False
     """Push good work to origin, as the branch hopd/NAME."""
+    on_pr: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    """Work on the branch of this open pull request, push to it, and follow it."""
+    after: str | None = None
+    """Wait for this task to succeed, and start from its branch. In a task file, another task's key."""
     then: Annotated[Command | None, OrSeveral] = None
     """A shell command to run last, if all went well."""
     wait_for_limit: bool = False
@@ -134,7 +141,8 @@ class AttemptOptions(Request):
 class Continue(AttemptOptions):
     """Pick up an agent's run where it ended"""
 
-    box: BoxName
+    box: BoxUnlessLabelled = None
+    labels: InPlaceOfAName = []
     text: Annotated[Text | None, Argument("TEXT", "the message", is_free_text=True, may_look_like_an_option=True)] = (
         None
     )
@@ -148,10 +156,24 @@ class Retry(AttemptOptions, Selection):
     """Take only the tasks with this status, such as failed."""
 
 
-class Push(Request):
+class Merge(PullRequestOptions, Selection):
+    """Combine ready branches, and check the result"""
+
+    name: str
+    """The name of the new task, whose branch has theirs."""
+    push: bool = False
+    """Push the result to origin, as the branch hopd/NAME."""
+    check: Annotated[Text | None, OrSeveral] = None
+    """A check to use in place of the tasks' own."""
+    max_cost: Amount = None
+    """Ask before spending more US dollars than this on conflicts."""
+
+
+class Push(PullRequestOptions):
     """Push a finished task's branch to origin"""
 
-    box: BoxName
+    box: BoxUnlessLabelled = None
+    labels: InPlaceOfAName = []
     fork: str | None = None
     """Rebuild an archived box from a copy of this one."""
     no_verify: Annotated[bool, NOT_OVER_MCP] = False

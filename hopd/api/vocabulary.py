@@ -42,6 +42,8 @@ class AttemptKind(StrEnum):
     """A failed check was handed back to the agent, under --retries."""
     RESUME = "resume"
     """A usage limit was waited out, under --wait-for-limit."""
+    COMBINE = "combine"
+    """`merge` goes on, with another choice of the branches."""
     BY_HAND = "by-hand"
     """A push found that someone had changed the work in the kept box. Such an attempt has no run of the agent."""
 

@@ -13,7 +13,7 @@ from hopd.client._control import Control, check_options, check_seconds, encoded,
 from hopd.client._errors import InvalidRequestError
 from hopd.client._images import AsyncImages
 from hopd.client._models import Applied
-from hopd.client._options import DelegateOptions
+from hopd.client._options import DelegateOptions, MergeOptions
 from hopd.client._projects import AsyncProjects
 from hopd.client._sessions import AsyncSessions
 from hopd.client._target import Target
@@ -85,6 +85,12 @@ class AsyncHopd:
             task = task.replace("\r\n", "\n")  # bash would take each CR for part of a word.
         views = await self._control.call("delegate", task=well_formed(task), **request)
         return [AsyncBox(self._control, view, owned=True, has_a_task=True) for view in views]
+
+    async def merge(self, boxes: Sequence[str], name: str, **options: Unpack[MergeOptions]) -> AsyncBox:
+        """Starts a task whose branch combines those of the named boxes, in that order. `wait` says how that went."""
+        check_options(options, MergeOptions, "a merge")
+        view = await self._control.call("merge", box=list(boxes), name=name, **options)
+        return AsyncBox(self._control, view, owned=True, has_a_task=True)
 
     async def apply(self, file: str | bytes, *, dry_run: bool = False) -> list[Applied]:
         """Delegates the tasks of a TOML file, given as its content. A key that was applied before starts nothing."""

@@ -59,6 +59,16 @@ class DelegateOptions(TypedDict, total=False):
     """A KEY=VALUE for the environment of every command."""
     spawn: int | None
     """How many boxes of its own the box may have at once."""
+    pr: bool | None
+    """Push good work, open a pull request, and follow it."""
+    pr_draft: bool | None
+    """Open it as a draft."""
+    pr_base: str | None
+    """The branch that it is to be merged into. By default, the one that the task started from."""
+    pr_reviewer: Sequence[str] | str | None
+    """Ask this account for a review."""
+    pr_rounds: int | None
+    """Let the forge start this many follow-ups before you are asked."""
     project: str | None
     """Take this project's options, and start from its prepared machine."""
     repo: str | None
@@ -73,6 +83,10 @@ class DelegateOptions(TypedDict, total=False):
     """Hand a failed check back to the agent, this many times."""
     push: bool | None
     """Push good work to origin, as the branch hopd/NAME."""
+    on_pr: int | None
+    """Work on the branch of this open pull request, push to it, and follow it."""
+    after: str | None
+    """Wait for this task to succeed, and start from its branch. In a task file, another task's key."""
     then: str | Sequence[str] | None
     """A shell command to run last, if all went well."""
     wait_for_limit: bool | None
@@ -133,10 +147,41 @@ class AttemptOptions(TypedDict, total=False):
 class PushOptions(TypedDict, total=False):
     """How a task's work is pushed."""
 
+    pr: bool | None
+    """Push good work, open a pull request, and follow it."""
+    pr_draft: bool | None
+    """Open it as a draft."""
+    pr_base: str | None
+    """The branch that it is to be merged into. By default, the one that the task started from."""
+    pr_reviewer: Sequence[str] | str | None
+    """Ask this account for a review."""
+    pr_rounds: int | None
+    """Let the forge start this many follow-ups before you are asked."""
     fork: str | None
     """Rebuild an archived box from a copy of this one."""
     no_verify: bool | None
     """Push what a secret or a hook holds back."""
+
+
+class MergeOptions(TypedDict, total=False):
+    """How tasks' branches are combined."""
+
+    pr: bool | None
+    """Push good work, open a pull request, and follow it."""
+    pr_draft: bool | None
+    """Open it as a draft."""
+    pr_base: str | None
+    """The branch that it is to be merged into. By default, the one that the task started from."""
+    pr_reviewer: Sequence[str] | str | None
+    """Ask this account for a review."""
+    pr_rounds: int | None
+    """Let the forge start this many follow-ups before you are asked."""
+    push: bool | None
+    """Push the result to origin, as the branch hopd/NAME."""
+    check: str | Sequence[str] | None
+    """A check to use in place of the tasks' own."""
+    max_cost: str | float | None
+    """Ask before spending more US dollars than this on conflicts."""
 
 
 class SessionOptions(TypedDict, total=False):

@@ -318,4 +318,5 @@ class Hopd(_Sync[AsyncHopd]):
     apply = _blocking(AsyncHopd.apply)
     digest = _blocking(AsyncHopd.digest)
     usage = _blocking(AsyncHopd.usage)
+    merge = _wrapping(Box, AsyncHopd.merge)
     delegate = _wrapping(_wrap_boxes, AsyncHopd.delegate)

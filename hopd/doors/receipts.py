@@ -104,13 +104,33 @@ def check_in_words(box: BoxDetail, run: RunView) -> str | None:
     return f"{check.command}: {check.state}{how_it_was_checked(check)}{log}"
 
 
+def branch_in_words(run: RunView) -> str | None:
+    if not run.pushed:
+        return run.branch
+    other_name = "" if run.pushed_branch == run.branch else f" as {run.pushed_branch}"
+    return f"{run.branch}, pushed to origin{other_name}"
+
+
+def forge_work_in_words(box: BoxDetail) -> dict[str, object]:
+    """Returns the lines about the task's pull request, and about the branches that it combines."""
+    lines: dict[str, object] = {}
+    if pull := box.pull_request:
+        following = f"followed, with {rendering.count_of(pull.rounds, 'round')} so far" if pull.is_followed else ""
+        lines["pull request"] = "; ".join(filter(None, [pull.url, pull.state, following]))
+        lines["not acted on"] = "; ".join(pull.notices)
+    for state in ("merged", "pending"):
+        lines[state] = ", ".join(branch.name for branch in box.merged if branch.state == state)
+    lines["not merged"] = "; ".join(f"{branch.name}, which {branch.reason}" for branch in box.merged if branch.reason)
+    return lines
+
+
 def receipt(box: BoxDetail, run: RunView, address: Address) -> dict[str, object]:
     return {
         "needs you": run.last_message,
         "denied": narration.denials(run.denials),
         "notices": "; ".join(run.notices),
         "folder": run.cwd,
-        "branch": f"{run.branch}, pushed to origin" if run.pushed else run.branch,
+        "branch": branch_in_words(run),
         "fetch": run.branch and address.git_fetch(box.name, run.repository or "~", run.branch),
         "base": run.base_commit,
         "head": run.head_commit,

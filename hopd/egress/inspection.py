@@ -2,7 +2,7 @@
 
 import base64
 import binascii
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote, unquote_to_bytes, urlsplit
@@ -12,7 +12,7 @@ import h11
 from box_guest.protocol import REGISTRY_USER
 from hopd.core.concurrency import task_group
 from hopd.core.errors import RefusedError
-from hopd.egress.git_requests import kind_of, read_push
+from hopd.egress.git_requests import Pushable, kind_of, read_push, without_new_logins
 from hopd.egress.http import Headers, HttpPeer, HttpServer
 from hopd.egress.policy import normal_host
 from hopd.egress.streams import Peekable, speaks_first, splice
@@ -25,7 +25,12 @@ QuerySwaps = Mapping[tuple[bytes, bytes], bytes]
 _MAX_LFS_REPLY = 16 * 1024 * 1024
 _SHORTEST_SCRUBBED_SECRET = 8
 _GIT_USER = b"x-access-token"
-"""The user name to send with a token. GitHub wants this one, and other forges take any."""
+"""The user name to send with a token. GitHub wants this one, and most other forges take any."""
+_OTHER_GIT_USERS = {"bitbucket.org": b"x-token-auth"}
+
+
+async def _any_of_hopds(_placeholder: bytes) -> Pushable:
+    return Pushable()
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Inspection:
     """Returns the secrets that only git's and LFS's requests get."""
     query_swaps: Callable[[], QuerySwaps] = dict
     """Returns the secrets that go in a parameter of the URL."""
+    pushable: Callable[[bytes], Awaitable[Pushable]] = _any_of_hopds
+    """Returns the branches that may be moved with the git-only secret that has this placeholder."""
     proxy_headers: Headers | None = None
     """The headers to add to each request if the server is the operator's proxy, or else None."""
 
@@ -65,7 +72,7 @@ class Inspection:
         box_authorization = dict(request.headers).get(b"authorization")
         body_start = b""
 
-        git_login = _git_login(box_authorization, git_swaps) if kind else None
+        git_login = _git_login(box_authorization, git_swaps, self.host) if kind else None
         if git_login:
             placeholder, login = git_login
             headers = [*_without(headers, b"authorization", b"expect"), (b"Authorization", _basic(login))]
@@ -74,7 +81,7 @@ class Inspection:
             swaps = {**swaps, placeholder: password}
             box_authorization = _basic(b"%s:%s" % (_GIT_USER, placeholder))
             if kind == "push":
-                body_start = await _check_push(request, downstream)
+                body_start = await _check_push(request, downstream, await self.pushable(placeholder))
                 if body_start == b"":
                     return False
         if kind == "lfs batch":
@@ -88,9 +95,15 @@ class Inspection:
         await upstream.send(h11.Request(method=request.method, target=target, headers=headers))
         if body_start:
             await upstream.send(h11.Data(data=body_start))
+
+        def scrub(body: bytes) -> bytes:
+            # An LFS server may answer with the very header that it was sent, for the client to send again.
+            body = _replace(body, reply_swaps)
+            return without_new_logins(body, self.host, box_authorization) if git_login and box_authorization else body
+
         async with task_group() as group:
             group.start_soon(_pass_body, downstream, upstream)
-            switched = await _pass_reply(upstream, downstream, reply_swaps, scrub_body=kind == "lfs batch")
+            switched = await _pass_reply(upstream, downstream, reply_swaps, scrub if kind == "lfs batch" else None)
             group.cancel_scope.cancel()
         return switched
 
@@ -139,14 +152,14 @@ def _swaps_for_reply(
     return reply_swaps
 
 
-def _git_login(authorization: bytes | None, git_swaps: Swaps) -> tuple[bytes, bytes] | None:
+def _git_login(authorization: bytes | None, git_swaps: Swaps, host: str) -> tuple[bytes, bytes] | None:
     """Picks the git-only secret for a request, and returns its placeholder and the USER:PASSWORD to send.
 
     A request gets a secret if its Authorization header has that secret's placeholder, or if it has no such header.
     """
     for placeholder, secret in git_swaps.items():
         if authorization is None or _has_placeholder(authorization, placeholder):
-            login = secret if b":" in secret else b"%s:%s" % (_GIT_USER, secret)
+            login = secret if b":" in secret else b"%s:%s" % (_OTHER_GIT_USERS.get(host, _GIT_USER), secret)
             return placeholder, login
     return None
 
@@ -156,11 +169,11 @@ def _has_placeholder(header_value: bytes, placeholder: bytes) -> bool:
     return _swap(header_value, {placeholder: b""}) != header_value
 
 
-async def _check_push(request: h11.Request, downstream: HttpServer) -> bytes:
+async def _check_push(request: h11.Request, downstream: HttpServer, pushable: Pushable) -> bytes:
     """Checks a push's ref updates. Returns the part of the body that it read, or b"" if it has sent a refusal."""
     body = downstream.body()
     try:
-        push = await read_push(request, body)
+        push = await read_push(request, body, pushable)
         if push.refusal:
             async for _ in body:
                 pass
@@ -191,7 +204,7 @@ def _swap(value: bytes, swaps: Swaps) -> bytes:
             swapped = _replace(login, swaps)
             if swapped != login:
                 user, _, secret = swapped.partition(b":")
-                if user == REGISTRY_USER.encode() and b":" in secret:
+                if user in (REGISTRY_USER.encode(), _GIT_USER, *_OTHER_GIT_USERS.values()) and b":" in secret:
                     swapped = secret  # The secret is a whole USER:PASSWORD, so it replaces the user's name too.
                 return scheme + b" " + base64.b64encode(swapped)
     return _replace(value, swaps)
@@ -218,13 +231,14 @@ async def _pass_body(source: HttpPeer, target: HttpPeer) -> None:
     await target.send(h11.EndOfMessage())
 
 
-async def _pass_reply(upstream: HttpPeer, downstream: HttpServer, reply_swaps: Swaps, *, scrub_body: bool) -> bool:
+async def _pass_reply(
+    upstream: HttpPeer, downstream: HttpServer, reply_swaps: Swaps, scrub: Callable[[bytes], bytes] | None
+) -> bool:
     """Relays one reply. Returns whether the connection has switched to another protocol, such as WebSocket."""
     while isinstance(reply := await upstream.next_event(), h11.InformationalResponse | h11.Response):
         headers = [(name, _swap(value, reply_swaps)) for name, value in reply.headers.raw_items()]
-        if scrub_body and isinstance(reply, h11.Response):
-            # An LFS server may answer with the very header that it was sent, for the client to send again.
-            body = _replace(await _whole_body(upstream), reply_swaps)
+        if scrub and isinstance(reply, h11.Response):
+            body = scrub(await _whole_body(upstream))
             await downstream.reply(reply.status_code, _without(headers, b"content-length", b"transfer-encoding"), body)
             break
         await downstream.send(type(reply)(status_code=reply.status_code, reason=reply.reason, headers=headers))

@@ -15,6 +15,8 @@ IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NAME = re.compile(r"(?!.{254})[a-z0-9_][a-z0-9_-]{0,62}(\.[a-z0-9_-]{1,63})*")
 _KEYWORDS = ("open", "none", "ask")
 _MAX_PATTERNS = 500
+_PART_OF = {"github-cloud.githubusercontent.com": "github.com"}
+"""Hosts that a list admits together with another. GitHub serves a clone's LFS files from this one."""
 
 
 def as_address(host: str) -> IPAddress | None:
@@ -84,6 +86,9 @@ class Policy:
         if set(hosts) & set(_KEYWORDS):  # A host such as "open." would be stored as the policy open.
             raise UsageError(f"{text[:80]!r} is not a policy", usage)
         return cls("hosts", hosts)
+
+    def lists(self, host: str) -> bool:
+        return matches(host, self.hosts) or (host in _PART_OF and matches(_PART_OF[host], self.hosts))
 
     def is_within(self, limit: "Policy") -> bool:
         """Returns whether this policy is no wider than `limit`.

@@ -16,6 +16,7 @@ from hopd.core.errors import RefusedError, UnavailableError
 from hopd.egress import sniffing
 from hopd.egress.authority import Authority
 from hopd.egress.dialer import Dialer, Route
+from hopd.egress.git_requests import Pushable
 from hopd.egress.inspection import Inspection, QuerySwaps, Swaps
 from hopd.egress.lookups import host_of, look_up
 from hopd.egress.policy import Policy, as_address, normal_host
@@ -46,6 +47,9 @@ class RelayClient(Protocol):
     def swaps(self, host: str, *, git_only: bool = False, port: int = 443) -> Swaps: ...
 
     def query_swaps(self, host: str) -> QuerySwaps: ...
+
+    async def pushable(self, placeholder: bytes) -> Pushable:
+        """Returns the branches that the box may move with the git-only secret that has this placeholder."""
 
     async def may_have_to_ask(self) -> bool:
         """Returns whether `admit` might wait for the owner's answer."""
@@ -162,6 +166,7 @@ class Relay:
             partial(client.swaps, host),
             partial(client.swaps, host, git_only=True, port=port),
             partial(client.query_swaps, host),
+            client.pushable,
         )
         await inspection.run(Peekable(downstream), Peekable(upstream))
         # Send TLS close_notify. Without it, a reply that has no Content-Length would look truncated.

@@ -31,6 +31,7 @@ from hopd.fleet.saves.saved_work import SavedWork
 from hopd.fleet.sessions.service import SessionService
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.merging import Merging
 from hopd.fleet.tasks.project_service import ProjectService
 from hopd.fleet.tasks.schedules import Schedules
 from hopd.fleet.views.digest import Digests
@@ -85,6 +86,7 @@ class Fleet:
     digests: Digests
     sessions: SessionService
     work: Work
+    merging: Merging
     saved: SavedWork
     reports: Reports
     feed: Feed

@@ -33,7 +33,7 @@ from hopd.link.drive import serve_drive
 from hopd.settings import Settings
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import NOBODY, Box, Contact, Options, Run, Session
+from hopd.store.records import NOBODY, Box, Contact, Options, Purpose, Run, Session
 from hopd.store.transcripts import Page
 
 _MAX_MESSAGE = 500
@@ -54,7 +54,7 @@ class GuestService(Operations):
     _secrets: SecretStore
     _activity: Activities
     _disk_guard: DiskGuard
-    _new_relay_client: Callable[[Box], RelayClient]
+    _new_relay_client: Callable[[Box, Purpose | None], RelayClient]
     _new_gateway_client: Callable[[Box, anyio.Semaphore], GatewayClient]
     _clock: Clock
 
@@ -145,8 +145,9 @@ class GuestService(Operations):
         return await self._store.contacts.latest(box.id, host)
 
     @operation(Action.GUEST)
-    def relay_client(self, who: Principal, box: Box) -> RelayClient:
-        return self._new_relay_client(box)
+    def relay_client(self, who: Principal, box: Box, purpose: Purpose | None) -> RelayClient:
+        """`purpose` is that of the clean machine which connects for the box, or None if the box itself does."""
+        return self._new_relay_client(box, purpose)
 
     @operation(Action.GUEST)
     def gateway_client(self, who: Principal, box: Box, slots: anyio.Semaphore) -> GatewayClient:

@@ -28,6 +28,7 @@ from hopd.fleet.boxes.build import BoxParts, build_boxes
 from hopd.fleet.boxes.egress_policy import BoxRelayClient
 from hopd.fleet.errands.build import ErrandParts, build_errands
 from hopd.fleet.fleet import DaemonInfo, Fleet
+from hopd.fleet.following.build import FollowingParts, build_following
 from hopd.fleet.forges.build import ForgeParts, build_forges
 from hopd.fleet.gateway_client import BoxGatewayClient
 from hopd.fleet.guards.build import GuardParts, build_guards
@@ -51,7 +52,7 @@ from hopd.settings import Address, Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
-from hopd.store.records import Box
+from hopd.store.records import Box, Purpose
 
 _LOST_NODE_TIMEOUT = 5
 
@@ -93,6 +94,7 @@ class _Parts:
     sessions: SessionParts
     errands: ErrandParts
     tasks: TaskParts
+    following: FollowingParts
     billing: BillingParts
     views: ViewParts
 
@@ -175,6 +177,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     errands = build_errands(
         base=base,
         accounts=accounts,
+        forges=forges,
         inbox=inbox,
         machines=machines,
         boxes=boxes,
@@ -185,6 +188,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     tasks = build_tasks(
         base=base,
         accounts=accounts,
+        forges=forges,
         inbox=inbox,
         machines=machines,
         boxes=boxes,
@@ -194,6 +198,9 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         errands=errands,
         projects=projects,
         catalog=catalog,
+    )
+    following = build_following(
+        base=base, accounts=accounts, forges=forges, inbox=inbox, projects=projects, runs=runs, tasks=tasks
     )
     billing = build_billing(base=base, accounts=accounts, inbox=inbox, runs=runs, tasks=tasks)
     views = build_views(
@@ -220,6 +227,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         sessions=sessions,
         errands=errands,
         tasks=tasks,
+        following=following,
         billing=billing,
         views=views,
     )
@@ -292,6 +300,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         digests=parts.views.digests,
         sessions=parts.sessions.service,
         work=parts.tasks.work,
+        merging=parts.tasks.merging,
         saved=parts.saves.saved_work,
         reports=parts.views.reports,
         feed=parts.views.feed,
@@ -305,7 +314,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
 
 
 def _build_guest_service(parts: _Parts) -> GuestService:
-    def new_relay_client(box: Box) -> BoxRelayClient:
+    def new_relay_client(box: Box, purpose: Purpose | None) -> BoxRelayClient:
         return BoxRelayClient(
             _store=parts.base.store,
             _asks=parts.inbox.asks,
@@ -314,6 +323,7 @@ def _build_guest_service(parts: _Parts) -> GuestService:
             _events=parts.base.events,
             _clock=parts.base.clock,
             _box=box,
+            _purpose=purpose,
         )
 
     def new_gateway_client(box: Box, slots: anyio.Semaphore) -> BoxGatewayClient:
@@ -403,6 +413,9 @@ def _loops(parts: _Parts, database: Database) -> list[_Job]:
         parts.errands.queue.run_forever,
         parts.errands.starts.drop_old_forever,
         parts.tasks.schedule_runner.run_forever,
+        parts.tasks.removal.remove_unwatched,
+        parts.following.follower.run_forever,
+        parts.following.issues.run_forever,
         parts.billing.holds.review_forever,
         parts.views.daily_digest.run_forever,
         user_removal.run_forever,

@@ -26,13 +26,14 @@ _OWNERS = {
     "boxes": "{row}.id, {row}.user_id",
     **dict.fromkeys(("runs", "asks", "usage", "errands", "sessions", "contacts", "ports"), _of_box("{row}.box_id")),
     "holds": _of_box("{row}.box_id"),
+    "pulls": "{row}.box_id, {row}.user_id",
     "caps": "NULL, {row}.user_id",
     "saves": _of_box("{row}.box_id"),
     "spans": _of_box("(SELECT box_id FROM sessions WHERE id = {row}.session_id)"),
     "surfaces": "{row}.box_id, {row}.user_id",
     "surface_events": f"(SELECT box_id {_SURFACE}), (SELECT user_id {_SURFACE})",
     "users": "NULL, {row}.id",
-    **dict.fromkeys(("keys", "tokens", "notices", "schedules"), "NULL, {row}.user_id"),
+    **dict.fromkeys(("keys", "tokens", "notices", "schedules", "projects"), "NULL, {row}.user_id"),
     "logins": "NULL, (SELECT user_id FROM keys WHERE fingerprint = {row}.fingerprint)",
 }
 # Only a change to one of these columns can make something come due, or make room for a queued box.
@@ -53,6 +54,7 @@ def triggers() -> Iterator[str]:
     yield _trigger("trash", "UPDATE OF trashed_at ON boxes", "trash", "NULL, new.user_id")
     yield _trigger("egress", "UPDATE OF egress ON boxes", "egress", "new.id, new.user_id")
     yield _trigger("batch", "UPDATE OF max_cost ON batches", "batches", "NULL, new.user_id")
+    yield _trigger("forge", "INSERT ON forges", "forges", "NULL, new.user_id")
     for name, event in (("new_webhook", "INSERT"), ("webhook", "UPDATE OF sealed")):
         yield _trigger(name, f"{event} ON webhooks", "webhooks", "NULL, new.user_id")
 

@@ -1,6 +1,8 @@
 """The rows that hold projects and their prepared machines."""
 
-from hopd.store.records import Record
+from typing import Annotated
+
+from hopd.store.records import FROM_JSON, Record
 
 
 class Project(Record):
@@ -18,6 +20,9 @@ class Project(Record):
 
     It is None if the image has to be built, and empty from the build until a task has read those files.
     """
+    issue_label: str | None = None
+    tokens: Annotated[list[str], FROM_JSON] = []
+    """The names of the tokens whose caps cover the tasks that issues become."""
 
 
 class PreparedMachine(Record):

@@ -282,6 +282,7 @@ Role = Literal[
 """What a run is for.
 
 In a clean machine, `prepare` is a clone or a first set-up, and `refresh` is the set-up again, on the branch.
+In a task's own machine, `prepare` is the set-up again, on the earlier work that the attempt builds on.
 """
 
 

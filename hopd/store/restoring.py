@@ -5,6 +5,7 @@ import time
 from hopd.api.vocabulary import State, Status
 from hopd.store.cap_records import Hold
 from hopd.store.database import Database
+from hopd.store.pull_records import Pull
 from hopd.store.queries.base import AMONG
 from hopd.store.records import NOBODY, Ask, AskState, Box, Notice, Run, Snapshot, Span
 from hopd.store.task_records import Attempt, Errand, Phase
@@ -29,6 +30,7 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
             await database.update(Errand, f"{start} NOT IN (SELECT id FROM snapshots)", **{start: None})
         await database.delete(Notice, "1")
         await database.delete(Hold, "1")
+        await database.update(Pull, "1", since=now, news=[], ask_id=None, round_attempt=None, reply_attempt=None)
         half_built = await database.column("SELECT box_id FROM errands WHERE rebuilding")
         disks = [disk for disk in disks if disk not in half_built]
         without_a_disk = f"state != '{State.ARCHIVED}' AND NOT {_WITH_A_DISK}"

@@ -1,8 +1,8 @@
 """The rows that hold a delegated task and its history.
 
-A `Task` never changes, except that the steps which it left to a project follow that project. `Attempt`s and `Save`s are
-only added, and stay until the box is purged. The task's `Errand` says what the daemon is doing with it now, and is the
-only row that is written again and again.
+A `Task` never changes, except that the steps which it left to a project follow that project, and that `push --pr` adds
+its options. `Attempt`s and `Save`s are only added, and stay until the box is purged. The task's `Errand` says what the
+daemon is doing with it now, and is the only row that is written again and again.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel
 
+from hopd.api.pull_requests import USUAL_ROUNDS
 from hopd.api.receipts import Output
 from hopd.api.tasks import PlanOptions
 from hopd.api.vocabulary import AttemptKind, Status
+from hopd.store.combinations import Combination
 from hopd.store.records import AS_STORED, FROM_JSON, Options, Record
 
 
@@ -21,16 +23,27 @@ class Plan(PlanOptions):
     """The steps and settings around a task's run, such as its clone, its set-up and its push."""
 
     model_config = AS_STORED
-    # These three drop the limits that they have in a request. Masking a secret can make a command longer.
+    # These drop the limits that they have in a request. Masking a secret can make a command longer.
     setup: str | None = None
     then: str | None = None
     retries: int = 0
+    on_pr: int | None = None
+    pr_reviewer: list[str] = []
+    pr_rounds: int = USUAL_ROUNDS
     answer_within: float | None = None
     stall: float | None = None
     from_project: list[str] = []
-    """Those of `repo`, `ref`, `setup` and `image` that the task left to its project."""
+    """Those of the options for the machine and the check that the task left to its project."""
+    own_variables: list[str] = []
+    """The names in the task's own --env. Its other variables are its project's."""
     only_prepares: bool = False
     """Whether the task is there only to prepare its project's machine, for a caller who is watching."""
+    issue: int | None = None
+    """The number of the issue that the task was made of, which its pull request closes."""
+
+    @property
+    def has_a_pull_request(self) -> bool:
+        return self.pr or self.on_pr is not None
 
     @property
     def has_steps(self) -> bool:
@@ -48,6 +61,8 @@ class Task(Record):
     key_in_schedule: str | None = None
     """The task's key in that schedule's file, without the time stamp. Unlike `key`, every copy has it."""
     batch_id: str | None
+    after_box: str | None = None
+    """The id of the box whose task has to succeed first."""
     agent: str
     keep: bool
     branch: str
@@ -134,6 +149,8 @@ class Save(Record):
     other_repositories: Annotated[list[str], FROM_JSON] = []
     """The folders of the repositories, other than the main one, that also have work."""
     may_have_a_hook: bool = True
+    pushed_by_the_run: Annotated[list[str], FROM_JSON] = []
+    """The commits that the run itself pushed to the task's branch, and that a later push may therefore replace."""
 
     @property
     def has_failed(self) -> bool:
@@ -225,6 +242,17 @@ class Errand(Record):
     """The work that only the box's disk holds at present."""
     pushed_commit: str | None = None
     fetched_commit: str | None = None
+    remote_branch: str | None = None
+    """The branch of origin that the task pushes to. If None, that has the name of the task's own branch."""
+    their_commit: str | None = None
+    """The last commit that someone else is known to have pushed there. No push may drop it."""
+    is_behind: bool = False
+    """Whether this errand's push found commits there that the work lacks."""
+    pull_id: str | None = None
+    is_proposed: bool = False
+    """Whether this errand's work is in the task's pull request."""
+    combination: Annotated[Combination | None, FROM_JSON] = None
+    """How far the task has come, if `merge` made it."""
     outcome: Status | None = None
     changed_nothing: bool = False
     """Whether the task is done, but has no work to show."""
@@ -256,6 +284,10 @@ class Errand(Record):
             "unsaved",
             "pushed_commit",
             "fetched_commit",
+            "remote_branch",
+            "their_commit",
+            "pull_id",
+            "combination",
             "prepared_id",
             "setup_runs_once",
         }
@@ -273,3 +305,7 @@ class Delegation:
     """The attempt that the errand is for."""
     save: Save | None
     """The task's latest save, which may be an earlier attempt's."""
+
+    @property
+    def branch_on_origin(self) -> str:
+        return self.errand.remote_branch or self.task.branch

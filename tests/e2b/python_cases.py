@@ -178,8 +178,12 @@ def test_a_terminal_is_resized_and_rejoined(box):
     on_data = {"on_data": shown.append} if isinstance(box, Blocking) else {}
     (first := box.pty.create(PtySize(rows=24, cols=80), envs={"WORD": "hi"}, **on_data)).disconnect()
     rejoined = box.pty.connect(first.pid, **on_data)
+    # At each prompt, readline writes back the size that it has just read, which can undo a resize.
+    mark = f"/tmp/{uuid4().hex}"
+    box.pty.send_stdin(first.pid, f"touch {mark}; read -r; stty size; echo $WORD-$TERM; exit\n".encode())
+    eventually(lambda: box.files.exists(mark), "the shell leave its prompt")
     box.pty.resize(first.pid, PtySize(rows=50, cols=132))
-    box.pty.send_stdin(first.pid, b"stty size; echo $WORD-$TERM; exit\n")
+    box.pty.send_stdin(first.pid, b"\n")
     assert rejoined.wait(**{} if on_data else {"on_pty": shown.append}).exit_code == 0
     assert b"50 132" in b"".join(shown) and b"hi-xterm-256color" in b"".join(shown)
     assert box.pty.kill(box.pty.create(PtySize(rows=1, cols=1), **on_data).pid)

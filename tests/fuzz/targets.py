@@ -30,7 +30,7 @@ from hopd.doors.e2b.errors import EnvdError
 from hopd.doors.ssh.bare_words import protect_task
 from hopd.doors.web import conversation, headers, markdown, patches
 from hopd.egress import sniffing
-from hopd.egress.git_requests import read_push
+from hopd.egress.git_requests import Pushable, read_push
 from hopd.egress.meter import Meter
 from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy
@@ -157,7 +157,7 @@ def git_traffic(data):
         yield data
 
     with suppress(ValueError):
-        push = anyio.run(read_push, h11.Request(method="POST", target="/", headers=[("Host", "x")]), body())
+        push = anyio.run(read_push, h11.Request(method="POST", target="/", headers=[("Host", "x")]), body(), Pushable())
         assert push.report() and (push.refusal or all(ref.startswith(b"refs/heads/hopd/") for ref in push.refs))
     with suppress(ValueError):
         Description.parse(data)

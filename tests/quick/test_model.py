@@ -11,6 +11,9 @@ from itertools import count
 
 import pytest
 
+from tests.support.fakes.folder import ORIGIN
+from tests.support.fakes.forge_work import push_as_a_reviewer, store_the_token
+
 STEPS = 60
 SET_UP = "sleep 2; cat lock > installed"
 PROJECT = f'repo = "https://forge.example/app"\nimage = "claude"\nsetup = "{SET_UP}"'
@@ -34,6 +37,11 @@ class Expected:
     removed: bool = False
     oldest_commit: int | None = None
     """For a project's task: the newest commit when it was handed out."""
+    after: "Expected | None" = None
+    parts: "list[Expected]" = field(default_factory=list)
+    """For a task that `merge` made: the tasks that it was given."""
+    branch: str | None = None
+    """For a task with a pull request: its branch."""
 
 
 class Model:
@@ -43,6 +51,9 @@ class Model:
         self.me.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
         self.boxes, self.answers, self.pending, self.kills = [], {}, [], 0
         self.me.cli("project set app", stdin=PROJECT).ok()
+        store_the_token(self.me)
+        self.reviewers_files = {}
+        """The files that reviewers have pushed, by branch."""
         self.has_stopped = False
         self.words = (f"w{number:03}" for number in count())
 
@@ -61,6 +72,9 @@ class Model:
     def step(self):
         choices = {self.delegate: 5, self.new: 1, self.answer: 3, self.arm_kill: 4, self.stop_daemon: 0.5}
         choices |= {self.delegate_in_the_project: 4, self.commit: 2, self.refresh: 0.5}
+        choices |= {self.propose: 3}
+        if self.proposed():
+            choices |= {self.delegate_after: 2, self.merge: 2, self.push_as_a_reviewer: 3}
         if self.boxes:
             choices |= {self.write: 8, self.turn: 3, self.sleep_or_wake: 2, self.disturb: 2, self.fork: 1}
         self.random.choices(list(choices), choices.values())[0]()
@@ -113,6 +127,41 @@ class Model:
 
         self.send("cli", f"delegate --json --project app {check} -- {task}", accepted)
 
+    def proposed(self):
+        return [box for box in self.boxes if box.branch]
+
+    def propose(self, after=None):
+        word = next(self.words)
+        task = f"echo {word} > {word}" + (f"; cat {after.task.split()[1]}" if after else "")
+        start = f"--after {after.id}" if after else f"--repo {ORIGIN}"
+
+        def accepted(out):
+            self.boxes.append(
+                Expected(json.loads(out)[0]["id"], False, task, "done", after=after, branch=f"hopd/{word}")
+            )
+
+        self.send("cli", f"delegate --json --agent --name {word} --pr {start} --check true -- {task}", accepted)
+
+    def delegate_after(self):
+        self.propose(self.random.choice(self.proposed()))
+
+    def merge(self):
+        parts = self.proposed()[-3:]
+        self.send(
+            "cli",
+            f"merge {' '.join(part.id for part in parts)} --name {next(self.words)} --json",
+            lambda out: self.boxes.append(Expected(json.loads(out)["id"], parts=parts)),
+        )
+
+    def push_as_a_reviewer(self):
+        """Pushes a commit to a pull request, and asks for more."""
+        stage = self.daemon.host.origin
+        for pull in stage.pulls[-1:]:
+            word = next(self.words)
+            push_as_a_reviewer(self.daemon.host, pull.branch, **{word: "theirs\n"})
+            self.reviewers_files.setdefault(pull.branch, set()).add(word)
+            stage.comment("writer", pull.number, f"@me; touch {next(self.words)}")
+
     def commit(self):
         remote = self.daemon.host.remote
         remote.append(remote[-1] | {self.random.choice(["source", "lock"]): f"{next(self.words)}\n"})
@@ -150,7 +199,7 @@ class Model:
 
         if box.session:
             self.send("cli", f"session send {box.session} {text}", lambda _: box.turns.append(text))
-        elif box.task is None or box.is_fork:
+        elif (box.task is None and not box.parts) or box.is_fork:
             self.send("cli", f"session start {box.id} {text}", started)
 
     def answer(self):
@@ -191,18 +240,27 @@ class Model:
                 if box["status"] in ("working", "needs-you") or box["state"] == "queued"
             ]
             for box in working:
+                if "which ended as" in box["message"]:
+                    next((one for one in self.boxes if one.id == box["id"]), Expected("")).disturbed = True
+                    self.me.cli("stop", box["id"])
                 if box["state"] == "suspended":
                     self.me.start("cli", "resume", box["id"])
             self.daemon.sleep(3)
             return not working and not self.pending
 
         self.daemon.eventually(nothing_is_under_way, "all work end")
+        self.daemon.sleep(200)  # The forge is polled meanwhile, and its news may start more work.
+        self.daemon.eventually(nothing_is_under_way, "all follow-ups end")
 
     def check(self):
         found, host = {box["id"]: box for box in self.me.json("ps")}, self.daemon.host
-        repeatable = ("sleep 3; touch built", SET_UP, "true", "/")
+        repeatable = ("sleep 3; touch built", SET_UP, "true", "/", "echo 'Combined", "Take in what")
         tasks = [task for task in host.tasks_run if not task.startswith(repeatable)]
         assert len(tasks) == len(set(tasks))
+        branches = [pull.branch for pull in host.origin.pulls]
+        assert len(branches) == len(set(branches))
+        for branch, files in self.reviewers_files.items():
+            assert files <= host.commits[host.origin.branches[branch]].keys(), f"{branch} lost a reviewer's commit"
         with_disks = {box["id"] for box in found.values() if box["state"] != "archived"}
         with_disks |= {box["id"] for box in self.me.json("trash ls") if box["has_disk"]}
         assert {path.name for path in self.daemon.state.glob("boxes/*")} == with_disks
@@ -215,8 +273,18 @@ class Model:
         self.me.cli("project rm app").ok()
         assert not list(self.daemon.state.glob("snapshots/*"))
 
+    def check_merge(self, box, diff):
+        shown = self.me.json("show", box.id)
+        assert len(shown["merged"]) == len(box.parts)
+        for part, branch in zip(box.parts, shown["merged"], strict=True):
+            if shown["status"] == "done":
+                assert branch["reason"] or f"+{part.task.split()[1]}\n" in diff, f"{box.id} dropped a branch"
+
     def check_box(self, box, view):
         host, diff = self.daemon.host, self.me.cli("diff", box.id).out
+        if box.parts:
+            self.check_merge(box, diff)
+            return
         if view["state"] == "archived":
             disk = host.freed.get(box.id, {})
             before = json.loads(disk.get(".before", "{}"))
@@ -234,6 +302,8 @@ class Model:
                 assert box.task in host.tasks_run and f"+{word}\n" in diff
                 assert box.turns or view["status"] == box.outcome
                 assert word not in self.answers or f"+{self.answers[word]}\n" in diff
+            if box.branch:
+                assert view["pull_request"] and box.branch in host.origin.branches
             if box.oldest_commit is not None:
                 commit, lock, installed = re.search(r"b/saw\n@@\n\+(.*)\n\+(.*)\n\+(.*)\n", diff).groups()
                 assert int(commit, 16) >= box.oldest_commit and lock == installed

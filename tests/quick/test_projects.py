@@ -210,3 +210,42 @@ def test_a_prepared_machine_that_is_not_used_for_a_week_is_dropped(me, daemon, h
     daemon.sleep(8 * 86400)
     daemon.start().sleep(1)
     assert me.json("project show app")["prepared"] is None and not list(daemon.state.glob("snapshots/*"))
+
+
+def test_a_retry_takes_what_the_task_left_to_its_project_as_that_is_now(me, host):
+    me.cli("project set app", stdin=f'{PROJECT}check = "true"\nenv = {{ A = 1, B = 1 }}').ok()
+    delegated(me, "--name left --project app --env B=own -- echo $A $B")
+    delegated(me, "--name own --project app --size small --check true -- true")
+    me.cli("egress set own none").ok()
+    changed = f'{PROJECT}check = "false"\nenv = {{ A = 2, B = 2 }}\nsize = "large"\negress = "open"'
+    me.cli("project set app", stdin=changed).ok()
+    me.cli("retry left own").ok()
+    left, own = settled(me, "left", "own")
+    assert (left["status"], left["result"], left["size"], left["egress"]) == ("failed", "2 own", "large", "open")
+    assert (own["status"], own["size"], own["egress"]) == ("done", "small", "none")
+
+
+def test_a_retry_never_moves_a_tasks_work_to_another_repository(me, host):
+    me.cli("project set app", stdin=PROJECT).ok()
+    delegated(me, "--name job --project app touch work")
+    me.cli("project set app", stdin='repo = "https://elsewhere.example/app"').ok()
+    me.cli("retry job").refused(4, "another repository")
+
+
+def test_a_follow_up_has_what_an_earlier_attempt_added_to_a_lock_file(me, host):
+    me.cli("project set app", stdin=PROJECT).ok()
+    delegated(me, "--name job --project app --agent echo 2 > lock")
+    me.cli("continue job recite installed").ok()
+    assert settled(me, "job")[0]["result"].strip() == "2"
+
+
+def test_a_refresh_leaves_no_box_once_one_has_worked_or_its_caller_is_gone(me, daemon, host):
+    me.cli("project set app", stdin='setup = "false"').ok()
+    assert me.cli("project refresh app").status and len(me.json("ps")) == 1
+    me.cli("project set app", stdin='setup = "sleep 10"').ok()
+    me.cli("project refresh app").ok()
+    me.start("cli", "project refresh app")
+    daemon.sleep(5)
+    daemon.kill()
+    daemon.start().sleep(60)
+    assert me.json("ps") == []

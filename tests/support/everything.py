@@ -1,7 +1,11 @@
 """Fills a daemon with every kind of record, and reads them all back as their owner would."""
 
+import json
 import re
+import sqlite3
+from contextlib import closing
 
+from hopd.store.pull_records import LabelledIssueRecord, Pull
 from hopd.store.schema import MIGRATIONS
 from tests.support.archives import tar_of
 from tests.support.model_api import bash, say
@@ -58,15 +62,34 @@ def fill(daemon, person, api):
         "delegate --name binned -- 'echo in the trash > note'",
         "wait binned",
         "rm binned",
+        "merge branch --name merged",
+        "wait merged",
     ):
         person.cli(command).ok()
     # Nothing listens there, so the token is stored untried.
     person.cli("forge set 127.0.0.1:1 --kind gitea", stdin="a-made-up-token").ok()
+    add_what_only_a_forge_makes(daemon, person.box("merged")["id"])
     person.cli("cap set 0.0001 --per month").ok()
     person.cli("delegate --name capped --agent Wait at the cap").ok()
     person.cli("answer", person.await_ask("has been reached")["id"], "stop").ok()
     person.cli("wait capped")
     return token
+
+
+def add_what_only_a_forge_makes(daemon, box_id):
+    """Writes the rows of a merged pull request and of an issue, since this daemon has no forge that answers."""
+    with closing(sqlite3.connect(daemon.state / "hopd.db", timeout=30)) as database, database:
+        ((user_id,),) = database.execute("SELECT user_id FROM boxes WHERE id = ?", [box_id])
+        place = {"user_id": user_id, "host": "127.0.0.1:1", "repository": "me/app", "box_id": box_id}
+        url = "https://127.0.0.1:1/me/app"
+        branches = {"branch": "hopd/merged", "base": "main", "git_url": url, "url": f"{url}/pulls/2"}
+        pull = Pull(id="p1", workspace="default", number=2, state="merged", handled=["review-1"], **place, **branches)
+        for record in (pull, LabelledIssueRecord(number=1, project="app", labelled_at=1, **place)):
+            fields = record.model_dump()
+            values = [json.dumps(value) if isinstance(value, list) else value for value in fields.values()]
+            marks = ", ".join("?" * len(fields))
+            database.execute(f"INSERT INTO {record.table} ({', '.join(fields)}) VALUES ({marks})", values)
+        database.execute("UPDATE errands SET pull_id = 'p1' WHERE box_id = ?", [box_id])
 
 
 def read(daemon, person, version=THIS_VERSION):
@@ -97,9 +120,10 @@ def read(daemon, person, version=THIS_VERSION):
         found["trash"] = [box["id"] for box in person.json("trash ls")]
         found["usage"] = person.json("usage --since 3650d --by box,model")["rows"]
     if version > 9:
-        found["projects"] = [(project["name"], project["options"]) for project in person.json("project ls")]
-        found["caps"] = [(cap["name"], cap["per"], cap["dollars"]) for cap in person.json("cap ls")]
-        found["forges"] = [(forge["host"], forge["kind"]) for forge in person.json("forge ls")]
+        found["projects"] = [[project["name"], project["options"]] for project in person.json("project ls")]
+        found["merged"] = {key: person.json("show merged")[key] for key in ("merged", "pull_request")}
+        found["caps"] = [[cap["name"], cap["per"], cap["dollars"]] for cap in person.json("cap ls")]
+        found["forges"] = [[forge["host"], forge["kind"]] for forge in person.json("forge ls")]
     return found
 
 

@@ -37,7 +37,8 @@ COMMANDS = {
         session start {box}; session send {session} hi; session log {session}; session stop {session}; attach {box}
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
-        forge rm 11.0.0.1:81
+        forge rm 11.0.0.1:81; merge {done} --name copy; delegate --after {done} true; push --label prize=1
+        continue --label prize=1
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
         project show prize; project refresh prize; project rm prize; project set copy; new copy --project prize
         delegate --project prize true
@@ -61,6 +62,7 @@ TOOLS = {
             for verb in ("wait", "stop", "continue", "suspend", "resume", "attach", "rm", "push")
         },
         **{f"box_{verb}": {"box": "{done}"} for verb in ("diff", "attempts", "retry")},
+        "box_merge": {"box": "{done}", "name": "copy"},
         "box_output": {"box": "{done}", "path": "file"},
         "trash_restore": {"box": "{binned}"},
         "tasks_apply": {"file": FORKS},

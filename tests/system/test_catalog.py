@@ -83,7 +83,7 @@ def test_quickstart_serves_while_the_last_image_is_built_and_stops_that_build_wi
         mirror = f"http://127.0.0.1:{silent_mirror.getsockname()[1]}"
         daemon = own_daemon("--driver", "container", "--conda-mirror", mirror, image_dir=tmp_path).start("quickstart")
         person = daemon.person("reader")
-        daemon.await_log("codex: still fetching uv, nodejs")
+        daemon.await_log("codex: still fetching uv")
         assert person.ssh("fixer:claude-code", "echo served").ok() == "served\n"
         person.ssh("other:codex", "true").refused(125, "codex is still being built")
         assert daemon.stop() == 0

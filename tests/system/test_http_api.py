@@ -60,6 +60,9 @@ def test_a_log_streams_and_is_picked_up_where_it_was_left(newcomer, http):
     with events_of(http, "/boxes/job/log", params={"follow": True}) as events:
         position = next(position for _, position, page in events if "one" in json.dumps(page))
     http.post(f"/asks/{newcomer.await_ask('Go')['id']}/answer", json={"answer": "yes"}).raise_for_status()
+    http.get("/boxes/job/wait").raise_for_status()
+    http.post("/boxes/job/retry").raise_for_status()
+    newcomer.await_ask("Go")
     with events_of(http, "/boxes/job/log?follow=true", headers={"Last-Event-ID": position}) as events:
         *pages, last = events
     lines = [event["data"] for _, _, page in pages for event in page["events"]]

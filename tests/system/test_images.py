@@ -75,7 +75,7 @@ DEVCONTAINER = """\ufeff{ // As editors save it.
     "remoteEnv": {"PATH": "${containerEnv:PATH}:/opt/tool/bin"},
     "onCreateCommand": ["touch", "two words"],
     "postCreateCommand": {"a": "cat /word source > made; touch ~/installed",
-        "b": "echo ${containerWorkspaceFolder} >> made",},
+        "b": "echo ${containerWorkspaceFolder} > place",},
     "features": {"./tool": {"version": "2"}}, "forwardPorts": [3000,],
 }""".replace("\n", "\r\n")
 
@@ -89,7 +89,7 @@ def test_a_devcontainer_is_built_with_its_feature_and_commands(me, world):
     built = me.cli("image build dev", stdin=tar_of(files))
     assert built.ok() and "image: forwardPorts, build.cacheFrom" in built.err
     assert (
-        me.ssh("dev:dev", "cat made 'two words'; rm ~/installed && greet").ok()
+        me.ssh("dev:dev", "cat made place 'two words'; rm ~/installed && greet").ok()
         == 'hello\ntool 2\ns\n/workspaces/dev\nit\'s "$5"\n'
     )
     broken = me.cli("image build dev", stdin=tar_of({".devcontainer.json": '{\n// x\n"image": oops}'}))

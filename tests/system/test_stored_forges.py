@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hopd.client import Hopd
+from hopd.client import AsyncHopd
 from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.authority import Authority
 from hopd.egress.dialer import Dialer
@@ -43,7 +43,8 @@ def world(tmp_path_factory):
         yield SimpleNamespace(forge=forge, neighbour=neighbour, daemon=daemon, me=me)
 
 
-def test_a_token_is_tried_through_the_address_guards(world):
+@pytest.mark.anyio
+async def test_a_token_is_tried_through_the_address_guards(world):
     me = world.me
     me.cli(f"forge set {FORGE}", stdin="a-made-up-token").refused(4, "401")
     me.cli(f"forge set {FORGE} --kind gitlab", stdin=world.forge.tokens[0]).refused(2, "--kind")
@@ -51,10 +52,11 @@ def test_a_token_is_tried_through_the_address_guards(world):
     assert [(forge["host"], forge["account"], forge["last_failure"]) for forge in me.json("forge ls")] == [
         (FORGE, "me", None)
     ]
-    with Hopd(**address(world.daemon, me)) as hopd:
-        assert hopd.forges.set(FORGE, world.forge.tokens[1], kind="gitea", workspace="team").account == "me"
-        hopd.forges.delete(FORGE, workspace="team")
-        assert [forge.workspace for forge in hopd.forges.list()] == [None]
+    # The blocking client's thread may have been started outside this file's network.
+    async with AsyncHopd(**address(world.daemon, me)) as hopd:
+        assert (await hopd.forges.set(FORGE, world.forge.tokens[1], kind="gitea", workspace="team")).account == "me"
+        await hopd.forges.delete(FORGE, workspace="team")
+        assert [forge.workspace for forge in await hopd.forges.list()] == [None]
 
 
 @pytest.mark.anyio

@@ -148,12 +148,12 @@ def test_a_rotation_that_is_cut_short_anywhere_loses_nothing(full, own_daemon):
         assert opened() == before
         cuts += 1
     assert old_key in [path.read_bytes() for path in daemon.state.glob("sealing.key.until-*")]
-    assert cuts > 3 and len(before) == 17 and opened() == before
+    assert cuts > 3 and len(before) == 19 and opened() == before
     assert everything.read(daemon.start(), daemon.same_person(full.person)) == full.read
     daemon.stop()
     layout.sealing_key.write_bytes(old_key)
     daemon.hopd("serve").refused(1, "does not open")
-    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 17
+    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 19
     daemon.start()
 
 
@@ -199,7 +199,7 @@ def test_gc_takes_only_what_nothing_needs(full, own_daemon):
         (folder / "root.ext4").write_text("x")
     (images / "base/current").symlink_to("new")
     gc = ("gc", "--images", "--image-dir", images)
-    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 8
+    assert daemon.hopd(*gc, "--archived", "0.001", "--dry-run").ok().count("would remove") == 3 + 10
     assert all(folder.exists() for folder in litter)
     assert daemon.hopd(*gc).ok().count("removing") == 3 and not any(folder.exists() for folder in litter)
     assert everything.read(daemon, person) == full.read

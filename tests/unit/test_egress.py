@@ -1,5 +1,6 @@
 """The guards, with a resolver and a dialer that are fakes: were a guard broken, nothing would be dialled."""
 
+import base64
 import ipaddress
 import json
 import ssl
@@ -203,3 +204,22 @@ def test_a_stand_in_address_leads_back_to_its_name():
     assert fake_dns.name_of(fake_dns.answer(Query(query + b"\0\1\0\1"))[-4:]) == "site.test"
     assert fake_dns.answer(Query(query + b"\0\x1c\0\1"))[2:8] == b"\x81\x80\0\1\0\0"
     assert fake_dns.name_of(bytes([11, 0, 0, 1])) == PUBLIC
+
+
+@pytest.mark.parametrize(
+    ("host", "secret", "login"),
+    [
+        ("github.com", b"token", b"x-access-token:token"),
+        ("bitbucket.org", b"token", b"x-token-auth:token"),
+        ("gitlab.com", b"gitlab+deploy-token-1:token", b"gitlab+deploy-token-1:token"),
+    ],
+)
+async def test_git_is_given_the_user_name_that_its_forge_wants(host, secret, login):
+    request = b"GET /me/app.git/info/refs?service=git-upload-pack HTTP/1.1\r\nHost: %s\r\n\r\n" % host.encode()
+    forwarded, _ = await inspect(Inspection(host, git_swaps=lambda: {b"placeholder": secret}), request)
+    assert base64.b64encode(login) in forwarded
+
+
+def test_a_list_with_github_admits_the_host_of_its_lfs_files():
+    host = "github-cloud.githubusercontent.com"
+    assert Policy.parse("github.com").lists(host) and not Policy.parse("gitlab.com").lists(host)

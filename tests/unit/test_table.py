@@ -53,7 +53,7 @@ def test_mcp_cannot_purge_override_or_share():
 def test_what_is_stored_has_none_of_a_requests_limits(stored):
     assert [name for name, field in stored.model_fields.items() if field.metadata] == []
     long_values = {name: "x" * 2**21 for name, field in stored.model_fields.items() if "str" in str(field.annotation)}
-    for list_field in ("tools", "from_project"):
+    for list_field in ("tools", "from_project", "own_variables", "pr_reviewer"):
         long_values.pop(list_field, None)
     assert dict(stored.model_validate(long_values | {"dropped since": 1})).items() >= long_values.items()
 

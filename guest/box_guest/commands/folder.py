@@ -9,7 +9,7 @@ import json
 import os
 import sys
 
-from box_guest.commands import folder_results, folder_set_ups
+from box_guest.commands import folder_merges, folder_results, folder_set_ups
 from box_guest.commands.folder_io import read_save, reply
 from box_guest.protocol import IMAGE_SETTINGS
 from box_guest.protocol.failure import CommandError
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def run(words: list[str]) -> int:
-    actions = _ACTIONS | folder_results.ACTIONS | folder_set_ups.ACTIONS
+    actions = _ACTIONS | folder_results.ACTIONS | folder_set_ups.ACTIONS | folder_merges.ACTIONS
     if len(words) != 2 or words[0] not in actions:
         raise CommandError("folder is for the daemon", "see box-guest help")
     try:
@@ -46,7 +46,7 @@ def _describe(cwd: str | None, clone: str | None = None, pushes: bool = False) -
     else:
         folder, notice = _default_folder(home, clone)
     os.chdir(folder)
-    reply({"cwd": os.getcwd(), "notice": notice, "cannot_push": _why_it_cannot_push() if pushes else ""})
+    reply({"cwd": os.getcwd(), "notice": notice, **(_where_it_pushes() if pushes else {})})
     return os.getcwd()
 
 
@@ -70,18 +70,20 @@ def _default_folder(home: str, clone: str | None) -> tuple[str, str]:
     return home, notice
 
 
-def _why_it_cannot_push() -> str:
-    """Returns the reason why work in the current folder could not be pushed, or "" if there is none."""
+def _where_it_pushes() -> dict[str, str]:
+    """Returns the URL that work in the current folder would be pushed to, or else the reason why it cannot be."""
     from box_guest.saving.baseline import root_of
     from box_guest.saving.repository import Repository, is_on_this_disk
 
     root = root_of(os.getcwd())
     if not os.path.lexists(f"{root}/.git"):
-        return f"{root} is in no repository"
+        return {"cannot_push": f"{root} is in no repository"}
     url = Repository(root).push_url()
     if url is None:
-        return f"{root} has no remote called origin"
-    return f"the origin of {root} is on the box's own disk" if is_on_this_disk(url) else ""
+        return {"cannot_push": f"{root} has no remote called origin"}
+    if is_on_this_disk(url):
+        return {"cannot_push": f"the origin of {root} is on the box's own disk"}
+    return {"push_url": url}
 
 
 def _image_workdir() -> str | None:

@@ -70,13 +70,23 @@ def _scan(place: str, url: str | None, is_shared: bool, tip: str, base: str | No
     reply(secret_scan.find_secret(repository, destination, tip, base, json.load(sys.stdin)) or {})
 
 
+def _survey(place: str, url: str | None, is_shared: bool, tip: str, branch: str, patterns: list[str]) -> None:
+    from box_guest.saving import publishing
+    from box_guest.saving.repository import Repository
+
+    repository = Repository(place)
+    destination = publishing.destination_of(repository, url, is_shared=is_shared)
+    reply(publishing.survey(repository, destination, tip, branch, patterns))
+
+
 def _push(
     place: str,
     url: str | None,
     is_shared: bool,
     tip: str,
     branch: str,
-    own_tips: list[str | None],
+    own_tips: list[str],
+    their_commit: str | None,
     inner: list[str],
     no_verify: bool,
 ) -> None:
@@ -86,7 +96,7 @@ def _push(
     repository = Repository(place)
     destination = publishing.destination_of(repository, url, is_shared=is_shared)
     publishing.check_submodules_are_pushed(repository, tip, inner)
-    publishing.push(repository, destination, branch, tip, own_tips, no_verify=no_verify)
+    publishing.push(repository, destination, branch, tip, own_tips, their_commit, no_verify=no_verify)
 
 
 def _pushed(place: str, branch: str, tip: str, adopts_in: str | None) -> None:
@@ -112,6 +122,7 @@ ACTIONS: "dict[str, Any]" = {
     "receive-large-files": _receive_large_files,
     "hook": _hook,
     "scan": _scan,
+    "survey": _survey,
     "push": _push,
     "pushed": _pushed,
 }

@@ -117,6 +117,10 @@ class Git:
         process.communicate()
         return process.returncode == 0
 
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        """Returns whether `older` is in the history of `newer`. It is not if the repository lacks either commit."""
+        return self.succeeds("merge-base", "--is-ancestor", older, newer)
+
     def entries_in(self, tree: str | None, paths: Iterable[str]) -> dict[str, Entry]:
         """Returns the entries that a tree or commit has at these paths. Folders and missing paths are left out."""
         if not tree:

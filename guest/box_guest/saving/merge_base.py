@@ -15,15 +15,12 @@ def merge_base(repository: Repository, before: Before) -> str | None:
     if not (base and head) or base == head:
         return base
 
-    def is_ancestor(older: str, newer: str) -> bool:
-        return git.succeeds("merge-base", "--is-ancestor", older, newer)
-
     for tip in dict.fromkeys(tip for tip in _tips_of_the_mainline(repository, before) if tip != before.head):
         shared = next(iter(git.lines("merge-base", head, tip, allowed=(0, 1, 128))), None)
-        if not shared or is_ancestor(shared, base):
+        if not shared or git.is_ancestor(shared, base):
             continue
         # Move to the shared commit if it is newer than the base, or if the base is no longer in HEAD's history.
-        if is_ancestor(base, shared) or not is_ancestor(base, head):
+        if git.is_ancestor(base, shared) or not git.is_ancestor(base, head):
             base = shared
     return base
 

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+from typing import Any
 
 from box_guest.protocol.failure import CommandError
 from box_guest.saving.git import GITLINK, Git
@@ -62,32 +64,80 @@ def destination_of(repository: Repository, url: str | None, *, is_shared: bool) 
     return url if url and present is None else "origin"
 
 
-def push(
-    repository: Repository, destination: str, branch: str, tip: str, own_tips: list[str | None], *, no_verify: bool
-) -> None:
-    """Replaces this process with `git push`.
+def survey(repository: Repository, destination: str, tip: str, branch: str, patterns: list[str]) -> dict[str, Any]:
+    """Returns the fields of the daemon's `Survey`. If the remote cannot be reached, the push will say why."""
+    tips = _tips_on(repository, destination, patterns)
+    theirs = tips.get(branch)
+    if theirs is None:
+        return {"tips": tips}
+    git = repository.git
+    _fetch_if_missing(repository, destination, branch, theirs)
+    return {"tips": tips, "is_ahead": git.is_ancestor(theirs, tip), "is_within": git.is_ancestor(tip, theirs)}
 
-    The push may overwrite one of the task's `own_tips`, as after a rebase, but nobody else's work.
+
+def _tips_on(repository: Repository, destination: str, patterns: list[str]) -> dict[str, str]:
+    """Returns the tips of the remote's branches that match the patterns, by their names."""
+    argv = ["git", "ls-remote", "--", destination, *(f"refs/heads/{pattern}" for pattern in patterns)]
+    env = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
+    listed = subprocess.run(argv, cwd=repository.folder, env=env, stdout=subprocess.PIPE, errors="replace").stdout
+    rows = (line.split("\t") for line in listed.splitlines())
+    return {ref.removeprefix("refs/heads/"): commit for commit, ref in rows if ref.startswith("refs/heads/")}
+
+
+def _fetch_if_missing(repository: Repository, destination: str, branch: str, commit: str) -> None:
+    if not repository.git.succeeds("cat-file", "-e", commit):
+        options = ("--quiet", "--no-write-fetch-head", "--no-tags", "--refmap=")
+        repository.git.succeeds("fetch", *options, "--", destination, f"refs/heads/{branch}")
+
+
+def push(
+    repository: Repository,
+    destination: str,
+    branch: str,
+    tip: str,
+    own_tips: list[str],
+    their_commit: str | None,
+    *,
+    no_verify: bool,
+) -> None:
+    """Pushes the tip as `branch`.
+
+    The push may overwrite one of the task's `own_tips`, as after a rebase, but nobody else's work. `their_commit` is
+    the last one that someone else is known to have pushed there.
     """
     ref = f"refs/heads/{branch}"
+    git = repository.git
+    options = ["--no-verify"] if no_verify else []
+    remote_tip = _tips_on(repository, destination, [branch]).get(branch)
+    if remote_tip and not git.is_ancestor(remote_tip, tip):
+        _fetch_if_missing(repository, destination, branch, remote_tip)
+        if remote_tip not in own_tips and git.is_ancestor(tip, remote_tip):
+            print(f"origin's {branch} has this commit already, and later ones")
+            return
+        if remote_tip not in own_tips:
+            raise CommandError(f"origin's {branch} has commits that are not this task's", "continue takes them in", 1)
+        if their_commit and git.is_ancestor(their_commit, remote_tip) and not git.is_ancestor(their_commit, tip):
+            problem = f"the push would drop {their_commit[:12]}, which someone else pushed to {branch}"
+            raise CommandError(problem, "have the agent merge that commit, with continue", 1)
+        options.append(f"--force-with-lease={ref}:{remote_tip}")
     os.chdir(repository.folder)
     os.environ["GIT_TERMINAL_PROMPT"] = "0"
     # Push the large files explicitly, since git otherwise leaves that to a hook.
     has_large_files = os.path.isdir(f"{repository.common_dir}/lfs/objects")
     if has_large_files and subprocess.call(["git", "lfs", "push", destination, tip]) != 0:
         raise CommandError("the branch's large files could not be pushed", "", 1)
-    options = ["--no-verify"] if no_verify else []
-    listed = subprocess.run(
-        ["git", "ls-remote", "--", destination, ref], stdout=subprocess.PIPE, text=True
-    ).stdout.split()
-    if listed:
-        remote_tip = listed[0]
-        if remote_tip in own_tips:
-            options.append(f"--force-with-lease={ref}:{remote_tip}")
-        elif not repository.git.succeeds("merge-base", "--is-ancestor", remote_tip, tip):
-            hint = "delete it there, or have the agent merge it with continue"
-            raise CommandError(f"origin's {branch} has commits that are not this task's", hint, 1)
-    os.execvp("git", ["git", "push", *options, "--", destination, f"{tip}:{ref}"])
+    _run_git_push([*options, "--", destination, f"{tip}:{ref}"])
+
+
+def _run_git_push(words: list[str]) -> None:
+    """Runs `git push`. If the remote refuses the ref, ends with its reason, which git's own last line leaves out."""
+    done = subprocess.run(["git", "push", "--porcelain", *words], stdout=subprocess.PIPE, errors="replace")
+    print(done.stdout, end="", flush=True)
+    for line in done.stdout.splitlines():
+        if line.startswith("!\t"):
+            raise CommandError(line.rpartition("\t")[2], "", 1)
+    if done.returncode:
+        sys.exit(done.returncode)
 
 
 def check_submodules_are_pushed(repository: Repository, tip: str, changed: list[str]) -> None:

@@ -136,6 +136,12 @@ class Repository:
             old = new
         return entries
 
+    def pushed_tips(self, tracking_ref: str) -> list[str]:
+        """Returns the last few commits that were pushed from this repository to that branch of a remote."""
+        if tracking_ref not in self.refs:
+            return []
+        return [new for _, new, message in self.log_of(tracking_ref) if message == "update by push"][-10:]
+
     def git_files(self) -> dict[str, list[int]]:
         return git_files_in(self.common_dir)
 

@@ -299,6 +299,7 @@ class Save:
             "push_url": before.push_url or repository.push_url(),
             "had_a_hook": before.had_a_hook if before.was_there else False,
             "changes_the_tree": branch.changes_the_tree,
+            "pushed_by_the_run": repository.pushed_tips(f"refs/remotes/origin/{branch_name}"),
         }
         return description, pack
 

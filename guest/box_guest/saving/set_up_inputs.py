@@ -39,10 +39,10 @@ Tree = dict[str, tuple[str, str]]
 """The mode and the object of each path in a commit."""
 
 
-def inputs_at(folder: str, script: str) -> str | None:
+def inputs_at(folder: str, script: str, commit: str = "HEAD") -> str | None:
     """Returns a hash of what a set-up in that folder depends on, or None if the folder is in no repository."""
     git = repository_at(folder)
-    return _inputs_of(git, tree_of(git), script) if git else None
+    return _inputs_of(git, tree_of(git, commit), script) if git else None
 
 
 def repository_at(folder: str) -> Git | None:
@@ -50,10 +50,10 @@ def repository_at(folder: str) -> Git | None:
     return Git(root) if os.path.lexists(f"{root}/.git") else None
 
 
-def tree_of(git: Git) -> Tree:
-    """Returns the tree of HEAD, which is empty if there is no commit yet."""
+def tree_of(git: Git, commit: str = "HEAD") -> Tree:
+    """Returns the commit's tree, which is empty if there is no commit yet."""
     tree = {}
-    for entry in git.fields("ls-tree", "-r", "-z", "HEAD", allowed=(0, 128)):
+    for entry in git.fields("ls-tree", "-r", "-z", commit, allowed=(0, 128)):
         description, _, path = entry.partition("\t")
         mode, _, oid = description.split()
         tree[path] = (mode, oid)

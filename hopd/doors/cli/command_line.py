@@ -44,11 +44,16 @@ class CommandLine:
         self._parameters = parameters_of(operation.request, Door.CLI)
         self._options = {flag: parameter for parameter in self._parameters for flag in parameter.flags}
         self._flags = [*self._options, JSON_FLAG]
-        self._arguments = [parameter for parameter in self._parameters if parameter.argument]
         last_argument = self._arguments[-1].argument if self._arguments else None
         self._free_text = last_argument if last_argument and last_argument.is_free_text else None
         self._option_count = 0
         self._has_bare_check = False
+
+    @property
+    def _arguments(self) -> list[Parameter]:
+        """The parameters that are given by position, less any whose place an option has taken so far."""
+        by_position = [(parameter, parameter.argument) for parameter in self._parameters if parameter.argument]
+        return [parameter for parameter, argument in by_position if argument.gives_way_to not in self.values]
 
     def read(self) -> None:
         arguments = self._read_up_to_the_text() if self._free_text else self._read_all()
@@ -78,7 +83,7 @@ class CommandLine:
         index = 0
         while index < len(self._texts):
             word = self._texts[index]
-            text_may_begin = len(arguments) == len(self._arguments) - 1
+            text_may_begin = len(arguments) >= len(self._arguments) - 1
             if word == "--":
                 index += 1
                 if text_may_begin:
@@ -86,6 +91,8 @@ class CommandLine:
                     break
             elif self._is_option(word, text_may_begin=text_may_begin):
                 index += self._read_option(index)
+                if len(arguments) >= len(self._arguments):
+                    raise UsageError("name a box, or give --label", "use one of the two", field="box")
             elif text_may_begin:
                 self._note_options_in_text(self._words[index:])
                 break
@@ -103,7 +110,9 @@ class CommandLine:
                 arguments = []
             elif arguments:
                 self.values[parameter.key] = arguments.pop(0)
-            elif parameter.is_required and not self.values.get("each"):  # With --each, the tasks come on stdin.
+            elif (parameter.is_required or parameter.gives_way) and not self.values.get(
+                "each"
+            ):  # With --each, the tasks come on stdin.
                 raise UsageError(f"{self._operation.name} needs {parameter.name_in(Door.CLI)}", self._see_help)
         if arguments:
             self._refuse_surplus(arguments)

@@ -32,7 +32,7 @@ def _argument_in_a_synopsis(parameter: Parameter) -> str:
     name = parameter.name_in(Door.CLI)
     if parameter.is_list:
         return f"{name}…"
-    return name if parameter.is_required else f"[{name}]"
+    return name if parameter.is_required or parameter.gives_way else f"[{name}]"
 
 
 def description(operation: Operation) -> str:

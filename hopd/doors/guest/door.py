@@ -128,7 +128,7 @@ class GuestDoor:
                 raise UnavailableError("this box has too many connections open")
             async with connections:
                 await self._relay.serve(
-                    stream, request.host, request.port, guest.relay_client(who, box), request.confirm
+                    stream, request.host, request.port, guest.relay_client(who, box, machine.purpose), request.confirm
                 )
             return
         if not isinstance(request, requests.Service) and not self._buckets[box.id].allows():
@@ -139,7 +139,9 @@ class GuestDoor:
             await self._take(self._allowance(box, "follower", _MOST_FOLLOWERS), stream, held)
         async with until(stream.closed.wait):
             if isinstance(request, requests.Resolve):
-                records = await self._relay.look_up(request.name, request.kind, guest.relay_client(who, box))
+                records = await self._relay.look_up(
+                    request.name, request.kind, guest.relay_client(who, box, machine.purpose)
+                )
                 as_hex = None if records is None else [record.hex() for record in records]
                 await stream.send({"records": as_hex})
             elif not isinstance(request, requests.Service):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import anyio
 import structlog
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -17,7 +18,7 @@ from box_guest.protocol.text import line
 from hopd.api import fields
 from hopd.api.fields import Door, Failure, Problem
 from hopd.core.concurrency import task_group, until
-from hopd.core.errors import HopdError, NotFoundError, NotPermittedError, UsageError, internal_error
+from hopd.core.errors import HopdError, NotFoundError, NotPermittedError, UnavailableError, UsageError, internal_error
 from hopd.doors import rendering
 from hopd.doors.http_api import openapi
 from hopd.doors.http_api.routes import (
@@ -53,6 +54,8 @@ class WrongMethodError(UsageError):
 class ApiDoor:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self.closing = anyio.Event()
+        """Is set when the daemon is about to stop serving."""
 
     def serves(self, scope: Scope) -> bool:
         return scope["type"] == "http" and f"{scope['path']}/".startswith(f"{PREFIX}/")
@@ -89,12 +92,25 @@ class ApiDoor:
             call = replace(call, read=partial(anext, request.stream(), b""))
         async with until(partial(gate.revoked, self._fleet, who, partial(self._token_holder, request))):
             if route.operation.always_streams or getattr(arguments, "follow", False):
-                return await _while_connected(request, partial(_send_as_events, call, arguments, stream))
+                return await self._while_connected(request, partial(_send_as_events, call, arguments, stream))
             if route.operation.is_read_only:
-                return await _while_connected(request, partial(_reply_as_json, call, arguments, route))
+                return await self._while_connected(request, partial(_reply_as_json, call, arguments, route))
             # A change is carried through, even if its client does not stay for the reply.
             return await _reply_as_json(call, arguments, route)
         raise gate.bad_token()
+
+    async def _while_connected(
+        self, request: Request, respond: Callable[[], Awaitable[Response | None]]
+    ) -> Response | None:
+        async def has_left() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+
+        async with until(has_left):
+            async with until(self.closing.wait):
+                return await respond()
+            raise UnavailableError("the daemon is stopping", "send the request again once it is back")
+        raise ClientDisconnect
 
     async def _token_holder(self, request: Request) -> Principal:
         who = await gate.token_holder(self._fleet, request)
@@ -126,7 +142,9 @@ async def _read_arguments(request: Request, route: Route, path_values: dict[str,
     for key in path_values.keys() & values.keys():
         raise UsageError(f"{key} is given twice", "leave it to the path", field=key)
     if route.can_follow and "last-event-id" in request.headers:
-        values["from"] = request.headers["last-event-id"]
+        run, _, values["from"] = request.headers["last-event-id"].rpartition(".")
+        if run and "attempt" not in values:
+            values["run"] = run
     # A path or a query holds only text, so a number there has to be converted. JSON has types of its own.
     is_all_json = route.takes_json and bool(route.parameters)
     return read_request(route.operation.request, values | path_values, Door.HTTP, strict=is_all_json)
@@ -163,16 +181,6 @@ def _idempotency_key(request: Request, route: Route) -> str | None:
     if not 0 < len(key) <= LONGEST_IDEMPOTENCY_KEY:
         raise UsageError(f"an {IDEMPOTENCY_HEADER} has 1 to {LONGEST_IDEMPOTENCY_KEY} characters", "use a UUID")
     return key
-
-
-async def _while_connected(request: Request, respond: Callable[[], Awaitable[Response | None]]) -> Response | None:
-    async def has_left() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    async with until(has_left):
-        return await respond()
-    raise ClientDisconnect
 
 
 async def _reply_as_json(call: Call, arguments: fields.Request, route: Route) -> Response:

@@ -22,8 +22,10 @@ class EventStream:
         self._lock = anyio.Lock()
 
     async def send_reply(self, reply: object) -> None:
-        # A client that reconnects sends the id back, as Last-Event-ID.
-        position = f"id: {reply.next}\n" if isinstance(reply, Events) else ""
+        position = ""
+        if isinstance(reply, Events):
+            # A client that reconnects sends the id back, as Last-Event-ID. By then the box may have a later run.
+            position = f"id: {reply.next}\n" if reply.run is None else f"id: {reply.run}.{reply.next}\n"
         await self._write(f"{position}data: {rendering.as_json(reply)}\n")
 
     async def send_last(self, event: str, data: object) -> None:

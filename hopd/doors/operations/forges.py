@@ -3,7 +3,7 @@
 from hopd.api import forges
 from hopd.api.fields import Removed
 from hopd.doors.operations.call import Call, handler
-from hopd.store.forge_records import StoredForge
+from hopd.fleet.views.models import view_forge
 
 
 @handler
@@ -14,12 +14,12 @@ async def set_forge(call: Call, request: forges.SetForge) -> forges.ForgeView:
     call.subject.append(forge.host)
     if forge.last_failure:
         call.tell(f"the token is stored, but could not be tried: {forge.last_failure.message}")
-    return _view(forge)
+    return view_forge(forge)
 
 
 @handler
 async def list_forges(call: Call, request: forges.ListForges) -> list[forges.ForgeView]:
-    return [_view(forge) for forge in await call.fleet.forges.all(call.who)]
+    return [view_forge(forge) for forge in await call.fleet.forges.all(call.who)]
 
 
 @handler
@@ -27,8 +27,3 @@ async def remove_forge(call: Call, request: forges.RemoveForge) -> Removed:
     forge = await call.fleet.forges.remove(call.who, request.host, workspace=request.workspace)
     call.subject.append(forge.host)
     return Removed(removed=[forge.host])
-
-
-def _view(forge: StoredForge) -> forges.ForgeView:
-    fields = forge.model_dump(include={"host", "kind", "api", "account", "last_failure"})
-    return forges.ForgeView(**fields, workspace=forge.workspace or None)

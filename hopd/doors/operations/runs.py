@@ -30,7 +30,7 @@ async def find_run(call: Call, request: runs.ReadLog) -> tuple[Box, Run]:
 async def read_log(call: Call, request: runs.ReadLog) -> None:
     box, run = await find_run(call, request)
     async for page in call.fleet.logs.follow_run(call.who, box, run, request.start):
-        await call.send(view_events(page))
+        await call.send(view_events(page).model_copy(update={"run": run.number}))
         if not request.follow:
             return
 
@@ -57,7 +57,7 @@ async def trace_pages(call: Call, request: runs.ReadTrace, box: Box, run: int) -
 async def read_trace(call: Call, request: runs.ReadTrace) -> None:
     box, run = await find_trace(call, request)
     async for page in trace_pages(call, request, box, run):
-        await call.send(runs.TraceEvents(**dict(view_events(page)), run=run))
+        await call.send(runs.TraceEvents(**view_events(page).model_dump(), run=run))
 
 
 @handler

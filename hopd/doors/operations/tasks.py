@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -9,13 +10,16 @@ from box_guest.protocol.durations import duration_in_words
 from hopd.api import tasks
 from hopd.api.boxes import BoxView
 from hopd.api.receipts import BoxDetail
-from hopd.core.errors import blaming
+from hopd.api.vocabulary import Status
+from hopd.core.errors import NotFoundError, NotPermittedError, RefusedError, UnavailableError, UsageError, blaming
 from hopd.doors.operations.call import Call, handler
 from hopd.fleet.base.durations import seconds
+from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.runs.status import parse_statuses
 from hopd.fleet.saves.patch_files import files_of
 from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, Idempotency, requests_of
+from hopd.store.records import Box
 
 
 @handler
@@ -29,6 +33,8 @@ async def delegate(call: Call, request: tasks.Delegate) -> list[BoxView]:
     accepted = await call.fleet.delegations.delegate(call.who, requests, call.tell, limits, idempotency=idempotency)
     boxes = [box for task in accepted for box in task.boxes]
     call.subject.extend(box.name for box in boxes)
+    if any(task.differs for task in accepted):
+        call.tell("that key was applied before, to a different task; this one was not started")
     _tell_of_time_limits(call, requests[0], has_own_stall=request.stall is not None)
     return await call.fleet.reports.view(call.who, boxes)
 
@@ -57,11 +63,38 @@ async def wait(call: Call, request: tasks.Wait) -> list[BoxDetail]:
 
 
 @handler
-async def continue_run(call: Call, request: tasks.Continue) -> BoxView:
+async def continue_run(call: Call, request: tasks.Continue) -> BoxView | list[BoxView]:
     changes = Changes.parse(request)
-    box = await call.find(request.box)
-    await call.fleet.work.continue_run(call.who, box, request.text, call.tell, request.fork, changes)
-    return await call.fleet.reports.view_one(call.who, box)
+
+    async def go_on(box: Box) -> None:
+        await call.fleet.work.continue_run(call.who, box, request.text, call.tell, request.fork, changes)
+
+    return await _for_one_or_each(call, request, go_on)
+
+
+async def _for_one_or_each(
+    call: Call, request: tasks.Continue | tasks.Push, act: Callable[[Box], Awaitable[None]]
+) -> BoxView | list[BoxView]:
+    """Acts on the named box, or on each box that has the labels. Of those, it passes over any that refuses."""
+    if request.box is not None and not request.labels:
+        box = await call.find(request.box)
+        await act(box)
+        return await call.fleet.reports.view_one(call.who, box)
+    if request.box is not None or not request.labels:
+        raise UsageError("name a box, or give a label", "use one of the two; ps lists your boxes", field="box")
+    taken = []
+    for box in await call.fleet.boxes.select(call.who, [], parse_labels(request.labels)):
+        try:
+            await act(box)
+            taken.append(box)
+        except NotPermittedError:
+            raise
+        except (RefusedError, NotFoundError, UnavailableError) as error:
+            call.tell(f"passing over {box.name}: {error.message}")
+    if not taken:
+        raise RefusedError("none of those boxes could be taken up", "show says how each stands")
+    call.subject.extend(box.name for box in taken)
+    return await call.fleet.reports.view(call.who, taken)
 
 
 @handler
@@ -81,9 +114,19 @@ async def retry(call: Call, request: tasks.Retry) -> list[BoxView]:
 
 
 @handler
-async def push(call: Call, request: tasks.Push) -> BoxView:
-    box = await call.find(request.box)
-    await call.fleet.work.push(call.who, box, call.tell, request.fork, no_verify=request.no_verify)
+async def push(call: Call, request: tasks.Push) -> BoxView | list[BoxView]:
+    async def push_one(box: Box) -> None:
+        if request.labels and (view := await call.fleet.reports.view_one(call.who, box)).status is not Status.DONE:
+            raise RefusedError(f"its status is {view.status}, and a label pushes only what is done")
+        await call.fleet.work.push(call.who, box, call.tell, request.fork, request, no_verify=request.no_verify)
+
+    return await _for_one_or_each(call, request, push_one)
+
+
+@handler
+async def merge(call: Call, request: tasks.Merge) -> BoxView:
+    box = await call.fleet.merging.merge(call.who, await call.select(request), request, call.tell)
+    call.subject.append(box.name)
     return await call.fleet.reports.view_one(call.who, box)
 
 

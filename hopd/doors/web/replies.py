@@ -83,6 +83,7 @@ def _templates() -> jinja2.Environment:
         "markdown": to_html,
         "quoted": shlex.quote,
         "ask_in_words": receipts.ask_in_words,
+        "branch_in_words": receipts.branch_in_words,
         "how_it_was_checked": receipts.how_it_was_checked,
     }
     content = b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))

@@ -107,7 +107,7 @@ class _Door:
         self._fleet = fleet
         self._dashboard = dashboard(fleet)
         self._e2b = E2bDoor(fleet)
-        self._api = ApiDoor(fleet)
+        self.api = ApiDoor(fleet)
         self.mcp = McpDoor(fleet)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -117,8 +117,8 @@ class _Door:
                     await apps.serve(self._fleet, label, scope, receive, send)
                 elif self._e2b.serves(scope):
                     await self._e2b(scope, receive, send)
-                elif self._api.serves(scope):
-                    await self._api(scope, receive, send)
+                elif self.api.serves(scope):
+                    await self.api(scope, receive, send)
                 elif self.mcp.serves(scope):
                     await self.mcp(scope, receive, send)
                 else:
@@ -153,4 +153,5 @@ async def serve_http(fleet: Fleet, listener: socket.socket, tls: ssl.SSLContext 
         try:
             yield
         finally:
+            door.api.closing.set()
             server.should_exit = True

@@ -128,6 +128,10 @@ class SecretStore:
             bound = sorted([*bound, token], key=_is_account_wide)
         return {_placeholder(secret.name).encode(): self._open(secret) for secret in bound}
 
+    def is_a_forges(self, box: Box, placeholder: bytes) -> bool:
+        """Returns whether the placeholder stands for a token of `forge set`, and not for a --git-only secret."""
+        return any(_placeholder(name).encode() == placeholder for name in self._forge_tokens(box))
+
     def query_swaps(self, box: Box, host: str) -> dict[tuple[bytes, bytes], bytes]:
         """Returns the values to put into the query strings of URLs at this host, by parameter name and placeholder."""
         return {

@@ -51,4 +51,7 @@ class TypedText:
 
     def exact_plan(self, box: Box, task: Task) -> Plan:
         sealed = task.sealed_plan
-        return task.plan if sealed is None else Plan.model_validate_json(self.exact(box, "", sealed))
+        if sealed is None:
+            return task.plan
+        original = Plan.model_validate_json(self.exact(box, "", sealed))
+        return task.plan.model_copy(update=original.model_dump(include={"repo", "setup", "then"}))

@@ -4,8 +4,9 @@ import hashlib
 from dataclasses import dataclass
 
 from hopd.core.errors import RefusedError, UnavailableError
+from hopd.egress.git_requests import Pushable
 from hopd.egress.inspection import QuerySwaps, Swaps
-from hopd.egress.policy import Policy, matches
+from hopd.egress.policy import Policy
 from hopd.fleet.accounts.child_limits import check_childs_egress
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
@@ -15,7 +16,7 @@ from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import Box, Contact
+from hopd.store.records import Box, Contact, Purpose
 
 MAX_CONTACTS = 1000
 """The most contacts that a box keeps for each outcome.
@@ -53,6 +54,7 @@ class EgressPolicies(Operations):
 
     async def _apply(self, box: Box, policy: Policy) -> None:
         await self._store.boxes.set_egress(box.id, str(policy))
+        await self._store.delegations.take_from_the_project(box.id, "egress")
         await self._asks.withdraw_of_box(box, only_the_daemons=True)
         await self._store.asks.collect_the_daemons(box.id)
 
@@ -72,6 +74,7 @@ class BoxRelayClient:
     _events: Events
     _clock: Clock
     _box: Box
+    _purpose: Purpose | None
 
     def _watch_policy(self) -> Watch:
         return self._events.watch(Topic.rows("egress", self._box.id))
@@ -140,6 +143,18 @@ class BoxRelayClient:
     def swaps(self, host: str, *, git_only: bool = False, port: int = 443) -> Swaps:
         return self._secrets.swaps(self._box, host, git_only=git_only, port=port)
 
+    async def pushable(self, placeholder: bytes) -> Pushable:
+        """Returns the branches that the box may move with that secret.
+
+        Only the machine that pushes may move a branch which hopd did not name, as that of someone's pull request.
+        """
+        branches = {f"hopd/{self._box.name}"}
+        if delegation := await self._store.delegations.of(self._box.id):
+            branches.add(delegation.task.branch)
+            if self._purpose == "push" or delegation.task.plan.on_pr is None:
+                branches.add(delegation.branch_on_origin)
+        return Pushable(frozenset(branches), any_of_hopds=not self._secrets.is_a_forges(self._box, placeholder))
+
     def query_swaps(self, host: str) -> QuerySwaps:
         return self._secrets.query_swaps(self._box, host)
 
@@ -154,4 +169,4 @@ def _outcome_of(failure: RefusedError | UnavailableError | None) -> str:
 
 
 def _allows(policy: Policy, host: str) -> bool:
-    return policy.mode == "open" or matches(host, policy.hosts)
+    return policy.mode == "open" or policy.lists(host)

@@ -104,6 +104,9 @@ class BoxLifecycle:
                 link = await self.resume(box, progress)
             await self.check_not_half_built(box)
             if not only_reads:
+                if await self._store.delegations.is_combining(box.id):
+                    # Each of its attempts replaces the files of the last.
+                    raise UnavailableError(f"{box.name} is combining branches", f"wait {box.name}, and then try again")
                 await self._store.delegations.mark_visited(box.id)
             yield link
 

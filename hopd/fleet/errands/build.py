@@ -8,17 +8,21 @@ import anyio
 from hopd.fleet.accounts.build import AccountParts
 from hopd.fleet.base.build import BaseParts
 from hopd.fleet.boxes.build import BoxParts
+from hopd.fleet.errands.bringing_in import BringingIn
 from hopd.fleet.errands.checking import Checking
 from hopd.fleet.errands.clean_machines import CleanMachines
+from hopd.fleet.errands.combining import Combining
 from hopd.fleet.errands.delegation_queue import DelegationQueue
 from hopd.fleet.errands.delegation_runner import DelegationRunner
 from hopd.fleet.errands.errand import ErrandUnderWay
 from hopd.fleet.errands.handover import Handover
 from hopd.fleet.errands.preparation import Preparation
 from hopd.fleet.errands.project_rounds import ProjectRounds
+from hopd.fleet.errands.proposing import Proposing
 from hopd.fleet.errands.publishing import Publishing
 from hopd.fleet.errands.saving import Saving
 from hopd.fleet.errands.starts import Starts
+from hopd.fleet.forges.build import ForgeParts
 from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.machines.build import MachineParts
 from hopd.fleet.projects.build import ProjectParts
@@ -39,6 +43,7 @@ def build_errands(
     *,
     base: BaseParts,
     accounts: AccountParts,
+    forges: ForgeParts,
     inbox: InboxParts,
     machines: MachineParts,
     boxes: BoxParts,
@@ -66,6 +71,14 @@ def build_errands(
         _prepared=projects.prepared,
         _rounds=projects.rounds,
     )
+    bringing_in = BringingIn(_store=base.store, _workdirs=runs.workdirs, _saves=saves.save_files)
+    combining = Combining(
+        _store=base.store,
+        _workdirs=runs.workdirs,
+        _saves=saves.save_files,
+        _secrets=accounts.secrets,
+        _typed=accounts.typed,
+    )
     preparation = Preparation(
         _store=base.store,
         _workdirs=runs.workdirs,
@@ -74,6 +87,8 @@ def build_errands(
         _secrets=accounts.secrets,
         _starts=starts,
         _rounds=rounds,
+        _bringing_in=bringing_in,
+        _forges=forges.clients,
     )
     saving = Saving(
         _store=base.store,
@@ -106,7 +121,20 @@ def build_errands(
         _locks=base.locks,
         _clock=base.clock,
     )
+    proposing = Proposing(
+        _store=base.store,
+        _clients=forges.clients,
+        _secrets=accounts.secrets,
+        _saves=saves.save_files,
+        _machines=machines.manager,
+        _capacity=machines.capacity,
+        _lifecycle=boxes.lifecycle,
+        _activity=boxes.activity,
+        _clean=clean_machines,
+        _events=base.events,
+    )
     publishing = Publishing(
+        _proposing=proposing,
         _machines=machines.manager,
         _clean=clean_machines,
         _checking=checking,
@@ -136,6 +164,9 @@ def build_errands(
             _saving=saving,
             _checking=checking,
             _publishing=publishing,
+            _proposing=proposing,
+            _bringing_in=bringing_in,
+            _combining=combining,
             _clean=clean_machines,
             _starts=starts,
             _kept_disks=saves.kept_disks,

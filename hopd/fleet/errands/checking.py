@@ -48,7 +48,7 @@ class Checking:
         if not errand.facts.has_ended("check"):
             await self._clean.again_if_one_fails(errand, partial(self._check_cleanly, errand))
         check = errand.facts.runs.get("check")
-        if check and check.outcome is Status.FAILED and not errand.record.is_abandoned:
+        if check and check.outcome is Status.FAILED and not (errand.record.is_abandoned or errand.facts.is_combining):
             await self._clean.discard(errand.box, "check")
             await self._try_the_base(errand)
 

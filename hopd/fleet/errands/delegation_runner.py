@@ -19,12 +19,15 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
+from hopd.fleet.errands.bringing_in import BringingIn
 from hopd.fleet.errands.checking import Checking
 from hopd.fleet.errands.clean_machines import CleanMachines
+from hopd.fleet.errands.combining import Combining
 from hopd.fleet.errands.errand import ErrandOverError, ErrandUnderWay, is_in_use
 from hopd.fleet.errands.phases import changed_nothing, keep_or_archive, next_phase, outcome_of
 from hopd.fleet.errands.preparation import Preparation
 from hopd.fleet.errands.prompts import asking_for_a_fix, how_it_is_judged
+from hopd.fleet.errands.proposing import Proposing
 from hopd.fleet.errands.publishing import Publishing
 from hopd.fleet.errands.saving import Saving, keep_for
 from hopd.fleet.errands.starts import Starts
@@ -58,6 +61,9 @@ class DelegationRunner:
     _saving: Saving
     _checking: Checking
     _publishing: Publishing
+    _proposing: Proposing
+    _bringing_in: BringingIn
+    _combining: Combining
     _clean: CleanMachines
     _starts: Starts
     _kept_disks: KeptDisks
@@ -154,6 +160,9 @@ class DelegationRunner:
             await self._record_outcome()
         elif done is Phase.PARKED and following is Phase.RUNNING:
             await self._begin_attempt(self._attempt_after_the_limit(), following)
+        elif done is Phase.REVIEWING and following is Phase.REOPENING and errand.facts.is_combining:
+            attempt = errand.history.next_attempt(AttemptKind.COMBINE, errand.attempt.number, self._clock(), prompt="")
+            await self._begin_attempt(attempt, following)
         elif done is Phase.REVIEWING and following is Phase.REOPENING:
             await self._begin_attempt(self._attempt_at_a_fix(), following)
         elif following is Phase.PARKED:
@@ -216,15 +225,18 @@ class DelegationRunner:
                 if not self._errand.record.is_abandoned:
                     await self._lifecycle.with_lock(self._box, create)
 
+        if self._errand.task.plan.has_a_pull_request and not self._errand.record.is_abandoned:
+            await self._proposing.before_the_start(self._errand)
         await self._errand.when_there_is_room(create_in_turn)
 
     async def _reopen(self) -> None:
         """Readies a box that still has its disk for another attempt, or for a push.
 
-        A fix goes on from the files as the agent left them. Anything else builds on the saved branch.
+        A fix goes on from the files as the agent left them, and `merge` checks out what it needs. Anything else builds
+        on the saved branch.
         """
         errand = self._errand
-        if not errand.record.is_abandoned:
+        if not errand.record.is_abandoned and (errand.record.only_pushes or not errand.facts.is_combining):
             await errand.resume()
             await self._lifecycle.with_lock(self._box, self._keep_unsaved_work)
             adopt = errand.record.only_pushes or errand.attempt.kind is not AttemptKind.FIX
@@ -247,9 +259,11 @@ class DelegationRunner:
         errand = self._errand
         attempt = errand.attempt
         earlier = errand.history.conversation_at(attempt.number)
+        about_their_commits = await self._bringing_in.catch_up(errand)
+        prompt = errand.exact(attempt.prompt, attempt.sealed_prompt)
         request = RunRequest(
             "",
-            errand.exact(attempt.prompt, attempt.sealed_prompt),
+            f"{prompt}\n\n{about_their_commits}" if about_their_commits else prompt,
             attempt.options,
             agent=errand.task.agent,
             role="delegated",
@@ -259,6 +273,8 @@ class DelegationRunner:
             notices=[notice for notice in (attempt.notice, errand.record.notice) if notice],
             how_it_is_judged=how_it_is_judged(errand.facts),
         )
+        if errand.facts.is_combining:
+            request = await self._combining.arrange(errand, request)
         await errand.run(request)
 
     async def _time_to_resume(self) -> float:
@@ -303,7 +319,8 @@ class DelegationRunner:
         errand = self._errand
         facts = errand.facts
         async with task_group() as group:
-            if facts.has_a_clean_check and facts.succeeded("delegated") and not errand.record.only_pushes:
+            may_be_checked = facts.succeeded("delegated") and not facts.resolves_a_conflict
+            if facts.has_a_clean_check and may_be_checked and not errand.record.only_pushes:
                 group.start_soon(self._clean.make_ahead, errand)
             try:
                 await self._saving.save(errand)
@@ -314,10 +331,11 @@ class DelegationRunner:
         raise failure
 
     async def _archive_or_keep(self, box: Box) -> None:
+        in_use = await is_in_use(self._store, self._activity, box)
+        # The records are read second, so that they show any visitor who had come and gone by then.
         await self._errand.refresh()
         facts = self._errand.facts
         if box.state not in (State.QUEUED, State.ARCHIVED):
-            in_use = await is_in_use(self._store, self._activity, box)
             ended_at = facts.work.ended_at if facts.work else None
             was_used_since = bool(ended_at and await self._store.runs.owner_ran_one_after(box.id, ended_at))
             keeps, self._kept_because = keep_or_archive(facts, is_in_use=in_use, was_used_since=was_used_since)
@@ -339,6 +357,8 @@ class DelegationRunner:
         work = errand.facts.work
         now = self._clock()
         outcome, reason = outcome_of(errand.facts)
+        if outcome is Status.DONE and errand.facts.is_partly_combined:
+            outcome, reason = Status.FAILED, f"not all the branches were combined; retry {self._box.name} starts again"
         # A later push is no part of how the attempt itself went.
         pushes_an_ended_attempt = errand.record.only_pushes and errand.attempt.outcome is not None
         if not pushes_an_ended_attempt:
@@ -359,4 +379,6 @@ class DelegationRunner:
         text = reason or result or ""
         if is_empty:
             text = f"{text[:1000]}\nThe task changed nothing."
+        if errand.record.is_proposed and (pull := await self._store.pulls.get(errand.record.pull_id)):
+            text = f"{pull.url}\n{text}"
         await self._notifier.notify(self._box, outcome, text)

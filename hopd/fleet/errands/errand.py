@@ -25,6 +25,7 @@ from hopd.store.task_records import Attempt, Errand, Phase, Plan, Task
 
 _STEP_TIMEOUT = 3600
 ROOM_RETRY = 2
+_MOST_TIPS = 200
 _DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "hook", "push")
 """The steps that each errand does anew. The others are done once for each attempt, however often it is pushed."""
 
@@ -107,6 +108,21 @@ class ErrandUnderWay:
             if run.role not in _DONE_FOR_EACH_ERRAND or self._has_started(run)
         }
         return Facts(self.task, self.attempt, self.record, self.history.save_of(self.attempt), steps)
+
+    @property
+    def branch_on_origin(self) -> str:
+        return self.record.remote_branch or self.task.branch
+
+    @property
+    def own_tips(self) -> list[str]:
+        """The commits that a push may replace: the last that hopd pushed, and those that the task saved or pushed.
+
+        A commit that someone else pushed is not among them, even if an attempt added nothing to it.
+        """
+        tips = [self.record.pushed_commit]
+        for save in self.history.saves[-_MOST_TIPS:]:
+            tips += [save.head_commit, *save.pushed_by_the_run]
+        return [tip for tip in dict.fromkeys(tips) if tip and tip != self.record.their_commit]
 
     def _key(self, role: Role) -> str:
         return f"{role} {self.record.number}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from box_guest.protocol import SHARED_FOLDER
-from hopd.api.vocabulary import Status
+from hopd.api.vocabulary import AttemptKind, Status
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.runs.reasons import THE_COMMAND, explain_failure, with_command
 from hopd.fleet.runs.status import closing_question
@@ -82,7 +82,26 @@ class Facts:
 
     @property
     def can_be_checked(self) -> bool:
-        return self.succeeded("delegated") and not (self.obstacle or self.question)
+        return self.succeeded("delegated") and not (self.obstacle or self.question or self.resolves_a_conflict)
+
+    @property
+    def is_combining(self) -> bool:
+        """Whether the attempt is one of `merge`'s own, and not a follow-up to its result."""
+        own_kinds = (AttemptKind.FIRST, AttemptKind.RETRY, AttemptKind.COMBINE)
+        return self.errand.combination is not None and self.attempt.kind in own_kinds
+
+    @property
+    def resolves_a_conflict(self) -> bool:
+        return self.errand.combination is not None and bool(self.errand.combination.conflicts)
+
+    @property
+    def is_partly_combined(self) -> bool:
+        """Whether the attempt lacks a branch that `merge` has not left out. Such work is never ready."""
+        combination = self.errand.combination
+        if combination is None:
+            return False
+        is_behind = combination.arranged_for is None or self.attempt.number < combination.arranged_for
+        return is_behind or not combination.is_whole
 
     @property
     def question(self) -> str | None:
@@ -95,7 +114,11 @@ class Facts:
 
     @property
     def is_good(self) -> bool:
-        """Whether the run succeeded, its save can be taken for its result, and its check passed if it has one."""
+        """Whether the run succeeded, its save can be taken for its whole result, and any check passed."""
+        return self.has_passed and not self.is_partly_combined
+
+    @property
+    def has_passed(self) -> bool:
         return self.can_be_checked and (self.succeeded("check") or not self.attempt.check_command)
 
     @property
@@ -151,9 +174,9 @@ def next_phase(facts: Facts) -> Phase:
         case Phase.SAVING | Phase.CHECKING if plan.push or plan.then or errand.only_pushes:
             return Phase.PUBLISHING
         case Phase.SAVING | Phase.PARKED | Phase.CHECKING | Phase.PUBLISHING:
-            return Phase.REVIEWING if any(what_to_review(facts)) or _will_be_fixed(facts) else Phase.CLOSING
+            return Phase.REVIEWING if any(what_to_review(facts)) or _goes_on(facts) else Phase.CLOSING
         case Phase.REVIEWING:
-            return Phase.REOPENING if _will_be_fixed(facts) else Phase.CLOSING
+            return Phase.REOPENING if _goes_on(facts) else Phase.CLOSING
         case Phase.CLOSING | Phase.FINISHED:
             return Phase.FINISHED
 
@@ -173,12 +196,17 @@ def _is_to_be_checked(facts: Facts) -> bool:
     return is_wanted and not pushes_an_ended_attempt
 
 
-def _will_be_fixed(facts: Facts) -> bool:
-    """Returns whether a failed check is to be handed back to the agent, under --retries."""
+def _goes_on(facts: Facts) -> bool:
+    """Returns whether another attempt follows by itself: a fix under --retries, or the next try of `merge`."""
+    if facts.errand.only_pushes or facts.errand.is_abandoned:
+        return False
     check = facts.judgement
     has_failed = check is not None and check.outcome in (Status.FAILED, Status.TIMED_OUT) and not check.cut_short
-    has_retries = facts.attempt.retries_used < facts.task.plan.retries
-    return has_failed and has_retries and not (facts.errand.only_pushes or facts.errand.is_abandoned)
+    if not facts.is_combining:
+        return has_failed and facts.attempt.retries_used < facts.task.plan.retries
+    if facts.resolves_a_conflict:
+        return facts.work is not None and facts.work.outcome is not Status.CANCELLED and not facts.work.cut_short
+    return has_failed or (facts.has_passed and facts.is_partly_combined)
 
 
 class Review(NamedTuple):
@@ -194,7 +222,7 @@ def what_to_review(facts: Facts) -> Review:
     errand = facts.errand
     if facts.work is None or errand.rebuilding:
         return Review(inside=False, outside=False)
-    may_go_on = bool(task.keep or errand.unsaved or errand.visited or _will_be_fixed(facts))
+    may_go_on = bool(task.keep or errand.unsaved or errand.visited or _goes_on(facts))
     has_built_in_place = any(
         run.machine_id is None for role, run in facts.runs.items() if role in _ROLES_AFTER_THE_SAVE
     )
@@ -257,14 +285,22 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
         return work.outcome, reason
     if facts.obstacle:
         return Status.FAILED, facts.obstacle
-    if facts.question:
+    if facts.is_partly_combined and errand.is_abandoned:
+        status = Status.CANCELLED if errand.cancelled else Status.FAILED
+        return status, errand.failure or "stopped before all the branches were combined"
+    if facts.question or facts.resolves_a_conflict:
         return Status.DONE, ""
     if facts.attempt.check_command and (ending := _bad_ending(facts, "check")):
         return ending
+    if facts.is_partly_combined:
+        return Status.DONE, "the check passes with only some of the branches"
     if plan.push and facts.has_nothing_to_push:
         return Status.DONE, "the branch has no changes, so nothing was pushed"
     if plan.push and (ending := _bad_ending(facts, "push")):
         return ending
+    if plan.has_a_pull_request and facts.is_good and not errand.is_proposed:
+        status = Status.CANCELLED if errand.cancelled else Status.FAILED
+        return status, f"the branch was pushed, but has no pull request: {errand.failure}"
     if plan.then and (ending := _bad_ending(facts, "then")):
         return ending
     return work.outcome, work.reason

@@ -9,9 +9,11 @@ from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.repo_urls import folder_for, host_of
 from hopd.fleet.boxes.homes import HomeInstaller
+from hopd.fleet.errands.bringing_in import BringingIn, PackedBranch, pack_branch
 from hopd.fleet.errands.errand import Command, ErrandOverError, ErrandUnderWay
 from hopd.fleet.errands.project_rounds import ProjectRounds
 from hopd.fleet.errands.starts import Starts
+from hopd.fleet.forges.clients import ForgeClients
 from hopd.fleet.runs.reasons import explain_failure, with_command
 from hopd.fleet.runs.workdir import SetUpState, WorkdirError, Workdirs
 from hopd.fleet.saves.save_files import SaveFiles
@@ -30,6 +32,8 @@ class Preparation:
     _secrets: SecretStore
     _starts: Starts
     _rounds: ProjectRounds
+    _bringing_in: BringingIn
+    _forges: ForgeClients
 
     async def prepare(self, errand: ErrandUnderWay) -> bool:
         """Prepares the task's own machine, and returns whether it is ready.
@@ -52,8 +56,48 @@ class Preparation:
         await errand.resume()
         if errand.task.plan.has_steps and errand.facts.needs_clean_machines and not errand.record.prepared_id:
             await self._starts.take_prepared(errand)
+        if errand.record.restores:
+            await self._set_up_for_the_saved_work(errand, errand.record.restores)
+        elif errand.task.after_box:
+            await self._start_from_the_task_before(errand)
         await self._begin_the_work(errand)
         return True
+
+    async def _start_from_the_task_before(self, errand: ErrandUnderWay) -> None:
+        packed = await self._bringing_in.branch_of_the_task_before(errand)
+        if packed is None:
+            return
+        if await self._needs_another_set_up(errand, packed):
+            name = (
+                f"{with_command('the set-up', errand.task.plan.setup)}, run on the branch of {errand.task.plan.after},"
+            )
+            _raise_if_failed(await self._set_up_at(errand, packed), name)
+        else:
+            await self._bringing_in.check_out(errand, await self._working_folder(errand, None), packed)
+
+    async def _set_up_for_the_saved_work(self, errand: ErrandUnderWay, attempt: int) -> None:
+        """Installs what an earlier attempt has added to a lock file. A failure is the agent's to mend."""
+        if not errand.task.plan.setup or errand.record.only_pushes or errand.record.setup_runs_once:
+            return
+        packed = await pack_branch(self._saves, errand.box, attempt)
+        if packed and not errand.facts.works_in_a_shared_folder and await self._needs_another_set_up(errand, packed):
+            run = await self._set_up_at(errand, packed)
+            if run and run.outcome is not Status.DONE:
+                where = f"log {errand.box.name} --run {run.number} says why"
+                await errand.update(notice=f"the set-up failed when it was run again on the saved work; {where}")
+
+    async def _needs_another_set_up(self, errand: ErrandUnderWay, packed: PackedBranch) -> bool:
+        if "prepare" in errand.facts.runs:
+            return True
+        return bool(errand.task.plan.setup) and await self._bringing_in.changes_the_set_up(errand, packed)
+
+    async def _set_up_at(self, errand: ErrandUnderWay, packed: PackedBranch) -> Run | None:
+        """Checks out the branch, and runs the set-up again on that."""
+        cwd = await self._working_folder(errand, None)
+        if "prepare" not in errand.facts.runs:
+            await self._bringing_in.check_out(errand, cwd, packed)
+        shown = errand.task.plan.setup or ""
+        return await errand.run_command(Command("prepare", errand.exact_plan.setup or "", shown, cwd, is_a_set_up=True))
 
     async def _install(self, errand: ErrandUnderWay) -> None:
         """Gives the machine its repository and its set-up, unless it is a copy of one that has them."""
@@ -129,6 +173,8 @@ class Preparation:
         )
         if workdir.cannot_push:
             raise HopdError(f"--push has nowhere to push to: {workdir.cannot_push}")
+        if errand.task.plan.has_a_pull_request and not errand.task.plan.repo:
+            await self._forges.find(box.user_id, box.workspace, workdir.push_url)
         notice = workdir.notice or errand.attempt.notice
         await self._store.delegations.set_folder(
             errand.attempt, options.model_copy(update={"cwd": workdir.cwd}), notice

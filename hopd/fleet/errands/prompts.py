@@ -71,6 +71,16 @@ def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> st
     return f"{' '.join(sentences)} The end of its output:\n\n{output}"
 
 
+def asking_to_resolve(name: str, conflicts: list[str]) -> str:
+    """Returns the prompt for a branch that `merge` cannot take in by itself."""
+    return (
+        f"Resolve the conflicts with the branch of {name}.\n\n"
+        f"Several finished branches are being combined. A merge of that one is under way in your folder, and conflicts "
+        f"in: {', '.join(conflicts)}. Keep what each side meant to do, change nothing else, and commit the merge. "
+        "If the two cannot both be kept, run `git merge --abort` and say why."
+    )
+
+
 def commit_subject(facts: Facts, history: History) -> str:
     """Returns the subject for the commit of what a run left uncommitted.
 

@@ -9,20 +9,34 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.errands.checking import Checking
 from hopd.fleet.errands.clean_machines import CleanMachines
+from hopd.fleet.errands.destinations import free_branch, patterns_for
 from hopd.fleet.errands.errand import Command, ErrandUnderWay
 from hopd.fleet.errands.handover import Handover
+from hopd.fleet.errands.proposing import Proposing
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.workdir import Workdirs, folder_command
 from hopd.fleet.saves.save_files import SaveFiles
+from hopd.fleet.saves.save_format import Oid
 from hopd.store.records import Box
 from hopd.store.task_records import LeftoverKind, Save
 
-_MOST_TIPS = 200
 _LONGEST_VARIABLE = 30_000
+
+
+class Survey(BaseModel):
+    """How origin's branches stand before a push."""
+
+    tips: dict[str, Oid] = Field({}, max_length=10_000)
+    is_ahead: bool = False
+    """Whether the work has all the commits of the branch that it is for."""
+    is_within: bool = False
+    """Whether that branch has all the commits of the work."""
 
 
 @dataclass
@@ -31,6 +45,7 @@ class Publishing:
     _clean: CleanMachines
     _checking: Checking
     _handover: Handover
+    _proposing: Proposing
     _workdirs: Workdirs
     _saves: SaveFiles
 
@@ -39,9 +54,18 @@ class Publishing:
         if errand.record.only_pushes or (facts.is_good and errand.task.plan.push):
             if facts.has_nothing_to_push and not errand.record.only_pushes:
                 return
+            has_a_pull_request = errand.task.plan.has_a_pull_request
+            if (
+                has_a_pull_request
+                and "push" not in facts.runs
+                and not (facts.is_under_way or errand.record.is_abandoned)
+            ):
+                await self._proposing.before_the_push(errand)
             await self._push(errand)
             if not errand.facts.succeeded("push"):
                 return
+            if has_a_pull_request and facts.is_good and not errand.record.is_proposed:
+                await self._proposing.propose(errand)
         if facts.is_good and errand.exact_plan.then and not errand.facts.has_ended("then", even_if_cut_short=True):
             await self._run_then(errand)
 
@@ -100,21 +124,44 @@ class Publishing:
                 await self._handover.check_out(errand, machine)
             else:
                 await errand.resume()
+            await self._choose_the_branch(errand, machine, request)
             if not errand.record.no_verify:
                 await self._look_for_secrets(errand, machine, request | {"base": save.base_commit})
         folders = [saved_branch.folder for saved_branch in description.branches]
         inner_repositories = [folder for folder in folders if folder and not folder.startswith("/")]
-        saved_tips = [earlier.head_commit for earlier in errand.history.saves[-_MOST_TIPS:]]
         argv = folder_command(
             "push",
             **request,
-            own_tips=[errand.record.pushed_commit, *saved_tips],
+            own_tips=errand.own_tips,
+            their_commit=errand.record.their_commit,
             inner=inner_repositories,
             no_verify=errand.record.no_verify,
-            branch=errand.task.branch,
+            branch=errand.branch_on_origin,
         )
-        shown = f"push {errand.task.branch}"
+        shown = f"push {errand.branch_on_origin}"
         await errand.run_command(Command("push", shlex.join(argv), shown, save.repository, machine))
+
+    async def _choose_the_branch(self, errand: ErrandUnderWay, machine: Box | None, request: dict[str, Any]) -> None:
+        """Stores which branch of origin the push goes to, and what others have pushed there.
+
+        Only a task's first push may go to another name than the last, which it does if its own is taken.
+        """
+        record = errand.record
+        is_settled = bool(record.pushed_commit or record.their_commit or record.pull_id)
+        branch = errand.branch_on_origin if is_settled else errand.task.branch
+        patterns = [branch] if is_settled else patterns_for(branch)
+        failure = "the branches of origin could not be listed"
+        survey = await self._workdirs.ask(
+            machine or errand.box, "survey", Survey, failure, branch=branch, patterns=patterns, **request
+        )
+        tip = survey.tips.get(branch)
+        is_theirs = tip is not None and tip not in errand.own_tips
+        if is_theirs and survey.is_ahead:
+            await errand.update(remote_branch=branch, their_commit=tip)
+        elif is_settled:
+            await errand.update(is_behind=is_theirs and not survey.is_within)
+        else:
+            await errand.update(remote_branch=free_branch(branch, survey.tips, errand.own_tips))
 
     async def _look_for_secrets(self, errand: ErrandUnderWay, machine: Box | None, request: dict[str, object]) -> None:
         if leak := await self._workdirs.find_secret(machine or errand.box, request):
@@ -130,7 +177,7 @@ class Publishing:
         """
         is_a_later_shared_push = errand.record.only_pushes and errand.facts.works_in_a_shared_folder
         adopts = machine is None and not is_a_later_shared_push
-        request: dict[str, Any] = {"place": save.repository, "branch": errand.task.branch, "tip": save.head_commit}
+        request: dict[str, Any] = {"place": save.repository, "branch": errand.branch_on_origin, "tip": save.head_commit}
         request["adopts_in"] = errand.attempt.options.cwd if adopts else None
         failure = "the pushed branch could not be checked out"
         await self._workdirs.do(machine or errand.box, "pushed", failure, **request)
@@ -157,7 +204,7 @@ class Publishing:
         result = facts.work.result if facts.work else None
         texts = {"HOPBOX_TASK": task.text, "HOPBOX_RESULT": result or ""}
         env = {name: text[:_LONGEST_VARIABLE].replace("\0", "") for name, text in texts.items()}
-        env |= {"HOPBOX_BRANCH": task.branch, "HOPBOX_ATTEMPT": str(errand.attempt.number)}
+        env |= {"HOPBOX_BRANCH": errand.branch_on_origin, "HOPBOX_ATTEMPT": str(errand.attempt.number)}
         then = errand.exact_plan.then or ""
         cwd = errand.attempt.options.cwd
         await errand.run_command(Command("then", then, task.plan.then or "", cwd, machine, env=env))

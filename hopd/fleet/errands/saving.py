@@ -138,6 +138,7 @@ class Saving:
             left_out=[shown(path, 500) for path in description.left_out[:_LEFTOVERS_LISTED]],
             other_repositories=[shown(from_home(folder), 500) for folder in other_folders[:_LEFTOVERS_LISTED]],
             may_have_a_hook=branch is not None and branch.had_a_hook is not False,
+            pushed_by_the_run=branch.pushed_by_the_run if branch else [],
             stragglers=description.stragglers,
             leftovers=[
                 Leftover(text=shown(leftover.text, 300), kind=leftover.kind)

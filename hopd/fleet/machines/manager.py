@@ -268,7 +268,7 @@ class Machines:
         await self._states.move(box, State.ARCHIVED)
         await self.delete_folder(box)
 
-    async def requeue(self, box: Box, **made_of: str) -> None:
+    async def requeue(self, box: Box, **made_of: object) -> None:
         """Queues an archived box again, and records what it is to be made of.
 
         Call this in the transaction that queues the box's rebuild.

@@ -42,7 +42,11 @@ class ProjectDefinitions:
         return cache(lambda name: self.options_of(_named(name, projects)))
 
     def options_of(self, project: Project) -> ProjectOptions:
-        return ProjectOptions.model_validate(self._keys_of(project))
+        """Returns the project's options. Its tasks start from the branch that their pull requests are for."""
+        options = ProjectOptions.model_validate(self._keys_of(project))
+        if options.repo and options.ref is None:
+            options.ref = options.pr_base
+        return options
 
     def seal(self, user_id: int, name: str, keys: dict[str, Any]) -> bytes:
         return self._sealer.seal(json.dumps(keys).encode(), project_place(user_id, name))

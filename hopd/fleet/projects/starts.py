@@ -96,6 +96,8 @@ class ProjectStarts:
         task = delegation.task
         before = self._typed.exact_plan(box, task)
         options = self._definitions.options_of(project)
+        if delegation.save and "repo" in before.from_project and options.repo != before.repo:
+            return before  # Its earlier attempts, and its push, belong to the repository that it had.
         plan = before.model_copy(
             update={name: getattr(options, name) for name in ("repo", "ref", "setup") if name in before.from_project}
         )

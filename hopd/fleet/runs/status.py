@@ -52,7 +52,7 @@ def _status_of_work(facts: BoxFacts) -> BoxStatus:
         has_begun = facts.busy and facts.box.state is not State.QUEUED
         return BoxStatus(Status.WORKING if has_begun else Status.IDLE, facts.hold)
     if facts.box.state is State.QUEUED:
-        return BoxStatus(Status.IDLE, facts.box.note)
+        return BoxStatus(Status.IDLE, _what_it_awaits(facts) or facts.box.note)
     for run in facts.runs:
         if run.stalled and not run.outcome:
             return BoxStatus(Status.NEEDS_YOU, run.stalled)
@@ -68,6 +68,18 @@ def _status_of_work(facts: BoxFacts) -> BoxStatus:
     if ending.status in BAD_OUTCOMES:
         return BoxStatus(ending.status, join_messages(ending.message, remark))
     return BoxStatus(reported or ending.status, ending.message if remark is None else remark)
+
+
+def _what_it_awaits(facts: BoxFacts) -> str:
+    """Says why a queued task waits for the one that it comes after, or returns "" if it does not."""
+    first = facts.awaited
+    if first is None or (facts.errand and facts.errand.restores):
+        return ""
+    if first.outcome is None:
+        return f"waiting for {first.name}"
+    if first.outcome is not Status.DONE:
+        return f"waiting for {first.name}, which ended as {first.outcome}; it starts if a retry or a follow-up succeeds"
+    return f"waiting for {first.name}, which has a question" if first.has_a_question else ""
 
 
 def ending_of(facts: BoxFacts) -> BoxStatus | None:

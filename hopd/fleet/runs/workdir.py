@@ -32,6 +32,7 @@ class Workdir(BaseModel):
     notice: str = Field("", max_length=4096)
     cannot_push: str = Field("", max_length=5000)
     """Why the folder's work cannot be pushed. It is empty if the work can be, or if that was not asked."""
+    push_url: str = Field("", max_length=4096)
 
 
 class FoundSecret(BaseModel):
@@ -163,9 +164,15 @@ class Workdirs:
 
         If the action fails, the error's message begins with `failure`.
         """
-        done = await self._run_in_box(box, folder_command(action, **request), stdin=stdin)
-        findings = self._reply(box, done, Findings, failure)
+        findings = await self.ask(box, action, Findings, failure, stdin=stdin, **request)
         return self._clean(box, findings.inside or "")
+
+    async def ask(
+        self, box: Box, action: str, kind: type[M], failure: str, /, *, stdin: bytes = b"", **request: object
+    ) -> M:
+        """Runs an action as `do` does, and returns its whole reply. No text in that has been masked."""
+        done = await self._run_in_box(box, folder_command(action, **request), stdin=stdin)
+        return self._reply(box, done, kind, failure)
 
     async def find_secret(self, box: Box, request: dict[str, object]) -> FoundSecret | None:
         """Searches what a push would send for the owner's secrets. Returns the one that it finds, if any."""

@@ -61,6 +61,9 @@ class SavedBranch(BaseModel):
     had_a_hook: bool | None = None
     """Whether the repository had a pre-commit hook when the task began. None in the save of an earlier release."""
     changes_the_tree: bool = False
+    began_on: Path | None = None
+    """The ref of the branch that was checked out when the task began."""
+    pushed_by_the_run: list[Oid] = Field([], max_length=100)
 
 
 class ChangedFile(BaseModel):

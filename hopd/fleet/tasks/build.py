@@ -7,14 +7,19 @@ from hopd.fleet.accounts.build import AccountParts
 from hopd.fleet.base.build import BaseParts
 from hopd.fleet.boxes.build import BoxParts
 from hopd.fleet.errands.build import ErrandParts
+from hopd.fleet.forges.build import ForgeParts
 from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.machines.build import MachineParts
 from hopd.fleet.projects.build import ProjectParts
 from hopd.fleet.runs.build import RunParts
 from hopd.fleet.saves.build import SaveParts
 from hopd.fleet.sessions.build import SessionParts
+from hopd.fleet.tasks.building_on import BuildingOn
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.joining import Joining
+from hopd.fleet.tasks.merging import Merging
+from hopd.fleet.tasks.project_retries import ProjectRetries
 from hopd.fleet.tasks.project_service import ProjectService
 from hopd.fleet.tasks.rebuilds import Rebuilds
 from hopd.fleet.tasks.reopening import Reopening
@@ -29,6 +34,8 @@ class TaskParts:
     delegations: Delegations
     removal: TaskRemoval
     work: Work
+    reopening: Reopening
+    merging: Merging
     schedule_runner: ScheduleRunner
     schedules: Schedules
     projects: ProjectService
@@ -38,6 +45,7 @@ def build_tasks(
     *,
     base: BaseParts,
     accounts: AccountParts,
+    forges: ForgeParts,
     inbox: InboxParts,
     machines: MachineParts,
     boxes: BoxParts,
@@ -51,7 +59,10 @@ def build_tasks(
     stopper = WorkStopper(
         _store=base.store, _runs=runs.service, _queue=errands.queue, _events=base.events, _background=base.background
     )
+    building_on = BuildingOn(_store=base.store, _starts=errands.starts, _typed=accounts.typed)
     delegations = Delegations(
+        _building_on=building_on,
+        _joining=Joining(_store=base.store, _clients=forges.clients),
         _store=base.store,
         _capacity=machines.capacity,
         _quotas=accounts.quotas,
@@ -72,7 +83,12 @@ def build_tasks(
         _snapshot_files=boxes.snapshot_files,
         _starts=errands.starts,
     )
+    project_retries = ProjectRetries(
+        _definitions=projects.definitions, _creator=boxes.creator, _launcher=runs.launcher, _typed=accounts.typed
+    )
     reopening = Reopening(
+        _project_retries=project_retries,
+        _forges=forges.clients,
         _store=base.store,
         _machines=machines.manager,
         _lifecycle=boxes.lifecycle,
@@ -130,8 +146,12 @@ def build_tasks(
     return TaskParts(
         stopper=stopper,
         delegations=delegations,
-        removal=TaskRemoval(_store=base.store, _machines=machines.manager, _clock=base.clock),
+        removal=TaskRemoval(
+            _store=base.store, _machines=machines.manager, _lifecycle=boxes.lifecycle, _clock=base.clock
+        ),
         work=work,
+        reopening=reopening,
+        merging=Merging(_store=base.store, _delegations=delegations, _building_on=building_on),
         schedule_runner=schedule_runner,
         schedules=schedules,
         projects=project_service,

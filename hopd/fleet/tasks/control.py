@@ -6,6 +6,7 @@ from functools import partial
 
 import anyio
 
+from hopd.api.pull_requests import PullRequestOptions
 from hopd.api.vocabulary import State, Status
 from hopd.core.concurrency import Background
 from hopd.core.errors import NotFoundError, TimedOutError, UsageError
@@ -19,8 +20,10 @@ from hopd.fleet.runs.status import BAD_OUTCOMES, status_of
 from hopd.fleet.runs.workdir import Workdirs
 from hopd.fleet.sessions.service import Sessions
 from hopd.fleet.tasks.attempt_changes import Changes
+from hopd.fleet.tasks.joining import check_may_use_a_forge
 from hopd.fleet.tasks.reopening import Reopening, check_needs_rebuilding, still_at_work
 from hopd.fleet.tasks.stopping import Stopped, WorkStopper
+from hopd.fleet.tasks.task_options import check_pull_request_options
 from hopd.store.queries import Store
 from hopd.store.records import Box, Options, Run
 
@@ -201,15 +204,25 @@ class Work(Operations):
 
     @operation(Action.WORK)
     async def push(
-        self, who: Principal, box: Box, progress: Progress, fork: str | None = None, *, no_verify: bool = False
-    ) -> str:
-        """Has a finished task's work pushed, as it is now, and returns the name of its branch.
+        self,
+        who: Principal,
+        box: Box,
+        progress: Progress,
+        fork: str | None,
+        proposal: PullRequestOptions,
+        *,
+        no_verify: bool,
+    ) -> None:
+        """Has a finished task's work pushed, as it is now.
 
         An archived box is rebuilt for it. With `no_verify`, neither a secret nor a hook holds the push back.
         """
         if no_verify:
             who.require(Action.OVERRIDE)
+        check_pull_request_options(proposal)
+        if proposal.pr:
+            check_may_use_a_forge(who)
         if box.state is not State.ARCHIVED:
             check_enterable(box)
-        push = partial(self._reopening.push, who, box, fork, progress, no_verify=no_verify)
-        return await self._background.run_to_completion(push)
+        push = partial(self._reopening.push, who, box, fork, progress, no_verify=no_verify, proposal=proposal)
+        await self._background.run_to_completion(push)

@@ -33,9 +33,12 @@ from hopd.fleet.boxes.lifecycle import check_enterable
 from hopd.fleet.boxes.lookup import find_snapshot, find_source
 from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
+from hopd.fleet.forges.pull_rows import begin_following
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.runs.launch import SHELL, Launcher
 from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.tasks.building_on import BuildingOn
+from hopd.fleet.tasks.joining import Joined, Joining
 from hopd.fleet.tasks.task_file import naming
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, Idempotency
 from hopd.store.queries import Store
@@ -43,7 +46,7 @@ from hopd.store.records import Batch, Box, Snapshot
 from hopd.store.task_records import Attempt, Delegation, Errand, Task
 
 MAX_QUEUED = 1000
-_AGENT_IMAGE = "claude-code"
+AGENT_IMAGE = "claude-code"
 _DESCRIBE_TIMEOUT = 10
 _NO_LIMITS = BatchLimits()
 _GIVE_A_REMOTE = "give --repo, or --fork a box whose repository has an origin; git fetch needs neither"
@@ -60,6 +63,8 @@ class Accepted:
     source: Box | Snapshot | None = None
     differs: bool = False
     """Whether the request's key was applied before, to a different task."""
+    joined: Joined | None = None
+    """The open pull request that the task is to work on."""
 
 
 def _stored_key(who: Principal, request: DelegationRequest) -> str | None:
@@ -70,7 +75,7 @@ def _name_stem(request: DelegationRequest, source: Box | Snapshot | None, shared
     """Returns the name for a request's boxes, before any number. Requests without a key share one random suffix."""
     if request.name:
         return request.name
-    prefix = source.name[:24] if source else "task"
+    prefix = source.name[:24] if source and not request.starts_like else "task"
     suffix = secrets.token_hex(3) if request.key else shared_suffix
     return f"{prefix}-{suffix}"
 
@@ -87,6 +92,8 @@ class Delegations(Operations):
     _secrets: SecretStore
     _typed: TypedText
     _locks: Locks
+    _building_on: BuildingOn
+    _joining: Joining
 
     @operation(Action.READ)
     async def of(self, who: Principal, box: Box) -> Delegation | None:
@@ -110,6 +117,7 @@ class Delegations(Operations):
         planned = []
         taken: set[str] = set()
         shared_suffix = secrets.token_hex(3)
+        new_by_key: dict[str | None, tuple[DelegationRequest, list[Box]]] = {}
         for request in requests:
             with naming(request.where):
                 earlier = await self._store.delegations.box_with_key(who.user_id, _stored_key(who, request))
@@ -119,6 +127,7 @@ class Delegations(Operations):
                     differs = await self._differs(earlier, request)
                     planned.append(Accepted(request, [earlier], is_new=False, differs=differs))
                     continue
+                request = await self._building_on.after_its_first(who, request, new_by_key)
                 source = await self._source_of(who, request)
                 stem = _name_stem(request, source, shared_suffix)
                 # Boxes without keys are numbered across the whole command, and those of a key among its own copies.
@@ -129,9 +138,13 @@ class Delegations(Operations):
                 names = await self._names(who, request, stem, range(first, first + request.copies), count > 1, taken)
                 taken |= set(names)
                 boxes = [await self._draft(who, request, name, source) for name in names]
-                planned.append(Accepted(request, boxes, source=source))
+                new_by_key[request.key] = request, boxes
+                joined = await self._joining.find(who, request, boxes[0])
+                planned.append(
+                    Accepted(joined.applied_to(request) if joined else request, boxes, source=source, joined=joined)
+                )
                 await self._check_box(boxes[0], request, limits)
-                if request.plan.push and source is None:
+                if request.plan.push and source is None and not (request.after_box or request.combination):
                     self._check_may_have_a_repository(boxes[0], request)
         if taken:
             await self._quotas.check_disk(who.user_id)
@@ -143,6 +156,8 @@ class Delegations(Operations):
         return planned
 
     async def _source_of(self, who: Principal, request: DelegationRequest) -> Box | Snapshot | None:
+        if request.starts_like:
+            return await self._building_on.source_like(who, request.starts_like)
         if request.snapshot is not None:
             with blaming("snapshot"):
                 return await find_snapshot(self._store, who, request.snapshot)
@@ -174,7 +189,7 @@ class Delegations(Operations):
 
     async def _draft(self, who: Principal, request: DelegationRequest, name: str, source: Box | Snapshot | None) -> Box:
         """Returns the record of a queued box for the request, without storing it."""
-        image = request.image or (_AGENT_IMAGE if request.agent and not source else None)
+        image = request.image or (AGENT_IMAGE if request.agent and not source else None)
         login = spell_login(name, request.workspace, image, request.size)
         options = BoxOptions(login, request.egress, request.labels, request.env, spawn=request.spawn)
         queued = {"state": State.QUEUED, "ready": True, "max_cost": request.max_cost}
@@ -215,6 +230,7 @@ class Delegations(Operations):
             user_id=box.user_id,
             agent=self._launcher.check_can_run(box) if request.agent else SHELL,
             keep=request.keep,
+            after_box=request.after_box,
             schedule=request.schedule,
             key_in_schedule=request.key_in_schedule,
             branch=f"hopd/{box.name}",
@@ -242,9 +258,14 @@ class Delegations(Operations):
             user_id=box.user_id,
             start_id=start_id,
             from_scratch=request.from_scratch,
+            combination=request.combination,
             source_box=source.id if isinstance(source, Box) else None,
             source_snapshot=source.id if isinstance(source, Snapshot) else None,
         )
+        if joined := accepted.joined:
+            pull = await begin_following(self._store, box, task, joined.git_url, joined.remote, joined.pull)
+            on_origin = {"remote_branch": pull.branch, "their_commit": joined.pull.head_commit or None}
+            errand = errand.model_copy(update={"pull_id": pull.id, **on_origin})
         await self._store.delegations.add(task, attempt, errand)
 
     async def _differs(self, box: Box, request: DelegationRequest) -> bool:
@@ -260,6 +281,8 @@ class Delegations(Operations):
         def shown(text: str | None) -> str:
             return self._secrets.mask(box.user_id, text or "")
 
+        if task.after_box or task.plan.on_pr:  # Its machine's options were not all the request's own.
+            return task.text != shown(request.task) or shown(request.check) not in earlier_checks
         stored = (task.text, task.agent != SHELL, task.plan.repo, task.plan.ref, task.plan.setup, task.plan.then)
         repo = shown(plan.repo and without_login(plan.repo))
         requested = (
@@ -279,13 +302,13 @@ class Delegations(Operations):
         requests: list[DelegationRequest],
         progress: Progress,
         limits: BatchLimits = _NO_LIMITS,
-        also_record: Callable[[], Awaitable[object]] | None = None,
+        also_record: Callable[[list[Accepted]], Awaitable[object]] | None = None,
         *,
         idempotency: Idempotency | None = None,
     ) -> list[Accepted]:
         """Queues the boxes for all of the requests, or for none of them.
 
-        `also_record` is called in the transaction that accepts them.
+        `also_record` is called with the new tasks, in the transaction that accepts them.
         """
 
         async def accept() -> list[Accepted]:
@@ -305,7 +328,7 @@ class Delegations(Operations):
                     new = [accepted for accepted in planned if accepted.is_new]
                     await self._add(who, new, snapshot_ids, limits, idempotency)
                     if also_record:
-                        await also_record()
+                        await also_record(new)
             except HopdError:
                 for snapshot_id in snapshot_ids.values():
                     await self._snapshot_files.delete_if_unneeded(snapshot_id)

@@ -22,7 +22,7 @@ from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
 from hopd.fleet.projects.build import ProjectParts
-from hopd.fleet.projects.definitions import FindProject
+from hopd.fleet.projects.definitions import PROJECT_LABEL, FindProject
 from hopd.fleet.projects.dev_images import IMAGE_PREFIX
 from hopd.fleet.runs.transcripts import Transcripts
 from hopd.fleet.tasks.delegations import Delegations
@@ -67,7 +67,7 @@ class ProjectService(Operations):
         keys = _in_workspace(read_project_file(data), workspace)
         options = ProjectOptions.model_validate(keys)
         _check_options(options)
-        trial = TaskOptions(project=name)
+        trial = TaskOptions(project=name, agent=True, pr=True) if options.issue_label else TaskOptions(project=name)
         (planned,) = await self._delegations.plan(who, [request_of(trial, "true", lambda _: options)])
         project = Project(
             user_id=who.user_id,
@@ -75,8 +75,10 @@ class ProjectService(Operations):
             workspace=planned.boxes[0].workspace,
             sealed=self._projects.definitions.seal(who.user_id, name, keys),
             updated_at=self._clock(),
+            issue_label=options.issue_label,
+            tokens=list(who.tokens),
         )
-        await self._store_project(project, options)
+        await self._store_project(project, self._projects.definitions.options_of(project))
         return await self.show(who, name)
 
     async def _store_project(self, project: Project, options: ProjectOptions) -> None:
@@ -89,7 +91,7 @@ class ProjectService(Operations):
                 await projects.add(project)
                 return
             before = self._projects.definitions.options_of(earlier)
-            changes = project.model_dump(include={"workspace", "sealed", "updated_at"})
+            changes = project.model_dump(include={"workspace", "sealed", "updated_at", "issue_label", "tokens"})
             if (before.repo, before.ref) != (options.repo, options.ref):
                 changes["image_inputs"] = None
             await projects.update(project, **changes)
@@ -109,7 +111,9 @@ class ProjectService(Operations):
         project = await self._projects.definitions.find(who, name)
         view = await self._view(project)
         size = await self._projects.prepared.size_of(project)
-        return ProjectDetail(**dict(view), file=tomli_w.dumps(view.options, multiline_strings=True), bytes=size)
+        file = tomli_w.dumps(view.options, multiline_strings=True)
+        notices = await self._store.pulls.issue_notices(project.user_id, project.name) if project.issue_label else []
+        return ProjectDetail(**dict(view), file=file, bytes=size, issue_notices=notices)
 
     async def _view(self, project: Project) -> ProjectView:
         machines = await self._store.projects.prepared_machines(project.user_id, project.name)
@@ -203,6 +207,7 @@ class ProjectService(Operations):
             (accepted,) = await self._delegations.delegate(who, [request], progress, BatchLimits())
             box = accepted.boxes[0]
             await self._follow(box, progress)
+            await self._remove_failed_tries(box, request.plan.project)
             try:
                 return await use(box)
             finally:
@@ -210,6 +215,14 @@ class ProjectService(Operations):
                     await self._lifecycle.remove(box)
 
         return await self._background.run_to_completion(prepare_and_use)
+
+    async def _remove_failed_tries(self, box: Box, project: str | None) -> None:
+        """Removes the boxes that were left for their logs, now that the project's set-up has worked."""
+        for other in await self._store.delegations.preparing_boxes(box.user_id):
+            delegation = await self._store.delegations.of(other.id)
+            has_failed = delegation is not None and delegation.errand.outcome not in (None, Status.DONE)
+            if has_failed and other.labels.get(PROJECT_LABEL) == project:
+                await self._lifecycle.remove(other)
 
     async def _follow(self, box: Box, progress: Progress) -> None:
         """Passes on the output of the box's clone and set-up until its errand ends. Raises if that has failed."""
@@ -242,6 +255,10 @@ def _in_workspace(keys: dict[str, Any], workspace: str | None) -> dict[str, Any]
 def _check_options(options: ProjectOptions) -> None:
     if options.project is not None:
         raise UsageError("a project cannot name another project", "leave out the key project", field="file")
+    if options.after is not None or options.on_pr is not None:
+        raise UsageError("after and on_pr are for one task", "leave them out of the project's file", field="file")
+    if options.issue_label and not options.repo:
+        raise UsageError("issue_label needs the repository whose issues are meant", "give repo", field="file")
     if options.devcontainer and (not options.repo or options.image or options.fork or options.snapshot):
         hint = "give repo, and leave out image, fork and snapshot"
         raise UsageError("devcontainer builds the project's image from its repository", hint, field="file")

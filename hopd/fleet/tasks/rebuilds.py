@@ -1,6 +1,6 @@
 """Queues an archived box again, for a follow-up, a retry or a push, and chooses what its new machine is made of."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -17,6 +17,7 @@ from hopd.fleet.errands.starts import Starts
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.tasks.delegations import MAX_QUEUED
+from hopd.fleet.tasks.project_retries import Renewal
 from hopd.store.queries import Store
 from hopd.store.records import Box, Snapshot
 from hopd.store.task_records import Delegation, Errand, Phase
@@ -35,13 +36,15 @@ class Rebuild:
     """Whether to copy the task's start. If not, as after a set-up that has never worked, its source is copied anew."""
     can_do_without_its_source: bool = False
     """Whether the task's save, together with the remote that the save names, has all of the repository."""
+    renewal: Renewal | None = None
+    """For the retry of a project's task: what that project's machines are made of now."""
 
 
 @dataclass
 class _Choice:
     """What a box's new machine is to be made of."""
 
-    made_of: dict[str, str]
+    made_of: Mapping[str, object]
     """The fields of the box that change, such as its image and build."""
     shown: str
     """The choice in words, for the owner."""
@@ -146,6 +149,8 @@ class Rebuilds:
         errand = rebuild.delegation.errand
         if box.state is State.ARCHIVED:
             await self._quotas.check_new(box)
+        if rebuild.renewal:
+            return _Choice(rebuild.renewal.made_of, f"the project {rebuild.renewal.project} as it is now")
         source: Box | Snapshot | None
         if rebuild.fork:
             start = None
@@ -157,7 +162,8 @@ class Rebuilds:
             # The start holds all that its source did, so it is only for a caller who may copy that.
             uses_the_start = rebuild.prefers_its_start if source else who.reaches(start)
             if uses_the_start:
-                return _Choice(_made_of(start), f"the copy of {start.box} that it began with", start.id)
+                shown = "the prepared machine" if start.is_prepared else f"the copy of {start.box}"
+                return _Choice(_made_of(start), f"{shown} that it began with", start.id)
         if source is None:
             return self._without_a_source(who, rebuild)
         agent = self._catalog.agent_of(source.image, source.build)

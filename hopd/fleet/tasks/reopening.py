@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from hopd.api.pull_requests import PullRequestOptions
 from hopd.api.vocabulary import AttemptKind, State, Status
 from hopd.core.errors import NotFoundError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Principal
@@ -13,16 +14,22 @@ from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.errands.errand import is_in_use
+from hopd.fleet.errands.phases import Facts
+from hopd.fleet.forges.clients import ForgeClients
 from hopd.fleet.machines.manager import Machines
-from hopd.fleet.runs.launch import CONTINUE_PROMPT
+from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL
 from hopd.fleet.saves.history import History
 from hopd.fleet.saves.kept_disks import KeptDisks
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.tasks.attempt_changes import Changes
+from hopd.fleet.tasks.project_retries import ProjectRetries
 from hopd.fleet.tasks.rebuilds import Rebuild, Rebuilds
 from hopd.store.queries import Store
 from hopd.store.records import Box
-from hopd.store.task_records import Attempt, Delegation, Errand, Phase
+from hopd.store.task_records import Attempt, Delegation, Errand, Phase, Save
+
+AlsoRecord = Callable[[int], Awaitable[None]]
+"""Is called with the new attempt's number, in the transaction that stores the attempt."""
 
 
 def still_at_work(box: Box) -> RefusedError:
@@ -47,6 +54,8 @@ class Reopening:
     _kept_disks: KeptDisks
     _saves: SaveFiles
     _typed: TypedText
+    _project_retries: ProjectRetries
+    _forges: ForgeClients
     _clock: Clock
 
     async def _read(self, box: Box) -> tuple[Box, Delegation, History]:
@@ -72,7 +81,14 @@ class Reopening:
         return errand.followed_by(visited=visited, **changes)
 
     def _begin_attempt(
-        self, who: Principal, box: Box, seen: Errand, attempt: Attempt, changes: Changes, **fields: object
+        self,
+        who: Principal,
+        box: Box,
+        seen: Errand,
+        attempt: Attempt,
+        changes: Changes,
+        also_record: AlsoRecord | None = None,
+        **fields: object,
     ) -> Callable[[], Awaitable[Errand]]:
         """Returns a function that stores the attempt and returns its errand. Call that function in a transaction."""
 
@@ -81,12 +97,23 @@ class Reopening:
             await self._store.delegations.add(attempt)
             await self._store.asks.withdraw_closing(box.id, self._clock())
             await changes.set_budgets(self._store, who, box)
+            if changes.check is not None:
+                await self._store.delegations.take_from_the_project(box.id, "check")
+            if also_record:
+                await also_record(attempt.number)
             return errand
 
         return begin
 
     async def follow_up(
-        self, who: Principal, box: Box, text: str | None, changes: Changes, fork: str | None, progress: Progress
+        self,
+        who: Principal,
+        box: Box,
+        text: str | None,
+        changes: Changes,
+        fork: str | None,
+        progress: Progress,
+        also_record: AlsoRecord | None = None,
     ) -> None:
         """Begins an attempt that goes on with the task's work and conversation. An archived box is rebuilt for it."""
         box, delegation, history = await self._read(box)
@@ -97,7 +124,12 @@ class Reopening:
             raise still_at_work(box)
         check_needs_rebuilding(box, fork)
         last = history.last_that_began if box.state is State.ARCHIVED else latest
-        if history.conversation_at(last.number) is None:
+        combination = errand.combination
+        if combination and not (combination.is_whole and combination.arranged_for):
+            raise RefusedError(f"{box.name} has not combined all its branches", f"retry {box.name} starts again")
+        # The agent of a `merge` that had no conflict begins its conversation now.
+        may_begin_one = combination is not None and delegation.task.agent != SHELL
+        if history.conversation_at(last.number) is None and not may_begin_one:
             raise NotFoundError(
                 f"{box.name} has no conversation to go on with", f"retry {box.name} runs its task again"
             )
@@ -108,7 +140,7 @@ class Reopening:
             AttemptKind.FOLLOW_UP, parent, self._clock(), prompt=prompt, sealed_prompt=sealed, **fields
         )
         if box.state is State.ARCHIVED:
-            begin = self._begin_attempt(who, box, errand, attempt, changes, restores=parent)
+            begin = self._begin_attempt(who, box, errand, attempt, changes, also_record, restores=parent)
             await self._rebuild(who, box, delegation, begin, parent, fork, progress)
             return
         needs_a_start = bool(attempt.check_command or delegation.task.plan.push)
@@ -116,7 +148,7 @@ class Reopening:
             self._rebuilds.renewing_start(who, box, errand, progress, needs_a_start) as start,
             self._store.transaction(),
         ):
-            begin = self._begin_attempt(who, box, errand, attempt, changes, **start)
+            begin = self._begin_attempt(who, box, errand, attempt, changes, also_record, **start)
             await self._reopen_in_place(box, await begin())
             if is_parked and (work := history.work_of(latest)):
                 await self._store.delegations.end_attempt(latest, Status.RATE_LIMITED, work.reason, self._clock())
@@ -163,8 +195,17 @@ class Reopening:
         async with self._rebuilds.queueing(who, [rebuild], progress):
             pass
 
-    async def push(self, who: Principal, box: Box, fork: str | None, progress: Progress, *, no_verify: bool) -> str:
-        """Begins an errand that only pushes the task's work, and returns the name of the branch."""
+    async def push(
+        self,
+        who: Principal,
+        box: Box,
+        fork: str | None,
+        progress: Progress,
+        *,
+        no_verify: bool,
+        proposal: PullRequestOptions,
+    ) -> None:
+        """Begins an errand that only pushes the task's work. With --pr, the task has a pull request from then on."""
         if await self._store.work.is_busy(box.id):
             raise still_at_work(box)
         no_branch = NotFoundError(f"{box.name} has no saved branch", "one is saved when a task in a repository ends")
@@ -177,9 +218,16 @@ class Reopening:
         save = next(iter(history.saves_behind(history.last_that_began.number)), None)
         if save is None or save.head_commit is None:
             raise no_branch
-        begin = partial(
-            self._next_errand, box, delegation.errand, attempt=save.attempt, only_pushes=True, no_verify=no_verify
-        )
+        if proposal.pr:
+            await self._check_can_be_proposed(box, delegation, history, save)
+        number = save.attempt
+
+        async def begin(**fields: object) -> Errand:
+            if proposal.pr:
+                await self._add_to_the_plan(box, delegation, proposal)
+            pushing = {"attempt": number, "only_pushes": True, "no_verify": no_verify}
+            return await self._next_errand(box, delegation.errand, **pushing, **fields)
+
         if box.state is not State.ARCHIVED:
             async with (
                 self._rebuilds.renewing_start(who, box, delegation.errand, progress) as start,
@@ -196,7 +244,22 @@ class Reopening:
             await self._rebuild(
                 who, box, delegation, partial(begin, restores=save.attempt), save.attempt, fork, progress
             )
-        return delegation.task.branch
+
+    async def _check_can_be_proposed(self, box: Box, delegation: Delegation, history: History, save: Save) -> None:
+        """A kept box may have been mended by hand, so whether its work is ready is known only after a new save."""
+        attempt = history.attempts[save.attempt - 1]
+        steps = {run.role: run for run in history.steps_of(attempt)}
+        if box.state is State.ARCHIVED and not Facts(delegation.task, attempt, delegation.errand, save, steps).is_good:
+            hint = f"show {box.name} says why; push it without --pr, or mend it with continue"
+            raise RefusedError(f"{box.name} is not ready, so it gets no pull request", hint)
+        branch = (await self._saves.describe(box, save.attempt)).main_branch
+        origin = branch and (branch.push_url or branch.origin)
+        await self._forges.find(box.user_id, box.workspace, delegation.task.plan.repo or origin or "")
+
+    async def _add_to_the_plan(self, box: Box, delegation: Delegation, proposal: PullRequestOptions) -> None:
+        given = proposal.model_dump(include=set(PullRequestOptions.model_fields), exclude_unset=True)
+        plan = delegation.task.plan.model_copy(update=given | {"push": True})
+        await self._store.delegations.set_plan(box.id, plan, delegation.task.sealed_plan)
 
     async def retry(
         self, who: Principal, boxes: list[Box], changes: Changes, fork: str | None, progress: Progress
@@ -217,12 +280,16 @@ class Reopening:
         await self._check_not_in_use(box)
         self._typed.exact(box, task.text, task.sealed_text)  # Refuses a text whose key has been lost.
         fields = changes.fields_after(box, task, history.latest, self._typed)
+        renewal = None if fork else await self._project_retries.renew(who, box, delegation)
+        if renewal and renewal.takes_the_check and changes.check is None:
+            check = self._typed.store(box, renewal.check or "")
+            fields |= {"check_command": check.masked or None, "sealed_check": check.sealed}
         attempt = history.next_attempt(
             AttemptKind.RETRY, None, self._clock(), prompt=task.text, sealed_prompt=task.sealed_text, **fields
         )
         has_ever_begun = any(run.role == "delegated" for run in history.runs)
         begin = self._begin_attempt(who, box, errand, attempt, changes)
-        return Rebuild(box, delegation, begin, fork, prefers_its_start=has_ever_begun)
+        return Rebuild(box, delegation, begin, fork, prefers_its_start=has_ever_begun, renewal=renewal)
 
     async def _check_not_in_use(self, box: Box) -> None:
         if await is_in_use(self._store, self._activity, box):

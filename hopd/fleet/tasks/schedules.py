@@ -101,7 +101,7 @@ class ScheduleRunner:
         data = self._sealer.open(schedule.sealed, schedule_place(schedule.user_id, schedule.name))
         file = read_task_file(data, await self._projects.finder(who))
 
-        async def record(skipped: list[Accepted]) -> None:
+        async def record(skipped: list[Accepted], _started: list[Accepted]) -> None:
             now = self._clock()
             skips = [Skip(key=task.request.key or "", box=task.boxes[0].name, skipped_at=now) for task in skipped]
             await self._store.schedules.record(schedule, now, "")
@@ -112,6 +112,9 @@ class ScheduleRunner:
         async def delegate() -> ScheduleRun:
             stamp = await self._free_stamp(who, schedule, file)
             at_work = {} if schedule.overlap else await self._store.schedules.boxes_at_work(schedule)
+            for request in file.requests:  # A task that comes after a skipped one has nothing to start from.
+                if request.key and request.plan.after in at_work:
+                    at_work.setdefault(request.key, at_work[request.plan.after])
             skipped = [
                 Accepted(request, [at_work[request.key]], is_new=False)
                 for request in file.requests

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -17,6 +18,7 @@ from hopd.core.errors import HopdError, UsageError, suggest
 from hopd.fleet.base.exact_text import exact_text
 from hopd.fleet.projects.definitions import FindProject
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, request_of
+from hopd.store.task_records import Plan
 
 _LONGEST_NAME = 40
 _BATCH_KEYS = tuple(BatchOptions.model_fields)
@@ -59,10 +61,17 @@ class TaskFile:
             # The stem is cut to leave room for the stamp, and for a copy's number.
             return stem and f"{stem[: _LONGEST_NAME - len(stamp) - 5]}-{stamp}"
 
+        keys = {request.key for request in self.requests}
+
+        def stamped_plan(request: DelegationRequest) -> Plan:
+            after = request.plan.after
+            return request.plan.model_copy(update={"after": f"{after}-{stamp}"}) if after in keys else request.plan
+
         return [
             replace(
                 request,
                 key=f"{request.key}-{stamp}",
+                plan=stamped_plan(request),
                 schedule=schedule,
                 key_in_schedule=request.key,
                 name=None,
@@ -117,7 +126,26 @@ def read_task_file(data: bytes, find_project: FindProject) -> TaskFile:
             request = request_of(task.over(shared), task.task, find_project)
         requests[task.key] = replace(request.with_key(task.key), where=where)
     limits = BatchLimits.parse(file, find_project(shared.project) if shared.project else None)
-    return TaskFile(list(requests.values()), limits)
+    return TaskFile(_each_after_its_first(requests), limits)
+
+
+def _each_after_its_first(requests: dict[str, DelegationRequest]) -> list[DelegationRequest]:
+    """Returns the requests in the file's order, except that each follows the one that its `after` names."""
+    needs = {key: [request.plan.after] for key, request in requests.items() if request.plan.after in requests}
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        cycle = " after ".join(f"{key:.40}" for key in error.args[1][::-1][:10])
+        raise UsageError(f"the tasks wait for each other: {cycle}", "remove one of their after keys") from None
+    ordered: dict[str, DelegationRequest] = {}
+    for key in requests:
+        chain: list[str] = []
+        link: str | None = key
+        while link is not None and link in requests and link not in ordered:
+            chain.append(link)
+            link = requests[link].plan.after
+        ordered |= {name: requests[name] for name in reversed(chain)}
+    return list(ordered.values())
 
 
 def _parse(data: bytes, kind: str) -> dict[str, Any]:

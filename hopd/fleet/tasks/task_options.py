@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from hopd.api.pull_requests import MAX_REVIEWERS, PullRequestOptions
 from hopd.api.runs import AgentChoices, AgentOptions
 from hopd.api.tasks import MAX_TASKS, BatchOptions, Delegate, PlanOptions, TaskOptions
 from hopd.core.errors import OptionError, UsageError, blaming
@@ -13,12 +14,16 @@ from hopd.fleet.base.repo_urls import check_ref, folder_for
 from hopd.fleet.boxes.options import dollars, parse_env, parse_labels
 from hopd.fleet.projects.definitions import PROJECT_LABEL, FindProject
 from hopd.fleet.runs.launch import parse_tools
+from hopd.store.combinations import Combination
 from hopd.store.records import Options
 from hopd.store.task_records import Plan
 
 _AGENT_STALL = 1800
 _ONLY_FOR_AN_AGENT = ("model", "effort", "tools", "trust_repo", "retries", "wait_for_limit")
 _MAKE_THE_MACHINE = ("repo", "ref", "setup", "image")
+_MAY_FOLLOW_A_PROJECT = (*_MAKE_THE_MACHINE, "size", "egress", "check")
+_ONLY_FOR_A_PULL_REQUEST = ("pr_draft", "pr_base", "pr_reviewer", "pr_rounds")
+_LOGIN = re.compile(r"\w[\w.\[\]-]{0,99}", re.ASCII)
 _TAKEN_AS_THEY_ARE = {
     *("agent", "keep", "name", "workspace", "image", "size"),
     *("fork", "snapshot", "copies", "check", "spawn"),
@@ -58,6 +63,11 @@ class DelegationRequest:
     """Which of many tasks this is, for an error."""
     from_scratch: bool = False
     """Whether to prepare the project's machine anew, although it has one."""
+    after_box: str | None = None
+    """The id of the box that --after names, once that has been looked up."""
+    starts_like: str | None = None
+    """The id of a task whose machine was a copy. This one's is to be a copy of the same."""
+    combination: Combination | None = None
 
     def with_key(self, key: str) -> "DelegationRequest":
         """Returns the request under that key, which also names its box if it is fit to."""
@@ -94,6 +104,8 @@ def requests_of(delegate: Delegate, find_project: FindProject) -> list[Delegatio
     if not delegate.each:
         request = request_of(delegate, delegate.task, find_project)
         return [request if delegate.key is None else request.with_key(delegate.key)]
+    if delegate.on_pr is not None:
+        raise OptionError("--on-pr", "puts one task on that pull request, and --each makes several", "give one of them")
     if delegate.key is not None:
         raise UsageError("a key names one task, and each makes several", "send an Idempotency-Key instead", field="key")
     lines = [line.strip() for line in re.split("[\r\n]", delegate.task) if line.strip()]
@@ -107,12 +119,15 @@ def request_of(options: TaskOptions, task: str, find_project: FindProject) -> De
     if options.project is None:
         return request_without_a_project(options, task)
     name = options.project.lower()
-    request = request_without_a_project(_over_its_project(options, find_project(name)), task)
-    left_to_it = [option for option in _MAKE_THE_MACHINE if getattr(options, option) is None]
+    project = find_project(name)
+    if project.repo and options.ref is None and options.pr_base:
+        options = options.model_copy(update={"ref": options.pr_base})
+    request = request_without_a_project(_over_its_project(options, project), task)
+    left_to_it = [option for option in _MAY_FOLLOW_A_PROJECT if getattr(options, option) is None]
     if options.repo is not None and options.ref is None:
         left_to_it.remove("ref")
-    plan = request.plan.model_copy(update={"project": name, "from_project": left_to_it})
-    return replace(request, plan=plan, labels=request.labels | {PROJECT_LABEL: name})
+    origins = {"project": name, "from_project": [*left_to_it, "env"], "own_variables": list(parse_env(options.env))}
+    return replace(request, plan=request.plan.model_copy(update=origins), labels=request.labels | {PROJECT_LABEL: name})
 
 
 def _over_its_project(options: TaskOptions, project: TaskOptions) -> TaskOptions:
@@ -120,8 +135,10 @@ def _over_its_project(options: TaskOptions, project: TaskOptions) -> TaskOptions
     pointless: list[str] = []
     if options.fork is not None or options.snapshot is not None:
         pointless += [*_MAKE_THE_MACHINE, "fork", "snapshot"]
-    if options.repo is not None:
-        pointless.append("ref")
+    if options.repo is not None or options.on_pr is not None:
+        pointless += ["ref", "pr_base"]
+    if options.on_pr is not None or ("push" in options.model_fields_set and not options.push):
+        pointless += ["pr", "pr_draft", "pr_base", "pr_reviewer"]
     if not options.over(project).agent:
         pointless += _ONLY_FOR_AN_AGENT
     usual = {name: TaskOptions.model_fields[name].default for name in pointless}
@@ -133,9 +150,14 @@ def request_without_a_project(options: TaskOptions, task: str) -> DelegationRequ
         raise UsageError("a task is 1 character to 1 MiB", "say what to do, as in: fix the tests", field="task")
     _check_commands(options)
     _check_combinations(options)
+    check_pull_request_options(options, is_implied=options.on_pr is not None)
+    steps = options.model_dump(include=set(PlanOptions.model_fields))
+    steps["push"] = options.push or options.pr or options.on_pr is not None
+    if options.pr and options.repo and options.ref is None:
+        steps["ref"] = options.pr_base
     has_usual_stall = options.stall is None and options.agent
     plan = Plan(
-        **options.model_dump(include=set(PlanOptions.model_fields)),
+        **steps,
         answer_within=seconds(options.answer_within, "--answer-within"),
         stall=_AGENT_STALL if has_usual_stall else seconds(options.stall, "--stall"),
     )
@@ -167,11 +189,27 @@ def _check_combinations(options: TaskOptions) -> None:
         raise OptionError("--retries", "hands back a failed check, and there is none", "add --check")
     if options.fork is not None and options.snapshot is not None:
         raise UsageError("a box is a copy of --fork or of --snapshot", "give one of them", field="snapshot")
+    if options.on_pr is not None and (options.ref or options.after or options.pr_base or options.copies > 1):
+        hint = "leave out --ref, --after, --pr-base and --copies"
+        raise OptionError("--on-pr", "puts one task on that pull request's own branch", hint)
     if options.repo is not None:
         with blaming("repo"):
             folder_for(options.repo)
     with blaming("ref"):
         check_ref(options.ref, has_a_repository=bool(options.repo or options.fork or options.snapshot))
+
+
+def check_pull_request_options(options: PullRequestOptions, *, is_implied: bool = False) -> None:
+    """A default of `pr = false` may stand beside the other options, which then have no effect."""
+    if not (options.pr or is_implied or "pr" in options.model_fields_set):
+        for name in _ONLY_FOR_A_PULL_REQUEST:
+            if getattr(options, name) != PullRequestOptions.model_fields[name].default:
+                raise OptionError("--" + name.replace("_", "-"), "is for a pull request", "add --pr")
+    if options.pr_base is not None and not re.fullmatch(r"[^\s\0-][^\s\0]{0,255}", options.pr_base):
+        raise OptionError("--pr-base", "is not a branch's name", "write it as main, or release/2")
+    if len(options.pr_reviewer) > MAX_REVIEWERS or not all(map(_LOGIN.fullmatch, options.pr_reviewer)):
+        hint = f"write it without @, and repeat the option for up to {MAX_REVIEWERS} reviewers"
+        raise OptionError("--pr-reviewer", "takes the name of one account", hint)
 
 
 def agent_options_of(choices: AgentChoices) -> Options:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hopd.api.vocabulary import State, Status
 from hopd.fleet.base.clock import Clock
+from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.saves.history import History
 from hopd.store.queries import Store
@@ -17,12 +18,23 @@ _REMOVED = "the box was removed"
 class TaskRemoval:
     _store: Store
     _machines: Machines
+    _lifecycle: BoxLifecycle
     _clock: Clock
+
+    def __post_init__(self) -> None:
+        self._started_at = self._clock()
 
     async def recover(self) -> None:
         """Archives each box whose disk a retry had given up when the last daemon ended."""
         for box in await self._store.delegations.boxes_given_up():
             await self._machines.archive(box)
+
+    async def remove_unwatched(self) -> None:
+        """Removes the boxes that were preparing a project for a caller who left with the last daemon."""
+        for box in await self._store.delegations.preparing_boxes():
+            errand = await self._store.delegations.errand(box.id)
+            if errand and errand.outcome in (None, Status.DONE) and box.created_at < self._started_at:
+                await self._lifecycle.remove(box)
 
     async def before_trashing(self, box: Box) -> None:
         """Ends the errand where it stands. Whatever it had not saved stays on the disk."""
@@ -42,6 +54,8 @@ class TaskRemoval:
 
     async def after_restoring(self, box: Box) -> None:
         """Begins an errand that saves an attempt whose box was removed before its save. That errand goes no further."""
+        # The request may have been sent again meanwhile, and its key then belongs to the newer box.
+        await self._store.delegations.forget_idempotency_key(box.id)
         delegation = await self._store.delegations.of(box.id)
         if delegation is None or box.state is State.ARCHIVED:
             return

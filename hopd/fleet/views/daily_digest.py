@@ -9,7 +9,7 @@ from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.inbox.notifications import Notifier
-from hopd.fleet.views.digest import SECTIONS, Brief, Digests, skips_in_words, verdict_in_words
+from hopd.fleet.views.digest import SECTIONS, Brief, Digests, forge_in_words, skips_in_words, verdict_in_words
 from hopd.store.queries import Store
 from hopd.store.records import Webhook
 
@@ -67,6 +67,7 @@ def _lines(brief: Brief) -> list[str]:
             lines.append(f"  and {count - len(entries)} more")
     for schedule in brief.failed_schedules[:_MOST_IN_A_SECTION]:
         lines.append(f"The schedule {schedule.name} started nothing")
+    lines += map(forge_in_words, brief.failing_forges[:_MOST_IN_A_SECTION])
     lines += skips_in_words(brief.skipped_tasks)
     if lines:
         lines.append(f"Cost: ${brief.cost_usd:.2f}")

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hopd.api.batches import Assumption, Digest, DigestEntry, SkippedTask
+from hopd.api.forges import ForgeView
 from hopd.api.receipts import CheckView
 from hopd.api.vocabulary import Status
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.status import BAD_OUTCOMES
-from hopd.fleet.views.models import view_box, view_branch, view_schedule, view_skips
+from hopd.fleet.views.models import view_box, view_branch, view_forge, view_schedule, view_skips
 from hopd.fleet.views.results import question_of, view_latest_check
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
@@ -54,7 +55,7 @@ class Digests(Operations):
         for entries in sections.values():
             entries.sort(key=lambda entry: -entry.created_at)
             del entries[limit:]
-        await self._add_schedules(who, brief)
+        await self._add_the_accounts_news(who, brief)
         return brief
 
     async def _add_unsettled(self, who: Principal, brief: Brief) -> None:
@@ -85,8 +86,10 @@ class Digests(Operations):
             brief.counts[name] += settled.count
             brief.cost_usd += settled.cost_usd
 
-    async def _add_schedules(self, who: Principal, digest: Digest) -> None:
-        """Adds the schedules that have failed, and the tasks that schedules have skipped."""
+    async def _add_the_accounts_news(self, who: Principal, digest: Digest) -> None:
+        """Adds the schedules and the forges that are failing, and the tasks that schedules have skipped."""
+        forges = await self._store.forges.of(who.user_id) if who.may(Action.ACCOUNT) else []
+        digest.failing_forges = [view_forge(one) for one in forges if one.last_failure and not one.last_failure.is_over]
         schedules = await self._store.schedules.of(who.user_id) if who.may(Action.ACCOUNT) else []
         digest.failed_schedules = [view_schedule(schedule) for schedule in schedules if schedule.failure]
         digest.skipped_tasks = [skip for schedule in schedules for skip in view_skips(schedule, digest.since)]
@@ -106,7 +109,7 @@ class Digests(Operations):
                     section.append(entry)
                     usages += facts.usages
         if not labels:
-            await self._add_schedules(who, digest)
+            await self._add_the_accounts_news(who, digest)
         bill = Bill.of(usages)
         digest.cost_usd = round(bill.known_cost, 8)
         digest.unpriced_models = bill.unpriced
@@ -130,6 +133,10 @@ def verdict_in_words(entry: DigestEntry) -> str:
     commit = f", at {entry.commit[:12]}" if entry.commit else ""
     changed = f"; it changed {', '.join(entry.check_files)}" if entry.check_files else ""
     return f"{verdict}{commit}{changed}"
+
+
+def forge_in_words(forge: ForgeView) -> str:
+    return f"The forge {forge.host} is failing: {forge.last_failure.message if forge.last_failure else ''}"
 
 
 def skips_in_words(skips: list[SkippedTask]) -> list[str]:
@@ -159,7 +166,7 @@ def _entry(facts: BoxFacts) -> DigestEntry:
     lapsed = [ask for ask in facts.lapsed if facts.delegation or ask.run_id in run_ids]
     return DigestEntry(
         **dict(view),
-        **{name: branch[name] for name in ("branch", "repository", "pushed")},
+        **{name: branch[name] for name in ("branch", "repository", "pushed", "pushed_branch")},
         batch=facts.delegation.task.batch_id if facts.delegation else None,
         ask=facts.ask.id if facts.ask else None,
         files=save.file_count if save and not save.has_failed else None,
@@ -196,4 +203,12 @@ def _notices(facts: BoxFacts, check: CheckView | None) -> list[str]:
     left_out = [file["path"] for file in files or () if file["change"] == "left out"]
     if left_out:
         notices.append(f"it changed {', '.join(left_out[:_FEW])}, which was there untracked and is not in the branch")
+    combination = facts.errand.combination if facts.errand else None
+    notices += [
+        f"left out: {part.name}, which {part.left_out}"
+        for part in (combination.parts if combination else ())
+        if part.left_out
+    ]
+    if facts.pull and facts.pull.box_id == facts.box.id and facts.pull.state == "open":
+        notices += facts.pull.notices
     return notices

@@ -1,13 +1,15 @@
 """Makes the replies of `hopd.api` from the store's records."""
 
 import socket
-from typing import Any
+from typing import Any, Literal
 
 from hopd.api.account import HomeView
 from hopd.api.batches import ScheduleView, SkippedTask
 from hopd.api.boxes import BoxView
 from hopd.api.copies import SnapshotView
+from hopd.api.forges import ForgeView
 from hopd.api.network import ContactView
+from hopd.api.pull_requests import MergedBranch, PullRequestView
 from hopd.api.receipts import BoxDetail, RunView, StepView
 from hopd.api.runs import AskView, Event, Events, SessionView
 from hopd.api.vocabulary import AttemptKind, State, Status
@@ -17,6 +19,7 @@ from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.fleet.saves.save_format import from_home
 from hopd.fleet.sessions.session_log import EventPage
 from hopd.fleet.views.results import question_of, view_latest_check
+from hopd.store.forge_records import StoredForge
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Ask, Box, Contact, Home, Run, Schedule, Session, Snapshot
 from hopd.store.transcripts import Page
@@ -62,6 +65,7 @@ def view_box(facts: BoxFacts) -> BoxView:
         node=box.node or ("" if box.driver == "nomad" else _HOST),
         node_lost=box.node_lost and box.state is not State.ARCHIVED,
         parent=facts.parent,
+        pull_request=view_pull_request(facts),
         status=status,
         message=message,
         log=bool(facts.runs),
@@ -70,6 +74,39 @@ def view_box(facts: BoxFacts) -> BoxView:
         exit_code=run.exit_code if run else None,
         cost_usd=_bill(facts).cost_usd if has_a_bill else None,
     )
+
+
+def view_pull_request(facts: BoxFacts) -> PullRequestView | None:
+    pull = facts.pull
+    if pull is None:
+        return None
+    is_its_own = pull.box_id == facts.box.id
+    return PullRequestView(
+        **pull.model_dump(include={"url", "number", "state"}),
+        rounds=pull.rounds if is_its_own else 0,
+        is_followed=is_its_own and pull.is_followed and pull.state == "open",
+        notices=pull.notices if is_its_own else [],
+    )
+
+
+def _view_merged(facts: BoxFacts) -> list[MergedBranch]:
+    """Returns what has become of each branch. One counts as merged only once the task has ended with it in."""
+    errand = facts.errand
+    if errand is None or errand.combination is None:
+        return []
+    is_whole = errand.combination.is_whole and errand.combination.arranged_for is not None
+    state: Literal["merged", "pending"] = "merged" if is_whole and errand.outcome is not None else "pending"
+    return [
+        MergedBranch(
+            name=part.name, commit=part.commit, state="left out" if part.left_out else state, reason=part.left_out
+        )
+        for part in errand.combination.parts
+    ]
+
+
+def view_forge(forge: StoredForge) -> ForgeView:
+    fields = forge.model_dump(include={"host", "kind", "api", "account", "last_failure"})
+    return ForgeView(**fields, workspace=forge.workspace or None)
 
 
 def by_family(boxes: list[BoxView]) -> list[tuple[BoxView, bool]]:
@@ -96,6 +133,7 @@ def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports
         run=_view_run(facts, run, asks, contacts) if run else None,
         failed=ending is not None and ending.status in BAD_OUTCOMES,
         changed_nothing=bool(facts.errand and facts.errand.changed_nothing),
+        merged=_view_merged(facts),
         busy=facts.busy,
         batch=facts.delegation.task.batch_id if facts.delegation else None,
     )
@@ -116,6 +154,7 @@ def _view_run(facts: BoxFacts, run: Run, asks: list[Ask], contacts: list[Contact
             include={"number", "attempt", "reason", "last_message", "started_at", "ended_at", "denials", "notices"}
         ),
         **view_branch(facts),
+        pull_request=view_pull_request(facts),
         commits=save.commits if save else [],
         retries=delegation.attempt.retries_used if delegation else 0,
         steps=steps,
@@ -141,13 +180,16 @@ def view_branch(facts: BoxFacts) -> dict[str, Any]:
     """Returns the fields of a receipt that say where the task's commits are."""
     delegation, save = facts.delegation, facts.save
     if not (delegation and save and save.head_commit):
-        return {"repository": None, "branch": None, "base_commit": None, "head_commit": None, "pushed": False}
+        return {"pushed": False} | dict.fromkeys(
+            ("repository", "branch", "base_commit", "head_commit", "pushed_branch")
+        )
     return {
         "repository": from_home(save.repository or ""),
         "branch": delegation.task.branch,
         "base_commit": save.base_commit,
         "head_commit": save.head_commit,
         "pushed": delegation.errand.pushed_commit == save.head_commit,
+        "pushed_branch": delegation.branch_on_origin if delegation.errand.pushed_commit else None,
     }
 
 

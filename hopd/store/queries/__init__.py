@@ -21,6 +21,7 @@ from hopd.store.queries.ledger import LedgerQueries
 from hopd.store.queries.network import ContactQueries, PortQueries
 from hopd.store.queries.notices import NoticeQueries
 from hopd.store.queries.projects import ProjectQueries
+from hopd.store.queries.pulls import PullQueries
 from hopd.store.queries.reports import ReportQueries
 from hopd.store.queries.runs import RunQueries, UsageQueries
 from hopd.store.queries.sandboxes import SandboxQueries
@@ -42,6 +43,7 @@ class Store:
         self.logins = LoginQueries(database)
         self.secrets = SecretQueries(database)
         self.forges = ForgeQueries(database)
+        self.pulls = PullQueries(database)
         self.homes = HomeQueries(database)
         self.audit = AuditQueries(database)
         self.boxes = BoxQueries(database)

@@ -234,8 +234,8 @@ class BoxQueries(Queries):
     async def set_report(self, box_id: str, status: Status, message: str, now: float) -> None:
         await self._set(box_id, reported_status=status, reported_message=message, reported_at=now)
 
-    async def set_made_of(self, box_id: str, **made_of: str) -> None:
-        """Sets the image, build, size or driver of an archived box that is to be made again, and forgets its node."""
+    async def set_made_of(self, box_id: str, **made_of: object) -> None:
+        """Sets what an archived box is to be made of again, such as its image and size, and forgets its node."""
         await self._set(box_id, node="", node_lost=False, **made_of)
 
     async def set_note(self, box_id: str, note: str, now: float, *, is_of_an_outage: bool = False) -> None:

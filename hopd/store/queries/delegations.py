@@ -13,6 +13,9 @@ _NOT_LAUNCHED = """NOT EXISTS (SELECT 1 FROM runs WHERE runs.box_id = errands.bo
     AND role = 'delegated' AND runs.attempt = errands.attempt AND launched)"""
 _BOX_STAYS = f"box_id = (SELECT id FROM boxes WHERE id = ? AND {PRESENT})"
 _OF_THE_ERRAND = "number = (SELECT attempt FROM errands WHERE errands.box_id = attempts.box_id)"
+_AWAITS_ANOTHER_TASK = """EXISTS (SELECT 1 FROM tasks JOIN errands AS first ON first.box_id = after_box
+    WHERE tasks.box_id = errands.box_id AND errands.restores IS NULL AND (first.outcome IS NOT 'done'
+        OR EXISTS (SELECT 1 FROM asks WHERE asks.box_id = after_box AND is_closing AND state = 'open')))"""
 _LATEST_SAVE = "attempt = (SELECT max(attempt) FROM saves AS others WHERE others.box_id = saves.box_id)"
 
 
@@ -58,6 +61,12 @@ class DelegationQueries(Queries):
         has_a_disk = "(SELECT state FROM boxes WHERE id = box_id) != 'archived'"
         return await self._db.exists(Errand, f"box_id = ? AND rebuilding AND {has_a_disk}", box_id)
 
+    async def is_combining(self, box_id: str) -> bool:
+        """Returns whether `merge` is at work in the box. A follow-up to its result does not count."""
+        kind = "(SELECT kind FROM attempts WHERE attempts.box_id = errands.box_id AND attempts.number = attempt)"
+        is_its_own = f"combination IS NOT NULL AND NOT only_pushes AND {kind} IN ('first', 'retry', 'combine')"
+        return await self._db.exists(Errand, f"box_id = ? AND {_UNFINISHED} AND {is_its_own}", box_id)
+
     async def boxes_given_up(self) -> list[Box]:
         """Returns the boxes that still have a half-built machine, and no errand that will finish it."""
         given_up = "SELECT 1 FROM errands WHERE box_id = boxes.id AND rebuilding AND phase = 'finished'"
@@ -90,8 +99,8 @@ class DelegationQueries(Queries):
         """Returns the next errand that needs a runner: one that has begun if there is any, or else the first queued.
 
         `in_hand` has the ids of the boxes that have a runner already. The queued errands of `users_to_skip` are passed
-        over, and so are those of a full batch and those that wait at a cap, unless they have been cancelled. So are
-        the boxes in `waiting`, whose project's machine is being prepared.
+        over, and so are those of a full batch and those that wait at a cap or for another task, unless they have been
+        cancelled. So are the boxes in `waiting`, whose project's machine is being prepared.
         """
         staying = "NOT (SELECT removing FROM boxes WHERE id = box_id)"
         where = f"{_UNFINISHED} AND {staying} AND box_id NOT {AMONG} AND NOT (phase = 'queued' AND user_id {AMONG})"
@@ -101,7 +110,9 @@ class DelegationQueries(Queries):
             WHERE {begun} GROUP BY batch_id HAVING count(*) >= parallel OR spent >= max_cost"""
         in_a_full_batch = f"EXISTS (SELECT 1 FROM tasks WHERE tasks.box_id = errands.box_id AND batch_id IN ({full}))"
         at_a_cap = "EXISTS (SELECT 1 FROM holds WHERE holds.box_id = errands.box_id AND holds.ended_at IS NULL)"
-        where += f" AND (phase != 'queued' OR cancelled OR NOT ({at_a_cap} OR {in_a_full_batch}))"
+        where += (
+            f" AND (phase != 'queued' OR cancelled OR NOT ({at_a_cap} OR {in_a_full_batch} OR {_AWAITS_ANOTHER_TASK}))"
+        )
         where += f" AND (cancelled OR box_id NOT {AMONG})"
         order = "ORDER BY phase = 'queued', rowid"
         values = [list(in_hand), list(users_to_skip), list(in_hand), list(waiting)]
@@ -145,10 +156,35 @@ class DelegationQueries(Queries):
     async def set_plan(self, box_id: str, plan: Plan, sealed_plan: bytes | None) -> None:
         await self._db.update(Task, "box_id = ?", box_id, plan=plan, sealed_plan=sealed_plan)
 
+    async def take_from_the_project(self, box_id: str, option: str) -> None:
+        """Records that the owner has set that option for the task itself, so that it no longer follows the project."""
+        async with self._db.transaction():
+            task = await self._db.first(Task, "box_id = ?", box_id)
+            if task and option in task.plan.from_project:
+                left = [name for name in task.plan.from_project if name != option]
+                await self.set_plan(box_id, task.plan.model_copy(update={"from_project": left}), task.sealed_plan)
+
+    async def forget_idempotency_key(self, box_id: str) -> None:
+        await self._db.update(Task, "box_id = ? AND idempotency_key IS NOT NULL", box_id, idempotency_key=None)
+
+    async def preparing_boxes(self, user_id: int | None = None) -> list[Box]:
+        """Returns the boxes that were made only to prepare a project: one user's, or everyone's if that is None."""
+        prepares = (
+            "SELECT box_id FROM tasks WHERE user_id = coalesce(?, user_id) AND json_extract(plan, '$.only_prepares')"
+        )
+        return await self._db.select(Box, f"id IN ({prepares}) AND {PRESENT}", user_id)
+
     async def set_folder(self, attempt: Attempt, options: Options, notice: str) -> None:
         """Stores the attempt's working folder, which is known only once its machine has been prepared."""
         where = "box_id = ? AND number = ?"
         await self._db.update(Attempt, where, attempt.box_id, attempt.number, options=options, notice=notice)
+
+    async def set_check(self, attempt: Attempt, command: str | None, sealed: bytes | None) -> None:
+        """Stores the check of an attempt of `merge`, which is known only once its branches have been chosen."""
+        where = "box_id = ? AND number = ?"
+        await self._db.update(
+            Attempt, where, attempt.box_id, attempt.number, check_command=command, sealed_check=sealed
+        )
 
     async def end_attempt(self, attempt: Attempt, outcome: Status, reason: str, now: float) -> None:
         ending = {"outcome": outcome, "reason": reason, "ended_at": now}

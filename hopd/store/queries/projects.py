@@ -13,6 +13,9 @@ class ProjectQueries(Queries):
     async def get(self, user_id: int, name: str) -> Project | None:
         return await self._db.first(Project, _ONE, user_id, name)
 
+    async def with_an_issue_label(self) -> list[Project]:
+        return await self._db.select(Project, "issue_label IS NOT NULL")
+
     async def add(self, project: Project) -> None:
         await self._db.insert(project)
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from hopd.api.vocabulary import State
+from hopd.api.vocabulary import State, Status
 from hopd.store import search
+from hopd.store.pull_records import Pull
 from hopd.store.queries.base import AMONG, LISTED, BoxFilter, Queries
 from hopd.store.queries.boxes import BoxQueries
 from hopd.store.queries.delegations import DelegationQueries
@@ -21,6 +22,15 @@ _MATCHES = f"""(SELECT {search.FUNCTION}(?, labels, coalesce(outcome, ''), name 
 _LATEST_OF_ROLE = """number = (SELECT max(number) FROM runs AS others
     WHERE others.box_id = runs.box_id AND others.role = runs.role)"""
 _LAST_TO_END = f"SELECT id FROM (SELECT id, max(ended_at) FROM runs WHERE box_id {AMONG} GROUP BY box_id)"
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """The task that a queued one comes after."""
+
+    name: str
+    outcome: Status | None
+    has_a_question: bool
 
 
 @dataclass
@@ -42,6 +52,8 @@ class BoxFacts:
     usages: list[Usage] = field(default_factory=list)
     parent: str | None = None
     """The name of the box's parent."""
+    pull: Pull | None = None
+    awaited: Awaited | None = None
 
     @property
     def errand(self) -> Errand | None:
@@ -108,7 +120,25 @@ class ReportQueries(Queries):
             parents = await BoxQueries(self._db).names(parent_ids) if children else {}
             for child in children:
                 child.parent = parents[child.box.parent_id or ""]
+            await self._add_pulls_and_awaited(by_id)
         return list(by_id.values())
+
+    async def _add_pulls_and_awaited(self, by_id: dict[str, BoxFacts]) -> None:
+        pull_ids = {
+            box_id: facts.errand.pull_id for box_id, facts in by_id.items() if facts.errand and facts.errand.pull_id
+        }
+        if pull_ids:
+            pulls = {pull.id: pull for pull in await self._db.select(Pull, f"id {AMONG}", list(pull_ids.values()))}
+            for box_id, pull_id in pull_ids.items():
+                by_id[box_id].pull = pulls.get(pull_id)
+        queued = [box_id for box_id, facts in by_id.items() if facts.box.state is State.QUEUED]
+        if queued:
+            asks = "SELECT 1 FROM asks WHERE asks.box_id = after_box AND is_closing AND state = 'open'"
+            sql = f"""SELECT tasks.box_id, iif(trashed_at IS NULL, name, former_name), outcome, EXISTS ({asks})
+                FROM tasks JOIN errands ON errands.box_id = after_box JOIN boxes ON boxes.id = after_box
+                WHERE tasks.box_id {AMONG}"""
+            for box_id, name, outcome, has_a_question in await self._db.rows(sql, queued):
+                by_id[box_id].awaited = Awaited(name, outcome and Status(outcome), bool(has_a_question))
 
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
         """Returns the ids of the boxes that are not settled.

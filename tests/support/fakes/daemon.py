@@ -207,6 +207,7 @@ class FakeDaemon:
         """`memory_gb` is how much its boxes may have in all."""
         self.loop, self.host, self.webhooks = VirtualLoop(), FakeHost(self._effect), FakeWebhooks()
         self.forges = MemoryForges(self.loop.time_of_day, self._effect)
+        self.host.origin = self.forges.world.repository("me/app")
         self.layout, self.state = Layout(folder / "state"), folder / "state"
         settings = {"warm": 0, "egress": "none", "driver": "fake", "idle_suspend": "0"} | settings
         overcommit = (memory_gb << 30) / HOST_MEMORY if memory_gb else 4

@@ -23,6 +23,10 @@ class FakeHost:
         self.launches, self.pushes, self.subjects = [], [], []
         self.remote = [{"repository": "", "lock": "1\n"}]
         """The files of each commit of the one remote repository, oldest first. If it is empty, nothing answers."""
+        self.origin = None
+        """The forge's repository that pushes go to."""
+        self.commits = {}
+        """For each commit of a task or a reviewer, the files that it changes."""
         self.effect = effect
         self.running = {}
         self.saved = {}

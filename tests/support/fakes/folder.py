@@ -5,7 +5,7 @@ with `outside` is outside the working folder. One that starts with `~` is an out
 gets one that starts with `ignored`. A file called `conflict` or `worktree` stands for those, `hook` for a pre-commit
 hook that refuses, and `remoteless` for a repository with no origin.
 With a file called `repository`, the work also gets a branch. The file `lock` is all that a set-up depends on, and one
-called `server` stands for a process that it leaves running.
+called `server` stands for a process that it leaves running. An agent resolves any conflict but one in the file `hard`.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from unittest.mock import patch
 from box_guest.protocol.failure import CommandError
 
 HOME = "/home/dev"
+ORIGIN = "https://github.com/me/app"
 _LEFTOVERS = {
     "stash": {"text": "the run left work in a stash", "kind": "aside"},
     "worktree": {"text": "the run left work in the worktree /tmp/w", "kind": "worktree"},
@@ -29,6 +30,19 @@ async def run(shell, _, words):
         with patch("sys.stderr") as stderr:
             stderr.write = shell.err
             return error.report_to_the_daemon()
+
+
+def _diff_of(changed):
+    return "".join(
+        f"diff --git a/{path} b/{path}\n@@\n" + "".join(f"+{line}\n" for line in (content or "").splitlines())
+        for path, content in sorted(changed.items())
+    )
+
+
+def commit_of(host, changed):
+    tip = hashlib.sha1(_diff_of(changed).encode()).hexdigest()
+    host.commits[tip] = changed
+    return tip
 
 
 class _Folder:
@@ -50,7 +64,7 @@ class _Folder:
         if cwd not in (None, HOME, *self.files):
             raise CommandError(f"{cwd}: No such file or directory", "", 1)
         cannot_push = "app has no remote called origin" if pushes and "remoteless" in self.files else ""
-        self.reply({"cwd": cwd or HOME, "cannot_push": cannot_push})
+        self.reply({"cwd": cwd or HOME, "cannot_push": cannot_push, "push_url": ORIGIN})
 
     async def begin(self, cwd, clone=None, pushes=False):
         await self.describe(cwd, pushes=pushes)
@@ -64,12 +78,9 @@ class _Folder:
             raise CommandError("unreadable: Permission denied", "", 1)
         changed, before = self.changes_since(".before"), json.loads(self.guest.read(".before"))
         self.guest.write(".saved", json.dumps(self.files))
-        diff = "".join(
-            f"diff --git a/{path} b/{path}\n@@\n" + "".join(f"+{line}\n" for line in (content or "").splitlines())
-            for path, content in changed.items()
-        )
-        tip = hashlib.sha1(diff.encode()).hexdigest()
-        branch = {"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": [], "origin": "forge"}
+        diff = _diff_of(changed)
+        tip = commit_of(self.guest.host, changed)
+        branch = {"folder": "", "base": "0" * 40, "tip": tip, "refs": {}, "needs": [], "origin": ORIGIN}
         branches = [branch | {"had_a_hook": "hook" in before}] * ("repository" in self.files)
         outputs = {path: it for path, it in self.guest.files().items() if path.startswith("~")}
         parts = [diff, "", json.dumps(changed), self.guest.read(".conversation") or "", "".join(outputs.values())]
@@ -155,7 +166,55 @@ class _Folder:
         hits = ((name, path) for path, content in self.files.items() for form, name in forms.items() if form in content)
         self.reply(next(({"secret": name, "place": path} for name, path in hits), {}))
 
+    def contains(self, tip, other):
+        commits = self.guest.host.commits
+        files = self.files | commits[tip]
+        return other in commits and commits[other].items() <= files.items()
+
+    async def survey(self, tip, branch, **_):
+        tips = self.guest.host.origin.branches
+        self.reply({"tips": tips, "is_ahead": self.contains(tip, tips.get(branch))})
+
     async def push(self, branch, tip, own_tips, **_):
-        if "rejected" in self.files:
+        host = self.guest.host
+        before = host.origin.branches.get(branch)
+        if "rejected" in self.files or (before and before not in own_tips and not self.contains(tip, before)):
             return 1
-        return self.guest.host.pushes.append((branch, tip, own_tips[0]))
+        if before != tip:
+            host.origin.push(branch, tip)
+        return host.pushes.append((branch, tip, before))
+
+    async def catch_up(self, branch, own_tips, **_):
+        host = self.guest.host
+        theirs = host.origin.branches.get(branch)
+        if theirs is None or theirs in own_tips:
+            return self.reply({})
+        for path, content in host.commits.get(theirs, {}).items():
+            self.guest.write(path, content)
+        return self.reply({"commit": theirs, "is_merged": True})
+
+    async def read_branch(self):
+        return self.guest.host.commits[json.loads((await self.read_all()).partition(b"\n")[0])["tip"]]
+
+    async def start_from(self, **_):
+        self.write(await self.read_branch())
+
+    async def set_up_state_at(self):
+        self.reply({"inputs_changed": "lock" in await self.read_branch()})
+
+    async def merge(self, onto, **_):
+        host = self.guest.host
+        onto = onto or commit_of(host, {})
+        ours, theirs = host.commits[onto], await self.read_branch()
+        conflicts = [path for path in theirs if ours.get(path, theirs[path]) != theirs[path]]
+        self.reply(
+            {"onto": onto, "conflicts": conflicts, "commit": None if conflicts else commit_of(host, ours | theirs)}
+        )
+
+    async def show_combination(self, commit, conflicting, **_):
+        commits = self.guest.host.commits
+        wanted = json.loads(self.guest.read(".before")) | commits[commit] | commits.get(conflicting, {})
+        self.write(dict.fromkeys(self.files) | wanted)
+
+    async def find_missing(self, commits, **_):
+        self.reply({"inside": commits[0] if "hard" in self.guest.host.commits[commits[1]] else None})

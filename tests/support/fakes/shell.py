@@ -109,6 +109,10 @@ class Shell:
     async def do_test(self, _, path):
         return int(self.guest.read(path) is None)
 
+    async def do_apart(self, *paths):
+        """Fails if all of the files are there."""
+        return int(all(self.guest.read(path) is not None for path in paths))
+
     async def do_sudo(self, command):
         assert command == "poweroff"
         self.guest.end_machine("the box was powered off")
@@ -129,9 +133,12 @@ class Shell:
         return await self.do_fetch(folder, ref, base)
 
     async def do_fetch(self, _folder, ref, _base):
-        """A ref is the index of a commit of the host's remote."""
-        commits = list(self.guest.host.remote)
+        """A ref is the index of a commit of the host's remote, or one of the forge's branches."""
+        host = self.guest.host
+        commits = list(host.remote)
         await self.do_sleep(1)
+        if tip := host.origin.branches.get(ref.removeprefix("refs/heads/")):
+            commits, ref = [commits[-1] | host.commits.get(tip, {})], ""
         index = int(ref) if ref else len(commits) - 1
         if not 0 <= index < len(commits):
             self.err("no such commit\n")

@@ -8,7 +8,7 @@ from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.doors.cli.text.screen import Screen, narrator, presenter
 from hopd.doors.operations.boxes import lifetime_of
-from hopd.doors.receipts import attempts_in_words, receipt
+from hopd.doors.receipts import attempts_in_words, forge_work_in_words, receipt
 from hopd.fleet.base.names import DEFAULT_WORKSPACE
 from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.views.models import by_family
@@ -32,12 +32,13 @@ async def list_boxes(screen: Screen, request: boxes.ListBoxes) -> None:
     call, terminal = screen.call, screen.terminal
     archived = _ALL if request.all else _ARCHIVED_SHOWN
     views, left_out = await call.fleet.reports.recent(call.who, parse_labels(request.labels), archived)
-    headings = ["NAME", "IMAGE", "STATE", "STATUS", "AGE", "NODE", "MESSAGE"]
+    headings = ["NAME", "IMAGE", "STATE", "STATUS", "AGE", "NODE", "PR", "MESSAGE"]
     rows = [_row_of(box, is_child=is_child) for box, is_child in by_family(views)]
-    if not call.fleet.info.on_cluster:
-        node_column = headings.index("NODE")
-        for row in (headings, *rows):
-            del row[node_column]
+    for heading, is_needed in (("NODE", call.fleet.info.on_cluster), ("PR", any(box.pull_request for box in views))):
+        if not is_needed:
+            column = headings.index(heading)
+            for row in (headings, *rows):
+                del row[column]
     await terminal.print(rendering.table(headings, rows, screen.width))
     if left_out:
         await terminal.print(
@@ -54,7 +55,8 @@ def _row_of(box: BoxView, *, is_child: bool) -> list[str]:
     if is_child:
         name = f"└ {name}"
     message = (box.message or box.task or "")[:1000].replace("\n", " ")
-    return [name, box.image, box.state, box.status, rendering.age(box.created_at), box.node, message]
+    pull = f"{box.pull_request.number} {box.pull_request.state}" if box.pull_request else ""
+    return [name, box.image, box.state, box.status, rendering.age(box.created_at), box.node, pull, message]
 
 
 @presenter
@@ -77,7 +79,7 @@ def show(screen: Screen, request: boxes.ShowBox, box: BoxDetail) -> str:
     facts |= {f"port {port}": url for port, url in box.ports.items()}
     if box.run:
         facts |= receipt(box, box.run, screen.call.address)
-    facts |= attempts_in_words(box)
+    facts |= forge_work_in_words(box) | attempts_in_words(box)
     return rendering.fields({name: value for name, value in facts.items() if value not in (None, "")})
 
 

@@ -10,7 +10,7 @@ from hopd.api.batches import Digest, DigestEntry, ReadDigest
 from hopd.doors import narration, rendering
 from hopd.doors.cli.text.screen import Screen, presenter
 from hopd.doors.operations.batches import period_of
-from hopd.fleet.views.digest import SECTIONS, skips_in_words, verdict_in_words
+from hopd.fleet.views.digest import SECTIONS, forge_in_words, skips_in_words, verdict_in_words
 from hopd.settings import Address
 
 _MOST_IN_A_SECTION = 15
@@ -36,6 +36,7 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
         lines += _section(title, groups, describers[name], screen.width)
     for schedule in digest.failed_schedules:
         lines.append(line(f"The schedule {schedule.name} started nothing: {schedule.failure}"))
+    lines += [line(forge_in_words(forge)) for forge in digest.failing_forges]
     lines += map(line, skips_in_words(digest.skipped_tasks))
     if not lines:
         return f"Nothing has run in the last {duration_in_words(period_of(request))}.\n"
@@ -50,7 +51,9 @@ def _with_the_same_reason(entries: list[DigestEntry]) -> list[list[DigestEntry]]
     groups: dict[tuple[object, ...], list[DigestEntry]] = {}
     for entry in entries:
         assumed = [(ask.question, ask.assumed) for ask in entry.assumed]
-        groups.setdefault((*_why_it_failed(entry), *entry.notices, *assumed), []).append(entry)
+        groups.setdefault(
+            (*_why_it_failed(entry), *entry.notices, *assumed, entry.pull_request and entry.pull_request.url), []
+        ).append(entry)
     return list(groups.values())
 
 
@@ -65,6 +68,8 @@ def _section(title: str, groups: list[list[DigestEntry]], describe: Describe, wi
         if alike:
             names = ", ".join(other.name for other in alike)
             details += textwrap.wrap(f"and the same for {names}", _REASON_WIDTH, break_on_hyphens=False)
+        if entry.pull_request:
+            details.append(entry.pull_request.in_words())
         details += entry.notices
         details += [f"assumed {ask.assumed:.40} for: {ask.question:.80}" for ask in entry.assumed]
         lines.append(line(f"  {entry.name:{name_width}}  {' '.join(headline[:1000].split())}", width))
@@ -110,7 +115,7 @@ def _where_its_work_is(entry: DigestEntry, address: Address) -> list[str]:
     if entry.files and entry.branch is None:
         lines.append(f"diff {entry.name}")
     elif entry.files and entry.pushed:
-        lines.append(f"pushed to origin as {entry.branch}")
+        lines.append(f"pushed to origin as {entry.pushed_branch}")
     elif entry.files and entry.branch:
         lines.append(address.git_fetch(entry.name, entry.repository or "~", entry.branch))
     if entry.branch and entry.outputs:

@@ -10,7 +10,7 @@ from hopd.doors.cli.text.screen import Screen, presenter
 def set_forge(screen: Screen, request: forges.SetForge, forge: forges.ForgeView) -> str:
     token = f"the token of {forge.account}" if forge.account else "a token"
     scope = f"the workspace {forge.workspace}" if forge.workspace else "your account"
-    return f"stored {token} on {forge.host} for {scope}; it stays out of your boxes\n"
+    return f"stored {token} on {forge.host} for {scope}\n"
 
 
 @presenter

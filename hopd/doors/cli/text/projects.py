@@ -44,4 +44,4 @@ def _state_of(project: ProjectDetail) -> list[str]:
             sentences.append(f"It is at {prepared.commit[:12]}, fetched {rendering.age(prepared.fetched_at)} ago.")
     if project.notice:
         sentences.append(f"Notice: {line(project.notice)}")
-    return sentences
+    return sentences + [f"Notice: {line(notice)}" for notice in project.issue_notices]

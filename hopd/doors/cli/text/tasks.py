@@ -27,16 +27,25 @@ def retry(screen: Screen, request: tasks.Retry, boxes: list[BoxView]) -> str:
 
 
 @presenter
-def continue_run(screen: Screen, request: tasks.Continue, box: BoxView) -> str:
-    return f"{box.name} goes on; follow it with: log {box.name} --follow\n"
+def continue_run(screen: Screen, request: tasks.Continue, reply: BoxView | list[BoxView]) -> str:
+    if isinstance(reply, list):
+        return _names_of(reply)
+    return f"{reply.name} goes on; follow it with: log {reply.name} --follow\n"
 
 
 @presenter
-async def push(screen: Screen, request: tasks.Push, box: BoxView) -> str:
+async def push(screen: Screen, request: tasks.Push, reply: BoxView | list[BoxView]) -> str:
+    if isinstance(reply, list):
+        return _names_of(reply)
     call = screen.call
-    delegation = await call.fleet.delegations.of(call.who, await call.find(box.id))
-    branch = delegation.task.branch if delegation else "its branch"
-    return f"{box.name} is pushing {branch}; follow it with: wait {box.name}\n"
+    delegation = await call.fleet.delegations.of(call.who, await call.find(reply.id))
+    branch = delegation.branch_on_origin if delegation else "its branch"
+    return f"{reply.name} is pushing {branch}; follow it with: wait {reply.name}\n"
+
+
+@presenter
+def merge(screen: Screen, request: tasks.Merge, box: BoxView) -> str:
+    return _names_of([box])
 
 
 @presenter

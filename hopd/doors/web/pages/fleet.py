@@ -6,7 +6,7 @@ from hopd.api.vocabulary import State
 from hopd.core.errors import UsageError
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import PAGE, ask_cards, pager, skipped
-from hopd.fleet.views.digest import SECTIONS, skips_in_words
+from hopd.fleet.views.digest import SECTIONS, forge_in_words, skips_in_words
 from hopd.fleet.views.models import view_schedule
 from hopd.store.records import Box
 
@@ -27,6 +27,7 @@ async def _digest(visit: Visit) -> View:
     rows: Region = {
         f"schedule {schedule.name}": visit.parts.failed_schedule(schedule) for schedule in brief.failed_schedules
     }
+    rows |= {f"forge {text}": visit.parts.failing_forge(text) for text in map(forge_in_words, brief.failing_forges)}
     rows |= {f"skip {text}": visit.parts.skipped_task(text) for text in skips_in_words(brief.skipped_tasks)}
     for name, title in (SECTIONS | {"others": "Other boxes"}).items():
         if entries := getattr(brief, name):

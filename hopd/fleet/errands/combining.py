@@ -1,0 +1,231 @@
+"""Does the work of `merge`: each attempt combines some of the branches. `store/combinations.py` says which."""
+
+import shlex
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel, Field
+
+from hopd.api.vocabulary import AttemptKind, Status
+from hopd.core.errors import HopdError
+from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.errands.bringing_in import PackedBranch, pack_branch
+from hopd.fleet.errands.errand import ErrandUnderWay
+from hopd.fleet.errands.prompts import asking_to_resolve
+from hopd.fleet.runs.launch import SHELL, RunRequest
+from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.saves.save_files import SaveFiles
+from hopd.fleet.saves.save_format import Oid
+from hopd.store.combinations import Combination, Part
+from hopd.store.queries import Store
+from hopd.store.task_records import Attempt, Delegation, LeftoverKind, Phase
+
+_FEW_FILES = 3
+
+
+class Merged(BaseModel):
+    """What came of merging one branch: a commit, the files that conflict, or why git could not try."""
+
+    onto: Oid | None = None
+    commit: Oid | None = None
+    conflicts: list[str] = Field([], max_length=100)
+    failure: str = ""
+
+
+def part_of(box_id: str, name: str, delegation: Delegation | None) -> Part:
+    """Returns a task as a part of a combination, which is left out from the start unless it has a ready branch."""
+    part = Part(box_id=box_id, name=name, left_out=_why_not_ready(delegation))
+    if delegation and delegation.save and not part.left_out:
+        part.attempt = delegation.save.attempt
+        part.commit = delegation.save.head_commit
+        part.check = delegation.attempt.check_command
+    return part
+
+
+def _why_not_ready(delegation: Delegation | None) -> str:
+    if delegation is None:
+        return "has no task, or has been removed"
+    errand = delegation.errand
+    save = delegation.save
+    if errand.phase is not Phase.FINISHED:
+        return "was still at work"
+    if errand.outcome is not Status.DONE:
+        return f"is not ready: its status is {errand.outcome}"
+    if save is None or save.head_commit is None or save.branch_is_empty:
+        return "has no branch with changes"
+    if any(leftover.kind is LeftoverKind.LFS for leftover in errand.unsaved):
+        return "has LFS files that have not been pushed"
+    return ""
+
+
+def summary_of(combination: Combination) -> str:
+    names = ", ".join(part.name for part in combination.kept[: combination.tried])
+    left_out = [f"Left out: {part.name}, which {part.left_out}." for part in combination.parts if part.left_out]
+    return "\n".join([f"Combined {names}.", *left_out] if names else left_out)
+
+
+@dataclass
+class Combining:
+    _store: Store
+    _workdirs: Workdirs
+    _saves: SaveFiles
+    _secrets: SecretStore
+    _typed: TypedText
+
+    async def arrange(self, errand: ErrandUnderWay, request: RunRequest) -> RunRequest:
+        """Readies the machine's files for the attempt, and returns its run.
+
+        That is the agent's, if there is a conflict to resolve. Otherwise it only prints what has been combined.
+        """
+        combination = _copy_of(errand)
+        if combination.arranged_for != errand.attempt.number and not errand.record.is_abandoned:
+            await errand.resume()
+            try:
+                await self._combine(errand, combination)
+            finally:
+                await errand.update(combination=combination.model_dump())
+        if combination.conflicts:
+            prompt = asking_to_resolve(combination.kept[combination.tried].name, combination.conflicts)
+            return replace(request, task=prompt, shown=prompt)
+        command = shlex.join(["echo", summary_of(combination)])
+        return replace(request, task=command, shown="combine the branches", agent=SHELL, conversation=None)
+
+    async def _combine(self, errand: ErrandUnderWay, combination: Combination) -> None:
+        attempt = errand.attempt
+        if attempt.kind is not AttemptKind.COMBINE and combination.begun_in != attempt.number:
+            await self._begin(combination, attempt)
+        if combination.arranged_for is not None:
+            await self._learn_from_the_last_attempt(errand, combination)
+            combination.arranged_for = None
+        combination.conflicts = []
+        combination.tried = 0
+        while combination.tried < combination.next_to_try and not combination.conflicts:
+            part = combination.kept[combination.tried]
+            if part.merged_as:
+                combination.tried += 1
+            else:
+                await self._merge(errand, combination, part)
+        if not combination.kept:
+            raise HopdError(f"no branch could be combined. {summary_of(combination)}")
+        await self._check_out(errand, combination)
+        if not combination.has_own_check:
+            await self._set_the_check(errand, combination.kept[: combination.tried])
+        combination.arranged_for = attempt.number
+
+    async def _begin(self, combination: Combination, attempt: Attempt) -> None:
+        """Starts from nothing. A retry takes each task as it is by then, so one that has been mended is let in."""
+        if attempt.kind is AttemptKind.RETRY:
+            combination.parts = [
+                part_of(part.box_id, part.name, await self._store.delegations.of(part.box_id))
+                for part in combination.parts
+            ]
+        combination.begun_in = attempt.number
+        combination.passing = 0
+        combination.failing = None
+        combination.arranged_for = None
+
+    async def _learn_from_the_last_attempt(self, errand: ErrandUnderWay, combination: Combination) -> None:
+        last = errand.history.attempts[(combination.arranged_for or 0) - 1]
+        if not combination.conflicts:
+            checks = [run for run in errand.history.steps_of(last) if run.role in ("refresh", "check")]
+            combination.learn(has_passed=not checks or checks[-1].outcome is Status.DONE)
+            return
+        part = combination.kept[combination.tried]
+        save = errand.history.save_of(last)
+        work = errand.history.work_of(last)
+        is_unfinished = save and any(leftover.kind is LeftoverKind.UNFINISHED for leftover in save.leftovers)
+        if save and save.head_commit and work and work.outcome is Status.DONE and not is_unfinished:
+            missing = await self._workdirs.do(
+                errand.box,
+                "find-missing",
+                "the agent's merge could not be read",
+                cwd=errand.attempt.options.cwd,
+                saved_place=combination.place,
+                tip=save.head_commit,
+                commits=[combination.conflicts_on, part.commit],
+            )
+            if not missing:
+                part.merged_as = save.head_commit
+                return
+        combination.leave_out(part, f"{_conflicts_in(combination.conflicts)}, and the agent did not resolve that")
+
+    async def _packed(self, part: Part) -> PackedBranch | None:
+        box = await self._store.boxes.get_even_if_removed(part.box_id)
+        if box is None or not self._saves.has(box, part.attempt or 0):
+            return None
+        return await pack_branch(self._saves, box, part.attempt or 0)
+
+    async def _merge(self, errand: ErrandUnderWay, combination: Combination, part: Part) -> None:
+        """Merges one more branch, leaves it out, or notes its conflicts for the agent."""
+        packed = await self._packed(part)
+        if packed is None:
+            combination.leave_out(part, "has been deleted")
+            return
+        combination.place = combination.place or packed.place
+        merged = await self._workdirs.ask(
+            errand.box,
+            "merge",
+            Merged,
+            f"the branch of {part.name} could not be merged",
+            stdin=packed.content,
+            cwd=errand.attempt.options.cwd,
+            saved_place=combination.place,
+            onto=_tip_of(combination),
+            message=f"Merge {part.name}",
+        )
+        conflicts = [self._secrets.mask(errand.box.user_id, path)[:200] for path in merged.conflicts]
+        if merged.commit:
+            part.merged_as = merged.commit
+        elif conflicts and errand.task.agent != SHELL:
+            combination.conflicts = conflicts
+            combination.conflicts_on = merged.onto
+        elif conflicts:
+            combination.leave_out(part, _conflicts_in(conflicts))
+        else:
+            failure = self._secrets.mask(errand.box.user_id, merged.failure)[:200]
+            combination.leave_out(part, f"could not be merged ({failure})")
+
+    async def _check_out(self, errand: ErrandUnderWay, combination: Combination) -> None:
+        conflicting = combination.kept[combination.tried] if combination.conflicts else None
+        await self._workdirs.do(
+            errand.box,
+            "show-combination",
+            "the combined branches could not be checked out",
+            cwd=errand.attempt.options.cwd,
+            saved_place=combination.place,
+            branch=errand.task.branch,
+            commit=combination.conflicts_on if conflicting else _tip_of(combination),
+            conflicting=conflicting.commit if conflicting else None,
+            message=f"Merge {conflicting.name}" if conflicting else "",
+        )
+
+    async def _set_the_check(self, errand: ErrandUnderWay, parts: list[Part]) -> None:
+        """Gives the attempt the checks of all the branches that it has, each once."""
+        commands = []
+        for part in {part.check: part for part in parts if part.check}.values():
+            commands.append(await self._exact_check_of(part))
+        script = commands[0] if len(commands) == 1 else "\n".join(f"(\n{command}\n)" for command in commands)
+        check = self._typed.store(errand.box, script)
+        await self._store.delegations.set_check(errand.attempt, check.masked or None, check.sealed)
+
+    async def _exact_check_of(self, part: Part) -> str:
+        box = await self._store.boxes.get_even_if_removed(part.box_id)
+        attempts = await self._store.delegations.attempts(part.box_id)
+        if box is None or not attempts:
+            return part.check or ""
+        return self._typed.exact(box, part.check or "", attempts[(part.attempt or 0) - 1].sealed_check)
+
+
+def _copy_of(errand: ErrandUnderWay) -> Combination:
+    assert errand.record.combination
+    return errand.record.combination.model_copy(deep=True)
+
+
+def _tip_of(combination: Combination) -> str | None:
+    """Returns the commit that has the branches which are being tried, or None if there are none yet."""
+    return combination.kept[combination.tried - 1].merged_as if combination.tried else None
+
+
+def _conflicts_in(paths: list[str]) -> str:
+    more = " and more" if len(paths) > _FEW_FILES else ""
+    return f"conflicts in {', '.join(paths[:_FEW_FILES])}{more}"
