@@ -17,6 +17,8 @@ POLL_EVERY = 60
 _SECONDS_FOR_EACH = 9
 """A round of quiet pull requests takes this long for each, which is half an hour for 200."""
 _LOOK_SOON = 120
+_MAY_BE_EARLY = 15
+"""A look begins a little after its poll does. Without this, one that is due in a minute would miss the next poll."""
 _SETTLES_IN = 90
 """For this long after an update, more may be said without the time of the update changing.
 
@@ -93,6 +95,10 @@ class _Allowance:
         self._counted_at = now
         return self._left >= 1
 
+    def charge(self, requests: int) -> None:
+        """Takes off requests that were made for other work. A burst of those holds up the looks only for a while."""
+        self._left = max(self._left - requests, min(self._left, -self._most))
+
     @contextmanager
     def spending(self) -> Iterator[None]:
         before = self._traffic.charged
@@ -111,6 +117,21 @@ class Watcher:
         self._for_looks = _Allowance(an_hour=600, most=100, traffic=forge.traffic, clock=clock)
         self._progress: dict[tuple[Repository, int], _Progress] = {}
         self._listings: dict[Repository, _Listing] = {}
+        self._charged_before = forge.traffic.charged
+
+    def _count_other_work(self) -> None:
+        """Charges the looks for the token's other requests since the watcher's last, such as replies and logs."""
+        self._for_looks.charge(self._forge.traffic.charged - self._charged_before)
+        self._charged_before = self._forge.traffic.charged
+
+    @contextmanager
+    def _spending(self, allowance: _Allowance) -> Iterator[None]:
+        self._count_other_work()
+        try:
+            with allowance.spending():
+                yield
+        finally:
+            self._charged_before = self._forge.traffic.charged
 
     async def poll(self, watched: Collection[Watched]) -> AsyncIterator[Sighting | Unreadable]:
         """Looks at those pull requests whose turn has come. Give it all that the token follows, from one task.
@@ -127,12 +148,12 @@ class Watcher:
             if listing.due_at <= started_at and self._for_lists.has_room():
                 listing.due_at = started_at + POLL_EVERY / 2
                 # If the repository is gone, the looks at its pull requests say so.
-                with self._for_lists.spending(), suppress(ForgeNotFoundError, ForgeRefusedError):
+                with self._spending(self._for_lists), suppress(ForgeNotFoundError, ForgeRefusedError):
                     await self._list(repository, listing, by_key)
 
         for key, progress in sorted(self._progress.items(), key=lambda item: (not item[1].is_urgent, item[1].due_at)):
-            if (progress.is_urgent or progress.due_at <= started_at) and self._for_looks.has_room():
-                with self._for_looks.spending():
+            if (progress.is_urgent or progress.due_at <= started_at + _MAY_BE_EARLY) and self._for_looks.has_room():
+                with self._spending(self._for_looks):
                     outcome = await self._look_or_give_up(by_key[key], progress)
                 yield outcome
 

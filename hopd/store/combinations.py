@@ -17,6 +17,11 @@ class Part(BaseModel):
     commit: str | None = None
     check: str | None = None
     """The task's own check, with secrets masked."""
+    setup: str | None = None
+    ref: str | None = None
+    """The ref that the task started from. It is empty for the default branch, and None for someone's pull request."""
+    builds_on: str | None = None
+    """The id of the box whose branch the task started from."""
     merged_as: str | None = None
     """The commit that has this branch and all those before it."""
     left_out: str = ""
@@ -58,13 +63,16 @@ class Combination(BaseModel):
         return len(self.kept) if self.failing is None else (self.passing + self.failing) // 2
 
     def leave_out(self, part: Part, reason: str) -> None:
-        """The branches after it have to be merged again, since their commits have this one."""
-        for later in self.kept[self.kept.index(part) :]:
+        """Leaves out a branch, and those that have its commits. The branches after it have to be merged again."""
+        for later in self.parts[self.parts.index(part) :]:
             later.merged_as = None
         part.left_out = reason
+        for later in self.kept:
+            if later.builds_on == part.box_id:
+                self.leave_out(later, f"builds on {part.name}")
         self.failing = None
 
-    def learn(self, *, has_passed: bool) -> None:
+    def learn(self, *, has_passed: bool, setup: str | None = None) -> None:
         """Takes in the present attempt's verdict, and leaves out the branch that is to blame once that is known."""
         if has_passed:
             self.passing = self.tried
@@ -75,4 +83,7 @@ class Combination(BaseModel):
         if self.failing == self.passing + 1:
             is_first = self.passing == 0
             reason = "fails the check on the newest commit" if is_first else "fails the check with those before it"
-            self.leave_out(self.kept[self.passing], reason)
+            part = self.kept[self.passing]
+            if part.setup not in (None, setup):
+                reason = "fails the check in a machine that has had another task's set-up"
+            self.leave_out(part, reason)

@@ -50,6 +50,7 @@ class Pull(Record):
     news: Annotated[list[News], FROM_JSON] = []
     """What waits for the next follow-up."""
     notices: Annotated[list[str], FROM_JSON] = []
+    why_news_waits: str = ""
     rounds: int = 0
     extra_rounds: int = 0
     """The rounds that the owner has allowed beyond --pr-rounds."""
@@ -59,6 +60,11 @@ class Pull(Record):
     """The attempt that the forge started, until that has had its reply."""
     reply_attempt: int | None = None
     """The attempt that a comment is owed for. The comment is posted once the task is no longer at work."""
+
+    @property
+    def shown_notices(self) -> list[str]:
+        is_waiting = self.news and self.why_news_waits
+        return [*self.notices, f"news waits: {self.why_news_waits}"] if is_waiting else self.notices
 
 
 class LabelledIssueRecord(Record):

@@ -136,6 +136,7 @@ _PULL_REQUESTS = (
         handled TEXT NOT NULL,
         news TEXT NOT NULL,
         notices TEXT NOT NULL,
+        why_news_waits TEXT NOT NULL,
         rounds INTEGER NOT NULL,
         extra_rounds INTEGER NOT NULL,
         ask_id TEXT,

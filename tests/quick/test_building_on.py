@@ -52,7 +52,7 @@ def test_a_first_that_is_gone_fails_the_second_only_once_it_is_purged(me, daemon
     me.cli("delegate --name second --after first true").ok()
     me.cli("rm first").ok()
     daemon.sleep(60)
-    assert "first, which ended as cancelled" in me.box("second")["message"]
+    assert "first, which is in the trash" in me.box("second")["message"]
     me.cli("trash empty").ok()
     assert "has been deleted" in settled(me, "second")[0]["message"]
 
@@ -200,3 +200,30 @@ def test_nobody_writes_in_a_box_whose_files_merge_is_replacing(me):
     me.cli("merge a --name all").ok()
     me.await_box("all", state="running")
     me.ssh("all", "touch mine").refused(125, "is combining branches")
+
+
+def test_a_branch_is_left_out_with_the_one_that_it_builds_on(me):
+    night(me, f"{ON_THE_FORGE} --check apart a b", a="touch a", b="touch b")
+    delegated(me, "--name c --after b touch c")
+    states = states_of(merged(me, "c a b"))
+    assert states == {"b": "merged", "c": "merged", "a": "fails the check with those before it"}
+    me.cli("rm all").ok()
+    assert states_of(merged(me, "a b c"))["c"] == "builds on b"
+
+
+def test_merge_runs_the_first_set_up_that_any_task_has(me):
+    night(me, COMMAND, a="touch a")
+    night(me, f"{COMMAND} --setup 'touch tool' --check 'test -e tool'", b="touch b")
+    night(me, f"{COMMAND} --setup 'touch other' --check 'test -e other'", c="touch c")
+    states = states_of(merged(me, "a b c"))
+    assert states["b"] == "merged" and "another task's set-up" in states["c"]
+
+
+def test_a_scheduled_stack_adds_to_both_its_pull_requests(me, daemon):
+    store_the_token(me)
+    file = file_of(a=None, b="a").replace("touch a", "touch a$HOPBOX_RUN").replace("touch b", "touch b$HOPBOX_RUN")
+    me.cli("schedule set nightly --every 24h", stdin=file).ok()
+    for _ in range(2):
+        boxes = settled(me, *(box["name"] for box in me.json("schedule run nightly")))
+        assert [(box["status"], box["pull_request"]["number"]) for box in boxes] == [("done", 1), ("done", 2)]
+        daemon.sleep(LONG_ENOUGH)

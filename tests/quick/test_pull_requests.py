@@ -192,9 +192,10 @@ def test_a_stopped_or_removed_task_is_not_followed_up(me, daemon, stage, job):
     ask_for_changes(stage, "touch second")
     daemon.sleep(LONG_ENOUGH)
     assert len(prompts_of(me, "job")) == 2 and "was stopped, so nothing was pushed" in replies_on(stage)[0]
+    assert "news waits: the task was stopped" in me.cli("digest").ok()
     me.cli("continue job touch again").ok()
     daemon.sleep(LONG_ENOUGH)
-    assert "touch second" in prompts_of(me, "job")[3]
+    assert "touch second" in prompts_of(me, "job")[3] and "news waits" not in me.cli("show job").ok()
     me.cli("rm job").ok()
     ask_for_changes(stage, "touch third")
     daemon.sleep(LONG_ENOUGH)
@@ -311,3 +312,13 @@ def test_with_a_kill_at_every_few_steps_there_is_one_task_one_pull_request_and_o
     (box,) = me.json("ps")
     assert len(prompts_of(me, box["name"])) == 2 and box["status"] == "done"
     assert kills > 20 and (len(stage.pulls), len(replies_on(stage, 2))) == (1, 1)
+
+
+def test_a_pull_request_is_told_when_its_owner_pushes_work_that_is_not_ready(me, daemon, stage):
+    delegated(me, ON_THE_FORGE, "--name job --pr --check apart work broken -- touch work")
+    ask_for_changes(stage, "touch broken")
+    daemon.sleep(LONG_ENOUGH)
+    me.cli("push job")
+    daemon.sleep(LONG_ENOUGH)
+    refused, pushed = replies_on(stage)
+    assert "nothing was pushed" in refused and f"did not pass on the commit {stage.branches['hopd/job']}" in pushed

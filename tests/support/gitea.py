@@ -1,6 +1,7 @@
 """A real Gitea, as https://forge.test. Start it in a network of the test's own."""
 
 import os
+import re
 import ssl
 from contextlib import contextmanager, suppress
 
@@ -51,10 +52,7 @@ class Gitea:
         run("openssl", "req", "-x509", "-noenc", "-keyout", "key.pem", "-out", "cert.pem", *names, cwd=folder).ok()
         self._admin("migrate")
         self._admin("admin user create --username me --email me@forge.test --password made-up-password")
-        self.tokens = [
-            self._admin(f"admin user generate-access-token -u me -t {name} --scopes all --raw").split()[-1]
-            for name in ("git", "api")
-        ]
+        self.tokens = [self._new_token("me", name) for name in ("git", "api")]
         self.token_of = {"me": self.tokens[1]}
 
     def _admin(self, words):
@@ -63,9 +61,12 @@ class Gitea:
     def add_user(self, login):
         details = f"--email {login}@forge.test --password made-up-password --must-change-password=false"
         self._admin(f"admin user create --username {login} {details}")
-        self.token_of[login] = self._admin(f"admin user generate-access-token -u {login} --scopes all --raw").split()[
-            -1
-        ]
+        self.token_of[login] = self._new_token(login, "api")
+
+    def _new_token(self, login, name):
+        """On a busy disk, Gitea prints warnings of slow queries around the token."""
+        printed = self._admin(f"admin user generate-access-token -u {login} -t {name} --scopes all --raw")
+        return re.search(r"(?m)^[0-9a-f]{40}$", printed)[0]
 
     def api(self, method, path, login="me", /, **body):
         return self.request(method, f"api/v1/{path}", {"Authorization": f"token {self.token_of[login]}"}, body or None)

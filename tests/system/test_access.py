@@ -139,7 +139,8 @@ CLASSES = {
     "run": """new; rm; suspend; resume; restart; extend; move; fork; delegate; apply; stop; continue; answer; expose
         unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
         box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
-        session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore; exec""",
+        session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore; exec
+        merge; box_merge""",
     "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface; publish; surface events",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
         forge set; forge ls; forge rm; forge_list; forge_rm

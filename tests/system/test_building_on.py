@@ -103,3 +103,49 @@ def test_merge_resolves_a_conflict_and_leaves_out_what_fails_together(me, daemon
         *("0", "1", "2"),
         *("five", "hard", "left", "retries"),
     ]
+
+
+@pytest.mark.parametrize("rewrite", ["git reset -q --hard HEAD~", f"git reset -q --hard HEAD~; {commit('theirs')}"])
+def test_what_a_reviewer_takes_off_the_branch_stays_off(me, rewrite):
+    job(me, f"{commit('good')}; {commit('password')}", f"{PUSHING} --check 'test ! -e broken'")
+    assert followed_up(me, f"{commit('unpushed')}; {commit('broken')}")["status"] == "failed"
+    review(me, rewrite)
+    me.cli("push job")
+    assert "which someone has taken off hopd/job" in settled(me, "job")[0]["message"]
+    assert followed_up(me, "test ! -e password; git reset -q --hard HEAD~")["run"]["pushed"]
+    assert [subject for subject in on_origin(me) if subject != "theirs"] == ["unpushed", "good"]
+    assert ("theirs" in on_origin(me)) == ("theirs" in rewrite)
+
+
+def test_a_follow_up_to_a_retry_takes_in_the_reviewers_commit_again(me):
+    job(me, commit("first"), PUSHING)
+    review(me, commit("theirs"))
+    followed_up(me, commit("second"))
+    me.cli("retry job").ok()
+    assert "which someone else pushed" in settled(me, "job")[0]["message"]
+    assert followed_up(me, "test -e theirs")["run"]["pushed"]
+    assert "theirs" in on_origin(me) and "second" not in on_origin(me)
+
+
+def test_merge_and_after_take_a_branch_as_its_reviewer_left_it(me):
+    job(me, f"{commit('good')}; {commit('bad')}", PUSHING)
+    review(me, "git rm -q bad; git commit -qm mended")
+    me.ssh("source", f"cd app; git checkout -q main; {commit('release')}; git push -q origin HEAD:refs/heads/rel").ok()
+    delegated(me, "--name other --repo file:///wrk/origin --ref rel touch other")
+    assert delegated(me, "--after job ls")["result"].split() == ["good", "retries"]
+    me.cli("merge job other --name both").ok()
+    settled(me, "both")
+    box = me.json("show both")
+    assert [file["path"] for file in box["run"]["files"]] == ["good"] and "starts from rel" in box["merged"][1][
+        "reason"
+    ]
+
+
+def test_a_stacked_tasks_diff_is_its_own_after_the_first_is_squashed(me):
+    job(me, commit("low"), PUSHING)
+    delegated(me, "--name high --agent --after job touch high")
+    squash = f"git merge -q --squash origin/hopd/job; git commit -qm Squashed; {commit('unrelated')}"
+    me.ssh("source", f"cd app; git fetch -q; {squash}; git push -q origin main").ok()
+    me.cli("continue high -", stdin="git fetch -q; git merge -q --no-edit origin/main").ok()
+    settled(me, "high")
+    assert [file["path"] for file in me.json("show high")["run"]["files"]] == ["high"]

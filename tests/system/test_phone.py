@@ -39,6 +39,7 @@ def test_a_task_is_handed_to_a_project(phone, newcomer, api):
     phone.get_by_label("Project").select_option("shop")
     tap(phone, "Start")
     expect(phone.locator(".ending")).to_contain_text("done")
+    newcomer.cli("wait --label project=shop").ok()
     assert [entry["check"] for entry in newcomer.json("digest --label project=shop")["ready"]] == ["passed"]
 
 

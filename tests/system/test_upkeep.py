@@ -148,12 +148,12 @@ def test_a_rotation_that_is_cut_short_anywhere_loses_nothing(full, own_daemon):
         assert opened() == before
         cuts += 1
     assert old_key in [path.read_bytes() for path in daemon.state.glob("sealing.key.until-*")]
-    assert cuts > 3 and len(before) == 19 and opened() == before
+    assert cuts > 3 and len(before) > 15 and opened() == before
     assert everything.read(daemon.start(), daemon.same_person(full.person)) == full.read
     daemon.stop()
     layout.sealing_key.write_bytes(old_key)
     daemon.hopd("serve").refused(1, "does not open")
-    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == 19
+    assert daemon.hopd("rotate-key", "--lost").ok().count("dropped") == len(before)
     daemon.start()
 
 

@@ -40,16 +40,23 @@ def _set_up_state_at() -> None:
     reply({"inputs_changed": inputs != note["inputs"]})
 
 
-def _catch_up(place: str, branch: str, own_tips: list[str], pushed: str | None) -> None:
+def _latest(cwd: str, saved_place: str, branch: str, pushed: str) -> None:
     from box_guest.saving import bringing_in
 
-    reply(bringing_in.catch_up(place, branch, own_tips, pushed))
+    reply(bringing_in.latest_of(bringing_in.place_for(cwd, saved_place), branch, pushed, *_read_branch()))
 
 
-def _merge(cwd: str, saved_place: str, onto: str | None, message: str) -> None:
+def _catch_up(place: str, branch: str, own_tips: list[str], pushed: str | None, their_commit: str | None) -> None:
     from box_guest.saving import bringing_in
 
-    reply(bringing_in.merge_commits(bringing_in.place_for(cwd, saved_place), onto, message, *_read_branch()))
+    reply(bringing_in.catch_up(place, branch, own_tips, pushed, their_commit))
+
+
+def _merge(cwd: str, saved_place: str, onto: str | None, message: str, must_have: str | None) -> None:
+    from box_guest.saving import bringing_in
+
+    place = bringing_in.place_for(cwd, saved_place)
+    reply(bringing_in.merge_commits(place, onto, message, must_have, *_read_branch()))
 
 
 def _show_combination(
@@ -73,6 +80,7 @@ def _find_missing(cwd: str, saved_place: str, tip: str, commits: list[str]) -> N
 ACTIONS: "dict[str, Any]" = {
     "start-from": _start_from,
     "set-up-state-at": _set_up_state_at,
+    "latest": _latest,
     "catch-up": _catch_up,
     "merge": _merge,
     "show-combination": _show_combination,

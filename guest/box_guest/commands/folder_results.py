@@ -70,13 +70,21 @@ def _scan(place: str, url: str | None, is_shared: bool, tip: str, base: str | No
     reply(secret_scan.find_secret(repository, destination, tip, base, json.load(sys.stdin)) or {})
 
 
-def _survey(place: str, url: str | None, is_shared: bool, tip: str, branch: str, patterns: list[str]) -> None:
+def _survey(
+    place: str,
+    url: str | None,
+    is_shared: bool,
+    tip: str,
+    branch: str,
+    patterns: list[str],
+    earlier_tips: list[str | None],
+) -> None:
     from box_guest.saving import publishing
     from box_guest.saving.repository import Repository
 
     repository = Repository(place)
     destination = publishing.destination_of(repository, url, is_shared=is_shared)
-    reply(publishing.survey(repository, destination, tip, branch, patterns))
+    reply(publishing.survey(repository, destination, tip, branch, patterns, earlier_tips))
 
 
 def _push(
@@ -86,6 +94,7 @@ def _push(
     tip: str,
     branch: str,
     own_tips: list[str],
+    pushed: str | None,
     their_commit: str | None,
     inner: list[str],
     no_verify: bool,
@@ -96,7 +105,7 @@ def _push(
     repository = Repository(place)
     destination = publishing.destination_of(repository, url, is_shared=is_shared)
     publishing.check_submodules_are_pushed(repository, tip, inner)
-    publishing.push(repository, destination, branch, tip, own_tips, their_commit, no_verify=no_verify)
+    publishing.push(repository, destination, branch, tip, own_tips, pushed, their_commit, no_verify=no_verify)
 
 
 def _pushed(place: str, branch: str, tip: str, adopts_in: str | None) -> None:

@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from box_guest.protocol.failure import CommandError
+from box_guest.saving import origin_branch
 from box_guest.saving.baseline import read_baseline, root_of
 from box_guest.saving.git import Git
 from box_guest.saving.restoring import SavedBranch, take_pack, update_submodules
 
-_GIVES_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=60")
 _MOST_CONFLICTS_NAMED = 20
 
 
@@ -28,34 +28,65 @@ def start_from(place: str, branch: SavedBranch, pack: bytes) -> None:
     update_submodules(git)
 
 
-def catch_up(place: str, name: str, own_tips: list[str], pushed: str | None) -> dict[str, Any]:
-    """Takes in what others have pushed to origin's branch `name`. Returns the fields of the daemon's `CatchUp`.
+def latest_of(place: str, name: str, pushed: str, branch: SavedBranch, pack: bytes) -> dict[str, Any]:
+    """Finds the commit that has a saved branch as its reviewers have left it on origin's branch `name`.
+
+    `pushed` is what its task last pushed. Returns the fields of the daemon's `Latest`.
+    """
+    tip = branch["tip"]
+    try:
+        take_pack(place, branch | {"folder": ""}, pack)
+        git = origin_branch.git_for_fetching(place)
+        theirs = origin_branch.fetch(git, name)
+    except CommandError as error:
+        return {"failure": error.message}
+    if theirs in (None, pushed):
+        return {"commit": tip}
+    if tip == pushed:
+        return {"commit": theirs}
+    has_their_changes = git.is_ancestor(theirs, tip) and not origin_branch.taken_off(git, [pushed], theirs, tip)
+    return {"commit": tip} if has_their_changes else {}
+
+
+def catch_up(
+    place: str, name: str, own_tips: list[str], pushed: str | None, their_commit: str | None
+) -> dict[str, Any]:
+    """Takes in what others have done to origin's branch `name`. Returns the fields of the daemon's `CatchUp`.
 
     A branch that has been deleted, or cannot be fetched, has nothing to take in.
     """
-    git = Git(place, *_GIVES_UP_WHEN_STALLED, env={"GIT_SSH_COMMAND": _ssh_command()})
-    tracking_ref = f"refs/remotes/origin/{name}"
+    git = origin_branch.git_for_fetching(place)
+    earlier_tips = [pushed, their_commit, origin_branch.last_fetched(git, name)]
     git.succeeds("fetch", "--quiet", "--prune", "origin")
-    if not git.succeeds("fetch", "--quiet", "origin", f"+refs/heads/{name}:{tracking_ref}"):
+    try:
+        theirs = origin_branch.fetch(git, name)
+    except CommandError:
+        theirs = None
+    if theirs is None:
         return {}
-    theirs = git.value("rev-parse", "--verify", tracking_ref) or ""
-    if theirs in own_tips:
-        return {}
-    head = git.value("rev-parse", "--verify", "HEAD")
-    if git.is_ancestor(theirs, "HEAD"):
-        return {"commit": theirs, "is_merged": True}
-    if head == pushed:
-        # All of the task's work has been pushed, so their commit replaces it, even if they have rewritten the branch.
-        is_merged = git.succeeds("reset", "--quiet", "--keep", theirs)
+    if removed := origin_branch.taken_off(git, earlier_tips, theirs, "HEAD"):
+        is_merged = not _is_merging(git) and _rebase_or_undo(git, theirs, removed)
     else:
-        is_merged = not _is_merging(git) and _merge_or_undo(git, theirs, f"Merge what was pushed to {name}")
+        if theirs in own_tips:
+            # After a retry, the work lacks even what someone pushed before the task's last push.
+            is_lacking = their_commit and not git.is_ancestor(their_commit, "HEAD")
+            if not (their_commit and is_lacking and git.is_ancestor(their_commit, theirs)):
+                return {}
+            theirs = their_commit
+        is_merged = git.is_ancestor(theirs, "HEAD") or (
+            not _is_merging(git) and _merge_or_undo(git, theirs, f"Merge what was pushed to {name}")
+        )
     if is_merged:
         update_submodules(git)
-    return {"commit": theirs, "is_merged": is_merged}
+    return {"commit": theirs, "removed": removed, "is_merged": is_merged}
 
 
-def _ssh_command() -> str:
-    return os.environ.get("GIT_SSH_COMMAND", "ssh -o BatchMode=yes -o StrictHostKeyChecking=accept-new")
+def _rebase_or_undo(git: Git, onto: str, after: str) -> bool:
+    """Moves the commits that follow `after` onto another commit."""
+    if git.succeeds("rebase", "--quiet", "--rebase-merges", "--no-gpg-sign", "--onto", onto, after):
+        return True
+    git.succeeds("rebase", "--abort")
+    return False
 
 
 def _is_merging(git: Git) -> bool:
@@ -69,17 +100,21 @@ def _merge_or_undo(git: Git, commit: str, message: str) -> bool:
     return False
 
 
-def merge_commits(place: str, onto: str | None, message: str, branch: SavedBranch, pack: bytes) -> dict[str, Any]:
+def merge_commits(
+    place: str, onto: str | None, message: str, must_have: str | None, branch: SavedBranch, pack: bytes
+) -> dict[str, Any]:
     """Merges a saved branch into the commit `onto`, and touches no file. Returns the fields of the daemon's `Merged`.
 
-    If `onto` is None, that is the commit on which the task began.
+    If `onto` is None, that is the commit on which the task began. Nothing is merged if it lacks the commit `must_have`.
     """
     try:
         git = take_pack(place, branch | {"folder": ""}, pack)
         tip = branch["tip"]
-        onto = onto or _first_commit(place)
+        onto = git.value("rev-parse", "--verify", onto) if onto else _first_commit(place)
         if onto is None or git.is_ancestor(tip, onto):
             return {"onto": onto, "commit": onto or tip}
+        if must_have and not git.is_ancestor(must_have, onto):
+            return {"onto": onto, "lacks_its_base": True}
         tree, *conflicts = git.fields(
             "merge-tree", "--write-tree", "--name-only", "--no-messages", "-z", onto, tip, allowed=(0, 1)
         )

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from box_guest.saving.git import Git
 from box_guest.saving.repository import Before, Repository
 
 
@@ -20,9 +21,15 @@ def merge_base(repository: Repository, before: Before) -> str | None:
         if not shared or git.is_ancestor(shared, base):
             continue
         # Move to the shared commit if it is newer than the base, or if the base is no longer in HEAD's history.
-        if git.is_ancestor(base, shared) or not git.is_ancestor(base, head):
+        if git.is_ancestor(base, shared) or not git.is_ancestor(base, head) or _has_absorbed(git, shared, base):
             base = shared
     return base
+
+
+def _has_absorbed(git: Git, mainline: str, commit: str) -> bool:
+    """Returns whether the mainline has all of a commit's changes under other commits, as after a squash."""
+    merged = git.lines("merge-tree", "--write-tree", "--no-messages", mainline, commit, allowed=(0, 1, 128, 129))
+    return merged == [git.value("rev-parse", f"{mainline}^{{tree}}")]
 
 
 def _tips_of_the_mainline(repository: Repository, before: Before) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from box_guest.protocol.failure import CommandError
 from box_guest.saving.git import GITLINK, Git
+from box_guest.saving.origin_branch import last_fetched, taken_off
 from box_guest.saving.repository import Repository, is_on_this_disk
 
 _ALIAS = "https://the-origin-of-the-task.invalid/repository"
@@ -64,7 +65,9 @@ def destination_of(repository: Repository, url: str | None, *, is_shared: bool) 
     return url if url and present is None else "origin"
 
 
-def survey(repository: Repository, destination: str, tip: str, branch: str, patterns: list[str]) -> dict[str, Any]:
+def survey(
+    repository: Repository, destination: str, tip: str, branch: str, patterns: list[str], earlier_tips: list[str | None]
+) -> dict[str, Any]:
     """Returns the fields of the daemon's `Survey`. If the remote cannot be reached, the push will say why."""
     tips = _tips_on(repository, destination, patterns)
     theirs = tips.get(branch)
@@ -72,6 +75,8 @@ def survey(repository: Repository, destination: str, tip: str, branch: str, patt
         return {"tips": tips}
     git = repository.git
     _fetch_if_missing(repository, destination, branch, theirs)
+    if taken_off(git, [*earlier_tips, last_fetched(git, branch)], theirs, tip):
+        return {"tips": tips, "is_rewritten": True}
     return {"tips": tips, "is_ahead": git.is_ancestor(theirs, tip), "is_within": git.is_ancestor(tip, theirs)}
 
 
@@ -96,21 +101,26 @@ def push(
     branch: str,
     tip: str,
     own_tips: list[str],
+    pushed: str | None,
     their_commit: str | None,
     *,
     no_verify: bool,
 ) -> None:
     """Pushes the tip as `branch`.
 
-    The push may overwrite one of the task's `own_tips`, as after a rebase, but nobody else's work. `their_commit` is
-    the last one that someone else is known to have pushed there.
+    The push may overwrite one of the task's `own_tips`, as after a rebase, but nobody else's work. `pushed` is
+    what hopd last pushed there, and `their_commit` the last that someone else is known to have.
     """
     ref = f"refs/heads/{branch}"
     git = repository.git
     options = ["--no-verify"] if no_verify else []
     remote_tip = _tips_on(repository, destination, [branch]).get(branch)
-    if remote_tip and not git.is_ancestor(remote_tip, tip):
+    if remote_tip:
         _fetch_if_missing(repository, destination, branch, remote_tip)
+        if removed := taken_off(git, [pushed, their_commit, last_fetched(git, branch)], remote_tip, tip):
+            problem = f"the push would bring back {removed[:12]}, which someone has taken off {branch}"
+            raise CommandError(problem, "continue moves the work onto the branch as it is now", 1)
+    if remote_tip and not git.is_ancestor(remote_tip, tip):
         if remote_tip not in own_tips and git.is_ancestor(tip, remote_tip):
             print(f"origin's {branch} has this commit already, and later ones")
             return
@@ -118,7 +128,7 @@ def push(
             raise CommandError(f"origin's {branch} has commits that are not this task's", "continue takes them in", 1)
         if their_commit and git.is_ancestor(their_commit, remote_tip) and not git.is_ancestor(their_commit, tip):
             problem = f"the push would drop {their_commit[:12]}, which someone else pushed to {branch}"
-            raise CommandError(problem, "have the agent merge that commit, with continue", 1)
+            raise CommandError(problem, "continue takes it in", 1)
         options.append(f"--force-with-lease={ref}:{remote_tip}")
     os.chdir(repository.folder)
     os.environ["GIT_TERMINAL_PROMPT"] = "0"

@@ -71,13 +71,16 @@ def build_errands(
         _prepared=projects.prepared,
         _rounds=projects.rounds,
     )
-    bringing_in = BringingIn(_store=base.store, _workdirs=runs.workdirs, _saves=saves.save_files)
+    bringing_in = BringingIn(
+        _store=base.store, _workdirs=runs.workdirs, _saves=saves.save_files, _secrets=accounts.secrets
+    )
     combining = Combining(
         _store=base.store,
         _workdirs=runs.workdirs,
         _saves=saves.save_files,
         _secrets=accounts.secrets,
         _typed=accounts.typed,
+        _bringing_in=bringing_in,
     )
     preparation = Preparation(
         _store=base.store,

@@ -1,21 +1,19 @@
 """Does the work of `merge`: each attempt combines some of the branches. `store/combinations.py` says which."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-
-from pydantic import BaseModel, Field
 
 from hopd.api.vocabulary import AttemptKind, Status
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.accounts.typed_text import TypedText
-from hopd.fleet.errands.bringing_in import PackedBranch, pack_branch
+from hopd.fleet.errands.bringing_in import BringingIn, Merged, PackedBranch, UnusableBranchError, pack_branch
 from hopd.fleet.errands.errand import ErrandUnderWay
 from hopd.fleet.errands.prompts import asking_to_resolve
 from hopd.fleet.runs.launch import SHELL, RunRequest
 from hopd.fleet.runs.workdir import Workdirs
 from hopd.fleet.saves.save_files import SaveFiles
-from hopd.fleet.saves.save_format import Oid
 from hopd.store.combinations import Combination, Part
 from hopd.store.queries import Store
 from hopd.store.task_records import Attempt, Delegation, LeftoverKind, Phase
@@ -23,35 +21,51 @@ from hopd.store.task_records import Attempt, Delegation, LeftoverKind, Phase
 _FEW_FILES = 3
 
 
-class Merged(BaseModel):
-    """What came of merging one branch: a commit, the files that conflict, or why git could not try."""
+def combination_of(names: dict[str, str], delegations: Mapping[str, Delegation], *, has_own_check: bool) -> Combination:
+    """Returns the combination of some tasks, given their names by their boxes' ids.
 
-    onto: Oid | None = None
-    commit: Oid | None = None
-    conflicts: list[str] = Field([], max_length=100)
-    failure: str = ""
+    Each comes after the task that it builds on. One that has no ready branch is left out from the start.
+    """
+    parts: dict[str, Part] = {}
+
+    def add(box_id: str) -> None:
+        delegation = delegations.get(box_id)
+        first = delegation.task.after_box if delegation else None
+        if first in names and first not in parts:
+            add(first)
+        part = parts[box_id] = Part(box_id=box_id, name=names[box_id])
+        if delegation and delegation.save and not _why_not_ready(delegation):
+            part.attempt = delegation.save.attempt
+            part.commit = delegation.save.head_commit
+            part.check = delegation.attempt.check_command
+            part.ref = None if delegation.task.plan.on_pr else delegation.task.plan.ref or ""
+            part.setup = delegation.task.plan.setup
+            part.builds_on = first if _has_a_branch(delegations.get(first or "")) else None
+
+    for box_id in names:
+        if box_id not in parts:
+            add(box_id)
+    combination = Combination(parts=list(parts.values()), has_own_check=has_own_check)
+    for part in combination.parts:
+        if reason := _why_not_ready(delegations.get(part.box_id)):
+            combination.leave_out(part, reason)
+    return combination
 
 
-def part_of(box_id: str, name: str, delegation: Delegation | None) -> Part:
-    """Returns a task as a part of a combination, which is left out from the start unless it has a ready branch."""
-    part = Part(box_id=box_id, name=name, left_out=_why_not_ready(delegation))
-    if delegation and delegation.save and not part.left_out:
-        part.attempt = delegation.save.attempt
-        part.commit = delegation.save.head_commit
-        part.check = delegation.attempt.check_command
-    return part
+def _has_a_branch(delegation: Delegation | None) -> bool:
+    save = delegation.save if delegation else None
+    return save is not None and save.head_commit is not None and not save.branch_is_empty
 
 
 def _why_not_ready(delegation: Delegation | None) -> str:
     if delegation is None:
         return "has no task, or has been removed"
     errand = delegation.errand
-    save = delegation.save
     if errand.phase is not Phase.FINISHED:
         return "was still at work"
     if errand.outcome is not Status.DONE:
         return f"is not ready: its status is {errand.outcome}"
-    if save is None or save.head_commit is None or save.branch_is_empty:
+    if not _has_a_branch(delegation):
         return "has no branch with changes"
     if any(leftover.kind is LeftoverKind.LFS for leftover in errand.unsaved):
         return "has LFS files that have not been pushed"
@@ -71,6 +85,7 @@ class Combining:
     _saves: SaveFiles
     _secrets: SecretStore
     _typed: TypedText
+    _bringing_in: BringingIn
 
     async def arrange(self, errand: ErrandUnderWay, request: RunRequest) -> RunRequest:
         """Readies the machine's files for the attempt, and returns its run.
@@ -115,10 +130,10 @@ class Combining:
     async def _begin(self, combination: Combination, attempt: Attempt) -> None:
         """Starts from nothing. A retry takes each task as it is by then, so one that has been mended is let in."""
         if attempt.kind is AttemptKind.RETRY:
-            combination.parts = [
-                part_of(part.box_id, part.name, await self._store.delegations.of(part.box_id))
-                for part in combination.parts
-            ]
+            names = {part.box_id: part.name for part in combination.parts}
+            found = [await self._store.delegations.of(box_id) for box_id in names]
+            delegations = {delegation.task.box_id: delegation for delegation in found if delegation}
+            combination.parts = combination_of(names, delegations, has_own_check=combination.has_own_check).parts
         combination.begun_in = attempt.number
         combination.passing = 0
         combination.failing = None
@@ -128,7 +143,8 @@ class Combining:
         last = errand.history.attempts[(combination.arranged_for or 0) - 1]
         if not combination.conflicts:
             checks = [run for run in errand.history.steps_of(last) if run.role in ("refresh", "check")]
-            combination.learn(has_passed=not checks or checks[-1].outcome is Status.DONE)
+            has_passed = not checks or checks[-1].outcome is Status.DONE
+            combination.learn(has_passed=has_passed, setup=errand.task.plan.setup)
             return
         part = combination.kept[combination.tried]
         save = errand.history.save_of(last)
@@ -162,20 +178,33 @@ class Combining:
             combination.leave_out(part, "has been deleted")
             return
         combination.place = combination.place or packed.place
+        cwd = errand.attempt.options.cwd
+        try:
+            packed = replace(packed, place=combination.place)
+            packed = await self._bringing_in.as_origin_has_it(errand, cwd, part.box_id, packed)
+        except UnusableBranchError as error:
+            combination.leave_out(part, error.message)
+            return
+        part.commit = packed.tip
+        has_another_ref = part.ref not in (None, errand.task.plan.ref or "") and part.builds_on is None
         merged = await self._workdirs.ask(
             errand.box,
             "merge",
             Merged,
             f"the branch of {part.name} could not be merged",
             stdin=packed.content,
-            cwd=errand.attempt.options.cwd,
+            cwd=cwd,
             saved_place=combination.place,
             onto=_tip_of(combination),
+            must_have=packed.base if has_another_ref else None,
             message=f"Merge {part.name}",
         )
         conflicts = [self._secrets.mask(errand.box.user_id, path)[:200] for path in merged.conflicts]
         if merged.commit:
             part.merged_as = merged.commit
+        elif merged.lacks_its_base:
+            ref = part.ref or "the default branch"
+            combination.leave_out(part, f"starts from {ref}, and would bring along commits that no task made")
         elif conflicts and errand.task.agent != SHELL:
             combination.conflicts = conflicts
             combination.conflicts_on = merged.onto

@@ -64,7 +64,8 @@ class Preparation:
         return True
 
     async def _start_from_the_task_before(self, errand: ErrandUnderWay) -> None:
-        packed = await self._bringing_in.branch_of_the_task_before(errand)
+        cwd = await self._working_folder(errand, None)
+        packed = await self._bringing_in.branch_of_the_task_before(errand, cwd)
         if packed is None:
             return
         if await self._needs_another_set_up(errand, packed):
@@ -73,7 +74,7 @@ class Preparation:
             )
             _raise_if_failed(await self._set_up_at(errand, packed), name)
         else:
-            await self._bringing_in.check_out(errand, await self._working_folder(errand, None), packed)
+            await self._bringing_in.check_out(errand, cwd, packed)
 
     async def _set_up_for_the_saved_work(self, errand: ErrandUnderWay, attempt: int) -> None:
         """Installs what an earlier attempt has added to a lock file. A failure is the agent's to mend."""

@@ -100,6 +100,12 @@ class Proposing:
                 await self._store.pulls.update(pull, state="open", is_followed=is_followed, reply_attempt=reply_attempt)
             await errand.update(pull_id=pull.id, is_proposed=True)
 
+    async def owe_a_comment(self, errand: ErrandUnderWay) -> None:
+        """Has the pull request told that work which is not ready has been pushed to it."""
+        pull = await self._store.pulls.get(errand.record.pull_id)
+        if pull and pull.state == "open" and pull.box_id == errand.box.id:
+            await self._store.pulls.update(pull, reply_attempt=errand.attempt.number)
+
     async def _origin_of(self, errand: ErrandUnderWay) -> tuple[str, SavedBranch]:
         save = errand.facts.save
         description = await self._saves.describe(errand.box, save.attempt) if save and not save.has_failed else None

@@ -37,6 +37,8 @@ class Survey(BaseModel):
     """Whether the work has all the commits of the branch that it is for."""
     is_within: bool = False
     """Whether that branch has all the commits of the work."""
+    is_rewritten: bool = False
+    """Whether someone has taken a commit of the work off that branch."""
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Publishing:
                 return
             if has_a_pull_request and facts.is_good and not errand.record.is_proposed:
                 await self._proposing.propose(errand)
+            elif errand.record.only_pushes and not facts.is_good:
+                await self._proposing.owe_a_comment(errand)
         if facts.is_good and errand.exact_plan.then and not errand.facts.has_ended("then", even_if_cut_short=True):
             await self._run_then(errand)
 
@@ -133,6 +137,7 @@ class Publishing:
             "push",
             **request,
             own_tips=errand.own_tips,
+            pushed=errand.record.pushed_commit,
             their_commit=errand.record.their_commit,
             inner=inner_repositories,
             no_verify=errand.record.no_verify,
@@ -151,15 +156,15 @@ class Publishing:
         branch = errand.branch_on_origin if is_settled else errand.task.branch
         patterns = [branch] if is_settled else patterns_for(branch)
         failure = "the branches of origin could not be listed"
-        survey = await self._workdirs.ask(
-            machine or errand.box, "survey", Survey, failure, branch=branch, patterns=patterns, **request
-        )
+        earlier_tips = [record.pushed_commit, record.their_commit]
+        request = request | {"branch": branch, "patterns": patterns, "earlier_tips": earlier_tips}
+        survey = await self._workdirs.ask(machine or errand.box, "survey", Survey, failure, **request)
         tip = survey.tips.get(branch)
         is_theirs = tip is not None and tip not in errand.own_tips
         if is_theirs and survey.is_ahead:
             await errand.update(remote_branch=branch, their_commit=tip)
         elif is_settled:
-            await errand.update(is_behind=is_theirs and not survey.is_within)
+            await errand.update(is_behind=survey.is_rewritten or (is_theirs and not survey.is_within))
         else:
             await errand.update(remote_branch=free_branch(branch, survey.tips, errand.own_tips))
 

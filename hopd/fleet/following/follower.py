@@ -71,12 +71,14 @@ class Follower:
             pull = await self._store.pulls.get(pull_id)
             if pull is None or pull_id in held_up or not (pull.news or pull.reply_attempt):
                 continue
+            obstacle = ""
             try:
                 await self._rounds.act(pull)
             except HopdError as error:
                 held_up.add(pull_id)
                 if not isinstance(error, ForgeError):  # `forge ls` and the digest have those.
-                    await self._sightings.add_notices(pull, f"news waits: {error}")
+                    obstacle = str(error)
+            await self._sightings.set_why_news_waits(pull, obstacle)
 
     async def _poll(self, pulls: list[Pull]) -> None:
         by_token: dict[Watcher, list[Pull]] = defaultdict(list)

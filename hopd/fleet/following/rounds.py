@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from hopd.core.concurrency import Background
+from hopd.core.errors import RefusedError
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.progress import ignore_progress
@@ -43,9 +44,7 @@ class Rounds:
         if pull.reply_attempt:
             await self._reply(pull, facts)
         elif facts.delegation.errand.cancelled:
-            await self._sightings.add_notices(
-                pull, f"news waits, since the task was stopped; continue {facts.box.name}"
-            )
+            raise RefusedError("the task was stopped", f"continue {facts.box.name}")
         elif pull.rounds >= facts.delegation.task.plan.pr_rounds + pull.extra_rounds:
             await self._ask_for_more(pull, facts.box, max(1, facts.delegation.task.plan.pr_rounds))
         else:
@@ -73,7 +72,7 @@ class Rounds:
             work = facts.latest("delegated")
             summary = self._secrets.mask(pull.user_id, work.result or "") if work and work.conversation else ""
             remote = await self._clients.find(pull.user_id, pull.workspace, pull.git_url)
-            key = f"{pull.box_id} reply {pull.reply_attempt}"
+            key = f"{pull.box_id} reply {pull.reply_attempt} {facts.errand and facts.errand.pushed_commit}"
             try:
                 async with self._clients.calling(remote) as forge:
                     body = wording.reply_of(facts, summary)

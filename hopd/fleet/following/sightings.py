@@ -41,6 +41,11 @@ class Sightings:
                     pull, notices=list(dict.fromkeys(current.notices + shown))[-_MOST_NOTICES:]
                 )
 
+    async def set_why_news_waits(self, pull: Pull, obstacle: str) -> None:
+        shown = line(self._secrets.mask(pull.user_id, obstacle), 300)
+        if shown != pull.why_news_waits:
+            await self._store.pulls.update(pull, why_news_waits=shown)
+
     async def record(self, forge: Forge, pull_id: str, sighting: Sighting) -> None:
         pull = await self._store.pulls.get(pull_id)
         delegation = await self._store.delegations.of(pull.box_id or "") if pull else None

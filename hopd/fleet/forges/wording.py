@@ -37,8 +37,11 @@ def reply_of(facts: BoxFacts, summary: str) -> str:
     errand = facts.errand
     save = facts.save
     assert errand
-    if errand.outcome is Status.DONE and save and save.head_commit == errand.pushed_commit:
+    is_pushed = save is not None and save.head_commit == errand.pushed_commit
+    if is_pushed and errand.outcome is Status.DONE:
         paragraphs = _verdict(facts)
+    elif errand.only_pushes:
+        return "\n\n".join([f"Its owner has pushed {errand.pushed_commit}, which is not ready.", *_verdict(facts)])
     elif errand.outcome is Status.DONE:
         paragraphs = ["The agent has changed nothing."]
     else:

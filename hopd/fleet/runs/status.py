@@ -77,6 +77,8 @@ def _what_it_awaits(facts: BoxFacts) -> str:
         return ""
     if first.outcome is None:
         return f"waiting for {first.name}"
+    if first.outcome is not Status.DONE and first.is_in_the_trash:
+        return f"waiting for {first.name}, which is in the trash; restore it, and then retry or continue it"
     if first.outcome is not Status.DONE:
         return f"waiting for {first.name}, which ended as {first.outcome}; it starts if a retry or a follow-up succeeds"
     return f"waiting for {first.name}, which has a question" if first.has_a_question else ""

@@ -214,9 +214,9 @@ class Delegations(Operations):
         plan = request.plan
         is_shared = f"{request.options.cwd}/".startswith(f"{SHARED_FOLDER}/")
         if not (plan.repo or plan.setup or is_shared or UserBuild.parse(box.build)):
-            raise UsageError(
-                "--push needs a repository with a remote, and the task has none", _GIVE_A_REMOTE, field="push"
-            )
+            option = "pr" if plan.pr else "push"
+            problem = f"--{option} needs a repository with a remote, and the task has none"
+            raise UsageError(problem, _GIVE_A_REMOTE, field=option)
 
     async def _record(self, box: Box, accepted: Accepted, start_id: str | None, **fields: str | None) -> None:
         """Stores a box's task, with its first attempt and its first errand."""

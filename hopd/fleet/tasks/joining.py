@@ -49,7 +49,7 @@ class Joining:
                 return Joined(plan.repo, remote, await self._named(remote, plan.on_pr))
         elif plan.on_pr is not None:
             raise OptionError("--on-pr", "needs the repository", "add --project or --repo")
-        if request.schedule is None or request.copies > 1 or request.after_box:
+        if request.schedule is None or request.copies > 1:
             return None
         last = await self._store.pulls.open_of_schedule(box.user_id, request.schedule, request.key_in_schedule)
         return await self._if_still_open(last, plan.repo or last.git_url, box) if last else None

@@ -7,12 +7,11 @@ from hopd.api.tasks import Merge, TaskOptions
 from hopd.core.errors import RefusedError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.progress import Progress
-from hopd.fleet.errands.combining import part_of, summary_of
+from hopd.fleet.errands.combining import combination_of, summary_of
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.tasks.building_on import BuildingOn, with_the_machine_of
 from hopd.fleet.tasks.delegations import Delegations
 from hopd.fleet.tasks.task_options import request_without_a_project
-from hopd.store.combinations import Combination
 from hopd.store.queries import Store
 from hopd.store.records import Box
 
@@ -32,9 +31,11 @@ class Merging(Operations):
             raise UsageError(f"merge takes up to {MAX_BRANCHES} tasks", "merge some of them, and then the results")
         async with self._store.transaction(write=False):
             delegations = await self._store.delegations.among([box.id for box in boxes])
-        parts = [part_of(box.id, box.name, delegations.get(box.id)) for box in boxes]
-        combination = Combination(parts=parts, has_own_check=merge.check is not None)
-        ready = [box for box, part in zip(boxes, parts, strict=True) if not part.left_out]
+        names = {box.id: box.name for box in boxes}
+        combination = combination_of(names, delegations, has_own_check=merge.check is not None)
+        parts = combination.parts
+        boxes_by_id = {box.id: box for box in boxes}
+        ready = [boxes_by_id[part.box_id] for part in combination.kept]
         if not ready:
             raise RefusedError(
                 "none of those tasks has a ready branch", "digest says how each went", detail=summary_of(combination)
@@ -62,6 +63,10 @@ class Merging(Operations):
             combination=combination,
         )
         request = with_the_machine_of(self._building_on.request_like(model, delegation), request)
+        with_a_set_up = next((box for box in ready if delegations[box.id].task.plan.setup), None)
+        if with_a_set_up and not (request.plan.setup or request.plan.project):
+            setup = self._building_on.request_like(with_a_set_up, delegations[with_a_set_up.id]).plan.setup
+            request = replace(request, plan=request.plan.model_copy(update={"setup": setup}))
         (accepted,) = await self._delegations.delegate(who, [request], progress)
         for part in parts:
             if part.left_out:

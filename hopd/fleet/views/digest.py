@@ -210,5 +210,5 @@ def _notices(facts: BoxFacts, check: CheckView | None) -> list[str]:
         if part.left_out
     ]
     if facts.pull and facts.pull.box_id == facts.box.id and facts.pull.state == "open":
-        notices += facts.pull.notices
+        notices += facts.pull.shown_notices
     return notices

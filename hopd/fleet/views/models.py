@@ -85,7 +85,7 @@ def view_pull_request(facts: BoxFacts) -> PullRequestView | None:
         **pull.model_dump(include={"url", "number", "state"}),
         rounds=pull.rounds if is_its_own else 0,
         is_followed=is_its_own and pull.is_followed and pull.state == "open",
-        notices=pull.notices if is_its_own else [],
+        notices=pull.shown_notices if is_its_own else [],
     )
 
 

@@ -31,6 +31,7 @@ class Awaited:
     name: str
     outcome: Status | None
     has_a_question: bool
+    is_in_the_trash: bool
 
 
 @dataclass
@@ -134,11 +135,12 @@ class ReportQueries(Queries):
         queued = [box_id for box_id, facts in by_id.items() if facts.box.state is State.QUEUED]
         if queued:
             asks = "SELECT 1 FROM asks WHERE asks.box_id = after_box AND is_closing AND state = 'open'"
-            sql = f"""SELECT tasks.box_id, iif(trashed_at IS NULL, name, former_name), outcome, EXISTS ({asks})
+            sql = f"""SELECT tasks.box_id, iif(trashed_at IS NULL, name, former_name), outcome, EXISTS ({asks}),
+                trashed_at IS NOT NULL
                 FROM tasks JOIN errands ON errands.box_id = after_box JOIN boxes ON boxes.id = after_box
                 WHERE tasks.box_id {AMONG}"""
-            for box_id, name, outcome, has_a_question in await self._db.rows(sql, queued):
-                by_id[box_id].awaited = Awaited(name, outcome and Status(outcome), bool(has_a_question))
+            for box_id, name, outcome, has_a_question, is_trashed in await self._db.rows(sql, queued):
+                by_id[box_id].awaited = Awaited(name, outcome and Status(outcome), bool(has_a_question), bool(is_trashed))
 
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
         """Returns the ids of the boxes that are not settled.

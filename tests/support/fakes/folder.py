@@ -196,6 +196,11 @@ class _Folder:
     async def read_branch(self):
         return self.guest.host.commits[json.loads((await self.read_all()).partition(b"\n")[0])["tip"]]
 
+    async def latest(self, branch, pushed, **_):
+        tip = json.loads((await self.read_all()).partition(b"\n")[0])["tip"]
+        theirs = self.guest.host.origin.branches.get(branch)
+        self.reply({"commit": theirs if tip == pushed and theirs in self.guest.host.commits else tip})
+
     async def start_from(self, **_):
         self.write(await self.read_branch())
 
@@ -204,7 +209,7 @@ class _Folder:
 
     async def merge(self, onto, **_):
         host = self.guest.host
-        onto = onto or commit_of(host, {})
+        onto = commit_of(host, {}) if onto in (None, "HEAD") else onto
         ours, theirs = host.commits[onto], await self.read_branch()
         conflicts = [path for path in theirs if ours.get(path, theirs[path]) != theirs[path]]
         self.reply(

@@ -2,14 +2,17 @@
 
 import random
 from bisect import bisect_left
+from dataclasses import replace
+from unittest.mock import patch
 
 import httpx2
 
+from hopd.forges import github
 from hopd.forges.connecting import Connector
 from hopd.forges.protocol import JobState
 from hopd.forges.watching import POLL_EVERY, Watched, Watcher
 from tests.support.forges.github import FakeGitHub
-from tests.support.forges.world import TOKEN, World
+from tests.support.forges.world import PEOPLE, TOKEN, World
 
 PULL_REQUESTS = 200
 
@@ -18,7 +21,10 @@ class BusyDay:
     def __init__(self, repositories):
         self.world = World(clock=lambda: 1_800_000_000)
         self.github = FakeGitHub(self.world)
-        forge = Connector(httpx2.MockTransport(self.github), self.world.now)("github", "https://github.test", TOKEN)
+        no_pauses = replace(github.DIALECT, seconds_between_writes=0)
+        with patch.object(github, "DIALECT", no_pauses):
+            forge = Connector(httpx2.MockTransport(self.github), self.world.now)("github", "https://github.test", TOKEN)
+        self._forge = forge
         self._watcher = Watcher(forge, self.world.now)
         self._random = random.Random(1)
         self._watched = {}
@@ -42,7 +48,8 @@ class BusyDay:
                 for stage in self.world.repositories.values():
                     stage.push("main")
             async for sighting in self._watcher.poll(list(self._watched.values())):
-                self._note(sighting)
+                if self._note(sighting):
+                    await self._follow_up(sighting)
 
     def _make(self, kind):
         repository, number = self._random.choice(list(self._watched))
@@ -54,14 +61,26 @@ class BusyDay:
         else:
             stage.report(stage.head_of(stage.items[number]), name, "failure", [])
 
+    async def _follow_up(self, sighting):
+        """Makes the calls that the daemon makes for one round: to read its news, around its push, and to reply."""
+        forge, repository, pull = self._forge, sighting.watched.repository, sighting.pull
+        await forge.can_write(repository, PEOPLE["writer"])
+        await forge.jobs(repository, await forge.branch_head(repository, pull.base))
+        for _ in ("before the push", "after it"):
+            await forge.pull_request(repository, pull.number)
+        await forge.post_comment(repository, pull.number, "Done.", str(next(self.world.ids)))
+
     def _note(self, sighting):
+        """Returns whether the sighting has news."""
         key = (sighting.watched.repository, sighting.watched.number)
         self._watched[key] = Watched(*key, sighting.read_up_to)
         names = [job.name for job in sighting.jobs if job.state is JobState.FAILED]
         if sighting.conversation:
             names += [comment.body for comment in sighting.conversation.comments]
-        for name in self.unseen.keys() & names:
+        news = self.unseen.keys() & names
+        for name in news:
             self.delays[name.split()[0]].append(self.world.now() - self.unseen.pop(name))
+        return bool(news)
 
     def most_in_an_hour(self):
         """Returns the most requests that the fake counted against its limit in any hour."""
