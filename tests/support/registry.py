@@ -80,7 +80,7 @@ class Registry:
     def push(self, name, *layers, architecture="amd64", tag="latest", **config):
         """Returns its reference."""
         root = {"type": "layers", "diff_ids": [_digest(it) for it in layers]}
-        history = [{"created": "2026-01-01T00:00:00Z", "created_by": "a test"}] * len(layers)
+        history = [{"created": "2026-01-01T00:00:00Z", "created_by": f"a test of {name}"}] * len(layers)
         fields = {"architecture": architecture, "os": "linux", "config": config, "rootfs": root, "history": history}
         described = json.dumps(fields)
         manifest = {

@@ -131,7 +131,7 @@ chmod 777 .
 sleep 98765 &
 EOF
 USER node:7
-RUN --mount=type=cache,target=/words,mode=0777 <<EOF
+RUN --mount=type=cache,target=/words,uid=1000 <<EOF
 #!/bin/sh
 echo @WORD@ >> /words/all
 echo $(id -u):$(id -g) $(cat /words/all) > user
@@ -154,6 +154,7 @@ RESULTS = {
     "copy/heredoc/LITERAL": "$STEM\nRUN --network=none is only text here",
     "add/local": "a",
     "add/exclude/b.md": "b",
+    "add/exclude/deep/c.txt": "c",
     "add/unpacked/inside": "inside",
     "add/remote": "remote",
     "shell": "amd64 triggered 1000:7:750 5:6:640",
@@ -240,6 +241,7 @@ def test_a_windows_dockerfile_and_a_pinned_pull(world):
     [
         ("RUN --network=none true", "line 2: RUN --network=none is not supported"),
         ("RUN --mount=type=cache,target=/a,odd=1 true", "odd"),
+        ("RUN --mount=type=cache,target=/a,mode=0777 true", "uid="),
         ("COPY --odd a /", "--odd"),
         ("ENV A=${B-c}", "${B-c}"),
         ("ODD a", "Unknown instruction"),

@@ -18,6 +18,7 @@ _HEAD = re.compile(r"\s*((?:ONBUILD\s+)?(RUN|COPY|ADD))\s+", re.IGNORECASE)
 _WORD = re.compile(r"""(?:[^\s"'\\]|\\.|"(?:[^"\\]|\\.)*+"?|'[^']*+'?)++""")
 _FLAG = re.compile(rf"(--{_WORD.pattern})\s*")
 _HEREDOC = re.compile(r"\d*<<(-?)([^<]+)")
+_GIT_SOURCE = re.compile(r"""://[^\s"]+\.git[#\s"]""")
 _DEFAULT_FLAGS = ("--security=sandbox", "--keep-git-dir=false")
 """Flags that ask for what happens anyway, and that buildah would refuse."""
 _UNSUPPORTED_FLAGS = {
@@ -184,6 +185,8 @@ def _adapted_flags(instruction: _Instruction, place: str) -> list[str]:
             flags += _adapted_exclusion(value, instruction.arguments)
         else:
             flags.append(flag)
+    if instruction.keyword == "ADD" and _GIT_SOURCE.search(instruction.arguments):
+        flags.append("--exclude=.git")
     return flags
 
 
@@ -199,6 +202,10 @@ def _adapted_mount(flag: str, value: str, place: str) -> list[str]:
         return []  # Docker too leaves out a secret or an agent that it was not given.
     if kind == "tmpfs" and "size" in options:
         raise CommandError(f"{place}: RUN --mount=type=tmpfs,size is not supported", "remove the size")
+    # buildah makes a cache's folder under its own umask, so that only the owner can write there.
+    if kind == "cache" and re.fullmatch(r"[0-7]*([2367][0-7]|[2367])", options.get("mode", "")):
+        problem = f"{place}: RUN --mount=type=cache,mode={options['mode']} is not supported"
+        raise CommandError(problem, "name the step's user with uid= instead")
     # Both modes promise a cache that no other step is using.
     return [flag.replace("sharing=private", "sharing=locked")]
 

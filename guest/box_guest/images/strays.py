@@ -25,15 +25,16 @@ def wait_and_clear_up(buildah: subprocess.Popen[bytes], spared: int | None) -> i
         with suppress(subprocess.TimeoutExpired):
             buildah.wait(_PAUSE)
         steps = {pid: _step_of(pid) for pid in descendants(os.getpid())}
-        running = {steps.get(pid) for pid in (buildah.pid, *descendants(buildah.pid))}
+        wanted = {buildah.pid, *descendants(buildah.pid)}
         if spared:
-            running |= {steps.get(pid) for pid in (spared, *descendants(spared))}
-        send_signal([pid for pid, step in steps.items() if step and step not in running], signal.SIGKILL)
+            wanted |= {spared, *descendants(spared)}
+        running = {steps.get(pid) for pid in wanted} - {b""}
+        send_signal([pid for pid, step in steps.items() if pid not in wanted and step not in running], signal.SIGKILL)
     return buildah.returncode
 
 
 def _step_of(pid: int) -> bytes:
-    """Returns a value that the processes of one step share, or no bytes for a process that has gone.
+    """Returns a value that the processes of one step share, or no bytes once that step's mounts have gone.
 
     Each step has mounts of its own, so the value is the id of the first. Root in a container may not read the link
     that names another user's mount namespace.

@@ -140,7 +140,9 @@ class ReportQueries(Queries):
                 FROM tasks JOIN errands ON errands.box_id = after_box JOIN boxes ON boxes.id = after_box
                 WHERE tasks.box_id {AMONG}"""
             for box_id, name, outcome, has_a_question, is_trashed in await self._db.rows(sql, queued):
-                by_id[box_id].awaited = Awaited(name, outcome and Status(outcome), bool(has_a_question), bool(is_trashed))
+                by_id[box_id].awaited = Awaited(
+                    name, outcome and Status(outcome), bool(has_a_question), bool(is_trashed)
+                )
 
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
         """Returns the ids of the boxes that are not settled.
