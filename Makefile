@@ -60,6 +60,7 @@ test-all: test test-extended
 test-extended: test-packages .venv/installed-dev .venv/installed-dcode .venv/installed-api-tools images
 	$(call install_missing,$(EXTENDED_NEEDS))
 	$(BIN)/python -m tests.support.wheels
+	$(AS_ROOT) $(BIN)/python -m tests.support.local_model
 	$(AS_ROOT) $(BIN)/python -m tests.support.debian_roots qemu-10
 	$(AS_ROOT) $(BIN)/pytest $(SIDE_BY_SIDE) -m extended $(ARGS)
 

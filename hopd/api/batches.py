@@ -20,6 +20,7 @@ from hopd.api.fields import (
     TimeZone,
 )
 from hopd.api.forges import ForgeView
+from hopd.api.reviews import Review
 from hopd.api.vocabulary import Moment
 
 MAX_FILE = MIB
@@ -132,6 +133,7 @@ class DigestEntry(BoxView):
     """Whether that check fails without the work too."""
     check: Literal["passed", "passed in place", "not checked"] | None
     """How the work was checked. Only a task that is done has this."""
+    review: Review | None
     check_files: list[str]
     """The first few tests, and files that define the check, that the work has changed."""
     commit: str | None
@@ -152,6 +154,8 @@ class Digest(Reply):
     since: Moment
     needs_you: list[DigestEntry] = []
     failed: list[DigestEntry] = []
+    changes_requested: list[DigestEntry] = []
+    """The tasks that are done, but whose reviewer asks for changes."""
     ready: list[DigestEntry] = []
     unchanged: list[DigestEntry] = []
     working: list[DigestEntry] = []

@@ -51,7 +51,7 @@ class ListImages(Request):
 
 class ImageOptions(Request):
     agent_cli: str | None = None
-    """The image's agent: claude-code, which is the default, or codex."""
+    """The image's agent: claude-code, which is the default, or codex or opencode."""
 
 
 class NewImageOptions(ImageOptions):

@@ -5,6 +5,7 @@ from typing import Literal
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Reply
 from hopd.api.pull_requests import MergedBranch, PullRequestView
+from hopd.api.reviews import Review
 from hopd.api.vocabulary import AttemptKind, Moment, Status
 
 CheckState = Literal["not run", "running", "passed", "failed", "cancelled"]
@@ -62,6 +63,7 @@ class AttemptView(Reply):
     cost_usd: float | None
     tokens: dict[str, int]
     check: CheckView | None
+    review: Review | None
     saved: bool
     base_commit: str | None
     head_commit: str | None
@@ -101,6 +103,8 @@ class RunView(Reply):
     """Every host that the box has contacted, before the run too."""
     asks: list[dict[str, str | None]]
     check: CheckView | None
+    review: Review | None
+    """A second agent's review. It is null if none was asked for."""
     denials: list[dict[str, str]]
     notices: list[str]
     repository: str | None

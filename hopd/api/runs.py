@@ -25,8 +25,12 @@ class AgentOptions(Request):
 
     cwd: str | None = None
     """Where to work. By default, the box's one repository, or its home."""
+    agent_cli: str | None = None
+    """The agent: claude-code, codex or opencode. By default, the image's."""
     model: str | None = None
     """A model's name or alias."""
+    endpoint: str | None = None
+    """The stored model server to use, or none for the model's maker."""
     effort: str | None = None
     """How hard the model thinks."""
     trust_repo: bool = False

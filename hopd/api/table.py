@@ -4,7 +4,22 @@ A row says nothing of who may call it. The fleet checks that, with `@operation` 
 MCP gets nothing that stores or hands out a credential for the account, or that changes what every new box holds.
 """
 
-from hopd.api import account, batches, boxes, caps, copies, forges, network, people, projects, runs, tasks, web
+from hopd.api import (
+    account,
+    batches,
+    boxes,
+    caps,
+    copies,
+    endpoints,
+    forges,
+    network,
+    people,
+    projects,
+    reviews,
+    runs,
+    tasks,
+    web,
+)
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Removed, Request
 from hopd.api.operation import Effect, Operation, Tool
@@ -64,6 +79,14 @@ _TASKS = [
         "POST /boxes/{box}/push",
         route_for_many="POST /push",
         tool=Tool("box_push", _THEN_WAIT, quotes_boxes=True),
+    ),
+    Operation(
+        "review",
+        reviews.StartReview,
+        BoxView,
+        ADDS,
+        "POST /boxes/{box}/review",
+        tool=Tool("box_review", _THEN_WAIT, quotes_boxes=True),
     ),
     Operation("merge", tasks.Merge, BoxView, ADDS, "POST /merge", tool=Tool("box_merge", _THEN_WAIT)),
     Operation(
@@ -336,6 +359,17 @@ _ACCOUNT = [
     Operation("secret set", account.SetSecret, account.SecretView, MAY_DESTROY, "PUT /secrets/{name}"),
     Operation("secret ls", account.ListSecrets, list[account.SecretView], READS, "GET /secrets"),
     Operation("secret rm", account.RemoveSecret, Removed, MAY_DESTROY, "DELETE /secrets/{name}"),
+    Operation("endpoint set", endpoints.SetEndpoint, endpoints.EndpointView, MAY_DESTROY, "PUT /endpoints/{name}"),
+    Operation(
+        "endpoint ls",
+        endpoints.ListEndpoints,
+        list[endpoints.EndpointView],
+        READS,
+        "GET /endpoints",
+        tool=Tool("endpoint_list"),
+    ),
+    Operation("endpoint rm", endpoints.RemoveEndpoint, Removed, MAY_DESTROY, "DELETE /endpoints/{name}"),
+    Operation("endpoint test", endpoints.TryEndpoint, endpoints.EndpointTrial, ADDS, "POST /endpoints/{name}/test"),
     Operation("forge set", forges.SetForge, forges.ForgeView, MAY_DESTROY, "PUT /forges/{host}"),
     Operation("forge ls", forges.ListForges, list[forges.ForgeView], READS, "GET /forges", tool=Tool("forge_list")),
     Operation("forge rm", forges.RemoveForge, Removed, MAY_DESTROY, "DELETE /forges/{host}", tool=Tool("forge_rm")),

@@ -25,6 +25,7 @@ from hopd.api.fields import (
     Text,
 )
 from hopd.api.pull_requests import PullRequestOptions
+from hopd.api.reviews import ReviewOptions
 from hopd.api.runs import AgentChoices
 
 MAX_COPIES = 100
@@ -35,7 +36,7 @@ MAX_TASKS = 1000
 TaskKey = Annotated[str, Field(min_length=1, max_length=200)]
 
 
-class PlanOptions(PullRequestOptions):
+class PlanOptions(ReviewOptions, PullRequestOptions):
     """What a task does around its run. The store keeps each of these fields as it is, in the task's `plan`."""
 
     project: str | None = None
@@ -49,7 +50,7 @@ class PlanOptions(PullRequestOptions):
     check_in_place: bool = False
     """Run the check in the task's own box, and not in a clean machine."""
     retries: Annotated[int, Field(ge=0, le=MAX_RETRIES)] = 0
-    """Hand a failed check back to the agent, this many times."""
+    """Hand a failed check or a review back to the agent, this many times."""
     push: bool = False
     """Push good work to origin, as the branch hopd/NAME."""
     on_pr: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -128,6 +129,8 @@ class AttemptOptions(Request):
     """Make the task's new machine from a copy of this box, as it is now."""
     model: str | None = None
     """Another model."""
+    endpoint: str | None = None
+    """Another model server, or none for the model's maker."""
     timeout: Amount = None
     """Another time limit, or never."""
     check: Annotated[Text | None, OrSeveral] = None

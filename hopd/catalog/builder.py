@@ -4,23 +4,21 @@ Every download runs on the host, under its own proxy, mirror and CA settings, so
 """
 
 import fcntl
-import json
 import os
 import secrets
 import shlex
 import shutil
-import ssl
 import subprocess
 import tarfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
-from hopd.catalog import apt, conda
+from box_guest.agents.manifests import AGENTS, DEFAULT_AGENT
+from hopd.catalog import apt, conda, npm
 from hopd.catalog.builds import Catalog
-from hopd.catalog.recipes import AGENTS, FINISH_SCRIPT, TOOLS, TOOLS_SCRIPT, Npm, Recipe, tools_recipe
+from hopd.catalog.recipes import FINISH_SCRIPT, TOOLS, TOOLS_SCRIPT, Npm, Recipe, tools_recipe
 from hopd.catalog.requirements import KEYRING, check_can_build, unpacking_folder
 from hopd.catalog.unpacking import DISK_SIZE
 from hopd.core.errors import HopdError
@@ -37,16 +35,13 @@ _WRITE_DISK = """
 mkdir root && tar -xpf root.tar --numeric-owner --exclude='./dev/*' -C root && rm root.tar &&
 "$1" -q -t ext4 -L root -m 1 -E root_owner=0:0 -d root image/root.ext4 "$2"
 """
-# This script writes the tools' disks: one with no agent, and one for each agent. Its arguments are mke2fs, and then
-# each agent's name and command.
+# This script writes the tools' disks: one with no agent, and one with the default agent. Its arguments are mke2fs, and
+# that agent's name and command.
 _WRITE_TOOLS = """
-mke2fs=$1; shift
+mke2fs=$1
 write() { "$mke2fs" -q -t ext4 -O ^has_journal -L tools -m 0 -E root_owner=0:0 -d root "$1/root.ext4" 2G; }
-tar -xpf tools.tar --numeric-owner --strip-components=1 && write image || exit
-while [ $# != 0 ]; do
-    mkdir "image/$1" && ln -s ../boot "image/$1/boot" && mv "agents/$2" root/agent && write "image/$1" || exit
-    rm -r root/agent; shift 2
-done
+tar -xpf tools.tar --numeric-owner --strip-components=1 && write image &&
+mkdir "image/$2" && ln -s ../boot "image/$2/boot" && mv "agents/$3" root/agent && write "image/$2"
 """
 
 
@@ -123,7 +118,7 @@ class _Build:
         self.say("writing the disk")
         if self._is_tools:
             script = _WRITE_TOOLS
-            arguments = list(chain.from_iterable(AGENTS.items()))
+            arguments = [DEFAULT_AGENT, AGENTS[DEFAULT_AGENT].command]
         else:
             script = _WRITE_DISK
             arguments = [DISK_SIZE]
@@ -143,25 +138,10 @@ class _Build:
         self._link(conda.PREFIX / "bin", self.recipe.conda.commands)
 
     def _stage_npm(self, package: Npm) -> None:
-        spec = f"{package.package}@{package.version}"
-        self.say(f"fetching {spec} from npm")
-        # The image's own npm does the fetching, so that the host needs none. It still reads the host's .npmrc.
-        tools = self.extras / conda.PREFIX.relative_to("/") / "bin"
-        output = self._command(
-            f"fetching {spec}",
-            ["npm", "pack", "--json", "--ignore-scripts", "--no-update-notifier", "--cache=cache/npm", spec],
-            {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}", **node_ca_env()},
-        )
-        listing = json.loads(output)
-        (packed,) = listing.values() if isinstance(listing, dict) else listing
-        if packed["integrity"] != package.integrity:
-            raise HopdError(
-                f"{spec} is not the file that the recipe pins", "check the npm registry that this host uses"
-            )
+        self.say(f"fetching {package.package}@{package.version} from npm")
         home = Path("opt") / package.package.rpartition("/")[2]
-        (self.extras / home).mkdir(parents=True)
-        unpack = ["tar", "-xf", packed["filename"], "--strip-components=1", "-C", str(self.extras / home)]
-        self._command(f"unpacking {spec}", unpack)
+        # The image's own npm does the fetching, so that the host needs none.
+        npm.unpack(package, self.extras / conda.PREFIX.relative_to("/") / "bin", self.scratch, self.extras / home)
         self._link("/" / home, package.commands)
 
     def _link(self, folder: Path, commands: tuple[str, ...]) -> None:
@@ -230,9 +210,3 @@ class _Build:
             "mend what the lines below name and build again; existing images are untouched",
             detail="".join(stderr_lines[-20:]).rstrip(),
         )
-
-
-def node_ca_env() -> dict[str, str]:
-    """Returns the variable that points Node at the host's CA bundle. By default Node trusts only its built-in list."""
-    bundle = os.environ.get("NODE_EXTRA_CA_CERTS") or ssl.get_default_verify_paths().cafile
-    return {"NODE_EXTRA_CA_CERTS": bundle or "/etc/ssl/certs/ca-certificates.crt"}

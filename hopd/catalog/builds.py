@@ -2,7 +2,8 @@
 
     NAME/current -> BUILD
     NAME/BUILD/root.ext4, boot/, tools -> ../../tools/BUILD
-    tools/BUILD/root.ext4, boot/, and for each agent AGENT/root.ext4, which has the agent too
+    tools/BUILD/root.ext4, boot/, and AGENT/root.ext4, which has that agent too
+    agents/AGENT-VERSION.tar, for the boxes that lack that agent
 
 A build never changes once it has its name. A box remembers the build it was made from, and a rebuild only moves
 the link.
@@ -12,8 +13,9 @@ import fcntl
 from pathlib import Path
 from typing import Any, Literal
 
+from box_guest.agents.manifests import AGENTS, Manifest
 from hopd.catalog.image import Image as Image
-from hopd.catalog.recipes import TOOLS, Recipe, load_recipes
+from hopd.catalog.recipes import PACKS, TOOLS, Recipe, load_recipes
 from hopd.catalog.user_builds import UserBuild
 from hopd.core.errors import NotFoundError, UnavailableError, suggest
 
@@ -51,10 +53,27 @@ class Catalog:
         recipe = self.find(name)
         return recipe.agent if recipe else None
 
+    def has_agent(self, name: str, build: str, agent: str) -> bool:
+        """Returns whether a box of this image starts with the agent, and so needs no pack."""
+        if user_build := UserBuild.parse(build):
+            return agent == user_build.agent and (self.folder / TOOLS / user_build.tools / agent).is_dir()
+        return agent == self.agent_of(name, build)
+
+    def pack(self, agent: Manifest) -> Path:
+        return self.folder / PACKS / f"{agent.pack}.tar"
+
+    def packs(self) -> dict[str, Path]:
+        return {agent.pack: self.pack(agent) for agent in AGENTS.values()}
+
+    def agents_without_a_pack(self) -> list[Manifest]:
+        return [agent for agent in AGENTS.values() if not self.pack(agent).exists()]
+
     def image(self, name: str, build: str) -> Image:
         """Returns one build of a recipe or of a user's image. It does not check that the files exist."""
         if user_build := UserBuild.parse(build):
-            tools_folder = self.folder / TOOLS / user_build.tools / user_build.agent
+            tools_folder = self.folder / TOOLS / user_build.tools
+            if self.has_agent(name, build, user_build.agent):
+                tools_folder /= user_build.agent
             return Image(name, build, self._user_images / user_build.image_id, tools_folder)
         return Image(name, build, self.folder / name / build)
 

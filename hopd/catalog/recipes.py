@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from box_guest.agents.manifests import AGENTS, DEFAULT_AGENT, Manifest
 from hopd.core.errors import UsageError
 
 _HERE = Path(__file__).parent
@@ -16,8 +17,8 @@ RECIPE_DIR = _HERE / "images" if (_HERE / "images").is_dir() else _HERE.parent.p
 FINISH_SCRIPT = _HERE / "finish.sh"
 TOOLS_SCRIPT = _HERE / "tools.sh"
 TOOLS = "tools"
-AGENTS = {"claude-code": "claude", "codex": "codex"}
-"""Each agent's command, by the agent's name. Each agent also has a built-in image of that name."""
+PACKS = "agents"
+"""Stands for the archives of the agents, both in `hopd catalog build` and in the image folder."""
 
 
 class _Section(BaseModel):
@@ -38,6 +39,10 @@ class Npm(_Section):
     version: str
     integrity: str
     commands: tuple[str, ...] = ()
+
+
+def package_of(agent: Manifest) -> Npm:
+    return Npm(package=agent.package, version=agent.version, integrity=agent.integrity, commands=(agent.program,))
 
 
 class Recipe(_Section):
@@ -70,7 +75,7 @@ def load_recipes(operators: Path | None = None) -> dict[str, Recipe]:
         if not operator_paths:
             raise UsageError(f"--recipes {operators} has no recipe", "put each in NAME/recipe.toml there")
         for name, path in operator_paths.items():
-            if name in paths or not re.fullmatch("[a-z0-9][a-z0-9_-]{0,39}", name):
+            if name in (*paths, PACKS) or not re.fullmatch("[a-z0-9][a-z0-9_-]{0,39}", name):
                 raise UsageError(f"{path.parent} cannot be an image's name", "use one that is free, in lower case")
             paths[name] = path
     tools_digest = tools_recipe().digest
@@ -79,11 +84,8 @@ def load_recipes(operators: Path | None = None) -> dict[str, Recipe]:
 
 @cache
 def tools_recipe() -> Recipe:
-    """Returns the recipe of hopd's tools. It has every agent, at the version that the agent's own image pins."""
-    paths = _paths_in(RECIPE_DIR)
-    inherited = _load(paths, "base").npm
-    agents = tuple(package for name in AGENTS for package in _load(paths, name).npm if package not in inherited)
-    return _load(paths, TOOLS).model_copy(update={"npm": agents})
+    """Returns the recipe of hopd's tools. It has the default agent, for users' images."""
+    return _load(_paths_in(RECIPE_DIR), TOOLS).model_copy(update={"npm": (package_of(AGENTS[DEFAULT_AGENT]),)})
 
 
 def _paths_in(folder: Path) -> dict[str, Path]:
@@ -110,6 +112,8 @@ def _load(paths: dict[str, Path], name: str) -> Recipe:
         raise UsageError(f"{path}: {field}: {first['msg'].lower()}", "correct it") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}", "correct it") from None
+    if own.agent and path.is_relative_to(RECIPE_DIR):
+        own = own.model_copy(update={"npm": (*own.npm, package_of(AGENTS[own.agent]))})
     return _extend(parent, own)
 
 

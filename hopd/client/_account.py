@@ -1,12 +1,12 @@
-"""What a user has beside boxes: secrets, forges, home files, schedules, snapshots and questions."""
+"""What a user has beside boxes: secrets, forges, endpoints, home files, schedules, snapshots and questions."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Unpack
+from typing import Any, Unpack
 
 from hopd.client._control import Control, check_options, encoded, well_formed
-from hopd.client._models import Applied, Ask, ForgeInfo, HomeInfo, ScheduleInfo, SecretInfo, SnapshotInfo
-from hopd.client._options import ForgeOptions, ScheduleOptions, SecretOptions
+from hopd.client._models import Applied, Ask, EndpointInfo, ForgeInfo, HomeInfo, ScheduleInfo, SecretInfo, SnapshotInfo
+from hopd.client._options import EndpointOptions, ForgeOptions, ScheduleOptions, SecretOptions
 
 
 class AsyncSecrets:
@@ -25,6 +25,27 @@ class AsyncSecrets:
 
     async def list(self) -> list[SecretInfo]:
         return [SecretInfo._parse(secret) for secret in await self._control.call("secret ls")]
+
+
+class AsyncEndpoints:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+
+    async def set(self, name: str, url: str, key: str = "", **options: Unpack[EndpointOptions]) -> EndpointInfo:
+        """Stores a model server. `api` must be given. Its key never enters a box."""
+        check_options(options, EndpointOptions, "an endpoint")
+        fields = {"name": name, "url": url, **options}
+        return EndpointInfo._parse(await self._control.call_with_input("endpoint set", fields, encoded(key)))
+
+    async def test(self, name: str, *, model: str | None = None, workspace: str | None = None) -> dict[str, Any]:
+        """Tries the server. Returns `ok`, and the `findings`."""
+        return dict(await self._control.call("endpoint test", name=name, model=model, workspace=workspace))
+
+    async def delete(self, name: str, *, workspace: str | None = None) -> None:
+        await self._control.call("endpoint rm", name=name, workspace=workspace)
+
+    async def list(self) -> list[EndpointInfo]:
+        return [EndpointInfo._parse(endpoint) for endpoint in await self._control.call("endpoint ls")]
 
 
 class AsyncForges:

@@ -227,6 +227,10 @@ class AsyncBox:
         check_options(options, PushOptions, "a push")
         await self._control.call("push", box=self.id, **options)
 
+    async def review(self, reviewer: str | None = None, *, endpoint: str | None = None) -> None:
+        """Has a second agent, given as AGENT[:MODEL], review a finished task. `wait` then has its verdict."""
+        await self._control.call("review", box=self.id, reviewer=reviewer, endpoint=endpoint)
+
     async def start_session(self, prompt: str | None = None, **options: Unpack[SessionOptions]) -> AsyncSession:
         check_options(options, SessionOptions, "a session")
         started = await self._control.call(

@@ -4,7 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from hopd.client._account import AsyncAsks, AsyncForges, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
+from hopd.client._account import (
+    AsyncAsks,
+    AsyncEndpoints,
+    AsyncForges,
+    AsyncHome,
+    AsyncSchedules,
+    AsyncSecrets,
+    AsyncSnapshots,
+)
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._caps import AsyncCaps
@@ -45,6 +53,7 @@ class AsyncHopd:
         self.trash = AsyncTrash(self._control)
         self.snapshots = AsyncSnapshots(self._control)
         self.secrets = AsyncSecrets(self._control)
+        self.endpoints = AsyncEndpoints(self._control)
         self.forges = AsyncForges(self._control)
         self.home = AsyncHome(self._control)
         self.projects = AsyncProjects(self._control)

@@ -154,6 +154,18 @@ class SecretInfo(_Record):
 
 
 @dataclass(frozen=True)
+class EndpointInfo(_Record):
+    name: str
+    url: str
+    api: str
+    model: str | None
+    free: bool
+    default: bool
+    shared: bool
+    workspace: str | None
+
+
+@dataclass(frozen=True)
 class ForgeInfo(_Record):
     host: str
     kind: str

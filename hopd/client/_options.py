@@ -69,6 +69,12 @@ class DelegateOptions(TypedDict, total=False):
     """Ask this account for a review."""
     pr_rounds: int | None
     """Let the forge start this many follow-ups before you are asked."""
+    review: bool | None
+    """Have a second agent review the checked branch."""
+    review_with: str | None
+    """The reviewer, as AGENT or AGENT:MODEL. By default, the task's own."""
+    review_endpoint: str | None
+    """The reviewer's model server. By default, the task's own."""
     project: str | None
     """Take this project's options, and start from its prepared machine."""
     repo: str | None
@@ -80,7 +86,7 @@ class DelegateOptions(TypedDict, total=False):
     check_in_place: bool | None
     """Run the check in the task's own box, and not in a clean machine."""
     retries: int | None
-    """Hand a failed check back to the agent, this many times."""
+    """Hand a failed check or a review back to the agent, this many times."""
     push: bool | None
     """Push good work to origin, as the branch hopd/NAME."""
     on_pr: int | None
@@ -93,8 +99,12 @@ class DelegateOptions(TypedDict, total=False):
     """Go on by itself when a usage limit is reset."""
     cwd: str | None
     """Where to work. By default, the box's one repository, or its home."""
+    agent_cli: str | None
+    """The agent: claude-code, codex or opencode. By default, the image's."""
     model: str | None
     """A model's name or alias."""
+    endpoint: str | None
+    """The stored model server to use, or none for the model's maker."""
     effort: str | None
     """How hard the model thinks."""
     trust_repo: bool | None
@@ -134,6 +144,8 @@ class AttemptOptions(TypedDict, total=False):
     """Make the task's new machine from a copy of this box, as it is now."""
     model: str | None
     """Another model."""
+    endpoint: str | None
+    """Another model server, or none for the model's maker."""
     timeout: str | float | None
     """Another time limit, or never."""
     check: str | Sequence[str] | None
@@ -189,8 +201,12 @@ class SessionOptions(TypedDict, total=False):
 
     cwd: str | None
     """Where to work. By default, the box's one repository, or its home."""
+    agent_cli: str | None
+    """The agent: claude-code, codex or opencode. By default, the image's."""
     model: str | None
     """A model's name or alias."""
+    endpoint: str | None
+    """The stored model server to use, or none for the model's maker."""
     effort: str | None
     """How hard the model thinks."""
     trust_repo: bool | None
@@ -240,11 +256,34 @@ class ForgeOptions(TypedDict, total=False):
     """A workspace, instead of the whole account."""
 
 
+class EndpointOptions(TypedDict, total=False):
+    """What a model server speaks, and where it is used."""
+
+    api: str | None
+    """The API that it speaks: anthropic or openai."""
+    auth: str | None
+    """How the key is sent: bearer or api-key. By default, as that API's maker takes it."""
+    model: str | None
+    """The model for runs that name none."""
+    small_model: str | None
+    """The model for an agent's small jobs. By default, the same."""
+    context: int | None
+    """How many tokens the model takes. If the agent does not know the model, 128000."""
+    free: bool | None
+    """Count its tokens as costing nothing."""
+    default: bool | None
+    """Use it for runs that name no endpoint."""
+    workspace: str | None
+    """A workspace, instead of the whole account."""
+    shared: bool | None
+    """Let every user use it. For admins."""
+
+
 class PullOptions(TypedDict, total=False):
     """What a pulled image is for."""
 
     agent_cli: str | None
-    """The image's agent: claude-code, which is the default, or codex."""
+    """The image's agent: claude-code, which is the default, or codex or opencode."""
     shared: bool | None
     """Offer the image to every user. Only admins may."""
 
@@ -253,7 +292,7 @@ class BuildOptions(TypedDict, total=False):
     """What an image is built from, and what it is for."""
 
     agent_cli: str | None
-    """The image's agent: claude-code, which is the default, or codex."""
+    """The image's agent: claude-code, which is the default, or codex or opencode."""
     shared: bool | None
     """Offer the image to every user. Only admins may."""
     file: str | None

@@ -10,7 +10,15 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from hopd.client._account import AsyncAsks, AsyncForges, AsyncHome, AsyncSchedules, AsyncSecrets, AsyncSnapshots
+from hopd.client._account import (
+    AsyncAsks,
+    AsyncEndpoints,
+    AsyncForges,
+    AsyncHome,
+    AsyncSchedules,
+    AsyncSecrets,
+    AsyncSnapshots,
+)
 from hopd.client._box import AsyncBox
 from hopd.client._boxes import AsyncBoxes
 from hopd.client._caps import AsyncCaps
@@ -198,6 +206,7 @@ class Box(_Sync[AsyncBox]):
     stop_run = _blocking(AsyncBox.stop_run)
     continue_run = _blocking(AsyncBox.continue_run)
     push = _blocking(AsyncBox.push)
+    review = _blocking(AsyncBox.review)
     start_session = _wrapping(Session, AsyncBox.start_session)
 
 
@@ -233,6 +242,13 @@ class Forges(_Sync[AsyncForges]):
     set = _blocking(AsyncForges.set)
     list = _blocking(AsyncForges.list)
     delete = _blocking(AsyncForges.delete)
+
+
+class Endpoints(_Sync[AsyncEndpoints]):
+    set = _blocking(AsyncEndpoints.set)
+    list = _blocking(AsyncEndpoints.list)
+    test = _blocking(AsyncEndpoints.test)
+    delete = _blocking(AsyncEndpoints.delete)
 
 
 class Home(_Sync[AsyncHome]):
@@ -297,6 +313,7 @@ class Hopd(_Sync[AsyncHopd]):
         self.trash = Trash(self._inner.trash)
         self.snapshots = Snapshots(self._inner.snapshots)
         self.secrets = Secrets(self._inner.secrets)
+        self.endpoints = Endpoints(self._inner.endpoints)
         self.forges = Forges(self._inner.forges)
         self.home = Home(self._inner.home)
         self.projects = Projects(self._inner.projects)

@@ -4,6 +4,7 @@ import time
 
 from box_guest.protocol.durations import format_duration
 from hopd.api.receipts import BoxDetail, CheckView, RunView
+from hopd.api.reviews import Review, ReviewVerdict
 from hopd.api.vocabulary import AttemptKind
 from hopd.core.sizes import format_size
 from hopd.doors import narration, rendering
@@ -104,6 +105,17 @@ def check_in_words(box: BoxDetail, run: RunView) -> str | None:
     return f"{check.command}: {check.state}{how_it_was_checked(check)}{log}"
 
 
+def _review_in_words(box: BoxDetail, review: Review | None) -> dict[str, object]:
+    if review is None:
+        return {}
+    log = f" (log {box.name} --run {review.run})" if review.run else ""
+    return {
+        "review": f"{review.in_words()}{log}",
+        "reviewer says": review.verdict is not ReviewVerdict.NOT_REVIEWED and review.summary,
+        **{f"finding {number}": finding.in_words() for number, finding in enumerate(review.findings, 1)},
+    }
+
+
 def branch_in_words(run: RunView) -> str | None:
     if not run.pushed:
         return run.branch
@@ -147,6 +159,7 @@ def receipt(box: BoxDetail, run: RunView, address: Address) -> dict[str, object]
         "it asks": run.question,
         "check": check_in_words(box, run),
         "tests changed": run.check and _some(run.check.changed_files, len(run.check.changed_files)),
+        **_review_in_words(box, run.review),
         "retries": run.retries or None,
         **{
             _STEP_NAMES.get(step.step, step.step): f"{step.outcome or 'running'} (log {box.name} --run {step.run})"

@@ -92,6 +92,8 @@ class Pushable:
         is_own = any(ref == f"refs/heads/{branch}".encode() for branch in self.branches)
         if not is_deletion and (is_own or (self.any_of_hopds and _OWN_BRANCH.fullmatch(ref))):
             return ""
+        if not (self.branches or self.any_of_hopds):
+            return "this credential may only fetch here"
         which = "hopd/* branches" if self.any_of_hopds else " or ".join(sorted(self.branches))
         return f"this credential may only make or move {which}"
 

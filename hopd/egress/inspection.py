@@ -48,6 +48,8 @@ class Inspection:
     """Returns the branches that may be moved with the git-only secret that has this placeholder."""
     proxy_headers: Headers | None = None
     """The headers to add to each request if the server is the operator's proxy, or else None."""
+    port: int = 80
+    """The port that such a proxy is to connect to."""
 
     async def run(self, box: Peekable, server: Peekable) -> None:
         downstream = HttpServer(box)
@@ -109,7 +111,8 @@ class Inspection:
 
     @property
     def _host_in_url(self) -> bytes:
-        return b"[%s]" % self.host.encode() if ":" in self.host else self.host.encode()
+        name = f"[{self.host}]" if ":" in self.host else self.host
+        return (name if self.port == 80 else f"{name}:{self.port}").encode()
 
     def _checked(self, request: h11.Request, swaps: Swaps) -> Headers:
         """Checks the request, and returns its headers with their secrets.

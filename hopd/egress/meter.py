@@ -4,19 +4,19 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
-from box_guest.agents.adapter import fields_of
-from hopd.egress.providers.provider import Charge, Part, Provider, Tokens
+from box_guest.agents.adapter import fields_of, items_of
+from hopd.egress.dialects.dialect import Charge, Dialect, Part, Tokens
 
 _LONGEST_LINE = 32 * 1024 * 1024
 _BYTES_PER_TOKEN = 4
 
 
 class Meter:
-    def __init__(self, provider: Provider) -> None:
-        self.reply = provider.new_reply()
+    def __init__(self, dialect: Dialect) -> None:
+        self.reply = dialect.new_reply()
         self.complete = False
         """Whether the whole body has been passed on to the box. The exchange sets this."""
-        self._read_usage = provider.read_usage
+        self._dialect = dialect
         self._held = bytearray()
         """The bytes that are not parsed yet: a stream's unfinished line, or all of a reply that is not streamed."""
         self._streamed = False
@@ -44,7 +44,8 @@ class Meter:
         with suppress(ValueError, RecursionError):
             event = fields_of(json.loads(text))
             self.reply.feed(event)
-            self._delta_characters += _characters_in(event.get("delta"))
+            for holder in (event, *map(fields_of, items_of(event.get("choices")))):
+                self._delta_characters += _characters_in(holder.get("delta"))
             message = fields_of(event.get("message") or event.get("response") or event)
             if usage := fields_of(message.get("usage")):
                 usage = {"service_tier": message.get("service_tier")} | usage
@@ -60,8 +61,12 @@ class Meter:
         if not self._streamed:
             self._read_event(self._held)
         parts = self.reply.parts()
+        if self.reply.refusal and not self.reply.has_begun:
+            return [], []
+        if self._dialect.is_a_search:
+            return parts, [Charge(web_searches=1)]
         if self._usage:
-            main, *extra = self._read_usage(self._usage, parts)
+            main, *extra = self._dialect.read_usage(self._usage, parts)
         else:
             main = Charge(Tokens(input=request_size // _BYTES_PER_TOKEN))
             extra = []
@@ -73,5 +78,5 @@ class Meter:
 
 def _characters_in(delta: object) -> int:
     if isinstance(delta, dict):
-        return sum(len(str(value)) for value in delta.values())
+        return sum(len(str(value or "")) for value in delta.values())
     return len(str(delta or ""))

@@ -20,12 +20,16 @@ from hopd.egress.git_requests import Pushable
 from hopd.egress.inspection import Inspection, QuerySwaps, Swaps
 from hopd.egress.lookups import host_of, look_up
 from hopd.egress.policy import Policy, as_address, normal_host
+from hopd.egress.proxies import Scheme
 from hopd.egress.streams import BoxStream, Peekable, speaks_first, splice
 from hopd.egress.tls import client_context
 
 _MAX_SNIFF_READS = 32
 _WEB_PORTS = (80, 443)
+_TLS_PORT = 443
 _DNS_PORT = 53
+_SPEAKS_WITHIN = 1
+"""A client that is silent for this many seconds is taken to wait for its server, as SMTP's does."""
 _TLS_SHUTDOWN_TIMEOUT = 1
 _HANDSHAKE_TIMEOUT = 60
 # How long data that a box has already sent may take to be delivered after the box closes the stream.
@@ -114,12 +118,20 @@ class Relay:
 
         async with until(partial(client.revoked, host, policy)):
             async with until(abandoned):
-                route = await self._dialer.dial(host, port)
+                box = Peekable(BoxStream(stream))
+                scheme: Scheme = "https"
+                if port != _TLS_PORT and self._dialer.may_use_a_proxy(host, port):
+                    # Which proxy to use, and how, depends on what the box is about to say.
+                    if confirm:
+                        await stream.send({})
+                        confirm = False
+                    scheme = await _scheme_of(box, port)
+                route = await self._dialer.dial(host, port, scheme)
                 try:
                     await client.record(host, port, None)
                     if confirm:
                         await stream.send({})
-                    await self._forward(Peekable(BoxStream(stream)), route, host, port, policy, client)
+                    await self._forward(box, route, host, port, policy, client)
                 finally:
                     await anyio.aclose_forcefully(route.stream)
             return
@@ -132,7 +144,7 @@ class Relay:
         server = route.stream
         restricted = policy.mode != "open"
         if route.proxy_headers is not None:
-            return await Inspection(host, proxy_headers=route.proxy_headers).run(box, server)
+            return await Inspection(host, proxy_headers=route.proxy_headers, port=port).run(box, server)
         has_secrets = client.swaps(host) or client.swaps(host, git_only=True, port=port)
         if not restricted and not has_secrets:
             return await splice(box, server)
@@ -185,6 +197,15 @@ def _sni_matches(server_name: str | None, host: str) -> bool:
         return as_address(host) is not None
     except ValueError:
         return False
+
+
+async def _scheme_of(box: Peekable, port: int) -> Scheme:
+    """Peeks at the box's first bytes, and returns "http" if they begin a plain HTTP request."""
+    with anyio.move_on_after(_SPEAKS_WITHIN), suppress(ValueError):
+        while len(box.ahead) <= sniffing.MAX_BYTES and await box.peek_more():
+            if opening := sniffing.sniff(box.ahead):
+                return "http" if opening.protocol == "http" else "https"
+    return "http" if port in _WEB_PORTS else "https"
 
 
 async def _sniff_protocol(box: Peekable, server: Peekable, port: int) -> sniffing.Opening:

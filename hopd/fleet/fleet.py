@@ -21,6 +21,7 @@ from hopd.fleet.boxes.sandboxes import Sandboxes
 from hopd.fleet.boxes.service import BoxService
 from hopd.fleet.boxes.snapshots import Snapshots
 from hopd.fleet.boxes.trash_service import TrashService
+from hopd.fleet.endpoints.service import EndpointService
 from hopd.fleet.forges.service import ForgeService
 from hopd.fleet.guest_service import GuestService
 from hopd.fleet.images.service import Images
@@ -70,6 +71,7 @@ class Fleet:
     logins: WebLogins
     secrets: SecretService
     forges: ForgeService
+    endpoints: EndpointService
     homes: Homes
     webhooks: Webhooks
     inbox: Inbox

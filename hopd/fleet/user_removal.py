@@ -16,6 +16,7 @@ from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
+from hopd.fleet.endpoints.directory import Endpoints
 from hopd.fleet.inbox.asks import Asks
 from hopd.fleet.sessions.service import Sessions
 from hopd.fleet.tasks.stopping import WorkStopper
@@ -40,6 +41,7 @@ class UserRemoval:
     _stopper: WorkStopper
     _asks: Asks
     _secrets: SecretStore
+    _endpoints: Endpoints
     _events: Events
     _background: Background
 
@@ -92,5 +94,6 @@ class UserRemoval:
         for drive in self._layout.drives(user.id):
             await remove_tree(drive)
         if await self._store.users.delete_if_boxless(user.id):
+            self._endpoints.forget(user.id)
             self._secrets.forget(user.id)
             log.info("purged a user", user=user.name)

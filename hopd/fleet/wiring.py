@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import Any
 
 import anyio
+import httpx2
 
 from hopd.catalog.builds import Catalog
 from hopd.core.concurrency import Background, background
@@ -26,6 +27,7 @@ from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.billing.build import BillingParts, build_billing
 from hopd.fleet.boxes.build import BoxParts, build_boxes
 from hopd.fleet.boxes.egress_policy import BoxRelayClient
+from hopd.fleet.endpoints.build import EndpointParts, build_endpoints
 from hopd.fleet.errands.build import ErrandParts, build_errands
 from hopd.fleet.fleet import DaemonInfo, Fleet
 from hopd.fleet.following.build import FollowingParts, build_following
@@ -73,6 +75,7 @@ class FleetConfig:
     ssh: Address
     webhook_sender: WebhookSender
     connect_to_forge: Connect
+    to_endpoints: httpx2.AsyncBaseTransport
     clock: Clock = time.time
 
 
@@ -83,6 +86,7 @@ class _Parts:
     base: BaseParts
     accounts: AccountParts
     forges: ForgeParts
+    endpoints: EndpointParts
     inbox: InboxParts
     machines: MachineParts
     boxes: BoxParts
@@ -152,6 +156,9 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     base = build_base(settings=config.settings, store=Store(database), background=background, clock=config.clock)
     accounts = build_accounts(base=base)
     forges = build_forges(base=base, accounts=accounts, connect=config.connect_to_forge)
+    endpoints = build_endpoints(
+        base=base, accounts=accounts, guards=config.webhook_sender, transport=config.to_endpoints
+    )
     inbox = build_inbox(base=base, accounts=accounts, sender=config.webhook_sender, public_url=config.public_url)
     machines = build_machines(
         base=base, accounts=accounts, catalog=catalog, driver=config.driver, authorities=config.authorities
@@ -172,7 +179,9 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     )
     projects = build_projects(base=base, accounts=accounts, machines=machines, boxes=boxes, images=images)
     saves = build_saves(base=base, accounts=accounts, boxes=boxes)
-    runs = build_runs(base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, catalog=catalog)
+    runs = build_runs(
+        base=base, accounts=accounts, endpoints=endpoints, inbox=inbox, machines=machines, boxes=boxes, catalog=catalog
+    )
     sessions = build_sessions(base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, runs=runs)
     errands = build_errands(
         base=base,
@@ -216,6 +225,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         base=base,
         accounts=accounts,
         forges=forges,
+        endpoints=endpoints,
         inbox=inbox,
         machines=machines,
         boxes=boxes,
@@ -279,6 +289,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         logins=parts.accounts.logins,
         secrets=parts.accounts.secret_service,
         forges=parts.forges.service,
+        endpoints=parts.endpoints.service,
         homes=parts.boxes.homes,
         webhooks=parts.inbox.webhooks,
         inbox=Inbox(
@@ -332,6 +343,7 @@ def _build_guest_service(parts: _Parts) -> GuestService:
             _budgets=parts.billing.budgets,
             _traces=parts.runs.traces,
             _outages=parts.runs.outages,
+            _endpoints=parts.endpoints.directory,
             _secrets=parts.accounts.secrets,
             _activity=parts.boxes.activity,
             _box=box,
@@ -370,6 +382,7 @@ def _start_up_steps(parts: _Parts, database: Database) -> list[_Job]:
     return [
         partial(database.report_changes, parts.base.events.publish_writes),
         parts.accounts.secrets.load,
+        parts.endpoints.directory.load,
         upgrades.finish,
         parts.boxes.image_index.load,
         parts.boxes.nodes.recover,
@@ -395,6 +408,7 @@ def _loops(parts: _Parts, database: Database) -> list[_Job]:
         _stopper=parts.tasks.stopper,
         _asks=parts.inbox.asks,
         _secrets=parts.accounts.secrets,
+        _endpoints=parts.endpoints.directory,
         _events=parts.base.events,
         _background=parts.base.background,
     )

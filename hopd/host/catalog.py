@@ -11,9 +11,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from box_guest.protocol.durations import format_duration
-from hopd.catalog import builder
+from hopd.catalog import builder, packs
 from hopd.catalog.builds import Catalog
-from hopd.catalog.recipes import load_recipes, tools_recipe
+from hopd.catalog.recipes import PACKS, load_recipes, tools_recipe
 from hopd.catalog.requirements import check_can_build
 from hopd.core.errors import HopdError
 from hopd.doors import rendering
@@ -41,14 +41,17 @@ def list_(*, json: Json = False, settings: Configured) -> None:
 
 @app.command
 def build(
-    *image: Annotated[str, Parameter(help="With none, all of them.")],
+    *image: Annotated[str, Parameter(help="With none, all of them, and then `agents`: the agents for other images.")],
     force: Annotated[bool, Parameter(help="Build even so, for Debian's updates.", show_default=False)] = False,
     settings: Configured,
 ) -> None:
     """Build the images whose recipes have changed. Existing boxes keep the builds they have."""
     catalog = catalog_of(settings)
-    recipes = [catalog.recipe(name) for name in image or catalog.recipes]
+    recipes = [catalog.recipe(name) for name in image or catalog.recipes if name != PACKS]
     to_build = [recipe for recipe in recipes if force or catalog.state(recipe) != "built"]
+    wants_packs = not image or PACKS in image
+    if wants_packs and catalog.agents_without_a_pack() and not to_build and catalog.state(tools_recipe()) != "built":
+        to_build = [tools_recipe()]
     if to_build:
         check_can_build(to_build, catalog.folder)
         try:
@@ -63,6 +66,18 @@ def build(
                 say("built")
             else:
                 print(f"{recipe.name}: up to date", file=sys.stderr)
+    if wants_packs:
+        _build_packs(catalog, settings)
+
+
+def _build_packs(catalog: Catalog, settings: Settings) -> None:
+    agents = catalog.agents_without_a_pack()
+    if not agents:
+        print(f"{PACKS}: up to date", file=sys.stderr)
+        return
+    with _progress(PACKS) as say:
+        packs.build(catalog, agents, settings.conda_mirror or "conda-forge", say)
+        say("built")
 
 
 @contextmanager

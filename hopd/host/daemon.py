@@ -23,8 +23,11 @@ from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.authority import Authority, read_certificates
 from hopd.egress.dialer import Dialer
 from hopd.egress.gateway import Gateway
+from hopd.egress.guarded_http import GuardedTransport
+from hopd.egress.model_servers import transports_to_makers
+from hopd.egress.proxies import Proxies
 from hopd.egress.relay import Relay
-from hopd.egress.tls import without_strict_checks
+from hopd.egress.tls import client_context, without_strict_checks
 from hopd.egress.webhooks import WebhookSender
 from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.wiring import FleetConfig, open_fleet
@@ -65,7 +68,8 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
     catalog = catalog_of(settings)
     driver = configured_driver(settings)
     check_can_serve(settings, driver)
-    dialer = Dialer(PrivateAllowlist(settings.egress_allow_private), getproxies_environment())
+    proxies = Proxies(getproxies_environment())
+    dialer = Dialer(PrivateAllowlist(settings.egress_allow_private), proxies)
     extra_authorities = read_certificates(settings.box_ca_file) if settings.box_ca_file else ""
     tls = load_tls(settings)
     with settings.blaming("state_dir"):
@@ -85,8 +89,10 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
         readiness = await driver.prepare(images[0] if images else None)
 
         upstream_tls = without_strict_checks(httpx2.create_ssl_context())
-        limits = httpx2.Limits(max_connections=None)
-        upstream = await stack.enter_async_context(httpx2.AsyncClient(verify=upstream_tls, limits=limits))
+        to_makers = transports_to_makers(settings.model_dump(), proxies, upstream_tls)
+        for transport in to_makers.values():
+            await stack.enter_async_context(transport)
+        to_endpoints = GuardedTransport(dialer, client_context(extra_authorities))
         authority = Authority(layout.authority)
         drivers = describe_drivers(driver_config(settings), settings.driver, readiness)
         config = FleetConfig(
@@ -99,10 +105,11 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
             public_url=public_url,
             ssh=ssh_address,
             webhook_sender=WebhookSender(dialer, extra_authorities),
+            to_endpoints=to_endpoints,
             connect_to_forge=Connector.guarded(dialer, extra_authorities),
         )
         runtime = await stack.enter_async_context(open_fleet(config))
-        gateway = Gateway(upstream, settings.model_dump(), settings.state_dir)
+        gateway = Gateway(to_makers, to_endpoints, settings.model_dump(), catalog.packs(), settings.state_dir)
         relay = Relay(dialer, authority, extra_authorities)
         fleet = runtime.fleet
         guest_door = GuestDoor(fleet, gateway, relay)

@@ -6,7 +6,7 @@ from pathlib import Path
 from hopd.drivers import Driver, DriverConfig
 from hopd.drivers.registry import load_driver
 from hopd.egress.authority import read_certificates
-from hopd.fleet.billing.prices import Prices
+from hopd.fleet.endpoints.prices import Prices
 from hopd.settings import Address, Settings
 from hopd.store.inspection import check_state
 from hopd.store.layout import Layout

@@ -17,7 +17,7 @@ from typing import Annotated
 import anyio
 from cyclopts import Parameter
 
-from hopd.catalog.recipes import Recipe
+from hopd.catalog.recipes import PACKS, Recipe
 from hopd.catalog.requirements import check_can_build
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.principal import OPERATOR
@@ -74,7 +74,10 @@ async def quickstart(
         control = ssh + address.ssh("cli").removeprefix("ssh")
         box = ssh + address.ssh("fixer:claude-code").removeprefix("ssh")
         print(_WELCOME.format(control=control, box=box, fingerprint=fingerprint), flush=True)
-        building = _building_the_rest(settings) if _unbuilt(settings) else nullcontext()
+        names = [recipe.name for recipe in _unbuilt(settings)]
+        if catalog_of(settings).agents_without_a_pack():
+            names.append(PACKS)
+        building = _building_the_rest(settings, names) if names else nullcontext()
         async with building:
             yield
 
@@ -103,12 +106,11 @@ def _unbuilt(settings: Settings) -> list[Recipe]:
 
 
 @asynccontextmanager
-async def _building_the_rest(settings: Settings) -> AsyncIterator[None]:
+async def _building_the_rest(settings: Settings, names: list[str]) -> AsyncIterator[None]:
     """Builds the remaining images while the block runs, and interrupts the build when the block ends.
 
     The build is a separate process of low priority, so that it gives way to boxes.
     """
-    names = [recipe.name for recipe in _unbuilt(settings)]
     print(f"Meanwhile, the other images are being built: {', '.join(names)}.", file=sys.stderr, flush=True)
     build_settings = settings.model_dump(
         include={"image_dir", "recipes", "debian_mirror", "conda_mirror"}, exclude_none=True

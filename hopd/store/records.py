@@ -87,6 +87,11 @@ class Secret(Record):
     updated_at: float
 
     @property
+    def is_set_by_name(self) -> bool:
+        """Whether `secret set` stored it. The others are forges' tokens and endpoints' keys."""
+        return ":" not in self.name
+
+    @property
     def is_forge_token(self) -> bool:
         return self.name.startswith(FORGE_TOKEN_PREFIX)
 
@@ -150,7 +155,7 @@ class Sandbox(BaseModel):
     resumes_from_disk: bool = False
 
 
-Purpose = Literal["check", "base", "push"]
+Purpose = Literal["check", "base", "review", "push"]
 
 
 class Box(Record):
@@ -277,7 +282,19 @@ class Options(AgentOptions):
 
 
 Role = Literal[
-    "own", "turn", "clone", "setup", "delegated", "prepare", "refresh", "check", "base", "hook", "push", "then"
+    "own",
+    "turn",
+    "clone",
+    "setup",
+    "delegated",
+    "prepare",
+    "refresh",
+    "check",
+    "base",
+    "review",
+    "hook",
+    "push",
+    "then",
 ]
 """What a run is for.
 

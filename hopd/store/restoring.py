@@ -54,6 +54,7 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
         ending = {"outcome": Status.FAILED, "reason": _CUT_SHORT, "ended_at": now}
         await database.update(Run, "outcome IS NULL", exit_code=_LOST_EXIT_CODE, cut_short=True, **ending)
         await database.update(Attempt, "outcome IS NULL", **ending)
+        await database.update(Errand, "reviewer IS NOT NULL AND ended_at IS NULL", phase=Phase.FINISHED, ended_at=now)
         await database.update(Errand, "phase != ?", Phase.FINISHED, phase=Phase.FINISHED, **ending)
         await database.update(Errand, "rebuilding", rebuilding=False)
         await database.update(Span, "pending", pending=False)

@@ -1,4 +1,4 @@
-"""The tenth step of the schema: idempotency keys, projects, spending caps, forges and overlapping schedules."""
+"""The tenth step of the schema: idempotency keys, projects, caps, forges, endpoints, reviews and schedules."""
 
 _OVERLAPPING_SCHEDULES = (
     "ALTER TABLE schedules ADD COLUMN overlap INTEGER NOT NULL DEFAULT 0",
@@ -172,6 +172,28 @@ _PULL_REQUESTS = (
     "CREATE INDEX errands_by_pull ON errands (pull_id) WHERE pull_id IS NOT NULL",
 )
 
+_ENDPOINTS_AND_REVIEWS = (
+    """CREATE TABLE endpoints (
+        user_id INTEGER NOT NULL REFERENCES users ON DELETE CASCADE,
+        workspace TEXT NOT NULL,
+        name TEXT NOT NULL,
+        url TEXT NOT NULL,
+        api TEXT NOT NULL,
+        auth TEXT NOT NULL,
+        has_key INTEGER NOT NULL,
+        model TEXT,
+        small_model TEXT,
+        context INTEGER,
+        is_free INTEGER NOT NULL,
+        is_default INTEGER NOT NULL,
+        is_shared INTEGER NOT NULL,
+        PRIMARY KEY (user_id, workspace, name)
+    )""",
+    "ALTER TABLE attempts ADD COLUMN review TEXT",
+    "ALTER TABLE errands ADD COLUMN reviewer TEXT",
+    "ALTER TABLE errands ADD COLUMN needs_changes INTEGER NOT NULL DEFAULT 0",
+)
+
 STEP = (
     *_OVERLAPPING_SCHEDULES,
     *_FORGES,
@@ -182,4 +204,5 @@ STEP = (
     *_PROJECTS,
     *_SPENDING_CAPS,
     *_PULL_REQUESTS,
+    *_ENDPOINTS_AND_REVIEWS,
 )

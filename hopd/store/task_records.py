@@ -11,8 +11,10 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel
 
+from box_guest.agents import SHELL
 from hopd.api.pull_requests import USUAL_ROUNDS
 from hopd.api.receipts import Output
+from hopd.api.reviews import Review, ReviewVerdict
 from hopd.api.tasks import PlanOptions
 from hopd.api.vocabulary import AttemptKind, Status
 from hopd.store.combinations import Combination
@@ -100,6 +102,12 @@ class Attempt(Record):
     """Whether a check that failed also fails without the work. None if that was not tried."""
     base_key: str | None = None
     """A key for the starting point and the check. Attempts with the same key share their `base_fails`."""
+    review: Annotated[Review | None, FROM_JSON] = None
+    """The latest review of the attempt's work."""
+
+    @property
+    def needs_changes(self) -> bool:
+        return self.review is not None and self.review.verdict is ReviewVerdict.CHANGES_REQUESTED
 
 
 class LeftoverKind(StrEnum):
@@ -175,8 +183,9 @@ class Phase(StrEnum):
     PARKED = "parked"
     """The task is waiting for its usage limit to be reset."""
     CHECKING = "checking"
+    IN_REVIEW = "in review"
     PUBLISHING = "publishing"
-    REVIEWING = "reviewing"
+    INSPECTING = "reviewing"
     """The runner is looking for what has changed since the save, or outside the working folder."""
     CLOSING = "closing"
     FINISHED = "finished"
@@ -186,7 +195,7 @@ Visit = Literal["", "before", "during", "after"]
 
 
 class Errand(Record):
-    """One trip of a task through the phases: to make an attempt, or to push the work of an earlier one."""
+    """One trip of a task through the phases: to make an attempt, or to push or review an earlier one's work."""
 
     table = "errands"
     box_id: str
@@ -195,6 +204,8 @@ class Errand(Record):
     """A number that goes up with each new errand, so that nothing begun for an earlier errand can change this one."""
     attempt: int = 1
     only_pushes: bool = False
+    reviewer: Annotated[Options | None, FROM_JSON] = None
+    """How to start the reviewer, if the errand is only a review. It then keeps the outcome of the one before it."""
     no_verify: bool = False
     """Whether the push is made whatever a hook says, and whatever secrets the work holds."""
     phase: Phase = Phase.QUEUED
@@ -256,6 +267,8 @@ class Errand(Record):
     outcome: Status | None = None
     changed_nothing: bool = False
     """Whether the task is done, but has no work to show."""
+    needs_changes: bool = False
+    """Whether the task is done, but its reviewer asks for changes."""
     reason: str = ""
     ended_at: float | None = None
 
@@ -305,6 +318,23 @@ class Delegation:
     """The attempt that the errand is for."""
     save: Save | None
     """The task's latest save, which may be an earlier attempt's."""
+
+    @property
+    def agents_options(self) -> Options | None:
+        """The options with which the task's agent was last started, or None if the task is a command."""
+        return (
+            None if self.task.agent == SHELL else self.attempt.options.model_copy(update={"agent_cli": self.task.agent})
+        )
+
+    def as_a_review_ends(self, now: float) -> dict[str, object]:
+        """Returns the changes that finish an errand which was only a review."""
+        outcome = self.errand.outcome
+        return {
+            "phase": Phase.FINISHED,
+            "cancelled": outcome is Status.CANCELLED,
+            "needs_changes": outcome is Status.DONE and self.attempt.needs_changes,
+            "ended_at": now,
+        }
 
     @property
     def branch_on_origin(self) -> str:

@@ -15,6 +15,7 @@ PARTS = (
     "vm",
     "agents",
     "tracing",
+    "gateway",
     "sdk",
     "e2b",
     "starting",

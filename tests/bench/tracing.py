@@ -12,11 +12,11 @@ from tests.support.model_api import bash, say
 DRIVER, FLAGS = "container", ()
 TURNS, AT_ONCE, SIZE = 50, 16, 10_000_000
 WITHOUT_A_TRACE = """
-import hopd.fleet.runs.traces as traces, hopd.egress.providers as providers
+import hopd.fleet.runs.traces as traces, hopd.egress.dialects as dialects
 async def nothing(*_, **__): pass
 async def begin(self, box, *_): return traces.OpenRequest(self, box, 0, None)
 traces.Traces.begin, traces.Traces.end = begin, nothing
-for it in providers.PROVIDERS: object.__setattr__(it, "read_parts", lambda _: ())
+for it in dialects.DIALECTS: object.__setattr__(it, "read_parts", lambda _: ())
 pass"""
 
 

@@ -30,11 +30,11 @@ from hopd.doors.e2b.errors import EnvdError
 from hopd.doors.ssh.bare_words import protect_task
 from hopd.doors.web import conversation, headers, markdown, patches
 from hopd.egress import sniffing
+from hopd.egress.dialects import DIALECTS
 from hopd.egress.git_requests import Pushable, read_push
 from hopd.egress.meter import Meter
 from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy
-from hopd.egress.providers import PROVIDERS
 from hopd.egress.webhooks import Target
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.ssh_keys import read_public_keys
@@ -103,10 +103,10 @@ def connections(data):
 
 def model_traffic(data):
     json_excess(data)
-    for provider in PROVIDERS:
-        read_request(provider, data)
+    for dialect in DIALECTS:
+        read_request(dialect, data)
         for content_type in ("text/event-stream", "application/json"):
-            meter = Meter(provider)
+            meter = Meter(dialect)
             meter.set_content_type(content_type)
             meter.feed(data)
             meter.finish(0)

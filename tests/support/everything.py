@@ -68,6 +68,7 @@ def fill(daemon, person, api):
         person.cli(command).ok()
     # Nothing listens there, so the token is stored untried.
     person.cli("forge set 127.0.0.1:1 --kind gitea", stdin="a-made-up-token").ok()
+    person.cli("endpoint set own http://127.0.0.1:1 --api openai --model m --free", stdin="a-made-up-key").ok()
     add_what_only_a_forge_makes(daemon, person.box("merged")["id"])
     person.cli("cap set 0.0001 --per month").ok()
     person.cli("delegate --name capped --agent Wait at the cap").ok()
@@ -123,6 +124,7 @@ def read(daemon, person, version=THIS_VERSION):
         found["projects"] = [[project["name"], project["options"]] for project in person.json("project ls")]
         found["merged"] = {key: person.json("show merged")[key] for key in ("merged", "pull_request")}
         found["caps"] = [[cap["name"], cap["per"], cap["dollars"]] for cap in person.json("cap ls")]
+        found["endpoints"] = [[one["name"], one["url"], one["has_key"]] for one in person.json("endpoint ls")]
         found["forges"] = [[forge["host"], forge["kind"]] for forge in person.json("forge ls")]
     return found
 

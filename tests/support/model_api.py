@@ -13,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 LIMIT = "a turn that meets the subscription's limit"
 OVERLOADED_MIDWAY = "a turn that is accepted, and then broken off"
 RESETS_AT = 4_000_000_000
+_NO_WAITING = {"x-should-retry": "false", "retry-after-ms": 1}
+_CALLS = ("function_call", "custom_tool_call")
 
 
 def say(text):
@@ -112,13 +114,13 @@ class _Handler(BaseHTTPRequestHandler):
         script = min(
             (it for it in self.server.scripts if it.tag in text), key=lambda it: text.index(it.tag), default=None
         )
+        if self.path.endswith("/alpha/search"):
+            return self._reply(200, "application/json", json.dumps({"output": "found-on-the-web"}))
         if script is None or "/count_tokens" in self.path:
             return self._error(400, "invalid_request_error", "no script has this request")
         script.requests.append(request)
         if "/responses" in self.path:
-            turn = script.turns[
-                sum(it.get("role") == "assistant" or it.get("type") == "function_call" for it in body["input"])
-            ]
+            turn = script.turns[sum(it.get("role") == "assistant" or it.get("type") in _CALLS for it in body["input"])]
         else:
             turn = script.turns[sum(turn["role"] == "assistant" for turn in body.get("messages", []))]
         blocks = turn(request) if callable(turn) else turn
@@ -126,12 +128,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self._error(blocks, "overloaded_error", "Overloaded")
         if "/responses" in self.path:
             return self._stream(_openai_events(blocks))
+        if "/chat/completions" in self.path:
+            chunks = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in _chat_chunks(blocks))
+            return self._reply(200, "text/event-stream", f"{chunks}data: [DONE]\n\n")
         if blocks == OVERLOADED_MIDWAY:
             error = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
             return self._stream([next(_events([], body.get("model"), {})), error])
         if blocks == LIMIT:
             limit = {"anthropic-ratelimit-unified-status": "rejected", "anthropic-ratelimit-unified-reset": RESETS_AT}
-            return self._error(429, "rate_limit_error", "usage limit", limit | {"x-should-retry": "false"})
+            return self._error(429, "rate_limit_error", "usage limit", limit | _NO_WAITING)
         return self._stream(_events(blocks if isinstance(blocks, list) else [blocks], body.get("model"), script.usage))
 
     def _stream(self, events):
@@ -175,9 +180,31 @@ def _events(blocks, model, usage):
     yield {"type": "message_stop"}
 
 
+def _chat_chunks(block):
+    if block["type"] == "text":
+        delta, reason = {"content": block["text"]}, "stop"
+    else:
+        function = {"name": block["name"].lower(), "arguments": json.dumps(block["input"])}
+        delta = {"tool_calls": [{"index": 0, "id": block["id"], "type": "function", "function": function}]}
+        reason = "tool_calls"
+    yield {"choices": [{"index": 0, "delta": {"role": "assistant"} | delta}]}
+    yield {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]}
+    yield {"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 20}}
+
+
 def _openai_events(block):
+    yield {"type": "response.created", "response": {"id": "resp_1", "created_at": 1, "model": "scripted"}}
+    if block == LIMIT:
+        error = {"code": "rate_limit_exceeded", "message": "Too fast. Please try again in 1ms."}
+        yield {"type": "response.failed", "response": {"id": "resp_1", "error": error}}
+        return
+    item_id = f"item_{uuid.uuid4().hex}"
     if block["type"] == "text":
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": block["text"]}]}
+        yield {"type": "response.output_item.added", "output_index": 0, "item": item | {"id": item_id, "content": []}}
+        yield {"type": "response.output_text.delta", "item_id": item_id, "output_index": 0, "delta": block["text"]}
+    elif "code" in block["input"]:
+        item = {"type": "custom_tool_call", "call_id": block["id"], "name": "exec", "input": block["input"]["code"]}
     else:
         arguments = json.dumps({"cmd": block["input"]["command"]})
         item = {"type": "function_call", "call_id": block["id"], "name": "exec_command", "arguments": arguments}
@@ -187,6 +214,5 @@ def _openai_events(block):
         "output_tokens": 20,
         "total_tokens": 120,
     }
-    yield {"type": "response.created", "response": {"id": "resp_1"}}
-    yield {"type": "response.output_item.done", "item": item}
+    yield {"type": "response.output_item.done", "output_index": 0, "item": item | {"id": item_id}}
     yield {"type": "response.completed", "response": {"id": "resp_1", "usage": usage}}

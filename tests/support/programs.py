@@ -6,14 +6,14 @@ import tempfile
 from pathlib import Path
 
 from hopd.catalog import conda
-from hopd.catalog.builder import node_ca_env
+from hopd.catalog.npm import node_ca_env
 from hopd.settings import load_settings
 from tests.support.daemon import run
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hopd-tests"
 
 
-def program_from_conda(name, release):
+def program_from_conda(name, release, build=None):
     home = CACHE
     home.mkdir(parents=True, exist_ok=True)
     with open(home / "lock", "w") as lock:
@@ -21,7 +21,8 @@ def program_from_conda(name, release):
         if not (installed := home / f"{name}-{release}").exists():
             channel = load_settings({}, None, os.environ).conda_mirror or "conda-forge"
             with tempfile.TemporaryDirectory(dir=home) as scratch:
-                conda.install((f"{name}={release}",), channel, Path(scratch, "prefix"), Path(scratch, "cache"))
+                spec = f"{name} =={release} {build}" if build else f"{name}={release}"
+                conda.install((spec,), channel, Path(scratch, "prefix"), Path(scratch, "cache"))
                 Path(scratch, "prefix").rename(installed)
     return installed / "bin" / name
 

@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from hopd.api import account, batches, boxes, copies, forges, runs, tasks
+from hopd.api import account, batches, boxes, copies, endpoints, forges, runs, tasks
 from hopd.api.fields import Door
 from hopd.api.parameters import parameters_of
 from hopd.api.schemas import schema_of
@@ -27,6 +27,7 @@ _CLASSES = {
     "ScheduleOptions": (batches.SetSchedule, "When a schedule's file is applied."),
     "SecretOptions": (account.SetSecret, "Where a secret is used."),
     "ForgeOptions": (forges.SetForge, "What kind of forge a token is for, and where it is used."),
+    "EndpointOptions": (endpoints.SetEndpoint, "What a model server speaks, and where it is used."),
     "PullOptions": (copies.PullImage, "What a pulled image is for."),
     "BuildOptions": (copies.BuildImage, "What an image is built from, and what it is for."),
 }

@@ -39,9 +39,11 @@ def driver(request):
 
 
 @pytest.fixture(scope="module")
-def daemon(api, driver, templates):
-    """One for each file of tests."""
-    with daemon_at_work(api.url, "--driver", driver, templates=templates) as it:
+def daemon(api, driver, templates, request):
+    """One for each file of tests, with that file's DAEMON_FLAGS."""
+    with daemon_at_work(
+        api.url, "--driver", driver, *getattr(request.module, "DAEMON_FLAGS", ()), templates=templates
+    ) as it:
         yield it.start()
 
 

@@ -38,7 +38,7 @@ COMMANDS = {
         egress show {box}; egress set {box} open; expose {box} 81; unexpose {box} 80; unpublish prize --box {box}
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
         forge rm 11.0.0.1:81; merge {done} --name copy; delegate --after {done} true; push --label prize=1
-        continue --label prize=1
+        continue --label prize=1; review {done}; endpoint rm prize; endpoint test prize
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
         project show prize; project refresh prize; project rm prize; project set copy; new copy --project prize
         delegate --project prize true
@@ -52,6 +52,7 @@ COMMANDS = {
     OWN_ONLY: """ps; asks; images; drivers; whoami; surfaces; secret ls; snapshot ls; session ls; token ls; key ls; mcp
         home ls; home set; version; digest; project ls; schedule ls; trash ls; trash empty; usage --by box
         cap set 1000 --per month; cap ls; forge ls; forge set 11.0.0.1:82 --kind gitea
+        endpoint ls; endpoint set other http://11.0.0.1:82 --api openai
         secret set PRIZE; token new other; e2b; login; logout; notify set http://11.0.0.1/""",
 }
 TOOLS = {
@@ -62,6 +63,7 @@ TOOLS = {
             for verb in ("wait", "stop", "continue", "suspend", "resume", "attach", "rm", "push")
         },
         **{f"box_{verb}": {"box": "{done}"} for verb in ("diff", "attempts", "retry")},
+        "box_review": {"box": "{done}"},
         "box_merge": {"box": "{done}", "name": "copy"},
         "box_output": {"box": "{done}", "path": "file"},
         "trash_restore": {"box": "{binned}"},
@@ -86,7 +88,7 @@ TOOLS = {
     OWN_ONLY: {
         "fleet_apply": {"boxes": []},
         **{name: {} for name in ("session_list", "fleet_digest", "fleet_usage", "trash_list")},
-        **{name: {} for name in ("project_list", "forge_list")},
+        **{name: {} for name in ("project_list", "forge_list", "endpoint_list")},
     },
 }
 # The operations that are no commands. Each is hidden from another user. A quick test covers `events`.
@@ -140,10 +142,11 @@ CLASSES = {
         unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
         box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
         session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore; exec
-        merge; box_merge""",
+        merge; box_merge; review; box_review""",
     "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface; publish; surface events",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
         forge set; forge ls; forge rm; forge_list; forge_rm
+        endpoint set; endpoint ls; endpoint rm; endpoint test; endpoint_list
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
         user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm
@@ -221,6 +224,7 @@ def world():
         victim.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
         victim.set_secret("PRIZE", "hidden value")
         victim.cli("forge set 11.0.0.1:81 --kind gitea", stdin="made-up-token").ok()
+        victim.cli("endpoint set prize http://11.0.0.1:81 --api openai", stdin="made-up-key").ok()
         script = f"echo {MARK}; box-guest surface prize {MARK}; echo $HOPBOX_RUN > run; box-guest ask {MARK}"
         stand_in.install(victim, script, "prize:claude")
         victim.cli("home set", stdin=tar_of({MARK: MARK})).ok()
@@ -271,7 +275,7 @@ def world():
             commands = ("ps", "asks", "show prize", "surfaces", "secret ls", "token ls", "session ls", "snapshot ls")
             settings = ("key ls", "notify show", "schedule ls", "images", "cap ls", "project ls", "forge ls")
             return [
-                *map(victim.json, (*commands, *settings)),
+                *map(victim.json, (*commands, *settings, "endpoint ls")),
                 [box["id"] for box in victim.json("trash ls")],
                 fetch(daemon.url, headers=login).status_code,
             ]

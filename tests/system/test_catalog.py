@@ -77,7 +77,7 @@ def test_what_a_build_lacks_is_said_before_it_starts(own_daemon, tmp_path, prelu
 
 
 def test_quickstart_serves_while_the_last_image_is_built_and_stops_that_build_with_itself(own_daemon, tmp_path):
-    for name in ("tools", "base", "claude-code", "docker"):
+    for name in ("tools", "base", "claude-code", "docker", "agents"):
         (tmp_path / name).symlink_to(IMAGE_DIR / name)
     with socket.create_server(("127.0.0.1", 0)) as silent_mirror:
         mirror = f"http://127.0.0.1:{silent_mirror.getsockname()[1]}"

@@ -40,11 +40,13 @@ def test_the_owner_gets_in_whatever_is_removed(me):
     owner_gets_in_whatever_is_removed(me)
 
 
-def test_an_empty_image_runs_codex(me, world):
+def test_an_empty_image_runs_its_own_agent_and_each_other(me, world):
     me.set_secret("OPENAI_API_KEY", "sk-openai-made-up")
     me.cli("image build empty --agent-cli codex", stdin=tar_of({"Dockerfile": "FROM scratch\nCOPY . /src"})).ok()
-    box = delegated(me, "--agent --image empty", world.api.script(bash("cp /src/Dockerfile seen"), say("Copied")))
-    assert box["result"] == "Copied" and "+FROM scratch" in me.cli("diff", box["name"]).ok()
+    for choice in ("--agent", "--agent-cli claude-code", "--agent-cli opencode"):
+        me.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+        box = delegated(me, choice, "--image empty", world.api.script(bash("cp /src/Dockerfile seen"), say("Copied")))
+        assert box["result"] == "Copied" and "+FROM scratch" in me.cli("diff", box["name"]).ok(), box["message"]
 
 
 def test_a_build_streams_caches_its_layers_and_replaces_the_image_for_new_boxes(me, world):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.archives import tar_of
+from tests.support.model_api import bash, say
 from tests.support.registry import HOST, daemon_with_a_registry, musl_layer
 from tests.support.scenarios import any_image_is_a_box, owner_gets_in_whatever_is_removed
 from tests.support.waiting import eventually
@@ -55,3 +56,10 @@ def test_containers_go_through_the_policy_and_outlive_a_suspend_and_a_fork(world
     assert [me.ssh(box, "curl -s localhost:8080/README").ok() for box in ("dock", "twin")] == ["the project\n"] * 2
     me.cli("rm --purge twin").ok()
     me.ssh("dock", "sudo kill -KILL $(cat /run/docker.pid) && docker ps").ok()  # It leaves its socket behind.
+
+
+def test_a_vm_is_given_an_agent_that_its_image_lacks(world):
+    world.me.set_secret("OPENAI_API_KEY", "sk-proj-made-up")
+    script = world.api.script(bash("echo $((6 * 7))"), say("Worked it out"))
+    assert "Worked it out" in world.me.ssh("plain", "box-guest agent --agent-cli codex", script).ok()
+    assert "42" in script.requests[-1].text

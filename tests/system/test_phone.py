@@ -1,6 +1,8 @@
 """Running the fleet with only a phone. With HOPD_SCREENSHOTS set to a folder, each page is saved there."""
 
+import json
 import os
+import shlex
 
 from playwright.sync_api import expect
 
@@ -252,3 +254,17 @@ def test_an_answer_that_is_being_typed_outlasts_its_question(phone, newcomer, da
         newcomer.cli("answer", ask, "from elsewhere").ok()
         expect(phone.locator(".outcome")).to_have_text("Answered: from elsewhere")
         expect(phone.locator("textarea")).to_have_value("half a thought")
+
+
+def test_a_reviewers_findings_are_beside_the_diff_as_text(phone, newcomer):
+    finding = {"file": "<i>work", "line": 1, "text": "<script>alert(1)</script>"}
+    verdict = json.dumps({"verdict": "request-changes", "summary": "Not yet", "findings": [finding]})
+    result = json.dumps({"type": "result", "is_error": False, "result": verdict})
+    stand_in.install_everywhere(newcomer, f"echo done > work; echo {shlex.quote(result)}")
+    project.make_origin(newcomer)
+    box = delegated(newcomer, "--agent --review --repo", project.ORIGIN, "Add the work")
+    phone.reload()
+    expect(phone.get_by_role("heading", name="Its reviewer asks for changes")).to_be_visible()
+    phone.get_by_role("link", name=box["name"]).click()
+    tap(phone, "Changes", "link")
+    expect(phone.locator("#findings")).to_contain_text("<i>work:1 <script>alert(1)</script>")

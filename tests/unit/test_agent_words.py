@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from box_guest.commands.instructions import read_outer_imports
+from box_guest.agents.claude_code.instructions import read_outer_imports
 from box_guest.protocol import run_options
 from box_guest.protocol.failure import CommandError
 from hopd.doors.ssh.bare_words import protect_task

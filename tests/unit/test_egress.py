@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from box_guest.supervisor.network import FakeDns, Query
 from hopd.core.errors import RefusedError, UnavailableError, UsageError
 from hopd.egress.addresses import PrivateAllowlist
+from hopd.egress.dialects import ANTHROPIC, OPENAI
 from hopd.egress.dialer import Dialer
 from hopd.egress.inspection import Inspection
 from hopd.egress.model_requests import read_request
 from hopd.egress.policy import Policy, matches, normal_host
-from hopd.egress.providers import ANTHROPIC, OPENAI
+from hopd.egress.proxies import Proxies
 from hopd.egress.sniffing import sniff
 from hopd.egress.streams import BoxStream, Peekable
 from tests.support.links import stream_pair
@@ -31,7 +32,7 @@ class FakeNetwork:
     def __init__(self, *answers, allow=(), proxies=None, reply=b""):
         self.answers, self.dialled, self.reply = list(answers), [], reply
         own = {ipaddress.ip_address(OWN)}
-        self.dialer = Dialer(PrivateAllowlist(allow), proxies or {}, self.resolve, self.connect, lambda: own)
+        self.dialer = Dialer(PrivateAllowlist(allow), Proxies(proxies or {}), self.resolve, self.connect, lambda: own)
 
     async def resolve(self, host):
         return [ipaddress.ip_address(address) for address in self.answers.pop(0)]
@@ -223,3 +224,42 @@ async def test_git_is_given_the_user_name_that_its_forge_wants(host, secret, log
 def test_a_list_with_github_admits_the_host_of_its_lfs_files():
     host = "github-cloud.githubusercontent.com"
     assert Policy.parse("github.com").lists(host) and not Policy.parse("gitlab.com").lists(host)
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_exempt"),
+    [
+        *((entry, True) for entry in ("*", "a, *", "corp.test", ".CORP.test", "*.corp.test", "git.*.test")),
+        *(
+            (entry, True)
+            for entry in ("11.0.0.0/8", PUBLIC, "git.corp.test:8443", "https://git.corp.test", "2600::/16")
+        ),
+        *((entry, False) for entry in ("orp.test", "git.corp.test:443", "12.0.0.0/8", "[::1]:8443", "11.0.0.0/99", "")),
+    ],
+)
+async def test_no_proxy_takes_names_wildcards_ports_and_ranges(entry, is_exempt):
+    proxies = {"https": "proxy.test:3128", "no": entry}
+    network = FakeNetwork([PUBLIC, "2600::1"], proxies=proxies, reply=b"HTTP/1.1 200 OK\r\n\r\n")
+    await network.dialer.dial("git.corp.test", 8443)
+    assert network.dialled == [(PUBLIC, 8443) if is_exempt else ("proxy.test", 3128)]
+
+
+async def test_the_proxy_is_chosen_by_the_scheme_and_not_by_the_port():
+    proxies = {"http": "plain.test:1", "https": "secure.test:2"}
+    network = FakeNetwork([PUBLIC], [PUBLIC], proxies=proxies, reply=b"HTTP/1.1 200 OK\r\n\r\n")
+    assert (await network.dialer.dial("site.test", 8080, "http")).proxy_headers == []
+    assert (await network.dialer.dial("site.test", 80, "https")).proxy_headers is None
+    assert network.dialled == [("plain.test", 1), ("secure.test", 2)]
+
+
+async def test_a_socks_proxy_gets_the_login_and_the_name():
+    connected = b"\5\0\0\1\0\0\0\0\0\0"
+    proxies = {"all": "socks5h://me:word@proxy.test"}
+    network = FakeNetwork([PUBLIC], [PUBLIC], proxies=proxies, reply=b"\5\2\1\0" + connected + b"first")
+    route = await network.dialer.dial("site.test", 22)
+    expected = b"\5\1\2" + b"\1\2me\4word" + b"\5\1\0\3\x09site.test\0\x16"
+    assert await network.far_end.read_exactly(len(expected)) == expected
+    assert await route.stream.receive() == b"first" and network.dialled == [("proxy.test", 1080)]
+    network.reply = b"\5\2\1\1"
+    with pytest.raises(UnavailableError, match="login"):
+        await network.dialer.dial("site.test", 22)

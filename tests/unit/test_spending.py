@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from box_guest.agents import load_adapter
 from hopd.core.errors import UsageError
+from hopd.egress.dialects import ANTHROPIC, OPENAI
+from hopd.egress.dialects.dialect import Charge, Tokens
 from hopd.egress.meter import Meter
-from hopd.egress.providers import ANTHROPIC, OPENAI
-from hopd.egress.providers.provider import Charge, Tokens
-from hopd.fleet.billing.prices import Prices
+from hopd.fleet.endpoints.prices import Prices
 
 USAGE = {"input_tokens": 10, "output_tokens": 1, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 30}
 EVENTS = [
@@ -62,7 +62,7 @@ def test_the_operator_can_add_and_override_prices(tmp_path):
     file.write_text('\ufeff"gpt-6.3" = { input = 1, output = 2 }\r\n["claude-opus-5-6"]\r\ninput = 0\r\noutput = 0')
     prices, million = Prices(file), Charge(Tokens(*[1_000_000] * 4))
     models = ("gpt-6.3", "gpt-6.3-2026-01-01", "claude-opus-5-6", "claude-sonnet-5-6", "gpt-6.3-pro")
-    assert [prices.cost(ANTHROPIC, model, million) for model in models] == [5, 5, 0, 14.6, None]
+    assert [prices.cost("anthropic", model, million) for model in models] == [5, 5, 0, 14.6, None]
     file.write_text("gpt-6.3 = { input = 1, output = 2 }")
     with pytest.raises(UsageError, match="in quotes"):
         Prices(file)
@@ -79,9 +79,9 @@ def test_only_a_status_of_429_is_a_rate_limit_for_codex(message, limited):
     assert load_adapter("codex").report({"type": "turn.failed", "error": {"message": message}}).rate_limited is limited
 
 
-def cost_of(provider, model, reply):
-    (meter := Meter(provider)).feed(json.dumps(reply).encode())
-    return sum(Prices(None).cost(provider, it.model or model, it) for it in meter.finish(0)[1])
+def cost_of(dialect, model, reply):
+    (meter := Meter(dialect)).feed(json.dumps(reply).encode())
+    return sum(Prices(None).cost(dialect.name, it.model or model, it) for it in meter.finish(0)[1])
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_openais_models_are_priced_by_the_package(reply, dollars):
 def test_an_older_claude_is_priced_by_the_package_and_an_unknown_model_is_not():
     usage = {"cache_creation_input_tokens": 1000, "cache_creation": {"ephemeral_1h_input_tokens": 1000}}
     assert cost_of(ANTHROPIC, "claude-sonnet-4-5-20250929", {"usage": usage}) == pytest.approx(0.006)
-    for provider, model in ((OPENAI, "gpt-99"), (OPENAI, ""), (OPENAI, "omni-moderation-latest"), (ANTHROPIC, "gpt-5")):
-        assert Prices(None).cost(provider, model, Charge()) is None
+    for dialect, model in ((OPENAI, "gpt-99"), (OPENAI, ""), (OPENAI, "omni-moderation-latest"), (ANTHROPIC, "gpt-5")):
+        assert Prices(None).cost(dialect.name, model, Charge()) is None
 
 
 @pytest.mark.parametrize(
@@ -124,3 +124,18 @@ def test_an_older_claude_is_priced_by_the_package_and_an_unknown_model_is_not():
 def test_the_steps_that_the_totals_leave_out_are_counted(steps, dollars):
     reply = {"usage": {"input_tokens": 1000, "iterations": steps}}
     assert cost_of(ANTHROPIC, "claude-opus-5-6", reply) == pytest.approx(dollars)
+
+
+@pytest.mark.parametrize(
+    ("model", "same_as"),
+    [("anthropic/claude-sonnet-5.6", "claude-sonnet-5-6"), ("openai/gpt-6.3-astra", "gpt-6.3-astra")],
+)
+def test_a_name_with_its_maker_has_that_makers_price_in_either_api(model, same_as):
+    prices, charge = Prices(None), Charge(Tokens(1000, 1000))
+    expected = prices.cost(model.partition("/")[0], same_as, charge)
+    assert expected and {prices.cost(api, model, charge) for api in ("anthropic", "openai")} == {expected}
+
+
+def test_an_open_model_has_openrouters_price_only_there():
+    prices, model, charge = Prices(None), "meta-llama/llama-3.3-70b-instruct", Charge(Tokens(1000, 1000))
+    assert prices.cost("openai", model, charge, is_on_openrouter=True) and prices.cost("openai", model, charge) is None

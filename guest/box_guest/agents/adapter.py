@@ -11,6 +11,8 @@ _BRIEF = (Path(__file__).parent / "brief.md").read_text("utf-8")
 _FLEET_BRIEF = (Path(__file__).parent / "fleet_brief.md").read_text("utf-8")
 FLEET_SERVER = {"command": f"{BOX_GUEST_FOLDER}/box_guest/bin/box-guest", "args": ["fleet", "mcp"]}
 """The MCP server of a box that may have boxes."""
+USUAL_CONTEXT = 128_000
+"""The context that is assumed for a model which the agent does not know."""
 
 Event = dict[str, Any]
 """One line of an agent's output. It comes from a box, so any field may be missing or of any type."""
@@ -31,7 +33,13 @@ class Assignment:
     gateway: str = ""
     """The URL, in the box, at which this run reaches the model's API."""
     credential: str = ""
-    """The name of the secret that pays for the model's API."""
+    """The name of the secret that pays for the model's API. It is empty if the run uses an endpoint."""
+    endpoint_api: str = ""
+    """The API of the user's endpoint, if the run uses one: "anthropic" or "openai"."""
+    small_model: str | None = None
+    """The endpoint's model for small jobs, such as a summary."""
+    context: int | None = None
+    """How many tokens the endpoint's model takes, if the user has said."""
     egress_is_open: bool = False
     scratch: str = ""
     """Where `box-guest launch` puts what it prepares."""
@@ -43,6 +51,11 @@ class Assignment:
     """Whether the script is a task's set-up, whose variables and processes are noted once it has succeeded."""
     how_it_is_judged: str = ""
     """Text for the end of the brief, which tells the agent what becomes of a delegated task's work."""
+
+    @property
+    def longest_reply(self) -> int:
+        """The tokens that a reply may take. A server refuses a request whose reply might not fit in the context."""
+        return min(32_000, (self.context or USUAL_CONTEXT) // 4)
 
     @property
     def brief(self) -> str:
@@ -101,10 +114,11 @@ class Step:
 
 
 class Adapter(Protocol):
-    credentials: tuple[str, ...]
-    """The names of the secrets that can pay for the agent. The first is the one to recommend."""
     prints_events: bool
     """Whether the agent's lines of output are JSON events, the last of which says how the run went."""
+
+    def credentials_for(self, model: str | None) -> tuple[str, ...]:
+        """Returns the names of the secrets that can pay for the model. The first is the one to recommend."""
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         """Returns how to start the agent, given a folder of the run's own.

@@ -40,8 +40,10 @@ def _stopping_at_a_failure(assignment: Assignment) -> str:
 
 
 class Shell:
-    credentials: tuple[str, ...] = ()
     prints_events = False
+
+    def credentials_for(self, model: str | None) -> tuple[str, ...]:
+        return ()
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         options = ["-c", _stopping_at_a_failure(assignment)] if assignment.stops_at_a_failure else []

@@ -8,7 +8,9 @@ carries on if you disconnect. Ctrl-C stops it. A TASK of - is read from stdin.
   --tools LIST    Only these tools, joined by commas; or set HOPBOX_AGENT_TOOLS
   --trust-repo    Also run the repository's hooks and .mcp.json servers
   --stream-json   Print the agent's own events instead of a narration
+  --agent-cli A   claude-code, codex or opencode, in place of the image's agent
   --model M       A model's name or alias
+  --endpoint NAME A model server that the owner has stored
   --effort E      low, medium, high, xhigh or max
 """
 
@@ -44,6 +46,8 @@ def run(words: list[str]) -> int:
         "out": out,
         "task": read_task(" ".join(words[parsed.start : parsed.end])),
         "model": option_values.get("--model"),
+        "agent_cli": option_values.get("--agent-cli"),
+        "endpoint": option_values.get("--endpoint"),
         "effort": option_values.get("--effort"),
         "cwd": folder,
         "env": {**os.environ, "PWD": folder},

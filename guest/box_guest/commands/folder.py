@@ -120,7 +120,7 @@ def _end(cwd: str, branch: str, conversation: list[str], subject: str = "") -> N
     reply(description, *parts)
 
 
-def _review(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:
+def _inspect(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:
     """Replies with one path that has changed since the save, and one written outside the folder since the baseline.
 
     `inside` and `outside` say which of those two searches to make.
@@ -175,7 +175,7 @@ _ACTIONS: "dict[str, Any]" = {
     "describe": _describe,
     "begin": _begin,
     "end": _end,
-    "review": _review,
+    "inspect": _inspect,
     "reopen": _reopen,
     "restore": _restore,
     "serve": _serve,

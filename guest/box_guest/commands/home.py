@@ -8,8 +8,8 @@ import os
 import shutil
 import subprocess
 
-from box_guest.commands.claude_code_setup import OWN_SETTINGS
-from box_guest.interactive_agents import set_up_claude
+from box_guest import interactive_agents
+from box_guest.agents.claude_code.in_box import OWN_SETTINGS
 from box_guest.programs import program_path
 
 
@@ -24,7 +24,7 @@ def run(words: list[str]) -> int:
     status = subprocess.run([program_path("tar"), "-xzmf", "-"]).returncode
     if status != 0:
         return status
-    set_up_claude(home)
+    interactive_agents.set_up(home)
     if os.path.isfile(".claude/settings.json"):
         os.makedirs(os.path.dirname(OWN_SETTINGS), exist_ok=True)
         shutil.copy(".claude/settings.json", OWN_SETTINGS)

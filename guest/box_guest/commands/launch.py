@@ -10,6 +10,7 @@ import os
 import time
 from shlex import quote
 
+from box_guest.agents import SHELL, module_of
 from box_guest.commands import set_up
 from box_guest.commands.calls import show
 from box_guest.commands.login_env import login_environment
@@ -43,12 +44,12 @@ def run(words: list[str]) -> int:
                 set_up.begin(file.read(), env, scratch)
         env = set_up.with_exports(env, plan["callers_variables"])
         own_env = plan["own_env"]
-        is_an_agent = plan["agent"] != "shell"
+        is_an_agent = plan["agent"] != SHELL
+        program = argv[0]
         if is_an_agent:
-            agent_name = plan["agent"].replace("-", "_")
-            setup = __import__(f"box_guest.commands.{agent_name}_setup", fromlist=["prepare"])
+            program = _program_of(plan["agent"], env, is_the_images=plan["is_the_images"])
             _write_command_scripts(scratch, own_env, env)
-            options, left_out = setup.prepare(folder, scratch, plan["trust_repo"])
+            options, left_out = module_of(plan["agent"], "in_box").prepare(folder, scratch, plan["trust_repo"])
             argv += options
             if left_out and not plan["resumes"]:
                 notices.append(f"left out of the repository's set-up: {', '.join(left_out)}; --trust-repo runs them")
@@ -57,12 +58,20 @@ def run(words: list[str]) -> int:
             show(1, line + "\n")
         for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and the program would inherit that.
             _signal.signal(number, _signal.SIG_DFL)
-        # An image may bring a copy of the agent, but only hopd's is known to take these options.
-        pinned = f"{TOOLS_MOUNT}/bin/{argv[0]}"
-        program = pinned if is_an_agent and os.path.exists(pinned) else argv[0]
         os.execvpe(program, argv, env | own_env)
     except OSError as error:
         raise CommandError(f"could not start {argv[0]}: {error}", "", 127) from None
+
+
+def _program_of(name: str, env: dict[str, str], *, is_the_images: bool) -> str:
+    """Returns the agent's program. An image may bring a copy of it, but only hopd's is known to take the options."""
+    from box_guest.agents import packs
+    from box_guest.agents.manifests import AGENTS
+
+    agent = AGENTS[name]
+    if os.path.exists(pinned := f"{TOOLS_MOUNT}/bin/{agent.command}"):
+        return pinned
+    return agent.command if is_the_images else packs.install(agent, env)
 
 
 def _await_sidecars() -> bool:

@@ -4,7 +4,9 @@ Starts a conversation with this image's agent in the current folder, and prints
 its id. The owner goes on with it by `session send`. A PROMPT of - is read from
 stdin.
 
+  --agent-cli A   claude-code, codex or opencode, in place of the image's agent
   --model M       A model's name or alias
+  --endpoint NAME A model server that the owner has stored
   --effort E      How hard it thinks
   --tools LIST    Only these tools, joined by commas
   --trust-repo    Also run the repository's hooks and .mcp.json servers
@@ -34,6 +36,8 @@ def run(words: list[str]) -> int:
         prompt=read_task(prompt) if prompt else None,
         cwd=os.getcwd(),
         model=parsed.options.get("--model"),
+        agent_cli=parsed.options.get("--agent-cli"),
+        endpoint=parsed.options.get("--endpoint"),
         effort=parsed.options.get("--effort"),
         tools=split_tools(parsed.options["--tools"]) if "--tools" in parsed.options else None,
         trust_repo="--trust-repo" in parsed.options,

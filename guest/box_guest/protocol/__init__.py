@@ -4,6 +4,8 @@ This file holds the paths and limits that both sides must agree on. It imports n
 """
 
 BOX_GUEST_FOLDER = "/run/box-guest"
+PACKS_PATH = "/hopd/agents/"
+"""Where the gateway serves the archives of the agents."""
 TOOLS_MOUNT = "/run/hopd-tools"
 """Where the tools disk is mounted."""
 IMAGE_SETTINGS = "/.hopd-image.json"

@@ -12,12 +12,16 @@ AGENT_OPTIONS: "dict[str, options.Reader]" = {
     "--tools": read_tools,
     "--trust-repo": options.switch,
     "--stream-json": options.switch,
+    "--agent-cli": options.value,
     "--model": options.value,
+    "--endpoint": options.value,
     "--effort": options.value,
     "--cwd": options.value,
 }
 SESSION_OPTIONS: "dict[str, options.Reader]" = {
+    "--agent-cli": options.value,
     "--model": options.value,
+    "--endpoint": options.value,
     "--effort": options.value,
     "--tools": read_tools,
     "--trust-repo": options.switch,

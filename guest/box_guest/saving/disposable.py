@@ -5,8 +5,13 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
+from box_guest.agents.manifests import AGENTS
+
 CACHES = {"__pycache__", "node_modules", ".venv", ".tox", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
-TOOLS_AT_HOME = {".cache", ".claude", ".claude.json", ".codex", ".npm", ".bash_history", ".sudo_as_admin_successful"}
+TOOLS_AT_HOME = {
+    *(".cache", ".npm", ".bash_history", ".sudo_as_admin_successful"),
+    *(path for agent in AGENTS.values() for path in agent.dot_folders),
+}
 """What the agents and the shell write in the home by themselves."""
 INSTALLED_AT_HOME = {
     *(".local/bin", ".local/include", ".local/lib", ".local/pipx", ".local/share", ".local/state", ".pyenv", ".conda"),

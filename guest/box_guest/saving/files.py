@@ -91,7 +91,8 @@ class Files:
     def is_skipped(self, path: str) -> bool:
         """Returns whether the path is in a cache, or among the files that tools write in the home."""
         steps = path.split("/")
-        return steps[0] in self._tools or not CACHES.isdisjoint(steps)
+        is_a_tools = any("/".join(steps[:depth]) in self._tools for depth in (1, 2, 3))
+        return is_a_tools or not CACHES.isdisjoint(steps)
 
     def survey(self, folders: list[str]) -> Survey:
         """Finds the repositories, and the paths that may differ from the baseline. `folders` are the baseline's."""
@@ -127,7 +128,8 @@ class Files:
         def fail(error: OSError) -> None:
             raise error
 
-        for parent, has_git, names in walk(os.path.join(self.root, top), set(), fail):
+        skipped = {os.path.join(self.root, path) for path in self._tools}
+        for parent, has_git, names in walk(os.path.join(self.root, top), skipped, fail):
             folder = os.path.relpath(parent, self.root)
             if has_git:
                 survey.repositories.append(folder)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from box_guest.agents.manifests import AGENTS
 from box_guest.protocol import MAX_SAVED_REFS
 from box_guest.saving.branch import Branch
 from box_guest.saving.large_files import large_files_in
@@ -114,7 +115,8 @@ def _in_git_files(branch: Branch, git_dirs: list[str]) -> Iterator[str]:
         path = f"{common_dir}/{name}"
         is_of_a_submodule = name.startswith("modules/") and path.startswith(other_git_dirs)
         is_an_installed_hook = name.startswith("hooks/") and _was_installed(path)
-        if not (is_of_a_submodule or is_an_installed_hook):
+        is_an_agents_own = any(name in agent.git_files for agent in AGENTS.values())
+        if not (is_of_a_submodule or is_an_installed_hook or is_an_agents_own):
             yield f"the run changed .git/{name}, which no branch can hold"
 
 

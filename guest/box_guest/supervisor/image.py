@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import cache
 from shlex import quote
 
+from box_guest.agents.manifests import AGENTS
+from box_guest.agents.packs import is_in_the_image
 from box_guest.programs import HAS_TOOLS, program_path
 from box_guest.protocol import (
     BOX_GUEST_FOLDER,
@@ -108,6 +110,9 @@ def _link_commands() -> None:
     for name, folder in _COMMANDS.items():
         for place in (_OWN_COMMANDS, f"/usr/local/{folder}"):
             _link(f"{BOX_GUEST_FOLDER}/box_guest/bin/{name}", f"{place}/{name}")
+    for agent in AGENTS.values():
+        if not is_in_the_image(agent):
+            _link(f"{BOX_GUEST_FOLDER}/box_guest/bin/agent-by-hand", f"{_OWN_COMMANDS}/{agent.command}")
 
 
 def _add_programs() -> None:

@@ -8,6 +8,7 @@ import termios
 from contextlib import suppress
 
 from box_guest import interactive_agents
+from box_guest.agents.manifests import AGENTS
 from box_guest.programs import program_path
 from box_guest.protocol import BOX_GUEST_FOLDER
 from box_guest.protocol.requests import Refresh
@@ -35,8 +36,7 @@ def prepare() -> None:
             replace_text("/etc/gitconfig", f"[include]\n\tpath = {GIT_IDENTITY}\n{settings}")
     with suppress(OSError):
         user = account()
-        interactive_agents.set_up_codex(user.pw_dir)
-        if changed_file := interactive_agents.set_up_claude(user.pw_dir):
+        for changed_file in interactive_agents.set_up(user.pw_dir):
             os.chown(changed_file, user.pw_uid, user.pw_gid)
     compile_commands()
 
@@ -49,10 +49,11 @@ def compile_commands() -> None:
     command = f"{package}/bin/box-guest"
     replace_text(command, read_text(command).replace("#!/usr/bin/python3", f"#!{program_path('python3')}"), 0o755)
     names = ["programs.py", "interactive_agents.py"]
-    for folder in ("commands", "protocol", "saving"):
+    agents = [f"agents/{name.replace('-', '_')}" for name in AGENTS]
+    for folder in ("commands", "protocol", "saving", "agents", *agents):
         names += [f"{folder}/{name}" for name in os.listdir(f"{package}/{folder}")]
     for name in names:
-        if name.endswith(".py"):
+        if name.endswith(".py") and not name.endswith(("adapter.py", "shell.py")):  # Only the daemon runs those.
             SourceFileLoader(name, f"{package}/{name}").get_code(name)
 
 

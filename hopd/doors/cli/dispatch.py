@@ -7,6 +7,7 @@ from box_guest.protocol.text import well_formed
 from hopd.api.account import ServeMcp
 from hopd.api.batches import ReadUsage
 from hopd.api.boxes import Making
+from hopd.api.endpoints import EndpointTrial
 from hopd.api.fields import Door, Request
 from hopd.api.operation import Operation
 from hopd.api.tasks import Wait
@@ -122,6 +123,8 @@ async def _perform_and_print(screen: Screen, request: Request, *, wants_json: bo
         nonlocal status
         if isinstance(request, Wait):
             status = exit_status_of_wait(reply)
+        elif isinstance(reply, EndpointTrial) and not reply.ok:
+            status = 1
         if wants_json or isinstance(reply, Making):
             await screen.terminal.print(rendering.as_json(reply))
         else:

@@ -34,6 +34,8 @@ class StartAgent(BaseModel):
     tools: Annotated[list[Word], Field(max_length=256)] | None
     model: Word | None
     effort: Word | None
+    agent_cli: Word | None = None
+    endpoint: Word | None = None
     out: Word | None
 
 
@@ -56,6 +58,8 @@ class StartSession(BaseModel):
     cwd: Word
     model: Word | None
     effort: Word | None
+    agent_cli: Word | None = None
+    endpoint: Word | None = None
     tools: Annotated[list[Word], Field(max_length=256)] | None = None
     trust_repo: bool = False
 

@@ -3,7 +3,20 @@
 A door turns what it received into a request with `read_request`, and hands that to `perform`.
 """
 
-from hopd.doors.operations import account, batches, boxes, caps, copies, forges, people, projects, runs, tasks, web
+from hopd.doors.operations import (
+    account,
+    batches,
+    boxes,
+    caps,
+    copies,
+    endpoints,
+    forges,
+    people,
+    projects,
+    runs,
+    tasks,
+    web,
+)
 from hopd.doors.operations.call import Call, perform, reply_to
 from hopd.doors.operations.reading import read_json, read_request
 
@@ -14,6 +27,7 @@ __all__ = [
     "boxes",
     "caps",
     "copies",
+    "endpoints",
     "forges",
     "people",
     "perform",

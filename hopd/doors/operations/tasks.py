@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 from box_guest.protocol.durations import duration_in_words
-from hopd.api import tasks
+from hopd.api import reviews, tasks
 from hopd.api.boxes import BoxView
 from hopd.api.receipts import BoxDetail
 from hopd.api.vocabulary import Status
@@ -121,6 +121,13 @@ async def push(call: Call, request: tasks.Push) -> BoxView | list[BoxView]:
         await call.fleet.work.push(call.who, box, call.tell, request.fork, request, no_verify=request.no_verify)
 
     return await _for_one_or_each(call, request, push_one)
+
+
+@handler
+async def review(call: Call, request: reviews.StartReview) -> BoxView:
+    box = await call.find(request.box)
+    await call.fleet.work.review(call.who, box, request.reviewer, request.endpoint, call.tell)
+    return await call.fleet.reports.view_one(call.who, box)
 
 
 @handler

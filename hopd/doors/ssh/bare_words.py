@@ -22,6 +22,7 @@ _FOR_THE_SHELL = re.compile(
     )""",
     re.VERBOSE | re.DOTALL,
 )
+_CHOICES = ("--agent-cli", "--endpoint", "--model")
 _EXPANDABLE = re.compile(r"[\w~$./=-]+")
 
 
@@ -30,8 +31,8 @@ class AgentLine:
     """A `box-guest agent` or `box-guest session start` command line that is safe to hand to the box's shell."""
 
     command: str
-    starts_run: bool = True
-    """False if the line only asks for help."""
+    choices: dict[str, str] | None
+    """The line's agent_cli, endpoint and model. It is None if the line starts no run, or if only the shell can tell."""
     notice: str = ""
     """A remark for the user on how the line was read."""
 
@@ -53,15 +54,18 @@ def protect_task(line: str) -> AgentLine | None:
 
     asks_for_help = values[:1] in (["--help"], ["-h"]) and values[1:2] in ([], ["|"])
     if asks_for_help:
-        return AgentLine(line, starts_run=False)
+        return AgentLine(line, None)
+    choices: dict[str, str] | None = None if any(value.startswith(_CHOICES) for value in values) else {}
     if task_start == len(words):
         if needs_task:
             raise run_options.empty_task()
-        return AgentLine(line)
+        return AgentLine(line, choices)
     if _FOR_THE_SHELL.match(arguments, words[task_start].start):
-        return AgentLine(line)
+        return AgentLine(line, choices)
 
     parsed = run_options.parse(values, readers)
+    chosen = {name[2:].replace("-", "_"): value for name, value in parsed.options.items() if name in _CHOICES}
+    choices = None if any("$" in value for value in chosen.values()) else chosen
     option_words = []
     for name, value in parsed.options.items():
         if readers[name] is options.switch:
@@ -70,4 +74,4 @@ def protect_task(line: str) -> AgentLine | None:
             # A simple value is left unquoted, so that `--out $HOME/result.txt` still expands.
             option_words += [name, value if _EXPANDABLE.fullmatch(value) else shlex.quote(value)]
     task = shlex.quote(text_of(arguments, words[parsed.start : parsed.end]))
-    return AgentLine(" ".join([head[0], *option_words, "--", task]), notice=parsed.notice)
+    return AgentLine(" ".join([head[0], *option_words, "--", task]), choices, notice=parsed.notice)

@@ -10,7 +10,7 @@ from box_guest.protocol.streams import LinkLostError, Stream, StreamClosedError
 from box_guest.protocol.text import line
 from box_guest.protocol.wire import Kind
 from hopd.core.concurrency import task_group
-from hopd.core.errors import HopdError, RefusedError, UsageError
+from hopd.core.errors import HopdError, UsageError
 from hopd.doors.rendering import error_text
 from hopd.doors.ssh.bare_words import protect_task
 from hopd.doors.ssh.session import Session
@@ -19,6 +19,7 @@ from hopd.fleet.base.names import Login
 from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
 from hopd.link.results import checked
+from hopd.store.records import Options
 
 # The client's variables that Debian's sshd accepts.
 _CLIENT_VARIABLES = ("LANG", "LC_*", "COLORTERM", "NO_COLOR")
@@ -32,14 +33,14 @@ async def read_request(fleet: Fleet, who: Principal, login: Login, session: Sess
     command = session.channel.get_command()
     try:
         agent_line = protect_task(command or "")
-        if agent_line and agent_line.starts_run:
+        if agent_line and agent_line.choices is not None:
             # This is checked here, so that no box is made for a run that cannot start.
             box = await fleet.boxes.preview(who, login)
             try:
-                fleet.work.check_can_run(who, box)
-            except RefusedError as error:
+                fleet.work.check_can_run(who, box, Options.model_validate(agent_line.choices))
+            except HopdError as error:
                 session.complain(error_text(error))
-                return 1
+                return 2 if isinstance(error, UsageError) else 1
     except CommandError as error:
         session.complain(f"box-guest: {line(str(error))}\n")
         return error.exit_status

@@ -92,7 +92,7 @@ class Audit:
             # A mistyped command is not recorded: it did nothing, and may hold a secret in the wrong place.
             is_mistyped = outcome == "usage"
             if not is_mistyped and (outcome == "refused" or not read_only):
-                may_hold_a_secret = action.startswith(("secret", "forge")) and outcome != "ok"
+                may_hold_a_secret = action.startswith(("secret", "forge", "endpoint")) and outcome != "ok"
                 shown_subject = "" if may_hold_a_secret else " ".join(dict.fromkeys(subject))
                 self.note(who, door, action, shown_subject, outcome)
                 await self.flush()

@@ -12,9 +12,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from box_guest.agents.manifests import AGENTS
 from box_guest.protocol.text import decode
 from hopd.core.errors import RefusedError, UsageError
-from hopd.egress.providers import MODEL_CREDENTIALS
+from hopd.egress.dialects import MODEL_CREDENTIALS
 
 MAX_SIZE = 32 * 1024 * 1024
 """The most bytes that the tar may have as it is sent, and also the most that its files may add up to."""
@@ -23,7 +24,7 @@ _MAX_UNPACKED = MAX_SIZE + MAX_ENTRIES * 2048
 """The most bytes of the decompressed tar: its files, and an allowance for each entry's headers and padding."""
 _EXAMPLE = "tar -C ~ -ch .claude/skills .gitconfig | ssh cli@HOST home set"
 _FOLLOW_LINKS = "give tar -h, which packs what links lead to"
-_CREDENTIAL_FILES = (".credentials.json", ".codex/auth.json")
+_CREDENTIAL_FILES = {file: secret for agent in AGENTS.values() for file, secret in agent.credential_files.items()}
 _CREDENTIAL_FIELDS = ("primaryApiKey", "claudeAiOauth", *MODEL_CREDENTIALS)
 _CREDENTIAL = re.compile(rb"sk-(ant-[a-z]{3}\d\d|proj|svcacct)-[\w-]{60}")
 _AGENT_SETTINGS = re.compile(r"\.claude\.json.*|\.claude/(backups/.*|settings(\.local)?\.json)")
@@ -165,14 +166,14 @@ def _check_place(entry: tarfile.TarInfo, earlier: dict[str, tarfile.TarInfo]) ->
 
 
 def _check_for_credentials(name: str, content: bytes, known_values: list[bytes]) -> None:
-    is_a_login_file = any(f"/{name}".endswith(f"/{file}") for file in _CREDENTIAL_FILES)
+    replacement = next((secret for file, secret in _CREDENTIAL_FILES.items() if f"/{name}".endswith(f"/{file}")), None)
     if (
-        is_a_login_file
+        replacement
         or _CREDENTIAL.search(content)
         or any(value in content for value in known_values)
         or (_AGENT_SETTINGS.fullmatch(name) and _names_a_credential(name, content))
     ):
-        secret_name = "OPENAI_API_KEY" if "codex" in name else "CLAUDE_CODE_OAUTH_TOKEN"
+        secret_name = replacement or ("OPENAI_API_KEY" if "codex" in name else "CLAUDE_CODE_OAUTH_TOKEN")
         raise RefusedError(
             f"{name!r:.200} holds an agent's credential, which must stay out of boxes",
             f"leave it out, and store the credential with secret set {secret_name}",

@@ -5,7 +5,7 @@ import re
 from box_guest.protocol.text import decode
 from hopd.api.account import MAX_SECRET
 from hopd.core.errors import UsageError
-from hopd.egress.providers import AGENT_CREDENTIALS, PROVIDERS, WITHHELD
+from hopd.egress.dialects import AGENT_CREDENTIALS, DIALECTS, WITHHELD
 
 _ASSIGNMENT = re.compile(
     r"""
@@ -89,7 +89,7 @@ def warnings_for(name: str, value: bytes, *, in_box: bool) -> list[str]:
                 return [f"that looks like a value for {likely_name}, and the API would reject it as {name}"]
         return []
     warnings = []
-    prefixes = tuple(provider.credential_start.encode() for provider in PROVIDERS)
+    prefixes = tuple(dialect.credential_start.encode() for dialect in DIALECTS)
     looks_like_a_credential = _AGENT_CREDENTIAL_NAME.fullmatch(name) or value.startswith(prefixes)
     payers = f"{', '.join(AGENT_CREDENTIALS[:-1])} and {AGENT_CREDENTIALS[-1]}"
     if in_box and looks_like_a_credential:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hopd.core.errors import NotFoundError, RefusedError, UsageError, suggest
+from hopd.egress.dialects import MODEL_CREDENTIALS, alternatives_to
 from hopd.egress.policy import parse_pattern
-from hopd.egress.providers import MODEL_CREDENTIALS, alternatives_to
 from hopd.fleet.accounts.pasted_secrets import clean_value, warnings_for
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secret_forms import SHORTEST
@@ -30,7 +30,7 @@ class SecretInfo:
     payer: str | None
     """The name of the credential that pays for runs in the secret's workspace.
 
-    This is set only if the secret is one of several kinds of credential that the same provider takes.
+    This is set only if the secret is one of several kinds of credential that the same dialect takes.
     """
 
 

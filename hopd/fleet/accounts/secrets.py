@@ -4,9 +4,9 @@ import hashlib
 import re
 
 from box_guest.protocol import FLEET_HOST, JAVA_AUTHORITIES, PLACEHOLDER, TRUST_ENV
+from hopd.egress.dialects import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS, alternatives_to
+from hopd.egress.dialects.dialect import Credential
 from hopd.egress.policy import matches
-from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS, alternatives_to
-from hopd.egress.providers.provider import Credential
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.secret_forms import forms_to_hold_back
 from hopd.store.queries import Store
@@ -56,11 +56,11 @@ class SecretStore:
             cache.pop(user_id, None)
 
     def of(self, user_id: int) -> list[Secret]:
-        """Returns the secrets that the user has set by name, which leaves out the tokens of their forges."""
-        return [secret for secret in self._cached.get(user_id, []) if not secret.is_forge_token]
+        """Returns the secrets that the user has set by name, which leaves out those of their forges and endpoints."""
+        return [secret for secret in self._cached.get(user_id, []) if secret.is_set_by_name]
 
-    def forge_token(self, user_id: int, workspace: str, name: str) -> str:
-        """Returns the token of a stored forge, for the daemon's own calls to it."""
+    def for_the_daemon(self, user_id: int, workspace: str, name: str) -> str:
+        """Returns a forge's token or an endpoint's key, for the daemon's own calls."""
         tokens = {(token.workspace, token.name): token for token in self._cached[user_id]}
         return self._open(tokens[workspace, name]).decode()
 

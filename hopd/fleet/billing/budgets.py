@@ -11,12 +11,11 @@ import anyio
 
 from hopd.core.concurrency import Background
 from hopd.core.errors import RefusedError
-from hopd.egress.providers.provider import Charge, Provider, Tokens
+from hopd.egress.dialects.dialect import Charge, Tokens
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.locks import Locks
 from hopd.fleet.billing.holds import Holds
-from hopd.fleet.billing.prices import Prices
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.runs.service import Runs
 from hopd.fleet.tasks.stopping import WorkStopper
@@ -62,7 +61,6 @@ class Bill:
 @dataclass
 class Budgets:
     _store: Store
-    _prices: Prices
     _holds: Holds
     _asks: Asks
     _runs: Runs
@@ -78,7 +76,7 @@ class Budgets:
         return [batch.id for batch in batches if batch]
 
     async def charge(
-        self, box: Box, run_id: str, batch_ids: list[str], provider: Provider, model: str, charge: Charge
+        self, box: Box, run_id: str, batch_ids: list[str], model: str, charge: Charge, cost: float | None
     ) -> None:
         """Records the cost of one request against the box, its batches and its parent, and in the ledger.
 
@@ -89,7 +87,7 @@ class Budgets:
             box_id=box.id,
             run_id=run_id if run else "",
             model=self._secrets.mask(box.user_id, model),
-            cost_usd=self._prices.cost(provider, model, charge),
+            cost_usd=cost,
             **charge.tokens._asdict(),
         )
         async with self._store.transaction():
@@ -100,12 +98,11 @@ class Budgets:
             if box.parent_id:
                 await self._store.boxes.add_childrens_spending(box.parent_id, usage.cost_usd or 0)
 
-    async def may_spend(self, box: Box, provider: Provider, model: str) -> bool:
+    async def may_spend(self, box: Box, model: str, *, has_price: bool) -> bool:
         """Returns whether the budgets of the box, its parent and their batches, and its caps, allow a request.
 
         If one is used up, or cannot be kept because the model has no known price, this asks the box's owner and waits.
         """
-        has_price = self._prices.cost(provider, model, Charge()) is not None
         unpriced_model = None if has_price else model
         # While a request waits at a cap, others may use up a budget, so the budgets are then looked at again.
         while await self._budgets_allow(box, unpriced_model):

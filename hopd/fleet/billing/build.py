@@ -9,7 +9,6 @@ from hopd.fleet.billing.cap_questions import CapQuestions
 from hopd.fleet.billing.caps import Caps
 from hopd.fleet.billing.holds import Holds
 from hopd.fleet.billing.ledger import Ledger
-from hopd.fleet.billing.prices import Prices
 from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.runs.build import RunParts
 from hopd.fleet.tasks.build import TaskParts
@@ -39,7 +38,6 @@ def build_billing(
     )
     budgets = Budgets(
         _store=base.store,
-        _prices=Prices(overrides=base.settings.prices_file),
         _holds=holds,
         _asks=inbox.asks,
         _runs=runs.service,

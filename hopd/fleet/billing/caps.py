@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hopd.api.caps import CapKind, CapSubject, CapView, Per
 from hopd.core.errors import NotFoundError, NotPermittedError, OptionError, RefusedError, UsageError, suggest
-from hopd.egress.providers import MODEL_CREDENTIALS
+from hopd.egress.dialects import MODEL_CREDENTIALS
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock

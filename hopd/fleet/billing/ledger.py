@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from hopd.api.batches import Spending, Spent
 from hopd.core.errors import UsageError, suggest
-from hopd.egress.providers.provider import Tokens
+from hopd.egress.dialects.dialect import Tokens
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.durations import seconds

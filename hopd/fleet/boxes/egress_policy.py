@@ -148,6 +148,8 @@ class BoxRelayClient:
 
         Only the machine that pushes may move a branch which hopd did not name, as that of someone's pull request.
         """
+        if self._purpose == "review":
+            return Pushable(frozenset(), any_of_hopds=False)
         branches = {f"hopd/{self._box.name}"}
         if delegation := await self._store.delegations.of(self._box.id):
             branches.add(delegation.task.branch)

@@ -9,8 +9,8 @@ from itertools import islice
 
 from box_guest.protocol.durations import duration_in_words
 from hopd.core.errors import OptionError, UsageError
+from hopd.egress.dialects import MODEL_CREDENTIALS
 from hopd.egress.policy import Policy
-from hopd.egress.providers import MODEL_CREDENTIALS
 from hopd.fleet.accounts.secrets import RESERVED_VARIABLES, VARIABLE_NAME
 from hopd.fleet.base.durations import is_never, seconds
 from hopd.fleet.base.names import Login

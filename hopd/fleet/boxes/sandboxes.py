@@ -19,8 +19,8 @@ from box_guest.protocol.requests import CallEnvd, LinkToBox
 from box_guest.protocol.streams import LinkLostError, Message, ProtocolError, Stream
 from hopd.api.vocabulary import State
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, UnavailableError
+from hopd.egress.dialects import BOX_ENV
 from hopd.egress.policy import Policy
-from hopd.egress.providers import BOX_ENV
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.sandbox_keys import KeyKind, SandboxKeys
 from hopd.fleet.accounts.secrets import SecretStore

@@ -20,6 +20,7 @@ from hopd.fleet.errands.preparation import Preparation
 from hopd.fleet.errands.project_rounds import ProjectRounds
 from hopd.fleet.errands.proposing import Proposing
 from hopd.fleet.errands.publishing import Publishing
+from hopd.fleet.errands.reviewing import Reviewing
 from hopd.fleet.errands.saving import Saving
 from hopd.fleet.errands.starts import Starts
 from hopd.fleet.forges.build import ForgeParts
@@ -115,6 +116,9 @@ def build_errands(
         _clock=base.clock,
     )
     handover = Handover(_lifecycle=boxes.lifecycle, _workdirs=runs.workdirs, _saves=saves.save_files)
+    reviewing = Reviewing(
+        _store=base.store, _launcher=runs.launcher, _clean=clean_machines, _handover=handover, _secrets=accounts.secrets
+    )
     checking = Checking(
         _store=base.store,
         _clean=clean_machines,
@@ -166,6 +170,7 @@ def build_errands(
             _preparation=preparation,
             _saving=saving,
             _checking=checking,
+            _reviewing=reviewing,
             _publishing=publishing,
             _proposing=proposing,
             _bringing_in=bringing_in,

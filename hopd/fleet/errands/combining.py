@@ -65,6 +65,8 @@ def _why_not_ready(delegation: Delegation | None) -> str:
         return "was still at work"
     if errand.outcome is not Status.DONE:
         return f"is not ready: its status is {errand.outcome}"
+    if errand.needs_changes:
+        return "is not ready: its reviewer asks for changes"
     if not _has_a_branch(delegation):
         return "has no branch with changes"
     if any(leftover.kind is LeftoverKind.LFS for leftover in errand.unsaved):

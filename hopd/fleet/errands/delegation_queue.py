@@ -142,7 +142,7 @@ class DelegationQueue:
         """Cancels the box's delegation, and returns whether it had one under way. The caller stops its runs."""
         async with self._store.transaction():
             cancelled = await self._store.delegations.cancel(box.id)
-            if cancelled and cancelled.phase is not Phase.PARKED:
+            if cancelled and cancelled.phase is not Phase.PARKED and not cancelled.reviewer:
                 # If the box was suspended between two steps, it has to be awake for the rest.
                 await self._store.boxes.set_wake(box.id, True)
         if cancelled and box.id not in self._started:

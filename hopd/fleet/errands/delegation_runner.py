@@ -29,8 +29,10 @@ from hopd.fleet.errands.preparation import Preparation
 from hopd.fleet.errands.prompts import asking_for_a_fix, how_it_is_judged
 from hopd.fleet.errands.proposing import Proposing
 from hopd.fleet.errands.publishing import Publishing
+from hopd.fleet.errands.reviewing import Reviewing
 from hopd.fleet.errands.saving import Saving, keep_for
 from hopd.fleet.errands.starts import Starts
+from hopd.fleet.errands.verdicts import asking_for_changes
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.capacity import Capacity
@@ -45,7 +47,7 @@ from hopd.fleet.runs.workdir import Workdirs
 from hopd.fleet.saves.kept_disks import KeptDisks
 from hopd.store.queries import Store
 from hopd.store.records import Box
-from hopd.store.task_records import Attempt, LeftoverKind, Phase
+from hopd.store.task_records import Attempt, Delegation, LeftoverKind, Phase
 
 _LONGEST_PARKING = 3600
 
@@ -60,6 +62,7 @@ class DelegationRunner:
     _preparation: Preparation
     _saving: Saving
     _checking: Checking
+    _reviewing: Reviewing
     _publishing: Publishing
     _proposing: Proposing
     _bringing_in: BringingIn
@@ -96,8 +99,8 @@ class DelegationRunner:
                         await self._record_failure(failure)
                         await errand.refresh()
                     await self._advance()
-        if errand.record.phase is not Phase.FINISHED:
-            # The box has been removed, perhaps while a machine was being made.
+        if errand.record.phase is not Phase.FINISHED or errand.record.reviewer:
+            # The box has been removed, perhaps while a machine was being made. Or a review has failed.
             await self._clean.discard_for(self._box, errand.record.number)
 
     async def _try_step(self) -> HopdError | None:
@@ -115,7 +118,7 @@ class DelegationRunner:
 
     async def _do_step(self) -> None:
         errand = self._errand
-        if errand.record.phase in (Phase.REOPENING, Phase.PARKED, Phase.REVIEWING, Phase.CLOSING):
+        if errand.record.phase in (Phase.REOPENING, Phase.PARKED, Phase.INSPECTING, Phase.CLOSING):
             await self._clean.discard_and_return_the_room(self._box)
         match errand.record.phase:
             case Phase.QUEUED:
@@ -132,10 +135,12 @@ class DelegationRunner:
                 await self._wait_for_limit()
             case Phase.CHECKING:
                 await self._checking.check(errand)
+            case Phase.IN_REVIEW:
+                await self._reviewing.review(errand)
             case Phase.PUBLISHING:
                 await self._publishing.publish(errand)
-            case Phase.REVIEWING:
-                await self._saving.review(errand)
+            case Phase.INSPECTING:
+                await self._saving.inspect(errand)
             case Phase.CLOSING:
                 await self._lifecycle.with_lock(self._box, self._archive_or_keep)
 
@@ -143,7 +148,9 @@ class DelegationRunner:
         match self._errand.record.phase:
             case Phase.SAVING:
                 await self._saving.record_failure(self._errand, error)
-            case Phase.REVIEWING:
+            case Phase.IN_REVIEW:
+                await self._reviewing.record_failure(self._errand, error)
+            case Phase.INSPECTING:
                 await keep_for(self._errand, error.message)
             case _:
                 await self._errand.update(failure=error.message)
@@ -156,14 +163,16 @@ class DelegationRunner:
             # This is stored together with the next phase, so that no restore is repeated once visitors may enter.
             await errand.update(rebuilding=False)
         following = next_phase(errand.facts)
-        if following is Phase.FINISHED:
+        if following is Phase.FINISHED and errand.record.reviewer:
+            await self._end_the_review()
+        elif following is Phase.FINISHED:
             await self._record_outcome()
         elif done is Phase.PARKED and following is Phase.RUNNING:
             await self._begin_attempt(self._attempt_after_the_limit(), following)
-        elif done is Phase.REVIEWING and following is Phase.REOPENING and errand.facts.is_combining:
+        elif done is Phase.INSPECTING and following is Phase.REOPENING and errand.facts.is_combining:
             attempt = errand.history.next_attempt(AttemptKind.COMBINE, errand.attempt.number, self._clock(), prompt="")
             await self._begin_attempt(attempt, following)
-        elif done is Phase.REVIEWING and following is Phase.REOPENING:
+        elif done is Phase.INSPECTING and following is Phase.REOPENING:
             await self._begin_attempt(self._attempt_at_a_fix(), following)
         elif following is Phase.PARKED:
             resume_at = await self._time_to_resume()
@@ -198,20 +207,24 @@ class DelegationRunner:
         return self._errand.history.next_attempt(AttemptKind.RESUME, last.number, self._clock(), **fields)
 
     def _attempt_at_a_fix(self) -> Attempt:
-        """Returns the attempt that asks the agent to fix a failed check, and shows it the end of that one's output."""
+        """Returns the attempt that hands the agent a review's findings, or the end of a failed check's output."""
+        last = self._errand.attempt
+        text = asking_for_changes(last.review) if last.review and last.needs_changes else self._about_the_failed_check()
+        prompt, sealed = self._typed.store(self._box, text)
+        fields = {"prompt": prompt, "sealed_prompt": sealed, "retries_used": last.retries_used + 1}
+        return self._errand.history.next_attempt(AttemptKind.FIX, last.number, self._clock(), **fields)
+
+    def _about_the_failed_check(self) -> str:
         errand = self._errand
-        last = errand.attempt
         failed = errand.facts.judgement
         assert failed
         if failed.role == "check":
-            command = errand.exact(last.check_command, last.sealed_check)
+            command = errand.exact(errand.attempt.check_command, errand.attempt.sealed_check)
         else:
             command = errand.exact_plan.setup or ""
         masked_output = self._transcripts.tail(self._box, failed, MOST_LINES)[-MOST_BYTES:]
         output = errand.exact(masked_output, failed.sealed_result or None)
-        prompt, sealed = self._typed.store(self._box, asking_for_a_fix(errand.facts, failed, command, output))
-        fields = {"prompt": prompt, "sealed_prompt": sealed, "retries_used": last.retries_used + 1}
-        return self._errand.history.next_attempt(AttemptKind.FIX, last.number, self._clock(), **fields)
+        return asking_for_a_fix(errand.facts, failed, command, output)
 
     async def _create_box(self) -> None:
         async def create(box: Box) -> None:
@@ -351,6 +364,18 @@ class DelegationRunner:
         await self._starts.release_prepared(box)
         await self._asks.withdraw_of_box(box, only_the_daemons=False)
 
+    async def _end_the_review(self) -> None:
+        """Finishes an errand that was only a review, which leaves the task's outcome as it was."""
+        errand = self._errand
+        record = errand.record
+        delegation = Delegation(errand.task, record, errand.attempt, errand.facts.save)
+        await errand.update(**delegation.as_a_review_ends(self._clock()))
+        review = errand.attempt.review
+        if review and not record.cancelled:
+            if record.outcome is Status.DONE and review.commit == record.pushed_commit:
+                await self._proposing.owe_a_comment(errand)
+            await self._notifier.notify(self._box, record.outcome or Status.DONE, review.in_words())
+
     async def _record_outcome(self) -> None:
         """Finishes the errand, and tells the owner how it went, or puts the agent's closing question to them."""
         errand = self._errand
@@ -367,7 +392,12 @@ class DelegationRunner:
         reason = join_messages(reason, work.last_message if work else None, why_kept)
         is_empty = outcome is Status.DONE and changed_nothing(errand.facts)
         await errand.update(
-            phase=Phase.FINISHED, outcome=outcome, changed_nothing=is_empty, reason=reason, ended_at=now
+            phase=Phase.FINISHED,
+            outcome=outcome,
+            changed_nothing=is_empty,
+            needs_changes=outcome is Status.DONE and errand.attempt.needs_changes,
+            reason=reason,
+            ended_at=now,
         )
         if errand.record.shares_a_failure or (errand.task.plan.only_prepares and outcome is Status.DONE):
             return
@@ -379,6 +409,8 @@ class DelegationRunner:
         text = reason or result or ""
         if is_empty:
             text = f"{text[:1000]}\nThe task changed nothing."
+        if errand.attempt.review:
+            text = f"{errand.attempt.review.in_words()}\n{text}"
         if errand.record.is_proposed and (pull := await self._store.pulls.get(errand.record.pull_id)):
             text = f"{pull.url}\n{text}"
         await self._notifier.notify(self._box, outcome, text)

@@ -23,10 +23,10 @@ from hopd.store.queries import Store
 from hopd.store.records import Box, Role, Run
 from hopd.store.task_records import Attempt, Errand, Phase, Plan, Task
 
-_STEP_TIMEOUT = 3600
+STEP_TIMEOUT = 3600
 ROOM_RETRY = 2
 _MOST_TIPS = 200
-_DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "hook", "push")
+_DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "review", "hook", "push")
 """The steps that each errand does anew. The others are done once for each attempt, however often it is pushed."""
 
 
@@ -127,6 +127,10 @@ class ErrandUnderWay:
     def _key(self, role: Role) -> str:
         return f"{role} {self.record.number}"
 
+    def key_in(self, machine: Box, role: Role, step: str = "") -> str:
+        """Returns the key of a step's run in a clean machine."""
+        return f"{self._key(role)} {machine.id} {step}".strip()
+
     def _has_started(self, run: Run) -> bool:
         """Returns whether this errand started the run. The second word of a run's key is its errand's number."""
         return run.key.split()[1:2] == [str(self.record.number)]
@@ -172,7 +176,7 @@ class ErrandUnderWay:
     async def run_command(self, command: Command) -> Run | None:
         """Runs a step that is a shell command, as `run` does. Raises BoxDownError if a clean machine ends under it."""
         machine = command.machine
-        key = f"{self._key(command.role)} {machine.id} {command.step}".strip() if machine else ""
+        key = self.key_in(machine, command.role, command.step) if machine else ""
         request = RunRequest(
             key,
             command.text,
@@ -180,7 +184,7 @@ class ErrandUnderWay:
             env=command.env,
             agent=SHELL,
             role=command.role,
-            timeout=self.attempt.timeout or _STEP_TIMEOUT,
+            timeout=self.attempt.timeout or STEP_TIMEOUT,
             shown=command.shown,
             notices=command.notices,
             machine=machine,

@@ -171,11 +171,17 @@ def next_phase(facts: Facts) -> Phase:
             return Phase.RUNNING
         case Phase.SAVING if _is_to_be_checked(facts):
             return Phase.CHECKING
-        case Phase.SAVING | Phase.CHECKING if plan.push or plan.then or errand.only_pushes:
+        case Phase.SAVING | Phase.CHECKING if _is_to_be_reviewed(facts):
+            return Phase.IN_REVIEW
+        case Phase.IN_REVIEW if errand.reviewer:
+            return Phase.FINISHED
+        case Phase.IN_REVIEW if _goes_on(facts):  # What is about to be changed is not pushed.
+            return Phase.INSPECTING
+        case Phase.SAVING | Phase.CHECKING | Phase.IN_REVIEW if plan.push or plan.then or errand.only_pushes:
             return Phase.PUBLISHING
-        case Phase.SAVING | Phase.PARKED | Phase.CHECKING | Phase.PUBLISHING:
-            return Phase.REVIEWING if any(what_to_review(facts)) or _goes_on(facts) else Phase.CLOSING
-        case Phase.REVIEWING:
+        case Phase.SAVING | Phase.PARKED | Phase.CHECKING | Phase.IN_REVIEW | Phase.PUBLISHING:
+            return Phase.INSPECTING if any(what_to_inspect(facts)) or _goes_on(facts) else Phase.CLOSING
+        case Phase.INSPECTING:
             return Phase.REOPENING if _goes_on(facts) else Phase.CLOSING
         case Phase.CLOSING | Phase.FINISHED:
             return Phase.FINISHED
@@ -196,6 +202,11 @@ def _is_to_be_checked(facts: Facts) -> bool:
     return is_wanted and not pushes_an_ended_attempt
 
 
+def _is_to_be_reviewed(facts: Facts) -> bool:
+    has_work = facts.save is not None and not facts.save.changed_nothing
+    return facts.task.plan.review and facts.is_good and has_work and not facts.errand.only_pushes
+
+
 def _goes_on(facts: Facts) -> bool:
     """Returns whether another attempt follows by itself: a fix under --retries, or the next try of `merge`."""
     if facts.errand.only_pushes or facts.errand.is_abandoned:
@@ -203,30 +214,30 @@ def _goes_on(facts: Facts) -> bool:
     check = facts.judgement
     has_failed = check is not None and check.outcome in (Status.FAILED, Status.TIMED_OUT) and not check.cut_short
     if not facts.is_combining:
-        return has_failed and facts.attempt.retries_used < facts.task.plan.retries
+        return (has_failed or facts.attempt.needs_changes) and facts.attempt.retries_used < facts.task.plan.retries
     if facts.resolves_a_conflict:
         return facts.work is not None and facts.work.outcome is not Status.CANCELLED and not facts.work.cut_short
     return has_failed or (facts.has_passed and facts.is_partly_combined)
 
 
-class Review(NamedTuple):
+class Inspection(NamedTuple):
     inside: bool
     """Whether the folder and the home are compared with their save."""
     outside: bool
     """Whether the rest of the disk is searched for what a visitor wrote."""
 
 
-def what_to_review(facts: Facts) -> Review:
+def what_to_inspect(facts: Facts) -> Inspection:
     """Returns where the box's disk is to be searched for changes that the save does not hold."""
     task = facts.task
     errand = facts.errand
     if facts.work is None or errand.rebuilding:
-        return Review(inside=False, outside=False)
+        return Inspection(inside=False, outside=False)
     may_go_on = bool(task.keep or errand.unsaved or errand.visited or _goes_on(facts))
     has_built_in_place = any(
         run.machine_id is None for role, run in facts.runs.items() if role in _ROLES_AFTER_THE_SAVE
     )
-    return Review(
+    return Inspection(
         inside=facts.has_stragglers or (has_built_in_place and may_go_on),
         outside=errand.visited == "during" and not task.keep,
     )
@@ -294,6 +305,8 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
         return ending
     if facts.is_partly_combined:
         return Status.DONE, "the check passes with only some of the branches"
+    if facts.attempt.needs_changes and _goes_on(facts):
+        return Status.FAILED, "the reviewer asked for changes"
     if plan.push and facts.has_nothing_to_push:
         return Status.DONE, "the branch has no changes, so nothing was pushed"
     if plan.push and (ending := _bad_ending(facts, "push")):

@@ -101,7 +101,7 @@ class Proposing:
             await errand.update(pull_id=pull.id, is_proposed=True)
 
     async def owe_a_comment(self, errand: ErrandUnderWay) -> None:
-        """Has the pull request told that work which is not ready has been pushed to it."""
+        """Has the pull request told of a later review, or that work which is not ready has been pushed to it."""
         pull = await self._store.pulls.get(errand.record.pull_id)
         if pull and pull.state == "open" and pull.box_id == errand.box.id:
             await self._store.pulls.update(pull, reply_attempt=errand.attempt.number)

@@ -11,7 +11,7 @@ from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.errands.errand import ErrandUnderWay
-from hopd.fleet.errands.phases import what_to_review
+from hopd.fleet.errands.phases import what_to_inspect
 from hopd.fleet.errands.prompts import commit_subject
 from hopd.fleet.runs.workdir import Workdirs
 from hopd.fleet.saves.check_files import files_behind_the_check
@@ -146,16 +146,16 @@ class Saving:
             ],
         )
 
-    async def review(self, errand: ErrandUnderWay) -> None:
+    async def inspect(self, errand: ErrandUnderWay) -> None:
         """Notes what the check built, and keeps the box for what anyone else has written since the save."""
         facts = errand.facts
         if facts.save is None or facts.save.has_failed:  # There is nothing to compare with, and the box is kept.
             return
-        wanted = what_to_review(facts)
+        wanted = what_to_inspect(facts)
         if not (wanted.inside or wanted.outside):
             return
         await errand.resume()
-        changed = await self._workdirs.review(
+        changed = await self._workdirs.inspect(
             errand.box,
             errand.attempt.options.cwd,
             inside=wanted.inside,

@@ -20,7 +20,7 @@ from hopd.forges.errors import ForgeNotFoundError, ForgeRefusedError
 from hopd.store.pull_records import ABOUT_A_PULL_REQUEST, Pull
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
-from hopd.store.records import AskState, Box
+from hopd.store.records import AskState, Box, Options
 
 _STOP = "stop following it"
 
@@ -48,9 +48,9 @@ class Rounds:
         elif pull.rounds >= facts.delegation.task.plan.pr_rounds + pull.extra_rounds:
             await self._ask_for_more(pull, facts.box, max(1, facts.delegation.task.plan.pr_rounds))
         else:
-            await self._follow_up(pull, facts.box)
+            await self._follow_up(pull, facts.box, facts.delegation.agents_options or Options())
 
-    async def _follow_up(self, pull: Pull, box: Box) -> None:
+    async def _follow_up(self, pull: Pull, box: Box, options: Options) -> None:
         owner = await self._store.users.get(box.user_id)
         if owner is None:
             return
@@ -61,7 +61,7 @@ class Rounds:
             changes = {"news": pull.news[count:], "rounds": pull.rounds + 1}
             await self._store.pulls.update(pull, round_attempt=attempt, reply_attempt=attempt, **changes)
 
-        self._launcher.check_can_run(box)
+        self._launcher.check_can_run(box, options)
         follow_up = partial(self._reopening.follow_up, who, box, prompt, Changes(), None, ignore_progress, record)
         await self._background.run_to_completion(follow_up)
 
@@ -72,7 +72,10 @@ class Rounds:
             work = facts.latest("delegated")
             summary = self._secrets.mask(pull.user_id, work.result or "") if work and work.conversation else ""
             remote = await self._clients.find(pull.user_id, pull.workspace, pull.git_url)
-            key = f"{pull.box_id} reply {pull.reply_attempt} {facts.errand and facts.errand.pushed_commit}"
+            # One attempt may be told of again, once it has been pushed or reviewed.
+            review = facts.latest("review")
+            pushed = facts.errand.pushed_commit if facts.errand else None
+            key = f"{pull.box_id} reply {pull.reply_attempt} {pushed} {review.number if review else ''}"
             try:
                 async with self._clients.calling(remote) as forge:
                     body = wording.reply_of(facts, summary)

@@ -108,7 +108,7 @@ class ForgeClients:
             del clients[credentials]
 
     def _credentials_of(self, forge: StoredForge) -> _Credentials:
-        return forge.kind, forge.api, self._secrets.forge_token(forge.user_id, forge.workspace, forge.secret_name)
+        return forge.kind, forge.api, self._secrets.for_the_daemon(forge.user_id, forge.workspace, forge.secret_name)
 
     async def _current(self, remote: Remote, client: Forge) -> StoredForge | None:
         """Returns the forge's record as it is now, or None if the client's token has been removed or replaced."""

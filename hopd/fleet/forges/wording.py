@@ -2,12 +2,14 @@
 
 import re
 
+from hopd.api.reviews import ReviewVerdict
 from hopd.api.vocabulary import Status
 from hopd.forges.text import defused, shortened
 from hopd.store.queries.reports import BoxFacts
 
 _LONGEST_TITLE = 100
 _LONGEST_SUMMARY = 20_000
+_LONGEST_REVIEW = 10_000
 _LONGEST_REPLY = 1500
 _LONGEST_CHECK = 2000
 
@@ -24,7 +26,7 @@ def body_of(facts: BoxFacts, task: str, summary: str) -> str:
     assert facts.delegation
     issue = facts.delegation.task.plan.issue
     paragraphs = [f"Closes #{issue}."] if issue else []
-    paragraphs += [*_verdict(facts), _cost(facts)]
+    paragraphs += [*_verdict(facts), _cost(facts), *_review(facts)]
     if summary.strip():
         paragraphs += ["### Summary", _quoted(summary, _LONGEST_SUMMARY)]
     if not issue:
@@ -39,7 +41,7 @@ def reply_of(facts: BoxFacts, summary: str) -> str:
     assert errand
     is_pushed = save is not None and save.head_commit == errand.pushed_commit
     if is_pushed and errand.outcome is Status.DONE:
-        paragraphs = _verdict(facts)
+        paragraphs = [*_verdict(facts), *_review(facts)]
     elif errand.only_pushes:
         return "\n\n".join([f"Its owner has pushed {errand.pushed_commit}, which is not ready.", *_verdict(facts)])
     elif errand.outcome is Status.DONE:
@@ -64,8 +66,23 @@ def _verdict(facts: BoxFacts) -> list[str]:
     return [f"This check {verdict} on the commit {commit}, {place}:", fenced(defused(command[:_LONGEST_CHECK]))]
 
 
+def _review(facts: BoxFacts) -> list[str]:
+    """The reason why a review has failed is for the owner alone."""
+    review = facts.delegation.attempt.review if facts.delegation else None
+    if review is None:
+        return []
+    if review.verdict is ReviewVerdict.NOT_REVIEWED:
+        return ["A second agent was to review this commit, but gave no verdict. It is not reviewed."]
+    findings = "".join(f"\n- {' '.join(finding.in_words().split())}" for finding in review.findings)
+    words = f"{review.summary}\n{findings}".strip()
+    verdict = f"A second agent has reviewed this commit: {review.in_words()}."
+    return [verdict, _quoted(words, _LONGEST_REVIEW)] if words else [verdict]
+
+
 def _cost(facts: BoxFacts) -> str:
     dollars = sum(usage.cost_usd or 0 for usage in facts.usages)
+    if facts.usages and all(usage.cost_usd is None for usage in facts.usages):
+        return "The cost of the work is not known, since its model has no known price."
     if any(usage.cost_usd is None for usage in facts.usages):
         return f"The work cost ${dollars:.2f}, and more for a model that has no known price."
     return f"The work cost ${dollars:.2f}."

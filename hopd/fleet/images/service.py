@@ -12,11 +12,12 @@ from typing import Any
 
 import anyio
 
+from box_guest.agents.manifests import AGENTS, DEFAULT_AGENT
 from box_guest.protocol.requests import RunCommand
 from box_guest.protocol.streams import LinkLostError, Stream, StreamClosedError
 from box_guest.protocol.wire import Kind
 from hopd.catalog.builds import Catalog
-from hopd.catalog.recipes import AGENTS, TOOLS, tools_recipe
+from hopd.catalog.recipes import TOOLS, tools_recipe
 from hopd.core.concurrency import task_group
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, UsageError, suggest
 from hopd.drivers import Capabilities
@@ -140,7 +141,7 @@ class Images(Operations):
         name = check_name(new.name, "image")
         if self._catalog.find(name) or name == TOOLS:
             raise RefusedError(f"{name} is the operator's image", "choose another name")
-        agent = new.agent or next(iter(AGENTS))
+        agent = new.agent or DEFAULT_AGENT
         if agent not in AGENTS:
             raise UsageError(f"there is no agent {agent[:60]!r}", suggest(agent, AGENTS, f"use {' or '.join(AGENTS)}"))
         if not self._driver.mounts_tools:

@@ -6,6 +6,7 @@ from hopd.catalog.builds import Catalog
 from hopd.fleet.accounts.build import AccountParts
 from hopd.fleet.base.build import BaseParts
 from hopd.fleet.boxes.build import BoxParts
+from hopd.fleet.endpoints.build import EndpointParts
 from hopd.fleet.inbox.build import InboxParts
 from hopd.fleet.machines.build import MachineParts
 from hopd.fleet.runs.launch import Launcher
@@ -36,6 +37,7 @@ def build_runs(
     *,
     base: BaseParts,
     accounts: AccountParts,
+    endpoints: EndpointParts,
     inbox: InboxParts,
     machines: MachineParts,
     boxes: BoxParts,
@@ -43,6 +45,7 @@ def build_runs(
 ) -> RunParts:
     transcript_cap = int(base.settings.agent_run_max_mb * 1024 * 1024)
     pace = OutputPace()  # All runs share this one.
+    outages = Outages(_store=base.store, _activity=boxes.activity, _clock=base.clock)
 
     def new_monitor(box: Box, run: Run, machine: Box) -> RunMonitor:
         return RunMonitor(
@@ -51,6 +54,7 @@ def build_runs(
             _machines=machines.manager,
             _secrets=accounts.secrets,
             _typed=accounts.typed,
+            _outages=outages,
             _events=base.events,
             _clock=base.clock,
             _pace=pace,
@@ -60,7 +64,7 @@ def build_runs(
             machine=machine,
         )
 
-    launcher = Launcher(_catalog=catalog, _secrets=accounts.secrets)
+    launcher = Launcher(_catalog=catalog, _secrets=accounts.secrets, _endpoints=endpoints.directory)
     ending = RunEnding(
         _store=base.store,
         _layout=base.layout,
@@ -101,5 +105,5 @@ def build_runs(
         traces=traces,
         workdirs=workdirs,
         stalls=stalls,
-        outages=Outages(_store=base.store, _activity=boxes.activity, _clock=base.clock),
+        outages=outages,
     )

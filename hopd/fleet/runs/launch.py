@@ -4,23 +4,27 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from box_guest.agents import SHELL as SHELL
 from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Assignment
+from box_guest.agents.manifests import AGENTS, Manifest
 from box_guest.protocol import BOX_GUEST_FOLDER, PLACEHOLDER, SCRATCH_FOLDER
 from box_guest.protocol.failure import CommandError
 from box_guest.protocol.requests import JobLaunch
 from box_guest.protocol.tools import split_tools
+from hopd.api.endpoints import NO_ENDPOINT
 from hopd.catalog.builds import Catalog
-from hopd.core.errors import NextCommand, RefusedError, UsageError
+from hopd.core.errors import NextCommand, RefusedError, UnavailableError, UsageError, suggest
+from hopd.egress.dialects import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS
+from hopd.egress.dialects.dialect import URL_IN_BOX
 from hopd.egress.policy import Policy
-from hopd.egress.providers import AGENT_CREDENTIALS, BOX_ENV, MODEL_CREDENTIALS
-from hopd.egress.providers.provider import URL_IN_BOX
 from hopd.fleet.accounts.secrets import SecretStore
+from hopd.fleet.endpoints.directory import Endpoints
 from hopd.fleet.saves.save_format import HOME
+from hopd.store.endpoint_records import Endpoint
 from hopd.store.records import Box, Options, Role
 
 CONTINUE_PROMPT = "Continue from where you stopped."
-SHELL = "shell"
 _MAX_TOOLS_TEXT = 8192
 
 
@@ -33,7 +37,7 @@ class RunRequest:
     env: dict[str, str] = field(default_factory=dict)
     out: str | None = None
     agent: str | None = None
-    """The adapter's name, if it is not the image's own."""
+    """The adapter's name. If None, that is the options' agent, or else the image's."""
     role: Role = "own"
     attempt: int | None = None
     session_id: str | None = None
@@ -63,28 +67,71 @@ def parse_tools(text: str | None) -> list[str] | None:
         raise UsageError(error.message, error.hint) from None
 
 
+def check_is_an_agent(name: str, field: str) -> None:
+    if name not in AGENTS:
+        hint = suggest(name, AGENTS, f"use one of {', '.join(AGENTS)}")
+        raise UsageError(f"there is no agent {name[:60]!r}", hint, field=field)
+
+
 @dataclass
 class Launcher:
     _catalog: Catalog
     _secrets: SecretStore
+    _endpoints: Endpoints
 
     def image_agent(self, box: Box) -> str | None:
         return self._catalog.agent_of(box.image, box.build)
 
-    def check_can_run(self, box: Box, options: Options | None = None) -> str:
-        """Returns the name of the box's agent. Raises RefusedError if it has no agent, or no credential for that agent.
+    def check_can_run(self, box: Box, options: Options) -> str:
+        """Returns the name of the agent that these options start in the box, which need not exist yet.
 
-        If `options` are given, they are checked too. The box need not exist yet.
+        Raises a HopdError if there is no such agent, if nothing pays for it, or if it refuses the options.
         """
-        if (agent := self.image_agent(box)) is None:
-            raise RefusedError(f"the image {box.image} has no agent", "use a box that has one: NAME:claude-code@HOST")
-        credentials = load_adapter(agent).credentials
-        if self._secrets.payer(box.user_id, box.workspace, credentials) is None:
+        agent = options.agent_cli or self.image_agent(box)
+        if agent is None:
+            hint = "use a box that has one: NAME:claude-code@HOST; or add --agent-cli claude-code"
+            raise RefusedError(f"the image {box.image} has no agent", hint)
+        check_is_an_agent(agent, "agent_cli")
+        if not (self._catalog.has_agent(box.image, box.build, agent) or self._catalog.pack(AGENTS[agent]).exists()):
+            hint = "on the daemon's host, run: hopd catalog build agents"
+            raise UnavailableError(f"{agent} has not been fetched for the image {box.image} yet", hint)
+        credentials = load_adapter(agent).credentials_for(options.model)
+        has_a_credential = self._secrets.payer(box.user_id, box.workspace, credentials)
+        if self._endpoint_of(box, agent, options) is None and not has_a_credential:
             raise RefusedError("no agent credential", NextCommand("set one with", f"secret set {credentials[0]}"))
-        if options:
-            # The adapter refuses bad options while it builds the message.
-            self.message(box, agent, "", RunRequest("", "a task", options))
+        # The adapter refuses bad options while it builds the message.
+        self.message(box, agent, "", RunRequest("", "a task", self.settled(box, agent, options)))
         return agent
+
+    def _endpoint_of(self, box: Box, agent: str, options: Options) -> Endpoint | None:
+        if agent == SHELL:
+            return None
+        payer = self._secrets.payer(box.user_id, box.workspace, load_adapter(agent).credentials_for(options.model))
+        return self._endpoints.for_a_run(box, options.endpoint, AGENTS[agent].apis, has_a_credential=bool(payer))
+
+    def speaks_to(self, box: Box, agent: Manifest, endpoint: str | None) -> bool:
+        """Returns whether the agent can use the named endpoint. Raises NotFoundError if that has been removed."""
+        if endpoint is None or endpoint == NO_ENDPOINT:
+            return True
+        return self._endpoints.named(box.user_id, box.workspace, endpoint).api in agent.apis
+
+    def settled(self, box: Box, agent: str, options: Options) -> Options:
+        """Returns the options with the default endpoint named, if that is what they lead to.
+
+        Work that began on a user's own server then never goes on at a model's maker, whatever becomes of the default.
+        """
+        endpoint = self._endpoint_of(box, agent, options)
+        return options.model_copy(update={"endpoint": endpoint.name}) if endpoint else options
+
+    def check_has_prices(self, box: Box, options: Options) -> None:
+        """Raises RefusedError if the options lead to an endpoint's model whose cost no budget could be kept for."""
+        endpoint = self._endpoint_of(box, self.check_can_run(box, options), options)
+        if endpoint is None:
+            return
+        for model in (options.model or endpoint.model, endpoint.small_model):
+            if model and not self._endpoints.has_price(endpoint, model):
+                hint = "leave out the budget, set the endpoint with --free, or have the operator add to --prices-file"
+                raise RefusedError(f"a budget cannot be kept, since {model[:100]} has no known price", hint)
 
     def check_can_keep_a_budget(self, box: Box) -> None:
         """Raises RefusedError if the box holds a model's credential, with which it could spend past the gateway."""
@@ -96,19 +143,27 @@ class Launcher:
                 )
 
     def message(self, box: Box, agent: str, run_id: str, request: RunRequest) -> JobLaunch:
-        """Returns the message that tells the box's supervisor how to start the run."""
+        """Returns the message that tells the box's supervisor how to start the run. Its options are settled."""
         folder = f"/run/hopbox/{run_id}"
         adapter = load_adapter(agent)
-        payer = self._secrets.payer(box.user_id, box.workspace, adapter.credentials)
-        options: dict[str, Any] = request.options.model_dump() | {"cwd": request.options.cwd or HOME}
+        options: dict[str, Any] = request.options.model_dump(exclude={"agent_cli", "endpoint"})
+        options["cwd"] = request.options.cwd or HOME
+        credentials = adapter.credentials_for(request.options.model)
+        if agent != SHELL and request.options.endpoint not in (None, NO_ENDPOINT):
+            endpoint = self._endpoints.named(box.user_id, box.workspace, request.options.endpoint or "")
+            options["model"] = request.options.model or endpoint.model
+            options |= {"endpoint_api": endpoint.api, "small_model": endpoint.small_model, "context": endpoint.context}
+        elif payer := self._secrets.payer(box.user_id, box.workspace, credentials):
+            options["credential"] = payer.name
+        else:
+            options["credential"] = next(iter(credentials), "")
         assignment = Assignment(
             request.task,
             conversation=request.conversation,
             gateway=f"{URL_IN_BOX}/{run_id}",
-            credential=payer.name if payer else next(iter(adapter.credentials), ""),
             egress_is_open=Policy.parse(box.egress).mode == "open",
             scratch=f"{SCRATCH_FOLDER}/{run_id}",
-            spawn=box.spawn,
+            spawn=0 if request.role == "review" else box.spawn,
             stops_at_a_failure=request.role not in ("own", "turn", "delegated"),
             is_a_set_up=request.is_a_set_up,
             how_it_is_judged=request.how_it_is_judged,
@@ -131,8 +186,10 @@ class Launcher:
             # Leave out the gateway's variables and the placeholders. With them, the SDKs in a project's own tests would
             # call the gateway, and spend the owner's money.
             env = {name: value for name, value in env.items() if name not in BOX_ENV and value != PLACEHOLDER}
+        machine = request.machine or box
         plan = {
             "agent": agent,
+            "is_the_images": self._catalog.has_agent(machine.image, machine.build, agent),
             "own_env": launch.env,
             "callers_variables": list(callers_env),
             "trust_repo": assignment.trust_repo,

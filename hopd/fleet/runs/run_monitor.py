@@ -17,9 +17,11 @@ from box_guest.protocol import NOTICE_EVENT
 from box_guest.protocol.requests import JobLaunch, JoinJob
 from box_guest.protocol.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.protocol.wire import MAX_PAYLOAD
+from hopd.api.endpoints import NO_ENDPOINT
 from hopd.api.vocabulary import Status
 from hopd.core.concurrency import task_group, until
 from hopd.core.errors import HopdError, UnavailableError
+from hopd.egress.dialects.dialect import Refusal
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.accounts.typed_text import TypedText
@@ -32,6 +34,7 @@ from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.fleet.runs.agent_result import AgentResult
 from hopd.fleet.runs.exact_end import ExactEnd
 from hopd.fleet.runs.lingering import wait_until_finished
+from hopd.fleet.runs.outages import Outages
 from hopd.fleet.runs.output_pace import OutputPace
 from hopd.fleet.runs.reasons import exited, subject_of, timed_out
 from hopd.fleet.runs.status import join_messages
@@ -116,6 +119,7 @@ class RunMonitor:
     _machines: Machines
     _secrets: SecretStore
     _typed: TypedText
+    _outages: Outages
     _events: Events
     _clock: Clock
     _pace: OutputPace
@@ -313,7 +317,8 @@ class RunMonitor:
             facts["reported_ok"] = None
         if report.background is not None:
             facts["background"] = report.background
-        if report.conversation and _CONVERSATION.fullmatch(report.conversation):
+        # Nobody goes on with a reviewer's conversation, which ends with its machine.
+        if report.conversation and self.run.role != "review" and _CONVERSATION.fullmatch(report.conversation):
             facts["conversation"] = report.conversation
         if report.result is not None:
             facts["result"] = self._clean(report.result, MAX_RESULT)
@@ -322,13 +327,32 @@ class RunMonitor:
                 facts["sealed_result"] = None if is_exact else self._typed.seal(self.box, report.result)
         if report.ok is not None:
             reason = self._clean(report.reason, _MAX_REASON)
-            payer = self._secrets.payer(self.box.user_id, self.box.workspace, self._adapter.credentials)
-            if report.credential_rejected and payer:
-                scope = f"-w {payer.workspace} " if payer.workspace else ""
-                fix = f"set a valid one with ssh cli@HOST secret set {scope}{payer.name}"
-                reason = f"the model's API rejected the credential — {fix}"
+            if report.credential_rejected:
+                reason = self._rejection_in_words() or reason
             facts |= {"reported_ok": report.ok, "reason": reason, "rate_limited": report.rate_limited}
         return facts
+
+    def _rejection_in_words(self) -> str | None:
+        if (endpoint := self.run.options.endpoint) and endpoint != NO_ENDPOINT:
+            return f"the endpoint {endpoint} rejected its key — endpoint test {endpoint} says what to change"
+        credentials = self._adapter.credentials_for(self.run.options.model)
+        payer = self._secrets.payer(self.box.user_id, self.box.workspace, credentials)
+        if payer is None:
+            return None
+        scope = f"-w {payer.workspace} " if payer.workspace else ""
+        fix = f"set a valid one with ssh cli@HOST secret set {scope}{payer.name}"
+        return f"the model's API rejected the credential — {fix}"
+
+    async def _note_the_refusal(self, refusal: Refusal) -> None:
+        """Makes the API's own reason that of a run which it refused, whatever the agent made of it."""
+        message = self._clean(refusal.message, _MAX_REASON)
+        if refusal.is_a_rate_limit:
+            notices = _added(self.run.notices, [f"the model's API said: {message}"] if message else [])
+            await self._update(rate_limited=True, notices=notices)
+        else:
+            await self._update(
+                rate_limited=False, reason=f"the model's API refused, and waiting will not help: {message}"
+            )
 
     async def _update(self, **changes: object) -> None:
         self.run = await self._store.runs.update(self.run.id, **changes) or self.run
@@ -336,6 +360,9 @@ class RunMonitor:
 
     async def _conclude(self, result: Message) -> Verdict:
         """Returns the verdict on a job that has ended, and stores the notices that go with that ending."""
+        refusal = self._outages.take_refusal(self.run.id)
+        if refusal and not self.run.reported_ok:
+            await self._note_the_refusal(refusal)
         verdict = self._judge(result)
         notices = []
         if self._lingered and self.run.background:

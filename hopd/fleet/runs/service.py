@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import anyio
@@ -60,7 +60,8 @@ class Runs:
         async with self._store.transaction():
             if repeated := await self._store.runs.with_key(box.id, request.role, request.key):
                 return repeated
-            agent = request.agent or self._launcher.check_can_run(box)
+            agent = request.agent or self._launcher.check_can_run(box, request.options)
+            request = replace(request, options=self._launcher.settled(box, agent, request.options))
             run = await self._draft(box, request, agent)
             current_box = await self._store.boxes.get(box.id) or box
             launch = self._launcher.message(current_box, run.agent, run.id, request)
@@ -75,7 +76,7 @@ class Runs:
 
     async def record_failure(self, box: Box, request: RunRequest, error: HopdError) -> Run:
         """Records a run that could not be started, so that the box's status shows it."""
-        run = await self._draft(box, request, self._launcher.image_agent(box) or SHELL)
+        run = await self._draft(box, request, request.options.agent_cli or self._launcher.image_agent(box) or SHELL)
         ending = {"outcome": Status.FAILED, "exit_code": LOST, "reason": str(error), "ended_at": run.started_at}
         run = run.model_copy(update=ending)
         await self._add(run)

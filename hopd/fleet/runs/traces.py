@@ -15,8 +15,8 @@ import anyio
 import structlog
 
 from hopd.api.vocabulary import iso_time
+from hopd.egress.dialects.dialect import Json, Part
 from hopd.egress.model_requests import ModelRequest
-from hopd.egress.providers.provider import Json, Part
 from hopd.fleet.accounts.redaction import Redactor
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock

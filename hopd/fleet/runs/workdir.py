@@ -133,12 +133,12 @@ class Workdirs:
             raise WorkdirError(f"the task's changes are over the limit of {MAX_DIFF >> 20} MiB")
         return WholeSave(line, description, bytes(parts))
 
-    async def review(self, box: Box, cwd: str | None, *, inside: bool, by_the_check: bool, outside: bool) -> Findings:
+    async def inspect(self, box: Box, cwd: str | None, *, inside: bool, by_the_check: bool, outside: bool) -> Findings:
         """Looks for changes that the save does not hold: `inside` the folder, `outside` it, or both.
 
         With `by_the_check`, what has changed inside is noted as the check's doing, for `reopen` to undo.
         """
-        argv = folder_command("review", cwd=cwd, inside=inside, by_the_check=by_the_check, outside=outside)
+        argv = folder_command("inspect", cwd=cwd, inside=inside, by_the_check=by_the_check, outside=outside)
         done = await self._run_in_box(box, argv)
         findings = self._reply(box, done, Findings, "the disk could not be searched for changes since the save")
         return Findings(

@@ -50,7 +50,7 @@ class Sessions:
         `tokens` are those of the caller, for their spending caps. They are None if the box itself is the caller.
         """
         check_enterable(box)
-        self._launcher.check_can_run(box, options)
+        options = self._launcher.settled(box, self._launcher.check_can_run(box, options), options)
         if repeated := await self._repeated(box, key):
             return repeated
         if options.cwd:

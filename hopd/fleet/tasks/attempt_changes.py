@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from hopd.api.endpoints import NO_ENDPOINT
 from hopd.api.tasks import AttemptOptions
 from hopd.core.errors import OptionError, RefusedError, UsageError
 from hopd.fleet.accounts.principal import Principal
@@ -20,6 +21,7 @@ class Changes:
     """The parsed options of a new attempt. A field that is None leaves that option as it is."""
 
     model: str | None = None
+    endpoint: str | None = None
     timeout: float | None = None
     """The time limit in seconds. It is infinite for `never`, which takes the limit away."""
     check: str | None = None
@@ -34,6 +36,7 @@ class Changes:
             raise OptionError("--check", "has no command", "give one, or leave the option out")
         return cls(
             model=options.model,
+            endpoint=options.endpoint,
             timeout=math.inf if is_never(options.timeout) else seconds(options.timeout, "--timeout"),
             check=options.check,
             max_cost=budget(options.max_cost, "--max-cost"),
@@ -45,15 +48,19 @@ class Changes:
         return self.max_cost is not None or self.batch_cost is not None
 
     def applied_to(self, options: Options) -> Options:
-        return options.model_copy(update={"model": self.model or options.model})
+        """A model's name means nothing on another server, so a new endpoint brings its own model."""
+        stays = self.endpoint in (None, options.endpoint or NO_ENDPOINT)
+        model = self.model or (options.model if stays else None)
+        return options.model_copy(update={"model": model, "endpoint": self.endpoint or options.endpoint})
 
     def timeout_after(self, before: float | None) -> float | None:
         return None if self.timeout == math.inf else self.timeout or before
 
     def fields_after(self, box: Box, task: Task, last: Attempt, typed: TypedText) -> dict[str, object]:
         """Returns the fields in which the next attempt may differ from the last."""
-        if self.model and task.agent == SHELL:
-            raise UsageError(f"--model is for an agent, and the task of {box.name} is a command", "leave it out")
+        if (self.model or self.endpoint) and task.agent == SHELL:
+            option = "--model" if self.model else "--endpoint"
+            raise UsageError(f"{option} is for an agent, and the task of {box.name} is a command", "leave it out")
         fields: dict[str, object] = {
             "options": self.applied_to(last.options),
             "timeout": self.timeout_after(last.timeout),

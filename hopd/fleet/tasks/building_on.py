@@ -93,7 +93,7 @@ def with_the_machine_of(model: DelegationRequest, request: DelegationRequest) ->
         "setup": own_setup or model.plan.setup,
         "from_project": [name for name in model.plan.from_project if _is_left_to_the_project(name, request)],
     }
-    lacks_an_agent = request.agent and model.image == DEFAULT_IMAGE
+    lacks_an_agent = request.agent and not request.options.agent_cli and model.image == DEFAULT_IMAGE
     return replace(
         request,
         plan=request.plan.model_copy(update=steps),

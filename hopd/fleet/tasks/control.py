@@ -14,6 +14,7 @@ from hopd.fleet.accounts.principal import Action, Operations, Principal, operati
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
+from hopd.fleet.errands.reviewing import reviewers_options
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL, Launcher, RunRequest
 from hopd.fleet.runs.service import Runs
 from hopd.fleet.runs.status import BAD_OUTCOMES, status_of
@@ -26,6 +27,7 @@ from hopd.fleet.tasks.stopping import Stopped, WorkStopper
 from hopd.fleet.tasks.task_options import check_pull_request_options
 from hopd.store.queries import Store
 from hopd.store.records import Box, Options, Run
+from hopd.store.task_records import Delegation
 
 _WAIT_PAUSE = 0.05
 _NO_CHANGES = Changes()
@@ -45,9 +47,9 @@ class Work(Operations):
     _background: Background
 
     @operation(Action.FIND)
-    def check_can_run(self, who: Principal, box: Box) -> None:
+    def check_can_run(self, who: Principal, box: Box, options: Options) -> None:
         """Raises RefusedError unless the box, which need not exist yet, has an agent and a credential for it."""
-        self._launcher.check_can_run(box)
+        self._launcher.check_can_run(box, options)
 
     @operation(Action.READ)
     async def wait(self, who: Principal, boxes: list[Box], timeout: float | None = None) -> None:
@@ -93,22 +95,29 @@ class Work(Operations):
             raise still_at_work(box)
         has_a_task = await self._store.delegations.errand(box.id) is not None
         if has_a_task and (box.state is State.ARCHIVED or run is None or run.role == "delegated"):
-            await self._check_changes(who, box, changes, has_an_agent=bool(run and run.conversation))
+            await self._check_changes(who, box, changes, await self._options_of_its_agent(box))
             follow_up = partial(self._reopening.follow_up, who, box, text, changes, fork, progress)
             await self._background.run_to_completion(follow_up)
         elif run and run.conversation:
             check_enterable(box)
-            await self._check_changes(who, box, changes, has_an_agent=True)
+            await self._check_changes(who, box, changes, run.options.model_copy(update={"agent_cli": run.agent}))
             await self._continue_own(who, box, run, text or CONTINUE_PROMPT, changes, progress)
         else:
             raise NotFoundError(f"{box.name} has no conversation to go on with", "start one with box-guest agent")
 
-    async def _check_changes(self, who: Principal, box: Box, changes: Changes, *, has_an_agent: bool) -> None:
-        """Raises unless the box can go on with these changes to its options."""
-        if has_an_agent:
-            self._launcher.check_can_run(box)
+    async def _options_of_its_agent(self, box: Box) -> Options | None:
+        """Returns how the agent of the box's task was last started, or None if the task is a command."""
+        delegation = await self._store.delegations.of(box.id)
+        return delegation.agents_options if delegation else None
+
+    async def _check_changes(self, who: Principal, box: Box, changes: Changes, agents: Options | None) -> None:
+        """Raises unless the box can go on with these changes to its options, and to those of its agent."""
+        if agents:
+            self._launcher.check_can_run(box, changes.applied_to(agents))
         if changes.sets_a_budget:
             self._launcher.check_can_keep_a_budget(box)
+        if agents and (changes.sets_a_budget or (box.max_cost and (changes.model or changes.endpoint))):
+            self._launcher.check_has_prices(box, changes.applied_to(agents))
         await changes.check_budgets(self._store, who, box)
 
     async def _continue_own(
@@ -120,8 +129,10 @@ class Work(Operations):
                 f"--check is for a delegated task, and this conversation of {box.name} is not part of one",
                 "leave it out",
             )
-        if run.session_id and (changes.model or changes.timeout):
-            raise UsageError("a session keeps its model, and has no time limit", "leave out --model and --timeout")
+        if run.session_id and (changes.model or changes.endpoint or changes.timeout):
+            raise UsageError(
+                "a session keeps its model, and has no time limit", "leave out --model, --endpoint and --timeout"
+            )
         await changes.set_budgets(self._store, who, box)
         if run.session_id:
             await self._sessions.send(box, run.session_id, prompt, who.tokens)
@@ -194,13 +205,30 @@ class Work(Operations):
                 obstacle = "is still at work" if task else "has no delegated task"
                 progress(f"passing over {box.name}, which {obstacle}")
                 continue
-            await self._check_changes(who, box, changes, has_an_agent=task is not None and task.agent != SHELL)
+            await self._check_changes(who, box, changes, await self._options_of_its_agent(box))
             chosen.append(box)
         if chosen:
             await self._background.run_to_completion(
                 partial(self._reopening.retry, who, chosen, changes, fork, progress)
             )
         return chosen
+
+    @operation(Action.WORK)
+    async def review(
+        self, who: Principal, box: Box, choice: str | None, endpoint: str | None, progress: Progress
+    ) -> None:
+        """Has a second agent review a finished task's branch. `choice` names it, as AGENT[:MODEL]."""
+
+        def choose(box: Box, delegation: Delegation) -> Options:
+            task = delegation.task
+            named = (choice, endpoint) if choice else (task.plan.review_with, endpoint or task.plan.review_endpoint)
+            options = reviewers_options(self._launcher, box, task.agent, delegation.attempt.options, *named)
+            self._launcher.check_can_run(box, options)
+            if box.max_cost:
+                self._launcher.check_has_prices(box, options)
+            return options
+
+        await self._background.run_to_completion(partial(self._reopening.review, who, box, progress, choose))
 
     @operation(Action.WORK)
     async def push(

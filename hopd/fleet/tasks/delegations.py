@@ -33,6 +33,7 @@ from hopd.fleet.boxes.lifecycle import check_enterable
 from hopd.fleet.boxes.lookup import find_snapshot, find_source
 from hopd.fleet.boxes.options import BoxOptions
 from hopd.fleet.boxes.snapshot_files import SnapshotFiles
+from hopd.fleet.errands.reviewing import reviewers_options
 from hopd.fleet.forges.pull_rows import begin_following
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.runs.launch import SHELL, Launcher
@@ -197,14 +198,24 @@ class Delegations(Operations):
         return box.model_copy(update=queued)
 
     async def _check_box(self, box: Box, request: DelegationRequest, limits: BatchLimits) -> None:
-        if request.agent:
-            self._launcher.check_can_run(box, request.options)
+        agents = [request.options] if request.agent else []
+        if request.plan.review:
+            agent = self._launcher.check_can_run(box, request.options) if request.agent else SHELL
+            agents.append(
+                reviewers_options(
+                    self._launcher, box, agent, request.options, request.plan.review_with, request.plan.review_endpoint
+                )
+            )
+        for options in agents:
+            self._launcher.check_can_run(box, options)
         if not self._capacity.could_ever_fit(box.size):
             host = "this host" if self._capacity.nodes is None else "any node"
             raise RefusedError(f"a {box.size} box is more than {host} allows", "choose a smaller --size")
         await self._quotas.check_new(box)
         if request.max_cost or limits.max_cost:
             self._launcher.check_can_keep_a_budget(box)
+            for options in agents:
+                self._launcher.check_has_prices(box, options)
 
     def _check_may_have_a_repository(self, box: Box, request: DelegationRequest) -> None:
         """Refuses --push for a task that cannot have a repository.
@@ -225,10 +236,11 @@ class Delegations(Operations):
         text = self._typed.store(box, request.task)
         check = self._typed.store(box, request.check or "")
         masked_plan, sealed_plan = self._typed.store_plan(box, request.plan)
+        agent = self._launcher.check_can_run(box, request.options) if request.agent else SHELL
         task = Task(
             box_id=box.id,
             user_id=box.user_id,
-            agent=self._launcher.check_can_run(box) if request.agent else SHELL,
+            agent=agent,
             keep=request.keep,
             after_box=request.after_box,
             schedule=request.schedule,
@@ -247,7 +259,7 @@ class Delegations(Operations):
             parent=None,
             prompt=text.masked,
             sealed_prompt=text.sealed,
-            options=request.options,
+            options=self._launcher.settled(box, agent, request.options),
             timeout=request.timeout,
             check_command=check.masked or None,
             sealed_check=check.sealed,

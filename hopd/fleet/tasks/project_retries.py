@@ -47,7 +47,7 @@ class ProjectRetries:
         draft = await self._creator.draft(who, _machine(box, delegation, options), None)
         fields = {"image", "build", "size", "driver", "egress", "env"}
         has_an_agent = delegation.task.agent != SHELL
-        if has_an_agent and self._launcher.check_can_run(draft) != delegation.task.agent:
+        if has_an_agent and self._launcher.check_can_run(draft, delegation.attempt.options) != delegation.task.agent:
             raise RefusedError(
                 f"the project {project.name} has another agent than {box.name}", "hand the task out anew"
             )

@@ -166,7 +166,7 @@ class Rebuilds:
                 return _Choice(_made_of(start), f"{shown} that it began with", start.id)
         if source is None:
             return self._without_a_source(who, rebuild)
-        agent = self._catalog.agent_of(source.image, source.build)
+        agent = rebuild.delegation.attempt.options.agent_cli or self._catalog.agent_of(source.image, source.build)
         if source.workspace != box.workspace or rebuild.delegation.task.agent not in (SHELL, agent):
             raise RefusedError(f"{source.name} has another workspace or agent than {box.name}", "choose another --fork")
         if isinstance(source, Snapshot):

@@ -1,4 +1,4 @@
-"""Takes up a task that has ended: to follow it up, to run it again, or to push its work."""
+"""Takes up a task that has ended: to follow it up, to run it again, or to push or review its work."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.errands.errand import is_in_use
 from hopd.fleet.errands.phases import Facts
+from hopd.fleet.errands.reviewing import why_it_cannot_be_reviewed
 from hopd.fleet.forges.clients import ForgeClients
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL
@@ -25,7 +26,7 @@ from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.project_retries import ProjectRetries
 from hopd.fleet.tasks.rebuilds import Rebuild, Rebuilds
 from hopd.store.queries import Store
-from hopd.store.records import Box
+from hopd.store.records import Box, Options
 from hopd.store.task_records import Attempt, Delegation, Errand, Phase, Save
 
 AlsoRecord = Callable[[int], Awaitable[None]]
@@ -244,6 +245,29 @@ class Reopening:
             await self._rebuild(
                 who, box, delegation, partial(begin, restores=save.attempt), save.attempt, fork, progress
             )
+
+    async def review(
+        self, who: Principal, box: Box, progress: Progress, choose: Callable[[Box, Delegation], Options]
+    ) -> None:
+        """Begins an errand that only has the task's saved branch reviewed. The task's own machine has no part in it."""
+        box, delegation, history = await self._read(box)
+        errand = delegation.errand
+        if errand.phase is not Phase.FINISHED:
+            raise still_at_work(box)
+        facts = Facts(delegation.task, delegation.attempt, errand, history.save_of(delegation.attempt))
+        if obstacle := why_it_cannot_be_reviewed(facts.save, is_shared=facts.works_in_a_shared_folder):
+            raise RefusedError(f"{box.name} cannot be reviewed: {obstacle}", f"show {box.name} says how it went")
+        reviewer = choose(box, delegation)
+        async with self._rebuilds.renewing_start(who, box, errand, progress) as start, self._store.transaction():
+            following = await self._next_errand(box, errand, phase=Phase.IN_REVIEW, reviewer=reviewer, **start)
+            current = await self._store.delegations.errand(box.id) or errand
+            if await self._store.delegations.is_rebuilding(box.id):
+                raise still_at_work(box)
+            as_it_ended = current.model_dump(
+                include={"outcome", "reason", "visited", "is_behind", "is_proposed", "needs_changes"}
+            )
+            await self._store.boxes.count_new_work_against(box.id, who.tokens)
+            await self._store.delegations.begin_errand(following.model_copy(update=as_it_ended))
 
     async def _check_can_be_proposed(self, box: Box, delegation: Delegation, history: History, save: Save) -> None:
         """A kept box may have been mended by hand, so whether its work is ready is known only after a new save."""

@@ -13,13 +13,13 @@ from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.base.repo_urls import check_ref, folder_for
 from hopd.fleet.boxes.options import dollars, parse_env, parse_labels
 from hopd.fleet.projects.definitions import PROJECT_LABEL, FindProject
-from hopd.fleet.runs.launch import parse_tools
+from hopd.fleet.runs.launch import check_is_an_agent, parse_tools
 from hopd.store.combinations import Combination
 from hopd.store.records import Options
 from hopd.store.task_records import Plan
 
 _AGENT_STALL = 1800
-_ONLY_FOR_AN_AGENT = ("model", "effort", "tools", "trust_repo", "retries", "wait_for_limit")
+_ONLY_FOR_AN_AGENT = ("agent_cli", "model", "endpoint", "effort", "tools", "trust_repo", "retries", "wait_for_limit")
 _MAKE_THE_MACHINE = ("repo", "ref", "setup", "image")
 _MAY_FOLLOW_A_PROJECT = (*_MAKE_THE_MACHINE, "size", "egress", "check")
 _ONLY_FOR_A_PULL_REQUEST = ("pr_draft", "pr_base", "pr_reviewer", "pr_rounds")
@@ -116,10 +116,11 @@ def requests_of(delegate: Delegate, find_project: FindProject) -> list[Delegatio
 
 
 def request_of(options: TaskOptions, task: str, find_project: FindProject) -> DelegationRequest:
+    options = _with_what_is_implied(options)
     if options.project is None:
         return request_without_a_project(options, task)
     name = options.project.lower()
-    project = find_project(name)
+    project = _with_what_is_implied(find_project(name))
     if project.repo and options.ref is None and options.pr_base:
         options = options.model_copy(update={"ref": options.pr_base})
     request = request_without_a_project(_over_its_project(options, project), task)
@@ -128,6 +129,13 @@ def request_of(options: TaskOptions, task: str, find_project: FindProject) -> De
         left_to_it.remove("ref")
     origins = {"project": name, "from_project": [*left_to_it, "env"], "own_variables": list(parse_env(options.env))}
     return replace(request, plan=request.plan.model_copy(update=origins), labels=request.labels | {PROJECT_LABEL: name})
+
+
+def _with_what_is_implied(options: TaskOptions) -> TaskOptions:
+    """Naming the agent implies --agent, and naming the reviewer implies --review, unless those are given too."""
+    implied = {"agent": options.agent_cli, "review": options.review_with or options.review_endpoint}
+    switched_on = [name for name, value in implied.items() if value and name not in options.model_fields_set]
+    return options.model_copy(update=dict.fromkeys(switched_on, True))
 
 
 def _over_its_project(options: TaskOptions, project: TaskOptions) -> TaskOptions:
@@ -140,7 +148,7 @@ def _over_its_project(options: TaskOptions, project: TaskOptions) -> TaskOptions
     if options.on_pr is not None or ("push" in options.model_fields_set and not options.push):
         pointless += ["pr", "pr_draft", "pr_base", "pr_reviewer"]
     if not options.over(project).agent:
-        pointless += _ONLY_FOR_AN_AGENT
+        pointless += [*_ONLY_FOR_AN_AGENT, "review", "review_with", "review_endpoint"]
     usual = {name: TaskOptions.model_fields[name].default for name in pointless}
     return options.over(project.model_copy(update=usual))
 
@@ -148,6 +156,7 @@ def _over_its_project(options: TaskOptions, project: TaskOptions) -> TaskOptions
 def request_without_a_project(options: TaskOptions, task: str) -> DelegationRequest:
     if not task.strip():
         raise UsageError("a task is 1 character to 1 MiB", "say what to do, as in: fix the tests", field="task")
+    options = _with_what_is_implied(options)
     _check_commands(options)
     _check_combinations(options)
     check_pull_request_options(options, is_implied=options.on_pr is not None)
@@ -185,8 +194,12 @@ def _check_combinations(options: TaskOptions) -> None:
         for name in _ONLY_FOR_AN_AGENT:
             if getattr(options, name) != TaskOptions.model_fields[name].default:
                 raise OptionError("--" + name.replace("_", "-"), "is for an agent", "add --agent")
-    if options.retries and options.check is None:
-        raise OptionError("--retries", "hands back a failed check, and there is none", "add --check")
+    if options.retries and options.check is None and not options.review:
+        raise OptionError("--retries", "hands back a failed check, and there is none", "add --check, or --review")
+    if options.agent_cli is not None:
+        check_is_an_agent(options.agent_cli, "agent_cli")
+    if options.review_with is not None:
+        check_is_an_agent(options.review_with.partition(":")[0], "review_with")
     if options.fork is not None and options.snapshot is not None:
         raise UsageError("a box is a copy of --fork or of --snapshot", "give one of them", field="snapshot")
     if options.on_pr is not None and (options.ref or options.after or options.pr_base or options.copies > 1):
@@ -218,7 +231,7 @@ def agent_options_of(choices: AgentChoices) -> Options:
     values = choices.model_dump(include=set(AgentOptions.model_fields))
     for name, value in {**values, "tools": choices.tools}.items():
         if isinstance(value, str) and "\0" in value:
-            raise OptionError(f"--{name}", "cannot hold a NUL", "remove it")
+            raise OptionError("--" + name.replace("_", "-"), "cannot hold a NUL", "remove it")
     return Options(**values, tools=tools)
 
 

@@ -42,6 +42,9 @@ class TaskRemoval:
         now = self._clock()
         if delegation is None or delegation.errand.phase is Phase.FINISHED:
             return
+        if delegation.errand.reviewer:  # The task itself has ended, and keeps its outcome.
+            await self._store.delegations.update_errand(delegation.errand, **delegation.as_a_review_ends(now))
+            return
         if delegation.attempt.outcome is None:
             await self._store.delegations.end_attempt(delegation.attempt, Status.CANCELLED, _REMOVED, now)
         ending = {"phase": Phase.FINISHED, "outcome": Status.CANCELLED, "reason": _REMOVED, "ended_at": now}

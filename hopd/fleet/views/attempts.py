@@ -39,6 +39,7 @@ def _view(history: History, attempt: Attempt, usages: list[Usage], snapshot: str
         cost_usd=bill.cost_usd,
         tokens=bill.tokens._asdict(),
         check=view_check(attempt, save, work, check),
+        review=attempt.review,
         saved=save is not None and not save.has_failed,
         base_commit=save.base_commit if save else None,
         head_commit=head_commit,

@@ -61,7 +61,7 @@ def _lines(brief: Brief) -> list[str]:
             lines.append(f"{title} ({count})")
         for entry in entries:
             summary = " ".join((entry.message or entry.result or entry.task or "")[:1000].split())
-            verdict = f" ({verdict_in_words(entry):.{_LONGEST_LINE}})" if name == "ready" else ""
+            verdict = f" ({verdict_in_words(entry):.{_LONGEST_LINE}})" if name in ("ready", "changes_requested") else ""
             lines.append(f"  {entry.name}: {summary:.{_LONGEST_LINE}}{verdict}")
         if count > len(entries):
             lines.append(f"  and {count - len(entries)} more")

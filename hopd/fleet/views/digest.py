@@ -13,7 +13,7 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.status import BAD_OUTCOMES
 from hopd.fleet.views.models import view_box, view_branch, view_forge, view_schedule, view_skips
-from hopd.fleet.views.results import question_of, view_latest_check
+from hopd.fleet.views.results import question_of, view_latest_check, view_review
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Usage
@@ -23,6 +23,7 @@ _FEW = 5
 SECTIONS = {
     "needs_you": "Needs you",
     "failed": "Failed",
+    "changes_requested": "Its reviewer asks for changes",
     "ready": "Ready",
     "unchanged": "Changed nothing",
     "working": "Still at work",
@@ -78,10 +79,10 @@ class Digests(Operations):
     async def _add_settled(self, who: Principal, brief: Brief, limit: int) -> None:
         """Adds the newest of the archived boxes. The database counts the rest, and sums their cost."""
         reports = self._store.reports
-        for name, outcomes in (("failed", BAD_OUTCOMES), ("ready", [Status.DONE]), ("unchanged", [Status.DONE])):
-            settled = await reports.settled_since(
-                who.boxes, brief.since, [*outcomes], limit, changed_nothing=name == "unchanged"
-            )
+        for name in ("failed", "changes_requested", "ready", "unchanged"):
+            outcomes = BAD_OUTCOMES if name == "failed" else [Status.DONE]
+            kind = {"changed_nothing": name == "unchanged", "needs_changes": name == "changes_requested"}
+            settled = await reports.settled_since(who.boxes, brief.since, [*outcomes], limit, **kind)
             getattr(brief, name).extend(map(_entry, await reports.facts(settled.latest_ids)))
             brief.counts[name] += settled.count
             brief.cost_usd += settled.cost_usd
@@ -124,6 +125,8 @@ def _section(digest: Digest, facts: BoxFacts, entry: DigestEntry) -> list[Digest
         return digest.working
     if entry.status is not Status.DONE:
         return digest.failed if entry.status in BAD_OUTCOMES else None
+    if facts.errand and facts.errand.needs_changes:
+        return digest.changes_requested
     return digest.unchanged if facts.errand and facts.errand.changed_nothing else digest.ready
 
 
@@ -132,7 +135,8 @@ def verdict_in_words(entry: DigestEntry) -> str:
     verdict = "not checked" if entry.check == "not checked" else f"its check {entry.check}"
     commit = f", at {entry.commit[:12]}" if entry.commit else ""
     changed = f"; it changed {', '.join(entry.check_files)}" if entry.check_files else ""
-    return f"{verdict}{commit}{changed}"
+    review = f"; {entry.review.in_words()}" if entry.review else ""
+    return f"{verdict}{commit}{changed}{review}"
 
 
 def forge_in_words(forge: ForgeView) -> str:
@@ -174,6 +178,7 @@ def _entry(facts: BoxFacts) -> DigestEntry:
         check_output=_output_of_a_failed_check(facts),
         base_fails=bool(check and check.base_fails),
         check=_verdict(check) if view.status is Status.DONE else None,
+        review=view_review(facts) if view.status is Status.DONE and not (save and save.changed_nothing) else None,
         check_files=check.changed_files[:_FEW] if check else [],
         commit=branch["head_commit"],
         notices=_notices(facts, check),

@@ -18,7 +18,7 @@ from hopd.fleet.billing.budgets import Bill
 from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of, status_of
 from hopd.fleet.saves.save_format import from_home
 from hopd.fleet.sessions.session_log import EventPage
-from hopd.fleet.views.results import question_of, view_latest_check
+from hopd.fleet.views.results import question_of, view_latest_check, view_review
 from hopd.store.forge_records import StoredForge
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Ask, Box, Contact, Home, Run, Schedule, Session, Snapshot
@@ -169,6 +169,7 @@ def _view_run(facts: BoxFacts, run: Run, asks: list[Ask], contacts: list[Contact
             {"id": ask.id, "question": ask.question, "answer": ask.answer, "assumed": ask.assumed} for ask in own_asks
         ],
         check=view_latest_check(facts),
+        review=view_review(facts),
         file_count=save.file_count if save else 0,
         left_out=save.left_out if save else [],
         other_repositories=save.other_repositories if save else [],

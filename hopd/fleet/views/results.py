@@ -1,7 +1,9 @@
-"""What a task's result is worth: its check, and what its agent still asks."""
+"""What a task's result is worth: its check, its review, and what its agent still asks."""
 
 from hopd.api.receipts import CheckView
-from hopd.api.vocabulary import Status
+from hopd.api.reviews import Review
+from hopd.api.vocabulary import AttemptKind, Status
+from hopd.fleet.errands.verdicts import not_reviewed
 from hopd.fleet.runs.status import closing_question
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Run
@@ -39,6 +41,17 @@ def view_latest_check(facts: BoxFacts) -> CheckView | None:
     if facts.delegation is None:
         return None
     return view_check(facts.delegation.attempt, facts.save, facts.latest("delegated"), facts.latest("check"))
+
+
+def view_review(facts: BoxFacts) -> Review | None:
+    """Returns the review of the task's latest attempt. One that was asked for and never made says so."""
+    delegation = facts.delegation
+    if delegation is None:
+        return None
+    if delegation.attempt.review or not delegation.task.plan.review or facts.busy:
+        return delegation.attempt.review
+    is_by_hand = delegation.attempt.kind is AttemptKind.BY_HAND
+    return not_reviewed("the work was changed by hand" if is_by_hand else "there was no finished work to review")
 
 
 def question_of(facts: BoxFacts) -> str | None:

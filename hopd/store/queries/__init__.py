@@ -14,6 +14,7 @@ from hopd.store.queries.batches import BatchQueries, ScheduleQueries
 from hopd.store.queries.boxes import BoxQueries, SnapshotQueries
 from hopd.store.queries.caps import CapQueries, HoldQueries
 from hopd.store.queries.delegations import DelegationQueries
+from hopd.store.queries.endpoints import EndpointQueries
 from hopd.store.queries.forges import ForgeQueries
 from hopd.store.queries.homes import HomeQueries
 from hopd.store.queries.images import ImageQueries
@@ -42,6 +43,7 @@ class Store:
         self.tokens = TokenQueries(database)
         self.logins = LoginQueries(database)
         self.secrets = SecretQueries(database)
+        self.endpoints = EndpointQueries(database)
         self.forges = ForgeQueries(database)
         self.pulls = PullQueries(database)
         self.homes = HomeQueries(database)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from hopd.api.reviews import Review
 from hopd.api.vocabulary import Status
 from hopd.store.queries.base import AMONG, PRESENT, Queries
 from hopd.store.records import Box, Options
@@ -64,7 +65,8 @@ class DelegationQueries(Queries):
     async def is_combining(self, box_id: str) -> bool:
         """Returns whether `merge` is at work in the box. A follow-up to its result does not count."""
         kind = "(SELECT kind FROM attempts WHERE attempts.box_id = errands.box_id AND attempts.number = attempt)"
-        is_its_own = f"combination IS NOT NULL AND NOT only_pushes AND {kind} IN ('first', 'retry', 'combine')"
+        makes_an_attempt = "NOT only_pushes AND reviewer IS NULL"
+        is_its_own = f"combination IS NOT NULL AND {makes_an_attempt} AND {kind} IN ('first', 'retry', 'combine')"
         return await self._db.exists(Errand, f"box_id = ? AND {_UNFINISHED} AND {is_its_own}", box_id)
 
     async def boxes_given_up(self) -> list[Box]:
@@ -218,6 +220,9 @@ class DelegationQueries(Queries):
     async def set_base_verdict(self, attempt: Attempt, key: str, fails: bool | None) -> None:
         where = "box_id = ? AND number = ?"
         await self._db.update(Attempt, where, attempt.box_id, attempt.number, base_key=key, base_fails=fails)
+
+    async def set_review(self, attempt: Attempt, review: Review) -> None:
+        await self._db.update(Attempt, "box_id = ? AND number = ?", attempt.box_id, attempt.number, review=review)
 
     async def release_starts(self, box_id: str, *columns: str) -> list[str]:
         """Clears the errand's `start_id`, its `prepared_id` or both, as `columns` says.

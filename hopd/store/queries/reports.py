@@ -154,12 +154,19 @@ class ReportQueries(Queries):
         return await self._db.column(sql, *visible.values, *visible.values, visible.user_id)
 
     async def settled_since(
-        self, visible: BoxFilter, moment: float, outcomes: list[str], limit: int, *, changed_nothing: bool
+        self,
+        visible: BoxFilter,
+        moment: float,
+        outcomes: list[str],
+        limit: int,
+        *,
+        changed_nothing: bool,
+        needs_changes: bool,
     ) -> Settled:
         """Sums up the settled boxes whose delegations have ended since that moment, with one of these outcomes."""
-        ended = f"user_id = ? AND outcome {AMONG} AND ended_at >= ? AND changed_nothing = ?"
+        ended = f"user_id = ? AND outcome {AMONG} AND ended_at >= ? AND changed_nothing = ? AND needs_changes = ?"
         where = f"{ended} AND EXISTS (SELECT 1 FROM boxes WHERE id = box_id AND {visible.where} AND {_SETTLED})"
-        values = visible.user_id, outcomes, moment, changed_nothing, *visible.values, visible.user_id
+        values = visible.user_id, outcomes, moment, changed_nothing, needs_changes, *visible.values, visible.user_id
         latest = f"SELECT box_id FROM errands WHERE {where} ORDER BY ended_at DESC LIMIT ?"
         cost = "(SELECT total(cost_usd) FROM usage WHERE usage.box_id = errands.box_id)"
         ((count, dollars),) = await self._db.rows(f"SELECT count(*), total({cost}) FROM errands WHERE {where}", *values)

@@ -55,8 +55,8 @@ class RunQueries(Queries):
         return await self._db.select(Run, "outcome IS NULL")
 
     async def latest_by_an_agent(self, box_id: str, shell: str) -> Run | None:
-        """Returns the box's latest run whose agent is not `shell`. A turn that could not be started does not count."""
-        where = "box_id = ? AND agent != ? AND (launched OR outcome IS NULL) ORDER BY number DESC"
+        """Returns the box's latest run whose agent is not `shell`. Reviews and turns that never began are left out."""
+        where = "box_id = ? AND agent != ? AND role != 'review' AND (launched OR outcome IS NULL) ORDER BY number DESC"
         return await self._db.first(Run, where, box_id, shell)
 
     async def latest_with_a_conversation(self, box_id: str, role: str, session_id: str | None = None) -> Run | None:

@@ -4,6 +4,7 @@
 and `hang` only prints heartbeats.
 `pause KIND` gives a result while a task of that kind is in the background, and `resume` begins the turn that follows
 its end. Any other line is just talk.
+As a reviewer it asks for changes if there is a file `bug`, and then runs the file `reviewer` as its script.
 """
 
 import json
@@ -62,6 +63,11 @@ async def run_agent(job_shell, task, argv):
     emit(type="system", subtype="init", session_id=conversation)
     agent = _Agent(guest, job_shell.env, tool_result, tool_result)
     agent.children, agent.emit = job_shell.children, emit
+    if "Review someone else's work" in task:
+        guest.host.reviews.append(task)
+        findings = [{"file": "bug", "line": 1, "text": "; rm bug; @writer"}] * (guest.read("bug") is not None)
+        verdict = {"verdict": "request-changes" if findings else "approve", "summary": "Read it", "findings": findings}
+        agent.reply, task = json.dumps(verdict), guest.read("reviewer") or ""
     status = await agent.run(re.sub("`.*?`", "", task))  # A command that is only quoted is talk too.
     if agent.is_limited:
         emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": agent.is_limited})

@@ -231,6 +231,9 @@ class FakeDaemon:
             (build := folder / "images" / recipe.name / recipe.digest).mkdir(parents=True)
             (build / "root.ext4").touch()
             (build.parent / "current").symlink_to(build.name)
+        for pack in Catalog(folder / "images", {}).packs().values():
+            pack.parent.mkdir(exist_ok=True)
+            pack.touch()
 
     def log(self, _logger, _level, event):
         """As a processor of structlog. Anything with a traceback is a bug."""
@@ -270,6 +273,7 @@ class FakeDaemon:
         return self.model_reply(request) or httpx2.Response(200, json={"usage": usage})
 
     async def _serve(self, ready):
+        upstream = httpx2.MockTransport(self._model)
         config = FleetConfig(
             settings=self._settings,
             catalog=Catalog(self._settings.image_dir, _recipes()),
@@ -281,14 +285,16 @@ class FakeDaemon:
             ssh=Address("localhost", 22),
             webhook_sender=self.webhooks,
             connect_to_forge=self.forges,
+            to_endpoints=upstream,
             clock=self.loop.time_of_day,
         )
         try:
             with anyio.CancelScope() as self._scope:
-                async with httpx2.AsyncClient(transport=httpx2.MockTransport(self._model), trust_env=False) as upstream:
+                async with upstream:
                     async with open_fleet(config) as runtime:
                         self.forge_clients = runtime._parts.forges.clients
-                        self.fleet, gateway = runtime.fleet, Gateway(upstream, self._settings.model_dump(), self.state)
+                        self.fleet, makers = runtime.fleet, dict.fromkeys(("anthropic", "openai"), upstream)
+                        gateway = Gateway(makers, upstream, self._settings.model_dump(), {}, self.state)
                         await runtime.start(GuestDoor(self.fleet, gateway, None).serve)
                         ready.set()
                         await self._stopping.wait()

@@ -99,7 +99,7 @@ class _Folder:
         }
         self.reply(description, *parts)
 
-    async def review(self, cwd, inside, by_the_check, outside):
+    async def inspect(self, cwd, inside, by_the_check, outside):
         changed = self.changes_since(".saved") if inside else {}
         self.guest.write(".built", json.dumps(list(changed) if by_the_check else []))
         elsewhere = (path for path in self.guest.files() if outside and path.startswith("outside"))

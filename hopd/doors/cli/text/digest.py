@@ -14,6 +14,7 @@ from hopd.fleet.views.digest import SECTIONS, forge_in_words, skips_in_words, ve
 from hopd.settings import Address
 
 _MOST_IN_A_SECTION = 15
+_MOST_FINDINGS = 5
 _REASON_WIDTH = 64
 _MOST_LINES_OF_A_REASON = 4
 
@@ -25,6 +26,7 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
     describers: dict[str, Describe] = {
         "needs_you": _what_it_needs,
         "failed": _why_it_failed,
+        "changes_requested": partial(_where_its_work_is, address=screen.call.address),
         "ready": partial(_where_its_work_is, address=screen.call.address),
         "unchanged": _what_its_agent_said,
         "working": _what_it_is_doing,
@@ -40,9 +42,11 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
     lines += map(line, skips_in_words(digest.skipped_tasks))
     if not lines:
         return f"Nothing has run in the last {duration_in_words(period_of(request))}.\n"
-    cost = f"Cost: {narration.cost(digest.cost_usd, []) or '$0'}"
+    known = narration.cost(digest.cost_usd, []) or "$0"
+    cost = f"Cost: {known}"
     if digest.unpriced_models:
-        cost += f", and more for {line(', '.join(digest.unpriced_models), 60)}, which has no price"
+        amount = f"{known}, and more" if digest.cost_usd else "not known"
+        cost = f"Cost: {amount} for {line(', '.join(digest.unpriced_models), 60)}, which has no price"
     return "".join(f"{text}\n" for text in [*lines, cost])
 
 
@@ -108,6 +112,10 @@ def _where_its_work_is(entry: DigestEntry, address: Address) -> list[str]:
     if entry.files is not None:
         headline = f"{rendering.count_of(entry.files, 'file')}: {headline}"
     lines = [headline, verdict_in_words(entry)]
+    findings = entry.review.findings if entry.review else []
+    lines += [" ".join(finding.in_words().split())[:200] for finding in findings[:_MOST_FINDINGS]]
+    if len(findings) > _MOST_FINDINGS:
+        lines.append(f"and {len(findings) - _MOST_FINDINGS} more; show {entry.name} has them")
     if entry.result and entry.message:
         lines.append(entry.message)
     if entry.question:

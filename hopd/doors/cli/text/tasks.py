@@ -4,7 +4,7 @@ import time
 
 from box_guest.protocol.durations import format_duration
 from box_guest.protocol.text import line
-from hopd.api import tasks
+from hopd.api import reviews, tasks
 from hopd.api.boxes import BoxView
 from hopd.api.receipts import BoxDetail
 from hopd.api.vocabulary import Status
@@ -31,6 +31,11 @@ def continue_run(screen: Screen, request: tasks.Continue, reply: BoxView | list[
     if isinstance(reply, list):
         return _names_of(reply)
     return f"{reply.name} goes on; follow it with: log {reply.name} --follow\n"
+
+
+@presenter
+def review(screen: Screen, request: reviews.StartReview, box: BoxView) -> str:
+    return f"{box.name} is being reviewed; follow it with: wait {box.name}\n"
 
 
 @presenter

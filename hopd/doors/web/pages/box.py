@@ -140,6 +140,7 @@ async def changes(visit: Visit) -> View:
     has_worked_since = await _has_worked_since(visit, page, saved_at)
     region = {
         "covers": parts.coverage(page.detail, delegation.errand, saved_at, has_worked_since),
+        "findings": parts.findings(page.detail, delegation.attempt.review),
         "commits": parts.commits(save.commits),
         "diff": visit.memo["diff"],
     }

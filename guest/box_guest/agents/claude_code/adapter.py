@@ -1,9 +1,21 @@
 """Claude Code, headless. Its behaviour differs between versions, which is why the recipe pins one."""
 
 import json
+import re
 from collections.abc import Iterator
 
-from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
+from box_guest.agents.adapter import (
+    FLEET_SERVER,
+    USUAL_CONTEXT,
+    Assignment,
+    Event,
+    Launch,
+    Report,
+    Step,
+    fields_of,
+    items_of,
+    text_of,
+)
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
 from box_guest.protocol import BOX_GUEST_FOLDER, PLACEHOLDER
 from box_guest.protocol.tools import MCP_PREFIX
@@ -32,6 +44,7 @@ _SETTINGS = {
 }
 _NEED_A_LASTING_SESSION = "CronCreate,CronDelete,CronList,ScheduleWakeup"
 """Tools that schedule later work, and so need a session that outlasts the run."""
+_ALIAS = re.compile(r"(default|best|fable|opus|opusplan|sonnet|haiku)(\[1m\])?")
 _AGENT_TASKS = {"local_agent", "local_workflow"}
 _SUBJECTS = ("command", "pattern", "file_path", "notebook_path", "url", "query", "description", "skill")
 
@@ -54,6 +67,22 @@ def _tool_options(rules: list[str] | None) -> list[str]:
     if not names_mcp:
         options.append("--strict-mcp-config")
     return options
+
+
+def _model_env(assignment: Assignment) -> dict[str, str]:
+    """Returns the variables that tell Claude Code about a model which is not Anthropic's, or is on an endpoint."""
+    model = assignment.model or ""
+    env = {}
+    if assignment.endpoint_api and model and not _ALIAS.fullmatch(model):
+        # Subagents and background jobs ask for a model by its class.
+        env = {f"ANTHROPIC_DEFAULT_{size}_MODEL": model for size in ("FABLE", "OPUS", "SONNET", "HAIKU")}
+    if assignment.small_model:
+        env["ANTHROPIC_DEFAULT_HAIKU_MODEL"] = assignment.small_model
+    is_unknown = bool(model) and "claude" not in model and not _ALIAS.fullmatch(model)
+    if assignment.context or is_unknown:  # Claude Code would take an unknown model to have a million tokens.
+        env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(assignment.context or USUAL_CONTEXT)
+        env["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(assignment.longest_reply)
+    return env
 
 
 def _subject_key(tool_input: Event) -> str:
@@ -82,11 +111,13 @@ def _tool_result_step(block: Event) -> Step:
 
 
 class ClaudeCode:
-    credentials: tuple[str, ...] = ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY")
     prints_events = True
 
+    def credentials_for(self, model: str | None) -> tuple[str, ...]:
+        return ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY")
+
     def launch(self, assignment: Assignment, folder: str) -> Launch:
-        """Returns how to start Claude Code. `commands/claude_code_setup.py` adds what depends on the box's files."""
+        """Returns how to start Claude Code. `in_box.py` adds what depends on the box's files."""
         # A list of tools that names no MCP server is meant to leave them all out.
         allows_mcp = not assignment.tools or any(rule.startswith(MCP_PREFIX) for rule in assignment.tools)
         argv = ["claude", "-p", "--output-format=stream-json", "--verbose", f"--settings={folder}/settings.json"]
@@ -101,15 +132,20 @@ class ClaudeCode:
         if assignment.conversation:
             argv.append(f"--resume={assignment.conversation}")
         # These variables go in settings.json too, since that outranks the `env` in a trusted repository's settings.
-        pinned = _ENV | {
-            "ANTHROPIC_BASE_URL": assignment.gateway,
-            "CLAUDE_CODE_SHELL_PREFIX": f"{assignment.scratch}/run-command",
-        }
+        pinned = (
+            _ENV
+            | _model_env(assignment)
+            | {
+                "ANTHROPIC_BASE_URL": assignment.gateway,
+                "CLAUDE_CODE_SHELL_PREFIX": f"{assignment.scratch}/run-command",
+            }
+        )
+        credential = assignment.credential or "ANTHROPIC_API_KEY"
         return Launch(
             argv,
             # The first line keeps a task such as "/clear the cache" from being taken for a command.
             f"Task:\n{assignment.task}",
-            pinned | {assignment.credential: PLACEHOLDER, "CLAUDE_ENV_FILE": f"{assignment.scratch}/repository-env"},
+            pinned | {credential: PLACEHOLDER, "CLAUDE_ENV_FILE": f"{assignment.scratch}/repository-env"},
             {"brief.md": assignment.brief, "settings.json": json.dumps(_SETTINGS | {"env": pinned})},
             # After this warning, Claude Code would go on at an effort other than the one asked for.
             fatal_warning="Unknown --effort",

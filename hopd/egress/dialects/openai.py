@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from box_guest.agents.adapter import fields_of, items_of, text_of
-from hopd.egress.providers import parts
-from hopd.egress.providers.provider import (
+from hopd.egress.dialects import parts
+from hopd.egress.dialects.dialect import (
     URL_IN_BOX,
     Charge,
+    Dialect,
     Json,
     Part,
-    Provider,
+    Refusal,
     Tokens,
     bearer,
+    refusal_in,
     terms_of,
     token_count,
 )
@@ -70,6 +73,7 @@ class _Reply:
     def __init__(self) -> None:
         self.has_begun = False
         self.trouble = ""
+        self.refusal: Refusal | None = None
         self._items: list[object] = []
         self._unfinished: list[str] = []
         """The pieces of text that have arrived for an item that is not done yet."""
@@ -77,9 +81,13 @@ class _Reply:
     def feed(self, event: Json) -> None:
         kind = event.get("type")
         response = fields_of(event.get("response") or event)
-        code = fields_of(response.get("error") or response).get("code")
+        error = fields_of(response.get("error") or response)
+        code = error.get("code")
         if kind in ("error", "response.failed") and code in ("server_error", "server_is_overloaded"):
             self.trouble = code
+            return
+        if kind in ("error", "response.failed") and (refusal := refusal_in(error)):
+            self.refusal = refusal
             return
         if kind not in ("response.created", "response.in_progress"):
             self.has_begun = True
@@ -102,7 +110,7 @@ def _fetches_url(part: Json) -> bool:
     return part.get("type") in ("input_image", "input_file") and bool(url) and not url.startswith("data:")
 
 
-OPENAI = Provider(
+OPENAI = Dialect(
     name="openai",
     url_setting="openai_url",
     box_env={"OPENAI_BASE_URL": f"{URL_IN_BOX}/v1"},
@@ -118,3 +126,5 @@ OPENAI = Provider(
     client_tools=("function", "custom", "namespace", "local_shell", "apply_patch", "computer_", "tool_search"),
     fetches_url=_fetches_url,
 )
+OPENAI_SEARCH = replace(OPENAI, billed_requests=re.compile("POST /v1/alpha/search"), is_a_search=True)
+"""The request by which Codex searches the web with its default model."""

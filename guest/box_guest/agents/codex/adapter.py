@@ -20,12 +20,16 @@ def _trusting(folder: str) -> list[str]:
 
 
 class Codex:
-    credentials: tuple[str, ...] = ("OPENAI_API_KEY",)
     prints_events = True
+
+    def credentials_for(self, model: str | None) -> tuple[str, ...]:
+        return ("OPENAI_API_KEY",)
 
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         if assignment.tools is not None:
             raise CommandError("Codex has no list of tools to choose from", "leave out --tools")
+        # The gateway refuses a search unless egress is open, and only OpenAI's own API has one.
+        may_search = assignment.egress_is_open and not assignment.endpoint_api
         settings: dict[str, object] = {
             "model_provider": "hopd",
             "model_providers.hopd.name": "hopd",
@@ -39,9 +43,13 @@ class Codex:
             # Analytics and plugins would call OpenAI's other hosts.
             "analytics.enabled": False,
             "features.plugins": False,
-            # Unless egress is open, the gateway would refuse every request that offers this tool.
-            "web_search": "live" if assignment.egress_is_open else "disabled",
+            "web_search": "live" if may_search else "disabled",
+            # The default model searches by a request of its own, which Codex makes only if this is set.
+            "model_providers.hopd.supports_standalone_web_search": may_search,
         }
+        if assignment.context:
+            settings["model_context_window"] = assignment.context
+            settings["model_auto_compact_token_limit"] = assignment.context - assignment.longest_reply
         if assignment.spawn:
             settings |= {f"mcp_servers.hopd.{key}": value for key, value in FLEET_SERVER.items()}
         if assignment.effort:

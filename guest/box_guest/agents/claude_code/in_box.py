@@ -9,7 +9,7 @@ import os
 import re
 from shlex import quote
 
-from box_guest.commands.instructions import read_outer_imports
+from box_guest.agents.claude_code.instructions import read_outer_imports
 from box_guest.protocol.text import decode
 
 TYPE_CHECKING = False

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from box_guest.agents.adapter import fields_of, text_of
-from hopd.egress.providers.provider import Json, Part
+from hopd.egress.dialects.dialect import Json, Part
 
 _NOT_SHOWN = ("cache_control", "signature", "encrypted_content")
 """The fields that a trace leaves out, because they move from one request to the next or only the API can read them."""

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from box_guest.agents.adapter import fields_of, items_of, text_of
-from hopd.egress.http import Headers
-from hopd.egress.providers import parts
-from hopd.egress.providers.provider import (
+from hopd.egress.dialects import parts
+from hopd.egress.dialects.dialect import (
     URL_IN_BOX,
     Charge,
     Credential,
+    Dialect,
     Json,
     Part,
-    Provider,
+    Refusal,
     Tokens,
     bearer,
+    refusal_in,
     terms_of,
     token_count,
 )
+from hopd.egress.http import Headers
 
 _OAUTH_TOKEN = "CLAUDE_CODE_OAUTH_TOKEN"
 _OAUTH_BETA = b"oauth-2025-04-20"
@@ -107,6 +109,7 @@ class _Reply:
     def __init__(self) -> None:
         self.has_begun = False
         self.trouble = ""
+        self.refusal: Refusal | None = None
         self._blocks: dict[str, Json] = {}
         self._deltas: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
 
@@ -117,6 +120,9 @@ class _Reply:
             error_type = fields_of(event.get("error")).get("type")
             if error_type in ("overloaded_error", "api_error"):
                 self.trouble = error_type
+                return
+            if refusal := refusal_in(fields_of(event.get("error"))):
+                self.refusal = refusal
                 return
         if kind not in ("message_start", "ping"):
             self.has_begun = True
@@ -147,7 +153,7 @@ def _fetches_url(part: Json) -> bool:
     return part.get("type") in ("image", "document") and fields_of(part.get("source")).get("type") == "url"
 
 
-ANTHROPIC = Provider(
+ANTHROPIC = Dialect(
     name="anthropic",
     url_setting="model_url",
     box_env={"ANTHROPIC_BASE_URL": URL_IN_BOX},

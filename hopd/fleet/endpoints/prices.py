@@ -8,11 +8,12 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from hopd.core.errors import UsageError
-from hopd.egress.providers.provider import Charge, Provider, Tokens
+from hopd.egress.dialects.dialect import Charge, Tokens
 from hopd.settings import read_toml
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+_MAKERS = ("anthropic", "openai")
 _DATE_SUFFIX = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 _US_ONLY_FACTOR = 1.1
 """Anthropic's surcharge on the tokens of a request that must be served in the United States."""
@@ -75,19 +76,33 @@ class Prices:
                     'write each model, in quotes, as: "name" = { input = 1.5, output = 6 }',
                 ) from None
 
-    def cost(self, provider: Provider, model: str, charge: Charge) -> float | None:
-        """Returns the cost of the charge in US dollars, or None if the model's price is not known."""
-        price = self._table.get(model) or self._table.get(_DATE_SUFFIX.sub("", model))
-        return price.cost(charge) if price else _packaged_cost(provider, model, charge)
+    def cost(self, maker: str, model: str, charge: Charge, *, is_on_openrouter: bool = False) -> float | None:
+        """Returns the cost of the charge in US dollars, or None if the model's price is not known.
+
+        `maker` is whose API the request was in. A name may say otherwise, as in anthropic/claude-sonnet-5.6.
+        """
+        prefix, _, own_name = model.partition("/")
+        if own_name and prefix in _MAKERS:
+            maker = prefix
+        else:
+            own_name = model
+        if own_name.startswith("claude"):
+            maker, own_name = "anthropic", own_name.replace(".", "-")
+        for name in (model, own_name, _DATE_SUFFIX.sub("", own_name)):
+            if name in self._table:
+                return self._table[name].cost(charge)
+        # OpenRouter's prices say nothing of an open model of the same name on another server.
+        cost = _packaged_cost("openrouter", model, charge) if is_on_openrouter else None
+        return _packaged_cost(maker, own_name, charge) if cost is None else cost
 
 
-def _packaged_cost(provider: Provider, model: str, charge: Charge) -> float | None:
+def _packaged_cost(seller: str, model: str, charge: Charge) -> float | None:
     """Returns the cost according to the data that is installed with genai-prices. Nothing is fetched."""
     # The package takes 10 MB, so it is imported only when a box uses a model that is missing from the table.
     from genai_prices import Usage
     from genai_prices.data import providers
 
-    vendor = next(candidate for candidate in providers if candidate.id == provider.name)
+    vendor = next(candidate for candidate in providers if candidate.id == seller)
     model_info = vendor.find_model(model.lower())
     if model_info is None:
         return None

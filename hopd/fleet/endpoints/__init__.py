@@ -1,0 +1,1 @@
+"""Where a run's model is, and what it costs."""
