@@ -53,6 +53,8 @@ class Review(Reply):
     agent: str | None = None
     run: int | None = None
     """The number of the reviewer's run, for `log --run`."""
+    later_failure: str = ""
+    """Why a later review gave no verdict, so that this one still stands."""
 
     def in_words(self) -> str:
         if self.verdict is ReviewVerdict.NOT_REVIEWED:

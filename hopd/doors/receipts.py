@@ -111,7 +111,8 @@ def _review_in_words(box: BoxDetail, review: Review | None) -> dict[str, object]
     log = f" (log {box.name} --run {review.run})" if review.run else ""
     return {
         "review": f"{review.in_words()}{log}",
-        "reviewer says": review.verdict is not ReviewVerdict.NOT_REVIEWED and review.summary,
+        "reviewer says": None if review.verdict is ReviewVerdict.NOT_REVIEWED else review.summary,
+        "later review": review.later_failure,
         **{f"finding {number}": finding.in_words() for number, finding in enumerate(review.findings, 1)},
     }
 

@@ -56,7 +56,8 @@ class Meter:
     def finish(self, request_size: int) -> tuple[list[Part], list[Charge]]:
         """Returns the reply's parts and its charges.
 
-        A reply that was cut off before its count of tokens is paid for all the same, so the count is estimated.
+        A reply that was cut off before its count of tokens, or that counts none, is paid for all the same. So the count
+        is estimated.
         """
         if not self._streamed:
             self._read_event(self._held)
@@ -65,12 +66,11 @@ class Meter:
             return [], []
         if self._dialect.is_a_search:
             return parts, [Charge(web_searches=1)]
-        if self._usage:
-            main, *extra = self._dialect.read_usage(self._usage, parts)
-        else:
-            main = Charge(Tokens(input=request_size // _BYTES_PER_TOKEN))
-            extra = []
-        if not self._output_is_final:
+        main, *extra = self._dialect.read_usage(self._usage, parts) if self._usage else [Charge()]
+        is_uncounted = not any(main.tokens)
+        if is_uncounted:
+            main = replace(main, tokens=Tokens(input=request_size // _BYTES_PER_TOKEN))
+        if is_uncounted or not self._output_is_final:
             estimated_output = self._delta_characters // _BYTES_PER_TOKEN
             main = replace(main, tokens=main.tokens._replace(output=estimated_output))
         return parts, [main, *extra]

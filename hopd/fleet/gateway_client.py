@@ -22,7 +22,7 @@ from hopd.fleet.runs.outages import Outages
 from hopd.fleet.runs.traces import Traces
 from hopd.store.endpoint_records import Endpoint
 from hopd.store.queries import Store
-from hopd.store.records import Box
+from hopd.store.records import Box, Options
 
 
 @dataclass
@@ -46,17 +46,17 @@ class BoxGatewayClient:
         """A run has the endpoint that it began with, or none. Only a request outside any run goes by the default."""
         run = await self._store.runs.get(self._box.id, run_id) if run_id else None
         names = dialect.credentials
-        endpoint_name = None
+        options = Options()
         if run and run.agent != SHELL:
             names = tuple(name for name in names if name in load_adapter(run.agent).credentials_for(None))
-            endpoint_name = run.options.endpoint or NO_ENDPOINT
+            options = run.options.model_copy(update={"endpoint": run.options.endpoint or NO_ENDPOINT})
         credential = self._secrets.credential(self._box, names)
         try:
             self._endpoint = self._endpoints.for_a_run(
-                self._box, endpoint_name, [dialect.name], has_a_credential=credential is not None
+                self._box, options, [dialect.name], has_a_credential=credential is not None
             )
         except NotFoundError:
-            raise RefusedError(f"the endpoint {endpoint_name} has been removed", "set it again") from None
+            raise RefusedError(f"the endpoint {options.endpoint} has been removed", "set it again") from None
         return self._endpoints.server(self._endpoint) if self._endpoint else credential
 
     async def egress_is_open(self) -> bool:

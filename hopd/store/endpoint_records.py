@@ -1,7 +1,7 @@
 """The records of users' model servers."""
 
 from hopd.api.endpoints import Api, Auth
-from hopd.store.records import Record
+from hopd.store.records import EndpointScope, Record
 
 
 class Endpoint(Record):
@@ -22,6 +22,11 @@ class Endpoint(Record):
     is_free: bool
     is_default: bool
     is_shared: bool
+
+    def scope_for(self, user_id: int) -> EndpointScope:
+        if self.user_id != user_id:
+            return "shared"
+        return "workspace" if self.workspace else "account"
 
     @property
     def secret_name(self) -> str:

@@ -274,11 +274,16 @@ AS_STORED = ConfigDict(extra="ignore", str_max_length=None, defer_build=False)
 """Configures a request's model for the store. What is stored must stay readable, even if a limit is lowered later."""
 
 
+EndpointScope = Literal["workspace", "account", "shared"]
+
+
 class Options(AgentOptions):
     """The options that an agent was started with, which are kept for starting it the same way again."""
 
     model_config = AS_STORED
     tools: list[str] | None = None
+    endpoint_scope: EndpointScope | None = None
+    """Whose endpoint the name meant when the work began. No other of that name takes its place."""
 
 
 Role = Literal[

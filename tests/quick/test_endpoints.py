@@ -91,7 +91,7 @@ def test_work_that_began_on_an_endpoint_never_goes_on_elsewhere_by_itself(me, da
     me.cli("endpoint rm own").ok()
     assert settled(me, "job")[0]["status"] == "failed"
     for command in ("continue job model", "retry job"):
-        me.cli(command).refused(3, "no endpoint 'own'")
+        me.cli(command).refused(3, "which the work began on")
     me.cli("continue job --endpoint none model").ok()
     settled(me, "job")
     assert hosts(daemon) == ["models.test", "api.anthropic.com"]
@@ -202,3 +202,21 @@ def test_a_trial_says_what_to_change(me, daemon, faults, words, check, phrase):
     ]
     assert (result.status, found) == ((1, [(check, True)]) if check else (0, []))
     assert KEY not in result.out and set(hosts(daemon)) == {"models.test"}
+
+
+def test_work_does_not_move_to_another_endpoint_of_the_same_name(me, daemon):
+    store(me, url="http://accounts.test")
+    store(me, "-w default", url="http://workspaces.test")
+    delegated(me, "--agent --name job --endpoint own model")
+    me.cli("endpoint rm own -w default").ok()
+    me.cli("continue job model").refused(3, "which the work began on")
+    me.cli("continue job --endpoint own model").ok()
+    settled(me, "job")
+    assert hosts(daemon) == ["workspaces.test", "accounts.test"]
+
+
+@pytest.mark.parametrize("pasted", [f'"{KEY}"', f"KEY={KEY}", f"export NAME='{KEY}'\n", f"Authorization: Bearer {KEY}"])
+def test_a_key_may_be_pasted_with_what_was_around_it(me, daemon, pasted):
+    store(me, key=pasted)
+    delegated(me, "--agent --endpoint own model")
+    assert daemon.model_requests[0].headers["x-api-key"] == KEY

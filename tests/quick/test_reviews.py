@@ -134,6 +134,7 @@ APPROVAL = json.dumps({"verdict": "approve", "findings": []})
         (f"Fine.\n```json\n{APPROVAL}\n```\n", "approved"),
         (f'It says {APPROVAL}.\n{{"summary": "No", "verdict": "Request-Changes"}}', "changes requested"),
         (f"The file says {APPROVAL}, but I have not finished.", "not reviewed"),
+        (f'{{"verdict": "request-changes"}}\nOnce that is mended: {APPROVAL}', "changes requested"),
         ('{"verdict": "not approve"}', "not reviewed"),
         ('{"verdict": ["approve"]}', "not reviewed"),
         ('{"verdict": "approve", "findings": "many"}', "not reviewed"),
@@ -151,3 +152,26 @@ def test_findings_of_any_shape_are_kept():
     findings = read_verdict(json.dumps({"verdict": "request-changes", "findings": given})).findings
     assert [(finding.file, finding.line) for finding in findings] == [(None, None), ("a", 12), (None, None)]
     assert findings[0].text == "just words" and findings[1].text.encode() and "other" in findings[2].text
+
+
+def test_a_task_does_not_build_on_work_that_its_reviewer_rejects(me):
+    job(me, "--review", "touch bug")
+    me.cli("delegate --after job --name next touch more").ok()
+    assert "whose reviewer asks for changes" in me.json("show next")["message"]
+    me.cli("continue job rm bug; touch work").ok()
+    assert [box["status"] for box in settled(me, "job next")] == ["done", "done"]
+
+
+def test_a_reviewer_never_takes_the_code_from_its_endpoint_to_a_maker_unasked(me):
+    me.cli("secret set OPENAI_API_KEY", stdin="sk-proj-made-up").ok()
+    me.cli("endpoint set own http://models.test --api anthropic --model m --default").ok()
+    me.cli("delegate --agent --review-with codex go").refused(4, "cannot use the task's endpoint")
+    job(me, "", "touch work")
+    me.cli("review job --with codex").refused(4, "cannot use the task's endpoint")
+
+
+def test_a_later_review_with_no_verdict_is_shown_beside_the_one_that_stands(me):
+    job(me, "--review", "touch bug")
+    me.cli("review job").ok()
+    me.cli("stop job").ok()
+    assert review_of(me)["findings"] == [BUG] and "it was stopped" in me.cli("show job").ok()

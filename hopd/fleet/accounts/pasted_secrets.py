@@ -101,3 +101,12 @@ def warnings_for(name: str, value: bytes, *, in_box: bool) -> list[str]:
             "the value starts with Bearer, which is stored with it; set it again if you meant just the token"
         )
     return warnings
+
+
+def clean_key(pasted: bytes) -> str:
+    """Returns a model server's key, without the header, assignment or quotes that it was copied with."""
+    key = _HEADER.sub("", decode(pasted), count=1).strip()
+    assignment = _ASSIGNMENT.fullmatch(key)
+    if assignment and assignment["value"].strip("="):
+        return assignment["value"]
+    return key[1:-1] if re.fullmatch("\".+\"|'.+'", key) else key

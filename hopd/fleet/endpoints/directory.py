@@ -11,7 +11,7 @@ from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.endpoints.prices import Prices
 from hopd.store.endpoint_records import Endpoint
 from hopd.store.queries import Store
-from hopd.store.records import Box
+from hopd.store.records import Box, EndpointScope, Options
 
 
 @dataclass
@@ -36,35 +36,39 @@ class Endpoints:
         """Returns the user's own endpoints, and the shared ones."""
         return [endpoint for endpoint in self._all if endpoint.user_id == user_id or endpoint.is_shared]
 
-    def _in_workspace(self, user_id: int, workspace: str) -> dict[str, Endpoint]:
+    def _in_workspace(self, user_id: int, workspace: str, scope: EndpointScope | None = None) -> dict[str, Endpoint]:
         """Returns the endpoints by name, nearest first: the workspace's, the account's, and then the shared ones."""
         visible = [endpoint for endpoint in self.of(user_id) if endpoint.workspace in ("", workspace)]
         by_name: dict[str, Endpoint] = {}
         for endpoint in sorted(visible, key=lambda endpoint: (endpoint.is_shared, not endpoint.workspace)):
-            by_name.setdefault(endpoint.name, endpoint)
+            if scope in (None, endpoint.scope_for(user_id)):
+                by_name.setdefault(endpoint.name, endpoint)
         return by_name
 
-    def named(self, user_id: int, workspace: str, name: str) -> Endpoint:
-        endpoints = self._in_workspace(user_id, workspace)
+    def named(self, user_id: int, workspace: str, name: str, scope: EndpointScope | None = None) -> Endpoint:
+        endpoints = self._in_workspace(user_id, workspace, scope)
+        if scope and name not in endpoints:
+            hint = "set it again, or choose another with --endpoint"
+            raise NotFoundError(f"the endpoint {name}, which the work began on, has been removed", hint, field="endpoint")
         if name.lower() not in endpoints:
             hint = suggest(name, endpoints, "endpoint ls lists them, and endpoint set stores one")
             raise NotFoundError(f"there is no endpoint {name[:60]!r}", hint, field="endpoint")
         return endpoints[name.lower()]
 
     def for_a_run(
-        self, box: Box, name: str | None, apis: Collection[str], *, has_a_credential: bool
+        self, box: Box, options: Options, apis: Collection[str], *, has_a_credential: bool
     ) -> Endpoint | None:
         """Returns the named endpoint, or else the default for one of these APIs. None means the model's maker.
 
         A shared default is only for those who have no credential of their own.
         """
-        if name == NO_ENDPOINT:
+        if options.endpoint == NO_ENDPOINT:
             return None
-        if name:
-            endpoint = self.named(box.user_id, box.workspace, name)
+        if options.endpoint:
+            endpoint = self.named(box.user_id, box.workspace, options.endpoint, options.endpoint_scope)
             if endpoint.api not in apis:
                 problem = f"the endpoint {endpoint.name} has the API {endpoint.api}, and this needs {' or '.join(apis)}"
-                raise RefusedError(problem, "choose another --endpoint or --agent-cli", field="endpoint")
+                raise RefusedError(problem, "choose another endpoint, or another agent", field="endpoint")
             return endpoint
         for endpoint in self._in_workspace(box.user_id, box.workspace).values():
             gives_way = has_a_credential and endpoint.user_id != box.user_id

@@ -1,5 +1,6 @@
 """Setting, listing, trying and removing endpoints. No operation returns a key."""
 
+from hopd.fleet.accounts.pasted_secrets import clean_key
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -144,7 +145,7 @@ def _base_url(text: str) -> str:
 
 
 def _key_in(pasted: bytes) -> str:
-    key = decode(pasted).strip().removeprefix("Bearer ")
+    key = clean_key(pasted)
     if not re.fullmatch(r"[!-~]*", key):
         hint = 'give it alone on stdin: printf %s "$KEY" | ssh cli@HOST endpoint set …'
         raise UsageError("an endpoint's key is one word", hint, field="key")

@@ -6,7 +6,7 @@ from functools import partial
 from box_guest.agents.manifests import AGENTS, DEFAULT_AGENT
 from hopd.api.reviews import Review, ReviewVerdict
 from hopd.api.vocabulary import AttemptKind, Status
-from hopd.core.errors import HopdError
+from hopd.core.errors import HopdError, RefusedError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.errands.clean_machines import CleanMachines
 from hopd.fleet.errands.errand import STEP_TIMEOUT, ErrandUnderWay
@@ -24,17 +24,21 @@ def reviewers_options(
 ) -> Options:
     """Returns how to start the reviewer that `choice` names, as AGENT[:MODEL].
 
-    It has the author's endpoint if it can use that, so that code which is kept from a model's maker stays so.
+    It has the author's endpoint unless another is named, so that code which is kept from a model's maker stays so.
     """
     agent, _, model = (choice or "").partition(":")
     if choice is None:
         agent = author if author != SHELL else launcher.image_agent(box) or DEFAULT_AGENT
     check_is_an_agent(agent, "review_with")
-    if endpoint is None and launcher.speaks_to(box, AGENTS[agent], authors.endpoint):
-        endpoint = authors.endpoint
+    scope = None
+    if endpoint is None:
+        if not launcher.speaks_to(box, AGENTS[agent], authors):
+            hint = "choose another reviewer, or name its endpoint; the endpoint none sends the code to the model's maker"
+            raise RefusedError(f"{agent} cannot use the task's endpoint, {authors.endpoint}", hint)
+        endpoint, scope = authors.endpoint, authors.endpoint_scope
     if not model and agent == author and endpoint == authors.endpoint:
         model = authors.model or ""
-    return Options(agent_cli=agent, model=model or None, endpoint=endpoint)
+    return Options(agent_cli=agent, model=model or None, endpoint=endpoint, endpoint_scope=scope)
 
 
 def why_it_cannot_be_reviewed(save: Save | None, *, is_shared: bool) -> str:
@@ -71,7 +75,10 @@ class Reviewing:
 
     async def _record(self, errand: ErrandUnderWay, review: Review, run: Run | None) -> None:
         """A later review that gives no verdict does not wipe out the request for changes of an earlier one."""
-        if errand.attempt.needs_changes and review.verdict is ReviewVerdict.NOT_REVIEWED:
+        earlier = errand.attempt.review
+        if earlier and errand.attempt.needs_changes and review.verdict is ReviewVerdict.NOT_REVIEWED:
+            earlier.later_failure = review.summary
+            await self._store.delegations.set_review(errand.attempt, earlier)
             return
         review.commit = errand.facts.save.head_commit if errand.facts.save else None
         if run:

@@ -45,19 +45,30 @@ def asking_for_changes(review: Review) -> str:
 def read_verdict(message: str) -> Review:
     """Returns the review in the JSON object that ends the reviewer's last message.
 
-    One that is followed by more words may only be quoted, as from a file of the work that is under review.
+    One that is followed by more words may only be quoted, as from a file of the work that is under review. An
+    approval does not count if the same message also asks for changes.
     """
     text = message[-_READ_AT_THE_END:].rstrip().removesuffix("```").rstrip()
     starts = [match.start() for match in _STARTS_AN_OBJECT.finditer(text)]
-    for start in starts[-_MOST_STARTS:]:
-        with suppress(ValueError, RecursionError):
-            fields = json.loads(text[start:])
-            verdict = _VERDICTS.get(text_of(fields.get("verdict")).lower())
-            findings = fields.get("findings") or []
-            if verdict and isinstance(findings, list):
-                summary = _short(fields.get("summary"))
-                return Review(verdict=verdict, summary=summary, findings=list(map(_finding, findings[:_MOST_FINDINGS])))
-    return not_reviewed("the reviewer gave no verdict")
+    found = [review_and_end for start in starts[-_MOST_STARTS:] if (review_and_end := _review_at(text, start))]
+    last = next((review for review, end in found if end == len(text)), None)
+    if last is None:
+        return not_reviewed("the reviewer gave no verdict")
+    if last.verdict is ReviewVerdict.APPROVED:
+        return next((review for review, _ in found if review.verdict is ReviewVerdict.CHANGES_REQUESTED), last)
+    return last
+
+
+def _review_at(text: str, start: int) -> tuple[Review, int] | None:
+    """Returns the review in the JSON object that starts there, and where that object ends."""
+    with suppress(ValueError, RecursionError):
+        fields, end = json.JSONDecoder().raw_decode(text, start)
+        verdict = _VERDICTS.get(text_of(fields.get("verdict")).lower())
+        findings = fields.get("findings") or []
+        if verdict and isinstance(findings, list):
+            kept = list(map(_finding, findings[:_MOST_FINDINGS]))
+            return Review(verdict=verdict, summary=_short(fields.get("summary")), findings=kept), end
+    return None
 
 
 def not_reviewed(reason: str) -> Review:

@@ -107,13 +107,13 @@ class Launcher:
         if agent == SHELL:
             return None
         payer = self._secrets.payer(box.user_id, box.workspace, load_adapter(agent).credentials_for(options.model))
-        return self._endpoints.for_a_run(box, options.endpoint, AGENTS[agent].apis, has_a_credential=bool(payer))
+        return self._endpoints.for_a_run(box, options, AGENTS[agent].apis, has_a_credential=bool(payer))
 
-    def speaks_to(self, box: Box, agent: Manifest, endpoint: str | None) -> bool:
-        """Returns whether the agent can use the named endpoint. Raises NotFoundError if that has been removed."""
-        if endpoint is None or endpoint == NO_ENDPOINT:
+    def speaks_to(self, box: Box, agent: Manifest, options: Options) -> bool:
+        """Returns whether the agent can use the options' endpoint. Raises NotFoundError if that has been removed."""
+        if options.endpoint is None or options.endpoint == NO_ENDPOINT:
             return True
-        return self._endpoints.named(box.user_id, box.workspace, endpoint).api in agent.apis
+        return self._endpoints.named(box.user_id, box.workspace, options.endpoint, options.endpoint_scope).api in agent.apis
 
     def settled(self, box: Box, agent: str, options: Options) -> Options:
         """Returns the options with the default endpoint named, if that is what they lead to.
@@ -121,7 +121,9 @@ class Launcher:
         Work that began on a user's own server then never goes on at a model's maker, whatever becomes of the default.
         """
         endpoint = self._endpoint_of(box, agent, options)
-        return options.model_copy(update={"endpoint": endpoint.name}) if endpoint else options
+        if endpoint is None:
+            return options
+        return options.model_copy(update={"endpoint": endpoint.name, "endpoint_scope": endpoint.scope_for(box.user_id)})
 
     def check_has_prices(self, box: Box, options: Options) -> None:
         """Raises RefusedError if the options lead to an endpoint's model whose cost no budget could be kept for."""
@@ -146,11 +148,11 @@ class Launcher:
         """Returns the message that tells the box's supervisor how to start the run. Its options are settled."""
         folder = f"/run/hopbox/{run_id}"
         adapter = load_adapter(agent)
-        options: dict[str, Any] = request.options.model_dump(exclude={"agent_cli", "endpoint"})
+        options: dict[str, Any] = request.options.model_dump(exclude={"agent_cli", "endpoint", "endpoint_scope"})
         options["cwd"] = request.options.cwd or HOME
         credentials = adapter.credentials_for(request.options.model)
         if agent != SHELL and request.options.endpoint not in (None, NO_ENDPOINT):
-            endpoint = self._endpoints.named(box.user_id, box.workspace, request.options.endpoint or "")
+            endpoint = self._endpoints.named(box.user_id, box.workspace, request.options.endpoint or "", request.options.endpoint_scope)
             options["model"] = request.options.model or endpoint.model
             options |= {"endpoint_api": endpoint.api, "small_model": endpoint.small_model, "context": endpoint.context}
         elif payer := self._secrets.payer(box.user_id, box.workspace, credentials):

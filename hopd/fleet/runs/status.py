@@ -81,6 +81,8 @@ def _what_it_awaits(facts: BoxFacts) -> str:
         return f"waiting for {first.name}, which is in the trash; restore it, and then retry or continue it"
     if first.outcome is not Status.DONE:
         return f"waiting for {first.name}, which ended as {first.outcome}; it starts if a retry or a follow-up succeeds"
+    if first.needs_changes:
+        return f"waiting for {first.name}, whose reviewer asks for changes; it starts if a follow-up is approved"
     return f"waiting for {first.name}, which has a question" if first.has_a_question else ""
 
 

@@ -51,7 +51,8 @@ class Changes:
         """A model's name means nothing on another server, so a new endpoint brings its own model."""
         stays = self.endpoint in (None, options.endpoint or NO_ENDPOINT)
         model = self.model or (options.model if stays else None)
-        return options.model_copy(update={"model": model, "endpoint": self.endpoint or options.endpoint})
+        endpoint = {"endpoint": self.endpoint, "endpoint_scope": None} if self.endpoint else {}
+        return options.model_copy(update={"model": model, **endpoint})
 
     def timeout_after(self, before: float | None) -> float | None:
         return None if self.timeout == math.inf else self.timeout or before

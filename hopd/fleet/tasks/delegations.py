@@ -201,9 +201,10 @@ class Delegations(Operations):
         agents = [request.options] if request.agent else []
         if request.plan.review:
             agent = self._launcher.check_can_run(box, request.options) if request.agent else SHELL
+            authors = self._launcher.settled(box, agent, request.options)
             agents.append(
                 reviewers_options(
-                    self._launcher, box, agent, request.options, request.plan.review_with, request.plan.review_endpoint
+                    self._launcher, box, agent, authors, request.plan.review_with, request.plan.review_endpoint
                 )
             )
         for options in agents:

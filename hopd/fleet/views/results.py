@@ -51,7 +51,7 @@ def view_review(facts: BoxFacts) -> Review | None:
     if delegation.attempt.review or not delegation.task.plan.review or facts.busy:
         return delegation.attempt.review
     is_by_hand = delegation.attempt.kind is AttemptKind.BY_HAND
-    return not_reviewed("the work was changed by hand" if is_by_hand else "there was no finished work to review")
+    return not_reviewed("the work was changed by hand" if is_by_hand else "the task ended before its review")
 
 
 def question_of(facts: BoxFacts) -> str | None:

@@ -16,6 +16,7 @@ _BOX_STAYS = f"box_id = (SELECT id FROM boxes WHERE id = ? AND {PRESENT})"
 _OF_THE_ERRAND = "number = (SELECT attempt FROM errands WHERE errands.box_id = attempts.box_id)"
 _AWAITS_ANOTHER_TASK = """EXISTS (SELECT 1 FROM tasks JOIN errands AS first ON first.box_id = after_box
     WHERE tasks.box_id = errands.box_id AND errands.restores IS NULL AND (first.outcome IS NOT 'done'
+        OR first.needs_changes
         OR EXISTS (SELECT 1 FROM asks WHERE asks.box_id = after_box AND is_closing AND state = 'open')))"""
 _LATEST_SAVE = "attempt = (SELECT max(attempt) FROM saves AS others WHERE others.box_id = saves.box_id)"
 

@@ -32,6 +32,7 @@ class Awaited:
     outcome: Status | None
     has_a_question: bool
     is_in_the_trash: bool
+    needs_changes: bool
 
 
 @dataclass
@@ -136,12 +137,12 @@ class ReportQueries(Queries):
         if queued:
             asks = "SELECT 1 FROM asks WHERE asks.box_id = after_box AND is_closing AND state = 'open'"
             sql = f"""SELECT tasks.box_id, iif(trashed_at IS NULL, name, former_name), outcome, EXISTS ({asks}),
-                trashed_at IS NOT NULL
+                trashed_at IS NOT NULL, needs_changes
                 FROM tasks JOIN errands ON errands.box_id = after_box JOIN boxes ON boxes.id = after_box
                 WHERE tasks.box_id {AMONG}"""
-            for box_id, name, outcome, has_a_question, is_trashed in await self._db.rows(sql, queued):
+            for box_id, name, outcome, has_a_question, is_trashed, needs_changes in await self._db.rows(sql, queued):
                 by_id[box_id].awaited = Awaited(
-                    name, outcome and Status(outcome), bool(has_a_question), bool(is_trashed)
+                    name, outcome and Status(outcome), bool(has_a_question), bool(is_trashed), bool(needs_changes)
                 )
 
     async def unsettled_ids(self, visible: BoxFilter) -> list[str]:
