@@ -23,7 +23,7 @@ class SetEndpoint(Request):
     name: EndpointName
     url: Annotated[str, Argument("URL")]
     """Its base URL, with or without /v1."""
-    key: Annotated[Content, FromStdin("its key, which may be empty", MAX_KEY)]
+    key: Annotated[Content, FromStdin("its key, which may be empty", MAX_KEY)] = b""
     """The key itself."""
     api: Api
     """The API that it speaks: anthropic or openai."""

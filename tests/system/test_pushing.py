@@ -180,7 +180,8 @@ def test_it_replaces_a_push_of_its_own_that_it_never_saw_end_and_nobody_elses(me
     settled(me, "job")
     assert pushed_later(me)["run"]["head_commit"] == on_origin(me, "rev-parse hopd/job")
     me.ssh("source", f"cd app; {commit('theirs')}; git push -qf origin HEAD:hopd/job").ok()
-    assert "commits that are not this task's" in pushed_later(me)["message"]
+    assert "which someone has taken off hopd/job" in pushed_later(me)["message"]
+    assert on_origin(me, "log -1 --format=%s hopd/job") == "theirs"
 
 
 def test_a_follow_up_that_undoes_all_the_work_has_changed_nothing(me):

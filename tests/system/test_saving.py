@@ -243,7 +243,7 @@ def test_what_a_check_built_is_undone_and_what_it_removed_comes_back(home):
     after(home, "echo x >> top; echo y > new")
     files = files_in(home.app)
     home.shell("echo built > out; echo formatted >> top; rm new pkg/a; mkdir build; touch build/o; git add -A").ok()
-    home.ask("review", cwd=home.cwd, inside=True, by_the_check=True, outside=False).ok()
+    home.ask("inspect", cwd=home.cwd, inside=True, by_the_check=True, outside=False).ok()
     home.ask("reopen", cwd=home.cwd, adopt=False).ok()
     assert files_in(home.app) == files and home.save().files == {"new": "added", "top": "modified"}
     assert home.shell("git diff --cached").ok() == ""
@@ -253,7 +253,7 @@ def test_a_file_that_changes_after_the_save_is_found(home):
     after(home, "echo x >> top")
 
     def review():
-        return json.loads(home.ask("review", cwd=home.cwd, inside=True, by_the_check=False, outside=False).ok())
+        return json.loads(home.ask("inspect", cwd=home.cwd, inside=True, by_the_check=False, outside=False).ok())
 
     home.shell("echo noise > server.log").ok()
     assert review()["inside"] is None

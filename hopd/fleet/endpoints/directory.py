@@ -49,7 +49,9 @@ class Endpoints:
         endpoints = self._in_workspace(user_id, workspace, scope)
         if scope and name not in endpoints:
             hint = "set it again, or choose another with --endpoint"
-            raise NotFoundError(f"the endpoint {name}, which the work began on, has been removed", hint, field="endpoint")
+            raise NotFoundError(
+                f"the endpoint {name}, which the work began on, has been removed", hint, field="endpoint"
+            )
         if name.lower() not in endpoints:
             hint = suggest(name, endpoints, "endpoint ls lists them, and endpoint set stores one")
             raise NotFoundError(f"there is no endpoint {name[:60]!r}", hint, field="endpoint")

@@ -1,18 +1,18 @@
 """Setting, listing, trying and removing endpoints. No operation returns a key."""
 
-from hopd.fleet.accounts.pasted_secrets import clean_key
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx2
 
-from box_guest.protocol.text import decode, line
+from box_guest.protocol.text import line
 from hopd.api.endpoints import NO_ENDPOINT, EndpointTrial, SetEndpoint, TrialFinding, TryEndpoint
 from hopd.core.errors import NotFoundError, RefusedError, UsageError
 from hopd.egress.endpoint_trial import Trial
 from hopd.egress.policy import normal_host
 from hopd.egress.webhooks import Target, WebhookSender
+from hopd.fleet.accounts.pasted_secrets import clean_key
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock

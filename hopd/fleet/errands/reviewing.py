@@ -33,7 +33,9 @@ def reviewers_options(
     scope = None
     if endpoint is None:
         if not launcher.speaks_to(box, AGENTS[agent], authors):
-            hint = "choose another reviewer, or name its endpoint; the endpoint none sends the code to the model's maker"
+            hint = (
+                "choose another reviewer, or name its endpoint; the endpoint none sends the code to the model's maker"
+            )
             raise RefusedError(f"{agent} cannot use the task's endpoint, {authors.endpoint}", hint)
         endpoint, scope = authors.endpoint, authors.endpoint_scope
     if not model and agent == author and endpoint == authors.endpoint:

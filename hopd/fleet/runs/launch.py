@@ -113,7 +113,10 @@ class Launcher:
         """Returns whether the agent can use the options' endpoint. Raises NotFoundError if that has been removed."""
         if options.endpoint is None or options.endpoint == NO_ENDPOINT:
             return True
-        return self._endpoints.named(box.user_id, box.workspace, options.endpoint, options.endpoint_scope).api in agent.apis
+        return (
+            self._endpoints.named(box.user_id, box.workspace, options.endpoint, options.endpoint_scope).api
+            in agent.apis
+        )
 
     def settled(self, box: Box, agent: str, options: Options) -> Options:
         """Returns the options with the default endpoint named, if that is what they lead to.
@@ -152,7 +155,9 @@ class Launcher:
         options["cwd"] = request.options.cwd or HOME
         credentials = adapter.credentials_for(request.options.model)
         if agent != SHELL and request.options.endpoint not in (None, NO_ENDPOINT):
-            endpoint = self._endpoints.named(box.user_id, box.workspace, request.options.endpoint or "", request.options.endpoint_scope)
+            endpoint = self._endpoints.named(
+                box.user_id, box.workspace, request.options.endpoint or "", request.options.endpoint_scope
+            )
             options["model"] = request.options.model or endpoint.model
             options |= {"endpoint_api": endpoint.api, "small_model": endpoint.small_model, "context": endpoint.context}
         elif payer := self._secrets.payer(box.user_id, box.workspace, credentials):
