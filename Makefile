@@ -57,12 +57,13 @@ test: test-packages lint images
 test-all: test test-extended
 
 # Installs, upgrades, other hosts' programs, and the tests that are repeated on VMs.
+# Building a dev container in an emulated VM can take over four minutes while other tests share the cores.
 test-extended: test-packages .venv/installed-dev .venv/installed-dcode .venv/installed-api-tools images
 	$(call install_missing,$(EXTENDED_NEEDS))
 	$(BIN)/python -m tests.support.wheels
 	$(AS_ROOT) $(BIN)/python -m tests.support.local_model
 	$(AS_ROOT) $(BIN)/python -m tests.support.debian_roots qemu-10
-	$(AS_ROOT) $(BIN)/pytest $(SIDE_BY_SIDE) -m extended $(ARGS)
+	$(AS_ROOT) env TEST_PATIENCE=600 $(BIN)/pytest $(SIDE_BY_SIDE) --timeout 1500 -m extended $(ARGS)
 
 # The main job on every kind of host that the README names, KVM included.
 test-hosts: test-packages .venv/installed-dev images

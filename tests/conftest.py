@@ -30,6 +30,7 @@ LONG_FILES = (
     "system/test_upgrade.py",
     "system/test_image_builds.py",
     "system/test_agent_conformance.py",
+    "system/test_steering.py",
     "system/test_task_model.py",
     "system/test_clean_check.py",
     "system/test_pushing.py",

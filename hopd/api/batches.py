@@ -124,6 +124,8 @@ class Assumption(Reply):
 class DigestEntry(BoxView):
     ask: str | None
     """The id of the box's oldest open question."""
+    asks_for_approval: bool
+    """Whether that question is the agent's plan."""
     files: int | None
     outputs: list[str]
     """The paths of the first few outputs."""

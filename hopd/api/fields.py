@@ -4,6 +4,7 @@ A request's field is an option of every interface at once, and its docstring is 
 the field's name. The command line, the task file and the HTTP API call it by its `validation_alias` if it has one.
 """
 
+import base64
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
@@ -37,6 +38,7 @@ class Request(BaseModel):
         extra="forbid",
         validate_by_name=True,
         str_max_length=LONGEST_VALUE,
+        ser_json_bytes="base64",
         use_attribute_docstrings=True,
         defer_build=True,
     )
@@ -79,6 +81,8 @@ class FromStdin:
 
     what: str
     limit: int
+    with_option: str = ""
+    """If set, the command line reads the file only when that option is given, and the SDK sends it as JSON."""
 
 
 class Only:
@@ -141,6 +145,10 @@ def _as_bytes(value: object) -> object:
     return value.encode() if isinstance(value, str) else value
 
 
+def _from_base64(value: object) -> object:
+    return base64.b64decode("".join(value.split()), validate=True) if isinstance(value, str) else value
+
+
 # Each type below accepts what people naturally write, and gives the daemon one form of it.
 
 Amount = Annotated[str | None, BeforeValidator(_number_as_text, json_schema_input_type=str | float | None)]
@@ -162,6 +170,8 @@ Pairs = Annotated[
 """A table, or one or more strings of the form KEY=VALUE."""
 Content = Annotated[bytes, BeforeValidator(_as_bytes, json_schema_input_type=str)]
 """The content of a text file. It stays in bytes, since what reads it also works out its encoding."""
+Binary = Annotated[bytes, BeforeValidator(_from_base64, json_schema_input_type=str)]
+"""The content of any file, which JSON has in base64."""
 Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Command = Annotated[str, Field(max_length=LONGEST_COMMAND)]
 OrSeveral = BeforeValidator(_as_one_script, json_schema_input_type=str | list[str] | None)

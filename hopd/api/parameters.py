@@ -29,6 +29,10 @@ class Parameter:
         return self.annotation is bool
 
     @property
+    def is_always_on_stdin(self) -> bool:
+        return self.from_stdin is not None and not self.from_stdin.with_option
+
+    @property
     def gives_way(self) -> bool:
         """Whether it is an argument that an option can take the place of."""
         return self.argument is not None and bool(self.argument.gives_way_to)

@@ -85,6 +85,8 @@ class RunView(Reply):
     ended_at: Moment | None
     resets_at: Moment | None
     cwd: str | None
+    open_command: str | None
+    """The command that opens the agent's own terminal interface on the conversation, in a box that has its disk."""
     tokens: dict[str, int]
     unpriced_models: list[str]
     files: list[dict[str, str]] | None

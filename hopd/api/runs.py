@@ -17,6 +17,7 @@ from hopd.api.fields import (
     Selection,
     Text,
 )
+from hopd.api.steering import WithAConversation
 from hopd.api.vocabulary import AskKind, Moment
 
 
@@ -138,7 +139,7 @@ class Answered(Reply):
 SessionId = Annotated[str, Argument("ID"), Field(description="The session's id.")]
 
 
-class StartSession(AgentChoices):
+class StartSession(WithAConversation, AgentChoices):
     """Start a conversation with a box's agent"""
 
     box: BoxName

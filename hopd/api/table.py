@@ -17,6 +17,7 @@ from hopd.api import (
     projects,
     reviews,
     runs,
+    steering,
     tasks,
     web,
 )
@@ -62,6 +63,24 @@ _TASKS = [
         route_for_many="POST /continue",
         tool=Tool("box_continue", f"An archived box is rebuilt. {_THEN_WAIT}", quotes_boxes=True),
     ),
+    Operation("say", steering.Say, steering.Said, ADDS, "POST /boxes/{box}/say", tool=Tool("box_say", _THEN_WAIT)),
+    Operation(
+        "steps",
+        steering.ListSteps,
+        list[steering.ToolCallView],
+        READS,
+        "GET /boxes/{box}/steps",
+        tool=Tool("box_steps", quotes_boxes=True),
+    ),
+    Operation(
+        "rewind",
+        steering.Rewind,
+        BoxView,
+        ADDS,
+        "POST /boxes/{box}/rewind",
+        tool=Tool("box_rewind", _THEN_WAIT, quotes_boxes=True),
+    ),
+    Operation("conversation", steering.ReadConversation, steering.SessionFile, READS, "GET /boxes/{box}/conversation"),
     Operation(
         "retry",
         tasks.Retry,

@@ -14,6 +14,7 @@ from hopd.api.fields import (
     BoxName,
     BoxUnlessLabelled,
     Command,
+    Count,
     Door,
     InPlaceOfAName,
     Names,
@@ -27,6 +28,7 @@ from hopd.api.fields import (
 from hopd.api.pull_requests import PullRequestOptions
 from hopd.api.reviews import ReviewOptions
 from hopd.api.runs import AgentChoices
+from hopd.api.steering import WithAConversation, WithAnAttachment
 
 MAX_COPIES = 100
 MAX_RETRIES = 20
@@ -68,6 +70,8 @@ class TaskOptions(AgentChoices, PlanOptions, MachineOptions):
 
     agent: bool = False
     """Give the task to a coding agent, and not to a shell."""
+    plan: bool = False
+    """Have the agent write a plan first, and wait for you to approve it."""
     keep: bool = False
     """Suspend the box afterwards; do not archive it."""
     name: str | None = None
@@ -104,7 +108,7 @@ class BatchOptions(Request):
     """A budget in US dollars for all the boxes together."""
 
 
-class Delegate(BatchOptions, TaskOptions):
+class Delegate(WithAConversation, WithAnAttachment, BatchOptions, TaskOptions):
     """Run a task in a box of its own, unattended"""
 
     task: Annotated[Text, Argument("TEXT", "the task", is_free_text=True)]
@@ -141,7 +145,7 @@ class AttemptOptions(Request):
     """Another budget for the task's whole batch."""
 
 
-class Continue(AttemptOptions):
+class Continue(WithAnAttachment, AttemptOptions):
     """Pick up an agent's run where it ended"""
 
     box: BoxUnlessLabelled = None
@@ -192,6 +196,8 @@ class Diff(Request):
     stat: bool = False
     """List only the files, with their counts of lines."""
     attempt: AttemptNumber = None
+    step: Count | None = None
+    """The work as it was after this step, as steps lists them."""
 
 
 class Patch(Reply):

@@ -42,6 +42,8 @@ class AttemptKind(StrEnum):
     """A failed check was handed back to the agent, under --retries."""
     RESUME = "resume"
     """A usage limit was waited out, under --wait-for-limit."""
+    REWIND = "rewind"
+    """The task goes on from one of its steps, in a new machine."""
     COMBINE = "combine"
     """`merge` goes on, with another choice of the branches."""
     BY_HAND = "by-hand"

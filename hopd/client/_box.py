@@ -196,9 +196,11 @@ class AsyncBox:
         """Yields what crossed the gateway, for the latest run that used it. Run 0 has what was outside any run."""
         return self._control.events("trace", box=self.id, start=start, follow=follow, run=run)
 
-    async def diff(self, *, include_ignored: bool = False, attempt: int | None = None) -> bytes:
+    async def diff(
+        self, *, include_ignored: bool = False, attempt: int | None = None, step: int | None = None
+    ) -> bytes:
         """Returns a delegated run's changes, for `git apply`."""
-        patch = await self._control.call("diff", box=self.id, all=include_ignored, attempt=attempt)
+        patch = await self._control.call("diff", box=self.id, all=include_ignored, attempt=attempt, step=step)
         return base64.b64decode(patch["base64"]) if "base64" in patch else str(patch["diff"]).encode()
 
     async def diff_stat(self, *, include_ignored: bool = False, attempt: int | None = None) -> list[dict[str, Any]]:
@@ -214,9 +216,44 @@ class AsyncBox:
     async def stop_run(self) -> None:
         await self._control.call("stop", box=self.id)
 
-    async def continue_run(self, text: str | None = None, **changes: Unpack[AttemptOptions]) -> None:
+    async def continue_run(
+        self,
+        text: str | None = None,
+        *,
+        attach: str | None = None,
+        attachment: bytes | None = None,
+        **changes: Unpack[AttemptOptions],
+    ) -> None:
         """Picks up an agent's conversation. An archived box is rebuilt, from the box `fork` if that is given."""
-        await self._control.call("continue", box=self.id, text=text and well_formed(text), **attempt_fields(changes))
+        await self._control.call(
+            "continue",
+            box=self.id,
+            text=text and well_formed(text),
+            attach=attach,
+            attachment=attachment,
+            **attempt_fields(changes),
+        )
+
+    async def say(
+        self, text: str, *, now: bool = False, attach: str | None = None, attachment: bytes | None = None
+    ) -> None:
+        """Gives the working agent a message, with a file if that is named. If it has finished, this is a follow-up."""
+        await self._control.call(
+            "say", box=self.id, text=well_formed(text), now=now, attach=attach, attachment=attachment
+        )
+
+    async def steps(self) -> list[dict[str, Any]]:
+        """Lists the task's tool calls, each with its `number`, `tool`, `subject` and the `files` that it changed."""
+        return list(await self._control.call("steps", box=self.id))
+
+    async def rewind(self, step: int, text: str | None = None, *, name: str | None = None) -> "AsyncBox":
+        """Goes on from just after that step: in a new task if `name` is given, and else in this one."""
+        view = await self._control.call("rewind", box=self.id, step=step, text=text and well_formed(text), name=name)
+        return AsyncBox(self._control, view, owned=False)
+
+    async def conversation(self) -> str:
+        """Returns the agent's session file."""
+        return str((await self._control.call("conversation", box=self.id))["content"])
 
     async def retry(self, **changes: Unpack[AttemptOptions]) -> None:
         """Runs the task again from its beginning, as a new attempt. The earlier ones are kept."""

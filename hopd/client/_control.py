@@ -1,5 +1,6 @@
 """Calls the daemon's operations. Each request and reply is JSON, and the daemon checks the request."""
 
+import base64
 import json
 import math
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
@@ -36,6 +37,8 @@ def well_formed(text: str) -> str:
 
 
 def _as_plain_json(value: object) -> object:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Iterable):

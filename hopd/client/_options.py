@@ -113,6 +113,8 @@ class DelegateOptions(TypedDict, total=False):
     """Allow only these tools, such as Read or Bash(git *), joined by commas."""
     agent: bool | None
     """Give the task to a coding agent, and not to a shell."""
+    plan: bool | None
+    """Have the agent write a plan first, and wait for you to approve it."""
     keep: bool | None
     """Suspend the box afterwards; do not archive it."""
     name: str | None
@@ -135,6 +137,12 @@ class DelegateOptions(TypedDict, total=False):
     """Run at most this many of the boxes at once."""
     batch_cost: str | float | None
     """A budget in US dollars for all the boxes together."""
+    attach: str | None
+    """Give the agent a file, under this name. The command line reads it from stdin."""
+    attachment: bytes | None
+    """That file's content. JSON has it in base64."""
+    session_file: str | None
+    """The content of a session file of Claude Code, to go on from."""
 
 
 class AttemptOptions(TypedDict, total=False):
@@ -213,6 +221,8 @@ class SessionOptions(TypedDict, total=False):
     """Run the repository's hooks and MCP servers too."""
     tools: str | Sequence[str] | None
     """Allow only these tools, such as Read or Bash(git *), joined by commas."""
+    session_file: str | None
+    """The content of a session file of Claude Code, to go on from."""
 
 
 class ScheduleOptions(TypedDict, total=False):

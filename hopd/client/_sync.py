@@ -149,6 +149,10 @@ class Session(_Sync[AsyncSession]):
     stop = _blocking(AsyncSession.stop)
 
 
+def _wrap_box(box: AsyncBox) -> "Box":
+    return Box(box)
+
+
 def _wrap_boxes(boxes: list[AsyncBox]) -> "list[Box]":
     return [Box(box) for box in boxes]
 
@@ -205,6 +209,10 @@ class Box(_Sync[AsyncBox]):
     retry = _blocking(AsyncBox.retry)
     stop_run = _blocking(AsyncBox.stop_run)
     continue_run = _blocking(AsyncBox.continue_run)
+    rewind = _wrapping(_wrap_box, AsyncBox.rewind)
+    say = _blocking(AsyncBox.say)
+    steps = _blocking(AsyncBox.steps)
+    conversation = _blocking(AsyncBox.conversation)
     push = _blocking(AsyncBox.push)
     review = _blocking(AsyncBox.review)
     start_session = _wrapping(Session, AsyncBox.start_session)

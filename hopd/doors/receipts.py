@@ -1,5 +1,6 @@
 """What a run took and did, in words."""
 
+import shlex
 import time
 
 from box_guest.protocol.durations import format_duration
@@ -143,6 +144,7 @@ def receipt(box: BoxDetail, run: RunView, address: Address) -> dict[str, object]
         "denied": narration.denials(run.denials),
         "notices": "; ".join(run.notices),
         "folder": run.cwd,
+        "open it": run.open_command and f"{address.ssh(box.name)} -t {shlex.quote(run.open_command)}",
         "branch": branch_in_words(run),
         "fetch": run.branch and address.git_fetch(box.name, run.repository or "~", run.branch),
         "base": run.base_commit,

@@ -30,6 +30,9 @@ from hopd.fleet.inbox.notifications import Webhooks
 from hopd.fleet.metrics import Metrics
 from hopd.fleet.saves.saved_work import SavedWork
 from hopd.fleet.sessions.service import SessionService
+from hopd.fleet.steering.messages import Steering
+from hopd.fleet.steering.rewinding import Rewinding
+from hopd.fleet.steering.steps import Steps
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
 from hopd.fleet.tasks.merging import Merging
@@ -88,6 +91,9 @@ class Fleet:
     digests: Digests
     sessions: SessionService
     work: Work
+    steering: Steering
+    steps: Steps
+    rewinding: Rewinding
     merging: Merging
     saved: SavedWork
     reports: Reports

@@ -45,6 +45,7 @@ from hopd.fleet.projects.build import ProjectParts, build_projects
 from hopd.fleet.runs.build import RunParts, build_runs
 from hopd.fleet.saves.build import SaveParts, build_saves
 from hopd.fleet.sessions.build import SessionParts, build_sessions
+from hopd.fleet.steering.build import SteeringParts, build_steering
 from hopd.fleet.tasks.build import TaskParts, build_tasks
 from hopd.fleet.upgrades import Upgrades
 from hopd.fleet.user_removal import UserRemoval
@@ -98,6 +99,7 @@ class _Parts:
     sessions: SessionParts
     errands: ErrandParts
     tasks: TaskParts
+    steering: SteeringParts
     following: FollowingParts
     billing: BillingParts
     views: ViewParts
@@ -180,7 +182,14 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
     projects = build_projects(base=base, accounts=accounts, machines=machines, boxes=boxes, images=images)
     saves = build_saves(base=base, accounts=accounts, boxes=boxes)
     runs = build_runs(
-        base=base, accounts=accounts, endpoints=endpoints, inbox=inbox, machines=machines, boxes=boxes, catalog=catalog
+        base=base,
+        accounts=accounts,
+        endpoints=endpoints,
+        inbox=inbox,
+        machines=machines,
+        boxes=boxes,
+        saves=saves,
+        catalog=catalog,
     )
     sessions = build_sessions(base=base, accounts=accounts, inbox=inbox, machines=machines, boxes=boxes, runs=runs)
     errands = build_errands(
@@ -208,6 +217,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         projects=projects,
         catalog=catalog,
     )
+    steering = build_steering(base=base, accounts=accounts, boxes=boxes, saves=saves, runs=runs, tasks=tasks)
     following = build_following(
         base=base, accounts=accounts, forges=forges, inbox=inbox, projects=projects, runs=runs, tasks=tasks
     )
@@ -237,6 +247,7 @@ def _build_parts(config: FleetConfig, database: Database, background: Background
         sessions=sessions,
         errands=errands,
         tasks=tasks,
+        steering=steering,
         following=following,
         billing=billing,
         views=views,
@@ -311,6 +322,9 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         digests=parts.views.digests,
         sessions=parts.sessions.service,
         work=parts.tasks.work,
+        steering=parts.steering.service,
+        steps=parts.steering.steps,
+        rewinding=parts.steering.rewinding,
         merging=parts.tasks.merging,
         saved=parts.saves.saved_work,
         reports=parts.views.reports,
@@ -428,6 +442,7 @@ def _loops(parts: _Parts, database: Database) -> list[_Job]:
         parts.errands.starts.drop_old_forever,
         parts.tasks.schedule_runner.run_forever,
         parts.tasks.removal.remove_unwatched,
+        parts.steering.late_messages.run_forever,
         parts.following.follower.run_forever,
         parts.following.issues.run_forever,
         parts.billing.holds.review_forever,

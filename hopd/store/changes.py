@@ -26,6 +26,7 @@ _OWNERS = {
     "boxes": "{row}.id, {row}.user_id",
     **dict.fromkeys(("runs", "asks", "usage", "errands", "sessions", "contacts", "ports"), _of_box("{row}.box_id")),
     "holds": _of_box("{row}.box_id"),
+    "messages": _of_box("{row}.box_id"),
     "pulls": "{row}.box_id, {row}.user_id",
     "caps": "NULL, {row}.user_id",
     "saves": _of_box("{row}.box_id"),

@@ -29,6 +29,7 @@ _TYPED_TEXT = (
     ("tasks", ("sealed_text", "sealed_plan"), _BY_BOX),
     ("attempts", ("sealed_prompt", "sealed_check"), _BY_BOX),
     ("runs", ("sealed_result",), _BY_BOX),
+    ("messages", ("sealed_text",), _BY_BOX),
     ("asks", ("sealed_options", "sealed_answer"), _BY_BOX),
     ("spans", ("sealed_text",), f"JOIN sessions ON sessions.id = session_id {_BY_BOX}"),
 )

@@ -525,6 +525,8 @@ class Session(Record):
     reason: str = ""
     options: Annotated[Options, FROM_JSON]
     created_at: float
+    moved_conversation: str | None = None
+    """The id of the conversation that the user brought, which the first turn resumes."""
 
 
 class Span(Record):

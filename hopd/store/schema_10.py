@@ -1,4 +1,4 @@
-"""The tenth step of the schema: idempotency keys, projects, caps, forges, endpoints, reviews and schedules."""
+"""The tenth step of the schema: idempotency keys, projects, caps, forges, endpoints, steering and more."""
 
 _OVERLAPPING_SCHEDULES = (
     "ALTER TABLE schedules ADD COLUMN overlap INTEGER NOT NULL DEFAULT 0",
@@ -194,6 +194,27 @@ _ENDPOINTS_AND_REVIEWS = (
     "ALTER TABLE errands ADD COLUMN needs_changes INTEGER NOT NULL DEFAULT 0",
 )
 
+_STEERING = (
+    """CREATE TABLE messages (
+        id TEXT PRIMARY KEY,
+        box_id TEXT NOT NULL REFERENCES boxes ON DELETE CASCADE,
+        text TEXT NOT NULL,
+        sealed_text BLOB,
+        interrupts INTEGER NOT NULL,
+        attachment TEXT,
+        size INTEGER NOT NULL,
+        media_type TEXT,
+        is_part_of_the_task INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        run_id TEXT
+    )""",
+    "CREATE INDEX messages_by_box ON messages (box_id)",
+    "CREATE INDEX messages_waiting ON messages (box_id) WHERE state = 'waiting'",
+    "ALTER TABLE attempts ADD COLUMN is_planning INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE attempts ADD COLUMN seed TEXT",
+    "ALTER TABLE sessions ADD COLUMN moved_conversation TEXT",
+)
+
 STEP = (
     *_OVERLAPPING_SCHEDULES,
     *_FORGES,
@@ -205,4 +226,5 @@ STEP = (
     *_SPENDING_CAPS,
     *_PULL_REQUESTS,
     *_ENDPOINTS_AND_REVIEWS,
+    *_STEERING,
 )

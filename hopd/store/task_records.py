@@ -38,6 +38,8 @@ class Plan(PlanOptions):
     """Those of the options for the machine and the check that the task left to its project."""
     own_variables: list[str] = []
     """The names in the task's own --env. Its other variables are its project's."""
+    plans_first: bool = False
+    """Whether the agent's plan has to be approved before it may do the work."""
     only_prepares: bool = False
     """Whether the task is there only to prepare its project's machine, for a caller who is watching."""
     issue: int | None = None
@@ -78,6 +80,17 @@ class Task(Record):
     request_digest: str | None = None
 
 
+class Seed(BaseModel):
+    """What an attempt begins with in place of a parent's save. `fleet/saves/seeds.py` stores its files."""
+
+    conversation: str | None = None
+    step: int | None = None
+    """For a rewind, the step after which the work is brought back. Any other seed has only a conversation."""
+    base_commit: str | None = None
+    notice: str = ""
+    """What the agent is told of the change."""
+
+
 class Attempt(Record):
     table = "attempts"
     box_id: str
@@ -104,6 +117,13 @@ class Attempt(Record):
     """A key for the starting point and the check. Attempts with the same key share their `base_fails`."""
     review: Annotated[Review | None, FROM_JSON] = None
     """The latest review of the attempt's work."""
+    is_planning: bool = False
+    """Whether the agent is only to plan. Nothing that such an attempt writes is part of the work."""
+    seed: Annotated[Seed | None, FROM_JSON] = None
+
+    @property
+    def is_a_rewind(self) -> bool:
+        return self.seed is not None and self.seed.step is not None
 
     @property
     def needs_changes(self) -> bool:

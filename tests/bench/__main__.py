@@ -31,6 +31,7 @@ PARTS = (
     "checking",
     "projects",
     "saving",
+    "steps",
     "records",
     "interfaces",
     "ledger",

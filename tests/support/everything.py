@@ -71,7 +71,7 @@ def fill(daemon, person, api):
     person.cli("endpoint set own http://127.0.0.1:1 --api openai --model m --free", stdin="a-made-up-key").ok()
     add_what_only_a_forge_makes(daemon, person.box("merged")["id"])
     person.cli("cap set 0.0001 --per month").ok()
-    person.cli("delegate --name capped --agent Wait at the cap").ok()
+    person.cli("delegate --name capped --agent --attach notes.txt Wait at the cap", stdin="attached").ok()
     person.cli("answer", person.await_ask("has been reached")["id"], "stop").ok()
     person.cli("wait capped")
     return token

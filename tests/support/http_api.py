@@ -43,7 +43,7 @@ def as_http(command, stdin=b""):
     """Returns the arguments for `Client.request` that do what the control command does."""
     operation, command_line = dispatch.parse(command)
     parameters = parameters_of(operation.request, Door.HTTP)
-    values = command_line.values | {field.key: stdin for field in parameters if field.from_stdin}
+    values = command_line.values | {field.key: stdin for field in parameters if field.is_always_on_stdin}
     request = read_request(operation.request, values, Door.CLI)
     fields = {field.key: getattr(request, field.field_name) for field in parameters if values.get(field.key)}
     fields = {key: value.decode() if isinstance(value, bytes) else value for key, value in fields.items()}

@@ -44,9 +44,12 @@ class Home:
     def shell(self, script, cwd=None, **options):
         return run("bash", "-ec", script, cwd=cwd or self.app, env=self.env, **options)
 
-    def ask(self, action, stdin=b"", **request):
+    def guest(self, *words, stdin=b""):
         command = (sys.executable, "-ISXutf8", "-c", f"{_GUEST}; sys.exit(box_guest.commands.main())")
-        return run(*_AS_A_USER, *command, "folder", action, json.dumps(request), env=self.env, stdin=stdin)
+        return run(*_AS_A_USER, *command, *words, env=self.env, stdin=stdin)
+
+    def ask(self, action, stdin=b"", **request):
+        return self.guest("folder", action, json.dumps(request), stdin=stdin)
 
     def begin(self, cwd="app"):
         shutil.copytree(self.app, self.original, symlinks=True)

@@ -20,7 +20,10 @@ from typing import TypedDict
 _CLASSES = {
     "BoxOptions": (boxes.NewBox, "What a new box is made with."),
     "DelegateOptions": (tasks.Delegate, "How a task is run."),
-    "AttemptOptions": (tasks.Continue, "What a follow-up or a retry may change. A `timeout` of 0 lifts the limit."),
+    "AttemptOptions": (
+        tasks.AttemptOptions,
+        "What a follow-up or a retry may change. A `timeout` of 0 lifts the limit.",
+    ),
     "PushOptions": (tasks.Push, "How a task's work is pushed."),
     "MergeOptions": (tasks.Merge, "How tasks' branches are combined."),
     "SessionOptions": (runs.StartSession, "How a session's agent is started."),
@@ -53,10 +56,11 @@ def _class(name, request, summary):
     schemas = schema_of(request, Door.SDK)["properties"]
     text = f"\n\nclass {name}(TypedDict, total=False):\n{_docstring(summary)}\n"
     for field in parameters_of(request, Door.SDK):
-        chooses_boxes = field.field_name == "labels" and request in (tasks.Continue, tasks.Push, tasks.Merge)
+        chooses_boxes = field.field_name == "labels" and request in (tasks.Push, tasks.Merge)
         is_set_by_the_sdk = field.field_name in _SET_BY_THE_SDK or (request is tasks.Merge and field.key == "name")
-        if not (field.argument or field.from_stdin or chooses_boxes or is_set_by_the_sdk):
-            text += f"    {field.field_name}: {' | '.join(_types_of(schemas[field.field_name]))} | None\n"
+        if not (field.argument or field.is_always_on_stdin or chooses_boxes or is_set_by_the_sdk):
+            types = ["bytes"] if field.field_name == "attachment" else _types_of(schemas[field.field_name])
+            text += f"    {field.field_name}: {' | '.join(types)} | None\n"
             text += _docstring(field.help)
     return text
 

@@ -4,7 +4,12 @@ from tests.support.archives import tar_of
 
 SUCCESS = """echo '{"type":"result","is_error":false,"result":"all good"}'"""
 COUNT_UNTIL_ENOUGH = "n=0; until [ -e /tmp/enough ]; do echo $((n++)); done"
-OBEY = f'bash -ec "$(tail -n +2)" >&2 && {SUCCESS}'
+READ_THE_TASK = """python3 -IS -c '
+import json, sys
+first = sys.stdin.readline()
+is_a_stream = first.startswith("{")  # A released daemon, in the test of upgrades, sends plain text.
+print(json.loads(first)["message"]["content"].partition("\\n")[2] if is_a_stream else sys.stdin.read())'"""
+OBEY = f'bash -ec "$({READ_THE_TASK})" </dev/null >&2 && {SUCCESS}'
 """Runs its task as a command."""
 
 

@@ -39,6 +39,7 @@ COMMANDS = {
         secret rm PRIZE; home rm; token rm prize; key rm {key}; notify show; notify test; notify rm
         forge rm 11.0.0.1:81; merge {done} --name copy; delegate --after {done} true; push --label prize=1
         continue --label prize=1; review {done}; endpoint rm prize; endpoint test prize
+        say {box} hi; steps {done}; rewind {done} 0; conversation {box}
         trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
         project show prize; project refresh prize; project rm prize; project set copy; new copy --project prize
         delegate --project prize true
@@ -64,6 +65,9 @@ TOOLS = {
         },
         **{f"box_{verb}": {"box": "{done}"} for verb in ("diff", "attempts", "retry")},
         "box_review": {"box": "{done}"},
+        "box_say": {"box": "{box}", "text": "hi"},
+        "box_steps": {"box": "{done}"},
+        "box_rewind": {"box": "{done}", "step": 0},
         "box_merge": {"box": "{done}", "name": "copy"},
         "box_output": {"box": "{done}", "path": "file"},
         "trash_restore": {"box": "{binned}"},
@@ -115,7 +119,8 @@ ROUTES = {
         POST /boxes/{box}/follow-up; POST /boxes/{box}/continue; POST /boxes/{box}/review; POST /boxes/{box}/push
         POST /boxes/{box}/fork; POST /boxes/{box}/suspend; POST /sessions/{session}/cancel; POST /sessions/{session}/end
         GET /batches/{batch}; GET /batches/{batch}/removal; POST /batches/{batch}/stop; POST /batches/{batch}/remove
-        POST /schedules/{name}/run; POST /tasks; POST /boxes/{box}/retry""",
+        POST /schedules/{name}/run; POST /tasks; POST /boxes/{box}/retry; POST /boxes/{box}/say
+        POST /boxes/{box}/rewind; GET /boxes/{box}/steps; GET /boxes/{box}/conversation""",
     (200, 401): "GET /; GET /surfaces; GET /new; GET /schedules",
     (403, 401): "GET /metrics",
     (409, 409): "GET /login/{link}; POST /login/{link}",
@@ -137,12 +142,12 @@ CLASSES = {
         session ls; session log; snapshot ls; box_wait; box_diff; session_list; fleet_digest; read_resource
         hopbox://box; hopbox://session; hopbox://fleet; hopbox://asks; hopbox://guide
         hopbox://version; hopbox://images; output; trash ls; usage; box_attempts; box_output; trash_list
-        fleet_usage; project ls; project show; project_list""",
+        fleet_usage; project ls; project show; project_list; steps; box_steps; conversation""",
     "run": """new; rm; suspend; resume; restart; extend; move; fork; delegate; apply; stop; continue; answer; expose
         unexpose; egress set; session start; session send; session stop; box_new; box_exec; box_suspend; box_resume
         box_fork; box_rm; box_delegate; box_stop; box_continue; fleet_apply; tasks_apply; session_start; session_send
         session_stop; ask_answer; push; box_push; retry; box_retry; trash restore; trash_restore; exec
-        merge; box_merge; review; box_review""",
+        merge; box_merge; review; box_review; say; box_say; rewind; box_rewind""",
     "keep": "snapshot save; snapshot rm; unpublish; surface_render; hopbox://surface; publish; surface events",
     "account": """attach; e2b; token new; token ls; token rm; key add; key ls; key rm; secret set; secret ls; secret rm
         forge set; forge ls; forge rm; forge_list; forge_rm

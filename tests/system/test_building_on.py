@@ -9,7 +9,7 @@ from tests.support.sdk import address
 from tests.support.tasks import commit, followed_up, job
 
 # It runs the first paragraph of its task as a command, and settles a conflict by keeping both sides.
-AGENT = f"""task=$(tail -n +2)
+AGENT = f"""task=$({stand_in.READ_THE_TASK})
 case $task in
     'Resolve the conflicts'*hard*) git merge --abort ;;
     'Resolve the conflicts'*) sed -i '/^[<=>]\\{{7\\}}/d' retries; git commit -qam Resolved ;;

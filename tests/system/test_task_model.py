@@ -23,7 +23,7 @@ from tests.support.waiting import eventually
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1, int(os.getenv("MODEL_SEEDS", "4"))))]
 ROUNDS, MOST_TASKS = 24, 4
 WEIGHTS = {"continue": 6, "retry": 3, "rm": 2}
-WEIGHTS |= dict.fromkeys(("delegate", "stop", "suspend", "fetch", "push", "fork", "trash restore"), 1)
+WEIGHTS |= dict.fromkeys(("delegate", "stop", "suspend", "fetch", "push", "fork", "trash restore", "say", "rewind"), 1)
 MARKER = re.compile(r"marker-\w+")
 STYLES = {
     "uncommitted": "touch $marker",
@@ -35,7 +35,7 @@ STYLES = {
     "in-the-home": "touch ~/$marker",
     "in-another-repository": "cd ~/lib; commit",
 }
-AGENT = f"""set -e; cat > /dev/null; marker=marker-$HOPBOX_RUN
+AGENT = f"""set -e; marker=marker-$HOPBOX_RUN
 commit() {{ touch $marker; git add $marker; git commit -qm Work $marker; }}
 read -r style ending < /wrk/plan
 case $style in {" ".join(f"{name}) {script};;" for name, script in STYLES.items())} esac >&2
@@ -88,7 +88,8 @@ class Owner:
             return f"fork {task}", partial(self.me.cli, "fork", task, copy)
         if name in ("fetch", "delegate"):
             return f"fetch {task}", partial(run, "git", "ls-remote", f"{task}@hopd:app", env=self.laptop.env)
-        return f"{name} {task}", partial(self.me.cli, name, task)
+        more = {"say": ["--now", "Go on"], "rewind": ["0"]}.get(name, [])
+        return f"{name} {task}", partial(self.me.cli, name, task, *more)
 
     def plan_a_task(self):
         self.tasks.append(name := f"task-{len(self.tasks)}")

@@ -19,6 +19,16 @@ Event = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture that the model is to see."""
+
+    path: str
+    """Where the box has it."""
+    media_type: str
+    base64: str
+
+
+@dataclass(frozen=True)
 class Assignment:
     """What a run asks of an agent, in terms that are the same for every agent."""
 
@@ -51,6 +61,11 @@ class Assignment:
     """Whether the script is a task's set-up, whose variables and processes are noted once it has succeeded."""
     how_it_is_judged: str = ""
     """Text for the end of the brief, which tells the agent what becomes of a delegated task's work."""
+    images: list[Image] = field(default_factory=list)
+    only_plans: bool = False
+    """Whether the agent is to write a plan, and change nothing."""
+    notes_steps_as: str = ""
+    """The run's id, if the work is to be noted after each tool call."""
 
     @property
     def longest_reply(self) -> int:
@@ -98,6 +113,8 @@ class Report:
     """What the agent has running in the background. It begins another turn when that ends."""
     denials: list[dict[str, str]] = field(default_factory=list)
     """The `tool` and `subject` of each call that a rule denied."""
+    took_message: str = ""
+    """The id of a message that the agent has just taken into its conversation."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +130,43 @@ class Step:
     """The tool's input, except for the field that is shown as `text`."""
 
 
+@dataclass(frozen=True)
+class Call:
+    """A tool call in a session file."""
+
+    id: str
+    tool: str
+    subject: str
+    end: int
+    """Where to cut the file, so that the conversation ends with the call's result."""
+    is_noted: bool
+    """Whether the work is sure to have been noted after it."""
+
+
+class Steering(Protocol):
+    """What it takes to give an agent messages in mid-run, and to cut or move its conversation."""
+
+    end_of_a_turn: str
+    """A pattern for the line of output after which the agent waits for a message, or for the end of its input."""
+
+    def message(self, message_id: str, text: str, images: list[Image], *, interrupts: bool) -> str:
+        """Returns what to write to the agent's stdin."""
+
+    def receipt(self, message_id: str) -> str:
+        """Returns a pattern for the line of output which says that the message is no longer waiting."""
+
+    def calls_in(self, session: bytes) -> Iterator[Call]:
+        """Yields the calls that have a result, but for those of subagents."""
+
+    def moved(self, session: str, conversation: str) -> tuple[str, bytes]:
+        """Returns a user's session file under a new id, and its path from the home. Raises CommandError."""
+
+    def command_to_open(self, conversation: str) -> str:
+        """Returns the command that opens the agent's own terminal interface on a conversation."""
+
+
 class Adapter(Protocol):
+    steering: Steering | None
     prints_events: bool
     """Whether the agent's lines of output are JSON events, the last of which says how the run went."""
 

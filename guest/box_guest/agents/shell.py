@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from box_guest.agents.adapter import Assignment, Event, Launch, Report, Step
+from box_guest.agents.adapter import Assignment, Event, Launch, Report, Steering, Step
 from box_guest.protocol import BOX_GUEST_FOLDER
 
 _READS_ONLY_THE_START = re.compile(
@@ -40,6 +40,7 @@ def _stopping_at_a_failure(assignment: Assignment) -> str:
 
 
 class Shell:
+    steering: Steering | None = None
     prints_events = False
 
     def credentials_for(self, model: str | None) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ Add --help to a command for its options.
 _COMMANDS = ("agent", "ask", "status", "browse", "surface", "session", "service", "fleet", "info")
 _INTERNAL_COMMANDS = (
     *("folder", "files", "launch", "set_up", "home", "ask_hook", "lfs_transfer", "first_push", "image"),
-    *("sidecars", "by_hand"),
+    *("sidecars", "by_hand", "note_step"),
 )
 
 

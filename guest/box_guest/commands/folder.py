@@ -9,7 +9,7 @@ import json
 import os
 import sys
 
-from box_guest.commands import folder_merges, folder_results, folder_set_ups
+from box_guest.commands import folder_merges, folder_results, folder_set_ups, folder_steering
 from box_guest.commands.folder_io import read_save, reply
 from box_guest.protocol import IMAGE_SETTINGS
 from box_guest.protocol.failure import CommandError
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 def run(words: list[str]) -> int:
     actions = _ACTIONS | folder_results.ACTIONS | folder_set_ups.ACTIONS | folder_merges.ACTIONS
+    actions |= folder_steering.ACTIONS
     if len(words) != 2 or words[0] not in actions:
         raise CommandError("folder is for the daemon", "see box-guest help")
     try:
@@ -115,9 +116,10 @@ def _end(cwd: str, branch: str, conversation: list[str], subject: str = "") -> N
     """Makes the save, and writes it to stdout."""
     from box_guest.saving.baseline import read_baseline
     from box_guest.saving.save import Save
+    from box_guest.saving.step_log import LOG
 
     description, parts = Save(read_baseline(cwd)).run(branch, subject, conversation)
-    reply(description, *parts)
+    reply(description | {"has_steps": os.path.exists(LOG)}, *parts)
 
 
 def _inspect(cwd: str, inside: bool, by_the_check: bool, outside: bool) -> None:

@@ -187,14 +187,17 @@ class JobLaunch(TypedDict):
     """Text that stops the job and fails it, if it appears on stderr."""
     folder: str
     cwd: str
+    end_of_a_turn: NotRequired[str]
+    """If given, stdin stays open for messages until a line of the output matches this pattern."""
 
 
 class JoinJob(TypedDict):
     """Follows a job, and first starts it if it is new.
 
-    The box sends {"ended_at": a time, or None if the job still runs}, and then the job's output. The daemon may send
-    the notes {"acknowledge": an offset} and {"kill": "all" or "leader"}. The result is {"exit": the status, "errors":
-    the end of stderr, "oom_kills": a count}, or {"unknown": True} if there is no such job and no `launch`.
+    The box sends {"ended_at": a time, or None if the job still runs, "takes_messages": whether it can be told any}, and
+    then the job's output. The daemon may send the notes {"acknowledge": an offset} and {"kill": "all" or "leader"}. The
+    result is {"exit": the status, "errors": the end of stderr, "oom_kills": a count}, or {"unknown": True} if there is
+    no such job and no `launch`.
     """
 
     op: Literal["job.join"]
@@ -202,6 +205,17 @@ class JoinJob(TypedDict):
     offset: int
     """How many bytes of the output the daemon already has."""
     launch: JobLaunch | None
+
+
+class TellJob(TypedDict):
+    """Writes a message to a job's stdin, once. The result is {"is_told": False if it came too late}."""
+
+    op: Literal["job.tell"]
+    id: str
+    message_id: str
+    text: str
+    receipt: str
+    """A pattern for the line of output which says that the job has taken the message."""
 
 
 class ForgetJob(TypedDict):
@@ -225,6 +239,7 @@ RequestToBox = (
     | Accept
     | CallEnvd
     | JoinJob
+    | TellJob
     | ForgetJob
 )
 LinkToBox = Link[RequestToBox]

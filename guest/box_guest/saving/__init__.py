@@ -5,3 +5,7 @@ or the outputs, or be known to be disposable. Anything else is a leftover, for w
 
 In this package, "the store" is a git repository of hopd's own, outside the working folder. See `files.py`.
 """
+
+import os
+
+STORE = os.environ.get("HOPBOX_CHANGES", "/var/tmp/hopd-changes")

@@ -15,10 +15,10 @@ from functools import cached_property
 
 from box_guest.programs import program_path
 from box_guest.protocol import MAX_DIFF
+from box_guest.saving import STORE as STORE
 from box_guest.saving.disposable import CACHES, TOOLS_AT_HOME, walk
 from box_guest.saving.git import Entries, Entry, Git, split_fields
 
-STORE = os.environ.get("HOPBOX_CHANGES", "/var/tmp/hopd-changes")
 _ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 # Line ends stay as they are. `$Id$` and encodings are converted, since `git apply` converts before it compares.
 _ATTRIBUTES = "* -text -filter !diff\n"

@@ -157,35 +157,45 @@ class Git:
             self.fields("update-index", "--replace", "-z", "--index-info", stdin=lines)
 
     def edit_tree(self, tree: str | None, entries: Entries) -> str:
-        """Returns the id of a tree that is `tree` with these entries set or deleted.
+        """Returns the id of a tree that is `tree` with these entries set or deleted."""
+        return self.edit_trees(tree, [entries])[0]
+
+    def edit_trees(self, tree: str | None, edits: Iterable[Entries]) -> list[str]:
+        """Returns the id of a tree for each of the edits, all of which start from `tree`.
 
         This uses fast-import because, unlike an index, fast-import reads only the folders that change.
         """
-        script = ["commit refs/hopd/scratch", "committer hopd <> 0 +0000", "data 0"]
-        if tree:
-            script.append(f'M 040000 {tree} ""')
-        script += [f"D {_quoted(path)}" for path, entry in entries.items() if entry is None]
-        script += [f"M {entry[0]} {entry[1]} {_quoted(path)}" for path, entry in entries.items() if entry]
-        # Print the new tree's id, and then reset the branch to nothing, so that its ref is never written.
-        script += ['ls ""', "", "reset refs/hopd/scratch", ""]
-        (listed,) = self.lines("fast-import", "--quiet", stdin=script)
-        if listed.startswith("missing"):  # No file is left, so the result is the empty tree.
-            return self.lines("mktree")[0]
-        return listed.split()[2]
+        script = []
+        for entries in edits:
+            script += ["commit refs/hopd/scratch", "committer hopd <> 0 +0000", "data 0"]
+            if tree:
+                script.append(f'M 040000 {tree} ""')
+            script += [f"D {_quoted(path)}" for path, entry in entries.items() if entry is None]
+            script += [f"M {entry[0]} {entry[1]} {_quoted(path)}" for path, entry in entries.items() if entry]
+            # Print the new tree's id, and then reset the branch to nothing, so that its ref is never written.
+            script += ['ls ""', "", "reset refs/hopd/scratch", ""]
+        # A tree that has no file left is listed as missing.
+        listing = self.lines("fast-import", "--quiet", stdin=script)
+        return [self.lines("mktree")[0] if line.startswith("missing") else line.split()[2] for line in listing]
 
     def changes(self, *words: str) -> dict[str, tuple[Entry | None, Entry | None]]:
         """Runs `diff-tree` or `diff-index`, and returns each changed path's entry before and after."""
         fields = self.fields(
             words[0], "-r", "-z", "--raw", "--no-abbrev", "--no-renames", "--ignore-submodules=none", *words[1:]
         )
-        changes = {}
-        for details, path in zip(fields[::2], fields[1::2], strict=True):
-            old_mode, new_mode, old_oid, new_oid, _ = details[1:].split()
-            # A mode of 000000 means that the path is absent on that side.
-            old = (old_mode, old_oid) if int(old_mode) else None
-            new = (new_mode, new_oid) if int(new_mode) else None
-            changes[path] = old, new
-        return changes
+        return changes_in(fields)
+
+
+def changes_in(fields: list[str]) -> dict[str, tuple[Entry | None, Entry | None]]:
+    """Returns each path's entry before and after, given the fields of a raw diff."""
+    changes = {}
+    for details, path in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old_oid, new_oid, _ = details[1:].split()
+        # A mode of 000000 means that the path is absent on that side.
+        old = (old_mode, old_oid) if int(old_mode) else None
+        new = (new_mode, new_oid) if int(new_mode) else None
+        changes[path] = old, new
+    return changes
 
 
 def split_fields(output: bytes) -> list[str]:

@@ -30,7 +30,7 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
     os.makedirs(root, exist_ok=True)
     branches_and_packs = zip(description["branches"], packs_and_indexes[::2], strict=True)
     saved = sorted(branches_and_packs, key=lambda pair: len(pair[0]["folder"]))
-    branches = [(branch, pack) for branch, pack in saved if not _is_shared(os.path.join(root, branch["folder"]))]
+    branches = [(branch, pack) for branch, pack in saved if not is_shared(os.path.join(root, branch["folder"]))]
     baseline = read_baseline(root) if os.path.exists(f"{STORE}/baseline") else None
     # If this is a repeat, some of the work may be back already, and must not be taken for the baseline.
     if baseline is None or baseline.label != label:
@@ -38,7 +38,7 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
             if branch["was_there"] and branch["base"]:
                 git = take_pack(root, branch, pack)
                 if git.value("rev-parse", "--quiet", "--verify", "HEAD") != branch["base"]:
-                    _check_out(git, "--detach", branch["base"])
+                    check_out(git, "--detach", branch["base"])
         baseline = note_baseline(os.path.realpath(root), label)
     for branch, pack in branches:
         _restore_branch(baseline, branch, take_pack(root, branch, pack))
@@ -47,8 +47,8 @@ def restore(cwd: str, label: str, description: dict[str, Any], parts: list[bytes
         _go_on_in_a_shared_folder(baseline, description, saved)
     else:
         Files(root).put_back(dict.fromkeys(description["deleted"]))
-        _unpack(loose_files, root)
-    _unpack(conversation, home.home_folder())
+        unpack(loose_files, root)
+    unpack(conversation, home.home_folder())
     put_back_outputs(description, outputs)
     os.makedirs(cwd, exist_ok=True)
     for branch, _ in branches:
@@ -64,7 +64,7 @@ def put_back_outputs(description: dict[str, Any], contents: bytes) -> None:
         start += output["size"]
 
 
-def _is_shared(place: str) -> bool:
+def is_shared(place: str) -> bool:
     """Returns whether a path leads into the shared folder. A folder that was the box's own may be a link here."""
     return home.is_within(os.path.realpath(place), SHARED_FOLDER)
 
@@ -78,7 +78,7 @@ def _restore_branch(baseline: Baseline, branch: SavedBranch, git: Git) -> None:
     # Only the working folder's files are in the baseline. Elsewhere, what the set-up changed is kept if it can be, so
     # the checkout is tried without force first.
     if not (os.path.isabs(folder) and git.succeeds("checkout", "--quiet", *target)):
-        _check_out(git, *target)
+        check_out(git, *target)
     if branch["was_there"] and branch["base"] and not os.path.isabs(folder):
         work = set(git.changes("diff-tree", branch["base"], branch["tip"]))
         _put_back_the_set_up(baseline, folder, work)
@@ -112,7 +112,7 @@ def _go_on_in_a_shared_folder(
     baseline.earlier_work = description["changed"]
     for branch, pack in saved:
         place = baseline.place_of(branch["folder"])
-        if _is_shared(place) and os.path.lexists(f"{place}/.git"):
+        if is_shared(place) and os.path.lexists(f"{place}/.git"):
             if not Git(place).succeeds("cat-file", "-e", branch["tip"]):
                 Git(place).raw("index-pack", "--stdin", "--fix-thin", stdin=pack, allowed=(0, 128))
             baseline.last.tips[branch["folder"]] = [branch["tip"]]
@@ -120,7 +120,7 @@ def _go_on_in_a_shared_folder(
                 before.push_url = branch.get("push_url") or before.push_url
 
 
-def _unpack(tar: bytes, folder: str) -> None:
+def unpack(tar: bytes, folder: str) -> None:
     if tar:
         subprocess.run([program_path("tar"), "-xzC", folder], input=tar, check=True)
 
@@ -163,7 +163,7 @@ def take_pack(root: str, branch: SavedBranch, pack: bytes) -> Git:
     return git
 
 
-def _check_out(git: Git, *target: str) -> None:
+def check_out(git: Git, *target: str) -> None:
     git.raw("checkout", "--quiet", "--force", *target)
     update_submodules(git)
 

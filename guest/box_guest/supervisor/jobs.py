@@ -12,11 +12,12 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from box_guest.protocol.requests import ForgetJob, JobLaunch, JoinJob
+from box_guest.protocol.requests import ForgetJob, JobLaunch, JoinJob, TellJob
 from box_guest.protocol.streams import Message, Stream
 from box_guest.protocol.wire import MAX_PAYLOAD
 from box_guest.supervisor import memory, processes, subreaper, tasks
 from box_guest.supervisor.descriptors import Descriptor
+from box_guest.supervisor.job_input import JobInput
 
 # The daemon acknowledges whole lines, so this must exceed the longest line that it waits for.
 _MAX_UNACKNOWLEDGED = 32 * 1024 * 1024
@@ -38,8 +39,13 @@ class Job:
         out_read, out_write = os.pipe()
         err_read, err_write = os.pipe()
         report_read, report_write = os.pipe()
-        # Standard input is a file, because the agent gives up on a pipe that is slow to fill.
-        streams = (os.open(f"{self.folder}/stdin", os.O_RDONLY), out_write, err_write)
+        self.input: JobInput | None = None
+        if end_of_a_turn := launch.get("end_of_a_turn"):
+            in_read, in_write = os.pipe()
+            self.input = JobInput(in_write, launch["stdin"], end_of_a_turn)
+        else:
+            in_read = os.open(f"{self.folder}/stdin", os.O_RDONLY)
+        streams = (in_read, out_write, err_write)
         self._subreaper = subreaper.fork_subreaper(
             lambda: processes.spawn(launch["argv"], launch["env"], streams, cwd=launch["cwd"]), streams, report_write
         )
@@ -76,6 +82,8 @@ class Job:
                 self._leader = int(lines.split()[0])
             self.ended_at = time.time()
             self._exited.set()
+            if self.input:
+                self.input.close()
             output.finish()
             errors.finish()
             await readers
@@ -98,6 +106,8 @@ class Job:
     async def _collect_output(self, output: Descriptor) -> None:
         while data := await output.read():
             self._output += data
+            if self.input:
+                self.input.notice(data)
             self._changed.set()
             await asyncio.sleep(0)
             while len(self._output) > _MAX_UNACKNOWLEDGED:
@@ -207,9 +217,14 @@ class Jobs:
         stream.on_note = job.on_note
         job.on_note({"acknowledge": request["offset"]})
         # This message tells the daemon that its notes are being heard. If the job ended unwatched, it also says when.
-        await stream.send({"ended_at": job.ended_at})
+        await stream.send({"ended_at": job.ended_at, "takes_messages": job.input is not None})
         await tasks.race(job.send(stream, request["offset"]), stream.closed.wait())
         return {}
+
+    def tell(self, request: TellJob) -> Message:
+        job = self._jobs.get(request["id"])
+        is_told = job and job.input and job.input.tell(request["message_id"], request["text"], request["receipt"])
+        return {"is_told": bool(is_told)}
 
     async def forget(self, request: ForgetJob) -> Message:
         if job := self._jobs.pop(request["id"], None):

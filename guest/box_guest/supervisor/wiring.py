@@ -103,6 +103,8 @@ class Supervisor:
                 return await self._envd.serve(stream, request)
             case "job.join":
                 return await self._jobs.join(stream, request)
+            case "job.tell":
+                return self._jobs.tell(request)
             case "job.forget":
                 return await self._jobs.forget(request)
             case _:

@@ -120,7 +120,7 @@ class CommandLine:
     def _refuse_surplus(self, surplus: list[str]) -> None:
         """The words are not quoted back, in case one is a secret."""
         name = self._operation.name
-        content = next((parameter.from_stdin for parameter in self._parameters if parameter.from_stdin), None)
+        content = next((parameter.from_stdin for parameter in self._parameters if parameter.is_always_on_stdin), None)
         if content is None:
             raise UsageError(f"there are too many words after {name}", self._see_help)
         if surplus != ["-"]:

@@ -39,7 +39,7 @@ def description(operation: Operation) -> str:
     """Returns what the command does, and what it reads on stdin."""
     sentences = [f"{operation.help}."]
     for parameter in parameters_of(operation.request, Door.CLI):
-        if parameter.from_stdin:
+        if parameter.from_stdin and parameter.is_always_on_stdin:
             sentences.append(f"It reads {parameter.from_stdin.what} on stdin.")
     if operation.takes_a_tar:
         sentences.append("It reads a tar on stdin.")

@@ -6,7 +6,7 @@ from hopd.api.account import SetSecret
 from hopd.api.batches import MAX_FILE, Apply, SetSchedule
 from hopd.api.fields import MIB, Door
 from hopd.api.operation import Operation
-from hopd.api.parameters import parameters_of
+from hopd.api.parameters import Parameter, parameters_of
 from hopd.api.people import AddUser
 from hopd.api.runs import SendTurn
 from hopd.api.tasks import Delegate
@@ -24,15 +24,28 @@ _MOST_TEXT_BYTES = 5 * MIB
 async def read_stdin(call: Call, terminal: Terminal, operation: Operation, values: dict[str, Any]) -> None:
     """Adds what is on stdin to the values of the command line."""
     await _refuse_early(call, terminal, operation, values)
-    if operation.request is Delegate:
-        values["task"] = await _read_task(terminal, values)
-        return
-    for parameter in parameters_of(operation.request, Door.CLI):
+    parameters = parameters_of(operation.request, Door.CLI)
+    has_its_task_there = operation.request is Delegate and values.get("task", "-") == "-"
+    readers = [parameter for parameter in parameters if _is_on_stdin(parameter, values)]
+    if len({parameter.key for parameter in readers} | ({"task"} if has_its_task_there else set())) > 1:
+        hint = "write the text on the command line, and send one file with each command"
+        raise UsageError("only one thing in a command can be read from stdin", hint)
+    for parameter in readers:
         if parameter.from_stdin:
+            if parameter.from_stdin.with_option and terminal.width:
+                raise UsageError(f"{parameter.from_stdin.what} comes on stdin", "run ssh without -t, and add < FILE")
             what = values["name"] if operation.request is SetSecret else parameter.from_stdin.what
             values[parameter.key] = await terminal.read_input(what, parameter.from_stdin.limit)
-        elif parameter.argument and parameter.argument.from_stdin_as and values.get(parameter.key) == "-":
+        elif parameter.argument and operation.request is not Delegate:
             values[parameter.key] = await _read_text(terminal, parameter.argument.from_stdin_as)
+    if operation.request is Delegate:
+        values["task"] = await _read_task(terminal, values)
+
+
+def _is_on_stdin(parameter: Parameter, values: dict[str, Any]) -> bool:
+    if parameter.from_stdin:
+        return parameter.is_always_on_stdin or values.get(parameter.from_stdin.with_option, False) is not False
+    return bool(parameter.argument and parameter.argument.from_stdin_as) and values.get(parameter.key) == "-"
 
 
 async def _refuse_early(call: Call, terminal: Terminal, operation: Operation, values: dict[str, Any]) -> None:

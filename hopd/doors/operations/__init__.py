@@ -14,6 +14,7 @@ from hopd.doors.operations import (
     people,
     projects,
     runs,
+    steering,
     tasks,
     web,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "read_request",
     "reply_to",
     "runs",
+    "steering",
     "tasks",
     "web",
 ]

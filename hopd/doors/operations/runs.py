@@ -93,7 +93,8 @@ async def answer(call: Call, request: runs.Answer) -> runs.Answered:
 @handler
 async def start_session(call: Call, request: runs.StartSession) -> runs.SessionRef:
     options = agent_options_of(request)
-    session = await call.fleet.sessions.start(call.who, await call.find(request.box), options, request.prompt)
+    box = await call.find(request.box)
+    session = await call.fleet.sessions.start(call.who, box, options, request.prompt, request.session_file)
     return runs.SessionRef(session=session.id)
 
 

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 import anyio
 
@@ -16,6 +17,7 @@ from hopd.doors.operations.call import Call, handler
 from hopd.fleet.base.durations import seconds
 from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.runs.status import parse_statuses
+from hopd.fleet.saves.attachments import attachment_of
 from hopd.fleet.saves.patch_files import files_of
 from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, Idempotency, requests_of
@@ -25,7 +27,11 @@ from hopd.store.records import Box
 @handler
 async def delegate(call: Call, request: tasks.Delegate) -> list[BoxView]:
     find_project = await call.fleet.projects.finder(call.who)
-    requests = requests_of(request, find_project)
+    attachment = await attachment_of(request)
+    requests = [
+        replace(one, attachment=attachment, session_file=request.session_file)
+        for one in requests_of(request, find_project)
+    ]
     limits = BatchLimits.parse(request, find_project(request.project) if request.project else None)
     idempotency = None
     if call.idempotency_key is not None:
@@ -65,9 +71,10 @@ async def wait(call: Call, request: tasks.Wait) -> list[BoxDetail]:
 @handler
 async def continue_run(call: Call, request: tasks.Continue) -> BoxView | list[BoxView]:
     changes = Changes.parse(request)
+    attachment = await attachment_of(request)
 
     async def go_on(box: Box) -> None:
-        await call.fleet.work.continue_run(call.who, box, request.text, call.tell, request.fork, changes)
+        await call.fleet.work.continue_run(call.who, box, request.text, call.tell, request.fork, changes, attachment)
 
     return await _for_one_or_each(call, request, go_on)
 
@@ -140,7 +147,7 @@ async def merge(call: Call, request: tasks.Merge) -> BoxView:
 @handler
 async def diff(call: Call, request: tasks.Diff) -> tasks.Patch | tasks.PatchSummary:
     box = await call.find(request.box)
-    patch, ignored = await call.fleet.saved.diff(call.who, box, request.attempt)
+    patch, ignored = await _patches(call, box, request)
     if request.all:
         patch += ignored
     elif ignored:
@@ -149,6 +156,18 @@ async def diff(call: Call, request: tasks.Diff) -> tasks.Patch | tasks.PatchSumm
         return tasks.Patch.of(patch)
     files = await anyio.to_thread.run_sync(files_of, patch)
     return tasks.PatchSummary(files=[tasks.ChangedFile(**file._asdict()) for file in files])
+
+
+async def _patches(call: Call, box: Box, request: tasks.Diff) -> tuple[bytes, bytes]:
+    """Returns the patch of the work, and that of the files which git ignores. Only a save has the second."""
+    if request.step is not None:
+        if request.attempt is not None or request.all:
+            raise UsageError("a step is of the latest attempt, and has no ignored files", "give it alone", field="step")
+        return await call.fleet.steps.diff_after(call.who, box, request.step), b""
+    if request.attempt is None and (so_far := await call.fleet.steps.diff_so_far(call.who, box)) is not None:
+        call.tell(f"{box.name} is still at work, so this is its work so far, without the files that git ignores")
+        return so_far, b""
+    return await call.fleet.saved.diff(call.who, box, request.attempt)
 
 
 @handler

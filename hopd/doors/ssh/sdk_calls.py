@@ -50,6 +50,6 @@ async def _perform(call: Call, session: Session) -> None:
     if operation is None or not operation.route or not isinstance(values, dict):
         raise UsageError("the daemon does not know that operation", "use the SDK of this daemon's release")
     for parameter in parameters_of(operation.request, Door.SDK):
-        if parameter.from_stdin:
+        if parameter.from_stdin and parameter.is_always_on_stdin:
             values[parameter.field_name] = await call.read_all(parameter.from_stdin.limit)
     await perform(call, read_request(operation.request, values, Door.SDK))

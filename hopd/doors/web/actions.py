@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from hopd.api import batches, boxes, copies, runs, tasks
+from hopd.api import batches, boxes, copies, runs, steering, tasks
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Door, Request
 from hopd.core.errors import NotFoundError, RefusedError
@@ -18,6 +18,7 @@ from hopd.doors.web.forms import Form, number_in
 from hopd.doors.web.live import Visit
 from hopd.doors.web.wording import FormError, TooLateError
 from hopd.fleet.base.progress import ignore_progress
+from hopd.fleet.saves.attachments import Attachment, attachment_of
 from hopd.store.records import AskState
 
 _WHY_CLOSED = {AskState.EXPIRED: "this question has timed out", AskState.WITHDRAWN: "this question was withdrawn"}
@@ -42,6 +43,14 @@ def _text(form: Form, what: str) -> str:
     return text
 
 
+def _attached(form: Form) -> dict[str, str | None]:
+    return {"attach": form.get("attach"), "attachment": form.get("attachment")}
+
+
+async def _attachment(form: Form) -> Attachment | None:
+    return await attachment_of(read_request(steering.WithAnAttachment, _attached(form), Door.DASHBOARD))
+
+
 async def _page_of(visit: Visit, views: list[BoxView]) -> str:
     """Returns the page of the boxes' batch, or of the one box."""
     first = await visit.fleet.boxes.find(visit.who, views[0].id)
@@ -56,7 +65,7 @@ async def answer(visit: Visit, form: Form) -> str:
     inbox = visit.fleet.inbox
     option = number_in(form, "option")
     ask = await inbox.find(visit.who, visit["ask"])
-    text = _text(form, "answer") if ask.kind == "text" else form.get("text", "")
+    text = _text(form, "answer") if ask.kind == "text" and option is None else form.get("text", "")
     try:
         await inbox.answer(visit.who, ask.id, text, option)
     except RefusedError:
@@ -85,6 +94,8 @@ async def delegate(visit: Visit, form: Form) -> str:
         task=_text(form, "task"),
         agent=True,
         **({"keep": True} if "keep" in form else {}),  # An empty box leaves the choice to the project.
+        **({"plan": True} if "plan" in form else {}),
+        **_attached(form),
         copies=1 if count is None else count,
         max_cost=form.get("budget", "").strip() or None,
     )
@@ -99,7 +110,11 @@ async def send_turn(visit: Visit, form: Form) -> str:
     _, session = await visit.fleet.sessions.find(visit.who, visit["session"])
     if session.state != "active":
         raise TooLateError("this session has ended", "send it again, to start another")
-    await _perform(visit, runs.SendTurn, session=session.id, text=_text(form, "message"))
+    if attachment := await _attachment(form):
+        box = await visit.fleet.boxes.find(visit.who, session.box_id)
+        await visit.fleet.work.follow_up(visit.who, box, _text(form, "message"), ignore_progress, attachment)
+    else:
+        await _perform(visit, runs.SendTurn, session=session.id, text=_text(form, "message"))
     return f"/boxes/{session.box_id}"
 
 
@@ -121,8 +136,22 @@ async def start_session(visit: Visit, form: Form) -> str:
 
 async def follow_up(visit: Visit, form: Form) -> str:
     box = await visit.box()
-    await visit.fleet.work.follow_up(visit.who, box, _text(form, "message"), ignore_progress)
+    await visit.fleet.work.follow_up(visit.who, box, _text(form, "message"), ignore_progress, await _attachment(form))
     return f"/boxes/{box.id}"
+
+
+async def say(visit: Visit, form: Form) -> str:
+    await visit.box()
+    return await _perform_on_the_box(
+        visit, steering.Say, text=_text(form, "message"), now="now" in form, **_attached(form)
+    )
+
+
+async def rewind(visit: Visit, form: Form) -> str:
+    box = await visit.box()
+    given = {"step": number_in(form, "step"), "name": form.get("name", "").strip() or None, "text": form.get("text")}
+    going_on = await _perform(visit, steering.Rewind, box=box.id, **given)
+    return f"/boxes/{going_on.id}"
 
 
 async def continue_run(visit: Visit, form: Form) -> str:

@@ -35,8 +35,19 @@ async def surface(visit: Visit) -> Response:
 async def patch(visit: Visit) -> Response:
     box = await visit.box()
     headers = GUARDS | {"Content-Disposition": f'attachment; filename="{box.name}.patch"'}
-    content, _ = await visit.fleet.saved.diff(visit.who, box)
+    if (step := visit.number("step")) is not None:
+        content = await visit.fleet.steps.diff_after(visit.who, box, step)
+    elif (so_far := await visit.fleet.steps.diff_so_far(visit.who, box)) is not None:
+        content = so_far
+    else:
+        content, _ = await visit.fleet.saved.diff(visit.who, box)
     return Response(content, headers=headers, media_type="application/octet-stream")
+
+
+async def conversation(visit: Visit) -> Response:
+    file = await visit.fleet.steps.session_file(visit.who, await visit.box())
+    headers = GUARDS | {"Content-Disposition": f'attachment; filename="{file.conversation}.jsonl"'}
+    return Response(file.content, headers=headers, media_type="application/octet-stream")
 
 
 async def lines(visit: Visit) -> Response:

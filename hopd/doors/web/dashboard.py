@@ -37,6 +37,7 @@ PAGES: dict[str, Page] = {
     "/batches/{batch}/removal": fleet_pages.batch_removal,
     "/boxes/{box}": box_pages.talk,
     "/boxes/{box}/diff": box_pages.changes,
+    "/boxes/{box}/steps": box_pages.steps,
     "/boxes/{box}/trace": box_pages.trace,
     "/boxes/{box}/removal": fleet_pages.box_removal,
     "/surfaces": surface_pages.listing,
@@ -44,6 +45,7 @@ PAGES: dict[str, Page] = {
 }
 CONTENTS: dict[str, Content] = {
     "/boxes/{box}/lines": contents.lines,
+    "/boxes/{box}/conversation": contents.conversation,
     "/boxes/{box}/patch": contents.patch,
     "/surfaces/{surface}/content": contents.surface,
     "/apps/{app}": apps.hand_over,
@@ -57,6 +59,8 @@ ACTIONS: dict[str, Action] = {
     "/boxes/{box}/sessions": actions.start_session,
     "/boxes/{box}/follow-up": actions.follow_up,
     "/boxes/{box}/continue": actions.continue_run,
+    "/boxes/{box}/say": actions.say,
+    "/boxes/{box}/rewind": actions.rewind,
     "/boxes/{box}/retry": actions.retry,
     "/boxes/{box}/review": actions.review,
     "/boxes/{box}/stop": actions.stop,

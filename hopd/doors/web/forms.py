@@ -10,7 +10,7 @@ from starlette.requests import Request
 from hopd.doors.web.replies import read_body
 from hopd.doors.web.wording import FormError
 
-MAX_FORM = 4 * 1024 * 1024
+MAX_FORM = 8 * 1024 * 1024
 _MOST_FIELDS = 16
 _MOST_REMEMBERED = 2000
 _LONGEST_KEY = 64

@@ -87,6 +87,7 @@ def build_errands(
         _store=base.store,
         _workdirs=runs.workdirs,
         _saves=saves.save_files,
+        _seeds=saves.seeds,
         _homes=boxes.home_installer,
         _secrets=accounts.secrets,
         _starts=starts,
@@ -98,6 +99,7 @@ def build_errands(
         _store=base.store,
         _workdirs=runs.workdirs,
         _files=saves.save_files,
+        _seeds=saves.seeds,
         _secrets=accounts.secrets,
         _clock=base.clock,
     )

@@ -24,9 +24,9 @@ from hopd.fleet.errands.checking import Checking
 from hopd.fleet.errands.clean_machines import CleanMachines
 from hopd.fleet.errands.combining import Combining
 from hopd.fleet.errands.errand import ErrandOverError, ErrandUnderWay, is_in_use
-from hopd.fleet.errands.phases import changed_nothing, keep_or_archive, next_phase, outcome_of
+from hopd.fleet.errands.phases import changed_nothing, keep_or_archive, next_phase, outcome_of, tries_again
 from hopd.fleet.errands.preparation import Preparation
-from hopd.fleet.errands.prompts import asking_for_a_fix, how_it_is_judged
+from hopd.fleet.errands.prompts import asking_for_a_fix, asking_for_approval, how_it_is_judged
 from hopd.fleet.errands.proposing import Proposing
 from hopd.fleet.errands.publishing import Publishing
 from hopd.fleet.errands.reviewing import Reviewing
@@ -173,7 +173,8 @@ class DelegationRunner:
             attempt = errand.history.next_attempt(AttemptKind.COMBINE, errand.attempt.number, self._clock(), prompt="")
             await self._begin_attempt(attempt, following)
         elif done is Phase.INSPECTING and following is Phase.REOPENING:
-            await self._begin_attempt(self._attempt_at_a_fix(), following)
+            attempt = self._attempt_at_a_fix() if tries_again(errand.facts) else await self._attempt_for_the_messages()
+            await self._begin_attempt(attempt, following)
         elif following is Phase.PARKED:
             resume_at = await self._time_to_resume()
             await errand.update(phase=following, resume_at=resume_at)
@@ -213,6 +214,15 @@ class DelegationRunner:
         prompt, sealed = self._typed.store(self._box, text)
         fields = {"prompt": prompt, "sealed_prompt": sealed, "retries_used": last.retries_used + 1}
         return self._errand.history.next_attempt(AttemptKind.FIX, last.number, self._clock(), **fields)
+
+    async def _attempt_for_the_messages(self) -> Attempt:
+        """Returns the follow-up for messages that came too late for the run. Their texts become its prompt."""
+        errand = self._errand
+        text = "\n\n".join(errand.exact(message.text, message.sealed_text or None) for message in errand.messages)
+        await self._store.messages.hand_over_texts([message.id for message in errand.messages])
+        prompt, sealed = self._typed.store(self._box, text)
+        fields = {"prompt": prompt, "sealed_prompt": sealed}
+        return errand.history.next_attempt(AttemptKind.FOLLOW_UP, errand.attempt.number, self._clock(), **fields)
 
     def _about_the_failed_check(self) -> str:
         errand = self._errand
@@ -274,13 +284,18 @@ class DelegationRunner:
         earlier = errand.history.conversation_at(attempt.number)
         about_their_commits = await self._bringing_in.catch_up(errand)
         prompt = errand.exact(attempt.prompt, attempt.sealed_prompt)
+        # A later attempt begins from the seed too, if the one that was to do so never got its conversation.
+        seed = None if earlier else errand.history.attempts[errand.history.lineage(attempt.number)[-1] - 1].seed
+        resumed = earlier or seed
         request = RunRequest(
             "",
-            f"{prompt}\n\n{about_their_commits}" if about_their_commits else prompt,
+            "\n\n".join(filter(None, [prompt, about_their_commits, seed.notice if seed else ""])),
             attempt.options,
             agent=errand.task.agent,
             role="delegated",
-            conversation=earlier.conversation if earlier else None,
+            conversation=resumed.conversation if resumed else None,
+            only_plans=attempt.is_planning,
+            notes_steps=not errand.facts.works_in_a_shared_folder,
             timeout=attempt.timeout,
             shown=attempt.prompt,
             notices=[notice for notice in (attempt.notice, errand.record.notice) if notice],
@@ -399,6 +414,12 @@ class DelegationRunner:
             reason=reason,
             ended_at=now,
         )
+        if errand.record.is_abandoned:
+            await self._store.messages.hold_all(self._box.id)
+        if errand.facts.has_a_plan_to_approve and work:
+            text = asking_for_approval(self._box.name, work.result or "")
+            await self._asks.pose(self._box, Question(text, "text", ["yes", "no"], is_closing=True))
+            return
         if errand.record.shares_a_failure or (errand.task.plan.only_prepares and outcome is Status.DONE):
             return
         question = errand.facts.question if is_empty else None

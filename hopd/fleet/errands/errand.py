@@ -86,6 +86,8 @@ class ErrandUnderWay:
             self.attempt: Attempt = delegation.attempt
             self.record = errand
             self.history = await History.read(self._store, self.box)
+            undelivered = [] if self.task.agent == SHELL else await self._store.messages.undelivered(self.box.id)
+            self.messages = [message for message in undelivered if message.state == "waiting"]
 
     async def update(self, **changes: object) -> None:
         changed = await self._store.delegations.update_errand(self.record, **changes)
@@ -107,7 +109,9 @@ class ErrandUnderWay:
             for run in self.history.steps_of(self.attempt)
             if run.role not in _DONE_FOR_EACH_ERRAND or self._has_started(run)
         }
-        return Facts(self.task, self.attempt, self.record, self.history.save_of(self.attempt), steps)
+        return Facts(
+            self.task, self.attempt, self.record, self.history.save_of(self.attempt), steps, bool(self.messages)
+        )
 
     @property
     def branch_on_origin(self) -> str:

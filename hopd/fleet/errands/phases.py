@@ -33,6 +33,8 @@ class Facts:
     """The attempt's own save, if it has one yet."""
     runs: Mapping[Role, Run] = field(default_factory=dict)
     """The attempt's latest run of each role. A clone, a set-up, a hook or a push counts only if it is this errand's."""
+    has_messages: bool = False
+    """Whether the owner has said something that the agent has not had yet."""
 
     @property
     def work(self) -> Run | None:
@@ -70,7 +72,7 @@ class Facts:
     @property
     def obstacle(self) -> str:
         """Why the save cannot be taken for the result of a run that succeeded. It is empty if it can."""
-        if self.save is None:
+        if self.save is None or self.attempt.is_planning:
             return ""
         # What is in a shared folder outlives the box, with or without a save.
         if self.save.has_failed and not self.works_in_a_shared_folder:
@@ -82,7 +84,18 @@ class Facts:
 
     @property
     def can_be_checked(self) -> bool:
-        return self.succeeded("delegated") and not (self.obstacle or self.question or self.resolves_a_conflict)
+        is_no_result = self.obstacle or self.question or self.resolves_a_conflict or self.attempt.is_planning
+        return self.succeeded("delegated") and not is_no_result
+
+    @property
+    def has_a_plan_to_approve(self) -> bool:
+        return self.attempt.is_planning and self.succeeded("delegated") and not self.errand.cancelled
+
+    @property
+    def goes_on_with_messages(self) -> bool:
+        has_a_conversation = self.work is not None and bool(self.work.conversation)
+        is_the_agents = not (self.errand.only_pushes or self.errand.reviewer or self.is_combining)
+        return self.has_messages and has_a_conversation and is_the_agents and not self.errand.is_abandoned
 
     @property
     def is_combining(self) -> bool:
@@ -169,6 +182,8 @@ def next_phase(facts: Facts) -> Phase:
             return Phase.PARKED
         case Phase.PARKED if not errand.is_abandoned:
             return Phase.RUNNING
+        case Phase.SAVING | Phase.CHECKING if facts.goes_on_with_messages:
+            return Phase.INSPECTING
         case Phase.SAVING if _is_to_be_checked(facts):
             return Phase.CHECKING
         case Phase.SAVING | Phase.CHECKING if _is_to_be_reviewed(facts):
@@ -208,6 +223,10 @@ def _is_to_be_reviewed(facts: Facts) -> bool:
 
 
 def _goes_on(facts: Facts) -> bool:
+    return facts.goes_on_with_messages or tries_again(facts)
+
+
+def tries_again(facts: Facts) -> bool:
     """Returns whether another attempt follows by itself: a fix under --retries, or the next try of `merge`."""
     if facts.errand.only_pushes or facts.errand.is_abandoned:
         return False
@@ -269,6 +288,8 @@ def keep_or_archive(facts: Facts, *, is_in_use: bool, was_used_since: bool) -> K
     if is_the_same_disk and any(run.cut_short for run in own_steps):
         has_a_conversation = work and work.conversation
         return Keeping(True, "the task can be continued" if has_a_conversation else "the task had not finished")
+    if facts.has_a_plan_to_approve:
+        return Keeping(True)
     if errand.visited in _VISITS:
         return Keeping(True, _VISITS[errand.visited])
     if work is None:  # An errand that never got its run leaves the box as it found it.
@@ -294,6 +315,8 @@ def outcome_of(facts: Facts) -> tuple[Status, str]:
     if work.outcome is not Status.DONE:
         reason = explain_failure(THE_COMMAND, work) if work.is_plain_exit else work.reason
         return work.outcome, reason
+    if facts.attempt.is_planning:
+        return (Status.CANCELLED, "its plan was not approved") if errand.cancelled else (Status.DONE, "")
     if facts.obstacle:
         return Status.FAILED, facts.obstacle
     if facts.is_partly_combined and errand.is_abandoned:
@@ -325,7 +348,7 @@ def changed_nothing(facts: Facts) -> bool:
     A shell command that was not to be pushed need not have changed anything.
     """
     was_meant_to = facts.task.agent != SHELL or facts.task.plan.push
-    return was_meant_to and facts.save is not None and facts.save.changed_nothing
+    return facts.attempt.is_planning or (was_meant_to and facts.save is not None and facts.save.changed_nothing)
 
 
 def _bad_ending(facts: Facts, role: Role) -> tuple[Status, str] | None:
@@ -336,6 +359,8 @@ def _bad_ending(facts: Facts, role: Role) -> tuple[Status, str] | None:
     if step is None:
         if errand.cancelled:
             return Status.CANCELLED, f"stopped before {name}"
+        if facts.goes_on_with_messages:
+            return Status.CANCELLED, f"a message came before {name}"
         if errand.failure:
             return Status.FAILED, f"{name} did not run: {errand.failure}"
         return Status.FAILED, f"{name} did not run"

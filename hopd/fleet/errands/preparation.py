@@ -3,7 +3,8 @@
 import shlex
 from dataclasses import dataclass
 
-from box_guest.protocol import BOX_GUEST_FOLDER, CHECKOUT_CONFLICT
+from box_guest.protocol import BOX_GUEST_FOLDER, CHECKOUT_CONFLICT, SHARED_FOLDER
+from box_guest.protocol.step_records import encode, since_the_first
 from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
@@ -17,6 +18,7 @@ from hopd.fleet.forges.clients import ForgeClients
 from hopd.fleet.runs.reasons import explain_failure, with_command
 from hopd.fleet.runs.workdir import SetUpState, WorkdirError, Workdirs
 from hopd.fleet.saves.save_files import SaveFiles
+from hopd.fleet.saves.seeds import Seeds
 from hopd.store.queries import Store
 from hopd.store.records import Box, Role, Run, Snapshot
 
@@ -28,6 +30,7 @@ class Preparation:
     _store: Store
     _workdirs: Workdirs
     _saves: SaveFiles
+    _seeds: Seeds
     _homes: HomeInstaller
     _secrets: SecretStore
     _starts: Starts
@@ -58,10 +61,27 @@ class Preparation:
             await self._starts.take_prepared(errand)
         if errand.record.restores:
             await self._set_up_for_the_saved_work(errand, errand.record.restores)
-        elif errand.task.after_box:
+        elif errand.task.after_box and not errand.attempt.is_a_rewind:
             await self._start_from_the_task_before(errand)
-        await self._begin_the_work(errand)
+        if errand.record.restores or not errand.attempt.is_a_rewind:
+            await self._begin_the_work(errand)
+        if errand.attempt.seed and not errand.record.restores:
+            await self._plant_the_seed(errand)
         return True
+
+    async def _plant_the_seed(self, errand: ErrandUnderWay) -> None:
+        """Gives the machine the conversation that the attempt goes on with, and for a rewind, the work of that step."""
+        box = errand.box
+        seed = await self._seeds.read(box, errand.attempt.number)
+        if errand.attempt.is_a_rewind:
+            content = seed.base + encode(since_the_first(seed.records))
+            request = {"cwd": errand.attempt.options.cwd, "label": f"{box.id} {errand.record.number}"}
+            await self._workdirs.do(
+                box, "go-back", "the step's work could not be brought back", stdin=content, **request
+            )
+        await self._workdirs.do(
+            box, "unpack", "the conversation could not be put into the box", stdin=seed.conversation
+        )
 
     async def _start_from_the_task_before(self, errand: ErrandUnderWay) -> None:
         cwd = await self._working_folder(errand, None)
@@ -172,6 +192,8 @@ class Preparation:
         workdir = await self._workdirs.describe(
             box, options.cwd, clone=_clone_folder(errand), begin=True, pushes=pushes
         )
+        if errand.attempt.is_planning and f"{workdir.cwd}/".startswith(f"{SHARED_FOLDER}/"):
+            raise HopdError("--plan cannot be used in /wrk, where nothing that the agent writes can be taken back")
         if workdir.cannot_push:
             raise HopdError(f"--push has nowhere to push to: {workdir.cannot_push}")
         if errand.task.plan.has_a_pull_request and not errand.task.plan.repo:
@@ -203,6 +225,8 @@ class Preparation:
         """
         plan = errand.exact_plan
         base = next((save.base_commit for save in errand.history.saves if save.attempt == saved_attempt), None)
+        if base is None and errand.attempt.seed:
+            base = errand.attempt.seed.base_commit
         if plan.repo:
             secret = self._secrets.git_token_name(errand.box, host_of(plan.repo))
             argv = [f"{_SCRIPTS}/clone", plan.repo, folder_for(plan.repo), plan.ref or "", secret or "", base or ""]

@@ -6,6 +6,7 @@ from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL
 from hopd.fleet.saves.history import History
 from hopd.store.records import Run
 
+APPROVED = "Your plan is approved. Carry it out now."
 _LONGEST_SUBJECT = 72
 _LONGEST_QUOTED_COMMAND = 2000
 _TYPED_BY_THE_OWNER = (AttemptKind.FIRST, AttemptKind.RETRY, AttemptKind.FOLLOW_UP)
@@ -16,6 +17,14 @@ Your result is what you leave checked out in your working folder: your commits, 
 whatever is uncommitted. Files that git ignores are no part of it, nor are those that were there untracked before you
 began. Work in another worktree, on another branch or in a stash does not count, and a merge or rebase must be finished.
 """
+_ONLY_A_PLAN = """
+## Plan first
+
+Your owner wants to approve a plan before you do the task. Read whatever you need, and change nothing: what you write
+now is thrown away. End your turn with the whole plan as your last message, in at most 7,000 characters, since that
+message is all that they see. You will then be told that it is approved, or what to change.
+"""
+_LONGEST_PLAN = 7500
 _A_CLEAN_MACHINE = (
     "That machine is a copy of yours as it was before you began, which gets your commits and nothing else: no ignored"
     " file, no package that you installed, no process and no change outside the repository."
@@ -28,6 +37,8 @@ _SET_UP_MAY_RUN_AGAIN = (
 
 def how_it_is_judged(facts: Facts) -> str:
     """Returns the end of the agent's brief, which says what counts as its result and how that is checked."""
+    if facts.attempt.is_planning:
+        return _ONLY_A_PLAN
     check = facts.attempt.check_command
     if not check:
         return _THE_RESULT
@@ -71,6 +82,12 @@ def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> st
     return f"{' '.join(sentences)} The end of its output:\n\n{output}"
 
 
+def asking_for_approval(name: str, plan: str) -> str:
+    """Returns the question that puts an agent's plan to its owner."""
+    rest = f"\n\n… log {name} has the rest." if len(plan) > _LONGEST_PLAN else ""
+    return f"Approve this plan? {plan[:_LONGEST_PLAN].strip() or '(It gave none.)'}{rest}"
+
+
 def asking_to_resolve(name: str, conflicts: list[str]) -> str:
     """Returns the prompt for a branch that `merge` cannot take in by itself."""
     return (
@@ -108,6 +125,6 @@ def _latest_request(facts: Facts, history: History) -> str:
     for number in history.lineage(facts.attempt.number):
         attempt = history.attempts[number - 1]
         # A `continue` with no text is the owner's attempt, but hopd supplied its prompt.
-        if attempt.kind in _TYPED_BY_THE_OWNER and attempt.prompt != CONTINUE_PROMPT:
+        if attempt.kind in _TYPED_BY_THE_OWNER and attempt.prompt not in (CONTINUE_PROMPT, APPROVED):
             return attempt.prompt
-    return ""
+    return facts.task.text

@@ -14,6 +14,7 @@ from hopd.fleet.errands.handover import Handover
 from hopd.fleet.errands.verdicts import asking_for_a_review, not_reviewed, read_verdict
 from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL, Launcher, RunRequest, check_is_an_agent
+from hopd.store.message_records import Message
 from hopd.store.queries import Store
 from hopd.store.records import Box, Options, Run
 from hopd.store.task_records import Save
@@ -124,7 +125,9 @@ class Reviewing:
             await self._handover.check_out(errand, machine, keeps_files=True)
         request = RunRequest(
             errand.key_in(machine, "review"),
-            asking_for_a_review(_requests_of(errand), save.base_commit, save.head_commit),
+            asking_for_a_review(
+                _requests_of(errand, await self._store.messages.of(errand.box.id)), save.base_commit, save.head_commit
+            ),
             options.model_copy(update={"cwd": save.repository}),
             role="review",
             timeout=errand.attempt.timeout or STEP_TIMEOUT,
@@ -137,10 +140,13 @@ class Reviewing:
             raise BoxDownError(run.reason)
 
 
-def _requests_of(errand: ErrandUnderWay) -> list[str]:
-    """Returns the task's text, and its follow-ups'. Nothing that the author said is among them."""
-    attempts = (
-        errand.history.attempts[number - 1] for number in reversed(errand.history.lineage(errand.attempt.number))
-    )
-    follow_ups = [attempt.prompt for attempt in attempts if attempt.kind is AttemptKind.FOLLOW_UP]
-    return [errand.task.text, *(prompt for prompt in follow_ups if prompt != CONTINUE_PROMPT)]
+def _requests_of(errand: ErrandUnderWay, messages: list[Message]) -> list[str]:
+    """Returns the task's text, and what its owner has said since. Nothing that the author said is among them."""
+    requests = [errand.task.text]
+    for number in reversed(errand.history.lineage(errand.attempt.number)):
+        attempt = errand.history.attempts[number - 1]
+        if attempt.kind is AttemptKind.FOLLOW_UP or attempt.seed:
+            requests.append(attempt.prompt)
+        run = errand.history.work_of(attempt)
+        requests += [message.text for message in messages if run and message.run_id == run.id]
+    return [request for request in dict.fromkeys(requests) if request not in ("", CONTINUE_PROMPT)]

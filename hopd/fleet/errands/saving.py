@@ -1,5 +1,6 @@
 """Saves an attempt's work, and looks afterwards for what the save has missed."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import anyio
@@ -13,11 +14,12 @@ from hopd.fleet.base.clock import Clock
 from hopd.fleet.errands.errand import ErrandUnderWay
 from hopd.fleet.errands.phases import what_to_inspect
 from hopd.fleet.errands.prompts import commit_subject
-from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.runs.workdir import WorkdirError, Workdirs
 from hopd.fleet.saves.check_files import files_behind_the_check
 from hopd.fleet.saves.patch_files import files_of
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import PATCH, WholeSave, from_home
+from hopd.fleet.saves.seeds import Seeds
 from hopd.store.queries import Store
 from hopd.store.task_records import Leftover, LeftoverKind, Save
 
@@ -30,6 +32,7 @@ class Saving:
     _store: Store
     _workdirs: Workdirs
     _files: SaveFiles
+    _seeds: Seeds
     _secrets: SecretStore
     _clock: Clock
 
@@ -45,6 +48,10 @@ class Saving:
         elif facts.save is None:
             whole = await self._take(errand)
             await self._write(errand, errand.attempt.number, whole)
+            if whole.description.has_steps:
+                with suppress(WorkdirError):  # The work is saved all the same, and `steps` says what was not recorded.
+                    records = await self._workdirs.steps(errand.box, facts.work.id)
+                    await self._seeds.write_steps(errand.box, errand.attempt.number, records)
             summary = await self._summary(errand, errand.attempt.number, whole)
             async with self._store.transaction():
                 await self._record(errand, summary)

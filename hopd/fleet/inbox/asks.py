@@ -222,6 +222,8 @@ def _checked_options(question: Question) -> list[str]:
         raise UsageError("the question is empty", 'write one, as in: box-guest ask "Which database?"')
     if len(question.text) > MAX_QUESTION:
         raise UsageError(f"the question is over {MAX_QUESTION} characters", "shorten it")
+    if question.is_closing:  # Such a question takes any text, and its options are only the likely answers.
+        return question.options
     if question.kind != "choice":
         return ["yes", "no"] if question.kind == "approve" else []
     options = list(dict.fromkeys(question.options))

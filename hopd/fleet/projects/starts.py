@@ -126,5 +126,5 @@ class ProjectStarts:
 def _begins_from_its_project(delegation: Delegation) -> bool:
     errand = delegation.errand
     has_a_source = errand.source_box or errand.source_snapshot
-    goes_on = errand.restores or errand.only_pushes
+    goes_on = errand.restores or errand.only_pushes or delegation.attempt.is_a_rewind
     return bool(delegation.task.plan.project) and not (has_a_source or goes_on)

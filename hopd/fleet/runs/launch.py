@@ -6,7 +6,7 @@ from typing import Any
 
 from box_guest.agents import SHELL as SHELL
 from box_guest.agents import load_adapter
-from box_guest.agents.adapter import Assignment
+from box_guest.agents.adapter import Assignment, Image
 from box_guest.agents.manifests import AGENTS, Manifest
 from box_guest.protocol import BOX_GUEST_FOLDER, PLACEHOLDER, SCRATCH_FOLDER
 from box_guest.protocol.failure import CommandError
@@ -56,6 +56,9 @@ class RunRequest:
     """Whether the variables that the command exports are kept for the machine's later runs."""
     without_secrets: bool = False
     """Whether to leave out the secrets that are stored with --in-box. Placeholders are still given."""
+    images: list[Image] = field(default_factory=list)
+    only_plans: bool = False
+    notes_steps: bool = False
 
 
 def parse_tools(text: str | None) -> list[str] | None:
@@ -174,6 +177,9 @@ class Launcher:
             stops_at_a_failure=request.role not in ("own", "turn", "delegated"),
             is_a_set_up=request.is_a_set_up,
             how_it_is_judged=request.how_it_is_judged,
+            images=request.images,
+            only_plans=request.only_plans,
+            notes_steps_as=run_id if request.notes_steps else "",
             **options,
         )
         try:
@@ -212,4 +218,5 @@ class Launcher:
             fatal_warning=launch.fatal_warning,
             folder=folder,
             cwd=assignment.cwd,
+            end_of_a_turn=adapter.steering.end_of_a_turn if adapter.steering else "",
         )

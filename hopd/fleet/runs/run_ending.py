@@ -18,8 +18,9 @@ from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.fleet.runs.launch import SHELL
+from hopd.fleet.runs.mail import takes_mail
 from hopd.fleet.runs.reasons import subject_of
-from hopd.fleet.runs.run_monitor import Verdict
+from hopd.fleet.runs.run_monitor import INTERRUPTED, Verdict
 from hopd.fleet.runs.status import ending_of_run
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
@@ -72,7 +73,12 @@ class RunEnding:
             changes |= {"ended_at": ended_at or self._clock(), "last_message": unmet_need}
             run = await self._store.runs.update(run.id, **changes) or run
             await self._asks.withdraw_of_run(run.id)
-            if run.role == "own":  # A delegation or a session sends its own notice, since it has more to do first.
+            if takes_mail(run):
+                await self._store.messages.release(run)
+                if run.conversation is None:
+                    await self._store.messages.take_back(run)
+            # A delegation or a session sends its own notice, since it has more to do first.
+            if run.role == "own" and verdict is not INTERRUPTED:
                 status, message = ending_of_run(run)
                 await self._notifier.notify(box, status, message or run.result or "")
             if not await self._store.runs.under_way(box.id):

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Report, text_of
 from box_guest.protocol import NOTICE_EVENT
-from box_guest.protocol.requests import JobLaunch, JoinJob
+from box_guest.protocol.requests import JobLaunch, JoinJob, LinkToBox
 from box_guest.protocol.streams import Message, ProtocolError, Stream, StreamClosedError
 from box_guest.protocol.wire import MAX_PAYLOAD
 from hopd.api.endpoints import NO_ENDPOINT
@@ -34,6 +35,7 @@ from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.fleet.runs.agent_result import AgentResult
 from hopd.fleet.runs.exact_end import ExactEnd
 from hopd.fleet.runs.lingering import wait_until_finished
+from hopd.fleet.runs.mail import Mail, takes_mail
 from hopd.fleet.runs.outages import Outages
 from hopd.fleet.runs.output_pace import OutputPace
 from hopd.fleet.runs.reasons import exited, subject_of, timed_out
@@ -79,6 +81,7 @@ def _cut_short(how: str) -> Verdict:
 
 NEVER_LAUNCHED = Verdict(Status.FAILED, LOST)
 """The verdict on a run that a daemon recorded, but was killed before starting. Whoever asked for it is still asking."""
+INTERRUPTED = Verdict(Status.CANCELLED, CANCELLED, "interrupted for a message, with which the agent goes on")
 
 
 class _Ending(BaseModel):
@@ -94,6 +97,7 @@ class _Joined(BaseModel):
 
     ended_at: FiniteFloat | None = None
     """When the job ended, by the box's clock, if it already has. A supervisor of release 270d932 does not say."""
+    takes_messages: bool = False
 
 
 def _added(kept: list[T], more: list[T]) -> list[T]:
@@ -120,6 +124,7 @@ class RunMonitor:
     _secrets: SecretStore
     _typed: TypedText
     _outages: Outages
+    _mail: Mail
     _events: Events
     _clock: Clock
     _pace: OutputPace
@@ -140,6 +145,7 @@ class RunMonitor:
         self._reported = anyio.Event()
         self._lingered = False
         """Whether the agent was killed because it had given its result but did not exit."""
+        self._is_interrupted = False
         self._deadline_passed = False
         self._deadline = self.run.deadline
         self._last_seen = self.run.started_at
@@ -210,19 +216,22 @@ class RunMonitor:
         while True:
             try:
                 link = await self._machines.link(self.machine)
+                if launch and takes_mail(self.run):
+                    await self._mail.install_attachments(self.box)
                 writer = TranscriptWriter(self._layout.run(self.box.id, self.run.number), self._cap)
                 request = JoinJob(op="job.join", id=self.run.id, offset=writer.position[0], launch=launch)
                 with await link.open(request) as stream:
                     joined = await stream.receive(_MAX_REASON)
                     if joined is not None:
                         launch = None
-                        if ended_at := _Joined.model_validate(joined).ended_at:
+                        job = _Joined.model_validate(joined)
+                        if ended_at := job.ended_at:
                             # The box's word is taken only for the time during which the daemon could not see.
                             self.ended_unwatched_at = min(max(ended_at, self._last_seen), self._clock())
                         if not self.run.launched:
                             await self._update(launched=True)
                         try:
-                            await self._copy_output(stream, writer)
+                            await self._copy_output(stream, writer, link if job.takes_messages else None)
                         finally:
                             self._last_seen = self.ended_unwatched_at or self._clock()
                     result = checked(await stream.result(), "start the agent")
@@ -240,7 +249,7 @@ class RunMonitor:
             except (ProtocolError, ValidationError):
                 return Verdict(Status.FAILED, LOST, "the box lost track of the run")
 
-    async def _copy_output(self, stream: Stream, writer: TranscriptWriter) -> None:
+    async def _copy_output(self, stream: Stream, writer: TranscriptWriter, link_for_messages: LinkToBox | None) -> None:
         """Copies the run's output from the stream to its transcript, masked, until the output ends."""
         cutter = LineCutter(*writer.position)
         if self._exact_end:
@@ -248,6 +257,8 @@ class RunMonitor:
         async with task_group() as group:
             group.start_soon(self._pass_on_stop, stream)
             group.start_soon(self._end_lingering, stream)
+            if takes_mail(self.run) and not self.ended_unwatched_at:
+                group.start_soon(self._pass_on_messages, stream, link_for_messages)
             while True:
                 data = await stream.read()
                 await self._pace.wait_to_write(len(data))
@@ -277,6 +288,12 @@ class RunMonitor:
         if self._is_to_be_stopped:
             stream.note({"kill": "all"})
 
+    async def _pass_on_messages(self, stream: Stream, link: LinkToBox | None) -> None:
+        with suppress(StreamClosedError, BoxDownError):
+            await self._mail.pass_on(self.box, lambda: self.run, link)
+            self._is_interrupted = True
+            stream.note({"kill": "all"})
+
     async def _end_lingering(self, stream: Stream) -> None:
         """Kills an agent that has given its result, has nothing left to wait for, and still has not exited."""
         await self._reported.wait()
@@ -298,6 +315,8 @@ class RunMonitor:
             if report := self._adapter.report(event):
                 report = self._result.with_its_summary(report)
                 facts |= self._facts_in(report)
+                if report.took_message:
+                    lines.append(await self._mail.note_taken(self.run, report.took_message))
                 for denial in report.denials[:_MOST_REMARKS]:
                     denials.append({key: self._clean(text, 200) for key, text in denial.items()})
             if event.get("type") == NOTICE_EVENT:
@@ -395,8 +414,11 @@ class RunMonitor:
             if code == 0:
                 return Verdict(Status.DONE, 0)
             return Verdict(Status.FAILED, code, exited(subject_of(self.run), code), is_plain_exit=True)
-        if code == 0 and self.run.reported_ok:
+        # In plan mode, Claude Code exits 1 if it has denied a call, although its turn has succeeded.
+        if self.run.reported_ok and (code == 0 or (code == 1 and self.run.denials)):
             return Verdict(Status.DONE, 0)
+        if self._is_interrupted:
+            return INTERRUPTED
         if self.run.rate_limited:
             when = "later"
             if self.run.resets_at:

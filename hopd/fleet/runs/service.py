@@ -17,6 +17,7 @@ from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.runs.launch import SHELL, Launcher, RunRequest
+from hopd.fleet.runs.mail import Mail
 from hopd.fleet.runs.run_ending import RunEnding
 from hopd.fleet.runs.run_monitor import DISK_RETRY, LOST, NEVER_LAUNCHED, RunMonitor, Verdict
 from hopd.store.layout import Layout
@@ -36,6 +37,7 @@ class Runs:
     _launcher: Launcher
     _new_monitor: Callable[[Box, Run, Box], RunMonitor]
     _ending: RunEnding
+    _mail: Mail
     _secrets: SecretStore
     _events: Events
     _background: Background
@@ -62,7 +64,7 @@ class Runs:
                 return repeated
             agent = request.agent or self._launcher.check_can_run(box, request.options)
             request = replace(request, options=self._launcher.settled(box, agent, request.options))
-            run = await self._draft(box, request, agent)
+            run, request = await self._mail.take_at_the_start(box, await self._draft(box, request, agent), request)
             current_box = await self._store.boxes.get(box.id) or box
             launch = self._launcher.message(current_box, run.agent, run.id, request)
             if len(await self._store.runs.under_way(box.id)) >= MAX_AT_ONCE:
@@ -151,7 +153,9 @@ class Runs:
         while True:
             try:
                 if verdict is NEVER_LAUNCHED:
-                    await self._store.runs.delete(monitor.run.id)
+                    async with self._store.transaction():
+                        await self._store.messages.take_back(monitor.run)
+                        await self._store.runs.delete(monitor.run.id)
                     return
                 ended_at = monitor.ended_unwatched_at
                 await self._ending.record(monitor.box, monitor.run, verdict, ended_at, monitor.exact_end)

@@ -4,9 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import TypeVar
 
+import anyio
 from pydantic import BaseModel, Field, ValidationError
 
 from box_guest.protocol import MAX_DIFF, MAX_OUTPUT_BYTES
+from box_guest.protocol.step_records import MAX_CHANGED_BYTES, StepRecord, decode
 from hopd.core.errors import HopdError
 from hopd.fleet.accounts.secrets import SecretStore
 from hopd.fleet.machines.exec import Captured, capture, pipe
@@ -132,6 +134,29 @@ class Workdirs:
         if description.sizes[PATCH] + description.sizes[IGNORED_PATCH] > MAX_DIFF:
             raise WorkdirError(f"the task's changes are over the limit of {MAX_DIFF >> 20} MiB")
         return WholeSave(line, description, bytes(parts))
+
+    async def _content(self, box: Box, argv: list[str], limit: int, failure: str) -> bytes:
+        """Returns what follows the line of JSON in an action's reply."""
+        done = await self._run_in_box(box, argv, limit=limit)
+        if done.is_truncated:
+            raise WorkdirError(f"{failure}: that is over the limit of {limit >> 20} MiB")
+        if done.status != 0:
+            raise WorkdirError(f"{failure}: {self._error_in(box, done)}")
+        return bytes(done.output.partition(b"\n")[2])
+
+    async def conversation(self, box: Box, patterns: list[str]) -> bytes:
+        """Returns a tar of the agent's files, as a save has it."""
+        argv = folder_command("conversation", patterns=patterns)
+        return await self._content(box, argv, _MAX_SAVE, "the conversation could not be read")
+
+    async def steps(self, box: Box, run_id: str | None) -> list[StepRecord]:
+        """Returns the records of a run's steps, or with no run, one record of the work as it is now."""
+        failure = "the box could not tell what has changed"
+        content = await self._content(box, folder_command("steps", run=run_id), 3 * MAX_CHANGED_BYTES, failure)
+        try:
+            return await anyio.to_thread.run_sync(decode, content)
+        except ValueError as error:
+            raise WorkdirError(f"{failure}: {error}") from None
 
     async def inspect(self, box: Box, cwd: str | None, *, inside: bool, by_the_check: bool, outside: bool) -> Findings:
         """Looks for changes that the save does not hold: `inside` the folder, `outside` it, or both.

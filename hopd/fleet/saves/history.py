@@ -77,7 +77,7 @@ class History:
     def next_attempt(self, kind: AttemptKind, parent: int | None, now: float, **fields: object) -> Attempt:
         """Returns a new attempt, without storing it. It has the latest one's options, unless `fields` replaces them."""
         inherited = self.latest.model_dump(
-            include={"box_id", "options", "timeout", "check_command", "sealed_check", "notice"}
+            include={"box_id", "options", "timeout", "check_command", "sealed_check", "notice", "is_planning"}
         )
         own = {"number": self.latest.number + 1, "kind": kind, "parent": parent, "created_at": now}
         return Attempt.model_validate(inherited | own | fields)

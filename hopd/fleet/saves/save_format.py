@@ -90,6 +90,7 @@ class Description(BaseModel):
     stragglers: bool
     sizes: list[Size]
     left_out: list[str] = []
+    has_steps: bool = False
     has_only_a_patch: bool = False
     """True for a save of the first releases, which saved nothing but a patch. No box can be rebuilt from one."""
 

@@ -14,6 +14,7 @@ from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.fleet.runs.launch import Launcher
 from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.saves.moved_conversations import moved_conversation
 from hopd.fleet.sessions.session_log import SessionLog
 from hopd.fleet.sessions.turn_runner import TurnRunner
 from hopd.store.queries import Store
@@ -44,13 +45,15 @@ class Sessions:
         key: str | None = None,
         *,
         tokens: Collection[str] | None = None,
+        session_file: bytes | None = None,
     ) -> Session:
         """Starts a session, with `prompt` as its first turn if given. A repeated `key` returns the same session.
 
         `tokens` are those of the caller, for their spending caps. They are None if the box itself is the caller.
         """
         check_enterable(box)
-        options = self._launcher.settled(box, self._launcher.check_can_run(box, options), options)
+        agent = self._launcher.check_can_run(box, options)
+        options = self._launcher.settled(box, agent, options)
         if repeated := await self._repeated(box, key):
             return repeated
         if options.cwd:
@@ -60,6 +63,12 @@ class Sessions:
         session = Session(
             id=f"s{secrets.token_hex(4)}", box_id=box.id, key=key or "", options=options, created_at=self._clock()
         )
+        if session_file is not None:
+            moved = await moved_conversation(agent, session_file)
+            await self._lifecycle.check_not_half_built(box)
+            await self._lifecycle.resume(box)
+            await self._workdirs.do(box, "unpack", "the conversation could not be put into the box", stdin=moved.tar)
+            session = session.model_copy(update={"moved_conversation": moved.id})
 
         async def add(box: Box) -> Session:
             check_enterable(box)
@@ -130,8 +139,10 @@ class SessionService(Operations):
     _sessions: Sessions
 
     @operation(Action.WORK)
-    async def start(self, who: Principal, box: Box, options: Options, prompt: str | None) -> Session:
-        return await self._sessions.start(box, options, prompt, tokens=who.tokens)
+    async def start(
+        self, who: Principal, box: Box, options: Options, prompt: str | None, session_file: bytes | None = None
+    ) -> Session:
+        return await self._sessions.start(box, options, prompt, tokens=who.tokens, session_file=session_file)
 
     @operation(Action.READ)
     async def find(self, who: Principal, session_id: str) -> tuple[Box, Session]:

@@ -20,6 +20,7 @@ from hopd.fleet.runs.run_monitor import LOST
 from hopd.fleet.runs.service import Runs
 from hopd.fleet.runs.status import BAD_OUTCOMES, ending_of_run
 from hopd.fleet.runs.workdir import WorkdirError, Workdirs
+from hopd.fleet.saves.moved_conversations import AFTER_A_MOVE
 from hopd.fleet.sessions.session_log import SessionLog
 from hopd.store.queries import Store
 from hopd.store.records import Box, Run, Session, Span
@@ -113,12 +114,13 @@ class TurnRunner:
                 continue
             earlier = await self._store.runs.latest_with_a_conversation(box.id, "turn", session.id)
             workdir = await self._workdirs.describe(box, (earlier or session).options.cwd)
+            text = self._typed.exact(box, turn.text, turn.sealed_text)
             return replace(
                 draft,
-                task=self._typed.exact(box, turn.text, turn.sealed_text),
+                task=f"{text}\n\n{AFTER_A_MOVE}" if session.moved_conversation and not earlier else text,
                 options=session.options.model_copy(update={"cwd": workdir.cwd}),
                 notices=[workdir.notice] if workdir.notice else [],
-                conversation=earlier.conversation if earlier else None,
+                conversation=earlier.conversation if earlier else session.moved_conversation,
             )
         return None
 

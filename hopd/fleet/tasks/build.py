@@ -17,8 +17,10 @@ from hopd.fleet.sessions.build import SessionParts
 from hopd.fleet.tasks.building_on import BuildingOn
 from hopd.fleet.tasks.control import Work
 from hopd.fleet.tasks.delegations import Delegations
+from hopd.fleet.tasks.enclosures import Enclosures
 from hopd.fleet.tasks.joining import Joining
 from hopd.fleet.tasks.merging import Merging
+from hopd.fleet.tasks.plans import Plans
 from hopd.fleet.tasks.project_retries import ProjectRetries
 from hopd.fleet.tasks.project_service import ProjectService
 from hopd.fleet.tasks.rebuilds import Rebuilds
@@ -35,6 +37,7 @@ class TaskParts:
     removal: TaskRemoval
     work: Work
     reopening: Reopening
+    building_on: BuildingOn
     merging: Merging
     schedule_runner: ScheduleRunner
     schedules: Schedules
@@ -62,6 +65,7 @@ def build_tasks(
     building_on = BuildingOn(_store=base.store, _starts=errands.starts, _typed=accounts.typed)
     delegations = Delegations(
         _building_on=building_on,
+        _enclosures=Enclosures(_store=base.store, _mail=runs.mail, _seeds=saves.seeds),
         _joining=Joining(_store=base.store, _clients=forges.clients),
         _store=base.store,
         _capacity=machines.capacity,
@@ -96,6 +100,7 @@ def build_tasks(
         _rebuilds=rebuilds,
         _kept_disks=saves.kept_disks,
         _saves=saves.save_files,
+        _seeds=saves.seeds,
         _typed=accounts.typed,
         _clock=base.clock,
     )
@@ -108,6 +113,8 @@ def build_tasks(
         _stopper=stopper,
         _workdirs=runs.workdirs,
         _reopening=reopening,
+        _plans=Plans(_store=base.store, _reopening=reopening, _saves=saves.save_files),
+        _mail=runs.mail,
         _events=base.events,
         _background=base.background,
     )
@@ -150,6 +157,7 @@ def build_tasks(
             _store=base.store, _machines=machines.manager, _lifecycle=boxes.lifecycle, _clock=base.clock
         ),
         work=work,
+        building_on=building_on,
         reopening=reopening,
         merging=Merging(_store=base.store, _delegations=delegations, _building_on=building_on),
         schedule_runner=schedule_runner,

@@ -1,6 +1,8 @@
 """What an owner does with a box's work, whether that is a run, a delegation or a session."""
 
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,19 +11,22 @@ import anyio
 from hopd.api.pull_requests import PullRequestOptions
 from hopd.api.vocabulary import State, Status
 from hopd.core.concurrency import Background
-from hopd.core.errors import NotFoundError, TimedOutError, UsageError
+from hopd.core.errors import HopdError, NotFoundError, TimedOutError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import Progress
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
 from hopd.fleet.errands.reviewing import reviewers_options
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL, Launcher, RunRequest
+from hopd.fleet.runs.mail import Mail
 from hopd.fleet.runs.service import Runs
 from hopd.fleet.runs.status import BAD_OUTCOMES, status_of
 from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.saves.attachments import Attachment
 from hopd.fleet.sessions.service import Sessions
 from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.joining import check_may_use_a_forge
+from hopd.fleet.tasks.plans import Plans
 from hopd.fleet.tasks.reopening import Reopening, check_needs_rebuilding, still_at_work
 from hopd.fleet.tasks.stopping import Stopped, WorkStopper
 from hopd.fleet.tasks.task_options import check_pull_request_options
@@ -43,6 +48,8 @@ class Work(Operations):
     _stopper: WorkStopper
     _workdirs: Workdirs
     _reopening: Reopening
+    _plans: Plans
+    _mail: Mail
     _events: Events
     _background: Background
 
@@ -85,8 +92,29 @@ class Work(Operations):
         progress: Progress,
         fork: str | None = None,
         changes: Changes = _NO_CHANGES,
+        attachment: Attachment | None = None,
     ) -> None:
         """Picks up the conversation of the box's latest agent run. An archived box is rebuilt, from `fork` if given."""
+        async with self._enclosing(box, attachment):
+            await self._continue(who, box, text, progress, fork, changes)
+
+    @asynccontextmanager
+    async def _enclosing(self, box: Box, attachment: Attachment | None) -> AsyncIterator[None]:
+        """Holds the attachment for the run that the block leads to, and drops it if the block is refused."""
+        if attachment is None:
+            yield
+            return
+        async with self._store.transaction():
+            message = await self._mail.post(box, "", attachment, state="held")
+        try:
+            yield
+        except HopdError:
+            await self._mail.withdraw(box, message)
+            raise
+
+    async def _continue(
+        self, who: Principal, box: Box, text: str | None, progress: Progress, fork: str | None, changes: Changes
+    ) -> None:
         if box.state is not State.ARCHIVED:
             check_enterable(box)
         check_needs_rebuilding(box, fork)
@@ -96,7 +124,7 @@ class Work(Operations):
         has_a_task = await self._store.delegations.errand(box.id) is not None
         if has_a_task and (box.state is State.ARCHIVED or run is None or run.role == "delegated"):
             await self._check_changes(who, box, changes, await self._options_of_its_agent(box))
-            follow_up = partial(self._reopening.follow_up, who, box, text, changes, fork, progress)
+            follow_up = partial(self._plans.follow_up, who, box, text, changes, fork, progress)
             await self._background.run_to_completion(follow_up)
         elif run and run.conversation:
             check_enterable(box)
@@ -163,17 +191,20 @@ class Work(Operations):
         return run
 
     @operation(Action.WORK)
-    async def follow_up(self, who: Principal, box: Box, text: str, progress: Progress) -> None:
+    async def follow_up(
+        self, who: Principal, box: Box, text: str, progress: Progress, attachment: Attachment | None = None
+    ) -> None:
         """Gives the box's agent more to do: in its session, else in its latest conversation, else in a new session."""
-        if session := await self._store.sessions.active(box.id):
-            await self._sessions.send(box, session.id, text, who.tokens)
-            return
-        run = await self._run_to_continue(box)
-        has_a_run_to_continue = run and run.role != "turn" and (run.conversation or not run.outcome)
-        if box.state is State.ARCHIVED or has_a_run_to_continue:
-            await self.continue_run(who, box, text, progress)
-        else:
-            await self._sessions.start(box, run.options if run else Options(), text, tokens=who.tokens)
+        async with self._enclosing(box, attachment):
+            if session := await self._store.sessions.active(box.id):
+                await self._sessions.send(box, session.id, text, who.tokens)
+                return
+            run = await self._run_to_continue(box)
+            has_a_run_to_continue = run and run.role != "turn" and (run.conversation or not run.outcome)
+            if box.state is State.ARCHIVED or has_a_run_to_continue:
+                await self.continue_run(who, box, text, progress)
+            else:
+                await self._sessions.start(box, run.options if run else Options(), text, tokens=who.tokens)
 
     @operation(Action.WORK, Action.CREATE)
     async def retry(

@@ -38,7 +38,9 @@ from hopd.fleet.forges.pull_rows import begin_following
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.runs.launch import SHELL, Launcher
 from hopd.fleet.runs.workdir import Workdirs
+from hopd.fleet.saves.moved_conversations import MovedConversation, moved_conversation
 from hopd.fleet.tasks.building_on import BuildingOn
+from hopd.fleet.tasks.enclosures import Enclosures, check_enclosures
 from hopd.fleet.tasks.joining import Joined, Joining
 from hopd.fleet.tasks.task_file import naming
 from hopd.fleet.tasks.task_options import BatchLimits, DelegationRequest, Idempotency
@@ -66,6 +68,7 @@ class Accepted:
     """Whether the request's key was applied before, to a different task."""
     joined: Joined | None = None
     """The open pull request that the task is to work on."""
+    moved: MovedConversation | None = None
 
 
 def _stored_key(who: Principal, request: DelegationRequest) -> str | None:
@@ -95,6 +98,7 @@ class Delegations(Operations):
     _locks: Locks
     _building_on: BuildingOn
     _joining: Joining
+    _enclosures: Enclosures
 
     @operation(Action.READ)
     async def of(self, who: Principal, box: Box) -> Delegation | None:
@@ -115,6 +119,8 @@ class Delegations(Operations):
         total = sum(request.copies for request in requests)
         if total > MAX_QUEUED:
             raise UsageError(f"that is {total:,} boxes, and {MAX_QUEUED:,} may be queued", "hand out fewer at a time")
+        check_enclosures(requests)
+        moved = None
         planned = []
         taken: set[str] = set()
         shared_suffix = secrets.token_hex(3)
@@ -145,6 +151,10 @@ class Delegations(Operations):
                     Accepted(joined.applied_to(request) if joined else request, boxes, source=source, joined=joined)
                 )
                 await self._check_box(boxes[0], request, limits)
+                if request.session_file is not None:  # All the tasks of a command have the same file and agent.
+                    agent = self._launcher.check_can_run(boxes[0], request.options)
+                    moved = moved or await moved_conversation(agent, request.session_file)
+                    planned[-1].moved = moved
                 if request.plan.push and source is None and not (request.after_box or request.combination):
                     self._check_may_have_a_repository(boxes[0], request)
         if taken:
@@ -265,6 +275,7 @@ class Delegations(Operations):
             check_command=check.masked or None,
             sealed_check=check.sealed,
             created_at=box.created_at,
+            is_planning=request.plan.plans_first,
         )
         errand = Errand(
             box_id=box.id,
@@ -280,6 +291,7 @@ class Delegations(Operations):
             on_origin = {"remote_branch": pull.branch, "their_commit": joined.pull.head_commit or None}
             errand = errand.model_copy(update={"pull_id": pull.id, **on_origin})
         await self._store.delegations.add(task, attempt, errand)
+        await self._enclosures.record(box, request, accepted.moved)
 
     async def _differs(self, box: Box, request: DelegationRequest) -> bool:
         """Returns whether the request asks for other work than the box was given. The run's options do not count."""

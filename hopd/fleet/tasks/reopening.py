@@ -22,15 +22,27 @@ from hopd.fleet.runs.launch import CONTINUE_PROMPT, SHELL
 from hopd.fleet.saves.history import History
 from hopd.fleet.saves.kept_disks import KeptDisks
 from hopd.fleet.saves.save_files import SaveFiles
+from hopd.fleet.saves.seeds import SeedFiles, Seeds
 from hopd.fleet.tasks.attempt_changes import Changes
 from hopd.fleet.tasks.project_retries import ProjectRetries
 from hopd.fleet.tasks.rebuilds import Rebuild, Rebuilds
 from hopd.store.queries import Store
 from hopd.store.records import Box, Options
-from hopd.store.task_records import Attempt, Delegation, Errand, Phase, Save
+from hopd.store.task_records import Attempt, Delegation, Errand, Phase, Save, Seed
 
 AlsoRecord = Callable[[int], Awaitable[None]]
 """Is called with the new attempt's number, in the transaction that stores the attempt."""
+
+
+@dataclass(frozen=True)
+class NewBeginning:
+    """An attempt that starts from a seed, in a new machine."""
+
+    kind: AttemptKind
+    prompt: str
+    seed: Seed
+    files: SeedFiles
+    is_planning: bool
 
 
 def still_at_work(box: Box) -> RefusedError:
@@ -54,6 +66,7 @@ class Reopening:
     _rebuilds: Rebuilds
     _kept_disks: KeptDisks
     _saves: SaveFiles
+    _seeds: Seeds
     _typed: TypedText
     _project_retries: ProjectRetries
     _forges: ForgeClients
@@ -115,6 +128,7 @@ class Reopening:
         fork: str | None,
         progress: Progress,
         also_record: AlsoRecord | None = None,
+        **attempt_fields: object,
     ) -> None:
         """Begins an attempt that goes on with the task's work and conversation. An archived box is rebuilt for it."""
         box, delegation, history = await self._read(box)
@@ -124,6 +138,14 @@ class Reopening:
         if errand.phase is not Phase.FINISHED and not is_parked:
             raise still_at_work(box)
         check_needs_rebuilding(box, fork)
+        if latest.seed and history.conversation_at(latest.number) is None:  # Its agent never began.
+            prompt = self._typed.exact(box, latest.prompt, latest.sealed_prompt)
+            files = await self._seeds.read(box, latest.number)
+            again = NewBeginning(
+                latest.kind, f"{prompt}\n\n{text or ''}".strip(), latest.seed, files, latest.is_planning
+            )
+            await self.begin_anew(who, box, again, changes, fork, progress)
+            return
         last = history.last_that_began if box.state is State.ARCHIVED else latest
         combination = errand.combination
         if combination and not (combination.is_whole and combination.arranged_for):
@@ -136,7 +158,7 @@ class Reopening:
             )
         parent = await self._save_to_restore(box, history, last) if box.state is State.ARCHIVED else latest.number
         prompt, sealed = self._typed.store(box, text or self._undelivered_prompt(box, history) or CONTINUE_PROMPT)
-        fields = changes.fields_after(box, delegation.task, latest, self._typed)
+        fields = changes.fields_after(box, delegation.task, latest, self._typed) | attempt_fields
         attempt = history.next_attempt(
             AttemptKind.FOLLOW_UP, parent, self._clock(), prompt=prompt, sealed_prompt=sealed, **fields
         )
@@ -190,11 +212,14 @@ class Reopening:
         progress: Progress,
     ) -> None:
         """Queues an archived box for a new machine, which is given the save of the attempt numbered `restores`."""
-        branch = (await self._saves.describe(box, restores)).main_branch
-        is_whole = branch is not None and (bool(branch.origin) or not branch.needs)
-        rebuild = Rebuild(box, delegation, begin, fork, can_do_without_its_source=is_whole)
+        rebuild = Rebuild(box, delegation, begin, fork, can_do_without_its_source=await self._is_whole(box, restores))
         async with self._rebuilds.queueing(who, [rebuild], progress):
             pass
+
+    async def _is_whole(self, box: Box, attempt: int) -> bool:
+        """Returns whether the attempt's save, together with the remote that it names, has all of the repository."""
+        branch = (await self._saves.describe(box, attempt)).main_branch
+        return branch is not None and (bool(branch.origin) or not branch.needs)
 
     async def push(
         self,
@@ -219,6 +244,8 @@ class Reopening:
         save = next(iter(history.saves_behind(history.last_that_began.number)), None)
         if save is None or save.head_commit is None:
             raise no_branch
+        if history.attempts[save.attempt - 1].is_planning:
+            raise RefusedError(f"{box.name} has only a plan so far", f"approve it with: continue {box.name} yes")
         if proposal.pr:
             await self._check_can_be_proposed(box, delegation, history, save)
         number = save.attempt
@@ -289,7 +316,51 @@ class Reopening:
         self, who: Principal, boxes: list[Box], changes: Changes, fork: str | None, progress: Progress
     ) -> None:
         """Queues the boxes' tasks to run again from their beginning, in new machines. All are queued or none is."""
-        rebuilds = [await self._plan_retry(who, box, changes, fork) for box in boxes]
+        await self._replace_machines(who, [await self._plan_retry(who, box, changes, fork) for box in boxes], progress)
+
+    async def begin_anew(
+        self, who: Principal, box: Box, beginning: NewBeginning, changes: Changes, fork: str | None, progress: Progress
+    ) -> None:
+        """Queues a finished task for a new machine, which is given a seed and no save."""
+        box, delegation, history = await self._read(box)
+        if delegation.errand.phase is not Phase.FINISHED:
+            raise still_at_work(box)
+        await self._check_not_in_use(box)
+        prompt, sealed = self._typed.store(box, beginning.prompt)
+        fields = changes.fields_after(box, delegation.task, history.latest, self._typed)
+        fields |= {
+            "prompt": prompt,
+            "sealed_prompt": sealed,
+            "seed": beginning.seed,
+            "is_planning": beginning.is_planning,
+        }
+        attempt = history.next_attempt(beginning.kind, None, self._clock(), **fields)
+
+        async def store_the_seed(number: int) -> None:
+            await self._seeds.write(box, number, beginning.files)
+            if beginning.seed.conversation is None:
+                await self._store.messages.give_the_tasks_again(box.id)
+
+        begin = self._begin_attempt(who, box, delegation.errand, attempt, changes, store_the_seed)
+        save = delegation.save
+        is_whole = bool(
+            attempt.is_a_rewind and save and not save.has_failed and await self._is_whole(box, save.attempt)
+        )
+        await self._replace_machines(
+            who, [Rebuild(box, delegation, begin, fork, can_do_without_its_source=is_whole)], progress
+        )
+
+    async def end(self, box: Box) -> None:
+        """Ends a task whose plan its owner has declined, and so frees its disk."""
+        box, delegation, _ = await self._read(box)
+        async with self._store.transaction():
+            if delegation.errand.phase is not Phase.FINISHED or await self._store.delegations.is_rebuilding(box.id):
+                raise still_at_work(box)
+            errand = await self._next_errand(box, delegation.errand, phase=Phase.CLOSING, cancelled=True)
+            await self._store.asks.withdraw_closing(box.id, self._clock())
+            await self._store.delegations.begin_errand(errand)
+
+    async def _replace_machines(self, who: Principal, rebuilds: list[Rebuild], progress: Progress) -> None:
         async with self._rebuilds.queueing(who, rebuilds, progress):
             for rebuild in rebuilds:
                 if rebuild.box.state is not State.ARCHIVED:
@@ -308,16 +379,26 @@ class Reopening:
         if renewal and renewal.takes_the_check and changes.check is None:
             check = self._typed.store(box, renewal.check or "")
             fields |= {"check_command": check.masked or None, "sealed_check": check.sealed}
+        first = history.attempts[0]
+        moved = await self._seeds.read(box, 1) if first.seed and not first.is_a_rewind else None
+        fields |= {"is_planning": task.plan.plans_first, "seed": first.seed if moved else None}
+
+        async def give_again(number: int) -> None:
+            """Gives the attempt what came with the task: its attachment, or its conversation."""
+            await self._store.messages.give_the_tasks_again(box.id)
+            if moved:
+                await self._seeds.write(box, number, moved)
+
         attempt = history.next_attempt(
             AttemptKind.RETRY, None, self._clock(), prompt=task.text, sealed_prompt=task.sealed_text, **fields
         )
         has_ever_begun = any(run.role == "delegated" for run in history.runs)
-        begin = self._begin_attempt(who, box, errand, attempt, changes)
+        begin = self._begin_attempt(who, box, errand, attempt, changes, give_again)
         return Rebuild(box, delegation, begin, fork, prefers_its_start=has_ever_begun, renewal=renewal)
 
     async def _check_not_in_use(self, box: Box) -> None:
         if await is_in_use(self._store, self._activity, box):
-            hint = "a retry gives it a new machine, so first log out and end its session"
+            hint = "this gives it a new machine, so first log out and end its session"
             raise RefusedError(f"{box.name} is in use", hint)
 
     async def _give_up_disk(self, rebuild: Rebuild, progress: Progress, box: Box) -> None:

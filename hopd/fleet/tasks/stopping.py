@@ -101,6 +101,7 @@ class WorkStopper:
     async def before_trashing(self, box: Box) -> None:
         """Ends the box's session and its children's work, in the transaction that moves it to the trash."""
         await self.before_removal(box)
+        await self._store.messages.hold_all(box.id)
         if session := await self._store.sessions.active(box.id):
             await self._store.sessions.end(session.id, "stopped", f"{box.name} was removed")
             await self._store.sessions.drop_turns(session.id)

@@ -14,12 +14,23 @@ from hopd.fleet.base.repo_urls import check_ref, folder_for
 from hopd.fleet.boxes.options import dollars, parse_env, parse_labels
 from hopd.fleet.projects.definitions import PROJECT_LABEL, FindProject
 from hopd.fleet.runs.launch import check_is_an_agent, parse_tools
+from hopd.fleet.saves.attachments import Attachment
 from hopd.store.combinations import Combination
 from hopd.store.records import Options
 from hopd.store.task_records import Plan
 
 _AGENT_STALL = 1800
-_ONLY_FOR_AN_AGENT = ("agent_cli", "model", "endpoint", "effort", "tools", "trust_repo", "retries", "wait_for_limit")
+_ONLY_FOR_AN_AGENT = (
+    "agent_cli",
+    "model",
+    "endpoint",
+    "effort",
+    "tools",
+    "trust_repo",
+    "retries",
+    "wait_for_limit",
+    "plan",
+)
 _MAKE_THE_MACHINE = ("repo", "ref", "setup", "image")
 _MAY_FOLLOW_A_PROJECT = (*_MAKE_THE_MACHINE, "size", "egress", "check")
 _ONLY_FOR_A_PULL_REQUEST = ("pr_draft", "pr_base", "pr_reviewer", "pr_rounds")
@@ -68,6 +79,8 @@ class DelegationRequest:
     starts_like: str | None = None
     """The id of a task whose machine was a copy. This one's is to be a copy of the same."""
     combination: Combination | None = None
+    attachment: Attachment | None = None
+    session_file: bytes | None = None
 
     def with_key(self, key: str) -> "DelegationRequest":
         """Returns the request under that key, which also names its box if it is fit to."""
@@ -132,8 +145,8 @@ def request_of(options: TaskOptions, task: str, find_project: FindProject) -> De
 
 
 def _with_what_is_implied(options: TaskOptions) -> TaskOptions:
-    """Naming the agent implies --agent, and naming the reviewer implies --review, unless those are given too."""
-    implied = {"agent": options.agent_cli, "review": options.review_with or options.review_endpoint}
+    """--agent-cli and --plan imply --agent, and naming the reviewer implies --review, unless those are given too."""
+    implied = {"agent": options.agent_cli or options.plan, "review": options.review_with or options.review_endpoint}
     switched_on = [name for name, value in implied.items() if value and name not in options.model_fields_set]
     return options.model_copy(update=dict.fromkeys(switched_on, True))
 
@@ -167,6 +180,7 @@ def request_without_a_project(options: TaskOptions, task: str) -> DelegationRequ
     has_usual_stall = options.stall is None and options.agent
     plan = Plan(
         **steps,
+        plans_first=options.plan,
         answer_within=seconds(options.answer_within, "--answer-within"),
         stall=_AGENT_STALL if has_usual_stall else seconds(options.stall, "--stall"),
     )

@@ -1,8 +1,10 @@
 """Makes the replies of `hopd.api` from the store's records."""
 
+import shlex
 import socket
 from typing import Any, Literal
 
+from box_guest.agents import load_adapter
 from hopd.api.account import HomeView
 from hopd.api.batches import ScheduleView, SkippedTask
 from hopd.api.boxes import BoxView
@@ -160,6 +162,7 @@ def _view_run(facts: BoxFacts, run: Run, asks: list[Ask], contacts: list[Contact
         steps=steps,
         resets_at=run.resets_at if run.rate_limited else None,
         cwd=run.options.cwd,
+        open_command=_open_command(facts, run),
         tokens=bill.tokens._asdict(),
         unpriced_models=bill.unpriced,
         files=save.files if save else None,
@@ -175,6 +178,13 @@ def _view_run(facts: BoxFacts, run: Run, asks: list[Ask], contacts: list[Contact
         other_repositories=save.other_repositories if save else [],
         question=question_of(facts),
     )
+
+
+def _open_command(facts: BoxFacts, run: Run) -> str | None:
+    steering = load_adapter(run.agent).steering
+    if not (steering and run.conversation) or facts.box.state in (State.ARCHIVED, State.QUEUED):
+        return None
+    return f"cd {shlex.quote(run.options.cwd or '.')} && {steering.command_to_open(run.conversation)}"
 
 
 def view_branch(facts: BoxFacts) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from hopd.store.queries.forges import ForgeQueries
 from hopd.store.queries.homes import HomeQueries
 from hopd.store.queries.images import ImageQueries
 from hopd.store.queries.ledger import LedgerQueries
+from hopd.store.queries.messages import MessageQueries
 from hopd.store.queries.network import ContactQueries, PortQueries
 from hopd.store.queries.notices import NoticeQueries
 from hopd.store.queries.projects import ProjectQueries
@@ -58,6 +59,7 @@ class Store:
         self.asks = AskQueries(database)
         self.notices = NoticeQueries(database)
         self.runs = RunQueries(database)
+        self.messages = MessageQueries(database)
         self.usage = UsageQueries(database)
         self.ledger = LedgerQueries(database)
         self.caps = CapQueries(database)

@@ -6,7 +6,7 @@ from hopd.api.reviews import Review
 from hopd.api.vocabulary import Status
 from hopd.store.queries.base import AMONG, PRESENT, Queries
 from hopd.store.records import Box, Options
-from hopd.store.task_records import Attempt, Delegation, Errand, Plan, Save, Task
+from hopd.store.task_records import Attempt, Delegation, Errand, Plan, Save, Seed, Task
 
 _OF_BOXES = f"box_id {AMONG}"
 _UNFINISHED = "phase != 'finished'"
@@ -15,7 +15,10 @@ _NOT_LAUNCHED = """NOT EXISTS (SELECT 1 FROM runs WHERE runs.box_id = errands.bo
 _BOX_STAYS = f"box_id = (SELECT id FROM boxes WHERE id = ? AND {PRESENT})"
 _OF_THE_ERRAND = "number = (SELECT attempt FROM errands WHERE errands.box_id = attempts.box_id)"
 _AWAITS_ANOTHER_TASK = """EXISTS (SELECT 1 FROM tasks JOIN errands AS first ON first.box_id = after_box
-    WHERE tasks.box_id = errands.box_id AND errands.restores IS NULL AND (first.outcome IS NOT 'done'
+    WHERE tasks.box_id = errands.box_id AND errands.restores IS NULL
+    AND NOT EXISTS (SELECT 1 FROM attempts WHERE box_id = errands.box_id AND number = errands.attempt
+        AND kind = 'rewind')
+    AND (first.outcome IS NOT 'done'
         OR first.needs_changes
         OR EXISTS (SELECT 1 FROM asks WHERE asks.box_id = after_box AND is_closing AND state = 'open')))"""
 _LATEST_SAVE = "attempt = (SELECT max(attempt) FROM saves AS others WHERE others.box_id = saves.box_id)"
@@ -176,6 +179,10 @@ class DelegationQueries(Queries):
             "SELECT box_id FROM tasks WHERE user_id = coalesce(?, user_id) AND json_extract(plan, '$.only_prepares')"
         )
         return await self._db.select(Box, f"id IN ({prepares}) AND {PRESENT}", user_id)
+
+    async def set_beginning(self, box_id: str, seed: Seed, **changes: object) -> None:
+        """Gives a new task's first attempt its seed, in the transaction that stores the task."""
+        await self._db.update(Attempt, "box_id = ? AND number = 1", box_id, seed=seed, **changes)
 
     async def set_folder(self, attempt: Attempt, options: Options, notice: str) -> None:
         """Stores the attempt's working folder, which is known only once its machine has been prepared."""

@@ -63,6 +63,10 @@ class RunQueries(Queries):
         where = "box_id = ? AND role = ? AND session_id IS ? AND conversation IS NOT NULL ORDER BY number DESC"
         return await self._db.first(Run, where, box_id, role, session_id)
 
+    async def latest_of_any_conversation(self, box_id: str, *, only_the_tasks: bool) -> Run | None:
+        where = "box_id = ? AND conversation IS NOT NULL AND (role = 'delegated' OR NOT ?) ORDER BY number DESC"
+        return await self._db.first(Run, where, box_id, only_the_tasks)
+
     async def owner_ran_one_after(self, box_id: str, moment: float) -> bool:
         """Returns whether a run that was no part of the box's delegation ended after that moment."""
         return await self._db.exists(Run, "box_id = ? AND role IN ('own', 'turn') AND ended_at > ?", box_id, moment)

@@ -3,7 +3,7 @@
 `say TEXT` and `recite FILE` set its reply, `limit` meets the subscription's limit, `deny` has a call denied,
 and `hang` only prints heartbeats.
 `pause KIND` gives a result while a task of that kind is in the background, and `resume` begins the turn that follows
-its end. Any other line is just talk.
+its end. Any other line is just talk. It takes its messages once its script has succeeded.
 As a reviewer it asks for changes if there is a file `bug`, and then runs the file `reviewer` as its script.
 """
 
@@ -69,6 +69,11 @@ async def run_agent(job_shell, task, argv):
         verdict = {"verdict": "request-changes" if findings else "approve", "summary": "Read it", "findings": findings}
         agent.reply, task = json.dumps(verdict), guest.read("reviewer") or ""
     status = await agent.run(re.sub("`.*?`", "", task))  # A command that is only quoted is talk too.
+    while status == 0 and job_shell.inbox:
+        message_id, text = job_shell.inbox.pop(0)
+        emit(type="command_lifecycle", state="started", command_uuid=message_id)
+        guest.host.tasks_run.append(text)
+        status = await agent.run(text)
     if agent.is_limited:
         emit(type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": agent.is_limited})
         emit(type="result", is_error=True, api_error_status=429, result="usage limit")

@@ -25,7 +25,7 @@ class FakeHost:
         """The files of each commit of the one remote repository, oldest first. If it is empty, nothing answers."""
         self.origin = None
         """The forge's repository that pushes go to."""
-        self.reviews = []
+        self.reviews, self.unpacked, self.takes_messages = [], [], True
         self.commits = {}
         """For each commit of a task or a reviewer, the files that it changes."""
         self.effect = effect

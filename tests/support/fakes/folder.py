@@ -13,6 +13,7 @@ import json
 from unittest.mock import patch
 
 from box_guest.protocol.failure import CommandError
+from box_guest.protocol.step_records import Change, StepRecord, encode
 
 HOME = "/home/dev"
 ORIGIN = "https://github.com/me/app"
@@ -144,6 +145,17 @@ class _Folder:
 
     async def outputs(self):
         self.write((await self.read_save())[2])
+
+    async def unpack(self):
+        self.guest.host.unpacked.append(await self.read_all())
+        self.reply({})
+
+    async def missing(self, sizes):
+        self.reply({"paths": list(sizes)})
+
+    async def steps(self, run):
+        so_far = Change("all", "", False, b"", _diff_of(self.changes_since(".before")).encode())
+        self.reply({}, encode([StepRecord("", changes=(so_far,))]).decode())
 
     async def identity(self, **_):
         self.reply({})

@@ -15,12 +15,22 @@ DISK = "disk.json"
 _KILLED = 143
 
 
+def text_of(stdin):
+    """Returns the words in the last line of Claude Code's input. Another agent's input is plain text."""
+    if not stdin.startswith('{"type": '):
+        return stdin
+    content = json.loads(stdin.rstrip("\n").rpartition("\n")[2])["message"]["content"]
+    return content if isinstance(content, str) else content[-1]["text"]
+
+
 class Job:
     def __init__(self, guest, launch):
         self.output, self.changed, self.ending, self.ended_at = b"", asyncio.Event(), None, None
         own_env = json.loads(launch["files"]["plan.json"])["own_env"]
         self._guest, self.shell = guest, Shell(guest, launch["env"] | own_env, self.print, self.print)
         guest.host.launches.append(launch | {"at": guest.time_of_day()})
+        self.told, self.takes_messages = set(), bool(launch["end_of_a_turn"]) and guest.host.takes_messages
+        self.shell.inbox = []
         self.task = guest.spawn(self._run(launch))
 
     def print(self, text):
@@ -29,7 +39,7 @@ class Job:
 
     async def _run(self, launch):
         is_shell = "task" in launch["files"]
-        task = launch["files"]["task"] if is_shell else launch["stdin"].removeprefix("Task:\n")
+        task = launch["files"]["task"] if is_shell else text_of(launch["stdin"]).removeprefix("Task:\n")
         self._guest.host.tasks_run.append(task)
         if json.loads(launch["files"]["plan.json"])["is_a_set_up"]:
             self._guest.write(".set-up", self._guest.read("lock") or "")
@@ -160,7 +170,7 @@ class FakeGuest:
             self.jobs[request["id"]] = Job(self, request["launch"])
         job, offset = self.jobs[request["id"]], request["offset"]
         stream.on_note = lambda note: "kill" in note and not self.is_deaf and job.kill()
-        await stream.send({"ended_at": job.ended_at})
+        await stream.send({"ended_at": job.ended_at, "takes_messages": job.takes_messages})
         while job.output[offset:] or not job.ending:
             if data := job.output[offset:]:
                 await stream.write(data)
@@ -169,6 +179,13 @@ class FakeGuest:
                 job.changed.clear()
                 await job.changed.wait()
         return job.ending
+
+    async def _on_job_tell(self, _, request):
+        job = self.jobs[request["id"]]
+        if not job.ending and request["message_id"] not in job.told:
+            job.told.add(request["message_id"])
+            job.shell.inbox.append((request["message_id"], text_of(request["text"]).removeprefix("Message:\n")))
+        return {"is_told": request["message_id"] in job.told}
 
     async def _on_job_forget(self, _, request):
         self.jobs.pop(request["id"], None)

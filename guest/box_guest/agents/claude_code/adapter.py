@@ -11,11 +11,13 @@ from box_guest.agents.adapter import (
     Event,
     Launch,
     Report,
+    Steering,
     Step,
     fields_of,
     items_of,
     text_of,
 )
+from box_guest.agents.claude_code.steering import READS_ONLY, ClaudeCodeSteering, subject_key, user_message
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
 from box_guest.protocol import BOX_GUEST_FOLDER, PLACEHOLDER
 from box_guest.protocol.tools import MCP_PREFIX
@@ -36,17 +38,12 @@ _ENV = {
     # Otherwise "@/etc/passwd" in a task pulls that file in.
     "CLAUDE_CODE_DISABLE_FILE_MENTIONS": "1",
 }
-_ASK_HOOK = {"type": "command", "if": "Bash(*box-guest*)", "command": f"{BOX_GUEST_FOLDER}/box_guest/bin/ask-hook"}
-_SETTINGS = {
-    "hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [_ASK_HOOK]}]},
-    # Otherwise WebFetch first asks Anthropic's host about each domain, which the egress policy may not admit.
-    "skipWebFetchPreflight": True,
-}
+_SCRIPTS = f"{BOX_GUEST_FOLDER}/box_guest/bin"
+_ASK_HOOK = {"type": "command", "if": "Bash(*box-guest*)", "command": f"{_SCRIPTS}/ask-hook"}
 _NEED_A_LASTING_SESSION = "CronCreate,CronDelete,CronList,ScheduleWakeup"
 """Tools that schedule later work, and so need a session that outlasts the run."""
 _ALIAS = re.compile(r"(default|best|fable|opus|opusplan|sonnet|haiku)(\[1m\])?")
 _AGENT_TASKS = {"local_agent", "local_workflow"}
-_SUBJECTS = ("command", "pattern", "file_path", "notebook_path", "url", "query", "description", "skill")
 
 
 def _tool_options(rules: list[str] | None) -> list[str]:
@@ -85,21 +82,31 @@ def _model_env(assignment: Assignment) -> dict[str, str]:
     return env
 
 
-def _subject_key(tool_input: Event) -> str:
-    """Returns the name of the field of a tool's input that says most about the call."""
-    return next((key for key in _SUBJECTS if key in tool_input), "")
+def _settings(assignment: Assignment) -> dict[str, object]:
+    hooks: dict[str, object] = {"PreToolUse": [{"matcher": "Bash", "hooks": [_ASK_HOOK]}]}
+    if assignment.notes_steps_as:
+        note = {"type": "command", "command": f"{_SCRIPTS}/box-guest note_step {assignment.notes_steps_as}"}
+        after_a_call = [{"matcher": f"^(?!({'|'.join(READS_ONLY)})$)", "hooks": [note]}]
+        hooks |= {"PostToolUse": after_a_call, "PostToolUseFailure": after_a_call}
+    return {
+        "hooks": hooks,
+        # Otherwise WebFetch first asks Anthropic's host about each domain, which the egress policy may not admit.
+        "skipWebFetchPreflight": True,
+        # Otherwise a second model is paid to judge each command of a planning agent, and may let it write.
+        "useAutoModeDuringPlan": False,
+    }
 
 
 def _denial(call: Event) -> dict[str, str]:
     tool_input = fields_of(call.get("tool_input"))
-    return {"tool": text_of(call.get("tool_name")), "subject": text_of(tool_input.get(_subject_key(tool_input)))}
+    return {"tool": text_of(call.get("tool_name")), "subject": text_of(tool_input.get(subject_key(tool_input)))}
 
 
 def _tool_use_step(block: Event) -> Step:
     tool_input = fields_of(block.get("input"))
-    subject_key = _subject_key(tool_input)
-    subject = text_of(tool_input.get(subject_key))
-    rest = {key: value for key, value in tool_input.items() if key != subject_key}
+    key_of_the_subject = subject_key(tool_input)
+    subject = text_of(tool_input.get(key_of_the_subject))
+    rest = {key: value for key, value in tool_input.items() if key != key_of_the_subject}
     return Step("tool", subject, text_of(block.get("name")), text_of(block.get("id")), rest)
 
 
@@ -111,6 +118,7 @@ def _tool_result_step(block: Event) -> Step:
 
 
 class ClaudeCode:
+    steering: Steering | None = ClaudeCodeSteering()
     prints_events = True
 
     def credentials_for(self, model: str | None) -> tuple[str, ...]:
@@ -121,7 +129,10 @@ class ClaudeCode:
         # A list of tools that names no MCP server is meant to leave them all out.
         allows_mcp = not assignment.tools or any(rule.startswith(MCP_PREFIX) for rule in assignment.tools)
         argv = ["claude", "-p", "--output-format=stream-json", "--verbose", f"--settings={folder}/settings.json"]
-        argv += _tool_options(assignment.tools)
+        argv += ["--input-format=stream-json", *_tool_options(assignment.tools)]
+        if assignment.only_plans:
+            # Of an option that is given twice, the last counts. hopd itself asks for the approval, after the run.
+            argv += ["--permission-mode=plan", "--disallowedTools=ExitPlanMode"]
         if assignment.spawn and allows_mcp:
             mcp_config = json.dumps({"mcpServers": {"hopd": FLEET_SERVER}})
             argv.append(f"--mcp-config={mcp_config}")
@@ -144,9 +155,9 @@ class ClaudeCode:
         return Launch(
             argv,
             # The first line keeps a task such as "/clear the cache" from being taken for a command.
-            f"Task:\n{assignment.task}",
+            user_message(f"Task:\n{assignment.task}", assignment.images),
             pinned | {credential: PLACEHOLDER, "CLAUDE_ENV_FILE": f"{assignment.scratch}/repository-env"},
-            {"brief.md": assignment.brief, "settings.json": json.dumps(_SETTINGS | {"env": pinned})},
+            {"brief.md": assignment.brief, "settings.json": json.dumps(_settings(assignment) | {"env": pinned})},
             # After this warning, Claude Code would go on at an effort other than the one asked for.
             fatal_warning="Unknown --effort",
         )
@@ -167,6 +178,8 @@ class ClaudeCode:
             if kinds & _AGENT_TASKS:
                 return Report(background="agents")
             return Report(background="commands" if kinds else "")
+        if kind == "command_lifecycle" and event.get("state") == "started":
+            return Report(took_message=text_of(event.get("command_uuid")))
         if kind == "rate_limit_event" and limit.get("status") == "rejected":
             moment = limit.get("resetsAt")
             return Report(resets_at=moment) if isinstance(moment, int | float) and 0 < moment < 1e10 else None

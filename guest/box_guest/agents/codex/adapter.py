@@ -4,7 +4,18 @@ import json
 import re
 from collections.abc import Iterator
 
-from box_guest.agents.adapter import FLEET_SERVER, Assignment, Event, Launch, Report, Step, fields_of, items_of, text_of
+from box_guest.agents.adapter import (
+    FLEET_SERVER,
+    Assignment,
+    Event,
+    Launch,
+    Report,
+    Steering,
+    Step,
+    fields_of,
+    items_of,
+    text_of,
+)
 from box_guest.commands.ask_hook import LONGEST_WAIT_MS
 from box_guest.protocol.failure import CommandError
 
@@ -20,6 +31,7 @@ def _trusting(folder: str) -> list[str]:
 
 
 class Codex:
+    steering: Steering | None = None
     prints_events = True
 
     def credentials_for(self, model: str | None) -> tuple[str, ...]:
@@ -63,6 +75,7 @@ class Codex:
             argv.append(f"--model={assignment.model}")
         if assignment.trust_repo:
             argv += _trusting(assignment.cwd)
+        argv += [f"--image={image.path}" for image in assignment.images]
         argv.append("--")
         if assignment.conversation:
             argv.append(assignment.conversation)

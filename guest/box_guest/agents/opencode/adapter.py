@@ -11,6 +11,7 @@ from box_guest.agents.adapter import (
     Event,
     Launch,
     Report,
+    Steering,
     Step,
     fields_of,
     text_of,
@@ -68,6 +69,7 @@ def _model_settings(assignment: Assignment) -> dict[str, object]:
 
 
 class OpenCode:
+    steering: Steering | None = None
     prints_events = True
 
     def credentials_for(self, model: str | None) -> tuple[str, ...]:
@@ -93,6 +95,7 @@ class OpenCode:
         argv = ["opencode", "run", "--format=json", "--auto"]
         if assignment.conversation:
             argv.append(f"--session={assignment.conversation}")
+        argv += [f"--file={image.path}" for image in assignment.images]
         env = _ENV | {"OPENCODE_CONFIG_CONTENT": json.dumps(settings), "BASH_ENV": f"{assignment.scratch}/command-env"}
         if not assignment.trust_repo:
             env |= _WITHOUT_THE_REPOSITORYS_SET_UP

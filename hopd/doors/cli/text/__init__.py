@@ -12,6 +12,7 @@ from hopd.doors.cli.text import (  # noqa: F401
     projects,
     runs,
     spending,
+    steering,
     tasks,
 )
 from hopd.doors.cli.text.screen import Screen

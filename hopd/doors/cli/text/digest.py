@@ -14,6 +14,7 @@ from hopd.fleet.views.digest import SECTIONS, forge_in_words, skips_in_words, ve
 from hopd.settings import Address
 
 _MOST_IN_A_SECTION = 15
+_MOST_LINES_OF_A_PLAN = 12
 _MOST_FINDINGS = 5
 _REASON_WIDTH = 64
 _MOST_LINES_OF_A_REASON = 4
@@ -84,6 +85,10 @@ def _section(title: str, groups: list[list[DigestEntry]], describe: Describe, wi
 
 
 def _what_it_needs(entry: DigestEntry) -> list[str]:
+    if entry.asks_for_approval:
+        heading, *plan = [text for text in entry.message.splitlines() if text.strip()]
+        rest = ["… asks has all of it"] if len(plan) > _MOST_LINES_OF_A_PLAN else []
+        return [heading, *plan[:_MOST_LINES_OF_A_PLAN], *rest, f"answer {entry.ask} yes"]
     return [entry.message, f"answer {entry.ask} …"] if entry.ask else [entry.message]
 
 

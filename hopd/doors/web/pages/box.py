@@ -5,7 +5,7 @@ import re
 import anyio
 
 from hopd.api.vocabulary import Status
-from hopd.core.errors import NotFoundError
+from hopd.core.errors import HopdError, NotFoundError
 from hopd.doors import narration
 from hopd.doors.trace_story import tell_trace
 from hopd.doors.web.conversation import Events, conversation, cut
@@ -37,7 +37,9 @@ async def talk(visit: Visit) -> View:
     # A follow-up whose attempt has no run has not reached the agent.
     if attempt and attempt.parent and attempt.prompt and not _has_a_run(page, attempt.number):
         region["undelivered"] = parts.undelivered(cut(attempt.prompt), attempt.outcome is None)
-    turn = {"turn": parts.turn(box, page.session, bool(shown))} if page.takes_a_follow_up else {}
+    turn = {"turn": parts.turn(box, page.session, bool(shown), parts.attaching())} if page.takes_a_follow_up else {}
+    if page.takes_a_message:
+        turn = {"say": parts.say(box)}
     choices = {"choices": parts.choices(page.runs, page.sessions, shown)}
     return await page.view(visit, "talk", run, choices=choices, talk=region, turn=turn)
 
@@ -152,6 +154,21 @@ async def _has_worked_since(visit: Visit, page: BoxPage, moment: float | None) -
     turn = await visit.fleet.logs.latest_turn(visit.who, page.box, page.sessions[0]) if page.sessions else None
     runs = [run for run in (*page.runs, turn) if run and run.role in ("own", "turn", "delegated")]
     return any(run.started_at > (moment or 0) for run in runs)
+
+
+async def steps(visit: Visit) -> View:
+    """Shows the task's steps. They are read again only when it ends, since reading them may mean asking the box."""
+    page = await BoxPage.read(visit)
+    is_at_work = page.detail.busy
+    if visit.memo.get("is_at_work") != is_at_work:
+        try:
+            listed = await visit.fleet.steps.listed(visit.who, page.box)
+            shown = visit.parts.steps(page.box, listed, is_at_work)
+            form = {} if is_at_work else {"rewind": visit.parts.rewind(page.box, len(listed))}
+        except HopdError as error:
+            shown, form = visit.parts.no_steps(error), {}
+        visit.memo |= {"is_at_work": is_at_work, "regions": {"talk": {"steps": shown}, "turn": form}}
+    return await page.view(visit, "steps", await _main_run(visit, page), **visit.memo["regions"])
 
 
 async def trace(visit: Visit) -> View:

@@ -56,6 +56,12 @@ class BoxPage:
             return self.delegation is not None and self.delegation.task.agent != SHELL
         return bool(self.session or (self.agent and not self.detail.busy))
 
+    @property
+    def takes_a_message(self) -> bool:
+        """Whether an agent is at work outside a session, which has a form of its own."""
+        has_an_agent = self.delegation.task.agent != SHELL if self.delegation else bool(self.agent)
+        return self.detail.busy and has_an_agent and not self.session
+
     async def view(self, visit: Visit, tab: str, run: Run | None, **regions: Region) -> View:
         """Puts one tab's regions into the frame that all the tabs share. `run` is the one whose receipt is shown."""
         fleet = visit.fleet

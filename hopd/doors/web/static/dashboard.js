@@ -1,5 +1,6 @@
 // The dashboard's script. Without it, every page can still be read, and its plain forms sent.
 import { follow } from "./live.js";
+import "./attachments.js";
 import "./forms.js";
 import "./review.js";
 import "./viewer.js";

@@ -24,7 +24,9 @@ addEventListener("page-changed", () => {
 // outlasts the page: a button that is pressed on a later visit is meant anew.
 function keyForSending(form, body) {
   const draft = form.querySelector("[data-draft]")?.dataset.draft;
-  const content = body.toString();
+  const shortened = new URLSearchParams(body); // A whole attachment would not fit in the browser's storage.
+  if (body.has("attachment")) shortened.set("attachment", body.get("attachment").length);
+  const content = shortened.toString();
   const remember = (value) => {
     if (draft) keep(`sending ${draft}`, value);
     else form.sending = value;

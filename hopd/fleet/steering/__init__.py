@@ -1,0 +1,1 @@
+"""Correcting a run: messages to its agent, its steps, and rewinding it."""
