@@ -150,3 +150,12 @@ def test_what_cannot_be_read_makes_no_task(me, words, stdin, status, phrase):
     me.cli("secret set ANTHROPIC_API_KEY", stdin="sk-ant-made-up").ok()
     me.cli("delegate --agent", words, stdin=stdin).refused(status, phrase)
     assert me.json("ps") == []
+
+
+def test_a_task_does_not_build_on_a_plan_whose_question_is_gone(me, daemon):
+    planned(me, "touch early")
+    me.cli("rm job").ok()
+    me.cli("trash restore job").ok()
+    me.cli("delegate --after job --name next touch more").ok()
+    daemon.sleep(100)
+    assert me.box("next")["state"] == "queued"

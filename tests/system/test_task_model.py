@@ -23,7 +23,7 @@ from tests.support.waiting import eventually
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1, int(os.getenv("MODEL_SEEDS", "4"))))]
 ROUNDS, MOST_TASKS = 24, 4
 WEIGHTS = {"continue": 6, "retry": 3, "rm": 2}
-WEIGHTS |= dict.fromkeys(("delegate", "stop", "suspend", "fetch", "push", "fork", "trash restore", "say", "rewind"), 1)
+WEIGHTS |= dict.fromkeys(("delegate", "stop", "suspend", "fetch", "push", "fork", "trash restore", "say", "rewind", "attach"), 1)
 MARKER = re.compile(r"marker-\w+")
 STYLES = {
     "uncommitted": "touch $marker",
@@ -88,13 +88,16 @@ class Owner:
             return f"fork {task}", partial(self.me.cli, "fork", task, copy)
         if name in ("fetch", "delegate"):
             return f"fetch {task}", partial(run, "git", "ls-remote", f"{task}@hopd:app", env=self.laptop.env)
-        more = {"say": ["--now", "Go on"], "rewind": ["0"]}.get(name, [])
+        if name == "attach":
+            return f"attach {task}", partial(self.me.cli, "say --attach notes.txt", task, "Read it", stdin="Notes")
+        more = {"say": ["--now", "Go on"], "rewind": ["0"], "continue": ["yes"]}.get(name, [])  # "yes" approves a plan.
         return f"{name} {task}", partial(self.me.cli, name, task, *more)
 
     def plan_a_task(self):
         self.tasks.append(name := f"task-{len(self.tasks)}")
         options = {"key": name, "task": "Work", "agent": True, "fork": "source", "cwd": "app", **STEPS}
         options |= {"retries": self.random.randrange(2), "push": self.random.random() < 0.3}
+        options["plan"] = len(self.tasks) == 2
         lines = [f"{key} = {json.dumps(value)}" for key, value in options.items()]
         return partial(self.me.cli, "apply", stdin="\n".join(["[[task]]", *lines, f'env = {{TASK = "{name}"}}']))
 

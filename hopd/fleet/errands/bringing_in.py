@@ -77,9 +77,10 @@ async def pack_branch(saves: SaveFiles, box: Box, attempt: int) -> PackedBranch 
 
 def _good_save(delegation: Delegation, history: History) -> Save | None:
     """Returns the save that the task is done with or, if it has been taken up again since, the last that succeeded."""
-    if delegation.errand.outcome is Status.DONE and not delegation.errand.needs_changes:
+    usable = [attempt for attempt in history.attempts if not (attempt.needs_changes or attempt.is_planning)]
+    if delegation.errand.outcome is Status.DONE and delegation.attempt in usable:
         return history.save_of(delegation.attempt)
-    good = [attempt for attempt in history.attempts if attempt.outcome is Status.DONE and not attempt.needs_changes]
+    good = [attempt for attempt in usable if attempt.outcome is Status.DONE]
     return history.save_of(good[-1]) if good else None
 
 

@@ -20,6 +20,7 @@ _AWAITS_ANOTHER_TASK = """EXISTS (SELECT 1 FROM tasks JOIN errands AS first ON f
         AND kind = 'rewind')
     AND (first.outcome IS NOT 'done'
         OR first.needs_changes
+        OR (SELECT is_planning FROM attempts WHERE box_id = after_box AND number = first.attempt)
         OR EXISTS (SELECT 1 FROM asks WHERE asks.box_id = after_box AND is_closing AND state = 'open')))"""
 _LATEST_SAVE = "attempt = (SELECT max(attempt) FROM saves AS others WHERE others.box_id = saves.box_id)"
 
