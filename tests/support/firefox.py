@@ -30,7 +30,11 @@ class Tab:
                 act(self.driver.find_element(By.XPATH, path))
                 return True
 
-        eventually(attempt, f"the page have {path}")
+        try:
+            eventually(attempt, f"the page have {path}")
+        except AssertionError as error:
+            error.add_note(f"{self.driver.current_url} shows:\n{self.driver.find_element(By.TAG_NAME, 'body').text}")
+            raise
 
     def see(self, words):
         self._when_there(f"//body[contains(., {json.dumps(words, ensure_ascii=False)})]", lambda _: None)

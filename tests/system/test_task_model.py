@@ -23,7 +23,9 @@ from tests.support.waiting import eventually
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(1, int(os.getenv("MODEL_SEEDS", "4"))))]
 ROUNDS, MOST_TASKS = 24, 4
 WEIGHTS = {"continue": 6, "retry": 3, "rm": 2}
-WEIGHTS |= dict.fromkeys(("delegate", "stop", "suspend", "fetch", "push", "fork", "trash restore", "say", "rewind", "attach"), 1)
+WEIGHTS |= dict.fromkeys(
+    ("delegate", "stop", "suspend", "fetch", "push", "fork", "trash restore", "say", "rewind", "attach"), 1
+)
 MARKER = re.compile(r"marker-\w+")
 STYLES = {
     "uncommitted": "touch $marker",
