@@ -4,7 +4,7 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.support import stand_in
+from tests.support import project, stand_in
 from tests.support.daemon import finished
 from tests.support.model_api import bash, say, use
 from tests.support.receipts import delegated
@@ -110,3 +110,13 @@ def test_a_failed_task_is_run_again_from_its_page(phone, newcomer, daemon):
     phone.get_by_role("button", name="Retry").click()
     newcomer.await_box("again", status="done")
     expect(phone.get_by_role("button", name="Retry")).to_have_count(0)
+
+
+def test_a_task_whose_clone_is_done_is_not_shown_as_done(page, newcomer, daemon):
+    project.make_origin(newcomer)
+    newcomer.cli(f"delegate --name slow --repo {project.ORIGIN} --setup 'sleep 999' -- echo the task").ok()
+    page.goto(f"{daemon.url}/boxes/slow")
+    expect(page.locator(".activity")).to_contain_text("Set-up 2 is running")
+    expect(page.locator("#talk .turn")).to_have_text("echo the task")
+    newcomer.cli("stop slow").ok()
+    expect(page.locator(".ending")).to_have_text("stopped before the task began")

@@ -52,7 +52,8 @@ async def _choose(visit: Visit, page: BoxPage) -> Run | Session | None:
     """Returns the run or session that the query names.
 
     If it names none, this returns the latest session or the latest run, preferring a run that is not a step or a
-    check. The session is chosen if it is the later of the two, or if any session is active.
+    check. The session is chosen if it is the later of the two, or if any session is active. A task that has had only
+    steps has no run to show, since the ending of its clone would pass for its own.
     """
     if number := visit.number("run"):
         return await visit.fleet.logs.find_run(visit.who, page.box, number)
@@ -61,7 +62,9 @@ async def _choose(visit: Visit, page: BoxPage) -> Run | Session | None:
             if session.id == session_id:
                 return session
         raise NotFoundError(f"{page.box.name} has no such session")
-    candidates = [run for run in page.runs if run.role not in (*STEPS, "check")] or page.runs
+    candidates = [run for run in page.runs if run.role not in (*STEPS, "check")]
+    if not candidates and page.delegation is None:
+        candidates = page.runs
     latest_run = candidates[0] if candidates else None
     if not page.sessions:
         return latest_run

@@ -53,7 +53,7 @@ class BoxPage:
     @property
     def takes_a_follow_up(self) -> bool:
         if self.box.state is State.ARCHIVED:
-            return self.delegation is not None and self.delegation.task.agent != SHELL
+            return self.delegation is not None and self.delegation.task.agent != SHELL and not self.detail.busy
         return bool(self.session or (self.agent and not self.detail.busy))
 
     @property
