@@ -15,7 +15,7 @@ RUN_NEEDS := qemu-system-x86:qemu-system-x86_64 qemu-utils:qemu-img bubblewrap:b
 	e2fsprogs:mke2fs fakeroot:fakeroot uidmap:newuidmap openssh-client:ssh \
 	openssh-sftp-server:/usr/lib/openssh/sftp-server runc:runc \
 	ca-certificates:update-ca-certificates debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg
-TEST_NEEDS := git:git git-lfs:git-lfs rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl \
+TEST_NEEDS := tmux:tmux git:git git-lfs:git-lfs rsync:rsync iproute2:ip nftables:nft chromium:chromium openssl:openssl \
 	systemd:systemd-analyze docker-registry:docker-registry musl:/lib/ld-musl-x86_64.so.1 dnsmasq-base:dnsmasq \
 	curl:curl
 EXTENDED_NEEDS := firefox-esr:firefox-esr

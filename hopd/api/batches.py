@@ -21,7 +21,7 @@ from hopd.api.fields import (
 )
 from hopd.api.forges import ForgeView
 from hopd.api.reviews import Review
-from hopd.api.vocabulary import Moment
+from hopd.api.vocabulary import Moment, Status
 
 MAX_FILE = MIB
 
@@ -67,6 +67,24 @@ class ListSchedules(Request):
     """List your schedules"""
 
 
+class ShowSchedule(Request):
+    """Show a schedule's file, and its last batches"""
+
+    name: ScheduleName
+
+
+class PauseSchedule(Request):
+    """Keep a schedule from starting anything"""
+
+    name: ScheduleName
+
+
+class ResumeSchedule(Request):
+    """Let a paused schedule go on, at its next time"""
+
+    name: ScheduleName
+
+
 class RunSchedule(Request):
     """Apply a schedule's file now"""
 
@@ -103,6 +121,30 @@ class ScheduleView(Reply):
     overlap: bool
     skipped: list[SkippedTask]
     """The tasks that the schedule left out, the last time."""
+    is_paused: bool
+    """Whether the schedule starts nothing at its times, not even at `next_at`."""
+
+
+class ScheduledBox(Reply):
+    id: str
+    name: str
+    status: Status
+
+
+class ScheduledBatch(Reply):
+    """The boxes that a schedule started at one of its times, without those that have been removed."""
+
+    batch: str | None
+    """The batch's id. A task that was started alone has none."""
+    started_at: Moment
+    boxes: list[ScheduledBox]
+
+
+class ScheduleDetail(ScheduleView):
+    file: str
+    """The task file, with secrets masked."""
+    batches: list[ScheduledBatch]
+    """The last ten batches, the latest first."""
 
 
 class ReadDigest(Request):
@@ -131,6 +173,10 @@ class DigestEntry(BoxView):
     """The paths of the first few outputs."""
     check_output: str | None
     """The end of the check's output, if it failed."""
+    failure_lines: list[str]
+    """The lines that say what failed, in the output of the command, check, push or other step that did."""
+    seconds: float | None
+    """How long the task has run, in all its attempts."""
     base_fails: bool
     """Whether that check fails without the work too."""
     check: Literal["passed", "passed in place", "not checked"] | None
@@ -156,6 +202,8 @@ class Digest(Reply):
     since: Moment
     needs_you: list[DigestEntry] = []
     failed: list[DigestEntry] = []
+    stopped: list[DigestEntry] = []
+    """The tasks that were cancelled."""
     changes_requested: list[DigestEntry] = []
     """The tasks that are done, but whose reviewer asks for changes."""
     ready: list[DigestEntry] = []

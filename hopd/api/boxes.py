@@ -28,6 +28,8 @@ from hopd.api.pull_requests import PullRequestView
 from hopd.api.runs import AskView
 from hopd.api.vocabulary import Moment, State, Status
 
+MAX_SEARCH = 200
+
 
 class BoxView(Reply):
     id: str
@@ -109,8 +111,19 @@ class ListBoxes(Request):
 
     labels: Labels = []
     """List only those with this KEY=VALUE."""
+    status: Names = []
+    """List only those with this status, such as failed."""
+    search: Annotated[str | None, Field(max_length=MAX_SEARCH)] = None
+    """List only those whose name, task or result has all these words."""
     all: Annotated[bool, ShortFlag("-a"), Only(Door.CLI)] = False
     """List every archived box, as JSON always does."""
+
+
+class Top(Request):
+    """Watch the fleet live, under ssh -t, and act on it"""
+
+    labels: Labels = []
+    """Show only the boxes with this KEY=VALUE."""
 
 
 class ShowBox(Request):

@@ -83,6 +83,8 @@ class RunView(Reply):
     """What the box had said that it needed its owner for, when the run ended."""
     started_at: Moment
     ended_at: Moment | None
+    earlier_seconds: float
+    """How long the runs of the task's earlier attempts took. A task's time is this and the present run's."""
     resets_at: Moment | None
     cwd: str | None
     open_command: str | None
@@ -121,6 +123,9 @@ class RunView(Reply):
     commits: list[dict[str, str]]
     retries: int
     steps: list[StepView]
+
+    def seconds_in_all(self, now: float) -> float:
+        return self.earlier_seconds + (self.ended_at or now) - self.started_at
 
 
 class BoxDetail(BoxView):

@@ -158,6 +158,30 @@ _BATCHES = [
     ),
     Operation("schedule ls", batches.ListSchedules, list[batches.ScheduleView], READS, "GET /schedules"),
     Operation(
+        "schedule show",
+        batches.ShowSchedule,
+        batches.ScheduleDetail,
+        READS,
+        "GET /schedules/{name}",
+        tool=Tool("schedule_show"),
+    ),
+    Operation(
+        "schedule pause",
+        batches.PauseSchedule,
+        batches.ScheduleView,
+        MAY_DESTROY,
+        "POST /schedules/{name}/pause",
+        tool=Tool("schedule_pause"),
+    ),
+    Operation(
+        "schedule resume",
+        batches.ResumeSchedule,
+        batches.ScheduleView,
+        ADDS,
+        "POST /schedules/{name}/resume",
+        tool=Tool("schedule_resume"),
+    ),
+    Operation(
         "schedule run",
         batches.RunSchedule,
         list[batches.AppliedView],
@@ -264,6 +288,7 @@ _BOXES = [
         tool=Tool("box_new", "It stays until it is removed: prepare and fork it, or run commands or a session in it."),
     ),
     Operation("ps", boxes.ListBoxes, list[BoxView], READS, "GET /boxes"),
+    Operation("top", boxes.Top, None, READS),
     Operation("show", boxes.ShowBox, BoxDetail, READS, "GET /boxes/{box}"),
     Operation(
         "events", boxes.WatchFleet, boxes.FleetEvent, READS, "GET /events", is_command=False, always_streams=True
@@ -425,7 +450,7 @@ _WEB = [
             "surface_render",
             "Give your user the URL that is returned. Clicks on buttons, submitted forms and calls of "
             "hopbox.send(value) become events, which hopbox://surface/NAME/events gives. Add ?version=current for "
-            "only those of the page as it is now. localStorage lasts only until the page is loaded again.",
+            "only those of the page as it is now. Its `problems` are what the page was not allowed to do.",
         ),
     ),
     Operation(

@@ -73,7 +73,10 @@ class SurfaceEvents(Reply):
     events: list[dict[str, Any]]
     next: int
     truncated: bool
+    """Whether events are missing: earlier ones that are no longer kept, or later ones, which begin at `next`."""
     version: int
+    problems: list[str]
+    """What the present version of the page has tried to do in a viewer, and was not allowed to."""
 
 
 class SetWebhook(Request):

@@ -95,6 +95,12 @@ class AsyncSchedules:
     async def run(self, name: str) -> list[Applied]:
         return [Applied._parse(box) for box in await self._control.call("schedule run", name=name)]
 
+    async def pause(self, name: str) -> ScheduleInfo:
+        return ScheduleInfo._parse(await self._control.call("schedule pause", name=name))
+
+    async def resume(self, name: str) -> ScheduleInfo:
+        return ScheduleInfo._parse(await self._control.call("schedule resume", name=name))
+
     async def delete(self, name: str) -> None:
         await self._control.call("schedule rm", name=name)
 

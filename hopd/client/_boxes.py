@@ -113,9 +113,12 @@ class AsyncBoxes:
         """Finds a box by its name or id. This neither makes nor wakes one."""
         return AsyncBox(self._control, await self._control.call("show", box=box))
 
-    async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[AsyncBox]:
-        """Lists the boxes that have all these labels, oldest first."""
-        return [AsyncBox(self._control, view) for view in await self._control.call("ps", labels=labels)]
+    async def list(
+        self, *, labels: Mapping[str, str] | None = None, status: str | None = None, search: str | None = None
+    ) -> builtins.list[AsyncBox]:
+        """Lists the boxes that have all these labels, that status and those words, oldest first."""
+        views = await self._control.call("ps", labels=labels, status=[status] if status else None, search=search)
+        return [AsyncBox(self._control, view) for view in views]
 
     async def wait(self, *, labels: Mapping[str, str], timeout: float = 0) -> builtins.list[BoxDetail]:
         """Waits for all the boxes that have these labels. 0 waits for ever."""

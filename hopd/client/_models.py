@@ -129,6 +129,7 @@ class ScheduleInfo(_Record):
     failure: str
     """Why the schedule started nothing, the last time."""
     overlap: bool = False
+    is_paused: bool = False
     skipped: list[dict[str, str]] = field(default_factory=list)
     """The tasks that the schedule left out the last time, each with its `key` and the `box` that was still at work."""
 

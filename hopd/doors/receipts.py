@@ -36,12 +36,12 @@ def of_one_run(run: Run, own: Bill, whole: Bill) -> dict[str, object]:
     }
 
 
-def _size(size: int) -> str:
+def size_in_words(size: int) -> str:
     return format_size(size) if size >= 1024 else rendering.count_of(size, "byte")
 
 
 def _outputs(box: BoxDetail, run: RunView) -> str:
-    listed = [f"{output.path} ({_size(output.size)})" for output in run.outputs[:_MOST_LISTED]]
+    listed = [f"{output.path} ({size_in_words(output.size)})" for output in run.outputs[:_MOST_LISTED]]
     if len(run.outputs) > _MOST_LISTED:
         listed.append("…")
     return f"{', '.join(listed)}; read one with: output {box.name} PATH" if listed else ""
@@ -149,7 +149,7 @@ def receipt(box: BoxDetail, run: RunView, address: Address) -> dict[str, object]
         "fetch": run.branch and address.git_fetch(box.name, run.repository or "~", run.branch),
         "base": run.base_commit,
         "head": run.head_commit,
-        "took": format_duration((run.ended_at or time.time()) - run.started_at),
+        "took": format_duration(run.seconds_in_all(time.time())),
         "tokens": _tokens(run.tokens),
         "cost": narration.cost(box.cost_usd, run.unpriced_models),
         "budget": box.max_cost and f"${box.max_cost:g}",

@@ -30,6 +30,7 @@ from hopd.fleet.inbox.notifications import Webhooks
 from hopd.fleet.metrics import Metrics
 from hopd.fleet.saves.saved_work import SavedWork
 from hopd.fleet.sessions.service import SessionService
+from hopd.fleet.steering.comments import Comments
 from hopd.fleet.steering.messages import Steering
 from hopd.fleet.steering.rewinding import Rewinding
 from hopd.fleet.steering.steps import Steps
@@ -92,6 +93,7 @@ class Fleet:
     sessions: SessionService
     work: Work
     steering: Steering
+    comments: Comments
     steps: Steps
     rewinding: Rewinding
     merging: Merging

@@ -323,6 +323,7 @@ def _build_fleet(config: FleetConfig, parts: _Parts) -> Fleet:
         sessions=parts.sessions.service,
         work=parts.tasks.work,
         steering=parts.steering.service,
+        comments=parts.steering.comments,
         steps=parts.steering.steps,
         rewinding=parts.steering.rewinding,
         merging=parts.tasks.merging,

@@ -352,6 +352,8 @@ class Run(Record):
     reason: str = ""
     cut_short: bool = False
     """Whether the box's machine ended during the run. If it did, the outcome says nothing about the work."""
+    failure_lines: Annotated[list[str], FROM_JSON] = []
+    """For a command that ended badly, the lines of its output that say what failed, with secrets masked."""
     is_plain_exit: bool = False
     """Whether the run is a command that failed by exiting, so that `reason` says no more than `exit_code` does.
 
@@ -512,6 +514,7 @@ class Schedule(Record):
     """Whether a task starts even while an earlier run of it is still at work."""
     skips: Annotated[list[Skip], FROM_JSON] = []
     """The latest skip of each task that has been skipped."""
+    is_paused: bool = False
 
 
 class Session(Record):
@@ -602,6 +605,8 @@ class Surface(Record):
     updated_at: float
     version: int = 1
     """A number that goes up each time the surface is published."""
+    problems: Annotated[list[str], FROM_JSON] = []
+    """What this version of the page has tried to do in a viewer, and was not allowed to."""
 
 
 class SurfaceEvent(Record):

@@ -215,6 +215,16 @@ _STEERING = (
     "ALTER TABLE sessions ADD COLUMN moved_conversation TEXT",
 )
 
+_WATCHING = (
+    "ALTER TABLE schedules ADD COLUMN is_paused INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN failure_lines TEXT NOT NULL DEFAULT '[]'",
+    "ALTER TABLE attempts ADD COLUMN comments TEXT NOT NULL DEFAULT '[]'",
+    "ALTER TABLE surfaces ADD COLUMN problems TEXT NOT NULL DEFAULT '[]'",
+    "CREATE INDEX errands_by_source ON errands (source_box) WHERE source_box IS NOT NULL",
+    "CREATE INDEX tasks_by_after ON tasks (after_box) WHERE after_box IS NOT NULL",
+    "CREATE INDEX boxes_in_a_users_trash ON boxes (user_id, trashed_at) WHERE trashed_at IS NOT NULL",
+)
+
 STEP = (
     *_OVERLAPPING_SCHEDULES,
     *_FORGES,
@@ -227,4 +237,5 @@ STEP = (
     *_PULL_REQUESTS,
     *_ENDPOINTS_AND_REVIEWS,
     *_STEERING,
+    *_WATCHING,
 )

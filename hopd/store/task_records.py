@@ -91,6 +91,16 @@ class Seed(BaseModel):
     """What the agent is told of the change."""
 
 
+class Comment(BaseModel):
+    """What an owner has written under one line of a diff. A remark about the whole change has no path."""
+
+    path: str = ""
+    kind: Literal["added", "removed", "same"] = "same"
+    number: int = 0
+    quote: str = ""
+    text: str
+
+
 class Attempt(Record):
     table = "attempts"
     box_id: str
@@ -117,6 +127,8 @@ class Attempt(Record):
     """A key for the starting point and the check. Attempts with the same key share their `base_fails`."""
     review: Annotated[Review | None, FROM_JSON] = None
     """The latest review of the attempt's work."""
+    comments: Annotated[list[Comment], FROM_JSON] = []
+    """The comments that the owner has sent about the attempt's work, with secrets masked."""
     is_planning: bool = False
     """Whether the agent is only to plan. Nothing that such an attempt writes is part of the work."""
     seed: Annotated[Seed | None, FROM_JSON] = None

@@ -8,11 +8,14 @@ from functools import partial
 from tests.bench.figures import Fact, Ratio, clocked, timed
 from tests.support import stand_in
 from tests.support.model_api import say
+from tests.support.tmux import terminal
 from tests.support.web import PHONE, chromium, logged_in
 
 DRIVER, FLAGS = "container", ()
 FEW, MANY = 1000, 10_000
-LIMITS = {"ps": 2, "the fleet page": 1.5}
+PAGES = "/ /?page=0 /new /projects /schedules /spending /trash /surfaces"
+PAGES += " /boxes/first /boxes/first/diff /boxes/first/removal"
+LIMITS = {"ps": 2, "top's first screen": 1.5} | {f"the page {path}": 1.5 for path in PAGES.split()}
 # Resolves to the longest time for which the page could not respond.
 LONGEST_TASK = """() => new Promise((done) => {
     let longest = 0;
@@ -36,6 +39,12 @@ def multiply(daemon, box_id, numbers):
             database.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", copies)
 
 
+def first_screen_of_top(person):
+    with terminal() as screen:
+        screen.run(person.argv("cli", "top", options=["-t"]))
+        screen.see("q quit")
+
+
 def measure(daemon, person):
     person.cli("delegate --name first seq 100").ok()
     (first,) = person.json("wait first")
@@ -55,7 +64,9 @@ def measure(daemon, person):
         measures = {
             "ps": partial(timed, person.argv("cli", "ps")),
             "log": partial(timed, person.argv("cli", "log first")),
-            "the fleet page": partial(clocked, partial(page.goto, daemon.url)),
+            "top's first screen": partial(clocked, partial(first_screen_of_top, person)),
+            **{f"the page {path}": partial(clocked, partial(page.goto, daemon.url + path)) for path in PAGES.split()},
+            "a search in the dashboard": partial(clocked, partial(page.goto, f"{daemon.url}/?q=task-77")),
             "start-up": start_up,
         }
         samples = []
@@ -72,7 +83,7 @@ def measure(daemon, person):
             )
         opening = [clocked(partial(page.goto, f"{daemon.url}/boxes/odd")) for _ in range(7)]
         stall = page.evaluate(LONGEST_TASK)
-        yield Ratio("a 4 MB transcript's page", opening, "the fleet page", samples[1]["the fleet page"])
+        yield Ratio("a 4 MB transcript's page", opening, "the fleet page", samples[1]["the page /"])
         yield Fact("its longest stall", f"{stall:.0f} ms" if stall else "under 50 ms", "200 ms", stall <= 200)
         page.set_viewport_size(PHONE)
         page.goto(f"{daemon.url}/boxes/wide/diff")

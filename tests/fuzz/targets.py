@@ -28,7 +28,7 @@ from hopd.doors.cli import dispatch
 from hopd.doors.e2b import multipart, rpc
 from hopd.doors.e2b.errors import EnvdError
 from hopd.doors.ssh.bare_words import protect_task
-from hopd.doors.web import conversation, headers, markdown, patches
+from hopd.doors.web import comparing, conversation, headers, markdown, patches
 from hopd.egress import sniffing
 from hopd.egress.dialects import DIALECTS
 from hopd.egress.git_requests import Pushable, read_push
@@ -41,6 +41,7 @@ from hopd.fleet.accounts.ssh_keys import read_public_keys
 from hopd.fleet.base.names import parse_login
 from hopd.fleet.base.repo_urls import folder_for
 from hopd.fleet.base.timetable import Timetable, parse_timing
+from hopd.fleet.runs.failure_lines import failure_lines
 from hopd.fleet.runs.transcript_lines import prepare_line
 from hopd.fleet.saves.save_format import Description
 from hopd.fleet.sessions.session_log import EventPage
@@ -121,7 +122,10 @@ def transcripts(data):
         told = narration.narrate_session(agent, EventPage(events, 1, False))
         assert b"\x1b" not in told.encode()
         conversation._entries(adapter, events)
-    patches.split_patch(data)
+    earlier, _, later = data.partition(b"\0")
+    compared = comparing.between(patches.files_in(earlier), patches.files_in(later))
+    patches.first_lines_of(comparing.with_renames([*patches.files_in(data), *compared]))
+    failure_lines(data.decode(errors="replace").split("\n"))
 
 
 def task_files(data):

@@ -162,7 +162,7 @@ def test_new_makes_a_plain_box_of_the_prepared_machine(me, host):
 
 def test_refresh_shows_the_output_and_a_failed_one_keeps_the_machine(me, host):
     me.cli("project set app", stdin=f'{REPO}setup = "echo installing"').ok()
-    assert "installing" in me.cli("project refresh app").err
+    assert "installing" in me.start("cli", "project refresh app", width=80).result().err
     before = me.json("project show app")["prepared"]
     host.remote = []
     assert me.cli("project refresh app").status == 1 and me.json("project show app")["prepared"] == before

@@ -61,7 +61,7 @@ def test_no_operation_takes_a_box_outside_the_scope(alice, newcomer, daemon):
 def test_an_attach_token_and_a_box_can_do_only_these():
     assert allowed(attach_scope("box")) == {
         *("boxes.find", "boxes.select", "boxes.preview", "boxes.connect", "boxes.execute", "work.check_can_run"),
-        *("ports.find", "ports.connect", "ports.wait_until_unexposed"),
+        *("ports.find", "ports.urls", "ports.connect", "ports.wait_until_unexposed"),
         *("sandboxes.find", "sandboxes.keys", "sandboxes.ensure_running", "sandboxes.call", "sandboxes.write_out"),
     }
     guest = Principal.of_box(type("Box", (), {"id": "box", "user_id": 1, "name": "box"}))

@@ -152,10 +152,25 @@ def test_what_cannot_be_read_makes_no_task(me, words, stdin, status, phrase):
     assert me.json("ps") == []
 
 
-def test_a_task_does_not_build_on_a_plan_whose_question_is_gone(me, daemon):
+def test_a_plan_that_is_restored_from_the_trash_still_waits_for_approval(me, daemon):
     planned(me, "touch early")
     me.cli("rm job").ok()
     me.cli("trash restore job").ok()
     me.cli("delegate --after job --name next touch more").ok()
     daemon.sleep(100)
-    assert me.box("next")["state"] == "queued"
+    assert (me.box("job")["status"], me.box("next")["message"]) == (
+        "needs-you",
+        "waiting for job, which has a question",
+    )
+    assert "is declined" in me.cli("continue job no").ok()
+
+
+def test_a_message_from_before_a_stop_comes_before_the_follow_up(me, daemon):
+    me.cli("delegate --agent --name job --check 'sleep 99' -- true").ok()
+    daemon.sleep(30)
+    me.cli("say job echo older").ok()
+    me.cli("stop job").ok()
+    settled(me, "job")
+    me.cli("continue job echo newer").ok()
+    settled(me, "job")
+    assert any("echo older\\n\\necho newer" in launch["stdin"] for launch in daemon.host.launches)

@@ -15,6 +15,11 @@ class Handler(SimpleHTTPRequestHandler):
             return self.echo_messages(key)
         if self.path == "/hang":
             return self.rfile.read(1)
+        if self.path.startswith("/redirect?"):
+            self.send_response(302)
+            self.send_header("Location", self.path.partition("?")[2])
+            self.send_header("Content-Length", 0)
+            return self.end_headers()
         if self.path == "/garbage":
             self.close_connection = True
             return self.wfile.write(b"not http at all\r\n\r\n")

@@ -305,7 +305,7 @@ def daemon_at_work(model_url, *flags, under=None, **options):
         yield daemon
         if daemon.process and daemon.process.poll() is None:
             assert daemon.stop() == 0
-        assert "Traceback" not in daemon.log
+        assert "Traceback" not in daemon.log, daemon.log.partition("Traceback")[2][:20_000]
         eventually(lambda: not daemon.machine_processes(), "every machine end", patience=20)
     finally:
         print(daemon.log[-6000:])

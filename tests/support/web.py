@@ -1,5 +1,6 @@
 """Debian's Chromium, and a plain HTTP client, as the dashboard's visitors."""
 
+import os
 import socket
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -97,7 +98,31 @@ def hostile_surface(daemon, answer):
       harmless: () => 1,
     }};
     Promise.allSettled(Object.entries(tries).map(async ([name, act]) => (await act(), name))).then((all) => {{
-      try {{ f.submit(); }} catch {{}} // Firefox throws where Chromium only refuses.
+      f.onsubmit = (event) => {{
+        Object.defineProperty(event, "defaultPrevented", {{value: true}}); // So hopd's own script lets it be sent.
+      }};
+      try {{ f.requestSubmit(); }} catch {{}} // Firefox throws where Chromium only refuses.
       hopbox.send(all.flatMap((it) => it.value ?? []));
     }});
     </script>"""
+
+
+CUT_OFF = """() => [...document.querySelectorAll("h1, h2, .name, .file summary code, .button, button")]
+    .filter((it) => it.checkVisibility() && it.clientWidth && it.scrollWidth > it.clientWidth + 1)
+    .map((it) => it.textContent)"""
+
+
+def look(page, name):
+    """At both widths and with large text, nothing that names something is cut off, and nothing scrolls sideways."""
+    for size, theme, text in ((DESKTOP, "light", 100), (PHONE, "light", 200), (PHONE, "dark", 100)):
+        page.set_viewport_size(size)
+        page.emulate_media(color_scheme=theme)
+        page.evaluate("size => document.documentElement.style.fontSize = size", f"{text}%")
+        if folder := os.environ.get("HOPD_SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{size['width']}-{text}.png", full_page=True)
+        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"], (name, size, text)
+        assert page.evaluate(CUT_OFF) == [], (name, size, text)
+
+
+def tap(page, name, role="button"):
+    page.get_by_role(role, name=name, exact=True).first.tap()

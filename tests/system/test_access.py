@@ -40,7 +40,8 @@ COMMANDS = {
         forge rm 11.0.0.1:81; merge {done} --name copy; delegate --after {done} true; push --label prize=1
         continue --label prize=1; review {done}; endpoint rm prize; endpoint test prize
         say {box} hi; steps {done}; rewind {done} 0; conversation {box}
-        trace {box}; schedule run prize; schedule rm prize; rm --label prize=1; stop --label prize=1; apply
+        trace {box}; schedule run prize; schedule rm prize; rm --label prize=1
+        schedule show prize; schedule pause prize; schedule resume prize; stop --label prize=1; apply
         project show prize; project refresh prize; project rm prize; project set copy; new copy --project prize
         delegate --project prize true
         image save {box} copy; image rm prize; new copy --image prize
@@ -76,7 +77,7 @@ TOOLS = {
         "image_save": {"box": "{box}", "name": "copy"},
         "image_rm": {"name": "prize"},
         "schedule_run": {"name": "prize"},
-        "schedule_rm": {"name": "prize"},
+        **{f"schedule_{action}": {"name": "prize"} for action in ("rm", "show", "pause", "resume")},
         "session_start": {"box": "{box}"},
         "box_delegate": {"task": "true", "fork": "{box}"},
         "box_new": {"box": "copy", "snapshot": "prize"},
@@ -120,8 +121,13 @@ ROUTES = {
         POST /boxes/{box}/fork; POST /boxes/{box}/suspend; POST /sessions/{session}/cancel; POST /sessions/{session}/end
         GET /batches/{batch}; GET /batches/{batch}/removal; POST /batches/{batch}/stop; POST /batches/{batch}/remove
         POST /schedules/{name}/run; POST /tasks; POST /boxes/{box}/retry; POST /boxes/{box}/say
-        POST /boxes/{box}/rewind; GET /boxes/{box}/steps; GET /boxes/{box}/conversation""",
-    (200, 401): "GET /; GET /surfaces; GET /new; GET /schedules",
+        POST /boxes/{box}/rewind; GET /boxes/{box}/steps; GET /boxes/{box}/conversation
+        GET /boxes/{box}/outputs; GET /boxes/{box}/output; GET /boxes/{box}/output/content; POST /boxes/{box}/resume
+        GET /boxes/{box}/output/download; GET /projects/{name}; POST /projects/{name}/refresh; GET /schedules/{name}
+        POST /schedules/{name}/pause; POST /schedules/{name}/resume; POST /merge; POST /pull-requests
+        POST /trash/{trashed}/restore; POST /trash/{trashed}/purge; POST /surfaces/{surface}/problems""",
+    (409, 401): "POST /trash/undo",
+    (200, 401): "GET /; GET /surfaces; GET /new; GET /schedules; GET /projects; GET /trash; GET /spending",
     (403, 401): "GET /metrics",
     (409, 409): "GET /login/{link}; POST /login/{link}",
     (200, 200): "GET /healthz; GET /static/{file}",
@@ -155,6 +161,7 @@ CLASSES = {
         home set; home ls; home rm; notify set; notify show; notify test; notify rm; login; logout; whoami
         schedule set; schedule ls; schedule run; schedule rm; image pull; image build; image save; image rm
         user add; user ls; user rm; user quota; audit; box_attach; image_pull; image_build; image_save; image_rm
+        schedule show; schedule pause; schedule resume; schedule_show; schedule_pause; schedule_resume
         schedule_set; schedule_run; schedule_rm; hopbox://home; hopbox://schedules; trash empty
         cap set; cap ls; cap rm; project set; project refresh; project rm""",
 }
@@ -209,6 +216,10 @@ def outcomes_for(scope, name, for_another_user):
         return {DENIED}
     if class_of(name) not in classes:
         return {DENIED} if reaches or for_another_user is OWN_ONLY else {DENIED, HIDDEN}
+    if reaches and "steps" in name:  # The victim has run only commands, which have no steps or conversation.
+        return {DENIED}
+    if reaches and "conversation" in name:
+        return {HIDDEN}
     if reaches:
         return {OWN_ONLY} if class_of(name) == "look" and "wait" not in name else None
     if "--image prize" in name:  # Images are the whole account's, as the docs say.
@@ -261,6 +272,7 @@ def world():
             "template": "saved",
             "box": victim.box("prize")["id"],
             "binned": binned,
+            "trashed": binned,
             "done": victim.box("done")["id"],
             "ask": ask["id"],
             "session": session,
@@ -337,7 +349,7 @@ def inputs(world, row):
 
 
 def test_the_tables_cover_every_way_in():
-    for name in OPERATIONS.keys() - ONLY_FOR_PROGRAMS.keys() - {"events"}:
+    for name in OPERATIONS.keys() - ONLY_FOR_PROGRAMS.keys() - {"events", "top"}:  # test_top.py has a terminal.
         assert any(f"{row} ".startswith(f"{name} ") for row, _ in rows(COMMANDS)), name
     assert {tool.name for tool in tools.TOOLS.describe().tools} == {name for table in TOOLS.values() for name in table}
     offered = [it.uri for it in resources.FIXED] + [it.uri_template for it in resources.TEMPLATES]
@@ -419,7 +431,8 @@ def test_routes(world):
     token = {"Authorization": f"Bearer {world.other.json('token new web')['token']}"}
     for row, expected in rows(ROUTES):
         method, path = world.fill(row).split()
-        form = {"data": {"text": "yes", "data": "1", "fork": world.fill("{box}")}} if method == "POST" else {}
+        theirs = {"fork": "{box}", "boxes": "{binned}", world.fill("box {done}"): "on"}
+        form = {"data": {"text": "yes", "data": "1", **world.fill(theirs)}} if method == "POST" else {}
         replies = [
             fetch(daemon.url + path, method, it, **form) for it in (login_headers(daemon, world.other) | token, origin)
         ]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.support.daemon import run
 from tests.support.web import chromium, fetch, logged_in, login_headers
@@ -138,3 +139,22 @@ def test_an_app_that_does_not_answer_says_why_and_can_be_tried_again(newcomer):
         serve(newcomer, "app")
         page.get_by_role("link", name="Try again").click()
         page.get_by_text('"path": "/echo"').wait_for()
+
+
+def test_a_login_leads_back_to_a_slow_app_that_redirects_to_localhost(newcomer):
+    url, other = serve(newcomer, "app"), newcomer.json("expose app 8001")["url"]
+    for target, expected in {
+        "http://127.0.0.1:8001/a": f"{other}/a",
+        "http://localhost:9/": "http://localhost:9/",
+    }.items():
+        token = bearer(newcomer, "attach app")
+        assert fetch(f"{url}/redirect?{target}", headers=token).headers["location"] == expected
+    newcomer.ssh("app", "box-guest service add slow -- sh -c 'sleep 5; exec python3 app.py 8001'").ok()
+    newcomer.cli("suspend app").ok()
+    with chromium() as browser, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(f"{other}/redirect?http://localhost:8001/echo")
+        page.goto(newcomer.json("login")["url"])
+        page.get_by_role("button", name="Log in").click()
+        expect(page.locator("body")).to_contain_text('"path": "/echo"')
+        assert page.url == f"{other}/echo"

@@ -39,7 +39,7 @@ def test_strangers_from_one_address_keep_nobody_else_out(alice, daemon):
 
 def test_http_connections_and_bodies_are_bounded(alice, daemon):
     headers = login_headers(daemon, alice)
-    assert "at most 4 MiB" in fetch(f"{daemon.url}/boxes/x/stop", "POST", headers, content=bytes(4 * 2**20 + 1)).text
+    assert "at most 8 MiB" in fetch(f"{daemon.url}/boxes/x/stop", "POST", headers, content=bytes(8 * 2**20 + 1)).text
     token = {"Authorization": f"Bearer {alice.json('token new deep')['token']}", "Content-Type": "application/json"}
     token["Accept"] = "application/json, text/event-stream"
     assert fetch(f"{daemon.url}/mcp", "POST", token, content=b"[" * 100_000).status_code == 400

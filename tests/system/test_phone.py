@@ -1,7 +1,6 @@
 """Running the fleet with only a phone. With HOPD_SCREENSHOTS set to a folder, each page is saved there."""
 
 import json
-import os
 import shlex
 
 from playwright.sync_api import expect
@@ -10,27 +9,7 @@ from tests.support import project, stand_in
 from tests.support.daemon import finished
 from tests.support.model_api import say
 from tests.support.receipts import delegated, settled
-from tests.support.web import DESKTOP, PHONE
-
-CUT_OFF = """() => [...document.querySelectorAll("h1, h2, .name, .file summary code, .button, button")]
-    .filter((it) => it.checkVisibility() && it.clientWidth && it.scrollWidth > it.clientWidth + 1)
-    .map((it) => it.textContent)"""
-
-
-def look(page, name):
-    """At both widths and with large text, nothing that names something is cut off, and nothing scrolls sideways."""
-    for size, theme, text in ((DESKTOP, "light", 100), (PHONE, "light", 200), (PHONE, "dark", 100)):
-        page.set_viewport_size(size)
-        page.emulate_media(color_scheme=theme)
-        page.evaluate("size => document.documentElement.style.fontSize = size", f"{text}%")
-        if folder := os.environ.get("HOPD_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{size['width']}-{text}.png", full_page=True)
-        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"], (name, size, text)
-        assert page.evaluate(CUT_OFF) == [], (name, size, text)
-
-
-def tap(page, name, role="button"):
-    page.get_by_role(role, name=name, exact=True).first.tap()
+from tests.support.web import look, tap
 
 
 def test_a_task_is_handed_to_a_project(phone, newcomer, api):

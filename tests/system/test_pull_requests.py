@@ -17,7 +17,7 @@ from tests.support.internet import PRIVATE, own_network, with_hosts
 from tests.support.model_api import ModelApi, bash, say
 from tests.support.receipts import delegated, settled
 from tests.support.waiting import eventually
-from tests.support.web import fetch, login_headers
+from tests.support.web import chromium, fetch, logged_in, login_headers
 
 FORGE = f"{HOST}:3443"
 
@@ -122,3 +122,21 @@ def test_pull_requests_are_stacked_beside_a_branch_called_hopd(world, stage):
     pull = stage.call("GET", f"pulls/{box['pull_request']['number']}")
     assert (pull["head"]["ref"], pull["base"]["ref"], pull["draft"]) == ("hopd-upper", "hopd-lower", True)
     assert files_on(stage, "hopd-upper") == ["README.md", "lower", "upper"]
+
+
+def test_the_dashboard_opens_the_pull_requests_of_chosen_tasks(world, stage):
+    me = world.me
+    for name in ("left", "right"):
+        delegated(me, "--name", name, "--repo", stage.url, "touch", name)
+    with chromium() as browser, logged_in(browser, me) as page:
+        for name in ("left", "right"):
+            page.get_by_label(f"Choose {name}").check()
+        with page.expect_navigation():
+            page.get_by_role("button", name="Open their pull requests").click()
+        numbers = [box["pull_request"]["number"] for box in settled(me, "left", "right")]
+        assert [stage.call("GET", f"pulls/{number}")["head"]["ref"] for number in numbers] == [
+            "hopd/left",
+            "hopd/right",
+        ]
+        page.goto(f"{world.daemon.url}/boxes/left/diff")
+        assert f"Pull request {numbers[0]} is open" in page.inner_text("#verdict")

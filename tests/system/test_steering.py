@@ -245,3 +245,27 @@ def test_the_dashboard_approves_steers_and_rewinds(me, api):
         page.get_by_role("button", name="Rewind").click()
         expect(page.get_by_role("heading", name="clicked")).to_be_visible()
     assert settled(me, "clicked")[0]["status"] == "done" and changed(me, "clicked") == ["one"]
+
+
+def test_a_rewind_to_before_an_approval_plans_again_and_sees_no_later_call(me, api):
+    script = api.script([bash("ls"), bash("ls later-call")], say("Plan A"), bash("touch work"), say("Done"))
+    name = start(me, script, "--plan")
+    me.cli("answer", me.await_ask("Plan A")["id"], "yes").ok()
+    settled(me, name)
+    first = next(step["number"] for step in me.json("steps", name) if step["subject"] == "ls")
+    me.cli("rewind", name, first, "--as replanned think again").ok()
+    assert me.await_ask("Plan A")["box"] == "replanned"
+    assert ("later-call" in script.requests[-1].text) == (first == 2)
+    me.cli("rm --purge replanned").ok()
+
+
+def test_an_interrupted_step_is_not_taken_for_one_that_changed_nothing(me, api):
+    script = api.script(bash("touch one; box-guest ask 'Still there?'"), bash(WAITING), say("Done"), say("Done"))
+    name = start(me, script)
+    me.await_ask("Still there?")
+    me.cli("say", name, "--now never mind").ok()
+    await_its_command(me, name)
+    assert me.box(name)["status"] == "working"
+    me.ssh(name, "touch /tmp/go").ok()
+    settled(me, name)
+    assert me.json("steps", name)[0]["files"] in (None, ["one"])

@@ -61,6 +61,8 @@ def test_surfaces_are_capped_outlive_an_archive_and_go_with_rm(newcomer, daemon)
     newcomer.ssh("maker", "box-guest surface ../up hi").refused(2, "not a valid surface name")
     newcomer.ssh("maker", "box-guest surface empty").refused(2, "empty")
     newcomer.ssh("maker", "box-guest surface named .bashrc").refused(2, "is a file")
+    for name in ("reprot.html", "out/report", "'my report.html'"):
+        newcomer.ssh("maker", "box-guest surface named", name).refused(2, "looks like the name of a file")
 
 
 def test_a_hostile_surface_gets_nowhere(page, newcomer, daemon):
@@ -70,8 +72,9 @@ def test_a_hostile_surface_gets_nowhere(page, newcomer, daemon):
         page.goto(url := newcomer.ssh("hostile", "box-guest surface trap", stdin=html).ok().strip())
         (event,) = json.loads(newcomer.ssh("hostile", "box-guest surface trap --events --wait").ok())["events"]
         assert json.loads(event["data"])["data"] == ["harmless"] and page.url == url
-        with page.expect_console_message(lambda message: "frame-ancestors" in message.text):
-            newcomer.ssh("hostile", "box-guest surface trap", stdin=f"<script>location = '{daemon.url}/'</script>").ok()
+        newcomer.ssh("hostile", "box-guest surface trap", stdin=f"<script>location = '{daemon.url}/'</script>").ok()
+        expect(page.locator("#problem")).to_contain_text("may not go to another address")
+        expect(page.frame_locator("iframe").locator("body")).to_be_empty()
         assert page.goto(f"{url}/content").status == 403
         assert len(newcomer.json("asks")) == 1
 
@@ -143,7 +146,7 @@ def test_links_downloads_and_the_clipboard_take_a_second_tap(show, page, daemon)
             page.get_by_role("link", name="Download").click()
         assert (download.value.suggested_filename, download.value.path().read_text()) == (name, content)
     canvas.get_by_text("Local").click()
-    expect(page.locator("#toast")).to_contain_text("no web address")
+    expect(page.locator("#problem")).to_contain_text("no web address")
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     canvas.get_by_text("Take").click()
     page.get_by_role("button", name="Copy").click()
@@ -160,3 +163,66 @@ def test_a_login_leads_back_to_the_surface_that_was_wanted(browser, newcomer, da
         page.wait_for_url(url)
     planted = {"Origin": daemon.url, "Cookie": "hopd-next=//elsewhere.test/"}
     assert fetch(newcomer.json("login")["url"], "POST", planted).headers["location"] == "/"
+
+
+def test_an_ordinary_page_works(show, page, newcomer):
+    canvas = show("""<p id=visits></p><p onclick="location.reload()">Again</p>
+        <p onclick="box.showModal()">Open</p>
+        <dialog id=box><form method=dialog id=sure><button name=say value=yes>Yes</button></form></dialog>
+        <form id=scripted><input name=who value=Ada></form><p onclick="scripted.submit()">By script</p>
+        <label data-event=agree><input type=checkbox> I agree</label>
+        <form id=upload><input type=file name=log><button>Upload</button></form>
+        <p onclick="const link = Object.assign(document.createElement('a'), {download: 't.csv'});
+            link.href = window.URL.createObjectURL(new Blob(['a,b'])); document.body.append(link);
+            link.dispatchEvent(new MouseEvent('click')); window.URL.revokeObjectURL(link.href)">Export</p>
+        <script>localStorage.visits = visits.textContent = +(localStorage.visits ?? 0) + 1</script>""")
+    canvas.get_by_text("Again").click()
+    expect(canvas.locator("#visits")).to_have_text("2")
+    for words in ("Open", "Yes", "By script", "I agree"):
+        canvas.get_by_text(words, exact=True).click()
+    canvas.locator("[type=file]").set_input_files({"name": "a.log", "mimeType": "text/plain", "buffer": b"hello"})
+    canvas.get_by_text("Upload").click()
+    dialog, scripted, agreed, upload = events_through(newcomer, 3)
+    assert (dialog["values"], scripted["values"], agreed["checked"]) == ({"say": "yes"}, {"who": "Ada"}, True)
+    assert upload["files"] == [{"field": "log", "name": "a.log", "base64": "aGVsbG8="}]
+    canvas.get_by_text("Export").click()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    assert download.value.path().read_text() == "a,b" and page.locator("#problem").is_hidden()
+
+
+def test_what_a_page_may_not_do_is_told_to_its_reader_and_its_maker(show, page, newcomer):
+    canvas = show("""<script src="http://docs.test/chart.js"></script><p onclick="document.cookie">Cookie</p>
+        <p onclick="location = 'http://docs.test/'">Leave</p>""")
+    with newcomer.start("maker", "box-guest surface plan --events --wait") as reader:
+        for words, told in (
+            (None, "load http://docs.test/chart.js"),
+            ("Cookie", "cookie"),
+            ("Leave", "another address"),
+        ):
+            if words:
+                canvas.get_by_text(words).click()
+            expect(page.locator("#problem")).to_contain_text(told)
+            assert told in reader.stderr.readline().decode()
+    page.get_by_role("button", name="Show it again").click()
+    expect(canvas.get_by_text("Leave")).to_be_visible()
+    reply = json.loads(newcomer.ssh("maker", "box-guest surface plan --events").ok())
+    assert (reply["events"], len(reply["problems"])) == ([], 3)
+
+
+def test_a_form_is_never_lost_and_every_event_is_read(show, page, newcomer):
+    canvas = show("""<form><textarea name=text></textarea><button>Save</button></form>
+        <p onclick="for (let n = 0; n < 66; n++) hopbox.send(n)">Many</p>""")
+    canvas.locator("textarea").fill("x" * 70_000)
+    canvas.get_by_text("Save").click()
+    expect(page.locator("#unsent")).to_contain_text("a page can send 64 KiB")
+    page.route("**/events", lambda route: route.abort(), times=1)
+    canvas.locator("textarea").fill("x" * 60_000)
+    canvas.get_by_text("Save").click()
+    expect(page.locator("#unsent")).to_contain_text("out of reach")
+    newcomer.ssh("maker", "box-guest surface plan '<p>newer</p>'").ok()
+    expect(page.get_by_text("newer version")).to_be_visible()
+    page.get_by_role("button", name="Send again").click()
+    canvas.get_by_text("Many").click()
+    form, *numbers = events_through(newcomer, 66)
+    assert form["values"] == {"text": "x" * 60_000} and [event["data"] for event in numbers] == list(range(66))

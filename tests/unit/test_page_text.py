@@ -3,7 +3,7 @@
 import pytest
 
 from hopd.doors.web.markdown import to_html
-from hopd.doors.web.patches import file_in, split_patch
+from hopd.doors.web.patches import files_in, first_lines_of, more_lines_of
 
 LINK = '<a href="{}" target="_blank" rel="noopener noreferrer">{}</a>'
 
@@ -37,12 +37,12 @@ def test_lines_are_numbered_on_their_own_side_and_paths_are_unquoted():
         b'diff --git "a/M\\303\\274 \\"x" "b/M\\303\\274 \\"x"\n--- a\n+++ b\n'
         b"@@ -7,3 +9,3 @@\n a\r\n-b\n+c\n\\ No newline at end of file\n@@ -20 +30 @@\n+d\n"
     )
-    (file,), left_out = split_patch(patch)
-    assert (file.path, file.added, file.removed, left_out) == ('Mü "x', 2, 1, 0)
+    (file,) = first_lines_of(files_in(patch))
+    assert (file.path, file.added, file.removed) == ('Mü "x', 2, 1)
     assert [it for it in file.lines if it.number] == [
         ("same", 9, " a"),
         ("removed", 8, "-b"),
         ("added", 10, "+c"),
         ("added", 30, "+d"),
     ]
-    assert file_in(patch, 0, 6).lines == file.lines[6:]
+    assert more_lines_of(files_in(patch), 0, "", 6).lines == file.lines[6:]

@@ -125,8 +125,12 @@ LOST = {"outcome": "failed", "exit_code": 125, "reason": "the box lost track of 
 @pytest.mark.parametrize(
     ("check", "run", "reason"),
     [
-        ("make", EXITED | {"result": "a\n  Error in b\n\n"}, "the check `make` exited with status 1: Error in b"),
-        ("make", TIMED_OUT | {"result": "waiting"}, "the check `make` ran past its --timeout; last output: waiting"),
+        ("make", EXITED | {"failure_lines": ["Error in b"]}, "the check `make` exited with status 1: Error in b"),
+        (
+            "make",
+            TIMED_OUT | {"failure_lines": ["waiting"]},
+            "the check `make` ran past its --timeout; last output: waiting",
+        ),
         ("make", LOST, "the check `make` failed: the box lost track of the run"),
         ("make\n" + "x" * 99, EXITED, f"the check `make {'x' * 34}…` exited with status 1"),
     ],

@@ -21,7 +21,7 @@ from hopd.doors.operations.call import HANDLERS
 from hopd.store.records import Options
 from hopd.store.task_records import Plan
 
-SERVED = {name: operation for name, operation in OPERATIONS.items() if name != "mcp"}
+SERVED = {name: operation for name, operation in OPERATIONS.items() if name not in ("mcp", "top")}
 
 
 @pytest.mark.parametrize("operation", SERVED.values(), ids=SERVED)

@@ -158,6 +158,9 @@ class Steering(Protocol):
     def calls_in(self, session: bytes) -> Iterator[Call]:
         """Yields the calls that have a result, but for those of subagents."""
 
+    def cut_after(self, session: bytes, calls: list[Call]) -> bytes:
+        """Returns the session file with these first calls of it, and nothing that the agent did after them."""
+
     def moved(self, session: str, conversation: str) -> tuple[str, bytes]:
         """Returns a user's session file under a new id, and its path from the home. Raises CommandError."""
 

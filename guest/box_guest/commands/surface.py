@@ -6,13 +6,13 @@ HTML, it is read from stdin. The same name again updates open viewers. Inline
 scripts and styles work, and nothing can be fetched.
 
 The viewer offers its links, downloads and copied text to the owner, who taps
-again. It cannot read the clipboard, and localStorage lasts only until a reload.
+again. It cannot read the clipboard, and localStorage lasts until it is closed.
 
 Clicks on buttons, submitted forms and calls of hopbox.send(value) are events,
 unless the page's own script prevents them. Each has its time and the version of
-the page that sent it.
+the page that sent it. `problems` lists what the page was not allowed to do.
 
-  --events      Print them, as {events, next, truncated, version}
+  --events      Print them, as {events, next, truncated, version, problems}
   --from SEQ    Start at this one
   --version N   Only those of this version, or of `current`
   --wait        Wait until there is one
@@ -42,8 +42,8 @@ def run(words: list[str]) -> int:
     name, *rest = words
     if name.startswith("-") or (rest and rest[0].startswith("--")):
         return _print_events(words)
-    if len(rest) == 1 and "<" not in rest[0] and os.path.isfile(rest[0]):
-        raise CommandError(f"{rest[0]} is a file, not HTML", f"give it on stdin: box-guest surface {name} < {rest[0]}")
+    if len(rest) == 1 and "<" not in rest[0]:
+        _refuse_a_files_name(name, rest[0])
     if not rest and os.isatty(0):
         raise CommandError("there is no HTML", "give it after the name, or on stdin")
     is_on_stdin = rest in ([], ["-"])
@@ -53,6 +53,16 @@ def run(words: list[str]) -> int:
         raise CommandError("a surface is at most 2 MiB", "show less, or split it in two")
     show(1, publish(name, "html", html) + "\n")
     return 0
+
+
+def _refuse_a_files_name(surface: str, word: str) -> None:
+    """A misspelt name of a file would otherwise replace the page with that one word."""
+    hint = f"give a page on stdin: box-guest surface {surface} < FILE"
+    if os.path.exists(word):
+        raise CommandError(f"{word} is a file, not HTML", hint.replace("FILE", word))
+    extension = os.path.splitext(word)[1][1:]
+    if extension.lower() in ("html", "htm") or (" " not in word and ("/" in word or extension.isalpha())):
+        raise CommandError(f"{word} looks like the name of a file, and there is none", hint)
 
 
 def publish(name: str, kind: str, content: bytes, caption: str = "") -> str:

@@ -166,7 +166,17 @@ class CommandLine:
             return 1
         if word == "--check":
             return 1 + self._read_check(index + 1)
+        if word == "--search" and self._text_follows(index + 1):
+            return 1 + self._read_words(parameter, index + 1)
         return self._read_value(parameter, index, attached)
+
+    def _read_words(self, parameter: Parameter, start: int) -> int:
+        """Takes all the words up to the next option as one value, and returns how many they are."""
+        end = start
+        while self._text_follows(end):
+            end += 1
+        self._set(parameter, " ".join(self._texts[start:end]))
+        return end - start
 
     def _split(self, word: str) -> tuple[str, str | None]:
         """Returns the word's flag, and the value that is attached to it, as in --size=small or -wshop."""

@@ -1,5 +1,6 @@
 """Takes a control command from the line that ssh delivered to its exit status."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from box_guest.protocol.text import well_formed
 from hopd.api.account import ServeMcp
 from hopd.api.batches import ReadUsage
 from hopd.api.boxes import Making
+from hopd.api.copies import BuildImage
 from hopd.api.endpoints import EndpointTrial
 from hopd.api.fields import Door, Request
 from hopd.api.operation import Operation
@@ -16,6 +18,7 @@ from hopd.core.errors import HopdError, UsageError, suggest
 from hopd.doors import rendering
 from hopd.doors.cli import help
 from hopd.doors.cli.command_line import JSON_FLAG, CommandLine
+from hopd.doors.cli.progress import holding_back_progress
 from hopd.doors.cli.stdin import read_stdin
 from hopd.doors.cli.terminal import Terminal
 from hopd.doors.cli.text import Screen
@@ -69,7 +72,11 @@ async def _run(call: Call, terminal: Terminal, line: str) -> int:
     if isinstance(request, ServeMcp):
         await _serve_mcp(call, terminal)
         return 0
-    status = await _perform_and_print(screen, request, wants_json=command_line.wants_json)
+    # A client that sends a tar cannot have a terminal, so there is no telling whether a person is watching it.
+    sends_a_tar = isinstance(request, BuildImage) and request.repo is None
+    is_quiet = operation.prints_progress and not terminal.width and not sends_a_tar
+    with holding_back_progress(call) if is_quiet else nullcontext(call) as speaking:
+        status = await _perform_and_print(Screen(speaking, terminal), request, wants_json=command_line.wants_json)
     for notice in command_line.notices:
         call.tell(notice)
     return status
@@ -133,7 +140,8 @@ async def _perform_and_print(screen: Screen, request: Request, *, wants_json: bo
     if wants_json:
         await perform(replace(screen.call, send=send), request)
     else:
-        await perform(replace(screen.call, send=send, advise=screen.call.tell), request, screen.narrator_of(request))
+        call = replace(screen.call, send=send, advise=screen.call.tell)
+        await perform(call, request, replace(screen, call=call).narrator_of(request))
     return status
 
 

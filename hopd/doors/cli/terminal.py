@@ -17,6 +17,13 @@ class Terminal(Protocol):
     def width(self) -> int | None:
         """The number of columns, or None if the client has not asked for a pty."""
 
+    @property
+    def height(self) -> int | None:
+        """The number of rows, or None if the client has not asked for a pty."""
+
+    async def read_keys(self) -> bytes:
+        """Returns what is typed next, as it is typed, and nothing once the client has closed its input."""
+
     async def read_input(self, what: str, limit: int) -> bytes:
         """Returns all of stdin, or somewhat more than `limit` bytes of it. A prompt calls it `what`."""
 

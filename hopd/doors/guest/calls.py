@@ -58,7 +58,9 @@ class Calls:
                 contact = await guest.last_contact(who, box, call.host)
                 return contact.model_dump(include={"outcome", "reason"}) if contact else {}
             case requests.ReadEvents():
-                page = await self.fleet.surfaces.events(who, call.name, box, call.start, call.version, wait=call.wait)
+                page = await self.fleet.surfaces.events(
+                    who, call.name, box, call.start, call.version, while_waiting=self._tell if call.wait else None
+                )
                 await self.stream.send({"stdout": rendering.as_json(page)})
             case requests.StopAgent():
                 await guest.stop_run(who, box, call.run)
@@ -71,6 +73,9 @@ class Calls:
                 text = rendering.as_json(facts) if call.as_json else rendering.fields(facts)
                 await self.stream.send({"stdout": text})
         return {}
+
+    async def _tell(self, news: str) -> None:
+        await self.stream.send({"stderr": rendering.news_text(news)})
 
     async def _start_agent(self, call: requests.StartAgent) -> Message:
         request = RunRequest(call.key, call.task, _options_of(call), env=call.env, out=call.out)

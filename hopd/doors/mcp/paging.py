@@ -61,7 +61,9 @@ def one_page(page: dict[str, Any]) -> dict[str, Any]:
             event = {**event, "data": dump({"type": "hopd_clipped", "head": event["data"][: MAX_TEXT // 8]})}
         size += len(dump(event)) + len(", ")
         if size > MAX_TEXT:
-            return {**page, "events": events, "next": event["seq"]}
+            return {**page, "events": events, "next": event["seq"]} | (
+                {"truncated": True} if "problems" in page else {}
+            )
         events.append(event)
     return {**page, "events": events}
 

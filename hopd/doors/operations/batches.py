@@ -66,6 +66,23 @@ async def list_schedules(call: Call, request: batches.ListSchedules) -> list[bat
 
 
 @handler
+async def show_schedule(call: Call, request: batches.ShowSchedule) -> batches.ScheduleDetail:
+    schedule, file = await call.fleet.schedules.with_its_file(call.who, request.name)
+    started = await call.fleet.reports.batches_of_a_schedule(call.who, schedule.name)
+    return batches.ScheduleDetail(**dict(view_schedule(schedule)), file=file, batches=started)
+
+
+@handler
+async def pause_schedule(call: Call, request: batches.PauseSchedule) -> batches.ScheduleView:
+    return view_schedule(await call.fleet.schedules.pause(call.who, request.name))
+
+
+@handler
+async def resume_schedule(call: Call, request: batches.ResumeSchedule) -> batches.ScheduleView:
+    return view_schedule(await call.fleet.schedules.resume(call.who, request.name))
+
+
+@handler
 async def run_schedule(call: Call, request: batches.RunSchedule) -> list[AppliedView]:
     run = await call.fleet.schedules.run(call.who, request.name, call.tell)
     started = await _report(call, run.started)

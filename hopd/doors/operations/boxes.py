@@ -11,8 +11,10 @@ from hopd.doors.operations.call import Call, handler
 from hopd.egress.policy import Policy
 from hopd.fleet.base.names import spell_login
 from hopd.fleet.boxes.options import BoxOptions, Lifetime, parse_env, parse_labels
+from hopd.fleet.runs.status import parse_statuses
 from hopd.fleet.tasks.task_options import parse_egress
 from hopd.fleet.views.models import view_contact
+from hopd.store.search import Search
 
 MAX_OUTPUT = MIB
 # The command comes on stdin, so that it may be longer than one argument can be.
@@ -54,7 +56,18 @@ async def new(call: Call, request: boxes.NewBox) -> BoxView:
 
 @handler
 async def list_boxes(call: Call, request: boxes.ListBoxes) -> list[BoxView]:
-    return await call.fleet.reports.overview(call.who, parse_labels(request.labels))
+    return await call.fleet.reports.overview(call.who, parse_labels(request.labels), search_of(request))
+
+
+def search_of(request: boxes.ListBoxes) -> Search:
+    with blaming("status"):
+        return Search(request.search or "", tuple(parse_statuses(request.status)))
+
+
+@handler
+async def top(call: Call, request: boxes.Top) -> None:
+    """The command line draws the view itself, so this is reached only with --json."""
+    raise UsageError("top draws on a terminal, and has no JSON", "use ps --json, or digest --json")
 
 
 @handler

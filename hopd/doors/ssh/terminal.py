@@ -11,6 +11,7 @@ _ERASE_LINE = 21  # Ctrl-U
 _PROMPT_DELAY = 2
 _WRITE_SIZE = 256 * 1024
 _PASTE_GAP = 0.2
+_KEYS_AT_ONCE = 1024
 _ENOUGH_TYPING = 1024 * 1024
 
 
@@ -24,6 +25,7 @@ class SessionTerminal:
         self._session = session
         self._typed = bytearray()
         self._typing = anyio.Event()
+        self._has_ended = False
         self.print = session.print
         self.complain = session.complain
 
@@ -33,6 +35,18 @@ class SessionTerminal:
         if not terminal:
             return None
         return terminal["size"][0] or None
+
+    @property
+    def height(self) -> int | None:
+        terminal = self._session.terminal
+        return terminal["size"][1] if terminal else None
+
+    async def read_keys(self) -> bytes:
+        while not self._typed and not self._has_ended:
+            await self._more_typing()
+        keys = bytes(self._typed[:_KEYS_AT_ONCE])
+        del self._typed[:_KEYS_AT_ONCE]
+        return keys
 
     async def read(self) -> bytes:
         return await self._session.read()
@@ -52,6 +66,7 @@ class SessionTerminal:
             self._typed += data[: _ENOUGH_TYPING - len(self._typed)]
             self._typing.set()
         self._typed.append(_END)
+        self._has_ended = True
         self._typing.set()
         await anyio.sleep_forever()
 

@@ -3,12 +3,11 @@
 A form that matches an operation of the table runs that operation's handler, as every other door does.
 """
 
-import textwrap
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from hopd.api import batches, boxes, copies, runs, steering, tasks
+from hopd.api import boxes, copies, runs, steering, tasks
 from hopd.api.boxes import BoxView
 from hopd.api.fields import Door, Request
 from hopd.core.errors import NotFoundError, RefusedError
@@ -20,11 +19,12 @@ from hopd.doors.web.wording import FormError, TooLateError
 from hopd.fleet.base.progress import ignore_progress
 from hopd.fleet.saves.attachments import Attachment, attachment_of
 from hopd.store.records import AskState
+from hopd.store.task_records import Comment
 
 _WHY_CLOSED = {AskState.EXPIRED: "this question has timed out", AskState.WITHDRAWN: "this question was withdrawn"}
 
 
-async def _perform(visit: Visit, kind: type[Request], **values: object) -> Any:
+async def perform(visit: Visit, kind: type[Request], **values: object) -> Any:
     """Returns the operation's reply. The dashboard has already begun the audit entry, under the form's name."""
     call = Call(visit.fleet, visit.who, Door.DASHBOARD, subject=visit.subject)
     return await HANDLERS[kind](call, read_request(kind, values, Door.DASHBOARD))
@@ -32,7 +32,7 @@ async def _perform(visit: Visit, kind: type[Request], **values: object) -> Any:
 
 async def _perform_on_the_box(visit: Visit, kind: type[Request], **values: object) -> str:
     box = await visit.box()
-    await _perform(visit, kind, box=box.id, **values)
+    await perform(visit, kind, box=box.id, **values)
     return f"/boxes/{box.id}"
 
 
@@ -51,7 +51,7 @@ async def _attachment(form: Form) -> Attachment | None:
     return await attachment_of(read_request(steering.WithAnAttachment, _attached(form), Door.DASHBOARD))
 
 
-async def _page_of(visit: Visit, views: list[BoxView]) -> str:
+async def page_of(visit: Visit, views: list[BoxView]) -> str:
     """Returns the page of the boxes' batch, or of the one box."""
     first = await visit.fleet.boxes.find(visit.who, views[0].id)
     delegation = await visit.fleet.delegations.of(visit.who, first)
@@ -87,23 +87,20 @@ async def delegate(visit: Visit, form: Form) -> str:
     if values["fork"]:
         values["image"] = None  # A fork has the image of its source.
     count = number_in(form, "copies")
-    views = await _perform(
+    views = await perform(
         visit,
         tasks.Delegate,
         **values,
         task=_text(form, "task"),
         agent=True,
         **({"keep": True} if "keep" in form else {}),  # An empty box leaves the choice to the project.
+        **({"pr": True} if "pr" in form else {}),
         **({"plan": True} if "plan" in form else {}),
         **_attached(form),
         copies=1 if count is None else count,
         max_cost=form.get("budget", "").strip() or None,
     )
-    return await _page_of(visit, views)
-
-
-async def run_schedule(visit: Visit, form: Form) -> str:
-    return await _page_of(visit, await _perform(visit, batches.RunSchedule, name=visit["name"]))
+    return await page_of(visit, views)
 
 
 async def send_turn(visit: Visit, form: Form) -> str:
@@ -114,7 +111,7 @@ async def send_turn(visit: Visit, form: Form) -> str:
         box = await visit.fleet.boxes.find(visit.who, session.box_id)
         await visit.fleet.work.follow_up(visit.who, box, _text(form, "message"), ignore_progress, attachment)
     else:
-        await _perform(visit, runs.SendTurn, session=session.id, text=_text(form, "message"))
+        await perform(visit, runs.SendTurn, session=session.id, text=_text(form, "message"))
     return f"/boxes/{session.box_id}"
 
 
@@ -125,7 +122,7 @@ async def cancel_turn(visit: Visit, form: Form) -> str:
 
 async def end_session(visit: Visit, form: Form) -> str:
     box, session = await visit.fleet.sessions.find(visit.who, visit["session"])
-    await _perform(visit, runs.StopSession, session=session.id)
+    await perform(visit, runs.StopSession, session=session.id)
     return f"/boxes/{box.id}"
 
 
@@ -150,7 +147,7 @@ async def say(visit: Visit, form: Form) -> str:
 async def rewind(visit: Visit, form: Form) -> str:
     box = await visit.box()
     given = {"step": number_in(form, "step"), "name": form.get("name", "").strip() or None, "text": form.get("text")}
-    going_on = await _perform(visit, steering.Rewind, box=box.id, **given)
+    going_on = await perform(visit, steering.Rewind, box=box.id, **given)
     return f"/boxes/{going_on.id}"
 
 
@@ -158,37 +155,20 @@ async def continue_run(visit: Visit, form: Form) -> str:
     return await _perform_on_the_box(visit, tasks.Continue)
 
 
-class _Comment(BaseModel):
-    path: str
-    kind: Literal["added", "removed", "same"]
-    number: int
-    quote: str
-    text: str
-
-    def __str__(self) -> str:
-        place = f"{self.path}, removed line {self.number}" if self.kind == "removed" else f"{self.path}:{self.number}"
-        return f"{place}\n{textwrap.indent(self.quote[1:], '> ')}\n{self.text.strip()}"
-
-
-_COMMENTS = TypeAdapter(list[_Comment])
+_COMMENTS = TypeAdapter(list[Comment])
 
 
 async def review(visit: Visit, form: Form) -> str:
-    """Sends all the comments on lines to the agent, as one follow-up."""
     box = await visit.box()
     try:
         comments = _COMMENTS.validate_json(form.get("comments") or "[]")
     except ValidationError:
         raise FormError("the comments could not be read", "reload the page") from None
-    comments.sort(key=lambda comment: (comment.path, comment.number))
-    paragraphs = []
     if remark := form.get("text", "").strip():
-        paragraphs.append(remark)
-    if comments:
-        paragraphs += ["Comments on your changes:", *map(str, comments)]
-    if not paragraphs:
+        comments.append(Comment(text=remark))
+    if not comments:
         raise FormError("there are no comments yet", "tap a line to comment on it, or write here")
-    await visit.fleet.work.follow_up(visit.who, box, "\n\n".join(paragraphs), ignore_progress)
+    await visit.fleet.comments.send(visit.who, box, number_in(form, "attempt") or 0, comments)
     return f"/boxes/{box.id}"
 
 
@@ -205,11 +185,11 @@ async def retry(visit: Visit, form: Form) -> str:
 
 
 async def push(visit: Visit, form: Form) -> str:
-    return await _perform_on_the_box(visit, tasks.Push)
+    return await _perform_on_the_box(visit, tasks.Push, pr="pr" in form)
 
 
 async def fork(visit: Visit, form: Form) -> str:
-    (copy,) = await _perform(visit, copies.Fork, box=visit["box"], names=form.get("name", "").strip())
+    (copy,) = await perform(visit, copies.Fork, box=visit["box"], names=form.get("name", "").strip())
     visit.subject.append(copy.name)
     return f"/boxes/{copy.id}"
 
@@ -218,26 +198,17 @@ async def suspend(visit: Visit, form: Form) -> str:
     return await _perform_on_the_box(visit, boxes.Suspend)
 
 
-async def remove(visit: Visit, form: Form) -> str:
-    reply = await _perform(visit, boxes.Remove, box=visit["box"])
-    visit.subject += reply.removed
-    return "/"
-
-
-async def stop_batch(visit: Visit, form: Form) -> str:
-    members = await visit.fleet.delegations.batch(visit.who, visit["batch"])
-    visit.subject += [box.name for box in await visit.fleet.work.stop_all(visit.who, members)]
-    return f"/batches/{visit['batch']}"
-
-
-async def remove_batch(visit: Visit, form: Form) -> str:
-    members = await visit.fleet.delegations.batch(visit.who, visit["batch"])
-    await visit.fleet.trash.put(visit.who, members)
-    visit.subject += [box.name for box in members]
-    return "/"
+async def resume(visit: Visit, form: Form) -> str:
+    return await _perform_on_the_box(visit, boxes.Resume)
 
 
 async def add_event(visit: Visit, form: Form) -> str:
     surface = await visit.fleet.surfaces.with_id(visit.who, visit["surface"])
     await visit.fleet.surfaces.add_event(visit.who, surface, form.get("data", ""), number_in(form, "version"))
+    return f"/surfaces/{surface.id}"
+
+
+async def add_problem(visit: Visit, form: Form) -> str:
+    surface = await visit.fleet.surfaces.with_id(visit.who, visit["surface"])
+    await visit.fleet.surfaces.add_problem(visit.who, surface, form.get("text", ""), number_in(form, "version"))
     return f"/surfaces/{surface.id}"

@@ -19,6 +19,7 @@ from box_guest.protocol.streams import Stream
 from hopd.core.concurrency import until
 from hopd.core.errors import HopdError, RefusedError, TimedOutError, UnavailableError
 from hopd.doors.web import gate, proxy
+from hopd.doors.web.headers import away_from_localhost
 from hopd.doors.web.live import Visit
 from hopd.doors.web.replies import (
     GUARDS,
@@ -145,6 +146,9 @@ class _Passage:
             waiting.deadline = math.inf
             if self._is_visit:
                 _slow_apps.discard(label)
+            if b"location" in dict(message.get("headers", ())):
+                urls = await fleet.ports.urls(self._who, self._box) | {self._port: fleet.info.app_urls.url(label)}
+                message["headers"] = away_from_localhost(message["headers"], urls)
             await send(message)
 
         async with until(revoked), until(unexposed):

@@ -9,6 +9,7 @@ from box_guest.agents import load_adapter
 from box_guest.agents.adapter import Adapter, Step
 from hopd.doors.steps import Aside, read_steps
 from hopd.doors.web.live import Region, Visit
+from hopd.fleet.runs.failure_lines import without_colour
 
 Events = list[tuple[int, str]]
 """Lines of a transcript, each with its sequence number, or seq."""
@@ -101,7 +102,7 @@ def _blocks(events: Events) -> tuple[int, list[Entry]]:
     kept = []
     first_shown = size = 0
     for seq, line in reversed(events):
-        shown = cut(line.removesuffix("\r"), _LONGEST_LINE)
+        shown = cut(without_colour(line).removesuffix("\r"), _LONGEST_LINE)
         kept.append((seq, shown))
         first_shown = seq
         size += len(shown)

@@ -11,7 +11,7 @@ from hopd.doors.web.replies import read_body
 from hopd.doors.web.wording import FormError
 
 MAX_FORM = 8 * 1024 * 1024
-_MOST_FIELDS = 16
+_MOST_FIELDS = 256
 _MOST_REMEMBERED = 2000
 _LONGEST_KEY = 64
 

@@ -1,6 +1,7 @@
 """Which headers pass between a browser and a box's server."""
 
 import re
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from hopd.doors.web.gate import TOKEN_HEADER, TRAFFIC_HEADER
@@ -10,6 +11,9 @@ from hopd.fleet.accounts.api_tokens import E2B_PREFIX, PREFIX
 _HOPD_COOKIE = re.compile(rb"[\s=]*(__host-)?hopd-(login|app)\b", re.IGNORECASE)
 _HOPD_TOKEN = re.compile(rf"bearer\s+({PREFIX}|{E2B_PREFIX})".encode(), re.IGNORECASE)
 _COOKIE_DOMAIN = re.compile(rb"(?i);\s*domain\s*=[^;]*")
+_LOOPBACK = re.compile(
+    rb"(?i)\A(?:https?:)?//(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1?\])(?::(\d{1,5}))?(?=[/?#]|\Z)"
+)
 _NOT_TO_BOX = HOP_BY_HOP | {
     TOKEN_HEADER.encode(),
     TRAFFIC_HEADER.encode(),
@@ -53,10 +57,14 @@ def as_from_localhost(headers: Headers, app_url: str, port: int) -> Headers:
     return [(name, replacements.get((name, value), value)) for name, value in headers]
 
 
-def away_from_localhost(headers: Headers, app_url: str, port: int) -> Headers:
-    """Rewrites a reply's redirect to localhost so that it leads to the app's own address."""
-    local = re.compile(rb"\Ahttps?://localhost:%d(?=[/?#]|\Z)" % port)
-    return [(name, local.sub(app_url.encode(), value) if name == b"location" else value) for name, value in headers]
+def away_from_localhost(headers: Headers, urls: Mapping[int, str]) -> Headers:
+    """Rewrites a redirect to a port of the box's loopback so that it leads to that port's URL, if it has one."""
+
+    def to_its_url(local: re.Match[bytes]) -> bytes:
+        url = urls.get(int(local[1] or 80))
+        return url.encode() if url else local[0]
+
+    return [(name, _LOOPBACK.sub(to_its_url, value) if name == b"location" else value) for name, value in headers]
 
 
 def towards_browser(headers: Headers) -> Headers:

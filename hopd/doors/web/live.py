@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
 from markupsafe import Markup
 from starlette.requests import HTTPConnection
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -19,6 +20,8 @@ from hopd.fleet.fleet import Fleet
 from hopd.store.records import Box
 
 _PAUSE = 0.25
+_PULSE = 5
+"""The seconds between empty messages, by whose absence a page can tell that the daemon has hung."""
 _GONE = 4000
 """The close code at which the browser reloads the page, to show why."""
 
@@ -94,6 +97,15 @@ async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
         while (await socket.receive())["type"] != "websocket.disconnect":
             pass
 
+    async def pulse_until_gone() -> None:
+        async with until(browser_left):
+            with suppress(HopdError, WebSocketDisconnect, RuntimeError):
+                while True:
+                    await anyio.sleep(_PULSE)
+                    await gate.visitor(fleet, socket)  # This reads the database, which may be what has hung.
+                    await socket.send_json({})
+            await anyio.sleep_forever()
+
     try:
         gate.check_origin(socket, fleet.info.public_url)
     except HopdError:
@@ -104,7 +116,7 @@ async def follow(fleet: Fleet, page: Page, socket: WebSocket) -> None:
             visit = Visit(fleet, await gate.visitor(fleet, socket), socket)
             first_message = await socket.receive()
             known = str(first_message.get("text")).split()
-            async with until(browser_left):
+            async with until(pulse_until_gone):
                 box = await visit.box() if "box" in socket.path_params else None
                 async for _ in fleet.reports.changes(visit.who, box, _PAUSE):
                     visit.who = await gate.visitor(fleet, socket)

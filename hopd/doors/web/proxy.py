@@ -12,7 +12,7 @@ from wsproto.utilities import ProtocolError
 
 from box_guest.protocol.streams import Stream
 from hopd.core.concurrency import until
-from hopd.doors.web.headers import as_from_localhost, away_from_localhost, towards_box, towards_browser
+from hopd.doors.web.headers import as_from_localhost, towards_box, towards_browser
 from hopd.doors.web.replies import BadGatewayError
 from hopd.egress.http import Headers, HttpPeer
 from hopd.egress.streams import BoxStream, Peekable
@@ -53,10 +53,8 @@ async def carry(
         await send(message)
 
     async def send_as_the_app(message: Message) -> None:
-        if message["type"] in ("http.response.start", "websocket.accept"):
-            message["headers"] = away_from_localhost(message["headers"], app_url, port)
-            if message.get("status", 101) < 400:
-                _wants_localhost[app_url] = None
+        if message["type"] in ("http.response.start", "websocket.accept") and message.get("status", 101) < 400:
+            _wants_localhost[app_url] = None
         if len(_wants_localhost) > _MOST_REMEMBERED:
             del _wants_localhost[next(iter(_wants_localhost))]
         await send(message)

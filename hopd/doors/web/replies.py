@@ -20,6 +20,7 @@ from hopd.core.errors import HopdError, RefusedError, UnavailableError, UsageErr
 from hopd.doors import narration, receipts
 from hopd.doors.web.markdown import to_html
 from hopd.fleet.fleet import DaemonInfo
+from hopd.fleet.runs.failure_lines import without_colour
 from hopd.settings import Address
 
 STATIC = Path(__file__).parent / "static"
@@ -78,6 +79,8 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {
         "iso": iso_time,
+        "size": receipts.size_in_words,
+        "uncoloured": without_colour,
         "cost": narration.cost,
         "duration": format_duration,
         "markdown": to_html,

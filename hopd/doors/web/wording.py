@@ -1,7 +1,6 @@
-"""Rewords the fleet's errors for a page. As raised, their hints are for a terminal and their messages name flags."""
+"""Rewords the fleet's errors for a page. As raised, they name flags, and their commands lack the daemon's address."""
 
 from hopd.core.errors import HopdError, OptionError, RefusedError, UsageError
-from hopd.doors.web.replies import ForbiddenError, NotAuthenticatedError
 from hopd.settings import Address
 
 _FIELDS = {
@@ -24,13 +23,11 @@ class TooLateError(RefusedError):
 def for_a_page(error: HopdError, ssh: Address) -> HopdError:
     """Rewords the error in place, and returns it.
 
-    A flag's name becomes that of the form's field. A hint for a terminal stays only if it is a whole command, and is
-    then written so that it can be pasted.
+    A flag's name becomes that of the form's field. A hint that is a whole command is written so that it can be pasted.
     """
     if isinstance(error, OptionError) and error.field in _FIELDS:
         error.rename(_FIELDS[error.field])
     if error.next_command:
         error.hint = error.next_command.worded(ssh.ssh("cli"))
-    elif not isinstance(error, FormError | TooLateError | NotAuthenticatedError | ForbiddenError):
-        error.hint = _NEXT_STEPS.get(error.code, "")
+    error.hint = error.hint or _NEXT_STEPS.get(error.code, "")
     return error

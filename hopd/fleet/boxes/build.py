@@ -101,7 +101,7 @@ def build_boxes(
         _lifecycle=lifecycle,
         _urls=urls,
         _events=base.events,
-        _keeps_memory=machines.manager.keeps_memory,
+        _machines=machines.manager,
     )
     home_installer = HomeInstaller(
         _store=base.store, _machines=machines.manager, _secrets=accounts.secrets, _sealer=accounts.sealer

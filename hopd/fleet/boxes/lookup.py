@@ -20,9 +20,9 @@ async def find_box(store: Store, who: Principal, reference: str) -> Box:
     raise NotFoundError(f"there is no box {reference!r}", suggest(reference, names, "ps lists your boxes"))
 
 
-async def visible_trash(store: Store, who: Principal) -> list[Box]:
+async def visible_trash(store: Store, who: Principal, limit: int = -1, skip: int = 0) -> list[Box]:
     """Returns the caller's boxes in the trash, each under the name that it had. The last to be removed comes first."""
-    return [box for box in await store.trash.of(who.user_id) if who.reaches(box)]
+    return [box for box in await store.trash.of(who.user_id, limit, skip) if who.reaches(box)]
 
 
 async def find_in_trash(store: Store, who: Principal, reference: str) -> Box | None:

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from box_guest.protocol import GATEWAY_PORT
-from box_guest.protocol.requests import ConnectToPort
+from box_guest.protocol.requests import ConnectToPort, LinkToBox
 from box_guest.protocol.streams import ProtocolError, Stream, StreamClosedError
 from hopd.api.vocabulary import State
 from hopd.core.errors import NotFoundError, RefusedError, UnavailableError, UsageError
@@ -19,6 +20,8 @@ from hopd.fleet.accounts.principal import Action, Operations, Principal, operati
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.names import SANDBOX_NAME
 from hopd.fleet.boxes.lifecycle import BoxLifecycle, check_enterable
+from hopd.fleet.machines.exec import capture_on
+from hopd.fleet.machines.manager import Machines
 from hopd.store.queries import Store
 from hopd.store.records import Box, Port
 
@@ -27,7 +30,8 @@ MAX_CONNECTIONS = 128
 _LABEL = re.compile(r"[a-z0-9-]+-\d+-[0-9a-f]{8}")
 _SANDBOX_LABEL = re.compile(rf"([1-9]\d{{0,4}})-({SANDBOX_NAME.pattern})")
 _CONNECT_TIMEOUT = 60
-_TRIES_AFTER_A_BOOT = 12
+_TIME_FOR_A_SERVICE = 60
+"""How many seconds after a boot a box's services are given to begin listening."""
 _PAUSE = 0.25
 
 
@@ -87,7 +91,7 @@ class Ports(Operations):
     _lifecycle: BoxLifecycle
     _urls: AppUrls
     _events: Events
-    _keeps_memory: bool
+    _machines: Machines
 
     def __post_init__(self) -> None:
         self._connections: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
@@ -126,6 +130,10 @@ class Ports(Operations):
         raise NotFoundError("you have no app at this address", "expose BOX PORT gives a box's server one")
 
     @operation(Action.OPEN_APP)
+    async def urls(self, who: Principal, box: Box) -> dict[int, str]:
+        return self._urls.by_port(await self._store.ports.of(box.id))
+
+    @operation(Action.OPEN_APP)
     async def wait_until_unexposed(self, who: Principal, box: Box, label: str) -> None:
         async for _ in self._events.follow(Topic.rows("ports", box.id)):
             if await self._with_label(label) is None:
@@ -146,21 +154,30 @@ class Ports(Operations):
         allowance = self._connections.setdefault(box.id, anyio.Semaphore(MAX_CONNECTIONS, fast_acquire=True))
         if allowance.value == 0:
             raise UnavailableError(f"{box.name} is already serving {MAX_CONNECTIONS} requests", "try again")
-        has_booted = box.state is State.OFF or (box.state is State.SUSPENDED and not self._keeps_memory)
-        # After a boot, the box's services need a moment before they listen.
-        tries = _TRIES_AFTER_A_BOOT if has_booted else 1
+        has_booted = box.state is State.OFF or (box.state is State.SUSPENDED and not self._machines.keeps_memory)
         async with allowance, self._lifecycle.visit(box) as link:
-            for _ in range(tries):
+            has_services = None
+            while True:
                 with await link.open(ConnectToPort(op="connect", host="localhost", port=port)) as stream:
                     if await _has_connected(stream):
                         yield stream
                         return
-                await anyio.sleep(_PAUSE if has_booted else 0)
+                if time.monotonic() - self._machines.of(box).created_at > _TIME_FOR_A_SERVICE:
+                    break
+                has_services = has_services or await _has_services(link)
+                if not has_services:
+                    break
+                await anyio.sleep(_PAUSE)
         cause = f": its server ended when the box stopped ({box.off_reason})" if has_booted else ""
         raise NotListeningError(
             f"nothing in {box.name} listens on port {port}{cause}",
             "start its server; box-guest service add starts one again after each suspend or restart",
         )
+
+
+async def _has_services(link: LinkToBox) -> bool:
+    listed = await capture_on(link, ["box-guest", "service", "ls", "--json"], timeout=_CONNECT_TIMEOUT)
+    return b"{" in listed.output
 
 
 async def _has_connected(stream: Stream) -> bool:

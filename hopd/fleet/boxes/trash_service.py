@@ -45,9 +45,14 @@ class TrashService(Operations):
         await self._lifecycle.remove(box)
 
     @operation(Action.READ)
-    async def contents(self, who: Principal) -> list[TrashedBox]:
+    async def among(self, who: Principal, ids: list[str]) -> list[Box]:
+        """Returns those of the boxes that are in the trash."""
+        return [box for box in await self._store.trash.among(who.user_id, ids) if who.reaches(box)]
+
+    @operation(Action.READ)
+    async def contents(self, who: Principal, limit: int = -1, skip: int = 0) -> list[TrashedBox]:
         """Returns the caller's boxes in the trash. The box that was removed last comes first."""
-        boxes = await visible_trash(self._store, who)
+        boxes = await visible_trash(self._store, who, limit, skip)
         sizes = await self._quotas.sizes_of(boxes)
         return [
             TrashedBox(

@@ -232,7 +232,7 @@ class DelegationRunner:
             command = errand.exact(errand.attempt.check_command, errand.attempt.sealed_check)
         else:
             command = errand.exact_plan.setup or ""
-        masked_output = self._transcripts.tail(self._box, failed, MOST_LINES)[-MOST_BYTES:]
+        masked_output = "\n".join(self._transcripts.last_lines(self._box, failed, MOST_LINES))[-MOST_BYTES:]
         output = errand.exact(masked_output, failed.sealed_result or None)
         return asking_for_a_fix(errand.facts, failed, command, output)
 

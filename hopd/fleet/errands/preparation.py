@@ -300,4 +300,4 @@ async def _run_step(
 
 def _raise_if_failed(run: Run | None, name: str) -> None:
     if run and run.outcome not in (Status.DONE, Status.CANCELLED):
-        raise HopdError(explain_failure(name, run, output_lines=2))
+        raise HopdError(explain_failure(name, run))

@@ -52,7 +52,12 @@ def build_runs(
     outages = Outages(_store=base.store, _activity=boxes.activity, _clock=base.clock)
     workdirs = Workdirs(_machines=machines.manager, _secrets=accounts.secrets)
     mail = Mail(
-        _store=base.store, _files=saves.task_files, _workdirs=workdirs, _typed=accounts.typed, _events=base.events
+        _store=base.store,
+        _files=saves.task_files,
+        _workdirs=workdirs,
+        _typed=accounts.typed,
+        _events=base.events,
+        _clock=base.clock,
     )
 
     def new_monitor(box: Box, run: Run, machine: Box) -> RunMonitor:

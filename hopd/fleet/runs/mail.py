@@ -19,6 +19,7 @@ from box_guest.protocol.requests import LinkToBox, TellJob
 from hopd.api.fields import MIB
 from hopd.core.errors import NotFoundError, RefusedError
 from hopd.fleet.accounts.typed_text import TypedText
+from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.runs.launch import SHELL, RunRequest
 from hopd.fleet.runs.workdir import WorkdirError, Workdirs
@@ -28,7 +29,7 @@ from hopd.fleet.saves.save_format import HOME
 from hopd.fleet.saves.task_files import TaskFiles
 from hopd.store.message_records import Message
 from hopd.store.queries import Store
-from hopd.store.records import Box, Run
+from hopd.store.records import AskState, Box, Run
 
 MAX_ATTACHMENTS = 20
 """The limit for one box. The API takes only small images in a request that has more than 20."""
@@ -65,6 +66,7 @@ class Mail:
     _workdirs: Workdirs
     _typed: TypedText
     _events: Events
+    _clock: Clock
 
     async def post(self, box: Box, text: str, attachment: Attachment | None, **fields: object) -> Message:
         """Stores a message. Call it in a transaction."""
@@ -108,13 +110,23 @@ class Mail:
 
     async def take_at_the_start(self, box: Box, run: Run, request: RunRequest) -> tuple[Run, RunRequest]:
         """Adds the box's undelivered messages to a new run's prompt. Call it in the transaction that stores the run."""
-        messages = await self._store.messages.take_at_the_start(run) if takes_mail(run) else []
+        if not takes_mail(run):
+            return run, request
+        held = {message.id for message in await self._store.messages.undelivered(box.id) if message.state == "held"}
+        messages = await self._store.messages.take_at_the_start(run)
         if not messages:
             return run, request
-        exact = "\n\n".join(filter(None, [request.task, *(self._exact(box, message) for message in messages)]))
-        shown = [run.task, *(_with_its_attachment(message.text, message) for message in messages)]
+        # What was said before a stop is older than the follow-up, which may take it back.
+        older = [message for message in messages if message.id in held and message.text and request.conversation]
+        newer = [message for message in messages if message not in older]
+
+        def in_order(task: str, text_of: Callable[[Message], str]) -> str:
+            return "\n\n".join(filter(None, [*map(text_of, older), task, *map(text_of, newer)]))
+
+        exact = in_order(request.task, lambda message: self._exact(box, message))
+        shown = in_order(run.task, lambda message: _with_its_attachment(message.text, message))
         request = replace(request, task=exact, images=await self._images(box, messages, exact))
-        return run.model_copy(update={"task": "\n\n".join(filter(None, shown))}), request
+        return run.model_copy(update={"task": shown}), request
 
     def _exact(self, box: Box, message: Message) -> str:
         return _with_its_attachment(self._typed.exact(box, message.text, message.sealed_text or None), message)
@@ -179,9 +191,13 @@ class Mail:
             message.id, text, await self._images(box, [message], text), interrupts=message.interrupts
         )
         receipt = steering.receipt(message.id)
+        asks = await self._store.asks.of(box.id) if message.interrupts else []
         reply = await link.call(TellJob(op="job.tell", id=run.id, message_id=message.id, text=line, receipt=receipt))
         if reply.get("is_told"):
             await self._store.messages.mark_told(message)
+            for ask in asks:
+                if ask.run_id == run.id and ask.host is None and ask.state is AskState.OPEN:
+                    await self._store.asks.withdraw(ask.id, self._clock())  # The command that asked it has ended.
         return bool(reply.get("is_told"))
 
     async def note_taken(self, run: Run, message_id: str) -> bytes:

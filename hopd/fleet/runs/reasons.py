@@ -7,7 +7,6 @@ from hopd.store.records import Run
 
 THE_COMMAND = "the command"
 _LONGEST_COMMAND = 40
-_LONGEST_OUTPUT_LINE = 300
 
 
 def subject_of(run: Run) -> str:
@@ -29,15 +28,15 @@ def with_command(name: str, command: str | None) -> str:
     return f"{name} `{line(on_one_line, _LONGEST_COMMAND)}`"
 
 
-def explain_failure(name: str, run: Run, *, retries: int = 0, output_lines: int = 1) -> str:
-    """Returns why a command failed, with `name` as the subject and the last lines of its output as the evidence.
+def explain_failure(name: str, run: Run, *, retries: int = 0) -> str:
+    """Returns why a command failed, with `name` as the subject and its first failure as the evidence.
 
     For example: "the check `make test` exited with status 1: AssertionError in test_retry".
     """
     after_retries = ""
     if retries:
         after_retries = ", after 1 retry" if retries == 1 else f", after {retries} retries"
-    output = _last_output(run, output_lines)
+    output = next(iter(run.failure_lines), "")
     if run.is_plain_exit:
         summary = f"{exited(name, run.exit_code)}{after_retries}"
         return f"{summary}: {output}" if output else summary
@@ -46,9 +45,3 @@ def explain_failure(name: str, run: Run, *, retries: int = 0, output_lines: int 
     else:
         summary = f"{name} failed{after_retries}: {run.reason}"
     return f"{summary}; last output: {output}" if output else summary
-
-
-def _last_output(run: Run, count: int) -> str:
-    """Returns the last `count` lines of a command's masked output that are not blank, joined into one."""
-    lines = [text.strip() for text in (run.result or "").splitlines() if text.strip()]
-    return "; ".join(text[:_LONGEST_OUTPUT_LINE] for text in lines[-count:])

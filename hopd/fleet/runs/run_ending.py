@@ -17,6 +17,7 @@ from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import BoxDownError
+from hopd.fleet.runs.failure_lines import LINES_SEARCHED, failure_lines, last_words
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.runs.mail import takes_mail
 from hopd.fleet.runs.reasons import subject_of
@@ -66,8 +67,7 @@ class RunEnding:
         if exact_end and verdict.outcome is not Status.DONE:
             changes["sealed_result"] = self._typed.seal(box, exact_end)
         if run.agent == SHELL:
-            last_lines = read_page(folder, max(0, count_lines(folder) - _LAST_LINES)).lines
-            changes["result"] = "\n".join(last_lines)[-_LAST_CHARACTERS:]
+            changes |= await self._what_it_printed(box, run, verdict.outcome)
         async with self._store.transaction():
             unmet_need = await self._reported(box, run, Status.NEEDS_YOU) or ""
             changes |= {"ended_at": ended_at or self._clock(), "last_message": unmet_need}
@@ -84,6 +84,25 @@ class RunEnding:
             if not await self._store.runs.under_way(box.id):
                 await self._asks.withdraw_of_box(box, only_the_daemons=True)
         log.info("run ended", box=box.id, name=box.name, run=run.number, outcome=verdict.outcome.value)
+
+    async def _what_it_printed(self, box: Box, run: Run, outcome: Status) -> dict[str, object]:
+        """Returns a command's result and, if it has failed, the lines that say why."""
+        folder = self._layout.run(box.id, run.number)
+        has_failed = outcome in (Status.FAILED, Status.TIMED_OUT)
+        output = read_page(folder, max(0, count_lines(folder) - (LINES_SEARCHED if has_failed else _LAST_LINES))).lines
+        if not has_failed:
+            reasons = []
+        elif outcome is Status.TIMED_OUT or run.role == "push":
+            reasons = last_words(output, 1)
+        elif run.role in ("clone", "setup", "prepare"):
+            reasons = last_words(output, 2)
+        else:
+            reasons = await anyio.to_thread.run_sync(failure_lines, output)
+        return {
+            "result": "\n".join(output[-_LAST_LINES:])[-_LAST_CHARACTERS:],
+            # A secret that had a colour code in its middle has only now become whole.
+            "failure_lines": [self._typed.store(box, reason).masked for reason in reasons],
+        }
 
     async def _reported(self, box: Box, run: Run, status: Status) -> str | None:
         """Returns the message that the box reported with `box-guest status` and this status.

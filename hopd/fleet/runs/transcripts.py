@@ -19,9 +19,9 @@ class Transcripts:
     def read(self, box: Box, run: Run, start: int = 0) -> Page:
         return read_page(self._layout.run(box.id, run.number), start)
 
-    def tail(self, box: Box, run: Run, lines: int) -> str:
+    def last_lines(self, box: Box, run: Run, count: int) -> list[str]:
         folder = self._layout.run(box.id, run.number)
-        return "\n".join(read_page(folder, max(0, count_lines(folder) - lines)).lines)
+        return read_page(folder, max(0, count_lines(folder) - count)).lines
 
     async def follow(self, box: Box, run: Run, start: int = 0) -> AsyncIterator[Page]:
         """Yields pages as they are written, until the run has ended. The first comes at once, even if it is empty."""

@@ -158,6 +158,17 @@ class Workdirs:
         except ValueError as error:
             raise WorkdirError(f"{failure}: {error}") from None
 
+    async def commits_since(self, box: Box, repository: str, base: str) -> list[dict[str, str]]:
+        """Returns the latest commits that the repository's HEAD has and `base` lacks, oldest first."""
+        log = ["log", "--reverse", "--max-count=100", "--no-show-signature", "--format=%H%x00%an%x00%s"]
+        done = await self._run_in_box(box, ["git", "-C", repository, *log, f"{base}..HEAD"])
+        rows = [line.split("\0") for line in done.output.decode(errors="replace").split("\n")[:100]]
+        return [
+            {"id": row[0][:64], "author": self._clean(box, row[1], 100), "subject": self._clean(box, row[2])}
+            for row in rows
+            if len(row) == 3
+        ]
+
     async def inspect(self, box: Box, cwd: str | None, *, inside: bool, by_the_check: bool, outside: bool) -> Findings:
         """Looks for changes that the save does not hold: `inside` the folder, `outside` it, or both.
 

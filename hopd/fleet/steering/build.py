@@ -7,6 +7,7 @@ from hopd.fleet.base.build import BaseParts
 from hopd.fleet.boxes.build import BoxParts
 from hopd.fleet.runs.build import RunParts
 from hopd.fleet.saves.build import SaveParts
+from hopd.fleet.steering.comments import Comments
 from hopd.fleet.steering.messages import LateMessages, Steering
 from hopd.fleet.steering.rewinding import Rewinding
 from hopd.fleet.steering.steps import Steps
@@ -16,6 +17,7 @@ from hopd.fleet.tasks.build import TaskParts
 @dataclass(frozen=True, kw_only=True)
 class SteeringParts:
     service: Steering
+    comments: Comments
     late_messages: LateMessages
     steps: Steps
     rewinding: Rewinding
@@ -45,10 +47,12 @@ def build_steering(
         _typed=accounts.typed,
         _background=base.background,
     )
+    service = Steering(
+        _store=base.store, _mail=runs.mail, _work=tasks.work, _events=base.events, _background=base.background
+    )
     return SteeringParts(
-        service=Steering(
-            _store=base.store, _mail=runs.mail, _work=tasks.work, _events=base.events, _background=base.background
-        ),
+        service=service,
+        comments=Comments(_store=base.store, _work=tasks.work, _steering=service, _secrets=accounts.secrets),
         late_messages=LateMessages(_store=base.store, _work=tasks.work, _events=base.events, _clock=base.clock),
         steps=steps,
         rewinding=rewinding,

@@ -3,16 +3,20 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+import anyio
+
 from hopd.api.vocabulary import AttemptKind
 from hopd.core.concurrency import Background
 from hopd.core.errors import NotFoundError, RefusedError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.progress import Progress
+from hopd.fleet.errands.prompts import APPROVED
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, Launcher
 from hopd.fleet.runs.mail import Mail
 from hopd.fleet.saves.history import History
 from hopd.fleet.saves.home_tars import tar_of_one
+from hopd.fleet.saves.moved_conversations import steering_of
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.seeds import SeedFiles, Seeds
 from hopd.fleet.steering.steps import Steps
@@ -70,15 +74,28 @@ class Rewinding(Operations):
         seed = Seed(step=step, base_commit=root_branch.base if root_branch else None)
         if step:
             seed = seed.model_copy(update={"conversation": timeline.conversation, "notice": _AFTER_A_REWIND})
-            tar = tar_of_one(timeline.path, timeline.session[: timeline.steps[step - 1].call.end])
+            steering = steering_of(delegation.task.agent, "cut the conversation")
+            calls = [earlier.call for earlier in timeline.steps[:step]]
+            session = await anyio.to_thread.run_sync(steering.cut_after, timeline.session, calls)
+            tar = tar_of_one(timeline.path, session)
             prompt = text or CONTINUE_PROMPT
         else:
-            tar = b""
+            session = tar = b""
+            first = history.attempts[0].seed
+            if first and not first.step:  # The task began with a conversation that was moved here.
+                seed = seed.model_copy(update={"conversation": first.conversation, "notice": first.notice})
+                moved = await self._seeds.read(box, 1)
+                tar, records = moved.conversation, moved.records
             task = self._typed.exact(box, delegation.task.text, delegation.task.sealed_text)
             prompt = f"{task}\n\n{text}" if text else task
         pack = bytes(whole.pack_of(root_branch)[0]) if root_branch else b""
         files = SeedFiles(tar, records, b"%b\n%d\n%b" % (whole.line, len(pack), pack))
-        is_planning = history.latest.is_planning if step else delegation.task.plan.plans_first
+        # An approval is a turn of the conversation, so going back to before it takes it back too.
+        is_planning = history.latest.is_planning or (
+            delegation.task.plan.plans_first and APPROVED.encode() not in session
+        )
+        if delegation.errand.pushed_commit and new_name is None:
+            progress(f"origin keeps what was pushed to {delegation.branch_on_origin}, until a push replaces it")
         beginning = NewBeginning(AttemptKind.REWIND, prompt, seed, files, is_planning)
         if new_name is not None:
             return await self._as_a_new_task(who, box, delegation, beginning, new_name, progress)
@@ -110,7 +127,7 @@ class Rewinding(Operations):
             max_cost=box.max_cost,
             spawn=box.spawn,
             options=delegation.agents_options or attempt.options,
-            plan=like.plan.model_copy(update=apart),
+            plan=like.plan.model_copy(update=apart | {"plans_first": task.plan.plans_first}),
         )
 
         async def also_record(accepted: list[Accepted]) -> None:
@@ -121,7 +138,7 @@ class Rewinding(Operations):
             )
             await self._seeds.write(new_box, 1, beginning.files)
             await self._mail.copy_attachments(box, new_box)
-            if beginning.seed.conversation is None:
+            if not beginning.seed.step:
                 await self._store.messages.give_the_tasks_again(new_box.id)
 
         (accepted,) = await self._delegations.delegate(who, [request], progress, also_record=also_record)

@@ -139,11 +139,28 @@ class Steps(Operations):
             return None
         with suppress(BoxDownError):  # The task has ended meanwhile, and has a save.
             await self._lifecycle.resume(box)
-            records = await self._workdirs.steps(box, None)
-            if not records or records[-1].is_lost:
-                raise RefusedError(f"the changes of {box.name} are too large to show in mid-run", f"wait {box.name}")
-            return patch_after(records)
+            return await self.diff_now(who, box)
         return None
+
+    @operation(Action.READ)
+    async def diff_now(self, who: Principal, box: Box) -> bytes:
+        """Returns the task's changes as they are in its machine, which has to be running."""
+        await self._read(box)
+        if box.state is State.ARCHIVED:
+            raise NotFoundError(f"{box.name} has no machine now", f"diff {box.name} has its saved work")
+        records = await self._workdirs.steps(box, None)
+        if not records or records[-1].is_lost:
+            raise RefusedError(f"the changes of {box.name} are too large to show in mid-run", f"wait {box.name}")
+        return patch_after(records)
+
+    @operation(Action.READ)
+    async def commits_now(self, who: Principal, box: Box) -> list[dict[str, str]]:
+        """Returns the task's commits as they are in its machine. Until the first save, their base is not known."""
+        delegation, _ = await self._read(box)
+        save = delegation.save
+        if save is None or not (save.repository and save.base_commit):
+            return []
+        return await self._workdirs.commits_since(box, save.repository, save.base_commit)
 
     @operation(Action.READ)
     async def session_file(self, who: Principal, box: Box) -> SessionFile:

@@ -135,6 +135,7 @@ def build_tasks(
         _delegations=delegations,
         _projects=projects.definitions,
         _runner=schedule_runner,
+        _secrets=accounts.secrets,
         _sealer=accounts.sealer,
         _clock=base.clock,
     )

@@ -9,6 +9,7 @@ from functools import partial
 
 import anyio
 
+from box_guest.protocol.text import decode
 from hopd.core.concurrency import task_group
 from hopd.core.errors import HopdError, NotFoundError, RefusedError, suggest
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
@@ -148,6 +149,7 @@ class Schedules(Operations):
     _delegations: Delegations
     _projects: ProjectDefinitions
     _runner: ScheduleRunner
+    _secrets: SecretStore
     _sealer: Sealer
     _clock: Clock
 
@@ -186,6 +188,7 @@ class Schedules(Operations):
         keys = {request.key for request in file.requests}
         kept: dict[str, object] = {
             "last_at": earlier.last_at,
+            "is_paused": earlier.is_paused,
             "skips": [skip for skip in earlier.skips if skip.key in keys],
         }
         has_the_same_period = schedule.timing.every is not None and schedule.timing.every == earlier.timing.every
@@ -203,6 +206,33 @@ class Schedules(Operations):
     async def run(self, who: Principal, name: str, progress: Progress) -> ScheduleRun:
         """Starts the schedule's tasks now, in addition to its usual times."""
         return await self._runner.apply(who, await self._find(who, name), progress)
+
+    @operation(Action.ACCOUNT)
+    async def with_its_file(self, who: Principal, name: str) -> tuple[Schedule, str]:
+        """Returns the schedule, and its task file with secrets masked."""
+        schedule = await self._find(who, name)
+        data = self._sealer.open(schedule.sealed, schedule_place(who.user_id, schedule.name))
+        return schedule, self._secrets.mask(who.user_id, decode(data))
+
+    @operation(Action.ACCOUNT)
+    async def pause(self, who: Principal, name: str) -> Schedule:
+        async with self._store.transaction():
+            paused = (await self._find(who, name)).model_copy(update={"is_paused": True})
+            await self._store.schedules.put(paused)
+        return paused
+
+    @operation(Action.ACCOUNT, Action.CREATE, Action.WORK)
+    async def resume(self, who: Principal, name: str) -> Schedule:
+        """Lets the schedule go on. The times that it has been paused over are not made up for."""
+        async with self._store.transaction():
+            schedule = await self._find(who, name)
+            now = self._clock()
+            next_at = schedule.next_at
+            if schedule.is_paused and next_at <= now:
+                next_at = Timetable(schedule.timing).next_after(now, next_at)
+            schedule = schedule.model_copy(update={"is_paused": False, "next_at": next_at})
+            await self._store.schedules.put(schedule)
+        return schedule
 
     @operation(Action.ACCOUNT)
     async def remove(self, who: Principal, name: str) -> None:

@@ -67,3 +67,6 @@ class TaskRemoval:
             await self._store.delegations.begin_errand(
                 delegation.errand.followed_by(phase=Phase.SAVING, cancelled=True)
             )
+        elif delegation.attempt.is_planning and delegation.errand.outcome is Status.DONE:
+            # The removal withdrew the question about the plan, and the end of an errand asks it again.
+            await self._store.delegations.begin_errand(delegation.errand.followed_by(phase=Phase.CLOSING))

@@ -59,6 +59,7 @@ def as_of_attempt(facts: BoxFacts, history: History, attempt: Attempt) -> BoxFac
     facts = replace(
         facts,
         runs=history.steps_of(attempt),
+        earlier_seconds=0,
         usages=_usages_of(history, attempt, facts.usages),
         delegation=replace(facts.delegation, errand=errand, attempt=attempt, save=history.save_of(attempt)),
     )

@@ -36,7 +36,7 @@ def build_views(
     sessions: SessionParts,
     public_url: str,
 ) -> ViewParts:
-    reports = Reports(_store=base.store, _urls=boxes.urls, _events=base.events)
+    reports = Reports(_store=base.store, _urls=boxes.urls, _events=base.events, _clock=base.clock)
     logs = Logs(
         _store=base.store,
         _launcher=runs.launcher,

@@ -9,7 +9,16 @@ from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.timetable import Timetable
 from hopd.fleet.inbox.notifications import Notifier
-from hopd.fleet.views.digest import SECTIONS, Brief, Digests, forge_in_words, skips_in_words, verdict_in_words
+from hopd.fleet.runs.failure_lines import without_colour
+from hopd.fleet.views.digest import (
+    SECTIONS,
+    Brief,
+    Digests,
+    forge_in_words,
+    skips_in_words,
+    verdict_in_words,
+    with_the_same_reason,
+)
 from hopd.store.queries import Store
 from hopd.store.records import Webhook
 
@@ -59,10 +68,12 @@ def _lines(brief: Brief) -> list[str]:
         count = brief.counts[name]
         if count:
             lines.append(f"{title} ({count})")
-        for entry in entries:
-            summary = " ".join((entry.message or entry.result or entry.task or "")[:1000].split())
+        for entry, *alike in with_the_same_reason(entries) if name == "failed" else [[entry] for entry in entries]:
+            about = next(iter(entry.failure_lines), "") or entry.message or entry.result or entry.task or ""
+            summary = " ".join(without_colour(about[:1000]).split())
+            names = ", ".join(member.name for member in (entry, *alike))
             verdict = f" ({verdict_in_words(entry):.{_LONGEST_LINE}})" if name in ("ready", "changes_requested") else ""
-            lines.append(f"  {entry.name}: {summary:.{_LONGEST_LINE}}{verdict}")
+            lines.append(f"  {names}: {summary:.{_LONGEST_LINE}}{verdict}")
         if count > len(entries):
             lines.append(f"  and {count - len(entries)} more")
     for schedule in brief.failed_schedules[:_MOST_IN_A_SECTION]:

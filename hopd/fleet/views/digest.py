@@ -1,6 +1,7 @@
 """The morning's one screen: what needs its owner, what failed, what is ready, and what it all cost."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,7 @@ from hopd.fleet.runs.status import BAD_OUTCOMES
 from hopd.fleet.views.models import view_box, view_branch, view_forge, view_schedule, view_skips
 from hopd.fleet.views.results import question_of, view_latest_check, view_review
 from hopd.store.queries import Store
+from hopd.store.queries.base import BoxFilter
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Usage
 
@@ -27,7 +29,18 @@ SECTIONS = {
     "ready": "Ready",
     "unchanged": "Changed nothing",
     "working": "Still at work",
+    "stopped": "Stopped",
 }
+_OUTCOMES = {
+    "failed": [Status.FAILED, Status.TIMED_OUT, Status.RATE_LIMITED],
+    "stopped": [Status.CANCELLED],
+    "changes_requested": [Status.DONE],
+    "ready": [Status.DONE],
+    "unchanged": [Status.DONE],
+}
+"""The sections that an archived box can be in, each with the outcomes that it takes."""
+_WHAT_VARIES = re.compile(r"\b\d+(\.\d+)? ?m?s\b|\b0x[0-9a-f]+|\b[0-9a-f]{12,}\b|/tmp/[^\s/]+(/pytest-\d+)?")
+"""Matches what differs between two runs of the same failure: a duration, an address, an id or a temporary folder."""
 
 
 class Brief(Digest):
@@ -45,26 +58,42 @@ class Digests(Operations):
     _clock: Clock
 
     @operation(Action.READ)
-    async def brief(self, who: Principal, period: float, limit: int) -> Brief:
-        """Returns the newest `limit` entries of each section. Its cost does not grow with the archive."""
+    async def brief(
+        self,
+        who: Principal,
+        period: float,
+        limit: int,
+        labels: Mapping[str, str] | None = None,
+        *,
+        whole: Collection[str] = (),
+        limit_of_failures: int = 0,
+    ) -> Brief:
+        """Returns the newest `limit` entries of each section. Its cost does not grow with the archive.
+
+        The sections named in `whole` lose no box that has a disk or is at work. A higher `limit_of_failures` is for a
+        caller that shows many failures as one.
+        """
         brief = Brief(since=self._clock() - period)
+        visible = who.boxes.with_labels(labels or {})
         sections = {name: getattr(brief, name) for name in (*SECTIONS, "others")}
+        limits = dict.fromkeys(sections, limit) | {"failed": max(limit, limit_of_failures)}
         async with self._store.transaction(write=False):
-            await self._add_unsettled(who, brief)
+            await self._add_unsettled(visible, brief)
             brief.counts = {name: len(entries) for name, entries in sections.items()}
-            await self._add_settled(who, brief, limit)
-        for entries in sections.values():
+            await self._add_settled(visible, brief, limits)
+        for name, entries in sections.items():
             entries.sort(key=lambda entry: -entry.created_at)
-            del entries[limit:]
+            if name not in whole:
+                del entries[limits[name] :]
         await self._add_the_accounts_news(who, brief)
         return brief
 
-    async def _add_unsettled(self, who: Principal, brief: Brief) -> None:
+    async def _add_unsettled(self, visible: BoxFilter, brief: Brief) -> None:
         """Adds the boxes whose status can still change. They are few, so each is read in full."""
         reports = self._store.reports
         usages: list[Usage] = []
-        for facts in await reports.facts(await reports.unsettled_ids(who.boxes)):
-            entry = _entry(facts)
+        for facts in await reports.facts(await reports.unsettled_ids(visible)):
+            entry = _entry(facts, self._clock())
             section = _section(brief, facts, entry)
             is_current = section is brief.needs_you or facts.busy or _ended_at(facts) >= brief.since
             if section is not None and is_current:
@@ -76,14 +105,15 @@ class Digests(Operations):
         brief.cost_usd = bill.known_cost
         brief.unpriced_models = bill.unpriced
 
-    async def _add_settled(self, who: Principal, brief: Brief, limit: int) -> None:
+    async def _add_settled(self, visible: BoxFilter, brief: Brief, limits: dict[str, int]) -> None:
         """Adds the newest of the archived boxes. The database counts the rest, and sums their cost."""
         reports = self._store.reports
-        for name in ("failed", "changes_requested", "ready", "unchanged"):
-            outcomes = BAD_OUTCOMES if name == "failed" else [Status.DONE]
+        for name, outcomes in _OUTCOMES.items():
             kind = {"changed_nothing": name == "unchanged", "needs_changes": name == "changes_requested"}
-            settled = await reports.settled_since(who.boxes, brief.since, [*outcomes], limit, **kind)
-            getattr(brief, name).extend(map(_entry, await reports.facts(settled.latest_ids)))
+            settled = await reports.settled_since(visible, brief.since, [*outcomes], limits[name], **kind)
+            getattr(brief, name).extend(
+                _entry(facts, self._clock()) for facts in await reports.facts(settled.latest_ids)
+            )
             brief.counts[name] += settled.count
             brief.cost_usd += settled.cost_usd
 
@@ -104,7 +134,7 @@ class Digests(Operations):
         usages: list[Usage] = []
         for start in range(0, len(ids), _BATCH):
             for facts in await self._store.reports.facts(ids[start : start + _BATCH]):
-                entry = _entry(facts)
+                entry = _entry(facts, self._clock())
                 section = _section(digest, facts, entry)
                 if section is not None:
                     section.append(entry)
@@ -123,11 +153,27 @@ def _section(digest: Digest, facts: BoxFacts, entry: DigestEntry) -> list[Digest
         return digest.needs_you
     if facts.busy:
         return digest.working
+    if entry.status is Status.CANCELLED:
+        return digest.stopped
     if entry.status is not Status.DONE:
         return digest.failed if entry.status in BAD_OUTCOMES else None
     if facts.errand and facts.errand.needs_changes:
         return digest.changes_requested
     return digest.unchanged if facts.errand and facts.errand.changed_nothing else digest.ready
+
+
+def with_the_same_reason(entries: list[DigestEntry]) -> list[list[DigestEntry]]:
+    """Groups the tasks that have failed in the same way, and of which the digest has nothing else to say."""
+    groups: dict[tuple[object, ...], list[DigestEntry]] = {}
+    for entry in entries:
+        own_branch = re.compile(rf"\bhopd/{re.escape(entry.name)}\b")
+        further = [line for line in entry.failure_lines if line not in entry.message]
+        reasons = [_WHAT_VARIES.sub("", own_branch.sub("", text)) for text in (entry.message, *further)]
+        assumed = [(ask.question, ask.assumed) for ask in entry.assumed]
+        pull_request = entry.pull_request and entry.pull_request.url
+        key = (entry.status, entry.base_fails, pull_request, *reasons, *entry.notices, *assumed)
+        groups.setdefault(key, []).append(entry)
+    return list(groups.values())
 
 
 def verdict_in_words(entry: DigestEntry) -> str:
@@ -161,7 +207,7 @@ def _ended_at(facts: BoxFacts) -> float:
     return max((moment for moment in endings if moment), default=0)
 
 
-def _entry(facts: BoxFacts) -> DigestEntry:
+def _entry(facts: BoxFacts, now: float) -> DigestEntry:
     view = view_box(facts)
     branch = view_branch(facts)
     check = view_latest_check(facts)
@@ -177,6 +223,8 @@ def _entry(facts: BoxFacts) -> DigestEntry:
         files=save.file_count if save and not save.has_failed else None,
         outputs=[output.path for output in save.outputs[:_FEW]] if save else [],
         check_output=_output_of_a_failed_check(facts),
+        failure_lines=_failure_lines(facts) if view.status in _OUTCOMES["failed"] else [],
+        seconds=facts.seconds_of_work(now),
         base_fails=bool(check and check.base_fails),
         check=_verdict(check) if view.status is Status.DONE else None,
         review=view_review(facts) if view.status is Status.DONE and not (save and save.changed_nothing) else None,
@@ -201,6 +249,14 @@ def _output_of_a_failed_check(facts: BoxFacts) -> str | None:
     if work and check and check.number > work.number and check.outcome in BAD_OUTCOMES:
         return check.result
     return None
+
+
+def _failure_lines(facts: BoxFacts) -> list[str]:
+    """Returns those of the latest attempt's last run, not counting a trial of the base."""
+    attempt = facts.errand.attempt if facts.errand else None
+    runs = [run for run in facts.runs if run.attempt == attempt and run.role != "base"]
+    runs = [run for run in runs if not (run.role == "prepare" and run.outcome is Status.DONE)]
+    return runs[-1].failure_lines if runs else []
 
 
 def _notices(facts: BoxFacts, check: CheckView | None) -> list[str]:

@@ -67,6 +67,11 @@ class Logs(Operations):
         return self._transcripts.read(box, run, start)
 
     @operation(Action.READ)
+    def tail(self, who: Principal, box: Box, run: Run, count: int) -> list[str]:
+        """Returns the last lines of the run's transcript."""
+        return self._transcripts.last_lines(box, run, count)
+
+    @operation(Action.READ)
     def follow_run(self, who: Principal, box: Box, run: Run, start: int) -> AsyncIterator[Page]:
         return self._transcripts.follow(box, run, start)
 

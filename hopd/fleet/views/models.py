@@ -31,14 +31,9 @@ STEPS = ("clone", "setup", "prepare", "refresh", "base", "hook", "push", "then")
 """The roles of the runs around a task's own run and its check."""
 
 
-def _main_run(facts: BoxFacts) -> Run | None:
-    """Returns the run that speaks for the box: that of its task if it has one, or else the latest."""
-    return facts.latest("delegated" if facts.delegation else None)
-
-
 def _bill(facts: BoxFacts) -> Bill:
     """Returns the bill of the main run. For a task or a session, that is the bill of the whole box."""
-    run = _main_run(facts)
+    run = facts.main_run
     if run and run.role == "own":
         return Bill.of(usage for usage in facts.usages if usage.run_id == run.id)
     return Bill.of(facts.usages)
@@ -47,7 +42,7 @@ def _bill(facts: BoxFacts) -> Bill:
 def view_box(facts: BoxFacts) -> BoxView:
     box, delegation = facts.box, facts.delegation
     status, message = status_of(facts)
-    run = _main_run(facts)
+    run = facts.main_run
     has_a_bill = run is not None or bool(facts.usages)
     task = run.task if run else None
     if delegation:
@@ -125,7 +120,7 @@ def by_family(boxes: list[BoxView]) -> list[tuple[BoxView, bool]]:
 
 
 def view_detail(facts: BoxFacts, asks: list[Ask], contacts: list[Contact], ports: dict[int, str]) -> BoxDetail:
-    run = _main_run(facts)
+    run = facts.main_run
     ending = None if facts.busy else ending_of(facts)
     return BoxDetail(
         **dict(view_box(facts)),
@@ -158,6 +153,7 @@ def _view_run(facts: BoxFacts, run: Run, asks: list[Ask], contacts: list[Contact
         **view_branch(facts),
         pull_request=view_pull_request(facts),
         commits=save.commits if save else [],
+        earlier_seconds=facts.earlier_seconds,
         retries=delegation.attempt.retries_used if delegation else 0,
         steps=steps,
         resets_at=run.resets_at if run.rate_limited else None,
@@ -222,7 +218,7 @@ def view_contact(contact: Contact) -> ContactView:
 
 def view_schedule(schedule: Schedule) -> ScheduleView:
     return ScheduleView(
-        **schedule.model_dump(include={"name", "tasks", "next_at", "last_at", "failure", "overlap"}),
+        **schedule.model_dump(include={"name", "tasks", "next_at", "last_at", "failure", "overlap", "is_paused"}),
         **schedule.timing.model_dump(exclude={"days"}),
         when=str(Timetable(schedule.timing)),
         skipped=view_skips(schedule, since=schedule.last_at or 0),

@@ -4,25 +4,31 @@ import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from hopd.api.batches import AppliedView
+from hopd.api.batches import AppliedView, ScheduledBatch, ScheduledBox
 from hopd.api.boxes import BoxView
 from hopd.api.receipts import BoxDetail
 from hopd.api.runs import AskView, SessionView
 from hopd.api.vocabulary import State, Status
 from hopd.core.errors import NotFoundError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
+from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.boxes.ports import AppUrls
 from hopd.fleet.saves.history import History, find_attempt
 from hopd.fleet.tasks.delegations import Accepted
 from hopd.fleet.views import models
 from hopd.fleet.views.attempts import as_of_attempt, view_attempts
+from hopd.fleet.views.glances import Glance, glance_at
+from hopd.fleet.views.losses import losses_of
 from hopd.store.queries import Store
 from hopd.store.queries.reports import BoxFacts
 from hopd.store.records import Box
-from hopd.store.search import box_matches
+from hopd.store.search import EVERY_BOX, Search, box_matches
 
+ALL = 2**62
+"""A limit on a list that leaves nothing out."""
 _BATCH = 200
+_BATCHES_OF_A_SCHEDULE = 10
 _NEEDS_OWNER, _AT_WORK, _NEITHER = range(3)
 
 
@@ -31,6 +37,7 @@ class Reports(Operations):
     _store: Store
     _urls: AppUrls
     _events: Events
+    _clock: Clock
 
     @operation(Action.READ)
     def changes(self, who: Principal, box: Box | None = None, pause: float = 0.05) -> AsyncIterator[None]:
@@ -42,25 +49,28 @@ class Reports(Operations):
         return self._events.follow(*topics, *Topic.credentials(who.user_id), pause=pause)
 
     @operation(Action.READ)
-    async def overview(self, who: Principal, labels: Mapping[str, str]) -> list[BoxView]:
-        """Returns all the boxes that have the labels, oldest first."""
-        return await self._view(await self._store.boxes.ids(who.boxes.with_labels(labels)))
+    async def overview(self, who: Principal, labels: Mapping[str, str], wanted: Search = EVERY_BOX) -> list[BoxView]:
+        """Returns all the boxes that have the labels and match the search, oldest first."""
+        if wanted == EVERY_BOX:
+            return await self._view(await self._store.boxes.ids(who.boxes.with_labels(labels)))
+        views, _ = await self.recent(who, labels, ALL, wanted)
+        return views
 
     @operation(Action.READ)
-    async def most_urgent(self, who: Principal, search: str, limit: int, skip: int) -> tuple[list[BoxView], list[int]]:
+    async def most_urgent(self, who: Principal, words: str, limit: int, skip: int) -> tuple[list[BoxView], list[int]]:
         """Returns one page of the boxes, and how many in all need their owner, are at work, or neither."""
         reports = self._store.reports
+        wanted = Search(words, is_wide=True)
         counts = [0, 0, 0]
         async with self._store.transaction(write=False):
             # Archived boxes may be many thousands, so the database sorts and counts those.
             ranked = [
-                (_NEITHER, -made, box_id) for made, box_id in await reports.settled(who.boxes, search, skip + limit)
+                (_NEITHER, -made, box_id) for made, box_id in await reports.settled(who.boxes, wanted, skip + limit)
             ]
-            counts[_NEITHER] = await reports.count_settled(who.boxes, search)
+            counts[_NEITHER] = await reports.count_settled(who.boxes, wanted)
             for facts in await reports.facts(await reports.unsettled_ids(who.boxes)):
                 box = models.view_box(facts)
-                texts = (f"{box.name}.{box.workspace}", box.state, box.message, box.task)
-                if box_matches(search, json.dumps(box.labels), box.status, *texts):
+                if _matches(box, wanted):
                     urgency = _urgency(facts, box.status)
                     ranked.append((urgency, -box.created_at, box.id))
                     counts[urgency] += 1
@@ -68,21 +78,56 @@ class Reports(Operations):
             return sorted(await self._view(ids), key=lambda box: ids.index(box.id)), counts
 
     @operation(Action.READ)
-    async def recent(self, who: Principal, labels: Mapping[str, str], archived: int) -> tuple[list[BoxView], int]:
+    async def recent(
+        self, who: Principal, labels: Mapping[str, str], archived: int, wanted: Search = EVERY_BOX
+    ) -> tuple[list[BoxView], int]:
         """Returns the boxes with only the newest `archived` of the archived ones, and how many that leaves out."""
         reports = self._store.reports
         visible = who.boxes.with_labels(labels)
         async with self._store.transaction(write=False):
-            newest = [box_id for _, box_id in await reports.settled(visible, "", archived)]
-            left_out = await reports.count_settled(visible, "") - len(newest)
-            ids = [*await reports.unsettled_ids(visible), *newest]
-        return sorted(await self._view(ids), key=lambda box: box.created_at), left_out
+            newest = [box_id for _, box_id in await reports.settled(visible, wanted, archived)]
+            left_out = await reports.count_settled(visible, wanted) - archived if len(newest) == archived else 0
+            unsettled = await reports.unsettled_ids(visible)
+        views = [view for view in await self._view(unsettled) if _matches(view, wanted)] + await self._view(newest)
+        return sorted(views, key=lambda box: box.created_at), left_out
+
+    @operation(Action.READ)
+    async def glances(self, who: Principal, ids: list[str]) -> list[Glance]:
+        visible = await self._store.boxes.ids_among(who.boxes, ids)
+        return [glance_at(facts, self._clock()) async for facts in self._facts(visible)]
+
+    @operation(Action.READ)
+    async def still_at_work(self, who: Principal, boxes: list[Box]) -> list[Box]:
+        busy = set(await self._store.work.busy_among([box.id for box in boxes]))
+        return [box for box in boxes if box.id in busy]
 
     @operation(Action.READ)
     async def at_stake(self, who: Principal, boxes: list[Box]) -> list[tuple[Box, str]]:
         """Returns the boxes that have work which hopd has not seen fetched or pushed, each with what that is."""
-        losses = [(facts.box, _loss(facts)) async for facts in self._facts([box.id for box in boxes])]
-        return [(box, loss) for box, loss in losses if loss]
+        ids = [box.id for box in boxes]
+        stakes = []
+        async for facts in self._facts(ids):
+            history = await History.read(self._store, facts.box)
+            dependants = await self._store.reports.dependants(facts.box.id)
+            staying = [name for box_id, name in dependants.items() if box_id not in ids]
+            if losses := losses_of(facts, history, staying):
+                stakes.append((facts.box, "; ".join(losses)))
+        return stakes
+
+    @operation(Action.READ)
+    async def history(self, who: Principal, box: Box) -> History:
+        return await History.read(self._store, box)
+
+    @operation(Action.ACCOUNT, Action.READ)
+    async def batches_of_a_schedule(self, who: Principal, name: str) -> list[ScheduledBatch]:
+        """Returns what the schedule has started the last few times, the latest first."""
+        batches = []
+        for batch_id, ids in await self._store.schedules.latest_batches(who.boxes, name, _BATCHES_OF_A_SCHEDULE):
+            views = await self._view(ids)
+            boxes = [ScheduledBox(id=view.id, name=view.name, status=view.status) for view in views]
+            if views:
+                batches.append(ScheduledBatch(batch=batch_id, started_at=views[0].created_at, boxes=boxes))
+        return batches
 
     async def _facts(self, ids: list[str]) -> AsyncIterator[BoxFacts]:
         """Reads the boxes in batches, so that a long history does not hold up the database for everyone else."""
@@ -177,24 +222,13 @@ def _urgency(facts: BoxFacts, status: Status) -> int:
     return _AT_WORK if facts.busy or (status is Status.WORKING and facts.box.state is State.RUNNING) else _NEITHER
 
 
-def _loss(facts: BoxFacts) -> str:
-    """Says what would be lost with the box, or returns "" if nothing would."""
-    delegation, save = facts.delegation, facts.save
-    losses = ["the work that is under way"] if facts.busy else []
-    if delegation and save:
-        errand = delegation.errand
-        is_safe = save.head_commit and save.head_commit in (errand.pushed_commit, errand.fetched_commit)
-        if (save.files or save.commits) and not is_safe:
-            count = max(save.file_count, len(save.files or ()))
-            branch = f"the branch {delegation.task.branch}" if save.head_commit else "its patch"
-            files = f"{count} changed {'file' if count == 1 else 'files'}"
-            losses.append(f"{branch}, with {files}, which has not been fetched or pushed")
-        if save.outputs and save.head_commit:
-            losses.append(f"its outputs, such as {save.outputs[0].path}")
-    if facts.box.state not in (State.ARCHIVED, State.QUEUED):
-        unsaved = delegation.errand.why_unsaved if delegation else ""
-        losses.append(f"its disk ({unsaved})" if unsaved else "its disk")
-    return "; ".join(losses)
+def _matches(box: BoxView, wanted: Search) -> bool:
+    if wanted.statuses and box.status not in wanted.statuses:
+        return False
+    texts = (f"{box.name}.{box.workspace}", box.task, box.result)
+    if wanted.is_wide:
+        return box_matches(wanted.words, json.dumps(box.labels), box.status, box.state, box.message, *texts)
+    return not wanted.words or box_matches(wanted.words, "{}", "", *texts)
 
 
 def _removed(box: Box) -> NotFoundError:

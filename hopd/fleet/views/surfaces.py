@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,13 +18,15 @@ from hopd.fleet.base.names import check_name
 from hopd.link.results import load_json
 from hopd.store.queries import Store
 from hopd.store.queries.base import BoxFilter
-from hopd.store.records import Box, Surface
+from hopd.store.records import Box, Surface, SurfaceEvent
 
 MAX_PER_BOX = 32
 MAX_SIZE: dict[SurfaceKind, int] = {"html": MAX_PAGE, "browser": 5 * 1024 * 1024}
-MAX_EVENT = 16 * 1024
+MAX_EVENT = 64 * 1024
 EVENTS_KEPT = 1000
-_EVENTS_PER_PAGE = 50
+_EVENTS_AT_ONCE = 25
+_SIZE_OF_A_PAGE = 512 * 1024
+_MOST_PROBLEMS = 20
 Version = int | Literal["current"] | None
 _IMAGE_TYPES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 
@@ -132,38 +135,90 @@ class Surfaces(Operations):
     @operation(Action.ANSWER)
     async def add_event(self, who: Principal, surface: Surface, text: str, version: int | None = None) -> None:
         """Stores an event. `version` is that of the page which sent it, since a viewer may show an earlier one."""
+        size = len(text.encode())
+        if size > MAX_EVENT:
+            problem = f"that is {size >> 10} KiB, and a page can send {MAX_EVENT >> 10} KiB at once"
+            raise UsageError(problem, "send less, or attach a file to a message on the box's page")
         try:
-            fits = len(text.encode()) <= MAX_EVENT and not json_excess(text.encode())
-            data = json.dumps(load_json(text), allow_nan=False, ensure_ascii=False) if fits else None
+            if json_excess(text.encode()):
+                raise ValueError
+            data = json.dumps(_with_its_values(load_json(text)), allow_nan=False, ensure_ascii=False)
         except ValueError:
-            data = None
-        if data is None:
-            raise UsageError(f"an event is up to {MAX_EVENT >> 10} KiB of JSON", "send less")
+            raise UsageError("an event has to be JSON, and not deeply nested", "correct the page") from None
         masked = self._secrets.mask(surface.user_id, data)
         version = min(version or surface.version, surface.version)
         await self._store.surfaces.add_event(surface.id, masked, self._clock(), version, EVENTS_KEPT)
 
+    @operation(Action.ANSWER)
+    async def add_problem(self, who: Principal, surface: Surface, text: str, version: int | None) -> None:
+        """Notes what the page was not allowed to do. That is no event, which a program would take for an answer."""
+        problem = f"the page may not {self._secrets.mask(surface.user_id, text)[:300]}"
+        async with self._store.transaction():
+            current = await self.with_id(who, surface.id)
+            is_news = version == current.version and problem not in current.problems
+            if is_news and len(current.problems) < _MOST_PROBLEMS:
+                await self._store.surfaces.set_problems(surface.id, [*current.problems, problem])
+
     @operation(Action.PUBLISH)
     async def events(
-        self, who: Principal, name: str, box: Box | None, start: int, version: Version = None, *, wait: bool = False
+        self,
+        who: Principal,
+        name: str,
+        box: Box | None,
+        start: int,
+        version: Version = None,
+        *,
+        while_waiting: Callable[[str], Awaitable[None]] | None = None,
     ) -> dict[str, Any]:
-        """Returns, as JSON, what the surface's page has sent back. With `wait`, it waits until there is something."""
+        """Returns, as JSON, what the surface's page has sent back.
+
+        With `while_waiting`, it waits until there is something, and meanwhile gives that function the page's problems.
+        """
         owner = box.id if box else who.user_id
+        told: set[str] = set()
         while True:
             changed = self._events.watch(Topic.rows("surface_events", owner), Topic.rows("surfaces", owner))
             async with self._store.transaction(write=False):
                 surface = await self.find(who, name, box)
                 wanted = surface.version if version == "current" else version
-                events = await self._store.surfaces.events(surface.id, start, wanted, _EVENTS_PER_PAGE)
+                events, has_more = await self._page_of_events(surface, start, wanted)
                 first, end = await self._store.surfaces.event_range(surface.id)
-            if events or not wait:
+            if events or while_waiting is None:
                 return {
                     "events": [event.model_dump() | {"at": event.at and iso_time(event.at)} for event in events],
                     "next": events[-1].seq + 1 if events else end,
-                    "truncated": first > 0,
+                    "truncated": first > start or has_more,
                     "version": surface.version,
+                    "problems": surface.problems,
                 }
+            for problem in surface.problems:
+                if problem not in told:
+                    told.add(problem)
+                    await while_waiting(problem)
             await changed.wait()
+
+    async def _page_of_events(
+        self, surface: Surface, start: int, version: int | None
+    ) -> tuple[list[SurfaceEvent], bool]:
+        """Returns as many events as one reply holds, and whether more follow."""
+        events: list[SurfaceEvent] = []
+        size = 0
+        while batch := await self._store.surfaces.events(surface.id, start, version, _EVENTS_AT_ONCE):
+            for event in batch:
+                if size > _SIZE_OF_A_PAGE:
+                    return events, True
+                events.append(event)
+                size += len(event.data)
+            start = batch[-1].seq + 1
+        return events, False
+
+
+def _with_its_values(event: Any) -> Any:
+    """Adds a form's `values`. They repeat its `fields`, so the page leaves them out of what it sends."""
+    if not (isinstance(event, dict) and event.get("type") == "submit" and isinstance(event.get("fields"), dict)):
+        return event
+    given = {name: values for name, values in event["fields"].items() if values and isinstance(values, list)}
+    return event | {"values": {name: values if len(values) > 1 else values[0] for name, values in given.items()}}
 
 
 def _filter(who: Principal, box: Box | None) -> BoxFilter:

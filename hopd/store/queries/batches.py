@@ -8,6 +8,7 @@ from hopd.store.task_records import Task
 
 _OF_BOX = "id = (SELECT batch_id FROM tasks WHERE box_id = ?)"
 _ONE = "user_id = ? AND name = ?"
+_IS_LIVE = f"NOT is_paused AND {PRESENT_USER}"
 
 
 class BatchQueries(Queries):
@@ -67,11 +68,19 @@ class ScheduleQueries(Queries):
                 boxes[task.key_in_schedule] = box
         return boxes
 
+    async def latest_batches(self, visible: BoxFilter, name: str, limit: int) -> list[tuple[str | None, list[str]]]:
+        """Returns the id of each of the schedule's latest batches, with the ids of its boxes."""
+        is_visible = f"EXISTS (SELECT 1 FROM boxes WHERE id = box_id AND {visible.where})"
+        sql = f"""SELECT batch_id, group_concat(box_id) FROM tasks WHERE user_id = ? AND schedule = ? AND {is_visible}
+            GROUP BY coalesce(batch_id, box_id) ORDER BY max(rowid) DESC LIMIT ?"""
+        rows = await self._db.rows(sql, visible.user_id, name, *visible.values, limit)
+        return [(batch_id, box_ids.split(",")) for batch_id, box_ids in rows]
+
     async def due(self, now: float) -> list[Schedule]:
-        return await self._db.select(Schedule, f"next_at <= ? AND {PRESENT_USER}", now)
+        return await self._db.select(Schedule, f"next_at <= ? AND {_IS_LIVE}", now)
 
     async def next_due(self) -> float | None:
-        moment: float | None = (await self._db.column(f"SELECT min(next_at) FROM schedules WHERE {PRESENT_USER}"))[0]
+        moment: float | None = (await self._db.column(f"SELECT min(next_at) FROM schedules WHERE {_IS_LIVE}"))[0]
         return moment
 
     async def put(self, schedule: Schedule) -> None:

@@ -6,7 +6,7 @@ from hopd.api.reviews import Review
 from hopd.api.vocabulary import Status
 from hopd.store.queries.base import AMONG, PRESENT, Queries
 from hopd.store.records import Box, Options
-from hopd.store.task_records import Attempt, Delegation, Errand, Plan, Save, Seed, Task
+from hopd.store.task_records import Attempt, Comment, Delegation, Errand, Plan, Save, Seed, Task
 
 _OF_BOXES = f"box_id {AMONG}"
 _UNFINISHED = "phase != 'finished'"
@@ -229,6 +229,9 @@ class DelegationQueries(Queries):
     async def set_base_verdict(self, attempt: Attempt, key: str, fails: bool | None) -> None:
         where = "box_id = ? AND number = ?"
         await self._db.update(Attempt, where, attempt.box_id, attempt.number, base_key=key, base_fails=fails)
+
+    async def set_comments(self, box_id: str, attempt: int, comments: list[Comment]) -> None:
+        await self._db.update(Attempt, "box_id = ? AND number = ?", box_id, attempt, comments=comments)
 
     async def set_review(self, attempt: Attempt, review: Review) -> None:
         await self._db.update(Attempt, "box_id = ? AND number = ?", attempt.box_id, attempt.number, review=review)

@@ -17,8 +17,13 @@ _MAY_CHANGE = f"""{BUSY_BOXES} UNION ALL SELECT box_id FROM asks WHERE state = '
     UNION ALL SELECT box_id FROM errands WHERE user_id = ? AND outcome = 'rate-limited'"""
 _SETTLED = f"state = 'archived' AND id NOT IN ({_MAY_CHANGE})"
 _UNARCHIVED = ", ".join(f"'{state}'" for state in State if state is not State.ARCHIVED)
-_MATCHES = f"""(SELECT {search.FUNCTION}(?, labels, coalesce(outcome, ''), name || '.' || workspace, state, reason,
-    substr(text, 1, {search.LONGEST_TEXT})) FROM tasks JOIN errands USING (box_id) WHERE box_id = boxes.id)"""
+_TASK_AND_RESULT = f"""name || '.' || workspace, substr(text, 1, {search.LONGEST_TEXT}),
+    (SELECT substr(result, 1, {search.LONGEST_TEXT}) FROM runs
+        WHERE runs.box_id = boxes.id AND role = 'delegated' ORDER BY number DESC LIMIT 1)"""
+_OF_ITS_TASK = "FROM tasks JOIN errands USING (box_id) WHERE box_id = boxes.id"
+_MATCHES = f"(SELECT {search.FUNCTION}(?, '{{}}', '', {_TASK_AND_RESULT}) {_OF_ITS_TASK})"
+_MATCHES_WIDELY = f"""(SELECT {search.FUNCTION}(?, labels, coalesce(outcome, ''), state, reason, {_TASK_AND_RESULT})
+    {_OF_ITS_TASK})"""
 _LATEST_OF_ROLE = """number = (SELECT max(number) FROM runs AS others
     WHERE others.box_id = runs.box_id AND others.role = runs.role)"""
 _LAST_TO_END = f"SELECT id FROM (SELECT id, max(ended_at) FROM runs WHERE box_id {AMONG} GROUP BY box_id)"
@@ -56,6 +61,8 @@ class BoxFacts:
     """The name of the box's parent."""
     pull: Pull | None = None
     awaited: Awaited | None = None
+    earlier_seconds: float = 0
+    """How long the task's own runs took, before its latest one."""
 
     @property
     def errand(self) -> Errand | None:
@@ -67,6 +74,16 @@ class BoxFacts:
 
     def latest(self, role: str | None = None) -> Run | None:
         return next((run for run in reversed(self.runs) if role in (None, run.role)), None)
+
+    @property
+    def main_run(self) -> Run | None:
+        """The run that speaks for the box: that of its task if it has one, or else the latest."""
+        return self.latest("delegated" if self.delegation else None)
+
+    def seconds_of_work(self, now: float) -> float | None:
+        """Returns how long the main run has taken, together with those of the task's earlier attempts."""
+        run = self.main_run
+        return None if run is None else self.earlier_seconds + (run.ended_at or now) - run.started_at
 
 
 @dataclass(frozen=True)
@@ -123,7 +140,16 @@ class ReportQueries(Queries):
             for child in children:
                 child.parent = parents[child.box.parent_id or ""]
             await self._add_pulls_and_awaited(by_id)
+            await self._add_earlier_seconds(by_id)
         return list(by_id.values())
+
+    async def _add_earlier_seconds(self, by_id: dict[str, BoxFacts]) -> None:
+        ids = [box_id for box_id, facts in by_id.items() if facts.errand and facts.errand.attempt > 1]
+        if ids:
+            earlier = f"box_id {AMONG} AND role = 'delegated' AND NOT {_LATEST_OF_ROLE}"
+            sql = f"SELECT box_id, total(ended_at - started_at) FROM runs WHERE {earlier} GROUP BY box_id"
+            for box_id, seconds in await self._db.rows(sql, ids):
+                by_id[box_id].earlier_seconds = seconds
 
     async def _add_pulls_and_awaited(self, by_id: dict[str, BoxFacts]) -> None:
         pull_ids = {
@@ -183,23 +209,33 @@ class ReportQueries(Queries):
         where = f"{visible.where} AND (id IN ({recent}) OR (reported_status = 'needs-you' AND state != 'archived'))"
         return await self._db.column(f"SELECT id FROM boxes WHERE {where}", *visible.values, moment, moment)
 
-    def _settled_matching(self, visible: BoxFilter, words: str) -> tuple[str, list[object]]:
+    def _settled_matching(self, visible: BoxFilter, wanted: search.Search) -> tuple[str, list[object]]:
         where = f"{visible.where} AND {_SETTLED}"
         values = [*visible.values, visible.user_id]
-        if words:
-            where += f" AND {_MATCHES}"
-            values.append(words)
+        if wanted.statuses:
+            where += f" AND (SELECT outcome FROM errands WHERE box_id = boxes.id) {AMONG}"
+            values.append(list(wanted.statuses))
+        if wanted.words:
+            where += f" AND {_MATCHES_WIDELY if wanted.is_wide else _MATCHES}"
+            values.append(wanted.words)
         return where, values
 
-    async def settled(self, visible: BoxFilter, words: str, limit: int) -> list[tuple[float, str]]:
-        """Returns the creation time and the id of the newest settled boxes that match those words."""
-        where, values = self._settled_matching(visible, words)
+    async def settled(self, visible: BoxFilter, wanted: search.Search, limit: int) -> list[tuple[float, str]]:
+        """Returns the creation time and the id of the newest settled boxes that match the search."""
+        where, values = self._settled_matching(visible, wanted)
         sql = f"SELECT created_at, id FROM boxes WHERE {where} ORDER BY created_at DESC, rowid DESC LIMIT ?"
         return [(created_at, box_id) for created_at, box_id in await self._db.rows(sql, *values, limit)]
 
-    async def count_settled(self, visible: BoxFilter, words: str) -> int:
-        where, values = self._settled_matching(visible, words)
+    async def count_settled(self, visible: BoxFilter, wanted: search.Search) -> int:
+        where, values = self._settled_matching(visible, wanted)
         return await self._db.count(Box, where, *values)
+
+    async def dependants(self, box_id: str) -> dict[str, str]:
+        """Returns the names, by their ids, of the tasks that were forked from the box, or that wait to build on it."""
+        ids = """SELECT box_id FROM errands WHERE source_box = ?1
+            UNION ALL SELECT box_id FROM tasks JOIN errands USING (box_id) WHERE after_box = ?1 AND phase = 'queued'"""
+        rows = await self._db.rows(f"SELECT id, name FROM boxes WHERE id IN ({ids}) AND {LISTED} ORDER BY name", box_id)
+        return dict(map(tuple, rows))
 
     async def totals(self) -> Totals:
         by_state = f"SELECT state, count(*) FROM boxes WHERE user_id != ? AND {LISTED} GROUP BY 1"

@@ -39,6 +39,9 @@ class SurfaceQueries(Queries):
             await self._db.insert(surface)
         await self._db.rows("REPLACE INTO surface_contents VALUES (?, ?)", surface.id, content)
 
+    async def set_problems(self, surface_id: str, problems: list[str]) -> None:
+        await self._db.update(Surface, "id = ?", surface_id, problems=problems)
+
     async def delete(self, surface_id: str) -> None:
         await self._db.delete(Surface, "id = ?", surface_id)
 

@@ -1,6 +1,6 @@
 """The boxes that have been removed, and can still be restored."""
 
-from hopd.store.queries.base import Queries
+from hopd.store.queries.base import AMONG, Queries
 from hopd.store.records import Box, Token
 
 _TRASHED = "trashed_at IS NOT NULL AND NOT removing"
@@ -16,9 +16,14 @@ class TrashQueries(Queries):
     async def get(self, box_id: str) -> Box | None:
         return next(iter(await self._select("id = ?", box_id)), None)
 
-    async def of(self, user_id: int) -> list[Box]:
+    async def among(self, user_id: int, ids: list[str]) -> list[Box]:
+        return await self._select(f"+user_id = ? AND id {AMONG} ORDER BY rowid", user_id, ids)
+
+    async def of(self, user_id: int, limit: int = -1, skip: int = 0) -> list[Box]:
         """Returns the user's boxes in the trash. The one that was removed last comes first."""
-        return await self._select("user_id = ? ORDER BY trashed_at DESC, rowid DESC", user_id)
+        return await self._select(
+            "user_id = ? ORDER BY trashed_at DESC, rowid DESC LIMIT ? OFFSET ?", user_id, limit, skip
+        )
 
     async def ids_with_a_disk(self, user_id: int) -> list[str]:
         sql = f"SELECT id FROM boxes WHERE user_id = ? AND state != 'archived' AND {_TRASHED}"

@@ -47,7 +47,7 @@ _recipes = cache(load_recipes)
 class Client:
     """A command under way, and the terminal that it runs on."""
 
-    width = None
+    width = height = None
 
     def __init__(self, daemon, stdin):
         self._daemon, self._stdin = daemon, stdin.encode() if isinstance(stdin, str) else stdin
@@ -118,8 +118,9 @@ class FakePerson(User):
         value = self.json(f"token new t{uuid4().hex}", options)["token"]
         return self.acting_as(lambda: self._daemon.fleet.auth.with_token(value))
 
-    def start(self, login, *command, stdin=b""):
+    def start(self, login, *command, stdin=b"", width=None):
         daemon, client, line = self._daemon, Client(self._daemon, stdin), " ".join(map(str, command))
+        client.width = width
 
         async def serve():
             try:

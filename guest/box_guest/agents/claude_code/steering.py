@@ -13,6 +13,7 @@ READS_ONLY = (
     *("TodoWrite", "TaskCreate", "TaskUpdate", "TaskList", "TaskGet"),
 )
 """The tools that change no file of the work."""
+_CAN_BE_INTERRUPTED = ("Bash", "Task", "Agent")
 _SUBJECTS = ("command", "pattern", "file_path", "notebook_path", "url", "query", "description", "skill")
 _WHERE_IT_IS = "Claude Code keeps one as ~/.claude/projects/FOLDER/ID.jsonl"
 _LINE = re.compile(rb"[^\n]+\n?")
@@ -63,9 +64,34 @@ class ClaudeCodeSteering:
                 elif block.get("type") == "tool_result" and call_id in uses:
                     use = uses.pop(call_id)
                     tool, given = text_of(use.get("name")), fields_of(use.get("input"))
-                    # A call that was refused has an error too, and no hook is run for it.
-                    is_noted = tool not in READS_ONLY and not block.get("is_error")
+                    # No hook is run for a call that was refused, nor for one that was interrupted half way.
+                    cannot_have_begun = block.get("is_error") and tool not in _CAN_BE_INTERRUPTED
+                    is_noted = tool not in READS_ONLY and not cannot_have_begun
                     yield Call(call_id, tool, text_of(given.get(subject_key(given))), line.end(), is_noted)
+
+    def cut_after(self, session: bytes, calls: list[Call]) -> bytes:
+        """A later call can be in the file before an earlier one's result, so cutting at that result is not enough."""
+        unseen = {call.id for call in calls}
+        kept_ids = set(unseen)
+        parents_of_the_dropped: dict[object, object] = {}
+        lines = []
+        for line in _LINE.findall(session[: calls[-1].end]):
+            entry: Event = {}
+            with suppress(ValueError, RecursionError):
+                entry = fields_of(json.loads(line))
+            parent = text_of(entry.get("parentUuid"))
+            if parent in parents_of_the_dropped:
+                entry["parentUuid"] = parents_of_the_dropped[parent]
+                line = json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+            blocks = map(fields_of, items_of(fields_of(entry.get("message")).get("content")))
+            uses = {text_of(block.get("id")) for block in blocks if block.get("type") == "tool_use"}
+            is_later = not unseen or (uses and uses.isdisjoint(kept_ids))
+            if entry.get("type") == "assistant" and is_later:
+                parents_of_the_dropped[text_of(entry.get("uuid"))] = entry.get("parentUuid")
+            else:
+                lines.append(line)
+                unseen -= uses
+        return b"".join(lines)
 
     def moved(self, session: str, conversation: str) -> tuple[str, bytes]:
         lines = [line.strip() for line in session.split("\n") if line.strip()]

@@ -4,17 +4,19 @@ from hopd.api import boxes, copies, network
 from hopd.api.boxes import BoxView
 from hopd.api.receipts import BoxDetail
 from hopd.api.vocabulary import State
+from hopd.core.errors import UsageError
 from hopd.core.sizes import format_size
 from hopd.doors import rendering
 from hopd.doors.cli.text.screen import Screen, narrator, presenter
-from hopd.doors.operations.boxes import lifetime_of
+from hopd.doors.operations.boxes import lifetime_of, search_of
+from hopd.doors.operations.call import Call
 from hopd.doors.receipts import attempts_in_words, forge_work_in_words, receipt
 from hopd.fleet.base.names import DEFAULT_WORKSPACE
 from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.views.models import by_family
+from hopd.fleet.views.queries import ALL
 
 _ARCHIVED_SHOWN = 100
-_ALL = 2**62
 
 
 def _is_ready(screen: Screen, box: BoxView) -> str:
@@ -30,8 +32,10 @@ def new(screen: Screen, request: boxes.NewBox, box: BoxView) -> str:
 async def list_boxes(screen: Screen, request: boxes.ListBoxes) -> None:
     """Reads only the newest of the archived boxes, of which there may be many thousands."""
     call, terminal = screen.call, screen.terminal
-    archived = _ALL if request.all else _ARCHIVED_SHOWN
-    views, left_out = await call.fleet.reports.recent(call.who, parse_labels(request.labels), archived)
+    archived = ALL if request.all else _ARCHIVED_SHOWN
+    views, left_out = await call.fleet.reports.recent(
+        call.who, parse_labels(request.labels), archived, search_of(request)
+    )
     headings = ["NAME", "IMAGE", "STATE", "STATUS", "AGE", "NODE", "PR", "MESSAGE"]
     rows = [_row_of(box, is_child=is_child) for box, is_child in by_family(views)]
     for heading, is_needed in (("NODE", call.fleet.info.on_cluster), ("PR", any(box.pull_request for box in views))):
@@ -44,10 +48,23 @@ async def list_boxes(screen: Screen, request: boxes.ListBoxes) -> None:
         await terminal.print(
             f"and {left_out:,} older archived {'box' if left_out == 1 else 'boxes'}; ps --all lists them\n"
         )
-    if not views and request.labels:
+    if not views and (request.status or request.search):
+        terminal.complain("No box matches.\n")
+    elif not views and request.labels:
         terminal.complain("No box has that label.\n")
     elif not views:
         terminal.complain(f"No boxes yet. Logging in makes one: {call.address.ssh('NAME')}\n")
+
+
+@narrator
+async def top(screen: Screen, request: boxes.Top) -> None:
+    if not screen.terminal.width:
+        with_a_terminal = screen.call.address.ssh("cli").replace("ssh ", "ssh -t ", 1)
+        raise UsageError("top needs a terminal", f"run: {with_a_terminal} top")
+    # The terminal library takes a tenth of a second to import, which a daemon's start need not wait for.
+    from hopd.doors.top.view import show_top
+
+    await show_top(screen.call, screen.terminal, parse_labels(request.labels))
 
 
 def _row_of(box: BoxView, *, is_child: bool) -> list[str]:
@@ -61,10 +78,13 @@ def _row_of(box: BoxView, *, is_child: bool) -> list[str]:
 
 @presenter
 def show(screen: Screen, request: boxes.ShowBox, box: BoxDetail) -> str:
-    attempt = request.attempt
+    return box_in_words(screen.call, box, request.attempt)
+
+
+def box_in_words(call: Call, box: BoxDetail, attempt: int | None = None) -> str:
     facts = box.model_dump(include={"id", "name", "image", "workspace", "size", "state", "status", "message", "egress"})
     facts |= {
-        "node": box.node if screen.call.fleet.info.on_cluster else None,
+        "node": box.node if call.fleet.info.on_cluster else None,
         "labels": " ".join(f"{key}={value}" for key, value in box.labels.items()),
         "parent": box.parent,
         "own boxes": f"up to {box.spawn}, which have spent ${box.children_cost_usd:.2f}" if box.spawn else None,
@@ -78,7 +98,7 @@ def show(screen: Screen, request: boxes.ShowBox, box: BoxDetail) -> str:
     }
     facts |= {f"port {port}": url for port, url in box.ports.items()}
     if box.run:
-        facts |= receipt(box, box.run, screen.call.address)
+        facts |= receipt(box, box.run, call.address)
     facts |= forge_work_in_words(box) | attempts_in_words(box)
     return rendering.fields({name: value for name, value in facts.items() if value not in (None, "")})
 

@@ -10,7 +10,8 @@ from hopd.api.batches import Digest, DigestEntry, ReadDigest
 from hopd.doors import narration, rendering
 from hopd.doors.cli.text.screen import Screen, presenter
 from hopd.doors.operations.batches import period_of
-from hopd.fleet.views.digest import SECTIONS, forge_in_words, skips_in_words, verdict_in_words
+from hopd.fleet.runs.failure_lines import without_colour
+from hopd.fleet.views.digest import SECTIONS, forge_in_words, skips_in_words, verdict_in_words, with_the_same_reason
 from hopd.settings import Address
 
 _MOST_IN_A_SECTION = 15
@@ -31,11 +32,12 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
         "ready": partial(_where_its_work_is, address=screen.call.address),
         "unchanged": _what_its_agent_said,
         "working": _what_it_is_doing,
+        "stopped": _what_it_is_doing,
     }
     lines = []
     for name, title in SECTIONS.items():
         entries = getattr(digest, name)
-        groups = _with_the_same_reason(entries) if name == "failed" else [[entry] for entry in entries]
+        groups = with_the_same_reason(entries) if name in ("failed", "stopped") else [[entry] for entry in entries]
         lines += _section(title, groups, describers[name], screen.width)
     for schedule in digest.failed_schedules:
         lines.append(line(f"The schedule {schedule.name} started nothing: {schedule.failure}"))
@@ -49,17 +51,6 @@ def read_digest(screen: Screen, request: ReadDigest, digest: Digest) -> str:
         amount = f"{known}, and more" if digest.cost_usd else "not known"
         cost = f"Cost: {amount} for {line(', '.join(digest.unpriced_models), 60)}, which has no price"
     return "".join(f"{text}\n" for text in [*lines, cost])
-
-
-def _with_the_same_reason(entries: list[DigestEntry]) -> list[list[DigestEntry]]:
-    """Groups the failed tasks of which the digest would say the same."""
-    groups: dict[tuple[object, ...], list[DigestEntry]] = {}
-    for entry in entries:
-        assumed = [(ask.question, ask.assumed) for ask in entry.assumed]
-        groups.setdefault(
-            (*_why_it_failed(entry), *entry.notices, *assumed, entry.pull_request and entry.pull_request.url), []
-        ).append(entry)
-    return list(groups.values())
 
 
 def _section(title: str, groups: list[list[DigestEntry]], describe: Describe, width: int) -> list[str]:
@@ -77,7 +68,7 @@ def _section(title: str, groups: list[list[DigestEntry]], describe: Describe, wi
             details.append(entry.pull_request.in_words())
         details += entry.notices
         details += [f"assumed {ask.assumed:.40} for: {ask.question:.80}" for ask in entry.assumed]
-        lines.append(line(f"  {entry.name:{name_width}}  {' '.join(headline[:1000].split())}", width))
+        lines.append(line(f"  {entry.name:{name_width}}  {' '.join(without_colour(headline[:1000]).split())}", width))
         lines += [line(f"      {detail}", 1000) for detail in details]
     if earlier := sum(map(len, groups[:-_MOST_IN_A_SECTION])):
         lines.append(f"  and {earlier} earlier; --json or --label has them")
@@ -99,9 +90,10 @@ def _what_it_is_doing(entry: DigestEntry) -> list[str]:
 def _why_it_failed(entry: DigestEntry) -> list[str]:
     reason = textwrap.wrap(f"{entry.status}: {entry.message[:1000]}", _REASON_WIDTH, break_long_words=False)
     lines = reason[:_MOST_LINES_OF_A_REASON]
-    last_line = (entry.check_output or "").strip().rpartition("\n")[2].strip()
-    if last_line and last_line[:_REASON_WIDTH] not in entry.message:
-        lines.append(line(last_line, 74))
+    is_whole = len(lines) == len(reason)
+    for failure in entry.failure_lines:
+        if not (is_whole and failure in entry.message):
+            lines += textwrap.wrap(failure, _REASON_WIDTH + 10, subsequent_indent="  ")
     if entry.base_fails:
         lines.append("the base fails too")
     return lines

@@ -14,7 +14,7 @@ def say(screen: Screen, request: steering.Say, said: steering.Said) -> str:
     news = {
         "given": f"the agent of {said.box} has your message",
         "waiting": f"your message is stored, and the agent of {said.box} gets it next",
-        "follow-up": f"{said.box} had finished, and goes on with your message",
+        "follow-up": f"{said.box} was not at work, and goes on with your message",
     }
     return f"{news[said.delivery]}; follow it with: log {said.box} --follow\n"
 

@@ -9,7 +9,11 @@ from hopd.api.boxes import BoxView
 from hopd.api.receipts import BoxDetail
 from hopd.api.vocabulary import Status
 from hopd.doors import narration, rendering
-from hopd.doors.cli.text.screen import Screen, presenter
+from hopd.doors.cli.progress import showing_progress
+from hopd.doors.cli.text.screen import Screen, narrator, presenter
+from hopd.doors.operations import tasks as operations
+from hopd.doors.receipts import forge_work_in_words
+from hopd.fleet.runs.failure_lines import without_colour
 
 
 def _names_of(boxes: list[BoxView]) -> str:
@@ -27,9 +31,12 @@ def retry(screen: Screen, request: tasks.Retry, boxes: list[BoxView]) -> str:
 
 
 @presenter
-def continue_run(screen: Screen, request: tasks.Continue, reply: BoxView | list[BoxView]) -> str:
+async def continue_run(screen: Screen, request: tasks.Continue, reply: BoxView | list[BoxView]) -> str:
     if isinstance(reply, list):
         return _names_of(reply)
+    delegation = await screen.call.fleet.delegations.of(screen.call.who, await screen.call.find(reply.id))
+    if delegation and delegation.attempt.is_planning and delegation.errand.cancelled:
+        return f"the plan of {reply.name} is declined, which ends its task\n"
     return f"{reply.name} goes on; follow it with: log {reply.name} --follow\n"
 
 
@@ -49,8 +56,24 @@ async def push(screen: Screen, request: tasks.Push, reply: BoxView | list[BoxVie
 
 
 @presenter
-def merge(screen: Screen, request: tasks.Merge, box: BoxView) -> str:
-    return _names_of([box])
+async def merge(screen: Screen, request: tasks.Merge, box: BoxView) -> str:
+    """In a pipe this gives the task's name at once. On a terminal it stays, and says how the merge goes."""
+    if not screen.terminal.width:
+        return _names_of([box])
+    screen.call.tell(f"{box.name} is combining the branches, and goes on if you leave with Ctrl-C")
+    (merged,) = await _waited_for(screen, tasks.Wait(box=[box.id]))
+    outcome = {"name": merged.name, "status": merged.status, "message": merged.message} | forge_work_in_words(merged)
+    return rendering.fields({name: value for name, value in outcome.items() if value})
+
+
+async def _waited_for(screen: Screen, request: tasks.Wait) -> list[BoxDetail]:
+    async with showing_progress(screen.call, screen.terminal, await screen.call.select(request)):
+        return await operations.wait(screen.call, request)
+
+
+@narrator
+async def wait_with_progress(screen: Screen, request: tasks.Wait) -> None:
+    await screen.call.send(await _waited_for(screen, request))
 
 
 @presenter
@@ -60,11 +83,11 @@ def wait(screen: Screen, request: tasks.Wait, boxes: list[BoxDetail]) -> str:
 
 
 def _row_of(box: BoxDetail) -> tuple[object, ...]:
-    result = (box.message or box.result or "")[:1000].replace("\n", " ")
+    result = without_colour((box.message or box.result or "")[:1000]).replace("\n", " ")
     run = box.run
     if run is None:
         return box.name, box.status, "", "", "", "", result
-    took = format_duration((run.ended_at or time.time()) - run.started_at)
+    took = format_duration(run.seconds_in_all(time.time()))
     cost = "unknown" if run.unpriced_models else narration.cost(box.cost_usd, [])
     files = "" if run.files is None else run.file_count
     check = run.check.state if run.check else "not checked"

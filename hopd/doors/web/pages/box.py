@@ -1,4 +1,4 @@
-"""The pages of one box: its conversation, its changes and its trace."""
+"""The pages of one box: its conversation, its steps and its trace."""
 
 import re
 
@@ -11,7 +11,6 @@ from hopd.doors.trace_story import tell_trace
 from hopd.doors.web.conversation import Events, conversation, cut
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.box_frame import BoxPage
-from hopd.doors.web.patches import split_patch
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.views.models import STEPS
 from hopd.store.records import Box, Run, Session
@@ -37,9 +36,13 @@ async def talk(visit: Visit) -> View:
     # A follow-up whose attempt has no run has not reached the agent.
     if attempt and attempt.parent and attempt.prompt and not _has_a_run(page, attempt.number):
         region["undelivered"] = parts.undelivered(cut(attempt.prompt), attempt.outcome is None)
-    turn = {"turn": parts.turn(box, page.session, bool(shown), parts.attaching())} if page.takes_a_follow_up else {}
+    # The reply to a message appears in the latest run, so a page that is held to another one is left for that.
+    leaves = any(map(visit.text, ("run", "session", "until")))
+    turn = {}
     if page.takes_a_message:
-        turn = {"say": parts.say(box)}
+        turn = {"say": parts.say(box, leaves)}
+    elif page.takes_a_follow_up:
+        turn = {"turn": parts.turn(box, page.session, bool(shown), parts.attaching(), leaves)}
     choices = {"choices": parts.choices(page.runs, page.sessions, shown)}
     return await page.view(visit, "talk", run, choices=choices, talk=region, turn=turn)
 
@@ -117,48 +120,6 @@ async def _session_region(visit: Visit, box: Box, session: Session, agent: str) 
     return region
 
 
-async def _main_run(visit: Visit, page: BoxPage) -> Run | None:
-    """Returns the run that the box's detail reports on, if there is one."""
-    return await visit.fleet.logs.find_run(visit.who, page.box, page.detail.run.number) if page.detail.run else None
-
-
-async def changes(visit: Visit) -> View:
-    """Shows the diff of the task's latest save. A live page renders the diff again only for a new save."""
-    page = await BoxPage.read(visit)
-    parts = visit.parts
-    box = page.box
-    delegation = page.delegation
-    save = delegation.save if delegation else None
-    saved_attempt = save.attempt if save else 0
-    if visit.memo.get("saved") != saved_attempt:
-        try:
-            patch, ignored = await visit.fleet.saved.diff(visit.who, box)
-            files, left_out = await anyio.to_thread.run_sync(split_patch, patch)
-            diff = parts.diff(box, files, left_out, bool(ignored))
-        except NotFoundError:
-            diff = None
-        visit.memo |= {"saved": saved_attempt, "diff": diff}
-    if delegation is None or save is None or visit.memo["diff"] is None:
-        nothing = parts.no_diff(delegation.errand if delegation else None)
-        return await page.view(visit, "diff", await _main_run(visit, page), talk={"diff": nothing})
-    saved_at = save.saved_at or delegation.errand.ended_at
-    has_worked_since = await _has_worked_since(visit, page, saved_at)
-    region = {
-        "covers": parts.coverage(page.detail, delegation.errand, saved_at, has_worked_since),
-        "findings": parts.findings(page.detail, delegation.attempt.review),
-        "commits": parts.commits(save.commits),
-        "diff": visit.memo["diff"],
-    }
-    turn = {"review": parts.review(box)} if page.takes_a_follow_up else {}
-    return await page.view(visit, "diff", await _main_run(visit, page), talk=region, turn=turn)
-
-
-async def _has_worked_since(visit: Visit, page: BoxPage, moment: float | None) -> bool:
-    turn = await visit.fleet.logs.latest_turn(visit.who, page.box, page.sessions[0]) if page.sessions else None
-    runs = [run for run in (*page.runs, turn) if run and run.role in ("own", "turn", "delegated")]
-    return any(run.started_at > (moment or 0) for run in runs)
-
-
 async def steps(visit: Visit) -> View:
     """Shows the task's steps. They are read again only when it ends, since reading them may mean asking the box."""
     page = await BoxPage.read(visit)
@@ -171,7 +132,7 @@ async def steps(visit: Visit) -> View:
         except HopdError as error:
             shown, form = visit.parts.no_steps(error), {}
         visit.memo |= {"is_at_work": is_at_work, "regions": {"talk": {"steps": shown}, "turn": form}}
-    return await page.view(visit, "steps", await _main_run(visit, page), **visit.memo["regions"])
+    return await page.view(visit, "steps", await page.main_run(visit), **visit.memo["regions"])
 
 
 async def trace(visit: Visit) -> View:

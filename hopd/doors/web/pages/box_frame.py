@@ -9,6 +9,7 @@ from hopd.api.vocabulary import State, Status
 from hopd.doors import receipts
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import ask_cards
+from hopd.fleet.runs.failure_lines import without_colour
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.runs.status import BAD_OUTCOMES
 from hopd.fleet.views.models import STEPS
@@ -30,20 +31,56 @@ class BoxPage:
     runs: list[Run]
     """The box's runs, latest first, without the sessions' turns."""
     sessions: list[Session]
+    last_worked_at: float
+    """When an agent or the task's command last began in the box, or 0 if none has."""
 
     @classmethod
     async def read(cls, visit: Visit) -> "BoxPage":
         fleet = visit.fleet
         who = visit.who
         box = await visit.box()
+        runs = await fleet.logs.runs(who, box)
+        sessions = await fleet.logs.sessions(who, box)
+        turn = await fleet.logs.latest_turn(who, box, sessions[0]) if sessions else None
+        work = [run for run in (*runs, turn) if run and run.role in ("own", "turn", "delegated")]
         return cls(
             box,
             await fleet.reports.detail(who, box),
             await fleet.delegations.of(who, box),
             fleet.logs.agent_of(who, box),
-            await fleet.logs.runs(who, box),
-            await fleet.logs.sessions(who, box),
+            runs,
+            sessions,
+            max((run.started_at for run in work), default=0),
         )
+
+    async def main_run(self, visit: Visit) -> Run | None:
+        """Returns the run that the box's detail reports on, if there is one."""
+        return await visit.fleet.logs.find_run(visit.who, self.box, self.detail.run.number) if self.detail.run else None
+
+    @property
+    def saved_at(self) -> float | None:
+        delegation = self.delegation
+        return (delegation.save.saved_at or delegation.errand.ended_at) if delegation and delegation.save else None
+
+    @property
+    def has_worked_since_its_save(self) -> bool:
+        return self.delegation is not None and self.last_worked_at > (self.saved_at or 0)
+
+    @property
+    def is_rebuilding(self) -> bool:
+        return self.delegation is not None and self.delegation.errand.rebuilding
+
+    @property
+    def is_pushed(self) -> bool:
+        """Whether origin has the branch as it is now, as far as hopd knows."""
+        return self.detail.run is not None and self.detail.run.pushed and not self.has_worked_since_its_save
+
+    @property
+    def can_be_pushed(self) -> bool:
+        save = self.delegation.save if self.delegation else None
+        if self.detail.busy or save is None or save.head_commit is None or save.has_origin is False:
+            return False
+        return self.box.state is not State.ARCHIVED or bool(save.file_count or save.commits)
 
     @property
     def session(self) -> Session | None:
@@ -53,8 +90,16 @@ class BoxPage:
     @property
     def takes_a_follow_up(self) -> bool:
         if self.box.state is State.ARCHIVED:
-            return self.delegation is not None and self.delegation.task.agent != SHELL and not self.detail.busy
+            return self._has_a_conversation_to_go_on_with() and not self.detail.busy
         return bool(self.session or (self.agent and not self.detail.busy))
+
+    def _has_a_conversation_to_go_on_with(self) -> bool:
+        """A task that was stopped before its agent began has none, and can only be retried."""
+        delegation = self.delegation
+        if delegation is None or delegation.task.agent == SHELL:
+            return False
+        begins_with_one = delegation.attempt.seed is not None or delegation.errand.combination is not None
+        return begins_with_one or any(attempt.conversation for attempt in self.detail.attempts)
 
     @property
     def takes_a_message(self) -> bool:
@@ -70,12 +115,12 @@ class BoxPage:
         asks = [ask for ask in await fleet.inbox.open(visit.who) if ask.box_id == self.box.id]
         facts = {
             "receipt": parts.receipt(run, await self._receipt(visit, run)) if run else "",
-            "result": parts.result(detail) if detail.run else "",
+            "result": parts.result(self, lists_files=tab != "diff") if detail.run else "",
             "links": parts.links(await fleet.surfaces.all(visit.who, self.box), detail.ports),
             "about": parts.about(detail),
         }
         frame = {
-            "heading": {"heading": parts.box_heading(detail), "actions": parts.actions(detail, self._can_go_on())},
+            "heading": {"heading": parts.box_heading(detail), "actions": parts.actions(self, self._can_go_on())},
             "activity": {"activity": await self._activity(visit)} if detail.busy else {},
             "failure": self._failure(visit),
             "asks": await ask_cards(visit, asks),
@@ -107,5 +152,5 @@ class BoxPage:
         is_failed_command = last.outcome in BAD_OUTCOMES and last.agent == SHELL
         if not is_failed_command or not last.result:
             return {}
-        lines = last.result[-_LONGEST_FAILURE:].strip("\n").split("\n")
+        lines = without_colour(last.result[-_LONGEST_FAILURE:]).strip("\n").split("\n")
         return {"failure": visit.parts.failure(last, "\n".join(lines[-_LINES_OF_A_FAILURE:]))}

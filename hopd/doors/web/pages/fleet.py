@@ -1,18 +1,17 @@
-"""Pages about many boxes: the digest, the list, batches and schedules, and those that start or remove boxes."""
+"""Pages about many boxes: the digest, the list and batches, and the form for a new task."""
 
-from box_guest.protocol.durations import duration_in_words
+from hopd.api.boxes import MAX_SEARCH
 from hopd.api.tasks import MAX_COPIES
 from hopd.api.vocabulary import State
 from hopd.core.errors import UsageError
 from hopd.doors.web.live import Region, View, Visit
 from hopd.doors.web.pages.lists import PAGE, ask_cards, pager, skipped
-from hopd.fleet.views.digest import SECTIONS, forge_in_words, skips_in_words
-from hopd.fleet.views.models import view_schedule
-from hopd.store.records import Box
+from hopd.fleet.views.digest import SECTIONS, Brief, forge_in_words, skips_in_words, with_the_same_reason
 
 _DIGEST_PERIOD = 24 * 3600
 _MOST_IN_A_SECTION = 20
-_LONGEST_SEARCH = 200
+_MOST_IN_ONE_SECTION = 200
+"""The limit on a page that has only one section, and on the failures that are searched for like ones."""
 
 
 async def first_page(visit: Visit) -> View:
@@ -23,37 +22,57 @@ async def first_page(visit: Visit) -> View:
 
 
 async def _digest(visit: Visit) -> View:
-    brief = await visit.fleet.digests.brief(visit.who, _DIGEST_PERIOD, _MOST_IN_A_SECTION)
+    only = visit.text("section")
+    limit = _MOST_IN_ONE_SECTION if only else _MOST_IN_A_SECTION
+    brief = await visit.fleet.digests.brief(visit.who, _DIGEST_PERIOD, limit, limit_of_failures=_MOST_IN_ONE_SECTION)
     rows: Region = {
         f"schedule {schedule.name}": visit.parts.failed_schedule(schedule) for schedule in brief.failed_schedules
     }
     rows |= {f"forge {text}": visit.parts.failing_forge(text) for text in map(forge_in_words, brief.failing_forges)}
     rows |= {f"skip {text}": visit.parts.skipped_task(text) for text in skips_in_words(brief.skipped_tasks)}
     for name, title in (SECTIONS | {"others": "Other boxes"}).items():
-        if entries := getattr(brief, name):
-            rows[name] = visit.parts.section(title, brief.counts[name], len(entries))
-            rows |= {entry.id: visit.parts.box_row(entry) for entry in entries}
+        if only in ("", name):
+            rows |= _section(visit, brief, name, title, limit)
     if not rows:
         _, archived = await visit.fleet.reports.recent(visit.who, {}, 0)
-        rows = {"none": visit.parts.no_boxes(archived)}
+        rows = {"none": visit.parts.no_match() if only else visit.parts.no_boxes(archived)}
+    removed = (
+        await visit.fleet.trash.among(visit.who, visit.text("removed").split(",")) if visit.text("removed") else []
+    )
     regions = {
         "counts": {"counts": visit.parts.digest_counts(brief)},
-        "asks": await ask_cards(visit, await visit.fleet.inbox.open(visit.who)),
+        "undo": {"undo": visit.parts.undo(removed)} if removed else {},
+        "asks": {} if only else await ask_cards(visit, await visit.fleet.inbox.open(visit.who)),
         "boxes": rows,
     }
     return View("fleet", {"search": ""}, regions)
+
+
+def _section(visit: Visit, brief: Brief, name: str, title: str, limit: int) -> Region:
+    entries = getattr(brief, name)
+    if not entries:
+        return {}
+    groups = (with_the_same_reason(entries) if name == "failed" else [[entry] for entry in entries])[:limit]
+    has_all = "all" if visit.text("section") else name
+    rows = {name: visit.parts.section(title, brief.counts[name], sum(map(len, groups)), has_all)}
+    can_be_chosen = {entry.id for entry in entries if name == "ready" and entry.branch and entry.files}
+    rows |= {entry.id: visit.parts.box_row(entry, alike, entry.id in can_be_chosen) for entry, *alike in groups}
+    if can_be_chosen:
+        rows["chosen"] = visit.parts.with_the_chosen()
+    return rows
 
 
 async def _listing(visit: Visit) -> View:
     """Lists the boxes that match the search. Questions are left out, or they would push these off a small screen."""
     search = visit.text("q").strip()
     skip = skipped(visit)
-    if len(search) > _LONGEST_SEARCH:
-        raise UsageError(f"a search is at most {_LONGEST_SEARCH} characters")
+    if len(search) > MAX_SEARCH:
+        raise UsageError(f"a search is at most {MAX_SEARCH} characters")
     boxes, counts = await visit.fleet.reports.most_urgent(visit.who, search, PAGE, skip)
     rows = {box.id: visit.parts.box_row(box) for box in boxes} or {"none": visit.parts.no_match()}
     regions = {
         "counts": {"counts": visit.parts.counts(*counts)},
+        "undo": {},
         "asks": {},
         "boxes": rows | pager(visit, skip + PAGE < sum(counts)),
     }
@@ -72,7 +91,22 @@ async def new_task(visit: Visit) -> View:
     sources = [box.name for box in boxes if box.state not in (State.ARCHIVED, State.QUEUED) and box.image in images]
     projects = [project.name for project in await visit.fleet.projects.all(visit.who)]
     choices = {"projects": projects, "images": images, "sources": sorted(sources), "most_copies": MAX_COPIES}
-    return View("new_task", choices, {})
+    return View("new_task", choices | {"given": await _given(visit)}, {})
+
+
+async def _given(visit: Visit) -> dict[str, str]:
+    """Returns what the form begins with: a project, or what was asked of an earlier task."""
+    if not visit.text("like"):
+        return {"project": visit.text("project")} if visit.text("project") else {}
+    delegation = await visit.fleet.delegations.of(
+        visit.who, await visit.fleet.boxes.find(visit.who, visit.text("like"))
+    )
+    if delegation is None:
+        return {}
+    plan = delegation.task.plan
+    own = {"repo": plan.repo, "check": delegation.attempt.check_command, "model": delegation.attempt.options.model}
+    given = {name: value or "" for name, value in own.items() if name not in plan.from_project}
+    return {"repo": "", "check": "", **given, "text": delegation.task.text, "project": plan.project or ""}
 
 
 async def batch(visit: Visit) -> View:
@@ -89,26 +123,3 @@ async def batch(visit: Visit) -> View:
         "pager": pager(visit, skip + PAGE < len(boxes)),
     }
     return View("batch", {}, regions)
-
-
-async def schedules(visit: Visit) -> View:
-    views = [view_schedule(schedule) for schedule in await visit.fleet.schedules.all(visit.who)]
-    cards = {view.name: visit.parts.schedule(view) for view in views} or {"none": visit.parts.no_schedules()}
-    return View("schedules", {}, {"schedules": cards})
-
-
-async def _removal(visit: Visit, boxes: list[Box], address: str) -> View:
-    """Asks whether to remove the boxes, and says what would be lost. `address` is the path of the box or the batch."""
-    losses = await visit.fleet.reports.at_stake(visit.who, boxes)
-    kept_for = duration_in_words(visit.fleet.trash.kept_for(visit.who))
-    return View("removal", {"boxes": boxes, "losses": losses, "address": address, "kept_for": kept_for}, {})
-
-
-async def box_removal(visit: Visit) -> View:
-    box = await visit.box()
-    return await _removal(visit, [box], f"/boxes/{box.id}")
-
-
-async def batch_removal(visit: Visit) -> View:
-    boxes = await visit.fleet.delegations.batch(visit.who, visit["batch"])
-    return await _removal(visit, boxes, f"/batches/{visit['batch']}")

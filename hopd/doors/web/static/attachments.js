@@ -30,6 +30,6 @@ addEventListener("change", ({ target }) => {
   target.value = "";
 });
 
-addEventListener("sent", ({ detail: form }) => {
+addEventListener("sent", ({ detail: { form } }) => {
   if (form.elements.attachment) show(form, "", "");
 });

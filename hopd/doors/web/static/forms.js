@@ -12,7 +12,7 @@ addEventListener("input", ({ target }) => {
 
 addEventListener("page-changed", () => {
   for (const field of all(KEPT)) {
-    if (field.restored) continue;
+    if (field.restored || "given" in field.dataset) continue;
     field.restored = true;
     field[property(field)] ||= read(keyOf(field)) ?? "";
     if (field.selectedIndex < 0) field.selectedIndex = 0;
@@ -22,11 +22,11 @@ addEventListener("page-changed", () => {
 // Returns the key to send a form under, and a function that forgets the key.
 // The same content is sent under the same key until it has a reply, so the daemon can tell a repeat. Only a draft's key
 // outlasts the page: a button that is pressed on a later visit is meant anew.
-function keyForSending(form, body) {
+function keyForSending(form, address, body) {
   const draft = form.querySelector("[data-draft]")?.dataset.draft;
   const shortened = new URLSearchParams(body); // A whole attachment would not fit in the browser's storage.
   if (body.has("attachment")) shortened.set("attachment", body.get("attachment").length);
-  const content = shortened.toString();
+  const content = `${address} ${shortened}`;
   const remember = (value) => {
     if (draft) keep(`sending ${draft}`, value);
     else form.sending = value;
@@ -56,11 +56,13 @@ addEventListener("submit", async (event) => {
   if (form.ariaBusy) return;
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   const body = new URLSearchParams(new FormData(form, event.submitter));
+  const address = event.submitter?.getAttribute("formaction") ?? form.getAttribute("action");
   const drafts = all("[data-draft]", form).map((field) => [field.dataset.draft, field.value]);
-  const [key, forgetKey] = keyForSending(form, body);
+  const [key, forgetKey] = keyForSending(form, address, body);
   body.set("once", key);
   form.ariaBusy = "true";
-  const { fault, next } = await post(form.action, body);
+  if (form.dataset.busy) tell(form.dataset.busy);
+  const { fault, next } = await post(address, body);
   form.ariaBusy = null;
   if (fault !== OUT_OF_REACH) forgetKey();
   const faultLine = form.isConnected ? form.querySelector(".fault") : null;
@@ -71,10 +73,19 @@ addEventListener("submit", async (event) => {
     return;
   }
   clearSent(drafts);
-  dispatchEvent(new CustomEvent("sent", { detail: form }));
-  if (!("go" in form.dataset)) return tell(form.dataset.done);
+  // A listener cancels this event if the reader is still typing something, and must not be taken from the page.
+  const mayLeave = dispatchEvent(new CustomEvent("sent", { detail: { form, body }, cancelable: true }));
+  const isStillTyping = all("[data-draft]", form).some((field) => field.value);
+  if (!("go" in form.dataset) || !mayLeave || isStillTyping) return tell(form.dataset.done);
   keep("done", form.dataset.done);
   location.assign(next);
+});
+
+addEventListener("click", ({ target }) => {
+  if (!target.matches("[data-choose-all]")) return;
+  const boxes = all(".choose input");
+  const isChosen = boxes.some((box) => !box.checked);
+  for (const box of boxes) box.checked = isChosen;
 });
 
 for (const name of ["online", "connected"]) {

@@ -5,7 +5,9 @@ const title = document.title;
 // The daemon closes the socket with this code when the page can no longer be shown. Reloading then shows why.
 const GONE = 4000;
 const CONTROLS = "a, button, summary, textarea, input";
-const TEXT_FIELDS = "textarea, input:not([type])";
+const TEXT_FIELDS = "textarea:not(.comment), input:not([type])";
+// The daemon sends something every five seconds, so a longer silence means that it has hung, or the line is dead.
+const LONGEST_SILENCE = 12000;
 
 function shortDuration(minutes) {
   if (minutes < 60) return `${Math.floor(minutes)}m`;
@@ -35,14 +37,17 @@ function refreshLabels() {
 function refill(item, html) {
   const wasOpen = all("details", item).map((details) => details.open);
   const typed = all(TEXT_FIELDS, item).map((field) => field.value);
+  const ticked = new Set(all(":checked[type=checkbox]", item).map((box) => box.name));
   const focusedIndex = all(CONTROLS, item).indexOf(document.activeElement);
   const draft = all("textarea[data-draft]", item).find((field) => field.value && !field.form?.ariaBusy);
   item.innerHTML = html;
   if (draft && !item.querySelector("textarea")) item.append(draft); // Its question has closed, but the words are kept.
   all("details", item).forEach((details, index) => (details.open = wasOpen[index] ?? details.open));
   all(TEXT_FIELDS, item).forEach((field, index) => (field.value = typed[index] ?? field.value));
+  all("[type=checkbox]", item).forEach((box) => (box.checked = ticked.has(box.name)));
   // A button in the same place may now be another, which the next key must not press.
   const control = all(CONTROLS, item)[focusedIndex];
+  if (item.querySelector(".danger")) holdTaps(item);
   if (control && !control.matches("button")) control.focus({ preventScroll: true });
 }
 
@@ -64,8 +69,9 @@ function update(region, items) {
   items.forEach(([key, version, html]) => {
     const item = present.get(key) ?? document.createElement("div");
     if (html !== null) {
-      // A listener may cancel this event, and make the replacement later by calling its `detail`.
-      const replacement = new CustomEvent("replace", { cancelable: true, detail: () => refill(item, html) });
+      // A listener may cancel this event, and make the replacement later itself.
+      const detail = { item, version, replace: () => refill(item, html) };
+      const replacement = new CustomEvent("replace", { cancelable: true, detail });
       if (region.dispatchEvent(replacement)) refill(item, html);
     }
     Object.assign(item.dataset, { key, version });
@@ -80,6 +86,7 @@ function update(region, items) {
 
 function receive({ data }) {
   const regions = Object.entries(JSON.parse(data));
+  if (!regions.length) return;
   const hasNewHtml = regions.some(([, items]) => items.some(([, , html]) => html !== null));
   const end = hasNewHtml ? document.getElementById("end") : null;
   const wasAtTheEnd = end && scrollY > 0 && Math.abs(end.getBoundingClientRect().top - innerHeight) < 120;
@@ -98,14 +105,32 @@ let reconnect = null;
 export function follow(pause = 500) {
   const socket = new WebSocket(location.href.replace(/^http/, "ws").replace(/#.*/, ""));
   const offline = document.getElementById("offline");
+  let watchdog;
+  const expectNews = () => {
+    clearTimeout(watchdog);
+    watchdog = setTimeout(giveUp, LONGEST_SILENCE);
+  };
+  // Closing waits for the other end, which may be what has hung.
+  const giveUp = () => {
+    const { onclose } = socket;
+    socket.onopen = socket.onmessage = socket.onclose = null;
+    socket.close();
+    onclose({});
+  };
+  expectNews();
   socket.onopen = () => {
     socket.send(all("[data-version]").map((item) => item.dataset.version).join(" "));
     offline.hidden = true;
     pause = 500;
+    expectNews();
     dispatchEvent(new Event("connected"));
   };
-  socket.onmessage = receive;
+  socket.onmessage = (message) => {
+    expectNews();
+    receive(message);
+  };
   socket.onclose = ({ code }) => {
+    clearTimeout(watchdog);
     if (code === GONE) return location.reload();
     offline.hidden = false;
     const timer = setTimeout(() => reconnect(), pause);

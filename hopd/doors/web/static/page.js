@@ -21,12 +21,16 @@ export function holdTaps(target) {
   target.holdTimer = setTimeout(() => target.classList.remove("moved"), 500);
 }
 
+function inWords({ message, hint, detail }) {
+  return [[message, hint].filter(Boolean).join(" — "), detail].filter(Boolean).join("\n");
+}
+
 // Posts a form. Returns { next }, the path to go on to, or { fault }, a message for the reader.
 export async function post(address, body) {
   try {
     const reply = await fetch(address, { method: "POST", body, headers: { Accept: "application/json" } });
     const { error, next } = await reply.json();
-    return error ? { fault: [error.message, error.hint].filter(Boolean).join(" — ") } : { next };
+    return error ? { fault: inWords(error) } : { next };
   } catch {
     return { fault: OUT_OF_REACH };
   }

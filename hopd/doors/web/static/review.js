@@ -11,6 +11,8 @@ function placeOf(line) {
   return { path: line.closest(".file").dataset.path, kind: line.classList[1], number, quote: line.textContent };
 }
 
+const fieldAt = (place) => all(".comment").find((field) => nameOf(placeOf(field.previousElementSibling)) === nameOf(place));
+
 function setComment(box, place, text) {
   const comments = { ...commentsOf(box), [nameOf(place)]: { ...place, text } };
   if (!text.trim()) delete comments[nameOf(place)];
@@ -45,7 +47,7 @@ function listComments() {
     const drop = element("button", { type: "button", className: "quiet", textContent: "Drop" });
     drop.onclick = () => {
       setComment(form.dataset.box, comment, "");
-      all(".comment").find((field) => nameOf(placeOf(field.previousElementSibling)) === nameOf(comment))?.remove();
+      fieldAt(comment)?.remove();
     };
     item.append(
       element("code", { textContent: `${comment.path}:${comment.number}` }),
@@ -89,11 +91,38 @@ addEventListener("click", ({ target }) => {
   if (line && document.getElementById("review") && getSelection().type !== "Range") fieldUnder(line).focus();
 });
 
+// A diff is not replaced under a comment that is being typed, but as soon as the reader leaves the field.
+document.getElementById("talk")?.addEventListener("replace", (event) => {
+  const field = document.activeElement;
+  if (!field.matches(".comment") || !event.detail.item.contains(field)) return;
+  event.preventDefault();
+  const replace = () => {
+    if (event.detail.item.dataset.version !== event.detail.version) return;
+    if (document.activeElement.matches(".comment")) return document.activeElement.addEventListener("blur", soon, { once: true });
+    event.detail.replace();
+    dispatchEvent(new Event("page-changed"));
+  };
+  const soon = () => setTimeout(replace, 500);
+  field.addEventListener("blur", soon, { once: true });
+});
+
 addEventListener("page-changed", () => {
   all(".file[data-path][open]").forEach(restore);
   listComments();
 });
 
-addEventListener("sent", ({ detail: form }) => {
-  if (form.id === "review") keep(`comments ${form.dataset.box}`, null);
+// Forgets the comments that were sent. Whatever has been typed since then stays, to be sent next.
+addEventListener("sent", (event) => {
+  const { form, body } = event.detail;
+  if (form.id !== "review") return;
+  const { box } = form.dataset;
+  for (const sent of JSON.parse(body.get("comments"))) {
+    const text = commentsOf(box)[nameOf(sent)]?.text ?? "";
+    const rest = text.startsWith(sent.text) ? text.slice(sent.text.length).trimStart() : text;
+    setComment(box, sent, rest);
+    const field = fieldAt(sent);
+    if (field && rest) field.value = rest;
+    else field?.remove();
+  }
+  if (all(".comment").length || Object.keys(commentsOf(box)).length) event.preventDefault();
 });
