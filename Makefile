@@ -39,12 +39,16 @@ define install_missing
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-remove --no-install-recommends $$missing
 endef
 
-.PHONY: run check test test-all test-extended test-hosts test-cluster test-waits test-docker
+.PHONY: run demo check test test-all test-extended test-hosts test-cluster test-waits test-docker
 .PHONY: bench soak fuzz lint format images packages test-packages
 .NOTPARALLEL:
 
 run: .venv/installed
 	exec $(BIN)/hopd quickstart $(ARGS)
+
+# The same, with the tutorial's script in place of a model.
+demo: .venv/installed
+	exec $(BIN)/hopd quickstart --demo $(ARGS)
 
 # Needs no root, no images and, once .venv is there, no network.
 check: lint

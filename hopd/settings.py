@@ -20,6 +20,7 @@ from hopd.egress.addresses import PrivateAllowlist
 from hopd.egress.policy import Policy, as_address, normal_host
 
 T = TypeVar("T")
+SYSTEM_CONFIG = Path("/etc/hopd/hopd.toml")
 # These variables have the HOPD_ prefix but are not settings. The first names the file, and the rest are the SDK's.
 _NOT_SETTINGS = ("HOPD_CONFIG", "HOPD_HOST", "HOPD_KEY_FILE", "HOPD_KNOWN_HOSTS")
 
@@ -202,6 +203,18 @@ class Settings(BaseModel):
 
     _sources: dict[str, str] = PrivateAttr(default_factory=dict)
     """The flag, variable or file that each setting came from. Settings that have their defaults are absent."""
+    _file: Path | None = PrivateAttr(None)
+    _from_the_file: set[str] = PrivateAttr(default_factory=set)
+
+    @property
+    def file(self) -> Path | None:
+        """The hopd.toml that was read, if any."""
+        return self._file
+
+    @property
+    def from_the_file(self) -> set[str]:
+        """The names of the settings that have their values from that file."""
+        return self._from_the_file
 
     @contextmanager
     def blaming(self, *keys: str) -> Iterator[None]:
@@ -236,7 +249,7 @@ def config_file(environ: Mapping[str, str]) -> Path | None:
     """Returns the file that HOPD_CONFIG names, or else the user's or the system's hopd.toml, if either exists."""
     if named := environ.get("HOPD_CONFIG"):
         return Path(named)
-    usual_paths = (_xdg("XDG_CONFIG_HOME", ".config") / "hopd.toml", Path("/etc/hopd/hopd.toml"))
+    usual_paths = (_xdg("XDG_CONFIG_HOME", ".config") / "hopd.toml", SYSTEM_CONFIG)
     return next((path for path in usual_paths if path.exists()), None)
 
 
@@ -249,6 +262,7 @@ def load_settings(flags: Mapping[str, object], file: Path | None, environ: Mappi
             name = _setting_name(key, f"{key!r} in {file}")
             values[name] = value
             sources[name] = f"{key} in {file}"
+    in_the_file = dict(sources)
     for variable, value in environ.items():
         if variable.startswith("HOPD_") and variable not in _NOT_SETTINGS and value:
             name = _setting_name(variable.removeprefix("HOPD_"), variable, is_variable=True)
@@ -265,6 +279,8 @@ def load_settings(flags: Mapping[str, object], file: Path | None, environ: Mappi
         reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise UsageError(f"{sources[name]} cannot be {values[name]!r}", reason) from None
     settings._sources.update(sources)
+    settings._file = file.absolute() if file else None
+    settings._from_the_file = {name for name, source in in_the_file.items() if sources[name] == source}
     return settings
 
 

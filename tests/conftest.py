@@ -33,6 +33,7 @@ LONG_FILES = (
     "system/test_steering.py",
     "system/test_task_model.py",
     "system/test_reviewing.py",
+    "system/test_phone.py",
     "system/test_clean_check.py",
     "system/test_pushing.py",
     "system/test_building_on.py",

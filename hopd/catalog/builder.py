@@ -51,8 +51,18 @@ class Mirrors:
     conda: str | None = None
 
 
-def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str], None], force: bool = False) -> bool:
-    """Makes the recipe's current build, and returns False if that was there already. Build the tools first."""
+def build(
+    catalog: Catalog,
+    recipe: Recipe,
+    mirrors: Mirrors,
+    say: Callable[[str], None],
+    force: bool = False,
+    wait_for_tools: Callable[[], object] = lambda: None,
+) -> bool:
+    """Makes the recipe's current build, and returns False if that was there already.
+
+    The tools may be built meanwhile. `wait_for_tools` is called when the build needs them, which is at its very end.
+    """
     # The state is checked before taking the lock too, since a shared image folder may be read-only.
     if catalog.state(recipe) == "built" and not force:
         return False
@@ -75,6 +85,7 @@ def build(catalog: Catalog, recipe: Recipe, mirrors: Mirrors, say: Callable[[str
         try:
             _Build(recipe, mirrors, scratch, say).run()
             if recipe.name != TOOLS:
+                wait_for_tools()
                 tools = catalog.require(tools_recipe())
                 (scratch / "image/tools").symlink_to(f"../../{TOOLS}/{tools.build}")
             name = f"{recipe.digest}-{secrets.token_hex(3)}"
@@ -175,6 +186,8 @@ class _Build:
             f"--mode={mode}",
             f"--keyring={KEYRING}",
             f"--aptopt={apt.options()}",
+            # The finished disk is synced as a whole, so dpkg need not sync each file. finish.sh removes this setting.
+            '--aptopt=DPkg::Options:: "--force-unsafe-io";',
             f"--include={','.join(self.recipe.packages)}",
             *(f"--customize-hook={hook}" for hook in hooks),
             self.recipe.suite,

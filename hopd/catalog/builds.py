@@ -20,6 +20,10 @@ from hopd.catalog.user_builds import UserBuild
 from hopd.core.errors import NotFoundError, UnavailableError, suggest
 
 
+class StillBuildingError(UnavailableError):
+    """The image's first build is under way, or is waiting for another image's."""
+
+
 class Catalog:
     """The recipes that the daemon knows, and their builds in the image folder."""
 
@@ -88,7 +92,7 @@ class Catalog:
         """Returns the recipe's latest build, or raises UnavailableError if there is none."""
         image = self.current(recipe)
         if image is None and self._is_being_built(recipe):
-            raise UnavailableError(f"the image {recipe.name} is still being built", "try again in a few minutes")
+            raise StillBuildingError(f"the image {recipe.name} is still being built", "try again in a few minutes")
         if image is None:
             name_to_build = "base" if recipe.name == TOOLS else recipe.name
             raise UnavailableError(
@@ -101,13 +105,12 @@ class Catalog:
         """Returns the file that is locked for as long as the image is being built."""
         return self.folder / recipe.name / ".lock"
 
+    def queue_file(self, recipe: Recipe) -> Path:
+        """Returns the file that is locked for as long as a process lives that is going to build the image."""
+        return self.folder / recipe.name / ".queued"
+
     def _is_being_built(self, recipe: Recipe) -> bool:
-        try:
-            with open(self.lock_file(recipe)) as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return _is_locked(self.lock_file(recipe)) or _is_locked(self.queue_file(recipe))
 
     def state(self, recipe: Recipe) -> Literal["built", "outdated", "not built"]:
         image = self.current(recipe)
@@ -121,3 +124,12 @@ class Catalog:
             | {"built": self.current(recipe) is not None, "state": self.state(recipe)}
             for recipe in self.recipes.values()
         ]
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with open(path) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from hopd.catalog.recipes import Recipe
+from hopd.catalog.recipes import Recipe, tools_recipe
 from hopd.core.errors import UnavailableError
 from hopd.core.sizes import format_size
 from hopd.system.confinement_check import apparmor_restricts_user_namespaces, fix_for_user_namespaces
@@ -74,7 +74,7 @@ def _check_disk_space(recipes: Sequence[Recipe], image_dir: Path) -> None:
     """Raises UnavailableError unless the unpacking folder and the image folder are usable and have enough room.
 
     A build holds two copies of its files at once. At first one is in the unpacking folder and one is beside the
-    images, and later both are beside the images.
+    images, and later both are beside the images. The tools, which are smaller, may be unpacked meanwhile.
     """
     sizes = [_size_of(recipe) for recipe in recipes]
     largest = max(sizes, default=0)
@@ -88,7 +88,9 @@ def _check_disk_space(recipes: Sequence[Recipe], image_dir: Path) -> None:
     if os.statvfs(unpacking).f_flag & os.ST_NOEXEC:
         raise UnavailableError(f"a build runs programs in {unpacking}, which is mounted noexec", hints[unpacking])
     # The two may be the same folder, and then their needs add up.
-    needs: Counter[Path] = Counter({unpacking: largest}) + Counter({images: sum(sizes) + largest * 3 // 2})
+    needs: Counter[Path] = Counter({unpacking: largest + _size_of(tools_recipe()) // 2}) + Counter(
+        {images: sum(sizes) + largest * 3 // 2}
+    )
     for folder, need in needs.items():
         free = shutil.disk_usage(folder).free
         if free < need:

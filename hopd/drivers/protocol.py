@@ -20,6 +20,8 @@ class DriverConfig:
     folder: Path
     """A folder for the driver's files that belong to no single box. It may not exist yet."""
     accel: str = "auto"
+    shares_memory: bool = True
+    """Whether the copies of a box may share its RAM. That is wrong where each box has a hard limit of its own."""
     node_driver: str = "vm"
     """For a cluster: the driver that runs boxes on its nodes."""
     node_listen: tuple[str, int] = ("127.0.0.1", 8423)

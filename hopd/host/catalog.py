@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -13,7 +14,7 @@ from cyclopts import Parameter
 from box_guest.protocol.durations import format_duration
 from hopd.catalog import builder, packs
 from hopd.catalog.builds import Catalog
-from hopd.catalog.recipes import PACKS, load_recipes, tools_recipe
+from hopd.catalog.recipes import PACKS, Recipe, load_recipes, tools_recipe
 from hopd.catalog.requirements import check_can_build
 from hopd.core.errors import HopdError
 from hopd.doors import rendering
@@ -58,14 +59,21 @@ def build(
             check_confinement()
         except HopdError as error:  # The images may be for another host, so this does not stop the build.
             sys.stderr.write(rendering.news_text(f"before this host can serve, mend this: {error}"))
-        recipes.insert(0, tools_recipe())
-    for recipe in recipes:
+    mirrors = builder.Mirrors(settings.debian_mirror, settings.conda_mirror)
+
+    def build_one(recipe: Recipe, wait_for_tools: Callable[[], object] = lambda: None) -> None:
         with _progress(recipe.name) as say:
-            mirrors = builder.Mirrors(settings.debian_mirror, settings.conda_mirror)
-            if builder.build(catalog, recipe, mirrors, say, force):
+            if builder.build(catalog, recipe, mirrors, say, force, wait_for_tools):
                 say("built")
             else:
                 print(f"{recipe.name}: up to date", file=sys.stderr)
+
+    # A build keeps about one core busy, so the tools are built beside the first image.
+    with ThreadPoolExecutor(1) as beside:
+        tools = beside.submit(build_one, tools_recipe()) if to_build else beside.submit(lambda: None)
+        for recipe in recipes:
+            build_one(recipe, tools.result)
+        tools.result()
     if wants_packs:
         _build_packs(catalog, settings)
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from urllib.request import getproxies_environment
 
-import anyio
 import httpx2
 import structlog
 
@@ -37,9 +36,11 @@ from hopd.host.lending import lend_disks
 from hopd.host.listeners import Listeners
 from hopd.host.logs import configure_log
 from hopd.host.preflight import check_can_serve, configured_driver, driver_config
+from hopd.host.signals import RELOAD, Signals
 from hopd.host.state import alone_in
 from hopd.settings import Address, Settings, can_be_overheard
 from hopd.store.layout import Layout
+from hopd.system.linux import pass_on_the_use_of_low_ports
 
 log = structlog.get_logger()
 
@@ -52,17 +53,22 @@ The arguments are the address that ssh connects to and the host key's fingerprin
 
 async def run(settings: Settings, while_serving: WhileServing | None) -> None:
     """Runs the daemon until a signal stops it. On SIGUSR2 the process executes itself anew, and keeps its sockets."""
+    signals = Signals()
     _prepare_process()
     configure_log(settings.log_format)
     listeners = Listeners()
-    if await _run(settings, listeners, while_serving) == signal.SIGUSR2:
+    if await _run(settings, listeners, signals, while_serving) == RELOAD:
         log.info("restarting in place")
         listeners.hand_on()
+        signals.hand_on()
+        pass_on_the_use_of_low_ports()
         os.execv(sys.executable, sys.orig_argv)
     log.info("stopped")
 
 
-async def _run(settings: Settings, listeners: Listeners, while_serving: WhileServing | None) -> signal.Signals:
+async def _run(
+    settings: Settings, listeners: Listeners, signals: Signals, while_serving: WhileServing | None
+) -> signal.Signals:
     """Starts every part of the daemon, serves until a signal arrives, and returns that signal."""
     layout = Layout(settings.state_dir)
     catalog = catalog_of(settings)
@@ -75,9 +81,6 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
     with settings.blaming("state_dir"):
         layout.create()
     async with AsyncExitStack() as stack:
-        signals = stack.enter_context(
-            anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
-        )
         stack.enter_context(alone_in(layout, "stop it, or give this one its own --state-dir"))
         ssh_listener, http_listener = map(stack.enter_context, listeners.listen(settings))
         http_address = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
@@ -137,8 +140,8 @@ async def _run(settings: Settings, listeners: Listeners, while_serving: WhileSer
         )
         serving = while_serving(ssh_address, host_key.get_fingerprint()) if while_serving else nullcontext()
         async with serving:
-            received = await anext(signals)
-        if received != signal.SIGUSR2:
+            received = await signals.next()
+        if received != RELOAD:
             log.info("stopping", boxes=runtime.running_boxes)
             await runtime.shut_down()
     return received

@@ -15,6 +15,7 @@ from hopd.core.errors import HopdError, UsageError
 from hopd.doors import rendering, usage
 from hopd.host import backup, catalog, doctor, quickstart, restore, serve, ssh_config, systemd, upkeep, users
 from hopd.settings import Settings, config_file, load_settings
+from hopd.system.linux import keep_capabilities_from_children
 
 _FLAGS = {f"--{name.replace('_', '-')}": name for name in (*Settings.model_fields, "config")}
 
@@ -95,6 +96,7 @@ def run(words: list[str]) -> None:
 
 
 def main() -> None:
+    keep_capabilities_from_children()
     try:
         try:
             run(sys.argv[1:])

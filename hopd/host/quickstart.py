@@ -1,5 +1,6 @@
 """The `hopd quickstart` command."""
 
+import fcntl
 import getpass
 import os
 import pwd
@@ -8,8 +9,8 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,7 @@ from hopd.fleet.accounts.principal import OPERATOR
 from hopd.fleet.base.names import DEFAULT_IMAGE
 from hopd.host import catalog
 from hopd.host.catalog import catalog_of
+from hopd.host.demonstration import serving_the_demonstration
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured
 from hopd.host.preflight import check_can_serve, configured_driver
@@ -33,8 +35,6 @@ from hopd.settings import Address, Settings
 from hopd.system.programs import find_program
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
-_FIRST_IMAGES = (DEFAULT_IMAGE, "claude-code")
-"""The images that the welcome message and the README use. The daemon serves while the others are built."""
 _WELCOME = """
 hopd is ready. In another terminal, with a token from `claude setup-token`:
 
@@ -45,11 +45,20 @@ hopd is ready. In another terminal, with a token from `claude setup-token`:
 
 When ssh asks, the host key is {fingerprint}. Ctrl-C here stops the daemon.
 """
+_WELCOME_TO_THE_DEMONSTRATION = """
+hopd is ready, as a DEMONSTRATION: a script stands in for the model, and knows
+only the task in docs/tutorial.md. Go on with that, in another terminal:
+
+    {control} ps
+
+When ssh asks, the host key is {fingerprint}. Ctrl-C here stops the daemon.
+"""
 
 
 async def quickstart(
     *,
     key: Annotated[Path | None, Parameter(help="Your public key. By default, the one in ~/.ssh.")] = None,
+    demo: Annotated[bool, Parameter(help="Use the tutorial's script in place of a model.", show_default=False)] = False,
     settings: Configured,
 ) -> None:
     """Build the images, enrol your key, and serve. The key becomes an admin's."""
@@ -65,7 +74,7 @@ async def quickstart(
             await users.add(OPERATOR, name, keys, admin=True)
             print(f"enrolled {key_file} as the admin {name}", file=sys.stderr)
 
-    await anyio.to_thread.run_sync(partial(catalog.build, *_FIRST_IMAGES, settings=settings))
+    await anyio.to_thread.run_sync(partial(catalog.build, DEFAULT_IMAGE, settings=settings))
 
     ssh = _ssh_command(key_file)
 
@@ -73,7 +82,8 @@ async def quickstart(
     async def welcome(address: Address, fingerprint: str) -> AsyncIterator[None]:
         control = ssh + address.ssh("cli").removeprefix("ssh")
         box = ssh + address.ssh("fixer:claude-code").removeprefix("ssh")
-        print(_WELCOME.format(control=control, box=box, fingerprint=fingerprint), flush=True)
+        text = _WELCOME_TO_THE_DEMONSTRATION if demo else _WELCOME
+        print(text.format(control=control, box=box, fingerprint=fingerprint), flush=True)
         names = [recipe.name for recipe in _unbuilt(settings)]
         if catalog_of(settings).agents_without_a_pack():
             names.append(PACKS)
@@ -81,7 +91,8 @@ async def quickstart(
         async with building:
             yield
 
-    await run_daemon(settings, welcome)
+    with serving_the_demonstration() if demo else nullcontext(settings.model_url) as model_url:
+        await run_daemon(settings.model_copy(update={"model_url": model_url}), welcome)
 
 
 def _admin_name() -> str:
@@ -117,7 +128,11 @@ async def _building_the_rest(settings: Settings, names: list[str]) -> AsyncItera
     )
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in build_settings.items()]
     argv = [find_program("nice"), sys.executable, "-m", "hopd", "catalog", "build", *names, *flags]
-    building = await anyio.open_process(argv, stdin=subprocess.DEVNULL, stdout=1, stderr=2, start_new_session=True)
+    with ExitStack() as stack:
+        locks = [stack.enter_context(_queued(settings, recipe)) for recipe in _unbuilt(settings)]
+        building = await anyio.open_process(
+            argv, stdin=subprocess.DEVNULL, stdout=1, stderr=2, start_new_session=True, pass_fds=locks
+        )
     async with building:
         try:
             yield
@@ -125,6 +140,17 @@ async def _building_the_rest(settings: Settings, names: list[str]) -> AsyncItera
             if building.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(building.pid, signal.SIGINT)
+
+
+@contextmanager
+def _queued(settings: Settings, recipe: Recipe) -> Iterator[int]:
+    """Yields a lock for the build's process to inherit. While that lives, a box of the image waits for it."""
+    path = catalog_of(settings).queue_file(recipe)
+    path.parent.mkdir(exist_ok=True)
+    with open(path, "w") as lock:
+        with suppress(BlockingIOError):  # The build of the daemon before a reload is still ending.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield lock.fileno()
 
 
 def _own_key() -> Path:

@@ -15,6 +15,7 @@ from hopd.core.errors import DiskFullError, HopdError
 from hopd.store import changes, search
 from hopd.store.records import Record
 from hopd.store.schema import MIGRATIONS
+from hopd.store.write_turns import WriteTurn
 
 R = TypeVar("R", bound=Record)
 _OUTSIDE_WRITE_INTERVAL = 1
@@ -23,14 +24,17 @@ _OUTSIDE_WRITE_INTERVAL = 1
 class Database:
     """A connection to the database. SQL text comes only from hopd's source, and values always travel as parameters."""
 
-    def __init__(self, connection: aiosqlite.Connection) -> None:
+    def __init__(self, connection: aiosqlite.Connection, turn: WriteTurn) -> None:
         self._connection = connection
+        self._turn = turn
         self._changes: dict[changes.Change, None] = {}
         self._on_changes: Callable[[Iterable[changes.Change]], None] = lambda _: None
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def rows(self, sql: str, *values: object) -> list[sqlite3.Row]:
         async with self._locked():
+            if not (sql.lstrip().startswith("SELECT") or sql in ("BEGIN", "COMMIT")):
+                await self._turn.take()
             try:
                 return list(await self._connection.execute_fetchall(sql, [_as_parameter(value) for value in values]))
             except sqlite3.OperationalError as error:
@@ -126,6 +130,7 @@ class Database:
                 with anyio.CancelScope(shield=True):
                     yield
             finally:
+                self._turn.give_up()
                 if self._changes:
                     unreported = self._changes
                     self._changes = {}
@@ -148,16 +153,18 @@ async def open_database(path: Path, migrations: tuple[tuple[str, ...], ...] = MI
     if not path.exists():
         path.touch(mode=0o600)
     connection = await aiosqlite.connect(path, isolation_level=None, timeout=30)
+    turn = WriteTurn(path)
     try:
         connection.row_factory = sqlite3.Row
         await connection.create_function(search.FUNCTION, -1, search.box_matches, deterministic=True)
-        database = Database(connection)
+        database = Database(connection, turn)
         try:
             await _migrate(database, path, migrations)
         except sqlite3.DatabaseError as error:
             raise unusable(path, error) from error
         yield database
     finally:
+        turn.close()
         with anyio.CancelScope(shield=True):
             await connection.close()
 

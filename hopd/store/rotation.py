@@ -12,6 +12,7 @@ from hopd.core.errors import HopdError
 from hopd.store.inspection import Cell, Sealed, all_sealed, check_state, reading
 from hopd.store.layout import Layout
 from hopd.store.sealing import Sealer, successor_of
+from hopd.store.write_turns import as_the_only_writer
 from hopd.system.files import sync, write_atomically
 
 
@@ -26,7 +27,7 @@ def rotate_key(layout: Layout) -> tuple[int, Path]:
     Sealer(successor_of(layout.sealing_key), create=True)
     sealer = Sealer(layout.sealing_key, create=False)
     count = 0
-    with closing(sqlite3.connect(layout.database, timeout=30)) as connection:
+    with as_the_only_writer(layout.database), closing(sqlite3.connect(layout.database, timeout=30)) as connection:
         with connection:
             for item in all_sealed(layout, connection):
                 count += 1
@@ -58,7 +59,11 @@ def drop_unopenable(layout: Layout) -> list[Sealed]:
         layout.sealing_key.rename(layout.sealing_key.with_suffix(".damaged"))
         sealer = Sealer(layout.sealing_key, create=True)
     dropped = []
-    with closing(sqlite3.connect(layout.database, timeout=30)) as connection, connection:
+    with (
+        as_the_only_writer(layout.database),
+        closing(sqlite3.connect(layout.database, timeout=30)) as connection,
+        connection,
+    ):
         connection.execute("PRAGMA foreign_keys = ON")
         for item in all_sealed(layout, connection):
             try:

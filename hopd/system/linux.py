@@ -15,6 +15,11 @@ _MFD_ALLOW_SEALING = 2
 _F_ADD_SEALS = 1033
 _EVERY_SEAL = 0b1111
 
+_PR_CAP_AMBIENT = 47
+_AMBIENT_RAISE = 2
+_AMBIENT_CLEAR_ALL = 4
+_CAP_NET_BIND_SERVICE = 10
+
 
 def pidfd_open(pid: int) -> int:
     return _checked(_LIBC.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
@@ -50,3 +55,16 @@ def _checked(result: int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def keep_capabilities_from_children() -> None:
+    """Leaves this process the capabilities that systemd gave it, and gives its children none.
+
+    bubblewrap refuses to run with any. Call this before the first thread is started, since each has its own set.
+    """
+    _LIBC.prctl(*map(ctypes.c_ulong, (_PR_CAP_AMBIENT, _AMBIENT_CLEAR_ALL, 0, 0, 0)))
+
+
+def pass_on_the_use_of_low_ports() -> None:
+    """Lets the program that this process is about to execute listen on a low port, if systemd let this one."""
+    _LIBC.prctl(*map(ctypes.c_ulong, (_PR_CAP_AMBIENT, _AMBIENT_RAISE, _CAP_NET_BIND_SERVICE, 0, 0)))

@@ -20,6 +20,7 @@ PARTS = (
     "e2b",
     "starting",
     "forking",
+    "overhead",
     "wrk",
     "wrk_in_containers",
     "workload",

@@ -186,3 +186,19 @@ def test_setting_a_schedule_again_postpones_it_only_if_its_period_changes(alice,
     alice.cli("schedule set hourly --every 2h", stdin=FILE).ok()
     (longer,) = alice.json("schedule ls")
     assert moment(longer["next_at"]) == pytest.approx(daemon.loop.time_of_day() + 7200, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("zone", "hint"),
+    [
+        ("GMT+2", "UTC+2 is Etc/GMT-2"),
+        ("utc-05:00", "UTC-5 is Etc/GMT+5"),
+        ("+05:30", "— name one such as Europe/Berlin\n"),
+        ("PST", "America/Los_Angeles"),
+        ("NZST", "— name one such as Europe/Berlin\n"),
+        ("'new york'", "did you mean America/New_York?"),
+        ("Europe/Berlinn", "did you mean Europe/Berlin?"),
+    ],
+)
+def test_a_time_zone_that_is_suggested_is_the_one_that_was_meant(alice, zone, hint):
+    alice.cli("schedule set nightly --at 02:00 --tz", zone, stdin=FILE).refused(2, hint)

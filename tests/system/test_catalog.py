@@ -10,7 +10,7 @@ from hopd.catalog.builds import Catalog
 from hopd.catalog.recipes import load_recipes
 from hopd.catalog.requirements import KEYRING
 from hopd.core.errors import HopdError
-from tests.support.daemon import IMAGE_DIR, after_mounts, run
+from tests.support.daemon import IMAGE_DIR, after_mounts, finished, run
 
 
 def test_a_failed_build_leaves_the_last_one_alone(tmp_path, api):
@@ -85,9 +85,13 @@ def test_quickstart_serves_while_the_last_image_is_built_and_stops_that_build_wi
         person = daemon.person("reader")
         daemon.await_log("codex: still fetching uv")
         assert person.ssh("fixer:claude-code", "echo served").ok() == "served\n"
-        person.ssh("other:codex", "true").refused(125, "codex is still being built")
+        with person.start("other:codex", "echo served too") as waiting:
+            assert b"codex is still being built; waiting" in waiting.stderr.readline()
+            (tmp_path / "codex/current").symlink_to(build := (IMAGE_DIR / "codex/current").readlink())
+            (tmp_path / "codex" / build).symlink_to(IMAGE_DIR / "codex" / build)
+            assert finished(waiting).ok() == "served too\n"
         assert daemon.stop() == 0
-    assert [path.name for path in (tmp_path / "codex").iterdir()] == [".lock"]
+    assert not (tmp_path / "codex/.building").exists()
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def settings_for_nginx(folder, port, daemon):
     for old, new in (changes | {".example.net": ".test"}).items():
         block = block.replace(old, new)
     paths = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    head = f"daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}"
+    head = f"user nobody nogroup; daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}"
     return f"{head} http {{ access_log off; {paths} {block} }}"
 
 

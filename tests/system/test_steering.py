@@ -254,7 +254,7 @@ def test_a_rewind_to_before_an_approval_plans_again_and_sees_no_later_call(me, a
     settled(me, name)
     first = next(step["number"] for step in me.json("steps", name) if step["subject"] == "ls")
     me.cli("rewind", name, first, "--as replanned think again").ok()
-    assert me.await_ask("Plan A")["box"] == "replanned"
+    assert me.await_ask("Approve this plan?")["box"] == "replanned"
     assert ("later-call" in script.requests[-1].text) == (first == 2)
     me.cli("rm --purge replanned").ok()
 

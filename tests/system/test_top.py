@@ -67,7 +67,7 @@ def test_the_fleet_is_watched_and_acted_on(screen, newcomer, api):
 
 @pytest.mark.parametrize("key", ["q", "C-c"])
 def test_it_follows_a_resize_and_leaves_the_terminal_as_it_was(screen, newcomer, alice, key):
-    alice.cli("delegate --name others --label team=a true").ok()
+    alice.cli(f"delegate --name others-{key.lower()} --label team=a true").ok()
     delegated(newcomer, "--name wordy --label team=a echo $(seq 40) the-end")
     delegated(newcomer, "--name other true")
     screen.enter("echo written before")

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar, get_type_hints
 
 from hopd.api.fields import Door, Request, Selection
@@ -13,6 +14,7 @@ from hopd.fleet.accounts.audit import subject_of
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN
 from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.image_index import once_its_image_is_built
 from hopd.fleet.boxes.options import parse_labels
 from hopd.fleet.fleet import Fleet
 from hopd.settings import Address
@@ -100,7 +102,9 @@ async def perform(call: Call, request: Request, instead: Handler | None = None, 
     )
     try:
         async with recording:
-            reply = await (instead or HANDLERS[operation.request])(call, request)
+            handle = partial(instead or HANDLERS[operation.request], call, request)
+            # A tar can be read only once.
+            reply = await (handle() if operation.takes_a_tar else once_its_image_is_built(handle, call.tell))
             if reply is not None:
                 await call.send(reply)
     except HopdError as error:

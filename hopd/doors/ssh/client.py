@@ -28,6 +28,7 @@ from hopd.doors.ssh.transport import TcpConnection
 from hopd.fleet.accounts.principal import Principal
 from hopd.fleet.base.names import CONTROL_LOGIN, parse_login
 from hopd.fleet.base.progress import Progress, ignore_progress
+from hopd.fleet.boxes.image_index import once_its_image_is_built
 from hopd.fleet.boxes.service import Connection
 from hopd.fleet.fleet import Fleet
 
@@ -122,7 +123,8 @@ class Client(asyncssh.SSHServer):
         fleet = self._fleet
         held = AsyncExitStack()
         who = await fleet.auth.reauthenticate(self._who)
-        box = await fleet.boxes.find_or_create(who, parse_login(self._login), progress)
+        find_or_create = partial(fleet.boxes.find_or_create, who, parse_login(self._login), progress)
+        box = await once_its_image_is_built(find_or_create, progress)
         connection = await held.enter_async_context(fleet.boxes.connect(who, box, progress))
         if self._entered:
             await held.aclose()
@@ -235,10 +237,14 @@ class Client(asyncssh.SSHServer):
             return await saved_work.fetch(self._fleet, who, box, session, command)
         if session.channel.get_subsystem() and await saved_work.serve_outputs(self._fleet, who, login.name, session):
             return 0
-        request = await shell.read_request(self._fleet, who, login, session)
+
+        def tell(news: str) -> None:
+            session.complain(news_text(news))
+
+        request = await once_its_image_is_built(partial(shell.read_request, self._fleet, who, login, session), tell)
         if isinstance(request, int):
             return request
-        connection = await self._enter(lambda news: session.complain(news_text(news)))
+        connection = await self._enter(tell)
         await wait_for_global_requests(self._connection)
         env = {}
         if session.wants_agent:

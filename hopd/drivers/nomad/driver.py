@@ -57,7 +57,7 @@ class NomadDriver:
         credentials = Credentials(config.folder / "daemon.pem")
         self._images = ImageUploader(config.folder / "digests")
         async with open_nomad(NomadAccess.from_environment()) as nomad, background() as self._background:
-            self._node_watcher = NodeWatcher(nomad)
+            self._node_watcher = NodeWatcher(nomad, config.node_driver)
             task_server = TaskServer(self._background)
             self._dispatch = Dispatcher(nomad, self._node_watcher, credentials, task_server, address)
             self._cleanup = CleanupQueue(config.folder / "litter", self._dispatch, self._background)
@@ -119,7 +119,7 @@ class NomadDriver:
         if task and (task.link or not task.token):
             return
         self._drop_job(spec.folder)
-        needs = Requirements(files.node if files else "", spec.cpus, spec.memory_mb)
+        needs = Requirements(files.node if files else "", spec.cpus, spec.memory_mb, self._config.node_driver)
         if files:
             self._node_watcher.check(files.node)
         await self._dispatch.check_placement(needs)

@@ -9,8 +9,11 @@ from hopd.drivers.nomad.tunnel import CONFIG_VARIABLE, FOLDER_VARIABLE
 COMMAND_META = "hopd_command"
 FOLDER_META = "hopd_dir"
 MHZ_PER_CPU = 1000
-OVERHEAD_MB = 256
-"""Memory for the task's process and for QEMU, in addition to the guest's."""
+_FOR_THE_TASK_MB = 256
+"""Memory for the task's own process, with room for the files that it is writing."""
+_FOR_QEMU_MB = 384
+"""Memory for QEMU itself. Under emulation, up to 256 MiB of that is the guest's code that it has translated."""
+_RAM_PER_MB_OF_PAGE_TABLES = 128
 _FILE_JOB_MHZ = 10
 _SECOND = 10**9
 _GROUP = "hopd"
@@ -23,6 +26,13 @@ class Requirements:
     cpus: int = 0
     """The box's CPUs, or 0 for a file job: a short job that works on files and runs no box."""
     memory_mb: int = 0
+    driver: str = ""
+    """What runs the box on the node."""
+
+
+def overhead_mb(driver: str, memory_mb: int) -> int:
+    """Returns what a job needs beside its box's memory. Nomad kills a job that takes more than it has reserved."""
+    return _FOR_THE_TASK_MB + (_FOR_QEMU_MB + memory_mb // _RAM_PER_MB_OF_PAGE_TABLES if driver == "vm" else 0)
 
 
 def job_for(name: str, needs: Requirements, task_config: str) -> dict[str, Any]:
@@ -37,7 +47,7 @@ def job_for(name: str, needs: Requirements, task_config: str) -> dict[str, Any]:
         "Driver": "raw_exec",
         "Config": {"command": f"${{meta.{COMMAND_META}}}"},
         "Env": {CONFIG_VARIABLE: task_config, FOLDER_VARIABLE: f"${{meta.{FOLDER_META}}}"},
-        "Resources": {"CPU": mhz, "MemoryMB": needs.memory_mb + OVERHEAD_MB},
+        "Resources": {"CPU": mhz, "MemoryMB": needs.memory_mb + overhead_mb(needs.driver, needs.memory_mb)},
         "KillSignal": "SIGTERM",
         "KillTimeout": 300 * _SECOND,
         "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1},

@@ -10,7 +10,7 @@ import structlog
 
 from hopd.drivers.cluster import Node, OutOfReachError, Survey
 from hopd.drivers.nomad.api import Nomad
-from hopd.drivers.nomad.jobs import OVERHEAD_MB
+from hopd.drivers.nomad.jobs import overhead_mb
 from hopd.drivers.protocol import DriverError
 
 log = structlog.get_logger()
@@ -19,8 +19,9 @@ _REFRESH_INTERVAL = 0.1
 
 
 class NodeWatcher:
-    def __init__(self, nomad: Nomad) -> None:
+    def __init__(self, nomad: Nomad, node_driver: str) -> None:
         self._nomad = nomad
+        self._node_driver = node_driver
         self._index = "0"
         self._leaving: set[Path] = set()
         self.nodes: dict[str, dict[str, Any]] = {}
@@ -89,14 +90,14 @@ class NodeWatcher:
         while True:
             changed = self.changed
             nodes = {
-                name: Node(lost=self.is_lost(name), memory_mb=_max_box_memory(node))
+                name: Node(lost=self.is_lost(name), memory_mb=_max_box_memory(node, self._node_driver))
                 for name, node in self.nodes.items()
             }
             yield Survey(nodes=nodes, leaving=frozenset(self._leaving))
             await changed.wait()
 
 
-def _max_box_memory(node: dict[str, Any]) -> int:
+def _max_box_memory(node: dict[str, Any], driver: str) -> int:
     """Returns the memory, in MiB, of the largest box that the node could hold."""
 
     def memory_mb(section: str) -> int:
@@ -104,4 +105,5 @@ def _max_box_memory(node: dict[str, Any]) -> int:
         memory = resources.get("Memory") or {}
         return int(memory.get("MemoryMB", 0))
 
-    return memory_mb("NodeResources") - memory_mb("ReservedResources") - OVERHEAD_MB
+    offered = memory_mb("NodeResources") - memory_mb("ReservedResources")
+    return offered - overhead_mb(driver, offered)

@@ -38,7 +38,7 @@ class QemuDriver:
         self._series = ""
         """QEMU's major and minor version, such as 10.1."""
         self._origins = Origins()
-        self._may_share = True
+        self._may_share = config.shares_memory
         """Whether copies may share RAM. It becomes False if this host keeps the daemon from reading QEMU's memory."""
 
     def check_host(self) -> None:

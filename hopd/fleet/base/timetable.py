@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo
 
 from box_guest.protocol.durations import duration_in_words
-from hopd.core.errors import UsageError, suggest
+from hopd.core.errors import UsageError
 from hopd.fleet.base.durations import seconds
+from hopd.fleet.base.time_zones import zone_named
 from hopd.store.records import Timing
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -28,13 +29,13 @@ def parse_timing(every: str | None, at: str | None, days: str | None, tz: str | 
         every=period,
         at=None if at is None else _clock_time(at),
         days=_weekdays("daily" if days is None else days),
-        tz=_zone(tz) if tz else tz,
+        tz=zone_named(tz) if tz else tz,
     )
 
 
 def daily_at(at: str, tz: str | None, option: str) -> Timing:
     """Returns the timing for the same time every day. An error about `at` names `option`."""
-    return Timing(every=None, at=_clock_time(at, option), days=_weekdays("daily"), tz=_zone(tz) if tz else tz)
+    return Timing(every=None, at=_clock_time(at, option), days=_weekdays("daily"), tz=zone_named(tz) if tz else tz)
 
 
 def _could_mean_months(duration: str) -> bool:
@@ -70,16 +71,6 @@ def _weekdays(text: str) -> list[int]:
         length = (end - start) % 7 + 1
         days |= {(start + step) % 7 for step in range(length)}
     return sorted(days)
-
-
-def _zone(name: str) -> str:
-    """Returns the proper spelling of a time zone's name, which may be given in any letter case."""
-    known = {zone.lower(): zone for zone in available_timezones()}
-    if name.lower() not in known:
-        raise UsageError(
-            f"there is no time zone {name[:60]!r}", suggest(name, known.values(), "name one such as Europe/Berlin")
-        )
-    return known[name.lower()]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,23 @@
 """Finds the image that a name means to a user: a recipe's, their own, or one that an admin has shared."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from hopd.catalog.builds import Catalog
+import anyio
+
+from hopd.catalog.builds import Catalog, StillBuildingError
 from hopd.catalog.recipes import tools_recipe
 from hopd.catalog.user_builds import UserBuild
 from hopd.core.errors import NotFoundError, RefusedError, suggest
 from hopd.drivers import Capabilities
+from hopd.fleet.base.progress import Progress
 from hopd.store.layout import Layout
 from hopd.store.queries import Store
 from hopd.store.records import UserImage
+
+T = TypeVar("T")
+_PAUSE_FOR_A_BUILD = 1
 
 
 class Chosen(NamedTuple):
@@ -109,3 +116,19 @@ class ImageIndex:
         """
         file = self._layout.image(image.id) / ("root.ext4" if self._driver.own_kernel else "root.tar")
         return self._driver.mounts_tools and file.exists()
+
+
+async def once_its_image_is_built(make: Callable[[], Awaitable[T]], progress: Progress) -> T:
+    """Returns what `make` does. If that needs an image whose first build has not ended, it is tried again until then.
+
+    An image is chosen before anything is stored, so a try that fails for that reason has done nothing.
+    """
+    has_told = False
+    while True:
+        try:
+            return await make()
+        except StillBuildingError as error:
+            if not has_told:
+                progress(f"{error.message}; waiting for it, which can take a few minutes")
+                has_told = True
+            await anyio.sleep(_PAUSE_FOR_A_BUILD)

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import anyio
-
 from hopd.fleet.accounts.build import AccountParts
 from hopd.fleet.base.build import BaseParts
+from hopd.fleet.base.turns import Slots
 from hopd.fleet.boxes.build import BoxParts
 from hopd.fleet.errands.bringing_in import BringingIn
 from hopd.fleet.errands.checking import Checking
@@ -52,7 +51,7 @@ def build_errands(
     runs: RunParts,
     projects: ProjectParts,
 ) -> ErrandParts:
-    boot_slots = anyio.Semaphore(machines.placement.boots_at_once())
+    boot_slots = Slots(machines.placement.boots_at_once())
     starts = Starts(
         _store=base.store,
         _layout=base.layout,

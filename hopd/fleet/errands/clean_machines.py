@@ -16,6 +16,7 @@ from hopd.core.errors import HopdError
 from hopd.drivers import NoRoomError
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.names import new_box_id
+from hopd.fleet.base.turns import Slots
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.pool import Kind, Pool
@@ -48,7 +49,7 @@ class CleanMachines:
     _activity: Activities
     _starts: Starts
     _preparation: Preparation
-    _boot_slots: anyio.Semaphore
+    _boot_slots: Slots
     _clock: Clock
 
     async def get(self, errand: ErrandUnderWay, purpose: Purpose) -> Box:
@@ -91,7 +92,7 @@ class CleanMachines:
         await self._store.boxes.add(machine)
 
         async def create(machine: Box) -> None:
-            async with self._boot_slots:
+            async with self._boot_slots.one_for(machine.user_id):
                 saved = self._layout.snapshot(start.id) if start else await self._pool.template(Kind.of(machine))
                 await self._machines.create_folder(machine, saved)
                 await self._machines.start(machine)

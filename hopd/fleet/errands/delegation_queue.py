@@ -1,4 +1,4 @@
-"""Starts delegated tasks in their order of arrival, as there is room for their boxes."""
+"""Starts delegated tasks as there is room for their boxes. Users take turns, and each one's tasks keep their order."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from hopd.drivers import NoRoomError
 from hopd.fleet.accounts.quotas import OverQuotaError, Quotas
 from hopd.fleet.base.clock import Clock
 from hopd.fleet.base.events import Events, Topic
+from hopd.fleet.base.turns import Rota
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.boxes.pool import Kind, Pool
 from hopd.fleet.errands.delegation_runner import DelegationRunner
@@ -51,16 +52,19 @@ class DelegationQueue:
         """The ids of the boxes whose delegations have a runner."""
         self._over_quota: dict[int, float] = {}
         """For each user who is over quota, until when their tasks are passed over so as to hold up nobody else's."""
+        self._rota = Rota()
         self.holders: list[Callable[[Box], Awaitable[bool]]] = []
         """Each may put a hold on a queued box, and returns whether it did. The box is passed over while that lasts."""
 
     async def run_forever(self) -> None:
-        """Admits errands one by one. Room is reserved strictly in order of arrival, and boxes start side by side."""
+        """Admits errands one by one. Room is reserved strictly in turn, and boxes start side by side."""
         while not self._capacity.closed:
             changed = self._events.watch(*map(Topic.rows, ("errands", "batches", "holds")), Topic.schedule())
             self._over_quota = {user: end for user, end in self._over_quota.items() if end > anyio.current_time()}
             waiting = self._projects.waiting_ids()
-            errand = await self._store.delegations.next_to_run(self._started, self._over_quota, waiting)
+            errand = await self._store.delegations.next_to_run(
+                self._started, self._over_quota, waiting, self._rota.users
+            )
             box = await self._store.boxes.get(errand.box_id) if errand else None
             if errand and box and await self._admit(box, errand):
                 continue
@@ -105,6 +109,7 @@ class DelegationQueue:
             self._capacity.release(box)
         else:
             self._started.add(box.id)
+            self._rota.note_turn(box.user_id)
             self._background.start(partial(self._run, box, errand, source))
         return True
 

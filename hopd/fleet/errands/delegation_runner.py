@@ -17,6 +17,7 @@ from hopd.fleet.accounts.typed_text import TypedText
 from hopd.fleet.base.clock import LONGEST_WAIT, Clock
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import ignore_progress
+from hopd.fleet.base.turns import Slots
 from hopd.fleet.boxes.activity import Activities
 from hopd.fleet.boxes.lifecycle import BoxLifecycle
 from hopd.fleet.errands.bringing_in import BringingIn
@@ -77,7 +78,7 @@ class DelegationRunner:
     _typed: TypedText
     _events: Events
     _clock: Clock
-    _boot_slots: anyio.Semaphore
+    _boot_slots: Slots
     _errand: ErrandUnderWay
     _source: Path | None
     """The template or snapshot that a queued box is to be a copy of."""
@@ -243,7 +244,7 @@ class DelegationRunner:
                 await self._machines.start(box)
 
         async def create_in_turn() -> None:
-            async with self._boot_slots:
+            async with self._boot_slots.one_for(self._box.user_id):
                 await self._errand.refresh()
                 if not self._errand.record.is_abandoned:
                     await self._lifecycle.with_lock(self._box, create)

@@ -245,13 +245,19 @@ class Machines:
         running = self.running.get(box.id)
         if running is None:
             return
-        if keeps_disk and running.has_been_up and not running.quiescing:
-            # A starting daemon has no link to the box yet.
-            with anyio.move_on_after(_RELINK_TIMEOUT), suppress(BoxDownError):
-                await running.wait_for_link()
+        if keeps_disk:
+            await self._give_it_time_to_relink(running)
         await running.stop(f"{box.name} was removed", gently=keeps_disk, ending=Ending.REMOVAL)
 
+    async def _give_it_time_to_relink(self, running: RunningMachine) -> None:
+        """A daemon that has just started has no link to the box yet, over which to have its work written out."""
+        if running.has_been_up and not running.quiescing:
+            with anyio.move_on_after(_RELINK_TIMEOUT), suppress(BoxDownError):
+                await running.wait_for_link()
+
     async def suspend(self, box: Box, why: str) -> None:
+        if running := self.running.get(box.id):
+            await self._give_it_time_to_relink(running)
         if running := self.running.get(box.id):
             loss = "" if self.keeps_memory else ", which ends its processes"
             with host_faults(f"{box.name} could not be suspended"):

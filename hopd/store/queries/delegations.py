@@ -101,9 +101,11 @@ class DelegationQueries(Queries):
         return await self._db.count(Errand, f"{_UNFINISHED} AND phase = 'queued' AND user_id = ?", user_id)
 
     async def next_to_run(
-        self, in_hand: Collection[str], users_to_skip: Collection[int], waiting: Collection[str]
+        self, in_hand: Collection[str], users_to_skip: Collection[int], waiting: Collection[str], rota: list[int]
     ) -> Errand | None:
-        """Returns the next errand that needs a runner: one that has begun if there is any, or else the first queued.
+        """Returns the next errand that needs a runner: one that has begun if there is any, or else a queued one.
+
+        That is the oldest of the user who is earliest in `rota`. A user who is not in it comes before those who are.
 
         `in_hand` has the ids of the boxes that have a runner already. The queued errands of `users_to_skip` are passed
         over, and so are those of a full batch and those that wait at a cap or for another task, unless they have been
@@ -121,8 +123,8 @@ class DelegationQueries(Queries):
             f" AND (phase != 'queued' OR cancelled OR NOT ({at_a_cap} OR {in_a_full_batch} OR {_AWAITS_ANOTHER_TASK}))"
         )
         where += f" AND (cancelled OR box_id NOT {AMONG})"
-        order = "ORDER BY phase = 'queued', rowid"
-        values = [list(in_hand), list(users_to_skip), list(in_hand), list(waiting)]
+        order = "ORDER BY phase = 'queued', (SELECT key FROM json_each(?) WHERE value = user_id), rowid"
+        values = [list(in_hand), list(users_to_skip), list(in_hand), list(waiting), rota]
         return await self._db.first(Errand, f"{where} {order}", *values)
 
     async def last_to_resume(self, start: float, end: float) -> float | None:

@@ -77,7 +77,9 @@ class Store:
             )
 
     def driver(self, name: str, accel: str = "auto") -> Driver:
-        driver = load_driver(name, DriverConfig(folder=self._path("drivers", name), accel=accel))
+        # Shared RAM would be charged to the job that loaded it, on top of the pages that its own box then changes.
+        config = DriverConfig(folder=self._path("drivers", name), accel=accel, shares_memory=False)
+        driver = load_driver(name, config)
         driver.check_host()
         return driver
 
