@@ -143,6 +143,8 @@ class BoxDetail(BoxView):
     attempts: list[AttemptView] = []
     merged: list[MergedBranch] = []
     """For a task that `merge` made: each task that it was given, and what became of its branch."""
+    waiting_messages: list[str] = []
+    """What was said to the agent, and it has not yet taken. An attachment with no text stands as its name."""
     busy: bool
     """Whether the box has a run under way, an unfinished task, or a turn that is due."""
     batch: str | None

@@ -36,4 +36,9 @@ def measure(daemon, person):
     node = unreclaimable_mb(subprocess.run([sys.executable, "-c", NODE], capture_output=True, text=True).stdout)
     for name, used in {"when fresh": fresh, "after much work": worked, "during a fork": peak}.items():
         reserved = overhead_mb("vm", 1024)
-        yield Fact(f"QEMU's own memory {name}", f"{used} MiB, and {node} for hopd-node", f"{reserved} MiB", used + node < reserved)
+        yield Fact(
+            f"QEMU's own memory {name}",
+            f"{used} MiB, and {node} for hopd-node",
+            f"{reserved} MiB",
+            used + node < reserved,
+        )

@@ -59,8 +59,10 @@ def test_a_stop_keeps_a_message_for_the_next_run_and_starts_none(me, daemon, com
         me.cli(command).ok()
     daemon.sleep(100)
     assert (me.box("job")["status"], times_given(daemon, "touch more")) == ("cancelled", 0)
+    assert me.json("show job")["waiting_messages"] == ["touch more"] and "not yet taken" in me.cli("show job").ok()
     me.cli("continue job").ok()
     assert (settled(me, "job")[0]["status"], times_given(daemon, "touch more")) == ("done", 1)
+    assert me.json("show job")["waiting_messages"] == []
 
 
 def test_a_run_that_is_no_task_is_interrupted_and_goes_on_with_the_message(me, daemon):

@@ -156,6 +156,9 @@ def test_a_follow_up_in_a_kept_box_is_checked_as_cleanly(me):
         ("if yes | grep -q y; then exit 1; fi", False),
         ("yes | head -1 && seq 99999 | grep -q 1", True),
         ("false | tee log || true", True),
+        ("false && true\necho the second half passes", False),
+        ("false &&\n  true\necho the second half passes", False),
+        ("true && true\n[ -f .env ] && . ./.env\ncat > f <<END\na && b\nc\nEND\ngrep -x c f", True),
         ("test -e nothing && exit 1\ncat <<END\nno newline\nEND", True),
     ],
 )

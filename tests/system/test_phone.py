@@ -180,6 +180,9 @@ def test_the_digest_search_batches_and_schedules(phone, newcomer, daemon):
     for link in ("Schedules", "Fleet"):
         tap(phone, link, "link")
         expect(phone.get_by_text("still at work").filter(has_text="skipped")).to_be_visible()
+    tap(phone, "Schedules", "link")
+    tap(phone, "Run now")
+    expect(phone.get_by_text("nothing was started")).to_be_visible()
 
 
 def test_a_draft_is_never_lost_and_each_send_acts_once(phone, newcomer, daemon):

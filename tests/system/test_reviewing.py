@@ -79,8 +79,25 @@ def test_a_comment_that_is_typed_while_another_is_sent_stays(phone, newcomer, ap
     expect(phone.locator("#toast")).to_have_text("Sent")
     settled(newcomer, "fix")
     expect(phone.locator(".compare")).to_contain_text("Attempt 2")
+    expect(phone.get_by_text("This diff is out of date").first).to_be_visible()
     phone.keyboard.type(" this?")
     expect(phone.locator(".comments li span")).to_have_text(["Why this?"])
+    phone.locator(".comment:focus").blur()
+    expect(phone.locator(".outdated")).to_have_count(0)
+
+
+def test_a_stop_shows_the_message_that_is_kept_and_moves_the_draft_to_the_next_form(phone, newcomer, api, daemon):
+    newcomer.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    newcomer.cli("delegate --agent --name busy", api.script(bash("sleep 999"), say("Done"))).ok()
+    phone.goto(f"{daemon.url}/boxes/busy")
+    expect(phone.locator("#talk")).to_contain_text("sleep 999")
+    newcomer.cli("say busy use tabs").ok()
+    expect(phone.locator(".waiting-messages")).to_contain_text("use tabs")
+    phone.get_by_label("Tell the working agent").fill("half a thought")
+    newcomer.cli("stop busy").ok()
+    settled(newcomer, "busy")
+    expect(phone.get_by_label("Tell the working agent")).to_have_count(0)
+    expect(phone.locator("#turn textarea")).to_have_value("half a thought")
 
 
 def test_a_rename_and_a_sessions_commits_are_shown(phone, me, daemon):

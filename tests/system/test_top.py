@@ -82,6 +82,18 @@ def test_it_follows_a_resize_and_leaves_the_terminal_as_it_was(screen, newcomer,
     assert screen.tmux("display", "-p", MODES) == modes
 
 
+def test_the_terminal_is_restored_when_the_daemon_restarts(screen, own_daemon):
+    daemon = own_daemon()
+    person = daemon.start("quickstart").operator()
+    screen.enter("echo written before")
+    modes = screen.tmux("display", "-p", MODES)
+    start(screen, person, "top")
+    screen.see("q quit")
+    daemon.restart_in_place()
+    screen.see("written before", "hopd is stopping", "it exited 255")
+    assert screen.tmux("display", "-p", MODES) == modes
+
+
 def test_with_a_thousand_boxes_only_what_changed_is_drawn(screen, newcomer, daemon):
     multiply(daemon, delegated(newcomer, "--name first echo a result of some length")["id"], range(999))
     start(screen, newcomer, "top")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from box_guest.agents.adapter import Assignment, Event, Launch, Report, Steering, Step
+from box_guest.agents.and_lists import stopping_at_failed_lists
 from box_guest.protocol import BOX_GUEST_FOLDER
 
 _READS_ONLY_THE_START = re.compile(
@@ -49,7 +50,8 @@ class Shell:
     def launch(self, assignment: Assignment, folder: str) -> Launch:
         options = ["-c", _stopping_at_a_failure(assignment)] if assignment.stops_at_a_failure else []
         argv = ["sh", "-c", 'exec bash "$@" 2>&1', "sh", *options, f"{folder}/task"]
-        return Launch(argv, "", files={"task": assignment.task})
+        script = stopping_at_failed_lists(assignment.task) if assignment.stops_at_a_failure else assignment.task
+        return Launch(argv, "", files={"task": script})
 
     def conversation_files(self, conversation: str) -> list[str]:
         return []

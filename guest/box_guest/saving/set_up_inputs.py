@@ -32,6 +32,13 @@ _FILE_OF_A_RUNNER = {
     "tox": ("tox.ini",),
     "nox": ("noxfile.py",),
 }
+_INSTALLS_A_COPY = re.compile(
+    r"""\b(pip[\dx.]*|uv\ tool)\ install(\ [^\s;&|]+){0,20}?(?<!\ -e)(?<!\ --editable)
+      \ ["']?\.(/[\w./-]*)?(?<!\.txt)(?![\w./-])
+    | \bsetup\.py\ install | \bcargo\ install\b[^\n;&|]{0,200}--path | \bgo\ install\ \.""",
+    re.VERBOSE,
+)
+"""Matches a command that installs a copy of the repository's own source, which any later commit would outdate."""
 _WORD = re.compile(r"[\w.@+-]+")
 _LONGEST_SCRIPT = 256 * 1024
 
@@ -63,14 +70,19 @@ def tree_of(git: Git, commit: str = "HEAD") -> Tree:
 def _inputs_of(git: Git, tree: Tree, script: str) -> str:
     """Returns a hash of the lock files, the manifests, the submodules, and the files that the set-up names.
 
-    If one that it names is a shell script, the files that this names count too.
+    If one that it names is a shell script, the files that this names count too. Every file counts for a set-up that
+    installs a copy of the source.
     """
+    scripts = [script]
     paths = {path for path, (mode, _) in tree.items() if mode == GITLINK or _MANIFEST.search(path)}
     named = _named_in(script, tree)
     for path in sorted(named):
         if path.endswith((".sh", ".bash")) or tree[path][0] == "100755":
             content = git.raw("cat-file", "blob", tree[path][1])[:_LONGEST_SCRIPT]
-            paths |= _named_in(content.decode(errors="replace"), tree)
+            scripts.append(content.decode(errors="replace"))
+            paths |= _named_in(scripts[-1], tree)
+    if any(_INSTALLS_A_COPY.search(text) for text in scripts):
+        return _hash_of(tree, tree)
     return _hash_of(paths | named, tree)
 
 

@@ -21,6 +21,9 @@ class Terminal(Protocol):
     def height(self) -> int | None:
         """The number of rows, or None if the client has not asked for a pty."""
 
+    def set_farewell(self, data: bytes) -> None:
+        """Sets what is written if the daemon stops during the command, to give the terminal back as it was."""
+
     async def read_keys(self) -> bytes:
         """Returns what is typed next, as it is typed, and nothing once the client has closed its input."""
 

@@ -40,6 +40,7 @@ MAX_SESSIONS = 256
 MAX_CHANNELS = 1024
 _MAX_SESSIONS_PER_BOX = 128
 _MAX_MCP_SESSIONS_PER_BOX = 8
+_DISCONNECTED = 255
 _BROKEN_PIPE = 141
 # A client that has asked for nothing this many seconds after logging in is taken for `ssh -N`.
 _QUIET_LOGIN = 1
@@ -215,6 +216,14 @@ class Client(asyncssh.SSHServer):
                     raise UnavailableError(f"this box already has {limit} {kind} with its fleet", "close one first")
                 await held.enter_async_context(allowance)
             yield
+
+    async def restore_terminals(self) -> None:
+        """Ends the commands that have the whole screen. ssh would drop what came just before a disconnection."""
+        for session in [channel for channel in self._channels if isinstance(channel, Session) and channel.farewell]:
+            if not session.channel.is_closing():
+                session.channel.write(session.farewell + b"hopd is stopping\r\n")
+                session.channel.exit(_DISCONNECTED)
+                await session.channel.wait_closed()
 
     async def _run(self, session: Session) -> int | str:
         """Does what an SSH session asks for. Returns the exit status, or the name of the signal that ended it."""

@@ -86,6 +86,10 @@ class Connections:
                 if (who.key, who.user_id) not in valid_keys:
                     connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd: this key or its user has been removed")
 
+    def clients(self) -> list[asyncssh.SSHServer]:
+        owners = (entry.ssh.get_owner() for entry in self._entries.values() if entry.ssh)
+        return [owner for owner in owners if isinstance(owner, asyncssh.SSHServer)]
+
     def disconnect_all(self) -> None:
         for connection in [entry.ssh for entry in self._entries.values() if entry.ssh]:
             connection.disconnect(asyncssh.DISC_BY_APPLICATION, "hopd is stopping")

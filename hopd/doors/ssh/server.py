@@ -1,10 +1,12 @@
 """Accepts SSH connections."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+import anyio
 import asyncssh
 
 from hopd.doors.ssh.client import MAX_KEYS_TRIED, MAX_SESSIONS, Client
@@ -19,6 +21,7 @@ _NAME = "OpenSSH_compatible_hopd"
 _CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes192-ctr", "aes256-ctr")
 # UMAC is not offered either, for the same reason.
 _MACS = ("hmac-sha2-256-etm@openssh.com", "hmac-sha2-512-etm@openssh.com", "hmac-sha2-256", "hmac-sha2-512")
+_TIME_TO_RESTORE_TERMINALS = 1
 
 
 @asynccontextmanager
@@ -56,4 +59,7 @@ async def serve_ssh(fleet: Fleet, listener: socket.socket, host_key: asyncssh.SS
         yield tcp
     finally:
         acceptor.close()
+        with anyio.move_on_after(_TIME_TO_RESTORE_TERMINALS, shield=True):
+            clients = [client for client in connections.clients() if isinstance(client, Client)]
+            await asyncio.gather(*(client.restore_terminals() for client in clients))
         connections.disconnect_all()

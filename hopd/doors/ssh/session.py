@@ -12,6 +12,8 @@ from hopd.doors.ssh.pipe import Pipe
 
 class Session(Pipe, asyncssh.SSHServerSession[bytes]):
     channel: asyncssh.SSHServerChannel[bytes]
+    farewell = b""
+    """What restores the client's terminal, while a command has the whole screen."""
 
     def __init__(self, connection_writable: asyncio.Event, on_start: Callable[["Session"], None]) -> None:
         super().__init__(connection_writable)

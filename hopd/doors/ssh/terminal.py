@@ -41,6 +41,9 @@ class SessionTerminal:
         terminal = self._session.terminal
         return terminal["size"][1] if terminal else None
 
+    def set_farewell(self, data: bytes) -> None:
+        self._session.farewell = data
+
     async def read_keys(self) -> bytes:
         while not self._typed and not self._has_ended:
             await self._more_typing()

@@ -22,6 +22,19 @@ _TIME_TO_RESTORE = 2
 _LONGEST_PASTE = 1024 * 1024
 
 
+def _farewell() -> bytes:
+    """Returns the codes that undo what a full-screen application does to a terminal."""
+    codes = io.StringIO()
+    output = Vt100_Output(codes, lambda: Size(1, 1), term="xterm")
+    output.quit_alternate_screen()
+    output.disable_bracketed_paste()
+    output.enable_autowrap()
+    output.reset_attributes()
+    output.show_cursor()
+    output.flush()
+    return codes.getvalue().encode()
+
+
 class _Keys(DummyInput):
     """The keys that the client has pressed, and the application has not read yet."""
 
@@ -114,6 +127,7 @@ class RemoteScreen:
         However either ends, the terminal is given back as it was found.
         """
         has_begun = anyio.Event()
+        self._terminal.set_farewell(_farewell())
 
         async def run() -> None:
             # The application is told to exit and is never cancelled, since its last act is to restore the screen.

@@ -92,7 +92,11 @@ async def purge(visit: Visit, form: Form) -> str:
 
 
 async def run_schedule(visit: Visit, form: Form) -> str:
-    return await page_of(visit, await perform(visit, batches.RunSchedule, name=visit["name"]))
+    applied = await perform(visit, batches.RunSchedule, name=visit["name"])
+    started = [box for box in applied if not box.still_at_work]
+    if not started:
+        raise FormError("nothing was started, since its earlier tasks are still at work", "wait for them, or stop them")
+    return await page_of(visit, started)
 
 
 async def pause_schedule(visit: Visit, form: Form) -> str:

@@ -180,7 +180,9 @@ class Reports(Operations):
                 asks = [ask for ask in asks if ask.run_id in {run.id for run in facts.runs}]
             ports = self._urls.by_port(await store.ports.of(box.id))
             detail = models.view_detail(facts, asks, await store.contacts.of(box.id), ports)
-        return detail.model_copy(update={"attempts": attempts})
+            untaken = await store.messages.undelivered(box.id)
+        waiting = [message.text or message.attachment or "" for message in untaken if not message.is_part_of_the_task]
+        return detail.model_copy(update={"attempts": attempts, "waiting_messages": waiting})
 
     @operation(Action.READ)
     async def receipts(self, who: Principal, boxes: list[Box]) -> list[BoxDetail]:

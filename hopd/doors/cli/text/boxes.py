@@ -99,6 +99,7 @@ def box_in_words(call: Call, box: BoxDetail, attempt: int | None = None) -> str:
     facts |= {f"port {port}": url for port, url in box.ports.items()}
     if box.run:
         facts |= receipt(box, box.run, call.address)
+    facts["not yet taken"] = "; ".join(box.waiting_messages)
     facts |= forge_work_in_words(box) | attempts_in_words(box)
     return rendering.fields({name: value for name, value in facts.items() if value not in (None, "")})
 

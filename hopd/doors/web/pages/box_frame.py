@@ -119,9 +119,12 @@ class BoxPage:
             "links": parts.links(await fleet.surfaces.all(visit.who, self.box), detail.ports),
             "about": parts.about(detail),
         }
+        activity: Region = {"activity": await self._activity(visit)} if detail.busy else {}
+        if detail.waiting_messages:
+            activity["messages"] = parts.waiting_messages(detail)
         frame = {
             "heading": {"heading": parts.box_heading(detail), "actions": parts.actions(self, self._can_go_on())},
-            "activity": {"activity": await self._activity(visit)} if detail.busy else {},
+            "activity": activity,
             "failure": self._failure(visit),
             "asks": await ask_cards(visit, asks),
             "facts": {key: html for key, html in facts.items() if html},

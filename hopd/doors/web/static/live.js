@@ -57,7 +57,20 @@ function retire(item) {
   const form = item.querySelector("form");
   if (!form?.querySelector("textarea")?.value) return item.remove();
   if (!form.ariaBusy) form.querySelector(".fault").textContent = "this cannot be sent now; clear the text to close it";
+  item.dataset.retired = "";
   item.oninput = () => retire(item);
+}
+
+// Removes each retired item whose draft another form has taken up, so that the draft is in one place.
+function dropDoubles() {
+  for (const retired of all("[data-retired]")) {
+    const field = retired.querySelector("[data-draft]");
+    const heir = all("[data-draft]").find((other) => other.dataset.draft === field?.dataset.draft && !other.closest("[data-retired]"));
+    if (!heir || field.form.ariaBusy || field.form.elements.attach?.value) continue;
+    heir.value = field.value;
+    if (document.activeElement === field) heir.focus({ preventScroll: true });
+    retired.remove();
+  }
 }
 
 // Makes a region hold these items, in this order. Each is [key, version, html], where html is null if it is unchanged.
@@ -75,6 +88,7 @@ function update(region, items) {
       if (region.dispatchEvent(replacement)) refill(item, html);
     }
     Object.assign(item.dataset, { key, version });
+    delete item.dataset.retired;
     item.oninput = null;
     // Moving an item would take its focus, so only one that is new or out of order is moved.
     const follows = previous?.compareDocumentPosition(item) === Node.DOCUMENT_POSITION_FOLLOWING;
@@ -93,6 +107,7 @@ function receive({ data }) {
   const topOf = (ask) => Math.round(ask.getBoundingClientRect().top);
   const topsBefore = new Map(all(".ask").map((ask) => [ask, topOf(ask)]));
   for (const [name, items] of regions) update(document.getElementById(name), items);
+  dropDoubles();
   dispatchEvent(new Event("page-changed"));
   if (wasAtTheEnd) end.scrollIntoView({ block: "nearest" });
   all(".ask").filter((ask) => topsBefore.get(ask) !== topOf(ask)).forEach(holdTaps);

@@ -96,6 +96,12 @@ document.getElementById("talk")?.addEventListener("replace", (event) => {
   const field = document.activeElement;
   if (!field.matches(".comment") || !event.detail.item.contains(field)) return;
   event.preventDefault();
+  if (!event.detail.item.querySelector(".outdated")) {
+    const textContent = "This diff is out of date. The newer one is shown when you leave your comment.";
+    const notice = () => element("p", { className: "problem outdated", role: "status", textContent });
+    event.detail.item.prepend(notice());
+    field.after(notice());
+  }
   const replace = () => {
     if (event.detail.item.dataset.version !== event.detail.version) return;
     if (document.activeElement.matches(".comment")) return document.activeElement.addEventListener("blur", soon, { once: true });
