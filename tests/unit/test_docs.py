@@ -7,7 +7,7 @@ from hopd.host import main
 from tests.support import reference, sdk_options
 
 ROOT = reference.PAGE.parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_command_reference_is_current():
