@@ -36,7 +36,7 @@ _FIRST_PORT_FOR_ANYONE = 1024
 
 
 def systemd_unit(*, settings: Configured) -> None:
-    """Print a systemd unit for this installation, with the settings that are given here."""
+    """Print a systemd unit that serves with these settings."""
     configured_driver(settings)  # This raises an error if the driver cannot be loaded.
     is_confined = settings.driver != "container"
     if is_confined and _is_under(Path(sys.executable), _HOMES):
