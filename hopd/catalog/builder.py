@@ -172,6 +172,7 @@ class _Build:
             "tar-in extras.tar /",
             *(in_chroot + shlex.quote(step) for step in self.recipe.run),
             _FETCH_BOOT_PACKAGES,
+            'rm "$1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"',
             in_chroot + shlex.quote(FINISH_SCRIPT.read_text()),
             "tar-out /tmp/boot boot.tar",
             'rm -r "$1/tmp/boot"',
@@ -186,8 +187,8 @@ class _Build:
             f"--mode={mode}",
             f"--keyring={KEYRING}",
             f"--aptopt={apt.options()}",
-            # The finished disk is synced as a whole, so dpkg need not sync each file. finish.sh removes this setting.
-            '--aptopt=DPkg::Options:: "--force-unsafe-io";',
+            # The finished disk is synced as a whole, so dpkg need not sync each file. A hook removes this setting.
+            "--dpkgopt=force-unsafe-io",
             f"--include={','.join(self.recipe.packages)}",
             *(f"--customize-hook={hook}" for hook in hooks),
             self.recipe.suite,

@@ -14,6 +14,7 @@ import psutil
 
 import hopd.host  # noqa: F401  It quiets asyncssh's warnings.
 from tests.soak.delegator import Delegator
+from tests.soak.maintainer import Maintainer
 from tests.soak.worker import Worker
 from tests.support.daemon import daemon_at_work, run
 from tests.support.disks import own_disk
@@ -72,6 +73,8 @@ def orphans(daemon, workers):
     for worker in workers:
         if names := [box["name"] for box in worker.person.json("ps")]:
             worker.person.cli("rm --purge", *names).ok()
+        if worker.person.json("project ls"):
+            worker.person.cli("project rm app").ok()
     with suppress(AssertionError):
         eventually(lambda: not daemon.machine_processes(), "every machine end", patience=30)
     yield from (f"process {pid}" for pid in daemon.machine_processes())
@@ -87,6 +90,7 @@ def main():
         workers = [Worker(daemon.person(f"user{it}"), random.Random(dice.random())) for it in range(USERS)]
         assert workers[0].make("first")
         workers.append(Delegator(daemon, daemon.person("delegator"), random.Random(dice.random())))
+        workers.append(Maintainer(daemon.person("maintainer"), random.Random(dice.random())))
         with ThreadPoolExecutor(len(workers)) as pool:
             working = [pool.submit(worker.work, stop) for worker in workers]
             try:
