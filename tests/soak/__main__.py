@@ -3,11 +3,12 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,8 @@ from tests.soak.maintainer import Maintainer
 from tests.soak.worker import Worker
 from tests.support.daemon import daemon_at_work, run
 from tests.support.disks import own_disk
+from tests.support.gitea import HOST, gitea, gitea_program
+from tests.support.internet import PUBLIC, own_network, with_hosts
 from tests.support.waiting import eventually
 
 parser = argparse.ArgumentParser("make soak ARGS=")
@@ -81,16 +84,28 @@ def orphans(daemon, workers):
     yield from (str(path) for kind in ("boxes", "runs", "snapshots") for path in daemon.state.glob(f"{kind}/*"))
 
 
+@contextmanager
+def daemon_beside_a_forge():
+    program = gitea_program()
+    with tempfile.TemporaryDirectory() as name, own_network(), gitea(program, Path(name)) as forge:
+        hosts = Path(name, "hosts")
+        hosts.write_text(f"{PUBLIC} {HOST}\n127.0.0.1 localhost\n")
+        flags = ("--driver", options.driver, "--egress", HOST, "--egress-allow-private", HOST)
+        flags += ("--box-ca-file", forge.certificate)
+        with daemon_at_work("http://127.0.0.1:1", *flags, command=with_hosts(hosts)) as daemon:
+            yield daemon, forge
+
+
 def main():
     dice, hurt, counts, stop, started = random.Random(options.seed), set(), Counter(), threading.Event(), time.time()
-    with own_disk(DISK) as disk, daemon_at_work("http://127.0.0.1:1", "--driver", options.driver) as daemon:
+    with own_disk(DISK) as disk, daemon_beside_a_forge() as (daemon, forge):
         daemon.state = disk / "state"
         daemon.env["HOPD_STATE_DIR"] = str(daemon.state)
         daemon.start()
         workers = [Worker(daemon.person(f"user{it}"), random.Random(dice.random())) for it in range(USERS)]
         assert workers[0].make("first")
         workers.append(Delegator(daemon, daemon.person("delegator"), random.Random(dice.random())))
-        workers.append(Maintainer(daemon.person("maintainer"), random.Random(dice.random())))
+        workers.append(Maintainer(forge, daemon.person("maintainer"), random.Random(dice.random())))
         with ThreadPoolExecutor(len(workers)) as pool:
             working = [pool.submit(worker.work, stop) for worker in workers]
             try:

@@ -1,15 +1,16 @@
-"""A user with a project, whose tasks are checked, corrected, merged, removed and restored.
+"""A user with a project on a real Gitea, whose tasks are checked, corrected, rewound, merged, removed and restored.
 
 Each request names a file, which the agent makes. So every attempt's contents can be told from its prompt.
 """
 
+import itertools
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
-from tests.soak.delegator import MAKE_ORIGIN, ORIGIN
 from tests.soak.worker import Stepper, is_busy
 from tests.support.archives import tar_of
+from tests.support.gitea import HOST
 from tests.support.stand_in import SUCCESS
 
 AGENT = f"""#!/bin/bash
@@ -19,7 +20,7 @@ for file in $(grep -oE '(good|bad)-n[0-9]+' <<< "$request"); do echo made > $fil
 git add -A; git commit -qm work; sleep 1
 {SUCCESS}
 """
-PROJECT = f"""repo = "{ORIGIN}"
+PROJECT = f"""repo = "https://{HOST}/me/app.git"
 size = "small"
 setup = "touch ~/installed"
 check = "test -e ~/installed && ! ls bad-*"
@@ -30,13 +31,16 @@ _MOST_BUSY = 2
 
 
 class Maintainer(Stepper):
-    def __init__(self, person, random):
+    def __init__(self, forge, person, random):
         super().__init__(person, random)
-        self.steps = [self.task, self.task, self.follow_up, self.say, self.merge, self.remove, self.restore]
+        self._forge = forge
+        self.steps = [self.task, self.task, self.follow_up, self.say, self.rewind, self.merge]
+        self.steps += [self.remove, self.restore]
         self.acknowledged, self.merges = defaultdict(set), {}
         person.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
         person.cli("home set", stdin=tar_of({".local/bin/claude": AGENT})).ok()
-        person.ssh("keeper::small", MAKE_ORIGIN).ok()
+        forge.api("POST", "user/repos", name="app", auto_init=True, default_branch="main", private=True)
+        person.cli(f"forge set {HOST} --kind gitea", stdin=forge.tokens[0]).ok()
         person.cli("project set app", stdin=PROJECT).ok()
 
     def _list(self, command):
@@ -59,7 +63,8 @@ class Maintainer(Stepper):
         if self._at_rest() is None:
             return None
         quality = self.random.choice(["good", "good", "good", "bad"])
-        return self._ask_for(f"{quality}-{name}", name, "delegate --project app --name", name)
+        options = self.random.choice(["--project app", "--project app --pr"])
+        return self._ask_for(f"{quality}-{name}", name, "delegate", options, "--name", name)
 
     def follow_up(self, unique):
         if not (boxes := self._at_rest()):
@@ -73,6 +78,14 @@ class Maintainer(Stepper):
             return None
         name = self.random.choice(busy)
         return self._ask_for(f"good-{unique}", name, "say", name)
+
+    def rewind(self, name):
+        if not (boxes := self._at_rest()):
+            return None
+        source = self.random.choice(boxes)["name"]
+        done = self._ask_for(f"good-{name}", name, "rewind", source, "0 --as", name)
+        self.counts["rewinds"] += done
+        return done
 
     def merge(self, name):
         done = [box["name"] for box in self._at_rest() or () if box["status"] == "done"]
@@ -102,6 +115,22 @@ class Maintainer(Stepper):
             yield from self._losses_of(self.person.json("show", name), hurt)
         for entry in self.person.json("digest --since never")["ready"]:
             yield from self._doubts_about_ready(self.person.json("show", entry["name"]))
+        yield from self._doubts_about_pull_requests([self.person.json("show", name) for name in listed])
+
+    def _doubts_about_pull_requests(self, boxes):
+        checks = [attempt["check"] for box in boxes for attempt in box["attempts"] if attempt["check"]]
+        passed = {check["commit"] for check in checks if check["passed"]}
+        pulls = []
+        for page in itertools.count(1):
+            if not (more := self._forge.api("GET", f"repos/me/app/pulls?state=all&page={page}")):
+                break
+            pulls += more
+        self.counts["pull requests read"] += len(pulls)
+        branches = Counter(pull["head"]["ref"] for pull in pulls)
+        yield from (f"{branch} has {count} pull requests" for branch, count in branches.items() if count > 1)
+        for pull in pulls:
+            if pull["head"]["sha"] not in passed:
+                yield f"pull request {pull['number']}, of {pull['head']['ref']}, is at a commit that passed no check"
 
     def _losses_of(self, box, hurt):
         name = box["name"]
