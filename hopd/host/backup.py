@@ -148,7 +148,7 @@ class _Draft:
             store = Store(records)
             if everything:
                 boxes = await store.boxes.to_back_up()
-                snapshots = await store.snapshots.ready()
+                snapshots = await store.snapshots.to_back_up()
                 images = await store.images.all()
             else:
                 boxes = await store.boxes.with_the_only_copy_of_work()
@@ -160,6 +160,8 @@ class _Draft:
             snapshots = [snapshot for snapshot in snapshots if snapshot.id not in self.disks]
             if not (boxes or snapshots):
                 return
+        if (boxes or snapshots) and not image_dir.is_dir():
+            raise UsageError(f"there is no image folder {image_dir}", "give the same --image-dir as the daemon has")
         await self._add_box_disks(boxes)
         for snapshot in snapshots:
             if self._note_if_elsewhere(snapshot):

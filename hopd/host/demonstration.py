@@ -44,8 +44,10 @@ def _run(command: str) -> Block:
 
 def _reply_to(messages: list[Block]) -> Block:
     """Returns the script's next line, which goes by how many it has had."""
-    said_so_far = sum(message["role"] == "assistant" for message in messages)
-    latest = json.dumps(messages[-1])
+    own_lines = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    said_so_far = len(own_lines)
+    # Claude Code may add messages of its own after a tool's result, as it does when the tool has been slow.
+    latest = json.dumps(messages[max(own_lines, default=-1) + 1 :])
     match said_so_far:
         case 0 if "slug test" in json.dumps(messages):
             return _run("python3 -m unittest 2>&1 | tail -1")
@@ -55,7 +57,7 @@ def _reply_to(messages: list[Block]) -> Block:
             return _run(_MEND_IT.format(word="[a-z0-9]+" if '"keep' in latest else "[a-z]+"))
         case 3 if "tool_result" in latest:
             return _say("Slugs now leave out punctuation. (A scripted demonstration.)")
-        case 4 if "empty" in json.dumps(messages[-2:]):
+        case 4 if "empty" in latest:
             return _run(_ADD_A_TEST)
         case 5 if "tool_result" in latest:
             return _say("I added a test for an empty title. (A scripted demonstration.)")

@@ -7,6 +7,7 @@ from hopd.store.cap_records import Hold
 from hopd.store.database import Database
 from hopd.store.pull_records import Pull
 from hopd.store.queries.base import AMONG
+from hopd.store.queries.boxes import TASKS_STARTS
 from hopd.store.records import NOBODY, Ask, AskState, Box, Notice, Run, Snapshot, Span
 from hopd.store.task_records import Attempt, Errand, Phase
 
@@ -25,7 +26,7 @@ async def settle_records(database: Database, disks: list[str]) -> set[str]:
     now = time.time()
     async with database.transaction():
         await database.delete(Box, "user_id = ? OR removing OR NOT ready OR serves IS NOT NULL", NOBODY)
-        await database.delete(Snapshot, f"NOT (ready AND {_WITH_A_DISK})", disks)
+        await database.delete(Snapshot, f"NOT ((ready OR id IN ({TASKS_STARTS})) AND {_WITH_A_DISK})", disks)
         for start in ("start_id", "prepared_id"):
             await database.update(Errand, f"{start} NOT IN (SELECT id FROM snapshots)", **{start: None})
         await database.delete(Notice, "1")

@@ -211,6 +211,22 @@ def test_every_backup_has_the_disks_that_hold_the_only_copy_of_work(own_daemon):
         assert "first" in me.ssh(name, "git -C app stash show").ok()
 
 
+def test_a_backup_of_all_disks_has_the_copy_that_a_task_began_with(own_daemon):
+    source, target = own_daemon("--driver", "container").start(), own_daemon("--driver", "container")
+    me = source.person("owner")
+    me.ssh("origin", "echo at first > state").ok()
+    delegated(me, "--name job --fork origin cat state")
+    me.ssh("origin", "echo later > state").ok()
+    backup = ("backup", source.folder / "backup.tar", "--disks", "--with-key")
+    source.hopd(*backup, "--image-dir", source.folder / "elsewhere").refused(2, "no image folder", "--image-dir")
+    source.hopd(*backup).ok()
+
+    target.hopd("restore", source.folder / "backup.tar").ok()
+    me = target.start().same_person(me)
+    me.cli("retry job").ok()
+    assert settled(me, "job")[0]["result"] == "at first"
+
+
 def test_what_only_a_kept_disk_held_outlives_a_follow_up_until_a_purge(me, laptop):
     job(me, "echo aside > retries; git stash -q")
     assert followed_up(me, "git stash drop")["state"] == "archived"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tests.support.daemon import daemon_at_work, run
 from tests.support.internet import own_network
+from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs/tutorial.md"
@@ -43,6 +44,9 @@ def test_the_tutorials_commands_print_what_it_shows(tmp_path):
             command = shown[1]
             if command.endswith(" asks"):
                 question_id = person.await_ask("digits")["id"]
+            if " answer " in command:
+                # A reader takes a while to answer, and Claude Code then tells the model that its command was slow.
+                eventually(lambda: re.search(r" ([2-5]\ds|\d+m) ago", person.cli("asks").ok()), "twenty seconds pass")
             command = re.sub(r"(?<= answer )\S+", question_id, command)
             folder = tmp_path / "slug" if (tmp_path / "slug").exists() else ROOT
             printed = run("bash", "-c", f"exec 2>&1; {command}", cwd=folder, env=env).ok()

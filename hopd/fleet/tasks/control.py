@@ -11,7 +11,7 @@ import anyio
 from hopd.api.pull_requests import PullRequestOptions
 from hopd.api.vocabulary import State, Status
 from hopd.core.concurrency import Background
-from hopd.core.errors import HopdError, NotFoundError, TimedOutError, UsageError
+from hopd.core.errors import HopdError, NotFoundError, TimedOutError, UnavailableError, UsageError
 from hopd.fleet.accounts.principal import Action, Operations, Principal, operation
 from hopd.fleet.base.events import Events, Topic
 from hopd.fleet.base.progress import Progress
@@ -115,8 +115,8 @@ class Work(Operations):
     async def _continue(
         self, who: Principal, box: Box, text: str | None, progress: Progress, fork: str | None, changes: Changes
     ) -> None:
-        if box.state is not State.ARCHIVED:
-            check_enterable(box)
+        if box.state is State.QUEUED:
+            raise UnavailableError(f"{box.name} is queued, so nothing can follow its work yet", f"wait {box.name}")
         check_needs_rebuilding(box, fork)
         run = await self._run_to_continue(box)
         if run and run.outcome is None:

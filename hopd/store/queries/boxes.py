@@ -11,11 +11,11 @@ from hopd.store.records import NOBODY, Box, Purpose, Sandbox, Snapshot
 
 _UP = "state IN ('starting', 'running')"
 _WITH_A_DISK = f"user_id = ? AND state != 'archived' AND {LISTED}"
-_TASKS_STARTS = " UNION ALL ".join(
+TASKS_STARTS = " UNION ALL ".join(
     f"SELECT {column} FROM errands JOIN boxes ON boxes.id = box_id WHERE {column} IS NOT NULL AND NOT removing"
     for column in ("start_id", "prepared_id")
 )
-_STARTS = f"{_TASKS_STARTS} UNION ALL SELECT snapshot_id FROM prepared_machines"
+_STARTS = f"{TASKS_STARTS} UNION ALL SELECT snapshot_id FROM prepared_machines"
 
 
 class BoxQueries(Queries):
@@ -257,6 +257,10 @@ class SnapshotQueries(Queries):
 
     async def ready(self, user_id: int | None = None) -> list[Snapshot]:
         return await self._db.select(Snapshot, "user_id = coalesce(?, user_id) AND ready ORDER BY created_at", user_id)
+
+    async def to_back_up(self) -> list[Snapshot]:
+        """Returns everyone's snapshots, and the starts of their tasks."""
+        return await self._db.select(Snapshot, f"ready OR id IN ({TASKS_STARTS}) ORDER BY created_at")
 
     async def owned_by(self, user_id: int) -> list[Snapshot]:
         """Returns all of the user's snapshots, including those that are not ready."""
