@@ -198,7 +198,7 @@ async def test_a_surface_is_rendered_and_its_events_are_read(newcomer, daemon):
         async with model.expecting_a_change_in(uri):
             fetch(f"{own['url']}/events", "POST", headers, data={"data": '{"id": "a"}'})
         event = {"seq": 0, "data": '{"id": "a"}', "at": ANY, "version": 1}
-        assert await model.read(uri) == {"events": [event], "next": 1, "truncated": False, "version": 1}
+        assert await model.read(uri) == {"events": [event], "next": 1, "truncated": False, "version": 1, "problems": []}
         assert (await model.read(f"{uri}?from=1"))["events"] == (await model.read(f"{uri}?box=maker"))["events"] == []
 
 

@@ -256,6 +256,7 @@ def test_no_page_is_a_dead_end(phone, me, daemon):
 
 
 def test_a_hung_daemon_is_reported(phone, daemon):
+    phone.goto(daemon.url)  # This returns once the page's scripts have run, and they are what notices.
     daemon.process.send_signal(signal.SIGSTOP)
     try:
         expect(phone.get_by_text("hopd is not answering")).to_be_visible()

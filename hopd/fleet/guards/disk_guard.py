@@ -4,6 +4,8 @@ Use can only be measured after the fact, so the guard looks on a timer, and a fa
 A "drive" is the host's folder for one workspace's /wrk.
 """
 
+from contextlib import suppress
+from hopd.core.errors import NotFoundError
 import shutil
 from dataclasses import dataclass
 from functools import partial
@@ -153,6 +155,10 @@ class DiskGuard:
     def _growth(self, path: Path, sizes: dict[Path, int]) -> int:
         return sizes[path] - self._sizes.get(path, sizes[path])
 
+    async def _suspend(self, box: Box, why: str) -> None:
+        with suppress(NotFoundError):  # The box has been removed since it was measured.
+            await self._lifecycle.suspend(box, why)
+
     async def _restrict(self, boxes: list[Box], folders: set[Path], why: str) -> None:
         """Suspends each box whose own folder is among `folders`, and notifies the owner.
 
@@ -161,7 +167,7 @@ class DiskGuard:
         for box in boxes:
             if self._layout.box(box.id) in folders:
                 note = f"suspended, because {why}; log in and delete files"
-                self._background.start(partial(self._lifecycle.suspend, box, f"because {why}"))
+                self._background.start(partial(self._suspend, box, f"because {why}"))
             elif self._layout.drive(box.user_id, box.workspace) in folders:
                 note = f"/wrk takes no writes, because {why}; delete files there"
             else:
