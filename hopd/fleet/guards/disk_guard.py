@@ -4,9 +4,8 @@ Use can only be measured after the fact, so the guard looks on a timer, and a fa
 A "drive" is the host's folder for one workspace's /wrk.
 """
 
-from contextlib import suppress
-from hopd.core.errors import NotFoundError
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ import structlog
 
 from hopd.api.vocabulary import Status
 from hopd.core.concurrency import Background
+from hopd.core.errors import NotFoundError
 from hopd.core.sizes import format_size
 from hopd.fleet.accounts.quotas import Quotas
 from hopd.fleet.base.clock import Clock
