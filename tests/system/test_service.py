@@ -48,7 +48,7 @@ def test_a_daemon_with_only_the_units_capability_runs_vms_behind_a_low_port(own_
     with own_network():
         daemon = own_daemon("--ssh-listen", "127.0.0.1:22")
         capability = ("--inh-caps=+net_bind_service", "--ambient-caps=+net_bind_service")
-        daemon.command = as_nobody((*capability, *installed), daemon.folder)
+        daemon.command = as_nobody((*capability, *installed), daemon.folder, venv)
         person = daemon.start("quickstart").operator()
         daemon.restart_in_place()
         assert person.ssh("box", "echo served").ok() == "served\n"
