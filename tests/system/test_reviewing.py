@@ -129,7 +129,16 @@ def test_a_removal_says_what_is_true_now_and_can_be_undone(phone, me, daemon):
     phone.route("**/remove", lambda route: route.continue_(post_data=f"shown={stale}"), times=1)
     tap(phone, "Remove")
     expect(phone.locator(".fault")).to_contain_text("what would be lost has changed")
-    phone.reload()
+    with phone.expect_websocket() as opened:
+        phone.reload()
+    socket = opened.value
+
+    def reply_after_the_page_has_lost_its_box(route):
+        with socket.expect_event("close"):
+            reply = route.fetch()
+        route.fulfill(response=reply)
+
+    phone.route("**/remove", reply_after_the_page_has_lost_its_box, times=1)
     tap(phone, "Remove")
     expect(phone.locator("#undo")).to_contain_text("job is in the trash")
     look(phone, "undo")

@@ -1,5 +1,5 @@
 // Sends forms without leaving the page, and keeps what is typed until the daemon has it.
-import { OUT_OF_REACH, all, post, tell } from "./page.js";
+import { OUT_OF_REACH, all, formsUnderWay, post, tell } from "./page.js";
 import { keep, read } from "./storage.js";
 
 const property = (field) => (field.type === "checkbox" ? "checked" : "value");
@@ -62,7 +62,9 @@ addEventListener("submit", async (event) => {
   body.set("once", key);
   form.ariaBusy = "true";
   if (form.dataset.busy) tell(form.dataset.busy);
+  formsUnderWay.add(form);
   const { fault, next } = await post(address, body);
+  formsUnderWay.delete(form);
   form.ariaBusy = null;
   if (fault !== OUT_OF_REACH) forgetKey();
   const faultLine = form.isConnected ? form.querySelector(".fault") : null;
@@ -78,6 +80,7 @@ addEventListener("submit", async (event) => {
   const isStillTyping = all("[data-draft]", form).some((field) => field.value);
   if (!("go" in form.dataset) || !mayLeave || isStillTyping) return tell(form.dataset.done);
   keep("done", form.dataset.done);
+  formsUnderWay.add(form);
   location.assign(next);
 });
 

@@ -1,5 +1,5 @@
 // Keeps a page current. The daemon sends the items that have changed, and "page-changed" is fired once they are in.
-import { all, holdTaps } from "./page.js";
+import { all, formsUnderWay, holdTaps } from "./page.js";
 
 const title = document.title;
 // The daemon closes the socket with this code when the page can no longer be shown. Reloading then shows why.
@@ -113,6 +113,12 @@ function receive({ data }) {
   all(".ask").filter((ask) => topsBefore.get(ask) !== topOf(ask)).forEach(holdTaps);
 }
 
+// A form that removes the page's own box goes on to another page, and must not be overtaken by the reload.
+function reloadOnceSettled() {
+  if (formsUnderWay.size) setTimeout(reloadOnceSettled, 200);
+  else location.reload();
+}
+
 // While the page waits to reconnect, this is a function that does so at once.
 let reconnect = null;
 
@@ -146,7 +152,7 @@ export function follow(pause = 500) {
   };
   socket.onclose = ({ code }) => {
     clearTimeout(watchdog);
-    if (code === GONE) return location.reload();
+    if (code === GONE) return reloadOnceSettled();
     offline.hidden = false;
     const timer = setTimeout(() => reconnect(), pause);
     reconnect = () => {

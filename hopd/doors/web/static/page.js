@@ -3,6 +3,10 @@ export const all = (selector, within = document) => [...within.querySelectorAll(
 export const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
 export const OUT_OF_REACH = "hopd is out of reach — send it again when you are back online";
 
+// The forms that are waiting for their reply, or are leading to another page. A reload would cut that short.
+export const formsUnderWay = new Set();
+addEventListener("pageshow", () => formsUnderWay.clear());
+
 const toast = document.getElementById("toast");
 let toastTimer;
 
