@@ -194,7 +194,8 @@ def test_every_backup_has_the_disks_that_hold_the_only_copy_of_work(own_daemon):
     for name in ("kept", "retried"):
         assert delegated(me, "--name", name, "-", stdin=stash)["state"] == "suspended"
     me.cli("retry retried").ok()
-    me.cli("delegate --name removed -", stdin="echo half > done; box-guest ask Ever").ok()
+    # The removal withdraws the question just before it stops the machine, and the run must not end in between.
+    me.cli("delegate --name removed -", stdin="echo half > done; box-guest ask Ever; sleep 999").ok()
     me.await_ask("Ever")
     me.cli("rm removed").ok()
     me.cli("new ordinary").ok()
