@@ -285,6 +285,8 @@ class Schedules(_Sync[AsyncSchedules]):
     set = _blocking(AsyncSchedules.set)
     run = _blocking(AsyncSchedules.run)
     list = _blocking(AsyncSchedules.list)
+    pause = _blocking(AsyncSchedules.pause)
+    resume = _blocking(AsyncSchedules.resume)
     delete = _blocking(AsyncSchedules.delete)
 
 
