@@ -1,3 +1,4 @@
+import base64
 import json
 from urllib.parse import quote
 
@@ -11,6 +12,11 @@ ACCOUNT = {"type": "service_account", "pin": "é4711", "private_key": KEY}
 PASSWORD = "p@ss w/rd&1(x)"
 
 
+def in_base64(value, text):
+    printed = base64.encodebytes(text.encode()).decode()
+    return value, printed, printed[len(printed) // 2 :][:8]
+
+
 @pytest.mark.parametrize(
     ("value", "printed", "telling"),
     [
@@ -18,6 +24,10 @@ PASSWORD = "p@ss w/rd&1(x)"
         (json.dumps(ACCOUNT), json.dumps(ACCOUNT, indent=4), "MIIEvQ"),
         (json.dumps(ACCOUNT), KEY, "MIIEvQ"),
         (PASSWORD, f"postgres://app:{quote(PASSWORD, safe='')}@db", "40ss"),
+        in_base64(PASSWORD, PASSWORD),
+        in_base64(PASSWORD, f"a:{PASSWORD}"),
+        in_base64(PASSWORD, f"abc:{PASSWORD}\n"),
+        in_base64(KEY, KEY),
         (PASSWORD, "password=p%40ss+w%2Frd%261%28x%29", "40ss"),
         (PASSWORD, "p%40ss%20w%2Frd%261(x)", "40ss"),
         (f"postgres://app:{quote(PASSWORD, safe='')}@db/app", f"bad password {PASSWORD}", "p@ss"),

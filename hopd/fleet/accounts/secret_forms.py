@@ -1,7 +1,10 @@
 """The ways in which a secret's value turns up in what programs print and write."""
 
+import base64
 import json
+import math
 import re
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import quote, quote_plus, unquote
@@ -9,6 +12,8 @@ from urllib.parse import quote, quote_plus, unquote
 SHORTEST = 4
 """The length of the shortest value that is masked. A shorter one would match all over ordinary text."""
 _SHORTEST_PART = 8
+_SHORTEST_ENCODED = 12
+_BASE64_LINE = 76
 _ORDINARY = re.compile(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}|\d{1,6}|.{0,5}")
 """Matches what ordinary text may well hold: a word, a small number, or anything of up to five characters."""
 _LOOKS_RANDOM = re.compile(r"(?=[^\d\s]*\d)[\w+/=-]{20,}")
@@ -23,7 +28,7 @@ def forms_to_mask(value: bytes) -> set[str]:
     lines = {line for line in map(str.strip, text.splitlines()) if len(line) >= _SHORTEST_PART}
     parts = {part for part in _parts(text) if len(part) >= _SHORTEST_PART and not _ORDINARY.fullmatch(part)}
     wholes = {form for form in _wholes(text) if len(form) >= SHORTEST}
-    return _with_escapes(wholes | lines | parts)
+    return _with_escapes(wholes | lines | parts | _in_base64(value))
 
 
 def forms_to_hold_back(value: bytes) -> set[str]:
@@ -35,7 +40,29 @@ def forms_to_hold_back(value: bytes) -> set[str]:
     text = value.decode(errors="replace")
     words = {word for part in (text, *_parts(text)) for word in part.split()}
     parts = {*_passwords(text), *filter(_LOOKS_RANDOM.fullmatch, words)}
-    return _with_escapes({form for form in _wholes(text) | parts if not _ORDINARY.fullmatch(form.strip())})
+    forms = {form for form in _wholes(text) | parts if not _ORDINARY.fullmatch(form.strip())}
+    return _with_escapes(forms | _in_base64(value))
+
+
+def _in_base64(value: bytes) -> set[str]:
+    """Returns what base64 makes of the value, as in a Kubernetes Secret or the `USER:TOKEN` of a registry's login.
+
+    The encoding depends on how many bytes come before the value, so there is a form for each of the three cases. Each
+    leaves out the characters at its ends that the neighbouring bytes have a part in.
+    """
+    value = value.strip()
+    if len(value) < _SHORTEST_ENCODED:
+        return set()
+    forms = set()
+    for before in range(3):
+        encoded = base64.b64encode(bytes(before) + value).decode()
+        first = math.ceil(before * 4 / 3)
+        end = (before + len(value)) * 4 // 3
+        forms.add(encoded[first:end])
+    # The `base64` command breaks its lines.
+    from_the_start = base64.b64encode(value).decode()[: len(value) * 4 // 3]
+    forms.add("\n".join(textwrap.wrap(from_the_start, _BASE64_LINE)))
+    return forms
 
 
 def _as_json(text: str) -> object:
