@@ -65,6 +65,14 @@ class Dialer:
             raise RefusedError("not a public address", "the operator can allow it with --egress-allow-private")
         return passed
 
+    async def is_private(self, host: str) -> bool:
+        """Returns whether the name has addresses, and a box may connect to none of them."""
+        try:
+            self.permitted(host, await self.resolve(host))
+        except RefusedError:
+            return True
+        return False
+
     def may_use_a_proxy(self, host: str, port: int) -> bool:
         return any(self._proxy(scheme, host, port, []) for scheme in SCHEMES)
 

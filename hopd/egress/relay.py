@@ -77,7 +77,7 @@ class Relay:
         except RefusedError:
             return None
         await client.record(host, _DNS_PORT, None)
-        return await look_up(name, kind)
+        return await look_up(name, kind, self._dialer.is_private)
 
     async def serve(
         self, stream: Stream, requested_host: str, port: int, client: RelayClient, confirm: bool = False

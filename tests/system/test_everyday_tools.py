@@ -9,7 +9,7 @@ import pytest
 
 from hopd.egress.authority import Authority
 from tests.support.daemon import after_mounts, daemon_at_work, run, running
-from tests.support.internet import PUBLIC, Site, own_network, serving
+from tests.support.internet import PRIVATE, PUBLIC, Site, own_network, serving
 from tests.support.programs import program_from_conda, project_from_npm
 from tests.support.waiting import eventually
 from tests.support.web import chromium, logged_in
@@ -19,6 +19,10 @@ RECORDS = (
     "--txt-record=db.test,authSource=admin",
     "--mx-host=db.test,mail.db.test,10",
     f"--host-record=site.test,{PUBLIC}",
+    f"--host-record=inside.test,{PRIVATE}",
+    "--txt-record=inside.test,a private note",
+    "--srv-host=_ldap._tcp.office.test,inside.test,389",
+    "--mx-host=office.test,inside.test,10",
 )
 JAVA = """void main() throws Exception {
     System.out.write(java.net.URI.create("https://site.test/hello").toURL().openStream().readAllBytes());
@@ -66,6 +70,13 @@ def test_each_runtime_trusts_the_boxs_authority(world):
     clients = f"""set -e; echo '{JAVA}' > Get.java; jvm/bin/java Get.java; wget -qO- https://site.test/hello
         python3 -c 'from pip._vendor import requests; print(requests.get("https://site.test/hello").text)'"""
     assert world.me.ssh("box", clients).ok().split() == ["hello"] * 3
+
+
+def test_records_that_lead_to_private_hosts_are_withheld(world):
+    world.me.cli("egress set box open").ok()
+    asked = 'd.resolveSrv("_ldap._tcp.office.test"), d.resolveTxt("inside.test"), d.resolveMx("office.test")'
+    script = f"d = dns.promises; Promise.all([{asked}].map(it => it.catch(e => e.code))).then(it => console.log(...it))"
+    assert world.me.ssh("box", "node -e", shlex.quote(script)).ok().split() == ["ENOTFOUND"] * 3
 
 
 def test_srv_txt_and_mx_are_answered_for_names_that_the_policy_admits(world):
