@@ -8,7 +8,7 @@ from tests.support import project, stand_in
 from tests.support.daemon import finished
 from tests.support.model_api import bash, say, use
 from tests.support.receipts import delegated
-from tests.support.web import DESKTOP, PHONE, fetch
+from tests.support.web import DESKTOP, PHONE, fetch, login_headers
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -87,6 +87,16 @@ def test_a_page_keeps_what_is_typed_through_a_restart_and_ends_with_its_login(pa
         assert finished(asker).ok() == "half a thought\n"
     newcomer.cli("logout").ok()
     expect(page.get_by_text("Log in with your SSH key")).to_be_visible()
+
+
+def test_a_task_that_is_sent_again_after_a_restart_is_made_once(newcomer, api, daemon):
+    newcomer.set_secret("ANTHROPIC_API_KEY", "sk-ant-made-up")
+    headers = login_headers(daemon, newcomer)
+    form = {"text": str(api.script(say("Done"))), "once": "1-2-3"}
+    first = fetch(f"{daemon.url}/tasks", "POST", headers, data=form)
+    daemon.restart_in_place()
+    again = fetch(f"{daemon.url}/tasks", "POST", headers, data=form)
+    assert again.headers["location"] == first.headers["location"] and len(newcomer.json("ps")) == 1
 
 
 def test_a_long_transcript_comes_a_page_at_a_time(page, newcomer, daemon):

@@ -13,7 +13,7 @@ from hopd.api.fields import Door, Request
 from hopd.core.errors import NotFoundError, RefusedError
 from hopd.doors.operations import Call, read_request
 from hopd.doors.operations.call import HANDLERS
-from hopd.doors.web.forms import Form, number_in
+from hopd.doors.web.forms import Form, key_of, number_in
 from hopd.doors.web.live import Visit
 from hopd.doors.web.wording import FormError, TooLateError
 from hopd.fleet.base.progress import ignore_progress
@@ -24,13 +24,17 @@ from hopd.store.task_records import Comment
 _WHY_CLOSED = {AskState.EXPIRED: "this question has timed out", AskState.WITHDRAWN: "this question was withdrawn"}
 
 
-async def perform(visit: Visit, kind: type[Request], **values: object) -> Any:
-    """Returns the operation's reply. The dashboard has already begun the audit entry, under the form's name."""
-    call = Call(visit.fleet, visit.who, Door.DASHBOARD, subject=visit.subject)
+async def perform(visit: Visit, kind: type[Request], *, once: str | None = None, **values: object) -> Any:
+    """Returns the operation's reply. The dashboard has already begun the audit entry, under the form's name.
+
+    `once` is the key that the form was sent under. It is stored with the tasks that the form makes, so that a repeat
+    is known even after a restart.
+    """
+    call = Call(visit.fleet, visit.who, Door.DASHBOARD, subject=visit.subject, idempotency_key=once)
     return await HANDLERS[kind](call, read_request(kind, values, Door.DASHBOARD))
 
 
-async def _perform_on_the_box(visit: Visit, kind: type[Request], **values: object) -> str:
+async def _perform_on_the_box(visit: Visit, kind: type[Request], **values: Any) -> str:
     box = await visit.box()
     await perform(visit, kind, box=box.id, **values)
     return f"/boxes/{box.id}"
@@ -90,6 +94,7 @@ async def delegate(visit: Visit, form: Form) -> str:
     views = await perform(
         visit,
         tasks.Delegate,
+        once=key_of(form),
         **values,
         task=_text(form, "task"),
         agent=True,
@@ -146,8 +151,9 @@ async def say(visit: Visit, form: Form) -> str:
 
 async def rewind(visit: Visit, form: Form) -> str:
     box = await visit.box()
-    given = {"step": number_in(form, "step"), "name": form.get("name", "").strip() or None, "text": form.get("text")}
-    going_on = await perform(visit, steering.Rewind, box=box.id, **given)
+    step = number_in(form, "step")
+    name = form.get("name", "").strip() or None
+    going_on = await perform(visit, steering.Rewind, box=box.id, step=step, name=name, text=form.get("text"))
     return f"/boxes/{going_on.id}"
 
 

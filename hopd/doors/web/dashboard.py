@@ -14,7 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from hopd.core.errors import HopdError, NotFoundError
 from hopd.doors.web import actions, apps, contents, fleet_actions, gate, live, monitoring
-from hopd.doors.web.forms import Form, Sends, read_form
+from hopd.doors.web.forms import Form, Sends, key_of, read_form
 from hopd.doors.web.live import Page, Visit
 from hopd.doors.web.pages import account, changes, outputs, removal
 from hopd.doors.web.pages import box as box_pages
@@ -122,7 +122,7 @@ async def _act(fleet: Fleet, sends: Sends, action: Action, request: Request) -> 
     async with fleet.audit.recording(visit.who, "web", name, visit.subject, read_only=is_a_surfaces):
         gate.check_origin(request, fleet.info.public_url)
         form = await read_form(request)
-        path = await sends.once(visit.who.user_id, form.get("once", ""), partial(action, visit, form))
+        path = await sends.once(visit.who.user_id, key_of(form), partial(action, visit, form))
     if request.headers.get("accept") == "application/json":
         return JSONResponse({"next": urlsplit(fleet.info.public_url).path + path}, headers=GUARDS)
     return _go_to(fleet, path)

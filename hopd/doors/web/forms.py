@@ -36,6 +36,11 @@ def number_in(form: Form, name: str) -> int | None:
     return int(text)
 
 
+def key_of(form: Form) -> str | None:
+    """Returns the key that the page's script has sent the form under. A repeat of the form has the same."""
+    return form.get("once", "")[:_LONGEST_KEY] or None
+
+
 @dataclass
 class _Send:
     lock: anyio.Lock = field(default_factory=anyio.Lock)
@@ -48,10 +53,10 @@ class Sends:
     def __init__(self) -> None:
         self._sends: dict[tuple[int, str], _Send] = {}
 
-    async def once(self, user_id: int, key: str, act: Callable[[], Awaitable[str]]) -> str:
+    async def once(self, user_id: int, key: str | None, act: Callable[[], Awaitable[str]]) -> str:
         if not key:
             return await act()
-        send = self._sends.setdefault((user_id, key[:_LONGEST_KEY]), _Send())
+        send = self._sends.setdefault((user_id, key), _Send())
         if len(self._sends) > _MOST_REMEMBERED:
             del self._sends[next(iter(self._sends))]
         async with send.lock:
