@@ -83,6 +83,20 @@ def test_outputs_over_the_limit_keep_the_box(me, laptop):
     assert me.cli("output job report.md").ok() == "small\n"
 
 
+def test_a_script_and_data_under_dot_local_are_outputs_and_installed_tools_are_not(me, laptop):
+    folders = "cd ~/.local; mkdir -p share/notes share/uv lib/python3.11/site-packages/a-1.dist-info"
+    by_pip = "echo 'main()' > bin/a; echo '../../../bin/a,,' > lib/python3.11/site-packages/a-1.dist-info/RECORD"
+    installed = f"{by_pip}; cp /bin/true bin; ln -s /bin/false bin; touch share/uv/x"
+    box = job(me, f"{folders}; {installed}; echo date > bin/mine; echo one > share/notes/db")
+    assert [output["path"] for output in box["run"]["outputs"]] == [".local/bin/mine", ".local/share/notes/db"]
+
+
+@pytest.mark.parametrize(("path", "is_kept"), [("/data/a.csv", True), ("/srv/a/b", True), ("/usr/local/a", False)])
+def test_data_outside_the_home_keeps_the_box(me, laptop, path, is_kept):
+    box = job(me, f"{commit('work')}; sudo install -D /etc/hostname {path}")
+    assert (box["status"], box["state"] == "suspended", path in box["message"]) == ("done", is_kept, is_kept)
+
+
 def test_a_save_depends_on_no_other_box(me, laptop):
     me.ssh("source", f"cd app; {LARGE_COMMIT}").ok()
     job(me, commit("first"))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from box_guest.protocol import SHARED_FOLDER
 from box_guest.protocol.failure import CommandError
-from box_guest.saving import migrations
+from box_guest.saving import elsewhere, migrations
 from box_guest.saving.files import STORE, Files, folders_of
 from box_guest.saving.git import Entry
 from box_guest.saving.home import Listing, Signatures, is_within, list_home, open_other_repositories
@@ -64,6 +64,8 @@ class Baseline:
     earlier_work: list[str] = field(default_factory=list)
     """The files of a shared folder that earlier attempts changed. The branch must include them too."""
     last: LastSave = field(default_factory=LastSave)
+    top_names: list[str] | None = None
+    """The names at the top of the disk. It is None in a baseline that an earlier release noted."""
 
     @property
     def is_shared(self) -> bool:
@@ -142,7 +144,9 @@ def note_baseline(cwd: str, label: str = "") -> Baseline:
         # A repository that cannot be noted matters only if the run changes it, and the save then says so.
         with suppress(CommandError):
             before[folder] = repository.note()
-    baseline = Baseline(root, tree, folders, before, list(sparse), moment, home, label)
+    baseline = Baseline(
+        root, tree, folders, before, list(sparse), moment, home, label, top_names=elsewhere.names_at_the_top()
+    )
     baseline.write()
     return baseline
 

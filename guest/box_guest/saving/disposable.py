@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from box_guest.agents.manifests import AGENTS
 
@@ -13,8 +14,14 @@ TOOLS_AT_HOME = {
     *(path for agent in AGENTS.values() for path in agent.dot_folders),
 }
 """What the agents and the shell write in the home by themselves."""
+_TOOLS_WITH_SHARED_DATA = (
+    *("uv", "pipx", "pdm", "hatch", "pypoetry", "virtualenv", "virtualenvs", "jupyter", "mamba", "pnpm", "fnm", "gem"),
+    *("mise", "direnv", "NuGet", "coursier", "containers", "docker", "helm", "claude", "nano", "nvim", "keyrings"),
+    *("pki", "man", "doc", "bash-completion", "applications", "icons", "mime", "fonts"),
+)
 INSTALLED_AT_HOME = {
-    *(".local/bin", ".local/include", ".local/lib", ".local/pipx", ".local/share", ".local/state", ".pyenv", ".conda"),
+    *(".local/include", ".local/lib", ".local/pipx", ".local/state", ".pyenv", ".conda"),
+    *(f".local/share/{name}" for name in _TOOLS_WITH_SHARED_DATA),
     *(".nvm", ".volta", ".bun", ".deno", ".yarn", ".pnpm-store", ".npm-global", ".node-gyp", ".config/configstore"),
     *(".cargo", ".rustup", "go/bin", "go/pkg", ".config/go", ".gem", ".bundle", ".rbenv", ".rvm", ".composer"),
     *(".m2", ".gradle", ".ivy2", ".sbt", ".sdkman", ".java", ".android", ".dotnet", ".nuget", ".pub-cache"),
@@ -23,6 +30,7 @@ INSTALLED_AT_HOME = {
     *(".lesshst", ".viminfo", ".wget-hsts", ".python_history", ".node_repl_history"),
 }
 """Where package managers and other tools keep what they download, and their own records."""
+_ELF = b"\x7fELF"
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55"
 _VIRTUALENV_GLOBS = ("pyvenv.cfg", "CACHEDIR.TAG", ".lock", "lib64", "lib/py*[0-9t]", "include/py*", "include/site")
 _VIRTUALENV_SCRIPT = re.compile(r"(python|pypy|\U0001d70bthon)[\d.]*[tw]?|(de)?[aA]ctivate(_this)?(\.\w+)?|pydoc\.bat")
@@ -58,12 +66,12 @@ def _is_marked_as_disposable(folder: str, subfolders: list[str], files: list[str
     return "CACHEDIR.TAG" in files and _start_of(f"{folder}/CACHEDIR.TAG").startswith(_CACHE_TAG)
 
 
-def _start_of(path: str) -> bytes:
-    """Returns a file's first 16 MiB. A file that cannot be read counts as empty, and so marks nothing as disposable."""
+def _start_of(path: str, size: int = 1 << 24) -> bytes:
+    """Returns a file's first bytes. A file that cannot be read counts as empty, and so marks nothing as disposable."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return b""
     with open(path, "rb") as file:
-        return file.read(1 << 24)
+        return file.read(size)
 
 
 def _installed_in_virtualenv(folder: str) -> set[str]:
@@ -78,9 +86,28 @@ def _installed_in_virtualenv(folder: str) -> set[str]:
     }
     if _start_of(f"{folder}/.gitignore").split()[-1:] == [b"*"]:
         installed.add(f"{folder}/.gitignore")
-    # A package lists its files in RECORD. Those that are outside site-packages, such as its scripts, start with "../".
-    for record in glob.glob(f"{escaped}/lib/*/site-packages/*.dist-info/RECORD"):
+    return installed | _outside_site_packages(folder)
+
+
+@cache
+def _outside_site_packages(prefix: str) -> set[str]:
+    """Returns the files, such as scripts, that the Python packages under a prefix have outside their site-packages."""
+    installed = set()
+    # A package lists its files in RECORD, where those start with "../".
+    for record in glob.glob(f"{glob.escape(prefix)}/lib/*/site-packages/*.dist-info/RECORD"):
         site_packages = os.path.dirname(os.path.dirname(record))
         for path in re.findall(rb'(?m)^"?(\.\./.*?)"?,[^,]*,[^,]*$', _start_of(record)):
             installed.add(os.path.normpath(f"{site_packages}/{os.fsdecode(path)}"))
     return installed
+
+
+def is_an_installed_program(path: str, home: str) -> bool:
+    """Returns whether the file is in ~/.local/bin, and is a link, a binary or a script that pip made.
+
+    Any other file there is taken for a script that the run wrote.
+    """
+    if os.path.dirname(path) != f"{home}/.local/bin":
+        return False
+    if os.path.islink(path) or _start_of(path, len(_ELF)) == _ELF:
+        return True
+    return path in _outside_site_packages(f"{home}/.local")

@@ -30,8 +30,10 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def is_installed(path: str) -> bool:
-    """Returns whether the path is in a part of the home where tools keep their downloads and records."""
+    """Returns whether the path is an installed program, or is where tools keep their downloads and records."""
     home = home_folder()
+    if disposable.is_an_installed_program(path, home):
+        return True
     return any(is_within(path, f"{home}/{name}") for name in disposable.INSTALLED_AT_HOME)
 
 
@@ -89,7 +91,8 @@ def list_home(root: str) -> Listing:
         if not os.access(folder, os.X_OK):
             note(folder)
         for name in names:
-            note(f"{folder}/{name}")
+            if not disposable.is_an_installed_program(f"{folder}/{name}", home):
+                note(f"{folder}/{name}")
         if has_git:
             listing.repositories[folder] = git_files_in(f"{folder}/.git")
     return listing

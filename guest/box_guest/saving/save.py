@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from box_guest.protocol import MAX_DIFF, MAX_SAVED_REFS
-from box_guest.saving import home, processes
+from box_guest.saving import elsewhere, home, processes
 from box_guest.saving.baseline import Baseline, open_repositories, sparse_entries
 from box_guest.saving.branch import Branch
 from box_guest.saving.files import Files
@@ -109,6 +109,8 @@ class Save:
         loose_files = [path for path, new in loose.items() if new] + self._changed_exclude_files(saved)
         outputs = home.read_outputs(self._outputs(changes, changed_at_home))
         self._leftovers += map(Leftover, outputs.left_out)
+        if stray := elsewhere.find_work(baseline.root, baseline.top_names, float(baseline.moment[2])):
+            self._leftovers.append(Leftover(f"the run wrote {stray}, which is outside its home and working folder"))
         conversation_files = [
             path for pattern in conversation for path in glob.glob(pattern, root_dir=home.home_folder())
         ]
@@ -187,8 +189,8 @@ class Save:
         root = self._baseline.root
         for folder in self._others.unreadable:
             self._leftovers.append(Leftover(f"git cannot read the repository {_shown(folder)}"))
-        elsewhere = (changed_at_home & self._home.files.keys()) - _paths_in(self._branches)
-        outputs = _outside(elsewhere, self._others.worktrees)
+        in_no_branch = (changed_at_home & self._home.files.keys()) - _paths_in(self._branches)
+        outputs = _outside(in_no_branch, self._others.worktrees)
         if "" not in self._survey.repositories:  # The working folder is not a repository, so its files count too.
             written = {path for path, (_, new) in changes.items() if new}
             places = (os.path.join(root, path) for path in _outside(written, self._survey.repositories))

@@ -51,7 +51,7 @@ def _begin() -> None:
     root = read_baseline(os.getcwd()).root
     patterns = [*CACHES]
     if root == os.path.realpath(os.path.expanduser("~")):
-        patterns += [f"/{path}" for path in TOOLS_AT_HOME | INSTALLED_AT_HOME]
+        patterns += [f"/{path}" for path in (*TOOLS_AT_HOME, *INSTALLED_AT_HOME, ".local/bin")]
     with open(_EXCLUDES, "wb") as excludes:
         excludes.write("".join(f"{pattern}\n" for pattern in patterns).encode())
         if os.path.isfile(f"{root}/.git/info/exclude"):

@@ -16,6 +16,7 @@ _THE_RESULT = """
 Your result is what you leave checked out in your working folder: your commits, and one more that hopd makes of
 whatever is uncommitted. Files that git ignores are no part of it, nor are those that were there untracked before you
 began. Work in another worktree, on another branch or in a stash does not count, and a merge or rebase must be finished.
+Put a report or any other file for your owner in your home folder. What you leave in /tmp is thrown away.
 """
 _ONLY_A_PLAN = """
 ## Plan first
