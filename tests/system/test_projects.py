@@ -66,6 +66,22 @@ def test_a_task_is_checked_pushed_and_followed_up(me):
     assert pushed.split() == ["requirements.txt", "work"]
 
 
+@always_on_both_drivers
+def test_the_check_never_tests_what_the_set_up_built_from_older_source(me):
+    upstream(me, "mkdir src; echo old > src/a; echo one > notes")
+    build = "echo once >> /wrk/set-ups; cat src/* > ~/built"
+    me.cli("project set app", stdin=f'{REPO}setup = "{build}"\ncheck = "cat ~/built"').ok()
+
+    def checked(change):
+        return delegated(me, "--project app -- -", stdin=change)["run"]["check"]["output"].split()
+
+    assert checked("echo two > notes") == ["old"] and set_ups(me) == 1
+    assert checked("echo new > src/a") == ["new"]
+    assert checked("echo added > src/b") == ["old", "added"]
+    upstream(me, "echo later > src/a")
+    assert checked("echo two > notes") == ["later"]
+
+
 def test_a_script_that_the_set_up_names_is_one_of_its_inputs(me):
     upstream(me, "mkdir scripts; echo 'echo 1 > ~/version' > scripts/install.sh")
     me.cli("project set app", stdin=f'{REPO}setup = "sh scripts/install.sh"').ok()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def _set_up_state(clone: str | None) -> None:
     """Replies with the fields of the daemon's `SetUpState`. `clone` is the folder in the home that --repo made."""
-    from box_guest.saving import set_up_inputs
+    from box_guest.saving import set_up_inputs, set_up_sources
 
     note = read_note()
     folder = os.path.join(os.path.expanduser("~"), clone) if clone else note["folder"] if note else None
@@ -29,6 +29,8 @@ def _set_up_state(clone: str | None) -> None:
     if note:
         now = set_up_inputs.inputs_at(note["folder"], note["script"])
         state["inputs_changed"] = now != note["inputs"]
+        if "sources_hash" in note:
+            state["sources_changed"] = set_up_sources.hash_of(note["sources"], tree) != note["sources_hash"]
         state["left_running"] = note["processes"][0]["name"] if note["processes"] else ""
     reply(state)
 

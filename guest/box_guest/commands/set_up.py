@@ -49,7 +49,9 @@ def begin(script: str, login_env: dict[str, str], scratch: str) -> None:
     # A copy of another task's box keeps what that one's set-up exported.
     exports = earlier["exports"] if earlier and not is_a_repeat else {}
     note = {"script": script, "folder": os.getcwd(), "inputs": inputs_at(os.getcwd(), script)}
-    _write_note(note | {"exports": exports, "processes": []})
+    # A repeat may find little to do, and so read less than the set-up depends on.
+    watch = {"sources": earlier["sources"]} if earlier and is_a_repeat and "sources" in earlier else _start_watching()
+    _write_note(note | watch | {"exports": exports, "processes": []})
     with open(f"{scratch}/{_BEFORE}", "w") as file:
         json.dump(_hashed(login_env), file)
 
@@ -64,8 +66,29 @@ def run(words: list[str]) -> int:
     names = (name for name in {*before, *after} if name not in _NOT_KEPT and not name.startswith("hopd_"))
     exports = {name: env.get(name) for name in names if before.get(name) != after.get(name)}
     if note := read_note():
-        _write_note(note | {"exports": exports, "processes": _left_running()})
+        _write_note(note | _what_it_read(note) | {"exports": exports, "processes": _left_running()})
     return 0
+
+
+def _start_watching() -> "dict[str, Any]":
+    from box_guest.saving import set_up_inputs, set_up_sources
+
+    git = set_up_inputs.repository_at(os.getcwd())
+    return {"watch": set_up_sources.start_watching(git.folder, set_up_inputs.tree_of(git))} if git else {}
+
+
+def _what_it_read(note: "dict[str, Any]") -> "dict[str, Any]":
+    """Returns the files of the repository that the set-up has read, and a hash of those as they are at HEAD."""
+    from box_guest.saving import set_up_inputs, set_up_sources
+
+    git = set_up_inputs.repository_at(note["folder"])
+    if git is None:
+        return {}
+    tree = set_up_inputs.tree_of(git)
+    sources = note.get("sources")
+    if "sources" not in note:
+        sources = set_up_sources.opened_files(note.get("watch"), tree)
+    return {"watch": None, "sources": sources, "sources_hash": set_up_sources.hash_of(sources, tree)}
 
 
 def _hashed(env: dict[str, str]) -> dict[str, str]:

@@ -83,7 +83,7 @@ class Checking:
     async def _check_out(self, errand: ErrandUnderWay, machine: Box, *, at_the_base: bool = False) -> bool:
         """Checks out the work or its base, unless that has been done. Returns whether the set-up is to run again.
 
-        A project's set-up runs again only if what it depends on has changed, or to restart what it left running.
+        A project's set-up runs again only if a file that it needs has changed, or to restart what it left running.
         """
         can_run_again = bool(errand.task.plan.setup) and not errand.record.setup_runs_once
         if errand.roles_run_in(machine):
@@ -92,7 +92,7 @@ class Checking:
         if can_run_again and errand.task.plan.project:
             await self._handover.check_out(errand, machine, at_the_base=at_the_base, keeps_files=True)
             state = await self._workdirs.set_up_state(machine, None)
-            if not (state.inputs_changed or state.left_running):
+            if not (state.inputs_changed or state.sources_changed or state.left_running):
                 return False
         missing_file = await self._handover.check_out(errand, machine, at_the_base=at_the_base)
         if not at_the_base:

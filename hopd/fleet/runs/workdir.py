@@ -48,6 +48,8 @@ class SetUpState(BaseModel):
     commit: str | None = Field(None, pattern="^[0-9a-f]{40,64}$")
     inputs_changed: bool = False
     """Whether a lock file, a manifest or a script that the set-up names is not as it was when the set-up ran."""
+    sources_changed: bool = False
+    """Whether some other file that the set-up read has changed, so that whatever it built may be out of date."""
     left_running: str = Field("", max_length=100)
     """The name of a process that the set-up left running, if there is one."""
     has_services: bool = False
