@@ -73,10 +73,13 @@ def measure(daemon, person):
         yield Ratio("new box from the pool", ours, "sshd's true", theirs, at_most=1.25)
 
         bulk = f"head -c {BULK_MIB}M /dev/zero"
-        for way, script in (("output", f'"$@" {bulk}'), ("input", f'{bulk} | "$@" "cat > /dev/null"')):
-            rates = (partial(_rate, script, ssh) for ssh in (box, sshd))
-            ours, theirs = alternately(7, *rates)
-            yield Ratio(f"bulk {way}", ours, "sshd", theirs, at_least=0.7, unit="MiB/s")
+        outputs = (partial(timed, (*ssh, bulk)) for ssh in (box, sshd))
+        ours, theirs = alternately(11, *outputs)
+        yield Ratio("bulk output", ours, "sshd", theirs, at_most=1.2)
+
+        inputs = (partial(_rate, f'{bulk} | "$@" "cat > /dev/null"', ssh) for ssh in (box, sshd))
+        ours, theirs = alternately(7, *inputs)
+        yield Ratio("bulk input", ours, "sshd", theirs, at_least=0.7, unit="MiB/s")
 
     with open(daemon.folder / "big", "wb") as big:
         big.truncate(BULK_MIB << 20)

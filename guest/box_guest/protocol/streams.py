@@ -111,7 +111,7 @@ class Stream:
         else:
             self._credit_to_return += _FRAME_COST
         self._credit_to_return += len(data)
-        if self._credit_to_return >= WINDOW // 4:
+        if self._credit_to_return >= WINDOW // 2:
             self._send(Kind.CREDIT, self._credit_to_return.to_bytes(4))
             self._receive_window += self._credit_to_return
             self._credit_to_return = 0

@@ -158,4 +158,7 @@ class _SessionChannel(asyncssh.SSHServerChannel[bytes]):
         super()._process_close(_pkttype, _pktid, packet)
         self._discard_recv()
 
+    def log_sent_packet(self, *_: object) -> None:
+        """Does nothing. asyncssh would word a line for each packet, even though no log takes it."""
+
     _packet_handlers = {**_PACKET_HANDLERS, MSG_CHANNEL_CLOSE: _process_close}  # type: ignore[dict-item]  # noqa: RUF012
