@@ -352,6 +352,8 @@ class Run(Record):
     reason: str = ""
     cut_short: bool = False
     """Whether the box's machine ended during the run. If it did, the outcome says nothing about the work."""
+    lost_connections: bool = False
+    """Whether the run is a command that failed after a lost link had cut its network. That may be why it failed."""
     failure_lines: Annotated[list[str], FROM_JSON] = []
     """For a command that ended badly, the lines of its output that say what failed, with secrets masked."""
     is_plain_exit: bool = False

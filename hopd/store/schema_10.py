@@ -229,6 +229,7 @@ STEP = (
     *_OVERLAPPING_SCHEDULES,
     *_FORGES,
     "ALTER TABLE runs ADD COLUMN is_plain_exit INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN lost_connections INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE tasks ADD COLUMN idempotency_key TEXT",
     "ALTER TABLE tasks ADD COLUMN request_digest TEXT",
     "CREATE INDEX tasks_by_idempotency_key ON tasks (user_id, idempotency_key) WHERE idempotency_key IS NOT NULL",

@@ -43,6 +43,8 @@ class Site(ThreadingHTTPServer):
     def __init__(self, port, folder, authority=None):
         super().__init__(("0.0.0.0", port), lambda *given: _Page(*given, directory=folder))
         self.requests = []
+        self.to_hold = set()
+        """The next request for each of these paths gets no answer, and is held until its client has gone."""
         if authority:
             context = authority.context("unnamed.test")
             context.sni_callback = lambda peer, name, _: setattr(peer, "context", authority.context(_certified(name)))
@@ -61,7 +63,10 @@ class _Page(SimpleHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append((self.path, self.headers))
-        if self.path.startswith("/private") and "Authorization" not in self.headers:
+        if (path := self.path.partition("?")[0]) in self.server.to_hold:
+            self.server.to_hold.remove(path)
+            self.rfile.read()
+        elif self.path.startswith("/private") and "Authorization" not in self.headers:
             self.send_response(401)
             self.send_header("WWW-Authenticate", "Basic")
             self.send_header("Content-Length", "0")

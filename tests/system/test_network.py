@@ -2,6 +2,8 @@
 
 import base64
 import json
+import shlex
+import signal
 import socketserver
 import zipfile
 from contextlib import ExitStack
@@ -14,6 +16,8 @@ from tests.support.daemon import daemon_at_work, finished, run
 from tests.support.drivers import BOTH_DRIVERS, always_on_both_drivers
 from tests.support.internet import OWN, PRIVATE, PUBLIC, Greeter, Site, own_network, serving, with_hosts
 from tests.support.model_api import ModelApi
+from tests.support.receipts import settled
+from tests.support.waiting import eventually
 
 TOKEN = "ghp_made_up_token"
 NAMES = {
@@ -219,3 +223,28 @@ def test_the_models_api_is_no_way_round_a_policy(me, world):
         me.cli("egress set net", policy).ok()
         me.ssh("net", f"{CURL} -d @- $ANTHROPIC_BASE_URL/v1/messages", stdin=body).ok()
         assert len(world.api.requests) == forwarded
+
+
+def test_a_step_whose_connections_a_killed_daemon_cuts_is_run_again(world, me):
+    served = world.folder / "www"
+    commit = "git -c user.name=A -c user.email=a@example.com commit -q --allow-empty -m start"
+    publish = "git clone -q --bare . ../cut.git && git -C ../cut.git update-server-info"
+    run("sh", "-c", f"git init -q cut && cd cut && {commit} && {publish}", cwd=served).ok()
+    for name in ("for-the-set-up", "for-the-check"):
+        (served / name).touch()
+    paths = ["/cut.git/info/refs", "/for-the-set-up", "/for-the-check"]
+    world.secure.to_hold |= set(paths)
+    options = {
+        "--repo": "https://site.test/cut.git",
+        "--setup": f"{CURL} https://site.test/for-the-set-up",
+        # What the first try has left would make the second fail, if they shared a machine.
+        "--check": f"mkdir /tmp/tried && {CURL} https://site.test/for-the-check",
+    }
+    words = [word for name, value in options.items() for word in (name, shlex.quote(value))]
+    me.cli("delegate --name cut --image claude --size small", *words, "-- touch work").ok()
+    for path in paths:
+        eventually(lambda path=path: path not in world.secure.to_hold, f"a request for {path}")
+        world.daemon.stop(signal.SIGKILL)
+        world.daemon.start()
+    (receipt,) = settled(me, "cut")
+    assert (receipt["status"], receipt["run"]["check"]["passed"]) == ("done", True), receipt

@@ -196,8 +196,8 @@ class JoinJob(TypedDict):
 
     The box sends {"ended_at": a time, or None if the job still runs, "takes_messages": whether it can be told any}, and
     then the job's output. The daemon may send the notes {"acknowledge": an offset} and {"kill": "all" or "leader"}. The
-    result is {"exit": the status, "errors": the end of stderr, "oom_kills": a count}, or {"unknown": True} if there is
-    no such job and no `launch`.
+    result is {"exit": the status, "errors": the end of stderr, "oom_kills": a count, "lost_connections": a count}, or
+    {"unknown": True} if there is no such job and no `launch`.
     """
 
     op: Literal["job.join"]

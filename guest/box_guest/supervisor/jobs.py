@@ -18,6 +18,7 @@ from box_guest.protocol.wire import MAX_PAYLOAD
 from box_guest.supervisor import memory, processes, subreaper, tasks
 from box_guest.supervisor.descriptors import Descriptor
 from box_guest.supervisor.job_input import JobInput
+from box_guest.supervisor.port import Uplink
 
 # The daemon acknowledges whole lines, so this must exceed the longest line that it waits for.
 _MAX_UNACKNOWLEDGED = 32 * 1024 * 1024
@@ -29,9 +30,11 @@ _MOST_FROZEN = 100_000
 class Job:
     """One job's processes and output. Its leader is the process that it starts with, and all run under a subreaper."""
 
-    def __init__(self, launch: JobLaunch) -> None:
+    def __init__(self, launch: JobLaunch, uplink: Uplink) -> None:
         self.folder = launch["folder"]
         self._earlier_oom_kills = memory.oom_kills()
+        self._uplink = uplink
+        self._earlier_lost_connections = uplink.lost_connections
         os.makedirs(self.folder, exist_ok=True)
         for name, content in {**launch["files"], "stdin": launch["stdin"]}.items():
             with open(f"{self.folder}/{name}", "w", errors="replace") as file:
@@ -100,6 +103,7 @@ class Job:
             "exit": code,
             "errors": self._errors.decode(errors="replace"),
             "oom_kills": memory.oom_kills() - self._earlier_oom_kills,
+            "lost_connections": self._uplink.lost_connections - self._earlier_lost_connections,
         }
         self._changed.set()
 
@@ -194,7 +198,8 @@ class Job:
 
 
 class Jobs:
-    def __init__(self) -> None:
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
         self._jobs: dict[str, Job] = {}
 
     def __iter__(self) -> Iterator[Job]:
@@ -212,7 +217,7 @@ class Jobs:
             launch = request.get("launch")
             if not launch:
                 return {"unknown": True}
-            self._jobs[request["id"]] = Job(launch)
+            self._jobs[request["id"]] = Job(launch, self._uplink)
         job = self._jobs[request["id"]]
         stream.on_note = job.on_note
         job.on_note({"acknowledge": request["offset"]})

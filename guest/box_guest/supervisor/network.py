@@ -167,9 +167,10 @@ class Network:
         flow = (client_port, address, port)
         stream = self._dialled.pop(flow, None) if client == OWN_ADDRESS else None
         if stream:
-            with stream:
+            with stream, self._uplink.carrying_a_connection():
                 await relay.splice(stream, connection)
         elif (socket.inet_ntoa(address), port) != connection.getsockname():
             # The two are equal if the client dialled this listener itself, and then there is nowhere to forward to.
             request = ConnectOut(op="connect", host=self._dns.name_of(address), port=port)
-            await relay.forward_to_daemon(self._uplink, request, connection)
+            with self._uplink.carrying_a_connection():
+                await relay.forward_to_daemon(self._uplink, request, connection)

@@ -5,7 +5,8 @@ import os
 import select
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import cast
 
@@ -33,12 +34,26 @@ class Uplink:
         self.link: LinkToDaemon | None = None
         self.copies = 0
         """The number of times that this supervisor has woken up as a fork, in a box with another machine id."""
+        self.lost_connections = 0
+        """The number of outgoing connections that have been reset or held up because the link was lost."""
         self._up = asyncio.Event()
         self._introduced = asyncio.Event()
 
     @property
     def is_up(self) -> bool:
         return self._up.is_set()
+
+    @contextmanager
+    def carrying_a_connection(self) -> Iterator[None]:
+        """Counts the connection as lost if the link is down at its start, or is gone by its end."""
+        link = self.link if self.is_up else None
+        if link is None:
+            self.lost_connections += 1
+        try:
+            yield
+        finally:
+            if link and link is not self.link:
+                self.lost_connections += 1
 
     def next_introduction(self) -> asyncio.Event:
         """Returns an event that is set when the daemon next says which box this is."""

@@ -25,7 +25,7 @@ class Supervisor:
         self._uplink = Uplink(self._on_stream)
         self._drive = Drive(self._uplink)
         self._services = Services(self._uplink)
-        self._jobs = Jobs()
+        self._jobs = Jobs(self._uplink)
         self._listeners = forwards.Listeners()
         self._saving = SaveHandlers(self._uplink, self._drive, self._jobs)
         self._envd = Envd()

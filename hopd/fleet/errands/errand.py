@@ -26,6 +26,7 @@ from hopd.store.task_records import Attempt, Errand, Phase, Plan, Task
 STEP_TIMEOUT = 3600
 ROOM_RETRY = 2
 _MOST_TIPS = 200
+_MOST_REPEATS = 3
 _DONE_FOR_EACH_ERRAND: tuple[Role, ...] = ("clone", "setup", "review", "hook", "push")
 """The steps that each errand does anew. The others are done once for each attempt, however often it is pushed."""
 
@@ -178,7 +179,11 @@ class ErrandUnderWay:
         return {run.role for run in self.history.runs if run.machine_id == machine.id} - {"prepare"}
 
     async def run_command(self, command: Command) -> Run | None:
-        """Runs a step that is a shell command, as `run` does. Raises BoxDownError if a clean machine ends under it."""
+        """Runs a step that is a shell command, as `run` does. Raises BoxDownError if a clean machine ends under it.
+
+        A step that fails after the daemon's absence has cut its connections is run again, unless it is --then. In a
+        clean machine that raises BoxDownError too, so that the step's first try leaves nothing for its second.
+        """
         machine = command.machine
         key = self.key_in(machine, command.role, command.step) if machine else ""
         request = RunRequest(
@@ -197,11 +202,18 @@ class ErrandUnderWay:
             without_secrets=command.without_secrets,
         )
         run = await self.run(request)
-        if machine and run and run.cut_short:
+        if machine and run and (run.cut_short or self._is_to_be_repeated(run)):
             raise BoxDownError(run.reason)
+        for _ in range(_MOST_REPEATS):
+            if run and self._is_to_be_repeated(run):
+                repeat = replace(request, key=f"{self._key(command.role)} after {run.number}")
+                run = await self.run(repeat, in_place_of=run)
         return run
 
-    async def run(self, request: RunRequest) -> Run | None:
+    def _is_to_be_repeated(self, run: Run) -> bool:
+        return run.lost_connections and run.role != "then" and not self.record.is_abandoned
+
+    async def run(self, request: RunRequest, *, in_place_of: Run | None = None) -> Run | None:
         """Starts the run of that step, unless it has been started before, and waits for its end.
 
         In the task's own machine a step is known by its role. In a clean one it is known by the request's key.
@@ -212,7 +224,8 @@ class ErrandUnderWay:
             run = next((run for run in self.history.runs if run.key == request.key), None)
         else:
             run = self.facts.runs.get(request.role)
-        has_begun = run is not None and (run.launched or run.outcome is not None)
+        is_replaced = run is not None and in_place_of is not None and run.id == in_place_of.id
+        has_begun = run is not None and (run.launched or run.outcome is not None) and not is_replaced
         if not has_begun and not self.record.is_abandoned:
             if not request.machine:
                 await self.resume()

@@ -45,11 +45,11 @@ class Facts:
         return role in self.runs and self.runs[role].outcome is Status.DONE
 
     def has_ended(self, role: Role, *, even_if_cut_short: bool = False) -> bool:
-        """Returns whether that step has an outcome. By default, one whose machine ended under it does not count."""
+        """Returns whether that step has an outcome. By default, one that lost its machine or network does not count."""
         run = self.runs.get(role)
         if run is None or run.outcome is None:
             return False
-        return even_if_cut_short or not run.cut_short
+        return even_if_cut_short or not (run.cut_short or run.lost_connections)
 
     @property
     def is_under_way(self) -> bool:

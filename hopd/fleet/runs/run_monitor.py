@@ -73,6 +73,7 @@ class Verdict:
     reason: str = ""
     cut_short: bool = False
     is_plain_exit: bool = False
+    lost_connections: bool = False
 
 
 def _cut_short(how: str) -> Verdict:
@@ -90,6 +91,7 @@ class _Ending(BaseModel):
     exit: int = Field(ge=0, le=255)
     errors: str
     oom_kills: int = 0
+    lost_connections: int = 0
 
 
 class _Joined(BaseModel):
@@ -386,6 +388,9 @@ class RunMonitor:
         notices = []
         if self._lingered and self.run.background:
             notices.append("the agent's background commands had gone quiet, so the run did not wait for them")
+        if verdict.is_plain_exit and _Ending.model_validate(result).lost_connections > 0:
+            notices.append("its network connections were cut while the daemon was away")
+            verdict = replace(verdict, lost_connections=True)
         if "exit" in result and _Ending.model_validate(result).oom_kills > 0:
             shortage = _out_of_memory(self.box.size)
             notices.append(shortage)
