@@ -46,6 +46,7 @@ from hopd.fleet.runs.transcript_lines import prepare_line
 from hopd.fleet.saves.save_format import Description
 from hopd.fleet.sessions.session_log import EventPage
 from hopd.fleet.tasks.task_file import read_project_file, read_task_file
+from tests.fuzz.task_targets import TASK_TARGETS
 from tests.support.links import NONCE, linked_pair
 
 
@@ -219,5 +220,6 @@ TARGETS = {
         b'{"type":"item.completed","item":{"type":"command_execution","exit_code":1}}',
         b"diff --git a/x b/x\n@@ -1 +1 @@\n+y\n",
     ],
+    **TASK_TARGETS,
 }
 """With inputs to start from."""

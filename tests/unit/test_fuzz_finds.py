@@ -4,8 +4,9 @@ import pytest
 
 from tests.fuzz import targets
 
+BY_NAME = {target.__name__: target for target in targets.TARGETS}
 FOUND = [
-    (getattr(targets, it.name.partition("-")[0]), it.read_bytes())
+    (BY_NAME[it.name.partition("-")[0]], it.read_bytes())
     for it in sorted(Path(targets.__file__).parent.glob("found/*"))
 ]
 SEEDS = [(target, seed) for target, seeds in targets.TARGETS.items() for seed in seeds]
