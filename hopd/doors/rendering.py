@@ -47,8 +47,13 @@ def wrapped(start: str, words: str, width: int) -> str:
 
 
 def fields(values: dict[str, object]) -> str:
+    """Returns a line for each name. A value's later lines are indented, so that none can pass for a field."""
     width = max(map(len, values))
-    return "".join(f"{name:{width}}  {text.line(str(value))}\n" for name, value in values.items())
+    next_line = "\n" + " " * (width + 2)
+    shown = {
+        name: next_line.join(map(text.line, str(value).rstrip("\n").split("\n"))) for name, value in values.items()
+    }
+    return "".join(f"{name:{width}}  {value}\n" for name, value in shown.items())
 
 
 def as_json(value: object) -> str:

@@ -207,7 +207,9 @@ def _check_combinations(options: TaskOptions) -> None:
     if not options.agent:
         for name in _ONLY_FOR_AN_AGENT:
             if getattr(options, name) != TaskOptions.model_fields[name].default:
-                raise OptionError("--" + name.replace("_", "-"), "is for an agent", "add --agent")
+                raise OptionError(
+                    "--" + name.replace("_", "-"), "is for an agent", "add --agent, which in a file is agent = true"
+                )
     if options.retries and options.check is None and not options.review:
         raise OptionError("--retries", "hands back a failed check, and there is none", "add --check, or --review")
     if options.agent_cli is not None:
