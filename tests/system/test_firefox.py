@@ -40,6 +40,7 @@ def test_a_task_is_handed_out_reviewed_pushed_and_removed(world):
         tab.type(f"name='{name}'", text)
     tab.click("Start")
     tab.see("done in")
+    assert settled(me, "fix")  # Until then the page's head changes, which can move a button from under a click.
     tab.click("Changes")
     tab.click("+RETRIES = 9")
     tab.type("class='comment'", "Three is enough")
