@@ -61,7 +61,7 @@ def build(
             sys.stderr.write(rendering.news_text(f"before this host can serve, mend this: {error}"))
     mirrors = builder.Mirrors(settings.debian_mirror, settings.conda_mirror)
 
-    def build_one(recipe: Recipe, wait_for_tools: Callable[[], object] = lambda: None) -> None:
+    def build_one(recipe: Recipe, wait_for_tools: Callable[[], object] = _nothing_to_wait_for) -> None:
         with _progress(recipe.name) as say:
             if builder.build(catalog, recipe, mirrors, say, force, wait_for_tools):
                 say("built")
@@ -70,12 +70,18 @@ def build(
 
     # A build keeps about one core busy, so the tools are built beside the first image.
     with ThreadPoolExecutor(1) as beside:
-        tools = beside.submit(build_one, tools_recipe()) if to_build else beside.submit(lambda: None)
+        wait_for_tools: Callable[[], object] = _nothing_to_wait_for
+        if to_build:
+            wait_for_tools = beside.submit(build_one, tools_recipe()).result
         for recipe in recipes:
-            build_one(recipe, tools.result)
-        tools.result()
+            build_one(recipe, wait_for_tools)
+        wait_for_tools()
     if wants_packs:
         _build_packs(catalog, settings)
+
+
+def _nothing_to_wait_for() -> None:
+    pass
 
 
 def _build_packs(catalog: Catalog, settings: Settings) -> None:
