@@ -29,6 +29,7 @@ PARTS = (
     "wear",
     "scale",
     "delegating",
+    "turns",
     "checking",
     "projects",
     "saving",

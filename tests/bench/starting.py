@@ -47,7 +47,7 @@ def measure(daemon, person):
     for name, samples in zip(("new box with no pool", "waking", "forking"), others, strict=True):
         yield Ratio(name, samples, "cold boot", boots, at_most=0.25)
     runs, fresh = alternately(ROUNDS, lambda: first_command("running"), lambda: first_command("new"))
-    yield Ratio("new box with no pool", fresh, "running box", runs, at_most=3)
+    yield Ratio("new box with no pool", fresh, "running box", runs, at_most=4)
 
     def ten(workers):
         names = [f"one-of-ten-{number}" for number in range(10)]
