@@ -13,7 +13,8 @@ def measure(daemon, person):
     theirs = other.cli(f"delegate --copies {QUEUED} --size small -- -", stdin="date +%s.%N; sleep 2").ok().split()
     eventually(lambda: any(box["status"] == "done" for box in other.json("ps")), "a first task end")
     (mine,) = person.cli("delegate --size small -- -", stdin="date +%s.%N").ok().split()
-    still_queued = {box["name"] for box in other.json("ps") if box["status"] == "queued"}
+    still_queued = {box["name"] for box in other.json("ps") if box["state"] == "queued"}
+    assert still_queued, "the other user must have a queue"
     started_at = float(settled(person, mine)[0]["result"])
     ahead = sum(box["name"] in still_queued and float(box["result"]) < started_at for box in settled(other, *theirs))
     found = f"{ahead} of the {len(still_queued)} that were still queued"
