@@ -64,12 +64,12 @@ def make_trouble(daemon, disk, dice, hurt, counts):
 
 
 def watch_memory(daemon):
-    """The first third is for warming up."""
+    """The daemon's resident memory at each second of the calm."""
     process, samples = psutil.Process(daemon.process.pid), []
     for _ in range(options.calm):
         time.sleep(1)
         samples.append(process.memory_info().rss)
-    return samples[len(samples) // 3], samples[-1]
+    return samples
 
 
 def orphans(daemon, workers):
@@ -110,7 +110,7 @@ def main():
             working = [pool.submit(worker.work, stop) for worker in workers]
             try:
                 make_trouble(daemon, disk, dice, hurt, counts)
-                before, after = watch_memory(daemon)
+                memory = watch_memory(daemon)
             finally:
                 stop.set()
         for worker, future in zip(workers, working, strict=True):
@@ -119,18 +119,20 @@ def main():
         losses = [f"{worker.person.name}: {loss}" for worker in workers for loss in worker.losses(hurt)]
         left = list(orphans(daemon, workers))
         counts += sum((worker.counts for worker in workers), Counter())
+        warmed_up, last = memory[len(memory) // 3], memory[-1]
         counts["tracebacks"] = daemon.log.count("Traceback")
         report = [f"\n{options.driver} driver, seed {options.seed}, {(time.time() - started) / 60:.0f} minutes"]
         report += [f"{count:6} {what}" for what, count in sorted(counts.items()) if what != "skipped"]
         report += [
-            f"memory: {before / 2**20:.1f} MiB, then {after / 2**20:.1f}",
+            f"memory: {warmed_up / 2**20:.1f} MiB a third into the calm, and {last / 2**20:.1f} at its end",
+            "at each minute: " + " ".join(f"{sample / 2**20:.1f}" for sample in memory[::60]),
             f"lost: {losses}",
             f"orphaned: {left}",
         ]
         print("\n".join(report), file=sys.stderr)
         if options.log:
             options.log.write_text(daemon.log)
-        return bool(losses or left or counts["tracebacks"] or after - before > MOST_GROWTH)
+        return bool(losses or left or counts["tracebacks"] or last - warmed_up > MOST_GROWTH)
 
 
 sys.exit(main())
