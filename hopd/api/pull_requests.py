@@ -33,7 +33,7 @@ class PullRequestView(Reply):
     is_followed: bool
     """Whether news on it starts a follow-up of this task. That ends when it closes, or another task takes it over."""
     notices: list[str]
-    """What hopd has seen there lately and not acted on."""
+    """What is unresolved there: a conflict, failed CI jobs, and recent news that hopd has not acted on."""
 
     def in_words(self) -> str:
         return f"pull request {self.number} is {self.state}: {self.url}"

@@ -131,7 +131,7 @@ def forge_work_in_words(box: BoxDetail) -> dict[str, object]:
     if pull := box.pull_request:
         following = f"followed, with {rendering.count_of(pull.rounds, 'round')} so far" if pull.is_followed else ""
         lines["pull request"] = "; ".join(filter(None, [pull.url, pull.state, following]))
-        lines["not acted on"] = "; ".join(pull.notices)
+        lines["unresolved"] = "; ".join(pull.notices)
     for state in ("merged", "pending"):
         lines[state] = ", ".join(branch.name for branch in box.merged if branch.state == state)
     lines["not merged"] = "; ".join(f"{branch.name}, which {branch.reason}" for branch in box.merged if branch.reason)

@@ -60,11 +60,24 @@ class Pull(Record):
     """The attempt that the forge started, until that has had its reply."""
     reply_attempt: int | None = None
     """The attempt that a comment is owed for. The comment is posted once the task is no longer at work."""
+    commit_before_round: str | None = None
+    """The commit that the task had pushed when the forge last started a follow-up."""
+    conflicting_commit: str | None = None
+    """The pull request's latest commit, if that conflicts with the base."""
+    failed_jobs: Annotated[list[str], FROM_JSON] = []
+    """The names of the first few CI jobs that have failed on the pull request's latest commit."""
 
     @property
     def shown_notices(self) -> list[str]:
-        is_waiting = self.news and self.why_news_waits
-        return [*self.notices, f"news waits: {self.why_news_waits}"] if is_waiting else self.notices
+        """What the owner should know. A conflict or a failed job is named for as long as it lasts."""
+        notices = list(self.notices)
+        if self.state == "open" and self.conflicting_commit:
+            notices.append(f"its pull request conflicts with {self.base}")
+        if self.state == "open" and self.failed_jobs:
+            notices.append(f"CI fails on its pull request, in {', '.join(self.failed_jobs)}")
+        if self.news and self.why_news_waits:
+            notices.append(f"news waits: {self.why_news_waits}")
+        return notices
 
 
 class LabelledIssueRecord(Record):

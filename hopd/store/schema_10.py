@@ -142,6 +142,9 @@ _PULL_REQUESTS = (
         ask_id TEXT,
         round_attempt INTEGER,
         reply_attempt INTEGER,
+        commit_before_round TEXT,
+        conflicting_commit TEXT,
+        failed_jobs TEXT NOT NULL,
         UNIQUE (user_id, host, repository, number)
     )""",
     "CREATE INDEX pulls_by_box ON pulls (box_id)",

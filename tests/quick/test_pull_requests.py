@@ -143,6 +143,22 @@ def test_a_conflict_with_the_base_is_one_follow_up(me, daemon, stage, job):
     assert "git merge origin/main" in prompt
 
 
+def test_a_conflict_or_a_failed_job_that_a_follow_up_leaves_is_named_while_it_lasts(me, daemon, stage):
+    job = delegated(me, ON_THE_FORGE, "--name job --pr --pr-rounds 3 --check true -- touch work")
+    stage.make_conflict("hopd/job")
+    stage.report(job["run"]["head_commit"], "unit", "failure", ["AssertionError"])
+    daemon.sleep(4 * LONG_ENOUGH)
+    assert me.json("show job")["run"]["head_commit"] == job["run"]["head_commit"]
+    assert replies_on(stage)[-1].startswith("The agent has changed nothing.\n\nThe branch still conflicts")
+    for shown in (me.cli("digest").ok(), me.cli("show job").ok()):
+        assert "its pull request conflicts with main" in shown and "CI fails on its pull request, in unit" in shown
+
+    stage.conflicting.clear()
+    ask_for_changes(stage, "touch mended")
+    daemon.sleep(3 * LONG_ENOUGH)
+    assert me.box("job")["pull_request"]["notices"] == [] and "passed on the commit" in replies_on(stage)[-1]
+
+
 @pytest.mark.parametrize(("answer", "attempts"), [("1", 4), ("2", 3)])
 def test_the_owner_is_asked_after_the_rounds(me, daemon, stage, job, answer, attempts):
     for number in range(3):

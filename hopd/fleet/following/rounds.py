@@ -48,9 +48,10 @@ class Rounds:
         elif pull.rounds >= facts.delegation.task.plan.pr_rounds + pull.extra_rounds:
             await self._ask_for_more(pull, facts.box, max(1, facts.delegation.task.plan.pr_rounds))
         else:
-            await self._follow_up(pull, facts.box, facts.delegation.agents_options or Options())
+            options = facts.delegation.agents_options or Options()
+            await self._follow_up(pull, facts.box, options, facts.delegation.errand.pushed_commit)
 
-    async def _follow_up(self, pull: Pull, box: Box, options: Options) -> None:
+    async def _follow_up(self, pull: Pull, box: Box, options: Options, pushed_commit: str | None) -> None:
         owner = await self._store.users.get(box.user_id)
         if owner is None:
             return
@@ -58,7 +59,7 @@ class Rounds:
         prompt, count = prompt_for(pull)
 
         async def record(attempt: int) -> None:
-            changes = {"news": pull.news[count:], "rounds": pull.rounds + 1}
+            changes = {"news": pull.news[count:], "rounds": pull.rounds + 1, "commit_before_round": pushed_commit}
             await self._store.pulls.update(pull, round_attempt=attempt, reply_attempt=attempt, **changes)
 
         self._launcher.check_can_run(box, options)
@@ -78,7 +79,7 @@ class Rounds:
             key = f"{pull.box_id} reply {pull.reply_attempt} {pushed} {review.number if review else ''}"
             try:
                 async with self._clients.calling(remote) as forge:
-                    body = wording.reply_of(facts, summary)
+                    body = wording.reply_of(facts, pull, summary)
                     own_ids.append((await forge.post_comment(remote.repository, pull.number, body, key)).id)
             except (ForgeNotFoundError, ForgeRefusedError) as error:
                 await self._sightings.add_notices(pull, f"the reply could not be posted: {error}")

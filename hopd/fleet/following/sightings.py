@@ -16,6 +16,7 @@ from hopd.store.queries import Store
 from hopd.store.task_records import Delegation, Phase
 
 _MOST_NOTICES = 5
+_MOST_FAILED_JOBS = 5
 _MOST_NEWS = 100
 _WAIT_FOR_OTHER_JOBS = 1200
 """For this many seconds after a job has failed, the others are let finish, so that one follow-up has them all."""
@@ -101,11 +102,17 @@ class Sightings:
             "handled": pull.handled + reading.handled,
             "read_up_to": read_up_to,
             "base": sighting.pull.base,
+            "conflicting_commit": _conflicting_commit(pull, sighting),
+            "failed_jobs": self._failed_jobs(pull, sighting),
         }
         if not news and pull.ask_id:
             await self._store.asks.withdraw(pull.ask_id, self._clock())
         if pull.model_copy(update=changes) != pull:
             await self._store.pulls.update(pull, **changes)
+
+    def _failed_jobs(self, pull: Pull, sighting: Sighting) -> list[str]:
+        names = [job.name for job in sighting.jobs if job.state is JobState.FAILED]
+        return [line(self._secrets.mask(pull.user_id, name), 60) for name in names[:_MOST_FAILED_JOBS]]
 
     async def _record_its_end(self, forge: Forge, pull: Pull, sighting: Sighting) -> None:
         """Pull requests that were stacked on a merged one get its base, since its branch may now be deleted."""
@@ -120,3 +127,12 @@ class Sightings:
             if pull.ask_id:
                 await self._store.asks.withdraw(pull.ask_id, self._clock())
             await self._store.pulls.update(pull, state=found.state, base=found.base, news=[], ask_id=None)
+
+
+def _conflicting_commit(pull: Pull, sighting: Sighting) -> str | None:
+    """While the forge has no answer, what it last said of the same commit stands."""
+    found = sighting.pull
+    has_conflict = found.has_conflict
+    if has_conflict is None:
+        has_conflict = pull.conflicting_commit == found.head_commit
+    return found.head_commit if has_conflict else None

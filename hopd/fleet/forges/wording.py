@@ -5,6 +5,7 @@ import re
 from hopd.api.reviews import ReviewVerdict
 from hopd.api.vocabulary import Status
 from hopd.forges.text import defused, shortened
+from hopd.store.pull_records import Pull
 from hopd.store.queries.reports import BoxFacts
 
 _LONGEST_TITLE = 100
@@ -34,18 +35,21 @@ def body_of(facts: BoxFacts, task: str, summary: str) -> str:
     return "\n\n".join(paragraphs)
 
 
-def reply_of(facts: BoxFacts, summary: str) -> str:
+def reply_of(facts: BoxFacts, pull: Pull, summary: str) -> str:
     """Returns the comment that says how a follow-up went. The reason for a failure is for the owner alone."""
     errand = facts.errand
     save = facts.save
     assert errand
     is_pushed = save is not None and save.head_commit == errand.pushed_commit
-    if is_pushed and errand.outcome is Status.DONE:
+    is_as_before = is_pushed and pull.round_attempt is not None and errand.pushed_commit == pull.commit_before_round
+    if is_pushed and errand.outcome is Status.DONE and not is_as_before:
         paragraphs = [*_verdict(facts), *_review(facts)]
     elif errand.only_pushes:
         return "\n\n".join([f"Its owner has pushed {errand.pushed_commit}, which is not ready.", *_verdict(facts)])
     elif errand.outcome is Status.DONE:
         paragraphs = ["The agent has changed nothing."]
+        if pull.conflicting_commit:
+            paragraphs.append("The branch still conflicts with its base.")
     else:
         ending = "was stopped" if errand.outcome is Status.CANCELLED else "did not succeed"
         return f"The follow-up {ending}, so nothing was pushed. Its owner has been told."
