@@ -193,6 +193,9 @@ class Trial:
             self._note("context", "fault", found, f"set the endpoint again, with --context {actual}")
         elif actual:
             self._note("context", "ok", f"the model takes {actual} tokens")
+        else:
+            found = "the server does not say how many tokens the model takes"
+            self._findings["context"] = TrialFinding(check="context", verdict="not tried", found=found)
 
 
 def _tool_request(api: str, model: str) -> tuple[str, Json]:
