@@ -23,6 +23,7 @@ T = TypeVar("T")
 SYSTEM_CONFIG = Path("/etc/hopd/hopd.toml")
 # These variables have the HOPD_ prefix but are not settings. The first names the file, and the rest are the SDK's.
 _NOT_SETTINGS = ("HOPD_CONFIG", "HOPD_HOST", "HOPD_KEY_FILE", "HOPD_KNOWN_HOSTS")
+_EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 class Address(NamedTuple):
@@ -39,9 +40,14 @@ class Address(NamedTuple):
     @property
     def public_name(self) -> str:
         """The best guess at what a client calls this host."""
-        if self.host in ("0.0.0.0", "::"):
+        if self.host in _EVERY_ADDRESS:
             return socket.gethostname()
         return "localhost" if self.host == "127.0.0.1" else self.host
+
+    def as_clients_know_it(self, public_url: str | None) -> "Address":
+        """A listener on every address is given the name that the operator's public URL has."""
+        name = urlsplit(public_url).hostname if public_url else None
+        return Address(name, self.port) if name and self.host in _EVERY_ADDRESS else self
 
     def ssh(self, login: str) -> str:
         """Returns the ssh command that logs in at this address."""

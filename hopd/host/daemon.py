@@ -86,6 +86,7 @@ async def _run(
         http_address = Address(Address.parse(settings.http_listen).host, http_listener.getsockname()[1])
         public_url = _public_url(settings, http_address, has_tls=tls is not None)
         ssh_address = Address(Address.parse(settings.ssh_listen).host, ssh_listener.getsockname()[1])
+        public_ssh_address = ssh_address.as_clients_know_it(settings.public_url)
         images = [image for recipe in catalog.recipes.values() if (image := catalog.current(recipe))]
         if isinstance(driver, Cluster):
             await stack.enter_async_context(driver.serving())
@@ -106,7 +107,7 @@ async def _run(
             drivers=drivers,
             authorities=authority.certificate + extra_authorities,
             public_url=public_url,
-            ssh=ssh_address,
+            ssh=public_ssh_address,
             webhook_sender=WebhookSender(dialer, extra_authorities),
             to_endpoints=to_endpoints,
             connect_to_forge=Connector.guarded(dialer, extra_authorities),
@@ -138,7 +139,7 @@ async def _run(
             isolation=readiness.isolation,
             host_key=host_key.get_fingerprint(),
         )
-        serving = while_serving(ssh_address, host_key.get_fingerprint()) if while_serving else nullcontext()
+        serving = while_serving(public_ssh_address, host_key.get_fingerprint()) if while_serving else nullcontext()
         async with serving:
             received = await signals.next()
         if received != RELOAD:

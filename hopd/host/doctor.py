@@ -31,7 +31,7 @@ from hopd.host.catalog import catalog_of
 from hopd.host.listeners import check_addresses_are_free
 from hopd.host.parameters import Configured, Json
 from hopd.settings import Settings, can_be_overheard
-from hopd.store.inspection import check_integrity, check_state, count_users
+from hopd.store.inspection import check_access, check_integrity, check_state, count_users
 from hopd.store.layout import Layout
 from hopd.store.sealing import successor_of
 from hopd.system.confinement import OWN_BUBBLEWRAP
@@ -57,6 +57,7 @@ class CautionError(HopdError):
 
 async def doctor(*, json: Json = False, settings: Configured) -> None:
     """Check this host, and give the fix for each fault. It names the isolation in force, and changes nothing."""
+    check_access(Layout(settings.state_dir))
     checks: dict[str, _Check] = {
         "programs": _programs,
         "sandbox": _confinement,

@@ -21,7 +21,7 @@ def ssh_config(
 ) -> None:
     """Print a Host block for ~/.ssh/config."""
     layout = Layout(settings.state_dir)
-    address = Address.parse(settings.ssh_listen)
+    address = Address.parse(settings.ssh_listen).as_clients_know_it(settings.public_url)
     alias = check_name(alias, "host")
     layout.create()
     key = load_host_key(layout.host_key)

@@ -1,5 +1,6 @@
 """Looks at a state folder without changing it, whichever release wrote it."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from hopd.core.errors import HopdError
+from hopd.core.errors import HopdError, RefusedError
 from hopd.store.database import too_new, unusable
 from hopd.store.layout import Layout
 from hopd.store.schema import MIGRATIONS
@@ -132,11 +133,20 @@ def count_users(layout: Layout) -> tuple[int, int]:
     return users, int(admins)
 
 
+def check_access(layout: Layout) -> None:
+    """Raises RefusedError if the state is another user's. SQLite would say only that it cannot open the file."""
+    for path in (layout.root, layout.database):
+        if os.path.exists(path) and path.stat().st_uid != os.geteuid() and not os.access(path, os.R_OK):
+            owner = path.owner()
+            raise RefusedError(f"{path} belongs to {owner}, and you may not read it", f"run this command as {owner}")
+
+
 def format_of(layout: Layout) -> int:
     """Returns the version of the folder's schema, or 0 for a new folder.
 
     A folder that has lost its database is refused, because a fresh database would orphan all its files.
     """
+    check_access(layout)
     version = 0
     if layout.database.exists():
         with reading(layout) as connection:

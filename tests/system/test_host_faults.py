@@ -12,6 +12,7 @@ from hopd.doors.ssh import asyncssh_private
 from hopd.doors.ssh.asyncssh_private import PRIVATE_METHODS
 from tests.support.daemon import HOPD, after_mounts, patched, run
 from tests.support.debian_roots import inside
+from tests.support.internet import own_network
 from tests.support.nobody import as_nobody
 from tests.support.wheels import CHECKOUT
 
@@ -130,3 +131,23 @@ def test_a_value_that_proves_bad_only_in_use_is_traced_to_its_key_and_file(own_d
     daemon.env["HOPD_CONFIG"] = str(file)
     daemon.env.pop(f"HOPD_{key.upper()}", None)
     assert f"(from {key} in {file})" in daemon.hopd("serve").err
+
+
+def test_a_state_that_belongs_to_another_user_is_not_called_damaged(own_daemon):
+    daemon = own_daemon("--driver", "container").start()
+    daemon.command = as_nobody(HOPD, daemon.folder, CHECKOUT)
+    for owner_of_the_folder in ("root", "nobody"):
+        shutil.chown(daemon.state, owner_of_the_folder)
+        for command in (("user", "ls"), ("doctor",)):
+            daemon.hopd(*command).refused(4, "belongs to root", "run this command as root")
+    shutil.chown(daemon.state, "root")
+
+
+def test_a_server_on_every_address_prints_the_name_in_its_public_url(own_daemon):
+    with own_network():
+        daemon = own_daemon("--driver", "container", "--ssh-listen", "0.0.0.0:2222")
+        daemon.env["HOPD_PUBLIC_URL"] = "https://hopd.example.org:8443"
+        daemon.start()
+        assert "HostName hopd.example.org" in daemon.hopd("ssh-config").ok()
+        daemon.env["HOPD_SSH_LISTEN"] = "127.0.0.1:2222"
+        assert "ssh -p 2222 NAME@hopd.example.org" in daemon.person("alice").cli("ps").err
