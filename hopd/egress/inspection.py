@@ -240,6 +240,9 @@ async def _pass_reply(
     """Relays one reply. Returns whether the connection has switched to another protocol, such as WebSocket."""
     while isinstance(reply := await upstream.next_event(), h11.InformationalResponse | h11.Response):
         headers = [(name, _swap(value, reply_swaps)) for name, value in reply.headers.raw_items()]
+        if reply.http_version < b"1.1":
+            # The box is sent HTTP/1.1, in which it would take the connection to be open for its next request.
+            headers = [*_without(headers, b"connection", b"keep-alive"), (b"Connection", b"close")]
         if scrub and isinstance(reply, h11.Response):
             body = scrub(await _whole_body(upstream))
             await downstream.reply(reply.status_code, _without(headers, b"content-length", b"transfer-encoding"), body)

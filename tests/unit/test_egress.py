@@ -147,6 +147,13 @@ async def test_a_websocket_passes_but_a_refused_upgrade_stays_inspected():
     assert (await inspect(Inspection("site.test"), request + more))[0] == request
 
 
+@pytest.mark.parametrize("header", [b"", b"Connection: keep-alive\r\n"])
+async def test_a_client_is_told_that_an_old_servers_connection_ends_with_its_reply(header):
+    reply = b"HTTP/1.0 200 OK\r\nContent-Length: 2\r\n%s\r\nhi" % header
+    _, answered = await inspect(Inspection("site.test"), b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n", reply)
+    assert answered == b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\nhi"
+
+
 async def test_a_secret_echoed_in_a_header_does_not_come_back():
     inspection = Inspection("site.test", lambda: {b"placeholder": b"the-real-one"})
     request = b"GET / HTTP/1.1\r\nHost: site.test:443\r\nX-Key: placeholder\r\n\r\n"
