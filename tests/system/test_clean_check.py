@@ -99,6 +99,24 @@ def test_the_set_up_runs_again_for_a_new_dependency_and_cannot_move_the_commit(m
     assert box["status"] == "done" and box["run"]["check"]["output"].endswith(box["run"]["head_commit"])
 
 
+INSTALL_WHAT_IS_LISTED = """for folder in .venv ~/envs/shop theirs; do
+    mkdir -p $folder; touch $folder/pyvenv.cfg; xargs -I{} touch $folder/{} < requirements.txt
+done; echo installed >> .venv/times"""
+
+
+@pytest.mark.parametrize(
+    ("task", "installed", "times"),
+    [("echo new >> requirements.txt", "new old", 2), ("echo new > requirements.txt", "new", 1)],
+)
+def test_a_dependency_that_the_branch_drops_is_gone_from_the_set_ups_own_environments(me, task, installed, times):
+    theirs = "mkdir theirs; touch theirs/pyvenv.cfg theirs/by-hand"
+    me.ssh("source", f"cd app; echo old > requirements.txt; git add .; git commit -qm Listed; {theirs}").ok()
+    check = "test -e theirs/by-hand; wc -l < .venv/times; for folder in .venv ~/envs/shop; do echo $(ls $folder); done"
+    box = checked(me, task, check, "--setup", shlex.quote(INSTALL_WHAT_IS_LISTED))
+    expected = [str(times), f"{installed} pyvenv.cfg times", f"{installed} pyvenv.cfg"]
+    assert box["status"] == "done" and box["run"]["check"]["output"].splitlines() == expected
+
+
 def test_a_set_up_that_the_branch_breaks_fails_it(me):
     box = checked(me, "rm retries", "true", "--setup 'cat retries'")
     assert "the set-up `cat retries`, run again on the branch, exited with status 1" in box["message"]

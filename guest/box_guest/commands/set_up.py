@@ -40,7 +40,7 @@ def begin(script: str, login_env: dict[str, str], scratch: str) -> None:
 
     A VM's copy has the processes of its original. Such a server would hold its port, and go on serving the old code.
     """
-    from box_guest.saving.set_up_inputs import inputs_at
+    from box_guest.saving.set_up_inputs import head_at, inputs_at
 
     earlier = read_note()
     is_a_repeat = earlier is not None and earlier["script"] == script
@@ -49,9 +49,10 @@ def begin(script: str, login_env: dict[str, str], scratch: str) -> None:
     # A copy of another task's box keeps what that one's set-up exported.
     exports = earlier["exports"] if earlier and not is_a_repeat else {}
     note = {"script": script, "folder": os.getcwd(), "inputs": inputs_at(os.getcwd(), script)}
+    virtualenvs = _prepare_virtualenvs(earlier if is_a_repeat else None) | {"commit": head_at(os.getcwd())}
     # A repeat may find little to do, and so read less than the set-up depends on.
     watch = {"sources": earlier["sources"]} if earlier and is_a_repeat and "sources" in earlier else _start_watching()
-    _write_note(note | watch | {"exports": exports, "processes": []})
+    _write_note(note | watch | virtualenvs | {"exports": exports, "processes": []})
     with open(f"{scratch}/{_BEFORE}", "w") as file:
         json.dump(_hashed(login_env), file)
 
@@ -66,8 +67,26 @@ def run(words: list[str]) -> int:
     names = (name for name in {*before, *after} if name not in _NOT_KEPT and not name.startswith("hopd_"))
     exports = {name: env.get(name) for name in names if before.get(name) != after.get(name)}
     if note := read_note():
-        _write_note(note | _what_it_read(note) | {"exports": exports, "processes": _left_running()})
+        left = {"exports": exports, "processes": _left_running(), "own_virtualenvs": _own_virtualenvs(note)}
+        _write_note(note | _what_it_read(note) | left)
     return 0
+
+
+def _prepare_virtualenvs(earlier: "dict[str, Any] | None") -> "dict[str, Any]":
+    """Removes the set-up's earlier environments if they may hold too much, and notes those that are not its own."""
+    from box_guest.saving.set_up_inputs import may_drop_a_dependency
+    from box_guest.saving.virtualenvs import remove_virtualenvs, virtualenvs_near
+
+    own = earlier.get("own_virtualenvs", []) if earlier else []
+    if earlier and own and may_drop_a_dependency(earlier["folder"], earlier["script"], earlier["commit"]):
+        remove_virtualenvs(own)
+    return {"other_virtualenvs": sorted(virtualenvs_near(os.getcwd()) - set(own))}
+
+
+def _own_virtualenvs(note: "dict[str, Any]") -> list[str]:
+    from box_guest.saving.virtualenvs import virtualenvs_near
+
+    return sorted(virtualenvs_near(note["folder"]) - set(note.get("other_virtualenvs", [])))
 
 
 def _start_watching() -> "dict[str, Any]":

@@ -52,6 +52,24 @@ def inputs_at(folder: str, script: str, commit: str = "HEAD") -> str | None:
     return _inputs_of(git, tree_of(git, commit), script) if git else None
 
 
+def head_at(folder: str) -> str | None:
+    git = repository_at(folder)
+    return git.value("rev-parse", "--quiet", "--verify", "HEAD") if git else None
+
+
+def may_drop_a_dependency(folder: str, script: str, since: str | None) -> bool:
+    """Returns whether a manifest, or a file that the set-up names, has lost a line since that commit."""
+    git = repository_at(folder)
+    if git is None or since is None:
+        return False
+    named = _named_in(script, tree_of(git, since))
+    for entry in git.fields("diff-tree", "-r", "-z", "--numstat", "--no-renames", since, "HEAD", allowed=(0, 128)):
+        _, lines_lost, path = entry.split("\t", 2)
+        if lines_lost != "0" and (path in named or _MANIFEST.search(path)):
+            return True
+    return False
+
+
 def repository_at(folder: str) -> Git | None:
     root = root_of(folder)
     return Git(root) if os.path.lexists(f"{root}/.git") else None
