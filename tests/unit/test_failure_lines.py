@@ -19,6 +19,9 @@ EXPECTED = {
     "jest": [
         "retry › tries three times · expect(received).toBe(expected) // Object.is equality · Expected: 3 · Received: 1"  # noqa: RUF001
     ],
+    "tape": ["should be deeply equivalent · num.js:15", "should be deeply equivalent · num.js:27"],
+    "nyc-import": ["Error: Cannot find module 'just-camel-case'"],
+    "npm-ci": ["E404 · 404 File not found - GET http://pkgs.test/npm/nyc"],
     "go-test": ["TestTries · retry_test.go:3: got 1 tries, want 3"],
     "go-build": ["retry/retry.go:2:23: undefined: missing"],
     "cargo-test": ["tries_three_times · src/lib.rs:2:42 · assertion `left == right` failed · left: 1 · right: 3"],

@@ -20,6 +20,8 @@ _OF_KNOWN_TOOLS = [
         r"(?<!\n)\n(?:[^E\n].*)?\nE {3,}(\S.*)",  # pytest's first line about an exception
         r"^(?:FAIL|ERROR): (\w+) \(.*\n(?:.*\n){1,60}?([\w.]*(?:Error|Exception)\b.*)",  # unittest
         r"^ *● (?!Console$)(.+)\n\n +(\S.*)(?:\n\n +(Expected.*)\n +(Received.*))?",  # jest
+        # TAP, as tape and node --test print it
+        r"^ *not ok \d+ (?:- )?(?!.*# TODO)(.+)(?:\n(?: .*\n){1,30}? +(?:at|location): .*/([^/\s]+:\d+):\d+)?",
         r"^ *--- FAIL: (\S+).*\n(?: +(\S+\.go:\d+:.*)|(panic: .*))",  # go test
         r"^ *--- FAIL: (\S+)",
         r"^thread '(.*?)'.* panicked at (.*):\n(.*)(?:\n +(left: .*)\n +(right: .*))?",  # cargo test
@@ -27,12 +29,14 @@ _OF_KNOWN_TOOLS = [
         r"^(\S+(?:\(\d+,\d+\):|:\d+:\d+ -) error TS\d+: .*)",  # tsc
         r"^(\S+:\d+(?::\d+)?: (?:fatal )?error: .*)",  # gcc, clang, javac and mypy
         r"^(\S+\.go:\d+:\d+: .*)",  # go build
+        r"^  throw .*\n +\^\n\n(\w*Error\b.*)",  # node, for an exception that nothing caught
+        r"^npm (?:error|ERR!) code (?!ELIFECYCLE)(E\w+)\nnpm (?:error|ERR!) (.+)",  # npm install
     )
 ]
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)( \[\w+\])?: ")
 _EPILOGUE = re.compile(
     r"g?make(\[\d+\])?: (\*\*\* \[|Leaving directory)|npm (error|ERR!|notice)"
-    r"|error Command failed|info Visit|ELIFECYCLE"
+    r"|error Command failed|info Visit|ELIFECYCLE|[-=|+]{10,}$"
 )
 
 
@@ -46,15 +50,21 @@ def _as_seen(line: str) -> str:
     return without_colour(line[-20_000:]).rstrip().rpartition("\r")[2][:_LONGEST_LINE]
 
 
-def failure_lines(output: list[str]) -> list[str]:
-    """Returns a line for each of the first few failures in the output, or else the line with which it ends."""
-    lines = [_as_seen(line) for line in output]
-    text = "\n".join(lines)
+def known_failures(output: list[str]) -> list[str]:
+    """Returns a line for each of the first few failures, if the output is that of a tool which hopd knows."""
+    text = "\n".join(map(_as_seen, output))
     for pattern in _OF_KNOWN_TOOLS:
         failures = dict.fromkeys(" · ".join(filter(None, match.groups())) for match in pattern.finditer(text))
         if failures:
             return [failure[:_LONGEST_LINE] for failure in failures][:MOST_FAILURES]
-    last_lines = [line.strip() for line in lines if line][-_LINES_NEAR_THE_END:]
+    return []
+
+
+def failure_lines(output: list[str]) -> list[str]:
+    """Returns a line for each of the first few failures in the output, or else the line with which it ends."""
+    if failures := known_failures(output):
+        return failures
+    last_lines = [line.strip() for line in map(_as_seen, output) if line][-_LINES_NEAR_THE_END:]
     exceptions = [line for line in last_lines if _EXCEPTION.match(line)]
     programs_own = [line for line in last_lines if not _EPILOGUE.match(line)]
     return (exceptions or programs_own or last_lines)[-1:]

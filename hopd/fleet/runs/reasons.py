@@ -24,7 +24,8 @@ def timed_out(subject: str) -> str:
 
 def with_command(name: str, command: str | None) -> str:
     """Returns a step's name with the start of its command, as in "the check `make test`". Pass a masked command."""
-    on_one_line = " ".join((command or "").split())
+    lines = (" ".join(text.split()) for text in (command or "").replace("\\\n", " ").splitlines())
+    on_one_line = "; ".join(filter(None, lines))
     return f"{name} `{line(on_one_line, _LONGEST_COMMAND)}`"
 
 

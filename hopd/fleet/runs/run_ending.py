@@ -17,7 +17,7 @@ from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.exec import capture
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.running_machine import BoxDownError
-from hopd.fleet.runs.failure_lines import LINES_SEARCHED, failure_lines, last_words
+from hopd.fleet.runs.failure_lines import LINES_SEARCHED, failure_lines, known_failures, last_words
 from hopd.fleet.runs.launch import SHELL
 from hopd.fleet.runs.mail import takes_mail
 from hopd.fleet.runs.reasons import subject_of
@@ -95,7 +95,7 @@ class RunEnding:
         elif outcome is Status.TIMED_OUT or run.role == "push":
             reasons = last_words(output, 1)
         elif run.role in ("clone", "setup", "prepare"):
-            reasons = last_words(output, 2)
+            reasons = await anyio.to_thread.run_sync(known_failures, output) or last_words(output, 2)
         else:
             reasons = await anyio.to_thread.run_sync(failure_lines, output)
         return {
