@@ -34,6 +34,17 @@ def test_a_failed_check_goes_back_to_the_agent_and_what_it_built_is_not_work(me)
     assert (box["status"], box["state"], changed(box)) == ("done", "archived", ["first", "fixed"])
 
 
+@pytest.mark.parametrize(("words", "is_told"), [("", True), ("go on", True), ("--check true -- go on", False)])
+def test_a_follow_up_is_told_why_the_check_failed_unless_it_has_another(me, daemon, words, is_told):
+    assert delegated(me, "--agent --name job", TELLS_THE_FIX, "touch first")["status"] == "failed"
+    me.cli("continue job", words).ok()
+    (box,) = settled(me, "job")
+    assert box["status"] == "done" and ("fixed" in changed(box)) == is_told
+    assert "The end of its output" not in me.json("show job")["attempts"][-1]["prompt"]
+    me.cli("continue job touch more").ok()
+    assert settled(me, "job") and "touch more" in daemon.host.tasks_run
+
+
 def test_retries_run_out(me, daemon):
     box = delegated(me, "--agent --retries 2 --setup=true --push --check exit 3 -- touch repository")
     assert box["message"] == "the check `exit 3` exited with status 3, after 2 retries" and box["state"] == "archived"

@@ -51,6 +51,12 @@ def test_under_retries_findings_go_back_before_anything_is_pushed(me, daemon):
     assert "bug:1" in prompts_of(me, "job")[1] and len(daemon.host.pushes) == 1 and sections(me) == ["ready"]
 
 
+def test_a_follow_up_is_told_the_findings(me):
+    assert job(me, "--review", "touch bug; touch work")["run"]["review"]["verdict"] == "changes requested"
+    me.cli("continue job see to the review").ok()
+    assert review_of(me)["verdict"] == "approved"
+
+
 def test_a_failed_check_is_not_reviewed(me, daemon):
     assert job(me, "--review --check false", "touch work")["run"]["review"]["verdict"] == "not reviewed"
     assert daemon.host.reviews == []

@@ -8,7 +8,8 @@ READ_THE_TASK = """python3 -IS -c '
 import json, sys
 first = sys.stdin.readline()
 is_a_stream = first.startswith("{")  # A released daemon, in the test of upgrades, sends plain text.
-print(json.loads(first)["message"]["content"].partition("\\n")[2] if is_a_stream else sys.stdin.read())'"""
+task = json.loads(first)["message"]["content"].partition("\\n")[2] if is_a_stream else sys.stdin.read()
+print(task.partition("A note from hopd.")[0])'"""
 OBEY = f'bash -ec "$({READ_THE_TASK})" </dev/null >&2 && {SUCCESS}'
 """Runs its task as a command."""
 

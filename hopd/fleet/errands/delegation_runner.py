@@ -25,22 +25,21 @@ from hopd.fleet.errands.checking import Checking
 from hopd.fleet.errands.clean_machines import CleanMachines
 from hopd.fleet.errands.combining import Combining
 from hopd.fleet.errands.errand import ErrandOverError, ErrandUnderWay, is_in_use
+from hopd.fleet.errands.feedback import note_for_a_follow_up, prompt_for_a_fix
 from hopd.fleet.errands.phases import changed_nothing, keep_or_archive, next_phase, outcome_of, tries_again
 from hopd.fleet.errands.preparation import Preparation
-from hopd.fleet.errands.prompts import asking_for_a_fix, asking_for_approval, how_it_is_judged
+from hopd.fleet.errands.prompts import asking_for_approval, how_it_is_judged
 from hopd.fleet.errands.proposing import Proposing
 from hopd.fleet.errands.publishing import Publishing
 from hopd.fleet.errands.reviewing import Reviewing
 from hopd.fleet.errands.saving import Saving, keep_for
 from hopd.fleet.errands.starts import Starts
-from hopd.fleet.errands.verdicts import asking_for_changes
 from hopd.fleet.inbox.asks import Asks, Question
 from hopd.fleet.inbox.notifications import Notifier
 from hopd.fleet.machines.capacity import Capacity
 from hopd.fleet.machines.deadlines import Step
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.machines.write_out import write_out
-from hopd.fleet.runs.exact_end import MOST_BYTES, MOST_LINES
 from hopd.fleet.runs.launch import CONTINUE_PROMPT, RunRequest
 from hopd.fleet.runs.status import join_messages
 from hopd.fleet.runs.transcripts import Transcripts
@@ -211,8 +210,7 @@ class DelegationRunner:
     def _attempt_at_a_fix(self) -> Attempt:
         """Returns the attempt that hands the agent a review's findings, or the end of a failed check's output."""
         last = self._errand.attempt
-        text = asking_for_changes(last.review) if last.review and last.needs_changes else self._about_the_failed_check()
-        prompt, sealed = self._typed.store(self._box, text)
+        prompt, sealed = self._typed.store(self._box, prompt_for_a_fix(self._errand, self._transcripts))
         fields = {"prompt": prompt, "sealed_prompt": sealed, "retries_used": last.retries_used + 1}
         return self._errand.history.next_attempt(AttemptKind.FIX, last.number, self._clock(), **fields)
 
@@ -224,18 +222,6 @@ class DelegationRunner:
         prompt, sealed = self._typed.store(self._box, text)
         fields = {"prompt": prompt, "sealed_prompt": sealed}
         return errand.history.next_attempt(AttemptKind.FOLLOW_UP, errand.attempt.number, self._clock(), **fields)
-
-    def _about_the_failed_check(self) -> str:
-        errand = self._errand
-        failed = errand.facts.judgement
-        assert failed
-        if failed.role == "check":
-            command = errand.exact(errand.attempt.check_command, errand.attempt.sealed_check)
-        else:
-            command = errand.exact_plan.setup or ""
-        masked_output = "\n".join(self._transcripts.last_lines(self._box, failed, MOST_LINES))[-MOST_BYTES:]
-        output = errand.exact(masked_output, failed.sealed_result or None)
-        return asking_for_a_fix(errand.facts, failed, command, output)
 
     async def _create_box(self) -> None:
         async def create(box: Box) -> None:
@@ -284,13 +270,16 @@ class DelegationRunner:
         attempt = errand.attempt
         earlier = errand.history.conversation_at(attempt.number)
         about_their_commits = await self._bringing_in.catch_up(errand)
+        about_its_last_result = note_for_a_follow_up(errand, self._transcripts)
         prompt = errand.exact(attempt.prompt, attempt.sealed_prompt)
         # A later attempt begins from the seed too, if the one that was to do so never got its conversation.
         seed = None if earlier else errand.history.attempts[errand.history.lineage(attempt.number)[-1] - 1].seed
         resumed = earlier or seed
         request = RunRequest(
             "",
-            "\n\n".join(filter(None, [prompt, about_their_commits, seed.notice if seed else ""])),
+            "\n\n".join(
+                filter(None, [prompt, about_its_last_result, about_their_commits, seed.notice if seed else ""])
+            ),
             attempt.options,
             agent=errand.task.agent,
             role="delegated",

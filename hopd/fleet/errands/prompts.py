@@ -60,17 +60,19 @@ def _how_the_clean_machine_differs(facts: Facts) -> str:
     return _A_CLEAN_MACHINE
 
 
+def what_failed(failed: Run, command: str) -> str:
+    if failed.role == "check":
+        return f"Your work was checked with `{command}`, which failed: {failed.reason}."
+    return f"Before your work was checked, the set-up `{command}` failed on it: {failed.reason}."
+
+
 def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> str:
     """Returns the prompt that hands a failed check back to the agent.
 
     `failed` is the check, or the set-up that ran before it. `command` and `output` are that run's, with any secrets
     still in them, so the caller must mask the prompt before it is stored.
     """
-    if failed.role == "check":
-        sentences = [f"Your work was checked with `{command}`, which failed: {failed.reason}."]
-    else:
-        sentences = [f"Before your work was checked, the set-up `{command}` failed on it: {failed.reason}."]
-    sentences.append("Fix the cause, and do not weaken the check.")
+    sentences = [what_failed(failed, command), "Fix the cause, and do not weaken the check."]
     if not facts.checks_in_place:
         sentences += ["It ran in a new machine.", _how_the_clean_machine_differs(facts)]
     elif facts.knows_what_the_check_built:
@@ -86,7 +88,7 @@ def asking_for_a_fix(facts: Facts, failed: Run, command: str, output: str) -> st
 def asking_for_approval(name: str, plan: str) -> str:
     """Returns the question that puts an agent's plan to its owner."""
     rest = f"\n\n… log {name} has the rest." if len(plan) > _LONGEST_PLAN else ""
-    return f"Approve this plan? {plan[:_LONGEST_PLAN].strip() or '(It gave none.)'}{rest}"
+    return f"Approve this plan?\n\n{plan[:_LONGEST_PLAN].strip() or '(It gave none.)'}{rest}"
 
 
 def asking_to_resolve(name: str, conflicts: list[str]) -> str:

@@ -36,10 +36,14 @@ def asking_for_a_review(requests: list[str], base: str | None, tip: str) -> str:
     )
 
 
-def asking_for_changes(review: Review) -> str:
+def findings_of(review: Review) -> str:
     findings = "".join(f"\n- {finding.in_words()}" for finding in review.findings)
+    return f"{review.summary}\n{findings}".strip()
+
+
+def asking_for_changes(review: Review) -> str:
     opening = "A reviewer has read your work, and asks for changes. Make them, or say why one is mistaken."
-    return f"{opening}\n\n{review.summary}\n{findings}".strip()
+    return f"{opening}\n\n{findings_of(review)}".strip()
 
 
 def read_verdict(message: str) -> Review:
