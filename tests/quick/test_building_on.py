@@ -148,6 +148,14 @@ def test_an_agent_resolves_a_conflict_if_the_tasks_had_one(me, options, path, st
     assert ("b" in files_of(box)) == (state == "merged")
 
 
+def test_branches_stay_merged_while_their_merge_is_pushed(me):
+    night(me, COMMAND, a="touch a", b="touch b")
+    merged(me, "--label night=1")
+    me.cli("push all").ok()
+    box = me.json("show all")
+    assert box["busy"] and states_of(box) == {"a": "merged", "b": "merged"}
+
+
 def test_a_merge_that_is_stopped_halfway_is_never_ready_and_a_retry_takes_in_what_was_mended(me, daemon):
     check = "sleep 10; apart a d"
     night(me, f"{ON_THE_FORGE} --check {check}", a="touch a", b="touch b", c="touch c; exit 1", d="touch d")

@@ -142,6 +142,7 @@ def build_errands(
         _events=base.events,
     )
     publishing = Publishing(
+        _store=base.store,
         _proposing=proposing,
         _machines=machines.manager,
         _clean=clean_machines,

@@ -165,7 +165,10 @@ class Combining:
             if not missing:
                 part.merged_as = save.head_commit
                 return
-        combination.leave_out(part, f"{_conflicts_in(combination.conflicts)}, and the agent did not resolve that")
+        reason = f"{_conflicts_in(combination.conflicts)}, and the agent did not resolve that"
+        if work and work.outcome is not Status.DONE and work.reason:
+            reason += f" ({work.reason})"
+        combination.leave_out(part, reason)
 
     async def _packed(self, part: Part) -> PackedBranch | None:
         box = await self._store.boxes.get_even_if_removed(part.box_id)

@@ -23,6 +23,7 @@ from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.workdir import Workdirs, folder_command
 from hopd.fleet.saves.save_files import SaveFiles
 from hopd.fleet.saves.save_format import Oid
+from hopd.store.queries import Store
 from hopd.store.records import Box
 from hopd.store.task_records import LeftoverKind, Save
 
@@ -43,6 +44,7 @@ class Survey(BaseModel):
 
 @dataclass
 class Publishing:
+    _store: Store
     _machines: Machines
     _clean: CleanMachines
     _checking: Checking
@@ -84,6 +86,7 @@ class Publishing:
         # The push has carried the large files, which a save cannot hold, so they no longer count as unsaved.
         unsaved = [leftover for leftover in errand.record.unsaved if leftover.kind is not LeftoverKind.LFS]
         await errand.update(pushed_commit=save.head_commit, unsaved=unsaved)
+        await self._store.delegations.mark_its_branches_fetched(errand.record, save.attempt)
         await self._clean.discard(errand.box, "push")
         may_be_kept = errand.task.keep or unsaved or errand.record.visited
         if may_be_kept and errand.box.id in self._machines.running:

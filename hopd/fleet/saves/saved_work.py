@@ -176,3 +176,4 @@ class SavedWork(Operations):
             delegation = await self._store.delegations.of(box.id)
             if delegation and delegation.save and delegation.save.head_commit == commit:
                 await self._store.delegations.mark_fetched(box.id, commit)
+                await self._store.delegations.mark_its_branches_fetched(delegation.errand, delegation.save.attempt)

@@ -92,7 +92,8 @@ def _view_merged(facts: BoxFacts) -> list[MergedBranch]:
     if errand is None or errand.combination is None:
         return []
     is_whole = errand.combination.is_whole and errand.combination.arranged_for is not None
-    state: Literal["merged", "pending"] = "merged" if is_whole and errand.outcome is not None else "pending"
+    has_ended = errand.outcome is not None or errand.only_pushes
+    state: Literal["merged", "pending"] = "merged" if is_whole and has_ended else "pending"
     return [
         MergedBranch(
             name=part.name, commit=part.commit, state="left out" if part.left_out else state, reason=part.left_out

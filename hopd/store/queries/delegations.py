@@ -220,6 +220,17 @@ class DelegationQueries(Queries):
     async def mark_fetched(self, box_id: str, commit: str) -> None:
         await self._db.update(Errand, "box_id = ?", box_id, fetched_commit=commit)
 
+    async def mark_its_branches_fetched(self, merge: Errand, attempt: int) -> None:
+        """Records that the branches which a merge combined have left hopd, with the work of that attempt of it.
+
+        Only the attempt that combined them all counts, since a follow-up may have dropped some of their commits.
+        """
+        combination = merge.combination
+        if combination and combination.is_whole and combination.arranged_for == attempt:
+            for part in combination.kept:
+                if part.commit:
+                    await self.mark_fetched(part.box_id, part.commit)
+
     async def base_verdict(self, key: str, since: float) -> bool | None:
         """Returns whether the check fails without the work, as found by an attempt with this key since that time.
 
