@@ -425,6 +425,10 @@ class Ask(Record):
     """Whether the question is the last message of a task that changed nothing. Its answer becomes a follow-up."""
 
     @property
+    def is_about_a_plan(self) -> bool:
+        return self.is_closing and bool(self.options)
+
+    @property
     def assumed(self) -> str | None:
         """Returns the answer that the box went on with if its owner did not answer in time, and otherwise None."""
         if self.state is AskState.EXPIRED:

@@ -159,7 +159,7 @@ def test_a_removal_says_what_is_true_now_and_can_be_undone(phone, me, daemon):
     assert me.json("trash ls") == []
 
 
-def test_ready_tasks_are_chosen_and_merged_and_failures_give_their_cause(phone, me):
+def test_ready_tasks_are_chosen_and_merged_and_failures_give_their_cause(phone, me, daemon):
     for name in ("one", "two", "three"):
         task(me, name, f"touch {name}")
     for name in ("broken", "too"):
@@ -179,6 +179,44 @@ def test_ready_tasks_are_chosen_and_merged_and_failures_give_their_cause(phone, 
     tap(phone, "Merge the chosen")
     expect(phone.locator("h1")).to_have_text("both done")
     assert [file["path"] for file in me.json("diff --stat both")["files"]] == ["one", "two"]
+    assert [branch["name"] for branch in me.json("show both")["merged"]] == ["one", "two"]
+    phone.goto(f"{daemon.url}/boxes/one/removal")
+    expect(phone.locator(".losses")).to_contain_text("has not been fetched or pushed")
+    me.cli("push both").ok()
+    settled(me, "both")
+    phone.reload()
+    expect(phone.get_by_text("No work is lost")).to_be_visible()
+
+
+def test_choosing_says_when_more_tasks_are_ready_than_are_shown(phone, me):
+    me.cli("delegate --agent --copies 21 --name many --repo", project.ORIGIN, "-", stdin="touch work").ok()
+    settled(me, *(box["name"] for box in me.json("ps") if box["name"].startswith("many")))
+    expect(phone.get_by_role("button", name="Choose those shown")).to_be_visible()
+    tap(phone, "See 1 more", "link")
+    tap(phone, "Choose all")
+    expect(phone.locator(".choose input:checked")).to_have_count(21)
+
+
+def test_no_button_goes_on_without_what_has_been_typed(phone, newcomer, api, daemon):
+    project.make_origin(newcomer)
+    script = api.script(say("## Steps\n\nAdd **a queue**"), say("Done"), say("Done again"))
+    delegated(newcomer, "--agent --name job --plan --repo", project.ORIGIN, "--check false --", script)
+    phone.goto(f"{daemon.url}/boxes/job")
+    expect(phone.locator(".question strong")).to_have_text("a queue")
+    expect(phone.get_by_role("button", name="Push")).to_have_count(0)
+    phone.get_by_placeholder("Your answer").fill("but leave billing alone")
+    look(phone, "plan")
+    tap(phone, "Yes")
+    expect(phone.locator(".ask .fault")).to_contain_text("would leave out what you have written")
+    expect(phone.get_by_placeholder("Your answer")).to_have_value("but leave billing alone")
+    phone.get_by_placeholder("Your answer").clear()
+    tap(phone, "Yes")
+    expect(phone.locator("h1")).to_have_text("job failed")
+    settled(newcomer, "job")
+    phone.get_by_label("Ask for more").fill("use tabs")
+    tap(phone, "Continue")
+    expect(phone.get_by_text("Done again").first).to_be_visible()
+    assert "use tabs" in script.requests[-1].text and "checked with `false`, which failed" in script.requests[-1].text
 
 
 def test_outputs_are_viewed_in_isolation_and_downloaded(phone, me, daemon):

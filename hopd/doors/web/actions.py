@@ -70,6 +70,8 @@ async def answer(visit: Visit, form: Form) -> str:
     option = number_in(form, "option")
     ask = await inbox.find(visit.who, visit["ask"])
     text = _text(form, "answer") if ask.kind == "text" and option is None else form.get("text", "")
+    if option is not None and text.strip():
+        raise FormError("that would leave out what you have written", "send it with Answer, or clear it first")
     try:
         await inbox.answer(visit.who, ask.id, text, option)
     except RefusedError:

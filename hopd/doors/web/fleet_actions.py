@@ -17,7 +17,8 @@ _CHOSEN = "box "
 
 
 def _chosen(form: Form) -> list[str]:
-    ids = [name.removeprefix(_CHOSEN) for name in form if name.startswith(_CHOSEN)]
+    """Returns the ids of the ticked tasks, oldest first. The page lists the newest first."""
+    ids = [name.removeprefix(_CHOSEN) for name in reversed(form) if name.startswith(_CHOSEN)]
     if not ids:
         raise FormError("no task is chosen", "tick some of the ready ones first")
     return ids

@@ -219,7 +219,7 @@ def _entry(facts: BoxFacts, now: float) -> DigestEntry:
         **{name: branch[name] for name in ("branch", "repository", "pushed", "pushed_branch")},
         batch=facts.delegation.task.batch_id if facts.delegation else None,
         ask=facts.ask.id if facts.ask else None,
-        asks_for_approval=bool(facts.ask and facts.ask.is_closing and facts.ask.options),
+        asks_for_approval=bool(facts.ask and facts.ask.is_about_a_plan),
         files=save.file_count if save and not save.has_failed else None,
         outputs=[output.path for output in save.outputs[:_FEW]] if save else [],
         check_output=_output_of_a_failed_check(facts),

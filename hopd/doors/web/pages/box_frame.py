@@ -80,6 +80,8 @@ class BoxPage:
         save = self.delegation.save if self.delegation else None
         if self.detail.busy or save is None or save.head_commit is None or save.has_origin is False:
             return False
+        if self.delegation and self.delegation.attempt.is_planning:
+            return False
         return self.box.state is not State.ARCHIVED or bool(save.file_count or save.commits)
 
     @property

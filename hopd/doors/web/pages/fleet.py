@@ -58,7 +58,7 @@ def _section(visit: Visit, brief: Brief, name: str, title: str, limit: int) -> R
     can_be_chosen = {entry.id for entry in entries if name == "ready" and entry.branch and entry.files}
     rows |= {entry.id: visit.parts.box_row(entry, alike, entry.id in can_be_chosen) for entry, *alike in groups}
     if can_be_chosen:
-        rows["chosen"] = visit.parts.with_the_chosen()
+        rows["chosen"] = visit.parts.with_the_chosen(brief.counts[name] - len(groups), has_all)
     return rows
 
 

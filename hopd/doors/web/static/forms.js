@@ -54,6 +54,8 @@ addEventListener("submit", async (event) => {
   if (!form.dataset.done) return;
   event.preventDefault();
   if (form.ariaBusy) return;
+  const typed = all("[data-draft]").find((field) => field.dataset.draft === form.dataset.unlessTyped);
+  if (typed?.value.trim()) return typed.form.requestSubmit();
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
   const body = new URLSearchParams(new FormData(form, event.submitter));
   const address = event.submitter?.getAttribute("formaction") ?? form.getAttribute("action");
