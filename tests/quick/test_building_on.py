@@ -2,7 +2,7 @@
 
 import pytest
 
-from hopd.fleet.errands.destinations import free_branch
+from hopd.fleet.forges.destinations import free_branch
 from hopd.store.combinations import Combination, Part
 from tests.support.fakes.folder import ORIGIN
 from tests.support.fakes.forge_work import LONG_ENOUGH, ON_THE_FORGE, store_the_token

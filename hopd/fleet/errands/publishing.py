@@ -15,10 +15,10 @@ from hopd.api.vocabulary import Status
 from hopd.core.errors import HopdError
 from hopd.fleet.errands.checking import Checking
 from hopd.fleet.errands.clean_machines import CleanMachines
-from hopd.fleet.errands.destinations import free_branch, patterns_for
 from hopd.fleet.errands.errand import Command, ErrandUnderWay
 from hopd.fleet.errands.handover import Handover
 from hopd.fleet.errands.proposing import Proposing
+from hopd.fleet.forges.destinations import free_branch, patterns_for
 from hopd.fleet.machines.manager import Machines
 from hopd.fleet.runs.workdir import Workdirs, folder_command
 from hopd.fleet.saves.save_files import SaveFiles
