@@ -132,7 +132,7 @@ LOST = {"outcome": "failed", "exit_code": 125, "reason": "the box lost track of 
             "the check `make` ran past its --timeout; last output: waiting",
         ),
         ("make", LOST, "the check `make` failed: the box lost track of the run"),
-        ("make\n" + "x" * 99, EXITED, f"the check `make {'x' * 34}…` exited with status 1"),
+        ("make\n" + "x" * 99, EXITED, f"the check `make; {'x' * 33}…` exited with status 1"),
     ],
 )
 def test_the_reason_names_the_check_and_says_how_it_failed(check, run, reason):
