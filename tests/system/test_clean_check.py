@@ -117,6 +117,13 @@ def test_a_dependency_that_the_branch_drops_is_gone_from_the_set_ups_own_environ
     assert box["status"] == "done" and box["run"]["check"]["output"].splitlines() == expected
 
 
+def test_a_clone_from_wrk_takes_nothing_of_a_push_that_is_under_way(me):
+    incoming = "/wrk/busy.git/objects/tmp_objdir-incoming-x"
+    me.ssh("source", f"git clone -q --bare app /wrk/busy.git; mkdir {incoming}; touch {incoming}/object").ok()
+    box = delegated(me, "--repo /wrk/busy.git -", stdin="find .git -name 'tmp_objdir*'; cat retries")
+    assert (box["status"], box["result"]) == ("done", "0")
+
+
 def test_a_set_up_that_the_branch_breaks_fails_it(me):
     box = checked(me, "rm retries", "true", "--setup 'cat retries'")
     assert "the set-up `cat retries`, run again on the branch, exited with status 1" in box["message"]
