@@ -1,5 +1,6 @@
 """The daemon's process: what it checks, opens and serves, and how it ends."""
 
+import asyncio
 import gc
 import os
 import resource
@@ -43,6 +44,8 @@ from hopd.store.layout import Layout
 from hopd.system.linux import pass_on_the_use_of_low_ports
 
 log = structlog.get_logger()
+
+_COLLECT_EVERY = 60
 
 WhileServing = Callable[[Address, str], AbstractAsyncContextManager[None]]
 """Makes a context that the daemon enters once it is ready, and leaves when it is told to stop or restart.
@@ -157,6 +160,12 @@ def _public_url(settings: Settings, http_address: Address, *, has_tls: bool) -> 
     return url.rstrip("/")
 
 
+def _collect_garbage_regularly() -> None:
+    """With the daemon's threshold, Python can go half an hour without a full collection, while old cycles pile up."""
+    gc.collect()
+    asyncio.get_running_loop().call_later(_COLLECT_EVERY, _collect_garbage_regularly)
+
+
 def _prepare_process() -> None:
     os.umask(0o077)
     # The imported modules are never freed, and each full collection would stall the daemon to look through them.
@@ -164,6 +173,7 @@ def _prepare_process() -> None:
     # With Python's threshold of 700, the records of one large reply outlive two collections. They then count as old,
     # which brings on a full collection every few replies.
     gc.set_threshold(50_000)
+    _collect_garbage_regularly()
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     # A core dump would hold secrets.
