@@ -288,3 +288,18 @@ def test_a_page_of_another_origin_cannot_call_it(newcomer, daemon):
 
     assert status(Origin="http://evil.example") == status(Origin="null") == 403
     assert status(Origin=daemon.url) == status() != 403
+
+
+@pytest.mark.anyio
+async def test_a_command_that_a_containers_suspension_kills_is_not_said_to_have_exited(own_daemon):
+    me = own_daemon("--driver", "container").start().person("owner")
+    me.cli("new box").ok()
+
+    def suspend_once_it_runs():
+        me.eventually(lambda: me.ssh("box", "pgrep -x sleep").status == 0, "the command begin")
+        me.cli("suspend box").ok()
+
+    async with connected(me, "ssh") as model, anyio.create_task_group() as group:
+        group.start_soon(anyio.to_thread.run_sync, suspend_once_it_runs)
+        error = await model.error("box_exec", box="box", command="sleep 600")
+    assert error["code"] == "unavailable" and error["hint"] in ("try again", "run it again")

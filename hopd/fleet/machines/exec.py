@@ -11,6 +11,7 @@ from box_guest.protocol.wire import Kind
 from hopd.core.concurrency import task_group
 from hopd.core.errors import UnavailableError
 from hopd.fleet.machines.manager import Machines
+from hopd.fleet.machines.running_machine import BoxDownError
 from hopd.store.records import Box
 
 TIMED_OUT = 124
@@ -44,11 +45,16 @@ async def capture(
     """Runs a command in the box, once the box has a link, and returns its output.
 
     At the timeout the command's process group is killed. A `repeatable` command is run again if the link is lost.
+    Raises BoxDownError if the box ends its processes meanwhile, since the command's status then says nothing.
     """
     while True:
         try:
             link = await machines.link(box)
-            return await capture_on(link, argv, env, stdin=stdin, timeout=timeout, limit=limit)
+            machine = machines.running.get(box.id)
+            captured = await capture_on(link, argv, env, stdin=stdin, timeout=timeout, limit=limit)
+            if captured.status != 0 and machine and machine.quiescing:
+                raise BoxDownError(machine.reason, "try again")
+            return captured
         except LinkLostError:
             if not repeatable:
                 raise UnavailableError(f"the link to {box.name} was lost", "run it again") from None

@@ -300,7 +300,9 @@ class Machines:
                     continue
             current = await self._store.boxes.get(box.id)
             if current is None or current.state in (State.OFF, State.ARCHIVED) or not self.keeps_memory:
-                raise BoxDownError(current.off_reason if current else f"{box.name} was removed")
+                if current is None:
+                    raise BoxDownError(f"{box.name} was removed", "ps lists your boxes")
+                raise BoxDownError(current.off_reason, "try again")
             await changed.wait()
 
     def _is_only_asleep(self, box: Box, ended: RunningMachine) -> bool:

@@ -104,7 +104,7 @@ class RunningMachine:
         while True:
             changed = self._events.watch(Topic.machine(self.box.id))
             if self.ended.is_set():
-                raise BoxDownError(self.reason)
+                raise BoxDownError(self.reason, "ps lists your boxes" if self.ending is Ending.REMOVAL else "try again")
             if self.link and not self.link.lost.is_set() and not self.quiescing:
                 return self.link
             await changed.wait()
