@@ -54,6 +54,7 @@ from hopd.forges.connecting import Connect
 from hopd.settings import Address, Settings
 from hopd.store.database import Database, open_database
 from hopd.store.layout import Layout
+from hopd.store.leftovers import remove_tasks_never_stored
 from hopd.store.queries import Store
 from hopd.store.records import Box, Purpose
 
@@ -402,6 +403,7 @@ def _start_up_steps(parts: _Parts, database: Database) -> list[_Job]:
         parts.boxes.image_index.load,
         parts.boxes.nodes.recover,
         partial(parts.boxes.lifecycle.recover, parts.base.settings.driver),
+        partial(remove_tasks_never_stored, parts.base.layout, database),
         parts.boxes.snapshot_files.recover,
         parts.runs.service.recover,
         parts.tasks.removal.recover,

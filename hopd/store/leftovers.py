@@ -1,6 +1,7 @@
 """Finds the files that no record needs, and the archived boxes that are old enough to remove.
 
-Folders are listed before records are read, because a record is always written before its folder is made.
+Folders are listed before records are read, because a record is always written before its folder is made. The record
+may not be committed yet, so the read waits for whoever is writing.
 """
 
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from hopd.store.database import Database
 from hopd.store.layout import Layout
 from hopd.store.records import Box
+from hopd.system.files import remove_tree
 
 _OWNERS = {
     "boxes": "SELECT id FROM boxes",
@@ -22,9 +24,22 @@ async def orphans(layout: Layout, database: Database) -> list[Path]:
     orphaned = []
     for name, sql in _OWNERS.items():
         folders = sorted((layout.root / name).iterdir())
-        owners = {str(owner) for (owner,) in await database.rows(sql)}
+        async with database.transaction():
+            owners = {str(owner) for (owner,) in await database.rows(sql)}
         orphaned += [folder for folder in folders if folder.name.partition(".")[0] not in owners]
     return orphaned
+
+
+async def remove_tasks_never_stored(layout: Layout, database: Database) -> None:
+    """Deletes the attachments and seeds of tasks that a daemon was storing when it ended. Call it before serving.
+
+    A folder that has a run or a save may hold work, and so is left for the operator's `hopd gc`.
+    """
+    known = {box_id for (box_id,) in await database.rows(_OWNERS["runs"])}
+    for folder in [folder for folder in layout.root.glob("runs/*") if folder.name not in known]:
+        saves = layout.saves(folder.name)
+        if list(folder.glob("*")) == [saves] and not any(saves.glob("*-description.sealed")):
+            await remove_tree(folder)
 
 
 async def unused_builds(image_dir: Path, database: Database) -> list[Path]:

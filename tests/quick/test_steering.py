@@ -51,6 +51,22 @@ def test_a_message_is_given_once_across_kills(me, daemon, takes_messages, first_
     assert (settled(me, "job")[0]["status"], times_given(daemon, "touch more")) == ("done", 1)
 
 
+def test_a_kill_while_a_task_is_stored_leaves_no_attachment_without_its_task(me, daemon):
+    def folders():
+        return list(daemon.layout.root.glob("runs/*"))
+
+    def die_once_it_is_written(_):
+        if any(daemon.layout.root.glob("runs/*/saves/attachment-*")):
+            daemon.kill_at = daemon.effects + 1
+
+    daemon.on_effect = die_once_it_is_written
+    me.cli("delegate --agent --attach notes.txt touch work", stdin="Notes")
+    assert daemon.is_dead and folders()
+    daemon.on_effect = lambda _: None
+    daemon.start()
+    assert me.json("ps") == [] and folders() == []
+
+
 @pytest.mark.parametrize("commands", [["stop job"], ["rm job", "trash restore job"]])
 def test_a_stop_keeps_a_message_for_the_next_run_and_starts_none(me, daemon, commands):
     at_work(me, daemon, "hang")
