@@ -158,6 +158,20 @@ def test_a_rewind_makes_a_new_task_that_knows_nothing_of_the_later_steps(me, thr
     assert subjects.splitlines()[1:] == ["one", "start"]
 
 
+def test_a_rewind_drops_the_note_of_a_later_call_that_was_written_ahead_of_its_turn(me, three_steps):
+    name, script = three_steps
+    lines = me.cli("conversation", name).ok().splitlines()
+    entries = [json.loads(line) for line in lines]
+    last_note = max(number for number, entry in enumerate(entries) if entry["type"] == "call-started")
+    first_result = next(number for number, entry in enumerate(entries) if "toolUseResult" in entry)
+    assert "later-secret" in lines[last_note]
+    lines.insert(first_result, lines.pop(last_note))
+    moved = start(me, "go on", "--conversation", stdin="\n".join(lines))
+    settled(me, moved)
+    me.cli("rewind", moved, "1 another-way").ok()
+    assert settled(me, moved)[0]["result"] == "Better" and "later-secret" not in script.requests[-1].text
+
+
 def test_a_rewind_in_place_keeps_the_abandoned_attempt(me, three_steps):
     name, script = three_steps
     me.cli("rewind", name, "3 --as copy").ok()

@@ -79,6 +79,9 @@ class ClaudeCodeSteering:
             entry: Event = {}
             with suppress(ValueError, RecursionError):
                 entry = fields_of(json.loads(line))
+            # Such a note is written at once, ahead of earlier messages. On resuming, the model would be told of it.
+            if entry.get("type") == "call-started" and text_of(entry.get("toolUseId")) not in kept_ids:
+                continue
             parent = text_of(entry.get("parentUuid"))
             if parent in parents_of_the_dropped:
                 entry["parentUuid"] = parents_of_the_dropped[parent]
