@@ -179,8 +179,7 @@ class RunMonitor:
         """Waits for a stop or the run's deadline. Then it has the box woken, and limits how long that may take."""
         async with until(self._wait_for_deadline):
             await self._stop.wait()
-        self._deadline_passed = not self._stop.is_set()
-        self._stop.set()
+        self._stop_for_the_deadline()
         async for _ in self._events.follow(Topic.machine(self.machine.id)):
             running = self._machines.running.get(self.machine.id)
             if running and not running.suspending:
@@ -188,15 +187,33 @@ class RunMonitor:
             await self._store.boxes.set_wake(self.machine.id, True)
         scope.deadline = anyio.current_time() + _STOP_TIMEOUT
 
+    def _stop_for_the_deadline(self) -> None:
+        """A stop that was asked for earlier stays the reason."""
+        if not self._stop.is_set():
+            self._deadline_passed = True
+            self._stop.set()
+
+    async def _read_deadline(self) -> None:
+        asks = await self._store.asks.of(self.box.id)
+        holds = await self._store.holds.of(self.box.id)
+        self._deadline = deadline_of(self.run, asks, holds, self._clock())
+
+    async def _note_an_unwatched_end(self, ended_at: float) -> None:
+        """The deadline is read here too, since the verdict may come before `_enforce_stop` has had its turn."""
+        # The box's word is taken only for the time during which the daemon could not see.
+        self.ended_unwatched_at = min(max(ended_at, self._last_seen), self._clock())
+        if self.run.deadline is not None:
+            await self._read_deadline()
+            if self._deadline is not None and self.ended_unwatched_at > self._deadline:
+                self._stop_for_the_deadline()
+
     async def _wait_for_deadline(self) -> None:
         """Returns when the run's time is up. The deadline moves while the box waits for an answer, or at a cap."""
         if self.run.deadline is None:
             await anyio.sleep_forever()
         while True:
             changed = self._events.watch(Topic.rows("asks", self.box.id), Topic.rows("holds", self.box.id))
-            asks = await self._store.asks.of(self.box.id)
-            holds = await self._store.holds.of(self.box.id)
-            self._deadline = deadline_of(self.run, asks, holds, self._clock())
+            await self._read_deadline()
             time_left = None if self._deadline is None else self._deadline - self._clock()
             with anyio.move_on_after(time_left) as waiting:
                 await changed.wait()
@@ -227,9 +244,8 @@ class RunMonitor:
                     if joined is not None:
                         launch = None
                         job = _Joined.model_validate(joined)
-                        if ended_at := job.ended_at:
-                            # The box's word is taken only for the time during which the daemon could not see.
-                            self.ended_unwatched_at = min(max(ended_at, self._last_seen), self._clock())
+                        if job.ended_at:
+                            await self._note_an_unwatched_end(job.ended_at)
                         if not self.run.launched:
                             await self._update(launched=True)
                         try:
